@@ -1,0 +1,39 @@
+"""The benchmark models: float32, batch 1, real weights where a name is given."""
+
+import torch
+from torch import nn
+
+
+def mlp():
+    torch.manual_seed(0)
+    layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 784),)
+
+
+def mobilenetv2():
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000))
+    # Untrained, each layer shrinks its input and the output underflows. Real statistics keep every layer alive.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return model.eval(), (), {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
+MODELS = {
+    "mlp": (f"{__file__}:mlp", []),
+    "minilm": ("hf:sentence-transformers/all-MiniLM-L6-v2", ["input_ids=1x128"]),
+    "resnet50": ("hf:microsoft/resnet-50", []),
+    "mobilenetv2": (f"{__file__}:mobilenetv2", []),
+    "distilgpt2": ("hf:distilbert/distilgpt2", ["input_ids=1x64"]),
+    "dinov2": ("hf:facebook/dinov2-small", []),
+    "whisper": ("hf:openai/whisper-tiny", []),
+    "smollm2": ("hf:HuggingFaceTB/SmolLM2-135M-Instruct", ["input_ids=1x64"]),
+    "t5": ("hf:google-t5/t5-small", ["input_ids=1x64"]),
+    "wav2vec2": ("hf:facebook/wav2vec2-base-960h", []),
+}
+"""Each name's MODEL and `--shape` values."""

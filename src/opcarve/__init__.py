@@ -1,0 +1,43 @@
+"""From a PyTorch model to its operators, their kernels, and a runtime that holds nothing else.
+
+Names are imported on first use, so `opcarve.load` never pays for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opcarve.errors import InputError as InputError
+    from opcarve.errors import OpcarveError as OpcarveError
+    from opcarve.errors import UnservedError as UnservedError
+    from opcarve.errors import VerificationError as VerificationError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "bench": "api.bench",
+    "build": "api.build",
+    "census": "api.census",
+    "check": "api.check",
+    "diff": "api.diff",
+    "explain": "api.explain",
+    "ops": "api.ops",
+    "run": "api.run",
+    "select": "api.select",
+    "load": "runtime",
+    "InputError": "errors",
+    "OpcarveError": "errors",
+    "UnservedError": "errors",
+    "VerificationError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opcarve' has no attribute {name!r}")
+    return getattr(import_module(f"opcarve.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

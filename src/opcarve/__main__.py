@@ -1,0 +1,3 @@
+from opcarve.cli.app import main
+
+main()

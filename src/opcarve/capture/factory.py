@@ -1,0 +1,105 @@
+"""`file.py:factory` and `package.module:factory`."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch.export import ExportedProgram
+
+from opcarve.capture.sites import model_frame
+from opcarve.capture.source import Source
+from opcarve.errors import InputError, first_line
+
+
+def failure(error: BaseException) -> str:
+    """An exception's cause, with the last line of the user's own code on the way to it."""
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    frames = [(each.filename, each.lineno or 0) for link in chain for each in traceback.extract_tb(link.__traceback__)]
+    inside = frames[next((place for place, frame in enumerate(frames) if "opcarve" in Path(frame[0]).parts), 0) :]
+    frame = model_frame(inside)
+    return f"{first_line(error)} (at {frame[0]}:{frame[1]})" if frame else first_line(error)
+
+
+@contextmanager
+def _as_a_script(folder: Path) -> Iterator[None]:
+    """User code finds its neighbours, and does not see opcarve's command line as its own."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
+def _import_file(path: Path) -> ModuleType:
+    parts, root = [path.stem], path.parent
+    while (root / "__init__.py").is_file():
+        parts, root = [root.name, *parts], root.parent
+    if len(parts) > 1 and all(part.isidentifier() for part in parts):
+        with _as_a_script(root), _as_a_script(path.parent):
+            found = importlib.util.find_spec(".".join(parts))
+            if found and found.origin == str(path):
+                return importlib.import_module(found.name)
+    # The file's own name lets a worker process import it, but must not displace another module.
+    name = path.stem
+    if not name.isidentifier() or (name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path)):
+        name = f"_opcarve_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    with _as_a_script(path.parent):
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import(where: str) -> ModuleType:
+    if where.endswith(".py") and not Path(where).expanduser().is_file():
+        raise InputError(f"{where} does not exist; check the path")
+    try:
+        if where.endswith(".py"):
+            return _import_file(Path(where).expanduser().resolve())
+        with _as_a_script(Path.cwd()):
+            return importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+            raise InputError(f"there is no module {where}; install it, or give a file as file.py:factory") from error
+        raise InputError(f"importing {where} raised {failure(error)}; make it import on its own") from error
+
+
+def call_factory(where: str, name: str) -> Source | ExportedProgram:
+    module = _import(where)
+    factory = getattr(module, name, None)
+    if not callable(factory):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value.__globals__ is vars(module)
+        ]
+        remedy = f"choose from {', '.join(own)}" if own else "define one that returns (module, args)"
+        raise InputError(f"{where} has no factory {name!r}; {remedy}")
+    try:
+        with _as_a_script(Path.cwd()):
+            made = factory()
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"the factory {where}:{name} raised {failure(error)}; it must run with no arguments"
+        ) from error
+    if isinstance(made, ExportedProgram):
+        return made
+    if isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module):
+        args, kwargs = made[1], made[2] if len(made) == 3 else {}
+        if isinstance(args, tuple | list | torch.Tensor) and isinstance(kwargs, Mapping):
+            return Source(made[0], (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs))
+    kinds = f"({', '.join(type(each).__name__ for each in made)})" if isinstance(made, tuple) else type(made).__name__
+    remedy = "return (module, args), (module, args, kwargs) or an ExportedProgram"
+    raise InputError(f"the factory {where}:{name} returned {kinds}; {remedy}")

@@ -1,0 +1,125 @@
+"""`hf:ID` and Hugging Face folders: the architecture and example inputs, found from the model's own files."""
+
+import inspect
+import json
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcarve import extras
+from opcarve.capture.sizes import require_rank
+from opcarve.capture.source import Source
+from opcarve.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+
+TOKENS = 64
+AUDIO_SAMPLES = 16_000
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the loader's bars and import noise, unless a person is watching a download or asked for logs."""
+    import transformers
+
+    bars = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    level = logging.root.manager.disable
+    if bars:
+        transformers.logging.disable_progress_bar()
+    if not log.isEnabledFor(logging.DEBUG):
+        logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(level)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+def _load(location: str) -> Any:
+    import transformers
+
+    try:
+        with _quiet():
+            config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
+            known = [name for name in config.architectures or () if hasattr(transformers, name)]
+            architecture = getattr(transformers, known[0]) if known else transformers.AutoModel
+            model, report = architecture.from_pretrained(location, dtype=torch.float32, output_loading_info=True)
+    except Exception as error:
+        remedy = "check the name and the network, or give a folder written by save_pretrained"
+        raise InputError(f"cannot load the Hugging Face model {location}: {first_line(error)}; {remedy}") from error
+    if report["missing_keys"]:
+        log.warning(
+            "the checkpoint lacks these weights, which are random: %s", ", ".join(sorted(report["missing_keys"]))
+        )
+    if config.is_encoder_decoder and (model.can_generate() or model.base_model is model):
+        log.info("%s is an encoder-decoder; taking its encoder (a factory can give the rest)", location)
+        model = model.get_encoder()
+    model.config.use_cache = False
+    model.config.get_text_config().use_cache = False
+    return model.eval()
+
+
+def _image_shape(config: Any, location: str) -> tuple[int, ...]:
+    from transformers.utils import cached_file
+
+    size = getattr(config, "image_size", 224)
+    with suppress(OSError, ValueError), _quiet():
+        processor = json.loads(Path(cached_file(location, "preprocessor_config.json")).read_bytes())
+        stated = (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size") or size
+        if isinstance(stated, Mapping):
+            stated = (stated["height"], stated["width"]) if "height" in stated else stated.get("shortest_edge", size)
+        size = stated
+    return 1, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size[-2:])
+
+
+def _default_shapes(model: Any, location: str) -> dict[str, tuple[int, ...]]:
+    config, parameters = model.config, inspect.signature(model.forward).parameters
+    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    both = {"input_ids", "pixel_values"} <= parameters.keys()
+    shapes: dict[str, tuple[int, ...]] = {}
+    if main == "input_ids" or both:
+        text = config.get_text_config()
+        tokens = 1, min(TOKENS, getattr(text, "max_position_embeddings", None) or TOKENS)
+        shapes["input_ids"] = tokens
+        if "attention_mask" in parameters:
+            shapes["attention_mask"] = tokens
+        if "token_type_ids" in parameters and getattr(text, "type_vocab_size", 0) > 1:
+            shapes["token_type_ids"] = tokens
+    if main == "pixel_values" or both:
+        shapes["pixel_values"] = _image_shape(getattr(config, "vision_config", config), location)
+    if main == "input_values":
+        spectrogram = hasattr(config, "num_mel_bins")
+        shapes[main] = (1, config.max_length, config.num_mel_bins) if spectrogram else (1, AUDIO_SAMPLES)
+    if main == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shapes[main] = 1, config.num_mel_bins, 2 * config.max_source_positions
+    if not shapes:
+        raise InputError(f"no example is known for {location}'s input {main!r}; give a factory as file.py:factory")
+    return shapes
+
+
+def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
+    extras.require("hf", "a Hugging Face model")
+    model = _load(location)
+    sizes = _default_shapes(model, location)
+    linked = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in sizes]
+    for name in sizes.keys() & shapes.keys():
+        require_rank(name, shapes[name], sizes[name])
+        sizes.update(dict.fromkeys(linked if name in linked else [name], shapes[name]))
+    generator = torch.Generator().manual_seed(0)
+    inputs = {}
+    for name, shape in sizes.items():
+        if name == "attention_mask":
+            inputs[name] = torch.ones(shape, dtype=torch.int64)
+        elif name in linked:
+            count = model.config.get_text_config().vocab_size if name == "input_ids" else 2
+            inputs[name] = torch.randint(count, shape, generator=generator)
+        else:
+            inputs[name] = torch.randn(shape, generator=generator)
+    defaults = {name: value for name, value in (("attention_mask", 1), ("token_type_ids", 0)) if name in inputs}
+    return Source(model, (), inputs, defaults, linked)

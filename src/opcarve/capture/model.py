@@ -1,0 +1,179 @@
+"""Every form of MODEL, to one captured model."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
+
+from opcarve.capture import huggingface
+from opcarve.capture.archive import open_archive
+from opcarve.capture.calls import Call, calls_of
+from opcarve.capture.export import export, quiet_torch, spread_ranges, with_sizes
+from opcarve.capture.factory import call_factory
+from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes
+from opcarve.capture.source import Source, named_leaves
+from opcarve.errors import InputError, first_line
+from opcarve.torch_private.archives import load_pt2
+from opcarve.torch_private.graphs import pytree
+
+log = logging.getLogger(__name__)
+
+Model = str | os.PathLike[str] | torch.nn.Module | ExportedProgram
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    label: str
+    """The model as the user named it."""
+    program: ExportedProgram
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    module: torch.nn.Module | None = None
+    """The module that was exported, where there is one."""
+    defaults: Mapping[str, int] = field(default_factory=dict)
+    """Inputs that a caller may leave out, with the value that then fills them."""
+    ranges: Ranges = field(default_factory=dict)
+    """What `--dynamic` asked for. A program's own ranges are in its `range_constraints`."""
+    linked: Sequence[str] = ()
+    """Inputs whose dynamic axes are one and the same, such as tokens and their mask."""
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        return calls_of(self.program)
+
+    @cached_property
+    def eager(self) -> Callable[..., Any]:
+        """The reference: the user's own module where there is one, so that a fault of export shows too."""
+        return self.module if self.module is not None else self.program.module(check_guards=False)
+
+    @cached_property
+    def positional_names(self) -> list[str]:
+        signature = self.program.module_call_graph[0].signature
+        names = (signature and signature.forward_arg_names) or []
+        return [names[place] if place < len(names) else f"input_{place}" for place in range(len(self.args))]
+
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        """Every leaf of the example inputs by name, in the graph's order."""
+        return named_leaves(self.positional_names, self.args, self.kwargs)
+
+
+def _load_archive(path: Path) -> ExportedProgram:
+    archive = open_archive(path)
+    archive.check_members()
+    try:
+        with quiet_torch(), path.open("rb") as stream:
+            # A transformers output type is known to the loader only once its module has been imported.
+            for module in set(re.findall(rb'"(transformers(?:\.\w+)+)\.\w+Output\w*\\"', archive.read_graph())):
+                with suppress(ImportError):
+                    import_module(module.decode())
+            return load_pt2(stream).exported_programs[archive.main_graph]
+    except Exception as error:
+        remedy = "import the code that defines its custom operators in a factory, or export it again with this torch"
+        raise InputError(f"torch cannot load {path}: {first_line(error.__cause__ or error)}; {remedy}") from error
+
+
+def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> Source | ExportedProgram:
+    path = Path(text).expanduser()
+    where, colon, name = text.rpartition(":")
+    if text == "demo":
+        return call_factory("opcarve.capture.demo", "model")
+    if text.startswith("hf:"):
+        return huggingface.load_source(text.removeprefix("hf:"), shapes)
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
+        if not (path / "config.json").is_file():
+            raise InputError(f"{text} is a folder with no config.json; give a Hugging Face folder or a .pt2 file")
+        return huggingface.load_source(str(path), shapes)
+    if text.endswith(".py"):
+        raise InputError(f"{text} needs the name of a factory; write {text}:FUNCTION")
+    if colon and where and name.isidentifier() and not os.path.lexists(path):
+        return call_factory(where, name)
+    if not path.suffix and not os.path.lexists(path):
+        raise InputError(f"{text} does not exist; give a .pt2 file, file.py:factory, hf:ID or demo")
+    return _load_archive(path)
+
+
+def _own_examples(program: ExportedProgram) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """A program's saved examples, or seeded ones of its input types where it has none."""
+    if program.example_inputs is not None:
+        return program.example_inputs[0], program.example_inputs[1]
+    generator = torch.Generator().manual_seed(0)
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    leaves: list[Any] = []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is not InputKind.USER_INPUT:
+            continue
+        value = values[spec.arg.name]
+        if isinstance(spec.arg, ConstantArgument):
+            leaves.append(spec.arg.value)
+        elif isinstance(value, torch.Tensor):
+            shape = [size if isinstance(size, int) else size.node.hint or 2 for size in value.shape]
+            noise = torch.randn(shape, generator=generator)
+            leaves.append((noise if value.is_floating_point() else noise > 0).to(value.dtype))
+        else:
+            leaves.append(value.node.hint or 2)
+    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    return args, kwargs
+
+
+def _given_examples(program: ExportedProgram, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword examples in the program's order, once they are known to have the program's structure."""
+    keywords = _own_examples(program)[1]
+    ordered = {key: kwargs[key] for key in keywords if key in kwargs} | dict(kwargs)
+    if pytree.tree_structure((args, ordered)) != program.call_spec.in_spec:
+        raise InputError("the example inputs do not match the program's; give the same arguments, or none")
+    return ordered
+
+
+def capture(
+    model: Model,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+) -> Captured:
+    """Capture a module with example inputs, an ExportedProgram or a MODEL string."""
+    sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
+    given = args is not None or kwargs is not None
+    positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    found: Source | ExportedProgram
+    if isinstance(model, str | os.PathLike):
+        label = os.fspath(model)
+        log.info("loading %s", label)
+        found = _resolve(label, sizes)
+        if given and isinstance(found, Source):
+            found = Source(found.module, positional, dict(kwargs or {}))
+    elif isinstance(model, ExportedProgram):
+        label, found = "ExportedProgram", model
+    elif isinstance(model, torch.nn.Module):
+        if not given:
+            raise InputError("a module needs example inputs; give them as a tuple after the module")
+        label, found = type(model).__name__, Source(model, positional, dict(kwargs or {}))
+    else:
+        raise InputError(
+            f"a {type(model).__name__} is not a model; give a module, an ExportedProgram or a MODEL string"
+        )
+
+    if isinstance(found, ExportedProgram):
+        if sizes or ranges:
+            raise InputError(f"{label} is already exported, so --shape and --dynamic cannot apply; export it again")
+        if given:
+            return Captured(label, found, positional, _given_examples(found, positional, kwargs or {}))
+        own_args, own_kwargs = _own_examples(found)
+        return Captured(label, found, tuple(own_args), dict(own_kwargs))
+    ranges = spread_ranges(found, ranges)
+    source = with_sizes(found, sizes, ranges)
+    log.info("exporting")
+    program = export(source, ranges)
+    return Captured(label, program, source.args, source.kwargs, source.module, source.defaults, ranges, source.linked)

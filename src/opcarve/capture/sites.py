@@ -1,0 +1,31 @@
+"""From a node's recorded stack to the line that the model's author wrote."""
+
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from opcarve.records.verdicts import Site
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+_FRAMEWORK = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]|^<(?:eval_with_key|frozen)")
+_OWN = str(PurePath(__file__).parents[1] / "_")[:-1]
+_STANDARD = sysconfig.get_path("stdlib")
+
+
+def _is_model_code(file: str) -> bool:
+    if file.startswith(_OWN):
+        return PurePath(file).name == "demo.py"
+    return not _FRAMEWORK.search(file) and not (file.startswith(_STANDARD) and "-packages" not in file)
+
+
+def model_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+    """The innermost frame outside torch, opcarve and the standard library."""
+    return next((frame for frame in reversed(list(frames)) if _is_model_code(frame[0])), None)
+
+
+def site_of(stack_trace: str | None, module: str) -> Site:
+    """A model made only of torch's own layers has no line of its own, and gets the layer's."""
+    frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
+    frame = model_frame(frames) or (frames[-1] if frames else None)
+    return Site(frame[0], frame[1], module) if frame else Site(None, None, module)

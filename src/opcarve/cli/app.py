@@ -1,0 +1,48 @@
+"""The `opcarve` command. Each module of this package that defines `command` is a subcommand of its name."""
+
+import os
+import pkgutil
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import opcarve
+from opcarve import cli
+from opcarve.errors import OpcarveError
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"opcarve {opcarve.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """From a PyTorch model to its operators, their kernels, and a runtime that holds nothing else."""
+
+
+for _module in pkgutil.iter_modules(cli.__path__):
+    if _module.name != "app" and (_command := vars(import_module(f"opcarve.cli.{_module.name}")).get("command")):
+        app.command(_module.name)(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="opcarve")
+    except OpcarveError as error:
+        from opcarve.render.terminal import printable
+
+        typer.echo(f"opcarve: {printable(str(error))}", err=True)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains again as it flushes at exit.
+        sys.exit(141)

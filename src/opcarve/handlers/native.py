@@ -1,0 +1,21 @@
+"""opcarve's own C kernels."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opcarve.plan import Options
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+class Native:
+    name = "native"
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        return Verdict("unsupported", reason="no native kernel")
+
+
+HANDLER = Native()

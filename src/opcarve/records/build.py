@@ -1,0 +1,43 @@
+"""What `build` reports, and what a build's manifest says."""
+
+from dataclasses import dataclass
+
+from opcarve.records.verdicts import Site
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool
+    samples: int
+    """How many sets of inputs were compared, the examples included."""
+    max_error: float
+    rtol: float | None
+    """The tolerances that the user gave; None where the default applied."""
+    atol: float | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One generated C function, which may serve several identical layers."""
+
+    name: str
+    kind: str
+    operators: tuple[str, ...]
+    sites: tuple[Site, ...]
+    uses: int
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    ok: bool
+    model: str
+    name: str
+    folder: str
+    cpu: str
+    operators: tuple[str, ...]
+    kernels: tuple[KernelInfo, ...]
+    code_bytes: int
+    weight_bytes: int
+    arena_bytes: int
+    verification: Verification

@@ -1,0 +1,1 @@
+"""Records as text: terminal, JSON and other formats."""
