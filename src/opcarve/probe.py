@@ -1,0 +1,74 @@
+"""What a handler may offer `check` besides `accepts`. Each protocol is optional."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.model import Captured
+    from opcarve.capture.specimen import Specimen
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One attempt of one tool on a whole model or a part of it."""
+
+    specimen: Specimen
+    folder: Path
+    """Scratch space that lasts while the same specimen is tried, so that targets can share a converted file."""
+    reach: Callable[[Stage], None]
+    """Announce a later stage than `convert`. An exception, an abort or a hang is a failure at the last one."""
+
+    def execute(self, run: Callable[[list[Any]], Sequence[Any]]) -> Verdict:
+        """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the result's."""
+        self.reach("run")
+        if problem := self.specimen.mismatch(run):
+            return Verdict("unsupported", "executed", problem, stage="wrong")
+        if self.specimen.unrepeatable:
+            return Verdict("supported", "converted", "it runs, but its random outputs cannot be compared with eager's")
+        return Verdict("supported", "executed")
+
+
+@dataclass(frozen=True)
+class Findings:
+    evidence: Evidence
+    """What stands behind the calls that are not among the gaps."""
+    gaps: tuple[Gap, ...]
+    remarks: tuple[Gap, ...] = ()
+    """Calls that the target takes, but with something to know, such as a fallback."""
+
+
+@runtime_checkable
+class Probes(Protocol):
+    def probe(self, trial: Trial) -> Verdict:
+        """Try the real tool, in the worker process. `check` passes the whole model, then single calls if it fails."""
+
+
+@runtime_checkable
+class JudgesModel(Protocol):
+    def judge(self, model: Captured) -> Findings:
+        """Find every gap in one go, in the worker process. It takes the place of `probe`."""
+
+
+@runtime_checkable
+class NeedsExtra(Protocol):
+    @property
+    def extra(self) -> str:
+        """The extra of opcarve that installs the tool."""
+
+
+@runtime_checkable
+class Cacheable(Protocol):
+    def identity(self) -> Sequence[str]:
+        """All that verdicts depend on besides the model, torch and opcarve: the argument, the tools' versions."""
+
+
+@runtime_checkable
+class HasAlternatives(Protocol):
+    def alternatives(self) -> Sequence[str]:
+        """Neighbouring targets to try on a call that this one refuses, the most promising first."""

@@ -1,0 +1,81 @@
+"""torch's two ONNX exporters, and ONNX's own checker."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch.export import ExportedProgram
+
+from opcarve.capture.signature import user_inputs
+from opcarve.errors import OpcarveError
+from opcarve.torch_private.graphs import pytree
+
+
+def export(program: ExportedProgram, path: Path, opset: int = 20) -> None:
+    """Write the default exporter's model. Weights past protobuf's limit go in a file beside it."""
+    converted = torch.onnx.export(program, (), opset_version=opset, verbose=False)
+    assert converted is not None
+    # The exporter only logs it when its version converter gives up.
+    if (written := converted.model.opset_imports.get("")) != opset:
+        raise OpcarveError(f"the exporter cannot reach opset {opset}, and writes opset {written} instead")
+    converted.save(path)
+
+
+class _Positional(torch.nn.Module):
+    """A model as the legacy exporter wants it: tensors in by position, tensors out."""
+
+    def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.module = module
+        self.leaves, self.structure = pytree.tree_flatten((tuple(args), kwargs))
+
+    def train(self, mode: bool = True) -> "_Positional":
+        """The exporter switches modes, which an exported program refuses. The model stays as it was captured."""
+        return self
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        results = pytree.tree_leaves(self.module(*args, **kwargs))
+        return tuple(torch.as_tensor(each) for each in results if isinstance(each, torch.Tensor | int | float))
+
+
+def export_legacy(
+    program: ExportedProgram,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    path: Path,
+    opset: int = 20,
+    module: torch.nn.Module | None = None,
+) -> None:
+    """Write the TorchScript exporter's model, tracing `module` where there is one and the program otherwise."""
+    wrapper = _Positional(program.module(check_guards=False) if module is None else module, args, kwargs)
+    examples = {
+        node: leaf
+        for node, leaf in zip(user_inputs(program), wrapper.leaves, strict=True)
+        if isinstance(leaf, torch.Tensor)
+    }
+    dynamic = {
+        node.name: {axis: str(size) for axis, size in enumerate(node.meta["val"].shape) if not isinstance(size, int)}
+        for node in examples
+    }
+    torch.onnx.export(
+        wrapper,
+        tuple(examples.values()),
+        str(path),
+        dynamo=False,
+        opset_version=opset,
+        input_names=list(dynamic),
+        dynamic_axes={name: axes for name, axes in dynamic.items() if axes},
+    )
+
+
+def validate(path: Path) -> None:
+    """Raise if the file breaks the standard, as it does when an operator is given a type that it is not defined for."""
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise OpcarveError(f"the exported file is invalid: {error}") from None

@@ -1,0 +1,44 @@
+"""ONNX Runtime on the CPU, with torch tensors in and out."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+
+def open_session(path: Path, threads: int = 0) -> Any:
+    """A session with the default optimisations. Zero threads is the runtime's own choice."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """The exporter stores a complex tensor as pairs of reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _to_runtime(value: Any) -> Any:
+    tensor = as_real(torch.as_tensor(value).detach()).contiguous()
+    if tensor.dtype == torch.bfloat16:
+        bits = tensor.view(torch.uint16).numpy()
+        return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy(tensor.numpy())
+
+
+def _from_runtime(value: Any) -> torch.Tensor:
+    if value.element_type() == onnx.TensorProto.BFLOAT16:
+        bits = np.frombuffer(ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint16)
+        return torch.from_numpy(bits.copy()).view(torch.bfloat16).reshape(value.shape())
+    return torch.from_numpy(np.array(value.numpy()))
+
+
+def run(session: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """Run on one tensor or number for each input of the graph, in its order."""
+    feeds = {slot.name: _to_runtime(value) for slot, value in zip(session.get_inputs(), inputs, strict=True)}
+    return [_from_runtime(value) for value in session.run_with_ort_values(None, feeds)]
