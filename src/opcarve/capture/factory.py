@@ -62,7 +62,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _import(where: str) -> ModuleType:
+def import_user_module(where: str) -> ModuleType:
     if where.endswith(".py") and not Path(where).expanduser().is_file():
         raise InputError(f"{where} does not exist; check the path")
     try:
@@ -77,7 +77,7 @@ def _import(where: str) -> ModuleType:
 
 
 def call_factory(where: str, name: str) -> Source | ExportedProgram:
-    module = _import(where)
+    module = import_user_module(where)
     factory = getattr(module, name, None)
     if not callable(factory):
         own = [
