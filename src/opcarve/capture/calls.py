@@ -78,7 +78,7 @@ def _arguments_among(node: Node, names: list[str]) -> list[Node]:
     return found
 
 
-def _overwritten(module: GraphModule) -> set[Node]:
+def overwritten_nodes(module: GraphModule) -> set[Node]:
     """Every value that some call modifies in place, directly or through a view."""
     found: set[Node] = set()
     for node in reversed(module.graph.nodes):
@@ -110,7 +110,7 @@ def _written_as(node: Node) -> str | None:
 
 
 def _walk(module: GraphModule, constants: set[Node], parent: Call | None) -> Iterator[Call]:
-    overwritten = _overwritten(module)
+    overwritten = overwritten_nodes(module)
     constants = constants - overwritten
     for node in module.graph.nodes:
         if node.op != "call_function":
