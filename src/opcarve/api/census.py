@@ -1,0 +1,40 @@
+"""`census`: what the dispatcher holds."""
+
+import logging
+import os
+from collections.abc import Iterable
+
+from opcarve.catalog.snapshots import write_snapshot
+from opcarve.errors import InputError
+from opcarve.records.census import Census
+from opcarve.worker import Worker, WorkerError
+
+log = logging.getLogger(__name__)
+
+TIME_LIMIT = 600
+Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def names_in(given: Names) -> list[str]:
+    return list(dict.fromkeys(map(str, [given] if isinstance(given, str | os.PathLike) else given)))
+
+
+def census(
+    imports: Names = (), libraries: Names = (), *, key: str | None = None, out: str | os.PathLike[str] | None = None
+) -> Census:
+    """Count the schemas and kernels of a fresh process that imports torch, then `libraries` and `imports`.
+
+    With `key`, also say how that dispatch key serves each schema. With `out`, save the snapshot there.
+    """
+    imports, libraries = names_in(imports), names_in(libraries)
+    try:
+        with Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
+            job = "opcarve.catalog.census:take_census"
+            result: Census = worker.call(job, imports, libraries, key, timeout=TIME_LIMIT)
+    except WorkerError as error:
+        loaded = ", ".join(["torch", *libraries, *imports])
+        raise InputError(f"the census of {loaded} failed: {error}; check that each loads on its own") from error
+    if out is not None:
+        write_snapshot(result.snapshot, out)
+        log.info("saved the snapshot in %s", out)
+    return result

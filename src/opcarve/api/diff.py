@@ -1,0 +1,51 @@
+"""`diff`: what changed between two saved results."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from opcarve.catalog import snapshots
+from opcarve.catalog.changes import compare_snapshots
+from opcarve.errors import InputError
+from opcarve.oplists.changes import compare_lists
+from opcarve.oplists.read import read_list
+from opcarve.oplists.text import parse_json, read_text
+from opcarve.records.diff import Diff
+
+
+@dataclass(frozen=True)
+class _Kind:
+    description: str
+    read: Callable[[Any, str], Any]
+    """From the file's JSON document, where it has one, and its path."""
+    compare: Callable[[Any, Any, str, str], Diff]
+
+
+_LIST = _Kind("an operator list", lambda _, path: read_list(path), compare_lists)
+# Saved JSON results by their `kind` field. A new kind adds a row here and a printer in render/diff.py.
+_KINDS = {snapshots.KIND: _Kind("a snapshot", snapshots.snapshot_from, compare_snapshots)}
+
+
+def _identify(path: str) -> tuple[_Kind, Any]:
+    text, document = read_text(path), None
+    if text.lstrip().startswith("{"):
+        # YAML may open with a brace too, but only our own JSON opens with its format.
+        with suppress(*(() if '"format"' in text[:100] else (InputError,))):
+            document = parse_json(text, path)
+    if not isinstance(document, dict) or not document.keys() & {"format", "kind"}:
+        return _LIST, None
+    if str(document.get("kind")) not in _KINDS:
+        remedy = "give files written by `opcarve census -o` or `opcarve select -o`"
+        raise InputError(f"{path} is a report that diff cannot compare; {remedy}")
+    return _KINDS[document["kind"]], document
+
+
+def diff(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> Diff:
+    """Compare two snapshots, or two operator lists."""
+    before, after = os.fspath(before), os.fspath(after)
+    (kind, old), (other, new) = _identify(before), _identify(after)
+    if kind is not other:
+        raise InputError(f"{before} is {kind.description} and {after} is {other.description}; give two of one kind")
+    return kind.compare(kind.read(old, before), kind.read(new, after), before, after)

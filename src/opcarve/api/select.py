@@ -1,0 +1,171 @@
+"""`select`: the operator list for a selective build."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcarve import extras
+from opcarve.capture.model import Model, capture
+from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
+from opcarve.errors import InputError
+from opcarve.files import write_text
+from opcarve.oplists import runtimes
+from opcarve.oplists.lists import Stamp, unite
+from opcarve.records.select import Requirements, SelectedOperator, Selection
+from opcarve.vendors import torchgen, torchscript
+from opcarve.vendors.pytorch import GIVEN
+from opcarve.vendors.pytorch_variants import SETTINGS, Inputs
+from opcarve.worker import Worker, WorkerError
+
+log = logging.getLogger(__name__)
+
+TIME_LIMIT = 1800
+MAX_BATCH = 4096
+
+_EXTRAS = {"pytorch": None, "executorch": "executorch", "onnxruntime": "onnx"}
+_SUFFIXES = {".pte": "executorch", ".onnx": "onnxruntime"}
+_LIMITS = {
+    "pytorch": "a traced list holds for the traced paths: inference on this CPU, with "
+    + "; ".join(setting.label for setting in SETTINGS),
+    "executorch": "the list holds for this lowering; a delegate's kernels belong to its backend and are not listed",
+    "onnxruntime": "the list holds for the CPU provider of this version of ONNX Runtime",
+}
+
+
+def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_options: bool) -> Stamp:
+    if runtime not in _EXTRAS:
+        raise InputError(f"unknown runtime {runtime!r}; choose from {', '.join(_EXTRAS)}")
+    if pytorch_options and runtime != "pytorch":
+        raise InputError("--generate and --batch go with --for pytorch only; leave them out")
+    if (platform or opset is not None) and runtime != "onnxruntime":
+        raise InputError("--platform and --opset go with --for onnxruntime only; leave them out")
+    if platform not in (None, "amd64", "arm"):
+        raise InputError(f"unknown platform {platform!r}; choose from amd64, arm")
+    if opset is not None and not 18 <= opset <= 23:
+        raise InputError(f"the ONNX exporter cannot write opset {opset}; choose from 18 to 23")
+    if extra := _EXTRAS[runtime]:
+        extras.require(extra, f"a list for {runtime}")
+    if runtime != "onnxruntime":
+        return Stamp(runtime)
+    from opcarve.vendors.onnxruntime_selection import host_platform
+
+    return Stamp(runtime, platform or host_platform(), opset)
+
+
+def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
+    """In a worker, since these readers are native code that a damaged file can abort."""
+    log.info("reading %s", path)
+    with tempfile.TemporaryDirectory() as folder, Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
+        job: tuple[Any, ...] = "opcarve.vendors.executorch_selection:read_program", path, Path(folder)
+        if stamp.runtime == "onnxruntime":
+            job = "opcarve.vendors.onnxruntime_selection:read_model", path, Path(folder), stamp.platform
+        try:
+            found: Requirements = worker.call(*job, timeout=TIME_LIMIT)
+        except WorkerError as error:
+            raise InputError(f"{stamp.runtime} cannot read {path}: {error}; copy or export it again") from error
+    return found
+
+
+def _requirements(
+    given: tuple[Any, ...], stamp: Stamp, shapes: Shapes, dynamic: Dynamic, batches: Sequence[int]
+) -> tuple[str, Requirements]:
+    model, (args, kwargs) = given[0], (*given[1:], None, None)[:2]
+    if isinstance(model, str | os.PathLike):
+        label, path = os.fspath(model), Path(model).expanduser()
+        runtime = _SUFFIXES.get(path.suffix.lower()) or ("pytorch" if torchscript.is_torchscript(path) else None)
+        if runtime and not path.is_file():
+            raise InputError(f"{label} is not a file; check the path")
+        if runtime and runtime != stamp.runtime:
+            raise InputError(f"{label} is a model for {runtime}; use --for {runtime}, or give the PyTorch model")
+        if runtime and (dynamic or (shapes and runtime != "pytorch")):
+            raise InputError(
+                f"{label} is already exported, so its sizes cannot change; leave out --shape and --dynamic"
+            )
+        if runtime == "pytorch":
+            args = (args,) if isinstance(args, torch.Tensor) else args
+            inputs = Inputs(GIVEN, tuple(args or ()), kwargs or {}) if args or kwargs else None
+            return label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches)
+        if runtime:
+            return label, _vendor_file(path, stamp)
+    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    log.info("finding what %s needs of %s", captured.label, stamp.runtime)
+    return captured.label, runtimes.requirements(captured, stamp, batches)
+
+
+def _check_destinations(models: Sequence[Any], out: Path | None, generate: Path | None) -> None:
+    """Before the work, which can take minutes."""
+    if out and out.is_dir():
+        raise InputError(f"{out} is a folder; give -o the name of a file")
+    files = [each for each in models if isinstance(each, str | os.PathLike)]
+    if out and any(os.path.realpath(each) == os.path.realpath(out) for each in files):
+        raise InputError(f"{out} is one of the models; give -o another name")
+    if generate and generate.exists() and not generate.is_dir():
+        raise InputError(f"{generate} is a file; give --generate a folder")
+
+
+def select(
+    model: Model | Sequence[Model | tuple[Any, ...]],
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    runtime: str,
+    out: str | os.PathLike[str] | None = None,
+    generate: str | os.PathLike[str] | None = None,
+    platform: str | None = None,
+    opset: int | None = None,
+    batches: Sequence[int] = (),
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+) -> Selection:
+    """The operators that `runtime` needs for one model, or for a list of models, in its own list format.
+
+    In a list, a module comes as `(module, args)` or `(module, args, kwargs)`.
+    """
+    stamp = _stamp(runtime.lower(), platform, opset, generate is not None or bool(batches))
+    if any(not 1 <= size <= MAX_BATCH for size in batches):
+        raise InputError(f"--batch is past its limits; choose from 1 to {MAX_BATCH}")
+    listed = model if isinstance(model, list | tuple) else [model]
+    models = [each if isinstance(each, tuple) else (each, args, kwargs) for each in listed]
+    if not models:
+        raise InputError("there is no model to select for; give at least one")
+    out, generate = (None if each is None else Path(each).expanduser() for each in (out, generate))
+    _check_destinations([each[0] for each in models], out, generate)
+    shapes, dynamic = (
+        parse_shapes(shapes),
+        {f"{name}:{axis}": each for (name, axis), each in parse_dynamic(dynamic).items()},
+    )
+
+    found: dict[str, Requirements] = {}
+    for given in models:
+        label, requirements = _requirements(given, stamp, shapes, dynamic, batches)
+        found[label if found.get(label, requirements) == requirements else f"{label} #{len(found) + 1}"] = requirements
+    found = dict(sorted(found.items()))
+    oplist = unite(stamp, found)
+    text, proved = runtimes.write_checked(oplist)
+    if generate:
+        log.info("running torchgen, with and without the list")
+        proved.append(f"torchgen generated ATen's sources from it, in {generate}")
+    generated = torchgen.generate(text, generate) if generate else ()
+    if out:
+        write_text(out, text)
+    caveats = [f"{label}: {caveat}" for label, each in found.items() for caveat in each.caveats]
+    return Selection(
+        runtime=stamp.runtime,
+        platform=stamp.platform,
+        models=tuple(found),
+        operators=tuple(
+            SelectedOperator(name, entry.root, tuple(sorted(entry.types)), entry.models)
+            for name, entry in oplist.entries.items()
+        ),
+        covered={label: each.covered for label, each in found.items()},
+        proved=tuple(proved),
+        not_proved=("no reduced runtime was built or run", _LIMITS[stamp.runtime], *caveats),
+        output=None if out is None else str(out),
+        generated=generated,
+        text=text,
+    )

@@ -1,0 +1,40 @@
+"""`opcarve census`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from opcarve.cli.common import Json, Verbose, show, working
+from opcarve.errors import InputError
+
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import a module or a .py file. Repeatable.")
+]
+Libraries = Annotated[
+    list[str] | None, typer.Option("--load-library", metavar="FILE.so", help="Load a shared library. Repeatable.")
+]
+
+
+def command(
+    imports: Imports = None,
+    libraries: Libraries = None,
+    key: Annotated[str | None, typer.Option(metavar="CPU", help="Say how this dispatch key is served.")] = None,
+    missing: Annotated[bool, typer.Option("--missing", help="List what --key cannot run.")] = False,
+    min_kernels: Annotated[int, typer.Option(min=0, help="Fold keys with at most this many kernels.")] = 50,
+    min_schemas: Annotated[int, typer.Option(min=0, help="Fold namespaces with at most this many schemas.")] = 20,
+    everything: Annotated[bool, typer.Option("--all", help="Fold nothing.")] = False,
+    out: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="Save a snapshot.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Count the schemas and kernels that PyTorch's dispatcher holds."""
+    from opcarve.api.census import census
+    from opcarve.render.census import Folding, print_census
+
+    if missing and key is None:
+        raise InputError("--missing needs a dispatch key; write it like --key CPU --missing")
+    with working(verbose):
+        result = census(imports or (), libraries or (), key=key, out=out)
+    folding = Folding(0, 0, None) if everything else Folding(min_kernels, min_schemas)
+    show(result, as_json, partial(print_census, folding=folding, missing=missing))

@@ -1,0 +1,46 @@
+"""`opcarve select`."""
+
+from typing import Annotated
+
+import typer
+
+from opcarve.cli.common import MODEL_HELP, Dynamic, Json, Shapes, Verbose, show, working
+
+_MODELS_HELP = f"{MODEL_HELP} Also a TorchScript, .ptl, .pte or .onnx file."
+
+
+def command(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODELS_HELP, show_default=False)],
+    runtime: Annotated[str, typer.Option("--for", metavar="RUNTIME", help="pytorch, executorch or onnxruntime.")],
+    out: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="Write the list.")] = None,
+    generate: Annotated[str | None, typer.Option(metavar="DIR", help="pytorch: run torchgen on the list.")] = None,
+    batches: Annotated[
+        list[int] | None, typer.Option("--batch", metavar="N", help="pytorch: trace this batch size too. Repeatable.")
+    ] = None,
+    platform: Annotated[
+        str | None, typer.Option(metavar="amd64|arm", help="onnxruntime: the device's CPU. Default: this machine's.")
+    ] = None,
+    opset: Annotated[int | None, typer.Option(metavar="N", help="onnxruntime: export at this opset, not 20.")] = None,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write the operator list for a selective build of a runtime."""
+    with working(verbose):
+        from opcarve.api.select import select
+
+        result = select(
+            models,
+            runtime=runtime,
+            out=out,
+            generate=generate,
+            platform=platform,
+            opset=opset,
+            batches=batches or (),
+            shapes=shapes,
+            dynamic=dynamic,
+        )
+    from opcarve.render.select import print_selection
+
+    show(result, as_json, print_selection)

@@ -1,0 +1,1 @@
+"""Operator lists for selective builds: one file a format, with its reader and its writer."""

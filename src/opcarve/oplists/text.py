@@ -1,0 +1,55 @@
+"""Reads a text file as people save it, and refuses quickly one that is too large or too deep."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from opcarve.errors import InputError
+
+MAX_BYTES = 64 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The file's text with `\\n` line ends, whatever its encoding."""
+    try:
+        with Path(path).expanduser().open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the path") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is past the limit of {MAX_BYTES >> 20} MiB; give an operator list or a snapshot")
+    text = _decode(data).rstrip("\x1a")
+    if re.search(r"[\x00-\x08]", text):
+        raise InputError(f"{path} is not a text file; give an operator list or a snapshot")
+    if not text.strip():
+        raise InputError(f"{path} is empty; write it again")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").replace("\xa0", " ")
+
+
+def parse_json(text: str, path: str | os.PathLike[str]) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a saved result; write it again") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}; write it again") from error

@@ -1,0 +1,57 @@
+"""What a model needs of a runtime, and what `select` reports."""
+
+from dataclasses import dataclass, field
+
+from opcarve.records.verdicts import Site
+
+
+@dataclass(frozen=True)
+class Need:
+    """One entry that a runtime's list must hold. A name may have several, one for each reason."""
+
+    name: str
+    why: str
+    root: bool = True
+    types: frozenset[str] = frozenset()
+    """In the notation of the runtime's list format."""
+    usual: bool = True
+    """False if only other inputs, settings or build options than the default ones need it."""
+    sites: tuple[Site, ...] = ()
+
+
+@dataclass(frozen=True)
+class Requirements:
+    needs: tuple[Need, ...]
+    covered: tuple[str, ...] = ()
+    """The runs or graphs that the needs were read from."""
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SelectedOperator:
+    name: str
+    root: bool
+    types: tuple[str, ...]
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GeneratedFile:
+    name: str
+    kept: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    runtime: str
+    platform: str | None
+    models: tuple[str, ...]
+    operators: tuple[SelectedOperator, ...]
+    covered: dict[str, tuple[str, ...]]
+    proved: tuple[str, ...]
+    not_proved: tuple[str, ...]
+    output: str | None
+    generated: tuple[GeneratedFile, ...]
+    text: str = field(repr=False)
+    """The list as it is written."""

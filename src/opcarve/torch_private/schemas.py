@@ -1,0 +1,37 @@
+"""Schemas as text and as objects, TorchScript's own included."""
+
+import torch
+
+from opcarve.torch_private.graphs import OpOverload
+
+
+def _name(schema: torch.FunctionSchema) -> str:
+    return f"{schema.name}.{schema.overload_name}" if schema.overload_name else schema.name
+
+
+def all_schemas() -> dict[str, torch.FunctionSchema]:
+    """By name: the dispatcher's schemas, and those that only TorchScript has, such as `aten::add.int`."""
+    return {_name(schema): schema for schema in torch._C._jit_get_all_schemas()}
+
+
+def parse_schema(text: str) -> torch.FunctionSchema | None:
+    """None for a schema with a type that this process does not know, such as another library's class."""
+    try:
+        return torch._C.parse_schema(text)
+    except (RuntimeError, IndexError, ValueError, TypeError):
+        return None
+
+
+def accepts_callers_of(new: torch.FunctionSchema, old: torch.FunctionSchema) -> bool:
+    """The rule by which PyTorch's own release checks judge a changed schema."""
+    return bool(new.is_backward_compatible_with(old))  # type: ignore[attr-defined]
+
+
+def find_overload(name: str) -> OpOverload | None:
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    try:
+        found = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+    except (AttributeError, RuntimeError):
+        return None
+    return found if isinstance(found, OpOverload) else None
