@@ -23,9 +23,11 @@ class Trial:
     """Scratch space that lasts while the same specimen is tried, so that targets can share a converted file."""
     reach: Callable[[Stage], None]
     """Announce a later stage than `convert`. An exception, an abort or a hang is a failure at the last one."""
+    printed: Callable[[], str]
+    """What the tool has printed during this stage, which is where some explain their errors."""
 
     def execute(self, run: Callable[[list[Any]], Sequence[Any]]) -> Verdict:
-        """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the result's."""
+        """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the computed outputs."""
         self.reach("run")
         if problem := self.specimen.mismatch(run):
             return Verdict("unsupported", "executed", problem, stage="wrong")
@@ -46,7 +48,10 @@ class Findings:
 @runtime_checkable
 class Probes(Protocol):
     def probe(self, trial: Trial) -> Verdict:
-        """Try the real tool, in the worker process. `check` passes the whole model, then single calls if it fails."""
+        """Try the real tool, in the worker process. `check` passes the whole model, then single calls if it fails.
+
+        A passing verdict's `into` names the operators that the tool left to a fallback.
+        """
 
 
 @runtime_checkable
@@ -72,3 +77,9 @@ class Cacheable(Protocol):
 class HasAlternatives(Protocol):
     def alternatives(self) -> Sequence[str]:
         """Neighbouring targets to try on a call that this one refuses, the most promising first."""
+
+
+@runtime_checkable
+class Declares(Protocol):
+    def declares(self, op: str) -> Verdict:
+        """What the registries say of `aten::name.overload` whatever its arguments, for the support table."""

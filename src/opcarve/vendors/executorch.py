@@ -1,12 +1,21 @@
 """ExecuTorch's lowering, with no delegate, and the runtime in its wheel."""
 
+import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from executorch import exir
+from executorch.exir.operator.convert import to_out_variant
+from executorch.exir.tracer import _default_decomposition_table
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
+
+from opcarve.capture.calls import op_name
+from opcarve.vendors.reasons import tidy
+
+_CHATTER = re.compile(r"\[(cpuinfo_utils|threadpool|program)\.cpp")
 
 
 def lower(program: ExportedProgram) -> Any:
@@ -35,3 +44,25 @@ def run(method: Any, inputs: Sequence[Any]) -> list[Any]:
 def kernels() -> frozenset[str]:
     """The out-variants and primitives that the runtime has."""
     return frozenset(Runtime.get().operator_registry.operator_names)
+
+
+@cache
+def decompositions() -> dict[Any, Any]:
+    """The table that `to_edge` applies."""
+    return dict(_default_decomposition_table().materialize())
+
+
+def out_variant(op: Any) -> str | None:
+    """The name of the kernel that a functional operator is lowered to."""
+    try:
+        return op_name(to_out_variant(op)[0])
+    except Exception:  # It raises several kinds, for schemas that torchgen cannot parse or that have no out-variant.
+        return None
+
+
+def explain(error: Exception, log: str) -> str:
+    """The runtime raises only an error code, and logs the cause."""
+    if missing := re.findall(r"Missing operator: \[\d+\] (\S+)", log):
+        return f"the runtime has no kernel {', '.join(dict.fromkeys(missing))}"
+    causes = [line for line in log.splitlines() if re.match(r"\[\w+\.(cpp|h):\d+\]", line) and not _CHATTER.match(line)]
+    return tidy(causes[0] if causes else str(error))

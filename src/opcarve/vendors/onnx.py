@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from opcarve.capture.signature import user_inputs
 from opcarve.errors import OpcarveError
 from opcarve.torch_private.graphs import pytree
+from opcarve.vendors.reasons import reason_for
 
 
 def export(program: ExportedProgram, path: Path, opset: int = 20) -> None:
@@ -21,6 +22,30 @@ def export(program: ExportedProgram, path: Path, opset: int = 20) -> None:
     if (written := converted.model.opset_imports.get("")) != opset:
         raise OpcarveError(f"the exporter cannot reach opset {opset}, and writes opset {written} instead")
     converted.save(path)
+
+
+def export_once(program: ExportedProgram, folder: Path, opset: int) -> Path:
+    """`export` for the one program that the folder belongs to. A repeat gives the same file or the same refusal."""
+    path, outcome = folder / f"opset{opset}.onnx", folder / f"opset{opset}.outcome"
+    if not outcome.exists():
+        try:
+            export(program, path, opset)
+        except Exception as error:
+            outcome.write_text(reason_for(error), encoding="utf-8")
+            raise
+        outcome.touch()
+    if refusal := outcome.read_text(encoding="utf-8"):
+        raise OpcarveError(refusal)
+    return path
+
+
+def _traceable(program: ExportedProgram) -> torch.nn.Module:
+    """The program without the copy that export puts after each literal tensor, which the model never asked for."""
+    module = program.module(check_guards=False)
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+        node.target = torch.ops.aten.clone.default
+    module.recompile()
+    return module
 
 
 class _Positional(torch.nn.Module):
@@ -52,7 +77,7 @@ def export_legacy(
     module: torch.nn.Module | None = None,
 ) -> None:
     """Write the TorchScript exporter's model, tracing `module` where there is one and the program otherwise."""
-    wrapper = _Positional(program.module(check_guards=False) if module is None else module, args, kwargs)
+    wrapper = _Positional(_traceable(program) if module is None else module, args, kwargs)
     examples = {
         node: leaf
         for node, leaf in zip(user_inputs(program), wrapper.leaves, strict=True)

@@ -42,3 +42,11 @@ def run(session: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
     """Run on one tensor or number for each input of the graph, in its order."""
     feeds = {slot.name: _to_runtime(value) for slot, value in zip(session.get_inputs(), inputs, strict=True)}
     return [_from_runtime(value) for value in session.run_with_ort_values(None, feeds)]
+
+
+def like_eager(output: torch.Tensor, eager: Any) -> torch.Tensor:
+    """An output as a complex tensor again, where eager's is one."""
+    paired = output.shape[-1:] == (2,) and output.dtype in (torch.float32, torch.float64)
+    return (
+        torch.view_as_complex(output) if paired and isinstance(eager, torch.Tensor) and eager.is_complex() else output
+    )

@@ -1,0 +1,116 @@
+"""`opcarve.check`: every gap of a model on every target."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcarve.cache import digest
+from opcarve.checking.memory import Memory, source_key
+from opcarve.checking.settings import DEFAULT_TIMEOUT, Settings
+from opcarve.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped, with_alternatives
+from opcarve.errors import InputError
+from opcarve.plan import Handler
+from opcarve.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult
+
+if TYPE_CHECKING:
+    import torch
+
+    from opcarve.capture.model import Captured, Model
+    from opcarve.capture.sizes import Dynamic, Shapes
+
+
+def check(
+    model: Model,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    targets: str | Iterable[str] | None = None,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    quick: bool = False,
+    fix: str | os.PathLike[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    rtol: float | None = None,
+    atol: float | None = None,
+    cache: bool = True,
+    verbose: bool = False,
+) -> CheckResult:
+    """Try the model with each target's real tool, and name every call that fails.
+
+    `quick` consults registries and decompositions only. `fix` names a `.pt2` file to write with the rewrites that
+    work. `timeout` is the seconds that one attempt of one tool may take. The model and its inputs are not modified.
+    """
+    settings = Settings(quick, timeout, rtol, atol, cache, verbose)
+    names = list(dict.fromkeys([targets] if isinstance(targets, str) and targets else targets or ()))
+    skipped = {} if names else {name: why for name in DEFAULT_TARGETS if (why := why_skipped(name))}
+    names = names or list(DEFAULT_TARGETS)
+    handlers = named_handlers(name for name in names if name not in skipped)
+    if fix is not None:
+        _require_destination(Path(fix), quick)
+    shapes, dynamic = _repeatable(shapes), _repeatable(dynamic)
+
+    def in_order(results: Mapping[str, TargetResult]) -> dict[str, TargetResult]:
+        return {name: results.get(name) or TargetResult(None, None, skipped=skipped[name]) for name in names}
+
+    source = source_key(model) if cache and args is None and kwargs is None else None
+    memory = Memory(source and digest(source, repr(shapes), repr(dynamic)), handlers, settings)
+    recalled = {name: found for name in handlers if fix is None and (found := memory.recall(name))}
+    results = {name: result for name, (_, result) in recalled.items()}
+    if len(recalled) == len(handlers):
+        calls = next(iter(recalled.values()))[0]
+        return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
+
+    from opcarve.capture.model import capture
+
+    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    pending = {name: handler for name, handler in handlers.items() if name not in recalled}
+    found, rewrites = _examine(captured, pending, settings, memory, fix)
+    results |= found
+    fixed = None
+    if fix is not None:
+        remaining = _examine(capture(fix), handlers, settings, None, None)[0] if rewrites else results
+        fixed = FixResult(_all_ok(remaining), os.fspath(fix), rewrites, in_order(remaining))
+    return CheckResult(_all_ok(results), captured.label, len(captured.calls), in_order(results), fixed)
+
+
+def _repeatable(given: Any) -> Any:
+    return given if given is None or isinstance(given, str | Mapping) else list(given)
+
+
+def _all_ok(results: Mapping[str, TargetResult]) -> bool:
+    return all(result.ok for result in results.values())
+
+
+def _require_destination(path: Path, quick: bool) -> None:
+    """Refuse now what would otherwise fail after minutes of checking."""
+    if quick:
+        raise InputError("--fix writes only rewrites that were tried, and --quick tries none; leave one of them out")
+    if path.suffix != ".pt2" or path.is_dir():
+        raise InputError(f"--fix {path} is not a .pt2 file; name one to write")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {path}: {folder} is not a writable folder; choose another place")
+
+
+def _examine(
+    model: Captured,
+    handlers: Mapping[str, Handler],
+    settings: Settings,
+    memory: Memory | None,
+    fix: str | os.PathLike[str] | None,
+) -> tuple[dict[str, TargetResult], tuple[AppliedRewrite, ...]]:
+    from opcarve.checking.attempts import attempts_on
+    from opcarve.checking.examine import examine
+    from opcarve.checking.fixes import with_fixes, write_fixed
+
+    examinations, results = {}, {}
+    with attempts_on(model, with_alternatives(handlers), settings) as attempts:
+        for name in handlers:
+            examinations[name] = examine(attempts, name)
+            results[name] = with_fixes(attempts, name, examinations[name])
+            if memory and examinations[name].settled and not attempts.has_custom_operators:
+                memory.keep(name, len(model.calls), results[name])
+        return results, () if fix is None else write_fixed(attempts, examinations, fix)

@@ -1,0 +1,21 @@
+"""What really runs in a call of a program, decomposed or not, and on which dtypes."""
+
+import torch
+
+from opcarve.capture.calls import Call, op_name
+from opcarve.compare import dtype_name
+from opcarve.torch_private.graphs import OpOverload, pytree
+
+WRAPPERS = ("higher_order::with_effects", "higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
+
+
+def inner_op(call: Call) -> str:
+    """Decomposing wraps an operator that has side effects; this is the one that really runs."""
+    wrapped = [each for each in call.node.args if isinstance(each, OpOverload)] if call.op in WRAPPERS else []
+    return op_name(wrapped[0]) if wrapped else call.op
+
+
+def dtypes_of(call: Call) -> list[str]:
+    """The dtypes of the tensors that a call takes and gives."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in (*call.node.all_input_nodes, call.node)])
+    return sorted({dtype_name(value) for value in values if isinstance(value, torch.Tensor)})

@@ -1,0 +1,142 @@
+"""Verdicts from a list of operators and a table of decompositions, with no tool run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from opcarve.capture.calls import Call, mutates, op_name
+from opcarve.errors import first_line
+from opcarve.records.verdicts import Verdict
+from opcarve.torch_private.decomposing import Decompositions, fake_mode, is_composite, trace
+from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
+
+_BOOKKEEPING = ("python::", "aten::sym_", "aten::_assert_")
+
+
+def is_bookkeeping(op: str) -> bool:
+    """Arithmetic on sizes and export's own assertions, which need no kernel."""
+    return op.startswith(_BOOKKEEPING)
+
+
+def overload_named(op: str) -> OpOverload | None:
+    namespace, _, rest = op.partition("::")
+    name, _, overload = rest.partition(".")
+    try:
+        found = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+    except (AttributeError, RuntimeError):
+        return None
+    return found if isinstance(found, OpOverload) else None
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _outline(node: Node) -> Any:
+    """A value without its data, and with a number for each symbolic size."""
+
+    def number(value: Any) -> Any:
+        symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+        return (2 if value.node.hint is None else value.node.hint) if symbolic else value
+
+    value = node.meta.get("val")
+    return _Tensor(tuple(map(number, value.shape)), value.dtype) if isinstance(value, torch.Tensor) else number(value)
+
+
+def plain_arguments(op: OpOverload) -> dict[str, Any] | None:
+    """Arguments that suit most operators on matrices and numbers, or None if this one requires anything else."""
+    usual = {"Tensor": _Tensor((2, 2), torch.float32), "number": 1, "float": 1.0, "bool": False}
+    found = {}
+    for argument in schema(op).arguments:
+        if not argument.has_default_value():
+            kind = str(argument.type)
+            if kind not in usual and (argument.name, kind) != ("dim", "int"):
+                return None
+            found[argument.name] = usual.get(kind, 0)
+    return found if any(isinstance(value, _Tensor) for value in found.values()) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Declared:
+    """What one target says that it has."""
+
+    has: Callable[[str], bool]
+    decompositions: Decompositions
+    lack: str
+    """The reason for a refusal, with `{}` for the operators."""
+    device: str = "cpu"
+    """Some composite operators choose their parts by device; `meta` gives the general ones."""
+    functional: bool = True
+    """Whether the target rewrites in-place calls before it looks them up."""
+    _parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def of_call(self, call: Call) -> Verdict:
+        if is_bookkeeping(call.op) or self.has(call.op) or call.op.startswith("higher_order::wrap"):
+            return Verdict("supported")
+        op = call.node.target
+        if not isinstance(op, OpOverload) or not self._can_decompose(op):
+            return Verdict("unsupported", reason=self.lack.format(call.op))
+        try:
+            return self._of_parts(self._decompose(op, *map_arg((call.node.args, call.node.kwargs), _outline)))
+        except Exception as error:
+            return Verdict("unknown", reason=f"its decomposition cannot be traced without data: {first_line(error)}")
+
+    def of_operator(self, name: str) -> Verdict:
+        if self.has(name):
+            return Verdict("supported")
+        op = overload_named(name)
+        if op is None or not self._can_decompose(op):
+            return Verdict("unsupported", reason=self.lack.format(name))
+        try:
+            if arguments := plain_arguments(op):
+                return self._of_parts(self._decompose(op, (), arguments))
+        except Exception:
+            pass
+        if op in self.decompositions or is_composite(op):
+            return Verdict("decomposed", reason="what it becomes depends on its arguments")
+        return self._of_functional_form(name)
+
+    def _of_functional_form(self, name: str) -> Verdict:
+        base, dot, overload = name.partition(".")
+        if base.endswith("_") and overload_named(functional := base[:-1] + dot + overload):
+            verdict = self.of_operator(functional)
+            return Verdict("decomposed", into=verdict.into or (functional,)) if verdict.ok else verdict
+        return Verdict("unknown", reason="it writes to an argument, and what that becomes depends on the call")
+
+    def _can_decompose(self, op: OpOverload) -> bool:
+        writes = self.functional and any(aliased_arguments(op).values())
+        return writes or op in self.decompositions or is_composite(op)
+
+    def _of_parts(self, parts: tuple[str, ...]) -> Verdict:
+        if missing := [part for part in parts if not self.has(part) and not is_bookkeeping(part)]:
+            return Verdict("unsupported", reason=self.lack.format(", ".join(missing)), into=parts)
+        return Verdict("decomposed", into=parts)
+
+    def _decompose(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+        key = repr((op, args, kwargs))
+        if key not in self._parts:
+            leaves, structure = pytree.tree_flatten((args, kwargs))
+            leaves = [torch.device(self.device) if isinstance(leaf, torch.device) else leaf for leaf in leaves]
+            writes = self.functional and any(aliased_arguments(op).values())
+
+            def call(*tensors: torch.Tensor) -> Any:
+                given = iter([tensor.clone() for tensor in tensors] if writes else tensors)
+                filled = [next(given) if isinstance(leaf, _Tensor) else leaf for leaf in leaves]
+                args, kwargs = pytree.tree_unflatten(filled, structure)
+                return op(*args, **kwargs)
+
+            with fake_mode():
+                outlines = [leaf for leaf in leaves if isinstance(leaf, _Tensor)]
+                fakes = [torch.empty(each.shape, dtype=each.dtype, device=self.device) for each in outlines]
+            module = trace(call, fakes, self.decompositions)
+            if self.functional and mutates(module):
+                module = trace(torch.func.functionalize(module), fakes, self.decompositions)
+            module.graph.eliminate_dead_code()
+            parts = (op_name(node.target) for node in module.graph.nodes if isinstance(node.target, OpOverload))
+            self._parts[key] = tuple(dict.fromkeys(parts))
+        return self._parts[key]

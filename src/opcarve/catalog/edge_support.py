@@ -1,0 +1,43 @@
+"""The core ATen set, and the part of it that ExecuTorch's runtime has kernels for."""
+
+from functools import cache
+
+import torch
+
+from opcarve.catalog.declared import Declared, overload_named
+from opcarve.torch_private.decomposing import core_decompositions
+from opcarve.torch_private.graphs import OpOverload
+
+
+def is_core(op: str) -> bool:
+    """Control flow is allowed in a core program; the calls inside it are judged on their own."""
+    found = overload_named(op)
+    return op.startswith("higher_order::") or (found is not None and torch.Tag.core in found.tags)
+
+
+@cache
+def core_aten() -> Declared:
+    return Declared(is_core, core_decompositions(), "outside the core ATen set: {}")
+
+
+@cache
+def executorch() -> Declared:
+    from opcarve.vendors.executorch import decompositions, kernels, out_variant
+
+    registered = kernels()
+
+    @cache
+    def has(op: str) -> bool:
+        if op in ("higher_order::cond", "higher_order::map_impl", "higher_order::scan"):
+            return True
+        name, dot, overload = op.partition(".")
+        found = overload_named(op)
+        if found is not None and found.is_view and found not in decompositions():
+            found = overload_named(f"{name}_copy{dot}{overload}")
+        return found is not None and _passes_verifier(found) and out_variant(found) in registered
+
+    return Declared(has, decompositions(), "no core ATen kernel in the runtime for {}")
+
+
+def _passes_verifier(op: OpOverload) -> bool:
+    return op.namespace != "aten" or torch.Tag.core in op.tags or torch.Tag.view_copy in op.tags

@@ -1,0 +1,163 @@
+"""From a model and one target to every gap."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+from opcarve.capture.calls import Call
+from opcarve.checking.attempts import Attempts
+from opcarve.checking.laboratory import Part, declared
+from opcarve.plan import group_gaps
+from opcarve.probe import JudgesModel, Probes
+from opcarve.records.check import WHOLE_MODEL, TargetResult
+from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
+from opcarve.worker import WorkerError
+
+log = logging.getLogger(__name__)
+
+_STAGES = get_args(Stage)
+_EVIDENCE = get_args(Evidence)
+
+
+@dataclass(frozen=True)
+class Examination:
+    result: TargetResult
+    refused: Mapping[int, Verdict] = field(default_factory=dict)
+    """The calls that the real tool failed on, by their place in the model."""
+    settled: bool = True
+    """Nothing was left unknown, so another run would find the same."""
+
+
+def _model_gap(verdict: Verdict) -> Gap:
+    return Gap(WHOLE_MODEL, verdict.stage, verdict.reason, verdict.evidence, ())
+
+
+def _ok(verdicts: Iterable[Verdict]) -> bool | None:
+    statuses = {verdict.status for verdict in verdicts}
+    return False if "unsupported" in statuses else None if "unknown" in statuses else True
+
+
+def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remarks: bool) -> Examination:
+    pairs = list(zip(calls, verdicts, strict=True))
+    gaps = group_gaps(pair for pair in pairs if not pair[1].ok)
+    noted = group_gaps(pair for pair in pairs if remarks and pair[1].ok and pair[1].reason)
+    evidence = min((verdict.evidence for verdict in verdicts), key=_EVIDENCE.index, default="declared")
+    return Examination(TargetResult(_ok(verdicts), evidence, gaps, noted))
+
+
+def examine(attempts: Attempts, target: str) -> Examination:
+    handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
+    try:
+        if not isinstance(handler, Probes | JudgesModel):
+            return _from_verdicts(model.calls, declared(model, handler), remarks=False)
+        if settings.quick:
+            verdicts = attempts.worker.call("declared", target, timeout=settings.timeout)
+            return _from_verdicts(model.calls, verdicts, remarks=True)
+        if isinstance(handler, JudgesModel):
+            found = attempts.worker.call("judge", target, timeout=settings.timeout)
+            return Examination(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
+        return _Inquiry(attempts, target).run()
+    except WorkerError as error:
+        gap = _model_gap(Verdict("unknown", reason=str(error)))
+        return Examination(TargetResult(None, None, (gap,)), settled=False)
+
+
+class _Inquiry:
+    """The whole model; if it fails, each distinct call; then the model without the calls that failed."""
+
+    def __init__(self, attempts: Attempts, target: str) -> None:
+        self._attempts = attempts
+        self._target = target
+        self._calls = attempts.model.calls
+        self._verdicts: dict[int, Verdict] = {}
+        log.info("%s: trying the whole model", target)
+        self._whole = attempts.verdict(target, Part())
+
+    def run(self) -> Examination:
+        if self._whole.ok:
+            return Examination(TargetResult(True, self._whole.evidence, remarks=self._remarks(self._whole)))
+        groups: dict[str, list[int]] = {}
+        for place, description in self._attempts.descriptions.items():
+            groups.setdefault(description.signature, []).append(place)
+        self._probe([group[0] for group in groups.values()], "distinct calls")
+        for first, *others in groups.values():
+            verdict = self._verdicts[first]
+            if verdict.status == "unknown" or (not verdict.ok and verdict.stage in ("convert", "load")):
+                self._verdicts.update(dict.fromkeys(others, verdict))
+            elif not verdict.ok:  # It failed on its values, and the others have their own.
+                self._probe(others, "calls like it")
+        rest = self._rest()
+        untried = [place for place in self._attempts.descriptions if place not in self._verdicts]
+        if rest and rest.status == "unsupported" and rest.stage in ("run", "wrong") and untried:
+            self._probe(untried, "repeated calls on their own values")
+            rest = self._rest()
+        return self._conclude(rest)
+
+    def _probe(self, places: Sequence[int], what: str) -> None:
+        for count, place in enumerate(places, 1):
+            log.info("%s: trying %s, %d of %d: %s", self._target, what, count, len(places), self._calls[place].op)
+            self._verdicts[place] = self._attempts.verdict(self._target, Part(call=place))
+
+    def _refused(self) -> dict[int, Verdict]:
+        """The failures that count. If the whole model got past a stage, no call of it fails there in its place."""
+        reached = _STAGES.index(self._whole.stage)
+        failed = {
+            place: verdict
+            for place, verdict in sorted(self._verdicts.items())
+            if not verdict.ok and (verdict.status == "unknown" or _STAGES.index(verdict.stage) >= reached)
+        }
+        return {place: verdict for place, verdict in failed.items() if not self._only_holds(place, failed)}
+
+    def _only_holds(self, place: int, failed: Mapping[int, Verdict]) -> bool:
+        """Whether a control-flow call fails only because a call inside it does."""
+        inner = [verdict for other, verdict in failed.items() if self._calls[place] in _holders(self._calls[other])]
+        own = failed[place]
+        earlier = all(_STAGES.index(own.stage) < _STAGES.index(verdict.stage) for verdict in inner)
+        another = own.stage == "convert" and all(own.reason != verdict.reason for verdict in inner)
+        return not earlier and not another
+
+    def _rest(self) -> Verdict | None:
+        """The verdict on all that is not refused, together and on its real values; None if there is nothing."""
+        refused = {call for place in self._refused() for call in (self._calls[place], *_holders(self._calls[place]))}
+        if not refused:
+            return self._whole
+        if all(call in refused for call in self._calls if not call.parent):
+            return None
+        log.info("%s: trying the model without the calls that failed", self._target)
+        without = tuple(place for place, call in enumerate(self._calls) if call in refused)
+        return self._attempts.verdict(self._target, Part(without=without))
+
+    def _conclude(self, rest: Verdict | None) -> Examination:
+        refused = self._refused()
+        beyond = []
+        if not any(verdict.stage == self._whole.stage and verdict.status != "unknown" for verdict in refused.values()):
+            if self._whole.status != "unknown" or self._whole.reason not in {each.reason for each in refused.values()}:
+                beyond.append(self._whole)
+        if rest and not rest.ok and rest.stage not in {verdict.stage for verdict in beyond}:
+            beyond.append(rest)
+        gaps = group_gaps((self._calls[place], verdict) for place, verdict in refused.items())
+        passed = [rest] if rest and rest.ok else [verdict for verdict in self._verdicts.values() if verdict.ok]
+        evidence = min((verdict.evidence for verdict in passed), key=_EVIDENCE.index, default=None)
+        failures = [*refused.values(), *beyond]
+        remarks = self._remarks(rest) if rest and rest.ok else ()
+        result = TargetResult(_ok(failures), evidence, (*gaps, *map(_model_gap, beyond)), remarks)
+        definite = {place: verdict for place, verdict in refused.items() if verdict.status == "unsupported"}
+        return Examination(result, definite, all(each.status != "unknown" for each in (self._whole, *failures)))
+
+    def _remarks(self, passed: Verdict) -> tuple[Gap, ...]:
+        """Lead each fallback that the tool reported back to the calls that the registries say it comes from."""
+        if not passed.into:
+            return (_model_gap(passed),) if passed.reason else ()
+        verdicts = self._attempts.worker.call("declared", self._target, timeout=self._attempts.settings.timeout)
+        noted, unplaced = [], set(passed.into)
+        for call, verdict in zip(self._calls, verdicts, strict=True):
+            if names := [name for name in (call.op, *verdict.into) if name in passed.into]:
+                noted.append((call, replace(passed, reason=f"{passed.reason}: {', '.join(dict.fromkeys(names))}")))
+                unplaced.difference_update(names)
+        others = [replace(passed, reason=f"{passed.reason}: {name}") for name in sorted(unplaced)]
+        return (*group_gaps(noted), *map(_model_gap, others))
+
+
+def _holders(call: Call) -> list[Call]:
+    return [call.parent, *_holders(call.parent)] if call.parent else []

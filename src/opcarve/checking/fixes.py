@@ -1,0 +1,90 @@
+"""Trying fixes on the calls that a target refused, and writing the model with those that worked."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from opcarve.checking import rewrites
+from opcarve.checking.attempts import Attempts
+from opcarve.checking.examine import Examination
+from opcarve.checking.laboratory import Part
+from opcarve.errors import OpcarveError
+from opcarve.files import replacing
+from opcarve.probe import HasAlternatives, Probes
+from opcarve.records.check import WHOLE_MODEL, AppliedRewrite, TargetResult
+from opcarve.records.verdicts import Gap
+from opcarve.worker import WorkerError
+
+log = logging.getLogger(__name__)
+
+
+def _places(attempts: Attempts, examination: Examination, gap: Gap) -> list[int]:
+    return [
+        place
+        for place, verdict in examination.refused.items()
+        if (attempts.model.calls[place].op, verdict.stage, verdict.reason) == (gap.op, gap.stage, gap.reason)
+    ]
+
+
+def _works(attempts: Attempts, target: str, parts: Iterable[Part]) -> bool:
+    return all(attempts.verdict(target, part).ok for part in parts)
+
+
+def _working_rewrite(attempts: Attempts, targets: Iterable[str], places: list[int]) -> rewrites.Rewrite | None:
+    for rewrite in rewrites.candidates(attempts.model.calls[places[0]].node):
+        if all(_works(attempts, target, (Part(place, rewrite) for place in places)) for target in targets):
+            return rewrite
+    return None
+
+
+def _fix(attempts: Attempts, target: str, examination: Examination, gap: Gap) -> str | None:
+    places = _places(attempts, examination, gap)
+    only_gap = gap.op == WHOLE_MODEL and len(examination.result.gaps) == 1 and examination.settled
+    if not places and not only_gap:
+        return None
+    log.info("%s: trying fixes for %s", target, gap.op)
+    handler, found = attempts.handlers[target], []
+    parts = [Part(place) for place in places] or [Part()]
+    for other in handler.alternatives() if isinstance(handler, HasAlternatives) else ():
+        if _works(attempts, other, parts):
+            found.append(f"{other} takes it")
+            break
+    if places and (rewrite := _working_rewrite(attempts, [target], places)):
+        found.append(f"{rewrite} (--fix does)")
+    return "; or ".join(found) or None
+
+
+def with_fixes(attempts: Attempts, target: str, examination: Examination) -> TargetResult:
+    gaps = tuple(
+        replace(gap, fix=gap.fix or _fix(attempts, target, examination, gap)) for gap in examination.result.gaps
+    )
+    return replace(examination.result, gaps=gaps)
+
+
+def write_fixed(
+    attempts: Attempts, examinations: Mapping[str, Examination], path: str | os.PathLike[str]
+) -> tuple[AppliedRewrite, ...]:
+    """Write the model with each refused call rewritten, by a rewrite that suits every tool if there is one."""
+    tried = [target for target in examinations if isinstance(attempts.handlers[target], Probes)]
+    chosen: dict[int, rewrites.Rewrite] = {}
+    for target, examination in examinations.items():
+        for place in examination.refused:
+            own = None if place in chosen else _working_rewrite(attempts, [target], [place])
+            if own:
+                chosen[place] = _working_rewrite(attempts, tried, [place]) or own
+    log.info("writing and verifying %s", os.fspath(path))
+    with replacing(path) as draft:
+        try:
+            attempts.worker.call("write_rewritten", chosen, draft, timeout=attempts.settings.timeout)
+        except WorkerError as error:
+            raise OpcarveError(f"{path} was not written: {error}; check without --fix to see the gaps") from error
+        finally:
+            attempts.worker.close()
+    groups: dict[tuple[str, str], list[int]] = {}
+    for place, rewrite in sorted(chosen.items()):
+        groups.setdefault((attempts.model.calls[place].op, str(rewrite)), []).append(place)
+    return tuple(
+        AppliedRewrite(op, rewrite, tuple(dict.fromkeys(attempts.model.calls[place].site for place in places)))
+        for (op, rewrite), places in groups.items()
+    )

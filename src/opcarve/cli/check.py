@@ -1,0 +1,63 @@
+"""`opcarve check`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opcarve.checking.settings import DEFAULT_TIMEOUT
+from opcarve.cli import common
+from opcarve.errors import InputError
+
+_TARGETS = (
+    "onnx[:18..23], onnx-legacy[:7..20], onnxruntime[:18..23], executorch, coreml, core-aten, native, inductor, cuda, "
+    "mps, selection:FILE or snapshot:FILE. Repeatable. Default: onnx:20, onnxruntime, executorch and native."
+)
+
+
+class Format(StrEnum):
+    terminal = "terminal"
+    json = "json"
+    github = "github"
+
+
+def command(
+    model: common.Model,
+    targets: Annotated[list[str] | None, typer.Option("--target", "-t", metavar="TARGET", help=_TARGETS)] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Consult registries and decompositions; run no tool.")] = False,
+    fix: Annotated[
+        Path | None, typer.Option(metavar="OUT.pt2", help="Write the program with the rewrites that work.")
+    ] = None,
+    form: Annotated[Format, typer.Option("--format", help="github prints workflow annotations.")] = Format.terminal,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Limit for one attempt.")] = DEFAULT_TIMEOUT,
+    rtol: Annotated[float | None, typer.Option(help="Relative tolerance against eager. Default: by dtype.")] = None,
+    atol: Annotated[float | None, typer.Option(help="Absolute tolerance. Default: scaled to each output.")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write cached verdicts.")] = False,
+    shapes: common.Shapes = None,
+    dynamic: common.Dynamic = None,
+    as_json: common.Json = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """Name every call of a model that a target cannot convert, load, run or get right."""
+    from opcarve.api.check import check
+    from opcarve.render.check import print_annotations, print_check
+
+    if as_json and form is Format.github:
+        raise InputError("--json and --format github are two formats; choose one")
+    with common.working(verbose):
+        result = check(
+            model,
+            targets=targets,
+            shapes=shapes,
+            dynamic=dynamic,
+            quick=quick,
+            fix=fix,
+            timeout=timeout,
+            rtol=rtol,
+            atol=atol,
+            cache=not no_cache,
+            verbose=verbose,
+        )
+    common.show(result, as_json or form is Format.json, print_annotations if form is Format.github else print_check)
+    raise typer.Exit(0 if (result.fixed or result).ok else 1)

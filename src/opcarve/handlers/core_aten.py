@@ -1,0 +1,40 @@
+"""The core ATen set: torch's default decompositions leave nothing outside it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opcarve.plan import Options
+from opcarve.probe import Trial
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+class CoreAten:
+    name = "core-aten"
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.catalog.edge_support import core_aten
+
+        return core_aten().of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.catalog.edge_support import core_aten
+
+        return core_aten().of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.capture.calls import calls_of
+        from opcarve.capture.core import inner_op
+        from opcarve.catalog.declared import is_bookkeeping
+        from opcarve.catalog.edge_support import core_aten, is_core
+
+        ops = dict.fromkeys(map(inner_op, calls_of(trial.specimen.program.run_decompositions())))
+        if outside := [op for op in ops if not is_core(op) and not is_bookkeeping(op)]:
+            return Verdict("unsupported", "converted", core_aten().lack.format(", ".join(outside)))
+        return Verdict("supported", "converted")
+
+
+HANDLER = CoreAten()

@@ -1,0 +1,55 @@
+"""ExecuTorch with no delegate: the program lowers, loads, runs and matches eager."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from opcarve.cache import versions
+from opcarve.errors import OpcarveError
+from opcarve.plan import Options
+from opcarve.probe import Trial
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+class ExecuTorch:
+    name = "executorch"
+    extra = "executorch"
+
+    def identity(self) -> Sequence[str]:
+        return versions("executorch")
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.catalog.edge_support import executorch
+
+        return executorch().of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.catalog.edge_support import executorch
+
+        return executorch().of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.capture.signature import user_outputs
+        from opcarve.vendors import executorch
+
+        specimen = trial.specimen
+        buffer, count = executorch.lower(specimen.program).buffer, len(user_outputs(specimen.program))
+
+        def run(leaves: list[Any]) -> list[Any]:
+            # Loaded anew, so that a model with state starts each sample where eager does.
+            outputs = executorch.run(unused.pop() if unused else executorch.load(buffer), leaves)
+            return specimen.computed(outputs[len(outputs) - count :])
+
+        try:
+            trial.reach("load")
+            unused = [executorch.load(buffer)]
+            return trial.execute(run)
+        except RuntimeError as error:
+            raise OpcarveError(executorch.explain(error, trial.printed())) from error
+
+
+HANDLER = ExecuTorch()

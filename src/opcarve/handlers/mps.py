@@ -1,0 +1,31 @@
+"""Apple's Metal backend, as native_functions.yaml declares it. No GPU is needed, and none is used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opcarve.plan import Options
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+class Mps:
+    name = "mps"
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.capture.core import dtypes_of
+        from opcarve.catalog.backends import backend
+
+        if missing := [dtype for dtype in dtypes_of(call) if dtype in ("float64", "complex128")]:
+            return Verdict("unsupported", reason=f"MPS has no {missing[0]} tensors")
+        return backend("MPS").of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.catalog.backends import backend
+
+        return backend("MPS").of_operator(op)
+
+
+HANDLER = Mps()

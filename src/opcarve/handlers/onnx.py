@@ -1,0 +1,52 @@
+"""torch's default ONNX exporter: it writes a valid file at the opset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from opcarve.cache import versions
+from opcarve.catalog.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, OPSETS, parse_opset
+from opcarve.plan import Options
+from opcarve.probe import Trial
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+@dataclass(frozen=True)
+class Onnx:
+    opset: int = DEFAULT_OPSET
+    name = "onnx"
+    extra = "onnx"
+
+    def with_argument(self, argument: str) -> Onnx:
+        return Onnx(parse_opset(self.name, argument, OPSETS))
+
+    def identity(self) -> Sequence[str]:
+        return str(self.opset), *versions(*ONNX_PACKAGES)
+
+    def alternatives(self) -> Sequence[str]:
+        others = [f"onnx:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
+        return *others, f"onnx-legacy:{min(self.opset, LEGACY_OPSETS[-1])}"
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.catalog.onnx_support import exporter
+
+        return exporter(self.opset).of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.catalog.onnx_support import exporter
+
+        return exporter(self.opset).of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.vendors import onnx
+
+        onnx.validate(onnx.export_once(trial.specimen.program, trial.folder, self.opset))
+        return Verdict("supported", "converted")
+
+
+HANDLER = Onnx()

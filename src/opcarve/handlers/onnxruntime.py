@@ -1,0 +1,59 @@
+"""ONNX Runtime on the CPU: the default exporter's file loads, runs and matches eager."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from opcarve.cache import versions
+from opcarve.catalog.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
+from opcarve.plan import Options
+from opcarve.probe import Trial
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    opset: int = DEFAULT_OPSET
+    name = "onnxruntime"
+    extra = "onnx"
+
+    def with_argument(self, argument: str) -> OnnxRuntime:
+        return OnnxRuntime(parse_opset(self.name, argument, OPSETS))
+
+    def identity(self) -> Sequence[str]:
+        return str(self.opset), *versions(*ONNX_PACKAGES, "onnxruntime", "onnxruntime-gpu")
+
+    def alternatives(self) -> Sequence[str]:
+        return [f"{self.name}:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.catalog.onnx_support import exporter
+
+        return exporter(self.opset).of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.catalog.onnx_support import exporter
+
+        return exporter(self.opset).of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.vendors import onnx, onnxruntime
+
+        specimen = trial.specimen
+        path = onnx.export_once(specimen.program, trial.folder, self.opset)
+        trial.reach("load")
+        session = onnxruntime.open_session(path)
+
+        def run(leaves: list[Any]) -> list[Any]:
+            outputs = onnxruntime.run(session, specimen.variable(leaves))
+            return [*map(onnxruntime.like_eager, outputs, specimen.expected[0]), *outputs[len(specimen.expected[0]) :]]
+
+        return trial.execute(run)
+
+
+HANDLER = OnnxRuntime()

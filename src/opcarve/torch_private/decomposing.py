@@ -1,0 +1,63 @@
+"""Decomposition tables, tracing one call through them, and what is known of symbolic sizes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.utils._sympy.numbers import int_oo
+
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+
+@cache
+def core_decompositions() -> Decompositions:
+    return torch.export.default_decompositions().materialize()
+
+
+def every_decomposition() -> Decompositions:
+    """All that torch can decompose, some of it down to `prims`."""
+    return decomposition_table
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator is defined by other operators on every backend."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return key in op.py_kernels or (torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key))
+
+
+def all_schemas() -> list[torch.FunctionSchema]:
+    """The dispatcher's operators and TorchScript's own."""
+    return torch._C._jit_get_all_schemas()
+
+
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Decompositions) -> GraphModule:
+    """The operators that a function becomes on fake values, whose symbolic sizes stay symbolic."""
+    mode = detect_fake_mode(fakes) or fake_mode()
+    with torch.no_grad(), mode, enable_python_dispatcher(), ExitStack() as stack:
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        return make_fx(function, decomposition_table=decompositions)(*fakes)
+
+
+def depends_on_data(value: Any) -> bool:
+    return bool(free_unbacked_symbols(value))
+
+
+def size_limits(size: torch.SymInt) -> dict[str, int]:
+    """The `min`, and the `max` if it has one, of a symbolic size."""
+    limits = size.node.shape_env.bound_sympy(size.node.expr)
+    return {"min": int(max(limits.lower, 0))} | ({} if limits.upper == int_oo else {"max": int(limits.upper)})

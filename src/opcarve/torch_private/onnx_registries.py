@@ -1,0 +1,48 @@
+"""What torch's two ONNX exporters have registered."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from opcarve.torch_private.decomposing import Decompositions
+
+_LEGACY = "torch.onnx._internal.torchscript_exporter"
+
+
+@cache
+def _registry(opset: int) -> Any:
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    return ONNXRegistry.from_torchlib(opset_version=opset)
+
+
+def exporter_functions(opset: int) -> dict[Any, list[Callable[..., Any]]]:
+    """The default exporter's functions, by operator or Python function."""
+    return {
+        found[0].fx_target: [getattr(each.onnx_function, "func", each.onnx_function) for each in found]
+        for found in _registry(opset).functions.values()
+    }
+
+
+def exporter_decompositions(opset: int) -> Decompositions:
+    from torch.onnx._internal.exporter._decomp import create_onnx_friendly_decomposition_table
+
+    return create_onnx_friendly_decomposition_table(set(exporter_functions(opset)))
+
+
+@cache
+def _legacy_registry() -> Any:
+    for opset in range(7, 21):  # Each module registers its opset's functions as it is imported.
+        import_module(f"{_LEGACY}.symbolic_opset{opset}")
+    return import_module(f"{_LEGACY}.registration").registry
+
+
+def legacy_names() -> set[str]:
+    return set(_legacy_registry().all_functions())
+
+
+def legacy_function(name: str, opset: int) -> Callable[..., Any] | None:
+    """The symbolic function that the legacy exporter would call for `aten::name`."""
+    group = _legacy_registry().get_function_group(name)
+    return group.get(opset) if group else None
