@@ -12,15 +12,19 @@ from opcarve.worker import Worker, WorkerError
 log = logging.getLogger(__name__)
 
 TIME_LIMIT = 600
-Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Extensions = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
-def names_in(given: Names) -> list[str]:
+def names_in(given: Extensions) -> list[str]:
     return list(dict.fromkeys(map(str, [given] if isinstance(given, str | os.PathLike) else given)))
 
 
 def census(
-    imports: Names = (), libraries: Names = (), *, key: str | None = None, out: str | os.PathLike[str] | None = None
+    imports: Extensions = (),
+    libraries: Extensions = (),
+    *,
+    key: str | None = None,
+    out: str | os.PathLike[str] | None = None,
 ) -> Census:
     """Count the schemas and kernels of a fresh process that imports torch, then `libraries` and `imports`.
 

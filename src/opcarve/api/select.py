@@ -60,6 +60,15 @@ def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_option
 def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
     """In a worker, since these readers are native code that a damaged file can abort."""
     log.info("reading %s", path)
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(64)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+    if stamp.runtime == "executorch" and start[4:6] != b"ET":
+        raise InputError(f"{path} is not an ExecuTorch program; give the .pte file that to_executorch() wrote")
     with tempfile.TemporaryDirectory() as folder, Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
         job: tuple[Any, ...] = "opcarve.vendors.executorch_selection:read_program", path, Path(folder)
         if stamp.runtime == "onnxruntime":

@@ -66,7 +66,9 @@ def closest(typed: str, names: Collection[str], cutoff: float) -> list[str]:
     """Up to three near misses, the best first. Case does not count, and swapped letters count little."""
     lowered = {name.lower(): name for name in sorted(names)}
     near = get_close_matches(typed.lower(), lowered, 10, cutoff)
-    near.sort(key=lambda name: (name != typed.lower(), sorted(name) != sorted(typed.lower())))
+    near.sort(
+        key=lambda name: (name != typed.lower(), sorted(name) != sorted(typed.lower()), name[:1] != typed.lower()[:1])
+    )
     return [lowered[name] for name in near[:3]]
 
 

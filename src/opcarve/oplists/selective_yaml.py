@@ -77,8 +77,10 @@ def _names_for(executorch: bool, path: str) -> Names:
     if not executorch:
         return torch_names()
     extras.require("executorch", f"checking the names in {path}")
-    from opcarve.vendors.executorch import kernels
+    from opcarve.capture.export import quiet_torch
 
+    with quiet_torch():
+        from opcarve.vendors.executorch import kernels
     return torch_names(kernels())
 
 

@@ -5,14 +5,13 @@ import re
 import sys
 from functools import cache
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch._library.custom_ops import OPDEFS
 
 from opcarve.records.census import Kernel, Operator
-
-Route = Literal["kernel", "composite", "autograd", "fallback", "fallthrough", "error"]
+from opcarve.records.explain import Dispatch, Route
 
 _KERNEL = re.compile(r"^(\w+)(?:\[alias\])?( \(inactive\))?: (.*?) :: .*\[ (fallthrough )?[a-z ]*\]$", re.MULTILINE)
 _COMPUTED = re.compile(r"^(\w+): (fallthrough )?(.*) \[([a-z ]+)\]$", re.MULTILINE)
@@ -30,14 +29,6 @@ _ROUTES: dict[str, Route] = {
     "backend fallback": "fallback",
     "ambiguous autogradother": "error",
 }
-
-
-class Computed(NamedTuple):
-    """What the dispatcher would run for one key."""
-
-    route: Route
-    source: str | None
-    python: bool
 
 
 def portable_path(file: str) -> str:
@@ -67,12 +58,19 @@ def _place(debug: str) -> tuple[str | None, bool]:
     return (f"{portable_path(match[1])}:{match[2]}", bool(_PYTHON_FILE.search(match[1]))) if match else (None, False)
 
 
+def _device_function(custom: Any, key: str) -> Any:
+    """What `register_kernel` was given for a key's device, which torch keeps only in its wrapper's closure."""
+    wrapper = custom._backend_fns.get(key.lower())
+    return wrapper and inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals.get("fn")
+
+
 def _origin(name: str, key: str, debug: str) -> tuple[str | None, bool]:
     """As `_place`, but for `torch.library.custom_op` the author's function and not torch's wrapper."""
     source, python = _place(debug)
     if source and source.startswith(_CUSTOM_OP_WRAPPER) and (custom := OPDEFS.get(name)):
         special = {"Meta": custom._abstract_fn, "Autograd": custom._backward_fn}
-        function = special.get("Autograd" if key.startswith("Autograd") else key) or custom._init_fn
+        function = special.get("Autograd" if key.startswith("Autograd") else key)
+        function = function or _device_function(custom, key) or custom._init_fn
         return function_source(function) or source, python
     return source, python
 
@@ -101,7 +99,7 @@ def registrations(name: str) -> Operator | None:
     return Operator(schema.removeprefix("schema: "), *_origin(name, "", debug.removeprefix("debug: ")), tuple(kernels))
 
 
-def computed_table(name: str, only: str | None = None) -> dict[str, Computed]:
+def computed_table(name: str, only: str | None = None) -> dict[str, Dispatch]:
     """What runs for each key that has anything to run, or for the key `only`."""
     dump = torch._C._dispatch_dump_table(name)
     if only:
@@ -110,11 +108,11 @@ def computed_table(name: str, only: str | None = None) -> dict[str, Computed]:
     for key, fallthrough, debug, kind in _COMPUTED.findall(dump):
         # The Meta key has a fallback whose only work is to raise a helpful error.
         route = "error" if "MetaFallbackKernel" in debug else "fallthrough" if fallthrough else _ROUTES[kind]
-        table[key] = Computed(route, *_origin(name, key, debug))
+        table[key] = Dispatch(route, *_origin(name, key, debug))
     return table
 
 
-def _probe_table(*, composite: bool) -> dict[str, Computed]:
+def _probe_table(*, composite: bool) -> dict[str, Dispatch]:
     """The table of a short-lived operator. Nothing lists the fallbacks or the keys themselves."""
     with torch.library._scoped_library("opcarve_probe", "DEF") as library:
         library.define("probe(Tensor x) -> Tensor")

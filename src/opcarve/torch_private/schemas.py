@@ -2,8 +2,6 @@
 
 import torch
 
-from opcarve.torch_private.graphs import OpOverload
-
 
 def _name(schema: torch.FunctionSchema) -> str:
     return f"{schema.name}.{schema.overload_name}" if schema.overload_name else schema.name
@@ -25,13 +23,3 @@ def parse_schema(text: str) -> torch.FunctionSchema | None:
 def accepts_callers_of(new: torch.FunctionSchema, old: torch.FunctionSchema) -> bool:
     """The rule by which PyTorch's own release checks judge a changed schema."""
     return bool(new.is_backward_compatible_with(old))  # type: ignore[attr-defined]
-
-
-def find_overload(name: str) -> OpOverload | None:
-    namespace, _, rest = name.partition("::")
-    base, _, overload = rest.partition(".")
-    try:
-        found = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
-    except (AttributeError, RuntimeError):
-        return None
-    return found if isinstance(found, OpOverload) else None

@@ -17,7 +17,7 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from opcarve.capture.calls import op_name
 from opcarve.capture.model import Captured
 from opcarve.capture.sites import site_of
-from opcarve.errors import InputError, OpcarveError, first_line
+from opcarve.errors import OpcarveError, first_line
 from opcarve.records.select import Need, Requirements
 from opcarve.records.verdicts import Site
 from opcarve.torch_private.schemas import all_schemas
@@ -58,8 +58,6 @@ def _hidden_dtypes(arguments: Sequence[Any], schema: torch.FunctionSchema | None
 def read_program(path: Path, folder: Path) -> Requirements:
     """The needs of a `.pte` file. A damaged one can abort the process."""
     buffer = path.read_bytes()
-    if buffer[4:6] != b"ET":
-        raise InputError(f"{path} is not an ExecuTorch program; give the .pte file that to_executorch() wrote")
     with redirect_stdout(StringIO()):
         gen_oplist.gen_oplist(folder / "vendor.yaml", model_file_path=str(path))
     listed = yaml.safe_load((folder / "vendor.yaml").read_text("utf-8"))

@@ -65,6 +65,8 @@ def flatten_types(document: dict[str, Any]) -> frozenset[str]:
     items = [f"custom: {' '.join(types)}" for types in document.get("custom", ())]
     for side in ("inputs", "outputs"):
         for place, types in document.get(side, {}).items():
+            if not isinstance(types, list):
+                raise TypeError(types)
             items += [f"{side} {int(place)}: {name}" for name in types or [""]]
     return frozenset(items)
 

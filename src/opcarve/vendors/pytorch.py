@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -35,9 +36,10 @@ def _state_kept(model: Any) -> Iterator[None]:
             yield
         finally:
             for name, buffer in buffers.items():
-                owner, _, attribute = name.rpartition(".")
-                if model.get_buffer(name) is not buffer:
-                    setattr(model.get_submodule(owner), attribute, buffer)
+                *path, attribute = name.split(".")
+                owner = reduce(getattr, path, model)
+                if getattr(owner, attribute) is not buffer:
+                    setattr(owner, attribute, buffer)
                 if not torch.equal(buffer, saved[name]):
                     buffer.copy_(saved[name])
 
@@ -58,8 +60,14 @@ class Tracer:
 
     def trace(self, model: Callable[..., Any], inputs: Inputs) -> None:
         """Run under every setting. What the model raises is the caller's to handle."""
+        # OpenMP's threads belong to the thread that started them, and in a forked process waiting for those hangs.
+        with ThreadPoolExecutor(1) as fresh_thread:
+            fresh_thread.submit(self._trace, model, inputs).result()
+
+    def _trace(self, model: Callable[..., Any], inputs: Inputs) -> None:
         for setting in SETTINGS:
-            with quiet_torch(), setting.applied():
+            # TorchScript's optimising executor would fuse what the interpreter on a device calls one by one.
+            with quiet_torch(), setting.applied(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 for measured in (False, True) if self._warm_up else (True,):
                     fresh = inputs.changed(inputs.label, torch.clone)
                     with _state_kept(model), called_operators() as pairs:

@@ -70,15 +70,13 @@ def requirements(
     except Exception as error:
         raise InputError(f"torch cannot load {path} as TorchScript: {first_line(error)}; save it again") from error
     tracer.record(loading, "its weights being loaded", usual=True)
-    # The optimising executor would fuse operators that the interpreter on a device calls one by one.
-    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-        examples = [given] if given else [_inputs_of_shape(module, shapes)] if shapes else []
-        if not examples and hasattr(module, "get_all_bundled_inputs"):
-            with called_operators() as unpacking:
-                examples = [Inputs(GIVEN, tuple(args), {}) for args in module.get_all_bundled_inputs()]
-            tracer.record(unpacking, "its bundled inputs", usual=False)
-        for example in examples:
-            tracer.trace_all(module, [example, *input_variants(example, (*BATCHES, *batches))])
+    examples = [given] if given else [_inputs_of_shape(module, shapes)] if shapes else []
+    if not examples and hasattr(module, "get_all_bundled_inputs"):
+        with called_operators() as unpacking:
+            examples = [Inputs(GIVEN, tuple(args), {}) for args in module.get_all_bundled_inputs()]
+        tracer.record(unpacking, "its bundled inputs", usual=False)
+    for example in examples:
+        tracer.trace_all(module, [example, *input_variants(example, (*BATCHES, *batches))])
     if not examples:
         tracer.caveats.append(
             "NOT TRACED: the file has no example inputs, so the operators that its kernels call are absent and a "

@@ -1,0 +1,82 @@
+"""`explain`: all that is known of one operator."""
+
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from opcarve.api.census import Extensions, names_in
+from opcarve.catalog.extensions import load_extensions
+from opcarve.checking.targets import named_handlers, why_skipped
+from opcarve.errors import InputError
+from opcarve.handlers import registry
+from opcarve.oplists.names import Names, suggestion
+from opcarve.probe import Declares
+from opcarve.records.explain import Explanation, Overload
+from opcarve.torch_private import dispatcher
+from opcarve.torch_private.schemas import all_schemas
+
+log = logging.getLogger(__name__)
+
+_PYTHON_PREFIX = re.compile(r"^(?:torch\.(?!ops\.))?(?:nn\.functional\.|F\.|Tensor\.|(linalg|fft|special)\.)?")
+
+
+def _matching(typed: str, names: Names) -> tuple[str, list[str]]:
+    """The usual spelling, and the overloads that it stands for: all of them unless one is named."""
+    name = names.spell(_PYTHON_PREFIX.sub(lambda match: f"{match[1]}_" if match[1] else "", typed.strip()))
+    if name is None:
+        raise InputError(f"{typed[:80]!r} is not an operator name; write it like aten::add.Tensor, or add")
+    exact = "." in name or typed.strip().endswith(".default")
+    found = sorted(each for each in names.known if (each if exact else each.partition(".")[0]) == name)
+    if not found:
+        advice = suggestion(names.nearest(name))
+        if name.partition("::")[0] not in names.namespaces:
+            advice += " (an extension's operator needs --import or --load-library)"
+        raise InputError(f"there is no operator {name}; {advice}")
+    return name, found
+
+
+def _declaring(targets: str | Iterable[str] | None) -> tuple[dict[str, Declares], dict[str, str]]:
+    every = [handler.name for handler in registry.handlers() if isinstance(handler, Declares)]
+    skipped = {name: why for name in every if targets is None and (why := why_skipped(name))}
+    chosen = {}
+    for name, handler in named_handlers([n for n in every if n not in skipped] if targets is None else targets).items():
+        if not isinstance(handler, Declares):
+            raise InputError(f"the target {name} judges models, not operators; choose from {', '.join(every)}")
+        chosen[name] = handler
+    return chosen, skipped
+
+
+def explain(
+    op: Any, *, targets: str | Iterable[str] | None = None, imports: Extensions = (), libraries: Extensions = ()
+) -> Explanation:
+    """Explain an operator of this process, given by name or as `torch.ops.aten.add`.
+
+    `targets` narrows the targets that are consulted, each of which imports its tools.
+    """
+    chosen, skipped = _declaring(targets)
+    load_extensions(names_in(imports), names_in(libraries))
+    schemas = all_schemas()
+    name, overloads = _matching(str(op), Names([*schemas, *dispatcher.operator_names()]))
+    # Read before the targets' tools are imported, since they register kernels of their own.
+    registered = {each: found for each in overloads if (found := dispatcher.registrations(each))}
+    tables = {each: dispatcher.computed_table(each) for each in registered}
+
+    from opcarve.capture.export import quiet_torch
+    from opcarve.catalog.declared import overload_named
+    from opcarve.catalog.decompositions import decomposition_of
+
+    if chosen and registered:
+        log.info("consulting %s", ", ".join(chosen))
+    explained = []
+    with quiet_torch():
+        for each, found in registered.items():
+            overload = overload_named(each)
+            tags = tuple(sorted({tag.name for tag in overload.tags})) if overload else ()
+            verdicts = {target: handler.declares(each) for target, handler in chosen.items() if overload}
+            decomposition = decomposition_of(each, found)
+            explained.append(
+                Overload(each, found.schema, found.source, tags, found.kernels, tables[each], decomposition, verdicts)
+            )
+    script_only = tuple(str(schemas[each]) for each in overloads if each not in registered)
+    return Explanation(name, tuple(explained), script_only, skipped)

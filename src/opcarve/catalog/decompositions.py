@@ -1,0 +1,25 @@
+"""How torch can express one operator through others."""
+
+from opcarve.catalog.declared import Declared, overload_named
+from opcarve.records.census import Operator
+from opcarve.records.explain import Decomposition
+from opcarve.torch_private.decomposing import core_decompositions, every_decomposition, is_composite
+from opcarve.torch_private.dispatcher import function_source
+
+
+def decomposition_of(name: str, registered: Operator) -> Decomposition | None:
+    op = overload_named(name)
+    if op is None:
+        return None
+    function = core_decompositions().get(op) or every_decomposition().get(op)
+    if function is None and not is_composite(op):
+        return None
+    # To a target that has every other operator, this one decomposes by exactly one step.
+    one_step = Declared(lambda other: other != name, {op: function} if function else {}, "{}", functional=False)
+    verdict = one_step.of_operator(name)
+    into = verdict.into if verdict.ok else ()
+    for kernel in registered.kernels:
+        if kernel.active and kernel.key == "CompositeImplicitAutograd":
+            return Decomposition("composite", kernel.source, into)
+    source = function_source(function) if function else None
+    return Decomposition("core" if op in core_decompositions() else "optional", source, into)

@@ -1,0 +1,32 @@
+"""`opcarve explain`."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from opcarve.cli.census import Imports, Libraries
+from opcarve.cli.common import Json, Verbose, show, working
+
+
+def command(
+    op: Annotated[str, typer.Argument(metavar="OP", help="aten::add.Tensor, aten.add, torch.ops.aten.add or add.")],
+    targets: Annotated[
+        list[str] | None, typer.Option("--target", "-t", help="Consult only this target. Repeatable.")
+    ] = None,
+    no_targets: Annotated[bool, typer.Option("--no-targets", help="Consult no target, which is faster.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Name every dispatch key, and every fallback.")] = False,
+    imports: Imports = None,
+    libraries: Libraries = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show an operator's overloads, kernels, decomposition and support on each target."""
+    from opcarve.render.explain import print_explanation
+
+    with working(verbose):
+        from opcarve.api.explain import explain
+
+        chosen = targets or ([] if no_targets else None)
+        result = explain(op, targets=chosen, imports=imports or (), libraries=libraries or ())
+    show(result, as_json, partial(print_explanation, everything=everything))
