@@ -3,10 +3,9 @@
 import torch
 
 from opcarve.capture.calls import Call, op_name
+from opcarve.capture.saved_graph import WRAPPERS
 from opcarve.compare import dtype_name
 from opcarve.torch_private.graphs import OpOverload, pytree
-
-WRAPPERS = ("higher_order::with_effects", "higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
 
 
 def inner_op(call: Call) -> str:

@@ -1,16 +1,17 @@
 """Verdicts from a list of operators and a table of decompositions, with no tool run."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, mutates, op_name
 from opcarve.errors import first_line
 from opcarve.records.verdicts import Verdict
-from opcarve.torch_private.decomposing import Decompositions, fake_mode, is_composite, trace
+from opcarve.torch_private.decomposing import Decompositions, fake_mode, is_composite, is_dispatched, trace
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
 
 _BOOKKEEPING = ("python::", "aten::sym_", "aten::_assert_")
@@ -29,6 +30,22 @@ def overload_named(op: str) -> OpOverload | None:
     except (AttributeError, RuntimeError):
         return None
     return found if isinstance(found, OpOverload) else None
+
+
+def _functional_form(op: OpOverload) -> str | None:
+    """The overload that returns what this one writes in place, or to its `out` arguments."""
+
+    def inputs(each: OpOverload) -> list[str]:
+        return [str(argument.type) for argument in schema(each).arguments if not argument.is_out]
+
+    if not any(aliased_arguments(op).values()):
+        return None
+    namespace, _, name = schema(op).name.partition("::")
+    name = name.replace("__i", "__", 1) if name.endswith("__") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    others = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    same = (other for other in others if inputs(other) == inputs(op) and not any(aliased_arguments(other).values()))
+    return next(map(op_name, same), None)
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,9 @@ def _outline(node: Node) -> Any:
 
 def plain_arguments(op: OpOverload) -> dict[str, Any] | None:
     """Arguments that suit most operators on matrices and numbers, or None if this one requires anything else."""
+    # TorchScript's own operators and some in-place ones crash on fake tensors of the wrong kind.
+    if not is_dispatched(op) or any(aliased_arguments(op).values()):
+        return None
     usual = {"Tensor": _Tensor((2, 2), torch.float32), "number": 1, "float": 1.0, "bool": False}
     found = {}
     for argument in schema(op).arguments:
@@ -59,6 +79,30 @@ def plain_arguments(op: OpOverload) -> dict[str, Any] | None:
                 return None
             found[argument.name] = usual.get(kind, 0)
     return found if any(isinstance(value, _Tensor) for value in found.values()) else None
+
+
+def plain_call(op: OpOverload) -> Node | None:
+    """A node that calls the operator on its plain arguments, if it takes them."""
+    arguments = plain_arguments(op)
+    if arguments is None:
+        return None
+    graph, values, nodes = Graph(), {}, {}
+    try:
+        with fake_mode():
+            for name, value in arguments.items():
+                values[name] = nodes[name] = value
+                if isinstance(value, _Tensor):
+                    nodes[name] = graph.placeholder(f"given_{name}")
+                    values[name] = nodes[name].meta["val"] = torch.empty(value.shape, dtype=value.dtype)
+            result = op(**values)
+    except Exception:
+        return None
+    named = {each.name: nodes.pop(each.name) for each in schema(op).arguments if each.kwarg_only and each.name in nodes}
+    node = graph.call_function(op, tuple(nodes.values()), named)
+    node.meta["val"] = result
+    graph.output(node)
+    GraphModule(torch.nn.Module(), graph)  # It makes itself the graph's owner.
+    return node
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +118,7 @@ class Declared:
     functional: bool = True
     """Whether the target rewrites in-place calls before it looks them up."""
     _parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    _operators: dict[str, Verdict] = field(default_factory=dict)
 
     def of_call(self, call: Call) -> Verdict:
         if is_bookkeeping(call.op) or self.has(call.op) or call.op.startswith("higher_order::wrap"):
@@ -87,25 +132,24 @@ class Declared:
             return Verdict("unknown", reason=f"its decomposition cannot be traced without data: {first_line(error)}")
 
     def of_operator(self, name: str) -> Verdict:
-        if self.has(name):
+        if name not in self._operators:
+            self._operators[name] = self._look_up(name)
+        return self._operators[name]
+
+    def _look_up(self, name: str) -> Verdict:
+        if self.has(name) or name.startswith("higher_order::wrap"):
             return Verdict("supported")
         op = overload_named(name)
         if op is None or not self._can_decompose(op):
             return Verdict("unsupported", reason=self.lack.format(name))
-        try:
+        with suppress(Exception):  # The guessed arguments may not suit it.
             if arguments := plain_arguments(op):
                 return self._of_parts(self._decompose(op, (), arguments))
-        except Exception:
-            pass
-        if op in self.decompositions or is_composite(op):
-            return Verdict("decomposed", reason="what it becomes depends on its arguments")
-        return self._of_functional_form(name)
-
-    def _of_functional_form(self, name: str) -> Verdict:
-        base, dot, overload = name.partition(".")
-        if base.endswith("_") and overload_named(functional := base[:-1] + dot + overload):
+        if self.functional and (functional := _functional_form(op)):
             verdict = self.of_operator(functional)
             return Verdict("decomposed", into=verdict.into or (functional,)) if verdict.ok else verdict
+        if op in self.decompositions or is_composite(op):
+            return Verdict("decomposed", reason="what it becomes depends on its arguments")
         return Verdict("unknown", reason="it writes to an argument, and what that becomes depends on the call")
 
     def _can_decompose(self, op: OpOverload) -> bool:

@@ -51,7 +51,7 @@ def exporter(opset: int) -> Declared:
 def _legacy_function(op: str, opset: int) -> Callable[..., Any] | None:
     """The legacy exporter looks a name up without its overload, and takes `relu_` for `relu`."""
     name = op.partition(".")[0]
-    functional = name if name.endswith("__") else name.removesuffix("_")
+    functional = name.removesuffix("_")
     return onnx_registries.legacy_function(name, opset) or onnx_registries.legacy_function(functional, opset)
 
 
@@ -71,8 +71,7 @@ def legacy_verdict(op: str, opset: int) -> Verdict:
 
 def legacy_symbolic(op: str, opset: int) -> Symbolic | None:
     """The symbolic function's own parameters at this opset, or else at the newest that has one."""
-    name = op.partition(".")[0]
-    found = [each for at in (opset, *reversed(LEGACY_OPSETS)) if (each := onnx_registries.legacy_function(name, at))]
+    found = [each for at in (opset, *reversed(LEGACY_OPSETS)) if (each := _legacy_function(op, at))]
     if not found:
         return None
     function = next((each for each in found if not is_stub(each)), found[0])

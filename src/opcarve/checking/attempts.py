@@ -80,6 +80,9 @@ class Attempts:
             if error.kind == "raised" or self.worker.step is None or "SIGKILL" in str(error):
                 return Verdict("unknown", reason=tidy(str(error)), stage=stage)
             return failure_at(stage, tidy(str(error)))
+        finally:
+            if part == Part():  # The tool has left its marks on the worker's copy of the model.
+                self.worker.close()
 
 
 @contextmanager

@@ -56,6 +56,7 @@ def examine(attempts: Attempts, target: str) -> Examination:
             return _from_verdicts(model.calls, verdicts, remarks=True)
         if isinstance(handler, JudgesModel):
             found = attempts.worker.call("judge", target, timeout=settings.timeout)
+            attempts.worker.close()  # It may have changed the worker's copy of the model.
             return Examination(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
         return _Inquiry(attempts, target).run()
     except WorkerError as error:
@@ -130,10 +131,12 @@ class _Inquiry:
 
     def _conclude(self, rest: Verdict | None) -> Examination:
         refused = self._refused()
-        beyond = []
-        if not any(verdict.stage == self._whole.stage and verdict.status != "unknown" for verdict in refused.values()):
-            if self._whole.status != "unknown" or self._whole.reason not in {each.reason for each in refused.values()}:
-                beyond.append(self._whole)
+        whole = self._whole
+        if whole.status == "unknown":
+            explained = any(verdict.reason == whole.reason for verdict in refused.values())
+        else:
+            explained = any((each.status, each.stage) == (whole.status, whole.stage) for each in refused.values())
+        beyond = [] if explained else [whole]
         if rest and not rest.ok and rest.stage not in {verdict.stage for verdict in beyond}:
             beyond.append(rest)
         gaps = group_gaps((self._calls[place], verdict) for place, verdict in refused.items())

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -58,7 +58,6 @@ class Laboratory:
         self._settings = settings
         self._folder = folder
         self._channel = channel
-        self._specimen = lru_cache(maxsize=8)(self._make_specimen)
 
     @cached_property
     def _whole(self) -> Specimen:
@@ -107,7 +106,8 @@ class Laboratory:
             and not call.op.startswith(("python::", "aten::sym_"))
         }
 
-    def _make_specimen(self, part: Part) -> Specimen:
+    def _specimen(self, part: Part) -> Specimen:
+        """Made anew for each attempt: a tool leaves marks on a program that change what the next one does."""
         calls = self._model.calls
         if part.call is not None:
             chosen = {calls[part.call].node}

@@ -29,10 +29,15 @@ def every_decomposition() -> Decompositions:
     return decomposition_table
 
 
+def is_dispatched(op: OpOverload) -> bool:
+    """False for the operators that only TorchScript's interpreter has."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether the operator is defined by other operators on every backend."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return key in op.py_kernels or (torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key))
+    return key in op.py_kernels or (is_dispatched(op) and op.has_kernel_for_dispatch_key(key))
 
 
 def all_schemas() -> list[torch.FunctionSchema]:
@@ -40,6 +45,7 @@ def all_schemas() -> list[torch.FunctionSchema]:
     return torch._C._jit_get_all_schemas()
 
 
+@cache
 def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
 

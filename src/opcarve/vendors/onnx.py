@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
 from torch.export import ExportedProgram
 
+from opcarve.capture.calls import op_name
 from opcarve.capture.signature import user_inputs
 from opcarve.errors import OpcarveError
 from opcarve.torch_private.graphs import pytree
 from opcarve.vendors.reasons import reason_for
+
+_SIZE_METHODS = {"aten::sym_size.int": "size", "aten::sym_numel": "numel"}
 
 
 def export(program: ExportedProgram, path: Path, opset: int = 20) -> None:
@@ -40,12 +43,19 @@ def export_once(program: ExportedProgram, folder: Path, opset: int) -> Path:
 
 
 def _traceable(program: ExportedProgram) -> torch.nn.Module:
-    """The program without the copy that export puts after each literal tensor, which the model never asked for."""
-    module = program.module(check_guards=False)
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
-        node.target = torch.ops.aten.clone.default
+    """The program without what torch.export added to it, which the exporter would not meet in the model itself."""
+    module: Any = program.module(check_guards=False)
+    module.validate_inputs = False
+    for node in list(module.graph.nodes):
+        op = op_name(node.target) if node.op == "call_function" else ""
+        if op == "aten::lift_fresh_copy":
+            node.target = torch.ops.aten.clone.default
+        elif op in _SIZE_METHODS:
+            node.op, node.target = "call_method", _SIZE_METHODS[op]
+        elif op.startswith(("aten::_assert_", "aten::sym_constrain_range")):
+            module.graph.erase_node(node)
     module.recompile()
-    return module
+    return cast(torch.nn.Module, module)
 
 
 class _Positional(torch.nn.Module):

@@ -11,6 +11,7 @@ _NOISE = [
         (r"\x1b\[[0-9;]*m", ""),
         (r"<OpOverload\(op='(\w+)\.(\w+)', overload='(\w+)'\)>", r"\1::\2.\3"),
         (r"torch\._?ops\.(\w+)\.(\w+\.\w+)", r"\1::\2"),
+        (r"<EdgeOpOverload: (\w+)\.([\w.]+)>: schema = .*? with args:", r"\1::\2"),
         (r"(::\w+)\.default\b", r"\1"),
         (r"\[ONNXRuntimeError\] : \d+ : \w+ : ", ""),
         (r"Load model from .*? failed: ?", ""),
@@ -20,7 +21,10 @@ _NOISE = [
         (r"(?:[EFI] [\d:.]+ executorch:|\[)\w+\.(?:cpp|h):\d+\] ", ""),
         (r"In function \w+\(\), ", ""),
         (r" \(https://\S+\)", ""),
-        (r"\.? +(?:Failure message:|Please |There should be a decomposition|There are a few things).*", ""),
+        (
+            r"\.? +(?:Failure message:|Please |There should be a decomposition|There are a few things|\[Caused by the value).*",
+            "",
+        ),
         (r"\s+", " "),
     )
 ]
@@ -32,7 +36,7 @@ def tidy(text: str) -> str:
     line = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
     for pattern, replacement in _NOISE:
         line = pattern.sub(replacement, line)
-    line = line.strip().removesuffix('."').removesuffix(".")
+    line = line.strip().removesuffix('."').removesuffix(".").strip()
     return line if len(line) <= _LIMIT else line[: _LIMIT - 3] + "..."
 
 

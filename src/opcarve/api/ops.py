@@ -1,0 +1,128 @@
+"""`opcarve.ops`: a model's operators, or the support table of all of them."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcarve.capture.saved_graph import SavedCall, saved_calls
+from opcarve.catalog.filters import name_matches
+from opcarve.errors import InputError, first_line
+from opcarve.records.ops import ModelOperators, OperatorUse, SupportTable
+from opcarve.records.verdicts import Verdict
+
+if TYPE_CHECKING:
+    import torch
+
+    from opcarve.capture.model import Captured, Model
+    from opcarve.capture.sizes import Dynamic, Shapes
+    from opcarve.plan import Handler
+
+log = logging.getLogger(__name__)
+
+
+def ops(
+    model: Model | None = None,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    targets: str | Iterable[str] | None = None,
+    core: bool = False,
+    supported: bool | None = None,
+    names: str | Iterable[str] | None = None,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    verbose: bool = False,
+) -> ModelOperators | SupportTable:
+    """List a model's operators, after decomposition if `core`; with no model, every forward overload.
+
+    Each gets what the `targets` declare of it. `supported=True` keeps those that every target takes, and
+    `supported=False` the others. `names` keeps those that contain one of these.
+    """
+    wanted = [names] if isinstance(names, str) else list(names or ())
+    handlers: dict[str, Handler] = {}
+    if targets:
+        from opcarve.checking.targets import named_handlers
+
+        handlers = named_handlers(targets)
+    if supported is not None and not handlers:
+        raise InputError("--supported and --unsupported need a target; name one with -t")
+
+    def is_kept(support: Mapping[str, Verdict]) -> bool:
+        return supported is None or supported == all(verdict.ok for verdict in support.values())
+
+    if model is None:
+        if core or shapes or dynamic:
+            raise InputError("--core, --shape and --dynamic apply to a model; name one, or leave them out")
+        rows = _look_up(handlers, verbose, "table", wanted)
+        return SupportTable(tuple(handlers), tuple(row for row in rows if is_kept(row.support)))
+
+    if _is_saved(model) and not (core or shapes or dynamic) and args is None and kwargs is None:
+        label = os.fspath(model)  # type: ignore[arg-type]
+        calls = saved_calls(Path(label).expanduser())
+    else:
+        from opcarve.capture.model import capture
+
+        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+        label, calls = captured.label, _calls_of(captured, core)
+    uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
+    if handlers:
+        found = _look_up(handlers, verbose, "support", [use.op for use in uses])
+        uses = [replace(use, support=support) for use, support in zip(uses, found, strict=True) if is_kept(support)]
+    return ModelOperators(label, core, len(calls), tuple(handlers), tuple(uses))
+
+
+def _is_saved(model: object) -> bool:
+    if not isinstance(model, str | os.PathLike) or (text := os.fspath(model)) == "demo" or text.endswith(".py"):
+        return False
+    path = os.path.expanduser(text)  # noqa: PTH111 - the os.path tests below do not raise on an odd name.
+    return os.path.isfile(path) or (text.endswith(".pt2") and not os.path.isdir(path))  # noqa: PTH112, PTH113
+
+
+def _calls_of(model: Captured, core: bool) -> list[SavedCall]:
+    from opcarve.capture.calls import calls_of
+    from opcarve.capture.core import dtypes_of, inner_op
+    from opcarve.capture.export import quiet_torch
+
+    calls = model.calls
+    if core:
+        log.info("decomposing")
+        try:
+            with quiet_torch():
+                calls = calls_of(model.program.run_decompositions())
+        except Exception as error:
+            remedy = "`opcarve check -t core-aten` names the calls"
+            raise InputError(f"torch cannot decompose {model.label}: {first_line(error)}; {remedy}") from error
+    return [SavedCall(inner_op(call), tuple(dtypes_of(call)), call.site) for call in calls]
+
+
+def _count(calls: Iterable[SavedCall]) -> list[OperatorUse]:
+    groups: dict[str, list[SavedCall]] = {}
+    for call in calls:
+        groups.setdefault(call.op, []).append(call)
+    uses = [
+        OperatorUse(
+            op,
+            len(group),
+            tuple(sorted({dtype for call in group for dtype in call.dtypes})),
+            tuple(dict.fromkeys(call.site for call in group)),
+        )
+        for op, group in groups.items()
+    ]
+    return sorted(uses, key=lambda use: (-use.count, use.op))
+
+
+def _look_up(handlers: Mapping[str, Handler], verbose: bool, method: str, names: list[str]) -> Any:
+    from opcarve.catalog.support_table import Lookup
+    from opcarve.worker import ForkedWorker, WorkerError
+
+    log.info("reading the registries")
+    try:
+        with ForkedWorker(lambda _: Lookup(handlers), verbose=verbose) as worker:
+            return worker.call(method, names, timeout=600)
+    except WorkerError as error:
+        raise InputError(f"cannot read the targets' registries: {error}; -v shows more") from error

@@ -1,0 +1,58 @@
+"""`opcarve ops`."""
+
+from enum import StrEnum
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from opcarve.cli import common
+from opcarve.errors import InputError
+
+
+class Format(StrEnum):
+    terminal = "terminal"
+    json = "json"
+    csv = "csv"
+    markdown = "markdown"
+
+
+def command(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=common.MODEL_HELP, show_default=False)] = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", "-t", metavar="TARGET", help="Add what this target declares. Repeatable."),
+    ] = None,
+    core: Annotated[bool, typer.Option("--core", help="After decomposition to core ATen.")] = False,
+    supported: Annotated[bool, typer.Option("--supported", help="Only what every target takes.")] = False,
+    unsupported: Annotated[bool, typer.Option("--unsupported", help="Only what some target does not take.")] = False,
+    names: Annotated[
+        list[str] | None,
+        typer.Option("--name", "--filter", metavar="TEXT", help="Only names with this text or * pattern. Repeatable."),
+    ] = None,
+    form: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.terminal,
+    shapes: common.Shapes = None,
+    dynamic: common.Dynamic = None,
+    as_json: common.Json = False,
+    verbose: common.Verbose = False,
+) -> None:
+    """List a model's operators, or with no model the support table of all forward operators."""
+    from opcarve.api.ops import ops
+    from opcarve.render.ops import print_ops
+
+    if supported and unsupported:
+        raise InputError("--supported and --unsupported exclude each other; choose one")
+    if as_json and form in (Format.csv, Format.markdown):
+        raise InputError(f"--json and --format {form} are two formats; choose one")
+    with common.working(verbose):
+        result = ops(
+            model,
+            targets=targets,
+            core=core,
+            supported=supported if supported or unsupported else None,
+            names=names,
+            shapes=shapes,
+            dynamic=dynamic,
+            verbose=verbose,
+        )
+    common.show(result, as_json or form is Format.json, partial(print_ops, form=form))
