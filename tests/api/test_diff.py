@@ -40,6 +40,12 @@ def test_kernels_gained_and_lost_but_not_moved(cli, tmp_path):
     assert [cli("diff", before, other, "--exit-code").returncode for other in (before, after)] == [0, 1]
 
 
+def test_a_snapshot_reads_the_same_however_it_was_saved(tmp_path):
+    text = "```json\n// from the device\n" + saved(tmp_path / "a").read_text() + "```\n"
+    (tmp_path / "b").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    assert opcarve.diff(tmp_path / "a", tmp_path / "b").same
+
+
 def test_two_lists(cli, tmp_path):
     (tmp_path / "a").write_text('ai.onnx;14;Add{"inputs": {"0": ["float"]}},Relu\n')
     (tmp_path / "b").write_text('ai.onnx;14;Add{"inputs": {"0": ["double"]}},Mul\n')
@@ -64,6 +70,8 @@ def test_a_flat_list_beside_yaml_is_compared_by_name(tmp_path):
         (lambda text: text.replace('"active": true', '"active": 3'), "in a::f, 'active' is missing"),
         (lambda text: text.replace('"kind"', '"schemas"'), "a report that diff cannot compare"),
         (lambda text: '{"format": ' + "[" * 100_000, "nested too deeply"),
+        (lambda text: text.replace('"CPU"', '"CPU "'), "'CPU ' is not a dispatch key"),
+        (lambda text: text.replace("a::f(", "a::g("), "the schema is not this operator's"),
         (lambda text: "aten::relu", "give two of one kind"),
         (lambda text: "", "is empty"),
     ],

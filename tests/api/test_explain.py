@@ -55,11 +55,11 @@ def test_decomposition(op, kind, into):
 
 
 def test_support_on_targets(cli):
-    document = json.loads(cli("explain", "aten.erfinv.default", "-t", "onnx:20", "-t", "native", "--json").stdout)
-    targets = document["overloads"][0]["targets"]
-    assert (targets["onnx:20"]["status"], targets["onnx:20"]["evidence"]) == ("unsupported", "declared")
-    printed = cli("explain", "aten.relu.default", "-t", "onnx:20", "-t", "native").stdout.splitlines()
-    assert [line.split()[1] for line in printed if line.split()[:1] in (["onnx:20"], ["native"])] == ["supported"] * 2
+    document = json.loads(cli("explain", "aten.erfinv.default", "-t", "onnx:20", "-t", "core-aten", "--json").stdout)
+    verdicts = document["overloads"][0]["targets"].values()
+    assert [(each["status"], each["evidence"]) for each in verdicts] == [("unsupported", "declared")] * 2
+    printed = cli("explain", "aten.silu.default", "-t", "onnx:20", "-t", "core-aten").stdout.strip().splitlines()
+    assert [line.split()[:2] for line in printed[-2:]] == [["onnx:20", "supported"], ["core-aten", "decomposed"]]
 
 
 def test_an_imported_operator_with_no_cpu_kernel(cli, tmp_path):

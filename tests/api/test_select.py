@@ -91,12 +91,14 @@ def test_two_models_of_one_name_both_count():
     assert names(opcarve.select(models, runtime="pytorch")) == {"aten::tanh", "aten::sigmoid"}
 
 
-@pytest.mark.parametrize("suffix", [".pt", ".ptl"])
-def test_torchscript_files(tmp_path, suffix):
-    (model, args), path = cnn(), tmp_path / f"model{suffix}"
+@pytest.mark.parametrize("name", ["script.pt", "zip.ptl", "flatbuffer.ptl"])
+def test_torchscript_files(tmp_path, name):
+    (model, args), path = cnn(), tmp_path / name
     script = torch.jit.script(model)
-    save = script.save if suffix == ".pt" else script._save_for_lite_interpreter
-    save(str(path))
+    if path.suffix == ".pt":
+        script.save(path)
+    else:
+        script._save_for_lite_interpreter(str(path), _use_flatbuffer=path.stem == "flatbuffer")
     roots_only = opcarve.select(path, runtime="pytorch")
     assert set(torch.jit.export_opnames(script)) <= names(roots_only)
     assert any("NOT TRACED" in line for line in roots_only.not_proved)

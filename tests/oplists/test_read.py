@@ -20,6 +20,7 @@ SAVINGS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "comments": lambda text: ("# für: uns\n\n" + text.replace("\n", "  # why\n\n")).encode("cp1252"),
+    "fenced": lambda text: f"```yaml\n{text}```\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "python spelling": lambda text: re.sub(r"aten::relu(?!\.)", "aten.relu.default", text).encode(),
 }
@@ -57,6 +58,10 @@ def test_a_flat_name_is_one_overload_unless_there_is_no_default():
     assert not found.find("aten::sum.dim_IntList") and not found.find("aten::relu")
 
 
+def test_a_name_that_only_ends_like_an_out_variant_is_pytorch_s():
+    assert parse_list("operators:\n  aten::dropout: {}\n", "list").runtime == "pytorch"
+
+
 def test_a_spelling_that_the_build_would_ignore_is_warned_of():
     assert "selects nothing" in parse_list("operators:\n  aten::relu.default: {}\n", "list").warnings[0]
 
@@ -66,6 +71,7 @@ def test_a_spelling_that_the_build_would_ignore_is_warned_of():
     [
         ("aten::abs\n\naten::rleu\n", "list:3: there is no operator aten::rleu; did you mean aten::relu?"),
         ("aten::add.Tensr\n", "list:1: there is no operator aten::add.Tensr; did you mean aten::add.Tensor?"),
+        ("rleu.default\n", "did you mean aten::relu?"),
         ("atne::relu\n", "did you mean aten::relu?"),
         (YAML + "  aten::conv2: {}\n", "list:5: there is no operator aten::conv2; did you mean aten::conv2d?"),
         (EDGE.replace("relu.out: {}", "relu.otu: {}"), "list:2: there is no operator aten::relu.otu; did you mean"),

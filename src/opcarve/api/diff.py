@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from opcarve.catalog.changes import compare_snapshots
 from opcarve.errors import InputError
 from opcarve.oplists.changes import compare_lists
 from opcarve.oplists.read import read_list
-from opcarve.oplists.text import parse_json, read_text
+from opcarve.oplists.text import json_object, parse_json, read_text
 from opcarve.records.diff import Diff
 
 
@@ -29,12 +28,10 @@ _KINDS = {snapshots.KIND: _Kind("a snapshot", snapshots.snapshot_from, compare_s
 
 
 def _identify(path: str) -> tuple[_Kind, Any]:
-    text, document = read_text(path), None
-    if text.lstrip().startswith("{"):
-        # YAML may open with a brace too, but only our own JSON opens with its format.
-        with suppress(*(() if '"format"' in text[:100] else (InputError,))):
-            document = parse_json(text, path)
-    if not isinstance(document, dict) or not document.keys() & {"format", "kind"}:
+    text = json_object(read_text(path))
+    # A YAML list may open with a brace too, but has no such field.
+    document = parse_json(text, path) if text and '"format"' in text else None
+    if not isinstance(document, dict) or "format" not in document:
         return _LIST, None
     if str(document.get("kind")) not in _KINDS:
         remedy = "give files written by `opcarve census -o` or `opcarve select -o`"

@@ -39,7 +39,7 @@ def _matching(typed: str, names: Names) -> tuple[str, list[str]]:
 def _declaring(targets: str | Iterable[str] | None) -> tuple[dict[str, Declares], dict[str, str]]:
     every = [handler.name for handler in registry.handlers() if isinstance(handler, Declares)]
     skipped = {name: why for name in every if targets is None and (why := why_skipped(name))}
-    chosen = {}
+    chosen: dict[str, Declares] = {}
     for name, handler in named_handlers([n for n in every if n not in skipped] if targets is None else targets).items():
         if not isinstance(handler, Declares):
             raise InputError(f"the target {name} judges models, not operators; choose from {', '.join(every)}")

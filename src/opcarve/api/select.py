@@ -76,7 +76,8 @@ def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
         try:
             found: Requirements = worker.call(*job, timeout=TIME_LIMIT)
         except WorkerError as error:
-            raise InputError(f"{stamp.runtime} cannot read {path}: {error}; copy or export it again") from error
+            cause = "its reader crashed, so the file is damaged" if error.kind == "died" else error
+            raise InputError(f"{stamp.runtime} cannot read {path}: {cause}; copy or export it again") from error
     return found
 
 

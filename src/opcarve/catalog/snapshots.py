@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from opcarve.errors import InputError
 from opcarve.files import write_text
-from opcarve.oplists.text import parse_json, read_text
+from opcarve.oplists.text import json_object, parse_json, read_text
 from opcarve.records.census import Kernel, Operator, Snapshot
 
 FORMAT = 1
@@ -63,10 +63,17 @@ def _optional_text(document: Any, name: str) -> str | None:
     return None if isinstance(document, dict) and document.get(name, "") is None else _field(document, name, str)
 
 
+def _key(document: Any) -> str:
+    key = _field(document, "key", str)
+    if not (key.isascii() and key.isidentifier()):
+        raise TypeError(f"{key[:40]!r} is not a dispatch key")
+    return key
+
+
 def _kernels(document: Any, name: str) -> tuple[Kernel, ...]:
     return tuple(
         Kernel(
-            _field(each, "key", str),
+            _key(each),
             _optional_text(each, "source"),
             *(_field(each, flag, bool) for flag in ("python", "active", "fallthrough")),
         )
@@ -79,7 +86,7 @@ def snapshot_from(document: Any, path: str | os.PathLike[str]) -> Snapshot:
         summary = isinstance(document, dict) and "by_dispatch_key" in document
         raise InputError(f"{path} is {'only the counts of a census, ' if summary else ''}not a snapshot; {_REMEDY}")
     if document.get("format") != FORMAT:
-        found = str(document.get("format"))[:20]
+        found = repr(document.get("format"))[:20]
         raise InputError(f"{path} has format {found}, and this opcarve reads {FORMAT}; upgrade opcarve or {_REMEDY}")
     where = "its header"
     try:
@@ -88,6 +95,8 @@ def snapshot_from(document: Any, path: str | os.PathLike[str]) -> Snapshot:
         snapshot = Snapshot(versions, imports, libraries, _kernels(document, "fallbacks"), {})
         for where, each in _field(document, "operators", dict).items():
             schema, source = _optional_text(each, "schema"), _optional_text(each, "source")
+            if schema is not None and not schema.startswith(f"{where}("):
+                raise TypeError("the schema is not this operator's")
             snapshot.operators[where] = Operator(
                 schema, source, _field(each, "python", bool), _kernels(each, "kernels")
             )
@@ -97,5 +106,5 @@ def snapshot_from(document: Any, path: str | os.PathLike[str]) -> Snapshot:
 
 
 def read_snapshot(path: str | os.PathLike[str]) -> Snapshot:
-    text = read_text(path)
-    return snapshot_from(parse_json(text, path) if text.lstrip().startswith("{") else None, path)
+    text = json_object(read_text(path))
+    return snapshot_from(text and parse_json(text, path), path)

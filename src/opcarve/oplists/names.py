@@ -18,6 +18,7 @@ class Names:
     def __init__(self, known: Iterable[str]) -> None:
         self.known = {name.removesuffix(".default"): name for name in known}
         self.families = {name.partition(".")[0] for name in self.known}
+        self.overloads = {name.partition(".")[2] for name in self.known} | {"default"}
         self.namespaces = {name.partition("::")[0] for name in self.known}
 
     def spell(self, typed: str) -> str | None:
@@ -28,7 +29,8 @@ class Names:
         namespace, parts = match[1], match[2].split(".")
         if namespace is None:
             qualified = match[0].startswith("torch.ops.") or len(parts) == 3 or parts[0] in self.namespaces
-            bare = len(parts) == 1 or (not qualified and f"aten::{parts[0]}" in self.families)
+            overloaded = f"aten::{parts[0]}" in self.families or parts[-1] in self.overloads
+            bare = len(parts) == 1 or (overloaded and not qualified)
             namespace = "aten" if bare else parts.pop(0)
         return f"{namespace}::{'.'.join(parts)}".removesuffix(".default") if len(parts) <= 2 else None
 

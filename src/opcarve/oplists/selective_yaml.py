@@ -70,7 +70,8 @@ def _is_for_executorch(document: dict[Any, Any], names: list[str], stamp: Stamp 
     if stamp or document.get("et_kernel_metadata"):
         return not stamp or stamp.runtime == "executorch"
     own = ("executorch_prim", "dim_order_ops")
-    return any(name.startswith(own) for name in names) or (bool(names) and all(name.endswith("out") for name in names))
+    out_variants = bool(names) and all(name.endswith((".out", "_out")) for name in names)
+    return out_variants or any(name.startswith(own) for name in names)
 
 
 def _names_for(executorch: bool, path: str) -> Names:

@@ -43,7 +43,15 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"{path} is not a text file; give an operator list or a snapshot")
     if not text.strip():
         raise InputError(f"{path} is empty; write it again")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").replace("\xa0", " ")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").replace("\xa0", " ")
+    # A fence comes along when a list is copied from Markdown. Its line stays, so that line numbers do.
+    return re.sub(r"^```\w* *$", "", text, flags=re.MULTILINE)
+
+
+def json_object(text: str) -> str | None:
+    """The text without its comment lines, if it then opens as a JSON object does."""
+    text = re.sub(r"^[ \t]*(?://|#).*", "", text, flags=re.MULTILINE)
+    return text if text.lstrip().startswith("{") else None
 
 
 def parse_json(text: str, path: str | os.PathLike[str]) -> Any:

@@ -17,11 +17,12 @@ from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 from opcarve.capture.calls import op_name
 from opcarve.capture.model import Captured
 from opcarve.capture.sites import site_of
-from opcarve.errors import OpcarveError, first_line
+from opcarve.errors import OpcarveError
 from opcarve.records.select import Need, Requirements
 from opcarve.records.verdicts import Site
 from opcarve.torch_private.schemas import all_schemas
 from opcarve.vendors import executorch
+from opcarve.vendors.reasons import reason_for
 
 _TENSOR_TAGS = set(gen_oplist.KernelType)
 # The tags of Int, Bool and Double in the program's schema, with a value of each.
@@ -95,7 +96,7 @@ def requirements(model: Captured, folder: Path) -> Requirements:
         lowered = executorch.lower(model.program)
     except Exception as error:
         remedy = "`opcarve check -t executorch` names every gap"
-        raise OpcarveError(f"ExecuTorch cannot lower {model.label}: {first_line(error)}; {remedy}") from error
+        raise OpcarveError(f"ExecuTorch cannot lower {model.label}: {reason_for(error)}; {remedy}") from error
     (folder / "model.pte").write_bytes(lowered.buffer)
     found, sites = read_program(folder / "model.pte", folder), _sites(lowered.exported_program().graph_module)
     needs = [dataclasses.replace(need, sites=tuple(sites.get(need.name, ()))) for need in found.needs]

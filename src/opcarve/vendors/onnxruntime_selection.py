@@ -16,9 +16,10 @@ from onnxruntime.tools.ort_format_model import OperatorTypeUsageManager, OrtForm
 from onnxruntime.tools.reduced_build_config_parser import parse_config
 
 from opcarve.capture.sites import site_of
-from opcarve.errors import InputError, OpcarveError, first_line
+from opcarve.errors import InputError, OpcarveError
 from opcarve.records.select import Need, Requirements
 from opcarve.records.verdicts import Site
+from opcarve.vendors.reasons import reason_for
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Captured
@@ -146,7 +147,7 @@ def requirements(model: "Captured", folder: Path, platform: str, opset: int) -> 
         raise
     except Exception as error:
         remedy = f"`opcarve check -t onnxruntime:{opset}` names every gap"
-        raise OpcarveError(f"{model.label} does not reach ONNX Runtime: {first_line(error)}; {remedy}") from error
+        raise OpcarveError(f"{model.label} does not reach ONNX Runtime: {reason_for(error)}; {remedy}") from error
     sites = _sites(folder / "model.onnx")
     needs = [dataclasses.replace(need, sites=tuple(sites.get(need.name.split(";")[2], ()))) for need in found.needs]
     return dataclasses.replace(found, needs=tuple(needs))

@@ -1,11 +1,12 @@
 """What a TorchScript or lite-interpreter (`.ptl`) model needs of a PyTorch runtime."""
 
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -20,19 +21,25 @@ from opcarve.vendors.pytorch_variants import BATCHES, Inputs, input_variants
 MAX_DTYPE_GUESSES = 64
 
 
-def _members(path: Path) -> set[str]:
-    """The names in a zip file, or the one that a flatbuffer model stands for."""
+def _container(path: Path) -> Literal["flatbuffer", "bytecode", "script"] | None:
     with suppress(OSError, ValueError, zipfile.BadZipFile):
         with path.open("rb") as stream:
             if stream.read(8)[4:] == b"PTMF":
-                return {"bytecode.pkl"}
+                return "flatbuffer"
         with zipfile.ZipFile(path) as archive:
-            return {name.partition("/")[2] for name in archive.namelist()}
-    return set()
+            members = {name.partition("/")[2] for name in archive.namelist()}
+        return "bytecode" if "bytecode.pkl" in members else "script" if "constants.pkl" in members else None
+    return None
 
 
 def is_torchscript(path: Path) -> bool:
-    return path.suffix.lower() == ".ptl" or bool(_members(path) & {"constants.pkl", "bytecode.pkl"})
+    return path.suffix.lower() == ".ptl" or (os.path.isfile(path) and _container(path) is not None)  # noqa: PTH113
+
+
+def _load(path: Path, *, flatbuffer: bool) -> Any:
+    if flatbuffer:
+        return torch.jit.jit_module_from_flatbuffer(path)  # type: ignore[attr-defined, no-untyped-call]
+    return torch.jit.load(path, map_location="cpu")
 
 
 def _inputs_of_shape(module: Any, shapes: Mapping[str, tuple[int, ...]]) -> Inputs:
@@ -62,13 +69,13 @@ def requirements(
     path: Path, shapes: Mapping[str, tuple[int, ...]], given: Inputs | None, batches: Sequence[int]
 ) -> Requirements:
     """Traces the given inputs, or inputs of the given shapes, or those bundled in the file."""
-    tracer = Tracer()
+    tracer, container = Tracer(), _container(path)
     try:
         with called_operators() as loading:
-            module = torch.jit.load(path, map_location="cpu")
-        names = mobile_operators(path) if "bytecode.pkl" in _members(path) else torch.jit.export_opnames(module)
+            module = _load(path, flatbuffer=container == "flatbuffer")
+        names = torch.jit.export_opnames(module) if container == "script" else mobile_operators(path)
     except Exception as error:
-        raise InputError(f"torch cannot load {path} as TorchScript: {first_line(error)}; save it again") from error
+        raise InputError(f"torch cannot load {path} as TorchScript: {first_line(error, 120)}; save it again") from error
     tracer.record(loading, "its weights being loaded", usual=True)
     examples = [given] if given else [_inputs_of_shape(module, shapes)] if shapes else []
     if not examples and hasattr(module, "get_all_bundled_inputs"):
