@@ -67,8 +67,8 @@ def check(
 
     captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     pending = {name: handler for name, handler in handlers.items() if name not in recalled}
-    found, rewrites = _examine(captured, pending, settings, memory, fix)
-    results |= found
+    examined, rewrites = _examine(captured, pending, settings, memory, fix)
+    results |= examined
     fixed = None
     if fix is not None:
         remaining = _examine(capture(fix), handlers, settings, None, None)[0] if rewrites else results

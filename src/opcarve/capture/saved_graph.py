@@ -55,7 +55,7 @@ def _op_name(target: str) -> str:
 
 
 def _module_path(stack: str) -> str:
-    """Entries are `key,path,class`, unescaped. A comma in a module's name is in both its key and its path."""
+    """Entries are `key,path,class`, unescaped. A comma in the path, as in `slice(1, 2)`, is in the key too."""
     fields = stack.rpartition(";")[2].split(",")[:-1]
     return ",".join(fields[len(fields) // 2 :])
 

@@ -15,7 +15,7 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def user_outputs(program: ExportedProgram) -> list[Any]:
     """One node, or one constant, for each leaf of the model's result."""
-    pairs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
+    pairs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
     return [node for node, spec in pairs if spec.kind is OutputKind.USER_OUTPUT]
 
 

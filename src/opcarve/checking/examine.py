@@ -17,7 +17,7 @@ from opcarve.worker import WorkerError
 log = logging.getLogger(__name__)
 
 _STAGES = get_args(Stage)
-_EVIDENCE = get_args(Evidence)
+_EVIDENCE: tuple[Evidence, ...] = get_args(Evidence)
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,16 @@ def _ok(verdicts: Iterable[Verdict]) -> bool | None:
     return False if "unsupported" in statuses else None if "unknown" in statuses else True
 
 
+def _weakest(verdicts: Iterable[Verdict]) -> Evidence | None:
+    found = {verdict.evidence for verdict in verdicts}
+    return next((evidence for evidence in _EVIDENCE if evidence in found), None)
+
+
 def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remarks: bool) -> Examination:
     pairs = list(zip(calls, verdicts, strict=True))
     gaps = group_gaps(pair for pair in pairs if not pair[1].ok)
     noted = group_gaps(pair for pair in pairs if remarks and pair[1].ok and pair[1].reason)
-    evidence = min((verdict.evidence for verdict in verdicts), key=_EVIDENCE.index, default="declared")
-    return Examination(TargetResult(_ok(verdicts), evidence, gaps, noted))
+    return Examination(TargetResult(_ok(verdicts), _weakest(verdicts) or "declared", gaps, noted))
 
 
 def examine(attempts: Attempts, target: str) -> Examination:
@@ -141,7 +145,7 @@ class _Inquiry:
             beyond.append(rest)
         gaps = group_gaps((self._calls[place], verdict) for place, verdict in refused.items())
         passed = [rest] if rest and rest.ok else [verdict for verdict in self._verdicts.values() if verdict.ok]
-        evidence = min((verdict.evidence for verdict in passed), key=_EVIDENCE.index, default=None)
+        evidence = _weakest(passed)
         failures = [*refused.values(), *beyond]
         remarks = self._remarks(rest) if rest and rest.ok else ()
         result = TargetResult(_ok(failures), evidence, (*gaps, *map(_model_gap, beyond)), remarks)

@@ -56,7 +56,13 @@ class Decompose:
             for step in _traced(node, node.target, table).graph.nodes:
                 if step.target in every_decomposition() and not _is_simple(step.target):
                     table[step.target] = every_decomposition()[step.target]
+            table[torch.ops.aten.var_mean.correction] = _var_mean
         return _traced(node, node.target, table)
+
+
+def _var_mean(x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """The norms decompose through this, which is outside the core set and which torch takes only to `prims`."""
+    return torch.var(x, dim, correction=correction, keepdim=keepdim), torch.mean(x, dim, keepdim=keepdim)
 
 
 def _is_simple(op: OpOverload) -> bool:
@@ -115,7 +121,9 @@ def apply(rewrite: Rewrite, node: Node, program: ExportedProgram) -> None:
     copies = dict(zip(replacement.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
     with graph.inserting_before(node):
         result: Any = graph.graph_copy(replacement, copies)
-    origin = {key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "torch_fn") if key in node.meta}
+    origin: dict[str, Any] = {
+        key: node.meta[key] for key in ("stack_trace", "nn_module_stack", "torch_fn") if key in node.meta
+    }
     for step in steps:
         copies[step].meta = {"val": step.meta.get("val"), **origin}
     if isinstance(result, Node):

@@ -25,7 +25,10 @@ def lower(program: ExportedProgram) -> Any:
 
 def load(buffer: bytes) -> Any:
     """The `forward` method of a `.pte` file, with fresh state."""
-    return Runtime.get().load_program(buffer).load_method("forward")
+    program = Runtime.get().load_program(buffer)
+    method = program.load_method("forward")
+    method.owners = buffer, program  # The method points into both, and keeps neither alive.
+    return method
 
 
 def _dense(value: Any) -> Any:

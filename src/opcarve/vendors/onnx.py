@@ -1,12 +1,14 @@
 """torch's two ONNX exporters, and ONNX's own checker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import onnx
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from opcarve.capture.calls import op_name
 from opcarve.capture.signature import user_inputs
@@ -42,6 +44,23 @@ def export_once(program: ExportedProgram, folder: Path, opset: int) -> Path:
     return path
 
 
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def _taking_traced_sizes(op: Any) -> Callable[..., Any]:
+    """While tracing, a size is a tensor. torch's public functions follow it; `torch.ops` takes only numbers."""
+    name = op.overloadpacket.__name__
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for owner in (torch, torch.Tensor):
+            with suppress(AttributeError, TypeError):
+                return getattr(owner, name)(*args, **kwargs)
+        return op(*args, **kwargs)
+
+    return call
+
+
 def _traceable(program: ExportedProgram) -> torch.nn.Module:
     """The program without what torch.export added to it, which the exporter would not meet in the model itself."""
     module: Any = program.module(check_guards=False)
@@ -54,6 +73,8 @@ def _traceable(program: ExportedProgram) -> torch.nn.Module:
             node.op, node.target = "call_method", _SIZE_METHODS[op]
         elif op.startswith(("aten::_assert_", "aten::sym_constrain_range")):
             module.graph.erase_node(node)
+        elif op.startswith("aten::") and any(map(_is_size, node.all_input_nodes)):
+            node.target = _taking_traced_sizes(node.target)
     module.recompile()
     return cast(torch.nn.Module, module)
 

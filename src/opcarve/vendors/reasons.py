@@ -21,10 +21,7 @@ _NOISE = [
         (r"(?:[EFI] [\d:.]+ executorch:|\[)\w+\.(?:cpp|h):\d+\] ", ""),
         (r"In function \w+\(\), ", ""),
         (r" \(https://\S+\)", ""),
-        (
-            r"\.? +(?:Failure message:|Please |There should be a decomposition|There are a few things|\[Caused by the value).*",
-            "",
-        ),
+        (r"\.? +(?:Failure message:|Please |There should be a decomp|There are a few|\[Caused by the value).*", ""),
         (r"\s+", " "),
     )
 ]
