@@ -28,6 +28,8 @@ class Call:
     """Its value follows from weights alone, so it can be computed before any input is known."""
     parent: "Call | None" = field(default=None, repr=False)
     """The control-flow call whose body holds this one."""
+    program: ExportedProgram | None = field(default=None, repr=False)
+    """None for a call that stands for an operator in general."""
 
 
 def op_name(target: Any) -> str:
@@ -109,7 +111,7 @@ def _written_as(node: Node) -> str | None:
     return f"torch.nn.functional.{name}" if in_functional else f"torch.{name}"
 
 
-def _walk(module: GraphModule, constants: set[Node], parent: Call | None) -> Iterator[Call]:
+def _walk(program: ExportedProgram, module: GraphModule, constants: set[Node], parent: Call | None) -> Iterator[Call]:
     overwritten = overwritten_nodes(module)
     constants = constants - overwritten
     for node in module.graph.nodes:
@@ -122,12 +124,12 @@ def _walk(module: GraphModule, constants: set[Node], parent: Call | None) -> Ite
             continue
         modules = list(node.meta.get("nn_module_stack", {}).values())
         site = site_of(node.meta.get("stack_trace"), modules[-1][0] if modules else "")
-        if parent and not site.file:
+        if parent and parent.site.file and site.file in (None, "<string>"):
             site = parent.site
-        call = Call(node, op_name(node.target), site, _written_as(node), node in constants, parent)
+        call = Call(node, op_name(node.target), site, _written_as(node), node in constants, parent, program)
         yield call
         for body in bodies(node):
-            yield from _walk(body, set(), call)
+            yield from _walk(program, body, set(), call)
 
 
 def calls_of(program: ExportedProgram) -> tuple[Call, ...]:
@@ -136,4 +138,6 @@ def calls_of(program: ExportedProgram) -> tuple[Call, ...]:
     changed = {spec.target for spec in signature.output_specs}
     kinds = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
     weights = {spec.arg.name for spec in signature.input_specs if spec.kind in kinds and spec.target not in changed}
-    return tuple(_walk(program.graph_module, {node for node in program.graph.nodes if node.name in weights}, None))
+    return tuple(
+        _walk(program, program.graph_module, {node for node in program.graph.nodes if node.name in weights}, None)
+    )

@@ -9,6 +9,7 @@ from opcarve.records.verdicts import Site
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _FRAMEWORK = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]|^<(?:eval_with_key|frozen)")
+_GENERATED = "<string>"
 _OWN = str(PurePath(__file__).parents[1] / "_")[:-1]
 _STANDARD = sysconfig.get_path("stdlib")
 
@@ -27,5 +28,6 @@ def model_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
 def site_of(stack_trace: str | None, module: str) -> Site:
     """A model made only of torch's own layers has no line of its own, and gets the layer's."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
-    frame = model_frame(frames) or (frames[-1] if frames else None)
+    written = [frame for frame in frames if frame[0] != _GENERATED]
+    frame = model_frame(written) or model_frame(frames) or (frames[-1] if frames else None)
     return Site(frame[0], frame[1], module) if frame else Site(None, None, module)

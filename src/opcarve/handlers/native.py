@@ -15,7 +15,11 @@ class Native:
     name = "native"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        return Verdict("unsupported", reason="no native kernel")
+        from opcarve.native import support
+
+        if not options.static_kernels:
+            return Verdict("unsupported", reason="static kernels are turned off")
+        return support.verdict(call)
 
 
 HANDLER = Native()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opcarve.records.verdicts import Site
+from opcarve.records.verdicts import Gap, Site
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Verification:
     """The tolerances that the user gave; None where the default applied."""
     atol: float | None
     problem: str | None = None
+    cpu: str | None = None
+    """What the verified code was compiled for. It differs from the build's if this machine cannot run that."""
 
 
 @dataclass(frozen=True)
@@ -41,3 +43,13 @@ class BuildResult:
     weight_bytes: int
     arena_bytes: int
     verification: Verification
+
+
+@dataclass(frozen=True)
+class BuildRefusal:
+    """Why nothing was installed: calls without a kernel, or a failed verification."""
+
+    ok: bool
+    model: str
+    gaps: tuple[Gap, ...]
+    verification: Verification | None

@@ -1,0 +1,43 @@
+from typing import Annotated
+
+import typer
+
+from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+from opcarve.errors import UnservedError, VerificationError
+
+
+def command(
+    model: Model,
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="DIR", help="The folder to write, or an earlier build to replace.")
+    ],
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="The prefix of the files and the C symbols.")
+    ] = "model",
+    cpu: Annotated[
+        str, typer.Option("--cpu", metavar="CPU", help="native, x86-64-v2, x86-64-v3 or x86-64-v4.")
+    ] = "native",
+    shape: Shapes = None,
+    dynamic: Dynamic = None,
+    rtol: Annotated[float | None, typer.Option(help="Relative tolerance. Default: 1e-4 for float32.")] = None,
+    atol: Annotated[
+        float | None, typer.Option(help="Absolute tolerance. Default: 1e-4 of the output's typical size.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compile a model to a C library, and verify it against eager PyTorch."""
+    from opcarve.api.build import build
+    from opcarve.records.build import BuildRefusal
+    from opcarve.render.build import print_build, print_refusal
+
+    try:
+        with working(verbose):
+            result = build(model, out=out, name=name, cpu=cpu, shapes=shape, dynamic=dynamic, rtol=rtol, atol=atol)
+    except UnservedError as error:
+        show(BuildRefusal(False, model, error.gaps, None), as_json, print_refusal)
+        raise typer.Exit(1) from None
+    except VerificationError as error:
+        show(BuildRefusal(False, model, (), error.verification), as_json, lambda _: None)
+        raise
+    show(result, as_json, print_build)

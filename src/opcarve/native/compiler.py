@@ -1,0 +1,101 @@
+"""The compiler's steps in order: a lowered model to the files of a build."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import opcarve
+from opcarve.capture.model import Captured
+from opcarve.native import fuse, memory
+from opcarve.native.emit import sources, tables
+from opcarve.native.emit.tables import Tables
+from opcarve.native.lower import Lowered
+from opcarve.native.passes.layouts import choose_layouts
+from opcarve.native.signature import Signature, describe
+from opcarve.native.toolchain import march
+from opcarve.native.weights import write_weights
+from opcarve.records import manifest
+from opcarve.records.build import KernelInfo
+
+
+@dataclass(frozen=True)
+class Written:
+    """A folder of sources and weights that is ready to compile."""
+
+    name: str
+    cpu: str
+    identity: str
+    signature: Signature
+    tables: Tables
+    files: tuple[str, ...]
+    operators: tuple[str, ...]
+    kernels: tuple[KernelInfo, ...]
+    nodes_before_fusion: int
+    weight_bytes: int
+    arena_bytes: int
+
+
+def optimise(lowered: Lowered) -> int:
+    """Fuse and lay out the program in place. Returns how many kernels it had before fusion, views apart."""
+    program = lowered.program
+    fuse.remove_dead(program)
+    fuse.inline_views(program)
+    before = len(program.kernels)
+    fuse.inline_producers(program)
+    choose_layouts(program)
+    fuse.fuse_epilogues(program)
+    memory.update_in_place(program)
+    return before
+
+
+def write_sources(captured: Captured, lowered: Lowered, folder: Path, name: str, cpu: str) -> Written:
+    before = optimise(lowered)
+    signature, ports = describe(captured, lowered)
+    arena = memory.plan_arena(lowered.program)
+    program = tables.tabulate(lowered.program)
+    weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
+    code = sources.kernels_source(name, lowered, ports, program, arena, weights)
+    identity = weights.seal(code, manifest.interface_digest(asdict(signature)))
+    texts = sources.interface_sources(name, signature.inputs, signature.outputs, signature.axes, march(cpu))
+    texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
+    texts |= sources.shipped_headers(texts.values())
+    (folder / sources.HEADERS).mkdir()
+    for file, text in texts.items():
+        (folder / file).write_text(text, encoding="utf-8")
+    kernels = tuple(
+        KernelInfo(
+            each.name,
+            each.code.kind,
+            tuple(dict.fromkeys(origin.op for origin in each.origins)),
+            tuple(dict.fromkeys(origin.site for origin in each.origins)),
+            len(each.kernels),
+        )
+        for each in program.functions
+    )
+    files = *sorted(texts), weights.path.name, f"lib{name}.so", f"lib{name}.a", f"{name}_run", manifest.FILE
+    operators = tuple(sorted({call.op for call in lowered.derived}))
+    arena_bytes = tables.arena_bytes(lowered.program, arena)
+    return Written(
+        name, cpu, identity, signature, program, files, operators, kernels, before, weights.size, arena_bytes
+    )
+
+
+def write_manifest(folder: Path, written: Written, **more: Any) -> None:
+    document = {
+        "format": manifest.FORMAT,
+        "kind": manifest.KIND,
+        "opcarve": opcarve.__version__,
+        "name": written.name,
+        "identity": written.identity,
+        "cpu": written.cpu,
+        **asdict(written.signature),
+        "operators": written.operators,
+        "kernels": [asdict(kernel) for kernel in written.kernels],
+        "steps": [row.function.name if row.function else None for row in written.tables.rows],
+        "weight_bytes": written.weight_bytes,
+        "arena_bytes": written.arena_bytes,
+        "files": written.files,
+        **more,
+    }
+    (folder / manifest.FILE).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")

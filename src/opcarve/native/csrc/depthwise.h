@@ -1,0 +1,94 @@
+/* Depthwise convolution, channels last. A task is one output row, taken four pixels at a time. */
+#ifndef OC_DEPTHWISE_H
+#define OC_DEPTHWISE_H
+
+#include "tile.h"
+
+enum { OC_PIXELS = 4, OC_DEPTHWISE_TILE = 256 * OC_PANEL };
+
+typedef struct {
+    int64_t input, output, taps, stride, before, dilation;
+} oc_sweep;
+
+typedef struct {
+    int64_t batches, rows, columns;
+    oc_sweep down, across;
+    oc_matrix_at *image, *filters;
+    oc_finish *finish;
+} oc_depthwise_job;
+
+/* With `taps`, `stride` and `dilation` constant, neighbouring pixels share their loads. */
+OC_INLINE void oc_depthwise_pixels(const float *const *table, int64_t width, int64_t lines, const float *filter,
+                                   int64_t channel, int64_t count, float *out, int64_t out_stride, const int64_t taps,
+                                   const int64_t stride, const int64_t dilation) {
+    oc_vector sums[OC_PIXELS] = {{0}};
+    for (int64_t line = 0; line < lines; line++, table += width, filter += taps * OC_PANEL) {
+        _Pragma("GCC unroll 7")
+        for (int64_t tap = 0; tap < taps; tap++) {
+            const oc_vector weight = oc_load(filter + tap * OC_PANEL, OC_LANES);
+            OC_UNROLL
+            for (int pixel = 0; pixel < OC_PIXELS; pixel++)
+                sums[pixel] = oc_fma(oc_load(table[pixel * stride + tap * dilation] + channel, count), weight, sums[pixel]);
+        }
+    }
+    OC_UNROLL
+    for (int pixel = 0; pixel < OC_PIXELS; pixel++) oc_store(out + pixel * out_stride + channel, sums[pixel], OC_LANES);
+}
+
+OC_INLINE void oc_depthwise_row(oc_frame *frame, const oc_depthwise_job *job, int64_t task, float *scratch, const int64_t taps,
+                                const int64_t stride, const int64_t dilation) {
+    const oc_sweep down = job->down, across = job->across;
+    const int64_t channels = job->columns, wide = oc_padded(channels);
+    const int64_t width = (across.output + OC_PIXELS) * stride + taps * dilation;
+    const int64_t tile_pixels = oc_max(1, OC_DEPTHWISE_TILE / (wide * OC_PIXELS)) * OC_PIXELS;
+    const float *image = job->image(frame, task / down.output), *filters = job->filters(frame, 0);
+    float *zeros = scratch, *sums = zeros + wide;
+    memset(zeros, 0, (size_t)wide * sizeof(float));
+
+    /* Where each input pixel is, with the padding pointing at zeros, so that the loops have no edges. */
+    const float **table = (const float **)(void *)(sums + tile_pixels * wide);
+    for (int64_t line = 0; line < down.taps; line++) {
+        const int64_t y = task % down.output * down.stride - down.before + line * down.dilation;
+        const uint64_t valid = y >= 0 && y < down.input ? (uint64_t)across.input : 0;
+        for (int64_t at = 0, x = -across.before; at < width; at++, x++)
+            table[line * width + at] = (uint64_t)x < valid ? image + (y * across.input + x) * channels : zeros;
+    }
+    for (int64_t first = 0; first < across.output; first += tile_pixels) {
+        const int64_t pixels = oc_min(tile_pixels, across.output - first);
+        for (int64_t pixel = 0; pixel < pixels; pixel += OC_PIXELS) {
+#define OC_CHANNELS(count)                                                                                             \
+    oc_depthwise_pixels(table + (first + pixel) * stride, width, down.taps,                                            \
+                        filters + (channel & -OC_PANEL) * down.taps * taps + (channel & (OC_PANEL - 1)), channel, count, \
+                        sums + pixel * wide, wide, taps, stride, dilation)
+            int64_t channel = 0;
+            for (; channel + OC_LANES <= channels; channel += OC_LANES) OC_CHANNELS(OC_LANES);
+            if (channel < channels) OC_CHANNELS((channels - channel) & (OC_LANES - 1));
+#undef OC_CHANNELS
+        }
+        job->finish(frame, &(oc_tile){sums, wide, 0, task * across.output + first, pixels, 0, channels});
+    }
+}
+
+#define OC_DEPTHWISE(name, taps, stride, dilation)                                                                     \
+    OC_FUNCTION void oc_depthwise_##name(oc_frame *frame, const void *argument, int64_t task, float *scratch) {        \
+        const oc_depthwise_job *job = argument;                                                                        \
+        oc_depthwise_row(frame, job, task, scratch, taps, stride, dilation);                                           \
+    }
+OC_DEPTHWISE(3_by_1, 3, 1, 1)
+OC_DEPTHWISE(3_by_2, 3, 2, 1)
+OC_DEPTHWISE(5_by_1, 5, 1, 1)
+OC_DEPTHWISE(7_by_1, 7, 1, 1)
+OC_DEPTHWISE(any, job->across.taps, job->across.stride, job->across.dilation)
+
+/* Inlined where the job is constant, so the library keeps only the variants that the model uses. */
+OC_INLINE void oc_depthwise(oc_frame *frame, oc_depthwise_job *job) {
+    const int64_t taps = job->across.dilation == 1 ? job->across.taps : 0, stride = job->across.stride;
+    oc_task *row = taps == 3 && stride == 1   ? oc_depthwise_3_by_1
+                   : taps == 3 && stride == 2 ? oc_depthwise_3_by_2
+                   : taps == 5 && stride == 1 ? oc_depthwise_5_by_1
+                   : taps == 7 && stride == 1 ? oc_depthwise_7_by_1
+                                              : oc_depthwise_any;
+    if (job->rows > 0) frame->run(frame, row, job, job->rows / job->across.output, job->rows * job->columns > OC_WORTH_SHARING);
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* Each row shifted to mean 0 and scaled to variance 1. */
+#ifndef OC_LAYER_NORM_H
+#define OC_LAYER_NORM_H
+
+#include "row_statistics.h"
+
+typedef struct {
+    int64_t batches, rows, columns;
+    float epsilon;
+    oc_row_at *row;
+    oc_finish *finish;
+} oc_layer_norm_job;
+
+/* The variance is taken about the mean, so a large offset costs it no precision. A mean taken about the first
+ * element is exact for a constant row, which must give zeros and not rounding error over a tiny deviation. */
+OC_INLINE void oc_layer_norm_row(const oc_layer_norm_job *job, float *row) {
+    const float first = row[0], mean = first + oc_row_mean(row, job->columns, first, false);
+    oc_scale_row(row, job->columns, mean, 1 / sqrtf(oc_row_mean(row, job->columns, mean, true) + job->epsilon));
+}
+
+OC_ROW_DRIVER(layer_norm, oc_layer_norm_row)
+
+#endif

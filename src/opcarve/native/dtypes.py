@@ -1,0 +1,39 @@
+"""The element types that the compiler takes."""
+
+import torch
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float16: "uint16_t",
+    torch.bfloat16: "uint16_t",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+    torch.bool: "bool",
+}
+"""How each is stored."""
+
+DOUBLE = torch.float64
+HALVES = frozenset({torch.float16, torch.bfloat16})
+FLOATS = HALVES | {torch.float32, torch.float64}
+INTEGRAL = frozenset(C_TYPES) - FLOATS
+ALL = FLOATS | INTEGRAL
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    """The 16-bit floats are storage only."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def extremes(dtype: torch.dtype) -> tuple[float, float]:
+    """The values that nothing is below and above."""
+    if dtype.is_floating_point:
+        return -torch.inf, torch.inf
+    return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

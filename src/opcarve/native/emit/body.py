@@ -1,0 +1,314 @@
+"""The statements of one C function. Each value is computed once, in the outermost loop where it is known."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from opcarve.native import dtypes
+from opcarve.native.emit import lanes, primitives
+from opcarve.native.emit.primitives import scalar_type, vector_type
+from opcarve.native.index import (
+    Atom,
+    Index,
+    Maximum,
+    Quotient,
+    Remainder,
+    Size,
+    Var,
+    at_most,
+    interval,
+    loop,
+    product,
+    terms_of,
+)
+from opcarve.native.ir import Buffer, Origin
+from opcarve.native.kernels.tiles import PANEL
+from opcarve.native.terms import Term, substitute
+from opcarve.native.values import (
+    Apply,
+    Branch,
+    Checked,
+    Constant,
+    Count,
+    Load,
+    Lookup,
+    NonNegative,
+    Reduce,
+    Value,
+    identity,
+)
+
+VALUE_MARK = "\x01"
+"""Where the runtime puts the offending value in a fault's message."""
+LONG_SUM = 256
+"""A sum of more terms than this accumulates in float64, to stay as accurate as eager's pairwise sums."""
+
+
+@dataclass
+class Bindings:
+    """What a kernel's functions share: its buffers in the order that a step passes them, and its checks."""
+
+    buffers: dict[Buffer, int] = field(default_factory=dict)
+    checks: dict[tuple[str, Origin], int] = field(default_factory=dict)
+
+    def check(self, problem: str, origin: Origin) -> int:
+        return self.checks.setdefault((problem, origin), len(self.checks) + 1)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A loop variable that advances by whole vectors, and how many lanes are in range."""
+
+    variable: Var
+    count: str
+
+
+@dataclass
+class _Scope:
+    variables: set[Var] = field(default_factory=set)
+    sealed: bool = False
+    """Nothing moves out of it: it runs conditionally, or reads what the loop writes."""
+    lines: list[str] = field(default_factory=list)
+    values: dict[tuple[Term, Lanes | None], str] = field(default_factory=dict)
+
+
+class Body:
+    def __init__(self, bindings: Bindings, written: Buffer | None = None, sizes: str = "frame->sizes") -> None:
+        self._bindings, self._written, self._sizes = bindings, written, sizes
+        self._scopes = [_Scope()]
+        self._names: dict[Var, str] = {}
+        self._declarations: dict[str, None] = {}
+        self._uniform: dict[tuple[Value, Var], bool] = {}
+        self._count = 0
+        self.vectorised = False
+
+    def text(self) -> str:
+        return "\n".join(f"    {line}" for line in (*self._declarations, *self._scopes[0].lines))
+
+    def line(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def append(self, text: str) -> None:
+        self._scopes[-1].lines[-1] += text
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def let(self, kind: str, text: str) -> str:
+        name = self._fresh("v")
+        self.line(f"const {kind} {name} = {text};")
+        return name
+
+    def bind(self, variable: Var, name: str) -> None:
+        self._names[variable] = name
+        self._scopes[-1].variables.add(variable)
+
+    @contextmanager
+    def block(self, header: str, *, sealed: bool = False) -> Iterator[None]:
+        self._scopes.append(_Scope(sealed=sealed))
+        yield
+        lines = self._scopes.pop().lines
+        self._scopes[-1].lines += [f"{header} {{", *(f"    {line}" for line in lines), "}"]
+
+    @contextmanager
+    def loop(
+        self, variable: Var, start: str = "0", end: str | None = None, *, vector: bool = False, sealed: bool = False
+    ) -> Iterator[Lanes | None]:
+        """With `vector`, `start` is a multiple of a panel, and so is `end` unless it is the variable's extent."""
+        name, end = self._fresh("i"), end or self.index(variable.extent)
+        advance = f"{name} += OC_LANES" if vector else f"{name}++"
+        with self.block(f"for (int64_t {name} = {start}; {name} < {end}; {advance})", sealed=sealed):
+            self.bind(variable, name)
+            whole = not vector or variable.extent % PANEL == 0
+            self.vectorised |= vector
+            yield (
+                Lanes(variable, "OC_LANES" if whole else self.let("int64_t", f"oc_min(OC_LANES, {end} - {name})"))
+                if vector
+                else None
+            )
+
+    def _once(self, term: Term, within: Lanes | None, make: Callable[[], str]) -> str:
+        for scope in self._scopes:
+            if (term, within) in scope.values:
+                return scope.values[term, within]
+        depth = max(
+            (d for d, scope in enumerate(self._scopes) if scope.sealed or not term.free.isdisjoint(scope.variables)),
+            default=0,
+        )
+        inner = self._scopes[depth + 1 :]
+        del self._scopes[depth + 1 :]
+        name = self._scopes[depth].values[term, within] = make()
+        self._scopes += inner
+        return name
+
+    def pointer(self, buffer: Buffer) -> str:
+        number = self._bindings.buffers.setdefault(buffer, len(self._bindings.buffers))
+        kind = ("" if buffer is self._written else "const ") + dtypes.C_TYPES[buffer.dtype]
+        self._declarations[f"{kind} *restrict p{number} = frame->buffers[{number}];"] = None
+        return f"p{number}"
+
+    def element(self, buffer: Buffer, index: Sequence[Index]) -> str:
+        """An element as an lvalue. A tile is seen through the row pointer that its loop declares."""
+        if buffer.role == "tile":
+            return f"tile_row[{self.index(index[-1])} - tile.column]"
+        return f"{self.pointer(buffer)}[{self.index(index[0])}]"
+
+    def index(self, index: Index) -> str:
+        parts = []
+        for monomial, scale in terms_of(index).items():
+            factors = sorted(self._atom(atom) for atom in monomial)
+            parts.append(
+                (
+                    scale < 0,
+                    not factors,
+                    -abs(scale),
+                    " * ".join(factors + [str(abs(scale))] * (abs(scale) != 1 or not factors)),
+                )
+            )
+        text = "".join(f" {'-' if negative else '+'} {term}" for negative, _, _, term in sorted(parts))
+        return text[3:] if text.startswith(" +") else f"-{text[3:]}" if text else "0"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Var):
+            return self._names[atom]
+        if isinstance(atom, Size):
+            self._declarations[f"const int64_t s{atom.slot} = {self._sizes}[{atom.slot}];"] = None
+            return f"s{atom.slot}"
+        return self._once(atom, None, lambda: self.let("int64_t", self._compound(atom)))
+
+    def _compound(self, atom: Atom) -> str:
+        if isinstance(atom, Maximum):
+            return f"oc_max({self.index(atom.left)}, {self.index(atom.right)})"
+        if isinstance(atom, Lookup):
+            span = f"a size of {atom.size}" if isinstance(atom.size, int) else "its axis"
+            check = self._bindings.check(f"index {VALUE_MARK} is out of range for {span}", atom.origin)
+            wraps = str(atom.wraps).lower()
+            return f"oc_lookup(frame, {check}, {self.scalar(atom.value)}, {self.index(atom.size)}, {wraps})"
+        assert isinstance(atom, Quotient | Remainder)
+        a, b = self.index(atom.dividend), self.index(atom.divisor)
+        if at_most(0, atom.dividend) and at_most(1, atom.divisor):
+            return f"(int64_t)((uint64_t)({a}) {'/' if isinstance(atom, Quotient) else '%'} (uint64_t)({b}))"
+        return f"oc_floor_{'divide' if isinstance(atom, Quotient) else 'remainder'}({a}, {b})"
+
+    def scalar(self, value: Value) -> str:
+        if isinstance(value, Constant):
+            return primitives.literal(value)
+        return self._once(value, None, lambda: self._scalar(value))
+
+    def _scalar(self, value: Value) -> str:
+        kind = scalar_type(value.dtype)
+        match value:
+            case Load(buffer, index):
+                return self.let(kind, primitives.from_storage(value.dtype, self.element(buffer, index)))
+            case Count(index) | NonNegative(index):
+                return self.let(kind, self.index(index) + " >= 0" * isinstance(value, NonNegative))
+            case Apply(operands=operands):
+                return self.let(kind, primitives.scalar(value, [self.scalar(each) for each in operands]))
+            case Checked(condition, inner, problem, origin):
+                holds = self.scalar(condition)
+                self.line(f"if (!{holds}) oc_fail(frame, {self._bindings.check(problem, origin)}, 0);")
+                return self.let(kind, f"{holds} ? {self.scalar(inner)} : 1")
+            case Branch():
+                return self._branch(value, kind, self.scalar)
+        assert isinstance(value, Reduce)
+        return self._reduce(value, None)
+
+    def _branch(self, value: Branch, kind: str, emit: Callable[[Value], str]) -> str:
+        holds, name = self.scalar(value.condition), self._fresh("v")
+        self.line(f"{kind} {name};")
+        for header, side in ((f"if ({holds})", value.then), ("else", value.otherwise)):
+            with self.block(header, sealed=True):
+                self.line(f"{name} = {emit(side)};")
+        return name
+
+    def vector(self, value: Value, within: Lanes) -> str:
+        return self._once(value, within, lambda: self._vector(value, within))
+
+    def _vector(self, value: Value, within: Lanes) -> str:
+        kind, variable = vector_type(value.dtype), within.variable
+        assert kind is not None
+        suffix = "_mask" * (kind == "oc_mask")
+        if lanes.is_uniform(value, variable, self._uniform):
+            return self.let(kind, f"oc_splat{suffix}({self.scalar(value)})")
+        match value:
+            case Load(buffer, index) if lanes.step(index[-1], variable) == 1 and value.dtype not in dtypes.HALVES:
+                count = "OC_LANES" if buffer.role == "tile" else within.count
+                return self.let(kind, f"oc_load{suffix}(&{self.element(buffer, index)}, {count})")
+            case Apply(operands=operands) if all(vector_type(each.dtype) for each in operands):
+                vectors = [self.vector(each, within) for each in operands]
+                if (text := primitives.vector(value, vectors)) is not None:
+                    return self.let(kind, text)
+                reads = [
+                    f"({name}[@] != 0)" if each.dtype == torch.bool else f"{name}[@]"
+                    for name, each in zip(vectors, operands, strict=True)
+                ]
+                return self._by_lane(
+                    kind, within, lambda lane: primitives.scalar(value, reads).replace("@", self.index(lane))
+                )
+            case Branch(condition) if lanes.is_uniform(condition, variable, self._uniform):
+                return self._branch(value, kind, lambda side: self.vector(side, within))
+            case Reduce() if kind == "oc_vector":
+                return self._reduce(value, within)
+        return self._by_lane(kind, within, lambda lane: self.scalar(substitute(value, {variable: variable + lane})))
+
+    @contextmanager
+    def each_lane(self, within: Lanes) -> Iterator[Var]:
+        lane = loop(PANEL)
+        with self.loop(lane, end=within.count):
+            yield lane
+
+    def _by_lane(self, kind: str, within: Lanes, element: Callable[[Var], str]) -> str:
+        name = self._fresh("v")
+        self.line(f"{kind} {name} = {{0}};")
+        with self.each_lane(within) as lane:
+            text = element(lane)
+            self.line(f"{name}[{self.index(lane)}] = {f'({text}) ? -1 : 0' if kind == 'oc_mask' else text};")
+        return name
+
+    def _reduce(self, value: Reduce, within: Lanes | None) -> str:
+        """A vector of reductions if `within`; otherwise one reduction, itself vectorised where that pays."""
+        variables, body = lanes.joined(value.variables, value.body)
+        combine, dtype = value.combine, value.dtype
+        combine = {"add": "maximum", "mul": "minimum"}.get(combine, combine) if dtype == torch.bool else combine  # type: ignore[assignment]
+        across = within is None and lanes.worth_vectorising(body, variables[-1])
+        start, total = self.scalar(identity(combine, dtype)), self._fresh("v")
+        terms = interval(product(each.extent for each in variables))[1]
+        wide = combine == "add" and dtype == torch.float32 and terms > LONG_SUM * (4 if across else 1)
+        if within or across:
+            self.line(f"oc_wide {total} = {{0}};" if wide else f"oc_vector {total} = oc_splat({start});")
+        else:
+            self.line(f"{'double' if wide else scalar_type(dtype)} {total} = {start};")
+        with ExitStack() as stack:
+            own = None
+            for variable in variables:
+                own = stack.enter_context(self.loop(variable, vector=across and variable is variables[-1]))
+            if active := own or within:
+                term = self.vector(body, active)
+                if own and own.count != "OC_LANES":
+                    term = self.let("oc_vector", f"oc_select(oc_first_lanes({own.count}), {term}, oc_splat({start}))")
+                term = f"__builtin_convertvector({term}, oc_wide)" if wide else term
+                self.line(f"{total} = {primitives.vector_combination(combine, total, term)};")
+            else:
+                self.line(f"{total} = {primitives.combination(combine, dtype, total, self.scalar(body))};")
+        if not within and not across:
+            return self.let("float", f"(float){total}") if wide else total
+        if wide:
+            total = self.let("oc_vector", f"__builtin_convertvector({total}, oc_vector)")
+        return self.let("float", f"oc_{combine}_lanes({total})") if across else total
+
+    def store(self, out: Buffer, index: Sequence[Index], value: Value, within: Lanes | None) -> None:
+        if within is None:
+            self.line(f"{self.element(out, index)} = {primitives.to_storage(out.dtype, self.scalar(value))};")
+            return
+        vector = self.vector(value, within)
+        if out.dtype == torch.float32 and lanes.step(index[-1], within.variable) == 1:
+            self.line(f"oc_store(&{self.element(out, index)}, {vector}, {within.count});")
+            return
+        with self.each_lane(within) as lane:
+            place = substitute(tuple(index), {within.variable: within.variable + lane})
+            self.line(
+                f"{self.element(out, place)} = {primitives.to_storage(out.dtype, f'{vector}[{self.index(lane)}]')};"
+            )

@@ -1,0 +1,115 @@
+"""A program as the functions and tables that csrc/runtime.h runs."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from opcarve.native.emit import text
+from opcarve.native.emit.body import Bindings, Body
+from opcarve.native.emit.kernels import NAME, KernelCode, emit_kernel
+from opcarve.native.index import Index, example
+from opcarve.native.ir import Buffer, Jump, Kernel, Label, Origin, Program, Template
+from opcarve.native.memory import Arena, aligned, byte_count
+
+JUMP = 0xFFFF
+
+
+@dataclass
+class Function:
+    """The code that identical kernels share."""
+
+    number: int
+    code: KernelCode
+    kernels: list[Kernel] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"{self.code.kind}_{self.number}"
+
+    @property
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(origin for kernel in self.kernels for origin in kernel.origins))
+
+    @property
+    def source(self) -> str:
+        lines = [f"{origin.op}  {origin.site}  {origin.site.module}".rstrip() for origin in self.kernels[0].origins]
+        lines += [f"Shared by {len(self.kernels)} steps."] * (len(self.kernels) > 1)
+        comment = "/* " + "\n * ".join(map(text.comment, lines or ["A copy or a check that the build adds."])) + " */\n"
+        return comment + self.code.text.replace(NAME, self.name)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One step: a function or a jump, and the buffers that it is given."""
+
+    function: Function | None
+    buffers: list[Buffer]
+    detail: int
+    kernel: Kernel | None = None
+
+
+@dataclass
+class Tables:
+    functions: list[Function]
+    rows: list[Row]
+    faults: list[str]
+
+    def buffers(self, role: str) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for row in self.rows for buffer in row.buffers if buffer.role == role))
+
+
+def _fault_message(problem: str, origin: Origin) -> str:
+    if not origin.op:
+        return problem
+    where = f"{origin.op} at {origin.site}" + f" ({origin.site.module})" * bool(origin.site.module)
+    return f"{problem} in {where}; check the inputs"
+
+
+def tabulate(program: Program) -> Tables:
+    steps = program.steps
+    numbers = dict(
+        zip(steps, itertools.accumulate((not isinstance(step, Label) for step in steps), initial=0), strict=False)
+    )
+    functions: dict[str, Function] = {}
+    rows, faults = [], list[str]()
+    for step in steps:
+        if isinstance(step, Jump):
+            rows.append(Row(None, [step.unless] if step.unless else [], numbers[step.target]))
+        elif isinstance(step, Kernel):
+            code = emit_kernel(step)
+            function = functions.setdefault(code.text, Function(len(functions), code))
+            function.kernels.append(step)
+            rows.append(Row(function, list(code.bindings.buffers), len(faults), step))
+            faults += [_fault_message(*check) for check in code.bindings.checks]
+    return Tables(list(functions.values()), rows, faults)
+
+
+def scratch_floats(program: Program) -> list[Index]:
+    return list(dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, Template)))
+
+
+def arena_bytes(program: Program, arena: Arena) -> int:
+    """What a context with one thread allocates at the example sizes."""
+    slots = sum(aligned(max(map(byte_count, slot))) for slot in arena.slots)
+    return arena.bytes + slots + aligned(4 * max(map(example, scratch_floats(program)), default=0))
+
+
+def measure_body(program: Program, arena: Arena) -> str:
+    body = Body(Bindings(), sizes="sizes")
+    groups: list[list[Any]] = [[(buffer.dtype.itemsize, *buffer.shape) for buffer in slot] for slot in arena.slots]
+    for number, products in enumerate([*groups, [(4, floats) for floats in scratch_floats(program)]]):
+        body.line(f"bytes[{number}] = 0;")
+        for factors in dict.fromkeys(products):
+            size = body.let("double", " * ".join(f"(double)({body.index(factor)})" for factor in factors))
+            body.line(f"if ({size} > bytes[{number}]) bytes[{number}] = {size};")
+    return body.text()
+
+
+def shape_body(ports: list[Buffer]) -> str:
+    body = Body(Bindings(), sizes="sizes")
+    for number, port in enumerate(ports):
+        if port.role == "output" and port.rank:
+            with body.block(f"if (port == {number})"):
+                for axis, size in enumerate(port.shape):
+                    body.line(f"shape[{axis}] = {body.index(size)};")
+    return body.text()

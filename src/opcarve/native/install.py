@@ -1,0 +1,125 @@
+"""Put a finished build in place in one step, without ever costing the user a file of their own."""
+
+import ctypes
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from opcarve.errors import InputError
+from opcarve.runtime.folder import read_manifest
+
+_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+
+
+def _own_files(folder: Path) -> set[Path]:
+    """The files of the earlier build. Any other folder that holds something is refused."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return set()
+    try:
+        return {folder / name for name in read_manifest(folder)["files"]}
+    except (InputError, KeyError, TypeError):
+        what = "is not empty and is not a build" if folder.is_dir() else "is a file"
+        raise InputError(f"{folder} {what}; choose a new or empty folder for -o") from None
+
+
+def _carry_over(old: Path, new: Path, own: set[Path]) -> None:
+    """Keep what the user added to the earlier build."""
+    for entry in old.iterdir():
+        target = new / entry.name
+        if entry.is_dir() and not entry.is_symlink():
+            target.mkdir(exist_ok=True)
+            _carry_over(entry, target, own)
+        elif entry not in own:
+            if os.path.lexists(target):
+                raise InputError(f"{entry} is not part of the earlier build, and the new one needs its name; move it")
+            try:
+                os.link(entry, target, follow_symlinks=False)
+            except OSError:
+                shutil.copy2(entry, target, follow_symlinks=False)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    if not target.exists() or not any(target.iterdir()):
+        draft.replace(target)
+        return
+    with suppress(AttributeError):
+        if ctypes.CDLL(None).renameat2(_HERE, bytes(draft), _HERE, bytes(target), _EXCHANGE) == 0:
+            return
+    # This file system cannot exchange two folders.
+    aside = target.replace(draft.with_name("earlier"))
+    try:
+        draft.replace(target)
+    except BaseException:
+        aside.replace(target)
+        raise
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Drafts whose build was killed. A live build holds its draft's lock."""
+    for draft in parent.glob(".opcarve-draft-*"):
+        with suppress(OSError, Timeout):
+            if (draft / "build").exists() and not (draft / "earlier").exists():
+                with FileLock(draft / "lock", timeout=0):
+                    shutil.rmtree(draft)
+
+
+def check_destination(out: str | os.PathLike[str]) -> Path:
+    try:
+        target = Path(out).expanduser().resolve()
+        _own_files(target)
+        if Path.cwd().is_relative_to(target):
+            raise InputError(
+                f"{target} is the current folder or holds it, and cannot be replaced; choose another for -o"
+            )
+        existing = next(each for each in target.parents if each.exists())
+    except OSError as error:
+        raise InputError(f"cannot use {out}: {error.strerror}; choose another folder for -o") from error
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write in {existing}; choose another folder for -o")
+    return target
+
+
+@contextmanager
+def installing(target: Path) -> Iterator[Path]:
+    """Yield an empty folder that replaces `target` if the block ends well."""
+    created = [each for each in target.parents if not each.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target.parent)
+        with (
+            tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place,
+            FileLock(Path(place, "lock")),
+        ):
+            draft = Path(place, "build")
+            draft.mkdir()
+            yield draft
+            with _exclusive(target.parent):
+                if own := _own_files(target):
+                    _carry_over(target, draft, own)
+                _swap(draft, target)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {target}: {error.strerror or error}; free some space or choose another folder"
+        ) from error
+    finally:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    """Two builds into one place take turns. Locking the folder itself leaves no file behind."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

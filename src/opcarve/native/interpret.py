@@ -1,0 +1,215 @@
+"""Walk a decomposed graph: fold what is constant, lower the rest, and note every node that is refused."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from opcarve.capture.calls import Call, is_random, op_name
+from opcarve.errors import first_line
+from opcarve.native import dtypes, views
+from opcarve.native.index import Symbolic
+from opcarve.native.ir import Buffer, Jump, Label, Origin, Program, Unsupported, add, assign, pinned_copy
+from opcarve.native.lowering import LOWERINGS
+from opcarve.native.lowering.registry import Result
+from opcarve.native.passes.constants import known
+from opcarve.native.passes.decompose import call_behind
+from opcarve.native.sizes import Sizes
+from opcarve.native.values import Value
+from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
+
+aten = torch.ops.aten
+
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_NO_EFFECT = {
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+_SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
+
+
+def check_type(traced: torch.Tensor) -> None:
+    if traced.device.type != "cpu":
+        raise Unsupported(f"a tensor is on {traced.device.type}, not on the CPU")
+    if traced.layout != torch.strided or traced.is_nested:
+        raise Unsupported("sparse and nested tensors are not supported")
+    if traced.dtype not in dtypes.ALL:
+        raise Unsupported(f"{dtypes.name_of(traced.dtype)} is not supported")
+
+
+class _Refused:
+    """Stands for the result of a refused node whose type is beyond the IR, so that later calls are judged too."""
+
+
+class Interpreter:
+    """A value is a torch.Tensor or a number while it is known, and a Buffer, an index or a Value after that."""
+
+    def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call]) -> None:
+        self.program, self.sizes, self.calls = program, sizes, calls
+        self.derived: dict[Call, dict[str, None]] = {}
+        """For each call, the operators that it became and that run at run time."""
+        self.refusals: dict[Call | None, str] = {}
+
+    def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        readers = {node: len(node.users) for node in module.graph.nodes}
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "call_function":
+                values[node] = self._call(node, *map_arg((node.args, node.kwargs), values.__getitem__))
+                for source in node.all_input_nodes:
+                    readers[source] -= 1
+                    if not readers[source]:
+                        del values[source]
+        return list(pytree.tree_leaves(map_arg(module.graph.output_node().args[0], values.__getitem__)))
+
+    def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        call = call_behind(node, self.calls)
+        self.program.origin = Origin(call.op, call.site) if call else None
+        try:
+            return self._evaluate(node, call, args, kwargs)
+        except Unsupported as refusal:
+            name = op_name(node.target)
+            own = call is None or name == call.op or not isinstance(node.target, OpOverload)
+            self.refusals.setdefault(call, str(refusal) if own else f"needs {name}: {refusal}")
+            return self.stand_in(node.meta.get("val"))
+
+    def stand_in(self, traced: Any) -> Any:
+        if isinstance(traced, list | tuple):
+            return [self.stand_in(each) for each in traced]
+        try:
+            return Buffer(self.result(traced).shape, traced.dtype) if isinstance(traced, torch.Tensor) else traced
+        except Unsupported:
+            return _Refused()
+
+    def result(self, traced: torch.Tensor, source: Any = None) -> Result:
+        check_type(traced)
+        return Result(tuple(self.sizes.index(size) for size in traced.shape), traced.dtype, source)
+
+    def _evaluate(self, node: Node, call: Call | None, args: Any, kwargs: Any) -> Any:
+        target, traced = node.target, node.meta.get("val")
+        if target is operator.getitem:
+            return args[0][args[1]] if isinstance(args[0], list | tuple) else self.stand_in(traced)
+        if target in _NO_EFFECT:
+            return None
+        if target is torch.ops.higher_order.cond:
+            return self._cond(traced, *args)
+        if target is torch.ops.higher_order.while_loop:
+            return self._while(*args)
+        if not isinstance(target, OpOverload) or target in _SIZE_QUERIES:
+            if isinstance(traced, (*_SYMBOLIC, int, float)):
+                return traced
+            if target is torch.ops.higher_order.with_effects:
+                return [None, *pytree.tree_leaves([self._apply(node, call, args[1], args[2:], kwargs)])]
+            raise Unsupported("no native kernel")
+        if is_random(node):
+            raise Unsupported("random operators are not supported; for dropout, call model.eval() first")
+        return self._apply(node, call, target, args, kwargs)
+
+    def _apply(self, node: Node, call: Call | None, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        traced = node.meta.get("val")
+        args, kwargs = pytree.tree_map_only(_SYMBOLIC, self.sizes.scalar, (args, kwargs))
+        leaves = pytree.tree_leaves((args, kwargs))
+        if not any(isinstance(leaf, Buffer | Symbolic | Value | _Refused) for leaf in leaves):
+            return self._fold(op, args, kwargs, traced)
+        if op not in LOWERINGS:
+            raise Unsupported("no native kernel")
+        for source in pytree.tree_leaves([each.meta.get("val") for each in node.all_input_nodes]):
+            if isinstance(source, torch.Tensor):
+                self.result(source)
+        arguments = pytree.tree_map(self.operand, named_arguments(op, args, kwargs))
+        expected = pytree.tree_leaves(traced)
+        first = node.all_input_nodes[0].meta.get("val") if node.all_input_nodes else None
+        results = [self.result(each, first) for each in expected if isinstance(each, torch.Tensor)]
+        made = LOWERINGS[op](arguments, results[0] if results else None)
+        if call:
+            self.derived.setdefault(call, {})[op_name(op)] = None
+        if isinstance(made, Value):
+            self.sizes.bind(traced, made)
+            return traced
+        if made is None:
+            return None
+        buffers = [self._conform(*pair) for pair in zip(pytree.tree_leaves(made), results, strict=True)]
+        return buffers if isinstance(made, list) else buffers[0]
+
+    @staticmethod
+    def _conform(made: Buffer, result: Result) -> Buffer:
+        """Hold a lowering to the type that torch traced, and take torch's spelling of its dynamic sizes."""
+        if made.shape != result.shape:
+            made = views.respell(made, result.shape)
+        return views.convert(made, result.dtype)
+
+    def _fold(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
+        try:
+            with torch.no_grad():
+                value = op(*args, **kwargs)
+        except Exception as error:
+            raise Unsupported(f"it fails on the model's constants: {first_line(error)}") from error
+        for symbolic, real in zip(pytree.tree_leaves(traced), pytree.tree_leaves(value), strict=False):
+            self.sizes.settle(symbolic, real)
+        return value
+
+    def operand(self, value: Any) -> Any:
+        if isinstance(value, _Refused):
+            raise Unsupported("its input has no native form")
+        if isinstance(value, torch.Tensor):
+            check_type(value)
+            return known(value)
+        return self.sizes.scalar(value) if isinstance(value, _SYMBOLIC) else value
+
+    def tensor(self, value: Any) -> Buffer:
+        """A tensor or a number as a buffer."""
+        value = self.operand(value)
+        if isinstance(value, Buffer):
+            return value
+        numeric = torch.bool if isinstance(value, bool) else torch.float64 if isinstance(value, float) else torch.int64
+        return views.filled((), value, value.dtype if isinstance(value, Value) else numeric)
+
+    def _tensors(self, values: Sequence[Any]) -> list[Buffer]:
+        if not all(isinstance(value, torch.Tensor | Buffer) for value in values):
+            raise Unsupported("control flow that carries anything but tensors is not supported")
+        return [self.tensor(value) for value in values]
+
+    def _cond(
+        self, traced: Any, predicate: Any, then: GraphModule, otherwise: GraphModule, operands: Any
+    ) -> list[Buffer]:
+        own, skip, end = self.program.origin, Label(), Label()
+        if not all(isinstance(each, torch.Tensor) for each in traced):
+            raise Unsupported("control flow that carries anything but tensors is not supported")
+        results = [Buffer(self.result(each).shape, each.dtype, pinned=True) for each in traced]
+        add(Jump(skip, pinned_copy(self.tensor(predicate), torch.bool)))
+        for body, steps in ((then, (Jump(end), skip)), (otherwise, (end,))):
+            values = self._tensors(self.run(body, operands))
+            self.program.origin = own
+            for result, value in zip(results, values, strict=True):
+                assign(result, value)
+            for step in steps:
+                add(step)
+        return results
+
+    def _while(self, condition: GraphModule, body: GraphModule, initial: Any, operands: Any) -> list[Buffer]:
+        own, start, end = self.program.origin, Label(), Label()
+        carried = [pinned_copy(each) for each in self._tensors(initial)]
+        add(start)
+        (proceed,) = self.run(condition, [*carried, *operands])
+        add(Jump(end, pinned_copy(self.tensor(proceed), torch.bool)))
+        values = self._tensors(self.run(body, [*carried, *operands]))
+        self.program.origin = own
+        overwrite(list(zip(carried, values, strict=True)))
+        add(Jump(start))
+        add(end)
+        return carried
+
+
+def overwrite(changes: Sequence[tuple[Buffer, Buffer]]) -> None:
+    """Give each target its new value. All are computed first, since one may depend on another's old value."""
+    staged = [
+        (target, value if value.pinned and value not in dict(changes) else pinned_copy(value))
+        for target, value in changes
+    ]
+    for target, value in staged:
+        assign(target, value)

@@ -1,0 +1,1 @@
+"""Tuned templates. Each file describes one call of a driver in csrc, and computes in float32."""

@@ -1,0 +1,122 @@
+"""A captured model to a program in the loop IR, with its inputs, outputs and state."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from opcarve.capture.calls import Call
+from opcarve.capture.model import Captured
+from opcarve.errors import InputError
+from opcarve.native import views
+from opcarve.native.interpret import Interpreter, overwrite
+from opcarve.native.ir import Buffer, Program, Unsupported, assign, building, compute, origin
+from opcarve.native.passes.decompose import decompose
+from opcarve.native.sizes import Axis, declare_inputs, guard_condition
+from opcarve.native.values import Checked, is_constant
+from opcarve.torch_private.decompositions import size_guards
+
+
+@dataclass
+class Lowered:
+    program: Program
+    axes: list[Axis] = field(default_factory=list)
+    inputs: dict[str, Buffer] = field(default_factory=dict)
+    """The tensors among the inputs."""
+    outputs: list[Any] = field(default_factory=list)
+    """A Buffer for each leaf of the result that is computed, and the value itself for one that is not."""
+    numbers: set[Buffer] = field(default_factory=set)
+    """The outputs that the model returns as Python numbers."""
+    state: dict[str, Buffer] = field(default_factory=dict)
+    mutated: set[str] = field(default_factory=set)
+    """The inputs that the model writes to."""
+    derived: dict[Call, dict[str, None]] = field(default_factory=dict)
+    refusals: dict[Call | None, str] = field(default_factory=dict)
+
+
+def _crossing(dtype: torch.dtype) -> torch.dtype:
+    """Neither C nor NumPy has bfloat16, so it crosses as float32."""
+    return torch.float32 if dtype == torch.bfloat16 else dtype
+
+
+def _bind_inputs(lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter) -> list[Any]:
+    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    changed = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    arguments: list[Any] = []
+    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        traced = node.meta.get("val")
+        value: Any = stored.get(spec.target) if spec.target else traced
+        if spec.kind is InputKind.TOKEN:
+            value = None
+        elif spec.target in changed or (spec.kind is InputKind.USER_INPUT and isinstance(traced, torch.Tensor)):
+            start, value = value, walker.stand_in(traced)
+            if isinstance(value, Buffer) and spec.target:
+                value = lowered.state[spec.target] = Buffer(value.shape, value.dtype, "state", data=start.detach)
+            elif isinstance(value, Buffer):
+                port = lowered.inputs[names[node.name]] = Buffer(value.shape, _crossing(value.dtype), "input")
+                value = views.convert(port, value.dtype)
+            elif not node.users or all(user.op == "output" for user in node.users):
+                walker.refusals[None] = (
+                    f"the input {names.get(node.name, node.name)} is of a type that is not supported"
+                )
+        arguments.append(value)
+    return arguments
+
+
+def _bind_outputs(
+    lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter, values: list[Any]
+) -> None:
+    changes = []
+    for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
+        if spec.kind is OutputKind.TOKEN:
+            continue
+        if spec.kind is OutputKind.USER_INPUT_MUTATION:
+            lowered.mutated.add(names[str(spec.target)])
+            changes.append((lowered.inputs[names[str(spec.target)]], walker.tensor(value)))
+        elif spec.kind is not OutputKind.USER_OUTPUT:
+            changes.append((lowered.state[str(spec.target)], walker.tensor(value)))
+        elif value is None or isinstance(value, int | float | str):
+            lowered.outputs.append(value)
+        else:
+            source = walker.tensor(value)
+            port = Buffer(source.shape, _crossing(source.dtype), "output")
+            assign(port, source)
+            lowered.outputs.append(port)
+            if not isinstance(value, torch.Tensor | Buffer):
+                lowered.numbers.add(port)
+    overwrite(changes)
+
+
+def _check_guards(lowered: Lowered, program: ExportedProgram) -> None:
+    shapes: dict[str, Any] = {axis.name: axis.scale * axis.size + axis.offset for axis in lowered.axes}
+    shapes |= {name: buffer.shape for name, buffer in lowered.inputs.items()}
+    # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
+    for guard in (each for each in size_guards(program) if ".stride()" not in each and ".storage_offset()" not in each):
+        if lowered.axes and not is_constant(holds := guard_condition(guard, shapes), True):
+            problem = f"the model was traced for sizes where {guard}; use such sizes"
+            compute((), lambda holds=holds, problem=problem: Checked(holds, holds, problem, origin()), pinned=True)
+
+
+def lower(captured: Captured) -> Lowered:
+    """Lower all that can be lowered. The program is whole only if `refusals` is empty."""
+    program = decompose(captured.program, captured.calls)
+    nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    placeholders = [node for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
+    names = dict(zip((node.name for node in placeholders), captured.inputs, strict=True))
+    sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
+    lowered = Lowered(Program(), sizes.axes)
+    walker = Interpreter(lowered.program, sizes, captured.calls)
+    lowered.derived, lowered.refusals = walker.derived, walker.refusals
+    with building(lowered.program):
+        arguments = _bind_inputs(lowered, program, names, walker)
+        _check_guards(lowered, captured.program)
+        values = walker.run(program.graph_module, arguments)
+        lowered.program.origin = None
+        try:
+            if not lowered.refusals:
+                _bind_outputs(lowered, program, names, walker, values)
+        except Unsupported as refusal:
+            raise InputError(f"an output cannot be returned: {refusal}; convert it in the model") from refusal
+    return lowered

@@ -1,0 +1,11 @@
+"""Operators to loop IR, one file a family. Every file here is imported, so there is no list to keep."""
+
+import pkgutil
+from importlib import import_module
+
+from opcarve.native.lowering.registry import LOWERINGS
+
+__all__ = ["LOWERINGS"]
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,50 @@
+"""Tensors made from sizes and numbers, numbers read from tensors, and checks."""
+
+from typing import Any
+
+import torch
+
+from opcarve.native import views
+from opcarve.native.ir import Buffer, compute, origin
+from opcarve.native.lowering.registry import Result, aten, lowers, prims
+from opcarve.native.values import Checked, Operand, Value, constant, count
+
+
+@lowers(aten.full.default, aten.full_like, aten.fill.Scalar)
+def full(_like: Any, value: Operand, *, out: Result) -> Buffer:
+    return views.filled(out.shape, value, out.dtype)
+
+
+@lowers(aten.scalar_tensor)
+def scalar_tensor(value: Operand, *, out: Result) -> Buffer:
+    return views.filled((), value, out.dtype)
+
+
+@lowers(aten.empty.memory_format, aten.empty_strided, aten.empty_permuted)
+def empty(_size: Any, _arrangement: Any, *, out: Result) -> Buffer:
+    return views.filled(out.shape, 0, out.dtype)
+
+
+@lowers(aten.arange.start_step)
+def arange(start: Operand, _end: Operand, step: Operand, *, out: Result) -> Buffer:
+    exact = torch.float64 if out.dtype.is_floating_point else torch.int64
+    return compute(
+        out.shape, lambda i: (constant(start, exact) + count(i).to(exact) * constant(step, exact)).to(out.dtype)
+    )
+
+
+@lowers(prims.iota)
+def iota(length: Operand, start: Operand, step: Operand, *, out: Result) -> Buffer:
+    return arange(start, length, step, out=out)
+
+
+@lowers(aten._local_scalar_dense.default)
+def item(x: Buffer) -> Value:
+    wide = torch.float64 if x.dtype.is_floating_point else torch.bool if x.dtype == torch.bool else torch.int64
+    return x[(0,) * x.rank].to(wide)
+
+
+@lowers(aten._assert_async.msg, aten._assert_scalar.default)
+def check(condition: Buffer | Operand, message: str) -> None:
+    holds = constant(item(condition) if isinstance(condition, Buffer) else condition, torch.bool)
+    compute((), lambda: Checked(holds, holds, message, origin()), pinned=True)

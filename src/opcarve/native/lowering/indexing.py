@@ -1,0 +1,174 @@
+"""Reads and writes at positions that come from data. Every position is checked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opcarve.native import dtypes, views
+from opcarve.native.index import Index, flatten, unflatten
+from opcarve.native.ir import Buffer, Unsupported, compute, origin, pinned_copy, update
+from opcarve.native.lowering.arithmetic import floor_divide
+from opcarve.native.lowering.reductions import scan
+from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.values import Operand, Value, apply, branch, constant, identity, lookup, where
+from opcarve.native.views import at_least_1d, axis_of, with_item
+
+
+def checked(position: Value, size: Index, *, wraps: bool = False) -> Index:
+    return lookup(position, size, wraps, origin())
+
+
+@lowers(aten.embedding)
+def embedding(table: Buffer, ids: Buffer, _padding: int, _by_frequency: bool, _sparse: bool, *, out: Result) -> Buffer:
+    return compute(out.shape, lambda *index: table[checked(ids[index[:-1]], table.shape[0]), index[-1]])
+
+
+@lowers(aten.index_select.default)
+def index_select(x: Buffer, dim: int, chosen: Buffer, *, out: Result) -> Buffer:
+    x, chosen, axis = at_least_1d(x), at_least_1d(chosen), axis_of(x, dim)
+    shape = with_item(x.shape, axis, chosen.count)
+    result = compute(shape, lambda *index: x[with_item(index, axis, checked(chosen[index[axis]], x.shape[axis]))])
+    return views.reshape(result, out.shape)
+
+
+@lowers(aten.gather.default)
+def gather(x: Buffer, dim: int, chosen: Buffer, _sparse_grad: bool, *, out: Result) -> Buffer:
+    if chosen.count == 0:
+        return views.filled(out.shape, 0, out.dtype)
+    x, chosen, axis = at_least_1d(x), at_least_1d(chosen), axis_of(x, dim)
+    result = compute(chosen.shape, lambda *index: x[with_item(index, axis, checked(chosen[index], x.shape[axis]))])
+    return views.reshape(result, out.shape)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """NumPy's advanced indexing: the shape of `x[indices]`, and where each of its elements lies in `x`."""
+
+    shape: tuple[Index, ...]
+    source: Callable[[Sequence[Index]], list[Index]]
+
+
+def _select(x: Buffer, indices: Sequence[Buffer | None]) -> _Selection:
+    chosen = {axis: each for axis, each in enumerate(indices) if each is not None}
+    if any(each.dtype in (torch.bool, torch.uint8) for each in chosen.values()):
+        raise Unsupported("the number of elements that a mask selects depends on data")
+    rank = max(each.rank for each in chosen.values())
+    aligned = [(1,) * (rank - each.rank) + each.shape for each in chosen.values()]
+    block = [next((size for size in sizes if size != 1), 1) for sizes in zip(*aligned, strict=True)]
+    start = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    rest = [size for axis, size in enumerate(x.shape) if axis not in chosen]
+
+    def source(index: Sequence[Index]) -> list[Index]:
+        inner, others = index[start : start + rank], iter((*index[:start], *index[start + rank :]))
+        return [
+            checked(views.broadcast(chosen[axis], inner), size, wraps=True) if axis in chosen else next(others)
+            for axis, size in enumerate(x.shape)
+        ]
+
+    return _Selection((*rest[:start], *block, *rest[start:]), source)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(x: Buffer, indices: Sequence[Buffer | None]) -> Buffer:
+    selection = _select(x, indices)
+    return compute(selection.shape, lambda *position: x[selection.source(position)])
+
+
+def _put_under_mask(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accumulate: bool) -> Buffer:
+    """`x[mask] = values`, where every selected element gets the same values."""
+    *skipped, mask = indices
+    assert mask is not None
+    first, end = len(skipped), len(skipped) + mask.rank
+    if any(each is not None for each in skipped) or any(
+        size != 1 for size in values.shape[: values.rank - x.rank + end]
+    ):
+        raise Unsupported("the number of elements that a mask selects depends on data")
+
+    def element(*position: Index) -> Value:
+        value = views.broadcast(values, (*(0,) * values.rank, *position[end:])).to(x.dtype)
+        return where(
+            mask[position[first:end]].to(torch.bool), x[position] + value if accumulate else value, x[position]
+        )
+
+    return compute(x.shape, element)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accumulate: bool) -> Buffer:
+    if (last := indices[-1]) is not None and last.dtype in (torch.bool, torch.uint8):
+        return _put_under_mask(x, indices, values, accumulate)
+    selection, result = _select(x, indices), pinned_copy(x)
+
+    def change(*position: Index) -> tuple[Sequence[Index], Value]:
+        target = selection.source(position)
+        value = views.broadcast(values, (*(0,) * values.rank, *position)).to(x.dtype)
+        return target, result[target] + value if accumulate else value
+
+    update(result, selection.shape, change)
+    return result
+
+
+_COMBINES = {
+    "add": "add",
+    "sum": "add",
+    "mean": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
+}
+
+
+def _scatter_into(result: Buffer, dim: int, chosen: Buffer, source: Buffer | Operand, combine: str | None) -> None:
+    if chosen.count == 0:
+        return
+    chosen, axis = at_least_1d(chosen), axis_of(result, dim)
+    values = at_least_1d(source) if isinstance(source, Buffer) else views.filled(chosen.shape, source, result.dtype)
+
+    def change(*position: Index) -> tuple[Sequence[Index], Value]:
+        target = with_item(position, axis, checked(chosen[position], result.shape[axis]))
+        value = values[position].to(result.dtype)
+        return target, apply(combine, result[target], value) if combine else value
+
+    update(result, chosen.shape, change)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(x: Buffer, dim: int, chosen: Buffer, source: Buffer | Operand, how: str | None = None) -> Buffer:
+    result = pinned_copy(at_least_1d(x), dtypes.computed_in(x.dtype))
+    _scatter_into(result, dim, chosen, source, _COMBINES[how] if how else None)
+    return views.convert(result if x.rank else views.reshape(result, ()), x.dtype)
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(x: Buffer, dim: int, chosen: Buffer, source: Buffer) -> Buffer:
+    return scatter(x, dim, chosen, source, "add")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(x: Buffer, dim: int, chosen: Buffer, source: Buffer, how: str, include_self: bool) -> Buffer:
+    start = x if include_self else scatter(x, dim, chosen, identity(_COMBINES[how], x.dtype))  # type: ignore[arg-type]
+    result = scatter(start, dim, chosen, source, how)
+    if how != "mean":
+        return result
+    counts = scatter(views.filled(x.shape, include_self, torch.int64), dim, chosen, 1, "add")
+
+    def mean(*position: Index) -> Value:
+        total, divisor = result[position], apply("maximum", counts[position], 1).to(x.dtype)
+        return total / divisor if x.dtype in dtypes.FLOATS else floor_divide(total, divisor)
+
+    return compute(x.shape, mean)
+
+
+@lowers(aten.masked_scatter)
+def masked_scatter(x: Buffer, mask: Buffer, source: Buffer, *, out: Result) -> Buffer:
+    flat = views.reshape(views.expand(mask, out.shape), (views.expand(x, out.shape).count,))
+    taken = scan(flat, 0, lambda a, b: a + b, torch.int64)
+
+    def element(*position: Index) -> Value:
+        place = flatten(position, out.shape)
+        value = source[unflatten(checked(taken[place] - 1, source.count), source.shape)]
+        return branch(constant(flat[place], torch.bool), value, views.broadcast(x, position))
+
+    return compute(out.shape, element)

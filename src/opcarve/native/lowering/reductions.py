@@ -1,0 +1,170 @@
+"""Reductions, scans and sorting."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from opcarve.native import dtypes, views
+from opcarve.native.index import Index, flatten, product
+from opcarve.native.ir import Buffer, compute, origin, pinned_copy, update
+from opcarve.native.kernels.sort import sorted_positions
+from opcarve.native.lowering.registry import Result, aten, lowers, prims
+from opcarve.native.values import Combine, Value, apply, constant, count, equal, is_nan, lookup, reduce, where
+from opcarve.native.views import axis_of, with_item
+
+Dims = int | Sequence[int] | None
+
+
+def axes_of(x: Buffer, dims: Dims) -> list[int]:
+    """No axes, to torch, means all of them."""
+    chosen = {axis_of(x, dim) for dim in ([dims] if isinstance(dims, int) else dims or range(x.rank))}
+    return [axis for axis in range(x.rank) if axis in chosen]
+
+
+def over(
+    x: Buffer, axes: Sequence[int], combine: Combine, element: Callable[[Sequence[Index]], Value] | None = None
+) -> Buffer:
+    """Reduce `element(index)`, or `x` itself, keeping the reduced axes at size 1."""
+
+    def reduced(*kept: Index) -> Value:
+        def term(*inner: Index) -> Value:
+            index = [inner[axes.index(axis)] if axis in axes else kept[axis] for axis in range(x.rank)]
+            return element(index) if element else x[index].to(dtypes.computed_in(x.dtype))
+
+        return reduce(combine, [x.shape[axis] for axis in axes], term)
+
+    return compute([1 if axis in axes else size for axis, size in enumerate(x.shape)], reduced)
+
+
+def _as(result: Buffer, out: Result) -> Buffer:
+    return views.reshape(views.convert(result, out.dtype), out.shape)
+
+
+def _plain(combine: Combine, *ops: object) -> None:
+    def lowering(x: Buffer, dims: Dims | torch.dtype = None, _keepdim: bool = False, *, out: Result) -> Buffer:
+        axes = axes_of(x, None if isinstance(dims, torch.dtype) else dims)
+        return _as(over(views.convert(x, out.dtype), axes, combine), out)
+
+    lowers(*ops)(lowering)
+
+
+_plain("add", aten.sum.default, aten.sum.dim_IntList)
+_plain("mul", aten.prod.default, aten.prod.dim_int)
+_plain("maximum", aten.amax, aten.max.default)
+_plain("minimum", aten.amin, aten.min.default)
+
+
+@lowers(prims.sum)
+def sum_exactly_over(x: Buffer, dims: Sequence[int], *, out: Result) -> Buffer:
+    return _as(over(x, sorted(dims), "add"), out)
+
+
+@lowers(aten.any.default, aten.any.dim, aten.any.dims)
+def any_(x: Buffer, dims: Dims = None, _keepdim: bool = False, *, out: Result) -> Buffer:
+    return _as(over(views.convert(x, torch.bool), [] if dims == [] else axes_of(x, dims), "maximum"), out)
+
+
+def mean_over(x: Buffer, axes: Sequence[int]) -> Buffer:
+    sums = over(x, axes, "add")
+    return compute(sums.shape, lambda *index: sums[index] / product(x.shape[axis] for axis in axes))
+
+
+def moments(x: Buffer, axes: Sequence[int], correction: float = 0) -> tuple[Buffer, Buffer]:
+    """The mean and the variance, in two passes so that a large mean costs no precision."""
+    mean = mean_over(x, axes)
+
+    def squared(index: Sequence[Index]) -> Value:
+        deviation = x[index].to(mean.dtype) - views.broadcast(mean, index)
+        return deviation * deviation
+
+    squares = over(x, axes, "add", squared)
+    freedom = apply("maximum", constant(product(x.shape[axis] for axis in axes), mean.dtype) - correction, 0)
+    return mean, compute(squares.shape, lambda *index: squares[index] / freedom)
+
+
+@lowers(aten.mean.default, aten.mean.dim, dtypes=dtypes.FLOATS)
+def mean(x: Buffer, dims: Dims | torch.dtype = None, _keepdim: bool = False, *, out: Result) -> Buffer:
+    return _as(mean_over(views.convert(x, out.dtype), axes_of(x, None if isinstance(dims, torch.dtype) else dims)), out)
+
+
+@lowers(aten.var_mean.correction, dtypes=dtypes.FLOATS)
+def var_mean(x: Buffer, dims: Dims, correction: float | None, _keepdim: bool = False, *, out: Result) -> list[Buffer]:
+    centre, variance = moments(x, axes_of(x, dims), 1 if correction is None else correction)
+    return [_as(variance, out), _as(centre, out)]
+
+
+@lowers(aten.var.correction, prims.var, dtypes=dtypes.FLOATS)
+def var(x: Buffer, dims: Dims, correction: float | None, _keepdim: bool = False, *, out: Result) -> Buffer:
+    return var_mean(x, dims, correction, out=out)[0]
+
+
+def _extreme(combine: Combine, with_values: object, positions_only: object) -> None:
+    def both(x: Buffer, dim: int | None, _keepdim: bool, *, out: Result) -> list[Buffer]:
+        axes = axes_of(x, dim)
+        sizes = [x.shape[axis] for axis in axes]
+        best = over(x, axes, combine)
+
+        def position(index: Sequence[Index]) -> Value:
+            value = x[index].to(best.dtype)
+            found = equal(value, views.broadcast(best, index)) | is_nan(value)
+            return where(found, count(flatten([index[axis] for axis in axes], sizes)), product(sizes))
+
+        return [_as(best, Result(out.shape, x.dtype)), views.reshape(over(x, axes, "minimum", position), out.shape)]
+
+    def positions(x: Buffer, dim: int | None, keepdim: bool, *, out: Result) -> Buffer:
+        return both(x, dim, keepdim, out=out)[1]
+
+    lowers(with_values)(both)
+    lowers(positions_only)(positions)
+
+
+_extreme("maximum", aten.max.dim, aten.argmax)
+_extreme("minimum", aten.min.dim, aten.argmin)
+
+
+def scan(x: Buffer, dim: int, step: Callable[[Value, Value], Value], dtype: torch.dtype) -> Buffer:
+    """Each element becomes `step(the one before, itself)`. As in eager, floats accumulate in float64."""
+    rows = views.at_least_1d(views.convert(x, dtype))
+    axis = axis_of(rows, dim)
+    running = pinned_copy(rows, torch.float64 if dtype.is_floating_point else dtype)
+
+    def advance(*before: Index) -> tuple[Sequence[Index], Value]:
+        here = with_item(before, axis, before[axis] + 1)
+        return here, step(running[before], running[here])
+
+    if rows.count != 0:
+        update(running, with_item(rows.shape, axis, rows.shape[axis] - 1), advance)
+    return _as(running, Result(x.shape, dtype))
+
+
+@lowers(aten.cumsum.default)
+def cumsum(x: Buffer, dim: int, *, out: Result) -> Buffer:
+    return scan(x, dim, lambda a, b: a + b, out.dtype)
+
+
+@lowers(aten.cumprod.default)
+def cumprod(x: Buffer, dim: int, *, out: Result) -> Buffer:
+    return scan(x, dim, lambda a, b: a * b, out.dtype)
+
+
+def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:
+    rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
+    order = sorted_positions(rows, out.shape[dim] if x.rank else 1, descending)
+    values = compute(order.shape, lambda *i: rows[(*i[:-1], lookup(order[i], rows.shape[-1], False, origin()))])
+    return [views.reshape(views.move_axis(each, -1, dim), out.shape) for each in (values, order)]
+
+
+@lowers(aten.sort.default)
+def sort(x: Buffer, dim: int, descending: bool, *, out: Result) -> list[Buffer]:
+    return _first_sorted(x, dim, descending, out)
+
+
+@lowers(aten.sort.stable)
+def stable_sort(x: Buffer, _stable: bool | None, dim: int, descending: bool, *, out: Result) -> list[Buffer]:
+    return _first_sorted(x, dim, descending, out)
+
+
+@lowers(aten.topk)
+def topk(x: Buffer, _k: Index, dim: int, largest: bool, _sorted: bool, *, out: Result) -> list[Buffer]:
+    """Eager leaves the order of equal values open; here the earlier one comes first."""
+    return _first_sorted(x, dim, largest, out)

@@ -1,0 +1,145 @@
+"""How an operator's lowering is declared.
+
+A lowering takes the operator's arguments in schema order, with a Buffer for each tensor. It may stop early: a call
+that sets an argument which the lowering does not take is refused. A keyword `out` receives the result's type.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import torch
+
+from opcarve.native import dtypes
+from opcarve.native.index import Index
+from opcarve.native.ir import Buffer, Shape, Unsupported, compute
+from opcarve.native.values import Value, constant
+from opcarve.native.views import broadcast
+from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Condition = Annotated[Value, "read as true or false"]
+
+_NOT_ARITHMETIC = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
+"""These describe the result, whose type is checked as a whole."""
+
+
+@dataclass(frozen=True)
+class Result:
+    shape: Shape
+    dtype: torch.dtype
+    source: Any = None
+    """The first argument as torch traced it, for the few operators that depend on strides."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    op: OpOverload
+    function: Callable[..., Any]
+    dtypes: frozenset[torch.dtype]
+    arity: int
+    wants_result: bool
+    annotations: tuple[Any, ...]
+
+    def __call__(self, arguments: dict[str, Any], result: Result | None) -> Any:
+        if result and result.dtype not in self.dtypes:
+            raise Unsupported(f"{dtypes.name_of(result.dtype)} is not supported")
+        for parameter in schema(self.op).arguments[self.arity :]:
+            if parameter.name not in _NOT_ARITHMETIC and arguments[parameter.name] != parameter.default_value:
+                raise Unsupported(f"the argument {parameter.name} is not supported")
+        taken = list(arguments.values())[: self.arity]
+        for argument, annotation in zip(taken, self.annotations, strict=False):
+            if any(isinstance(each, Value) for each in pytree.tree_leaves(argument)) and "Value" not in str(annotation):
+                raise Unsupported("an argument that depends on the data is not supported")
+        return self.function(*taken, **({"out": result} if self.wants_result else {}))
+
+
+LOWERINGS: dict[OpOverload, Lowering] = {}
+
+
+def _overloads(ops: Iterable[Any]) -> Iterable[OpOverload]:
+    """An operator named without an overload stands for all that return new tensors."""
+    for op in ops:
+        if isinstance(op, OpOverload):
+            yield op
+            continue
+        for overload in (getattr(op, name) for name in op.overloads()):
+            returns = [str(each.type) for each in schema(overload).returns]
+            if returns and set(returns) == {"Tensor"} and not any(aliased_arguments(overload).values()):
+                yield overload
+
+
+def _register(ops: Iterable[Any], function: Callable[..., Any], allowed: Iterable[torch.dtype]) -> None:
+    parameters = inspect.signature(function).parameters
+    arity = sum(each.kind is not each.KEYWORD_ONLY for each in parameters.values())
+    wants_result = "out" in inspect.signature(function, follow_wrapped=False).parameters
+    annotations = tuple(each.annotation for each in parameters.values())
+    for op in _overloads(ops):
+        assert op not in LOWERINGS, f"{op} has two lowerings"
+        LOWERINGS[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, annotations)
+
+
+def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
+    """Declare a lowering from tensors to tensors."""
+
+    def register(function: Function) -> Function:
+        _register(ops, function, dtypes)
+        return function
+
+    return register
+
+
+def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
+    def stand_in(operand: Any) -> Any:
+        if isinstance(operand, Buffer):
+            return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype)
+        if isinstance(operand, Value):
+            return torch.ones((), dtype=operand.dtype).item()
+        return operand if isinstance(operand, int | float) else 1
+
+    return torch.result_type(stand_in(operands[0]), stand_in(operands[-1]))
+
+
+def pointwise(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
+    """Declare a lowering from elements to an element.
+
+    Parameters annotated `Value` arrive broadcast and promoted as eager promotes them; the others arrive as they are.
+    """
+
+    def register(function: Function) -> Function:
+        kinds = [each.annotation for each in inspect.signature(function).parameters.values()]
+
+        @functools.wraps(function)
+        def lowering(*arguments: Any, out: Result) -> Buffer:
+            return _map_elements(function, list(zip(kinds, arguments, strict=False)), out)
+
+        _register(ops, lowering, dtypes)
+        return function
+
+    return register
+
+
+def _map_elements(function: Callable[..., Value], arguments: list[tuple[Any, Any]], out: Result) -> Buffer:
+    numeric = Value, Value | None
+    operands = [argument for kind, argument in arguments if kind in numeric and argument is not None]
+    if any(isinstance(argument, complex) for _, argument in arguments):
+        raise Unsupported("complex numbers are not supported")
+    compares = out.dtype == torch.bool and bool(operands)
+    promoted = _common_dtype(operands) if compares else out.dtype
+
+    def read(kind: Any, argument: Any, index: Sequence[Index]) -> Any:
+        if argument is None or kind not in (*numeric, Condition):
+            return argument
+        value = broadcast(argument, index) if isinstance(argument, Buffer) else argument
+        if kind == Condition:
+            return constant(value, torch.bool)
+        if compares or (isinstance(argument, Buffer) and argument.rank):
+            value = constant(value, promoted)
+        return constant(value, dtypes.computed_in(promoted))
+
+    return compute(out.shape, lambda *index: function(*(read(*each, index) for each in arguments)).to(out.dtype))

@@ -1,0 +1,97 @@
+"""Where every buffer lives. Temporaries share one arena by lifetime, so a run allocates nothing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from opcarve.native.index import example, positions
+from opcarve.native.ir import Buffer, Jump, Kernel, Label, Map, Program, Serial, Step
+from opcarve.native.values import Load
+
+ALIGNMENT = 64
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def byte_count(buffer: Buffer) -> int:
+    """For the example sizes."""
+    return example(buffer.count) * buffer.dtype.itemsize
+
+
+def touched(step: Step) -> Iterable[Buffer]:
+    if isinstance(step, Kernel):
+        yield step.store.out.storage
+    if not isinstance(step, Label):
+        yield from (load.buffer.storage for load in step.loads())
+
+
+def _copied(step: Step) -> Buffer | None:
+    """The source, if the step copies a whole buffer as it is."""
+    if not isinstance(step, Map) or not isinstance(value := step.store.value, Load):
+        return None
+    out, index = step.store.out, positions(step.store.variables)
+    return (
+        value.buffer
+        if value is Load(value.buffer, index) and (value.buffer.shape, value.dtype) == (out.shape, out.dtype)
+        else None
+    )
+
+
+def update_in_place(program: Program) -> None:
+    """Let a scatter write straight into the state that it replaces, so a key-value cache is never copied."""
+    for last in list(program.steps):
+        draft = _copied(last)
+        if not isinstance(last, Map) or draft is None or last.store.out.role != "state":
+            continue
+        state = last.store.out
+        writers = [kernel for kernel in program.kernels if kernel.store.out is draft]
+        if len(writers) < 2 or _copied(writers[0]) is not state or not all(isinstance(k, Serial) for k in writers[1:]):
+            continue
+        later = program.steps[program.steps.index(writers[0]) + 1 :]
+        if writers[0].region == last.region and not any(state in touched(step) for step in later if step is not last):
+            draft.alias = last.store.variables, Load(state, positions(last.store.variables))
+            program.steps = [step for step in program.steps if step not in (writers[0], last)]
+
+
+@dataclass
+class Arena:
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    bytes: int = 0
+    slots: list[list[Buffer]] = field(default_factory=list)
+    """Buffers of dynamic size, in groups that are never alive together. A slot is as large as its largest."""
+
+
+def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for time, step in enumerate(program.steps):
+        for buffer in touched(step):
+            if buffer.role == "temporary":
+                spans[buffer] = spans.get(buffer, (time, time))[0], time
+        if isinstance(step, Jump) and (start := program.steps.index(step.target)) < time:
+            # What a loop reads from before it must outlast every pass.
+            spans |= {buffer: (born, time) for buffer, (born, dies) in spans.items() if born < start <= dies}
+    return spans
+
+
+def plan_arena(program: Program) -> Arena:
+    """Largest first, each at the lowest place that is free for its whole life."""
+    spans, arena = _lifetimes(program), Arena()
+    alive: list[list[Buffer]] = [[] for _ in program.steps]
+    for buffer in sorted(spans, key=lambda buffer: -byte_count(buffer)):
+        life = alive[spans[buffer][0] : spans[buffer][1] + 1]
+        neighbours = {other for moment in life for other in moment}
+        if isinstance(buffer.count, int):
+            offset, size = 0, aligned(byte_count(buffer))
+            for other in sorted(neighbours & arena.offsets.keys(), key=arena.offsets.__getitem__):
+                if offset + size > arena.offsets[other]:
+                    offset = max(offset, arena.offsets[other] + aligned(byte_count(other)))
+            arena.offsets[buffer] = offset
+            arena.bytes = max(arena.bytes, offset + size)
+        elif (slot := next((slot for slot in arena.slots if neighbours.isdisjoint(slot)), None)) is not None:
+            slot.append(buffer)
+        else:
+            arena.slots.append([buffer])
+        for moment in life:
+            moment.append(buffer)
+    return arena

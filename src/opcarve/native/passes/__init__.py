@@ -1,0 +1,1 @@
+"""Whole-graph passes: decomposition and constant folding before lowering, layouts after it."""

@@ -1,0 +1,88 @@
+"""Functionalise a program and decompose it to the operators that have lowerings, keeping each call's identity."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from opcarve.capture.calls import Call, is_random
+from opcarve.capture.export import quiet_torch
+from opcarve.capture.sites import site_of
+from opcarve.native.lowering import LOWERINGS
+from opcarve.torch_private.decompositions import further_decompositions
+
+_TAG = "opcarve_call"
+_lock = threading.Lock()
+_done: WeakKeyDictionary[ExportedProgram, ExportedProgram] = WeakKeyDictionary()
+
+Table = dict[Any, Callable[..., Any]]
+
+
+@functools.cache
+def _core_table() -> Table:
+    return dict(torch.export.default_decompositions().materialize())
+
+
+def decomposition_table(*, further: bool = True) -> Table:
+    table = {**(further_decompositions() if further else {}), **_core_table()}
+    return {op: function for op, function in table.items() if op not in LOWERINGS}
+
+
+def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
+    # A custom operator may have been defined, in terms of others, since the table was made.
+    custom = {call.node.target for call in calls if not call.op.startswith(("aten::", "python::", "higher_order::"))}
+    composites = torch.export.default_decompositions() if custom else {}
+    own = {op: composites[op] for op in custom if op in composites and op not in LOWERINGS}
+    random = {call.node.target for call in calls if is_random(call.node)}
+
+    def attempt(further: bool) -> Any:
+        table = decomposition_table(further=further) | own
+        return program.run_decompositions({op: f for op, f in table.items() if op in _core_table() or op not in random})
+
+    try:
+        return attempt(further=True)
+    except Exception:
+        # Some of the further decompositions cannot be traced; their operators are then refused by name.
+        return attempt(further=False)
+
+
+def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
+    with _lock:
+        if program not in _done:
+            before = [call.node.meta.get("custom") for call in calls]
+            for number, call in enumerate(calls):
+                call.node.meta["custom"] = {_TAG: number}
+            try:
+                with torch.no_grad(), quiet_torch():
+                    _done[program] = _run(program, calls)
+            finally:
+                for call, custom in zip(calls, before, strict=True):
+                    del call.node.meta["custom"]
+                    if custom is not None:
+                        call.node.meta["custom"] = custom
+        return _done[program]
+
+
+def call_behind(node: Node, calls: Sequence[Call]) -> Call | None:
+    """The call that a node of the decomposed graph was derived from."""
+    number = node.meta.get("custom", {}).get(_TAG)
+    if number is None:
+        return None
+    call: Call = calls[number]
+    if not call.op.startswith("higher_order::wrap"):
+        return call
+    # A `no_grad` or autocast block is traced as one call, so its nodes are told apart by operator and line.
+    site = site_of(node.meta.get("stack_trace"), "")
+    inner = [each for each in calls if each.parent is call]
+    on_line = [each for each in inner if (each.site.file, each.site.line) == (site.file, site.line)] or inner
+    related = [
+        each
+        for each in on_line
+        if str(node.target).split(".")[1:2] and each.op.split("::")[1].split(".")[0] in str(node.target)
+    ]
+    return (related or on_line or [call])[-1 if related else 0]

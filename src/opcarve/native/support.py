@@ -1,0 +1,63 @@
+"""What the native compiler takes. A call's verdict comes from lowering it, exactly as `build` does."""
+
+import threading
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from opcarve.capture.calls import Call, is_random
+from opcarve.capture.model import capture
+from opcarve.errors import first_line
+from opcarve.native.lower import Lowered, lower
+from opcarve.native.lowering import LOWERINGS
+from opcarve.native.passes.decompose import decomposition_table
+from opcarve.records.verdicts import Verdict
+from opcarve.torch_private.graphs import OpOverload, aliased_arguments, schema
+
+_lock = threading.Lock()
+_verdicts: WeakKeyDictionary[ExportedProgram, dict[Node, Verdict]] = WeakKeyDictionary()
+
+
+def _judge(call: Call, lowered: Lowered) -> Verdict:
+    if call in lowered.refusals:
+        random = "random operators are not supported; for dropout, call model.eval() first"
+        return Verdict("unsupported", reason=random if is_random(call.node) else lowered.refusals[call])
+    into = tuple(lowered.derived.get(call, ()))
+    if into and into != (call.op,):
+        return Verdict("decomposed", into=into)
+    return Verdict("supported", reason="computed while building" if call.constant else "")
+
+
+def remember(program: ExportedProgram, calls: tuple[Call, ...], lowered: Lowered) -> None:
+    """Keep the verdicts of a lowering that was made anyway."""
+    _verdicts[program] = {call.node: _judge(call, lowered) for call in calls}
+
+
+def verdict(call: Call) -> Verdict:
+    if call.program is None:
+        assert isinstance(call.node.target, OpOverload)
+        return declared(call.node.target)
+    with _lock:
+        if call.node not in _verdicts.get(call.program, ()):
+            captured = capture(call.program)
+            try:
+                remember(call.program, captured.calls, lower(captured))
+            except Exception as error:
+                failed = Verdict("unknown", reason=f"the model cannot be lowered: {first_line(error)}")
+                _verdicts[call.program] = {each.node: failed for each in captured.calls}
+        return _verdicts[call.program][call.node]
+
+
+def declared(op: OpOverload) -> Verdict:
+    """What can be said of an operator without a call of it."""
+    if op in LOWERINGS:
+        return Verdict("supported")
+    if torch.Tag.nondeterministic_seeded in op.tags and not {"train", "training"} & {
+        a.name for a in schema(op).arguments
+    }:
+        return Verdict("unsupported", reason="random operators are not supported")
+    if op in decomposition_table() or aliased_arguments(op):
+        return Verdict("unknown", reason="it is rewritten as other operators; check a model that calls it")
+    return Verdict("unsupported", reason="no native kernel")

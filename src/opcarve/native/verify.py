@@ -1,0 +1,137 @@
+"""Hold a compiled library against eager PyTorch."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from opcarve.capture.factory import failure
+from opcarve.capture.model import Captured
+from opcarve.compare import RTOL, as_array, compare, dtype_name, typical_magnitude
+from opcarve.errors import InputError
+from opcarve.native.samples import Inputs, further_inputs
+from opcarve.native.signature import Signature
+from opcarve.records.build import Verification
+from opcarve.runtime import Network
+from opcarve.torch_private.graphs import pytree
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    inputs: Inputs
+    expected: dict[str, Any]
+    """Eager's outputs by name, and the inputs that it wrote to."""
+
+
+@contextmanager
+def _state_restored(captured: Captured) -> Iterator[None]:
+    """Eager runs advance the user's own module, which must be left as it was found."""
+    module = captured.eager
+    assert isinstance(module, torch.nn.Module)
+    own = [
+        (each, name, value)
+        for each in module.modules()
+        for name, value in [*each.named_buffers(recurse=False), *vars(each).items()]
+    ]
+    saved = [(owner, name, value, value.clone()) for owner, name, value in own if isinstance(value, torch.Tensor)]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for owner, name, value, copy in saved:
+                if value.layout == torch.strided and not torch.equal(value, copy) and 0 not in value.stride():
+                    value.copy_(copy)
+                setattr(owner, name, value)
+
+
+def _copied(inputs: Inputs) -> Inputs:
+    return {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in inputs.items()}
+
+
+def _leaves(tree: dict[str, Any]) -> Iterator[str | None]:
+    ((kind, content),) = tree.items()
+    if kind in ("tuple", "list", "dict"):
+        for child in content:
+            yield from _leaves(child[1] if kind == "dict" else child)
+    else:
+        yield content if kind in ("tensor", "number") else None
+
+
+def _eager(captured: Captured, signature: Signature, inputs: Inputs) -> dict[str, Any]:
+    own = _copied(inputs)
+    args, kwargs = pytree.tree_unflatten(list(own.values()), pytree.tree_structure((captured.args, captured.kwargs)))
+    with torch.no_grad():
+        results = pytree.tree_leaves(captured.eager(*args, **kwargs))
+    named = {name: value for name, value in zip(_leaves(signature.result), results, strict=True) if name}
+    return _copied(named | {port.name: own[port.name] for port in signature.inputs if port.mutated})
+
+
+def eager_samples(captured: Captured, signature: Signature) -> list[Sample]:
+    """The runs follow one another without a reset, so a model's state is verified too."""
+    with _state_restored(captured):
+        try:
+            samples = [Sample("the example inputs", captured.inputs, _eager(captured, signature, captured.inputs))]
+        except Exception as error:
+            raise InputError(
+                f"the model fails on its example inputs: {failure(error)}; correct the examples"
+            ) from error
+        for candidates in further_inputs(captured.inputs, signature):
+            for inputs in candidates:
+                shapes = ", ".join(f"{port.name} {list(inputs[port.name].shape)}" for port in signature.inputs[:3])
+                try:
+                    with _undone_on_failure(captured):
+                        samples.append(Sample(f"varied inputs ({shapes})", inputs, _eager(captured, signature, inputs)))
+                    break
+                except Exception:  # Eager refuses these values, so they say nothing about the build.
+                    continue
+    return samples
+
+
+@contextmanager
+def _undone_on_failure(captured: Captured) -> Iterator[None]:
+    restoring = _state_restored(captured)
+    restoring.__enter__()
+    try:
+        yield
+    except Exception:
+        restoring.__exit__(None, None, None)
+        raise
+
+
+def _default_atol(samples: list[Sample], name: str) -> float | None:
+    """From the output's size over all samples: one small result alone says little of how large its terms were."""
+    values = [sample.expected[name] for sample in samples]
+    if not torch.is_tensor(values[0]) or not values[0].is_floating_point():
+        return None
+    pooled = np.concatenate([as_array(value).ravel()[:: max(1, value.numel() // 100_000) | 1] for value in values])
+    return RTOL[dtype_name(values[0])] * typical_magnitude(pooled)
+
+
+def verify(
+    network: Network, samples: list[Sample], rtol: float | None, atol: float | None
+) -> tuple[Verification, Sample | None]:
+    """The result, and the sample that failed."""
+    result = Verification(True, len(samples), 0.0, rtol, atol)
+    floors = {name: _default_atol(samples, name) if atol is None else atol for name in samples[0].expected}
+    for sample in samples:
+        inputs = _copied(sample.inputs)
+        try:
+            actual = inputs | network.run(inputs)
+        except InputError as error:
+            if "was traced for sizes where" in str(error) and sample is not samples[0]:
+                result = dataclasses.replace(result, samples=result.samples - 1)
+                continue
+            return dataclasses.replace(result, ok=False, problem=f"it fails on {sample.label}: {error}"), sample
+        for name, expected in sample.expected.items():
+            difference = compare(actual[name], expected, rtol=rtol, atol=floors[name])
+            result = dataclasses.replace(result, max_error=max(result.max_error, difference.max_error))
+            if difference.problem:
+                return dataclasses.replace(
+                    result, ok=False, problem=f"{name} on {sample.label}: {difference.problem}"
+                ), sample
+    return result, None

@@ -1,0 +1,52 @@
+"""The weights file, as csrc/weights.h reads it."""
+
+import hashlib
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from opcarve.native.ir import Buffer
+from opcarve.native.memory import aligned
+
+FORMAT = 1
+_HEADER = struct.Struct("<8sQQQ32s")
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path
+    offsets: dict[Buffer, int]
+    """A state that starts as zeros is not stored, and has none."""
+    size: int
+    digest: bytes
+
+    def seal(self, code: str, interface: str) -> str:
+        """Write the header, and return the identity that ties this file to the code that reads it."""
+        identity = hashlib.sha256(self.digest + code.encode()).hexdigest()[: 32 - len(interface)] + interface
+        with self.path.open("r+b") as file:
+            file.write(_HEADER.pack(b"OPCARVEW", FORMAT, self.size, 0, identity.encode()))
+        return identity
+
+
+def write_weights(path: Path, buffers: Iterable[Buffer]) -> WeightsFile:
+    """One tensor is in memory at a time, and equal ones are stored once."""
+    offsets: dict[Buffer, int] = {}
+    stored: dict[bytes, int] = {}
+    with path.open("wb") as file:
+        file.write(bytes(_HEADER.size))
+        for buffer in buffers:
+            assert buffer.data is not None
+            tensor = buffer.data().resolve_conj().resolve_neg()
+            raw = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1).view(torch.uint8).numpy()
+            if buffer.role == "state" and not raw.any():
+                continue
+            digest = hashlib.sha256(raw.data).digest()
+            if digest not in stored:
+                stored[digest] = file.tell()
+                file.write(raw.data)
+                file.write(bytes(aligned(raw.size) - raw.size))
+            offsets[buffer] = stored[digest]
+        return WeightsFile(path, offsets, file.tell(), hashlib.sha256(b"".join(stored)).digest())

@@ -1,0 +1,27 @@
+"""What `run` reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class OutputSummary:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    first: tuple[float, ...]
+    """The first few elements."""
+
+
+@dataclass(frozen=True)
+class RunResult:
+    model: str
+    inputs: str
+    """Where the inputs came from."""
+    milliseconds: float
+    """Of this one run, cold. `bench` measures latency."""
+    outputs: tuple[OutputSummary, ...]
+    value: Any = field(repr=False)
+    """What the model returned."""
+    arrays: dict[str, Any] = field(repr=False)
+    """The same by output name."""

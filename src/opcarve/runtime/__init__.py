@@ -1,0 +1,5 @@
+"""Loads a build with ctypes and NumPy. Nothing here imports torch."""
+
+from opcarve.runtime.network import Network, load
+
+__all__ = ["Network", "load"]

@@ -1,0 +1,29 @@
+"""torch's decompositions beyond the core set, and what it knows of symbolic sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.export import ExportedProgram
+
+from opcarve.torch_private.graphs import OpOverload, aliased_arguments
+
+
+def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """Every decomposition that torch has for an ATen operator that returns new tensors."""
+    return {
+        op: function
+        for op, function in decomposition_table.items()
+        if isinstance(op, OpOverload) and op.namespace == "aten" and not aliased_arguments(op)
+    }
+
+
+def size_guards(program: ExportedProgram) -> list[str]:
+    """What tracing assumed of the inputs' sizes, as Python conditions such as `L['x'].size()[0] % 2 == 0`."""
+    return list(program._guards_code)
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """A size's value for the example inputs. Unlike `int`, this does not make torch assume it."""
+    return size if isinstance(size, int) else int(size.node.hint or 2)
