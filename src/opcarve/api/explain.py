@@ -11,7 +11,8 @@ from opcarve.checking.targets import named_handlers, why_skipped
 from opcarve.errors import InputError
 from opcarve.handlers import registry
 from opcarve.oplists.names import Names, suggestion
-from opcarve.probe import Declares
+from opcarve.plan import Handler
+from opcarve.probe import JudgesModel
 from opcarve.records.explain import Explanation, Overload
 from opcarve.torch_private import dispatcher
 from opcarve.torch_private.schemas import all_schemas
@@ -36,15 +37,13 @@ def _matching(typed: str, names: Names) -> tuple[str, list[str]]:
     return name, found
 
 
-def _declaring(targets: str | Iterable[str] | None) -> tuple[dict[str, Declares], dict[str, str]]:
-    every = [handler.name for handler in registry.handlers() if isinstance(handler, Declares)]
-    skipped = {name: why for name in every if targets is None and (why := why_skipped(name))}
-    chosen: dict[str, Declares] = {}
-    for name, handler in named_handlers([n for n in every if n not in skipped] if targets is None else targets).items():
-        if not isinstance(handler, Declares):
-            raise InputError(f"the target {name} judges models, not operators; choose from {', '.join(every)}")
-        chosen[name] = handler
-    return chosen, skipped
+def _chosen_targets(targets: str | Iterable[str] | None) -> tuple[dict[str, Handler], dict[str, str]]:
+    """The handlers to consult, and why others were skipped. Those that judge a model by a file must be named."""
+    if targets is not None:
+        return named_handlers(targets), {}
+    every = [handler.name for handler in registry.handlers() if not isinstance(handler, JudgesModel)]
+    skipped = {name: why for name in every if (why := why_skipped(name))}
+    return named_handlers(name for name in every if name not in skipped), skipped
 
 
 def explain(
@@ -54,7 +53,7 @@ def explain(
 
     `targets` narrows the targets that are consulted, each of which imports its tools.
     """
-    chosen, skipped = _declaring(targets)
+    chosen, skipped = _chosen_targets(targets)
     load_extensions(names_in(imports), names_in(libraries))
     schemas = all_schemas()
     name, overloads = _matching(str(op), Names([*schemas, *dispatcher.operator_names()]))
@@ -65,6 +64,7 @@ def explain(
     from opcarve.capture.export import quiet_torch
     from opcarve.catalog.declared import overload_named
     from opcarve.catalog.decompositions import decomposition_of
+    from opcarve.catalog.support_table import declared_support
 
     if chosen and registered:
         log.info("consulting %s", ", ".join(chosen))
@@ -73,7 +73,7 @@ def explain(
         for each, found in registered.items():
             overload = overload_named(each)
             tags = tuple(sorted({tag.name for tag in overload.tags})) if overload else ()
-            verdicts = {target: handler.declares(each) for target, handler in chosen.items() if overload}
+            verdicts = {target: declared_support(handler, each) for target, handler in chosen.items() if overload}
             decomposition = decomposition_of(each, found)
             explained.append(
                 Overload(each, found.schema, found.source, tags, found.kernels, tables[each], decomposition, verdicts)
