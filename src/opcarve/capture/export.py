@@ -74,13 +74,13 @@ def with_sizes(source: Source, shapes: Mapping[str, tuple[int, ...]], ranges: Ra
     return dataclasses.replace(source, args=args, kwargs=kwargs)
 
 
-def export(source: Source, ranges: Ranges, *, grad: bool = False) -> ExportedProgram:
+def export(source: Source, ranges: Ranges) -> ExportedProgram:
     dynamic: Any = ShapesCollection() if ranges else None
     for name, tensor in _tensors(source).items():
         if axes := {axis: Dim.DYNAMIC(min=low, max=high) for (key, axis), (low, high) in ranges.items() if key == name}:
             dynamic[tensor] = axes
     try:
-        with torch.set_grad_enabled(grad), full_stack_traces(), quiet_torch():
+        with torch.no_grad(), full_stack_traces(), quiet_torch():
             return torch.export.export(source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False)
     except Exception as error:
         remedy = "change that line or the example inputs; -v shows torch's log"
