@@ -25,6 +25,7 @@ def by_hand(name: str) -> dict[str, str]:
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     model = capture(MODELS[name][0], shapes=MODELS[name][1])
+    program = torch.export.export(model.module, model.args, model.kwargs)
     inputs = list(model.inputs.values())
     with torch.no_grad():
         result = model.eager(*model.args, **model.kwargs)
@@ -36,7 +37,7 @@ def by_hand(name: str) -> dict[str, str]:
     found = dict.fromkeys(TARGETS, "convert")
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.onnx.export(model.program, (), f"{folder}/model.onnx", opset_version=20, verbose=False)
+            torch.onnx.export(program, (), f"{folder}/model.onnx", opset_version=20, verbose=False)
             found["onnx:20"], found["onnxruntime:20"] = "ok", "load"
             session = onnxruntime.InferenceSession(f"{folder}/model.onnx", providers=["CPUExecutionProvider"])
             found["onnxruntime:20"] = "run"
@@ -45,7 +46,7 @@ def by_hand(name: str) -> dict[str, str]:
         except Exception as error:
             print(f"{name}: {error!r:.200}", file=sys.stderr)
     try:
-        buffer = to_edge(model.program).to_executorch().buffer
+        buffer = to_edge(program).to_executorch().buffer
         found["executorch"] = "load"
         method = Runtime.get().load_program(buffer).load_method("forward")
         found["executorch"] = "run"

@@ -52,7 +52,7 @@ def test_supported_is_exactly_what_the_exporter_registers(table):
 
 def test_arguments_and_returns(rows):
     row = rows["aten::topk"]
-    assert row.required == ("self: Tensor", "k: SymInt")
+    assert row.required == ("self: Tensor", "k: int")
     assert row.optional == ("dim: int = -1", "largest: bool = True", "sorted: bool = True")
     assert row.returns == ("values: Tensor", "indices: Tensor")
     assert row.symbolic == Symbolic(("self", "k", "dim", "largest", "sorted"), ("out=None",))

@@ -104,10 +104,17 @@ def test_of_two_like_calls_only_the_one_with_bad_values_is_named(toy, order):
 def test_a_failure_of_the_whole_model_is_reported_even_behind_a_gap(toy):
     toy(refused=[{"aten::erfinv"}, {"aten::sin", "aten::cos"}])
     assert found(check(Fn(lambda x: x.sin().cos()), torch.rand(3))) == [(WHOLE_MODEL, "convert", 0)]
-    behind = check(Fn(lambda x: x.erfinv().sin().cos()), torch.rand(3))
+
+    def model(x):
+        x = x.erfinv().sin().exp().abs().neg().tanh()
+        x = x.cos()
+        return x.exp()
+
+    behind = check(Fn(model), torch.rand(3))
+    assert behind.gaps[1].sites[0].line == model.__code__.co_firstlineno + 2
     assert [(gap.op, gap.reason) for gap in behind.gaps] == [
         ("aten::erfinv", "no aten::erfinv"),
-        (WHOLE_MODEL, "no aten::cos with aten::sin"),
+        (WHOLE_MODEL, "from aten::cos on: no aten::cos with aten::sin"),
     ]
 
 

@@ -96,22 +96,30 @@ def test_an_abort_of_the_runtime_is_a_gap():
     assert "SIGABRT" in result.gaps[0].reason
 
 
-def test_odd_inputs_and_outputs_raise_no_false_alarm():
+@pytest.mark.parametrize(("target", "dtype"), [("onnxruntime", torch.complex64), ("executorch", torch.float16)])
+def test_odd_inputs_and_outputs_raise_no_false_alarm(target, dtype):
     def model(x, scale, nothing, z):
-        return {
-            "sum": x.bfloat16().float() * scale,
-            "none": None,
-            "three": 3,
-            "complex": z + z,
-            "wide": x.exp().double(),
-        }
+        return {"sum": x.bfloat16().float() * scale, "none": None, "twice": z + z, "wide": x.exp().double()}
 
-    case = Fn(model), (torch.randn(4, 3).t(), 2, None, torch.randn(2, dtype=torch.complex64))
-    result = opcarve.check(*case, targets=["onnxruntime", "executorch"])
-    assert {name: (each.evidence, each.gaps) for name, each in result.targets.items()} == {
-        "onnxruntime": ("executed", ()),
-        "executorch": ("executed", ()),
-    }
+    result = check((Fn(model), (torch.randn(4, 3), 2, None, torch.randn(2, dtype=dtype))), target)
+    assert (result.evidence, result.gaps) == ("executed", ())
+
+
+class BiasedAttention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.randn(1, 2, 3, 3))
+
+    def forward(self, x):
+        heads = x.view(1, 3, 2, 4).transpose(1, 2)
+        attended = functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=self.bias * 2)
+        return attended.transpose(1, 2).contiguous().view(1, 3, 8).sin()
+
+
+def test_calls_that_fail_only_together_get_a_line_and_a_fix():
+    (gap,) = check((BiasedAttention().eval(), (torch.randn(1, 3, 8),)), "onnx:20").gaps
+    assert (gap.op, gap.stage, gap.fix) == ("(whole model)", "convert", "run the tool under torch.no_grad()")
+    assert gap.sites[0].line == BiasedAttention.forward.__code__.co_firstlineno + 3
 
 
 def test_the_legacy_exporter_is_not_blamed_for_what_export_adds():

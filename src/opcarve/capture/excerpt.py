@@ -84,7 +84,9 @@ def excerpt(
             # In the model this is a write to a temporary, which asks less of a tool than a write to an input.
             return graph.call_function(torch.ops.aten.clone.default, (given,)) if source in overwritten else given
         name = f"held_{source.name}"
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.nn.Parameter):  # Whether it requires a gradient changes some decompositions.
+            root.register_parameter(name, value)
+        elif isinstance(value, torch.Tensor):
             root.register_buffer(name, value.detach())
         elif isinstance(value, torch.nn.Module | torch.ScriptObject):
             setattr(root, name, value)

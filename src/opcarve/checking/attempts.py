@@ -51,7 +51,7 @@ class Attempts:
     def _question(self, part: Part) -> tuple[str, bool]:
         """A key for what is asked, and whether the answer holds beyond this run."""
         if part.call is None:
-            return digest(self._model_key, part.without), not self.has_custom_operators
+            return digest(self._model_key, part.without, part.no_grad), not self.has_custom_operators
         op = self.model.calls[part.call].op
         lasting = op.startswith("aten::") or not self.has_custom_operators
         return digest(asdict(self.descriptions[part.call]), repr(part.rewrite)), lasting
@@ -81,7 +81,7 @@ class Attempts:
                 return Verdict("unknown", reason=tidy(str(error)), stage=stage)
             return failure_at(stage, tidy(str(error)))
         finally:
-            if part == Part():  # The tool has left its marks on the worker's copy of the model.
+            if part.is_whole:  # The tool has left its marks on the worker's copy of the model.
                 self.worker.close()
 
 

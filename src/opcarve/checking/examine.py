@@ -1,6 +1,7 @@
 """From a model and one target to every gap."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
@@ -27,6 +28,8 @@ class Examination:
     """The calls that the real tool failed on, by their place in the model."""
     settled: bool = True
     """Nothing was left unknown, so another run would find the same."""
+    left_out: tuple[int, ...] | None = None
+    """The calls without which the rest of the model was tried, if a tool failed on the whole."""
 
 
 def _model_gap(verdict: Verdict) -> Gap:
@@ -99,6 +102,32 @@ class _Inquiry:
             rest = self._rest()
         return self._conclude(rest)
 
+    def _locate(self, failure: Verdict) -> Gap:
+        """Name the call that ends the shortest beginning of the model that fails so. Short ones are tried first."""
+        left_out = self._left_out()
+        places = [place for place, call in enumerate(self._calls) if not call.parent and place not in left_out]
+
+        def fails(count: int) -> bool:
+            log.info("%s: trying the first %d calls together", self._target, count)
+            verdict = self._attempts.verdict(self._target, Part(without=(*left_out, *places[count:])))
+            return (verdict.status, verdict.stage, verdict.reason) == (failure.status, failure.stage, failure.reason)
+
+        # Rounding errors add up, so a wrong result has no one call at which it begins.
+        if failure.status == "unknown" or failure.stage == "wrong":
+            return _model_gap(failure)
+        low, high = 0, 1
+        while high < len(places) and not fails(high):
+            low, high = high, min(4 * high, len(places))
+        count = bisect_left(range(high), True, low + 1, key=fails)
+        if count >= len(places):  # It may as well be the model's inputs or outputs as its last call.
+            return _model_gap(failure)
+        call = self._calls[places[count - 1]]
+        return replace(_model_gap(failure), reason=f"from {call.op} on: {failure.reason}", sites=(call.site,))
+
+    def _left_out(self) -> tuple[int, ...]:
+        refused = {call for place in self._refused() for call in (self._calls[place], *_holders(self._calls[place]))}
+        return tuple(place for place, call in enumerate(self._calls) if call in refused)
+
     def _probe(self, places: Sequence[int], what: str) -> None:
         for count, place in enumerate(places, 1):
             log.info("%s: trying %s, %d of %d: %s", self._target, what, count, len(places), self._calls[place].op)
@@ -124,13 +153,12 @@ class _Inquiry:
 
     def _rest(self) -> Verdict | None:
         """The verdict on all that is not refused, together and on its real values; None if there is nothing."""
-        refused = {call for place in self._refused() for call in (self._calls[place], *_holders(self._calls[place]))}
-        if not refused:
+        without = self._left_out()
+        if not without:
             return self._whole
-        if all(call in refused for call in self._calls if not call.parent):
+        if all(call.parent or place in without for place, call in enumerate(self._calls)):
             return None
         log.info("%s: trying the model without the calls that failed", self._target)
-        without = tuple(place for place, call in enumerate(self._calls) if call in refused)
         return self._attempts.verdict(self._target, Part(without=without))
 
     def _conclude(self, rest: Verdict | None) -> Examination:
@@ -148,9 +176,11 @@ class _Inquiry:
         evidence = _weakest(passed)
         failures = [*refused.values(), *beyond]
         remarks = self._remarks(rest) if rest and rest.ok else ()
-        result = TargetResult(_ok(failures), evidence, (*gaps, *map(_model_gap, beyond)), remarks)
+        result = TargetResult(_ok(failures), evidence, (*gaps, *map(self._locate, beyond)), remarks)
         definite = {place: verdict for place, verdict in refused.items() if verdict.status == "unsupported"}
-        return Examination(result, definite, all(each.status != "unknown" for each in (self._whole, *failures)))
+        return Examination(
+            result, definite, all(each.status != "unknown" for each in (whole, *failures)), self._left_out()
+        )
 
     def _remarks(self, passed: Verdict) -> tuple[Gap, ...]:
         """Lead each fallback that the tool reported back to the calls that the registries say it comes from."""

@@ -40,12 +40,17 @@ def _working_rewrite(attempts: Attempts, targets: Iterable[str], places: list[in
 
 def _fix(attempts: Attempts, target: str, examination: Examination, gap: Gap) -> str | None:
     places = _places(attempts, examination, gap)
-    only_gap = gap.op == WHOLE_MODEL and len(examination.result.gaps) == 1 and examination.settled
-    if not places and not only_gap:
+    parts = [Part(place) for place in places]
+    if gap.op == WHOLE_MODEL and examination.left_out is not None and examination.settled:
+        rest = Part(without=examination.left_out)
+        verdict = attempts.verdict(target, rest)
+        parts = [rest] if not verdict.ok and gap.reason.endswith(verdict.reason) else []
+    if not parts:
         return None
     log.info("%s: trying fixes for %s", target, gap.op)
+    if not places and gap.stage == "convert" and _works(attempts, target, [replace(parts[0], no_grad=True)]):
+        return "run the tool under torch.no_grad()"
     handler, found = attempts.handlers[target], []
-    parts = [Part(place) for place in places] or [Part()]
     for other in handler.alternatives() if isinstance(handler, HasAlternatives) else ():
         if _works(attempts, other, parts):
             found.append(f"{other} takes it")

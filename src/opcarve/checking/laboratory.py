@@ -36,6 +36,12 @@ class Part:
     call: int | None = None
     rewrite: rewrites.Rewrite | None = None
     without: tuple[int, ...] = ()
+    no_grad: bool = False
+    """Run the tool under `torch.no_grad()`, where attention picks other kernels and layouts."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.call is None and not self.without
 
 
 @dataclass(frozen=True)
@@ -130,8 +136,6 @@ class Laboratory:
         assert isinstance(handler, Probes)
         try:
             specimen = self._specimen(part)
-        except InputError:
-            raise
         except Exception as error:
             traceback.print_exc()
             return Verdict("unknown", reason=f"it cannot be tried apart from the model: {reason_for(error)}")
@@ -145,9 +149,10 @@ class Laboratory:
         folder.mkdir(exist_ok=True)
         reach("convert")
         try:
-            return handler.probe(Trial(specimen, folder, reach, self._channel.printed))
+            with torch.set_grad_enabled(not part.no_grad):
+                return handler.probe(Trial(specimen, folder, reach, self._channel.printed))
         except InputError as error:
-            if part == Part():
+            if part.is_whole:
                 raise
             return Verdict("unknown", reason=f"it cannot be tried apart from the model: {error}")
         except (ImportError, OSError, MemoryError) as error:
