@@ -16,6 +16,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "bench": "api.bench",
+    "Benchmark": "api.bench",
     "build": "api.build",
     "census": "api.census",
     "check": "api.check",

@@ -10,6 +10,7 @@ _MODULES = {
     "executorch": ("executorch",),
     "coreml": ("coremltools",),
     "cross": ("ziglang",),
+    "bench": ("openvino", "onnx", "onnxscript"),
 }
 
 
