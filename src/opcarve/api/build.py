@@ -20,6 +20,7 @@ from opcarve.errors import InputError, OpcarveError, UnservedError, Verification
 from opcarve.handlers import registry
 from opcarve.native import support
 from opcarve.native.compiler import Written, write_manifest, write_sources
+from opcarve.native.diverge import first_divergence
 from opcarve.native.install import check_destination, installing
 from opcarve.native.lower import Lowered, lower
 from opcarve.native.toolchain import Toolchain, find_toolchain, resolve_cpu, runnable_cpus
@@ -79,7 +80,13 @@ def _lower_whole(captured: Captured) -> Lowered:
 
 
 def _verified(
-    captured: Captured, written: Written, folder: Path, toolchain: Toolchain, rtol: float | None, atol: float | None
+    captured: Captured,
+    lowered: Lowered,
+    written: Written,
+    folder: Path,
+    toolchain: Toolchain,
+    rtol: float | None,
+    atol: float | None,
 ) -> Verification:
     samples = eager_samples(captured, written.signature)
     cpu = written.cpu if written.cpu in runnable_cpus() else runnable_cpus()[-1]
@@ -90,11 +97,15 @@ def _verified(
             (folder / f"{written.name}.weights").symlink_to(Path(spare).parent / "build" / f"{written.name}.weights")
             toolchain.compile(folder, written.name, cpu, library_only=True)
         with load(folder) as network:
-            verification, _ = verify(network, samples, rtol, atol)
-    verification = dataclasses.replace(verification, cpu=cpu)
+            verification, failed = verify(network, samples, rtol, atol)
+            history = [sample.inputs for sample in samples[: samples.index(failed) + 1]] if failed else []
+            divergence = first_divergence(captured, lowered, written.tables, network, history, rtol) if failed else None
+    verification = dataclasses.replace(verification, cpu=cpu, divergence=divergence)
     if not verification.ok:
         remedy = "nothing was installed. If this is rounding, allow it with --rtol or --atol"
-        raise VerificationError(f"the build differs from eager PyTorch: {verification.problem}; {remedy}", verification)
+        parts = verification.problem, divergence, remedy
+        message = f"the build differs from eager PyTorch: {'; '.join(str(part) for part in parts if part)}"
+        raise VerificationError(message, verification)
     return verification
 
 
@@ -127,7 +138,7 @@ def build(
         toolchain.compile(folder, name, cpu)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
-        verification = _verified(captured, written, folder, toolchain, rtol, atol)
+        verification = _verified(captured, lowered, written, folder, toolchain, rtol, atol)
         code_bytes = (folder / f"lib{name}.so").stat().st_size
         write_manifest(folder, written, model=captured.label, code_bytes=code_bytes, verification=asdict(verification))
     sizes = code_bytes, written.weight_bytes, written.arena_bytes

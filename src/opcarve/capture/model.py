@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -52,7 +52,7 @@ class Captured:
         return calls_of(self.program)
 
     @cached_property
-    def eager(self) -> Callable[..., Any]:
+    def eager(self) -> torch.nn.Module:
         """The reference: the user's own module where there is one, so that a fault of export shows too."""
         return self.module if self.module is not None else self.program.module(check_guards=False)
 

@@ -52,6 +52,8 @@ class Interpreter:
         self.derived: dict[Call, dict[str, None]] = {}
         """For each call, the operators that it became and that run at run time."""
         self.refusals: dict[Call | None, str] = {}
+        self.nodes: dict[Buffer, Node] = {}
+        """The node whose value a buffer is."""
 
     def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -61,6 +63,8 @@ class Interpreter:
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
                 values[node] = self._call(node, *map_arg((node.args, node.kwargs), values.__getitem__))
+                if isinstance(values[node], Buffer):
+                    self.nodes.setdefault(values[node], node)
                 for source in node.all_input_nodes:
                     readers[source] -= 1
                     if not readers[source]:
@@ -103,15 +107,14 @@ class Interpreter:
         if not isinstance(target, OpOverload) or target in _SIZE_QUERIES:
             if isinstance(traced, (*_SYMBOLIC, int, float)):
                 return traced
-            if target is torch.ops.higher_order.with_effects:
-                return [None, *pytree.tree_leaves([self._apply(node, call, args[1], args[2:], kwargs)])]
+            if target is torch.ops.higher_order.with_effects:  # A check, such as linalg's; it passes a token along.
+                return [None, *pytree.tree_leaves([self._apply(node, call, args[1], args[2:], kwargs, None)])]
             raise Unsupported("no native kernel")
         if is_random(node):
             raise Unsupported("random operators are not supported; for dropout, call model.eval() first")
-        return self._apply(node, call, target, args, kwargs)
+        return self._apply(node, call, target, args, kwargs, traced)
 
-    def _apply(self, node: Node, call: Call | None, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        traced = node.meta.get("val")
+    def _apply(self, node: Node, call: Call | None, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         args, kwargs = pytree.tree_map_only(_SYMBOLIC, self.sizes.scalar, (args, kwargs))
         leaves = pytree.tree_leaves((args, kwargs))
         if not any(isinstance(leaf, Buffer | Symbolic | Value | _Refused) for leaf in leaves):
@@ -133,7 +136,10 @@ class Interpreter:
             return traced
         if made is None:
             return None
-        buffers = [self._conform(*pair) for pair in zip(pytree.tree_leaves(made), results, strict=True)]
+        buffers = [
+            self._conform(each, result) if each else _Refused()
+            for each, result in zip(pytree.tree_leaves(made), results, strict=True)
+        ]
         return buffers if isinstance(made, list) else buffers[0]
 
     @staticmethod

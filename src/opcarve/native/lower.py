@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
 
 from opcarve.capture.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native import views
 from opcarve.native.interpret import Interpreter, overwrite
-from opcarve.native.ir import Buffer, Program, Unsupported, assign, building, compute, origin
+from opcarve.native.ir import Buffer, Map, Program, Store, Unsupported, assign, building, compute, origin
 from opcarve.native.passes.decompose import decompose
 from opcarve.native.sizes import Axis, declare_inputs, guard_condition
 from opcarve.native.values import Checked, is_constant
@@ -34,6 +35,10 @@ class Lowered:
     """The inputs that the model writes to."""
     derived: dict[Call, dict[str, None]] = field(default_factory=dict)
     refusals: dict[Call | None, str] = field(default_factory=dict)
+    nodes: dict[Buffer, Node] = field(default_factory=dict)
+    """The node of the decomposed graph whose value a buffer is."""
+    definitions: dict[Buffer, Store] = field(default_factory=dict)
+    """What each buffer was before fusion."""
 
 
 def _crossing(dtype: torch.dtype) -> torch.dtype:
@@ -108,7 +113,7 @@ def lower(captured: Captured) -> Lowered:
     sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
     lowered = Lowered(Program(), sizes.axes)
     walker = Interpreter(lowered.program, sizes, captured.calls)
-    lowered.derived, lowered.refusals = walker.derived, walker.refusals
+    lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker)
         _check_guards(lowered, captured.program)
@@ -119,4 +124,5 @@ def lower(captured: Captured) -> Lowered:
                 _bind_outputs(lowered, program, names, walker, values)
         except Unsupported as refusal:
             raise InputError(f"an output cannot be returned: {refusal}; convert it in the model") from refusal
+    lowered.definitions = {each.store.out: each.store for each in lowered.program.kernels if isinstance(each, Map)}
     return lowered

@@ -1,8 +1,7 @@
 """Hold a compiled library against eager PyTorch."""
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +19,7 @@ from opcarve.runtime import Network
 from opcarve.torch_private.graphs import pytree
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
     label: str
     inputs: Inputs
@@ -28,28 +27,24 @@ class Sample:
     """Eager's outputs by name, and the inputs that it wrote to."""
 
 
-@contextmanager
-def _state_restored(captured: Captured) -> Iterator[None]:
-    """Eager runs advance the user's own module, which must be left as it was found."""
-    module = captured.eager
-    assert isinstance(module, torch.nn.Module)
-    own = [
-        (each, name, value)
-        for each in module.modules()
-        for name, value in [*each.named_buffers(recurse=False), *vars(each).items()]
+def checkpoint(module: torch.nn.Module) -> Callable[[], None]:
+    """A function that puts the module's buffers back. Eager runs advance the user's own, which must stay as it was."""
+    owned = [
+        (each, *item) for each in module.modules() for item in [*each.named_buffers(recurse=False), *vars(each).items()]
     ]
-    saved = [(owner, name, value, value.clone()) for owner, name, value in own if isinstance(value, torch.Tensor)]
-    try:
-        yield
-    finally:
+    saved = [(owner, name, value, value.clone()) for owner, name, value in owned if isinstance(value, torch.Tensor)]
+
+    def restore() -> None:
         with torch.no_grad():
             for owner, name, value, copy in saved:
-                if value.layout == torch.strided and not torch.equal(value, copy) and 0 not in value.stride():
+                if value.layout == torch.strided and 0 not in value.stride() and not torch.equal(value, copy):
                     value.copy_(copy)
                 setattr(owner, name, value)
 
+    return restore
 
-def _copied(inputs: Inputs) -> Inputs:
+
+def copied(inputs: Inputs) -> Inputs:
     return {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in inputs.items()}
 
 
@@ -63,17 +58,31 @@ def _leaves(tree: dict[str, Any]) -> Iterator[str | None]:
 
 
 def _eager(captured: Captured, signature: Signature, inputs: Inputs) -> dict[str, Any]:
-    own = _copied(inputs)
+    own = copied(inputs)
     args, kwargs = pytree.tree_unflatten(list(own.values()), pytree.tree_structure((captured.args, captured.kwargs)))
     with torch.no_grad():
         results = pytree.tree_leaves(captured.eager(*args, **kwargs))
     named = {name: value for name, value in zip(_leaves(signature.result), results, strict=True) if name}
-    return _copied(named | {port.name: own[port.name] for port in signature.inputs if port.mutated})
+    return copied(named | {port.name: own[port.name] for port in signature.inputs if port.mutated})
+
+
+def _first_accepted(captured: Captured, signature: Signature, candidates: list[Inputs]) -> Iterator[Sample]:
+    for inputs in candidates:
+        restore = checkpoint(captured.eager)
+        try:
+            expected = _eager(captured, signature, inputs)
+        except Exception:  # Eager refuses these values, so they say nothing about the build.
+            restore()
+            continue
+        shapes = ", ".join(f"{port.name} {list(inputs[port.name].shape)}" for port in signature.inputs[:3])
+        yield Sample(f"varied inputs ({shapes})", inputs, expected)
+        return
 
 
 def eager_samples(captured: Captured, signature: Signature) -> list[Sample]:
     """The runs follow one another without a reset, so a model's state is verified too."""
-    with _state_restored(captured):
+    restore = checkpoint(captured.eager)
+    try:
         try:
             samples = [Sample("the example inputs", captured.inputs, _eager(captured, signature, captured.inputs))]
         except Exception as error:
@@ -81,26 +90,10 @@ def eager_samples(captured: Captured, signature: Signature) -> list[Sample]:
                 f"the model fails on its example inputs: {failure(error)}; correct the examples"
             ) from error
         for candidates in further_inputs(captured.inputs, signature):
-            for inputs in candidates:
-                shapes = ", ".join(f"{port.name} {list(inputs[port.name].shape)}" for port in signature.inputs[:3])
-                try:
-                    with _undone_on_failure(captured):
-                        samples.append(Sample(f"varied inputs ({shapes})", inputs, _eager(captured, signature, inputs)))
-                    break
-                except Exception:  # Eager refuses these values, so they say nothing about the build.
-                    continue
-    return samples
-
-
-@contextmanager
-def _undone_on_failure(captured: Captured) -> Iterator[None]:
-    restoring = _state_restored(captured)
-    restoring.__enter__()
-    try:
-        yield
-    except Exception:
-        restoring.__exit__(None, None, None)
-        raise
+            samples += _first_accepted(captured, signature, candidates)
+        return samples
+    finally:
+        restore()
 
 
 def _default_atol(samples: list[Sample], name: str) -> float | None:
@@ -119,7 +112,7 @@ def verify(
     result = Verification(True, len(samples), 0.0, rtol, atol)
     floors = {name: _default_atol(samples, name) if atol is None else atol for name in samples[0].expected}
     for sample in samples:
-        inputs = _copied(sample.inputs)
+        inputs = copied(sample.inputs)
         try:
             actual = inputs | network.run(inputs)
         except InputError as error:

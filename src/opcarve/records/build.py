@@ -6,6 +6,20 @@ from opcarve.records.verdicts import Gap, Site
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """The first step whose result differs from eager's."""
+
+    kernel: str
+    operators: tuple[str, ...]
+    sites: tuple[Site, ...]
+    problem: str
+
+    def __str__(self) -> str:
+        lines = ", ".join(f"{site} {site.module}".rstrip() for site in self.sites)
+        return f"the first kernel to diverge is {self.kernel} ({', '.join(self.operators)}) at {lines}"
+
+
+@dataclass(frozen=True)
 class Verification:
     ok: bool
     samples: int
@@ -15,6 +29,7 @@ class Verification:
     """The tolerances that the user gave; None where the default applied."""
     atol: float | None
     problem: str | None = None
+    divergence: Divergence | None = None
     cpu: str | None = None
     """What the verified code was compiled for. It differs from the build's if this machine cannot run that."""
 

@@ -55,7 +55,7 @@ class Network:
             raise damaged(self.folder, "its manifest does not describe its library")
         self._names = [*(port.name for port in self.inputs), *(name for name in self.axes if ":" not in name)]
         self._dtypes = {port.name: np.dtype(port.dtype) for port in (*self.inputs, *self.outputs)}
-        self._sizes = {axis.slot: (axis.example - axis.offset) // axis.scale for axis in self.axes.values()}
+        self.sizes = {axis.slot: (axis.example - axis.offset) // axis.scale for axis in self.axes.values()}
         self._buffers = (ctypes.c_void_p * (len(self._dtypes) + 1))()
         self._lock = threading.Lock()
         self._observer: Any = None
@@ -146,7 +146,7 @@ class Network:
         """An input's shape at the present sizes."""
         axes = (self.axes[size] if isinstance(size, str) else size or 0 for size in port.shape)
         return tuple(
-            axis if isinstance(axis, int) else axis.scale * self._sizes[axis.slot] + axis.offset for axis in axes
+            axis if isinstance(axis, int) else axis.scale * self.sizes[axis.slot] + axis.offset for axis in axes
         )
 
     def _set_sizes(self, arrays: Mapping[str, Array], inputs: Mapping[str, Any]) -> None:
@@ -161,9 +161,9 @@ class Network:
         settled = set()
         for name, length in lengths.items():
             axis = self.axes[name]
-            if axis.slot not in settled and length != axis.scale * self._sizes[axis.slot] + axis.offset:
+            if axis.slot not in settled and length != axis.scale * self.sizes[axis.slot] + axis.offset:
                 self._check(self._c["set_size"](self._context, name.encode(), min(int(length), 2**62)))
-                self._sizes[axis.slot] = (int(length) - axis.offset) // axis.scale
+                self.sizes[axis.slot] = (int(length) - axis.offset) // axis.scale
                 self._shapes = self._output_shapes()
             settled.add(axis.slot)
 

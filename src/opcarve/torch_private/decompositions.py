@@ -19,6 +19,15 @@ def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     }
 
 
+def forget_derived_ranges(program: ExportedProgram) -> None:
+    """Loading a `.pt2` files the range of a size such as `n + 1` among the symbols, and decomposing then fails on it."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        if environment := getattr(getattr(node.meta.get("val"), "fake_mode", None), "shape_env", None):
+            for size in [each for each in environment.var_to_range if not each.is_Symbol]:
+                del environment.var_to_range[size]
+            return
+
+
 def size_guards(program: ExportedProgram) -> list[str]:
     """What tracing assumed of the inputs' sizes, as Python conditions such as `L['x'].size()[0] % 2 == 0`."""
     return list(program._guards_code)

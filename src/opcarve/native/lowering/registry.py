@@ -1,7 +1,8 @@
 """How an operator's lowering is declared.
 
 A lowering takes the operator's arguments in schema order, with a Buffer for each tensor. It may stop early: a call
-that sets an argument which the lowering does not take is refused. A keyword `out` receives the result's type.
+that sets an argument which the lowering does not take is refused. A keyword `out` receives the (first) result's
+type. Of several results, one that the lowering does not compute is None, and a model that uses it is refused.
 """
 
 import functools

@@ -14,7 +14,7 @@ from opcarve.capture.calls import Call, is_random
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.sites import site_of
 from opcarve.native.lowering import LOWERINGS
-from opcarve.torch_private.decompositions import further_decompositions
+from opcarve.torch_private.decompositions import forget_derived_ranges, further_decompositions
 
 _TAG = "opcarve_call"
 _lock = threading.Lock()
@@ -54,17 +54,16 @@ def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
 def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
     with _lock:
         if program not in _done:
-            before = [call.node.meta.get("custom") for call in calls]
+            before = [call.node.meta for call in calls]
             for number, call in enumerate(calls):
-                call.node.meta["custom"] = {_TAG: number}
+                call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
+            forget_derived_ranges(program)
             try:
                 with torch.no_grad(), quiet_torch():
                     _done[program] = _run(program, calls)
             finally:
-                for call, custom in zip(calls, before, strict=True):
-                    del call.node.meta["custom"]
-                    if custom is not None:
-                        call.node.meta["custom"] = custom
+                for call, meta in zip(calls, before, strict=True):
+                    call.node.meta = meta
         return _done[program]
 
 

@@ -1,0 +1,185 @@
+"""After a failed verification, find the first kernel whose result differs from eager's.
+
+A kernel's output is often a node's value transposed, reshaped or padded. So the views between the two are evaluated
+here, in whichever direction they run, until both sides describe the same tensor.
+"""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter
+
+from opcarve.capture.model import Captured
+from opcarve.compare import compare
+from opcarve.errors import InputError
+from opcarve.native.emit.tables import Row, Tables
+from opcarve.native.index import Maximum, Quotient, Remainder, Size, Sum, Var
+from opcarve.native.ir import Buffer, Store
+from opcarve.native.lower import Lowered
+from opcarve.native.passes.decompose import decompose
+from opcarve.native.samples import Inputs
+from opcarve.native.terms import walk
+from opcarve.native.values import Apply, Branch, Constant, Load, NonNegative
+from opcarve.native.verify import checkpoint, copied
+from opcarve.records.build import Divergence
+from opcarve.runtime import Network
+
+
+class _NotAView(Exception):
+    pass
+
+
+class _Views:
+    """Evaluates buffers that only rearrange those which `given` knows."""
+
+    def __init__(
+        self, definitions: Mapping[Buffer, Store], sizes: Mapping[int, int], given: Callable[[Buffer], Any]
+    ) -> None:
+        self.definitions, self.sizes, self.given = definitions, sizes, given
+
+    def shape(self, buffer: Buffer) -> list[int]:
+        return [int(self._value(size, {})) for size in buffer.shape]
+
+    def tensor(self, buffer: Buffer) -> torch.Tensor:
+        if isinstance(found := self.given(buffer), torch.Tensor):
+            return found
+        if buffer not in self.definitions:
+            raise _NotAView
+        store, shape = self.definitions[buffer], self.shape(buffer)
+        axes = [torch.arange(size).view(-1, *[1] * (len(shape) - axis - 1)) for axis, size in enumerate(shape)]
+        return torch.as_tensor(self._value(store.value, dict(zip(store.variables, axes, strict=True)))).expand(shape)
+
+    def _value(self, term: Any, variables: Mapping[Var, torch.Tensor]) -> Any:
+        def of(part: Any) -> torch.Tensor:
+            return torch.as_tensor(self._value(part, variables))
+
+        match term:
+            case int():
+                return term
+            case Var() | Size():
+                return variables[term] if isinstance(term, Var) else self.sizes[term.slot]
+            case Sum(terms):
+                return sum(scale * _product([of(atom) for atom in monomial]) for monomial, scale in terms)
+            case Quotient(a, b) | Remainder(a, b):
+                return of(a) // of(b) if isinstance(term, Quotient) else of(a) % of(b)
+            case Maximum(a, b):
+                return torch.maximum(of(a), of(b))
+            case Constant(number, dtype):
+                return torch.tensor(number, dtype=dtype)
+            case NonNegative(index):
+                return of(index) >= 0
+            case Apply("and" | "cast" as name, dtype, operands):
+                return of(operands[0]).to(dtype) if name == "cast" else of(operands[0]) & of(operands[1])
+            case Branch(condition, then, otherwise):
+                return torch.where(of(condition), of(then), of(otherwise))
+            case Load(buffer, index):
+                source = self.tensor(buffer)
+                return source[tuple(of(i).clamp(0, n - 1) for i, n in zip(index, source.shape, strict=True))]
+        raise _NotAView
+
+
+def _product(factors: Sequence[Any]) -> Any:
+    return factors[0] * _product(factors[1:]) if factors else 1
+
+
+def _read(buffer: Buffer, shape: Sequence[int], address: int) -> torch.Tensor:
+    order = list(buffer.order or range(buffer.rank))
+    stored = torch.empty([shape[axis] for axis in order], dtype=buffer.dtype)
+    ctypes.memmove(stored.data_ptr(), address, stored.nbytes)
+    return stored.permute([order.index(axis) for axis in range(buffer.rank)])
+
+
+def _eager_nodes(captured: Captured, history: Sequence[Inputs]) -> dict[str, Any]:
+    """The value of every node of the decomposed graph on the last inputs, with the state that the others leave."""
+    module: GraphModule = decompose(captured.program, captured.calls).module(check_guards=False)
+    interpreter, restore = Interpreter(module, garbage_collect_values=False), checkpoint(module)
+    try:
+        with torch.no_grad():
+            for inputs in history:
+                interpreter.run(*copied(inputs).values(), enable_io_processing=False)
+            return copied({node.name: value for node, value in interpreter.env.items() if node.op == "call_function"})
+    finally:
+        restore()
+
+
+class _Search:
+    def __init__(self, lowered: Lowered, expected: Mapping[Buffer, Any], network: Network, rtol: float | None) -> None:
+        self.definitions, self.expected, self.network, self.rtol = lowered.definitions, expected, network, rtol
+        self.readers: dict[Buffer, list[Buffer]] = {}
+        for out, store in self.definitions.items():
+            for buffer in {term.buffer for term in walk(store.value) if isinstance(term, Load)}:
+                self.readers.setdefault(buffer, []).append(out)
+
+    def problem(self, out: Buffer, address: int) -> str | None:
+        """How `out` differs from eager's. Raises _NotAView if eager has nothing to compare it with."""
+        eager = _Views(self.definitions, self.network.sizes, self.expected.get)
+        actual = _read(out, eager.shape(out), address)
+        with suppress(_NotAView):
+            return compare(actual, eager.tensor(out).to(out.dtype), rtol=self.rtol).problem
+        ours, pending = _Views(self.definitions, self.network.sizes, {out: actual}.get), [out]
+        while pending:
+            for reader in self.readers.get(pending.pop(), ()):
+                if reader in self.expected:
+                    with suppress(_NotAView):
+                        return compare(ours.tensor(reader), self.expected[reader], rtol=self.rtol).problem
+                else:
+                    pending.append(reader)
+        raise _NotAView
+
+
+def _describe(rows: Sequence[Row], problem: str) -> Divergence:
+    origins = [origin for row in rows if row.kernel for origin in row.kernel.origins]
+    names = " or ".join(dict.fromkeys(row.function.name for row in rows if row.function))
+    operators, sites = dict.fromkeys(each.op for each in origins), dict.fromkeys(each.site for each in origins)
+    return Divergence(names, tuple(operators), tuple(sites), problem)
+
+
+def first_divergence(
+    captured: Captured,
+    lowered: Lowered,
+    tables: Tables,
+    network: Network,
+    history: Sequence[Inputs],
+    rtol: float | None,
+) -> Divergence | None:
+    """None if every kernel agrees with the decomposed graph: then export or a decomposition made the difference."""
+    try:
+        values = _eager_nodes(captured, history)
+    except Exception:  # The decomposed graph does not run, which the failed verification already says.
+        return None
+    top = decompose(captured.program, captured.calls).graph
+    expected = {
+        buffer: values[node.name] for buffer, node in lowered.nodes.items() if node.graph is top and node.name in values
+    }
+    expected |= {buffer: history[-1][name] for name, buffer in lowered.inputs.items()}
+    search = _Search(lowered, expected, network, rtol)
+    last_writes = {row.kernel.store.out: row for row in tables.rows if row.kernel}
+    unchecked: dict[Buffer, list[Row]] = {}
+    found: list[Divergence] = []
+
+    def after(step: int, addresses: Any) -> None:
+        row = tables.rows[step]
+        if found or row.kernel is None:
+            return
+        out = row.kernel.store.out
+        # A step that could not be checked alone shares the blame of the first one that reads it.
+        suspects = list(
+            {id(each): each for buffer in row.buffers for each in [*unchecked.get(buffer, ()), row]}.values()
+        )
+        unchecked[out.storage] = suspects
+        if last_writes[out] is row:
+            with suppress(_NotAView):
+                if problem := search.problem(out, addresses[row.buffers.index(out.storage)]):
+                    found.append(_describe(suspects, problem))
+                del unchecked[out.storage]
+
+    network.reset()
+    for inputs in history:
+        network.observe(after if inputs is history[-1] else None)
+        with suppress(InputError):
+            network.run(copied(inputs))
+    network.observe(None)
+    return found[0] if found else None

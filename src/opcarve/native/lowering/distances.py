@@ -1,0 +1,50 @@
+"""Distances between rows."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from opcarve.native.index import Index
+from opcarve.native.ir import Buffer, compute, origin
+from opcarve.native.lowering.arithmetic import power
+from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.values import Value, apply, constant, count, equal, lookup, reduce
+from opcarve.native.views import broadcast
+
+_FULL_FLOATS = torch.float32, torch.float64
+
+
+def _norm(p: float, length: Index, difference: Callable[[Index], Value], dtype: torch.dtype) -> Value:
+    if length == 0:
+        return constant(0, dtype)
+    if p == 0:
+        return reduce("add", (length,), lambda k: (~equal(difference(k), 0)).to(dtype))
+    if p == math.inf:
+        return reduce("maximum", (length,), lambda k: apply("abs", difference(k)))
+    total = reduce("add", (length,), lambda k: power(apply("abs", difference(k)), constant(p, dtype)))
+    return power(total, constant(1 / p, dtype))
+
+
+@lowers(aten._cdist_forward.default, dtypes=_FULL_FLOATS)
+def cdist(a: Buffer, b: Buffer, p: float, _compute_mode: int | None, *, out: Result) -> Buffer:
+    def element(*index: Index) -> Value:
+        *batch, i, j = index
+        return _norm(p, a.shape[-1], lambda k: broadcast(a, (*batch, i, k)) - broadcast(b, (*batch, j, k)), a.dtype)
+
+    return compute(out.shape, element)
+
+
+@lowers(aten._pdist_forward.default, dtypes=_FULL_FLOATS)
+def pdist(x: Buffer, p: float, *, out: Result) -> Buffer:
+    rows, length = x.shape
+
+    def element(pair: Index) -> Value:
+        # Counted from the end, the pairs form a triangle, whose row is the root of a quadratic.
+        back = count(out.shape[0] - 1 - pair)
+        level = ((apply("sqrt", (8 * back + 1).to(torch.float64)) - 1) / 2).to(torch.int64)
+        i = lookup(-level + (rows - 2), rows, False, origin())
+        j = lookup(apply("quotient", level * (level + 1), 2) - back + (rows - 1), rows, False, origin())
+        return _norm(p, length, lambda k: x[i, k] - x[j, k], x.dtype)
+
+    return compute(out.shape, element)

@@ -1,0 +1,226 @@
+"""PyTorch's OpInfo samples through the compiler: `make conformance`.
+
+An operator's samples share a library, and every tensor of a sample is a run-time input. A batch that cannot be
+exported or run is halved until the samples at fault stand alone.
+"""
+
+import argparse
+import json
+import queue
+import random
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+from opcarve.capture.model import capture
+from opcarve.compare import compare
+from opcarve.errors import InputError, first_line
+from opcarve.native.compiler import write_manifest, write_sources
+from opcarve.native.lower import lower
+from opcarve.native.toolchain import find_toolchain, resolve_cpu
+from opcarve.runtime import load
+from opcarve.worker import Worker, WorkerError
+
+TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+"""Both rtol and atol, for every operator. Integers and bools must be equal."""
+BATCH = 96
+
+
+@cache
+def entries():
+    """`empty` and its relatives have no defined values."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if "empty" not in op.name}
+
+
+class Sample(torch.nn.Module):
+    def __init__(self, op, sample):
+        super().__init__()
+        leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        self.held = op.op, leaves, structure
+        self.text = sample.summary()
+
+    @property
+    def tensors(self):
+        """Fresh copies that keep their strides, since an operator may write to them."""
+        return [leaf.detach().clone() for leaf in self.held[1] if torch.is_tensor(leaf)]
+
+    def forward(self, tensors):
+        function, leaves, structure = self.held
+        given = iter(tensors)
+        args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
+        return pytree.tree_leaves(function(*args, **kwargs))
+
+
+class Batch(torch.nn.Module):
+    def __init__(self, samples):
+        super().__init__()
+        # Not submodules: export would take the tensors that they hold for constants.
+        self.calls = [sample.forward for sample in samples]
+        self.marks = torch.nn.ModuleList(Mark() for _ in samples)
+
+    def forward(self, inputs):
+        return [mark(call, tensors) for mark, call, tensors in zip(self.marks, self.calls, inputs, strict=True)]
+
+
+class Mark(torch.nn.Module):
+    """Gives a sample's calls a module path, by which a refusal is traced back to it."""
+
+    def forward(self, call, tensors):
+        return call(tensors)
+
+
+def judge(sample, actual, expected):
+    if len(actual) != len(expected):
+        return "wrong", f"{len(actual)} results for {len(expected)}: {sample.text}"
+    for got, want in zip(actual, expected, strict=True):
+        if not torch.is_tensor(want):
+            problem = None if got == want or str(got) == str(want) else f"{got} for {want}"
+        else:
+            tolerance = TOLERANCE.get(want.dtype, 0)
+            problem = compare(got, want, rtol=tolerance, atol=tolerance).problem
+        if problem:
+            return "wrong", f"{problem}: {sample.text}"
+    return "match", ""
+
+
+def outcomes(samples, expected):
+    """("match" | "refused" | "wrong" | "crash", detail) for each sample."""
+
+    def halved(kind, detail):
+        if len(samples) == 1:
+            return [(kind, detail if kind == "refused" else f"{detail}: {samples[0].text}")]
+        # Samples tend to fail together, and then halving would try each of them many times.
+        step = 1 if len(samples) <= 16 else -(-len(samples) // 8)
+        return [each for at in range(0, len(samples), step) for each in outcomes(samples[at : at + step], expected)]
+
+    if not samples:
+        return []
+    try:
+        captured = capture(Batch(samples), ([sample.tensors for sample in samples],))
+    except InputError:
+        return halved("refused", "torch.export cannot capture it")
+    try:
+        lowered = lower(captured)
+    except InputError as error:
+        return halved("refused", first_line(error))
+    except Exception as error:
+        return halved("crash", first_line(error))
+    if lowered.refusals:
+        paths = {call and re.match(r"marks\.(\d+)", call.site.module): why for call, why in lowered.refusals.items()}
+        if None in paths:
+            return halved("refused", paths[None])
+        refused = {int(path[1]): ("refused", why) for path, why in reversed(paths.items())}
+        others = iter(outcomes([each for n, each in enumerate(samples) if n not in refused], expected))
+        return [refused.get(n) or next(others) for n in range(len(samples))]
+    try:
+        with tempfile.TemporaryDirectory() as place:
+            written = write_sources(captured, lowered, Path(place), "model", resolve_cpu("native"))
+            find_toolchain().compile(Path(place), "model", written.cpu, library_only=True)
+            write_manifest(Path(place), written)
+            with load(place, threads=1) as network:
+                results = network([sample.tensors for sample in samples])
+    except Exception as error:
+        return halved("crash", first_line(error))
+    return [judge(sample, actual, expected[sample]) for sample, actual in zip(samples, results, strict=True)]
+
+
+def run_entry(name, dtype_name, limit=None):
+    """The outcome of each sample that eager itself runs, or of a seeded choice of `limit` of them."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    op, dtype = entries()[name], getattr(torch, dtype_name)
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(0)
+    samples = [Sample(op, sample) for sample in op.sample_inputs("cpu", dtype)]
+    if limit and len(samples) > limit:
+        samples = random.Random(0).sample(samples, limit)
+    expected = {}
+    for sample in samples:
+        try:
+            expected[sample] = sample(sample.tensors)
+        except Exception:
+            continue
+    runnable = list(expected)
+    return [each for at in range(0, len(runnable), BATCH) for each in outcomes(runnable[at : at + BATCH], expected)]
+
+
+def sweep(pairs, limit, jobs, results, save):
+    idle = queue.SimpleQueue()
+    for _ in range(jobs):
+        idle.put(Worker())
+
+    def run(pair):
+        worker = idle.get()
+        try:
+            found = worker.call("native.conformance:run_entry", *pair, limit, timeout=1800)
+        except WorkerError as error:
+            found = [("crash", str(error))]
+        idle.put(worker)
+        return found
+
+    with ThreadPoolExecutor(jobs) as pool:
+        for (name, dtype), found in zip(pairs, pool.map(run, pairs), strict=True):
+            results[f"{name} {dtype}"] = found
+            counts = Counter(kind for kind, _ in found)
+            if found:
+                print(
+                    f"{name:50} {dtype:9}",
+                    *(f"{counts[k]:4} {k}" for k in ("match", "refused", "wrong", "crash")),
+                    flush=True,
+                )
+            save()
+    for _ in range(jobs):
+        idle.get().close()
+
+
+def summarise(results):
+    """Print the totals, and return whether nothing was wrong."""
+    for dtype in dict.fromkeys(key.split()[1] for key in results):
+        own = [found for key, found in results.items() if key.endswith(f" {dtype}") and found]
+        whole = sum(all(kind == "match" for kind, _ in found) for found in own)
+        counts = Counter(kind for found in own for kind, _ in found)
+        print(f"\n{dtype}: {whole} of {len(own)} entries match on every sample; samples: {dict(counts)}")
+        reasons = [next((why for kind, why in found if kind == "refused"), None) for found in own]
+        causes = Counter(re.sub(r"^needs \S+ ", "", why)[:70] for why in reasons if why)
+        for cause, count in causes.most_common():
+            print(f"  {count:4} entries refused: {cause}")
+    faults = [(key, kind, why) for key, found in results.items() for kind, why in found if kind in ("wrong", "crash")]
+    for fault in faults:
+        print(*fault, sep="  ")
+    return not faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="OpInfo entries; all by default")
+    parser.add_argument("--dtypes", default="float32,float64,int64,int32,int16,int8,uint8,bool,float16,bfloat16")
+    parser.add_argument("--limit", type=int, help="a seeded choice of this many samples for each entry")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--json", type=Path, help="save the outcomes here; a sweep that was cut short resumes from it")
+    options = parser.parse_args()
+    results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    pairs = [(name, dtype) for dtype in options.dtypes.split(",") for name in options.names or entries()]
+    pairs = [pair for pair in pairs if options.names or " ".join(pair) not in results]
+    sweep(
+        pairs,
+        options.limit,
+        options.jobs,
+        results,
+        lambda: options.json and options.json.write_text(json.dumps(results)),
+    )
+    sys.exit(0 if summarise(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Build a function, and hold the library against eager."""
+
+import tempfile
+
+import torch
+from torch.utils import _pytree as pytree
+
+import opcarve
+from cases.edge_cases import Fn
+from opcarve.compare import compare
+
+
+def assert_equal(actual, expected, **tolerance):
+    got, want = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    assert len(got) == len(want)
+    for number, pair in enumerate(zip(got, want, strict=True)):
+        assert (problem := compare(*pair, **tolerance).problem) is None, f"output {number}: {problem}"
+
+
+def as_module(model):
+    return model.eval() if isinstance(model, torch.nn.Module) else Fn(model)
+
+
+def built(model, *args, threads=2, **options):
+    """The loaded library. Its files are gone, and its mappings keep it alive."""
+    with tempfile.TemporaryDirectory() as folder:
+        opcarve.build(as_module(model), args, out=folder, **options)
+        return opcarve.load(folder, threads=threads)
+
+
+def assert_matches_eager(model, *args, **options):
+    """Compares here too, so that these tests do not rest on the verifier alone."""
+    network = built(model, *args, **options)
+    with torch.no_grad():
+        assert_equal(
+            network(*pytree.tree_map_only(torch.Tensor, torch.clone, args)),
+            as_module(model)(*args),
+            atol=options.get("atol"),
+        )
+    return network
+
+
+def kinds(network):
+    """The kind of kernel that each step runs."""
+    return [name.rpartition("_")[0] for name in network.manifest["steps"] if name]
+
+
+class Each(torch.nn.Module):
+    """Several models in one, each on its own inputs, so that they share one compilation."""
+
+    def __init__(self, models):
+        super().__init__()
+        self.models = torch.nn.ModuleList(map(as_module, models))
+
+    def forward(self, inputs):
+        return [model(*args) for model, args in zip(self.models, inputs, strict=True)]
+
+
+def assert_each_matches_eager(cases, **options):
+    """`cases` holds tuples of a model and its inputs."""
+    return assert_matches_eager(Each([case[0] for case in cases]), [list(case[1:]) for case in cases], **options)

@@ -1,0 +1,32 @@
+"""A seeded slice of `make conformance`."""
+
+import random
+
+import pytest
+
+from native.conformance import entries, run_entry
+
+ALWAYS = [
+    "div.floor_rounding",
+    "index_put",
+    "nn.functional.avg_pool2d",
+    "nn.functional.conv_transpose2d",
+    "scatter_reduce.mean",
+]
+DTYPES = ["float32", "float32", "float64", "int64", "uint8", "bool", "bfloat16"]
+
+
+@pytest.mark.parametrize("name", ALWAYS)
+def test_entries_that_must_match(name):
+    assert {kind for kind, _ in run_entry(name, "float32", limit=8)} == {"match"}
+
+
+def test_a_seeded_slice_has_nothing_wrong():
+    rng = random.Random(0)
+    found = [
+        (name, *each)
+        for name in rng.sample(sorted(entries()), 30)
+        for each in run_entry(name, rng.choice(DTYPES), limit=4)
+    ]
+    assert [each for each in found if each[1] not in ("match", "refused")] == []
+    assert sum(each[1] == "match" for each in found) > len(found) / 2

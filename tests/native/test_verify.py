@@ -1,0 +1,88 @@
+"""Verification rejects a wrong build, and says where it went wrong."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import opcarve
+from cases.edge_cases import Fn
+from opcarve.native.emit import sources
+from opcarve.native.lowering import LOWERINGS
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Change the text of a shipped C header for the builds that follow."""
+
+    def change(header, old, new):
+        real = sources.shipped_headers
+
+        def changed(texts):
+            headers = real(texts)
+            assert old in headers[f"opcarve/{header}"]
+            return headers | {f"opcarve/{header}": headers[f"opcarve/{header}"].replace(old, new)}
+
+        monkeypatch.setattr(sources, "shipped_headers", changed)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("header", "old", "new", "kernel", "operator", "line"),
+    [
+        ("layer_norm.h", "+ job->epsilon", "+ 1e-2f", "layer_norm", "aten::layer_norm", "self.norm("),
+        ("attention.h", "* job->scale", "* job->scale * 1.5f", "attention", "aten::scaled_dot_product_attention", "attended ="),
+        ("vector_math.h", "1.128379107e+00f", "1.428379107e+00f", "matmul", "aten::gelu", "self.mix("),
+        ("matmul.h", "done > 0", "done > 9", "convolution", "aten::conv2d", "self.stem("),
+    ],
+)  # fmt: skip
+def test_a_broken_kernel_is_rejected_and_named(tmp_path, sabotage, header, old, new, kernel, operator, line):
+    sabotage(header, old, new)
+    with pytest.raises(opcarve.VerificationError, match=f"first kernel to diverge is {kernel}_") as caught:
+        opcarve.build("demo", out=tmp_path / "new" / "out")
+    divergence = caught.value.verification.divergence
+    assert operator in divergence.operators
+    written = [open(site.file).readlines()[site.line - 1] for site in divergence.sites]  # noqa: PTH123, SIM115
+    assert any(line in text for text in written)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_failed_build_leaves_the_earlier_one_and_exits_1(tmp_path, sabotage, cli):
+    opcarve.build(nn.ReLU(), (torch.ones(3),), out=tmp_path / "out")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    sabotage("softmax.h", "1 / sum", "1.001f / sum")
+    done = cli("build", "demo", "-o", tmp_path / "out", "--json")
+    assert done.returncode == 1 and "differs from eager" in done.stderr
+    assert json.loads(done.stdout)["verification"]["divergence"]["operators"] == ["aten::softmax.int"]
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    assert cli("build", "demo", "-o", tmp_path / "out", "--rtol", "0.002").returncode == 0
+    assert cli("build", "demo", "-o", tmp_path / "out", "--atol", "0.001").returncode == 0
+
+
+def test_tiny_outputs_are_held_to_their_own_size(tmp_path, sabotage):
+    sabotage("softmax.h", "1 / sum", "2 / sum")
+    with pytest.raises(opcarve.VerificationError):
+        opcarve.build(Fn(lambda x: x.softmax(-1) * 1e-20), (torch.randn(4, 9),), out=tmp_path / "out")
+
+
+def test_a_fault_that_the_example_hides_shows_on_further_inputs(tmp_path, monkeypatch):
+    op = torch.ops.aten.where.self
+    monkeypatch.setitem(LOWERINGS, op, dataclasses.replace(LOWERINGS[op], function=lambda mask, x, y, out: x))
+    model = Fn(lambda x, mask: torch.where(mask.bool(), x, -x))
+    with pytest.raises(opcarve.VerificationError, match="on varied inputs"):
+        opcarve.build(model, (torch.randn(2, 8), torch.ones(2, 8, dtype=torch.int64)), out=tmp_path / "out")
+
+
+def test_what_export_froze_is_caught(tmp_path):
+    calls = []
+
+    def forward(x):
+        calls.append(None)
+        return x * len(calls)
+
+    with pytest.raises(opcarve.VerificationError) as caught:
+        opcarve.build(Fn(forward), (torch.ones(3),), out=tmp_path / "out")
+    assert caught.value.verification.divergence is None
