@@ -37,3 +37,11 @@ MODELS = {
     "wav2vec2": ("hf:facebook/wav2vec2-base-960h", []),
 }
 """Each name's MODEL and `--shape` values."""
+
+EXTRA_CASES = {
+    "minilm-batch8": (MODELS["minilm"][0], ["input_ids=8x128"]),
+    "minilm-17tokens": (MODELS["minilm"][0], ["input_ids=1x17"]),
+    "resnet50-batch4": (MODELS["resnet50"][0], ["pixel_values=4x3x224x224"]),
+    "vit": ("hf:google/vit-base-patch16-224", []),
+}
+"""Other shapes and another architecture, which show whether tuning carries beyond the ten."""
