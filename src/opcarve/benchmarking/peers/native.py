@@ -1,0 +1,40 @@
+"""opcarve's own build, through `opcarve.load`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcarve.benchmarking.inputs import Input
+from opcarve.benchmarking.peer import Peer, Session, Settings
+from opcarve.records.bench import OURS
+
+if TYPE_CHECKING:
+    from opcarve.capture.model import Captured
+
+
+def _leaves(result: Any) -> list[Any]:
+    if isinstance(result, dict | tuple | list):
+        return [leaf for child in (result.values() if isinstance(result, dict) else result) for leaf in _leaves(child)]
+    return [result]
+
+
+def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
+    import opcarve
+
+    options = {} if settings.precision == "float32" else {"precision": settings.precision}
+    built = opcarve.build(captured, out=folder / "build", cpu=settings.cpu, **options)
+    return f"{settings.precision} for {built.cpu}"
+
+
+def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
+    from opcarve import runtime
+
+    network = runtime.load(folder / "build", threads)
+    feeds = {each.name: each.value for each in inputs if each.variable}
+    return Session(partial(network.run, feeds), lambda outputs: _leaves(network.structure(outputs)))
+
+
+PEER = Peer(OURS, prepare, load, ("opcarve",), ("*/build/libmodel.so",), quantises=True, keepable=False)

@@ -1,0 +1,74 @@
+"""What `bench` reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+OURS = "opcarve"
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one run of the model asks of any runtime."""
+
+    flops: int | None
+    """Two for each multiply-add of the matmuls, convolutions and attention; None if torch cannot count them."""
+    bytes: int
+    """The inputs, the outputs and the weights that are read, each once."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """What the machine gave at the benchmark's thread count."""
+
+    peak_gflops: float
+    memory_gb_per_s: float
+    working_set_gb_per_s: float
+    """The rate of reading as many bytes as the model does, which may fit in a cache."""
+    floor_ms: float | None
+    """The model's arithmetic at the peak or its bytes at that rate, whichever takes longer."""
+
+
+@dataclass(frozen=True)
+class RuntimeResult:
+    """One runtime's figures, or the reason that it has none."""
+
+    version: str
+    settings: str | None = None
+    reason: str | None = None
+    latency_ms: float | None = None
+    """The median of `round_ms`."""
+    spread_ms: float | None = None
+    """The interquartile range of all timed runs."""
+    round_ms: tuple[float, ...] = ()
+    """Each round's median."""
+    runs: int = 0
+    roofline_share: float | None = None
+    cold_start_ms: float | None = None
+    cold_starts: int = 0
+    peak_rss_bytes: int | None = None
+    code_bytes: int | None = None
+    max_error: float | None = None
+    mismatch: str | None = None
+    """What in its result is outside the tolerance that builds are held to."""
+    imports_torch: bool | None = None
+    artifact_bytes: int | None = None
+    preparation_s: float | None = None
+    preparation_cpu_s: float | None = None
+    preparation_reused: bool = False
+    """Whether the artifact and its preparation time come from an earlier run."""
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    ok: bool
+    """Whether opcarve's own build was measured."""
+    model: str
+    inputs: Mapping[str, tuple[int, ...]]
+    threads: int
+    rounds: int
+    precision: str
+    cpu: str
+    processor: str
+    work: Work
+    roofline: Roofline
+    runtimes: Mapping[str, RuntimeResult]

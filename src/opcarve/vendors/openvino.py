@@ -1,0 +1,30 @@
+"""OpenVINO's converter and its CPU runtime. Nothing here imports torch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# Importing the package is enough for it to send a usage event and to write an identifier in the user's home.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+import openvino
+
+
+def convert(source: Any, path: Path, shapes: Sequence[Sequence[int]] | None = None) -> None:
+    """Write an ExportedProgram or an ONNX file as OpenVINO's IR.
+
+    The PyTorch front end leaves every axis dynamic, which is slower; `shapes` fixes all but those given as -1.
+    """
+    model = openvino.convert_model(source)
+    if shapes is not None:
+        model.reshape({port: openvino.PartialShape(shape) for port, shape in zip(model.inputs, shapes, strict=True)})
+    openvino.save_model(model, path, compress_to_fp16=False)
+
+
+def open_request(path: Path, threads: int) -> Any:
+    """An inference request. Left to itself, the plugin computes in bfloat16 on a CPU that has it."""
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    if threads > 1:
+        settings["ENABLE_HYPER_THREADING"] = True  # Or it takes fewer threads than it is given where cores are shared.
+    return openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
