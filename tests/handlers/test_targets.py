@@ -105,6 +105,14 @@ def test_odd_inputs_and_outputs_raise_no_false_alarm(target, dtype):
     assert (result.evidence, result.gaps) == ("executed", ())
 
 
+def test_a_view_of_a_weight_raises_no_false_alarm_beside_a_real_gap():
+    model = Fn(
+        lambda layer, x: (layer.weight.permute(0, 3, 1, 2).permute(0, 1, 3, 2).contiguous() + x).cummax(0)[0],
+        torch.nn.Conv2d(2, 2, 2),
+    )
+    assert found(check((model, (torch.rand(2),)), "executorch")) == [("aten::cummax", "convert")]
+
+
 class BiasedAttention(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -87,7 +87,8 @@ def excerpt(
         if isinstance(value, torch.nn.Parameter):  # Whether it requires a gradient changes some decompositions.
             root.register_parameter(name, value)
         elif isinstance(value, torch.Tensor):
-            root.register_buffer(name, value.detach())
+            # A tool that copies views never meets the strides of a transposed weight, so a computed one is dense.
+            root.register_buffer(name, value.detach() if source.op == "placeholder" else _dense(value))
         elif isinstance(value, torch.nn.Module | torch.ScriptObject):
             setattr(root, name, value)
         else:

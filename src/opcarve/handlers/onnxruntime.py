@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from opcarve.cache import versions
 from opcarve.catalog.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
-from opcarve.plan import Options
+from opcarve.plan import Declined, Options, Runner
 from opcarve.probe import Trial
 from opcarve.records.verdicts import Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
+    from opcarve.capture.piece import Piece
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,29 @@ class OnnxRuntime:
             return [*map(onnxruntime.like_eager, outputs, specimen.expected[0]), *outputs[len(specimen.expected[0]) :]]
 
         return trial.execute(run)
+
+    def prepare(self, piece: Piece, options: Options) -> Runner:
+        from opcarve.capture.export import quiet_torch
+        from opcarve.folder_cache import open_cached
+        from opcarve.vendors import onnx, onnxruntime
+        from opcarve.vendors.reasons import reason_for
+
+        try:
+            with quiet_torch():
+                session = open_cached(
+                    piece.key(self.name, self.identity()),
+                    lambda folder: onnx.export(piece.program, folder / "piece.onnx", self.opset),
+                    lambda folder: onnxruntime.open_session(folder / "piece.onnx", options.threads),
+                )
+        except Exception as error:
+            raise Declined(reason_for(error)) from error
+        traced = [node.meta["val"] for node in piece.outputs]
+
+        def run(*inputs: Any) -> list[Any]:
+            outputs = zip(onnxruntime.run(session, inputs), traced, strict=True)
+            return [onnxruntime.like_eager(*pair) if hasattr(pair[1], "shape") else pair[0].item() for pair in outputs]
+
+        return run
 
 
 HANDLER = OnnxRuntime()
