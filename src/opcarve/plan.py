@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from opcarve.errors import InputError, OpcarveError, first_line
 from opcarve.records.verdicts import Gap, Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
+    from opcarve.capture.piece import Piece
+
+Runner = Callable[..., Sequence[Any]]
+"""Takes one value for each of a piece's inputs, and returns one for each of its outputs."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,10 @@ class Options:
     """What the user chose that may change a verdict."""
 
     static_kernels: bool = True
+    threads: int = 0
+    """0 leaves the number to each engine."""
+    delegates: Mapping[str, Runner] = field(default_factory=dict, compare=False)
+    """The compiled code of each delegate, by name."""
 
 
 @runtime_checkable
@@ -28,6 +36,27 @@ class Handler(Protocol):
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         """A cheap verdict: it runs no vendor's tool."""
+
+
+@runtime_checkable
+class Executes(Handler, Protocol):
+    """A handler that `run` can use. It may set two attributes to True:
+
+    `keeps_aliases`, if its views and in-place calls act on the very tensors that it is given, as the dispatcher's do;
+    `compiles_weights`, if it computes what follows from weights alone while it prepares, and keeps state itself.
+    """
+
+    def prepare(self, piece: Piece, options: Options) -> Runner:
+        """Make a group of accepted calls ready to run, or raise Declined."""
+
+
+class Declined(Exception):
+    """A handler gives calls back after a closer look, and those later in the order are asked."""
+
+    def __init__(self, reason: str, calls: Iterable[Call] = ()) -> None:
+        """Without `calls`, the whole piece is given back."""
+        super().__init__(reason)
+        self.calls = tuple(calls)
 
 
 @runtime_checkable
@@ -52,7 +81,8 @@ class Registry:
                 self._handlers = []  # A plug-in may call `register` while it is being imported.
                 try:
                     for handler in self._fill():
-                        self.register(handler)
+                        before, after = (getattr(handler, side, None) for side in ("before", "after"))
+                        self.register(handler, before=before, after=after)
                 except BaseException:
                     self._handlers = None
                     raise

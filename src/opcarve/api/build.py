@@ -7,7 +7,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,53 +19,45 @@ from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, first_line
 from opcarve.handlers import registry
-from opcarve.native import support
+from opcarve.native import costs, support
 from opcarve.native.compiler import Written, write_manifest, write_sources
 from opcarve.native.diverge import first_divergence
 from opcarve.native.install import check_destination, installing
+from opcarve.native.ir import Arithmetic, Template
 from opcarve.native.lower import Lowered, lower
 from opcarve.native.toolchain import Toolchain, find_toolchain, resolve_cpu, runnable_cpus
-from opcarve.native.verify import eager_samples, verify
+from opcarve.native.verify import INT8_ERROR_BOUND, Tolerance, eager_samples, verify
 from opcarve.plan import make_plan
 from opcarve.records.build import BuildResult, Verification
-from opcarve.runtime import load
+from opcarve.runtime import Network, load
 
 log = logging.getLogger(__name__)
 
-_TAKEN_NAMES = {
-    "c",
-    "m",
-    "dl",
-    "rt",
-    "pthread",
-    "oc",
-    "mq",
-    "sem",
-    "shm",
-    "all",
-    "clean",
-    "install",
-    "test",
-    "math",
-    "stdint",
-    "stdbool",
-}
+_TAKEN_NAMES = re.compile(r"c|m|dl|rt|pthread|mq|sem|shm|math|std(int|bool|io|lib)|all|clean|install|test|oc(_.*)?")
 """The C library, CMake or the runtime already use these."""
 
 
-def _check_options(name: str, rtol: float | None, atol: float | None) -> None:
+def _check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
         raise InputError(f"--name {name!r} is not a C identifier; use up to 64 letters, digits and underscores")
-    if name.lower() in _TAKEN_NAMES or name.lower().startswith("oc_"):
+    if _TAKEN_NAMES.fullmatch(name.lower()):
         raise InputError(f"--name {name!r} clashes with a name that C, CMake or the runtime uses; choose another")
-    for flag, value in (("--rtol", rtol), ("--atol", atol)):
+
+
+def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
+    if precision not in ("float32", "int8"):
+        raise InputError(f"unknown --precision {precision!r}; choose from float32, int8")
+    if (rtol, atol) != (None, None) if precision == "int8" else error_bound is not None:
+        raise InputError("--error-bound goes with --precision int8, and --rtol and --atol with float32; drop the other")
+    for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} is {value}; give a finite number that is not negative")
+    return Tolerance(rtol, atol, INT8_ERROR_BOUND if precision == "int8" and error_bound is None else error_bound)
 
 
-def _lower_whole(captured: Captured) -> Lowered:
+def lower_whole(captured: Captured, arithmetic: Arithmetic) -> Lowered:
     try:
-        lowered = lower(captured)
+        lowered = lower(captured, arithmetic)
     except OpcarveError:
         raise
     except Exception as error:
@@ -79,34 +72,57 @@ def _lower_whole(captured: Captured) -> Lowered:
     return lowered
 
 
-def _verified(
-    captured: Captured,
-    lowered: Lowered,
-    written: Written,
-    folder: Path,
-    toolchain: Toolchain,
-    rtol: float | None,
-    atol: float | None,
-) -> Verification:
-    samples = eager_samples(captured, written.signature)
+@contextmanager
+def _runnable(folder: Path, written: Written, toolchain: Toolchain) -> Iterator[tuple[Network, str]]:
+    """The build, loaded. For a CPU that this machine lacks, the same sources compiled for the best that it has."""
     cpu = written.cpu if written.cpu in runnable_cpus() else runnable_cpus()[-1]
     with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
         if cpu != written.cpu:
             log.warning("this machine cannot run %s code; verifying the same sources compiled for %s", written.cpu, cpu)
+            weights = folder / f"{written.name}.weights"
             folder = shutil.copytree(folder, Path(spare, "build"), ignore=shutil.ignore_patterns("*.weights", "*.so"))
-            (folder / f"{written.name}.weights").symlink_to(Path(spare).parent / "build" / f"{written.name}.weights")
+            (folder / weights.name).symlink_to(weights)
             toolchain.compile(folder, written.name, cpu, library_only=True)
         with load(folder) as network:
-            verification, failed = verify(network, samples, rtol, atol)
-            history = [sample.inputs for sample in samples[: samples.index(failed) + 1]] if failed else []
-            divergence = first_divergence(captured, lowered, written.tables, network, history, rtol) if failed else None
+            yield network, cpu
+
+
+def _verified(
+    captured: Captured, lowered: Lowered, written: Written, folder: Path, toolchain: Toolchain, tolerance: Tolerance
+) -> Verification:
+    samples = eager_samples(captured, written.signature)
+    with _runnable(folder, written, toolchain) as (network, cpu):
+        verification, failed = verify(network, samples, tolerance)
+        divergence = None
+        if failed and tolerance.error_bound is None:
+            history = [sample.inputs for sample in samples[: samples.index(failed) + 1]]
+            divergence = first_divergence(captured, lowered, written.tables, network, history, tolerance.rtol)
     verification = dataclasses.replace(verification, cpu=cpu, divergence=divergence)
     if not verification.ok:
-        remedy = "nothing was installed. If this is rounding, allow it with --rtol or --atol"
-        parts = verification.problem, divergence, remedy
+        allow = "allow it with --rtol or --atol" if tolerance.error_bound is None else "raise --error-bound"
+        parts = verification.problem, divergence, f"nothing was installed. If this is rounding, {allow}"
         message = f"the build differs from eager PyTorch: {'; '.join(str(part) for part in parts if part)}"
         raise VerificationError(message, verification)
     return verification
+
+
+def _install(
+    captured: Captured, lowered: Lowered, target: Path, name: str, cpu: str, toolchain: Toolchain, tolerance: Tolerance
+) -> BuildResult:
+    precision = "int8" if lowered.program.arithmetic.int8 else "float32"
+    with installing(target) as folder:
+        written = write_sources(captured, lowered, folder, name, cpu)
+        log.info("compiling %d kernels for %s", len(written.kernels), cpu)
+        toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if costs.listeners else "")
+        costs.announce_build(folder, written)
+        write_manifest(folder, written)
+        log.info("verifying against eager PyTorch")
+        verification = _verified(captured, lowered, written, folder, toolchain, tolerance)
+        code_bytes = (folder / f"lib{name}.so").stat().st_size
+        facts = {"model": captured.label, "precision": precision, "code_bytes": code_bytes}
+        write_manifest(folder, written, **facts, verification=asdict(verification))
+    contents = written.operators, written.kernels, code_bytes, written.weight_bytes, written.arena_bytes
+    return BuildResult(True, captured.label, name, str(target), cpu, precision, *contents, verification)
 
 
 def build(
@@ -121,27 +137,26 @@ def build(
     dynamic: Dynamic = None,
     rtol: float | None = None,
     atol: float | None = None,
+    precision: str = "float32",
+    error_bound: float | None = None,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
     """
-    _check_options(name, rtol, atol)
+    _check_name(name)
+    tolerance = _tolerance(precision, rtol, atol, error_bound)
     cpu, toolchain, target = resolve_cpu(cpu), find_toolchain(), check_destination(out)
     captured = model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     log.info("lowering %d calls", len(captured.calls))
-    lowered = _lower_whole(captured)
-    with installing(target) as folder:
-        written = write_sources(captured, lowered, folder, name, cpu)
-        log.info("compiling %d kernels for %s", len(written.kernels), cpu)
-        toolchain.compile(folder, name, cpu)
-        write_manifest(folder, written)
-        log.info("verifying against eager PyTorch")
-        verification = _verified(captured, lowered, written, folder, toolchain, rtol, atol)
-        code_bytes = (folder / f"lib{name}.so").stat().st_size
-        write_manifest(folder, written, model=captured.label, code_bytes=code_bytes, verification=asdict(verification))
-    sizes = code_bytes, written.weight_bytes, written.arena_bytes
-    return BuildResult(
-        True, captured.label, name, os.fspath(out), cpu, written.operators, written.kernels, *sizes, verification
-    )
+    lowered = lower_whole(captured, Arithmetic(int8=precision == "int8"))
+    try:
+        result = _install(captured, lowered, target, name, cpu, toolchain, tolerance)
+    except VerificationError:
+        if not any(isinstance(each, Template) and each.driver == "winograd" for each in lowered.program.kernels):
+            raise
+        log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
+        lowered = lower_whole(captured, Arithmetic(int8=precision == "int8", winograd=False))
+        result = _install(captured, lowered, target, name, cpu, toolchain, tolerance)
+    return dataclasses.replace(result, folder=os.fspath(out))

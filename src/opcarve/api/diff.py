@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from opcarve.api import budgets
 from opcarve.catalog import snapshots
 from opcarve.catalog.changes import compare_snapshots
 from opcarve.errors import InputError
 from opcarve.oplists.changes import compare_lists
 from opcarve.oplists.read import read_list
 from opcarve.oplists.text import json_object, parse_json, read_text
+from opcarve.records import metrics
 from opcarve.records.diff import Diff
 
 
@@ -24,7 +26,10 @@ class _Kind:
 
 _LIST = _Kind("an operator list", lambda _, path: read_list(path), compare_lists)
 # Saved JSON results by their `kind` field. A new kind adds a row here and a printer in render/diff.py.
-_KINDS = {snapshots.KIND: _Kind("a snapshot", snapshots.snapshot_from, compare_snapshots)}
+_KINDS = {
+    snapshots.KIND: _Kind("a snapshot", snapshots.snapshot_from, compare_snapshots),
+    metrics.KIND: _Kind("a metrics result", budgets.result_from, budgets.compare_results),
+}
 
 
 def _identify(path: str) -> tuple[_Kind, Any]:
@@ -34,13 +39,13 @@ def _identify(path: str) -> tuple[_Kind, Any]:
     if not isinstance(document, dict) or "format" not in document:
         return _LIST, None
     if str(document.get("kind")) not in _KINDS:
-        remedy = "give files written by `opcarve census -o` or `opcarve select -o`"
+        remedy = "give files written by `opcarve census -o`, `opcarve metrics -o` or `opcarve select -o`"
         raise InputError(f"{path} is a report that diff cannot compare; {remedy}")
     return _KINDS[document["kind"]], document
 
 
 def diff(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> Diff:
-    """Compare two snapshots, or two operator lists."""
+    """Compare two snapshots, two operator lists or two metrics results."""
     before, after = os.fspath(before), os.fspath(after)
     (kind, old), (other, new) = _identify(before), _identify(after)
     if kind is not other:

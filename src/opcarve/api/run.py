@@ -1,16 +1,25 @@
-"""`run`: execute a build."""
+"""`run`: execute a build folder, or a model through ordered handlers. Only the second imports torch."""
 
+import dataclasses
 import os
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opcarve.errors import InputError
+from opcarve.records import manifest
 from opcarve.records.run import OutputSummary, RunResult
 from opcarve.runtime import Network, load
 from opcarve.runtime.npz import read_inputs, write_outputs
+
+if TYPE_CHECKING:
+    from opcarve.capture.model import Model
+    from opcarve.capture.sizes import Dynamic, Shapes
+
+File = str | os.PathLike[str] | None
 
 
 def _made_up(network: Network) -> dict[str, Any]:
@@ -23,19 +32,16 @@ def _made_up(network: Network) -> dict[str, Any]:
     }
 
 
-def run(
-    model: str | os.PathLike[str],
-    args: Sequence[Any] | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    input: str | os.PathLike[str] | None = None,
-    output: str | os.PathLike[str] | None = None,
-    threads: int = 0,
-) -> RunResult:
-    """Run a build folder once, on arguments, on the arrays in the file `input`, or on made-up inputs."""
+def _is_build(model: str | os.PathLike[str]) -> bool:
+    """Any folder but a Hugging Face one, so that a damaged build is reported as one."""
+    path = Path(model).expanduser()
+    if os.fspath(model) == "demo" or not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
+        return False
+    return (path / manifest.FILE).exists() or not (path / "config.json").exists()
+
+
+def _run_build(model: str | os.PathLike[str], args: Any, kwargs: Any, input: File, threads: int) -> RunResult:
     given = args is not None or kwargs is not None
-    if given and input is not None:
-        raise InputError("inputs were given both as arguments and as a file; give one of the two")
     with load(model, threads) as network:
         if input is not None:
             source, kwargs = os.fspath(input), read_inputs(input, [port.name for port in network.inputs])
@@ -49,10 +55,56 @@ def run(
         milliseconds = (time.perf_counter() - start) * 1e3
         value = network.structure(arrays)
     arrays |= {port.name: np.asarray(inputs[port.name]) for port in network.inputs if port.mutated}
+    return RunResult(os.fspath(model), source, milliseconds, (), value, arrays)
+
+
+def run(
+    model: "Model",
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    input: File = None,
+    output: File = None,
+    threads: int = 0,
+    handlers: str | Iterable[str] | None = None,
+    static_kernels: bool = True,
+    shapes: "Shapes" = None,
+    dynamic: "Dynamic" = None,
+    delegates: File = None,
+    imports: Sequence[str] = (),
+    profile: bool = False,
+    trace: File = None,
+) -> RunResult:
+    """Run a model or a build folder once: on arguments, on the arrays in the file `input`, or on examples.
+
+    The options from `handlers` on apply to a model. `trace` names a file for the profile, which Perfetto opens.
+    """
+    if (args is not None or kwargs is not None) and input is not None:
+        raise InputError("inputs were given both as arguments and as a file; give one of the two")
+    if isinstance(model, str | os.PathLike) and _is_build(model):
+        if handlers is not None or not static_kernels or any((shapes, dynamic, delegates, imports, profile, trace)):
+            raise InputError(
+                f"{model} is a build folder, which takes only --input, --output and --threads; give the model"
+            )
+        result = _run_build(model, args, kwargs, input, threads)
+    else:
+        from opcarve.api import compile, run_model
+        from opcarve.catalog.extensions import load_extensions
+
+        load_extensions(imports, ())
+        chosen, options = compile.ordered_handlers(handlers), compile.make_options(static_kernels, threads)
+        captured, options = compile.with_delegates(model, args, kwargs, shapes, dynamic, options, delegates)
+        source = "arguments" if args is not None or kwargs is not None else "its example inputs"
+        result = run_model.run_model(captured, chosen, options, input, source, profile, trace)
     if output is not None:
-        write_outputs(output, arrays)
+        write_outputs(output, result.arrays)
     summaries = tuple(
-        OutputSummary(name, array.dtype.name, array.shape, tuple(array.flat[:6].tolist()))
-        for name, array in arrays.items()
+        OutputSummary(name, array.dtype.name, array.shape, tuple(_shown(each) for each in array.flat[:6].tolist()))
+        for name, array in result.arrays.items()
     )
-    return RunResult(os.fspath(model), source, milliseconds, summaries, value, arrays)
+    return dataclasses.replace(result, outputs=summaries)
+
+
+def _shown(element: Any) -> Any:
+    """JSON has no complex numbers."""
+    return str(element) if isinstance(element, complex) else element

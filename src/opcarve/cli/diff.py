@@ -8,13 +8,13 @@ from opcarve.cli.common import Json, Verbose, show, working
 
 
 def command(
-    before: Annotated[str, typer.Argument(metavar="A", help="A snapshot or an operator list.")],
+    before: Annotated[str, typer.Argument(metavar="A", help="A snapshot, an operator list or saved metrics.")],
     after: Annotated[str, typer.Argument(metavar="B", help="Another of the same kind.")],
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if the two differ.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Say what changed between two snapshots or two operator lists."""
+    """Say what changed between two snapshots, two operator lists or two metrics results."""
     from opcarve.api.diff import diff
     from opcarve.render.diff import print_diff
 

@@ -9,9 +9,9 @@ from importlib import import_module
 from importlib.metadata import entry_points
 
 from opcarve.errors import InputError, first_line
-from opcarve.plan import Handler, Registry
+from opcarve.plan import Executes, Handler, Registry
 
-_FIRST = ("native",)
+_FIRST = ("delegate", "native", "aten")
 
 
 def _discover() -> Iterator[Handler]:
@@ -20,10 +20,23 @@ def _discover() -> Iterator[Handler]:
         yield import_module(f"{__name__}.{name}").HANDLER
     for entry in sorted(entry_points(group="opcarve.handlers"), key=lambda entry: entry.name):
         try:
-            yield entry.load()
+            loaded = entry.load()
+            yield loaded() if isinstance(loaded, type) else loaded
         except Exception as error:
             cause = f"the handler plug-in {entry.name!r} ({entry.value}) does not load: {first_line(error)}"
             raise InputError(f"{cause}; repair or uninstall its package") from error
 
 
 registry = Registry(_discover)
+
+
+def register_handler(handler: Handler, *, before: str | None = None, after: str | None = None) -> None:
+    """Add a handler next to the one that `before` or `after` names. With neither, it goes just before `aten`."""
+    before, after = (before, after) if before or after else (getattr(handler, s, None) for s in ("before", "after"))
+    registry.register(handler, before=before or (None if after else "aten"), after=after)
+
+
+def default_order() -> list[str]:
+    """`aten` takes every call, so the handlers that follow it run only when they are named."""
+    names = [handler.name for handler in registry.handlers() if isinstance(handler, Executes)]
+    return names[: names.index("aten") + 1]

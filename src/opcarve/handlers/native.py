@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from opcarve.plan import Options
+from opcarve.plan import Options, Runner
 from opcarve.records.verdicts import Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
+    from opcarve.capture.piece import Piece
 
 
 class Native:
     name = "native"
+    compiles_weights = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.native import support
@@ -20,6 +22,11 @@ class Native:
         if not options.static_kernels:
             return Verdict("unsupported", reason="static kernels are turned off")
         return support.verdict(call)
+
+    def prepare(self, piece: Piece, options: Options) -> Runner:
+        from opcarve.native.pieces import prepare
+
+        return prepare(piece, options.threads)
 
 
 HANDLER = Native()

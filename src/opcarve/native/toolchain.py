@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,11 +82,15 @@ class Toolchain:
                 f"{shlex.join(command)} failed: {cause.strip()}; set CC to GCC 11, Clang 14 or a later one"
             )
 
-    def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False) -> None:
-        """Make libNAME.so, and unless `library_only` also libNAME.a and NAME_run."""
-        baseline = ("-march=x86-64",) if march(cpu) else ()
+    def _cpu_flags(self, cpu: str) -> tuple[str, ...]:
+        zig = any(Path(word).name.startswith("zig") for word in self.compiler)
+        return (f"-march={cpu.replace('-', '_') if zig else cpu}",) if march(cpu) else ()
+
+    def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False, symbols: str = "") -> None:
+        """Make libNAME.so, and unless `library_only` also libNAME.a and NAME_run. `symbols` names an unstripped twin."""
+        baseline = self._cpu_flags("x86-64") if march(cpu) else ()
         units = {
-            f"{name}_kernels": (*KERNEL_FLAGS, *([f"-march={cpu}"] if march(cpu) else [])),
+            f"{name}_kernels": (*KERNEL_FLAGS, *self._cpu_flags(cpu)),
             name: ("-O2", *baseline),
         }
         objects = [f"{unit}.o" for unit in units]
@@ -100,6 +105,9 @@ class Toolchain:
         self._run(
             folder, self.compiler, "-shared", f"-Wl,-soname,lib{name}.so", *objects, *_LINK_FLAGS, "-o", f"lib{name}.so"
         )
+        if symbols:
+            flags = [flag for flag in _LINK_FLAGS if flag != "-s"]
+            self._run(folder, self.compiler, "-shared", f"-Wl,-soname,lib{name}.so", *objects, *flags, "-o", symbols)
         if not library_only:
             self._run(folder, self.archiver, "rcs", f"lib{name}.a", *objects)
             self._run(folder, self.compiler, f"{name}_run.o", *objects, *_LINK_FLAGS, "-o", f"{name}_run")
@@ -124,3 +132,10 @@ def find_toolchain() -> Toolchain:
     if not archiver:
         raise InputError("the archiver `ar` was not found; install binutils")
     return Toolchain(compiler, archiver)
+
+
+def program_identity(command: Sequence[str]) -> list[object]:
+    """Changes when the command, or the file behind it, does. Nothing is run."""
+    found = shutil.which(command[0])
+    status = Path(found).stat() if found else None
+    return [*command, found and os.path.realpath(found), status and (status.st_size, status.st_mtime_ns)]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from opcarve.records.metrics import CounterChange, KernelGrowth
+
 
 @dataclass(frozen=True)
 class Diff:
@@ -55,3 +57,9 @@ class ListDiff(Diff):
     removed: tuple[str, ...]
     changed: tuple[EntryChange, ...]
     """Entries of both lists whose types or flags differ. The list's own settings have the name `*`."""
+
+
+@dataclass(frozen=True)
+class MetricsDiff(Diff):
+    counters: tuple[CounterChange, ...]
+    kernels: tuple[KernelGrowth, ...]

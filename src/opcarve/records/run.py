@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from opcarve.records.plan import RunPlan
+from opcarve.records.profile import Profile
+
 
 @dataclass(frozen=True)
 class OutputSummary:
@@ -25,3 +28,6 @@ class RunResult:
     """What the model returned."""
     arrays: dict[str, Any] = field(repr=False)
     """The same by output name."""
+    plan: RunPlan | None = None
+    """None for a build folder."""
+    profile: Profile | None = None

@@ -5,7 +5,8 @@ from functools import singledispatch
 
 from rich.console import Console
 
-from opcarve.records.diff import Diff, KernelChange, ListDiff, SchemaChange, SnapshotDiff
+from opcarve.records.diff import Diff, KernelChange, ListDiff, MetricsDiff, SchemaChange, SnapshotDiff
+from opcarve.render.metrics import figure, growth_line
 from opcarve.render.terminal import console, printable
 
 _CALLERS = {True: "breaks old callers", False: "old callers still work", None: "effect on old callers unknown"}
@@ -60,6 +61,15 @@ def _print_list_changes(diff: ListDiff, out: Console) -> None:
         for each in diff.changed
     ]
     _print_section(out, "Entries changed", changed)
+
+
+@_print_changes.register
+def _print_metrics_changes(diff: MetricsDiff, out: Console) -> None:
+    counters = [
+        f"{each.compiler}  {each.name}  {figure(each.before)} -> {figure(each.after)}" for each in diff.counters
+    ]
+    _print_section(out, "Counters changed", counters)
+    _print_section(out, "Kernels changed", [growth_line(each) for each in diff.kernels])
 
 
 def print_diff(diff: Diff) -> None:

@@ -1,0 +1,105 @@
+"""`compile`: a model to a callable that runs through ordered handlers."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from opcarve import extras
+from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.errors import InputError
+from opcarve.execution.arguments import Arguments
+from opcarve.execution.compiled import Compiled
+from opcarve.execution.packages import is_package, load_package
+from opcarve.execution.planner import Planner
+from opcarve.execution.revise import revised
+from opcarve.handlers import default_order, registry
+from opcarve.native import costs
+from opcarve.native.pieces import NativeRunner
+from opcarve.plan import Executes, Options, Runner
+from opcarve.probe import NeedsExtra
+from opcarve.runtime.network import MAX_THREADS
+
+Order = str | Iterable[str] | None
+
+
+def ordered_handlers(order: Order) -> dict[str, Executes]:
+    if order is None:
+        order = default_order()
+    names = [name.strip() for name in (order.split(",") if isinstance(order, str) else order)]
+    choices = [handler.name for handler in registry.handlers() if isinstance(handler, Executes)]
+    handlers: dict[str, Executes] = {}
+    for name in [name for name in names if name] or [""]:
+        if name.partition(":")[0] not in choices or not isinstance(handler := registry.get(name), Executes):
+            raise InputError(f"no handler named {name!r} runs models; choose from {', '.join(choices)}")
+        if name in handlers:
+            raise InputError(f"the handler {name} is in the order twice; name it once")
+        if isinstance(handler, NeedsExtra):
+            extras.require(handler.extra, f"the handler {name}")
+        handlers[name] = handler
+    return handlers
+
+
+def make_options(static_kernels: bool, threads: int) -> Options:
+    if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
+        raise InputError(f"threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
+    return Options(static_kernels, threads)
+
+
+def with_delegates(
+    model: Model | Captured,
+    args: Any,
+    kwargs: Any,
+    shapes: Shapes,
+    dynamic: Dynamic,
+    options: Options,
+    package: str | os.PathLike[str] | None,
+) -> tuple[Captured, Options]:
+    """`capture` gives a delegate package's original graph; this gives the one that calls the compiled code."""
+    code: dict[str, Runner] = {} if package is None else load_package(package)[1]
+    if isinstance(model, str | os.PathLike) and is_package(model):
+        program, own = load_package(model)
+        captured = capture(program, args, kwargs, shapes=shapes, dynamic=dynamic)
+        captured, code = dataclasses.replace(captured, label=os.fspath(model)), own | code
+    else:
+        captured = (
+            model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+        )
+    return captured, dataclasses.replace(options, delegates=code)
+
+
+def compile_captured(
+    captured: Captured, handlers: Mapping[str, Executes], options: Options, *, escaping: bool = False
+) -> Compiled:
+    """`escaping` keeps an output that is a view of an input, or of another output, a real view."""
+    planner = Planner(revised(captured.program), handlers, options, escaping)
+    compiled = Compiled(planner, Arguments(captured), options.threads)
+    for runner in compiled.runners:
+        if isinstance(runner, NativeRunner):
+            costs.announce(runner.metrics)
+    return compiled
+
+
+def compile(
+    model: Model | Captured,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    handlers: Order = None,
+    static_kernels: bool = True,
+    threads: int = 0,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    delegates: str | os.PathLike[str] | None = None,
+) -> Compiled:
+    """Give each call to the first of `handlers` that takes it, and return a callable with that `plan`.
+
+    `delegates` names the package with the compiled code for a program that holds delegate calls.
+    Raises UnservedError if no handler takes some calls.
+    """
+    chosen, options = ordered_handlers(handlers), make_options(static_kernels, threads)
+    captured, options = with_delegates(model, args, kwargs, shapes, dynamic, options, delegates)
+    return compile_captured(captured, chosen, options)

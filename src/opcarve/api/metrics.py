@@ -1,0 +1,181 @@
+"""`metrics` and `record_metrics`: what a compiler generated, and what it costs."""
+
+import copy
+import dataclasses
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcarve.api import budgets
+from opcarve.api.build import lower_whole
+from opcarve.capture.export import quiet_torch
+from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.signature import user_inputs
+from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.errors import InputError, first_line
+from opcarve.files import write_text
+from opcarve.native import costs
+from opcarve.native.pieces import write_library
+from opcarve.native.toolchain import find_toolchain, resolve_cpu
+from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
+from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic
+
+log = logging.getLogger(__name__)
+
+COMPILERS = ("native", "inductor")
+_SHARED = (
+    "generated_kernel_count",
+    "generated_cpp_vec_kernel_count",
+    "ir_nodes_pre_fusion",
+    "num_bytes_accessed",
+    "nodes_num_elem",
+)
+_NATIVE = (
+    "flops",
+    "kernel_code_bytes",
+    "runtime_code_bytes",
+    "runtime_function_bytes",
+    "text_bytes",
+    "data_bytes",
+    "code_bytes",
+    "weight_bytes",
+    "arena_bytes",
+)
+
+
+def _completed(metrics: CompilerMetrics, compiler: str) -> CompilerMetrics:
+    """Every compiler lists every counter: None, with the reason, for those that it lacks."""
+    names = dict.fromkeys([*_SHARED, "cpp_to_dtype_count", "disable_cpp_wrapper", *Tally().totals(), *_NATIVE])
+    reasons = dict(metrics.reasons)
+    for name in (name for name in names if name not in metrics.counters):
+        if compiler == "native":
+            reasons[name] = "it counts a step of Inductor's that the native compiler does not have"
+        else:
+            reasons[name] = "Inductor does not report it" if name in _NATIVE else f"torch {torch.__version__} lacks it"
+    return CompilerMetrics({name: metrics.counters.get(name) for name in names}, reasons, metrics.kernels)
+
+
+class Recording:
+    """What was compiled inside a block. A counter read from it directly is the sum over both compilers."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._libraries: list[CompilerMetrics] = []
+
+    def add(self, library: CompilerMetrics) -> None:
+        self._libraries.append(library)
+
+    def reset(self) -> None:
+        """Start again from zero. Blocks around this one, and torch's own counters, keep their counts."""
+        self._tally.reset()
+        self._libraries.clear()
+
+    @property
+    def inductor(self) -> CompilerMetrics:
+        return _completed(CompilerMetrics(self._tally.totals(), {}), "inductor")
+
+    @property
+    def native(self) -> CompilerMetrics:
+        counters = {}
+        for name in (*_SHARED, *_NATIVE):
+            values = [each.counters[name] for each in self._libraries]
+            counters[name] = None if None in values else sum(values, [] if name == "nodes_num_elem" else 0)
+        reasons = {name: why for each in self._libraries for name, why in each.reasons.items()}
+        kernels = tuple(kernel for each in self._libraries for kernel in each.kernels)
+        return _completed(CompilerMetrics(counters, reasons, kernels), "native")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        native, inductor = getattr(self.native, name), getattr(self.inductor, name)
+        if native is None or (inductor is None and not self._libraries):
+            return inductor
+        return native if inductor is None else native + inductor
+
+
+@contextmanager
+def record_metrics() -> Iterator[Recording]:
+    """Measure what is compiled inside the block: by `torch.compile`, `opcarve.compile`, `run` or `build`."""
+    with counting() as tally:
+        recording = Recording(tally)
+        costs.listeners.append(recording.add)
+        try:
+            yield recording
+        finally:
+            costs.listeners.remove(recording.add)
+
+
+def _native(captured: Captured, cpu: str) -> CompilerMetrics:
+    toolchain, lowered = find_toolchain(), lower_whole(captured)
+    with tempfile.TemporaryDirectory() as folder:
+        measured = write_library(captured, lowered, Path(folder), toolchain, cpu)
+    costs.announce(measured)
+    return _completed(measured, "native")
+
+
+def _inductor(captured: Captured) -> CompilerMetrics:
+    log.info("compiling with Inductor")
+    examples = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (captured.args, captured.kwargs))
+    marked = [
+        (leaf, axis)
+        for node, leaf in zip(user_inputs(captured.program), pytree.tree_leaves(examples), strict=True)
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
+        if not isinstance(size, int)
+    ]
+    for leaf, axis in marked:
+        mark_dynamic(leaf, axis)
+    try:
+        with record_metrics() as recording, torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_torch():
+            # Compiling runs the model, which may change its buffers. The copy shares its parameters.
+            module: Any = captured.eager
+            module = copy.deepcopy(module, {id(each): each for each in module.parameters()})
+            compiled = torch.compile(module, dynamic=None if marked else False, isolate_recompiles=True)
+            compiled(*examples[0], **examples[1])
+    except Exception as error:
+        raise InputError(f"Inductor cannot compile the model: {first_line(error)}; -v shows torch's log") from error
+    return recording.inductor
+
+
+def _chosen(compiler: str | Iterable[str]) -> list[str]:
+    names = [
+        name.strip() for each in ([compiler] if isinstance(compiler, str) else compiler) for name in each.split(",")
+    ]
+    for name in names or [""]:
+        if name not in (*COMPILERS, "both"):
+            raise InputError(f"unknown --compiler {name!r}; choose native, inductor or both")
+    return [name for name in COMPILERS if name in names or "both" in names]
+
+
+def metrics(
+    model: Model | Captured,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    compiler: str | Iterable[str] = "native",
+    cpu: str = "native",
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    baseline: str | os.PathLike[str] | None = None,
+    max: budgets.Limits = None,
+    out: str | os.PathLike[str] | None = None,
+) -> MetricsResult:
+    """Compile a model and count what was generated. `ok` is False if it passes `baseline` or a limit in `max`."""
+    names, limits, cpu = _chosen(compiler), budgets.parse_limits(max), resolve_cpu(cpu)
+    earlier = None if baseline is None else budgets.read_result(baseline)
+    if earlier and (absent := [name for name in names if name not in earlier.compilers]):
+        raise InputError(f"{baseline} has no figures for {absent[0]}; write it again with the same --compiler")
+    captured = model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    compilers = {name: _native(captured, cpu) if name == "native" else _inductor(captured) for name in names}
+    exceeded = budgets.excesses(compilers, limits, earlier, os.fspath(baseline or ""))
+    result = MetricsResult(KIND, not exceeded, captured.label, compilers, exceeded)
+    if out is not None:
+        write_text(out, json.dumps({"format": budgets.FORMAT, **dataclasses.asdict(result)}, indent=2) + "\n")
+    return result

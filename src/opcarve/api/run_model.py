@@ -1,0 +1,72 @@
+"""The half of `run` that takes a model, and so needs torch."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from opcarve.api.compile import compile_captured
+from opcarve.capture.model import Captured
+from opcarve.capture.source import path_name, unique
+from opcarve.compare import as_array
+from opcarve.execution import profile as profiling
+from opcarve.execution.arguments import Arguments
+from opcarve.files import write_text
+from opcarve.plan import Executes, Options
+from opcarve.records.run import RunResult
+from opcarve.runtime.npz import read_inputs
+from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.programs import version_of
+
+
+def _copies(leaves: list[Any]) -> list[Any]:
+    return [each.detach().clone() if torch.is_tensor(each) else each for each in leaves]
+
+
+def _arrays(value: Any, inputs: list[str]) -> dict[str, Any]:
+    """The outputs that hold data, named as a build names them."""
+    pairs = pytree.tree_flatten_with_path(value)[0]
+    names = [path_name(path) for path, _ in pairs]
+    names = [name if name and not name[0].isdigit() else f"output_{name}".rstrip("_") for name in names]
+    return {
+        name: as_array(leaf.cpu().to_dense()) if torch.is_tensor(leaf) else np.asarray(leaf)
+        for name, (_, leaf) in zip(unique([*inputs, *names])[len(inputs) :], pairs, strict=True)
+        if isinstance(leaf, int | float) or (torch.is_tensor(leaf) and not leaf.is_meta)
+    }
+
+
+def run_model(
+    captured: Captured,
+    handlers: Mapping[str, Executes],
+    options: Options,
+    input: str | os.PathLike[str] | None,
+    source: str,
+    profile: bool,
+    trace: str | os.PathLike[str] | None,
+) -> RunResult:
+    arguments = Arguments(captured)
+    if input is not None:
+        source, leaves = os.fspath(input), arguments.by_name(read_inputs(input, arguments.names))
+    else:
+        leaves = arguments.checked(list(captured.inputs.values()))
+    compiled = compile_captured(captured, handlers, options)
+    spare = _copies(leaves) if profile or trace else []
+    versions = [version_of(each) if torch.is_tensor(each) else None for each in leaves]
+    start = time.perf_counter()
+    results = compiled.run(leaves)
+    milliseconds = (time.perf_counter() - start) * 1e3
+    value = compiled.structure(results)
+    arrays = _arrays(value, arguments.names)
+    for name, leaf, version in zip(arguments.names, leaves, versions, strict=True):
+        if version is not None and version_of(leaf) != version and not leaf.is_meta:
+            arrays[name] = as_array(leaf.cpu())
+    measured = profiling.measure(compiled, spare) if profile or trace else None
+    if measured and trace:
+        write_text(trace, json.dumps(profiling.trace(measured)))
+    return RunResult(
+        captured.label, source, milliseconds, (), value, arrays, compiled.plan, measured if profile else None
+    )

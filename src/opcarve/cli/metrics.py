@@ -1,0 +1,48 @@
+from typing import Annotated
+
+import typer
+
+from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+
+
+def command(
+    model: Model,
+    compiler: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="native (the default), inductor or both.")
+    ] = None,
+    out: Annotated[str | None, typer.Option("--out", "-o", metavar="FILE", help="Save the result as JSON.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Exit with 1 if a cost has grown since this saved result.")
+    ] = None,
+    limits: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--max", metavar="NAME=VALUE", help="Exit with 1 past a limit, such as code_bytes=200kB. Repeatable."
+        ),
+    ] = None,
+    cpu: Annotated[
+        str, typer.Option("--cpu", metavar="CPU", help="What native compiles for, as in `build`.")
+    ] = "native",
+    shape: Shapes = None,
+    dynamic: Dynamic = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Count the kernels that a compiler generates for a model, and what they cost."""
+    from opcarve.api.metrics import metrics
+    from opcarve.render.metrics import print_metrics
+
+    with working(verbose):
+        result = metrics(
+            model,
+            compiler=compiler or "native",
+            cpu=cpu,
+            shapes=shape,
+            dynamic=dynamic,
+            baseline=baseline,
+            max=limits,
+            out=out,
+        )
+    show(result, as_json, print_metrics)
+    if not result.ok:
+        raise typer.Exit(1)

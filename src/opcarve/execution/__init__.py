@@ -1,0 +1,1 @@
+"""Running a model through ordered handlers: plan, partition, prepare, call."""

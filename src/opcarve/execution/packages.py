@@ -1,0 +1,57 @@
+"""Delegate packages: the graph that calls the delegates, and their compiled code."""
+
+import os
+import struct
+import zipfile
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+from opcarve.capture.archive import Archive, open_archive
+from opcarve.capture.export import quiet_torch
+from opcarve.errors import InputError, first_line
+from opcarve.plan import Runner
+from opcarve.torch_private.archives import load_pt2
+
+_REMEDY = "package the model again with package_nativert_with_aoti_delegate"
+
+
+def _delegating_graphs(archive: Archive) -> list[str]:
+    return [name for name in archive.graphs if b"higher_order.executorch_call_delegate" in archive.read_graph(name)]
+
+
+def is_package(model: object) -> bool:
+    if not isinstance(model, str | os.PathLike) or not zipfile.is_zipfile(path := Path(model).expanduser()):
+        return False
+    return bool(_delegating_graphs(open_archive(path)))
+
+
+def _check_libraries(path: Path) -> None:
+    """The loader maps a short library and dies on the first missing page. Section headers come last in one."""
+    with zipfile.ZipFile(path) as package:
+        libraries = [each for each in package.infolist() if each.filename.endswith(".so")]
+        if not libraries:
+            raise InputError(f"the compiled code of the delegate in {path} is missing; {_REMEDY}")
+        for member in libraries:
+            with package.open(member) as stream:
+                header = stream.read(64).ljust(64)
+            start, entry, count = struct.unpack_from("<Q10xHH", header, 40)
+            if not header.startswith(b"\x7fELF") or start + entry * count > member.file_size:
+                raise InputError(f"the compiled code of the delegate in {path} is damaged; {_REMEDY}")
+
+
+def load_package(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Runner]]:
+    archive = open_archive(path := Path(path).expanduser())
+    graphs = _delegating_graphs(archive)
+    if not graphs:
+        raise InputError(f"{path} has no graph that calls a delegate; {_REMEDY}")
+    archive.check_members()
+    _check_libraries(path)
+    try:
+        with quiet_torch(), path.open("rb") as stream:
+            contents = load_pt2(stream)
+    except Exception as error:
+        remedy = "import the code that defines its custom operators and classes (--import), or package it again"
+        cause = first_line(error.__cause__ or error)
+        raise InputError(f"the delegate in {path} cannot be loaded: {cause}; {remedy}") from error
+    return contents.exported_programs[graphs[0]], dict(contents.aoti_runners)

@@ -1,0 +1,141 @@
+"""A piece of a model as a compiled library that takes and returns tensors."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from opcarve.cache import digest
+from opcarve.capture.model import Captured
+from opcarve.capture.piece import Piece
+from opcarve.errors import first_line
+from opcarve.folder_cache import open_cached
+from opcarve.native import costs
+from opcarve.native.compiler import write_manifest, write_sources
+from opcarve.native.lower import Lowered, lower
+from opcarve.native.toolchain import Toolchain, find_toolchain, program_identity, resolve_cpu
+from opcarve.plan import Declined
+from opcarve.records import manifest
+from opcarve.records.metrics import CompilerMetrics, from_document
+from opcarve.records.profile import Span
+from opcarve.records.verdicts import Site
+from opcarve.runtime import Network
+
+log = logging.getLogger(__name__)
+
+NAME = "model"
+
+
+@cache
+def _shipped_code() -> str:
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".h", ".c", ".jinja"))
+    return digest([path.read_text(encoding="utf-8") for path in files])
+
+
+def write_library(
+    captured: Captured, lowered: Lowered, folder: Path, toolchain: Toolchain, cpu: str
+) -> CompilerMetrics:
+    """Leave in `folder` only what `Network` loads. The manifest also holds each step's calls, and the costs."""
+    written = write_sources(captured, lowered, folder, NAME, cpu)
+    log.info("compiling %d kernels for %s", len(written.kernels), cpu)
+    toolchain.compile(folder, NAME, cpu, library_only=True, symbols=costs.SYMBOLS)
+    metrics = costs.measure(folder, written)
+    origins = [[asdict(each) for each in row.kernel.origins] if row.kernel else [] for row in written.tables.rows]
+    write_manifest(folder, written, step_origins=origins, metrics=asdict(metrics))
+    for path in list(folder.iterdir()):
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.name not in (manifest.FILE, f"lib{NAME}.so", f"{NAME}.weights"):
+            path.unlink()
+    return metrics
+
+
+def _lowered(piece: Piece) -> Lowered:
+    try:
+        lowered = lower(piece.captured)
+    except Exception as error:
+        raise Declined(f"its piece cannot be lowered: {first_line(error)}") from error
+    if lowered.refusals:
+        first, reason = next(iter(lowered.refusals.items()))
+        refused = {(call.op, call.site) for call, why in lowered.refusals.items() if call and why == reason}
+        raise Declined(reason, [call for call in piece.calls if first and (call.op, call.site) in refused])
+    return lowered
+
+
+def prepare(piece: Piece, threads: int) -> "NativeRunner":
+    toolchain, cpu = find_toolchain(), resolve_cpu("native")
+    # The library's messages and its manifest name the model's lines.
+    sites = [asdict(call.site) for call in piece.calls]
+    try:
+        key = piece.key("native", program_identity(toolchain.compiler), cpu, _shipped_code(), sites)
+    except (TypeError, RuntimeError) as error:
+        raise Declined(f"its piece has no native form: {first_line(error)}") from error
+
+    def fill(folder: Path) -> None:
+        write_library(piece.captured, _lowered(piece), folder, toolchain, cpu)
+
+    network = open_cached(key, fill, lambda folder: Network(folder, threads))
+    return NativeRunner(network, piece.outputs)
+
+
+def _leaves(tree: manifest.Tree) -> Iterator[tuple[str, Any]]:
+    ((kind, content),) = tree.items()
+    if kind in ("tuple", "list", "dict"):
+        for child in content:
+            yield from _leaves(child[1] if kind == "dict" else child)
+    else:
+        yield kind, content
+
+
+class NativeRunner:
+    """Tensors cross as NumPy views of the same memory."""
+
+    def __init__(self, network: Network, outputs: Sequence[Any]) -> None:
+        self._network = network
+        self.metrics = from_document(network.manifest["metrics"])
+        leaves = [leaf for _, tree in network.manifest["parameters"] for leaf in _leaves(tree)]
+        self._inputs = [(place, name) for place, (kind, name) in enumerate(leaves) if kind in ("tensor", "size")]
+        dtypes = [getattr(getattr(node, "meta", {}).get("val"), "dtype", None) for node in outputs]
+        self._outputs = [
+            (*leaf, dtype) for leaf, dtype in zip(_leaves(network.manifest["result"]), dtypes, strict=True)
+        ]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        arrays = self._network.run({name: inputs[place] for place, name in self._inputs})
+        results = []
+        for kind, content, dtype in self._outputs:
+            if kind == "tensor":
+                tensor = torch.from_numpy(arrays[content])
+                results.append(tensor if tensor.dtype is dtype else tensor.to(dtype))  # NumPy has no bfloat16.
+            elif kind == "number":
+                results.append(arrays[content].item())
+            else:
+                results.append(float(content) if kind == "float" else content)
+        return results
+
+    def reset(self) -> None:
+        self._network.reset()
+
+    def profile(self, *inputs: Any) -> tuple[list[Any], list[Span]]:
+        ends: list[tuple[int, int]] = []
+        self._network.observe(lambda step, _: ends.append((step, perf_counter_ns())))
+        try:
+            start = perf_counter_ns()
+            results = self(*inputs)
+        finally:
+            self._network.observe(None)
+        spans, document = [], self._network.manifest
+        for step, end in ends:
+            if name := document["steps"][step]:
+                origins = document["step_origins"][step]
+                operators = tuple(dict.fromkeys(each["op"] for each in origins))
+                sites = tuple(dict.fromkeys(Site(**each["site"]) for each in origins))
+                spans.append(Span(name, operators, sites, start, end))
+            start = end
+        return results, spans

@@ -1,0 +1,85 @@
+"""What a compiler generated, and what it costs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from opcarve.records.verdicts import Site
+
+KIND = "metrics"
+
+
+@dataclass(frozen=True)
+class KernelCost:
+    """One generated function. `flops` and `bytes_moved` are summed over its `uses` steps."""
+
+    name: str
+    kind: str
+    operators: tuple[str, ...]
+    sites: tuple[Site, ...]
+    uses: int
+    flops: int | None
+    bytes_moved: int
+    code_bytes: int
+
+
+@dataclass(frozen=True)
+class CompilerMetrics:
+    counters: dict[str, Any]
+    reasons: dict[str, str]
+    """Why a counter is None."""
+    kernels: tuple[KernelCost, ...] = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("counters", ()):
+            return self.counters[name]
+        raise AttributeError(name)
+
+
+@dataclass(frozen=True)
+class CounterChange:
+    compiler: str
+    name: str
+    before: float | None
+    after: float | None
+
+
+@dataclass(frozen=True)
+class KernelGrowth:
+    """The kernels of one kind that fuse the same operators. Each figure is the later one less the earlier."""
+
+    names: tuple[str, ...]
+    operators: tuple[str, ...]
+    sites: tuple[Site, ...]
+    uses: int
+    flops: int
+    bytes_moved: int
+    code_bytes: int
+
+
+@dataclass(frozen=True)
+class Excess:
+    compiler: str
+    name: str
+    value: float
+    limit: float
+    source: str
+    """`--max`, or the baseline's file."""
+    kernels: tuple[KernelGrowth, ...]
+    """Those that grew since the baseline; without one, the largest."""
+
+
+@dataclass(frozen=True)
+class MetricsResult:
+    kind: str
+    ok: bool
+    model: str
+    compilers: dict[str, CompilerMetrics]
+    exceeded: tuple[Excess, ...]
+
+
+def from_document(document: dict[str, Any]) -> CompilerMetrics:
+    kernels = (
+        KernelCost(**each | {"operators": tuple(each["operators"]), "sites": tuple(Site(**s) for s in each["sites"])})
+        for each in document["kernels"]
+    )
+    return CompilerMetrics(dict(document["counters"]), dict(document["reasons"]), tuple(kernels))
