@@ -36,7 +36,7 @@ class Decoder(nn.Module):
         self.caches = nn.ModuleList(LayerCache(config.num_key_value_heads, config.head_dim) for _ in model.model.layers)
 
     def forward(self, tokens, positions, visible):
-        """The logits that follow `tokens`. `visible` has an entry for each position so far, and is true where it counts."""
+        """The logits that follow `tokens`. `visible` is the attention mask of all positions so far."""
         mask = (torch.arange(visible.shape[0]) <= positions[:, None]) & visible
         window = Window(self.caches, positions, visible.shape[0])
         inputs = {"position_ids": positions[None], "attention_mask": mask[None, None], "past_key_values": window}

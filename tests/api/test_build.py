@@ -148,7 +148,7 @@ def test_names_stay_text(tmp_path):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = nn.Sequential(OrderedDict({'*/ int x; "%s\\ é /*': nn.Embedding(3, 2)}))
+            self.body = nn.Sequential(OrderedDict({"*/ int x; %s??/ é /*": nn.Embedding(3, 2)}))
 
         def forward(self, int, given):
             return {"*/ int y;": self.body(int), "": given["a b"] + given["a_b"], "file": -int}
@@ -158,7 +158,7 @@ def test_names_stay_text(tmp_path):
     subprocess.run(["g++", "-Wall", "-Werror", "-fsyntax-only", "-xc++", "model.h"], cwd=tmp_path, check=True)
     network = opcarve.load(tmp_path)
     assert list(network(*inputs)) == ["*/ int y;", "", "file"]
-    with pytest.raises(opcarve.InputError, match=re.escape('(body.*/ int x; "%s\\ é /*)')):
+    with pytest.raises(opcarve.InputError, match=re.escape("(body.*/ int x; %s??/ é /*)")):
         network(torch.tensor([3]), inputs[1])
 
 

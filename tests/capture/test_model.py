@@ -123,13 +123,23 @@ SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "i
 @pytest.mark.parametrize(
     ("make", "shapes", "expected"),
     [
-        (lambda: transformers.BertForSequenceClassification(transformers.BertConfig(**SMALL)), ["input_ids=2x7"],
-         dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (2, 7))),
-        (lambda: transformers.ViTModel(transformers.ViTConfig(image_size=32, **SMALL)), [], {"pixel_values": (1, 3, 32, 32)}),
-        (lambda: transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(conv_dim=[8] * 7, **SMALL)), ["input_values=1x900"],
-         {"input_values": (1, 900)}),
+        (
+            lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SMALL)),
+            ["input_ids=2x7"],
+            dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], (2, 7)),
+        ),
+        (
+            lambda: transformers.ViTModel(transformers.ViTConfig(image_size=32, **SMALL)),
+            [],
+            {"pixel_values": (1, 3, 32, 32)},
+        ),
+        (
+            lambda: transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(conv_dim=[8] * 7, **SMALL)),
+            ["input_values=1x900"],
+            {"input_values": (1, 900)},
+        ),
     ],
-)  # fmt: skip
+)
 def test_hugging_face_folders_find_their_own_inputs(tmp_path, make, shapes, expected):
     model = make()
     model.save_pretrained(tmp_path)
@@ -206,7 +216,7 @@ def test_bad_files_get_their_own_message(saved, place, cli, make, message):
 def test_bad_models_get_their_own_message(place, cli, arguments, message):
     done = cli("build", *arguments, "-o", "out")
     assert (done.returncode, done.stdout) == (2, "")
-    assert message in done.stderr and len(done.stderr.splitlines()) == 1
+    assert message in done.stderr and len(done.stderr.removeprefix("exporting\n").splitlines()) == 1
 
 
 def test_what_is_not_a_model_is_refused():

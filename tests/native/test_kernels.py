@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from native.harness import assert_each_matches_eager, built, kinds
+from cases.edge_cases import Fn
+from native.harness import assert_each_matches_eager, assert_equal, built, kinds
 from opcarve.native.toolchain import runnable_cpus
 
 CPUS = runnable_cpus()[1:] or ("native",)
@@ -155,3 +156,20 @@ def test_every_16_bit_float_converts_as_in_eager():
 
     for got, want in itertools.zip_longest(built(convert, every, between)(every, between), convert(every, between)):
         np.testing.assert_array_equal(got, want.numpy())
+
+
+@pytest.mark.parametrize("size", [8, 18])
+def test_winograd_keeps_a_nan_or_an_infinity_where_eager_does(size):
+    layer, x = nn.Conv2d(32, 40, 3, padding=1), R(1, 32, size, size)
+    network = built(layer, x)
+    assert "winograd" in kinds(network)
+    x[0, 3, 1, 2], x[0, 5, 6, 7] = math.nan, math.inf
+    assert_equal(network(x), layer(x))
+
+
+def test_winograd_gives_way_where_it_does_not_verify():
+    """Whole numbers sum exactly, unless the filters are divided by 24 on the way."""
+    layer, x = nn.Conv2d(32, 32, 3, bias=False), torch.randint(9, (1, 32, 18, 18))
+    layer.weight.data = torch.randint(-5, 6, layer.weight.shape).float()
+    network = built(Fn(lambda layer, x: layer(x.float()), layer), x, rtol=0, atol=0)
+    assert "convolution" in kinds(network) and "winograd" not in kinds(network)

@@ -149,12 +149,20 @@ def test_layers():
         (lambda x: x + torch.randn(4), "aten::randn", "random"),
         (lambda x: x.clone().bernoulli_(0.5), "aten::bernoulli_.float", "random"),
         (lambda x: F.dropout(x, 0.5, training=True), "aten::dropout", "eval"),
-        (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), "aten::scaled_dot_product_attention", "random"),
+        (
+            lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1),
+            "aten::scaled_dot_product_attention",
+            "random",
+        ),
         (lambda x: F.batch_norm(x, torch.zeros(4), torch.ones(4), training=True), "aten::batch_norm", "training mode"),
         (lambda x: x[x > 0], "aten::index.Tensor", "depends on the data"),
-        (lambda x: torch.no_grad()(torch.digamma)(torch.enable_grad()(torch.erfinv)(x.abs())).sin(), "aten::erfinv", "no native kernel"),
+        (
+            lambda x: torch.no_grad()(torch.digamma)(torch.enable_grad()(torch.erfinv)(x.abs())).sin(),
+            "aten::erfinv",
+            "no native kernel",
+        ),
     ],
-)  # fmt: skip
+)
 def test_refusals_name_the_call_and_the_cause(model, op, reason):
     with pytest.raises(opcarve.UnservedError) as caught:
         built(model, R(4, 4))

@@ -34,11 +34,18 @@ def sabotage(monkeypatch):
     ("header", "old", "new", "kernel", "operator", "line"),
     [
         ("layer_norm.h", "+ job->epsilon", "+ 1e-2f", "layer_norm", "aten::layer_norm", "self.norm("),
-        ("attention.h", "* job->scale", "* job->scale * 1.5f", "attention", "aten::scaled_dot_product_attention", "attended ="),
+        (
+            "attention.h",
+            "* job->scale",
+            "* job->scale * 1.5f",
+            "attention",
+            "aten::scaled_dot_product_attention",
+            "attended =",
+        ),
         ("vector_math.h", "1.128379107e+00f", "1.428379107e+00f", "matmul", "aten::gelu", "self.mix("),
         ("matmul.h", "done > 0", "done > 9", "convolution", "aten::conv2d", "self.stem("),
     ],
-)  # fmt: skip
+)
 def test_a_broken_kernel_is_rejected_and_named(tmp_path, sabotage, header, old, new, kernel, operator, line):
     sabotage(header, old, new)
     with pytest.raises(opcarve.VerificationError, match=f"first kernel to diverge is {kernel}_") as caught:

@@ -69,6 +69,9 @@ def _members(path: Path) -> list[zipfile.ZipInfo]:
         raise InputError(f"{path} is not a .pt2 archive; {_SAVE}")
     try:
         with zipfile.ZipFile(path) as archive:
+            # An archive holds smaller ones, and cut short it can pass for one of them.
+            if min((member.header_offset for member in archive.infolist()), default=0) != 0:
+                raise zipfile.BadZipFile
             return archive.infolist()
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
         raise InputError(f"{path} is truncated: its table of contents is missing; copy or export it again") from error

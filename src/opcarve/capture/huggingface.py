@@ -105,6 +105,7 @@ def _default_shapes(model: Any, location: str) -> dict[str, tuple[int, ...]]:
 
 def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
     extras.require("hf", "a Hugging Face model")
+    log.info("loading %s", location)
     model = _load(location)
     sizes = _default_shapes(model, location)
     linked = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in sizes]

@@ -150,7 +150,6 @@ def capture(
     found: Source | ExportedProgram
     if isinstance(model, str | os.PathLike):
         label = os.fspath(model)
-        log.info("loading %s", label)
         found = _resolve(label, sizes)
         if given and isinstance(found, Source):
             found = Source(found.module, positional, dict(kwargs or {}))

@@ -23,6 +23,12 @@ def command(
     atol: Annotated[
         float | None, typer.Option(help="Absolute tolerance. Default: 1e-4 of the output's typical size.")
     ] = None,
+    precision: Annotated[
+        str, typer.Option(metavar="TYPE", help="float32, or int8 for linear layers and embeddings.")
+    ] = "float32",
+    error_bound: Annotated[
+        float | None, typer.Option(help="For int8, the relative error allowed. Default: 0.25.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -33,7 +39,18 @@ def command(
 
     try:
         with working(verbose):
-            result = build(model, out=out, name=name, cpu=cpu, shapes=shape, dynamic=dynamic, rtol=rtol, atol=atol)
+            result = build(
+                model,
+                out=out,
+                name=name,
+                cpu=cpu,
+                shapes=shape,
+                dynamic=dynamic,
+                rtol=rtol,
+                atol=atol,
+                precision=precision,
+                error_bound=error_bound,
+            )
     except UnservedError as error:
         show(BuildRefusal(False, model, error.gaps, None), as_json, print_refusal)
         raise typer.Exit(1) from None

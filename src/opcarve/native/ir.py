@@ -168,12 +168,22 @@ class Jump:
 Step = Kernel | Jump | Label
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    """The choices that change how a result is rounded."""
+
+    int8: bool = False
+    winograd: bool = True
+
+
 @dataclass
 class Program:
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
     steps: list[Step] = field(default_factory=list)
     origin: Origin | None = None
     """The call that is being lowered."""
     region: int = 0
+    shared: dict[object, Buffer] = field(default_factory=dict)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -203,6 +213,18 @@ def building(program: Program) -> Iterator[Program]:
 
 def add(step: Step) -> None:
     _program.get().add(step)
+
+
+def arithmetic() -> Arithmetic:
+    return _program.get().arithmetic
+
+
+def shared(key: object, make: Callable[[], Buffer]) -> Buffer:
+    """What several calls each need of one tensor is computed for the first, where control flow allows."""
+    program = _program.get()
+    if (key, program.region) not in program.shared:
+        program.shared[key, program.region] = make()
+    return program.shared[key, program.region]
 
 
 def origin() -> Origin:

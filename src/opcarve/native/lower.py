@@ -13,11 +13,13 @@ from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native import views
 from opcarve.native.interpret import Interpreter, overwrite
-from opcarve.native.ir import Buffer, Map, Program, Store, Unsupported, assign, building, compute, origin
+from opcarve.native.ir import Arithmetic, Buffer, Map, Program, Store, Unsupported, assign, building, compute, origin
 from opcarve.native.passes.decompose import decompose
 from opcarve.native.sizes import Axis, declare_inputs, guard_condition
 from opcarve.native.values import Checked, is_constant
 from opcarve.torch_private.decompositions import size_guards
+
+SIZE_GUARD = "the model was traced for sizes where"
 
 
 @dataclass
@@ -100,18 +102,18 @@ def _check_guards(lowered: Lowered, program: ExportedProgram) -> None:
     # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
     for guard in (each for each in size_guards(program) if ".stride()" not in each and ".storage_offset()" not in each):
         if lowered.axes and not is_constant(holds := guard_condition(guard, shapes), True):
-            problem = f"the model was traced for sizes where {guard}; use such sizes"
+            problem = f"{SIZE_GUARD} {guard}; use such sizes"
             compute((), lambda holds=holds, problem=problem: Checked(holds, holds, problem, origin()), pinned=True)
 
 
-def lower(captured: Captured) -> Lowered:
+def lower(captured: Captured, arithmetic: Arithmetic | None = None) -> Lowered:
     """Lower all that can be lowered. The program is whole only if `refusals` is empty."""
     program = decompose(captured.program, captured.calls)
     nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     placeholders = [node for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
     names = dict(zip((node.name for node in placeholders), captured.inputs, strict=True))
     sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
-    lowered = Lowered(Program(), sizes.axes)
+    lowered = Lowered(Program(arithmetic or Arithmetic()), sizes.axes)
     walker = Interpreter(lowered.program, sizes, captured.calls)
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     with building(lowered.program):

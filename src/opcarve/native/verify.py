@@ -12,11 +12,22 @@ from opcarve.capture.factory import failure
 from opcarve.capture.model import Captured
 from opcarve.compare import RTOL, as_array, compare, dtype_name, typical_magnitude
 from opcarve.errors import InputError
+from opcarve.native.lower import SIZE_GUARD
 from opcarve.native.samples import Inputs, further_inputs
 from opcarve.native.signature import Signature
 from opcarve.records.build import Verification
 from opcarve.runtime import Network
 from opcarve.torch_private.graphs import pytree
+
+INT8_ERROR_BOUND = 0.25
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+    error_bound: float | None = None
+    """For int8: a bound on each output's relative error as a whole, in place of one on each element."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,26 +116,42 @@ def _default_atol(samples: list[Sample], name: str) -> float | None:
     return RTOL[dtype_name(values[0])] * typical_magnitude(pooled)
 
 
-def verify(
-    network: Network, samples: list[Sample], rtol: float | None, atol: float | None
-) -> tuple[Verification, Sample | None]:
+def relative_error(actual: Any, expected: Any) -> float:
+    """The length of the difference over the length of eager's result; for integers, the share that differ."""
+    got, want = as_array(actual), as_array(expected)
+    if want.dtype.kind != "f":
+        return float(np.mean(got != want)) if want.size else 0.0
+    # A mask's lowest float would dwarf everything else.
+    ordinary = np.abs(want) < np.finfo(want.dtype).max / 4
+    if compare(got[~ordinary], want[~ordinary]).problem or not np.isfinite(got[ordinary]).all():
+        return np.inf
+    reference = want[ordinary].astype(np.float64)
+    difference = float(np.linalg.norm(got[ordinary] - reference))
+    return difference and difference / max(float(np.linalg.norm(reference)), 1e-300)
+
+
+def verify(network: Network, samples: list[Sample], tolerance: Tolerance) -> tuple[Verification, Sample | None]:
     """The result, and the sample that failed."""
-    result = Verification(True, len(samples), 0.0, rtol, atol)
+    rtol, atol, bound = tolerance.rtol, tolerance.atol, tolerance.error_bound
+    result = Verification(True, len(samples), 0.0, rtol, atol, error_bound=bound)
     floors = {name: _default_atol(samples, name) if atol is None else atol for name in samples[0].expected}
     for sample in samples:
         inputs = copied(sample.inputs)
         try:
             actual = inputs | network.run(inputs)
         except InputError as error:
-            if "was traced for sizes where" in str(error) and sample is not samples[0]:
+            if str(error).startswith(SIZE_GUARD) and sample is not samples[0]:
                 result = dataclasses.replace(result, samples=result.samples - 1)
                 continue
             return dataclasses.replace(result, ok=False, problem=f"it fails on {sample.label}: {error}"), sample
         for name, expected in sample.expected.items():
             difference = compare(actual[name], expected, rtol=rtol, atol=floors[name])
             result = dataclasses.replace(result, max_error=max(result.max_error, difference.max_error))
-            if difference.problem:
-                return dataclasses.replace(
-                    result, ok=False, problem=f"{name} on {sample.label}: {difference.problem}"
-                ), sample
+            problem = difference.problem
+            if bound is not None and np.shape(actual[name]) == np.shape(expected):
+                relative = relative_error(actual[name], expected)
+                result = dataclasses.replace(result, relative_error=max(result.relative_error or 0.0, relative))
+                problem = f"the relative error is {relative:.3g}, above {bound:g}" if relative > bound else None
+            if problem:
+                return dataclasses.replace(result, ok=False, problem=f"{name} on {sample.label}: {problem}"), sample
     return result, None

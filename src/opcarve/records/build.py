@@ -29,6 +29,9 @@ class Verification:
     """The tolerances that the user gave; None where the default applied."""
     atol: float | None
     problem: str | None = None
+    relative_error: float | None = None
+    """For int8: the largest of the outputs' errors against float32, each as a share of the output's length."""
+    error_bound: float | None = None
     divergence: Divergence | None = None
     cpu: str | None = None
     """What the verified code was compiled for. It differs from the build's if this machine cannot run that."""
@@ -52,6 +55,7 @@ class BuildResult:
     name: str
     folder: str
     cpu: str
+    precision: str
     operators: tuple[str, ...]
     kernels: tuple[KernelInfo, ...]
     code_bytes: int

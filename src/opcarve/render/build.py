@@ -20,6 +20,13 @@ def print_build(result: BuildResult) -> None:
         ("arena", byte_size(result.arena_bytes)),
         ("verified", f"{verification.samples} sets of inputs{elsewhere}; largest error {verification.max_error:.2g}"),
     ]
+    if verification.relative_error is not None:
+        rows.append(
+            (
+                "int8",
+                f"relative error {verification.relative_error:.3g} against float32; the bound is {verification.error_bound:g}",
+            )
+        )
     out = console()
     out.print(printable(f"built {result.folder}/lib{result.name}.so for {result.cpu}"), style="bold", soft_wrap=True)
     out.print(table((f"  {label}", value) for label, value in rows))

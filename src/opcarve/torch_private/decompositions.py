@@ -20,7 +20,7 @@ def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
 
 
 def forget_derived_ranges(program: ExportedProgram) -> None:
-    """Loading a `.pt2` files the range of a size such as `n + 1` among the symbols, and decomposing then fails on it."""
+    """Loading a `.pt2` files the range of a size such as `n + 1` among the symbols, where decomposing trips on it."""
     for node in program.graph.find_nodes(op="placeholder"):
         if environment := getattr(getattr(node.meta.get("val"), "fake_mode", None), "shape_env", None):
             for size in [each for each in environment.var_to_range if not each.is_Symbol]:

@@ -27,8 +27,14 @@ OC_FUNCTION int oc_cpu_level(void) {
     unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
     return oc_has(structured, avx512) && oc_has(saved, 0xE6) ? 4 : 3;
 }
+
+OC_FUNCTION bool oc_cpu_has_vnni(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c & bit_AVX512VNNI);
+}
 #else
 OC_FUNCTION int oc_cpu_level(void) { return 0; }
+OC_FUNCTION bool oc_cpu_has_vnni(void) { return false; }
 #endif
 
 /* Up to two numbers from the start of a file. */

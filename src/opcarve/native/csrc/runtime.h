@@ -117,6 +117,7 @@ OC_FUNCTION int oc_prepare(oc_context *context, const char *weights, int threads
     if (!context->blocks[OC_STATE] || !oc_pool_start(&context->pool, threads ? threads : oc_usable_cores()))
         return OC_OUT_OF_MEMORY;
     context->frame.threads = context->pool.threads;
+    context->frame.has_vnni = oc_cpu_has_vnni();
     context->frame.run = oc_run_tasks;
     for (int each = 0; each < program->axis_count; each++) {
         const oc_axis *axis = &program->axes[each];

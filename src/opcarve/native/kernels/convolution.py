@@ -25,6 +25,18 @@ class Window:
         return [at * stride - before + offset * dilation for at, offset, stride, before, dilation in axes]
 
 
+def without_padding(x: Buffer, window: Window) -> tuple[Buffer, Sequence[Index]]:
+    """For a driver that pads as it reads: the tensor inside an explicit zero padding, and all the padding before it."""
+    if x.zero_padding:
+        inner, offsets = x.zero_padding
+        axes = zip(offsets, inner.shape, x.shape, strict=True)
+        if inner.shape[:2] == x.shape[:2] and all(
+            at_most(0, a) and at_most(a + size, outer) for a, size, outer in axes
+        ):
+            return inner, [a + b for a, b in zip(window.before, offsets[2:], strict=True)]
+    return x, window.before
+
+
 def dense(x: Buffer, weight: Buffer, window: Window, groups: int, spatial: Sequence[Index]) -> Buffer:
     """[batch, channels, ...] by [outputs, channels / groups, ...]."""
     batch, channels, *sizes = x.shape
@@ -63,15 +75,7 @@ def dense(x: Buffer, weight: Buffer, window: Window, groups: int, spatial: Seque
 
 def depthwise(x: Buffer, weight: Buffer, window: Window, spatial: Sequence[Index]) -> Buffer:
     """Two spatial axes, and one input channel for each output."""
-    before = list(window.before)
-    if x.zero_padding:
-        inner, offsets = x.zero_padding
-        grown = all(
-            at_most(0, a) and at_most(a + size, outer)
-            for a, size, outer in zip(offsets, inner.shape, x.shape, strict=True)
-        )
-        if grown and inner.shape[:2] == x.shape[:2]:
-            x, before = inner, [a + b for a, b in zip(before, offsets[2:], strict=True)]
+    x, before = without_padding(x, window)
     batch, inputs, height, width = x.shape
     channels, taps = weight.shape[0], product(window.size)
     image = operand(

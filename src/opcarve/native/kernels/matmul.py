@@ -13,17 +13,18 @@ SCRATCH = 192 * 64
 """OC_BLOCK_ROWS by OC_BLOCK_COLUMNS."""
 
 
+def in_panels(matrices: torch.Tensor) -> torch.Tensor:
+    spare = -matrices.shape[-1] % PANEL
+    whole = torch.nn.functional.pad(matrices, (0, spare)) if spare else matrices
+    return torch.unflatten(whole, -1, (-1, PANEL)).transpose(-2, -3).float()
+
+
 def pack(b: Buffer) -> Buffer:
     """[..., depth, columns] as [..., panels, depth, PANEL], the last panel filled with zeros."""
     *batch, depth, columns = b.shape
     shape = *batch, ceil_divide(columns, PANEL), depth, PANEL
     if (weight := b.known) is not None:
-
-        def packed() -> torch.Tensor:
-            whole = torch.nn.functional.pad(weight, (0, -weight.shape[-1] % PANEL)) if columns % PANEL else weight
-            return torch.unflatten(whole, -1, (-1, PANEL)).transpose(-2, -3).float()
-
-        return Buffer(shape, torch.float32, "weight", data=packed)
+        return Buffer(shape, torch.float32, "weight", data=lambda: in_panels(weight))
     wide = views.pad(b, (0,) * b.rank, (*batch, depth, padded(columns)))
     panels = compute(shape, lambda *i: wide[(*i[:-3], i[-2], i[-3] * PANEL + i[-1])])
     return operand(panels, dense_axes=3)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from opcarve.native.index import Index, ceil_divide, loops, positions
-from opcarve.native.ir import Buffer, Pointer, Store, Template, add, compute
+from opcarve.native.ir import Buffer, Pointer, Store, Template, add, compute, shared
 from opcarve.native.values import Load, Value
 
 PANEL = 16
@@ -21,7 +21,10 @@ def padded(size: Index) -> Index:
 
 def operand(x: Buffer, dense_axes: int = 1) -> Buffer:
     """`x` as float32 in memory, its last axes contiguous. If it already lies so, the layout pass drops the copy."""
-    return compute(x.shape, lambda *index: x[index].to(torch.float32), pinned=True, dense_axes=dense_axes)
+    return shared(
+        ("operand", x, dense_axes),
+        lambda: compute(x.shape, lambda *index: x[index].to(torch.float32), pinned=True, dense_axes=dense_axes),
+    )
 
 
 def pointer(extents: Sequence[Index], buffer: Buffer, index: Callable[..., Sequence[Index]]) -> Pointer:

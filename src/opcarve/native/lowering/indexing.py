@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from opcarve.native import dtypes, views
-from opcarve.native.index import Index, flatten, unflatten
-from opcarve.native.ir import Buffer, Unsupported, compute, origin, pinned_copy, update
+from opcarve.native.index import Index, example, flatten, unflatten
+from opcarve.native.ir import Buffer, Unsupported, arithmetic, compute, origin, pinned_copy, update
+from opcarve.native.kernels import int8
 from opcarve.native.lowering.arithmetic import floor_divide
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, lowers
@@ -21,7 +22,14 @@ def checked(position: Value, size: Index, *, wraps: bool = False) -> Index:
 
 @lowers(aten.embedding)
 def embedding(table: Buffer, ids: Buffer, _padding: int, _by_frequency: bool, _sparse: bool, *, out: Result) -> Buffer:
-    return compute(out.shape, lambda *index: table[checked(ids[index[:-1]], table.shape[0]), index[-1]])
+    small = arithmetic().int8 and table.dtype in dtypes.FLOATS and int8.suits(table, example(table.shape[1]))
+    rows, scales = int8.table(table) if small else (table, None)
+
+    def element(*index: Index) -> Value:
+        row = checked(ids[index[:-1]], table.shape[0])
+        return rows[row, index[-1]].to(torch.float32) * scales[row] if scales else rows[row, index[-1]]
+
+    return compute(out.shape, element)
 
 
 @lowers(aten.index_select.default)

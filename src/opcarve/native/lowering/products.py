@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from opcarve.native import dtypes, views
-from opcarve.native.index import Index
-from opcarve.native.ir import Buffer, Unsupported, compute
+from opcarve.native.index import Index, example
+from opcarve.native.ir import Buffer, Unsupported, arithmetic, compute
 from opcarve.native.kernels import attention as attention_kernel
+from opcarve.native.kernels import int8
 from opcarve.native.kernels import matmul as matmul_kernel
 from opcarve.native.lowering.normalization import softmax
 from opcarve.native.lowering.reductions import over
@@ -27,6 +28,8 @@ def _product(a: Buffer, b: Buffer, shape: Sequence[Index]) -> Buffer:
     batch = shape[: len(shape) - 2 + vectors]
     a = views.reshape(a, (1, *a.shape)) if a.rank == 1 else a
     b = views.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
+    if arithmetic().int8 and fits_template(a, b) and int8.suits(b, example(a.shape[-1])):
+        return views.reshape(int8.matmul(a, b), shape)
     if fits_template(a, b) and b.shape[-1] != 1:
         return views.reshape(matmul_kernel.matmul(a, b, batch), shape)
     dtype = dtypes.computed_in(a.dtype)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from opcarve.native import dtypes, views
 from opcarve.native.index import Index, ceil_divide, flatten, interval, maximum, minimum, product
-from opcarve.native.ir import Buffer, compute
+from opcarve.native.ir import Buffer, arithmetic, compute
 from opcarve.native.kernels import convolution as kernels
+from opcarve.native.kernels import winograd
 from opcarve.native.kernels.convolution import Window
 from opcarve.native.lowering.products import fits_template
 from opcarve.native.lowering.registry import Result, aten, lowers
@@ -68,6 +69,8 @@ def _convolve(x: Buffer, weight: Buffer, window: Window, groups: int, spatial: S
             kernels.depthwise(image, filters, flat, (1, *spatial)), (x.shape[0], weight.shape[0], *spatial)
         )
     if fits_template(x, weight):
+        if arithmetic().winograd and (side := winograd.patch_side(weight, window, groups, (x.shape[0], *spatial))):
+            return winograd.convolve(x, weight, window, spatial, side)
         return kernels.dense(x, weight, window, groups, spatial)
     dtype = dtypes.computed_in(x.dtype)
 

@@ -1,0 +1,178 @@
+/* 3x3 convolution by Winograd's minimal filtering: a patch of 4x4 outputs takes 36 multiplications for each pair of
+ * channels instead of 144, and one of 2x2 takes 16 instead of 36. The interpolation points are 0, 1, -1, 2, -2 and
+ * infinity; kernels/winograd.py transforms the filters to match. */
+#ifndef OC_WINOGRAD_H
+#define OC_WINOGRAD_H
+
+#include "multiply.h"
+
+enum { OC_MOST_PATCHES = 96, OC_WINOGRAD_COLUMNS = 64 };
+
+typedef struct {
+    int64_t batches, rows, columns, channels;
+    int64_t patch, patches_per_block; /* Outputs along a patch's side; a multiple of OC_TILE_ROWS. */
+    struct {
+        int64_t input, output, before;
+    } down, across;
+    oc_matrix_at *image, *filters;
+    oc_finish *finish;
+    int64_t patches, block, groups; /* Set by the driver. */
+} oc_winograd_job;
+
+typedef struct {
+    int64_t item, y, x; /* Of the first output. */
+} oc_patch;
+
+OC_INLINE oc_patch oc_patch_at(const oc_winograd_job *job, int64_t number, const int side) {
+    const int64_t wide = oc_ceil_divide(job->across.output, side), tall = oc_ceil_divide(job->down.output, side);
+    return (oc_patch){number / wide / tall, number / wide % tall * side, number % wide * side};
+}
+
+/* Where each of the patch's inputs is, with the padding pointing at zeros. */
+OC_INLINE void oc_patch_inputs(oc_frame *frame, const oc_winograd_job *job, oc_patch patch, const float *zeros,
+                               const float **inputs, const int span) {
+    const float *image = job->image(frame, patch.item);
+    for (int i = 0; i < span; i++)
+        for (int j = 0; j < span; j++) {
+            const int64_t y = patch.y - job->down.before + i, x = patch.x - job->across.before + j;
+            const bool inside = (uint64_t)y < (uint64_t)job->down.input && (uint64_t)x < (uint64_t)job->across.input;
+            inputs[i * span + j] = inside ? image + (y * job->across.input + x) * job->channels : zeros;
+        }
+}
+
+OC_INLINE oc_vector oc_times_plus(float a, oc_vector b, oc_vector c) { return oc_fma(oc_splat(a), b, c); }
+
+OC_INLINE void oc_spread(const oc_vector *d, oc_vector *v, const int side) {
+    if (side == 2) {
+        v[0] = d[0] - d[2], v[1] = d[1] + d[2], v[2] = d[2] - d[1], v[3] = d[3] - d[1];
+        return;
+    }
+    const oc_vector even = oc_times_plus(-4, d[2], d[4]), odd = oc_times_plus(-4, d[1], d[3]);
+    const oc_vector far_even = d[4] - d[2], far_odd = d[3] - d[1];
+    v[0] = oc_times_plus(4, d[0], oc_times_plus(-5, d[2], d[4]));
+    v[1] = even + odd, v[2] = even - odd;
+    v[3] = oc_times_plus(2, far_odd, far_even), v[4] = oc_times_plus(-2, far_odd, far_even);
+    v[5] = oc_times_plus(4, d[1], oc_times_plus(-5, d[3], d[5]));
+}
+
+OC_INLINE void oc_gather(const oc_vector *m, oc_vector *y, const int side) {
+    const oc_vector sum = m[1] + m[2], difference = m[1] - m[2];
+    if (side == 2) {
+        y[0] = m[0] + sum, y[1] = difference + m[3];
+        return;
+    }
+    const oc_vector far_sum = m[3] + m[4], far_difference = m[3] - m[4];
+    y[0] = m[0] + sum + far_sum, y[1] = oc_times_plus(2, far_difference, difference);
+    y[2] = oc_times_plus(4, far_sum, sum), y[3] = oc_times_plus(8, far_difference, difference) + m[5];
+}
+
+/* Applies `along` down the columns of a square of vectors, and then across its rows. */
+#define OC_BOTH_WAYS(along, from, to, read, write)                                                                     \
+    do {                                                                                                               \
+        oc_vector half[6][6], line[6], done[6];                                                                        \
+        OC_UNROLL for (int j = 0; j < from; j++) {                                                                     \
+            OC_UNROLL for (int i = 0; i < from; i++) line[i] = read;                                                   \
+            along(line, done, side);                                                                                   \
+            OC_UNROLL for (int i = 0; i < to; i++) half[i][j] = done[i];                                               \
+        }                                                                                                              \
+        OC_UNROLL for (int i = 0; i < to; i++) {                                                                       \
+            along(half[i], done, side);                                                                                \
+            OC_UNROLL for (int j = 0; j < to; j++) write;                                                              \
+        }                                                                                                              \
+    } while (0)
+
+/* The transforms would spread one infinity or NaN over a whole patch, so such a patch is summed plainly instead, with
+ * the filters taken back from their transforms. */
+OC_SHARED __attribute__((cold)) void oc_plain_patch(const oc_winograd_job *job, const float *const *inputs, const float *filters,
+                                                   float *out) {
+    const int64_t side = job->patch, span = side + 2, step = oc_padded(job->columns) * job->channels;
+    const float first = side == 4 ? 4 : 1, middle = side == 4 ? -3 : 1;
+    const float back[3][6] = {{first}, {0, middle, -middle}, {0, 0, 0, side == 2, 0, side == 4}};
+    for (int64_t pixel = 0; pixel < side * side; pixel++) oc_store(out + pixel * OC_WINOGRAD_COLUMNS, oc_splat(0), OC_LANES);
+    for (int64_t channel = 0; channel < job->channels; channel++)
+        for (int tap = 0; tap < 9; tap++) {
+            oc_vector weight = {0};
+            for (int64_t i = 0; i < span; i++)
+                for (int64_t j = 0; back[tap / 3][i] != 0 && j < span; j++)
+                    weight += back[tap / 3][i] * back[tap % 3][j] * oc_load(filters + (i * span + j) * step + channel * OC_PANEL, OC_LANES);
+            for (int64_t y = 0; y < side; y++)
+                for (int64_t x = 0; x < side; x++) {
+                    float *sum = out + (y * side + x) * OC_WINOGRAD_COLUMNS;
+                    oc_store(sum, oc_load(sum, OC_LANES) + weight * inputs[(y + tap / 3) * span + x + tap % 3][channel], OC_LANES);
+                }
+        }
+}
+
+OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, int64_t task, float *scratch, const int side) {
+    const int span = side + 2;
+    const int64_t channels = job->channels, first = task / job->groups * job->block;
+    const int64_t count = oc_min(job->block, job->patches - first), point_step = oc_padded(job->columns) * channels;
+    /* A line more than their size apart, so that the points of a patch fall in different cache sets. */
+    const int64_t spread_step = job->block * channels + OC_PANEL, sums_step = job->block * OC_WINOGRAD_COLUMNS + OC_PANEL;
+    float *zeros = scratch, *pixels = zeros + channels, *spread = pixels + 16 * OC_WINOGRAD_COLUMNS;
+    float *sums = spread + span * span * spread_step;
+    const float *filters = job->filters(frame, 0), *inputs[36], *rows[OC_MOST_PATCHES];
+    memset(zeros, 0, (size_t)channels * sizeof(float));
+
+    for (int64_t patch = 0; patch < count; patch++) {
+        oc_patch_inputs(frame, job, oc_patch_at(job, first + patch, side), zeros, inputs, span);
+        rows[patch] = spread + patch * channels;
+        for (int64_t at = 0; at < channels; at += OC_LANES)
+            OC_BOTH_WAYS(oc_spread, span, span, oc_load(inputs[i * span + j] + at, OC_LANES),
+                         oc_store(spread + (i * span + j) * spread_step + patch * channels + at, done[j], OC_LANES));
+    }
+    oc_pad_rows(rows, count);
+
+    const int64_t blocks = oc_ceil_divide(job->columns, OC_WINOGRAD_COLUMNS), group = task % job->groups;
+    for (int64_t block = blocks * group / job->groups; block < blocks * (group + 1) / job->groups; block++) {
+        const int64_t column = block * OC_WINOGRAD_COLUMNS, columns = oc_min(OC_WINOGRAD_COLUMNS, job->columns - column);
+        const float *panels = filters + column * channels;
+        const float *next = block + 1 < blocks ? panels + OC_WINOGRAD_COLUMNS * channels : filters;
+        for (int point = 0; point < span * span; point++, panels += point_step) {
+            const oc_product product = {rows, point * spread_step, channels, panels, channels * OC_PANEL, sums + point * sums_step,
+                                        OC_WINOGRAD_COLUMNS, false, (uintptr_t)(point + 1 < span * span ? panels + point_step : next), 0};
+            oc_multiply(&product, count, columns);
+        }
+        for (int64_t number = 0; number < count; number++) {
+            const oc_patch patch = oc_patch_at(job, first + number, side);
+            for (int64_t at = 0; at < columns; at += OC_LANES) {
+                oc_vector all = {0};
+                OC_BOTH_WAYS(oc_gather, span, side, oc_load(sums + (i * span + j) * sums_step + number * OC_WINOGRAD_COLUMNS + at, OC_LANES),
+                             (oc_store(pixels + (i * side + j) * OC_WINOGRAD_COLUMNS + at, done[j], OC_LANES), all += done[j]));
+                if (__builtin_expect(isfinite(oc_add_lanes(all)), 1)) continue;
+                oc_patch_inputs(frame, job, patch, zeros, inputs, span);
+                oc_plain_patch(job, inputs, filters + (column + at / OC_PANEL * OC_PANEL) * channels + at % OC_PANEL, pixels + at);
+            }
+            for (int64_t i = 0; i < oc_min(side, job->down.output - patch.y); i++) {
+                const int64_t row = (patch.item * job->down.output + patch.y + i) * job->across.output + patch.x;
+                job->finish(frame, &(oc_tile){pixels + i * side * OC_WINOGRAD_COLUMNS, OC_WINOGRAD_COLUMNS, 0, row,
+                                              oc_min(side, job->across.output - patch.x), column, columns});
+            }
+        }
+    }
+}
+
+OC_FUNCTION void oc_winograd_2(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, 2); }
+OC_FUNCTION void oc_winograd_4(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, 4); }
+
+OC_SHARED int64_t oc_winograd_tasks(oc_winograd_job *job, int threads) {
+    if (job->rows <= 0) return 0;
+    job->patches = job->rows / (job->down.output * job->across.output) * oc_ceil_divide(job->down.output, job->patch) *
+                   oc_ceil_divide(job->across.output, job->patch);
+    /* Threads divide the columns first, since each block of patches reads all the filters of its columns. */
+    const int64_t columns = oc_ceil_divide(job->columns, OC_WINOGRAD_COLUMNS);
+    int64_t blocks = oc_ceil_divide(job->patches, job->patches_per_block);
+    job->groups = blocks >= 4 * threads ? 1 : oc_min(columns, threads);
+    const int64_t sharing = oc_ceil_divide(threads, job->groups);
+    blocks = oc_ceil_divide(blocks, sharing) * sharing;
+    job->block = oc_ceil_divide(oc_ceil_divide(job->patches, blocks), OC_TILE_ROWS) * OC_TILE_ROWS;
+    return oc_ceil_divide(job->patches, job->block) * job->groups;
+}
+
+/* Inlined where the job is constant, so the library keeps only the patch sizes that the model uses. */
+OC_INLINE void oc_winograd(oc_frame *frame, oc_winograd_job *job) {
+    oc_task *task = job->patch == 4 ? oc_winograd_4 : oc_winograd_2;
+    frame->run(frame, task, job, oc_winograd_tasks(job, frame->threads), true);
+}
+
+#endif

@@ -1,0 +1,71 @@
+"""Prints docs/operators.md from the lowerings: `make docs`."""
+
+import inspect
+import sys
+from collections import defaultdict
+
+import torch
+
+from opcarve.capture.calls import op_name
+from opcarve.native import dtypes
+from opcarve.native.lowering import LOWERINGS
+from opcarve.native.passes.decompose import decomposition_table
+
+INTRODUCTION = """\
+# Operators
+
+This page is generated from the lowerings by `make docs`. It lists the operators that the compiler turns into loops
+itself. Others are first decomposed into these by PyTorch's own rules, and a call that depends on weights alone is
+computed while building. `opcarve check MODEL -t native` gives the answer for a model;
+[limits](limits.md) says what is refused and how the results are tested.
+"""
+
+
+def _types(allowed):
+    groups = {dtypes.ALL: "all", dtypes.FLOATS: "floats", dtypes.INTEGRAL: "integers and bool"}
+    return groups.get(allowed) or ", ".join(sorted(map(dtypes.name_of, allowed)))
+
+
+def _names(ops):
+    return ", ".join(
+        f"`{name}`" for name in sorted({op_name(op).removeprefix("aten::").partition(".")[0] for op in ops})
+    )
+
+
+def core_operators():
+    packets = [
+        getattr(torch.ops.aten, name)
+        for name in {s.name[6:] for s in torch._C._jit_get_all_schemas() if s.name[:6] == "aten::"}
+    ]
+    overloads = [
+        getattr(packet, name) for packet in packets if hasattr(packet, "overloads") for name in packet.overloads()
+    ]
+    return [op for op in overloads if torch.Tag.core in op.tags and "backward" not in op.name()]
+
+
+def without_lowering():
+    """The core operators that have neither a lowering nor a decomposition. Sizes are read from the graph itself."""
+    served = {*LOWERINGS, *decomposition_table(), torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default}
+    return [op for op in core_operators() if op not in served]
+
+
+def page():
+    families = defaultdict(lambda: defaultdict(list))
+    for op, lowering in LOWERINGS.items():
+        if op.namespace == "aten":
+            families[inspect.getmodule(lowering.function)][_types(lowering.dtypes)].append(op)
+    lines = [INTRODUCTION, "| Family | Result types | Operators |", "|---|---|---|"]
+    for module in sorted(families, key=lambda module: module.__name__):
+        family = module.__name__.rpartition(".")[2]
+        lines += [f"| {family} | {types} | {_names(ops)} |" for types, ops in sorted(families[module].items())]
+    lines += [
+        "",
+        "Core ATen forward operators that are refused, unless their inputs are constant:",
+        "",
+        _names(without_lowering()),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    sys.stdout.write(page())
