@@ -7,11 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcarve.benchmarking.inputs import Input, graph_arrays
+from opcarve.benchmarking.inputs import Input, graph_arrays, inputs_of
 from opcarve.benchmarking.peer import Peer, Session, Settings
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Captured
+
+_ATTENTION_OPSET = 23
+"""From here attention is one operator with a fused kernel, which the optimiser does not recover from its parts."""
 
 
 def _open(path: Path, options: Any) -> Any:
@@ -42,17 +45,16 @@ def _quantise(source: Path, target: Path) -> str:
     return f"dynamic int8 per channel{' in 7 bits' if saturates else ''}"
 
 
-def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
+def _prepare_at(opset: int, captured: Captured, folder: Path, settings: Settings) -> str:
     from tempfile import TemporaryDirectory
 
     import onnxruntime
 
-    from opcarve.catalog.opsets import DEFAULT_OPSET
     from opcarve.vendors import onnx
 
     with TemporaryDirectory() as scratch:
         path, precision = Path(scratch, "exported.onnx"), "float32"
-        onnx.export(captured.program, path, DEFAULT_OPSET)
+        onnx.export(captured.program, path, opset)
         if settings.precision == "int8":
             exported, path = path, Path(scratch, "quantised.onnx")
             precision = _quantise(exported, path)
@@ -62,7 +64,19 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
         # Weights in a file of their own are mapped; inside the model they are held twice while it loads.
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
         _open(path, options)
-    return f"{precision}, opset {DEFAULT_OPSET}, all optimisations applied ahead of time"
+    load(folder, settings.threads, inputs_of(captured)).run()
+    return f"{precision}, opset {opset}, all optimisations applied ahead of time"
+
+
+def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
+    from opcarve.catalog.opsets import DEFAULT_OPSET
+
+    try:
+        return _prepare_at(_ATTENTION_OPSET, captured, folder, settings)
+    except Exception:  # Its attention kernel refuses some masks, and other kernels stop at an earlier opset.
+        for path in folder.iterdir():
+            path.unlink()
+    return _prepare_at(DEFAULT_OPSET, captured, folder, settings)
 
 
 def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opcarve.benchmarking.inputs import Input, graph_arrays
+from opcarve.benchmarking.inputs import Input, graph_arrays, inputs_of
 from opcarve.benchmarking.peer import Peer, Session, Settings
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from tempfile import TemporaryDirectory
 
-    from opcarve.benchmarking.inputs import inputs_of
     from opcarve.capture.signature import user_inputs
     from opcarve.vendors import onnx, openvino
 

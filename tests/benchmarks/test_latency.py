@@ -1,0 +1,52 @@
+"""The tables and the chart, from results whose ratios are known."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from opcarve.errors import InputError
+from opcarve.records.bench import RuntimeResult
+from opcarve.render.document import plain
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+
+
+def result(**latencies):
+    runtimes = {
+        name: RuntimeResult("1", latency_ms=ms, round_ms=(ms,)) if ms else RuntimeResult("1", reason="no such kernel")
+        for name, ms in latencies.items()
+    }
+    return {"model": "m", "precision": "float32", "threads": 1, "processor": "A & B", "runtimes": plain(runtimes)}
+
+
+def test_results_merge_and_losses_show(tmp_path):
+    from latency_chart import chart
+    from latency_results import Results, markdown, summary
+
+    path = tmp_path / "latency.json"
+    Results(path).add("mlp", result(opcarve=9, onnxruntime=1, aoti=0.1))
+    Results(path).add("minilm", result(opcarve=2, onnxruntime=4, openvino=1, executorch=None))
+    Results(path).add("mlp", result(opcarve=1, onnxruntime=8))
+    Results(path).add("vit", result(opcarve=1, onnxruntime=5))
+    Results(path).add("t5", result(opcarve=None, onnxruntime=5))
+    (group,) = groups = Results(path).groups()
+    assert group.mean("onnxruntime") == (pytest.approx(4), 2)
+    assert group.mean() == (pytest.approx(2), 2)
+    assert "0.50× slower  openvino" in summary(groups)
+    assert "| minilm | 2 ms | 4 ms | **1 ms** | fails | 2.00× | 0.50× slower |" in markdown(groups)
+    assert "opcarve fails on t5" in markdown(groups)
+    bars = [each for each in ElementTree.fromstring(chart(groups)) if each.get("class") in ("win", "loss")]
+    assert [each.get("class") for each in bars] == ["win", "loss", "win", "win"]
+    assert bars[1].get("width") == bars[2].get("width")
+
+
+def test_another_file_is_not_overwritten(tmp_path):
+    from latency_results import Results
+
+    (tmp_path / "other.json").write_text("[]")
+    with pytest.raises(InputError, match="name another file"):
+        Results(tmp_path / "other.json")
