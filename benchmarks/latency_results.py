@@ -11,7 +11,7 @@ from models import EXTRA_CASES, MODELS
 from opcarve.benchmarking.peer import PEERS
 from opcarve.errors import InputError, first_line
 from opcarve.files import write_text
-from opcarve.records.bench import OURS
+from opcarve.records.bench import MAX_CONTENTION, OURS
 from opcarve.render.bench import duration
 from opcarve.render.terminal import byte_size
 
@@ -31,6 +31,10 @@ class Row:
     @property
     def fastest(self):
         return min((peer for peer in PEERS if self.latency(peer)), key=self.latency, default=None)
+
+    @property
+    def disturbed(self):
+        return any((each["contention"] or 0) > MAX_CONTENTION for each in self.runtimes.values())
 
     def speedup(self, peer):
         """The peer's latency over ours: below 1 is a loss."""
@@ -129,7 +133,7 @@ def summary(groups):
             if peer := row.fastest:
                 low, high = row.speedup_range(peer)
                 line += f"{_verdict(row.speedup(peer)):14}{peer}; {low:.2f} to {high:.2f} by round"
-            lines.append(line)
+            lines.append(line + ("; unreliable, the machine was busy" if row.disturbed else ""))
         lines += [f"  geometric mean: {_means(group)}", ""]
     return "\n".join(lines)
 
@@ -187,5 +191,6 @@ def markdown(groups):
             for name, each in row.runtimes.items()
             if each["reason"] or each["mismatch"]
         ]
+        notes += [f"- {row.name} was measured on a busy machine" for row in group.rows if row.disturbed]
         lines += [*notes, ""] if notes else []
     return "\n".join(lines)

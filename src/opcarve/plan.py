@@ -40,8 +40,9 @@ class Handler(Protocol):
 
 @runtime_checkable
 class Executes(Handler, Protocol):
-    """A handler that `run` can use. It may set two attributes to True:
+    """A handler that `run` can use. It may set these attributes to True:
 
+    `runs_only`, if it has nothing to say of an operator in general, so that `explain` leaves it out;
     `keeps_aliases`, if its views and in-place calls act on the very tensors that it is given, as the dispatcher's do;
     `compiles_weights`, if it computes what follows from weights alone while it prepares, and keeps state itself.
     """

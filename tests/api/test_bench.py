@@ -1,5 +1,6 @@
 """Fields, errors and isolation with the real runtimes. No test looks at how fast anything is."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -51,6 +52,7 @@ def test_every_runtime_gives_eagers_answer_and_all_figures(watched, name):
     assert len(runtime.round_ms) == 2
     assert min(runtime.round_ms) <= runtime.latency_ms <= max(runtime.round_ms)
     assert min(runtime.cold_start_ms, runtime.preparation_s, runtime.code_bytes, runtime.roofline_share) > 0
+    assert runtime.contention is None or 0 <= runtime.contention < 1
     assert runtime.version and runtime.settings
 
 
@@ -88,7 +90,14 @@ def test_the_table_has_a_row_for_each_runtime(watched, capsys):
     print_bench(watched[0])
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[2:8]] == ["opcarve", *PEERS]
-    assert "GFLOPS" in lines[8]
+    assert "GFLOPS" in lines[-2]
+
+
+def test_the_table_says_when_threads_waited_for_a_core(watched, capsys):
+    for contention in (0.01, 0.5):
+        ours = dataclasses.replace(watched[0].runtimes["opcarve"], contention=contention)
+        print_bench(dataclasses.replace(watched[0], runtimes={"opcarve": ours}))
+        assert ("unreliable" in capsys.readouterr().out) == (contention == 0.5)
 
 
 def test_a_saved_program_through_the_command(cli, tmp_path):
@@ -148,10 +157,14 @@ def test_kept_artifacts_are_reused_until_damaged_or_outdated_and_a_crash_is_a_re
     assert len(prepared()) == 2
 
 
-def test_int8_quantises_onnxruntime(tmp_path):
-    module, args, kwargs = bench_cases.awkward()
-    with opcarve.Benchmark(module, args, kwargs, against="onnxruntime", precision="int8", keep=tmp_path) as benchmark:
-        assert benchmark.prepare(1) == {"onnxruntime": None}
+def test_int8_quantises_both_sides_with_a_dynamic_axis(tmp_path):
+    torch.manual_seed(0)
+    options = {"against": "onnxruntime", "threads": 1, "rounds": 1, "dynamic": ["input:0=1..8"], "keep": tmp_path}
+    result = opcarve.bench(torch.nn.Linear(256, 256), (torch.randn(4, 256),), precision="int8", **options)
+    for runtime in result.runtimes.values():
+        assert "int8" in runtime.settings
+        assert 1e-4 < runtime.max_error < 0.1
+        assert (runtime.mismatch, runtime.roofline_share) == (None, None)
     assert b"MatMulInteger" in (graph := next(tmp_path.glob("*/model.onnx")).read_bytes()) or b"QuantizeMatMul" in graph
 
 

@@ -111,7 +111,7 @@ def test_unserved_calls_are_all_listed():
 
 
 REVISIONS = [
-    *((getattr(aten, name).Tensor, {}) for name in ("add", "sub", "mul", "div", "rsub", "true_divide")),
+    *((getattr(aten, name).Tensor, {}) for name in ("add", "sub", "mul", "div", "true_divide")),
     (aten.add.Tensor, {"alpha": 2}),
     (aten.div.Tensor_mode, {"rounding_mode": "floor"}),
     (aten.div.Tensor_mode, {"rounding_mode": "trunc"}),

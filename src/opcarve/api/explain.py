@@ -41,7 +41,8 @@ def _chosen_targets(targets: str | Iterable[str] | None) -> tuple[dict[str, Hand
     """The handlers to consult, and why others were skipped. Those that judge a model by a file must be named."""
     if targets is not None:
         return named_handlers(targets), {}
-    every = [handler.name for handler in registry.handlers() if not isinstance(handler, JudgesModel)]
+    listed = (handler for handler in registry.handlers() if not getattr(handler, "runs_only", False))
+    every = [handler.name for handler in listed if not isinstance(handler, JudgesModel)]
     skipped = {name: why for name in every if (why := why_skipped(name))}
     return named_handlers(name for name in every if name not in skipped), skipped
 

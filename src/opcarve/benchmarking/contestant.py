@@ -38,6 +38,7 @@ class Contestant:
         self._outputs.mkdir()
         self.cold_starts: list[float] = []
         self.rounds: list[list[float]] = []
+        self._scheduled = np.zeros(2)
 
     @property
     def process_id(self) -> int:
@@ -66,10 +67,25 @@ class Contestant:
             self.cold_starts.append(self._call("start", *arguments))
         self._latest: float = self._call("turn", WARM_UP_SECONDS)[-1]  # Some runtimes plan memory in their second run.
 
+    def _scheduler_times(self) -> Any:
+        """How long the process's threads have run, and how long they have been ready with no core to run on."""
+        total = np.zeros(2)
+        for path in Path(f"/proc/{self.process_id}/task").glob("*/schedstat"):
+            with suppress(OSError, ValueError):
+                total += [int(field) for field in path.read_text().split()[:2]]
+        return total
+
+    @property
+    def contention(self) -> float | None:
+        ran, waited = self._scheduled
+        return float(waited / (ran + waited)) if ran else None
+
     def take_turn(self) -> None:
         # The others have emptied the caches meanwhile. A run that outlasts a whole turn hardly notices.
         warm_up = WARM_UP_SECONDS if self._latest < TURN_SECONDS else None
+        before = self._scheduler_times()
         self.rounds.append(self._call("turn", TURN_SECONDS, warm_up))
+        self._scheduled += np.maximum(self._scheduler_times() - before, 0)
         self._latest = statistics.median(self.rounds[-1])
 
     def outputs(self) -> list[Any]:

@@ -58,6 +58,7 @@ def _measured(contestant: Contestant, expected: Sequence[Any], precision: str, f
         spread_ms=1000 * float(np.quantile(times, 0.75) - np.quantile(times, 0.25)),
         round_ms=round_ms,
         runs=len(times),
+        contention=contestant.contention,
         roofline_share=None if floor_ms is None or quantised else floor_ms / latency_ms,
         cold_start_ms=1000 * statistics.median(contestant.cold_starts),
         cold_starts=len(contestant.cold_starts),

@@ -78,7 +78,10 @@ class Planner:
             answers = make_plan(self._families[node], [self.handlers[name]], self._options).assignments
             refused = next((each for each in reversed(answers) if each.handler is None), answers[0])
             verdict = refused.verdicts[0][1]
-            if refused is not answers[0]:
+            if verdict.status == "unknown" and self._has(name, "compiles_weights") and not has_effects(node):
+                # Some other call hid the whole model from the compiler. It will give back what it cannot take.
+                verdict = Verdict("supported")
+            elif refused is not answers[0]:
                 verdict = Verdict("unsupported", reason=f"{refused.call.op} inside it: {verdict.reason}")
             self._verdicts[name, node] = verdict
         return self._verdicts[name, node]

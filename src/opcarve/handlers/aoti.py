@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class Aoti:
     name = "aoti"
+    runs_only = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         import torch

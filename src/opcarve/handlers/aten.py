@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class Aten:
     name = "aten"
+    runs_only = True
     keeps_aliases = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:

@@ -19,6 +19,7 @@ _OP = "higher_order::executorch_call_delegate"
 
 class Delegate:
     name = "delegate"
+    runs_only = True
     keeps_aliases = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:

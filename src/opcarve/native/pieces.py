@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from opcarve.cache import digest
+from opcarve.capture.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.capture.piece import Piece
 from opcarve.errors import first_line
@@ -26,6 +27,8 @@ from opcarve.records.metrics import CompilerMetrics, from_document
 from opcarve.records.profile import Span
 from opcarve.records.verdicts import Site
 from opcarve.runtime import Network
+from opcarve.torch_private.decomposing import depends_on_data
+from opcarve.torch_private.graphs import pytree
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +71,17 @@ def _lowered(piece: Piece) -> Lowered:
     return lowered
 
 
+def _reads_data_dependent_size(call: Call) -> bool:
+    values = pytree.tree_leaves([node.meta.get("val") for node in call.node.all_input_nodes])
+    symbolic = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+    return any(depends_on_data(value) for value in values if isinstance(value, symbolic))
+
+
 def prepare(piece: Piece, threads: int) -> "NativeRunner":
+    if not piece.whole and (unsized := [call for call in piece.calls if _reads_data_dependent_size(call)]):
+        raise Declined(
+            "it takes a size or a number that depends on the data, which may come from another piece", unsized
+        )
     toolchain, cpu = find_toolchain(), resolve_cpu("native")
     # The library's messages and its manifest name the model's lines.
     sites = [asdict(call.site) for call in piece.calls]

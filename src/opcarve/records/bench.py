@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 OURS = "opcarve"
+MAX_CONTENTION = 0.1
+"""Past this, a latency says more about the machine's other work than about the runtime."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class RuntimeResult:
     round_ms: tuple[float, ...] = ()
     """Each round's median."""
     runs: int = 0
+    contention: float | None = None
+    """The share of its turns that its threads spent waiting for a core; near zero on a quiet machine."""
     roofline_share: float | None = None
     cold_start_ms: float | None = None
     cold_starts: int = 0

@@ -1,6 +1,6 @@
 """A benchmark's table in the terminal."""
 
-from opcarve.records.bench import OURS, BenchResult, RuntimeResult
+from opcarve.records.bench import MAX_CONTENTION, OURS, BenchResult, RuntimeResult
 from opcarve.render.terminal import byte_size, console, printable, table
 
 _HEADER = ("", "latency", "spread", "vs ours", "roofline", "cold start", "memory", "code", "error", "prepare")
@@ -36,6 +36,9 @@ def print_bench(result: BenchResult) -> None:
         out.print(table(rows, _HEADER, right=range(1, len(_HEADER))))
     notes = [f"{name} was not measured: {each.reason}" for name, each in runtimes.items() if each.reason]
     notes += [f"{name} differs from eager in {each.mismatch}" for name, each in runtimes.items() if each.mismatch]
+    waits = {name: each.contention or 0 for name, each in runtimes.items()}
+    if busy := ", ".join(f"{name} {share:.0%}" for name, share in waits.items() if share > MAX_CONTENTION):
+        notes.append(f"unreliable: threads waited for a core ({busy}); stop other work, or give fewer --threads")
     if any(each.preparation_reused and not each.reason for each in runtimes.values()):
         notes.append("* kept from an earlier run")
     limits = f"{roofline.peak_gflops:.0f} GFLOPS at peak, {roofline.memory_gb_per_s:.1f} GB/s from memory"
