@@ -71,7 +71,7 @@ OC_FUNCTION void oc_attend(oc_frame *frame, const void *argument, int64_t task, 
         float factors[OC_ATTENTION_ROWS];
         for (int64_t row = 0; row < count; row++) rows[row] = job->query(frame, batch, first + row);
         oc_pad_rows(rows, count);
-        oc_multiply(&(oc_product){rows, 0, job->depth, packed_keys, job->depth * OC_PANEL, scores, wide, false, 0, 0}, count, seen);
+        oc_multiply(&(oc_product){rows, 0, job->depth, packed_keys, job->depth * OC_PANEL, scores, wide, false, 0, 0}, count, seen, NULL);
         if (job->adjust) job->adjust(frame, &(oc_tile){scores, wide, batch, first, count, 0, keys});
         for (int64_t row = 0; row < count; row++) {
             factors[row] = oc_weigh(scores + row * wide, job->causal ? oc_min(seen, first + row + 1) : seen, seen);
@@ -81,7 +81,7 @@ OC_FUNCTION void oc_attend(oc_frame *frame, const void *argument, int64_t task, 
         for (int64_t start = 0; start < seen; start += OC_ATTENTION_KEYS) {
             const oc_product product = {rows, start, oc_min(OC_ATTENTION_KEYS, seen - start), packed_values + start * OC_PANEL,
                                         keys * OC_PANEL, sums, columns, start > 0, 0, 0};
-            oc_multiply(&product, count, columns);
+            oc_multiply(&product, count, columns, NULL);
         }
         for (int64_t row = 0; row < count; row++) oc_scale_row(sums + row * columns, columns, 0, factors[row]);
         if (seen == 0) memset(sums, 0, (size_t)(count * columns) * sizeof(float));

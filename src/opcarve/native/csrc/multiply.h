@@ -2,112 +2,166 @@
 #ifndef OC_MULTIPLY_H
 #define OC_MULTIPLY_H
 
-#include "tile.h"
+#include "tile_shapes.h"
 
-/* AVX-512: 6 rows x 4 vectors use 24 of 32 registers, leaving four for weights and one for the broadcast.
- * AVX2:    6 rows x 2 vectors use 12 of 16.   NEON: 6 rows x 4 vectors.   SSE and WASM: 2 rows x 4 vectors. */
-#define OC_PANEL_VECTORS (OC_PANEL / OC_LANES)
-#define OC_TILE_PANELS (OC_LANES == 16 ? 4 : 1)
-#define OC_TILE_ROWS (OC_LANES == 4 && OC_REGISTERS == 16 ? 2 : 6)
-/* One row alone has registers to spare, and needs more sums in flight to hide the latency. */
-#define OC_ROW_PANELS (OC_LANES == 4 ? 2 : 4)
+#define OC_STEPS 4 /* Steps along the depth in one turn of the loop. */
 
 typedef struct {
-    const float *const *rows; /* Padded to a multiple of OC_TILE_ROWS, as `sums` is. */
+    const float *const *rows; /* One more than are used may be read, and a row of `sums` written for it. */
     int64_t offset, depth;
     const float *panels;
     int64_t panel_stride;
     float *sums;
     int64_t sums_stride;
     bool accumulate;
-    uintptr_t ahead, ahead_step; /* Memory to prefetch, a little at each step. */
+    uintptr_t ahead, ahead_step; /* Panels to prefetch, and by how many bytes to advance every OC_STEPS steps. */
 } oc_product;
+
+/* sum + x * weights. Left to itself, GCC reorders an unrolled tile and fills it with moves between registers. */
+OC_INLINE oc_vector oc_add_product(oc_vector sum, oc_vector x, oc_vector weights) {
+#ifdef __FMA__
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+    return sum;
+#else
+    return oc_fma(x, weights, sum);
+#endif
+}
+
+/* Keeps a pointer in a register of its own, where GCC would keep every offset from it on the stack. */
+#ifdef __x86_64__
+#define OC_ADVANCE(pointer, count) __asm__("add %1, %0" : "+r"(pointer) : "i"(4 * (count)) : "cc")
+#else
+#define OC_ADVANCE(pointer, count) ((pointer) += (count))
+#endif
+
+typedef oc_vector oc_sums[OC_TILE_ROWS][OC_ROW_PANELS * OC_PANEL_VECTORS];
+
+OC_INLINE void oc_step_sums(oc_sums sums, const float *const *a, const float *const *b, int64_t k, const int rows,
+                            const int vectors) {
+    oc_vector weights[OC_ROW_PANELS * OC_PANEL_VECTORS];
+    OC_UNROLL for (int each = 0; each < vectors; each++)
+        weights[each] = oc_load(b[each / OC_PANEL_VECTORS] + k * OC_PANEL + each % OC_PANEL_VECTORS * OC_LANES, OC_LANES);
+    OC_UNROLL for (int row = 0; row < rows; row++) {
+        const oc_vector x = oc_splat(a[row][k]);
+        OC_UNROLL for (int each = 0; each < vectors; each++)
+            sums[row][each] = oc_add_product(sums[row][each], x, weights[each]);
+    }
+}
 
 OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const int panels) {
     const int vectors = panels * OC_PANEL_VECTORS;
-    const int64_t depth = product->depth, panel_stride = product->panel_stride, stride = product->sums_stride;
-    const uintptr_t ahead_step = product->ahead_step;
-    uintptr_t ahead = product->ahead;
-    const float *a[OC_TILE_ROWS], *b = product->panels;
-    float *out = product->sums;
-    oc_vector sums[OC_TILE_ROWS][OC_ROW_PANELS * OC_PANEL_VECTORS];
-    OC_UNROLL
-    for (int row = 0; row < rows; row++) {
+    const int64_t panel_stride = product->panel_stride, stride = product->sums_stride;
+    const float *a[OC_TILE_ROWS], *b[OC_ROW_PANELS], *end = product->panels + product->depth * OC_PANEL;
+    OC_UNROLL for (int panel = 0; panel < panels; panel++) b[panel] = product->panels + panel * panel_stride;
+    oc_sums sums;
+    OC_UNROLL for (int row = 0; row < rows; row++) {
         a[row] = product->rows[row] + product->offset;
-        OC_UNROLL
-        for (int each = 0; each < vectors; each++) sums[row][each] = oc_splat(0);
+        OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = oc_splat(0);
     }
-    for (int64_t k = 0; k < depth; k++, b += OC_PANEL, ahead += ahead_step) {
-        oc_vector weights[OC_ROW_PANELS * OC_PANEL_VECTORS];
-        if (rows > 2) __builtin_prefetch((const void *)ahead, 0, 2);
-        OC_UNROLL
-        for (int each = 0; each < vectors; each++)
-            weights[each] = oc_load(b + each / OC_PANEL_VECTORS * panel_stride + each % OC_PANEL_VECTORS * OC_LANES, OC_LANES);
-        OC_UNROLL
-        for (int row = 0; row < rows; row++) {
-            const oc_vector x = oc_splat(a[row][k]);
-            OC_UNROLL
-            for (int each = 0; each < vectors; each++) sums[row][each] = oc_fma(x, weights[each], sums[row][each]);
+    if (rows >= oc_min(4, OC_TILE_ROWS)) {
+        intptr_t ahead = (intptr_t)(product->ahead - (uintptr_t)b[0]);
+        /* Small steps would ask for one line again and again. */
+        const uintptr_t step = product->ahead_step;
+        const uintptr_t skip = step == 0 ? UINTPTR_MAX : step <= 16 ? 0x300 : step <= 32 ? 0x100 : 0;
+        const intptr_t lag = (intptr_t)step - OC_STEPS * OC_PANEL * 4;
+        for (const float *last = product->panels + (product->depth & -OC_STEPS) * OC_PANEL; b[0] != last; ahead += lag) {
+            if (((uintptr_t)b[0] & skip) == 0) {
+                OC_UNROLL for (int panel = 0; panel < panels; panel++)
+                    __builtin_prefetch((const void *)((uintptr_t)b[panel] + (uintptr_t)ahead), 0, 2);
+            }
+            OC_UNROLL for (int step = 0; step < OC_STEPS; step++) oc_step_sums(sums, a, b, step, rows, vectors);
+            OC_UNROLL for (int row = 0; row < rows; row++) OC_ADVANCE(a[row], OC_STEPS);
+            OC_UNROLL for (int panel = 0; panel < panels; panel++) OC_ADVANCE(b[panel], OC_STEPS * OC_PANEL);
         }
     }
+    for (int64_t k = 0; b[0] + k * OC_PANEL != end; k++) oc_step_sums(sums, a, b, k, rows, vectors);
     /* Adding to the earlier sums last keeps each chain of roundings as short as one pass. */
+    float *out = product->sums;
     if (product->accumulate) {
-        OC_UNROLL
-        for (int row = 0; row < rows; row++) {
-            OC_UNROLL
-            for (int each = 0; each < vectors; each++) sums[row][each] += oc_load(out + row * stride + each * OC_LANES, OC_LANES);
+        OC_UNROLL for (int row = 0; row < rows; row++) {
+            OC_UNROLL for (int each = 0; each < vectors; each++)
+                sums[row][each] += oc_load(out + row * stride + each * OC_LANES, OC_LANES);
         }
     }
-    OC_UNROLL
-    for (int row = 0; row < rows; row++) {
-        OC_UNROLL
-        for (int each = 0; each < vectors; each++) oc_store(out + row * stride + each * OC_LANES, sums[row][each], OC_LANES);
+    OC_UNROLL for (int row = 0; row < rows; row++) {
+        OC_UNROLL for (int each = 0; each < vectors; each++)
+            oc_store(out + row * stride + each * OC_LANES, sums[row][each], OC_LANES);
     }
 }
 
 #define OC_TILE(rows, panels)                                                                                          \
     OC_SHARED void oc_tile_##rows##x##panels(const oc_product *product) {                                              \
-        oc_tile_product(product, rows < OC_TILE_ROWS ? rows : OC_TILE_ROWS, panels < OC_ROW_PANELS ? panels : OC_ROW_PANELS); \
+        oc_tile_product(product, rows < OC_TILE_ROWS ? rows : OC_TILE_ROWS,                                            \
+                        panels < OC_ROW_PANELS ? panels : OC_ROW_PANELS);                                              \
     }
-OC_TILE(1, 1) OC_TILE(2, 1) OC_TILE(4, 1) OC_TILE(6, 1)
-OC_TILE(1, 2) OC_TILE(2, 2) OC_TILE(4, 2) OC_TILE(6, 2)
-OC_TILE(1, 4) OC_TILE(2, 4) OC_TILE(4, 4) OC_TILE(6, 4)
+#define OC_TILES(rows) OC_TILE(rows, 1) OC_TILE(rows, 2) OC_TILE(rows, 3) OC_TILE(rows, 4)
+OC_TILES(1) OC_TILES(2) OC_TILES(4) OC_TILES(5) OC_TILES(6)
 
-OC_INLINE void oc_any_tile(const oc_product *product, int64_t rows, int64_t panels) {
-#define OC_BY_PANELS(rows, most)                                                                                       \
-    (most >= 4 && panels == 4 ? oc_tile_##rows##x4 : most >= 2 && panels == 2 ? oc_tile_##rows##x2 : oc_tile_##rows##x1)(product)
-    if (OC_TILE_ROWS > 4 && rows > 4) OC_BY_PANELS(6, OC_TILE_PANELS);
-    else if (OC_TILE_ROWS > 2 && rows > 2) OC_BY_PANELS(4, OC_TILE_PANELS);
-    else if (rows > 1) OC_BY_PANELS(2, OC_TILE_PANELS);
-    else OC_BY_PANELS(1, OC_ROW_PANELS);
-#undef OC_BY_PANELS
+/* Up to OC_TILE_ROWS rows by all of `columns`. */
+OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns) {
+    const float *const first_panel = tile->panels;
+    float *const first_sum = tile->sums;
+    const uintptr_t first_ahead = tile->ahead;
+    const int64_t widest = rows == 1 ? OC_ROW_PANELS : OC_TILE_PANELS;
+    for (int64_t left = (columns + OC_PANEL - 1) >> 4, width; left > 0; left -= width) {
+        /* Two tiles of middle width beat a wide and a narrow one. */
+        width = widest == 4 && (left == 5 || left == 6 || left == 9) ? 3 : oc_min(widest, left);
+#define OC_BY_WIDTH(rows, most)                                                                                        \
+    (most >= 4 && width == 4   ? oc_tile_##rows##x4                                                                    \
+     : most >= 4 && width == 3 ? oc_tile_##rows##x3                                                                    \
+     : most >= 2 && width == 2 ? oc_tile_##rows##x2                                                                    \
+                               : oc_tile_##rows##x1)(tile)
+        if (OC_TILE_ROWS > 5 && rows > 5) OC_BY_WIDTH(6, OC_TILE_PANELS);
+        else if (OC_TILE_ROWS > 4 && rows > 4) OC_BY_WIDTH(5, OC_TILE_PANELS);
+        else if (OC_TILE_ROWS > 2 && rows > 2) OC_BY_WIDTH(4, OC_TILE_PANELS);
+        else if (rows > 1) OC_BY_WIDTH(2, OC_TILE_PANELS);
+        else OC_BY_WIDTH(1, OC_ROW_PANELS);
+#undef OC_BY_WIDTH
+        tile->panels += width * tile->panel_stride;
+        tile->ahead += (uintptr_t)(width * tile->panel_stride) * sizeof(float);
+        tile->sums += width * OC_PANEL;
+    }
+    tile->panels = first_panel, tile->sums = first_sum, tile->ahead = first_ahead;
 }
+
+/* The rows of the next strip. The last few give up a row each, so that none is left with too few to be fast. */
+OC_INLINE int64_t oc_strip_rows(int64_t left) {
+    const int64_t strips = (left + OC_TILE_ROWS - 1) / OC_TILE_ROWS;
+    if (OC_TILE_ROWS < 6 || strips == 1) return oc_min(left, OC_TILE_ROWS);
+    return left > 5 * strips ? 6 : left > 4 * strips ? 5 : 4;
+}
+
+/* What to do with each strip's sums as soon as they are complete. */
+typedef struct {
+    oc_frame *frame;
+    oc_finish *finish;
+    oc_tile tile;
+} oc_handover;
 
 /* The whole of `rows` by `columns`. `whole.ahead`, unless 0, is where the next call's panels begin. */
-OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t columns) {
-    const int64_t panels = oc_ceil_divide(columns, OC_PANEL), tiles = oc_ceil_divide(rows, OC_TILE_ROWS);
-    const int64_t widest = rows == 1 ? OC_ROW_PANELS : OC_TILE_PANELS;
-    oc_product tile = *whole;
-    for (int64_t panel = 0, width; panel < panels; panel += width) {
-        width = oc_min(widest, panels - panel >= 4 ? 4 : panels - panel >= 2 ? 2 : 1);
-        tile.panels = whole->panels + panel * whole->panel_stride;
-        /* The tiles share out the prefetching, so that it never asks for more than memory can give. */
-        const int64_t parts = tiles >= 4 * width ? 4 : tiles >= 2 * width ? 2 : 1, step = 64 / parts;
-        for (int64_t each = 0, part = 0, target = 0; each < tiles; each++) {
-            const bool fetches = whole->ahead && part < parts;
-            tile.ahead = fetches ? whole->ahead + (uintptr_t)((panel + target) * whole->panel_stride * 4 + part * step * whole->depth)
-                                 : (uintptr_t)tile.panels;
-            tile.ahead_step = fetches ? (uintptr_t)step : 0;
-            if (++target == width) target = 0, part++;
-            tile.rows = whole->rows + each * OC_TILE_ROWS;
-            tile.sums = whole->sums + each * OC_TILE_ROWS * whole->sums_stride + panel * OC_PANEL;
-            oc_any_tile(&tile, rows - each * OC_TILE_ROWS, width);
+OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t columns, const oc_handover *then) {
+    oc_product strip = *whole;
+    /* The strips share out the prefetching, so that it never asks for more than memory can give. */
+    const uint32_t strips = (uint32_t)(rows + OC_TILE_ROWS - 1) / OC_TILE_ROWS;
+    strip.ahead_step = whole->ahead ? (OC_STEPS * OC_PANEL * 4 + strips - 1) / strips : 0;
+    strip.ahead = whole->ahead ? whole->ahead : (uintptr_t)whole->panels;
+    for (int64_t row = 0, count; row < rows; row += count) {
+        count = oc_strip_rows(rows - row);
+        oc_multiply_strip(&strip, count, columns);
+        if (then) {
+            oc_tile tile = then->tile;
+            tile.values = strip.sums, tile.row += row, tile.rows = count;
+            then->finish(then->frame, &tile);
         }
+        strip.rows += count;
+        strip.ahead += strip.ahead_step * (uintptr_t)(strip.depth / OC_STEPS);
+        if (!then || strip.accumulate) strip.sums += count * strip.sums_stride;
     }
 }
 
+/* Three rows are multiplied as four. */
 OC_INLINE void oc_pad_rows(const float **rows, int64_t count) {
-    for (; count % OC_TILE_ROWS; count++) rows[count] = rows[count - 1];
+    if (count % OC_TILE_ROWS) rows[count] = rows[count - 1];
 }
 
 #endif
