@@ -22,6 +22,7 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, first_line
 from opcarve.files import write_text
 from opcarve.native import costs
+from opcarve.native.ir import Arithmetic
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain import find_toolchain, resolve_cpu
 from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
@@ -114,7 +115,7 @@ def record_metrics() -> Iterator[Recording]:
 
 
 def _native(captured: Captured, cpu: str) -> CompilerMetrics:
-    toolchain, lowered = find_toolchain(), lower_whole(captured)
+    toolchain, lowered = find_toolchain(), lower_whole(captured, Arithmetic())
     with tempfile.TemporaryDirectory() as folder:
         measured = write_library(captured, lowered, Path(folder), toolchain, cpu)
     costs.announce(measured)
