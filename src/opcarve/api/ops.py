@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def ops(
-    model: Model | None = None,
+    model: Model | Captured | None = None,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -65,9 +65,11 @@ def ops(
         label = os.fspath(model)  # type: ignore[arg-type]
         calls = saved_calls(Path(label).expanduser())
     else:
-        from opcarve.capture.model import capture
+        from opcarve.capture.model import Captured, capture
 
-        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+        captured = (
+            model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+        )
         label, calls = captured.label, _calls_of(captured, core)
     uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
     if handlers:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from opcarve.records.verdicts import Site
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+_QUOTED = re.compile(rf"{_FRAME.pattern}.*\n    (?!\s*File \")(.+)", re.MULTILINE)
 _FRAMEWORK = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]|^<(?:eval_with_key|frozen)")
 _GENERATED = "<string>"
 _OWN = str(PurePath(__file__).parents[1] / "_")[:-1]
@@ -31,3 +32,9 @@ def site_of(stack_trace: str | None, module: str) -> Site:
     written = [frame for frame in frames if frame[0] != _GENERATED]
     frame = model_frame(written) or model_frame(frames) or (frames[-1] if frames else None)
     return Site(frame[0], frame[1], module) if frame else Site(None, None, module)
+
+
+def quoted_line(stack_trace: str | None, site: Site) -> str | None:
+    """The site's text as the trace quotes it. No file is read: a `.pt2` may name any, and it may have changed."""
+    quoted = _QUOTED.findall(stack_trace or "")
+    return next((text.strip() for file, line, text in quoted if (file, int(line)) == (site.file, site.line)), None)

@@ -1,6 +1,7 @@
 """The compiler's steps in order: a lowered model to the files of a build."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from opcarve.native.lower import Lowered
 from opcarve.native.passes.layouts import choose_layouts
 from opcarve.native.signature import Signature, describe
 from opcarve.native.toolchain import march
+from opcarve.native.weight_owners import reading_modules, weights_by_kernel
 from opcarve.native.weights import write_weights
 from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
@@ -34,6 +36,8 @@ class Written:
     nodes_before_fusion: int
     weight_bytes: int
     arena_bytes: int
+    kernel_weights: Mapping[str, Mapping[str, int]]
+    """Bytes by kernel, then by module."""
 
 
 def optimise(lowered: Lowered) -> int:
@@ -50,6 +54,7 @@ def optimise(lowered: Lowered) -> int:
 
 
 def write_sources(captured: Captured, lowered: Lowered, folder: Path, name: str, cpu: str) -> Written:
+    modules = reading_modules(lowered.program)
     before = optimise(lowered)
     signature, ports = describe(captured, lowered)
     arena = memory.plan_arena(lowered.program)
@@ -76,8 +81,9 @@ def write_sources(captured: Captured, lowered: Lowered, folder: Path, name: str,
     files = *sorted(texts), weights.path.name, f"lib{name}.so", f"lib{name}.a", f"{name}_run", manifest.FILE
     operators = tuple(sorted({call.op for call in lowered.derived}))
     arena_bytes = tables.arena_bytes(lowered.program, arena)
+    owned = weights_by_kernel(program, weights, modules)
     return Written(
-        name, cpu, identity, signature, program, files, operators, kernels, before, weights.size, arena_bytes
+        name, cpu, identity, signature, program, files, operators, kernels, before, weights.size, arena_bytes, owned
     )
 
 

@@ -39,6 +39,10 @@ def _driver_flops(kernel: Template) -> int | None:
     rows = sizes.get("batches", 1) * sizes.get("rows", 1)
     elements = rows * sizes.get("columns", 1)
     taps = math.prod(size for name, size in sizes.items() if name.endswith((".count", ".taps")))
+    if kernel.driver == "winograd":  # Its products; the transforms' few additions are left out.
+        side, area = sizes["patch"], (sizes["down.output"], sizes["across.output"])
+        patches = elements // math.prod(area) * math.prod(-(-each // side) for each in area)
+        return 2 * patches * (side + 2) ** 2 * sizes["channels"]
     softmax = 5  # Maximum, subtract, exp, sum, scale.
     return {
         "matmul": 2 * elements * sizes.get("depth", 1) * taps,
@@ -108,7 +112,7 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
         counts = [flops(kernel) for kernel in function.kernels]
         traffic = sum(n * buffer.dtype.itemsize for kernel in function.kernels for buffer, n in moved[kernel])
         total = None if None in counts else sum(filter(None, counts))
-        figures = total, traffic, sizes[info.name]
+        figures = total, traffic, sizes[info.name], dict(written.kernel_weights.get(info.name, {}))
         kernels.append(KernelCost(info.name, info.kind, info.operators, info.sites, info.uses, *figures))
     uncounted = [each.name for each in kernels if each.flops is None]
     steps = [(row.function.name, moved[row.kernel]) for row in written.tables.rows if row.function and row.kernel]

@@ -1,6 +1,6 @@
 """What a compiler generated, and what it costs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from opcarve.records.verdicts import Site
@@ -20,6 +20,8 @@ class KernelCost:
     flops: int | None
     bytes_moved: int
     code_bytes: int
+    weight_bytes: dict[str, int] = field(default_factory=dict, hash=False)
+    """By module. A weight that several kernels read counts for the first."""
 
 
 @dataclass(frozen=True)
