@@ -20,6 +20,8 @@ from typing import Any
 
 import platformdirs
 
+from opcarve.files import user_path
+
 FORMAT = 1
 MAX_BYTES = 1 << 30
 _BLOCK = 4096
@@ -27,7 +29,7 @@ _DRAFT_SECONDS = 24 * 3600
 
 
 def root() -> Path:
-    return Path(os.environ.get("OPCARVE_CACHE_DIR") or platformdirs.user_cache_dir("opcarve")).expanduser()
+    return user_path(os.environ.get("OPCARVE_CACHE_DIR") or platformdirs.user_cache_dir("opcarve"))
 
 
 def digest(*parts: Any) -> str:

@@ -1,5 +1,6 @@
 """Runs jobs in a child process with a time limit, so that a vendor's abort or hang cannot take opcarve along."""
 
+import ctypes
 import faulthandler
 import logging
 import math
@@ -23,6 +24,8 @@ from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, Literal, Self
 
 from opcarve.errors import InputError, OpcarveError, first_line
+
+_PR_SET_PDEATHSIG = 1
 
 
 class WorkerError(OpcarveError):
@@ -73,8 +76,9 @@ class Worker:
         if self._process is None:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process.
             search_path = os.pathsep.join(entry or "." for entry in sys.path)
+            tied = threading.current_thread() is threading.main_thread()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", "from opcarve.worker import serve; serve()"],
+                [sys.executable, "-P", "-c", f"from opcarve.worker import serve; serve(tied={tied})"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=2 if self._verbose else self._log,
@@ -115,8 +119,13 @@ class Worker:
         self.close()
 
 
-def serve() -> None:
-    """The child's loop. It ends when the parent's pipe closes."""
+def serve(*, tied: bool) -> None:
+    """The child's loop. It ends when the parent's pipe closes.
+
+    A busy or stopped process cannot notice that, so Linux kills a `tied` one when the thread that started it ends.
+    """
+    if tied and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -22,6 +22,7 @@ from opcarve.benchmarking.rounds import compete
 from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError
+from opcarve.files import user_path
 from opcarve.native.toolchain import find_toolchain, resolve_cpu, runnable_cpus
 from opcarve.records.bench import OURS, BenchResult, Work
 from opcarve.runtime.network import MAX_THREADS
@@ -33,7 +34,7 @@ ROUNDS = 6
 """With two, three or six runtimes, each then takes every place in the order equally often."""
 
 
-def _check_counts(threads: int, rounds: int = ROUNDS) -> None:
+def check_counts(threads: int, rounds: int = ROUNDS) -> None:
     if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
     if not isinstance(rounds, int) or rounds < 1:
@@ -41,7 +42,7 @@ def _check_counts(threads: int, rounds: int = ROUNDS) -> None:
 
 
 def _writable_folder(path: str | os.PathLike[str]) -> Path:
-    folder = Path(path).expanduser().absolute()
+    folder = user_path(path).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -88,7 +89,7 @@ class Benchmark:
         self._artifacts = Artifacts(self._captured, self._scratch, kept, verbose=self._verbose)
 
     def _settings(self, threads: int) -> Settings:
-        _check_counts(threads)
+        check_counts(threads)
         return Settings(threads or usable_cores(), self._cpu, self._precision)
 
     @cached_property
@@ -106,7 +107,7 @@ class Benchmark:
 
     def measure(self, threads: int = 0, rounds: int = ROUNDS) -> BenchResult:
         """`threads=0` is one for each core that the process may use."""
-        _check_counts(threads, rounds)
+        check_counts(threads, rounds)
         settings, (expected, work) = self._settings(threads), self._reference
         entries = {peer: self._artifacts.get(peer, settings) for peer in (peer_named(OURS), *self._peers)}
         inputs, inputs_file = inputs_of(self._captured), self._scratch / "inputs.pickle"
@@ -165,7 +166,7 @@ def bench(
     A runtime that cannot take the model has a `reason` in place of figures. `Benchmark` measures several thread
     counts from one preparation.
     """
-    _check_counts(threads, rounds)
+    check_counts(threads, rounds)
     with Benchmark(
         model, args, kwargs, against=against, shapes=shapes, dynamic=dynamic, cpu=cpu, precision=precision, keep=keep
     ) as benchmark:

@@ -4,12 +4,12 @@ import dataclasses
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opcarve.errors import InputError
+from opcarve.files import user_path
 from opcarve.records import manifest
 from opcarve.records.run import OutputSummary, RunResult
 from opcarve.runtime import Network, load
@@ -34,7 +34,7 @@ def _made_up(network: Network) -> dict[str, Any]:
 
 def _is_build(model: str | os.PathLike[str]) -> bool:
     """Any folder but a Hugging Face one, so that a damaged build is reported as one."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if os.fspath(model) == "demo" or not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return False
     return (path / manifest.FILE).exists() or not (path / "config.json").exists()

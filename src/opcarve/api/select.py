@@ -13,7 +13,7 @@ from opcarve import extras
 from opcarve.capture.model import Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
 from opcarve.errors import InputError
-from opcarve.files import write_text
+from opcarve.files import user_path, write_text
 from opcarve.oplists import runtimes
 from opcarve.oplists.lists import Stamp, unite
 from opcarve.records.select import Requirements, SelectedOperator, Selection
@@ -86,7 +86,7 @@ def _requirements(
 ) -> tuple[str, Requirements]:
     model, (args, kwargs) = given[0], (*given[1:], None, None)[:2]
     if isinstance(model, str | os.PathLike):
-        label, path = os.fspath(model), Path(model).expanduser()
+        label, path = os.fspath(model), user_path(model)
         runtime = _SUFFIXES.get(path.suffix.lower()) or ("pytorch" if torchscript.is_torchscript(path) else None)
         if runtime and not path.is_file():
             raise InputError(f"{label} is not a file; check the path")
@@ -143,7 +143,7 @@ def select(
     models = [each if isinstance(each, tuple) else (each, args, kwargs) for each in listed]
     if not models:
         raise InputError("there is no model to select for; give at least one")
-    out, generate = (None if each is None else Path(each).expanduser() for each in (out, generate))
+    out, generate = (None if each is None else user_path(each) for each in (out, generate))
     _check_destinations([each[0] for each in models], out, generate)
     shapes, dynamic = (
         parse_shapes(shapes),

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from opcarve.capture.sites import model_frame
 from opcarve.capture.source import Source
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 
 
 def failure(error: BaseException) -> str:
@@ -63,11 +64,11 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def import_user_module(where: str) -> ModuleType:
-    if where.endswith(".py") and not Path(where).expanduser().is_file():
+    if where.endswith(".py") and not user_path(where).is_file():
         raise InputError(f"{where} does not exist; check the path")
     try:
         if where.endswith(".py"):
-            return _import_file(Path(where).expanduser().resolve())
+            return _import_file(user_path(where).resolve())
         with _as_a_script(Path.cwd()):
             return importlib.import_module(where)
     except (Exception, SystemExit) as error:

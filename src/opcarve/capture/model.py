@@ -23,6 +23,7 @@ from opcarve.capture.factory import call_factory
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes
 from opcarve.capture.source import Source, named_leaves
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 from opcarve.torch_private.archives import load_pt2
 from opcarve.torch_private.graphs import pytree
 
@@ -84,7 +85,7 @@ def _load_archive(path: Path) -> ExportedProgram:
 
 
 def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> Source | ExportedProgram:
-    path = Path(text).expanduser()
+    path = user_path(text)
     where, colon, name = text.rpartition(":")
     if text == "demo":
         return call_factory("opcarve.capture.demo", "model")

@@ -1,12 +1,12 @@
 """`--import` and `--load-library`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 
 # A `torch.library.Library` withdraws its registrations when it is collected.
 _loaded: list[ModuleType] = []
@@ -17,7 +17,7 @@ def load_extensions(imports: Sequence[str], libraries: Sequence[str]) -> None:
     from opcarve.capture.factory import import_user_module
 
     for library in libraries:
-        path = Path(library).expanduser()
+        path = user_path(library)
         if not path.is_file():
             raise InputError(f"{library} is not a file; give --load-library the path of a shared library")
         try:

@@ -11,6 +11,7 @@ from typing import Any
 
 from opcarve.cache import Cache, digest, own_code, versions
 from opcarve.checking.settings import Settings
+from opcarve.files import user_path
 from opcarve.plan import Handler, TakesArgument
 from opcarve.probe import Cacheable
 from opcarve.records.check import TargetResult
@@ -43,7 +44,7 @@ def source_key(model: object) -> str | None:
     if not isinstance(model, str | os.PathLike):
         return None
     text = os.fspath(model)
-    path = Path(text.removeprefix("hf:")).expanduser()
+    path = user_path(text.removeprefix("hf:"))
     with suppress(Exception):  # Capturing the model reports whatever is wrong with it.
         if text == "demo":
             return text

@@ -1,8 +1,7 @@
 """The `opcarve` command. Each module of this package that defines `command` is a subcommand of its name."""
 
-import os
 import pkgutil
-import sys
+from functools import partial
 from importlib import import_module
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import typer
 
 import opcarve
 from opcarve import cli
-from opcarve.errors import OpcarveError
+from opcarve.cli.ending import run_to_the_end
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -36,13 +35,4 @@ for _module in pkgutil.iter_modules(cli.__path__):
 
 
 def main() -> None:
-    try:
-        app(prog_name="opcarve")
-    except OpcarveError as error:
-        from opcarve.render.terminal import printable
-
-        typer.echo(f"opcarve: {printable(str(error))}", err=True)
-        sys.exit(error.exit_code)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains again as it flushes at exit.
-        sys.exit(141)
+    run_to_the_end(partial(app, prog_name="opcarve"))

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from opcarve.capture.archive import Archive, open_archive
 from opcarve.capture.export import quiet_torch
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 from opcarve.plan import Runner
 from opcarve.torch_private.archives import load_pt2
 
@@ -21,7 +22,7 @@ def _delegating_graphs(archive: Archive) -> list[str]:
 
 
 def is_package(model: object) -> bool:
-    if not isinstance(model, str | os.PathLike) or not zipfile.is_zipfile(path := Path(model).expanduser()):
+    if not isinstance(model, str | os.PathLike) or not zipfile.is_zipfile(path := user_path(model)):
         return False
     return bool(_delegating_graphs(open_archive(path)))
 
@@ -41,7 +42,7 @@ def _check_libraries(path: Path) -> None:
 
 
 def load_package(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Runner]]:
-    archive = open_archive(path := Path(path).expanduser())
+    archive = open_archive(path := user_path(path))
     graphs = _delegating_graphs(archive)
     if not graphs:
         raise InputError(f"{path} has no graph that calls a delegate; {_REMEDY}")

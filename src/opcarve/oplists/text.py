@@ -4,10 +4,10 @@ import codecs
 import json
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from opcarve.errors import InputError
+from opcarve.files import user_path
 
 MAX_BYTES = 64 << 20
 
@@ -32,7 +32,7 @@ def _decode(data: bytes) -> str:
 def read_text(path: str | os.PathLike[str]) -> str:
     """The file's text with `\\n` line ends, whatever its encoding."""
     try:
-        with Path(path).expanduser().open("rb") as stream:
+        with user_path(path).open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the path") from error
