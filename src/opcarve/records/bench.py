@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from opcarve.records.tabular import Tabular
+
 OURS = "opcarve"
 MAX_CONTENTION = 0.1
 """Past this, a latency says more about the machine's other work than about the runtime."""
@@ -63,7 +65,7 @@ class RuntimeResult:
 
 
 @dataclass(frozen=True)
-class BenchResult:
+class BenchResult(Tabular):
     ok: bool
     """Whether opcarve's own build was measured."""
     model: str

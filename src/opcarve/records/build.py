@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Gap, Site
 
 
@@ -49,7 +50,7 @@ class KernelInfo:
 
 
 @dataclass(frozen=True)
-class BuildResult:
+class BuildResult(Tabular):
     ok: bool
     model: str
     name: str

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from opcarve.records.diff import SnapshotDiff
+from opcarve.records.tabular import Tabular
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Census:
+class Census(Tabular):
     versions: dict[str, str]
     imports: tuple[str, ...]
     libraries: tuple[str, ...]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Evidence, Gap, Site
 
 WHOLE_MODEL = "(whole model)"
@@ -38,7 +39,7 @@ class FixResult:
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class CheckResult(Tabular):
     ok: bool
     """Every target that was not skipped takes the model."""
     model: str

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from opcarve.records.metrics import CounterChange, KernelGrowth
+from opcarve.records.tabular import Tabular
 
 
 @dataclass(frozen=True)
-class Diff:
+class Diff(Tabular):
     kind: str
     before: str
     after: str

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opcarve.records.census import Kernel
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Verdict
 
 Route = Literal["kernel", "composite", "autograd", "fallback", "fallthrough", "error"]
@@ -40,7 +41,7 @@ class Overload:
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Tabular):
     op: str
     overloads: tuple[Overload, ...]
     torchscript_only: tuple[str, ...]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Site
 
 KIND = "metrics"
@@ -25,7 +26,7 @@ class KernelCost:
 
 
 @dataclass(frozen=True)
-class CompilerMetrics:
+class CompilerMetrics(Tabular):
     counters: dict[str, Any]
     reasons: dict[str, str]
     """Why a counter is None."""
@@ -71,7 +72,7 @@ class Excess:
 
 
 @dataclass(frozen=True)
-class MetricsResult:
+class MetricsResult(Tabular):
     kind: str
     ok: bool
     model: str

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Site, Verdict
 
 
@@ -17,7 +18,7 @@ class OperatorUse:
 
 
 @dataclass(frozen=True)
-class ModelOperators:
+class ModelOperators(Tabular):
     model: str
     core: bool
     calls: int
@@ -48,6 +49,6 @@ class SupportRow:
 
 
 @dataclass(frozen=True)
-class SupportTable:
+class SupportTable(Tabular):
     targets: tuple[str, ...]
     operators: tuple[SupportRow, ...]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Site
 
 
@@ -25,7 +26,7 @@ class PlannedPiece:
 
 
 @dataclass(frozen=True)
-class RunPlan:
+class RunPlan(Tabular):
     handlers: tuple[str, ...]
     calls: tuple[PlannedCall, ...]
     pieces: tuple[PlannedPiece, ...]

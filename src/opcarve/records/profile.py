@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Site
 
 
@@ -41,7 +42,7 @@ class LineTime:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Tabular):
     milliseconds: float
     pieces: tuple[PieceTime, ...]
     kernels: tuple[KernelTime, ...]

@@ -5,6 +5,7 @@ from typing import Any
 
 from opcarve.records.plan import RunPlan
 from opcarve.records.profile import Profile
+from opcarve.records.tabular import Tabular
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class OutputSummary:
 
 
 @dataclass(frozen=True)
-class RunResult:
+class RunResult(Tabular):
     model: str
     inputs: str
     """Where the inputs came from."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Site
 
 
@@ -43,7 +44,7 @@ class GeneratedFile:
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(Tabular):
     runtime: str
     platform: str | None
     models: tuple[str, ...]
