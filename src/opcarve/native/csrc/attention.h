@@ -45,8 +45,7 @@ OC_FUNCTION void oc_pack_values(oc_frame *frame, const oc_attention_job *job, in
 }
 
 /* Scores become weights that do not yet sum to 1, and the result is the factor that makes them. */
-OC_INLINE float oc_weigh(float *scores, int64_t visible, int64_t count) {
-    const float largest = oc_row_maximum(scores, visible);
+OC_INLINE float oc_weigh(float *scores, int64_t visible, int64_t count, float largest) {
     /* A query that may attend to nothing gives zeros. */
     const float sum = oc_row_exp(scores, visible, largest == -INFINITY ? 0 : largest, true);
     for (int64_t at = oc_ceil_divide(visible, OC_LANES) * OC_LANES; at < count; at += OC_LANES)
@@ -68,13 +67,15 @@ OC_FUNCTION void oc_attend(oc_frame *frame, const void *argument, int64_t task, 
         const int64_t first = block * OC_ATTENTION_ROWS, count = oc_min(OC_ATTENTION_ROWS, job->rows - first);
         const int64_t seen = job->causal ? oc_min(keys, first + count) : keys;
         const float *rows[OC_ATTENTION_ROWS];
-        float factors[OC_ATTENTION_ROWS];
+        float largest[OC_ATTENTION_ROWS], factors[OC_ATTENTION_ROWS];
         for (int64_t row = 0; row < count; row++) rows[row] = job->query(frame, batch, first + row);
         oc_pad_rows(rows, count);
         oc_multiply(&(oc_product){rows, 0, job->depth, packed_keys, job->depth * OC_PANEL, scores, wide, false, 0, 0}, count, seen, NULL);
         if (job->adjust) job->adjust(frame, &(oc_tile){scores, wide, batch, first, count, 0, keys});
+        const int64_t first_sees = job->causal ? first + 1 : seen;
+        for (int64_t row = 0; row < count; row++) largest[row] = oc_row_maximum(scores + row * wide, oc_min(seen, first_sees + row));
         for (int64_t row = 0; row < count; row++) {
-            factors[row] = oc_weigh(scores + row * wide, job->causal ? oc_min(seen, first + row + 1) : seen, seen);
+            factors[row] = oc_weigh(scores + row * wide, oc_min(seen, first_sees + row), seen, largest[row]);
             rows[row] = scores + row * wide;
         }
         oc_pad_rows(rows, count);

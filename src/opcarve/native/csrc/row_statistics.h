@@ -34,7 +34,7 @@ OC_INLINE float oc_row_maximum(float *row, int64_t count) {
         odd = oc_larger(oc_load(row + at + OC_LANES, OC_LANES), odd);
     }
     if (at < count) even = oc_larger(oc_load(row + at, OC_LANES), even);
-    return oc_maximum_lanes(oc_larger(even, odd));
+    return oc_largest_lane(oc_larger(even, odd));
 }
 
 /* The sum of exp(x - largest). With `keep`, each term replaces its x. */
@@ -42,8 +42,20 @@ OC_INLINE float oc_row_exp(float *row, int64_t count, float largest, bool keep) 
     oc_vector total = oc_splat(0);
     for (int64_t start = 0; start < count; start += OC_SUM_RUN) {
         oc_vector sum = oc_splat(0);
-        for (int64_t at = start; at < oc_min(count, start + OC_SUM_RUN); at += OC_LANES) {
-            const oc_vector term = oc_exp_negative(oc_load(row + at, OC_LANES) - largest);
+        const int64_t end = oc_min(count, start + OC_SUM_RUN);
+        int64_t at = start;
+        /* Each term is one long chain of operations, so several are interleaved to keep the units busy. */
+        for (; at + 3 * OC_LANES < end; at += 4 * OC_LANES) {
+            oc_vector terms[4];
+            OC_UNROLL for (int each = 0; each < 4; each++) terms[each] = oc_load(row + at + each * OC_LANES, OC_LANES) - largest;
+            oc_exp_negative(terms, 4);
+            OC_UNROLL for (int each = 0; each < 4; each++)
+                if (keep) oc_store(row + at + each * OC_LANES, terms[each], OC_LANES);
+            sum += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+        }
+        for (; at < end; at += OC_LANES) {
+            oc_vector term = oc_load(row + at, OC_LANES) - largest;
+            oc_exp_negative(&term, 1);
             if (keep) oc_store(row + at, term, OC_LANES);
             sum += term;
         }

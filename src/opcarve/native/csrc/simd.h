@@ -29,7 +29,6 @@
 
 typedef float oc_vector __attribute__((vector_size(4 * OC_LANES)));
 typedef int32_t oc_mask __attribute__((vector_size(4 * OC_LANES))); /* A lane is all ones or all zeros. */
-typedef double oc_wide __attribute__((vector_size(8 * OC_LANES)));
 typedef int8_t oc_bytes __attribute__((vector_size(OC_LANES)));
 typedef float oc_unaligned __attribute__((vector_size(4 * OC_LANES), aligned(4)));
 
@@ -151,19 +150,54 @@ OC_INLINE oc_vector oc_sqrt(oc_vector x) {
 #endif
 #define OC_HALVINGS (OC_LANES == 16 ? 4 : OC_LANES == 8 ? 3 : 2)
 
+/* Each lane trades places with the one whose number differs in `bit`. */
+#define OC_FOUR_LANES(first, bit) (first) ^ (bit), (first + 1) ^ (bit), (first + 2) ^ (bit), (first + 3) ^ (bit)
+#if OC_LANES == 16
+#define OC_SWAP(x, bit) OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit), OC_FOUR_LANES(4, bit), OC_FOUR_LANES(8, bit), OC_FOUR_LANES(12, bit))
+#elif OC_LANES == 8
+#define OC_SWAP(x, bit) OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit), OC_FOUR_LANES(4, bit))
+#else
+#define OC_SWAP(x, bit) OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit))
+#endif
+
 #define OC_ACROSS_LANES(name, combine)                                                                                 \
-    OC_INLINE float name(oc_vector x) {                                                                                \
-        OC_UNROLL                                                                                                      \
-        for (int round = 0; round < OC_HALVINGS; round++) {                                                            \
-            oc_vector a = OC_ZIP_LOW(x, x), b = OC_ZIP_HIGH(x, x);                                                     \
-            x = combine;                                                                                               \
-        }                                                                                                              \
-        return x[0];                                                                                                   \
+    OC_INLINE float name(oc_vector a) {                                                                                \
+        oc_vector b;                                                                                                   \
+        if (OC_LANES > 8) b = OC_SWAP(a, 8 % OC_LANES), a = combine;                                                   \
+        if (OC_LANES > 4) b = OC_SWAP(a, 4 % OC_LANES), a = combine;                                                   \
+        b = OC_SWAP(a, 2), a = combine;                                                                                \
+        b = OC_SWAP(a, 1), a = combine;                                                                                \
+        return a[0];                                                                                                   \
     }
 OC_ACROSS_LANES(oc_add_lanes, a + b)
 OC_ACROSS_LANES(oc_mul_lanes, a * b)
 OC_ACROSS_LANES(oc_maximum_lanes, oc_maximum(a, b))
 OC_ACROSS_LANES(oc_minimum_lanes, oc_minimum(a, b))
+OC_ACROSS_LANES(oc_largest_lane, oc_larger(a, b)) /* Of lanes that are not NaN. */
+
+/* A vector of float64 sums, in two halves because GCC keeps anything wider than a register in memory. */
+typedef double oc_doubles __attribute__((vector_size(4 * OC_LANES)));
+typedef float oc_half_vector __attribute__((vector_size(2 * OC_LANES)));
+typedef struct {
+    oc_doubles low, high;
+} oc_wide;
+typedef union {
+    oc_vector whole;
+    oc_half_vector halves[2];
+} oc_halved;
+
+OC_INLINE oc_wide oc_wide_zero(void) { return (oc_wide){{0}, {0}}; }
+
+OC_INLINE oc_wide oc_add_wide(oc_wide sum, oc_vector x) {
+    const oc_halved term = {x};
+    return (oc_wide){sum.low + __builtin_convertvector(term.halves[0], oc_doubles),
+                     sum.high + __builtin_convertvector(term.halves[1], oc_doubles)};
+}
+
+OC_INLINE oc_vector oc_narrow(oc_wide sum) {
+    const oc_half_vector low = __builtin_convertvector(sum.low, oc_half_vector);
+    return (oc_halved){.halves = {low, __builtin_convertvector(sum.high, oc_half_vector)}}.whole;
+}
 
 /* Each round of zips moves one bit of the row number into the lane number. */
 OC_INLINE void oc_transpose(oc_vector rows[OC_LANES]) {

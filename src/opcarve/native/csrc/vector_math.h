@@ -6,6 +6,13 @@
 
 typedef uint32_t oc_bits __attribute__((vector_size(4 * OC_LANES)));
 
+/* Keeps interleaved chains of operations interleaved, where the compiler would emit one after the other. */
+#ifdef __AVX__
+#define OC_IN_ORDER(x) __asm__ volatile("" : "+v"(x))
+#else
+#define OC_IN_ORDER(x) (void)0
+#endif
+
 OC_INLINE oc_vector oc_polynomial(oc_vector x, const float *coefficients, int count) {
     oc_vector sum = oc_splat(coefficients[0]);
     OC_UNROLL
@@ -17,10 +24,12 @@ OC_INLINE oc_vector oc_clamp(oc_vector x, float low, float high) {
     return oc_smaller(oc_splat(high), oc_larger(oc_splat(low), x));
 }
 
+/* For x within half of ln 2 from 0. */
+#define OC_EXP_SERIES {1.381446697e-03f, 8.368780661e-03f, 4.166839423e-02f, 1.666652011e-01f, 4.999999341e-01f, 1.0f, 1.0f}
+
 /* exp(x) is the result times 2^*power. */
 OC_INLINE oc_vector oc_exp_fraction(oc_vector x, oc_mask *power) {
-    static const float series[] = {1.381446697e-03f, 8.368780661e-03f, 4.166839423e-02f, 1.666652011e-01f,
-                                   4.999999341e-01f, 1.0f, 1.0f};
+    static const float series[] = OC_EXP_SERIES;
     /* Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits. */
     const oc_vector shift = oc_splat(0x1.8p23f), shifted = oc_fma(x, oc_splat(1.442695041f), shift);
     const oc_vector whole = shifted - shift;
@@ -41,11 +50,23 @@ OC_INLINE oc_vector oc_exp(oc_vector x) {
     return oc_select(zero, oc_splat(0), fraction * oc_power_of_two(power >> 1) * oc_power_of_two(power - (power >> 1)));
 }
 
-/* For x <= 0, in sums that hold a 1. What is below 2^-124 becomes 0. */
-OC_INLINE oc_vector oc_exp_negative(oc_vector x) {
-    oc_mask power;
-    oc_vector fraction = oc_exp_fraction(oc_larger(oc_splat(-86.0f), x), &power);
-    return oc_select(x < -86.0f, oc_splat(0), fraction * oc_power_of_two(power));
+/* For x <= 0 that is itself a rounded difference, which one part of ln 2 matches in accuracy. From -88 down the
+ * exponent's bits are all zero, and so is the result. */
+OC_INLINE void oc_exp_negative(oc_vector *x, const int count) {
+    static const float series[] = OC_EXP_SERIES;
+    const oc_vector shift = oc_splat(0x1.8p23f + 127);
+    oc_vector shifted[4], sum[4];
+#define OC_EACH OC_UNROLL for (int each = 0; each < count; each++)
+    OC_EACH x[each] = oc_larger(oc_splat(-88.0f), x[each]);
+    OC_EACH shifted[each] = oc_fma(x[each], oc_splat(1.442695041f), shift);
+    OC_EACH x[each] = oc_fma(shifted[each] - shift, oc_splat(-0.693147181f), x[each]);
+    OC_EACH sum[each] = oc_splat(series[0]);
+    OC_UNROLL for (int term = 1; term < 7; term++) {
+        OC_EACH sum[each] = oc_fma(sum[each], x[each], oc_splat(series[term]));
+        OC_EACH OC_IN_ORDER(sum[each]);
+    }
+    OC_EACH x[each] = sum[each] * (oc_vector)((oc_bits)shifted[each] << 23);
+#undef OC_EACH
 }
 
 /* x P(x^2) / Q(x^2), and exactly 1 or -1 from `limit` on. */

@@ -278,7 +278,7 @@ class Body:
         terms = interval(product(each.extent for each in variables))[1]
         wide = combine == "add" and dtype == torch.float32 and terms > LONG_SUM * (4 if across else 1)
         if within or across:
-            self.line(f"oc_wide {total} = {{0}};" if wide else f"oc_vector {total} = oc_splat({start});")
+            self.line(f"oc_wide {total} = oc_wide_zero();" if wide else f"oc_vector {total} = oc_splat({start});")
         else:
             self.line(f"{'double' if wide else scalar_type(dtype)} {total} = {start};")
         with ExitStack() as stack:
@@ -289,14 +289,14 @@ class Body:
                 term = self.vector(body, active)
                 if own and own.count != "OC_LANES":
                     term = self.let("oc_vector", f"oc_select(oc_first_lanes({own.count}), {term}, oc_splat({start}))")
-                term = f"__builtin_convertvector({term}, oc_wide)" if wide else term
-                self.line(f"{total} = {primitives.vector_combination(combine, total, term)};")
+                joined = f"oc_add_wide({total}, {term})" if wide else primitives.vector_combination(combine, total, term)
+                self.line(f"{total} = {joined};")
             else:
                 self.line(f"{total} = {primitives.combination(combine, dtype, total, self.scalar(body))};")
         if not within and not across:
             return self.let("float", f"(float){total}") if wide else total
         if wide:
-            total = self.let("oc_vector", f"__builtin_convertvector({total}, oc_vector)")
+            total = self.let("oc_vector", f"oc_narrow({total})")
         return self.let("float", f"oc_{combine}_lanes({total})") if across else total
 
     def store(self, out: Buffer, index: Sequence[Index], value: Value, within: Lanes | None) -> None:

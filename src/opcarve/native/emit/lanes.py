@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from opcarve.native.emit.primitives import VECTOR_FUNCTIONS, vector_type
-from opcarve.native.index import Index, Var, interval, lane_step, loop, recombined
+from opcarve.native.index import Index, Var, example, interval, lane_step, loop, product, recombined
 from opcarve.native.kernels.tiles import PANEL
-from opcarve.native.terms import rewrite, substitute, walk
+from opcarve.native.terms import Term, rewrite, substitute, walk
 from opcarve.native.values import Apply, Count, Load, NonNegative, Value
 
 T = TypeVar("T")
@@ -36,9 +36,14 @@ def worth_vectorising(value: Value, variable: Var) -> bool:
     if vector_type(value.dtype) != "oc_vector" or interval(variable.extent)[1] < 4:
         return False
     terms = [term for term in walk(value) if variable in term.free]
-    steps = [step(term.index[-1], variable) for term in terms if isinstance(term, Load)]
-    costly = sum(isinstance(term, Apply) and term.name in VECTOR_FUNCTIONS for term in terms)
-    return steps.count(1) + costly >= steps.count(None)
+
+    def gain(term: Term) -> int:
+        if isinstance(term, Load):
+            return {1: 1, None: -1}.get(step(term.index[-1], variable), 0)
+        return isinstance(term, Apply) and term.name in VECTOR_FUNCTIONS
+
+    # A term inside a reduction counts once for each turn of its loops.
+    return sum(gain(term) * example(product(each.extent for each in term.free - value.free)) for term in terms) >= 0
 
 
 def with_offsets(root: T) -> T:

@@ -6,6 +6,7 @@ from opcarve.native.index import Index, product, unflatten
 from opcarve.native.ir import Buffer, Pointer
 from opcarve.native.kernels.tiles import adjustment, launch, operand, padded, pointer
 from opcarve.native.values import Value
+from opcarve.native.views import move_axis
 
 ROWS = 24
 """OC_ATTENTION_ROWS."""
@@ -32,11 +33,18 @@ def attention(
         masking["adjust"] = adjustment(
             (items, rows, keys), lambda score, item, row, column: score + bias((*unflatten(item, batch), row, column))
         )
-    return launch(
+    # A row's heads lie side by side, as the projection that follows reads them.
+    outer = batch[:-1]
+
+    def place(item: Index, row: Index, column: Index) -> tuple[Index, ...]:
+        index = unflatten(item, batch)
+        return *index[:-1], row, *index[-1:], column
+
+    result = launch(
         "attention",
         (items, rows, columns),
-        (*batch, rows, columns),
-        lambda item, row, column: (*unflatten(item, batch), row, column),
+        (*outer, rows, *batch[-1:], columns),
+        place,
         padded(keys) * (depth + padded(columns) + ROWS) + ROWS * padded(columns),
         keys=keys,
         depth=depth,
@@ -47,3 +55,4 @@ def attention(
         value=rows_of(value),
         **masking,
     )
+    return move_axis(result, len(outer), -2)

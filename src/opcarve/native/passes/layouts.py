@@ -1,6 +1,6 @@
 """Choose how each buffer lies in memory, and drop the copies that this makes needless."""
 
-from opcarve.native.index import example, flatten, free, positions, stride
+from opcarve.native.index import example, flatten, free, positions, recombined, stride
 from opcarve.native.ir import Kernel, Map, Program, Store
 from opcarve.native.terms import walk
 from opcarve.native.values import Load, Lookup, Reduce
@@ -29,7 +29,8 @@ def _already_in_place(store: Store) -> bool:
     if dense is None or not isinstance(store.value, Load) or any(isinstance(t, Lookup) for t in walk(store.value)):
         return False
     inner = store.variables[-dense:]
-    start = store.value.buffer.locate(store.value.index)[1] - flatten(positions(inner), store.out.shape[-dense:])
+    address = recombined(store.value.buffer.locate(store.value.index)[1])
+    start = address - flatten(positions(inner), store.out.shape[-dense:])
     return free(start).isdisjoint(inner)
 
 
