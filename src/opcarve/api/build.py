@@ -5,10 +5,7 @@ import logging
 import math
 import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,16 +17,16 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, first_line
 from opcarve.handlers import registry
 from opcarve.native import costs, support
-from opcarve.native.compiler import Written, write_manifest, write_sources
-from opcarve.native.diverge import first_divergence
+from opcarve.native.compiler import write_manifest, write_sources
 from opcarve.native.install import check_destination, installing
 from opcarve.native.ir import Arithmetic, Template
 from opcarve.native.lower import Lowered, lower
-from opcarve.native.toolchain import Toolchain, find_toolchain, resolve_cpu, runnable_cpus
-from opcarve.native.verify import INT8_ERROR_BOUND, Tolerance, eager_samples, verify
+from opcarve.native.targets import HOST, resolve_target
+from opcarve.native.toolchain import Toolchain, find_toolchain, resolve_cpus
+from opcarve.native.trial import Trial
+from opcarve.native.verify import INT8_ERROR_BOUND, Tolerance
 from opcarve.plan import make_plan
 from opcarve.records.build import BuildResult, Verification
-from opcarve.runtime import Network, load
 
 log = logging.getLogger(__name__)
 
@@ -72,57 +69,36 @@ def lower_whole(captured: Captured, arithmetic: Arithmetic) -> Lowered:
     return lowered
 
 
-@contextmanager
-def _runnable(folder: Path, written: Written, toolchain: Toolchain) -> Iterator[tuple[Network, str]]:
-    """The build, loaded. For a CPU that this machine lacks, the same sources compiled for the best that it has."""
-    cpu = written.cpu if written.cpu in runnable_cpus() else runnable_cpus()[-1]
-    with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
-        if cpu != written.cpu:
-            log.warning("this machine cannot run %s code; verifying the same sources compiled for %s", written.cpu, cpu)
-            weights = folder / f"{written.name}.weights"
-            folder = shutil.copytree(folder, Path(spare, "build"), ignore=shutil.ignore_patterns("*.weights", "*.so"))
-            (folder / weights.name).symlink_to(weights)
-            toolchain.compile(folder, written.name, cpu, library_only=True)
-        with load(folder) as network:
-            yield network, cpu
-
-
-def _verified(
-    captured: Captured, lowered: Lowered, written: Written, folder: Path, toolchain: Toolchain, tolerance: Tolerance
-) -> Verification:
-    samples = eager_samples(captured, written.signature)
-    with _runnable(folder, written, toolchain) as (network, cpu):
-        verification, failed = verify(network, samples, tolerance)
-        divergence = None
-        if failed and tolerance.error_bound is None:
-            history = [sample.inputs for sample in samples[: samples.index(failed) + 1]]
-            divergence = first_divergence(captured, lowered, written.tables, network, history, tolerance.rtol)
-    verification = dataclasses.replace(verification, cpu=cpu, divergence=divergence)
-    if not verification.ok:
-        allow = "allow it with --rtol or --atol" if tolerance.error_bound is None else "raise --error-bound"
-        parts = verification.problem, divergence, f"nothing was installed. If this is rounding, {allow}"
+def _verified(trial: Trial) -> Verification:
+    verification = trial.run()
+    if verification.ok is False:
+        allow = "allow it with --rtol or --atol" if trial.tolerance.error_bound is None else "raise --error-bound"
+        parts = verification.problem, verification.divergence, f"nothing was installed. If this is rounding, {allow}"
         message = f"the build differs from eager PyTorch: {'; '.join(str(part) for part in parts if part)}"
         raise VerificationError(message, verification)
     return verification
 
 
 def _install(
-    captured: Captured, lowered: Lowered, target: Path, name: str, cpu: str, toolchain: Toolchain, tolerance: Tolerance
+    captured: Captured, lowered: Lowered, out: Path, name: str, cpu: str, toolchain: Toolchain, tolerance: Tolerance
 ) -> BuildResult:
-    precision = "int8" if lowered.program.arithmetic.int8 else "float32"
-    with installing(target) as folder:
-        written = write_sources(captured, lowered, folder, name, cpu)
+    precision, target = "int8" if lowered.program.arithmetic.int8 else "float32", toolchain.target
+    # Costs are read from one CPU's machine code, as this machine's compiler leaves it.
+    measured = costs.listeners and target is HOST and "," not in cpu
+    with installing(out) as folder:
+        written = write_sources(captured, lowered, folder, name, cpu, target)
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
-        toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if costs.listeners else "")
+        toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if measured else "")
         costs.announce_build(folder, written)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
-        verification = _verified(captured, lowered, written, folder, toolchain, tolerance)
-        code_bytes = (folder / f"lib{name}.so").stat().st_size
+        verification = _verified(Trial(captured, lowered, written, folder, toolchain, tolerance))
+        code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": captured.label, "precision": precision, "code_bytes": code_bytes}
         write_manifest(folder, written, **facts, verification=asdict(verification))
     contents = written.operators, written.kernels, code_bytes, written.weight_bytes, written.arena_bytes
-    return BuildResult(True, captured.label, name, str(target), cpu, precision, *contents, verification)
+    where = target.name, target.library(name)
+    return BuildResult(True, captured.label, name, str(out), cpu, precision, *contents, verification, *where)
 
 
 def build(
@@ -132,7 +108,9 @@ def build(
     *,
     out: str | os.PathLike[str],
     name: str = "model",
-    cpu: str = "native",
+    cpu: str | None = None,
+    target: str | None = None,
+    static: bool = False,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
     rtol: float | None = None,
@@ -142,21 +120,25 @@ def build(
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
+    `target` names another machine. `cpu` is by default this machine's, or the target's usual one; several x86-64
+    levels, with commas between them, go into one library.
+
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
     """
     _check_name(name)
     tolerance = _tolerance(precision, rtol, atol, error_bound)
-    cpu, toolchain, target = resolve_cpu(cpu), find_toolchain(), check_destination(out)
+    machine = resolve_target(target, static)
+    cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
     captured = model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     log.info("lowering %d calls", len(captured.calls))
     lowered = lower_whole(captured, Arithmetic(int8=precision == "int8"))
     try:
-        result = _install(captured, lowered, target, name, cpu, toolchain, tolerance)
+        result = _install(captured, lowered, folder, name, cpu, toolchain, tolerance)
     except VerificationError:
         if not any(isinstance(each, Template) and each.driver == "winograd" for each in lowered.program.kernels):
             raise
         log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
         lowered = lower_whole(captured, Arithmetic(int8=precision == "int8", winograd=False))
-        result = _install(captured, lowered, target, name, cpu, toolchain, tolerance)
+        result = _install(captured, lowered, folder, name, cpu, toolchain, tolerance)
     return dataclasses.replace(result, folder=os.fspath(out))

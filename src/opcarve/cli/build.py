@@ -15,8 +15,23 @@ def command(
         str, typer.Option("--name", metavar="NAME", help="The prefix of the files and the C symbols.")
     ] = "model",
     cpu: Annotated[
-        str, typer.Option("--cpu", metavar="CPU", help="native, x86-64-v2, x86-64-v3 or x86-64-v4.")
-    ] = "native",
+        str | None,
+        typer.Option(
+            "--cpu",
+            metavar="CPU",
+            help="native (the default), x86-64-v2, x86-64-v3 or x86-64-v4. With several, separated by commas, the "
+            "library picks the best when it opens.",
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--target",
+            metavar="TARGET",
+            help="Another machine: aarch64-linux, x86_64-linux, wasm32, aarch64-macos or x86_64-windows.",
+        ),
+    ] = None,
+    static: Annotated[bool, typer.Option("--static", help="Link a Linux runner that needs no C library.")] = False,
     shape: Shapes = None,
     dynamic: Dynamic = None,
     rtol: Annotated[float | None, typer.Option(help="Relative tolerance. Default: 1e-4 for float32.")] = None,
@@ -44,6 +59,8 @@ def command(
                 out=out,
                 name=name,
                 cpu=cpu,
+                target=target,
+                static=static,
                 shapes=shape,
                 dynamic=dynamic,
                 rtol=rtol,

@@ -14,7 +14,7 @@ from opcarve.native.emit.tables import Tables
 from opcarve.native.lower import Lowered
 from opcarve.native.passes.layouts import choose_layouts
 from opcarve.native.signature import Signature, describe
-from opcarve.native.toolchain import march
+from opcarve.native.targets import HOST, Target
 from opcarve.native.weight_owners import reading_modules, weights_by_kernel
 from opcarve.native.weights import write_weights
 from opcarve.records import manifest
@@ -26,6 +26,7 @@ class Written:
     """A folder of sources and weights that is ready to compile."""
 
     name: str
+    target: Target
     cpu: str
     identity: str
     signature: Signature
@@ -53,7 +54,9 @@ def optimise(lowered: Lowered) -> int:
     return before
 
 
-def write_sources(captured: Captured, lowered: Lowered, folder: Path, name: str, cpu: str) -> Written:
+def write_sources(
+    captured: Captured, lowered: Lowered, folder: Path, name: str, cpu: str, target: Target = HOST
+) -> Written:
     modules = reading_modules(lowered.program)
     before = optimise(lowered)
     signature, ports = describe(captured, lowered)
@@ -62,7 +65,7 @@ def write_sources(captured: Captured, lowered: Lowered, folder: Path, name: str,
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
     code = sources.kernels_source(name, lowered, ports, program, arena, weights)
     identity = weights.seal(code, manifest.interface_digest(asdict(signature)))
-    texts = sources.interface_sources(name, signature.inputs, signature.outputs, signature.axes, march(cpu))
+    texts = sources.interface_sources(name, signature, cpu, target)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
     (folder / sources.HEADERS).mkdir()
@@ -78,12 +81,24 @@ def write_sources(captured: Captured, lowered: Lowered, folder: Path, name: str,
         )
         for each in program.functions
     )
-    files = *sorted(texts), weights.path.name, f"lib{name}.so", f"lib{name}.a", f"{name}_run", manifest.FILE
+    files = *sorted(texts), weights.path.name, *target.products(name), manifest.FILE
     operators = tuple(sorted({call.op for call in lowered.derived}))
     arena_bytes = tables.arena_bytes(lowered.program, arena)
     owned = weights_by_kernel(program, weights, modules)
     return Written(
-        name, cpu, identity, signature, program, files, operators, kernels, before, weights.size, arena_bytes, owned
+        name,
+        target,
+        cpu,
+        identity,
+        signature,
+        program,
+        files,
+        operators,
+        kernels,
+        before,
+        weights.size,
+        arena_bytes,
+        owned,
     )
 
 
@@ -94,6 +109,7 @@ def write_manifest(folder: Path, written: Written, **more: Any) -> None:
         "opcarve": opcarve.__version__,
         "name": written.name,
         "identity": written.identity,
+        "target": written.target.name,
         "cpu": written.cpu,
         **asdict(written.signature),
         "operators": written.operators,

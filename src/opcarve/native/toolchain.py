@@ -15,8 +15,8 @@ import numpy
 
 from opcarve import extras
 from opcarve.errors import InputError
+from opcarve.native.targets import HOST, X86_LEVELS, Target, kernel_units
 
-X86_LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
 _LEVEL_FEATURES = (
     ("SSE42", "POPCNT"),
     ("AVX2", "FMA3", "F16C"),
@@ -25,15 +25,17 @@ _LEVEL_FEATURES = (
 
 KERNEL_FLAGS = ("-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 """Integers wrap and floats round as in eager. Nothing here changes a value, as -ffast-math would."""
-_COMMON_FLAGS = (
-    "-std=c11",
-    "-fPIC",
-    "-ffunction-sections",
-    "-fdata-sections",
-    "-fno-asynchronous-unwind-tables",
-    "-g0",
+_COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
+_WASM_EXPORTS = (
+    "open_memory",
+    "run_buffers",
+    "set_size",
+    "output_shape",
+    "reset",
+    "last_error",
+    "status_text",
+    "identity",
 )
-_LINK_FLAGS = ("-s", "-Wl,--gc-sections", "-Wl,--as-needed", "-pthread", "-lm")
 
 
 def runnable_cpus() -> tuple[str, ...]:
@@ -57,14 +59,30 @@ def resolve_cpu(cpu: str) -> str:
     return runnable[-1] if cpu == "native" else cpu
 
 
-def march(cpu: str) -> str | None:
-    return cpu if cpu.startswith("x86-64") else None
+def resolve_cpus(cpus: str | None, target: Target) -> str:
+    """A build's `--cpu`: one CPU, or several levels with commas between them, the lowest first."""
+    if cpus is None:
+        return target.default_cpu or resolve_cpu("native")
+    chosen = {each.strip() for each in cpus.split(",")}
+    if target.default_cpu and not (target.name == HOST.name and HOST.name.startswith("x86_64")):
+        choices = X86_LEVELS if target.default_cpu in X86_LEVELS else (target.default_cpu,)
+        if unknown := sorted(chosen - set(choices)):
+            raise InputError(f"--cpu {unknown[0]!r} does not go with {target.name}; choose from {', '.join(choices)}")
+        return ",".join(sorted(chosen))
+    return ",".join(sorted(set(map(resolve_cpu, sorted(chosen)))))
+
+
+def cpu_flags(cpu: str, zig: bool = False) -> tuple[str, ...]:
+    if cpu.startswith("x86-64"):
+        return (f"-march={cpu.replace('-', '_') if zig else cpu}",)
+    return ("-msimd128",) if cpu == "simd128" else ()
 
 
 @dataclass(frozen=True)
 class Toolchain:
     compiler: tuple[str, ...]
     archiver: tuple[str, ...]
+    target: Target = HOST
 
     def _run(self, folder: Path, command: tuple[str, ...], *arguments: str) -> None:
         try:
@@ -78,60 +96,94 @@ class Toolchain:
             cause = next(
                 (line for line in lines if "error" in line), lines[-1] if lines else f"exit code {done.returncode}"
             )
-            raise InputError(
-                f"{shlex.join(command)} failed: {cause.strip()}; set CC to GCC 11, Clang 14 or a later one"
+            remedy = (
+                "check the free space in zig's cache, or reinstall ziglang"
+                if self.target.triple
+                else "set CC to GCC 11, Clang 14 or a later one"
             )
+            raise InputError(f"{shlex.join(command)} failed: {cause.strip()}; {remedy}")
 
-    def _cpu_flags(self, cpu: str) -> tuple[str, ...]:
-        zig = any(Path(word).name.startswith("zig") for word in self.compiler)
-        return (f"-march={cpu.replace('-', '_') if zig else cpu}",) if march(cpu) else ()
+    def _cc(self, folder: Path, *arguments: str, static: bool = False) -> None:
+        triple = self.target.static_triple if static else self.target.triple
+        self._run(folder, self.compiler, *(("-target", triple) if triple else ()), *arguments)
+
+    def _compile_unit(self, folder: Path, source: str, out: str, flags: Sequence[str], static: bool = False) -> None:
+        self._cc(folder, *_COMMON_FLAGS, *self.target.compile_flags, *flags, "-c", source, "-o", out, static=static)
+
+    def _link(self, folder: Path, out: str, *arguments: str, strip: bool = True, static: bool = False) -> None:
+        # zig takes its C library and its checks at run time from the level of optimisation that it links with.
+        flags = "-O2", *(("-s",) if strip else ()), *self.target.link_flags
+        self._cc(folder, *arguments, *flags, "-o", out, static=static)
+
+    def _library_flags(self, name: str) -> tuple[str, ...]:
+        library = self.target.library(name)
+        if self.target.system == "wasm":
+            exported = "aligned_alloc", "free", *(f"{name}_{suffix}" for suffix in _WASM_EXPORTS)
+            return "-mexec-model=reactor", *(f"-Wl,--export={symbol}" for symbol in exported)
+        naming = {
+            "macos": f"-Wl,-install_name,@rpath/{library}",
+            "windows": f"-Wl,--out-implib,{name}.lib",
+        }
+        return "-shared", naming.get(self.target.system, f"-Wl,-soname,{library}")
 
     def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False, symbols: str = "") -> None:
-        """Make libNAME.so, and unless `library_only` also libNAME.a and NAME_run. `symbols` names an unstripped twin."""
-        baseline = self._cpu_flags("x86-64") if march(cpu) else ()
+        """Make the target's library, and unless `library_only` the rest. `symbols` names an unstripped twin."""
+        zig = any(Path(word).name.startswith("zig") for word in self.compiler)
+        baseline = cpu_flags("x86-64" if cpu.startswith("x86-64") else cpu, zig)
         units = {
-            f"{name}_kernels": (*KERNEL_FLAGS, *self._cpu_flags(cpu)),
-            name: ("-O2", *baseline),
+            f"{name}_kernels{suffix}": (*KERNEL_FLAGS, *cpu_flags(level, zig))
+            for level, suffix in kernel_units(cpu).items()
         }
+        units[name] = "-O2", *baseline
         objects = [f"{unit}.o" for unit in units]
-        if not library_only:
+        runner = None if library_only else self.target.runner(name)
+        if runner and not self.target.static:
             units[f"{name}_run"] = "-Os", *baseline
-
-        def compile_unit(unit: str) -> None:
-            self._run(folder, self.compiler, *_COMMON_FLAGS, *units[unit], "-c", f"{unit}.c", "-o", f"{unit}.o")
-
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(compile_unit, units))
-        self._run(
-            folder, self.compiler, "-shared", f"-Wl,-soname,lib{name}.so", *objects, *_LINK_FLAGS, "-o", f"lib{name}.so"
-        )
+            list(pool.map(lambda unit: self._compile_unit(folder, f"{unit}.c", f"{unit}.o", units[unit]), units))
+        self._link(folder, self.target.library(name), *self._library_flags(name), *objects)
         if symbols:
-            flags = [flag for flag in _LINK_FLAGS if flag != "-s"]
-            self._run(folder, self.compiler, "-shared", f"-Wl,-soname,lib{name}.so", *objects, *flags, "-o", symbols)
-        if not library_only:
+            self._link(folder, symbols, *self._library_flags(name), *objects, strip=False)
+        if runner:
             self._run(folder, self.archiver, "rcs", f"lib{name}.a", *objects)
-            self._run(folder, self.compiler, f"{name}_run.o", *objects, *_LINK_FLAGS, "-o", f"{name}_run")
+            if self.target.static:
+                self.link_static(folder, name, f"{name}_run.c", runner)
+            else:
+                self._link(folder, runner, f"{name}_run.o", *objects)
         for unit in units:
             (folder / f"{unit}.o").unlink()
 
+    def link_static(self, folder: Path, name: str, main: str, out: str) -> None:
+        """A Linux program that needs no C library. Its kernels are the very objects of libNAME.a."""
+        objects = f"{out}.main.o", f"{out}.runtime.o"
+        self._compile_unit(folder, main, objects[0], ("-Os", "-iquote", "."), static=True)
+        self._compile_unit(folder, f"{name}.c", objects[1], ("-O2",), static=True)
+        self._link(folder, out, "-static", *objects, f"lib{name}.a", static=True)
+        for each in objects:
+            (folder / each).unlink()
 
-def find_toolchain() -> Toolchain:
-    """$CC, else the system's compiler, else zig from the `cross` extra."""
-    zig = (sys.executable, "-m", "ziglang") if extras.installed("cross") else None
+
+def find_toolchain(target: Target = HOST) -> Toolchain:
+    """For this machine $CC, else the system's compiler, else zig from the `cross` extra. For any other, zig."""
+    zig = (sys.executable, "-m", "ziglang")
+    if target.triple:
+        extras.require("cross", "--static" if target.static else f"--target {target.name}")
+        return Toolchain((*zig, "cc"), (*zig, "ar"), target)
     if chosen := shlex.split(os.environ.get("CC", "")):
         if not (path := shutil.which(chosen[0])):
             raise InputError(f"no C compiler: CC is {chosen[0]}, which does not exist; correct or unset CC")
         compiler = str(Path(path).absolute()), *chosen[1:]
     elif system := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None):
         compiler = (system,)
-    elif zig:
+    elif extras.installed("cross"):
         return Toolchain((*zig, "cc"), (*zig, "ar"))
     else:
         raise InputError(f"no C compiler was found; install GCC or Clang, or run {extras.install_command('cross')}")
-    archiver = next(((path,) for path in map(shutil.which, ("ar", "llvm-ar")) if path), zig and (*zig, "ar"))
-    if not archiver:
+    if archiver := next(filter(None, map(shutil.which, ("ar", "llvm-ar"))), None):
+        return Toolchain(compiler, (archiver,))
+    if not extras.installed("cross"):
         raise InputError("the archiver `ar` was not found; install binutils")
-    return Toolchain(compiler, archiver)
+    return Toolchain(compiler, (*zig, "ar"))
 
 
 def program_identity(command: Sequence[str]) -> list[object]:

@@ -1,7 +1,7 @@
 """Hold a compiled library against eager PyTorch."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,9 @@ from opcarve.runtime import Network
 from opcarve.torch_private.graphs import pytree
 
 INT8_ERROR_BOUND = 0.25
+
+Outcome = dict[str, Any] | str
+"""What a build made of one sample: its outputs and the inputs that it wrote to, or why it failed."""
 
 
 @dataclass(frozen=True)
@@ -130,20 +133,28 @@ def relative_error(actual: Any, expected: Any) -> float:
     return difference and difference / max(float(np.linalg.norm(reference)), 1e-300)
 
 
-def verify(network: Network, samples: list[Sample], tolerance: Tolerance) -> tuple[Verification, Sample | None]:
+def outcomes_of(network: Network, samples: list[Sample]) -> Iterator[Outcome]:
+    for sample in samples:
+        inputs = copied(sample.inputs)
+        try:
+            yield inputs | network.run(inputs)
+        except InputError as error:
+            yield str(error)
+
+
+def verify(
+    outcomes: Iterable[Outcome], samples: list[Sample], tolerance: Tolerance
+) -> tuple[Verification, Sample | None]:
     """The result, and the sample that failed."""
     rtol, atol, bound = tolerance.rtol, tolerance.atol, tolerance.error_bound
     result = Verification(True, len(samples), 0.0, rtol, atol, error_bound=bound)
     floors = {name: _default_atol(samples, name) if atol is None else atol for name in samples[0].expected}
-    for sample in samples:
-        inputs = copied(sample.inputs)
-        try:
-            actual = inputs | network.run(inputs)
-        except InputError as error:
-            if str(error).startswith(SIZE_GUARD) and sample is not samples[0]:
+    for sample, actual in zip(samples, outcomes, strict=True):
+        if isinstance(actual, str):
+            if actual.startswith(SIZE_GUARD) and sample is not samples[0]:
                 result = dataclasses.replace(result, samples=result.samples - 1)
                 continue
-            return dataclasses.replace(result, ok=False, problem=f"it fails on {sample.label}: {error}"), sample
+            return dataclasses.replace(result, ok=False, problem=f"it fails on {sample.label}: {actual}"), sample
         for name, expected in sample.expected.items():
             difference = compare(actual[name], expected, rtol=rtol, atol=floors[name])
             result = dataclasses.replace(result, max_error=max(result.max_error, difference.max_error))

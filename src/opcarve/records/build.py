@@ -22,7 +22,8 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Verification:
-    ok: bool
+    ok: bool | None
+    """None if the built code could not be run. The figures are then of its sources compiled for this machine."""
     samples: int
     """How many sets of inputs were compared, the examples included."""
     max_error: float
@@ -36,6 +37,10 @@ class Verification:
     divergence: Divergence | None = None
     cpu: str | None = None
     """What the verified code was compiled for. It differs from the build's if this machine cannot run that."""
+    emulator: str | None = None
+    """The program that ran it, if this machine could not by itself."""
+    unverified: str | None = None
+    """Why the build, or some of its CPUs, could not be run."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,9 @@ class BuildResult(Tabular):
     weight_bytes: int
     arena_bytes: int
     verification: Verification
+    target: str
+    library: str
+    """The name of the file that `code_bytes` measures."""
 
 
 @dataclass(frozen=True)

@@ -2,33 +2,42 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Iterator
 
-from opcarve.records.build import BuildRefusal, BuildResult
+from opcarve.records.build import BuildRefusal, BuildResult, Verification
 from opcarve.render.terminal import byte_size, console, printable, table
+from opcarve.runtime.folder import this_machine
+
+
+def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tuple[str, str]]:
+    figures = f"{verification.samples} sets of inputs", f"largest error {verification.max_error:.2g}"
+    if verification.ok is None:
+        yield "unverified", str(verification.unverified)
+        yield "sources", f"{figures[0]}, compiled for this machine's {verification.cpu}; {figures[1]}"
+    else:
+        cpus = f" as {verification.cpu}" if fleet else ""
+        emulator = f" under {verification.emulator}" if verification.emulator else ""
+        yield "verified", f"{figures[0]}{cpus}{emulator}; {figures[1]}"
+        if verification.unverified:
+            yield "unverified", verification.unverified
+    if (relative := verification.relative_error) is not None:
+        yield "int8", f"relative error {relative:.3g} against float32; the bound is {verification.error_bound:g}"
 
 
 def print_build(result: BuildResult) -> None:
-    verification = result.verification
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in result.kernels).most_common())
     names = ", ".join(op.removeprefix("aten::") for op in result.operators)
-    elsewhere = f", compiled for {verification.cpu}" if verification.cpu != result.cpu else ""
     rows = [
         ("operators", textwrap.fill(f"{len(result.operators)}: {names}".removesuffix(": "), 100)),
         ("kernels", f"{len(result.kernels)}: {kinds}".removesuffix(": ")),
         ("code", byte_size(result.code_bytes)),
         ("weights", byte_size(result.weight_bytes)),
         ("arena", byte_size(result.arena_bytes)),
-        ("verified", f"{verification.samples} sets of inputs{elsewhere}; largest error {verification.max_error:.2g}"),
+        *_verification_rows(result.verification, "," in result.cpu),
     ]
-    if verification.relative_error is not None:
-        rows.append(
-            (
-                "int8",
-                f"relative error {verification.relative_error:.3g} against float32; the bound is {verification.error_bound:g}",
-            )
-        )
+    machine = result.cpu if result.target == this_machine() else f"{result.target} ({result.cpu})"
     out = console()
-    out.print(printable(f"built {result.folder}/lib{result.name}.so for {result.cpu}"), style="bold", soft_wrap=True)
+    out.print(printable(f"built {result.folder}/{result.library} for {machine}"), style="bold", soft_wrap=True)
     out.print(table((f"  {label}", value) for label, value in rows))
 
 

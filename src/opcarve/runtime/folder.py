@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import platform
 import struct
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ Observer = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(
 
 _POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "open": (_INT, _POINTER, _TEXT, _INT),
+    "open_at_level": (_INT, _POINTER, _TEXT, _INT, _INT),
+    "cpu_level": (_INT, _POINTER),
     "close": (None, _POINTER),
     "run_buffers": (_INT, _POINTER, _POINTER),
     "set_size": (_INT, _POINTER, _TEXT, ctypes.c_int64),
@@ -27,6 +29,11 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "observe": (None, _POINTER, _POINTER, _POINTER),
     "identity": (_TEXT,),
 }
+
+
+def this_machine() -> str:
+    """As `--target` would name it."""
+    return f"{platform.machine()}-{platform.system().lower()}"
 
 
 def damaged(folder: Path, cause: str) -> InputError:

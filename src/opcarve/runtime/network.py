@@ -15,9 +15,10 @@ from opcarve.compare import as_array
 from opcarve.errors import InputError, first_line
 from opcarve.records.manifest import DynamicAxis, Port, interface_digest
 from opcarve.runtime import trees
-from opcarve.runtime.folder import Observer, damaged, open_library, read_manifest
+from opcarve.runtime.folder import Observer, damaged, open_library, read_manifest, this_machine
 
 MAX_THREADS = 1024
+_LEVELS = {f"x86-64-v{level}": level for level in (2, 3, 4)}
 
 Array = NDArray[Any]
 
@@ -38,11 +39,16 @@ def _ports(entries: Any) -> tuple[Port, ...]:
 class Network:
     """One context of a build. Calls from several threads take turns; load it once for each to run side by side."""
 
-    def __init__(self, folder: str | os.PathLike[str], threads: int = 0) -> None:
+    def __init__(self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> None:
         if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
+        if cpu is not None and cpu not in _LEVELS:
+            raise InputError(f"cpu is {cpu!r}; choose from {', '.join(_LEVELS)}, or leave it out for the best")
         self.folder = Path(folder)
         self.manifest = document = read_manifest(self.folder)
+        if (target := document.get("target", this_machine())) != this_machine():
+            there = f"import {document['name']}.js in Node or a browser" if target == "wasm32" else "run it there"
+            raise InputError(f"the build in {self.folder} is for {target}; {there}, or build again without --target")
         self._c = open_library(self.folder, document["name"])
         try:
             self.inputs, self.outputs = _ports(document["inputs"]), _ports(document["outputs"])
@@ -62,10 +68,14 @@ class Network:
 
         self._context = ctypes.c_void_p()
         weights = self.folder / f"{document['name']}.weights"
-        if status := self._c["open"](ctypes.byref(self._context), os.fsencode(weights), threads):
+        highest = _LEVELS[cpu] if cpu else max(_LEVELS.values())
+        if status := self._c["open_at_level"](ctypes.byref(self._context), os.fsencode(weights), threads, highest):
             raise InputError(f"cannot open {weights}: {self._c['status_text'](status).decode()}")
         self._finalizer = weakref.finalize(self, self._c["close"], self._context)
         self._finalizer.atexit = False  # A daemon thread may still be inside a run.
+        level = self._c["cpu_level"](self._context)
+        self.cpu = f"x86-64-v{level}" if level else str(document.get("cpu"))
+        """The CPU whose kernels are in use."""
         self._shapes = self._output_shapes()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -214,6 +224,9 @@ def _write_back(target: Any, array: Array) -> None:
         target[...] = array
 
 
-def load(folder: str | os.PathLike[str], threads: int = 0) -> Network:
-    """Open a build folder. `threads=0` uses one thread for each core that the process may use."""
-    return Network(folder, threads)
+def load(folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> Network:
+    """Open a build folder. `threads=0` uses one thread for each core that the process may use.
+
+    Of a build for several CPUs, the best that this machine runs is used, but none above `cpu`.
+    """
+    return Network(folder, threads, cpu)

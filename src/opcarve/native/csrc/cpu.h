@@ -2,11 +2,9 @@
 #ifndef OC_CPU_H
 #define OC_CPU_H
 
-#include <sched.h>
 #include <stdio.h>
-#include <unistd.h>
 
-#include "program.h"
+#include "thread.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -37,6 +35,14 @@ OC_FUNCTION int oc_cpu_level(void) { return 0; }
 OC_FUNCTION bool oc_cpu_has_vnni(void) { return false; }
 #endif
 
+#if defined(__wasm__)
+OC_FUNCTION int oc_usable_cores(void) { return 1; }
+#elif defined(_WIN32)
+OC_FUNCTION int oc_usable_cores(void) {
+    DWORD_PTR allowed, all;
+    return GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed ? __builtin_popcountll(allowed) : 1;
+}
+#else
 /* Up to two numbers from the start of a file. */
 OC_FUNCTION int oc_read_numbers(const char *path, long *first, long *second) {
     FILE *file = fopen(path, "r");
@@ -61,5 +67,6 @@ OC_FUNCTION int oc_usable_cores(void) {
 #endif
     return cores < 1 ? 1 : (int)cores;
 }
+#endif
 
 #endif

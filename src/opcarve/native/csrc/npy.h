@@ -9,6 +9,15 @@
 
 #include "program.h"
 
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+/* There, rename refuses a name that exists. */
+OC_INLINE bool oc_replace(const char *from, const char *to) { return MoveFileExA(from, to, MOVEFILE_REPLACE_EXISTING); }
+#else
+OC_INLINE bool oc_replace(const char *from, const char *to) { return rename(from, to) == 0; }
+#endif
+
 enum { OC_NPY_RANK = 64, OC_NPY_HEADER = 65535 };
 
 typedef struct {
@@ -99,7 +108,7 @@ OC_FUNCTION const char *oc_npy_write(const char *path, const oc_array *array) {
     const size_t bytes = (size_t)oc_array_bytes(array);
     FILE *file = snprintf(draft, sizeof draft, "%s.part", path) < (int)sizeof draft ? fopen(draft, "wb") : NULL;
     bool written = file && fwrite(start, 10, 1, file) && fwrite(header, (size_t)length, 1, file) && fwrite(array->data, 1, bytes, file) == bytes;
-    if (file) written = fclose(file) == 0 && written && rename(draft, path) == 0;
+    if (file) written = fclose(file) == 0 && written && oc_replace(draft, path);
     if (file && !written) remove(draft);
     return written ? NULL : "cannot be written; choose another place";
 }

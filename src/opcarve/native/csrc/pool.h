@@ -6,14 +6,10 @@
 #ifndef OC_POOL_H
 #define OC_POOL_H
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "program.h"
+#include "pages.h"
+#include "thread.h"
 
 /* A worker polls for about a millisecond, which bridges the gap between two runs, and then sleeps. */
 enum { OC_PAUSES_PER_POLL = 8, OC_POLLS_BEFORE_YIELDING = 64, OC_POLLS_BEFORE_SLEEPING = 1024 };
@@ -24,7 +20,7 @@ typedef struct {
     _Alignas(OC_ALIGNMENT) _Atomic int64_t next;
     int64_t end;
     oc_pool *pool;
-    pthread_t thread;
+    oc_thread thread;
 } oc_worker;
 
 struct oc_pool {
@@ -38,9 +34,8 @@ struct oc_pool {
     size_t scratch_bytes;
     int threads;
     oc_worker *workers; /* The first is the caller. */
-    pid_t process;      /* A forked child has no workers, and must not wait for them. */
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    long process;       /* A forked child has no workers, and must not wait for them. */
+    oc_gate gate;
 };
 
 OC_INLINE void oc_relax(int polls) {
@@ -51,7 +46,7 @@ OC_INLINE void oc_relax(int polls) {
         __asm__ volatile("isb");
 #endif
     }
-    if (polls >= OC_POLLS_BEFORE_YIELDING) sched_yield();
+    if (polls >= OC_POLLS_BEFORE_YIELDING) oc_thread_yield();
 }
 
 OC_SHARED void oc_take_tasks(oc_pool *pool, int self) {
@@ -64,7 +59,7 @@ OC_SHARED void oc_take_tasks(oc_pool *pool, int self) {
     }
 }
 
-OC_FUNCTION void *oc_serve(void *argument) {
+OC_FUNCTION oc_thread_result oc_serve(void *argument) {
     oc_worker *self = argument;
     oc_pool *pool = self->pool;
     unsigned seen = 0;
@@ -81,21 +76,21 @@ OC_FUNCTION void *oc_serve(void *argument) {
         } else if (polls < OC_POLLS_BEFORE_SLEEPING) {
             oc_relax(polls);
         } else {
-            pthread_mutex_lock(&pool->lock);
+            oc_gate_lock(&pool->gate);
             pool->sleepers++;
-            while (pool->epoch == seen && !pool->stopping) pthread_cond_wait(&pool->wake, &pool->lock);
+            while (pool->epoch == seen && !pool->stopping) oc_gate_wait(&pool->gate);
             pool->sleepers--;
-            pthread_mutex_unlock(&pool->lock);
+            oc_gate_unlock(&pool->gate);
         }
     }
-    return NULL;
+    return 0;
 }
 
 OC_FUNCTION void oc_wake(oc_pool *pool) {
-    if (pool->process != getpid()) return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->lock);
+    if (pool->process != oc_process()) return;
+    oc_gate_lock(&pool->gate);
+    oc_gate_open(&pool->gate);
+    oc_gate_unlock(&pool->gate);
 }
 
 OC_FUNCTION void oc_pool_run(oc_pool *pool, oc_frame *frame, oc_task *task, const void *job, int64_t count, bool shared) {
@@ -115,41 +110,34 @@ OC_FUNCTION void oc_pool_run(oc_pool *pool, oc_frame *frame, oc_task *task, cons
     oc_take_tasks(pool, 0);
     pool->epoch++;
     for (int polls = 0; pool->inside; polls += polls < OC_POLLS_BEFORE_YIELDING) {
-        if (polls == OC_POLLS_BEFORE_YIELDING && pool->process != getpid()) break;
+        if (polls == OC_POLLS_BEFORE_YIELDING && pool->process != oc_process()) break;
         oc_relax(polls);
     }
 }
 
 /* Fewer threads start if the system allows no more; results do not depend on their number. */
 OC_FUNCTION bool oc_pool_start(oc_pool *pool, int threads) {
-    pool->workers = aligned_alloc(OC_ALIGNMENT, (size_t)threads * sizeof(oc_worker));
+    pool->workers = oc_allocate((size_t)threads * sizeof(oc_worker));
     if (!pool->workers) return false;
     memset(pool->workers, 0, (size_t)threads * sizeof(oc_worker));
-    pool->process = getpid();
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
-    /* Signals are the application's business, so workers start with all of them blocked. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pool->process = oc_process();
+    oc_gate_create(&pool->gate);
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         oc_worker *worker = &pool->workers[pool->threads];
         worker->pool = pool;
-        if (pthread_create(&worker->thread, NULL, oc_serve, worker) != 0) break;
+        if (!oc_thread_start(&worker->thread, oc_serve, worker)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     return true;
 }
 
 OC_FUNCTION void oc_pool_stop(oc_pool *pool) {
-    if (pool->workers && pool->process == getpid()) {
+    if (pool->workers && pool->process == oc_process()) {
         pool->stopping = true;
         oc_wake(pool);
-        for (int each = 1; each < pool->threads; each++) pthread_join(pool->workers[each].thread, NULL);
-        pthread_mutex_destroy(&pool->lock);
-        pthread_cond_destroy(&pool->wake);
+        for (int each = 1; each < pool->threads; each++) oc_thread_join(pool->workers[each].thread);
+        oc_gate_destroy(&pool->gate);
     }
-    free(pool->workers);
+    oc_release(pool->workers);
 }
 
 #endif

@@ -88,6 +88,8 @@ typedef struct {
     void (*shape)(const int64_t *sizes, int port, int64_t *shape);
 } oc_program;
 
+enum { OC_HIGHEST_LEVEL = 4 };
+
 #if defined(__AVX512F__)
 #define OC_CPU_LEVEL 4
 #elif defined(__AVX__)

@@ -2,9 +2,20 @@
 #ifndef OC_RUNNER_H
 #define OC_RUNNER_H
 
-#include <unistd.h>
-
 #include "npy.h"
+
+#if defined(_WIN32)
+#define OC_SEPARATOR '\\'
+OC_FUNCTION bool oc_own_path(char *path, unsigned room) { return GetModuleFileNameA(NULL, path, room) != 0; }
+#elif defined(__APPLE__)
+#include <mach-o/dyld.h>
+#define OC_SEPARATOR '/'
+OC_FUNCTION bool oc_own_path(char *path, uint32_t room) { return _NSGetExecutablePath(path, &room) == 0; }
+#else
+#include <unistd.h>
+#define OC_SEPARATOR '/'
+OC_FUNCTION bool oc_own_path(char *path, size_t room) { return readlink("/proc/self/exe", path, room) >= 0; }
+#endif
 
 typedef struct {
     const char *name, *dtype;
@@ -78,8 +89,8 @@ OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_port *
 OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const oc_runner_port *ports, int inputs, int count, int slots) {
     /* By default the weights lie beside the command. */
     char beside[8192] = {0};
-    if (readlink("/proc/self/exe", beside, 4096) < 0) snprintf(beside, 4096, "%s", argv[0]);
-    char *slash = strrchr(beside, '/');
+    if (!oc_own_path(beside, 4096)) snprintf(beside, 4096, "%s", argv[0]);
+    char *slash = strrchr(beside, OC_SEPARATOR);
     snprintf(slash ? slash + 1 : beside, 4000, "%s", weights_name);
     const char *weights = beside;
     int threads = 0, next = 1;

@@ -9,7 +9,7 @@
 #include "pool.h"
 #include "weights.h"
 
-enum { OC_MOST_THREADS = 1024, OC_HUGE_PAGE = 2 << 20 };
+enum { OC_MOST_THREADS = 1024 };
 
 typedef void oc_observer(void *user, int step, void *const *buffers);
 
@@ -18,6 +18,7 @@ typedef struct {
     const oc_program *program;
     oc_pool pool;
     char **blocks;
+    bool mapped; /* Otherwise the weights are the caller's. */
     double *slot_bytes;
     char *memory;
     size_t memory_bytes;
@@ -34,18 +35,6 @@ OC_FUNCTION __attribute__((format(printf, 3, 4))) int oc_refuse(oc_context *cont
     return status;
 }
 
-OC_INLINE size_t oc_round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
-OC_FUNCTION char *oc_allocate(size_t bytes) {
-    size_t unit = bytes >= OC_HUGE_PAGE ? OC_HUGE_PAGE : OC_ALIGNMENT;
-    bytes = oc_round_up(bytes + 1, unit);
-    char *memory = aligned_alloc(unit, bytes);
-#ifdef MADV_HUGEPAGE
-    if (memory && unit == OC_HUGE_PAGE) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-    return memory;
-}
-
 /* Lay out the arena, the dynamic slots and each thread's scratch for the present sizes. Memory only grows. */
 OC_FUNCTION int oc_arrange(oc_context *context) {
     const oc_program *program = context->program;
@@ -56,9 +45,9 @@ OC_FUNCTION int oc_arrange(oc_context *context) {
         total += (bytes[slot] + OC_ALIGNMENT) * (slot < program->slot_count ? 1 : context->pool.threads);
     }
     if (total > (double)context->memory_bytes) {
-        char *memory = total < (double)(SIZE_MAX / 4) ? oc_allocate((size_t)total) : NULL;
+        char *memory = total < (double)(SIZE_MAX / 2) ? oc_allocate((size_t)total) : NULL;
         if (!memory) return oc_refuse(context, OC_OUT_OF_MEMORY, "cannot allocate %.0f bytes; use smaller sizes", total);
-        free(context->memory);
+        oc_release(context->memory);
         context->memory = memory;
         context->memory_bytes = (size_t)total;
     }
@@ -87,13 +76,11 @@ OC_FUNCTION int oc_reset(oc_context *context) {
 OC_FUNCTION void oc_close(oc_context *context) {
     if (!context) return;
     oc_pool_stop(&context->pool);
-    if (context->blocks) {
-        oc_unmap_weights(context->program, context->blocks[OC_WEIGHTS]);
-        free(context->blocks[OC_STATE]);
-    }
+    if (context->mapped) oc_unmap(context->blocks[OC_WEIGHTS], (size_t)context->program->weight_bytes);
+    if (context->blocks) oc_release(context->blocks[OC_STATE]);
     free(context->blocks);
     free(context->slot_bytes);
-    free(context->memory);
+    oc_release(context->memory);
     free(context->frame.buffers);
     free(context->frame.sizes);
     free(context);
@@ -103,7 +90,7 @@ OC_FUNCTION void oc_run_tasks(oc_frame *frame, oc_task *task, const void *job, i
     oc_pool_run(&((oc_context *)frame)->pool, frame, task, job, count, shared);
 }
 
-OC_FUNCTION int oc_prepare(oc_context *context, const char *weights, int threads) {
+OC_FUNCTION int oc_prepare(oc_context *context, const void *weights, int threads) {
     const oc_program *program = context->program;
     context->blocks = calloc((size_t)(OC_PORTS + program->port_count + program->slot_count), sizeof(char *));
     context->slot_bytes = calloc((size_t)program->slot_count + 1, sizeof(double));
@@ -111,8 +98,7 @@ OC_FUNCTION int oc_prepare(oc_context *context, const char *weights, int threads
     context->frame.sizes = calloc((size_t)program->size_count + 1, sizeof(int64_t));
     if (!context->blocks || !context->slot_bytes || !context->frame.buffers || !context->frame.sizes)
         return OC_OUT_OF_MEMORY;
-    int status = oc_map_weights(program, weights, &context->blocks[OC_WEIGHTS]);
-    if (status != OC_OK) return status;
+    context->blocks[OC_WEIGHTS] = (char *)weights;
     context->blocks[OC_STATE] = oc_allocate(program->state_bytes);
     if (!context->blocks[OC_STATE] || !oc_pool_start(&context->pool, threads ? threads : oc_usable_cores()))
         return OC_OUT_OF_MEMORY;
@@ -127,16 +113,40 @@ OC_FUNCTION int oc_prepare(oc_context *context, const char *weights, int threads
     return oc_arrange(context);
 }
 
-OC_FUNCTION int oc_open(oc_context **opened, const oc_program *program, const char *weights, int threads) {
+/* `programs` holds one model compiled for several CPUs, the best first, and ends with null. */
+OC_FUNCTION const oc_program *oc_choose(const oc_program *const *programs, int highest_level) {
+    const int level = oc_cpu_level();
+    while (*programs && ((*programs)->cpu_level > level || (*programs)->cpu_level > highest_level)) programs++;
+    return *programs;
+}
+
+OC_FUNCTION int oc_open_memory(oc_context **opened, const oc_program *program, const void *weights, size_t bytes, int threads) {
     *opened = NULL;
-    if (!weights || threads < 0 || threads > OC_MOST_THREADS) return OC_BAD_ARGUMENT;
-    if (oc_cpu_level() < program->cpu_level) return OC_UNSUPPORTED_CPU;
+    if (!weights || (uintptr_t)weights % OC_ALIGNMENT || threads < 0 || threads > OC_MOST_THREADS) return OC_BAD_ARGUMENT;
+    if (!program) return OC_UNSUPPORTED_CPU;
+    int status = oc_check_weights(program, weights, bytes);
+    if (status != OC_OK) return status;
     oc_context *context = calloc(1, sizeof *context);
     if (!context) return OC_OUT_OF_MEMORY;
     context->program = program;
-    int status = oc_prepare(context, weights, threads);
+    status = oc_prepare(context, weights, threads);
     if (status == OC_OK) *opened = context;
     else oc_close(context);
+    return status;
+}
+
+/* The file is mapped, so contexts and processes share it. */
+OC_FUNCTION int oc_open(oc_context **opened, const oc_program *program, const char *path, int threads) {
+    *opened = NULL;
+    if (!path || threads < 0 || threads > OC_MOST_THREADS) return OC_BAD_ARGUMENT;
+    if (!program) return OC_UNSUPPORTED_CPU;
+    const void *weights = NULL;
+    size_t bytes = 0;
+    int status = oc_map(path, &weights, &bytes);
+    if (status != OC_OK) return status;
+    status = oc_open_memory(opened, program, weights, bytes, threads);
+    if (status == OC_OK) (*opened)->mapped = true;
+    else oc_unmap(weights, bytes);
     return status;
 }
 

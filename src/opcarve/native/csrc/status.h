@@ -19,7 +19,7 @@ enum {
 OC_FUNCTION const char *oc_status_text(int status) {
     switch (status) {
     case OC_OK: return "no error";
-    case OC_BAD_ARGUMENT: return "an argument is null, out of range or an unknown name";
+    case OC_BAD_ARGUMENT: return "an argument is null, misaligned, out of range or an unknown name";
     case OC_WEIGHTS_UNREADABLE: return "the weights file cannot be read; check its path and permissions";
     case OC_WEIGHTS_DAMAGED: return "the weights file is truncated or is not a weights file; copy it again";
     case OC_WEIGHTS_MISMATCH: return "the weights file is from another build; use the one built with this library";

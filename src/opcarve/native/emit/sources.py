@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
@@ -15,13 +16,26 @@ from opcarve.native.emit.tables import Tables
 from opcarve.native.ir import Buffer, Template
 from opcarve.native.lower import Lowered
 from opcarve.native.memory import ALIGNMENT, Arena, aligned, byte_count
-from opcarve.native.toolchain import KERNEL_FLAGS
+from opcarve.native.signature import Signature
+from opcarve.native.targets import Target, kernel_units
+from opcarve.native.toolchain import KERNEL_FLAGS, cpu_flags
 from opcarve.native.weights import WeightsFile
-from opcarve.records.manifest import Port
+from opcarve.records.manifest import interface_digest
 
 HEADERS = "opcarve"
 """The subfolder for the C that ships as written."""
 _WEIGHTS, _ARENA, _STATE, _PORTS = range(4)
+_TYPED_ARRAYS = {
+    "float16": "Uint16Array",
+    "float32": "Float32Array",
+    "float64": "Float64Array",
+    "int8": "Int8Array",
+    "int16": "Int16Array",
+    "int32": "Int32Array",
+    "int64": "BigInt64Array",
+    "uint8": "Uint8Array",
+    "bool": "Uint8Array",
+}
 
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("opcarve.native"),
@@ -68,29 +82,44 @@ def kernels_source(
     )
 
 
-def interface_sources(
-    name: str, inputs: Iterable[Port], outputs: Iterable[Port], axes: Any, march: str | None
-) -> dict[str, str]:
-    inputs, ports = list(inputs), [*inputs, *outputs]
+def _interface(name: str, signature: Signature) -> dict[str, Any]:
+    ports = [*signature.inputs, *signature.outputs]
     types = [dtypes.C_TYPES[getattr(torch, port.dtype)] for port in ports]
-    writable = [port.mutated or number >= len(inputs) for number, port in enumerate(ports)]
-    values = {
+    writable = [port.mutated or number >= len(signature.inputs) for number, port in enumerate(ports)]
+    return {
         "name": name,
         "ports": ports,
-        "input_count": len(inputs),
-        "axes": {axis.name: axis for axis in axes},
+        "input_count": len(signature.inputs),
+        "axes": {axis.name: axis for axis in signature.axes},
         "types": [kind if writes else f"const {kind}" for kind, writes in zip(types, writable, strict=True)],
         "parameters": unique([text.identifier(port.name) for port in ports]),
         "item_bytes": [getattr(torch, port.dtype).itemsize for port in ports],
-        "flags": " ".join([*KERNEL_FLAGS, *([f"-march={march}"] if march else [])]),
+        "signature": asdict(signature),
+        "digest": interface_digest(asdict(signature)),
+        "arrays": {port.dtype: _TYPED_ARRAYS[port.dtype] for port in ports},
     }
-    templates = {
-        f"{name}.h": "model.h",
-        f"{name}.c": "model.c",
-        f"{name}_run.c": "run.c",
-        "CMakeLists.txt": "CMakeLists.txt",
+
+
+def interface_sources(name: str, signature: Signature, cpu: str, target: Target) -> dict[str, str]:
+    """Every source but NAME_kernels.c."""
+    units = kernel_units(cpu)
+    flags = {level: " ".join([*KERNEL_FLAGS, *cpu_flags(level)]) for level in units}
+    values = _interface(name, signature) | {"units": units, "flags": flags}
+    templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}
+    if target.system == "wasm":
+        templates |= {f"{name}.js": "model.js", f"{name}.d.ts": "model.d.ts", "package.json": "package.json"}
+    else:
+        templates |= {f"{name}_run.c": "run.c", "CMakeLists.txt": "CMakeLists.txt"}
+    return {file: _render(template, **values) for file, template in templates.items()} | {
+        f"{name}_kernels{suffix}.c": _render("level.c", name=name, cpu=level, suffix=suffix)
+        for level, suffix in units.items()
+        if suffix
     }
-    return {file: _render(template, **values) for file, template in templates.items()}
+
+
+def replay_source(name: str, signature: Signature, target: Target) -> str:
+    """The program through which a build for another machine is verified. It is not shipped."""
+    return _render("replay.mjs" if target.system == "wasm" else "replay.c", **_interface(name, signature))
 
 
 def shipped_headers(sources: Iterable[str]) -> dict[str, str]:

@@ -1,0 +1,94 @@
+"""Run samples through a build that this process cannot load: under qemu, in Node, or as a static program.
+
+The program reads every sample from its input and answers each on its output. Numbers are 64 bits, little-endian, and
+a block is its length and then its bytes.
+
+    sample:  each dynamic axis's length; each input as a block
+    answer:  an error as a block; if that is empty, each output's shape and block, then each written input's block
+"""
+
+import io
+import shutil
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from opcarve.compare import as_array
+from opcarve.errors import InputError
+from opcarve.native.compiler import Written
+from opcarve.native.emit.sources import replay_source
+from opcarve.native.samples import Inputs
+from opcarve.native.signature import Signature
+from opcarve.native.targets import Target
+from opcarve.native.toolchain import Toolchain
+from opcarve.native.verify import Outcome, Sample
+
+
+def find_emulator(target: Target) -> str | None:
+    return next(filter(None, map(shutil.which, target.emulators)), None)
+
+
+@contextmanager
+def replayer(folder: Path, written: Written, toolchain: Toolchain) -> Iterator[tuple[str, ...]]:
+    """A program for the build's target, and its arguments."""
+    name, target = written.name, written.target
+    with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
+        source = Path(spare, "replay.mjs" if target.system == "wasm" else "replay.c")
+        source.write_text(replay_source(name, written.signature, target), encoding="utf-8")
+        if target.system == "wasm":
+            yield str(source), (folder / f"{name}.js").as_uri()
+        else:
+            toolchain.link_static(folder, name, str(source), program := str(source.with_suffix("")))
+            yield program, str(folder / f"{name}.weights")
+
+
+def _request(signature: Signature, inputs: Inputs) -> bytes:
+    arrays = {port.name: as_array(inputs[port.name]).astype(port.dtype) for port in signature.inputs}
+    lengths = inputs | {
+        f"{name}:{axis}": length for name, array in arrays.items() for axis, length in enumerate(array.shape)
+    }
+    parts = [struct.pack("<q", lengths[axis.name]) for axis in signature.axes]
+    return b"".join([*parts, *(struct.pack("<q", array.nbytes) + array.tobytes() for array in arrays.values())])
+
+
+def _read(stream: io.BytesIO, count: int) -> bytes:
+    if len(data := stream.read(count)) != count:
+        raise EOFError
+    return data
+
+
+def _block(stream: io.BytesIO) -> bytes:
+    return _read(stream, *struct.unpack("<q", _read(stream, 8)))
+
+
+def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome:
+    if error := _block(stream):
+        return error.decode(errors="replace")
+    arrays = {}
+    for port in signature.outputs:
+        shape = np.frombuffer(_read(stream, 8 * len(port.shape)), "<i8")
+        arrays[port.name] = np.frombuffer(_block(stream), port.dtype).reshape(shape)
+    for port in signature.inputs:
+        if port.mutated:
+            arrays[port.name] = np.frombuffer(_block(stream), port.dtype).reshape(inputs[port.name].shape)
+    return arrays
+
+
+def replay(command: Sequence[str], signature: Signature, samples: list[Sample]) -> Iterator[Outcome]:
+    requests = struct.pack("<q", len(samples)) + b"".join(_request(signature, each.inputs) for each in samples)
+    try:
+        done = subprocess.run(command, input=requests, capture_output=True, check=False)
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]} to verify the build: {error.strerror}; reinstall it") from error
+    stream = io.BytesIO(done.stdout)
+    for sample in samples:
+        try:
+            yield _answer(stream, signature, sample.inputs)
+        except EOFError:
+            said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            yield f"{Path(command[0]).name} stopped with code {done.returncode}: {said}".removesuffix(": ")

@@ -1,0 +1,73 @@
+"""The machines that a build can be for, and what its files are called on each."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from opcarve.errors import InputError
+from opcarve.runtime.folder import this_machine
+
+X86_LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    system: str
+    triple: str | None = None
+    """zig's name for it. None is this machine, with its own compiler."""
+    default_cpu: str | None = None
+    compile_flags: tuple[str, ...] = ("-fPIC", "-fno-asynchronous-unwind-tables")
+    link_flags: tuple[str, ...] = ("-Wl,--gc-sections", "-Wl,--as-needed", "-pthread", "-lm")
+    emulators: tuple[str, ...] = ()
+    """The programs, any one of which runs its code on another machine."""
+    static: bool = False
+    """Whether the runner holds its own C library."""
+
+    @property
+    def static_triple(self) -> str:
+        return f"{self.name}-musl"
+
+    def library(self, name: str) -> str:
+        names = {"macos": f"lib{name}.dylib", "windows": f"{name}.dll", "wasm": f"{name}.wasm"}
+        return names.get(self.system, f"lib{name}.so")
+
+    def runner(self, name: str) -> str | None:
+        return {"windows": f"{name}_run.exe", "wasm": None}.get(self.system, f"{name}_run")
+
+    def products(self, name: str) -> tuple[str, ...]:
+        """Everything that compiling makes."""
+        runner, imports = self.runner(name), (f"{name}.lib",) if self.system == "windows" else ()
+        return self.library(name), *imports, *((f"lib{name}.a", runner) if runner else ())
+
+
+HOST = Target(this_machine(), "linux")
+
+_CROSS = (
+    Target(
+        "aarch64-linux", "linux", "aarch64-linux-gnu.2.28", "armv8-a", emulators=("qemu-aarch64", "qemu-aarch64-static")
+    ),
+    Target(
+        "x86_64-linux", "linux", "x86_64-linux-gnu.2.28", "x86-64-v3", emulators=("qemu-x86_64", "qemu-x86_64-static")
+    ),
+    Target("wasm32", "wasm", "wasm32-wasi", "simd128", (), ("-Wl,-z,stack-size=1048576",), ("node",)),
+    Target("aarch64-macos", "macos", "aarch64-macos.11.0", "armv8-a", (), ("-Wl,-dead_strip",)),
+    Target("x86_64-windows", "windows", "x86_64-windows-gnu", "x86-64-v3", (), ("-Wl,--gc-sections",)),
+)
+TARGETS = {target.name: target for target in _CROSS}
+
+
+def resolve_target(name: str | None, static: bool = False) -> Target:
+    if name is None and not static:
+        return HOST
+    target = TARGETS.get(HOST.name if name is None else name)
+    if target is None:
+        raise InputError(f"unknown --target {HOST.name if name is None else name!r}; choose from {', '.join(TARGETS)}")
+    if static and target.system != "linux":
+        raise InputError(f"--static goes with the Linux targets, not with {target.name}; drop it")
+    # Without --target the build is for this machine, whose own CPU is then the default.
+    return dataclasses.replace(target, static=static, default_cpu=name and target.default_cpu)
+
+
+def kernel_units(cpus: str) -> dict[str, str]:
+    """For each CPU of a build, what follows `NAME_kernels` in its file's name. The lowest has the plain name."""
+    return {cpu: f"_{cpu.rpartition('-')[2]}" if place else "" for place, cpu in enumerate(cpus.split(","))}
