@@ -24,17 +24,26 @@ def command(
     min_kernels: Annotated[int, typer.Option(min=0, help="Fold keys with at most this many kernels.")] = 50,
     min_schemas: Annotated[int, typer.Option(min=0, help="Fold namespaces with at most this many schemas.")] = 20,
     everything: Annotated[bool, typer.Option("--all", help="Fold nothing.")] = False,
-    out: Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="Save a snapshot.")] = None,
+    out: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Save a snapshot, or a page if it ends in .html."),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Count the schemas and kernels that PyTorch's dispatcher holds."""
     from opcarve.api.census import census
     from opcarve.render.census import Folding, print_census
+    from opcarve.render.pages.page import check_destination, is_page, write_page
 
     if missing and key is None:
         raise InputError("--missing needs a dispatch key; write it like --key CPU --missing")
+    page = out if out is not None and is_page(out) else None
+    if page:
+        check_destination(page)
     with working(verbose):
-        result = census(imports or (), libraries or (), key=key, out=out)
+        result = census(imports or (), libraries or (), key=key, out=None if page else out)
+        if page:
+            write_page(result, page)
     folding = Folding(0, 0, None) if everything else Folding(min_kernels, min_schemas)
     show(result, as_json, partial(print_census, folding=folding, missing=missing))

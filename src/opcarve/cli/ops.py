@@ -31,6 +31,9 @@ def command(
         typer.Option("--name", "--filter", metavar="TEXT", help="Only names with this text or * pattern. Repeatable."),
     ] = None,
     form: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.terminal,
+    out: Annotated[
+        str | None, typer.Option("--out", "-o", metavar="FILE.html", help="Write a searchable page.")
+    ] = None,
     shapes: common.Shapes = None,
     dynamic: common.Dynamic = None,
     as_json: common.Json = False,
@@ -44,6 +47,10 @@ def command(
         raise InputError("--supported and --unsupported exclude each other; choose one")
     if as_json and form in (Format.csv, Format.markdown):
         raise InputError(f"--json and --format {form} are two formats; choose one")
+    if out is not None:
+        from opcarve.render.pages.page import check_destination, write_page
+
+        check_destination(out)
     with common.working(verbose):
         result = ops(
             model,
@@ -55,4 +62,7 @@ def command(
             dynamic=dynamic,
             verbose=verbose,
         )
-    common.show(result, as_json or form is Format.json, partial(print_ops, form=form))
+        if out is not None:
+            write_page(result, out)
+    if out is None or as_json or form is not Format.terminal:
+        common.show(result, as_json or form is Format.json, partial(print_ops, form=form))

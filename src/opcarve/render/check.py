@@ -11,11 +11,11 @@ from opcarve.records.verdicts import Gap, Site
 from opcarve.render.terminal import console, printable, table
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def _summary(result: TargetResult) -> str:
+def summary(result: TargetResult) -> str:
     if result.skipped:
         return f"skipped: {result.skipped}"
     if result.ok:
@@ -23,7 +23,7 @@ def _summary(result: TargetResult) -> str:
     if result.ok is None:
         return "unknown"
     declared = all(gap.evidence == "declared" for gap in result.gaps)
-    return _count(len(result.gaps), "gap") + (" (declared)" if declared else "")
+    return counted(len(result.gaps), "gap") + (" (declared)" if declared else "")
 
 
 def _print_entry(heading: str, details: Sequence[str], sites: Sequence[Site]) -> None:
@@ -43,7 +43,7 @@ def _print_targets(targets: Mapping[str, TargetResult]) -> None:
     width = max(map(len, targets))
     for name, result in targets.items():
         style = "green" if result.ok else "red" if result.ok is False else "yellow"
-        console().print(printable(f"{name:{width}}  {_summary(result)}"), style=f"bold {style}")
+        console().print(printable(f"{name:{width}}  {summary(result)}"), style=f"bold {style}")
         for gap in result.gaps:
             _print_entry(
                 _name(gap), [f"{gap.stage}: {gap.reason}", *([f"fix: {gap.fix}"] if gap.fix else [])], gap.sites
@@ -55,7 +55,7 @@ def _print_targets(targets: Mapping[str, TargetResult]) -> None:
 def print_check(result: CheckResult) -> None:
     _print_targets(result.targets)
     if fixed := result.fixed:
-        rewrites = _count(len(fixed.rewrites), "rewrite")
+        rewrites = counted(len(fixed.rewrites), "rewrite")
         console().print(printable(f"\nwrote {fixed.path} with {rewrites}, verified against eager"), style="bold")
         for rewrite in fixed.rewrites:
             _print_entry(rewrite.op, [rewrite.rewrite], rewrite.sites)
@@ -85,7 +85,7 @@ def _annotation(level: str, title: str, message: str, site: Site | None = None) 
 def annotations(result: CheckResult) -> Iterator[str]:
     for name, target in (result.fixed or result).targets.items():
         if not target.gaps:
-            yield _annotation("warning" if target.skipped else "notice", name, _summary(target))
+            yield _annotation("warning" if target.skipped else "notice", name, summary(target))
         for level, gaps in (("error", target.gaps), ("notice", target.remarks)):
             for gap in gaps:
                 for site in gap.sites or (None,):

@@ -1,0 +1,44 @@
+"""`opcarve report`."""
+
+from typing import Annotated
+
+import typer
+
+from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+
+
+def command(
+    model: Model,
+    out: Annotated[str, typer.Option("--out", "-o", metavar="FILE.html", help="The page to write.")] = "report.html",
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", "-t", metavar="TARGET", help="As for check, with the same default. Repeatable."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Consult the targets' registries; run no exporter.")] = False,
+    bench: Annotated[bool, typer.Option("--bench", help="Measure eager and onnxruntime too.")] = False,
+    against: Annotated[list[str] | None, typer.Option(metavar="P,Q", help="Measure these peers, as for bench.")] = None,
+    threads: Annotated[int, typer.Option(metavar="N", help="For the timings; 0 is one on each core.")] = 0,
+    precision: Annotated[str, typer.Option(metavar="TYPE", help="float32 or int8.")] = "float32",
+    shape: Shapes = None,
+    dynamic: Dynamic = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write one page on a model: its gaps on each target, its build's bytes, and its kernels' times."""
+    from opcarve.render.publish import report
+    from opcarve.render.report import print_report
+
+    with working(verbose):
+        result = report(
+            model,
+            out=out,
+            targets=targets,
+            quick=quick,
+            bench=bench,
+            against=against,
+            threads=threads,
+            precision=precision,
+            shapes=shape,
+            dynamic=dynamic,
+        )
+    show(result, as_json, print_report)

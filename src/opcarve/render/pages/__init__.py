@@ -1,0 +1,1 @@
+"""Records as HTML pages that hold their own styles, scripts and data."""

@@ -1,0 +1,183 @@
+"""Operators by targets: what each cell says, and what it opens to."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from opcarve.catalog.opsets import opset_text
+from opcarve.records.census import Census, Operator
+from opcarve.records.check import WHOLE_MODEL, TargetResult
+from opcarve.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
+from opcarve.records.report import Report
+from opcarve.records.verdicts import Gap, Site, Verdict
+
+Tone = Literal["ok", "note", "gap", "unknown", "none"]
+Quotes = Mapping[tuple[str | None, int | None], str]
+
+_EVIDENCE = {
+    "declared": "a registry lists it; no tool was run",
+    "converted": "the real tool accepted it",
+    "executed": "it ran and matched eager PyTorch",
+}
+_STAGES = {"convert": "refused", "load": "no load", "run": "no run", "wrong": "wrong"}
+_FAILURES = {
+    "convert": "It is not converted",
+    "load": "It converts, and does not load",
+    "run": "It loads, and does not run",
+    "wrong": "It runs, and differs from eager PyTorch",
+}
+_FAMILIES = ("Composite", "Autograd")
+"""Each stands for all the dispatch keys that begin so."""
+_CENSUS_COLUMNS = ("CPU", "Meta", *_FAMILIES)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the model, with every module that passes through it."""
+
+    place: str
+    text: str | None
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    facts: Mapping[str, str]
+    lines: tuple[Line, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cell:
+    tone: Tone
+    label: str
+    findings: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class Row:
+    op: str
+    count: int | None
+    about: Finding
+    cells: tuple[Cell, ...]
+
+    @property
+    def has_gap(self) -> bool:
+        return any(cell.tone in ("gap", "unknown") for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    columns: tuple[str, ...]
+    rows: list[Row]
+    counted: str | None = None
+    """The heading over the rows' counts."""
+
+
+def _facts(**facts: str | None) -> dict[str, str]:
+    return {name.replace("_", " "): text for name, text in facts.items() if text}
+
+
+def _lines(sites: Iterable[Site], quotes: Quotes) -> tuple[Line, ...]:
+    groups: dict[tuple[str | None, int | None], list[Site]] = {}
+    for site in sites:
+        groups.setdefault((site.file, site.line), []).append(site)
+    return tuple(
+        Line(str(group[0]), quotes.get(place), tuple(dict.fromkeys(site.module for site in group if site.module)))
+        for place, group in groups.items()
+    )
+
+
+def _about(use: OperatorUse, quotes: Quotes) -> Finding:
+    return Finding(_facts(Types=", ".join(use.dtypes)), _lines(use.sites, quotes))
+
+
+def _gap_finding(gap: Gap, known: bool, quotes: Quotes) -> Finding:
+    verdict = _FAILURES[gap.stage] if known else "There is no verdict"
+    verdict += ", by the registries" * (known and gap.evidence == "declared")
+    fix = gap.fix or "none is known"
+    return Finding(
+        _facts(Verdict=verdict, Reason=gap.reason, Written_as=gap.written, Fix=fix), _lines(gap.sites, quotes)
+    )
+
+
+def _checked_cell(op: str, target: TargetResult, quotes: Quotes) -> Cell:
+    if target.skipped:
+        return Cell("none", "skipped", (Finding({"Skipped": target.skipped}),))
+    if gaps := [gap for gap in target.gaps if gap.op == op]:
+        known = target.ok is False
+        findings = tuple(_gap_finding(gap, known, quotes) for gap in gaps)
+        return Cell("gap", _STAGES[gaps[0].stage], findings) if known else Cell("unknown", "unknown", findings)
+    if remarks := [each for each in target.remarks if each.op == op]:
+        return Cell(
+            "note", "note", tuple(Finding({"Note": each.reason}, _lines(each.sites, quotes)) for each in remarks)
+        )
+    if op == WHOLE_MODEL:
+        return Cell("none", "none")
+    if target.evidence is None:
+        return Cell("unknown", "unknown", (Finding({"Verdict": "Nothing shows whether the target takes it"}),))
+    return Cell("ok", target.evidence, (Finding({"Verdict": f"Taken: {_EVIDENCE[target.evidence]}"}),))
+
+
+def of_report(report: Report) -> Matrix:
+    """Rows with a gap come first."""
+    quotes: Quotes = {(each.file, each.line): each.text for each in report.source}
+    targets, uses = report.check.targets, {use.op: use for use in report.operators}
+    named = [gap.op for target in targets.values() for gap in (*target.gaps, *target.remarks)]
+    rows = [
+        Row(
+            op,
+            uses[op].count if op in uses else None,
+            _about(uses[op], quotes) if op in uses else Finding({"Scope": "Found in the model as a whole"}),
+            tuple(_checked_cell(op, target, quotes) for target in targets.values()),
+        )
+        for op in dict.fromkeys([*uses, *named])
+    ]
+    return Matrix(tuple(targets), sorted(rows, key=lambda row: not row.has_gap), "calls")
+
+
+def _declared_cell(verdict: Verdict) -> Cell:
+    facts = _facts(Reason=verdict.reason, Becomes=", ".join(verdict.into))
+    tone: Tone = "gap" if verdict.status == "unsupported" else "ok" if verdict.ok else "unknown"
+    if verdict.status == "supported" and verdict.reason:
+        tone = "note"
+    return Cell(tone, verdict.status, (Finding(facts),) if facts else ())
+
+
+def _schema_finding(row: SupportRow) -> Finding:
+    opsets = {f"{exporter} opsets": opset_text(opsets) for exporter, opsets in row.opsets.items() if opsets}
+    arguments = None if row.schema else ", ".join((*row.required, *row.optional)) or "none"
+    return Finding(_facts(Schema=row.schema, Arguments=arguments) | opsets)
+
+
+def of_ops(result: ModelOperators | SupportTable) -> Matrix:
+    def cells(support: Mapping[str, Verdict]) -> tuple[Cell, ...]:
+        return tuple(_declared_cell(support[target]) for target in result.targets)
+
+    if isinstance(result, SupportTable):
+        return Matrix(
+            result.targets, [Row(row.op, None, _schema_finding(row), cells(row.support)) for row in result.operators]
+        )
+    rows = [Row(use.op, use.count, _about(use, {}), cells(use.support)) for use in result.operators]
+    return Matrix(result.targets, rows, "calls")
+
+
+def _registered_row(op: str, operator: Operator, columns: Iterable[str]) -> Row:
+    keys = operator.keys
+    facts = _facts(Schema=operator.schema or "none", Defined_at=operator.source, Keys=", ".join(sorted(keys)))
+    cells = []
+    for column in columns:
+        found = any(key.startswith(column) for key in keys) if column in _FAMILIES else column in keys
+        cells.append(Cell("ok", "kernel") if found else Cell("none", "none"))
+    return Row(op, len(keys), Finding(facts), tuple(cells))
+
+
+def of_census(census: Census) -> Matrix:
+    coverage = census.coverage
+    columns = tuple(key for key in _CENSUS_COLUMNS if not coverage or key != coverage.key)
+    columns = (coverage.key, *columns) if coverage else columns
+    missing = set(coverage.missing if coverage else ())
+    rows = []
+    for op, operator in census.snapshot.operators.items():
+        row = _registered_row(op, operator, columns)
+        rows.append(replace(row, cells=(Cell("gap", "missing"), *row.cells[1:])) if op in missing else row)
+    return Matrix(columns, rows, "kernels")
