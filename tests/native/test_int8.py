@@ -21,14 +21,16 @@ def on_grid(rows, depth):
 
 
 def with_rounded_weights(layer, x):
-    scales = layer.weight.abs().amax(1, keepdim=True) / 127
+    """Neither a weight nor its sum with the one 16 further on, whose product shares its 16 bits, may pass 127."""
+    pairs = nn.functional.pad(layer.weight, (0, -layer.in_features % 32)).unflatten(1, (-1, 2, 16)).sum(2).flatten(1)
+    scales = torch.cat([layer.weight, pairs], 1).abs().amax(1, keepdim=True) / 127
     weight = (layer.weight / scales).round() * scales
     return (x.double() @ weight.double().T + layer.bias).float()
 
 
 @pytest.mark.parametrize(
     ("cpu", "compiler"),
-    [*((cpu, "cc") for cpu in CPUS), ("native", "cc -DOC_WITHOUT_VNNI"), ("native", "cc -DOC_WITHOUT_VNNI -U__SSE2__")],
+    [*((cpu, "cc") for cpu in CPUS), ("native", "cc -DOC_WITHOUT_VNNI"), ("x86-64-v2", "cc -U__SSSE3__")],
 )
 def test_products_are_exact_on_every_path(cpu, compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)

@@ -46,6 +46,9 @@ def _driver_flops(kernel: Template) -> int | None:
     softmax = 5  # Maximum, subtract, exp, sum, scale.
     return {
         "matmul": 2 * elements * sizes.get("depth", 1) * taps,
+        "matmul_int8": 2 * elements * 4 * sizes.get("words", 0),
+        "winograd": 2 * elements * 9 * sizes.get("channels", 0),  # As the plain convolution; it does fewer.
+        "quantize": 4 * rows * sizes.get("length", 0),  # Least, most, scale, shift.
         "depthwise": 2 * elements * taps,
         "attention": sizes.get("keys", 0) * (2 * elements + rows * (2 * sizes.get("depth", 0) + 1 + softmax)),
         "softmax": softmax * elements,

@@ -1,15 +1,22 @@
 /* Quantised rows by int8 weights. The sums are exact in 32 bits, so every CPU gives the same ones.
  *
- * A panel of weights is 16 scales, 16 sums, and then for every four inputs 16 words of four weights. */
+ * A panel of weights is 16 scales, 16 sums, and then for each word of a row 16 words of four weights. The two weights
+ * in either half of a word add up to at most 128 in size (kernels/int8.py), so their products fit in 16 bits. */
 #ifndef OC_MATMUL_INT8_H
 #define OC_MATMUL_INT8_H
 
 #include "quantize.h"
 
-enum { OC_INT8_BLOCK_ROWS = 96, OC_INT8_BLOCK_COLUMNS = 64, OC_INT8_VECTORS = OC_INT8_BLOCK_COLUMNS / OC_LANES };
+#if OC_LANES == 16 && !defined(OC_WITHOUT_VNNI)
+#define OC_USES_VNNI(frame) ((frame)->has_vnni)
+#else
+#define OC_USES_VNNI(frame) false
+#endif
+
+enum { OC_INT8_BLOCK_ROWS = 192, OC_INT8_BLOCK_COLUMNS = 64, OC_INT8_STEPS = 4 };
 
 typedef struct {
-    int64_t batches, rows, columns, words, plane;
+    int64_t batches, rows, columns, words;
     oc_row_at *left;
     oc_matrix_at *right;
     oc_finish *finish;
@@ -18,19 +25,27 @@ typedef struct {
 
 typedef int16_t oc_shorts __attribute__((vector_size(4 * OC_LANES)));
 
-/* The two 16-bit products of each word, added. The 8-bit form of this instruction saturates, and is not used. */
-OC_INLINE oc_mask oc_pair_products(oc_shorts a, oc_shorts b) {
-#ifdef __SSE2__
-    oc_mask sums;
+/* `sum`, and the four products of each word's unsigned bytes in `x` with its signed ones in `weights`. */
+OC_INLINE oc_mask oc_add_products(oc_mask sum, oc_mask x, oc_mask weights, const bool vnni) {
 #ifdef __AVX2__
-    __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
-#else
-    __asm__("pmaddwd %2, %0" : "=x"(sums) : "0"(a), "x"(b));
+    oc_mask pairs;
+#if OC_LANES == 16
+    if (vnni) {
+        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
+        return sum;
+    }
 #endif
-    return sums;
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(pairs)
+                     : "v"(x), "v"(weights), "v"((oc_shorts){0} + 1));
+    return sum;
+#elif defined(__SSSE3__)
+    __asm__("pmaddubsw %1, %0; pmaddwd %2, %0" : "+&x"(x) : "x"(weights), "x"((oc_shorts){0} + 1));
+    return sum + x;
 #else
-    const oc_mask products = (oc_mask)(a * b); /* 255 * 127 fits in 16 bits. */
-    return (products >> 16) + ((oc_mask)((oc_bits)products << 16) >> 16);
+    const oc_shorts even = (oc_shorts)((oc_bits)weights << 8) >> 8, odd = (oc_shorts)weights >> 8;
+    const oc_bits pairs = (oc_bits)(((oc_shorts)x & 0xFF) * even + ((oc_shorts)x >> 8 & 0xFF) * odd);
+    return sum + ((oc_mask)pairs >> 16) + ((oc_mask)(pairs << 16) >> 16);
 #endif
 }
 
@@ -42,7 +57,7 @@ OC_INLINE oc_mask oc_splat_word(const float *from) {
 
 OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out, uintptr_t ahead,
                             uintptr_t ahead_step, const int rows, const int vectors, const bool vnni) {
-    const int64_t words = job->words, plane = job->plane, panel_stride = (words + 2) * OC_PANEL;
+    const int64_t words = job->words, panel_stride = (words + 2) * OC_PANEL;
 #define OC_WEIGHTS(line, each) oc_load(right + each * OC_LANES / OC_PANEL * panel_stride + (line) * OC_PANEL + each * OC_LANES % OC_PANEL, OC_LANES)
     oc_mask sums[6][8];
     const float *a[6];
@@ -50,21 +65,14 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
         a[row] = left[row] + OC_PANEL;
         OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = (oc_mask){0};
     }
-    for (int64_t word = 0; word < words; word++, ahead += ahead_step) {
-        oc_shorts weights[8], even[8];
+    for (int64_t first = 0; first < words; first += OC_INT8_STEPS, ahead += ahead_step) {
         if (rows > 1) __builtin_prefetch((const void *)ahead, 0, 2);
-        OC_UNROLL for (int each = 0; each < vectors; each++) {
-            weights[each] = (oc_shorts)OC_WEIGHTS(word + 2, each);
-            if (!vnni) even[each] = (oc_shorts)((oc_bits)weights[each] << 8) >> 8, weights[each] >>= 8;
-        }
-        OC_UNROLL for (int row = 0; row < rows; row++) {
-            const oc_shorts x = (oc_shorts)oc_splat_word(a[row] + word), odd = vnni ? x : (oc_shorts)oc_splat_word(a[row] + plane + word);
-            OC_UNROLL for (int each = 0; each < vectors; each++) {
-                oc_mask sum = sums[row][each];
-#if OC_LANES == 16
-                if (vnni) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights[each]));
-#endif
-                sums[row][each] = vnni ? sum : sum + oc_pair_products(x, even[each]) + oc_pair_products(odd, weights[each]);
+        OC_UNROLL for (int step = 0; step < OC_INT8_STEPS; step++) {
+            oc_mask weights[8];
+            OC_UNROLL for (int each = 0; each < vectors; each++) weights[each] = (oc_mask)OC_WEIGHTS(first + step + 2, each);
+            OC_UNROLL for (int row = 0; row < rows; row++) {
+                const oc_mask x = oc_splat_word(a[row] + first + step);
+                OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = oc_add_products(sums[row][each], x, weights[each], vnni);
             }
         }
     }
@@ -88,7 +96,7 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
                                   uintptr_t ahead, uintptr_t step) {                                                   \
         oc_int8_tile(job, left, right, out, ahead, step, rows, vectors, vnni);                                         \
     }
-/* Without VNNI each weight vector takes two registers, which leaves room for fewer sums. */
+/* Without VNNI the products pass through registers of their own, which leaves room for fewer sums. */
 #define OC_PAIRS_ROWS (OC_LANES == 4 ? 2 : 4)
 #define OC_PAIRS_VECTORS (OC_LANES == 8 ? 2 : 4)
 OC_INT8_TILE(vnni_6, 6, 4, true)
@@ -108,21 +116,22 @@ OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int
     const float *right = (const float *)job->right(frame, 0) + tile.column * column_floats;
     /* The tiles share out the prefetching of the next columns' weights. */
     uintptr_t ahead = (uintptr_t)(right + OC_INT8_BLOCK_COLUMNS * column_floats);
-    const uintptr_t step = (uintptr_t)oc_min(64, oc_ceil_divide(OC_INT8_BLOCK_COLUMNS * 4 * 6, oc_max(job->rows, 6)));
-    ahead += step * (uintptr_t)(tile.row / 6 * job->words);
-    for (int64_t row = 0, taken; row < tile.rows; row += taken, ahead += step * (uintptr_t)job->words) {
-        const int64_t left = tile.rows - row;
-        float *out = scratch + row * OC_INT8_BLOCK_COLUMNS;
-        if (OC_USES_VNNI(frame)) {
-            taken = left > 4 ? 6 : left > 1 ? 2 : 1;
-            (taken == 6 ? oc_int8_vnni_6 : taken == 2 ? oc_int8_vnni_2 : oc_int8_vnni_1)(job, rows + row, right, out, ahead, step);
-            continue;
-        }
-        taken = left > 1 ? OC_PAIRS_ROWS : 1;
-        for (int64_t column = 0; column < tile.columns; column += (taken > 1 ? OC_PAIRS_VECTORS : 4) * OC_LANES)
-            (taken > 1 ? oc_int8_pairs : oc_int8_pairs_1)(job, rows + row, right + column * column_floats, out + column, ahead, step);
+    const bool vnni = OC_USES_VNNI(frame);
+    const int64_t height = vnni ? 6 : OC_PAIRS_ROWS, width = vnni ? OC_INT8_BLOCK_COLUMNS : OC_PAIRS_VECTORS * OC_LANES;
+    const uintptr_t step = (uintptr_t)oc_min(64, oc_ceil_divide(width * 4 * OC_INT8_STEPS * height, job->rows));
+    const uintptr_t share = step * (uintptr_t)(job->words / OC_INT8_STEPS);
+    ahead += share * (uintptr_t)(tile.row / height * (OC_INT8_BLOCK_COLUMNS / width));
+    const int64_t end = tile.row + tile.rows;
+    for (const float *const *strip = rows; tile.row < end; tile.row += tile.rows, strip += tile.rows) {
+        const int64_t left = end - tile.row, taken = left == 1 ? 1 : vnni && left <= 4 ? 2 : height;
+        for (int64_t column = 0; column < tile.columns; column += taken == 1 ? 4 * OC_LANES : width, ahead += share)
+            (!vnni        ? (taken == 1 ? oc_int8_pairs_1 : oc_int8_pairs)
+             : taken == 6 ? oc_int8_vnni_6
+             : taken == 2 ? oc_int8_vnni_2
+                          : oc_int8_vnni_1)(job, strip, right + column * column_floats, scratch + column, ahead, step);
+        tile.rows = oc_min(taken, left);
+        job->finish(frame, &tile);
     }
-    job->finish(frame, &tile);
 }
 
 OC_SHARED void oc_matmul_int8(oc_frame *frame, oc_matmul_int8_job *job) {

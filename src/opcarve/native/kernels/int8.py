@@ -24,34 +24,39 @@ def suits(weight: Buffer, depth: int) -> bool:
     return weight.known.numel() >= SMALLEST and 16 <= depth <= DEEPEST and bool(weight.known.isfinite().all())
 
 
-def _by_rows(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """int8 rows, and the scale of each."""
-    scales = weight.float().abs().amax(1) / 127
+def _by_rows(weight: torch.Tensor, reach: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """int8 rows, and the scale of each, at which its largest `reach` is 127."""
+    scales = reach.amax(1) / 127
     levels = weight / torch.where(scales > 0, scales, 1)[:, None]
     return levels.round_().clamp_(-127, 127).to(torch.int8), scales
 
 
 def table(weight: Buffer) -> tuple[Buffer, Buffer]:
     """An embedding's table in 8 bits, and the scale of each row."""
-    assert weight.known is not None
-    parts = functools.cache(functools.partial(_by_rows, weight.known))
+    known = weight.known
+    assert known is not None
+    parts = functools.cache(lambda: _by_rows(known, known.float().abs()))
     levels = Buffer(weight.shape, torch.int8, "weight", data=lambda: parts()[0])
     scales = Buffer(weight.shape[:1], torch.float32, "weight", data=lambda: parts()[1])
     return levels, scales
 
 
 def _panels(weight: torch.Tensor) -> torch.Tensor:
-    levels, scales = _by_rows(weight.T)
-    spare = -len(levels) % BLOCK_COLUMNS
-    levels = torch.nn.functional.pad(levels, (0, -levels.shape[1] % 4, 0, spare)).contiguous()
-    head = torch.stack([torch.nn.functional.pad(scales, (0, spare)), levels.sum(1, dtype=torch.int32).float()], 1)
+    """x86 adds each two neighbouring products in 16 bits. Their weights, once rounded, sum to at most 128 in size, and
+    128 × 255 fits."""
+    depth, columns = weight.shape
+    rows = torch.nn.functional.pad(weight.T.float(), (0, -depth % (4 * PANEL), 0, -columns % BLOCK_COLUMNS))
+    rows = rows.unflatten(1, (-1, 4, PANEL)).transpose(2, 3).flatten(1)
+    first, second = rows[:, ::2], rows[:, 1::2]
+    levels, scales = _by_rows(rows, (first + second).abs().maximum(first.abs()).maximum(second.abs()))
+    head = torch.stack([scales, levels.sum(1, dtype=torch.int32).float()], 1)
     words = torch.cat([head.view(torch.int32), levels.view(torch.int32)], 1)
     return words.view(-1, PANEL, words.shape[1]).transpose(1, 2).contiguous().view(torch.float32)
 
 
-def _quantized(x: Buffer, plane: int) -> Buffer:
+def _quantized(x: Buffer, words: int) -> Buffer:
     *outer, length = x.shape
-    grid = 1, product(outer), PANEL + 2 * plane
+    grid = 1, product(outer), PANEL + words
     row = pointer(grid[:2], operand(x), lambda _, row: (*unflatten(row, outer), 0))
     return launch("quantize", grid, grid[1:], lambda _, row, word: (row, word), grid[2], length=length, row=row)
 
@@ -59,10 +64,9 @@ def _quantized(x: Buffer, plane: int) -> Buffer:
 def matmul(x: Buffer, weight: Buffer) -> Buffer:
     """[..., depth] by a known [depth, columns]."""
     *outer, depth = x.shape
-    columns, words, known = weight.shape[1], example(ceil_divide(depth, 4)), weight.known
+    columns, words, known = weight.shape[1], example(padded(ceil_divide(depth, 4))), weight.known
     assert known is not None
-    plane = example(padded(words))
-    left = shared(("quantized", x), lambda: _quantized(x, plane))
+    left = shared(("quantized", x), lambda: _quantized(x, words))
     panels = ceil_divide(columns, BLOCK_COLUMNS) * (BLOCK_COLUMNS // PANEL)
     right = Buffer((panels, words + 2, PANEL), torch.float32, "weight", data=lambda: _panels(known))
     grid = 1, product(outer), columns
@@ -71,9 +75,8 @@ def matmul(x: Buffer, weight: Buffer) -> Buffer:
         grid,
         (*outer, columns),
         lambda _, row, column: (*unflatten(row, outer), column),
-        102 * BLOCK_COLUMNS,
+        6 * BLOCK_COLUMNS,
         words=words,
-        plane=plane,
         left=pointer(grid[:2], left, lambda _, row: (row, 0)),
         right=pointer(grid[:1], right, lambda _: (0, 0, 0)),
     )
