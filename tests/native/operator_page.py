@@ -40,13 +40,15 @@ def core_operators():
     overloads = [
         getattr(packet, name) for packet in packets if hasattr(packet, "overloads") for name in packet.overloads()
     ]
-    return [op for op in overloads if torch.Tag.core in op.tags and "backward" not in op.name()]
+    forward = [op for op in overloads if torch.Tag.core in op.tags and "backward" not in op.name()]
+    # Functionalisation removes the overloads that write to an argument before the compiler sees them.
+    return [op for op in forward if not op._schema.is_mutable or op is torch.ops.aten.resize_.default]
 
 
 def without_lowering():
     """The core operators that have neither a lowering nor a decomposition. Sizes are read from the graph itself."""
-    served = {*LOWERINGS, *decomposition_table(), torch.ops.aten.sym_size.int, torch.ops.aten.sym_numel.default}
-    return [op for op in core_operators() if op not in served]
+    served = {*LOWERINGS, *decomposition_table()}
+    return [op for op in core_operators() if op not in served and not op.name().startswith("aten::sym_")]
 
 
 def page():

@@ -1,10 +1,12 @@
 """A seeded slice of `make conformance`."""
 
 import random
+from pathlib import Path
 
 import pytest
 
 from native.conformance import entries, run_entry
+from native.operator_page import page
 
 ALWAYS = [
     "div.floor_rounding",
@@ -30,3 +32,7 @@ def test_a_seeded_slice_has_nothing_wrong():
     ]
     assert [each for each in found if each[1] not in ("match", "refused")] == []
     assert sum(each[1] == "match" for each in found) > len(found) / 2
+
+
+def test_the_operator_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/operators.md").read_text() == page(), "run `make docs`"

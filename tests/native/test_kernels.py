@@ -76,6 +76,7 @@ def attentions():
         *((attend(), *operands(*sizes)) for sizes in [(1, 1, 1), (1, 70, 64), (25, 17, 20, 7), (100, 300, 32, 80)]),
         *((attend(is_causal=True), *operands(*sizes)) for sizes in [(50, 50, 16), (30, 7, 8), (5, 40, 8)]),
         (attend(), *operands(7, 33, 8), torch.rand(2, 1, 7, 33) > 0.8),
+        (attend(), *operands(1, 300, 21, 35), torch.rand(2, 1, 1, 300) > torch.tensor([0.5, 1]).view(2, 1, 1, 1)),
         (attend(scale=-0.3), *operands(7, 33, 8), R(7, 1)),
         (attend(enable_gqa=True), R(1, 6, 9, 16), R(1, 2, 11, 16), R(1, 2, 11, 16)),
         (attend(), R(5, 8), R(6, 8), R(6, 8)),

@@ -91,6 +91,22 @@ def test_integers_wrap_and_divide_as_in_eager(dtype):
     assert_matches_eager(forward, a, b)
 
 
+def test_order_statistics_and_searches_with_ties_and_nan():
+    torch.manual_seed(0)
+    x = torch.randint(4, (6, 11)).float()
+    x[0, 3], x[1, 2:6], x[2], x[3, :2] = math.nan, math.nan, math.nan, -math.inf
+    wanted = torch.tensor([-1, 0, 1.5, 3, math.inf, math.nan]).repeat(6, 1)
+    assert_each_matches_eager(
+        [
+            (lambda x: (*x.median(1), x.nanmedian(1).values, x.median(), x.nanmedian(), x.logcumsumexp(1)), x),
+            (lambda x: x.nanmedian(1).indices, x[[0, 1, 3, 4, 5]]),  # Of a row of NaN, eager's index is arbitrary.
+            (lambda x: torch.searchsorted(x, 1.5), torch.arange(5)),
+            (lambda x, v: [torch.searchsorted(x, v, right=right) for right in (False, True)], x.sort().values, wanted),
+            (lambda x, v: torch.searchsorted(x, v, sorter=x.argsort(stable=True)), x, wanted),
+        ]
+    )
+
+
 def test_resampling():
     image, volume = R(2, 3, 9, 14), R(1, 2, 4, 5, 3)
 

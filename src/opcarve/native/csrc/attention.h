@@ -90,13 +90,45 @@ OC_FUNCTION void oc_attend(oc_frame *frame, const void *argument, int64_t task, 
     }
 }
 
+/* A single query, as in text generation, would not repay the packing, so it reads keys and values where they lie. */
+OC_FUNCTION void oc_attend_once(oc_frame *frame, const void *argument, int64_t batch, float *scratch) {
+    const oc_attention_job *job = argument;
+    const int64_t depth = job->depth, columns = job->columns, keys = job->keys;
+    const float *query = job->query(frame, batch, 0);
+    float *scores = scratch, *sums = scores + oc_padded(keys), *part = sums + oc_padded(columns);
+    memset(scratch, 0, (size_t)(oc_padded(keys) + oc_padded(columns)) * sizeof(float));
+    for (int64_t key = 0; key < keys; key++) {
+        const float *row = job->key(frame, batch, key);
+        oc_vector sum = {0};
+        int64_t at = 0;
+        for (; at + OC_LANES <= depth; at += OC_LANES) sum = oc_fma(oc_load(row + at, OC_LANES), oc_load(query + at, OC_LANES), sum);
+        if (at < depth) sum = oc_fma(oc_load(row + at, depth - at), oc_load(query + at, depth - at), sum);
+        scores[key] = oc_add_lanes(sum) * job->scale;
+    }
+    if (job->adjust) job->adjust(frame, &(oc_tile){scores, 0, batch, 0, 1, 0, keys});
+    const float factor = oc_weigh(scores, keys, keys, oc_row_maximum(scores, keys));
+    for (int64_t start = 0; start < keys; start += OC_ATTENTION_KEYS) {
+        memset(part, 0, (size_t)oc_padded(columns) * sizeof(float));
+        for (int64_t key = start; key < oc_min(keys, start + OC_ATTENTION_KEYS); key++) {
+            const float *row = job->value(frame, batch, key);
+            const oc_vector weight = oc_splat(scores[key]);
+            for (int64_t at = 0; at < columns; at += OC_LANES)
+                oc_store(part + at, oc_fma(weight, oc_load(row + at, oc_min(OC_LANES, columns - at)), oc_load(part + at, OC_LANES)), OC_LANES);
+        }
+        for (int64_t at = 0; at < columns; at += OC_LANES)
+            oc_store(sums + at, oc_fma(oc_splat(factor), oc_load(part + at, OC_LANES), oc_load(sums + at, OC_LANES)), OC_LANES);
+    }
+    job->finish(frame, &(oc_tile){sums, 0, batch, 0, 1, 0, columns});
+}
+
 OC_SHARED void oc_attention(oc_frame *frame, oc_attention_job *job) {
     if (job->batches <= 0) return;
     /* Each part packs the head again, so it must have rows enough to repay that. */
     const int64_t wanted = frame->threads > 1 ? oc_ceil_divide(6 * frame->threads, job->batches) : 1;
     job->parts = oc_max(1, oc_min(wanted, job->rows / (2 * OC_ATTENTION_ROWS)));
     const double work = (double)job->batches * (double)(job->rows + 8) * (double)job->keys * (double)job->depth;
-    frame->run(frame, oc_attend, job, job->batches * job->parts, work > (double)OC_WORTH_SHARING * OC_LANES);
+    oc_task *task = job->rows == 1 && !job->causal ? oc_attend_once : oc_attend;
+    frame->run(frame, task, job, job->batches * job->parts, work > (double)OC_WORTH_SHARING * OC_LANES);
 }
 
 #endif

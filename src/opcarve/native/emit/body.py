@@ -289,7 +289,9 @@ class Body:
                 term = self.vector(body, active)
                 if own and own.count != "OC_LANES":
                     term = self.let("oc_vector", f"oc_select(oc_first_lanes({own.count}), {term}, oc_splat({start}))")
-                joined = f"oc_add_wide({total}, {term})" if wide else primitives.vector_combination(combine, total, term)
+                joined = (
+                    f"oc_add_wide({total}, {term})" if wide else primitives.vector_combination(combine, total, term)
+                )
                 self.line(f"{total} = {joined};")
             else:
                 self.line(f"{total} = {primitives.combination(combine, dtype, total, self.scalar(body))};")

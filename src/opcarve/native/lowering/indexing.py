@@ -49,6 +49,14 @@ def gather(x: Buffer, dim: int, chosen: Buffer, _sparse_grad: bool, *, out: Resu
     return views.reshape(result, out.shape)
 
 
+@lowers(aten.take.default)
+def take(x: Buffer, chosen: Buffer, *, out: Result) -> Buffer:
+    if x.count == 0 and chosen.count == 0:
+        return views.filled(out.shape, 0, out.dtype)
+    flat = views.reshape(x, (x.count,))
+    return compute(out.shape, lambda *index: flat[checked(chosen[index], x.count, wraps=True)])
+
+
 @dataclass(frozen=True)
 class _Selection:
     """NumPy's advanced indexing: the shape of `x[indices]`, and where each of its elements lies in `x`."""
@@ -117,6 +125,14 @@ def index_put(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accum
     return result
 
 
+@lowers(aten.put.default)
+def put(x: Buffer, chosen: Buffer, values: Buffer, accumulate: bool) -> Buffer:
+    if chosen.count == 0:
+        return x
+    flat, places, given = (views.reshape(each, (each.count,)) for each in (x, chosen, values))
+    return views.reshape(index_put(flat, [places], given, accumulate), x.shape)
+
+
 _COMBINES = {
     "add": "add",
     "sum": "add",
@@ -167,6 +183,12 @@ def scatter_reduce(x: Buffer, dim: int, chosen: Buffer, source: Buffer, how: str
         return total / divisor if x.dtype in dtypes.FLOATS else floor_divide(total, divisor)
 
     return compute(x.shape, mean)
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(x: Buffer, dim: int, chosen: Buffer, source: Buffer, how: str, include_self: bool) -> Buffer:
+    places, values, axis = at_least_1d(chosen), at_least_1d(source), axis_of(x, dim)
+    return scatter_reduce(x, dim, compute(values.shape, lambda *i: places[i[axis]]), values, how, include_self)
 
 
 @lowers(aten.masked_scatter)

@@ -62,6 +62,14 @@ def addmm(bias: Buffer | None, a: Buffer, b: Buffer, beta: float = 1, alpha: flo
     return compute(out.shape, element)
 
 
+@lowers(aten.addbmm.default)
+def addbmm(bias: Buffer, a: Buffer, b: Buffer, beta: float = 1, alpha: float = 1, *, out: Result) -> Buffer:
+    """The sum over the batch is one longer product."""
+    depth = b.shape[0] * b.shape[1]
+    left, right = views.reshape(views.move_axis(a, 0, 1), (a.shape[1], depth)), views.reshape(b, (depth, b.shape[2]))
+    return addmm(bias, left, right, beta, alpha, out=out)
+
+
 @lowers(aten.linear.default)
 def linear(x: Buffer, weight: Buffer, bias: Buffer | None, *, out: Result) -> Buffer:
     return addmm(bias, x, views.move_axis(weight, 0, -1), out=out)

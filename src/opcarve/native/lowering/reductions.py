@@ -1,4 +1,4 @@
-"""Reductions, scans and sorting."""
+"""Reductions and scans."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,10 +6,9 @@ import torch
 
 from opcarve.native import dtypes, views
 from opcarve.native.index import Index, flatten, product
-from opcarve.native.ir import Buffer, compute, origin, pinned_copy, update
-from opcarve.native.kernels.sort import sorted_positions
+from opcarve.native.ir import Buffer, compute, pinned_copy, update
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.native.values import Combine, Value, apply, constant, count, equal, is_nan, lookup, reduce, where
+from opcarve.native.values import Combine, Value, apply, constant, count, equal, is_nan, reduce, where
 from opcarve.native.views import axis_of, with_item
 
 Dims = int | Sequence[int] | None
@@ -147,24 +146,11 @@ def cumprod(x: Buffer, dim: int, *, out: Result) -> Buffer:
     return scan(x, dim, lambda a, b: a * b, out.dtype)
 
 
-def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:
-    rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
-    order = sorted_positions(rows, out.shape[dim] if x.rank else 1, descending)
-    values = compute(order.shape, lambda *i: rows[(*i[:-1], lookup(order[i], rows.shape[-1], False, origin()))])
-    return [views.reshape(views.move_axis(each, -1, dim), out.shape) for each in (values, order)]
+@lowers(aten.logcumsumexp.default, dtypes=dtypes.FLOATS)
+def logcumsumexp(x: Buffer, dim: int, *, out: Result) -> Buffer:
+    def step(a: Value, b: Value) -> Value:
+        least, most = apply("minimum", a, b), apply("maximum", a, b)
+        # Equal infinities have no difference.
+        return most + apply("log1p", apply("exp", where(equal(least, most), 0, least - most)))
 
-
-@lowers(aten.sort.default)
-def sort(x: Buffer, dim: int, descending: bool, *, out: Result) -> list[Buffer]:
-    return _first_sorted(x, dim, descending, out)
-
-
-@lowers(aten.sort.stable)
-def stable_sort(x: Buffer, _stable: bool | None, dim: int, descending: bool, *, out: Result) -> list[Buffer]:
-    return _first_sorted(x, dim, descending, out)
-
-
-@lowers(aten.topk)
-def topk(x: Buffer, _k: Index, dim: int, largest: bool, _sorted: bool, *, out: Result) -> list[Buffer]:
-    """Eager leaves the order of equal values open; here the earlier one comes first."""
-    return _first_sorted(x, dim, largest, out)
+    return scan(x, dim, step, out.dtype)

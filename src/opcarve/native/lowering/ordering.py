@@ -1,0 +1,98 @@
+"""Sorting, and what is read from sorted values."""
+
+import torch
+
+from opcarve.native import views
+from opcarve.native.index import Index, interval
+from opcarve.native.ir import Buffer, Unsupported, compute, origin
+from opcarve.native.kernels.sort import sorted_positions
+from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.values import Value, apply, count, is_nan, lookup, reduce, where
+
+
+def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:
+    rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
+    order = sorted_positions(rows, out.shape[dim] if x.rank else 1, descending)
+    values = compute(order.shape, lambda *i: rows[(*i[:-1], lookup(order[i], rows.shape[-1], False, origin()))])
+    return [views.reshape(views.move_axis(each, -1, dim), out.shape) for each in (values, order)]
+
+
+@lowers(aten.sort.default)
+def sort(x: Buffer, dim: int, descending: bool, *, out: Result) -> list[Buffer]:
+    return _first_sorted(x, dim, descending, out)
+
+
+@lowers(aten.sort.stable)
+def stable_sort(x: Buffer, _stable: bool | None, dim: int, descending: bool, *, out: Result) -> list[Buffer]:
+    return _first_sorted(x, dim, descending, out)
+
+
+@lowers(aten.topk)
+def topk(x: Buffer, _k: Index, dim: int, largest: bool, _sorted: bool, *, out: Result) -> list[Buffer]:
+    """Eager leaves the order of equal values open; here the earlier one comes first."""
+    return _first_sorted(x, dim, largest, out)
+
+
+def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
+    def along(x: Buffer, dim: int, _keepdim: bool, *, out: Result) -> list[Buffer]:
+        rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
+        *outer, length = rows.shape
+        order = sorted_positions(rows, length, descending=False)
+
+        def position(*row: Index) -> Value:
+            numbers = reduce("add", (length,), lambda k: (~is_nan(rows[(*row, k)])).to(torch.int64))
+            middle = apply("quotient", where(numbers > 0, numbers, count(length)) - 1, 2)
+            # NaNs are sorted last, so the first of them follows the numbers.
+            place = middle if skips_nan else where(numbers < count(length), numbers, middle)
+            return order[(*row, lookup(place, length, False, origin()))]
+
+        chosen = compute(outer, position)
+        values = compute(outer, lambda *row: rows[(*row, lookup(chosen[row], length, False, origin()))])
+        return [views.reshape(each, out.shape) for each in (values, chosen)]
+
+    def whole(x: Buffer, *, out: Result) -> Buffer:
+        if interval(x.count)[0] == 0:
+            raise Unsupported("the median of an empty tensor is not supported")
+        return along(views.reshape(x, (x.count,)), 0, False, out=out)[0]
+
+    lowers(of_all)(whole)
+    lowers(along_axis)(along)
+
+
+_median(False, aten.median.default, aten.median.dim)
+_median(True, aten.nanmedian.default, aten.nanmedian.dim)
+
+
+@lowers(aten.searchsorted.Tensor)
+def searchsorted(
+    rows: Buffer, wanted: Buffer, _int32: bool, right: bool, side: str | None, sorter: Buffer | None, *, out: Result
+) -> Buffer:
+    """Eager's own bisection, so that rows that hold NaN or are not sorted give its answers too."""
+    length = rows.shape[-1]
+    dtype = torch.result_type(*(torch.empty((1,) * min(each.rank, 1), dtype=each.dtype) for each in (rows, wanted)))
+    if length != 0 and interval(length)[0] == 0:
+        raise Unsupported("a dynamic length that may be 0 is not supported")
+
+    def halve(low: Buffer, high: Buffer) -> tuple[Buffer, Buffer]:
+        def ends(*index: Index) -> tuple[Value, Value]:
+            row, middle = index[: rows.rank - 1], apply("quotient", low[index] + high[index], 2)
+            place = lookup(apply("minimum", middle, count(length - 1)), length, False, origin())
+            place = lookup(sorter[(*row, place)], length, False, origin()) if sorter else place
+            entry, value = rows[(*row, place)].to(dtype), wanted[index].to(dtype)
+            before = (entry > value if right or side == "right" else entry >= value) | (low[index] >= high[index])
+            return where(before, low[index], middle + 1), where(before, middle, high[index])
+
+        return compute(out.shape, lambda *i: ends(*i)[0]), compute(out.shape, lambda *i: ends(*i)[1])
+
+    low, high = (views.filled(out.shape, count(end), torch.int64) for end in (0, length))
+    for _ in range(interval(length)[1].bit_length()):
+        low, high = halve(low, high)
+    return low
+
+
+@lowers(aten.searchsorted.Scalar)
+def search_for_number(
+    rows: Buffer, number: float, int32: bool, right: bool, side: str | None, sorter: Buffer | None, *, out: Result
+) -> Buffer:
+    dtype = torch.result_type(torch.empty(1, dtype=rows.dtype), number if isinstance(number, float) else 1)
+    return searchsorted(rows, views.filled((), number, dtype), int32, right, side, sorter, out=out)
