@@ -6,12 +6,12 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcarve.capture.saved_graph import SavedCall, saved_calls
 from opcarve.catalog.filters import name_matches
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 from opcarve.records.ops import ModelOperators, OperatorUse, SupportTable
 from opcarve.records.verdicts import Verdict
 
@@ -63,7 +63,7 @@ def ops(
 
     if _is_saved(model) and not (core or shapes or dynamic) and args is None and kwargs is None:
         label = os.fspath(model)  # type: ignore[arg-type]
-        calls = saved_calls(Path(label).expanduser())
+        calls = saved_calls(user_path(label))
     else:
         from opcarve.capture.model import Captured, capture
 

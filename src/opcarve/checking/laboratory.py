@@ -1,5 +1,6 @@
 """The worker's side of a check. Every kernel and every vendor's tool runs here, on the worker's copy of the model."""
 
+import io
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
@@ -177,7 +178,12 @@ class Laboratory:
         for place, rewrite in chosen.items():
             rewrites.apply(rewrite, model.calls[place].node, model.program)
         model.program.example_inputs = model.args, model.kwargs
-        torch.export.save(model.program, path)
+        # torch's own writer aborts on a full disk, and on a path that is not UTF-8.
+        torch.export.save(model.program, archive := io.BytesIO())
+        try:
+            path.write_bytes(archive.getbuffer())
+        except OSError as error:
+            raise InputError(f"cannot write in {path.parent}: {error.strerror}; choose another place") from error
         saved = capture(path)
         specimen = replace(self._whole, program=saved.program)
         for sample, outputs in expected.items():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.cache import Cache, digest, own_code, versions
+from opcarve.capture.hub import why_unreachable
 from opcarve.checking.settings import Settings
 from opcarve.files import user_path
 from opcarve.plan import Handler, TakesArgument
@@ -54,7 +55,8 @@ def source_key(model: object) -> str | None:
             from huggingface_hub import hf_hub_download
 
             # The folder is named for the commit that `from_pretrained` would load now.
-            return digest(text, Path(hf_hub_download(text[3:], "config.json")).parent.name, versions("transformers"))
+            config = hf_hub_download(text[3:], "config.json", local_files_only=bool(why_unreachable(text[3:])))
+            return digest(text, Path(config).parent.name, versions("transformers"))
         if path.is_file():
             return _file_key(path)
     return None
