@@ -28,6 +28,8 @@ OC_INLINE oc_mask oc_pair_products(oc_shorts a, oc_shorts b) {
     __asm__("pmaddwd %2, %0" : "=x"(sums) : "0"(a), "x"(b));
 #endif
     return sums;
+#elif defined(__wasm_simd128__)
+    return __builtin_wasm_dot_s_i32x4_i16x8(a, b);
 #else
     const oc_mask products = (oc_mask)(a * b); /* 255 * 127 fits in 16 bits. */
     return (products >> 16) + ((oc_mask)((oc_bits)products << 16) >> 16);

@@ -4,8 +4,6 @@
 
 #include "tile_shapes.h"
 
-#define OC_STEPS 4 /* Steps along the depth in one turn of the loop. */
-
 typedef struct {
     const float *const *rows; /* One more than are used may be read, and a row of `sums` written for it. */
     int64_t offset, depth;
@@ -61,8 +59,8 @@ OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const 
     if (rows >= oc_min(4, OC_TILE_ROWS)) {
         intptr_t ahead = (intptr_t)(product->ahead - (uintptr_t)b[0]);
         /* Small steps would ask for one line again and again. */
-        const uintptr_t step = product->ahead_step;
-        const uintptr_t skip = step == 0 ? UINTPTR_MAX : step <= 16 ? 0x300 : step <= 32 ? 0x100 : 0;
+        const uintptr_t step = product->ahead_step, turn = OC_STEPS * OC_PANEL * 4;
+        const uintptr_t skip = step == 0 ? UINTPTR_MAX : step <= 16 ? 3 * turn : step <= 32 ? turn : 0;
         const intptr_t lag = (intptr_t)step - OC_STEPS * OC_PANEL * 4;
         for (const float *last = product->panels + (product->depth & -OC_STEPS) * OC_PANEL; b[0] != last; ahead += lag) {
             if (((uintptr_t)b[0] & skip) == 0) {

@@ -12,4 +12,14 @@
 /* One row alone has registers to spare, and needs more sums in flight to hide the latency. */
 #define OC_ROW_PANELS (OC_LANES == 4 ? 2 : 4)
 
+/* Steps along the depth in one turn of the loop. V8 moves all of a turn's loads to its top, and one step of 8 sums,
+ * 4 weights and 2 broadcasts already fills the 14 registers that it gives out. On NEON, Clang spills from four steps. */
+#if defined(__wasm__)
+#define OC_STEPS 1
+#elif defined(__aarch64__)
+#define OC_STEPS 2
+#else
+#define OC_STEPS 4
+#endif
+
 #endif
