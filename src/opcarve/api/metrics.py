@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,7 +62,7 @@ def _completed(metrics: CompilerMetrics, compiler: str) -> CompilerMetrics:
             reasons[name] = "it counts a step of Inductor's that the native compiler does not have"
         else:
             reasons[name] = "Inductor does not report it" if name in _NATIVE else f"torch {torch.__version__} lacks it"
-    return CompilerMetrics({name: metrics.counters.get(name) for name in names}, reasons, metrics.kernels)
+    return dataclasses.replace(metrics, counters={name: metrics.counters.get(name) for name in names}, reasons=reasons)
 
 
 class Recording:
@@ -91,7 +92,8 @@ class Recording:
             counters[name] = None if None in values else sum(values, [] if name == "nodes_num_elem" else 0)
         reasons = {name: why for each in self._libraries for name, why in each.reasons.items()}
         kernels = tuple(kernel for each in self._libraries for kernel in each.kernels)
-        return _completed(CompilerMetrics(counters, reasons, kernels), "native")
+        shared = sum((Counter(each.shared_code) for each in self._libraries), Counter[str]())
+        return _completed(CompilerMetrics(counters, reasons, kernels, dict(shared)), "native")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -27,13 +27,15 @@ from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.checking.targets import named_handlers
 from opcarve.compare import dtype_name
-from opcarve.errors import InputError, OpcarveError, UnservedError
+from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
 from opcarve.records.bench import BenchResult
 from opcarve.records.build import BuildResult
+from opcarve.records.check import WHOLE_MODEL, CheckResult, TargetResult
 from opcarve.records.metrics import CompilerMetrics, KernelCost
 from opcarve.records.ops import ModelOperators
 from opcarve.records.report import NotBuilt, Report, SourceLine, Timing
+from opcarve.records.verdicts import Gap
 from opcarve.runtime import load
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ def _inputs(captured: Captured) -> dict[str, str]:
     }
 
 
-def _measured_build(captured: Captured, folder: Path, precision: str) -> tuple[BuildResult, tuple[KernelCost, ...]]:
+def _measured_build(captured: Captured, folder: Path, precision: str) -> tuple[BuildResult, CompilerMetrics]:
     libraries: list[CompilerMetrics] = []
     costs.listeners.append(libraries.append)
     try:
@@ -64,7 +66,13 @@ def _measured_build(captured: Captured, folder: Path, precision: str) -> tuple[B
     finally:
         costs.listeners.remove(libraries.append)
     # An earlier library is one that failed verification and was compiled again.
-    return dataclasses.replace(built, folder=""), libraries[-1].kernels
+    return dataclasses.replace(built, folder=""), libraries[-1]
+
+
+def _with_native(checked: CheckResult, native: TargetResult) -> CheckResult:
+    """A build that was run says more than the compiler's registry, which is all that `check` asks."""
+    targets = {name: native if name == "native" else each for name, each in checked.targets.items()}
+    return dataclasses.replace(checked, targets=targets, ok=all(each.ok or each.skipped for each in targets.values()))
 
 
 def _timing(
@@ -112,17 +120,23 @@ def gather(
     threads = threads or usable_cores()
     compared = bench(captured, against=against, threads=threads, precision=precision) if against else None
     built = not_built = timing = None
-    kernels: tuple[KernelCost, ...] = ()
+    library = CompilerMetrics({}, {})
     with tempfile.TemporaryDirectory(prefix="opcarve-report-") as scratch:
         folder = Path(scratch, "build")
         try:
-            built, kernels = _measured_build(captured, folder, precision)
+            built, library = _measured_build(captured, folder, precision)
         except UnservedError as error:
             not_built = NotBuilt("some calls have no native kernel", error.gaps)
+        except VerificationError as error:
+            not_built = NotBuilt(str(error))
+            divergence = error.verification.divergence
+            gap = Gap(WHOLE_MODEL, "wrong", str(error), "executed", divergence.sites if divergence else ())
+            checked = _with_native(checked, TargetResult(False, "declared", (gap,)))
         except OpcarveError as error:
             not_built = NotBuilt(str(error))
         else:
-            timing = _timing(captured, folder, kernels, threads, compared)
+            checked = _with_native(checked, TargetResult(True, "executed"))
+            timing = _timing(captured, folder, library.kernels, threads, compared)
     return Report(
         ok=checked.ok and built is not None,
         model=captured.label,
@@ -133,7 +147,8 @@ def gather(
         source=_source(captured),
         build=built,
         not_built=not_built,
-        kernels=kernels,
+        kernels=library.kernels,
+        shared_code=library.shared_code,
         timing=timing,
         bench=compared,
     )

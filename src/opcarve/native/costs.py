@@ -84,8 +84,8 @@ def _text_bytes(library: ELFFile) -> int:
     return sum(each["sh_size"] for each in library.iter_sections() if each["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
 
 
-def _machine_code(folder: Path, written: Written) -> tuple[Counter[str | None], int]:
-    """Bytes by kernel, None being the runtime's functions; and the size of the shipped library's code sections."""
+def _machine_code(folder: Path, written: Written) -> tuple[Counter[str], Counter[str], int]:
+    """Bytes by kernel; by function for the rest; and the size of the shipped library's code sections."""
     names = sorted((each.name for each in written.kernels), key=len, reverse=True)
     owner = re.compile(rf"({'|'.join(names)})(?:[_.]|$)")
     with (folder / SYMBOLS).open("rb") as twin, (folder / f"lib{written.name}.so").open("rb") as shipped:
@@ -96,16 +96,18 @@ def _machine_code(folder: Path, written: Written) -> tuple[Counter[str | None], 
         # The compiler merges equal functions, which then share an address.
         symbols = sorted(table.iter_symbols(), key=lambda each: each.name, reverse=True)
         functions = {each["st_value"]: each for each in symbols if each["st_info"]["type"] == "STT_FUNC"}
-    sizes: Counter[str | None] = Counter()
+    sizes, shared = Counter[str](), Counter[str]()
     for symbol in functions.values():
-        match = owner.match(symbol.name) if names else None
-        sizes[match.group(1) if match else None] += symbol["st_size"]
-    return sizes, text
+        if names and (match := owner.match(symbol.name)):
+            sizes[match.group(1)] += symbol["st_size"]
+        else:
+            shared[symbol.name.partition(".")[0]] += symbol["st_size"]
+    return sizes, +shared, text
 
 
 def measure(folder: Path, written: Written) -> CompilerMetrics:
     """`folder` holds the library, compiled with `symbols=SYMBOLS`."""
-    sizes, text = _machine_code(folder, written)
+    sizes, shared, text = _machine_code(folder, written)
     moved = {row.kernel: elements_moved(row.kernel) for row in written.tables.rows if row.kernel}
     kernels = []
     for function, info in zip(written.tables.functions, written.kernels, strict=True):
@@ -126,7 +128,7 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
         "flops": None if uncounted else sum(each.flops or 0 for each in kernels),
         "kernel_code_bytes": sum(each.code_bytes for each in kernels),
         "runtime_code_bytes": text - sum(each.code_bytes for each in kernels),
-        "runtime_function_bytes": sizes[None],
+        "runtime_function_bytes": shared.total(),
         "text_bytes": text,
         "data_bytes": file_bytes - text,
         "code_bytes": file_bytes,
@@ -134,7 +136,7 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
         "arena_bytes": written.arena_bytes,
     }
     reasons = {"flops": f"there is no formula for {', '.join(uncounted)}"} if uncounted else {}
-    return CompilerMetrics(counters, reasons, tuple(kernels))
+    return CompilerMetrics(counters, reasons, tuple(kernels), dict(shared.most_common()))
 
 
 def announce(metrics: CompilerMetrics) -> None:

@@ -31,6 +31,8 @@ class CompilerMetrics(Tabular):
     reasons: dict[str, str]
     """Why a counter is None."""
     kernels: tuple[KernelCost, ...] = ()
+    shared_code: dict[str, int] = field(default_factory=dict)
+    """The bytes of each function that belongs to no one kernel."""
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("counters", ()):
@@ -85,4 +87,5 @@ def from_document(document: dict[str, Any]) -> CompilerMetrics:
         KernelCost(**each | {"operators": tuple(each["operators"]), "sites": tuple(Site(**s) for s in each["sites"])})
         for each in document["kernels"]
     )
-    return CompilerMetrics(dict(document["counters"]), dict(document["reasons"]), tuple(kernels))
+    shared = dict(document.get("shared_code", {}))
+    return CompilerMetrics(dict(document["counters"]), dict(document["reasons"]), tuple(kernels), shared)

@@ -66,5 +66,7 @@ class Report(Tabular):
     """Its folder is not kept."""
     not_built: NotBuilt | None
     kernels: tuple[KernelCost, ...]
+    shared_code: Mapping[str, int]
+    """The bytes of each function that belongs to no one kernel."""
     timing: Timing | None
     bench: BenchResult | None

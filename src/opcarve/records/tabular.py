@@ -109,5 +109,5 @@ def _html(table: _Table) -> str:
     body = "".join(f"<tr>{''.join(_cell('td', each) for each in row)}</tr>" for row in table.rows[:MOST_ROWS])
     count = len(table.rows)
     caption = escape(table.caption) + (f" (the first {MOST_ROWS} of {count:,})" if count > MOST_ROWS else "")
-    state = " open" if count <= _ROWS_LEFT_OPEN else ""
+    state = ' open=""' if count <= _ROWS_LEFT_OPEN else ""
     return f"<details{state}><summary><b>{caption}</b></summary><table>{head}<tbody>{body}</tbody></table></details>"

@@ -21,7 +21,7 @@ _EVIDENCE = {
 }
 _STAGES = {"convert": "refused", "load": "no load", "run": "no run", "wrong": "wrong"}
 _FAILURES = {
-    "convert": "It is not converted",
+    "convert": "It does not convert",
     "load": "It converts, and does not load",
     "run": "It loads, and does not run",
     "wrong": "It runs, and differs from eager PyTorch",

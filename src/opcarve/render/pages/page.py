@@ -34,6 +34,14 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.5 else f"{value:.2g}"
 
 
+def _percent(share: float) -> str:
+    return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def _flops(count: int) -> str:
+    return byte_size(count).removesuffix("B") + "FLOP"
+
+
 def _shown(value: Any) -> Any:
     """A file name that is not UTF-8, or a name with control characters, appears with escapes."""
     if isinstance(value, Markup):
@@ -58,7 +66,9 @@ def _environment() -> jinja2.Environment:
         brief=brief,
         figure=_figure,
         number="{:,}".format,
-        percent="{:.0%}".format,
+        percent=_percent,
+        flops=_flops,
+        main_first=treemap.main_first,
         family=treemap.family,
     )
     environment.globals.update(OURS=OURS, MAX_CONTENTION=MAX_CONTENTION)

@@ -12,10 +12,10 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 46, WIDTH - 16, 14, HEIGHT - 42
 
 @dataclass(frozen=True)
 class Axis:
-    """From one power of ten at the pixel `start` to another at `end`."""
+    """From `10**low` at the pixel `start` to `10**high` at `end`."""
 
-    low: int
-    high: int
+    low: float
+    high: float
     start: int
     end: int
 
@@ -24,7 +24,8 @@ class Axis:
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        return [(self.at(10.0**power), f"{10.0**power:,g}") for power in range(self.low, self.high + 1)]
+        powers = range(math.ceil(self.low), math.floor(self.high) + 1)
+        return [(self.at(10.0**power), f"{10.0**power:,g}") for power in powers]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Chart:
     """Where it enters the chart, where it turns flat, and where it leaves."""
     dots: tuple[Dot, ...]
     """The largest first, so that none hides a smaller one."""
+    disturbed: bool
+    """Something passed the peak, or whole runs took far longer than their steps, which a short pause misses."""
     width: int = WIDTH
     height: int = HEIGHT
 
@@ -54,7 +57,7 @@ class Chart:
 
 
 def _axis(values: Sequence[float], start: int, end: int) -> Axis:
-    return Axis(math.floor(math.log10(min(values) / 1.3)), math.ceil(math.log10(max(values) * 1.3)), start, end)
+    return Axis(math.log10(min(values) / 2), math.log10(max(values) * 2), start, end)
 
 
 def chart(timing: Timing) -> Chart:
@@ -66,7 +69,7 @@ def chart(timing: Timing) -> Chart:
         for rank, kernel in enumerate(timing.kernels, 1)
         if kernel.flops and kernel.bytes_moved and kernel.milliseconds
     ]
-    across = _axis([ridge / 4, ridge * 4, *(point[2] for point in points)], _LEFT, _RIGHT)
+    across = _axis([ridge / 10, ridge * 4, *(point[2] for point in points)], _LEFT, _RIGHT)
     up = _axis([peak / 10, peak, *(point[3] for point in points)], _BOTTOM, _TOP)
     entry = max(10.0**across.low, 10.0**up.low / rate)
     roof = (across.at(entry), up.at(entry * rate)), (across.at(ridge), up.at(peak)), (across.end, up.at(peak))
@@ -74,4 +77,5 @@ def chart(timing: Timing) -> Chart:
         Dot(kernel, rank, across.at(x), up.at(y), round(3.5 + 15 * math.sqrt(kernel.milliseconds / total), 1))
         for kernel, rank, x, y in points
     )
-    return Chart(across, up, roof, dots)
+    disturbed = any(point[3] > 1.15 * peak for point in points) or timing.milliseconds > 1.3 * total + 0.1
+    return Chart(across, up, roof, dots, disturbed)

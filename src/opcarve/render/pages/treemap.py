@@ -1,32 +1,49 @@
 """A build's bytes as the leaves that treemap.js arranges."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opcarve.records.report import Report
 
 _FAMILIES = {
-    "matmul": ("matmul", "matmul_int8", "quantize"),
-    "convolution": ("convolution", "depthwise", "winograd"),
-    "attention": ("attention",),
-    "reduction": ("layer_norm", "softmax", "reduction"),
+    "matmul": ("matmul", "linear", "mm", "quantize", "multiply", "tile"),
+    "convolution": ("conv", "depthwise", "winograd"),
+    "attention": ("atten",),
+    "reduction": ("norm", "softmax", "reduction"),
 }
+"""Parts of the names of kernels, C functions and operators."""
 
 
 class Leaf(NamedTuple):
+    by_module: tuple[str, ...]
+    by_kernel: tuple[str, ...]
     module: str | None
-    """None for what belongs to no kernel."""
-    kernel: str
+    kernel: str | None
     family: str
     bytes: float
 
 
-def family(kind: str) -> str:
+def family(name: str, otherwise: str = "other") -> str:
     """Kernels of one family share a colour throughout the page."""
-    return next((name for name, kinds in _FAMILIES.items() if kind in kinds), "other")
+    return next((found for found, parts in _FAMILIES.items() if any(part in name for part in parts)), otherwise)
+
+
+def main_first(operators: Iterable[str], kind: str) -> list[str]:
+    """The operators that give a kernel its kind, then those that were fused into it."""
+    return sorted(operators, key=lambda op: family(op) != family(kind))
+
+
+def _module_path(module: str, kernel: str) -> tuple[str, ...]:
+    """The script knows a kernel among modules by the NUL before its name."""
+    return *filter(None, module.split(".")), f"\0{kernel}"
+
+
+def _unowned(path: tuple[str, ...], colour: str, size: float) -> Leaf:
+    return Leaf(path, path, None, None, colour, size)
 
 
 def _with_rest(leaves: list[Leaf], total: int, name: str) -> list[Leaf]:
-    rest = Leaf(None, name, "runtime", round(total - sum(leaf.bytes for leaf in leaves)))
+    rest = _unowned((name,), "runtime", round(total - sum(leaf.bytes for leaf in leaves)))
     return [leaf for leaf in (*leaves, rest) if leaf.bytes > 0]
 
 
@@ -36,11 +53,18 @@ def of_report(report: Report) -> dict[str, list[Leaf]]:
         return {}
     weights, code = [], []
     for kernel in report.kernels:
-        colour = family(kernel.kind)
-        weights += [Leaf(module, kernel.name, colour, size) for module, size in kernel.weight_bytes.items()]
+        name, colour = kernel.name, family(kernel.kind)
+        for module, size in kernel.weight_bytes.items():
+            weights.append(
+                Leaf(_module_path(module, name), (name, module or "(top level)"), module, name, colour, size)
+            )
         modules = dict.fromkeys(site.module for site in kernel.sites) or [""]
-        code += [Leaf(module, kernel.name, colour, kernel.code_bytes / len(modules)) for module in modules]
+        share = kernel.code_bytes / len(modules)
+        code += [Leaf(_module_path(module, name), (name,), module, name, colour, share) for module in modules]
+    for function, size in report.shared_code.items():
+        colour = family(function, "runtime")
+        code.append(_unowned(("runtime" if colour == "runtime" else "shared by kernels", function), colour, size))
     return {
         "weights": _with_rest(weights, report.build.weight_bytes, "header and padding"),
-        "code": _with_rest(code, report.build.code_bytes, "runtime, shared code and tables"),
+        "code": _with_rest(code, report.build.code_bytes, "tables and padding"),
     }

@@ -3,6 +3,7 @@
   const table = document.getElementById("matrix");
   const search = document.getElementById("search");
   const onlyGaps = document.getElementById("only-gaps");
+  const showAll = document.getElementById("show-all");
   const headings = table.tHead.rows[0].cells;
   const rows = [...table.tBodies[0].rows];
   const texts = new Map();
@@ -34,7 +35,7 @@
     const body = detail.insertCell();
     body.colSpan = [...headings].filter((each) => each.offsetWidth).length;
     const title = body.appendChild(document.createElement("h3"));
-    title.textContent = row.cells[0].textContent;
+    title.textContent = row.querySelector("button").textContent;
     if (cell.cellIndex) title.append(` on ${headings[cell.cellIndex].textContent}: ${button.textContent}`);
     const own = cell.querySelector("template")?.content;
     if (own) body.append(own.cloneNode(true));
@@ -52,19 +53,21 @@
     return texts.get(row);
   }
 
-  function filter() {
+  // Laying out thousands of rows takes seconds, so those past `most` wait until they are asked for.
+  function filter(most = Number(table.dataset.atOnce)) {
     close();
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    for (const row of rows) {
-      const passedOver = onlyGaps?.checked && !row.hasAttribute("data-gap");
-      row.hidden = passedOver || !words.every((word) => textOf(row).includes(word));
-    }
-    const shown = shownRows();
+    const candidates = onlyGaps?.checked ? rows.filter((row) => row.hasAttribute("data-gap")) : rows;
+    const found = candidates.filter((row) => words.every((word) => textOf(row).includes(word)));
+    const shown = new Set(found.slice(0, most));
+    for (const row of rows) row.hidden = !shown.has(row);
+    const count = found.length.toLocaleString("en");
     const all = `${rows.length.toLocaleString("en")} operator${rows.length === 1 ? "" : "s"}`;
-    document.getElementById("found").textContent =
-      shown.length === rows.length ? all : `${shown.length.toLocaleString("en")} of ${all}`;
-    document.getElementById("nothing").hidden = shown.length > 0;
-    stopAt(shown[0]?.querySelector("button"));
+    document.getElementById("found").textContent = found.length === rows.length ? all : `${count} of ${all}`;
+    document.getElementById("nothing").hidden = found.length > 0;
+    showAll.hidden = found.length === shown.size;
+    showAll.textContent = `Show all ${count}`;
+    stopAt(found[0]?.querySelector("button"));
   }
 
   function neighbour(button, key) {
@@ -87,8 +90,13 @@
   }
   filter();
 
-  search.addEventListener("input", filter);
-  onlyGaps?.addEventListener("change", filter);
+  search.addEventListener("input", () => filter());
+  onlyGaps?.addEventListener("change", () => filter());
+  showAll.addEventListener("click", () => {
+    const last = shownRows().at(-1);
+    filter(Infinity);
+    last.querySelector("button").focus();
+  });
   search.addEventListener("keydown", (event) => {
     if (event.key !== "ArrowDown") return;
     event.preventDefault();

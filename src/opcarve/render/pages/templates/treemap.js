@@ -12,12 +12,6 @@
     return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
   }
 
-  function pathOf({ module, kernel }, grouping, divisible) {
-    if (module === null) return [kernel];
-    if (grouping === "module") return [...(module ? module.split(".") : []), `\0${kernel}`];
-    return divisible ? [kernel, module || "(top level)"] : [kernel];
-  }
-
   // A name that begins with NUL is a kernel among modules. A module's only child is merged into it.
   function grow(name, entries, depth, grouping) {
     const leaves = entries.map((entry) => entry.leaf);
@@ -70,10 +64,10 @@
   function treemap(figure) {
     const [tiles, trail, readout] = [".tiles", ".trail", ".readout"].map((each) => figure.querySelector(each));
     const switches = [...figure.querySelectorAll(".switch button")];
-    const leaves = JSON.parse(figure.querySelector("script").textContent).map(([module, kernel, family, bytes]) => ({
-      module, kernel, family, bytes,
-    }));
-    let root, shown;
+    const leaves = JSON.parse(figure.querySelector("script").textContent).map(
+      ([byModule, byKernel, module, kernel, family, bytes]) => ({ byModule, byKernel, module, kernel, family, bytes }),
+    );
+    let root, shown, drawnWidth;
 
     function describe(node) {
       const listed = (field) => {
@@ -94,8 +88,11 @@
         tile.tabIndex = top ? 0 : -1;
         tile.setAttribute("aria-label", describe(node));
         tile.classList.toggle("opens", node.children.length > 0);
-        if (width > 40 && height > 22) element(tile, "b", "", node.name);
-        if (nests || (width > 56 && height > 38)) element(tile, "span", "", byteSize(node.bytes));
+        const upright = !nests && width < 8 * node.name.length && height > 1.3 * width;
+        const [along, across] = upright ? [height, width] : [width, height];
+        tile.classList.toggle("upright", upright);
+        if (along > Math.min(52, 12 + 8 * node.name.length) && across > 20) element(tile, "b", "", node.name);
+        if (nests || (along > 56 && across > 36)) element(tile, "span", "", byteSize(node.bytes));
         tile.onpointerenter = tile.onfocus = () => (readout.textContent = describe(node));
         tile.onclick = () => node.children.length && zoom(node);
         if (nests) place(node, [x + INSET, y + HEADING, width - 2 * INSET, height - HEADING - INSET], false);
@@ -103,6 +100,7 @@
     }
 
     function draw() {
+      drawnWidth = tiles.clientWidth;
       tiles.replaceChildren();
       trail.replaceChildren();
       place(shown, [0, 0, tiles.clientWidth, tiles.clientHeight], true);
@@ -121,7 +119,7 @@
 
     function groupBy(grouping) {
       for (const each of switches) each.setAttribute("aria-pressed", each.value === grouping);
-      const entries = leaves.map((leaf) => ({ leaf, path: pathOf(leaf, grouping, figure.id === "weights") }));
+      const entries = leaves.map((leaf) => ({ leaf, path: grouping === "module" ? leaf.byModule : leaf.byKernel }));
       shown = root = grow(`All ${figure.id}`, entries, 0, grouping);
       draw();
     }
@@ -129,7 +127,7 @@
     for (const each of switches) each.onclick = () => groupBy(each.value);
     figure.onkeydown = (event) => event.key === "Escape" && shown.parent && zoom(shown.parent);
     groupBy(figure.querySelector("[aria-pressed=true]").value);
-    new ResizeObserver(draw).observe(tiles);
+    new ResizeObserver(() => tiles.clientWidth !== drawnWidth && draw()).observe(tiles);
   }
 
   document.querySelectorAll(".treemap").forEach(treemap);
