@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs generate conformance graphs models truth bench bench-int8 bench-wasm bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/opcarve build demo -o out/demo
@@ -17,8 +17,45 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m native.operator_page > docs/operators.md
+
+generate: $(VENV)/.installed-dev
+	$(BIN)/opcarve build examples/generate/decoder.py:smollm2 --name decoder -o out/decoder \
+	    --dynamic tokens:0=1..64 --dynamic positions:0=1..64 --dynamic visible:0=1..1024
+	$(CC) -O2 -Iout/decoder examples/generate/generate.c out/decoder/libdecoder.a -lm -pthread -o out/decoder/generate
+	$(BIN)/python examples/generate/ask.py "Why is the sky blue?" --compare
+
+# Sweeps that take too long for `make test`.
+
+conformance: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m native.conformance $(ARGS)
+
+graphs: $(VENV)/.installed-dev
+	GRAPH_BATCHES=100 $(BIN)/pytest -q -n 2 tests/native/test_properties.py
+
+models: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/architectures.py $(MODELS)
+
+truth: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/check_truth.py
+	$(BIN)/python benchmarks/check_models.py
+	$(BIN)/python benchmarks/selection_coverage.py
+
+# Benchmarks. Run them on an idle machine.
+
 bench: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/latency.py $(MODELS)
+	$(BIN)/python benchmarks/latency.py $(MODELS) $(ARGS)
+
+bench-int8: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/latency.py minilm --precision int8 --against onnxruntime
+	$(BIN)/python benchmarks/int8.py
+
+bench-wasm: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/wasm.py
+
+bench-tools: $(VENV)/.installed-dev
+	for each in scaling run_overhead check_speed census_time; do $(BIN)/python benchmarks/$$each.py || exit; done
 
 # torch goes in first and pinned, so that no other package chooses its version.
 $(VENV)/.installed: pyproject.toml

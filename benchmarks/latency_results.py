@@ -171,7 +171,9 @@ def _costs(group):
     ]
 
     def cell(row, field, peer, show):
-        values = (row.runtimes.get(name, {}).get(field) for name in (OURS, peer))
+        runtimes = (row.runtimes.get(name, {}) for name in (OURS, peer))
+        # A kept artifact was prepared in another run, so its time is not comparable.
+        values = (None if field == "preparation_s" and e.get("preparation_reused") else e.get(field) for e in runtimes)
         return " / ".join("–" if value is None else show(value) for value in values)
 
     header = ["Model", *(f"{title}: opcarve / {peer}" for title, _, peer, _ in columns)]

@@ -48,9 +48,8 @@ def dynamic(folder):
             given = tokens(*shape)
             expected = model(**{name: torch.from_numpy(value) for name, value in given.items()})
             errors += [compare(actual, expected[name]) for name, actual in network(**given).items()]
-    print(
-        f"dynamic build: {ratio:.3f}x the fixed one's time at 1x128; largest error {max(e.max_error for e in errors):.1e}"
-    )
+    largest = max(each.max_error for each in errors)
+    print(f"dynamic build: {ratio:.3f}x the fixed one's time at 1x128; largest error {largest:.1e}")
     return ratio <= 1.1 and not any(each.problem for each in errors)
 
 

@@ -44,8 +44,12 @@ OC_INLINE oc_mask oc_add_products(oc_mask sum, oc_mask x, oc_mask weights, const
     return sum + x;
 #else
     const oc_shorts even = (oc_shorts)((oc_bits)weights << 8) >> 8, odd = (oc_shorts)weights >> 8;
-    const oc_bits pairs = (oc_bits)(((oc_shorts)x & 0xFF) * even + ((oc_shorts)x >> 8 & 0xFF) * odd);
-    return sum + ((oc_mask)pairs >> 16) + ((oc_mask)(pairs << 16) >> 16);
+    const oc_shorts pairs = ((oc_shorts)x & 0xFF) * even + ((oc_shorts)x >> 8 & 0xFF) * odd;
+#ifdef __wasm_simd128__
+    return sum + __builtin_wasm_dot_s_i32x4_i16x8(pairs, (oc_shorts){0} + 1);
+#else
+    return sum + ((oc_mask)pairs >> 16) + ((oc_mask)((oc_bits)pairs << 16) >> 16);
+#endif
 #endif
 }
 

@@ -1,0 +1,81 @@
+"""What int8 costs and gains: minilm's embeddings beside ONNX Runtime's, and SmolLM2's tokens a second.
+
+The sentences of sentences.txt are model-written.
+"""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from models import MODELS
+from transformers import AutoModel, AutoTokenizer
+
+import opcarve
+from opcarve.benchmarking.peer import Settings
+from opcarve.benchmarking.peers import onnxruntime as peer
+from opcarve.capture.model import capture
+
+HERE = Path(__file__).parent
+GENERATE = HERE.parent / "examples/generate"
+ROUNDS = 5
+
+
+def accuracy(folder):
+    """Each sentence runs alone at its own length, so that no padding widens a range."""
+    source, shapes = MODELS["minilm"]
+    name = source.removeprefix("hf:")
+    captured = capture(source, shapes=shapes, dynamic=["input_ids:1=1..512"])
+    full = opcarve.build(captured, out=folder / "float32")
+    small = opcarve.build(captured, out=folder / "int8", precision="int8")
+    peer.prepare(captured, folder, Settings(threads=1, precision="int8"))
+    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    network, model = opcarve.load(folder / "int8"), AutoModel.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    cosines = {"opcarve": [], "onnxruntime": []}
+    for sentence in (HERE / "sentences.txt").read_text(encoding="utf-8").splitlines():
+        inputs = dict(tokenizer(sentence, return_tensors="np"))
+        with torch.no_grad():
+            exact = model(**{key: torch.from_numpy(value) for key, value in inputs.items()})[0].numpy().mean(1)[0]
+        theirs = session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})[0]
+        for found, states in zip(cosines.values(), (network(**inputs)["last_hidden_state"], theirs), strict=True):
+            embedding = states.mean(1)[0]
+            found.append(embedding @ exact / np.linalg.norm(embedding) / np.linalg.norm(exact))
+    share = small.weight_bytes / full.weight_bytes
+    print(f"minilm: the weights file is {share:.1%} of float32's")
+    for runtime, found in cosines.items():
+        print(f"  {runtime}: cosine {np.mean(found):.4f} on average, {min(found):.4f} at worst, of {len(found)}")
+    ours, theirs = cosines.values()
+    return share <= 0.3 and np.mean(ours) >= max(0.995, np.mean(theirs)) and min(ours) >= max(0.98, min(theirs))
+
+
+def generation(folder):
+    dynamic = ["tokens:0=1..64", "positions:0=1..64", "visible:0=1..1024"]
+    captured = capture(f"{GENERATE / 'decoder.py'}:smollm2", dynamic=dynamic)
+    speeds = {"float32": [], "int8": []}
+    for precision in speeds:
+        out = folder / f"decoder-{precision}"
+        result = opcarve.build(captured, out=out, name="decoder", precision=precision)
+        sources = GENERATE / "generate.c", out / "libdecoder.a"
+        subprocess.run(["cc", "-O2", f"-I{out}", *sources, "-lm", "-pthread", "-o", out / "generate"], check=True)
+        print(f"smollm2 in {precision}: {result.weight_bytes / 1e6:.0f} MB of weights")
+    for _ in range(ROUNDS):
+        for precision, found in speeds.items():
+            out = folder / f"decoder-{precision}"
+            command = [out / "generate", out / "decoder.weights", "64", *map(str, range(1000, 1032))]
+            found.append(float(re.match(r"[\d.]+", subprocess.run(command, capture_output=True, text=True).stderr)[0]))
+    full, small = map(statistics.median, speeds.values())
+    print(f"  64 tokens after 32: {small:.0f} a second in int8, {full:.0f} in float32: {small / full:.2f}x")
+    return small >= 2.5 * full
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (accuracy, generation)}
+    with tempfile.TemporaryDirectory() as place:
+        met = [parts[name](Path(place)) for name in sys.argv[1:] or parts]
+    sys.exit(not all(met))
