@@ -33,7 +33,7 @@ def accuracy(folder):
     captured = capture(source, shapes=shapes, dynamic=["input_ids:1=1..512"])
     full = opcarve.build(captured, out=folder / "float32")
     small = opcarve.build(captured, out=folder / "int8", precision="int8")
-    peer.prepare(captured, folder, Settings(threads=1, precision="int8"))
+    peer.prepare(captured, folder, Settings(threads=1, cpu="native", precision="int8"))
     session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
     network, model = opcarve.load(folder / "int8"), AutoModel.from_pretrained(name)
     tokenizer = AutoTokenizer.from_pretrained(name)
