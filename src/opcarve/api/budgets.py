@@ -55,7 +55,20 @@ def parse_limits(limits: Limits) -> dict[str, float]:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    """NaN would pass every limit."""
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
+def _check_types(metrics: CompilerMetrics) -> None:
+    figures = [getattr(kernel, name) for kernel in metrics.kernels for name in _FIGURES]
+    if not all(each is None or _is_number(each) for each in (*figures, *map(metrics.counters.get, COSTS))):
+        raise ValueError("a figure is not a number")
+    for kernel in metrics.kernels:
+        places = [text for site in kernel.sites for text in ("" if site.file is None else site.file, site.module)]
+        if not all(isinstance(each, str) for each in (kernel.name, kernel.kind, *kernel.operators, *places)):
+            raise ValueError("a name is not text")
+        if not all(site.line is None or isinstance(site.line, int) for site in kernel.sites):
+            raise ValueError("a line is not a number")
 
 
 def result_from(document: Any, path: str) -> MetricsResult:
@@ -68,9 +81,7 @@ def result_from(document: Any, path: str) -> MetricsResult:
     try:
         compilers = {name: from_document(each) for name, each in document["compilers"].items()}
         for metrics in compilers.values():
-            figures = [getattr(kernel, name) for kernel in metrics.kernels for name in _FIGURES]
-            if not all(each is None or _is_number(each) for each in (*figures, *map(metrics.counters.get, COSTS))):
-                raise ValueError("a figure is not a number")
+            _check_types(metrics)
         return MetricsResult(KIND, bool(document["ok"]), str(document["model"]), compilers, ())
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}); write it again") from error

@@ -1,5 +1,6 @@
 """What a `.pt2` file holds, learned without importing torch or running anything from it."""
 
+import os
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from opcarve.errors import InputError
 MAX_MEMBERS = 1_000_000
 MAX_GRAPH_BYTES = 1 << 30
 MAX_UNPACKED_BYTES = 1 << 38
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
+"""All that `zipfile` raises on a damaged file."""
 
 _SAVE = "save it with torch.export.save(torch.export.export(model, args), 'model.pt2')"
 
@@ -44,13 +47,13 @@ def _read(archive: zipfile.ZipFile, member: str, path: Path, *, keep: bool) -> b
                 return stream.read()
             while stream.read(1 << 20):
                 pass
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError) as error:
+    except ZIP_ERRORS as error:
         raise InputError(f"{path} is damaged: {member} fails its checksum; copy or export the model again") from error
     return b""
 
 
 def _members(path: Path) -> list[zipfile.ZipInfo]:
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long.
         raise InputError(f"{path} does not exist; check the path")
     if not path.is_file():
         raise InputError(f"{path} is not a regular file; give a .pt2 file")
@@ -73,7 +76,7 @@ def _members(path: Path) -> list[zipfile.ZipInfo]:
             if min((member.header_offset for member in archive.infolist()), default=0) != 0:
                 raise zipfile.BadZipFile
             return archive.infolist()
-    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+    except ZIP_ERRORS as error:
         raise InputError(f"{path} is truncated: its table of contents is missing; copy or export it again") from error
 
 
@@ -82,6 +85,8 @@ def open_archive(path: Path) -> Archive:
     members = _members(path)
     if len(members) > MAX_MEMBERS or sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_MEMBERS:,} members and 256 GiB; export a smaller model")
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise InputError(f"{path} is damaged, or packed in a way that torch cannot read; copy or export it again")
     inner = {member.filename.partition("/")[2]: member for member in members}
     graphs = {Path(name).stem: each for name, each in inner.items() if Path(name).match("models/*.json")}
     compiled = any(name.startswith("data/aotinductor/") for name in inner)

@@ -22,9 +22,10 @@ def _delegating_graphs(archive: Archive) -> list[str]:
 
 
 def is_package(model: object) -> bool:
-    if not isinstance(model, str | os.PathLike) or not zipfile.is_zipfile(path := user_path(model)):
+    try:
+        return isinstance(model, str | os.PathLike) and bool(_delegating_graphs(open_archive(user_path(model))))
+    except InputError:  # It is another form of MODEL, or capturing it reports the damage.
         return False
-    return bool(_delegating_graphs(open_archive(path)))
 
 
 def _check_libraries(path: Path) -> None:

@@ -39,6 +39,8 @@ def load_yaml(text: str, path: str) -> tuple[Any, dict[str, int]]:
         return yaml.load(text, _Loader), lines
     except InputError:
         raise
+    except (LookupError, AttributeError) as error:
+        raise InputError(f"{path}: not valid YAML: a value does not fit its !!tag; correct it") from error
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}:{mark.line + 1}" if mark else path

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from opcarve.capture.archive import ZIP_ERRORS
 from opcarve.capture.sizes import require_input
 from opcarve.errors import InputError, first_line
 from opcarve.records.select import Need, Requirements
@@ -22,7 +23,7 @@ MAX_DTYPE_GUESSES = 64
 
 
 def _container(path: Path) -> Literal["flatbuffer", "bytecode", "script"] | None:
-    with suppress(OSError, ValueError, zipfile.BadZipFile):
+    with suppress(*ZIP_ERRORS):
         with path.open("rb") as stream:
             if stream.read(8)[4:] == b"PTMF":
                 return "flatbuffer"
