@@ -1,0 +1,51 @@
+"""Install a wheel, and the committed repository by its git URL, each into a fresh environment, and use it there."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+WAYS = ("wheel", "git")
+
+
+def requirement(way, pip, scratch):
+    if way == "git":
+        return f"git+{ROOT.as_uri()}"
+    subprocess.run(["git", "clone", "--quiet", ROOT, scratch / "source"], check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, scratch / "source"], check=True)
+    return next(scratch.glob("opcarve-*.whl"))
+
+
+def try_out(way, torch, scratch):
+    programs, empty = scratch / "venv/bin", scratch / "an empty folder"
+    empty.mkdir()
+    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    pip = [programs / "pip", "--quiet"]
+    # torch goes in first and pinned, so that no other package chooses its version.
+    subprocess.run([*pip, "install", "--no-compile", torch], check=True)
+    subprocess.run([*pip, "install", "--no-compile", requirement(way, pip, scratch)], check=True)
+    environment = {**os.environ, "PYTHONPATH": "", "OPCARVE_CACHE_DIR": str(scratch / "cache")}
+    for arguments in ("build demo -o built", "run built", "check demo", "report demo -o report.html"):
+        subprocess.run([programs / "opcarve", *arguments.split()], cwd=empty, env=environment, check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=WAYS)
+    parser.add_argument("--torch", default="torch==2.13.0", metavar="REQUIREMENT")
+    options = parser.parse_args()
+    for way in [options.only] if options.only else WAYS:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                try_out(way, options.torch, Path(scratch))
+            except subprocess.CalledProcessError as error:
+                return f"{way}: {error}"
+        print(f"{way}: installs, builds and runs", flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
