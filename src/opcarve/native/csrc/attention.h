@@ -70,7 +70,7 @@ OC_FUNCTION void oc_attend(oc_frame *frame, const void *argument, int64_t task, 
         float largest[OC_ATTENTION_ROWS], factors[OC_ATTENTION_ROWS];
         for (int64_t row = 0; row < count; row++) rows[row] = job->query(frame, batch, first + row);
         oc_pad_rows(rows, count);
-        oc_multiply(&(oc_product){rows, 0, job->depth, packed_keys, job->depth * OC_PANEL, scores, wide, false, 0, 0}, count, seen, NULL);
+        oc_multiply(&(oc_product){rows, 0, job->depth, packed_keys, job->depth * OC_PANEL, scores, wide, false, 0, 0, 0, 0}, count, seen, NULL);
         if (job->adjust) job->adjust(frame, &(oc_tile){scores, wide, batch, first, count, 0, keys});
         const int64_t first_sees = job->causal ? first + 1 : seen;
         for (int64_t row = 0; row < count; row++) largest[row] = oc_row_maximum(scores + row * wide, oc_min(seen, first_sees + row));
@@ -81,7 +81,7 @@ OC_FUNCTION void oc_attend(oc_frame *frame, const void *argument, int64_t task, 
         oc_pad_rows(rows, count);
         for (int64_t start = 0; start < seen; start += OC_ATTENTION_KEYS) {
             const oc_product product = {rows, start, oc_min(OC_ATTENTION_KEYS, seen - start), packed_values + start * OC_PANEL,
-                                        keys * OC_PANEL, sums, columns, start > 0, 0, 0};
+                                        keys * OC_PANEL, sums, columns, start > 0, 0, 0, 0, 0};
             oc_multiply(&product, count, columns, NULL);
         }
         for (int64_t row = 0; row < count; row++) oc_scale_row(sums + row * columns, columns, 0, factors[row]);

@@ -17,22 +17,28 @@ typedef struct {
     oc_finish *finish;
 } oc_depthwise_job;
 
-/* With `taps`, `stride` and `dilation` constant, neighbouring pixels share their loads. */
+/* `vectors` of one panel's channels, each with `count` of them. With `taps`, `stride` and `dilation` constant,
+ * neighbouring pixels share their loads. */
 OC_INLINE void oc_depthwise_pixels(const float *const *table, int64_t width, int64_t lines, const float *filter,
-                                   int64_t channel, int64_t count, float *out, int64_t out_stride, const int64_t taps,
-                                   const int64_t stride, const int64_t dilation) {
-    oc_vector sums[OC_PIXELS] = {{0}};
+                                   int64_t channel, int64_t count, float *out, int64_t out_stride, const int vectors,
+                                   const int64_t taps, const int64_t stride, const int64_t dilation) {
+    oc_vector sums[2][OC_PIXELS];
+#define OC_EACH_SUM OC_UNROLL for (int each = 0; each < vectors; each++) OC_UNROLL for (int pixel = 0; pixel < OC_PIXELS; pixel++)
+    OC_EACH_SUM sums[each][pixel] = oc_splat(0);
     for (int64_t line = 0; line < lines; line++, table += width, filter += taps * OC_PANEL) {
-        _Pragma("GCC unroll 7")
-        for (int64_t tap = 0; tap < taps; tap++) {
-            const oc_vector weight = oc_load(filter + tap * OC_PANEL, OC_LANES);
-            OC_UNROLL
-            for (int pixel = 0; pixel < OC_PIXELS; pixel++)
-                sums[pixel] = oc_fma(oc_load(table[pixel * stride + tap * dilation] + channel, count), weight, sums[pixel]);
+        OC_UNROLL for (int each = 0; each < vectors; each++) {
+            _Pragma("GCC unroll 7")
+            for (int64_t tap = 0; tap < taps; tap++) {
+                const oc_vector weight = oc_load(filter + tap * OC_PANEL + each * OC_LANES, OC_LANES);
+                OC_UNROLL for (int pixel = 0; pixel < OC_PIXELS; pixel++) {
+                    const oc_vector x = oc_load(table[pixel * stride + tap * dilation] + channel + each * OC_LANES, count);
+                    sums[each][pixel] = oc_fma(x, weight, sums[each][pixel]);
+                }
+            }
         }
     }
-    OC_UNROLL
-    for (int pixel = 0; pixel < OC_PIXELS; pixel++) oc_store(out + pixel * out_stride + channel, sums[pixel], OC_LANES);
+    OC_EACH_SUM oc_store(out + pixel * out_stride + channel + each * OC_LANES, sums[each][pixel], OC_LANES);
+#undef OC_EACH_SUM
 }
 
 OC_INLINE void oc_depthwise_row(oc_frame *frame, const oc_depthwise_job *job, int64_t task, float *scratch, const int64_t taps,
@@ -49,20 +55,25 @@ OC_INLINE void oc_depthwise_row(oc_frame *frame, const oc_depthwise_job *job, in
     const float **table = (const float **)(void *)(sums + tile_pixels * wide);
     for (int64_t line = 0; line < down.taps; line++) {
         const int64_t y = task % down.output * down.stride - down.before + line * down.dilation;
-        const uint64_t valid = y >= 0 && y < down.input ? (uint64_t)across.input : 0;
-        for (int64_t at = 0, x = -across.before; at < width; at++, x++)
-            table[line * width + at] = (uint64_t)x < valid ? image + (y * across.input + x) * channels : zeros;
+        const int64_t end = y >= 0 && y < down.input ? oc_min(width, across.before + across.input) : 0;
+        const float **entries = table + line * width;
+        int64_t at = 0;
+        for (; at < oc_min(across.before, end); at++) entries[at] = zeros;
+        for (int64_t place = (y * across.input + at - across.before) * channels; at < end; at++, place += channels) entries[at] = image + place;
+        for (; at < width; at++) entries[at] = zeros;
     }
     for (int64_t first = 0; first < across.output; first += tile_pixels) {
         const int64_t pixels = oc_min(tile_pixels, across.output - first);
         for (int64_t pixel = 0; pixel < pixels; pixel += OC_PIXELS) {
-#define OC_CHANNELS(count)                                                                                             \
+#define OC_CHANNELS(vectors, count)                                                                                    \
     oc_depthwise_pixels(table + (first + pixel) * stride, width, down.taps,                                            \
                         filters + (channel & -OC_PANEL) * down.taps * taps + (channel & (OC_PANEL - 1)), channel, count, \
-                        sums + pixel * wide, wide, taps, stride, dilation)
+                        sums + pixel * wide, wide, vectors, taps, stride, dilation)
             int64_t channel = 0;
-            for (; channel + OC_LANES <= channels; channel += OC_LANES) OC_CHANNELS(OC_LANES);
-            if (channel < channels) OC_CHANNELS((channels - channel) & (OC_LANES - 1));
+            /* Eight sums in flight hide the latency of a multiply-add. */
+            for (; OC_LANES < OC_PANEL && channel + 2 * OC_LANES <= channels; channel += 2 * OC_LANES) OC_CHANNELS(2, OC_LANES);
+            for (; channel + OC_LANES <= channels; channel += OC_LANES) OC_CHANNELS(1, OC_LANES);
+            if (channel < channels) OC_CHANNELS(1, (channels - channel) & (OC_LANES - 1));
 #undef OC_CHANNELS
         }
         job->finish(frame, &(oc_tile){sums, wide, 0, task * across.output + first, pixels, 0, channels});

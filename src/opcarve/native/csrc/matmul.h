@@ -20,6 +20,7 @@ typedef struct {
     oc_finish *finish;
     /* Set by the driver. */
     int64_t block_rows, block_columns, row_blocks, column_blocks, block_depth, total_depth;
+    int64_t runs; /* How many of the innermost taps one pass takes. */
 } oc_matmul_job;
 
 OC_FUNCTION void oc_matmul_block(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
@@ -42,18 +43,20 @@ OC_FUNCTION void oc_matmul_block(oc_frame *frame, const void *argument, int64_t 
     const bool wraps = tall && across + 1 == job->column_blocks && down + 1 < job->row_blocks;
     const float *next = same_columns_next ? panels : wraps ? right : panels + oc_padded(tile.columns) * job->total_depth;
     const oc_handover handover = {frame, job->finish, tile};
-    oc_product product = {.rows = rows, .panel_stride = job->total_depth * OC_PANEL, .sums = scratch, .sums_stride = width};
+    oc_product product = {.rows = rows, .panel_stride = job->total_depth * OC_PANEL, .sums = scratch, .sums_stride = width,
+                          .gap = job->taps[2].step - job->depth};
 
     int64_t done = 0;
     for (int64_t i = 0; i < job->taps[0].count; i++)
         for (int64_t j = 0; j < job->taps[1].count; j++)
-            for (int64_t k = 0; k < job->taps[2].count; k++)
+            for (int64_t k = 0; k < job->taps[2].count; k += job->runs)
                 for (int64_t start = 0; start < job->depth; start += job->block_depth) {
                     product.offset = i * job->taps[0].step + j * job->taps[1].step + k * job->taps[2].step + start;
                     product.depth = oc_min(job->block_depth, job->depth - start);
                     product.panels = panels + done * OC_PANEL;
                     product.accumulate = done > 0;
-                    done += product.depth;
+                    product.more_runs = oc_min(job->runs, job->taps[2].count - k) - 1;
+                    done += product.depth * (product.more_runs + 1);
                     const bool last = done == job->total_depth;
                     product.ahead = (uintptr_t)(last ? next : panels + done * OC_PANEL);
                     oc_multiply(&product, tile.rows, tile.columns, last ? &handover : NULL);
@@ -70,10 +73,11 @@ OC_SHARED void oc_matmul(oc_frame *frame, oc_matmul_job *job) {
     job->total_depth = job->depth * job->taps[0].count * job->taps[1].count * job->taps[2].count;
     const int64_t passes = oc_max(1, oc_ceil_divide(job->depth, OC_BLOCK_DEPTH));
     job->block_depth = oc_ceil_divide(job->depth, passes * OC_PANEL) * OC_PANEL;
+    job->runs = oc_max(1, OC_BLOCK_DEPTH / oc_max(job->depth, 1));
     /* Where few weights meet many rows, whole rows of results are written in order, which memory likes best. */
     int64_t widest = OC_BLOCK_COLUMNS;
     /* A wide block fits the scratch space only when each strip is finished in one pass. */
-    if (job->total_depth == job->depth && passes == 1 && job->rows >= 2 * OC_BLOCK_COLUMNS)
+    if (job->taps[0].count * job->taps[1].count == 1 && job->total_depth <= OC_BLOCK_DEPTH && job->rows >= 2 * OC_BLOCK_COLUMNS)
         widest = oc_max(widest, oc_min(OC_WIDEST_BLOCK, OC_RESIDENT / oc_max(job->total_depth, 1) & -OC_BLOCK_COLUMNS));
     job->column_blocks = oc_ceil_divide(job->columns, widest);
     job->block_columns = oc_ceil_divide(job->columns, job->column_blocks * OC_BLOCK_COLUMNS) * OC_BLOCK_COLUMNS;

@@ -13,6 +13,7 @@ typedef struct {
     int64_t sums_stride;
     bool accumulate;
     uintptr_t ahead, ahead_step; /* Panels to prefetch, and by how many bytes to advance every OC_STEPS steps. */
+    int64_t more_runs, gap;      /* A row may go on in further runs of `depth` floats, each after a gap. */
 } oc_product;
 
 /* sum + x * weights. Left to itself, GCC reorders an unrolled tile and fills it with moves between registers. */
@@ -49,30 +50,37 @@ OC_INLINE void oc_step_sums(oc_sums sums, const float *const *a, const float *co
 OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const int panels) {
     const int vectors = panels * OC_PANEL_VECTORS;
     const int64_t panel_stride = product->panel_stride, stride = product->sums_stride;
-    const float *a[OC_TILE_ROWS], *b[OC_ROW_PANELS], *end = product->panels + product->depth * OC_PANEL;
+    const float *a[OC_TILE_ROWS], *b[OC_ROW_PANELS];
     OC_UNROLL for (int panel = 0; panel < panels; panel++) b[panel] = product->panels + panel * panel_stride;
     oc_sums sums;
     OC_UNROLL for (int row = 0; row < rows; row++) {
         a[row] = product->rows[row] + product->offset;
         OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = oc_splat(0);
     }
-    if (rows >= oc_min(4, OC_TILE_ROWS)) {
-        intptr_t ahead = (intptr_t)(product->ahead - (uintptr_t)b[0]);
-        /* Small steps would ask for one line again and again. */
-        const uintptr_t step = product->ahead_step, turn = OC_STEPS * OC_PANEL * 4;
-        const uintptr_t skip = step == 0 ? UINTPTR_MAX : step <= 16 ? 3 * turn : step <= 32 ? turn : 0;
-        const intptr_t lag = (intptr_t)step - OC_STEPS * OC_PANEL * 4;
-        for (const float *last = product->panels + (product->depth & -OC_STEPS) * OC_PANEL; b[0] != last; ahead += lag) {
-            if (((uintptr_t)b[0] & skip) == 0) {
-                OC_UNROLL for (int panel = 0; panel < panels; panel++)
-                    __builtin_prefetch((const void *)((uintptr_t)b[panel] + (uintptr_t)ahead), 0, 2);
+    intptr_t ahead = (intptr_t)(product->ahead - (uintptr_t)b[0]);
+    for (int64_t runs = product->more_runs;; runs--) {
+        int64_t left = product->depth;
+        if (rows >= oc_min(4, OC_TILE_ROWS)) {
+            /* Small steps would ask for one line again and again. */
+            const uintptr_t step = product->ahead_step, turn = OC_STEPS * OC_PANEL * 4;
+            const uintptr_t skip = step == 0 ? UINTPTR_MAX : step <= 16 ? 3 * turn : step <= 32 ? turn : 0;
+            const intptr_t lag = (intptr_t)step - OC_STEPS * OC_PANEL * 4;
+            for (const float *last = b[0] + (left & -OC_STEPS) * OC_PANEL; b[0] != last; ahead += lag) {
+                if (((uintptr_t)b[0] & skip) == 0) {
+                    OC_UNROLL for (int panel = 0; panel < panels; panel++)
+                        __builtin_prefetch((const void *)((uintptr_t)b[panel] + (uintptr_t)ahead), 0, 2);
+                }
+                OC_UNROLL for (int step = 0; step < OC_STEPS; step++) oc_step_sums(sums, a, b, step, rows, vectors);
+                OC_UNROLL for (int row = 0; row < rows; row++) OC_ADVANCE(a[row], OC_STEPS);
+                OC_UNROLL for (int panel = 0; panel < panels; panel++) OC_ADVANCE(b[panel], OC_STEPS * OC_PANEL);
             }
-            OC_UNROLL for (int k = 0; k < OC_STEPS; k++) oc_step_sums(sums, a, b, k, rows, vectors);
-            OC_UNROLL for (int row = 0; row < rows; row++) OC_ADVANCE(a[row], OC_STEPS);
-            OC_UNROLL for (int panel = 0; panel < panels; panel++) OC_ADVANCE(b[panel], OC_STEPS * OC_PANEL);
+            left &= OC_STEPS - 1;
         }
+        for (int64_t k = 0; k < left; k++) oc_step_sums(sums, a, b, k, rows, vectors);
+        if (__builtin_expect(runs == 0, 1)) break;
+        OC_UNROLL for (int row = 0; row < rows; row++) a[row] += left + product->gap;
+        OC_UNROLL for (int panel = 0; panel < panels; panel++) b[panel] += left * OC_PANEL;
     }
-    for (int64_t k = 0; b[0] + k * OC_PANEL != end; k++) oc_step_sums(sums, a, b, k, rows, vectors);
     /* Adding to the earlier sums last keeps each chain of roundings as short as one pass. */
     float *out = product->sums;
     if (product->accumulate) {
@@ -152,7 +160,7 @@ OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t column
             then->finish(then->frame, &tile);
         }
         strip.rows += count;
-        strip.ahead += strip.ahead_step * (uintptr_t)(strip.depth / OC_STEPS);
+        strip.ahead += strip.ahead_step * (uintptr_t)(strip.depth / OC_STEPS * (strip.more_runs + 1));
         if (!then || strip.accumulate) strip.sums += count * strip.sums_stride;
     }
 }

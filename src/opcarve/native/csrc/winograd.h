@@ -130,7 +130,7 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
         const float *next = block + 1 < blocks ? panels + OC_WINOGRAD_COLUMNS * channels : filters;
         for (int point = 0; point < span * span; point++, panels += point_step) {
             const oc_product product = {rows, point * spread_step, channels, panels, channels * OC_PANEL, sums + point * sums_step,
-                                        OC_WINOGRAD_COLUMNS, false, (uintptr_t)(point + 1 < span * span ? panels + point_step : next), 0};
+                                        OC_WINOGRAD_COLUMNS, false, (uintptr_t)(point + 1 < span * span ? panels + point_step : next), 0, 0, 0};
             oc_multiply(&product, count, columns, NULL);
         }
         for (int64_t number = 0; number < count; number++) {

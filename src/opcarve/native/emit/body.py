@@ -115,12 +115,20 @@ class Body:
 
     @contextmanager
     def loop(
-        self, variable: Var, start: str = "0", end: str | None = None, *, vector: bool = False, sealed: bool = False
+        self,
+        variable: Var,
+        start: str = "0",
+        end: str | None = None,
+        *,
+        vector: bool = False,
+        sealed: bool = False,
+        unrolled: bool = False,
     ) -> Iterator[Lanes | None]:
         """With `vector`, `start` is a multiple of a panel, and so is `end` unless it is the variable's extent."""
         name, end = self._fresh("i"), end or self.index(variable.extent)
         advance = f"{name} += OC_LANES" if vector else f"{name}++"
-        with self.block(f"for (int64_t {name} = {start}; {name} < {end}; {advance})", sealed=sealed):
+        unroll = "OC_UNROLL " * unrolled
+        with self.block(f"{unroll}for (int64_t {name} = {start}; {name} < {end}; {advance})", sealed=sealed):
             self.bind(variable, name)
             whole = not vector or variable.extent % PANEL == 0
             self.vectorised |= vector

@@ -55,6 +55,7 @@ def _map(kernel: Kernel, bindings: Bindings) -> tuple[str, bool]:
     *outer, inner = variables or [loop(1)]
     vector = lanes.worth_vectorising(value, inner)
     cost = _cost(value)
+    tiny = not vector and isinstance(inner.extent, int) and inner.extent <= 4 and cost <= 8  # A pixel's colours.
     body = Body(bindings, out)
 
     # A task is a run of rows, a row being as many of the inner loops as fit; or a piece of the only loop.
@@ -74,7 +75,8 @@ def _map(kernel: Kernel, bindings: Bindings) -> tuple[str, bool]:
         for variable, position in zip(outer, unflatten(split, [each.extent for each in outer[:shared]]), strict=False):
             body.bind(variable, body.let("int64_t", body.index(position)) if shared > 1 else body.index(split))
         for variable in variables[shared:] if outer else ():
-            within = stack.enter_context(body.loop(variable, vector=vector and variable is inner))
+            last = variable is inner
+            within = stack.enter_context(body.loop(variable, vector=vector and last, unrolled=tiny and last))
         body.store(out, index, value, within)
 
     entry = Body(bindings)
