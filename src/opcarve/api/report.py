@@ -128,9 +128,10 @@ def gather(
         except UnservedError as error:
             not_built = NotBuilt("some calls have no native kernel", error.gaps)
         except VerificationError as error:
-            not_built = NotBuilt(str(error))
             divergence = error.verification.divergence
-            gap = Gap(WHOLE_MODEL, "wrong", str(error), "executed", divergence.sites if divergence else ())
+            problem = "; ".join(str(part) for part in (error.verification.problem, divergence) if part)
+            not_built = NotBuilt(f"the build differs from eager PyTorch: {problem}")
+            gap = Gap(WHOLE_MODEL, "wrong", problem, "executed", divergence.sites if divergence else ())
             checked = _with_native(checked, TargetResult(False, "declared", (gap,)))
         except OpcarveError as error:
             not_built = NotBuilt(str(error))

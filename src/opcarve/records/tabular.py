@@ -1,7 +1,7 @@
 """A record as tables, for notebooks. They ask the object itself, so this cannot live above the records."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from html import escape
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Tabular:
     """A result that shows as tables in a notebook."""
 
     def _repr_html_(self) -> str:
-        return "\n".join(map(_html, _tables(self, type(self).__name__, "")))
+        return "\n".join(_html(table) for table in _tables(self, type(self).__name__, "") if table.rows)
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -33,43 +33,49 @@ def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, Site | Verdict)
 
 
+def _holds_records(value: Any) -> bool:
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else [value]
+    return any(map(_is_record, items))
+
+
+def _is_support(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(each, Verdict) for each in value.values())
+
+
 def _has_own_table(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return not all(isinstance(each, Verdict) for each in value.values())
-    return _is_record(value) or (isinstance(value, tuple) and any(map(_is_record, value)))
+    return _holds_records(value) or (isinstance(value, Mapping) and not _is_support(value))
 
 
-def _cells(record: Any) -> dict[str, Any]:
+def _cells(record: Any, apart: Callable[[Any], bool] = _has_own_table) -> dict[str, Any]:
     """Verdicts by target get a column each."""
     cells: dict[str, Any] = {}
     for name, value in _fields(record).items():
-        if not _has_own_table(value):
-            cells |= value if isinstance(value, Mapping) else {name: value}
+        if not apart(value):
+            cells |= value if _is_support(value) else {name: value}
     return cells
 
 
 def _tables(value: Any, caption: str, prefix: str) -> Iterator[_Table]:
     if _is_record(value):
-        if rows := [[name, cell] for name, cell in _cells(value).items() if _text(cell)]:
-            yield _Table(caption, [], rows)
-        for name, part in _fields(value).items():
-            if _has_own_table(part):
-                yield from _tables(part, prefix + name, f"{prefix}{name}.")
-    elif isinstance(value, Mapping) and not any(map(_is_record, value.values())):
-        yield _Table(caption, [], [list(pair) for pair in value.items()])
+        yield _Table(caption, [], [[name, cell] for name, cell in _cells(value).items() if _text(cell)])
+        yield from _parts(value, prefix)
+    elif not _holds_records(value):
+        yield _Table(caption, [], [[key, each] for key, each in value.items() if _text(each)])
     elif isinstance(value, Mapping):
         yield _listing(caption, [{"": key, **_cells(each)} for key, each in value.items()])
         for key, each in value.items():
-            for name, part in _fields(each).items():
-                if _has_own_table(part):
-                    yield from _tables(part, f"{key}: {name}", f"{key}: {name}.")
+            yield from _parts(each, f"{key}: ")
     else:
-        yield _listing(caption, [_cells(each) | _nested(each) for each in value])
+        # A table for every small mapping of every entry would bury the list, so those stay in their rows.
+        yield _listing(caption, [_cells(each, _holds_records) for each in value])
+        for each in value[:MOST_ROWS]:
+            yield from _parts(each, f"{next(iter(_fields(each).values()))}: ", _holds_records)
 
 
-def _nested(record: Any) -> dict[str, Any]:
-    """In a list, a table for each entry's parts would bury the list, so they stay in its row."""
-    return {name: part for name, part in _fields(record).items() if _has_own_table(part)}
+def _parts(record: Any, prefix: str, apart: Callable[[Any], bool] = _has_own_table) -> Iterator[_Table]:
+    for name, part in _fields(record).items():
+        if apart(part):
+            yield from _tables(part, prefix + name, f"{prefix}{name}.")
 
 
 def _listing(caption: str, rows: list[dict[str, Any]]) -> _Table:
@@ -96,7 +102,7 @@ def _text(value: Any) -> str:
         case tuple() | list():
             more = len(value) - _MOST_ITEMS
             return ", ".join(map(_text, value[:_MOST_ITEMS])) + f" and {more:,} more" * (more > 0)
-    return _text(_fields(value)) if _is_record(value) else str(value)
+    return str(value)
 
 
 def _cell(tag: str, value: Any) -> str:

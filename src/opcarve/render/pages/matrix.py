@@ -149,13 +149,19 @@ def _schema_finding(row: SupportRow) -> Finding:
     return Finding(_facts(Schema=row.schema, Arguments=arguments) | opsets)
 
 
+def _public_first(rows: Iterable[Row]) -> list[Row]:
+    """By name alone, a page would open on hundreds of internal operators."""
+    return sorted(rows, key=lambda row: (not row.op.startswith("aten::"), "::_" in row.op or row.op.startswith("_")))
+
+
 def of_ops(result: ModelOperators | SupportTable) -> Matrix:
     def cells(support: Mapping[str, Verdict]) -> tuple[Cell, ...]:
         return tuple(_declared_cell(support[target]) for target in result.targets)
 
     if isinstance(result, SupportTable):
         return Matrix(
-            result.targets, [Row(row.op, None, _schema_finding(row), cells(row.support)) for row in result.operators]
+            result.targets,
+            _public_first([Row(row.op, None, _schema_finding(row), cells(row.support)) for row in result.operators]),
         )
     rows = [Row(use.op, use.count, _about(use, {}), cells(use.support)) for use in result.operators]
     return Matrix(result.targets, rows, "calls")
@@ -180,4 +186,4 @@ def of_census(census: Census) -> Matrix:
     for op, operator in census.snapshot.operators.items():
         row = _registered_row(op, operator, columns)
         rows.append(replace(row, cells=(Cell("gap", "missing"), *row.cells[1:])) if op in missing else row)
-    return Matrix(columns, rows, "kernels")
+    return Matrix(columns, _public_first(rows), "kernels")

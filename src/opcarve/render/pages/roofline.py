@@ -77,5 +77,6 @@ def chart(timing: Timing) -> Chart:
         Dot(kernel, rank, across.at(x), up.at(y), round(3.5 + 15 * math.sqrt(kernel.milliseconds / total), 1))
         for kernel, rank, x, y in points
     )
-    disturbed = any(point[3] > 1.15 * peak for point in points) or timing.milliseconds > 1.3 * total + 0.1
+    above_peak = any(gflops > 1.15 * peak for kernel, _, _, gflops in points if "int8" not in kernel.kind)
+    disturbed = above_peak or timing.milliseconds > 1.3 * total + 0.1
     return Chart(across, up, roof, dots, disturbed)

@@ -63,7 +63,8 @@ def of_report(report: Report) -> dict[str, list[Leaf]]:
         code += [Leaf(_module_path(module, name), (name,), module, name, colour, share) for module in modules]
     for function, size in report.shared_code.items():
         colour = family(function, "runtime")
-        code.append(_unowned(("runtime" if colour == "runtime" else "shared by kernels", function), colour, size))
+        group = "runtime" if colour == "runtime" else "shared by kernels"
+        code.append(_unowned((group, function.removeprefix("oc_")), colour, size))
     return {
         "weights": _with_rest(weights, report.build.weight_bytes, "header and padding"),
         "code": _with_rest(code, report.build.code_bytes, "tables and padding"),

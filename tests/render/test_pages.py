@@ -1,0 +1,226 @@
+"""The pages, in real Chromium."""
+
+import dataclasses
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from torch import nn
+
+import opcarve
+from browser import chromium, open_page
+from opcarve.records.bench import BenchResult, RuntimeResult
+from opcarve.records.check import WHOLE_MODEL, TargetResult
+from opcarve.records.verdicts import Gap
+
+FIVE_GAPS = f"{Path(__file__).parents[1]}/cases/five_gaps.py:model"
+PHONE = {"width": 360, "height": 740}
+HOSTILE = "</script><b>", "<img src=x onerror=alert(1)>", "<!--"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Open a result's page. Whatever the test does there, the page logs no error and asks for nothing."""
+
+    @contextmanager
+    def opened(result, **options):
+        opcarve.write_page(result, path := tmp_path / "page.html")
+        with open_page(path, browser, **options) as seen:
+            yield seen.page
+            assert (seen.errors, seen.requests) == ([], [])
+
+    return opened
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    model = "hf:sentence-transformers/all-MiniLM-L6-v2"
+    return opcarve.report(model, shapes=["input_ids=1x128"], targets="native", threads=1)
+
+
+@pytest.fixture(scope="module")
+def five_gaps():
+    return opcarve.report(FIVE_GAPS, targets=["onnx-legacy:17", "native"])
+
+
+def operators(page):
+    return page.locator("#matrix tbody th:visible button").all_inner_texts()
+
+
+def cell(page, op, column):
+    return (
+        page.locator("#matrix tr")
+        .filter(has=page.get_by_role("button", name=op, exact=True))
+        .locator(".cell")
+        .nth(column)
+    )
+
+
+def test_minilm_opens_with_the_answer_and_is_searched(visit, minilm):
+    with visit(minilm) as page:
+        expect(page.locator("#answer")).to_be_in_viewport()
+        expect(page.locator("#answer")).to_contain_text("The target takes this model")
+        expect(page.locator("#answer")).to_contain_text(f"{minilm.build.code_bytes / 1000:.1f} kB of code")
+        assert len(operators(page)) == len(minilm.operators)
+        page.get_by_role("searchbox").fill("LAYER.3 intermediate")
+        assert operators(page) == ["aten::linear", "aten::gelu"]
+        cell(page, "aten::linear", 0).click()
+        for text in ("matched eager", "modeling_bert.py:", "self.dense(hidden_states)", "encoder.layer.3.output.dense"):
+            expect(page.locator(".detail")).to_contain_text(text)
+        page.get_by_role("searchbox").fill("no such thing")
+        expect(page.locator("#nothing")).to_be_visible()
+
+
+def test_treemaps_add_up_to_the_files_and_areas_are_sizes(visit, minilm):
+    with visit(minilm) as page:
+        for name, size in (("weights", minilm.build.weight_bytes), ("code", minilm.build.code_bytes)):
+            leaves = json.loads(page.locator(f"#{name} script").text_content())
+            assert sum(leaf[-1] for leaf in leaves) == pytest.approx(size)
+        tile = page.locator("#weights .tile", has_text="word_embeddings").bounding_box()
+        whole = page.locator("#weights .tiles").bounding_box()
+        share = tile["width"] * tile["height"] / (whole["width"] * whole["height"])
+        assert share == pytest.approx(30522 * 384 * 4 / minilm.build.weight_bytes, abs=0.06)  # Headings take a little.
+
+
+def test_a_treemap_opens_and_regroups_by_keyboard(visit, minilm):
+    with visit(minilm) as page:
+        page.locator("#weights .tile", has_text="encoder.layer").press("Enter")
+        assert page.locator("#weights .tile[tabindex='0'] b").all_inner_texts() == list("012345")
+        page.keyboard.press("Escape")
+        expect(page.locator("#weights .readout")).to_contain_text("All weights")
+        page.locator("#weights").get_by_role("button", name="By kernel").press("Enter")
+        names = set(page.locator("#weights .tile[tabindex='0'] b").all_inner_texts())
+        assert names and names <= {kernel.name for kernel in minilm.kernels}
+
+
+def test_a_kernel_above_the_peak_brings_a_warning(visit, minilm):
+    roofline = dataclasses.replace(minilm.timing.roofline, peak_gflops=0.01)
+    with visit(dataclasses.replace(minilm, timing=dataclasses.replace(minilm.timing, roofline=roofline))) as page:
+        expect(page.locator("#time .warning")).to_contain_text("busy machine")
+
+
+def test_kernels_are_listed_slowest_first_and_lie_on_the_chart(visit, minilm):
+    with visit(minilm) as page:
+        assert page.locator(".kernels code").all_text_contents() == [each.name for each in minilm.timing.kernels]
+        chart = page.locator(".roofline svg").bounding_box()
+        dots = [each.bounding_box() for each in page.locator(".dot circle").all()]
+        assert len(dots) == sum(bool(each.flops) for each in minilm.timing.kernels)
+        assert all(0 < dot["x"] - chart["x"] < chart["width"] for dot in dots)
+        assert all(0 < dot["y"] + dot["height"] - chart["y"] < chart["height"] for dot in dots)
+        page.locator(".kernels tbody tr").first.hover()
+        expect(page.locator(".dot.marked")).to_have_attribute("data-kernel", minilm.timing.kernels[0].name)
+
+
+def test_a_model_that_does_not_build_shows_each_gap(visit, five_gaps):
+    with visit(five_gaps) as page:
+        expect(page.locator("#answer")).to_contain_text("No target takes this model. It does not build")
+        expect(page.locator("#build tbody tr")).to_have_count(5)
+        page.get_by_label("Only gaps").check()
+        assert len(operators(page)) == 5
+        page.get_by_role("searchbox").fill("probit")
+        assert operators(page) == ["aten::erfinv"]
+        cell(page, "aten::erfinv", 0).click()
+        (gap,) = (gap for gap in five_gaps.check.targets["onnx-legacy:17"].gaps if gap.op == "aten::erfinv")
+        for text in (gap.reason, "five_gaps.py:31", "return torch.erfinv(x.tanh() * 0.5)"):
+            expect(page.locator(".detail")).to_contain_text(text)
+
+
+def test_the_matrix_needs_no_mouse(visit, five_gaps):
+    with visit(five_gaps) as page:
+        page.keyboard.type("/five_gaps.py:21")
+        assert operators(page) == ["aten::kthvalue", "aten::sub.Tensor"]
+        for key in ("Tab", "Tab", "ArrowDown", "End", "ArrowUp", "Enter"):
+            page.keyboard.press(key)
+        expect(page.locator(".detail h3")).to_have_text("aten::kthvalue on native: refused")
+        expect(page.locator(":focus")).to_have_attribute("aria-expanded", "true")
+        page.keyboard.press("Escape")
+        expect(page.locator(".detail")).to_have_count(0)
+
+
+def test_fixes_and_targets_without_a_verdict_are_told_apart(visit, five_gaps):
+    fixable = Gap("aten::abs", "load", "no int16 kernel", "converted", (), fix="onnx:22 takes it")
+    targets = {
+        "fixable": TargetResult(False, "converted", (fixable,)),
+        "slow": TargetResult(None, None, (Gap(WHOLE_MODEL, "convert", "it took too long", "declared", ()),)),
+        "absent": TargetResult(None, None, skipped="needs the extra"),
+    }
+    with visit(dataclasses.replace(five_gaps, check=dataclasses.replace(five_gaps.check, targets=targets))) as page:
+        expect(page.locator("#answer")).to_contain_text("No target is known to take")
+        assert [cell(page, "aten::abs", each).inner_text() for each in range(3)] == ["no load", "unknown", "skipped"]
+        for op, column, text in (("aten::abs", 0, "onnx:22 takes it"), (WHOLE_MODEL, 1, "it took too long")):
+            cell(page, op, column).click()
+            expect(page.locator(".detail")).to_contain_text(text)
+
+
+def test_peers_are_shown_with_what_casts_doubt_on_them(visit, minilm):
+    figures = {"cold_start_ms": 9.0, "peak_rss_bytes": 10**8, "code_bytes": 10**5, "settings": "defaults"}
+    runtimes = {
+        "opcarve": RuntimeResult("1", latency_ms=5.0, **figures),
+        "eager": RuntimeResult("2", latency_ms=20.0, contention=0.5, **figures),
+        "onnxruntime": RuntimeResult("3", reason="it cannot convert the model"),
+    }
+    timing = minilm.timing
+    bench = BenchResult(True, minilm.model, {}, 1, 6, "float32", "", "", timing.work, timing.roofline, runtimes)
+    with visit(dataclasses.replace(minilm, bench=bench)) as page:
+        ours, eager = (bar.bounding_box()["width"] for bar in page.locator("#peers .bar i").all()[:2])
+        assert eager == pytest.approx(4 * ours, rel=0.02)
+        for text in ("20 ms", "Unreliable", "was not measured: it cannot convert the model"):
+            expect(page.locator("#peers")).to_contain_text(text)
+
+
+@pytest.mark.parametrize("name", ["minilm", "five_gaps"])
+def test_a_report_fits_a_phone_in_light_and_dark(visit, request, name):
+    backgrounds = []
+    for scheme in ("light", "dark"):
+        with visit(request.getfixturevalue(name), viewport=PHONE, color_scheme=scheme, has_touch=True) as page:
+            page.locator(".cell").first.tap()
+            expect(page.locator(".detail")).to_be_visible()
+            assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+            backgrounds.append(
+                page.evaluate("Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])")
+            )
+    assert backgrounds[0] > 200 and backgrounds[1] < 50
+
+
+def test_names_from_a_model_stay_text(visit):
+    model = nn.Sequential()
+    for name in HOSTILE:
+        model.add_module(name, nn.Linear(8, 8))
+    result = opcarve.report(model.eval(), (torch.randn(2, 8),), targets="native", threads=1)
+    with visit(dataclasses.replace(result, model="</title><b>\udcff")) as page:
+        expect(page.locator("h1")).to_have_text("</title><b>\\udcff")
+        assert set(HOSTILE) <= set(page.locator("#weights .tile b").all_inner_texts())
+        page.get_by_role("searchbox").fill(HOSTILE[0])
+        cell(page, "aten::linear", 0).click()
+        expect(page.locator(".detail")).to_contain_text(", ".join(HOSTILE))
+        expect(page.locator("img")).to_have_count(0)
+
+
+def test_the_census_page_finds_what_a_key_lacks(visit):
+    census = opcarve.census(key="CPU")
+    with visit(census) as page:
+        expect(page.locator("#answer")).to_contain_text(f"{census.schemas:,} schemas")
+        page.locator("#only-gaps").check()
+        expect(page.locator("#found")).to_contain_text(f"{len(census.coverage.missing):,} of")
+        page.locator("#show-all").click()
+        expect(page.locator("#matrix tbody tr:not([hidden])")).to_have_count(len(census.coverage.missing))
+        page.locator("#search").fill("aten::cudnn_grid_sampler")
+        page.locator("#matrix .cell:visible").first.click()
+        expect(page.locator(".detail")).to_contain_text("aten::cudnn_grid_sampler(Tensor self, Tensor grid)")
+
+
+def test_the_support_table_opens_to_a_schema(visit):
+    with visit(opcarve.ops(targets="core-aten", names=["aten::silu", "aten::relu"])) as page:
+        page.get_by_role("searchbox").fill("silu")
+        cell(page, "aten::silu", 0).click()
+        for text in ("decomposed", "aten::sigmoid", "aten::silu(Tensor self) -> Tensor"):
+            expect(page.locator(".detail")).to_contain_text(text)
