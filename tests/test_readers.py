@@ -182,6 +182,11 @@ def test_saved_metrics(tmp_path):
 
     assert_read_or_refused(path, odd_json(document), read)
 
+    later = json.loads(whole.read_bytes())
+    later["compilers"]["native"]["kernels"][0]["added by a later release"] = 1
+    path.write_text(json.dumps(later))
+    assert opcarve.diff(whole, path).same
+
 
 def test_lists(tmp_path):
     path = tmp_path / "list"

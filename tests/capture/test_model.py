@@ -224,3 +224,11 @@ def test_what_is_not_a_model_is_refused():
         capture(nn.ReLU())
     with pytest.raises(InputError, match="a dict is not a model"):
         capture({})
+
+
+@pytest.mark.parametrize("name", ['a"b', "a\\x", "a\nb"])
+def test_a_name_that_fx_cannot_write_is_named(name):
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(2, 2))
+    with pytest.raises(InputError, match=r"weight'; rename it"):
+        capture(model, torch.ones(2))

@@ -1,5 +1,6 @@
 """Every command in hard surroundings: odd paths, unwritable outputs, signals, closed pipes, poor terminals."""
 
+import csv
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +30,7 @@ WRITERS = {
     "check": ("check", "net.pt2", "-t", "core-aten", "--fix", "{}/fixed.pt2"),
     "select": ("select", "net.pt2", "--for", "pytorch", "-o", "{}/list.yaml"),
     "metrics": ("metrics", "net.pt2", "-o", "{}/metrics.json"),
+    "ops": ("ops", "net.pt2", "-o", "{}/page.html"),
     "ops": ("ops", "net.pt2", "-o", "{}/page.html"),
 }
 PRINTERS = {
@@ -81,7 +84,7 @@ def test_an_output_goes_anywhere_and_stays_whole_when_the_next_cannot_be_written
     folder = tmp_path / "-my résultats; $HOME 'é' \udcff"
     arguments = [each.format(folder) for each in arguments]
     done = start(*arguments, "--json").wait()
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "ERROR" not in done.stderr, done.stderr
     assert json.loads(done.stdout)["format"] == 1
     earlier = contents(folder)
     assert {path.parts[0] for path in earlier} == {Path(arguments[-1]).name}
@@ -150,6 +153,15 @@ def test_a_narrow_terminal_without_colour_loses_nothing(start, arguments):
     assert done.returncode == piped.returncode == 0
     assert surroundings.colours(shown) == []
     assert surroundings.letters(shown) == surroundings.letters(piped.stdout)
+
+
+def test_hostile_module_names_stay_text_in_csv(cli, tmp_path):
+    names = ["=1+1", "*/ int x;", "</script><b>", "a,b"]
+    model = torch.nn.Sequential(OrderedDict((name, torch.nn.Linear(2, 2)) for name in names))
+    torch.export.save(torch.export.export(model, (torch.ones(2),)), tmp_path / "net.pt2")
+    _, row = csv.reader(cli("ops", tmp_path / "net.pt2", "--format", "csv").stdout.splitlines())
+    assert len(row) == 4 and not any(cell.startswith("=") for cell in row)
+    assert [name for name in names if f"({name})" not in row[-1]] == []
 
 
 def test_every_command_answers_help(cli):

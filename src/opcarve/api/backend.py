@@ -98,7 +98,7 @@ class _Graph:
         results = compiled.run(leaves)
         if torch.is_grad_enabled() and (trained := [a for a in arguments if torch.is_tensor(a) and a.requires_grad]):
             results = [
-                _NoGradient.apply(each.detach(), *trained)
+                _NoGradient.apply(each.detach(), *trained)  # type: ignore[no-untyped-call]
                 if torch.is_tensor(each) and (each.is_floating_point() or each.is_complex())
                 else each
                 for each in results

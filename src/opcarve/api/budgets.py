@@ -76,7 +76,7 @@ def result_from(document: Any, path: str) -> MetricsResult:
         raise InputError(f"{path} is not a metrics result; write one with `opcarve metrics MODEL -o FILE`")
     if document.get("format") != FORMAT:
         raise InputError(
-            f"{path} has format {document.get('format')}, which this release does not read; upgrade opcarve"
+            f"{path} has format {document.get('format')!r}, which this release does not read; upgrade opcarve"
         )
     try:
         compilers = {name: from_document(each) for name, each in document["compilers"].items()}

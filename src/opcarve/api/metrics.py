@@ -86,7 +86,7 @@ class Recording:
 
     @property
     def native(self) -> CompilerMetrics:
-        counters = {}
+        counters: dict[str, Any] = {}
         for name in (*_SHARED, *_NATIVE):
             values = [each.counters[name] for each in self._libraries]
             counters[name] = None if None in values else sum(values, [] if name == "nodes_num_elem" else 0)
@@ -140,7 +140,7 @@ def _inductor(captured: Captured) -> CompilerMetrics:
             # Compiling runs the model, which may change its buffers. The copy shares its parameters.
             module: Any = captured.eager
             module = copy.deepcopy(module, {id(each): each for each in module.parameters()})
-            compiled = torch.compile(module, dynamic=None if marked else False, isolate_recompiles=True)
+            compiled = torch.compile(module, dynamic=None if marked else False, isolate_recompiles=True)  # type: ignore[call-overload]
             compiled(*examples[0], **examples[1])
     except Exception as error:
         raise InputError(f"Inductor cannot compile the model: {first_line(error)}; -v shows torch's log") from error

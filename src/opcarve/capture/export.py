@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
@@ -74,7 +75,15 @@ def with_sizes(source: Source, shapes: Mapping[str, tuple[int, ...]], ranges: Ra
     return dataclasses.replace(source, args=args, kwargs=kwargs)
 
 
+def _check_names(module: torch.nn.Module) -> None:
+    """torch.fx writes a weight's name into Python source without escaping it, and fails later with a SyntaxError."""
+    for name, _ in (*module.named_parameters(), *module.named_buffers()):
+        if re.search(r'["\\\n\r]', name):
+            raise InputError(f"torch.fx cannot take a double quote, backslash or line break in {name!r}; rename it")
+
+
 def export(source: Source, ranges: Ranges) -> ExportedProgram:
+    _check_names(source.module)
     dynamic: Any = ShapesCollection() if ranges else None
     for name, tensor in _tensors(source).items():
         if axes := {axis: Dim.DYNAMIC(min=low, max=high) for (key, axis), (low, high) in ranges.items() if key == name}:

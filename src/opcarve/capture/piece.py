@@ -100,7 +100,7 @@ class Piece:
         graph = self.graph_module.graph
         placeholders = graph.find_nodes(op="placeholder")
         held, given = placeholders[: len(self.weights)], placeholders[len(self.weights) :]
-        results = graph.output_node().args[0]
+        results: Any = graph.output_node().args[0]
         signature = specs.ExportGraphSignature(
             [specs.InputSpec(specs.InputKind.BUFFER, _argument(node), node.name, True) for node in held]
             + [specs.InputSpec(specs.InputKind.USER_INPUT, _argument(node), None) for node in given],

@@ -1,6 +1,7 @@
 """The calls in a `.pt2` file, read from its JSON. Neither torch nor anything in the file is run."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,9 @@ DTYPES = {
 WRAPPERS = ("higher_order::with_effects", "higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
 """Decomposing puts an operator that has side effects inside one of these."""
 
+_ENTRY_END = re.compile(r",[\w.<>]+\.\w+;(?!,)")
+"""A class's dotted name and a semicolon. A semicolon alone may be part of a module's name."""
+
 
 @dataclass(frozen=True)
 class SavedCall:
@@ -56,7 +60,7 @@ def _op_name(target: str) -> str:
 
 def _module_path(stack: str) -> str:
     """Entries are `key,path,class`, unescaped. A comma in the path, as in `slice(1, 2)`, is in the key too."""
-    fields = stack.rpartition(";")[2].split(",")[:-1]
+    fields = _ENTRY_END.split(stack)[-1].split(",")[:-1]
     return ",".join(fields[len(fields) // 2 :])
 
 

@@ -96,7 +96,7 @@ class Compiled:
         piece, handler = own.piece, planner.handlers[own.handler]
         outputs = []
         for place, node in enumerate(piece.outputs):
-            traced = node.meta.get("val") if isinstance(node, Node) else None
+            traced: Any = node.meta.get("val") if isinstance(node, Node) else None
             # A later `view` is valid only for the strides that eager PyTorch would have given.
             order = axis_order(traced) if is_strided(traced) and not getattr(handler, "keeps_aliases", False) else ()
             slot = self._results[place] if piece.whole else self._slot(node)

@@ -82,7 +82,8 @@ def _copy_module(module: GraphModule) -> GraphModule:
 def revised(program: ExportedProgram) -> ExportedProgram:
     """Weights are shared with `program`. The examples are zeros, so that their values never reach a cache key."""
     module, signature = _copy_module(program.graph_module), copy.deepcopy(program.graph_signature)
-    for spec, result in zip(signature.output_specs, module.graph.output_node().args[0], strict=True):
+    results: Any = module.graph.output_node().args[0]
+    for spec, result in zip(signature.output_specs, results, strict=True):
         if isinstance(result, Node):
             spec.arg = dataclasses.replace(spec.arg, name=result.name)
     # As in torch's own check, a lower limit of 2 is tracing's assumption, and not the model's.

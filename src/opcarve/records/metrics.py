@@ -1,6 +1,6 @@
 """What a compiler generated, and what it costs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from opcarve.records.tabular import Tabular
@@ -82,10 +82,14 @@ class MetricsResult(Tabular):
     exceeded: tuple[Excess, ...]
 
 
+def _kernel_from(document: dict[str, Any]) -> KernelCost:
+    """Fields that a later release added are left out."""
+    known = {each.name: document[each.name] for each in fields(KernelCost) if each.name in document}
+    sites = tuple(Site(each["file"], each["line"], each["module"]) for each in document["sites"])
+    return KernelCost(**known | {"operators": tuple(document["operators"]), "sites": sites})
+
+
 def from_document(document: dict[str, Any]) -> CompilerMetrics:
-    kernels = (
-        KernelCost(**each | {"operators": tuple(each["operators"]), "sites": tuple(Site(**s) for s in each["sites"])})
-        for each in document["kernels"]
-    )
+    kernels = map(_kernel_from, document["kernels"])
     shared = dict(document.get("shared_code", {}))
     return CompilerMetrics(dict(document["counters"]), dict(document["reasons"]), tuple(kernels), shared)

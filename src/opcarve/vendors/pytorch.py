@@ -53,6 +53,8 @@ class Tracer:
         self._seen: dict[tuple[str, str], tuple[str, bool]] = {}
         self.covered: list[str] = []
         self.caveats: list[str] = []
+        with called_operators():  # The profiler prints an error if it is first started on another thread.
+            pass
 
     def record(self, pairs: Iterable[tuple[str, str]], label: str, *, usual: bool) -> None:
         for pair in sorted(pairs):
