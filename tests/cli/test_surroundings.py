@@ -31,7 +31,6 @@ WRITERS = {
     "select": ("select", "net.pt2", "--for", "pytorch", "-o", "{}/list.yaml"),
     "metrics": ("metrics", "net.pt2", "-o", "{}/metrics.json"),
     "ops": ("ops", "net.pt2", "-o", "{}/page.html"),
-    "ops": ("ops", "net.pt2", "-o", "{}/page.html"),
 }
 PRINTERS = {
     "json": ("cache", "--json"),
