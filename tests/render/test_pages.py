@@ -95,6 +95,8 @@ def test_a_treemap_opens_and_regroups_by_keyboard(visit, minilm):
     with visit(minilm) as page:
         page.locator("#weights .tile", has_text="encoder.layer").press("Enter")
         assert page.locator("#weights .tile[tabindex='0'] b").all_inner_texts() == list("012345")
+        page.keyboard.press("Tab")
+        expect(page.locator(":focus b")).to_have_text("1")
         page.keyboard.press("Escape")
         expect(page.locator("#weights .readout")).to_contain_text("All weights")
         page.locator("#weights").get_by_role("button", name="By kernel").press("Enter")

@@ -125,7 +125,7 @@
     }
 
     for (const each of switches) each.onclick = () => groupBy(each.value);
-    figure.onkeydown = (event) => event.key === "Escape" && shown.parent && zoom(shown.parent);
+    figure.addEventListener("keydown", (event) => event.key === "Escape" && shown.parent && zoom(shown.parent));
     groupBy(figure.querySelector("[aria-pressed=true]").value);
     new ResizeObserver(() => tiles.clientWidth !== drawnWidth && draw()).observe(tiles);
   }
