@@ -25,8 +25,8 @@ def try_out(way, torch, scratch):
     subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
     pip = [programs / "pip", "--quiet"]
     # torch goes in first and pinned, so that no other package chooses its version.
-    subprocess.run([*pip, "install", "--no-compile", torch], check=True)
-    subprocess.run([*pip, "install", "--no-compile", requirement(way, pip, scratch)], check=True)
+    subprocess.run([*pip, "install", torch], check=True)
+    subprocess.run([*pip, "install", requirement(way, pip, scratch)], check=True)
     environment = {**os.environ, "PYTHONPATH": "", "OPCARVE_CACHE_DIR": str(scratch / "cache")}
     for arguments in ("build demo -o built", "run built", "check demo", "report demo -o report.html"):
         subprocess.run([programs / "opcarve", *arguments.split()], cwd=empty, env=environment, check=True)
