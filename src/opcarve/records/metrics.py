@@ -86,7 +86,8 @@ def _kernel_from(document: dict[str, Any]) -> KernelCost:
     """Fields that a later release added are left out."""
     known = {each.name: document[each.name] for each in fields(KernelCost) if each.name in document}
     sites = tuple(Site(each["file"], each["line"], each["module"]) for each in document["sites"])
-    return KernelCost(**known | {"operators": tuple(document["operators"]), "sites": sites})
+    known |= {"operators": tuple(document["operators"]), "sites": sites}
+    return KernelCost(**known)
 
 
 def from_document(document: dict[str, Any]) -> CompilerMetrics:
