@@ -48,7 +48,10 @@ OC_FUNCTION bool oc_npy_parse(const char *header, oc_array *array, bool *swapped
     array->kind = type[2];
     array->item_bytes = type[3] - '0';
     *swapped = type[1] == '>';
-    *fortran = *oc_npy_field(header, "fortran_order") == 'T';
+    const char *order = oc_npy_field(header, "fortran_order");
+    *fortran = strncmp(order, "True", 4) == 0;
+    if (!*fortran && strncmp(order, "False", 5) != 0) return false;
+    if (!strchr(array->item_bytes == 1 ? "biu" : "fiu", array->kind)) return false;
     for (array->rank = 0; *(at += strspn(at, " ,L")) != ')'; array->rank++) {
         char *end;
         if (array->rank == OC_NPY_RANK || *at < '0' || *at > '9') return false;

@@ -1,0 +1,35 @@
+"""Fuzz the C readers of .npy and weights files with libFuzzer, under sanitizers. It needs clang.
+
+    python benchmarks/fuzz_c_readers.py [--seconds N]
+
+A file that breaks them is saved in the current folder; add it to tests/native/test_c_readers.py.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from native.test_c_readers import arrays, compile_harness
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=int, default=120)
+    seconds = parser.parse_args().seconds
+    with tempfile.TemporaryDirectory() as place:
+        compile_harness(folder := Path(place), "clang", "-fsanitize=fuzzer", "-DWITH_LIBFUZZER")
+        (corpus := folder / "corpus").mkdir()
+        shutil.copy(folder / "model.weights", corpus)
+        for number, data in enumerate(arrays()):
+            (corpus / str(number)).write_bytes(data)
+        options = f"-max_total_time={seconds}", "-close_fd_mask=2", "-timeout=10", f"-artifact_prefix={Path.cwd()}/"
+        return subprocess.run(["setarch", "-R", "./harness", *options, corpus], cwd=folder).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
