@@ -88,6 +88,8 @@ def _install(
     with installing(out) as folder:
         written = write_sources(captured, lowered, folder, name, cpu, target)
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
+        if target.triple:
+            log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
         toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if measured else "")
         costs.announce_build(folder, written)
         write_manifest(folder, written)

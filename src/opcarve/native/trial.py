@@ -80,6 +80,8 @@ class Trial:
         if emulator or self.written.target.static:  # A static runner has another C library's mathematics.
             with replayer(self.folder, self.written, self.toolchain) as program:
                 for cpu in cpus:
+                    if emulator:
+                        log.info("running %d sets of inputs under %s", len(samples), Path(emulator).name)
                     level = cpu[-1] if cpu in X86_LEVELS else "0"
                     yield self._replayed([*filter(None, [emulator]), *program, level], samples, cpu)
 
