@@ -70,7 +70,7 @@ OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const 
                     OC_UNROLL for (int panel = 0; panel < panels; panel++)
                         __builtin_prefetch((const void *)((uintptr_t)b[panel] + (uintptr_t)ahead), 0, 2);
                 }
-                OC_UNROLL for (int step = 0; step < OC_STEPS; step++) oc_step_sums(sums, a, b, step, rows, vectors);
+                OC_UNROLL for (int k = 0; k < OC_STEPS; k++) oc_step_sums(sums, a, b, k, rows, vectors);
                 OC_UNROLL for (int row = 0; row < rows; row++) OC_ADVANCE(a[row], OC_STEPS);
                 OC_UNROLL for (int panel = 0; panel < panels; panel++) OC_ADVANCE(b[panel], OC_STEPS * OC_PANEL);
             }
