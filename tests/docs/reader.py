@@ -1,9 +1,11 @@
 """Follows one page as a reader does, in the current folder."""
 
+import re
 import shutil
 import subprocess
 import sys
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,8 @@ import opcarve
 import processes
 from cases import tiny
 from docs.pages import ROOT, blocks, opcarve_arguments
+
+_DOWNLOADS_OR_TIMES = re.compile(r"\shf:|\s--bench\b|^opcarve bench\b")
 
 
 def _furnish():
@@ -46,7 +50,7 @@ def follow(page):
         elif block.runs and block.language == "python":
             say(block.where)
             exec(compile(block.text, block.where, "exec"), names)
-        for command in block.commands if block.runs else ():
+        for command in filterfalse(_DOWNLOADS_OR_TIMES.search, block.commands if block.runs else ()):
             say(f"{block.where}: {command}")
             code = _exit_code(command)
             assert code == 0 or block.marker == f"exits {code}", f"{block.where}: {command} exits with {code}"
