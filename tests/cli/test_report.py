@@ -26,7 +26,7 @@ class Branching(nn.Module):
 def test_a_model_with_gaps_gets_its_page_and_one_document(cli, tmp_path):
     done = cli("report", FIVE_GAPS, "-t", "native", "-o", page := tmp_path / "né w/r.html", "--json")
     document = json.loads(done.stdout)
-    assert (done.returncode, document["format"], document["ok"], document["build"]) == (0, 1, False, None)
+    assert (done.returncode, document["format"], document["ok"], document["build"]) == (1, 1, False, None)
     assert len(document["not_built"]["gaps"]) == len(document["check"]["targets"]["native"]["gaps"]) == 5
     assert "return torch.linalg.inv(x)" in page.read_text(encoding="utf-8")
 

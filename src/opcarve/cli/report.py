@@ -42,3 +42,4 @@ def command(
             dynamic=dynamic,
         )
     show(result, as_json, print_report)
+    raise typer.Exit(0 if result.ok else 1)

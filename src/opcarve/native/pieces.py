@@ -121,7 +121,7 @@ class NativeRunner:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         arrays = self._network.run({name: inputs[place] for place, name in self._inputs})
-        results = []
+        results: list[Any] = []
         for kind, content, dtype in self._outputs:
             if kind == "tensor":
                 tensor = torch.from_numpy(arrays[content])

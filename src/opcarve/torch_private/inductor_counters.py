@@ -30,6 +30,16 @@ def _plain(item: Any) -> Any:
     return dataclasses.asdict(item)
 
 
+class _AlwaysOn:
+    """Answers yes even under `logging.disable`, and prints only what the real log would."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self.info = log.info
+
+    def isEnabledFor(self, _level: int) -> bool:
+        return True
+
+
 class Tally:
     def __init__(self) -> None:
         self.counting = True
@@ -71,10 +81,8 @@ def _install() -> None:
 
     _patches.enter_context(patch.object(metrics, "reset", reset))
     if not compile_fx.inductor_metrics_log.isEnabledFor(logging.INFO):
-        silent = logging.Logger("inductor_metrics", logging.INFO)
-        silent.addHandler(logging.NullHandler())
-        _patches.enter_context(patch.object(compile_fx, "inductor_metrics_log", silent))
         _patches.callback(forget_logged)
+    _patches.enter_context(patch.object(compile_fx, "inductor_metrics_log", _AlwaysOn(compile_fx.inductor_metrics_log)))
 
 
 @contextmanager
