@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ TIME_LIMIT = 600
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", *(f"opcarve.api.{name}" for name in ("build", "metrics", "run_model", "select"))]
+    ["torch._dynamo", "onnxscript", *(f"opcarve.api.{name}" for name in ("build", "metrics", "run_model", "select"))]
 )
 
 
@@ -22,6 +23,7 @@ def print_to(descriptor):
 
 def _enter(steps, folder, environment, outputs):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
