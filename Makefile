@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs generate conformance graphs models truth bench bench-int8 bench-wasm bench-tools
+.PHONY: demo test lint docs generate conformance graphs models cross fuzz truth bench bench-int8 bench-wasm bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/opcarve build demo -o out/demo
@@ -36,6 +36,12 @@ graphs: $(VENV)/.installed-dev
 
 models: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/architectures.py $(MODELS)
+
+cross: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/cross.py
+
+fuzz: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/fuzz_c_readers.py
 
 truth: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/check_truth.py

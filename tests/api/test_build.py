@@ -59,7 +59,7 @@ def test_the_command_reports_what_it_kept(tmp_path, cli):
         name.startswith("tiny_")
         for name in symbols(tmp_path, "-g", "libtiny.a") | symbols(tmp_path, "-D", "libtiny.so")
     )
-    assert re.search(r"kernels +12: .*\n +code +\d+\.\d kB", cli("build", "demo", "-o", tmp_path).stdout)
+    assert re.search(r"kernels +11: .*\n +code +\d+\.\d kB", cli("build", "demo", "-o", tmp_path).stdout)
     assert not list(tmp_path.glob("*tiny*"))
 
 

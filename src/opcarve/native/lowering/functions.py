@@ -4,7 +4,7 @@ import math
 
 from opcarve.native.dtypes import FLOATS
 from opcarve.native.lowering.registry import aten, pointwise
-from opcarve.native.values import Value, apply, where
+from opcarve.native.values import Value, apply, is_nan, where
 
 
 def _from_math_library(name: str, arity: int) -> None:
@@ -58,6 +58,11 @@ def round_to_even(x: Value, decimals: int = 0) -> Value:
 @pointwise(aten.rsqrt, dtypes=FLOATS)
 def rsqrt(x: Value) -> Value:
     return 1 / apply("sqrt", x)
+
+
+@pointwise(aten.angle, dtypes=FLOATS)
+def angle(x: Value) -> Value:
+    return where(is_nan(x), x, (x < 0).to(x.dtype) * math.pi)
 
 
 @pointwise(aten.relu)

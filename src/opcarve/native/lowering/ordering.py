@@ -96,3 +96,8 @@ def search_for_number(
 ) -> Buffer:
     dtype = torch.result_type(torch.empty(1, dtype=rows.dtype), number if isinstance(number, float) else 1)
     return searchsorted(rows, views.filled((), number, dtype), int32, right, side, sorter, out=out)
+
+
+@lowers(aten.bucketize.Tensor)
+def bucketize(wanted: Buffer, boundaries: Buffer, int32: bool, right: bool, *, out: Result) -> Buffer:
+    return searchsorted(boundaries, wanted, int32, right, None, None, out=out)

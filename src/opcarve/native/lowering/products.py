@@ -75,6 +75,15 @@ def linear(x: Buffer, weight: Buffer, bias: Buffer | None, *, out: Result) -> Bu
     return addmm(bias, x, views.move_axis(weight, 0, -1), out=out)
 
 
+@lowers(aten.bilinear.default)
+def bilinear(a: Buffer, b: Buffer, weight: Buffer, bias: Buffer | None, *, out: Result) -> Buffer:
+    """A linear layer over the outer product of the two inputs."""
+    dtype, depth = dtypes.computed_in(out.dtype), a.shape[-1] * b.shape[-1]
+    pairs = compute((*a.shape, b.shape[-1]), lambda *i: a[i[:-1]].to(dtype) * b[(*i[:-2], i[-1])].to(dtype))
+    matrix = views.reshape(weight, (weight.shape[0], depth))
+    return linear(views.reshape(pairs, (*a.shape[:-1], depth)), matrix, bias, out=out)
+
+
 def _for_each_head(x: Buffer, batch: Sequence[Index]) -> Buffer:
     """Broadcast over the batch axes. With fewer heads than the query, each serves a run of the query's."""
 
