@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs generate conformance graphs models cross fuzz truth bench bench-int8 bench-wasm bench-tools
+.PHONY: demo test lint docs generate conformance graphs models cross fuzz installation truth bench bench-int8 bench-wasm bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/opcarve build demo -o out/demo
@@ -43,6 +43,9 @@ cross: $(VENV)/.installed-dev
 fuzz: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/fuzz_c_readers.py
 
+installation: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/installation.py
+
 truth: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/check_truth.py
 	$(BIN)/python benchmarks/check_models.py
@@ -61,7 +64,7 @@ bench-wasm: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/wasm.py
 
 bench-tools: $(VENV)/.installed-dev
-	for each in scaling run_overhead check_speed census_time; do $(BIN)/python benchmarks/$$each.py || exit; done
+	for each in scaling run_overhead check_speed census_time help_time; do $(BIN)/python benchmarks/$$each.py || exit; done
 
 # torch goes in first and pinned, so that no other package chooses its version.
 $(VENV)/.installed: pyproject.toml

@@ -155,8 +155,7 @@ def test_manifests(tmp_path):
         check_destination(tmp_path)
         to_json(opcarve.run(tmp_path, threads=1))
 
-    contents = (json.dumps(each).encode() for each in odd_documents(json.loads(path.read_bytes())))
-    assert_read_or_refused(path, contents, read)
+    assert_read_or_refused(path, odd_json(json.loads(path.read_bytes())), read)
 
 
 def test_snapshots(tmp_path):

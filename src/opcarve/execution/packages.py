@@ -1,7 +1,6 @@
 """Delegate packages: the graph that calls the delegates, and their compiled code."""
 
 import os
-import struct
 import zipfile
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from opcarve.capture.export import quiet_torch
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
 from opcarve.plan import Runner
+from opcarve.runtime.folder import library_length
 from opcarve.torch_private.archives import load_pt2
 
 _REMEDY = "package the model again with package_nativert_with_aoti_delegate"
@@ -36,9 +36,8 @@ def _check_libraries(path: Path) -> None:
             raise InputError(f"the compiled code of the delegate in {path} is missing; {_REMEDY}")
         for member in libraries:
             with package.open(member) as stream:
-                header = stream.read(64).ljust(64)
-            start, entry, count = struct.unpack_from("<Q10xHH", header, 40)
-            if not header.startswith(b"\x7fELF") or start + entry * count > member.file_size:
+                length = library_length(stream)
+            if length is None or length > member.file_size:
                 raise InputError(f"the compiled code of the delegate in {path} is damaged; {_REMEDY}")
 
 

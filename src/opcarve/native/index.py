@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from opcarve.native.terms import Change, Term, rewrite, substitute, walk
+from opcarve.native.terms import Change, Term, rewrite, substitute
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
@@ -381,8 +381,3 @@ def lane_step(index: Index, variable: Var, lanes: int) -> int | None:
     spread = recombined(substitute(index, {variable: loop(ceil_divide(variable.extent, lanes)) * lanes + lane}))
     step = stride(spread, lane)
     return step if isinstance(step, int) and step in (0, 1) else None
-
-
-def divisions(*roots: object) -> int:
-    """How many quotients and remainders must be computed inside the loops."""
-    return sum(isinstance(term, Quotient | Remainder) and bool(term.free) for term in walk(*roots))

@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from opcarve.errors import InputError
+from opcarve.files import user_path
 from opcarve.runtime.folder import read_manifest
 
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
@@ -71,7 +72,7 @@ def _remove_abandoned(parent: Path) -> None:
 
 def check_destination(out: str | os.PathLike[str]) -> Path:
     try:
-        target = Path(out).expanduser().resolve()
+        target = user_path(out).resolve()
         _own_files(target)
         if Path.cwd().is_relative_to(target):
             raise InputError(

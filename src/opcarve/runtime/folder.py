@@ -6,7 +6,7 @@ import os
 import platform
 import struct
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from opcarve.errors import InputError, first_line
 from opcarve.records import manifest
@@ -49,7 +49,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise damaged(folder, f"{manifest.FILE} is past the limit of 256 MiB")
         document = json.loads(path.read_bytes())
-    except (OSError, json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise damaged(folder, f"{manifest.FILE} cannot be read ({first_line(error)})") from error
     if not isinstance(document, dict) or document.get("kind") != manifest.KIND:
         raise InputError(f"{folder} is not a build folder; give a folder that `opcarve build` wrote")
@@ -62,22 +62,22 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return document
 
 
-def _is_truncated(path: Path) -> bool:
-    """The loader maps a short file and dies on the first missing page. Section headers come last in an ELF file."""
-    with path.open("rb") as file:
-        header = file.read(64)
+def library_length(file: IO[bytes]) -> int | None:
+    """How long an ELF file should be, since the loader maps a short one and dies on the first missing page."""
+    header = file.read(64)
     if len(header) < 64 or not header.startswith(b"\x7fELF"):
-        return False
-    start, entry, count = struct.unpack_from("<Q10xHH", header, 40)
-    return bool(start + entry * count > path.stat().st_size)
+        return None
+    start, entry, count = struct.unpack_from("<Q10xHH", header, 40)  # Section headers come last.
+    return int(start + entry * count)
 
 
 def open_library(folder: Path, name: str) -> dict[str, Any]:
     """The C API's functions, by their names without the prefix."""
     path = folder.absolute() / f"lib{name}.so"
     try:
-        if _is_truncated(path):
-            raise damaged(folder, f"{path.name} is truncated")
+        with path.open("rb") as file:
+            if (library_length(file) or 0) > path.stat().st_size:
+                raise damaged(folder, f"{path.name} is truncated")
         # dlopen answers a path that it has seen with the library that it loaded then, even after a rebuild.
         # Spelling the inode into the path, in separators that mean nothing, gives each file a path of its own.
         spelling = "".join("./" if bit == "1" else ".//" for bit in f"{path.stat().st_ino:b}")

@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from opcarve.compare import as_array
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 from opcarve.records.manifest import DynamicAxis, Port, interface_digest
 from opcarve.runtime import trees
 from opcarve.runtime.folder import Observer, damaged, open_library, read_manifest, this_machine
@@ -44,7 +44,7 @@ class Network:
             raise InputError(f"threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
         if cpu is not None and cpu not in _LEVELS:
             raise InputError(f"cpu is {cpu!r}; choose from {', '.join(_LEVELS)}, or leave it out for the best")
-        self.folder = Path(folder)
+        self.folder = user_path(folder)
         self.manifest = document = read_manifest(self.folder)
         if (target := document.get("target", this_machine())) != this_machine():
             there = f"import {document['name']}.js in Node or a browser" if target == "wasm32" else "run it there"

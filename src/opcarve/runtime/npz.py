@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcarve.errors import InputError, first_line
-from opcarve.files import replacing
+from opcarve.files import replacing, user_path
 
 _REMEDY = "write it with numpy.savez(path, NAME=array)"
 
@@ -20,7 +20,7 @@ _REMEDY = "write it with numpy.savez(path, NAME=array)"
 def read_inputs(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str, NDArray[Any]]:
     """Arrays by name. Those saved without names, and a lone `.npy`, take the names of the inputs in order."""
     try:
-        with Path(path).open("rb") as file:
+        with user_path(path).open("rb") as file:
             if file.read(2) not in (b"PK", b"\x93N"):
                 raise InputError(f"{path} is {'not a .npz or .npy file' if file.tell() else 'empty'}; {_REMEDY}")
             file.seek(0)
@@ -34,7 +34,7 @@ def read_inputs(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str,
         ValueError,
         EOFError,
         MemoryError,
-        NotImplementedError,
+        RuntimeError,  # An encrypted member, or a compression that zipfile lacks.
         TokenError,
         zipfile.BadZipFile,
         zlib.error,

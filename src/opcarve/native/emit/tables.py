@@ -11,8 +11,6 @@ from opcarve.native.index import Index, example
 from opcarve.native.ir import Buffer, Jump, Kernel, Label, Origin, Program, Template
 from opcarve.native.memory import Arena, aligned, byte_count
 
-JUMP = 0xFFFF
-
 
 @dataclass
 class Function:
