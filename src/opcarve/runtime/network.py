@@ -63,6 +63,9 @@ class Network:
         self._dtypes = {port.name: np.dtype(port.dtype) for port in (*self.inputs, *self.outputs)}
         self.sizes = {axis.slot: (axis.example - axis.offset) // axis.scale for axis in self.axes.values()}
         self._buffers = (ctypes.c_void_p * (len(self._dtypes) + 1))()
+        self._fixed = [(port.name, self._dtypes[port.name], port.shape) for port in self.inputs]
+        self._written = [port.name for port in self.inputs if port.mutated]
+        self._positional = trees.plain_tensors(self._parameters)
         self._lock = threading.Lock()
         self._observer: Any = None
 
@@ -80,7 +83,9 @@ class Network:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Arrays or tensors in, as the model takes them; NumPy arrays out, as it returns them."""
-        return self.structure(self.run(self.bind(*args, **kwargs)))
+        plain = not kwargs and len(args) <= len(self._positional)
+        inputs = dict(zip(self._positional, args)) if plain else self.bind(*args, **kwargs)  # noqa: B905
+        return trees.assemble(self._result, self.run(inputs))
 
     def bind(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The model's arguments as buffers by name."""
@@ -94,15 +99,28 @@ class Network:
         """Run on buffers by name, and return the outputs by name."""
         with self._lock:
             self._require_open()
-            arrays = self._arrays(inputs)
-            outputs = {name: np.empty(shape, self._dtypes[name]) for name, shape in self._shapes.items()}
-            for place, array in enumerate((*arrays.values(), *outputs.values())):
-                self._buffers[place] = _address(array)
-            self._check(self._c["run_buffers"](self._context, self._buffers))
-        for port in self.inputs:
-            if port.mutated:
-                _write_back(inputs[port.name], arrays[port.name])
+            arrays, outputs, buffers = self._ready(inputs) or self._arrays(inputs), {}, self._buffers
+            for place, array in enumerate(arrays.values()):
+                buffers[place] = _address(array)
+            for place, (name, shape) in enumerate(self._shapes.items(), len(arrays)):
+                outputs[name] = array = np.empty(shape, self._dtypes[name])
+                buffers[place] = _address(array)
+            self._check(self._c["run_buffers"](self._context, buffers))
+        for name in self._written:
+            _write_back(inputs[name], arrays[name])
         return outputs
+
+    def _ready(self, inputs: Mapping[str, Any]) -> dict[str, Array] | None:
+        """The inputs, if all can be read as they are. For a small model, the general path costs as much as a layer."""
+        if self.axes or self._written:
+            return None
+        arrays = {}
+        for name, dtype, shape in self._fixed:
+            array = inputs.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape or not array.flags.carray:
+                return None
+            arrays[name] = array
+        return arrays
 
     def _arrays(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         given = {

@@ -1,6 +1,7 @@
 """Between the Python values that a model takes and returns, and its named buffers."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from opcarve.errors import InputError
@@ -29,6 +30,11 @@ def _gather(tree: Tree, value: Any, where: str, found: dict[str, Any]) -> None:
             _gather(child, value[place], f"{where}[{place}]", found)
 
 
+def plain_tensors(parameters: Mapping[str, Tree]) -> list[str]:
+    """The buffers of the leading parameters that are single tensors, which need no gathering."""
+    return [tree["tensor"] for tree in takewhile(lambda tree: "tensor" in tree, parameters.values())]
+
+
 def gather(
     parameters: Mapping[str, Tree], names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -53,8 +59,10 @@ def gather(
 
 def assemble(tree: Tree, arrays: Mapping[str, Any]) -> Any:
     ((kind, content),) = tree.items()
-    if kind in ("tensor", "number"):
-        return arrays[content] if kind == "tensor" else arrays[content].item()
+    if kind == "tensor":
+        return arrays[content]
+    if kind == "number":
+        return arrays[content].item()
     if kind in ("constant", "float"):
         return content if kind == "constant" else float(content)
     if kind == "dict":
