@@ -53,7 +53,9 @@ truth: $(VENV)/.installed-dev
 
 # Benchmarks. Run them on an idle machine.
 
+# An editable install has no bytecode yet, which cold starts would pay for. pip has compiled the peers'.
 bench: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/latency.py $(MODELS) $(ARGS)
 
 bench-int8: $(VENV)/.installed-dev

@@ -1,7 +1,6 @@
 """Paths as users give them, and writing a file so that readers see the old one or the new one, never a part."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path, with the same suffix, that becomes `path` when the block ends well."""
     target = Path(os.path.realpath(user_path(path)))
-    draft = target.parent / f".{secrets.token_hex(6)}{target.suffix}"
+    draft = target.parent / f".{os.urandom(6).hex()}{target.suffix}"
     try:
         if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
             raise InputError(f"{path} is not a regular file; name a file to write")
