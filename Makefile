@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs generate conformance graphs models cross fuzz installation truth bench bench-int8 bench-wasm bench-tools
+.PHONY: demo test lint docs generate conformance graphs models cross fuzz installation truth
+.PHONY: bytecode bench bench-int8 bench-wasm bench-tools
 
 demo: $(VENV)/.installed
 	$(BIN)/opcarve build demo -o out/demo
 	$(BIN)/opcarve run out/demo
 
-test: $(VENV)/.installed-dev
+test: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
@@ -53,9 +54,7 @@ truth: $(VENV)/.installed-dev
 
 # Benchmarks. Run them on an idle machine.
 
-# An editable install has no bytecode yet, which cold starts would pay for. pip has compiled the peers'.
-bench: $(VENV)/.installed-dev
-	$(BIN)/python -m compileall -q src
+bench: bytecode
 	$(BIN)/python benchmarks/latency.py $(MODELS) $(ARGS)
 
 bench-int8: $(VENV)/.installed-dev
@@ -65,8 +64,12 @@ bench-int8: $(VENV)/.installed-dev
 bench-wasm: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/wasm.py
 
-bench-tools: $(VENV)/.installed-dev
+bench-tools: bytecode
 	for each in scaling run_overhead check_speed census_time help_time; do $(BIN)/python benchmarks/$$each.py || exit; done
+
+# An editable install has no bytecode, and where Python may not write it, every new process would compile the source.
+bytecode: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q src
 
 # torch goes in first and pinned, so that no other package chooses its version.
 $(VENV)/.installed: pyproject.toml

@@ -40,7 +40,7 @@ def test_terminal_and_annotations(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["-t", "tflite"], "choose from native, "),
+        (["-t", "tflite"], "choose from delegate, native, "),
         (["-t", "onnx:17"], "choose from 18, 19, 20, 21, 22, 23"),
         (["-t", "onnx-legacy:21"], "choose from 7, 8, "),
         (["-t", "onnxruntime:"], "choose from 18, "),

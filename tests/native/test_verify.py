@@ -43,7 +43,7 @@ def sabotage(monkeypatch):
             "attended =",
         ),
         ("vector_math.h", "1.128379107e+00f", "1.428379107e+00f", "matmul", "aten::gelu", "self.mix("),
-        ("matmul.h", "done > 0", "done > 9", "convolution", "aten::conv2d", "self.stem("),
+        ("matmul.h", ".step - job->depth", ".step - job->depth - 1", "convolution", "aten::conv2d", "self.stem("),
     ],
 )
 def test_a_broken_kernel_is_rejected_and_named(tmp_path, sabotage, header, old, new, kernel, operator, line):
