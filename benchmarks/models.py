@@ -30,7 +30,7 @@ MODELS = {
     "resnet50": ("hf:microsoft/resnet-50", []),
     "mobilenetv2": (f"{__file__}:mobilenetv2", []),
     "distilgpt2": ("hf:distilbert/distilgpt2", ["input_ids=1x64"]),
-    "dinov2": ("hf:facebook/dinov2-small", []),
+    "dinov2": ("hf:facebook/dinov2-small", ["pixel_values=1x3x224x224"]),
     "whisper": ("hf:openai/whisper-tiny", []),
     "smollm2": ("hf:HuggingFaceTB/SmolLM2-135M-Instruct", ["input_ids=1x64"]),
     "t5": ("hf:google-t5/t5-small", ["input_ids=1x64"]),
