@@ -47,8 +47,8 @@ OC_INLINE void oc_step_sums(oc_sums sums, const float *const *a, const float *co
     }
 }
 
-OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const int panels) {
-    const int vectors = panels * OC_PANEL_VECTORS;
+OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const int vectors) {
+    const int panels = (vectors + OC_PANEL_VECTORS - 1) / OC_PANEL_VECTORS;
     const int64_t panel_stride = product->panel_stride, stride = product->sums_stride;
     const float *a[OC_TILE_ROWS], *b[OC_ROW_PANELS];
     OC_UNROLL for (int panel = 0; panel < panels; panel++) b[panel] = product->panels + panel * panel_stride;
@@ -98,10 +98,12 @@ OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const 
 #define OC_TILE(rows, panels)                                                                                          \
     OC_SHARED void oc_tile_##rows##x##panels(const oc_product *product) {                                              \
         oc_tile_product(product, rows < OC_TILE_ROWS ? rows : OC_TILE_ROWS,                                            \
-                        panels < OC_ROW_PANELS ? panels : OC_ROW_PANELS);                                              \
+                        (panels < OC_ROW_PANELS ? panels : OC_ROW_PANELS) * OC_PANEL_VECTORS);                         \
     }
 #define OC_TILES(rows) OC_TILE(rows, 1) OC_TILE(rows, 2) OC_TILE(rows, 3) OC_TILE(rows, 4)
 OC_TILES(1) OC_TILES(2) OC_TILES(4) OC_TILES(5) OC_TILES(6)
+/* For a last panel that is at most half full. */
+OC_SHARED void oc_half_tile(const oc_product *product) { oc_tile_product(product, OC_TILE_ROWS, (OC_PANEL_VECTORS + 1) / 2); }
 
 /* Up to OC_TILE_ROWS rows by all of `columns`. */
 OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns) {
@@ -109,6 +111,7 @@ OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns
     float *const first_sum = tile->sums;
     const uintptr_t first_ahead = tile->ahead;
     const int64_t widest = rows == 1 ? OC_ROW_PANELS : OC_TILE_PANELS;
+    const bool half_last = OC_LANES < OC_PANEL && rows == OC_TILE_ROWS && ((columns - 1) & OC_PANEL / 2) == 0;
     for (int64_t left = (columns + OC_PANEL - 1) >> 4, width; left > 0; left -= width) {
         /* Two tiles of middle width beat a wide and a narrow one. */
         width = widest == 4 && (left == 5 || left == 6 || left == 9) ? 3 : oc_min(widest, left);
@@ -117,7 +120,8 @@ OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns
      : most >= 4 && width == 3 ? oc_tile_##rows##x3                                                                    \
      : most >= 2 && width == 2 ? oc_tile_##rows##x2                                                                    \
                                : oc_tile_##rows##x1)(tile)
-        if (OC_TILE_ROWS > 5 && rows > 5) OC_BY_WIDTH(6, OC_TILE_PANELS);
+        if (half_last && left == 1) oc_half_tile(tile);
+        else if (OC_TILE_ROWS > 5 && rows > 5) OC_BY_WIDTH(6, OC_TILE_PANELS);
         else if (OC_TILE_ROWS > 4 && rows > 4) OC_BY_WIDTH(5, OC_TILE_PANELS);
         else if (OC_TILE_ROWS > 2 && rows > 2) OC_BY_WIDTH(4, OC_TILE_PANELS);
         else if (rows > 1) OC_BY_WIDTH(2, OC_TILE_PANELS);
