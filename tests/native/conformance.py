@@ -48,6 +48,7 @@ class Sample(torch.nn.Module):
         leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         self.held = op.op, leaves, structure
         self.text = sample.summary()
+        self.top_axis = (*sample.args, -1)[1] if op.name == "topk" else None
 
     @property
     def tensors(self):
@@ -79,7 +80,16 @@ class Mark(torch.nn.Module):
         return call(tensors)
 
 
+def picks_the_same_values(sample, positions, values):
+    """torch leaves open which of several equal values `topk` points at, but it points at none twice."""
+    x, positions, values = map(torch.atleast_1d, (sample.tensors[0], torch.tensor(positions), values))
+    distinct = positions.sort(sample.top_axis).values.diff(dim=sample.top_axis).all()
+    return distinct and torch.equal(x.gather(sample.top_axis, positions), values)
+
+
 def judge(sample, actual, expected):
+    if sample.top_axis is not None and picks_the_same_values(sample, actual[1], expected[0]):
+        actual, expected = actual[:1], expected[:1]
     if len(actual) != len(expected):
         return "wrong", f"{len(actual)} results for {len(expected)}: {sample.text}"
     for got, want in zip(actual, expected, strict=True):

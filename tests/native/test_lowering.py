@@ -107,6 +107,13 @@ def test_order_statistics_and_searches_with_ties_and_nan():
     )
 
 
+def test_integer_linspace_truncates_its_ends_first():
+    def both(end):
+        return torch.linspace(4.3, end, 50, dtype=torch.int64), torch.linspace(4.3, -3, 50, dtype=torch.int64) + end
+
+    assert_matches_eager(both, torch.tensor(-3))
+
+
 def test_resampling():
     image, volume = R(2, 3, 9, 14), R(1, 2, 4, 5, 3)
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from opcarve.native import views
+from opcarve.native import dtypes, views
+from opcarve.native.index import Index
 from opcarve.native.ir import Buffer, compute, origin
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.native.values import Checked, Operand, Value, constant, count
+from opcarve.native.values import Checked, Operand, Value, constant, count, ordered, where
 
 
 @lowers(aten.full.default, aten.full_like, aten.fill.Scalar)
@@ -31,6 +32,22 @@ def arange(start: Operand, _end: Operand, step: Operand, *, out: Result) -> Buff
     return compute(
         out.shape, lambda i: (constant(start, exact) + count(i).to(exact) * constant(step, exact)).to(out.dtype)
     )
+
+
+@lowers(aten.linspace)
+def linspace(start: Buffer | Operand, end: Buffer | Operand, steps: Index, *, out: Result) -> Buffer:
+    """As in eager, and unlike torch's decomposition, the ends take the result's type before the step is found."""
+    exact = dtypes.computed_in(out.dtype) if out.dtype.is_floating_point else torch.float64
+    first, last = (
+        constant(item(each) if isinstance(each, Buffer) else each, out.dtype).to(exact) for each in (start, end)
+    )
+    step = (last - first) / count(steps - 1).to(exact)
+
+    def element(i: Index) -> Value:
+        rising, falling = first + step * count(i).to(exact), last - step * count(steps - 1 - i).to(exact)
+        return where(ordered(steps, 1), first, where(ordered(steps // 2, i), falling, rising)).to(out.dtype)
+
+    return compute(out.shape, element)
 
 
 @lowers(prims.iota)
