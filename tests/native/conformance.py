@@ -24,6 +24,7 @@ from opcarve.capture.model import capture
 from opcarve.compare import compare
 from opcarve.errors import InputError, first_line
 from opcarve.native.compiler import write_manifest, write_sources
+from opcarve.native.dtypes import HALVES
 from opcarve.native.lower import lower
 from opcarve.native.toolchain import find_toolchain, resolve_cpu
 from opcarve.runtime import load
@@ -32,6 +33,7 @@ from opcarve.worker import Worker, WorkerError
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """Both rtol and atol, for every operator. Integers and bools must be equal."""
 BATCH = 96
+KINDS = "match", "refused", "unrounded", "wrong", "crash"
 
 
 @cache
@@ -103,8 +105,20 @@ def judge(sample, actual, expected):
     return "match", ""
 
 
+def outcome(sample, actual, expected):
+    """16-bit floats are computed in float32, and some of eager's kernels round on the way. Where the result is eager's
+    on float32 copies, it is counted apart: neither a match nor wrong."""
+    kind, detail = judge(sample, actual, expected)
+    if kind == "wrong" and any(each.dtype in HALVES for each in sample.tensors):
+        exact = sample([each.float() if each.dtype in HALVES else each for each in sample.tensors])
+        rounded = [a.to(b.dtype) if torch.is_tensor(b) else a for a, b in zip(exact, expected, strict=True)]
+        if judge(sample, actual, rounded)[0] == "match":
+            return "unrounded", detail
+    return kind, detail
+
+
 def outcomes(samples, expected):
-    """("match" | "refused" | "wrong" | "crash", detail) for each sample."""
+    """One of KINDS, and a detail, for each sample."""
 
     def halved(kind, detail):
         if len(samples) == 1:
@@ -141,7 +155,7 @@ def outcomes(samples, expected):
                 results = network([sample.tensors for sample in samples])
     except Exception as error:
         return halved("crash", first_line(error))
-    return [judge(sample, actual, expected[sample]) for sample, actual in zip(samples, results, strict=True)]
+    return [outcome(sample, actual, expected[sample]) for sample, actual in zip(samples, results, strict=True)]
 
 
 def run_entry(name, dtype_name, limit=None):
@@ -186,7 +200,7 @@ def sweep(pairs, limit, jobs, results, save):
             if found:
                 print(
                     f"{name:50} {dtype:9}",
-                    *(f"{counts[k]:4} {k}" for k in ("match", "refused", "wrong", "crash")),
+                    *(f"{counts[k]:4} {k}" for k in KINDS),
                     flush=True,
                 )
             save()
