@@ -60,10 +60,13 @@ def generation(folder):
     speeds = {"float32": [], "int8": []}
     for precision in speeds:
         out = folder / f"decoder-{precision}"
-        result = opcarve.build(captured, out=out, name="decoder", precision=precision)
+        # The error is printed, not held to the default bound: this part measures speed.
+        bound = 1.0 if precision == "int8" else None
+        result = opcarve.build(captured, out=out, name="decoder", precision=precision, error_bound=bound)
         sources = GENERATE / "generate.c", out / "libdecoder.a"
         subprocess.run(["cc", "-O2", f"-I{out}", *sources, "-lm", "-pthread", "-o", out / "generate"], check=True)
         print(f"smollm2 in {precision}: {result.weight_bytes / 1e6:.0f} MB of weights")
+    print(f"  int8's relative error in the logits: {result.verification.relative_error:.2f}")
     for _ in range(ROUNDS):
         for precision, found in speeds.items():
             out = folder / f"decoder-{precision}"

@@ -116,8 +116,12 @@ class Network:
             return None
         arrays = {}
         for name, dtype, shape in self._fixed:
-            array = inputs.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape or not array.flags.carray:
+            try:
+                array = inputs[name]
+                array = array if type(array) is np.ndarray else array.numpy()
+            except (KeyError, AttributeError, TypeError, RuntimeError):
+                return None
+            if array.dtype != dtype or array.shape != shape or not array.flags.carray:
                 return None
             arrays[name] = array
         return arrays
