@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 
 from opcarve import extras
+from opcarve.api.build import check_precision
 from opcarve.benchmarking.artifacts import Artifacts
 from opcarve.benchmarking.forked import in_a_copy
 from opcarve.benchmarking.inputs import inputs_of
@@ -29,7 +30,6 @@ from opcarve.runtime.network import MAX_THREADS
 
 log = logging.getLogger(__name__)
 
-PRECISIONS = ("float32", "int8")
 ROUNDS = 6
 """With two, three or six runtimes, each then takes every place in the order equally often."""
 
@@ -71,8 +71,7 @@ class Benchmark:
         keep: str | os.PathLike[str] | None = None,
     ) -> None:
         self._peers, self._cpu, self._precision = parse_peers(against), resolve_cpu(cpu), precision
-        if precision not in PRECISIONS:
-            raise InputError(f"unknown --precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+        check_precision(precision)
         if self._cpu not in runnable_cpus():
             raise InputError(f"this machine cannot run {self._cpu} code; give --cpu {runnable_cpus()[-1]} or lower")
         for peer in self._peers:
@@ -80,9 +79,7 @@ class Benchmark:
                 extras.require(peer.extra, f"the peer {peer.name}")
         find_toolchain()
         kept = None if keep is None else _writable_folder(keep)
-        self._captured = (
-            model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-        )
+        self._captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
         self._verbose = log.isEnabledFor(logging.DEBUG)
         self._temporary = tempfile.TemporaryDirectory(prefix="opcarve-bench-")
         self._scratch = Path(self._temporary.name)

@@ -41,9 +41,13 @@ def _check_name(name: str) -> None:
         raise InputError(f"--name {name!r} clashes with a name that C, CMake or the runtime uses; choose another")
 
 
-def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
+def check_precision(precision: str) -> None:
     if precision not in ("float32", "int8"):
         raise InputError(f"unknown --precision {precision!r}; choose from float32, int8")
+
+
+def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
+    check_precision(precision)
     if (rtol, atol) != (None, None) if precision == "int8" else error_bound is not None:
         raise InputError("--error-bound goes with --precision int8, and --rtol and --atol with float32; drop the other")
     for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
@@ -132,7 +136,7 @@ def build(
     tolerance = _tolerance(precision, rtol, atol, error_bound)
     machine = resolve_target(target, static)
     cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
-    captured = model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     log.info("lowering %d calls", len(captured.calls))
     lowered = lower_whole(captured, Arithmetic(int8=precision == "int8"))
     try:

@@ -63,9 +63,9 @@ def check(
         calls = next(iter(recalled.values()))[0]
         return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
 
-    from opcarve.capture.model import Captured, capture
+    from opcarve.capture.model import capture
 
-    captured = model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     pending = {name: handler for name, handler in handlers.items() if name not in recalled}
     examined, rewrites = _examine(captured, pending, settings, memory, fix)
     results |= examined

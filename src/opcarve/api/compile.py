@@ -65,9 +65,7 @@ def with_delegates(
         captured = capture(program, args, kwargs, shapes=shapes, dynamic=dynamic)
         captured, code = dataclasses.replace(captured, label=os.fspath(model)), own | code
     else:
-        captured = (
-            model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-        )
+        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     return captured, dataclasses.replace(options, delegates=code)
 
 

@@ -175,7 +175,7 @@ def metrics(
     earlier = None if baseline is None else budgets.read_result(baseline)
     if earlier and (absent := [name for name in names if name not in earlier.compilers]):
         raise InputError(f"{baseline} has no figures for {absent[0]}; write it again with the same --compiler")
-    captured = model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
     compilers = {name: _native(captured, cpu) if name == "native" else _inductor(captured) for name in names}
     exceeded = budgets.excesses(compilers, limits, earlier, os.fspath(baseline or ""))
     result = MetricsResult(KIND, not exceeded, captured.label, compilers, exceeded)

@@ -65,11 +65,9 @@ def ops(
         label = os.fspath(model)  # type: ignore[arg-type]
         calls = saved_calls(user_path(label))
     else:
-        from opcarve.capture.model import Captured, capture
+        from opcarve.capture.model import capture
 
-        captured = (
-            model if isinstance(model, Captured) else capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-        )
+        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
         label, calls = captured.label, _calls_of(captured, core)
     uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
     if handlers:

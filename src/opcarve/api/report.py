@@ -12,8 +12,8 @@ import torch
 
 import opcarve
 from opcarve import extras
-from opcarve.api.bench import PRECISIONS, bench, check_counts
-from opcarve.api.build import build
+from opcarve.api.bench import bench, check_counts
+from opcarve.api.build import build, check_precision
 from opcarve.api.check import check
 from opcarve.api.ops import ops
 from opcarve.benchmarking.forked import in_a_copy
@@ -27,7 +27,7 @@ from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.checking.targets import named_handlers
 from opcarve.compare import dtype_name
-from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
+from opcarve.errors import OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
 from opcarve.records.bench import BenchResult
 from opcarve.records.build import BuildResult
@@ -108,8 +108,7 @@ def gather(
     """With no peers in `against`, nothing is benchmarked. A model that cannot be built is a finding, not an error."""
     # Mistakes are refused now, and not after minutes of work.
     check_counts(threads)
-    if precision not in PRECISIONS:
-        raise InputError(f"unknown --precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    check_precision(precision)
     names = list(named_handlers(targets or ()))
     for peer in parse_peers(against) if against else ():
         if peer.extra:

@@ -137,14 +137,16 @@ def _given_examples(program: ExportedProgram, args: tuple[Any, ...], kwargs: Map
 
 
 def capture(
-    model: Model,
+    model: Model | Captured,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
 ) -> Captured:
-    """Capture a module with example inputs, an ExportedProgram or a MODEL string."""
+    """Capture a module with example inputs, an ExportedProgram or a MODEL string. A capture stays as it is."""
+    if isinstance(model, Captured):
+        return model
     sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
     given = args is not None or kwargs is not None
     positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())

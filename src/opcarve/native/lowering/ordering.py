@@ -4,16 +4,17 @@ import torch
 
 from opcarve.native import views
 from opcarve.native.index import Index, interval
-from opcarve.native.ir import Buffer, Unsupported, compute, origin
+from opcarve.native.ir import Buffer, Unsupported, compute
 from opcarve.native.kernels.sort import sorted_positions
-from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.values import Value, apply, count, is_nan, lookup, reduce, where
+from opcarve.native.lowering.indexing import checked
+from opcarve.native.lowering.registry import Result, aten, common_dtype, lowers
+from opcarve.native.values import Value, apply, count, is_nan, reduce, where
 
 
 def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:
     rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
     order = sorted_positions(rows, out.shape[dim] if x.rank else 1, descending)
-    values = compute(order.shape, lambda *i: rows[(*i[:-1], lookup(order[i], rows.shape[-1], False, origin()))])
+    values = compute(order.shape, lambda *i: rows[(*i[:-1], checked(order[i], rows.shape[-1]))])
     return [views.reshape(views.move_axis(each, -1, dim), out.shape) for each in (values, order)]
 
 
@@ -44,10 +45,10 @@ def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
             middle = apply("quotient", where(numbers > 0, numbers, count(length)) - 1, 2)
             # NaNs are sorted last, so the first of them follows the numbers.
             place = middle if skips_nan else where(numbers < count(length), numbers, middle)
-            return order[(*row, lookup(place, length, False, origin()))]
+            return order[(*row, checked(place, length))]
 
         chosen = compute(outer, position)
-        values = compute(outer, lambda *row: rows[(*row, lookup(chosen[row], length, False, origin()))])
+        values = compute(outer, lambda *row: rows[(*row, checked(chosen[row], length))])
         return [views.reshape(each, out.shape) for each in (values, chosen)]
 
     def whole(x: Buffer, *, out: Result) -> Buffer:
@@ -69,15 +70,15 @@ def searchsorted(
 ) -> Buffer:
     """Eager's own bisection, so that rows that hold NaN or are not sorted give its answers too."""
     length = rows.shape[-1]
-    dtype = torch.result_type(*(torch.empty((1,) * min(each.rank, 1), dtype=each.dtype) for each in (rows, wanted)))
+    dtype = common_dtype([rows, wanted])
     if length != 0 and interval(length)[0] == 0:
         raise Unsupported("a dynamic length that may be 0 is not supported")
 
     def halve(low: Buffer, high: Buffer) -> tuple[Buffer, Buffer]:
         def ends(*index: Index) -> tuple[Value, Value]:
             row, middle = index[: rows.rank - 1], apply("quotient", low[index] + high[index], 2)
-            place = lookup(apply("minimum", middle, count(length - 1)), length, False, origin())
-            place = lookup(sorter[(*row, place)], length, False, origin()) if sorter else place
+            place = checked(apply("minimum", middle, count(length - 1)), length)
+            place = checked(sorter[(*row, place)], length) if sorter else place
             entry, value = rows[(*row, place)].to(dtype), wanted[index].to(dtype)
             before = (entry > value if right or side == "right" else entry >= value) | (low[index] >= high[index])
             return where(before, low[index], middle + 1), where(before, middle, high[index])
@@ -94,7 +95,7 @@ def searchsorted(
 def search_for_number(
     rows: Buffer, number: float, int32: bool, right: bool, side: str | None, sorter: Buffer | None, *, out: Result
 ) -> Buffer:
-    dtype = torch.result_type(torch.empty(1, dtype=rows.dtype), number if isinstance(number, float) else 1)
+    dtype = common_dtype([rows, number])
     return searchsorted(rows, views.filled((), number, dtype), int32, right, side, sorter, out=out)
 
 

@@ -95,7 +95,7 @@ def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[F
     return register
 
 
-def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
+def common_dtype(operands: Sequence[Any]) -> torch.dtype:
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, Buffer):
             return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype)
@@ -131,7 +131,7 @@ def _map_elements(function: Callable[..., Value], arguments: list[tuple[Any, Any
     if any(isinstance(argument, complex) for _, argument in arguments):
         raise Unsupported("complex numbers are not supported")
     compares = out.dtype == torch.bool and bool(operands)
-    promoted = _common_dtype(operands) if compares else out.dtype
+    promoted = common_dtype(operands) if compares else out.dtype
 
     def read(kind: Any, argument: Any, index: Sequence[Index]) -> Any:
         if argument is None or kind not in (*numeric, Condition):

@@ -46,7 +46,7 @@ def _shown(value: Any) -> Any:
     """A file name that is not UTF-8, or a name with control characters, appears with escapes."""
     if isinstance(value, Markup):
         return value
-    return printable(str(value)).encode(errors="backslashreplace").decode()
+    return printable(str(value))
 
 
 @cache
