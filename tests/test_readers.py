@@ -26,7 +26,7 @@ from opcarve.capture.archive import open_archive
 from opcarve.catalog.snapshots import write_snapshot
 from opcarve.errors import InputError
 from opcarve.execution.packages import is_package
-from opcarve.native.install import check_destination
+from opcarve.native.toolchain.install import check_destination
 from opcarve.oplists.read import read_list
 from opcarve.records.census import Kernel, Operator, Snapshot
 from opcarve.render.diff import print_diff

@@ -18,7 +18,7 @@ from torch import nn
 import opcarve
 from cases import five_gaps
 from native.harness import assert_equal
-from opcarve.native.toolchain import KERNEL_FLAGS
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 SMALL = nn.ReLU(), (torch.ones(3),)
 
@@ -174,7 +174,7 @@ def test_an_older_cpu_is_refused_with_a_status(tmp_path):
 
 
 def test_a_build_for_a_newer_cpu_says_what_was_verified(tmp_path, monkeypatch):
-    monkeypatch.setattr("opcarve.native.trial.runnable_cpus", lambda: ("x86-64", "x86-64-v2"))
+    monkeypatch.setattr("opcarve.native.verify.trial.runnable_cpus", lambda: ("x86-64", "x86-64-v2"))
     result = opcarve.build(*SMALL, out=tmp_path, cpu="x86-64-v4")
     assert (result.cpu, result.verification.cpu, result.verification.ok) == ("x86-64-v4", "x86-64-v2", None)
 

@@ -23,10 +23,10 @@ from torch.utils import _pytree as pytree
 from opcarve.capture.model import capture
 from opcarve.compare import compare
 from opcarve.errors import InputError, first_line
-from opcarve.native.compiler import write_manifest, write_sources
-from opcarve.native.dtypes import HALVES
-from opcarve.native.lower import lower
-from opcarve.native.toolchain import find_toolchain, resolve_cpu
+from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.frontend.lower import lower
+from opcarve.native.ir.dtypes import HALVES
+from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.runtime import load
 from opcarve.worker import Worker, WorkerError
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 import torch
 
 from opcarve.capture.calls import op_name
-from opcarve.native import dtypes
+from opcarve.native.frontend.decompose import decomposition_table
+from opcarve.native.ir import dtypes
 from opcarve.native.lowering import LOWERINGS
-from opcarve.native.passes.decompose import decomposition_table
 
 INTRODUCTION = """\
 # Operators

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import opcarve
-from opcarve.native.toolchain import KERNEL_FLAGS
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 GOOD = np.arange(12, dtype=np.float32).reshape(3, 4)
 WORDS = [b"0", b"-1", b",", b"(", b")", b":", b"'", b"\0", b"L", b"True", b"b1", b">f8", b"9" * 19, b"1," * 70, b"\xff"]

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from cases.edge_cases import Fn
 from native.harness import assert_each_matches_eager, assert_equal, built, kinds
-from opcarve.native.toolchain import runnable_cpus
+from opcarve.native.toolchain.compilers import runnable_cpus
 
 CPUS = runnable_cpus()[1:] or ("native",)
 R = torch.randn

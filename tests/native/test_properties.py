@@ -15,9 +15,9 @@ import opcarve
 from native import test_kernels
 from native.harness import Each, assert_each_matches_eager, assert_equal
 from native.random_graphs import random_graph
-from opcarve.native import index
-from opcarve.native.terms import rewrite, substitute
-from opcarve.native.toolchain import KERNEL_FLAGS
+from opcarve.native.ir import index
+from opcarve.native.ir.terms import rewrite, substitute
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 BATCHES = int(os.environ.get("GRAPH_BATCHES", "3"))
 """`make graphs` runs many more."""

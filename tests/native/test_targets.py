@@ -17,8 +17,8 @@ from native import test_kernels
 from native.harness import Each
 from opcarve.capture import demo
 from opcarve.native.emit import sources
-from opcarve.native.targets import TARGETS
-from opcarve.native.toolchain import KERNEL_FLAGS, cpu_flags, runnable_cpus
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags, runnable_cpus
+from opcarve.native.toolchain.targets import TARGETS
 
 SMALL = nn.ReLU(), (torch.ones(3),)
 FLEET = "x86-64-v2,x86-64-v3,x86-64-v4"

@@ -24,7 +24,7 @@ from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError
 from opcarve.files import user_path
-from opcarve.native.toolchain import find_toolchain, resolve_cpu, runnable_cpus
+from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu, runnable_cpus
 from opcarve.records.bench import OURS, BenchResult, Work
 from opcarve.runtime.network import MAX_THREADS
 

@@ -17,14 +17,14 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, first_line
 from opcarve.handlers import registry
 from opcarve.native import costs, support
-from opcarve.native.compiler import write_manifest, write_sources
-from opcarve.native.install import check_destination, installing
-from opcarve.native.ir import Arithmetic, Template
-from opcarve.native.lower import Lowered, lower
-from opcarve.native.targets import HOST, resolve_target
-from opcarve.native.toolchain import Toolchain, find_toolchain, resolve_cpus
-from opcarve.native.trial import Trial
-from opcarve.native.verify import INT8_ERROR_BOUND, Tolerance
+from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.ir.program import Arithmetic, Template
+from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, resolve_cpus
+from opcarve.native.toolchain.install import check_destination, installing
+from opcarve.native.toolchain.targets import HOST, resolve_target
+from opcarve.native.verify.judge import INT8_ERROR_BOUND, Tolerance
+from opcarve.native.verify.trial import Trial
 from opcarve.plan import make_plan
 from opcarve.records.build import BuildResult, Verification
 

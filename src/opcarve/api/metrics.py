@@ -23,9 +23,9 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, first_line
 from opcarve.files import write_text
 from opcarve.native import costs
-from opcarve.native.ir import Arithmetic
+from opcarve.native.ir.program import Arithmetic
 from opcarve.native.pieces import write_library
-from opcarve.native.toolchain import find_toolchain, resolve_cpu
+from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic

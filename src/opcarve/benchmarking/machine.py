@@ -9,7 +9,7 @@ from pathlib import Path
 
 from opcarve import native
 from opcarve.errors import InputError
-from opcarve.native.toolchain import find_toolchain, resolve_cpu
+from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.records.bench import Roofline, Work
 
 _LEAST_MEMORY_BYTES = 256 << 20

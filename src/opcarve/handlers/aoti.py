@@ -37,7 +37,7 @@ class Aoti:
         from opcarve.capture.export import quiet_torch
         from opcarve.capture.layouts import axis_order, in_order
         from opcarve.folder_cache import open_cached
-        from opcarve.native.toolchain import program_identity, runnable_cpus
+        from opcarve.native.toolchain.compilers import program_identity, runnable_cpus
         from opcarve.vendors import aoti
 
         for node in (*piece.inputs, *piece.outputs):

@@ -11,11 +11,11 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from opcarve.errors import InputError
-from opcarve.native.compiler import Written
-from opcarve.native.index import example
-from opcarve.native.ir import Buffer, Kernel, Pointer, Store, Template
-from opcarve.native.terms import walk
-from opcarve.native.values import Apply, Reduce, Value
+from opcarve.native.emit.folder import Written
+from opcarve.native.ir.index import example
+from opcarve.native.ir.program import Buffer, Kernel, Pointer, Store, Template
+from opcarve.native.ir.terms import walk
+from opcarve.native.ir.values import Apply, Reduce, Value
 from opcarve.records.metrics import CompilerMetrics, KernelCost
 
 SYMBOLS = "symbols.so"

@@ -18,9 +18,9 @@ from opcarve.capture.piece import Piece
 from opcarve.errors import first_line
 from opcarve.folder_cache import open_cached
 from opcarve.native import costs
-from opcarve.native.compiler import write_manifest, write_sources
-from opcarve.native.lower import Lowered, lower
-from opcarve.native.toolchain import Toolchain, find_toolchain, program_identity, resolve_cpu
+from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity, resolve_cpu
 from opcarve.plan import Declined
 from opcarve.records import manifest
 from opcarve.records.metrics import CompilerMetrics, from_document

@@ -10,9 +10,9 @@ from torch.fx import Node
 from opcarve.capture.calls import Call, is_random
 from opcarve.capture.model import capture
 from opcarve.errors import first_line
-from opcarve.native.lower import Lowered, lower
+from opcarve.native.frontend.decompose import decomposition_table
+from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.lowering import LOWERINGS
-from opcarve.native.passes.decompose import decomposition_table
 from opcarve.records.verdicts import Verdict
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, schema
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opcarve.native import dtypes
 from opcarve.native.emit import lanes, primitives
 from opcarve.native.emit.primitives import scalar_type, vector_type
-from opcarve.native.index import (
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.index import (
     Atom,
     Index,
     Maximum,
@@ -23,10 +23,9 @@ from opcarve.native.index import (
     product,
     terms_of,
 )
-from opcarve.native.ir import Buffer, Origin
-from opcarve.native.kernels.tiles import PANEL
-from opcarve.native.terms import Term, substitute
-from opcarve.native.values import (
+from opcarve.native.ir.program import Buffer, Origin
+from opcarve.native.ir.terms import Term, substitute
+from opcarve.native.ir.values import (
     Apply,
     Branch,
     Checked,
@@ -39,6 +38,7 @@ from opcarve.native.values import (
     Value,
     identity,
 )
+from opcarve.native.kernels.tiles import PANEL
 
 VALUE_MARK = "\x01"
 """Where the runtime puts the offending value in a fault's message."""

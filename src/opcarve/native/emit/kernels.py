@@ -3,15 +3,15 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from opcarve.native import dtypes
 from opcarve.native.emit import lanes
 from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.primitives import literal
-from opcarve.native.index import Index, Var, ceil_divide, example, loop, product, unflatten
-from opcarve.native.ir import Buffer, Kernel, Pointer, Serial, Store, Template
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.index import Index, Var, ceil_divide, example, loop, product, unflatten
+from opcarve.native.ir.program import Buffer, Kernel, Pointer, Serial, Store, Template
+from opcarve.native.ir.terms import Term, walk
+from opcarve.native.ir.values import Apply, Constant, Load, Reduce, Value
 from opcarve.native.kernels.tiles import PANEL
-from opcarve.native.terms import Term, walk
-from opcarve.native.values import Apply, Constant, Load, Reduce, Value
 
 NAME = "@KERNEL@"
 """Stands for the kernel's name until identical texts have been merged."""

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from opcarve.native.emit.primitives import VECTOR_FUNCTIONS, vector_type
-from opcarve.native.index import Index, Var, example, interval, lane_step, loop, product, recombined
+from opcarve.native.ir.index import Index, Var, example, interval, lane_step, loop, product, recombined
+from opcarve.native.ir.terms import Term, rewrite, substitute, walk
+from opcarve.native.ir.values import Apply, Count, Load, NonNegative, Value
 from opcarve.native.kernels.tiles import PANEL
-from opcarve.native.terms import Term, rewrite, substitute, walk
-from opcarve.native.values import Apply, Count, Load, NonNegative, Value
 
 T = TypeVar("T")
 

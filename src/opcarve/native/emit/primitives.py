@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native import dtypes
-from opcarve.native.values import Apply, Constant
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.values import Apply, Constant
 
 _INFIX = {
     "add": "+",

@@ -10,16 +10,16 @@ import jinja2
 import torch
 
 from opcarve.capture.source import unique
-from opcarve.native import dtypes
 from opcarve.native.emit import tables, text
 from opcarve.native.emit.tables import Tables
-from opcarve.native.ir import Buffer, Template
-from opcarve.native.lower import Lowered
-from opcarve.native.memory import ALIGNMENT, Arena, aligned, byte_count
-from opcarve.native.signature import Signature
-from opcarve.native.targets import Target, kernel_units
-from opcarve.native.toolchain import KERNEL_FLAGS, cpu_flags
-from opcarve.native.weights import WeightsFile
+from opcarve.native.emit.weights import WeightsFile
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.signature import Signature
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.program import Buffer, Template
+from opcarve.native.passes.memory import ALIGNMENT, Arena, aligned, byte_count
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags
+from opcarve.native.toolchain.targets import Target, kernel_units
 from opcarve.records.manifest import interface_digest
 
 HEADERS = "opcarve"
@@ -38,7 +38,7 @@ _TYPED_ARRAYS = {
 }
 
 _environment = jinja2.Environment(
-    loader=jinja2.PackageLoader("opcarve.native"),
+    loader=jinja2.PackageLoader("opcarve.native.emit"),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -7,9 +7,9 @@ from typing import Any
 from opcarve.native.emit import text
 from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.kernels import NAME, KernelCode, emit_kernel
-from opcarve.native.index import Index, example
-from opcarve.native.ir import Buffer, Jump, Kernel, Label, Origin, Program, Template
-from opcarve.native.memory import Arena, aligned, byte_count
+from opcarve.native.ir.index import Index, example
+from opcarve.native.ir.program import Buffer, Jump, Kernel, Label, Origin, Program, Template
+from opcarve.native.passes.memory import Arena, aligned, byte_count
 
 
 @dataclass

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from opcarve.native.index import Index, product, unflatten
-from opcarve.native.ir import Buffer, Pointer
+from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.program import Buffer, Pointer
+from opcarve.native.ir.values import Value
+from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.tiles import adjustment, launch, operand, padded, pointer
-from opcarve.native.values import Value
-from opcarve.native.views import move_axis
 
 ROWS = 24
 """OC_ATTENTION_ROWS."""

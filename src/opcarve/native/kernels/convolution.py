@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcarve.native import views
-from opcarve.native.index import Index, at_most, product, unflatten
-from opcarve.native.ir import Buffer, compute
+from opcarve.native.ir import views
+from opcarve.native.ir.index import Index, at_most, product, unflatten
+from opcarve.native.ir.program import Buffer, compute
 from opcarve.native.kernels.matmul import multiply, pack
 from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
 

@@ -7,8 +7,8 @@ import functools
 
 import torch
 
-from opcarve.native.index import ceil_divide, example, product, unflatten
-from opcarve.native.ir import Buffer, shared
+from opcarve.native.ir.index import ceil_divide, example, product, unflatten
+from opcarve.native.ir.program import Buffer, shared
 from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
 
 BLOCK_COLUMNS = 64

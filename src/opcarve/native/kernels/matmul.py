@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opcarve.native import views
-from opcarve.native.index import Index, ceil_divide, product, unflatten
-from opcarve.native.ir import Buffer, Pointer, compute
+from opcarve.native.ir import views
+from opcarve.native.ir.index import Index, ceil_divide, product, unflatten
+from opcarve.native.ir.program import Buffer, Pointer, compute
 from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
 
 SCRATCH = 192 * 64

@@ -1,7 +1,7 @@
 """Operators that normalise each row: softmax and layer norm (csrc/softmax.h, csrc/layer_norm.h)."""
 
-from opcarve.native.index import Index, product, unflatten
-from opcarve.native.ir import Buffer
+from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.program import Buffer
 from opcarve.native.kernels.tiles import launch, operand, padded, pointer
 
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from opcarve.native import views
-from opcarve.native.index import Index, loops, positions, product, unflatten
-from opcarve.native.ir import Buffer, Store, Template, add, compute
+from opcarve.native.ir import views
+from opcarve.native.ir.index import Index, loops, positions, product, unflatten
+from opcarve.native.ir.program import Buffer, Store, Template, add, compute
+from opcarve.native.ir.values import Load, Value, apply
 from opcarve.native.kernels.tiles import pointer
-from opcarve.native.values import Load, Value, apply
 
 POSITIONS = Buffer((), torch.int64, "tile")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opcarve.native.index import Index, ceil_divide, loops, positions
-from opcarve.native.ir import Buffer, Pointer, Store, Template, add, compute, shared
-from opcarve.native.values import Load, Value
+from opcarve.native.ir.index import Index, ceil_divide, loops, positions
+from opcarve.native.ir.program import Buffer, Pointer, Store, Template, add, compute, shared
+from opcarve.native.ir.values import Load, Value
 
 PANEL = 16
 """Floats in a cache line. Weights are packed in panels this wide for every CPU, and any vector divides it."""

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native.index import Index, ceil_divide, example, product, unflatten
-from opcarve.native.ir import Buffer
+from opcarve.native.ir.index import Index, ceil_divide, example, product, unflatten
+from opcarve.native.ir.program import Buffer
+from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.convolution import Window, without_padding
 from opcarve.native.kernels.matmul import in_panels
 from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
-from opcarve.native.views import move_axis
 
 _FILTER_TRANSFORMS = {
     2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],

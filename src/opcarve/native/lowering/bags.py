@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index
-from opcarve.native.ir import Buffer, compute, pinned_copy, update
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.program import Buffer, compute, pinned_copy, update
+from opcarve.native.ir.values import Value, apply, equal, where
 from opcarve.native.lowering.indexing import checked
 from opcarve.native.lowering.reductions import cumsum
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.values import Value, apply, equal, where
 
 _SUM, _MEAN, _MAX = range(3)
 

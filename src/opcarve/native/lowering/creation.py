@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index
-from opcarve.native.ir import Buffer, compute, origin
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.program import Buffer, compute, origin
+from opcarve.native.ir.values import Checked, Operand, Value, constant, count, ordered, where
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.native.values import Checked, Operand, Value, constant, count, ordered, where
 
 
 @lowers(aten.full.default, aten.full_like, aten.fill.Scalar)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from opcarve.native.index import Index
-from opcarve.native.ir import Buffer, compute, origin
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.program import Buffer, compute, origin
+from opcarve.native.ir.values import Value, apply, constant, count, equal, lookup, reduce
+from opcarve.native.ir.views import broadcast
 from opcarve.native.lowering.arithmetic import power
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.values import Value, apply, constant, count, equal, lookup, reduce
-from opcarve.native.views import broadcast
 
 _FULL_FLOATS = torch.float32, torch.float64
 

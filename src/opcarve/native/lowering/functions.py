@@ -2,9 +2,9 @@
 
 import math
 
-from opcarve.native.dtypes import FLOATS
+from opcarve.native.ir.dtypes import FLOATS
+from opcarve.native.ir.values import Value, apply, is_nan, where
 from opcarve.native.lowering.registry import aten, pointwise
-from opcarve.native.values import Value, apply, is_nan, where
 
 
 def _from_math_library(name: str, arity: int) -> None:

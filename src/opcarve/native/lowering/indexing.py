@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index, example, flatten, unflatten
-from opcarve.native.ir import Buffer, Unsupported, arithmetic, compute, origin, pinned_copy, update
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index, example, flatten, unflatten
+from opcarve.native.ir.program import Buffer, Unsupported, arithmetic, compute, origin, pinned_copy, update
+from opcarve.native.ir.values import Operand, Value, apply, branch, constant, identity, lookup, where
+from opcarve.native.ir.views import at_least_1d, axis_of, with_item
 from opcarve.native.kernels import int8
 from opcarve.native.lowering.arithmetic import floor_divide
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.values import Operand, Value, apply, branch, constant, identity, lookup, where
-from opcarve.native.views import at_least_1d, axis_of, with_item
 
 
 def checked(position: Value, size: Index, *, wraps: bool = False) -> Index:

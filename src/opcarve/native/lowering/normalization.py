@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.dtypes import FLOATS
-from opcarve.native.index import Index, product
-from opcarve.native.ir import Buffer, Unsupported, compute
+from opcarve.native.frontend.constants import known
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.dtypes import FLOATS
+from opcarve.native.ir.index import Index, product
+from opcarve.native.ir.program import Buffer, Unsupported, compute
+from opcarve.native.ir.values import Value, apply
+from opcarve.native.ir.views import broadcast
 from opcarve.native.kernels import rows
 from opcarve.native.lowering.reductions import axes_of, moments, over
 from opcarve.native.lowering.registry import aten, lowers
-from opcarve.native.passes.constants import known
-from opcarve.native.values import Value, apply
-from opcarve.native.views import broadcast
 
 
 def _fits_template(x: Buffer) -> bool:

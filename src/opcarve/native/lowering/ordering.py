@@ -2,13 +2,13 @@
 
 import torch
 
-from opcarve.native import views
-from opcarve.native.index import Index, interval
-from opcarve.native.ir import Buffer, Unsupported, compute
+from opcarve.native.ir import views
+from opcarve.native.ir.index import Index, interval
+from opcarve.native.ir.program import Buffer, Unsupported, compute
+from opcarve.native.ir.values import Value, apply, count, is_nan, reduce, where
 from opcarve.native.kernels.sort import sorted_positions
 from opcarve.native.lowering.indexing import checked
 from opcarve.native.lowering.registry import Result, aten, common_dtype, lowers
-from opcarve.native.values import Value, apply, count, is_nan, reduce, where
 
 
 def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index, example
-from opcarve.native.ir import Buffer, Unsupported, arithmetic, compute
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index, example
+from opcarve.native.ir.program import Buffer, Unsupported, arithmetic, compute
+from opcarve.native.ir.values import Value, constant, equal, ordered, reduce, where
+from opcarve.native.ir.views import broadcast
 from opcarve.native.kernels import attention as attention_kernel
 from opcarve.native.kernels import int8
 from opcarve.native.kernels import matmul as matmul_kernel
 from opcarve.native.lowering.normalization import softmax
 from opcarve.native.lowering.reductions import over
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.values import Value, constant, equal, ordered, reduce, where
-from opcarve.native.views import broadcast
 
 
 def fits_template(*operands: Buffer) -> bool:

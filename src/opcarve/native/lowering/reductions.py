@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index, flatten, product
-from opcarve.native.ir import Buffer, compute, pinned_copy, update
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index, flatten, product
+from opcarve.native.ir.program import Buffer, compute, pinned_copy, update
+from opcarve.native.ir.values import Combine, Value, apply, constant, count, equal, is_nan, reduce, where
+from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.native.values import Combine, Value, apply, constant, count, equal, is_nan, reduce, where
-from opcarve.native.views import axis_of, with_item
 
 Dims = int | Sequence[int] | None
 

@@ -13,11 +13,11 @@ from typing import Annotated, Any, TypeVar
 
 import torch
 
-from opcarve.native import dtypes
-from opcarve.native.index import Index
-from opcarve.native.ir import Buffer, Shape, Unsupported, compute
-from opcarve.native.values import Value, constant
-from opcarve.native.views import broadcast
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.program import Buffer, Shape, Unsupported, compute
+from opcarve.native.ir.values import Value, constant
+from opcarve.native.ir.views import broadcast
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
 
 aten = torch.ops.aten

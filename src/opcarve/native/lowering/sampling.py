@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index, ceil_divide, minimum
-from opcarve.native.ir import Buffer, compute, origin
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index, ceil_divide, minimum
+from opcarve.native.ir.program import Buffer, compute, origin
+from opcarve.native.ir.values import Value, apply, branch, constant, count, equal, lookup, reduce, where
+from opcarve.native.ir.views import with_item
 from opcarve.native.lowering.arithmetic import clamp
 from opcarve.native.lowering.reductions import over
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.values import Value, apply, branch, constant, count, equal, lookup, reduce, where
-from opcarve.native.views import with_item
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

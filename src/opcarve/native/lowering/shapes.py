@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from opcarve.native import views
-from opcarve.native.index import Index, at_most, ceil_divide, maximum, minimum, product, total
-from opcarve.native.ir import Buffer, Unsupported, compute, origin
+from opcarve.native.ir import views
+from opcarve.native.ir.index import Index, at_most, ceil_divide, maximum, minimum, product, total
+from opcarve.native.ir.program import Buffer, Unsupported, compute, origin
+from opcarve.native.ir.values import Operand, Value, branch, inside, lookup, ordered
+from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.native.values import Operand, Value, branch, inside, lookup, ordered
-from opcarve.native.views import axis_of, with_item
 from opcarve.torch_private.decompositions import example_size
 
 

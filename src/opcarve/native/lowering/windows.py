@@ -3,16 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from opcarve.native import dtypes, views
-from opcarve.native.index import Index, ceil_divide, flatten, interval, maximum, minimum, product
-from opcarve.native.ir import Buffer, arithmetic, compute
-from opcarve.native.kernels import convolution as kernels
-from opcarve.native.kernels import winograd
-from opcarve.native.kernels.convolution import Window
-from opcarve.native.lowering.products import fits_template
-from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.lowering.shapes import flip
-from opcarve.native.values import (
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Index, ceil_divide, flatten, interval, maximum, minimum, product
+from opcarve.native.ir.program import Buffer, arithmetic, compute
+from opcarve.native.ir.values import (
     Combine,
     Value,
     apply,
@@ -26,6 +20,12 @@ from opcarve.native.values import (
     reduce,
     where,
 )
+from opcarve.native.kernels import convolution as kernels
+from opcarve.native.kernels import winograd
+from opcarve.native.kernels.convolution import Window
+from opcarve.native.lowering.products import fits_template
+from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.lowering.shapes import flip
 
 Sizes = Sequence[Index]
 

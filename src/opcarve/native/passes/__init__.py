@@ -1,1 +1,1 @@
-"""Whole-graph passes: decomposition and constant folding before lowering, layouts after it."""
+"""From typed steps to a schedule: drivers, fusion, layouts, loops and memory."""

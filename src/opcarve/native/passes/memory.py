@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from opcarve.native.index import example, positions
-from opcarve.native.ir import Buffer, Jump, Kernel, Label, Map, Program, Serial, Step
-from opcarve.native.values import Load
+from opcarve.native.ir.index import example, positions
+from opcarve.native.ir.program import Buffer, Jump, Kernel, Label, Map, Program, Serial, Step
+from opcarve.native.ir.values import Load
 
 ALIGNMENT = 64
 

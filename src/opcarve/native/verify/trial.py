@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from opcarve.capture.model import Captured
-from opcarve.native.compiler import Written, write_manifest
-from opcarve.native.diverge import first_divergence
+from opcarve.native.emit.folder import Written, write_manifest
 from opcarve.native.emit.sources import interface_sources
-from opcarve.native.lower import Lowered
-from opcarve.native.replay import find_emulator, replay, replayer
-from opcarve.native.targets import HOST, X86_LEVELS
-from opcarve.native.toolchain import Toolchain, find_toolchain, runnable_cpus
-from opcarve.native.verify import Sample, Tolerance, eager_samples, outcomes_of, verify
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
+from opcarve.native.toolchain.targets import HOST, X86_LEVELS
+from opcarve.native.verify.diverge import first_divergence
+from opcarve.native.verify.judge import Sample, Tolerance, eager_samples, outcomes_of, verify
+from opcarve.native.verify.replay import find_emulator, replay, replayer
 from opcarve.records.build import Verification
 from opcarve.runtime import Network, load
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from opcarve.native.ir import Buffer, compute
-from opcarve.native.values import constant, count
+from opcarve.native.ir.program import Buffer, compute
+from opcarve.native.ir.values import constant, count
 
 
 def _repeats_along(tensor: torch.Tensor, axis: int) -> bool:

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from opcarve.native.index import Index, Var, example, flatten, product, stride, total, unflatten
-from opcarve.native.ir import Buffer, Kernel, Label, Map, Origin, Program, Store, Template
-from opcarve.native.terms import rewrite, substitute, walk
-from opcarve.native.values import Apply, Branch, Checked, Load, Lookup, Reduce, Value
+from opcarve.native.ir.index import Index, Var, example, flatten, product, stride, total, unflatten
+from opcarve.native.ir.program import Buffer, Kernel, Label, Map, Origin, Program, Store, Template
+from opcarve.native.ir.terms import rewrite, substitute, walk
+from opcarve.native.ir.values import Apply, Branch, Checked, Load, Lookup, Reduce, Value
 
 MAX_OPERATIONS = 64
 """Fusion stops here: past it registers spill, and the C compiler's time grows faster than the gain."""

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from opcarve.native.emit.tables import Tables
-from opcarve.native.ir import Buffer, Program
-from opcarve.native.memory import byte_count
-from opcarve.native.weights import WeightsFile
+from opcarve.native.emit.weights import WeightsFile
+from opcarve.native.ir.program import Buffer, Program
+from opcarve.native.passes.memory import byte_count
 
 
 def reading_modules(program: Program) -> dict[Buffer, str]:

@@ -20,13 +20,13 @@ import numpy as np
 
 from opcarve.compare import as_array
 from opcarve.errors import InputError
-from opcarve.native.compiler import Written
+from opcarve.native.emit.folder import Written
 from opcarve.native.emit.sources import replay_source
-from opcarve.native.samples import Inputs
-from opcarve.native.signature import Signature
-from opcarve.native.targets import Target
-from opcarve.native.toolchain import Toolchain
-from opcarve.native.verify import Outcome, Sample
+from opcarve.native.frontend.signature import Signature
+from opcarve.native.toolchain.compilers import Toolchain
+from opcarve.native.toolchain.targets import Target
+from opcarve.native.verify.judge import Outcome, Sample
+from opcarve.native.verify.samples import Inputs
 
 
 def find_emulator(target: Target) -> str | None:

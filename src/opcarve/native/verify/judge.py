@@ -12,9 +12,9 @@ from opcarve.capture.factory import failure
 from opcarve.capture.model import Captured
 from opcarve.compare import RTOL, as_array, compare, dtype_name, typical_magnitude
 from opcarve.errors import InputError
-from opcarve.native.lower import SIZE_GUARD
-from opcarve.native.samples import Inputs, further_inputs
-from opcarve.native.signature import Signature
+from opcarve.native.frontend.lower import SIZE_GUARD
+from opcarve.native.frontend.signature import Signature
+from opcarve.native.verify.samples import Inputs, further_inputs
 from opcarve.records.build import Verification
 from opcarve.runtime import Network
 from opcarve.torch_private.graphs import pytree

@@ -9,15 +9,15 @@ from torch.fx import GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, is_random, op_name
 from opcarve.errors import first_line
-from opcarve.native import dtypes, views
-from opcarve.native.index import Symbolic
-from opcarve.native.ir import Buffer, Jump, Label, Origin, Program, Unsupported, add, assign, pinned_copy
+from opcarve.native.frontend.constants import known
+from opcarve.native.frontend.decompose import call_behind
+from opcarve.native.frontend.sizes import Sizes
+from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.index import Symbolic
+from opcarve.native.ir.program import Buffer, Jump, Label, Origin, Program, Unsupported, add, assign, pinned_copy
+from opcarve.native.ir.values import Value
 from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.registry import Result
-from opcarve.native.passes.constants import known
-from opcarve.native.passes.decompose import call_behind
-from opcarve.native.sizes import Sizes
-from opcarve.native.values import Value
 from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
 
 aten = torch.ops.aten

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native.index import Index, example, flatten, product, unflatten
-from opcarve.native.ir import Buffer, Unsupported, compute
-from opcarve.native.values import Operand, Value, branch, constant, inside, is_constant
+from opcarve.native.ir.index import Index, example, flatten, product, unflatten
+from opcarve.native.ir.program import Buffer, Unsupported, compute
+from opcarve.native.ir.values import Operand, Value, branch, constant, inside, is_constant
 
 
 def axis_of(x: Buffer, dim: int) -> int:

@@ -9,9 +9,9 @@ from typing import Any
 
 from opcarve.capture.model import Captured
 from opcarve.capture.source import unique
-from opcarve.native import dtypes
-from opcarve.native.ir import Buffer
-from opcarve.native.lower import Lowered
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.program import Buffer
 from opcarve.records.manifest import DynamicAxis, Port, Tree
 
 

@@ -13,10 +13,10 @@ import torch
 
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
-from opcarve.native import index as indices
-from opcarve.native.index import Index, Size, Symbolic
-from opcarve.native.ir import Unsupported
-from opcarve.native.values import Value, apply, constant, equal, ordered
+from opcarve.native.ir import index as indices
+from opcarve.native.ir.index import Index, Size, Symbolic
+from opcarve.native.ir.program import Unsupported
+from opcarve.native.ir.values import Value, apply, constant, equal, ordered
 
 UNBOUNDED = 2**31 - 1
 

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import torch
 
-from opcarve.native.index import Index, Var, flatten, loops, positions, product
-from opcarve.native.terms import substitute, walk
-from opcarve.native.values import Load, Value, constant
+from opcarve.native.ir.index import Index, Var, flatten, loops, positions, product
+from opcarve.native.ir.terms import substitute, walk
+from opcarve.native.ir.values import Load, Value, constant
 from opcarve.records.verdicts import Site
 
 Shape = tuple[Index, ...]

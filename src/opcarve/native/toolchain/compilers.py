@@ -15,7 +15,7 @@ import numpy
 
 from opcarve import extras
 from opcarve.errors import InputError
-from opcarve.native.targets import HOST, X86_LEVELS, Target, kernel_units
+from opcarve.native.toolchain.targets import HOST, X86_LEVELS, Target, kernel_units
 
 _LEVEL_FEATURES = (
     ("SSE42", "POPCNT"),

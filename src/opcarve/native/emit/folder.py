@@ -1,4 +1,4 @@
-"""The compiler's steps in order: a lowered model to the files of a build."""
+"""A lowered model to the files of a build."""
 
 import json
 from collections.abc import Mapping
@@ -8,15 +8,15 @@ from typing import Any
 
 import opcarve
 from opcarve.capture.model import Captured
-from opcarve.native import fuse, memory
 from opcarve.native.emit import sources, tables
 from opcarve.native.emit.tables import Tables
-from opcarve.native.lower import Lowered
-from opcarve.native.passes.layouts import choose_layouts
-from opcarve.native.signature import Signature, describe
-from opcarve.native.targets import HOST, Target
-from opcarve.native.weight_owners import reading_modules, weights_by_kernel
-from opcarve.native.weights import write_weights
+from opcarve.native.emit.weight_owners import reading_modules, weights_by_kernel
+from opcarve.native.emit.weights import write_weights
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.signature import Signature, describe
+from opcarve.native.passes import memory
+from opcarve.native.passes.pipeline import optimise
+from opcarve.native.toolchain.targets import HOST, Target
 from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
 
@@ -41,24 +41,11 @@ class Written:
     """Bytes by kernel, then by module."""
 
 
-def optimise(lowered: Lowered) -> int:
-    """Fuse and lay out the program in place. Returns how many kernels it had before fusion, views apart."""
-    program = lowered.program
-    fuse.remove_dead(program)
-    fuse.inline_views(program)
-    before = len(program.kernels)
-    fuse.inline_producers(program)
-    choose_layouts(program)
-    fuse.fuse_epilogues(program)
-    memory.update_in_place(program)
-    return before
-
-
 def write_sources(
     captured: Captured, lowered: Lowered, folder: Path, name: str, cpu: str, target: Target = HOST
 ) -> Written:
     modules = reading_modules(lowered.program)
-    before = optimise(lowered)
+    before = optimise([lowered.program])
     signature, ports = describe(captured, lowered)
     arena = memory.plan_arena(lowered.program)
     program = tables.tabulate(lowered.program)

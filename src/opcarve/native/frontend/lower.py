@@ -11,12 +11,23 @@ from torch.fx import Node
 from opcarve.capture.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
-from opcarve.native import views
-from opcarve.native.interpret import Interpreter, overwrite
-from opcarve.native.ir import Arithmetic, Buffer, Map, Program, Store, Unsupported, assign, building, compute, origin
-from opcarve.native.passes.decompose import decompose
-from opcarve.native.sizes import Axis, declare_inputs, guard_condition
-from opcarve.native.values import Checked, is_constant
+from opcarve.native.frontend.decompose import decompose
+from opcarve.native.frontend.interpret import Interpreter, overwrite
+from opcarve.native.frontend.sizes import Axis, declare_inputs, guard_condition
+from opcarve.native.ir import views
+from opcarve.native.ir.program import (
+    Arithmetic,
+    Buffer,
+    Map,
+    Program,
+    Store,
+    Unsupported,
+    assign,
+    building,
+    compute,
+    origin,
+)
+from opcarve.native.ir.values import Checked, is_constant
 from opcarve.torch_private.decompositions import size_guards
 
 SIZE_GUARD = "the model was traced for sizes where"

@@ -16,14 +16,14 @@ from opcarve.capture.model import Captured
 from opcarve.compare import compare
 from opcarve.errors import InputError
 from opcarve.native.emit.tables import Row, Tables
-from opcarve.native.index import Maximum, Quotient, Remainder, Size, Sum, Var
-from opcarve.native.ir import Buffer, Store
-from opcarve.native.lower import Lowered
-from opcarve.native.passes.decompose import decompose
-from opcarve.native.samples import Inputs
-from opcarve.native.terms import walk
-from opcarve.native.values import Apply, Branch, Constant, Load, NonNegative
-from opcarve.native.verify import checkpoint, copied
+from opcarve.native.frontend.decompose import decompose
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
+from opcarve.native.ir.program import Buffer, Store
+from opcarve.native.ir.terms import walk
+from opcarve.native.ir.values import Apply, Branch, Constant, Load, NonNegative
+from opcarve.native.verify.judge import checkpoint, copied
+from opcarve.native.verify.samples import Inputs
 from opcarve.records.build import Divergence
 from opcarve.runtime import Network
 

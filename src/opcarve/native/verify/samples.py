@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opcarve.capture.sizes import resized
-from opcarve.native.signature import Signature
+from opcarve.native.frontend.signature import Signature
 from opcarve.records.manifest import DynamicAxis
 
 VARIATIONS = 2

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from opcarve.native.ir import Buffer
-from opcarve.native.memory import aligned
+from opcarve.native.ir.program import Buffer
+from opcarve.native.passes.memory import aligned
 
 FORMAT = 1
 _HEADER = struct.Struct("<8sQQQ32s")

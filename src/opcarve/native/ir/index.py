@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from opcarve.native.terms import Change, Term, rewrite, substitute
+from opcarve.native.ir.terms import Change, Term, rewrite, substitute
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 
-from opcarve.native import dtypes
-from opcarve.native.index import Atom, Index, Symbolic, Var, at_most, interval, loops, positions, within
-from opcarve.native.terms import Change, Term
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.index import Atom, Index, Symbolic, Var, at_most, interval, loops, positions, within
+from opcarve.native.ir.terms import Change, Term
 
 if TYPE_CHECKING:
-    from opcarve.native.ir import Buffer, Origin
+    from opcarve.native.ir.program import Buffer, Origin
 
 _RESULTS = {"less": torch.bool, "less_equal": torch.bool, "equal": torch.bool, "sort_key": torch.int64}
 Combine = Literal["add", "mul", "maximum", "minimum"]

@@ -1,0 +1,1 @@
+"""Hold a compiled library against eager PyTorch."""
