@@ -11,27 +11,32 @@ from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Captured
-    from opcarve.capture.specimen import Specimen
+    from opcarve.capture.sampled import SampledProgram
 
 
 @dataclass(frozen=True)
 class Trial:
     """One attempt of one tool on a whole model or a part of it."""
 
-    specimen: Specimen
+    sampled: SampledProgram
     folder: Path
-    """Scratch space that lasts while the same specimen is tried, so that targets can share a converted file."""
+    """Scratch space that lasts while the same program is tried, so that targets can share a converted file."""
     reach: Callable[[Stage], None]
     """Announce a later stage than `convert`. An exception, an abort or a hang is a failure at the last one."""
     printed: Callable[[], str]
     """What the tool has printed during this stage, which is where some explain their errors."""
 
+    @property
+    def specimen(self) -> SampledProgram:
+        """`sampled`, under the name that plug-ins for the first release use."""
+        return self.sampled
+
     def execute(self, run: Callable[[list[Any]], Sequence[Any]]) -> Verdict:
         """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the computed outputs."""
         self.reach("run")
-        if problem := self.specimen.mismatch(run):
+        if problem := self.sampled.mismatch(run):
             return Verdict("unsupported", "executed", problem, stage="wrong")
-        if self.specimen.unrepeatable:
+        if self.sampled.unrepeatable:
             return Verdict("supported", "converted", "it runs, but its random outputs cannot be compared with eager's")
         return Verdict("supported", "executed")
 

@@ -32,7 +32,7 @@ class Interpreter:
         return Verdict("supported")
 
     def probe(self, trial):
-        ops = [call.op for call in calls_of(trial.specimen.program)]
+        ops = [call.op for call in calls_of(trial.sampled.program)]
         with self.journal.open("a") as journal:
             print(*ops, file=journal)
         for together in self.refused:

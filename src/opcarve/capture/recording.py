@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
 from opcarve.capture.calls import bodies, mutates, overwritten_nodes
+from opcarve.capture.sampled import copied, is_uninitialised
 from opcarve.capture.signature import user_inputs, weights
-from opcarve.capture.specimen import copied, is_uninitialised
 from opcarve.errors import InputError, first_line
 from opcarve.torch_private.graphs import pytree
 

@@ -17,9 +17,9 @@ from opcarve.capture.calls import overwritten_nodes
 from opcarve.capture.excerpt import excerpt, live_nodes, with_results
 from opcarve.capture.model import Captured, capture
 from opcarve.capture.recording import Recording, RecordingError, record
+from opcarve.capture.sampled import SampledProgram, is_uninitialised
 from opcarve.capture.samples import samples_of
 from opcarve.capture.signature import weights
-from opcarve.capture.specimen import Specimen, is_uninitialised
 from opcarve.checking import rewrites
 from opcarve.checking.settings import Settings
 from opcarve.errors import InputError, OpcarveError, first_line
@@ -67,10 +67,10 @@ class Laboratory:
         self._channel = channel
 
     @cached_property
-    def _whole(self) -> Specimen:
+    def _whole(self) -> SampledProgram:
         model, settings = self._model, self._settings
         samples = samples_of(model.program, list(model.inputs.values()))
-        return Specimen(model.program, samples, model.eager, model.module, settings.rtol, settings.atol)
+        return SampledProgram(model.program, samples, model.eager, model.module, settings.rtol, settings.atol)
 
     @cached_property
     def _recordings(self) -> list[Recording]:
@@ -113,7 +113,7 @@ class Laboratory:
             and not call.op.startswith(("python::", "aten::sym_"))
         }
 
-    def _specimen(self, part: Part) -> Specimen:
+    def _sampled(self, part: Part) -> SampledProgram:
         """Made anew for each attempt: a tool leaves marks on a program that change what the next one does."""
         calls = self._model.calls
         if part.call is not None:
@@ -124,19 +124,19 @@ class Laboratory:
         else:
             return self._whole
         program, samples = excerpt(chosen, self._recordings, self._constants)
-        specimen = Specimen(program, samples, program.module(check_guards=False))
-        specimen = replace(specimen, rtol=self._settings.rtol, atol=self._settings.atol)
+        sampled = SampledProgram(program, samples, program.module(check_guards=False))
+        sampled = replace(sampled, rtol=self._settings.rtol, atol=self._settings.atol)
         if part.rewrite and part.call is not None:
             nodes = program.graph.find_nodes(op="call_function", target=calls[part.call].node.target)
             rewrites.apply(part.rewrite, nodes[-1], program)
-            _verify(specimen, program.module(check_guards=False))
-        return specimen
+            _verify(sampled, program.module(check_guards=False))
+        return sampled
 
     def attempt(self, target: str, part: Part) -> Verdict:
         handler = self._handlers[target]
         assert isinstance(handler, Probes)
         try:
-            specimen = self._specimen(part)
+            sampled = self._sampled(part)
         except Exception as error:
             traceback.print_exc()
             return Verdict("unknown", reason=f"it cannot be tried apart from the model: {reason_for(error)}")
@@ -151,7 +151,7 @@ class Laboratory:
         reach("convert")
         try:
             with torch.set_grad_enabled(not part.no_grad):
-                return handler.probe(Trial(specimen, folder, reach, self._channel.printed))
+                return handler.probe(Trial(sampled, folder, reach, self._channel.printed))
         except InputError as error:
             if part.is_whole:
                 raise
@@ -185,15 +185,15 @@ class Laboratory:
         except OSError as error:
             raise InputError(f"cannot write in {path.parent}: {error.strerror}; choose another place") from error
         saved = capture(path)
-        specimen = replace(self._whole, program=saved.program)
+        sampled = replace(self._whole, program=saved.program)
         for sample, outputs in expected.items():
-            if problem := specimen.difference(specimen.run_eagerly(saved.eager, sample), outputs):
+            if problem := sampled.difference(sampled.run_eagerly(saved.eager, sample), outputs):
                 raise OpcarveError(f"it differs from eager: {problem}")
 
 
-def _verify(specimen: Specimen, rewritten: torch.nn.Module) -> None:
-    for sample, outputs in specimen.expected.items():
-        if problem := specimen.difference(specimen.run_eagerly(rewritten, sample), outputs):
+def _verify(sampled: SampledProgram, rewritten: torch.nn.Module) -> None:
+    for sample, outputs in sampled.expected.items():
+        if problem := sampled.difference(sampled.run_eagerly(rewritten, sample), outputs):
             raise OpcarveError(f"the rewrite differs from eager: {problem}")
 
 

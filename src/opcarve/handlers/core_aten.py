@@ -31,7 +31,7 @@ class CoreAten:
         from opcarve.catalog.declared import is_bookkeeping
         from opcarve.catalog.edge_support import core_aten, is_core
 
-        ops = dict.fromkeys(map(inner_op, calls_of(trial.specimen.program.run_decompositions())))
+        ops = dict.fromkeys(map(inner_op, calls_of(trial.sampled.program.run_decompositions())))
         if outside := [op for op in ops if not is_core(op) and not is_bookkeeping(op)]:
             return Verdict("unsupported", "converted", core_aten().lack.format(", ".join(outside)))
         return Verdict("supported", "converted")

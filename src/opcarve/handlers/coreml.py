@@ -36,7 +36,7 @@ class CoreML:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors.coreml import convert
 
-        convert(trial.specimen.program, trial.folder)
+        convert(trial.sampled.program, trial.folder)
         return Verdict("supported", "converted")
 
 

@@ -36,13 +36,13 @@ class ExecuTorch:
         from opcarve.capture.signature import user_outputs
         from opcarve.vendors import executorch
 
-        specimen = trial.specimen
-        buffer, count = executorch.lower(specimen.program).buffer, len(user_outputs(specimen.program))
+        sampled = trial.sampled
+        buffer, count = executorch.lower(sampled.program).buffer, len(user_outputs(sampled.program))
 
         def run(leaves: list[Any]) -> list[Any]:
             # Loaded anew, so that a model with state starts each sample where eager does.
             outputs = executorch.run(unused.pop() if unused else executorch.load(buffer), leaves)
-            return specimen.computed(outputs[len(outputs) - count :])
+            return sampled.computed(outputs[len(outputs) - count :])
 
         try:
             trial.reach("load")

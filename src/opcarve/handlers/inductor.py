@@ -31,7 +31,7 @@ class Inductor:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors.inductor import fallbacks
 
-        found = fallbacks(trial.specimen.program)
+        found = fallbacks(trial.sampled.program)
         return Verdict("supported", "converted", FALLBACK if found else "", found)
 
 

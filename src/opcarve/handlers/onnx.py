@@ -45,7 +45,7 @@ class Onnx:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors import onnx
 
-        onnx.validate(onnx.export_once(trial.specimen.program, trial.folder, self.opset))
+        onnx.validate(onnx.export_once(trial.sampled.program, trial.folder, self.opset))
         return Verdict("supported", "converted")
 
 

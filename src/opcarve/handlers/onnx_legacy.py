@@ -48,9 +48,9 @@ class OnnxLegacy:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors import onnx
 
-        specimen, path = trial.specimen, trial.folder / f"legacy{self.opset}.onnx"
-        with specimen.inputs() as (args, kwargs):
-            onnx.export_legacy(specimen.program, args, kwargs, path, self.opset, specimen.module)
+        sampled, path = trial.sampled, trial.folder / f"legacy{self.opset}.onnx"
+        with sampled.inputs() as (args, kwargs):
+            onnx.export_legacy(sampled.program, args, kwargs, path, self.opset, sampled.module)
         onnx.validate(path)
         return Verdict("supported", "converted")
 

@@ -45,14 +45,14 @@ class OnnxRuntime:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors import onnx, onnxruntime
 
-        specimen = trial.specimen
-        path = onnx.export_once(specimen.program, trial.folder, self.opset)
+        sampled = trial.sampled
+        path = onnx.export_once(sampled.program, trial.folder, self.opset)
         trial.reach("load")
         session = onnxruntime.open_session(path)
 
         def run(leaves: list[Any]) -> list[Any]:
-            outputs = onnxruntime.run(session, specimen.variable(leaves))
-            return [*map(onnxruntime.like_eager, outputs, specimen.expected[0]), *outputs[len(specimen.expected[0]) :]]
+            outputs = onnxruntime.run(session, sampled.variable(leaves))
+            return [*map(onnxruntime.like_eager, outputs, sampled.expected[0]), *outputs[len(sampled.expected[0]) :]]
 
         return trial.execute(run)
 

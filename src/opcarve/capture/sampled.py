@@ -59,7 +59,7 @@ def _tolerances(program: ExportedProgram) -> dict[Node, float]:
 
 
 @dataclass(frozen=True, eq=False)
-class Specimen:
+class SampledProgram:
     program: ExportedProgram
     samples: Sequence[Leaves]
     """The leaves of the example inputs, then of inputs of other sizes where axes are dynamic."""
