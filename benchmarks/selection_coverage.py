@@ -16,7 +16,8 @@ from torchgen.selective_build.selector import SelectiveBuilder
 
 import opcarve
 from opcarve.capture.model import capture
-from opcarve.vendors import executorch, onnx
+from opcarve.vendors.executorch import programs
+from opcarve.vendors.onnx import exporters
 
 UNTRACED_BATCHES = (3, 20)
 
@@ -51,9 +52,9 @@ def against_pytorch(model, path):
 
 def against_executorch(model, path):
     """The runtime resolves every operator of the program as it loads, so those are what it uses."""
-    selector, lowered = SelectiveBuilder.from_yaml_path(path), executorch.lower(model.program)
+    selector, lowered = SelectiveBuilder.from_yaml_path(path), programs.lower(model.program)
     program = Runtime.get().load_program(lowered.buffer)
-    executorch.run(program.load_method("forward"), list(model.inputs.values()))
+    programs.run(program.load_method("forward"), list(model.inputs.values()))
     plan = lowered.executorch_program.execution_plan[0]
     used = {f"{each.name}.{each.overload}".removesuffix(".") for each in plan.operators}
     kept = {name for name in selector.operators if selector.et_get_selected_kernels(name, ["default"])}
@@ -66,7 +67,7 @@ def against_onnxruntime(model, path):
 
     required, _ = parse_config(str(path), enable_type_reduction=True)
     listed = {(domain, version, op) for domain, each in required.items() for version, ops in each.items() for op in ops}
-    onnx.export(model.program, path.with_name("model.onnx"))
+    exporters.export(model.program, path.with_name("model.onnx"))
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(path.with_name("profile"))
     options.optimized_model_filepath, options.log_severity_level = str(path.with_name("optimised.onnx")), 3

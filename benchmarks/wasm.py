@@ -19,7 +19,7 @@ from models import MODELS
 import opcarve
 from opcarve.capture.model import capture
 from opcarve.compare import as_array, dtype_name
-from opcarve.vendors import onnx
+from opcarve.vendors.onnx import exporters
 
 PEER = "onnxruntime-web@1.31.1"
 OPSETS = (20, 23)
@@ -31,7 +31,7 @@ def prepare(name, work):
     captured, folder = capture(model, shapes=shapes), work / name
     built = opcarve.build(captured, out=folder / "build", target="wasm32")
     for opset in OPSETS:
-        onnx.export(captured.program, folder / f"opset{opset}.onnx", opset)
+        exporters.export(captured.program, folder / f"opset{opset}.onnx", opset)
     inputs = []
     for input_name, value in captured.inputs.items():
         if torch.is_tensor(value):

@@ -33,7 +33,7 @@ from opcarve.render.diff import print_diff
 from opcarve.render.document import to_json
 from opcarve.render.ops import print_ops
 from opcarve.runtime.npz import read_inputs
-from opcarve.vendors.torchscript import is_torchscript
+from opcarve.vendors.pytorch.torchscript import is_torchscript
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 ABSENT = object()

@@ -12,7 +12,8 @@ import opcarve
 from cases.edge_cases import CASES
 from opcarve.capture.model import capture
 from opcarve.torch_private.profiling import called_operators
-from opcarve.vendors import executorch, onnx
+from opcarve.vendors.executorch import programs
+from opcarve.vendors.onnx import exporters
 
 
 def names(selection):
@@ -152,7 +153,7 @@ def test_executorch_primitives_come_with_dynamic_shapes_and_a_pte_reads_the_same
     program = capture(model, args, dynamic={f"{next(iter(capture(model, args).inputs))}:0": (1, 8)}).program
     dynamic = opcarve.select(program, runtime="executorch")
     assert names(dynamic) - names(fixed) == {"executorch_prim::et_view.default", "aten::sym_size.int"}
-    (tmp_path / "model.pte").write_bytes(executorch.lower(program).buffer)
+    (tmp_path / "model.pte").write_bytes(programs.lower(program).buffer)
     from_file = opcarve.select(tmp_path / "model.pte", runtime="executorch")
     assert [(op.name, op.types) for op in from_file.operators] == [(op.name, op.types) for op in dynamic.operators]
 
@@ -163,7 +164,7 @@ def test_onnxruntime_covers_what_the_optimiser_adds_for_the_platform(tmp_path):
     assert required == {"ai.onnx": {11: {"Conv"}, 12: {"MaxPool"}, 14: {"Relu"}}, "com.microsoft": {1: {"FusedConv"}}}
     assert types.is_typed_registration_needed("ai.onnx", "MaxPool", "float")
     assert not types.is_typed_registration_needed("ai.onnx", "MaxPool", "uint8_t")
-    onnx.export(capture(*cnn()).program, tmp_path / "model.onnx")
+    exporters.export(capture(*cnn()).program, tmp_path / "model.onnx")
     here = opcarve.select(tmp_path / "model.onnx", runtime="onnxruntime")
     assert names(arm) <= names(here)
     assert ("com.microsoft.nchwc;1;Conv" in names(here)) == (here.platform == "amd64")

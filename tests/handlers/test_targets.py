@@ -80,14 +80,14 @@ def test_a_masked_row_is_wrong_until_opset_23():
     ("name", "op"), [("floor_div_mixed_signs", "aten::remainder.Tensor"), ("layer_norm_large_mean", "aten::layer_norm")]
 )
 def test_wrong_numbers_are_caught_and_the_fixed_program_is_right(name, op, tmp_path):
-    from opcarve.vendors import executorch
+    from opcarve.vendors.executorch import programs
 
     model, args = edge_cases.CASES[name]()
     result = opcarve.check(model, args, targets="executorch", fix=tmp_path / "fixed.pt2")
     assert found(result.targets["executorch"]) == [(op, "wrong")]
     assert (result.ok, result.fixed.ok) == (False, True)
-    method = executorch.load(executorch.lower(torch.export.load(tmp_path / "fixed.pt2")).buffer)
-    torch.testing.assert_close(executorch.run(method, args), list(model(*args)), rtol=1e-4, atol=1e-4)
+    method = programs.load(programs.lower(torch.export.load(tmp_path / "fixed.pt2")).buffer)
+    torch.testing.assert_close(programs.run(method, args), list(model(*args)), rtol=1e-4, atol=1e-4)
 
 
 def test_an_abort_of_the_runtime_is_a_gap():

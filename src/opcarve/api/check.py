@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcarve.cache import digest
-from opcarve.checking.memory import Memory, source_key
+from opcarve.checking.result_cache import ResultCache, source_key
 from opcarve.checking.settings import DEFAULT_TIMEOUT, Settings
 from opcarve.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped, with_alternatives
 from opcarve.errors import InputError
@@ -56,22 +56,22 @@ def check(
         return {name: results.get(name) or TargetResult(None, None, skipped=skipped[name]) for name in names}
 
     source = source_key(model) if cache and args is None and kwargs is None else None
-    memory = Memory(source and digest(source, repr(shapes), repr(dynamic)), handlers, settings)
-    recalled = {name: found for name in handlers if fix is None and (found := memory.recall(name))}
-    results = {name: result for name, (_, result) in recalled.items()}
-    if len(recalled) == len(handlers):
-        calls = next(iter(recalled.values()))[0]
+    stored = ResultCache(source and digest(source, repr(shapes), repr(dynamic)), handlers, settings)
+    cached = {name: found for name in handlers if fix is None and (found := stored.get(name))}
+    results = {name: result for name, (_, result) in cached.items()}
+    if len(cached) == len(handlers):
+        calls = next(iter(cached.values()))[0]
         return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
 
     from opcarve.capture.model import capture
 
     captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-    pending = {name: handler for name, handler in handlers.items() if name not in recalled}
-    examined, rewrites = _examine(captured, pending, settings, memory, fix)
-    results |= examined
+    pending = {name: handler for name, handler in handlers.items() if name not in cached}
+    tried, rewrites = _try_targets(captured, pending, settings, stored, fix)
+    results |= tried
     fixed = None
     if fix is not None:
-        remaining = _examine(capture(fix), handlers, settings, None, None)[0] if rewrites else results
+        remaining = _try_targets(capture(fix), handlers, settings, None, None)[0] if rewrites else results
         fixed = FixResult(_all_ok(remaining), os.fspath(fix), rewrites, in_order(remaining))
     return CheckResult(_all_ok(results), captured.label, len(captured.calls), in_order(results), fixed)
 
@@ -95,22 +95,22 @@ def _require_destination(path: Path, quick: bool) -> None:
         raise InputError(f"cannot write {path}: {folder} is not a writable folder; choose another place")
 
 
-def _examine(
+def _try_targets(
     model: Captured,
     handlers: Mapping[str, Handler],
     settings: Settings,
-    memory: Memory | None,
+    stored: ResultCache | None,
     fix: str | os.PathLike[str] | None,
 ) -> tuple[dict[str, TargetResult], tuple[AppliedRewrite, ...]]:
     from opcarve.checking.attempts import attempts_on
-    from opcarve.checking.examine import examine
     from opcarve.checking.fixes import with_fixes, write_fixed
+    from opcarve.checking.gaps import find_gaps
 
-    examinations, results = {}, {}
+    found, results = {}, {}
     with attempts_on(model, with_alternatives(handlers), settings) as attempts:
         for name in handlers:
-            examinations[name] = examine(attempts, name)
-            results[name] = with_fixes(attempts, name, examinations[name])
-            if memory and examinations[name].settled and not attempts.has_custom_operators:
-                memory.keep(name, len(model.calls), results[name])
-        return results, () if fix is None else write_fixed(attempts, examinations, fix)
+            found[name] = find_gaps(attempts, name)
+            results[name] = with_fixes(attempts, name, found[name])
+            if stored and found[name].settled and not attempts.has_custom_operators:
+                stored.put(name, len(model.calls), results[name])
+        return results, () if fix is None else write_fixed(attempts, found, fix)

@@ -17,9 +17,9 @@ from opcarve.files import user_path, write_text
 from opcarve.oplists import runtimes
 from opcarve.oplists.lists import Stamp, unite
 from opcarve.records.select import Requirements, SelectedOperator, Selection
-from opcarve.vendors import torchgen, torchscript
-from opcarve.vendors.pytorch import GIVEN
-from opcarve.vendors.pytorch_variants import SETTINGS, Inputs
+from opcarve.vendors.pytorch import torchgen, torchscript
+from opcarve.vendors.pytorch.selection import GIVEN
+from opcarve.vendors.pytorch.variants import SETTINGS, Inputs
 from opcarve.worker import Worker, WorkerError
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_option
         extras.require(extra, f"a list for {runtime}")
     if runtime != "onnxruntime":
         return Stamp(runtime)
-    from opcarve.vendors.onnxruntime_selection import host_platform
+    from opcarve.vendors.onnx.selection import host_platform
 
     return Stamp(runtime, platform or host_platform(), opset)
 
@@ -70,9 +70,9 @@ def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
     if stamp.runtime == "executorch" and start[4:6] != b"ET":
         raise InputError(f"{path} is not an ExecuTorch program; give the .pte file that to_executorch() wrote")
     with tempfile.TemporaryDirectory() as folder, Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
-        job: tuple[Any, ...] = "opcarve.vendors.executorch_selection:read_program", path, Path(folder)
+        job: tuple[Any, ...] = "opcarve.vendors.executorch.selection:read_program", path, Path(folder)
         if stamp.runtime == "onnxruntime":
-            job = "opcarve.vendors.onnxruntime_selection:read_model", path, Path(folder), stamp.platform
+            job = "opcarve.vendors.onnx.selection:read_model", path, Path(folder), stamp.platform
         try:
             found: Requirements = worker.call(*job, timeout=TIME_LIMIT)
         except WorkerError as error:

@@ -16,7 +16,7 @@ from opcarve.records.verdicts import Verdict
 from opcarve.torch_private import dispatcher
 from opcarve.torch_private.graphs import OpOverload, named_arguments, schema
 from opcarve.torch_private.schemas import parse_schema
-from opcarve.vendors import pytorch
+from opcarve.vendors.pytorch import selection as pytorch_selection
 
 
 def _absence(snapshot: Snapshot, name: str) -> str | None:
@@ -93,7 +93,7 @@ def judge(model: Captured, snapshot: Snapshot) -> Findings:
     gaps = group_gaps(each for each in verdicts if each[1].status == "unsupported")
     remarks = group_gaps(each for each in verdicts if each[1].status == "unknown")
     own = {call.op for call in model.calls}
-    needs = [need for need in pytorch.usual_needs(model) if need.name not in own]
+    needs = [need for need in pytorch_selection.usual_needs(model) if need.name not in own]
     inner = gaps_of((need, absent) for need in needs if (absent := _absence(snapshot, need.name)))
     # What a kernel calls is known for this release only. Another's kernels may do without it.
     if snapshot.versions.get("torch", "").partition("+")[0] == torch.__version__.partition("+")[0]:

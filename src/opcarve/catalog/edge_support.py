@@ -22,7 +22,7 @@ def core_aten() -> Declared:
 
 @cache
 def executorch() -> Declared:
-    from opcarve.vendors.executorch import decompositions, kernels, out_variant
+    from opcarve.vendors.executorch.programs import decompositions, kernels, out_variant
 
     registered = kernels()
 

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from opcarve.cache import Cache, digest
 from opcarve.capture.model import Captured
-from opcarve.checking.laboratory import Description, Laboratory, Part, failure_at
-from opcarve.checking.memory import target_key
+from opcarve.checking.prober import Description, Part, Prober, failure_at
+from opcarve.checking.result_cache import target_key
 from opcarve.checking.settings import DEFAULT_TIMEOUT, Settings
 from opcarve.errors import InputError
 from opcarve.plan import Handler
@@ -89,6 +89,6 @@ class Attempts:
 def attempts_on(model: Captured, handlers: Mapping[str, Handler], settings: Settings) -> Iterator[Attempts]:
     """The worker starts at the first question that the cache cannot answer."""
     with tempfile.TemporaryDirectory(prefix="opcarve-check-") as folder:
-        laboratory = partial(Laboratory, model, handlers, settings, Path(folder))
-        with ForkedWorker(laboratory, verbose=settings.verbose) as worker:
+        prober = partial(Prober, model, handlers, settings, Path(folder))
+        with ForkedWorker(prober, verbose=settings.verbose) as worker:
             yield Attempts(model, handlers, settings, worker)

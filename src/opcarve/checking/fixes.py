@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from opcarve.checking import rewrites
 from opcarve.checking.attempts import Attempts
-from opcarve.checking.examine import Examination
-from opcarve.checking.laboratory import Part
+from opcarve.checking.gaps import FoundGaps
+from opcarve.checking.prober import Part
 from opcarve.errors import OpcarveError
 from opcarve.files import replacing
 from opcarve.probe import HasAlternatives, Probes
@@ -19,10 +19,10 @@ from opcarve.worker import WorkerError
 log = logging.getLogger(__name__)
 
 
-def _places(attempts: Attempts, examination: Examination, gap: Gap) -> list[int]:
+def _places(attempts: Attempts, found: FoundGaps, gap: Gap) -> list[int]:
     return [
         place
-        for place, verdict in examination.refused.items()
+        for place, verdict in found.refused.items()
         if (attempts.model.calls[place].op, verdict.stage, verdict.reason) == (gap.op, gap.stage, gap.reason)
     ]
 
@@ -38,11 +38,11 @@ def _working_rewrite(attempts: Attempts, targets: Iterable[str], places: list[in
     return None
 
 
-def _fix(attempts: Attempts, target: str, examination: Examination, gap: Gap) -> str | None:
-    places = _places(attempts, examination, gap)
+def _fix(attempts: Attempts, target: str, found: FoundGaps, gap: Gap) -> str | None:
+    places = _places(attempts, found, gap)
     parts = [Part(place) for place in places]
-    if gap.op == WHOLE_MODEL and examination.left_out is not None and examination.settled:
-        rest = Part(without=examination.left_out)
+    if gap.op == WHOLE_MODEL and found.left_out is not None and found.settled:
+        rest = Part(without=found.left_out)
         verdict = attempts.verdict(target, rest)
         parts = [rest] if not verdict.ok and gap.reason.endswith(verdict.reason) else []
     if not parts:
@@ -50,31 +50,29 @@ def _fix(attempts: Attempts, target: str, examination: Examination, gap: Gap) ->
     log.info("%s: trying fixes for %s", target, gap.op)
     if not places and gap.stage == "convert" and _works(attempts, target, [replace(parts[0], no_grad=True)]):
         return "run the tool under torch.no_grad()"
-    handler, found = attempts.handlers[target], []
+    handler, fixes = attempts.handlers[target], []
     for other in handler.alternatives() if isinstance(handler, HasAlternatives) else ():
         if _works(attempts, other, parts):
-            found.append(f"{other} takes it")
+            fixes.append(f"{other} takes it")
             break
     if places and (rewrite := _working_rewrite(attempts, [target], places)):
-        found.append(f"{rewrite} (--fix does)")
-    return "; or ".join(found) or None
+        fixes.append(f"{rewrite} (--fix does)")
+    return "; or ".join(fixes) or None
 
 
-def with_fixes(attempts: Attempts, target: str, examination: Examination) -> TargetResult:
-    gaps = tuple(
-        replace(gap, fix=gap.fix or _fix(attempts, target, examination, gap)) for gap in examination.result.gaps
-    )
-    return replace(examination.result, gaps=gaps)
+def with_fixes(attempts: Attempts, target: str, found: FoundGaps) -> TargetResult:
+    gaps = tuple(replace(gap, fix=gap.fix or _fix(attempts, target, found, gap)) for gap in found.result.gaps)
+    return replace(found.result, gaps=gaps)
 
 
 def write_fixed(
-    attempts: Attempts, examinations: Mapping[str, Examination], path: str | os.PathLike[str]
+    attempts: Attempts, by_target: Mapping[str, FoundGaps], path: str | os.PathLike[str]
 ) -> tuple[AppliedRewrite, ...]:
     """Write the model with each refused call rewritten, by a rewrite that suits every tool if there is one."""
-    tried = [target for target in examinations if isinstance(attempts.handlers[target], Probes)]
+    tried = [target for target in by_target if isinstance(attempts.handlers[target], Probes)]
     chosen: dict[int, rewrites.Rewrite] = {}
-    for target, examination in examinations.items():
-        for place in examination.refused:
+    for target, found in by_target.items():
+        for place in found.refused:
             own = None if place in chosen else _working_rewrite(attempts, [target], [place])
             if own:
                 chosen[place] = _working_rewrite(attempts, tried, [place]) or own

@@ -34,22 +34,22 @@ class ExecuTorch:
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.capture.signature import user_outputs
-        from opcarve.vendors import executorch
+        from opcarve.vendors.executorch import programs
 
         sampled = trial.sampled
-        buffer, count = executorch.lower(sampled.program).buffer, len(user_outputs(sampled.program))
+        buffer, count = programs.lower(sampled.program).buffer, len(user_outputs(sampled.program))
 
         def run(leaves: list[Any]) -> list[Any]:
             # Loaded anew, so that a model with state starts each sample where eager does.
-            outputs = executorch.run(unused.pop() if unused else executorch.load(buffer), leaves)
+            outputs = programs.run(unused.pop() if unused else programs.load(buffer), leaves)
             return sampled.computed(outputs[len(outputs) - count :])
 
         try:
             trial.reach("load")
-            unused = [executorch.load(buffer)]
+            unused = [programs.load(buffer)]
             return trial.execute(run)
         except RuntimeError as error:
-            raise OpcarveError(executorch.explain(error, trial.printed())) from error
+            raise OpcarveError(programs.explain(error, trial.printed())) from error
 
 
 HANDLER = ExecuTorch()

@@ -43,9 +43,9 @@ class Onnx:
         return exporter(self.opset).of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
-        from opcarve.vendors import onnx
+        from opcarve.vendors.onnx import exporters
 
-        onnx.validate(onnx.export_once(trial.sampled.program, trial.folder, self.opset))
+        exporters.validate(exporters.export_once(trial.sampled.program, trial.folder, self.opset))
         return Verdict("supported", "converted")
 
 

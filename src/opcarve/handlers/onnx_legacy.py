@@ -46,12 +46,12 @@ class OnnxLegacy:
         return legacy_verdict(op, self.opset)
 
     def probe(self, trial: Trial) -> Verdict:
-        from opcarve.vendors import onnx
+        from opcarve.vendors.onnx import exporters
 
         sampled, path = trial.sampled, trial.folder / f"legacy{self.opset}.onnx"
         with sampled.inputs() as (args, kwargs):
-            onnx.export_legacy(sampled.program, args, kwargs, path, self.opset, sampled.module)
-        onnx.validate(path)
+            exporters.export_legacy(sampled.program, args, kwargs, path, self.opset, sampled.module)
+        exporters.validate(path)
         return Verdict("supported", "converted")
 
 

@@ -43,39 +43,39 @@ class OnnxRuntime:
         return exporter(self.opset).of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
-        from opcarve.vendors import onnx, onnxruntime
+        from opcarve.vendors.onnx import exporters, runtime
 
         sampled = trial.sampled
-        path = onnx.export_once(sampled.program, trial.folder, self.opset)
+        path = exporters.export_once(sampled.program, trial.folder, self.opset)
         trial.reach("load")
-        session = onnxruntime.open_session(path)
+        session = runtime.open_session(path)
 
         def run(leaves: list[Any]) -> list[Any]:
-            outputs = onnxruntime.run(session, sampled.variable(leaves))
-            return [*map(onnxruntime.like_eager, outputs, sampled.expected[0]), *outputs[len(sampled.expected[0]) :]]
+            outputs = runtime.run(session, sampled.variable(leaves))
+            return [*map(runtime.like_eager, outputs, sampled.expected[0]), *outputs[len(sampled.expected[0]) :]]
 
         return trial.execute(run)
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
         from opcarve.capture.export import quiet_torch
         from opcarve.folder_cache import open_cached
-        from opcarve.vendors import onnx, onnxruntime
+        from opcarve.vendors.onnx import exporters, runtime
         from opcarve.vendors.reasons import reason_for
 
         try:
             with quiet_torch():
                 session = open_cached(
                     piece.key(self.name, self.identity()),
-                    lambda folder: onnx.export(piece.program, folder / "piece.onnx", self.opset),
-                    lambda folder: onnxruntime.open_session(folder / "piece.onnx", options.threads),
+                    lambda folder: exporters.export(piece.program, folder / "piece.onnx", self.opset),
+                    lambda folder: runtime.open_session(folder / "piece.onnx", options.threads),
                 )
         except Exception as error:
             raise Declined(reason_for(error)) from error
         traced = [node.meta["val"] for node in piece.outputs]
 
         def run(*inputs: Any) -> list[Any]:
-            outputs = zip(onnxruntime.run(session, inputs), traced, strict=True)
-            return [onnxruntime.like_eager(*pair) if hasattr(pair[1], "shape") else pair[0].item() for pair in outputs]
+            outputs = zip(runtime.run(session, inputs), traced, strict=True)
+            return [runtime.like_eager(*pair) if hasattr(pair[1], "shape") else pair[0].item() for pair in outputs]
 
         return run
 

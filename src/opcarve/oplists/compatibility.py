@@ -14,7 +14,7 @@ from opcarve.probe import Findings
 from opcarve.records.select import Need
 from opcarve.records.verdicts import Gap
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree
-from opcarve.vendors import pytorch
+from opcarve.vendors.pytorch import selection as pytorch_selection
 
 _SCALAR_TYPES = {
     torch.uint8: "Byte",
@@ -61,7 +61,10 @@ def _dropped_dtypes(model: Captured, kept: frozenset[str]) -> list[tuple[Need, s
 def _needs(model: Captured, oplist: OpList) -> list[Need]:
     if oplist.runtime == "names":
         # A flat list names root operators, and leaves it to the build to add what their kernels call.
-        return [*pytorch.own_needs(model), *(dataclasses.replace(n, usual=False) for n in pytorch.usual_needs(model))]
+        return [
+            *pytorch_selection.own_needs(model),
+            *(dataclasses.replace(n, usual=False) for n in pytorch_selection.usual_needs(model)),
+        ]
     on_amd64 = any(name.startswith("com.microsoft.nchwc;") for name in oplist.entries)
     stamp = oplist.stamp or Stamp(oplist.runtime, "amd64" if on_amd64 else "arm")
     return sorted(runtimes.requirements(model, stamp).needs, key=lambda need: not need.usual)
@@ -92,7 +95,7 @@ def judge(model: Captured, oplist: OpList) -> Findings:
     if oplist.runtime == "pytorch" and oplist.global_types is not None:
         gaps += _dropped_dtypes(model, oplist.global_types)
     if oplist.runtime == "executorch":
-        from opcarve.vendors.executorch import kernels
+        from opcarve.vendors.executorch.programs import kernels
 
         # A custom operator's kernel comes with its author's build, but a list cannot conjure one for ATen.
         unserved = {need.name for need in needs if need.name.startswith("aten::")} - kernels()

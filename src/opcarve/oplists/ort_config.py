@@ -24,7 +24,7 @@ def split_name(name: str) -> tuple[str, int, str]:
 
 
 def write(oplist: OpList) -> str:
-    from opcarve.vendors.onnxruntime_selection import nest_types
+    from opcarve.vendors.onnx.selection import nest_types
 
     names = sorted(oplist.entries, key=split_name)
     # The build keeps one set of types for all versions of an operator: the last that it reads.
@@ -40,7 +40,7 @@ def write(oplist: OpList) -> str:
 
 
 def _operators(text: str, where: str) -> Iterator[tuple[str, frozenset[str] | None]]:
-    from opcarve.vendors.onnxruntime_selection import flatten_types
+    from opcarve.vendors.onnx.selection import flatten_types
 
     place, end = 0, len(text.rstrip(", \t"))
     while place < end:
@@ -72,7 +72,7 @@ def _check_name(domain: str, op: str, known: set[tuple[str, str]], where: str) -
 
 def read(text: str, path: str) -> OpList:
     extras.require("onnx", f"checking the names in {path}")
-    from opcarve.vendors.onnxruntime_selection import known_operators
+    from opcarve.vendors.onnx.selection import known_operators
 
     known, lines = known_operators(), text.split("\n")
     names: list[str] = []

@@ -11,20 +11,21 @@ from opcarve.oplists import ort_config, selective_yaml
 from opcarve.oplists.lists import OpList, Stamp
 from opcarve.records.select import Requirements
 from opcarve.torch_private.schemas import all_schemas
-from opcarve.vendors import pytorch, torchgen
+from opcarve.vendors.pytorch import selection as pytorch_selection
+from opcarve.vendors.pytorch import torchgen
 
 DEFAULT_OPSET = 20
 
 
 def requirements(model: Captured, stamp: Stamp, batches: Sequence[int] = ()) -> Requirements:
     if stamp.runtime == "pytorch":
-        return pytorch.requirements(model, batches)
+        return pytorch_selection.requirements(model, batches)
     with tempfile.TemporaryDirectory() as folder, quiet_torch():
         if stamp.runtime == "executorch":
-            from opcarve.vendors import executorch_selection
+            from opcarve.vendors.executorch import selection as executorch_selection
 
             return executorch_selection.requirements(model, Path(folder))
-        from opcarve.vendors import onnxruntime_selection
+        from opcarve.vendors.onnx import selection as onnxruntime_selection
 
         platform = stamp.platform or onnxruntime_selection.host_platform()
         return onnxruntime_selection.requirements(model, Path(folder), platform, stamp.opset or DEFAULT_OPSET)
@@ -42,7 +43,7 @@ def _write_yaml(oplist: OpList) -> tuple[str, list[str]]:
     if oplist.runtime == "pytorch":
         _require(names - all_schemas().keys(), "these have no schema")
         return text, ["every name is a schema of this torch", "torchgen's parser reads back exactly these operators"]
-    from opcarve.vendors.executorch import kernels
+    from opcarve.vendors.executorch.programs import kernels
 
     _require({name for name in names if not parsed.et_get_selected_kernels(name, ["default"])}, "these get no kernel")
     served = len(names & kernels())
@@ -53,7 +54,7 @@ def _write_yaml(oplist: OpList) -> tuple[str, list[str]]:
 
 
 def _write_config(oplist: OpList) -> tuple[str, list[str]]:
-    from opcarve.vendors.onnxruntime_selection import kernel_ranges, read_back
+    from opcarve.vendors.onnx.selection import kernel_ranges, read_back
 
     text = ort_config.write(oplist)
     unserved = set()

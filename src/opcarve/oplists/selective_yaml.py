@@ -81,7 +81,7 @@ def _names_for(executorch: bool, path: str) -> Names:
     from opcarve.capture.export import quiet_torch
 
     with quiet_torch():
-        from opcarve.vendors.executorch import kernels
+        from opcarve.vendors.executorch.programs import kernels
     return torch_names(kernels())
 
 

@@ -16,7 +16,7 @@ def absence(oplist: OpList, name: str) -> str | None:
 
 
 def _executorch(oplist: OpList, need: Need) -> str | None:
-    from opcarve.vendors.executorch_selection import is_primitive
+    from opcarve.vendors.executorch.selection import is_primitive
 
     entry = oplist.entries.get(need.name)
     if absent := absence(oplist, need.name):
@@ -31,7 +31,7 @@ def _executorch(oplist: OpList, need: Need) -> str | None:
 
 
 def _onnxruntime(oplist: OpList, need: Need) -> str | None:
-    from opcarve.vendors.onnxruntime_selection import always_kept, kernel_ranges
+    from opcarve.vendors.onnx.selection import always_kept, kernel_ranges
 
     domain, version, op = split_name(need.name)
     # The build keeps a kernel if any listed opset lies in its range.

@@ -1,1 +1,1 @@
-"""One file a vendor: its exporter, loader or generator, wrapped once. Each imports its vendor as it is imported."""
+"""Each vendor's exporter, loader or generator, wrapped once. A module imports its vendor as it is imported."""

@@ -18,7 +18,7 @@ _ATTENTION_OPSET = 23
 
 
 def _open(path: Path, options: Any) -> Any:
-    """`vendors.onnxruntime` would bring torch into the measured process."""
+    """`vendors.onnx.runtime` would bring torch into the measured process."""
     import onnxruntime
 
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
@@ -50,11 +50,11 @@ def _prepare_at(opset: int, captured: Captured, folder: Path, settings: Settings
 
     import onnxruntime
 
-    from opcarve.vendors import onnx
+    from opcarve.vendors.onnx import exporters
 
     with TemporaryDirectory() as scratch:
         path, precision = Path(scratch, "exported.onnx"), "float32"
-        onnx.export(captured.program, path, opset)
+        exporters.export(captured.program, path, opset)
         if settings.precision == "int8":
             exported, path = path, Path(scratch, "quantised.onnx")
             precision = _quantise(exported, path)

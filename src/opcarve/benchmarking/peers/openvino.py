@@ -18,7 +18,8 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from tempfile import TemporaryDirectory
 
     from opcarve.capture.signature import user_inputs
-    from opcarve.vendors import onnx, openvino
+    from opcarve.vendors import openvino
+    from opcarve.vendors.onnx import exporters
 
     inputs, path = inputs_of(captured), folder / "model.xml"
     values = [
@@ -31,7 +32,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
         route = "the exported program"
     except Exception:  # Its PyTorch front end lacks operators that its ONNX front end has.
         with TemporaryDirectory() as scratch:
-            onnx.export(captured.program, Path(scratch, "model.onnx"))
+            exporters.export(captured.program, Path(scratch, "model.onnx"))
             openvino.convert(Path(scratch, "model.onnx"), path)
         route = "ONNX"
     return f"float32, latency hint, converted from {route}"

@@ -138,7 +138,7 @@ def read_model(path: Path, folder: Path, platform: str) -> Requirements:
 def requirements(model: "Captured", folder: Path, platform: str, opset: int) -> Requirements:
     """The needs of a captured model, exported with the default exporter."""
     # Imported here, so that reading an .onnx file or a config never pays for torch.
-    from opcarve.vendors.onnx import export
+    from opcarve.vendors.onnx.exporters import export
 
     try:
         export(model.program, folder / "model.onnx", opset)

@@ -16,8 +16,8 @@ from opcarve.errors import InputError, first_line
 from opcarve.records.select import Need, Requirements
 from opcarve.torch_private.profiling import called_operators
 from opcarve.torch_private.torchscript import mobile_operators
-from opcarve.vendors.pytorch import GIVEN, Tracer
-from opcarve.vendors.pytorch_variants import BATCHES, Inputs, input_variants
+from opcarve.vendors.pytorch.selection import GIVEN, Tracer
+from opcarve.vendors.pytorch.variants import BATCHES, Inputs, input_variants
 
 MAX_DTYPE_GUESSES = 64
 

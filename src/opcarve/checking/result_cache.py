@@ -1,4 +1,4 @@
-"""Whole results remembered by the model's files, so that a repeat imports neither torch nor any tool."""
+"""Whole results cached under the model's files, so that a repeat imports neither torch nor any tool."""
 
 import hashlib
 import os
@@ -66,13 +66,13 @@ def _gaps(stored: list[dict[str, Any]]) -> tuple[Gap, ...]:
     return tuple(Gap(**{**gap, "sites": tuple(Site(**site) for site in gap["sites"])}) for gap in stored)
 
 
-class Memory:
+class ResultCache:
     def __init__(self, source: str | None, handlers: Mapping[str, Handler], settings: Settings) -> None:
         self._cache = Cache("checks")
         keys = {name: target_key(handler, settings) for name, handler in handlers.items()} if source else {}
         self._keys = {name: digest(source, key) for name, key in keys.items() if key}
 
-    def recall(self, target: str) -> tuple[int, TargetResult] | None:
+    def get(self, target: str) -> tuple[int, TargetResult] | None:
         """The model's number of calls, and the target's result."""
         stored = self._cache.get(self._keys[target]) if target in self._keys else None
         if stored is None:
@@ -80,6 +80,6 @@ class Memory:
         calls, result = stored
         return calls, TargetResult(**{**result, "gaps": _gaps(result["gaps"]), "remarks": _gaps(result["remarks"])})
 
-    def keep(self, target: str, calls: int, result: TargetResult) -> None:
+    def put(self, target: str, calls: int, result: TargetResult) -> None:
         if target in self._keys:
             self._cache.put(self._keys[target], [calls, asdict(result)])

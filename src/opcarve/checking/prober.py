@@ -55,7 +55,7 @@ def failure_at(stage: Stage, reason: str) -> Verdict:
     return Verdict("unsupported", "converted" if stage == "convert" else "executed", reason, stage=stage)
 
 
-class Laboratory:
+class Prober:
     def __init__(
         self, model: Captured, handlers: Mapping[str, Handler], settings: Settings, folder: Path, channel: Channel
     ) -> None:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from opcarve.capture.calls import Call
 from opcarve.checking.attempts import Attempts
-from opcarve.checking.laboratory import Part, declared
+from opcarve.checking.prober import Part, declared
 from opcarve.plan import group_gaps
 from opcarve.probe import JudgesModel, Probes
 from opcarve.records.check import WHOLE_MODEL, TargetResult
@@ -22,7 +22,7 @@ _EVIDENCE: tuple[Evidence, ...] = get_args(Evidence)
 
 
 @dataclass(frozen=True)
-class Examination:
+class FoundGaps:
     result: TargetResult
     refused: Mapping[int, Verdict] = field(default_factory=dict)
     """The calls that the real tool failed on, by their place in the model."""
@@ -46,14 +46,14 @@ def _weakest(verdicts: Iterable[Verdict]) -> Evidence | None:
     return next((evidence for evidence in _EVIDENCE if evidence in found), None)
 
 
-def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remarks: bool) -> Examination:
+def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remarks: bool) -> FoundGaps:
     pairs = list(zip(calls, verdicts, strict=True))
     gaps = group_gaps(pair for pair in pairs if not pair[1].ok)
     noted = group_gaps(pair for pair in pairs if remarks and pair[1].ok and pair[1].reason)
-    return Examination(TargetResult(_ok(verdicts), _weakest(verdicts) or "declared", gaps, noted))
+    return FoundGaps(TargetResult(_ok(verdicts), _weakest(verdicts) or "declared", gaps, noted))
 
 
-def examine(attempts: Attempts, target: str) -> Examination:
+def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
     handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
     try:
         if not isinstance(handler, Probes | JudgesModel):
@@ -64,14 +64,14 @@ def examine(attempts: Attempts, target: str) -> Examination:
         if isinstance(handler, JudgesModel):
             found = attempts.worker.call("judge", target, timeout=settings.timeout)
             attempts.worker.close()  # It may have changed the worker's copy of the model.
-            return Examination(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
-        return _Inquiry(attempts, target).run()
+            return FoundGaps(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
+        return _Search(attempts, target).run()
     except WorkerError as error:
         gap = _model_gap(Verdict("unknown", reason=str(error)))
-        return Examination(TargetResult(None, None, (gap,)), settled=False)
+        return FoundGaps(TargetResult(None, None, (gap,)), settled=False)
 
 
-class _Inquiry:
+class _Search:
     """The whole model; if it fails, each distinct call; then the model without the calls that failed."""
 
     def __init__(self, attempts: Attempts, target: str) -> None:
@@ -82,9 +82,9 @@ class _Inquiry:
         log.info("%s: trying the whole model", target)
         self._whole = attempts.verdict(target, Part())
 
-    def run(self) -> Examination:
+    def run(self) -> FoundGaps:
         if self._whole.ok:
-            return Examination(TargetResult(True, self._whole.evidence, remarks=self._remarks(self._whole)))
+            return FoundGaps(TargetResult(True, self._whole.evidence, remarks=self._remarks(self._whole)))
         groups: dict[str, list[int]] = {}
         for place, description in self._attempts.descriptions.items():
             groups.setdefault(description.signature, []).append(place)
@@ -161,7 +161,7 @@ class _Inquiry:
         log.info("%s: trying the model without the calls that failed", self._target)
         return self._attempts.verdict(self._target, Part(without=without))
 
-    def _conclude(self, rest: Verdict | None) -> Examination:
+    def _conclude(self, rest: Verdict | None) -> FoundGaps:
         refused = self._refused()
         whole = self._whole
         if whole.status == "unknown":
@@ -178,7 +178,7 @@ class _Inquiry:
         remarks = self._remarks(rest) if rest and rest.ok else ()
         result = TargetResult(_ok(failures), evidence, (*gaps, *map(self._locate, beyond)), remarks)
         definite = {place: verdict for place, verdict in refused.items() if verdict.status == "unsupported"}
-        return Examination(
+        return FoundGaps(
             result, definite, all(each.status != "unknown" for each in (whole, *failures)), self._left_out()
         )
 

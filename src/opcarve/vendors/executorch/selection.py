@@ -21,7 +21,7 @@ from opcarve.errors import OpcarveError
 from opcarve.records.select import Need, Requirements
 from opcarve.records.verdicts import Site
 from opcarve.torch_private.schemas import all_schemas
-from opcarve.vendors import executorch
+from opcarve.vendors.executorch import programs
 from opcarve.vendors.reasons import reason_for
 
 _TENSOR_TAGS = set(gen_oplist.KernelType)
@@ -63,7 +63,7 @@ def read_program(path: Path, folder: Path) -> Requirements:
         gen_oplist.gen_oplist(folder / "vendor.yaml", model_file_path=str(path))
     listed = yaml.safe_load((folder / "vendor.yaml").read_text("utf-8"))
     calls = selective_build._get_io_metadata_for_program_operators(selective_build._get_program_from_buffer(buffer))
-    schemas, kernels, needs, caveats = all_schemas(), executorch.kernels(), [], []
+    schemas, kernels, needs, caveats = all_schemas(), programs.kernels(), [], []
     for name in listed["operators"]:
         keys = frozenset(listed["et_kernel_metadata"].get(name) or ["default"])
         if is_primitive(name):
@@ -93,7 +93,7 @@ def _sites(graph_module: torch.fx.GraphModule) -> dict[str, dict[Site, None]]:
 
 def requirements(model: Captured, folder: Path) -> Requirements:
     try:
-        lowered = executorch.lower(model.program)
+        lowered = programs.lower(model.program)
     except Exception as error:
         remedy = "`opcarve check -t executorch` names every gap"
         raise OpcarveError(f"ExecuTorch cannot lower {model.label}: {reason_for(error)}; {remedy}") from error

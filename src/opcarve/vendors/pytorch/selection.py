@@ -18,7 +18,7 @@ from opcarve.errors import InputError, first_line
 from opcarve.records.select import Need, Requirements
 from opcarve.torch_private.graphs import OpOverload, pytree
 from opcarve.torch_private.profiling import called_operators
-from opcarve.vendors.pytorch_variants import BATCHES, SETTINGS, Inputs, input_variants
+from opcarve.vendors.pytorch.variants import BATCHES, SETTINGS, Inputs, input_variants
 
 log = logging.getLogger(__name__)
 
