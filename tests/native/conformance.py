@@ -148,7 +148,7 @@ def outcomes(samples, expected):
         return [refused.get(n) or next(others) for n in range(len(samples))]
     try:
         with tempfile.TemporaryDirectory() as place:
-            written = write_sources(captured, lowered, Path(place), "model", resolve_cpu("native"))
+            written = write_sources({"run": lowered}, Path(place), "model", resolve_cpu("native"))
             find_toolchain().compile(Path(place), "model", written.cpu, library_only=True)
             write_manifest(Path(place), written)
             with load(place, threads=1) as network:

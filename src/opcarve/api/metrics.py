@@ -15,17 +15,19 @@ from typing import Any
 import torch
 
 from opcarve.api import budgets
-from opcarve.api.build import lower_whole
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, first_line
 from opcarve.files import write_text
+from opcarve.handlers import registry
 from opcarve.native import costs
+from opcarve.native.compiler import lower_whole
 from opcarve.native.ir.program import Arithmetic
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
+from opcarve.records.manifest import UNNAMED
 from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic
@@ -117,9 +119,9 @@ def record_metrics() -> Iterator[Recording]:
 
 
 def _native(captured: Captured, cpu: str) -> CompilerMetrics:
-    toolchain, lowered = find_toolchain(), lower_whole(captured, Arithmetic())
+    toolchain, lowered = find_toolchain(), lower_whole({UNNAMED: captured}, Arithmetic(), registry.get("native"))
     with tempfile.TemporaryDirectory() as folder:
-        measured = write_library(captured, lowered, Path(folder), toolchain, cpu)
+        measured = write_library(lowered, Path(folder), toolchain, cpu)
     costs.announce(measured)
     return _completed(measured, "native")
 

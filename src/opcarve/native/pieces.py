@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,6 @@ import torch
 
 from opcarve.cache import digest
 from opcarve.capture.calls import Call
-from opcarve.capture.model import Captured
 from opcarve.capture.piece import Piece
 from opcarve.errors import first_line
 from opcarve.folder_cache import open_cached
@@ -41,11 +40,9 @@ def _shipped_code() -> str:
     return digest([path.read_text(encoding="utf-8") for path in files])
 
 
-def write_library(
-    captured: Captured, lowered: Lowered, folder: Path, toolchain: Toolchain, cpu: str
-) -> CompilerMetrics:
+def write_library(entries: Mapping[str, Lowered], folder: Path, toolchain: Toolchain, cpu: str) -> CompilerMetrics:
     """Leave in `folder` only what `Network` loads. The manifest also holds each step's calls, and the costs."""
-    written = write_sources(captured, lowered, folder, NAME, cpu)
+    written = write_sources(entries, folder, NAME, cpu)
     log.info("compiling %d kernels for %s", len(written.kernels), cpu)
     toolchain.compile(folder, NAME, cpu, library_only=True, symbols=costs.SYMBOLS)
     metrics = costs.measure(folder, written)
@@ -91,7 +88,7 @@ def prepare(piece: Piece, threads: int) -> "NativeRunner":
         raise Declined(f"its piece has no native form: {first_line(error)}") from error
 
     def fill(folder: Path) -> None:
-        write_library(piece.captured, _lowered(piece), folder, toolchain, cpu)
+        write_library({manifest.UNNAMED: _lowered(piece)}, folder, toolchain, cpu)
 
     network = open_cached(key, fill, lambda folder: Network(folder, threads))
     return NativeRunner(network, piece.outputs)

@@ -30,9 +30,9 @@ def _judge(call: Call, lowered: Lowered) -> Verdict:
     return Verdict("supported", reason="computed while building" if call.constant else "")
 
 
-def remember(program: ExportedProgram, calls: tuple[Call, ...], lowered: Lowered) -> None:
+def remember(lowered: Lowered) -> None:
     """Keep the verdicts of a lowering that was made anyway."""
-    _verdicts[program] = {call.node: _judge(call, lowered) for call in calls}
+    _verdicts[lowered.captured.program] = {call.node: _judge(call, lowered) for call in lowered.captured.calls}
 
 
 def verdict(call: Call) -> Verdict:
@@ -43,7 +43,7 @@ def verdict(call: Call) -> Verdict:
         if call.node not in _verdicts.get(call.program, ()):
             captured = capture(call.program)
             try:
-                remember(call.program, captured.calls, lower(captured))
+                remember(lower(captured))
             except Exception as error:
                 failed = Verdict("unknown", reason=f"the model cannot be lowered: {first_line(error)}")
                 _verdicts[call.program] = {each.node: failed for each in captured.calls}

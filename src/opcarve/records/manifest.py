@@ -9,6 +9,8 @@ from typing import Any
 FORMAT = 1
 FILE = "manifest.json"
 KIND = "opcarve-build"
+UNNAMED = "run"
+"""The entry of a model that was given alone. No other entry may have this name."""
 
 Tree = dict[str, Any]
 """How Python values map to buffers. One key: `tensor`, `number` or `size` with a name; `constant` with a value;

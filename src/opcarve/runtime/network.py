@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from opcarve.compare import as_array
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
-from opcarve.records.manifest import DynamicAxis, Port, interface_digest
+from opcarve.records.manifest import UNNAMED, DynamicAxis, Port, interface_digest
 from opcarve.runtime import trees
 from opcarve.runtime.folder import Observer, damaged, open_library, read_manifest, this_machine
 
@@ -80,6 +80,10 @@ class Network:
         self.cpu = f"x86-64-v{level}" if level else str(document.get("cpu"))
         """The CPU whose kernels are in use."""
         self._shapes = self._output_shapes()
+
+    @property
+    def entries(self) -> dict[str, Self]:
+        return {UNNAMED: self}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Arrays or tensors in, as the model takes them; NumPy arrays out, as it returns them."""

@@ -71,21 +71,29 @@ typedef struct {
     int64_t initial; /* Where its first value lies in the weights, or -1 for zeros. */
 } oc_state;
 
+/* One graph that a caller can run. Its sizes and slots are a stretch of the program's, which it counts from 0. */
+typedef struct {
+    const char *name;     /* Empty for a model that was built alone. */
+    uint64_t arena_bytes; /* Of its buffers of fixed size. */
+    int first_step, end_step, first_size, first_slot, slot_count, axis_count, input_count, port_count;
+    const oc_axis *axes;
+    const oc_port *ports;
+    /* The bytes of each slot, and then of one thread's scratch. As doubles, they cannot overflow. */
+    void (*measure)(const int64_t *sizes, double *bytes);
+    void (*shape)(const int64_t *sizes, int port, int64_t *shape);
+} oc_entry;
+
 typedef struct {
     int cpu_level; /* The x86-64 level that the kernels were compiled for, or 0. */
     char identity[33];
-    uint64_t weight_bytes, arena_bytes, state_bytes;
-    int step_count, most_places, size_count, slot_count, axis_count, input_count, port_count, state_count;
+    uint64_t weight_bytes, state_bytes;
+    int entry_count, state_count, size_count, slot_count, most_ports, most_places;
     oc_kernel *const *kernels;
     const oc_step *steps;
     const oc_place *places;
     const char *const *faults;
-    const oc_axis *axes;
-    const oc_port *ports;
     const oc_state *states;
-    /* The bytes of each slot, and then of one thread's scratch. As doubles, they cannot overflow. */
-    void (*measure)(const int64_t *sizes, double *bytes);
-    void (*shape)(const int64_t *sizes, int port, int64_t *shape);
+    const oc_entry *entries;
 } oc_program;
 
 enum { OC_HIGHEST_LEVEL = 4 };

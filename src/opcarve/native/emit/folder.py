@@ -1,4 +1,4 @@
-"""A lowered model to the files of a build."""
+"""Lowered entries to the files of a build."""
 
 import json
 from collections.abc import Mapping
@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import opcarve
-from opcarve.capture.model import Captured
 from opcarve.native.emit import sources, tables
-from opcarve.native.emit.tables import Tables
+from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weight_owners import reading_modules, weights_by_kernel
 from opcarve.native.emit.weights import write_weights
 from opcarve.native.frontend.lower import Lowered
@@ -21,7 +20,7 @@ from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Written:
     """A folder of sources and weights that is ready to compile."""
 
@@ -29,7 +28,8 @@ class Written:
     target: Target
     cpu: str
     identity: str
-    signature: Signature
+    entries: Mapping[str, Lowered]
+    signatures: Mapping[str, Signature]
     tables: Tables
     files: tuple[str, ...]
     operators: tuple[str, ...]
@@ -41,18 +41,19 @@ class Written:
     """Bytes by kernel, then by module."""
 
 
-def write_sources(
-    captured: Captured, lowered: Lowered, folder: Path, name: str, cpu: str, target: Target = HOST
-) -> Written:
-    modules = reading_modules(lowered.program)
-    before = optimise([lowered.program])
-    signature, ports = describe(captured, lowered)
-    arena = memory.plan_arena(lowered.program)
-    program = tables.tabulate(lowered.program)
+def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: str, target: Target = HOST) -> Written:
+    programs = {entry: lowered.program for entry, lowered in entries.items()}
+    modules = reading_modules(programs.values())
+    before = optimise(list(programs.values()))
+    signatures, layouts = {}, {}
+    for entry, lowered in entries.items():
+        signatures[entry], ports = describe(lowered)
+        layouts[entry] = Layout(lowered=lowered, ports=ports, arena=memory.plan_arena(lowered.program))
+    program = tables.tabulate(programs)
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
-    code = sources.kernels_source(name, lowered, ports, program, arena, weights)
-    identity = weights.seal(code, manifest.interface_digest(asdict(signature)))
-    texts = sources.interface_sources(name, signature, cpu, target)
+    code = sources.kernels_source(name, layouts, program, weights)
+    identity = weights.seal(code, manifest.interface_digest(asdict(signatures[manifest.UNNAMED])))
+    texts = sources.interface_sources(name, signatures, cpu, target)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
     (folder / sources.HEADERS).mkdir()
@@ -68,24 +69,21 @@ def write_sources(
         )
         for each in program.functions
     )
-    files = *sorted(texts), weights.path.name, *target.products(name), manifest.FILE
-    operators = tuple(sorted({call.op for call in lowered.derived}))
-    arena_bytes = tables.arena_bytes(lowered.program, arena)
-    owned = weights_by_kernel(program, weights, modules)
     return Written(
-        name,
-        target,
-        cpu,
-        identity,
-        signature,
-        program,
-        files,
-        operators,
-        kernels,
-        before,
-        weights.size,
-        arena_bytes,
-        owned,
+        name=name,
+        target=target,
+        cpu=cpu,
+        identity=identity,
+        entries=entries,
+        signatures=signatures,
+        tables=program,
+        files=(*sorted(texts), weights.path.name, *target.products(name), manifest.FILE),
+        operators=tuple(sorted({call.op for lowered in entries.values() for call in lowered.derived})),
+        kernels=kernels,
+        nodes_before_fusion=before,
+        weight_bytes=weights.size,
+        arena_bytes=tables.arena_bytes(layouts.values()),
+        kernel_weights=weights_by_kernel(program, weights, modules),
     )
 
 
@@ -98,7 +96,7 @@ def write_manifest(folder: Path, written: Written, **more: Any) -> None:
         "identity": written.identity,
         "target": written.target.name,
         "cpu": written.cpu,
-        **asdict(written.signature),
+        **asdict(written.signatures[manifest.UNNAMED]),
         "operators": written.operators,
         "kernels": [asdict(kernel) for kernel in written.kernels],
         "steps": [row.function.name if row.function else None for row in written.tables.rows],

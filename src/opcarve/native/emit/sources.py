@@ -1,7 +1,7 @@
 """The text files of a build folder."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
@@ -11,16 +11,15 @@ import torch
 
 from opcarve.capture.source import unique
 from opcarve.native.emit import tables, text
-from opcarve.native.emit.tables import Tables
+from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
-from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.ir import dtypes
-from opcarve.native.ir.program import Buffer, Template
-from opcarve.native.passes.memory import ALIGNMENT, Arena, aligned, byte_count
+from opcarve.native.ir.program import Template
+from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
-from opcarve.records.manifest import interface_digest
+from opcarve.records.manifest import UNNAMED, interface_digest
 
 HEADERS = "opcarve"
 """The subfolder for the C that ships as written."""
@@ -51,14 +50,39 @@ def _render(template: str, **values: Any) -> str:
     return _environment.get_template(f"{template}.jinja").render(**values)
 
 
-def kernels_source(
-    name: str, lowered: Lowered, ports: dict[str, Buffer], program: Tables, arena: Arena, weights: WeightsFile
-) -> str:
+def _entry_tables(layouts: Mapping[str, Layout], program: Tables) -> list[dict[str, Any]]:
+    """The fields of each oc_entry. An entry's sizes and slots follow those of the entries before it."""
+    entries, first_size, first_slot = [], 0, 0
+    for name, layout in layouts.items():
+        lowered, arena = layout.lowered, layout.arena
+        entries.append(
+            {
+                "name": "" if name == UNNAMED else name,
+                "steps": program.spans[name],
+                "first_size": first_size,
+                "first_slot": first_slot,
+                "axes": lowered.axes,
+                "ports": layout.ports,
+                "input_count": len(lowered.inputs),
+                "arena": arena,
+                "measure": tables.measure_body(lowered.program, arena),
+                "shape": tables.shape_body(list(layout.ports.values())),
+            }
+        )
+        first_size += len(lowered.axes)
+        first_slot += len(arena.slots)
+    return entries
+
+
+def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, weights: WeightsFile) -> str:
     """NAME_kernels.c, with `@IDENTITY@` where the build's identity goes."""
+    most_ports = max(len(layout.ports) for layout in layouts.values())
+    slots = [slot for layout in layouts.values() for slot in layout.arena.slots]
     places = {buffer: (_WEIGHTS, offset) for buffer, offset in weights.offsets.items()}
-    places |= {buffer: (_ARENA, offset) for buffer, offset in arena.offsets.items()}
-    places |= {buffer: (_PORTS + number, 0) for number, buffer in enumerate(ports.values())}
-    places |= {buffer: (_PORTS + len(ports) + number, 0) for number, slot in enumerate(arena.slots) for buffer in slot}
+    for layout in layouts.values():
+        places |= {buffer: (_ARENA, offset) for buffer, offset in layout.arena.offsets.items()}
+        places |= {buffer: (_PORTS + number, 0) for number, buffer in enumerate(layout.ports.values())}
+    places |= {buffer: (_PORTS + most_ports + number, 0) for number, slot in enumerate(slots) for buffer in slot}
     states, state_bytes = [], 0
     for buffer in program.buffers("state"):
         places[buffer] = _STATE, state_bytes
@@ -67,22 +91,20 @@ def kernels_source(
     return _render(
         "kernels.c",
         name=name,
-        drivers=sorted({kernel.driver for kernel in lowered.program.kernels if isinstance(kernel, Template)}),
+        drivers=sorted({row.kernel.driver for row in program.rows if isinstance(row.kernel, Template)}),
         program=program,
         places={buffer: f"{{{block}, {offset // ALIGNMENT}}}" for buffer, (block, offset) in places.items()},
-        axes=lowered.axes,
-        ports=ports,
-        input_count=len(lowered.inputs),
+        entries=_entry_tables(layouts, program),
+        most_ports=most_ports,
+        slot_count=len(slots),
         states=states,
         state_bytes=state_bytes,
-        arena=arena,
         weight_bytes=weights.size,
-        measure=tables.measure_body(lowered.program, arena),
-        shape=tables.shape_body(list(ports.values())),
     )
 
 
-def _interface(name: str, signature: Signature) -> dict[str, Any]:
+def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]:
+    (signature,) = signatures.values()
     ports = [*signature.inputs, *signature.outputs]
     types = [dtypes.C_TYPES[getattr(torch, port.dtype)] for port in ports]
     writable = [port.mutated or number >= len(signature.inputs) for number, port in enumerate(ports)]
@@ -100,11 +122,11 @@ def _interface(name: str, signature: Signature) -> dict[str, Any]:
     }
 
 
-def interface_sources(name: str, signature: Signature, cpu: str, target: Target) -> dict[str, str]:
+def interface_sources(name: str, signatures: Mapping[str, Signature], cpu: str, target: Target) -> dict[str, str]:
     """Every source but NAME_kernels.c."""
     units = kernel_units(cpu)
     flags = {level: " ".join([*KERNEL_FLAGS, *cpu_flags(level)]) for level in units}
-    values = _interface(name, signature) | {"units": units, "flags": flags}
+    values = _interface(name, signatures) | {"units": units, "flags": flags}
     templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}
     if target.system == "wasm":
         templates |= {f"{name}.js": "model.js", f"{name}.d.ts": "model.d.ts", "package.json": "package.json"}
@@ -117,9 +139,9 @@ def interface_sources(name: str, signature: Signature, cpu: str, target: Target)
     }
 
 
-def replay_source(name: str, signature: Signature, target: Target) -> str:
+def replay_source(name: str, signatures: Mapping[str, Signature], target: Target) -> str:
     """The program through which a build for another machine is verified. It is not shipped."""
-    return _render("replay.mjs" if target.system == "wasm" else "replay.c", **_interface(name, signature))
+    return _render("replay.mjs" if target.system == "wasm" else "replay.c", **_interface(name, signatures))
 
 
 def shipped_headers(sources: Iterable[str]) -> dict[str, str]:

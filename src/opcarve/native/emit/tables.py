@@ -1,12 +1,14 @@
-"""A program as the functions and tables that csrc/runtime.h runs."""
+"""The programs of a build as the functions and tables that csrc/run.h runs."""
 
 import itertools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from opcarve.native.emit import text
 from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.kernels import NAME, KernelCode, emit_kernel
+from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.index import Index, example
 from opcarve.native.ir.program import Buffer, Jump, Kernel, Label, Origin, Program, Template
 from opcarve.native.passes.memory import Arena, aligned, byte_count
@@ -51,6 +53,8 @@ class Tables:
     functions: list[Function]
     rows: list[Row]
     faults: list[str]
+    spans: dict[str, range]
+    """Which rows each entry runs."""
 
     def buffers(self, role: str) -> list[Buffer]:
         return list(dict.fromkeys(buffer for row in self.rows for buffer in row.buffers if buffer.role == role))
@@ -63,33 +67,50 @@ def _fault_message(problem: str, origin: Origin) -> str:
     return f"{problem} in {where}; check the inputs"
 
 
-def tabulate(program: Program) -> Tables:
-    steps = program.steps
-    numbers = dict(
-        zip(steps, itertools.accumulate((not isinstance(step, Label) for step in steps), initial=0), strict=False)
-    )
+def tabulate(programs: Mapping[str, Program]) -> Tables:
+    """The entries' steps one after another, over one list of functions."""
     functions: dict[str, Function] = {}
-    rows, faults = [], list[str]()
-    for step in steps:
-        if isinstance(step, Jump):
-            rows.append(Row(None, [step.unless] if step.unless else [], numbers[step.target]))
-        elif isinstance(step, Kernel):
-            code = emit_kernel(step)
-            function = functions.setdefault(code.text, Function(len(functions), code))
-            function.kernels.append(step)
-            rows.append(Row(function, list(code.bindings.buffers), len(faults), step))
-            faults += [_fault_message(*check) for check in code.bindings.checks]
-    return Tables(list(functions.values()), rows, faults)
+    rows: list[Row] = []
+    faults: list[str] = []
+    spans = {}
+    for entry, program in programs.items():
+        first = len(rows)
+        counts = itertools.accumulate((not isinstance(step, Label) for step in program.steps), initial=first)
+        numbers = dict(zip(program.steps, counts, strict=False))
+        for step in program.steps:
+            if isinstance(step, Jump):
+                rows.append(Row(None, [step.unless] if step.unless else [], numbers[step.target]))
+            elif isinstance(step, Kernel):
+                code = emit_kernel(step)
+                function = functions.setdefault(code.text, Function(len(functions), code))
+                function.kernels.append(step)
+                rows.append(Row(function, list(code.bindings.buffers), len(faults), step))
+                faults += [_fault_message(*check) for check in code.bindings.checks]
+        spans[entry] = range(first, len(rows))
+    return Tables(list(functions.values()), rows, faults, spans)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where one entry keeps its buffers."""
+
+    lowered: Lowered
+    ports: dict[str, Buffer]
+    """What a caller passes, in the order of the C API."""
+    arena: Arena
 
 
 def scratch_floats(program: Program) -> list[Index]:
     return list(dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, Template)))
 
 
-def arena_bytes(program: Program, arena: Arena) -> int:
-    """What a context with one thread allocates at the example sizes."""
-    slots = sum(aligned(max(map(byte_count, slot))) for slot in arena.slots)
-    return arena.bytes + slots + aligned(4 * max(map(example, scratch_floats(program)), default=0))
+def arena_bytes(layouts: Collection[Layout]) -> int:
+    """What a context with one thread allocates at the example sizes. Entries take turns in the same memory."""
+    buffers = max(
+        each.arena.bytes + sum(aligned(max(map(byte_count, slot))) for slot in each.arena.slots) for each in layouts
+    )
+    scratch = [example(floats) for each in layouts for floats in scratch_floats(each.lowered.program)]
+    return buffers + aligned(4 * max(scratch, default=0))
 
 
 def measure_body(program: Program, arena: Arena) -> str:

@@ -35,6 +35,9 @@ SIZE_GUARD = "the model was traced for sizes where"
 
 @dataclass
 class Lowered:
+    """One entry of a build."""
+
+    captured: Captured
     program: Program
     axes: list[Axis] = field(default_factory=list)
     inputs: dict[str, Buffer] = field(default_factory=dict)
@@ -124,7 +127,7 @@ def lower(captured: Captured, arithmetic: Arithmetic | None = None) -> Lowered:
     placeholders = [node for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
     names = dict(zip((node.name for node in placeholders), captured.inputs, strict=True))
     sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
-    lowered = Lowered(Program(arithmetic or Arithmetic()), sizes.axes)
+    lowered = Lowered(captured, Program(arithmetic or Arithmetic()), sizes.axes)
     walker = Interpreter(lowered.program, sizes, captured.calls)
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     with building(lowered.program):

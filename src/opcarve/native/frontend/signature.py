@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opcarve.capture.model import Captured
 from opcarve.capture.source import unique
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes
@@ -58,8 +57,9 @@ def _constant(value: Any) -> Tree:
     return {"constant": value if value is None or isinstance(value, int | float | str) else str(value)}
 
 
-def describe(captured: Captured, lowered: Lowered) -> tuple[Signature, dict[str, Buffer]]:
+def describe(lowered: Lowered) -> tuple[Signature, dict[str, Buffer]]:
     """The signature, and every buffer that a caller passes by its name, in the order of the C API."""
+    captured = lowered.captured
     axes = tuple(
         DynamicAxis(a.name, a.size.slot, a.scale, a.offset, *map(a.length, (a.size.low, a.size.high, a.size.example)))
         for a in lowered.axes

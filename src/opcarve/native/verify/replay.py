@@ -12,9 +12,10 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,8 @@ from opcarve.native.emit.sources import replay_source
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.targets import Target
-from opcarve.native.verify.judge import Outcome, Sample
-from opcarve.native.verify.samples import Inputs
+
+Inputs = dict[str, Any]
 
 
 def find_emulator(target: Target) -> str | None:
@@ -39,7 +40,7 @@ def replayer(folder: Path, written: Written, toolchain: Toolchain) -> Iterator[t
     name, target = written.name, written.target
     with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
         source = Path(spare, "replay.mjs" if target.system == "wasm" else "replay.c")
-        source.write_text(replay_source(name, written.signature, target), encoding="utf-8")
+        source.write_text(replay_source(name, written.signatures, target), encoding="utf-8")
         if target.system == "wasm":
             yield str(source), (folder / f"{name}.js").as_uri()
         else:
@@ -66,7 +67,7 @@ def _block(stream: io.BytesIO) -> bytes:
     return _read(stream, *struct.unpack("<q", _read(stream, 8)))
 
 
-def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome:
+def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> dict[str, Any] | str:
     if error := _block(stream):
         return error.decode(errors="replace")
     arrays = {}
@@ -79,16 +80,19 @@ def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome
     return arrays
 
 
-def replay(command: Sequence[str], signature: Signature, samples: list[Sample]) -> Iterator[Outcome]:
-    requests = struct.pack("<q", len(samples)) + b"".join(_request(signature, each.inputs) for each in samples)
+def replay(
+    command: Sequence[str], signatures: Mapping[str, Signature], calls: Sequence[tuple[str, Inputs]]
+) -> Iterator[dict[str, Any] | str]:
+    """For each call of an entry, in one context: its outputs and the inputs that it wrote to, or why it failed."""
+    requests = struct.pack("<q", len(calls)) + b"".join(_request(signatures[entry], inputs) for entry, inputs in calls)
     try:
         done = subprocess.run(command, input=requests, capture_output=True, check=False)
     except OSError as error:
         raise InputError(f"cannot run {command[0]} to verify the build: {error.strerror}; reinstall it") from error
     stream = io.BytesIO(done.stdout)
-    for sample in samples:
+    for entry, inputs in calls:
         try:
-            yield _answer(stream, signature, sample.inputs)
+            yield _answer(stream, signatures[entry], inputs)
         except EOFError:
             said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
             yield f"{Path(command[0]).name} stopped with code {done.returncode}: {said}".removesuffix(": ")

@@ -18,6 +18,7 @@ from opcarve.native.verify.diverge import first_divergence
 from opcarve.native.verify.judge import Sample, Tolerance, eager_samples, outcomes_of, verify
 from opcarve.native.verify.replay import find_emulator, replay, replayer
 from opcarve.records.build import Verification
+from opcarve.records.manifest import UNNAMED
 from opcarve.runtime import Network, load
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Trial:
 
     def run(self) -> Verification:
         """If none of the build's code can run here, its sources are checked on this machine's CPU, and `ok` is None."""
-        samples = eager_samples(self.captured, self.written.signature)
+        samples = eager_samples(self.captured, self.written.signatures[UNNAMED])
         cpus, emulator, obstacle = self._reach()
         missed = [cpu for cpu in self.written.cpu.split(",") if cpu not in cpus]
         unverified = obstacle.format(", ".join(missed)) if missed else None
@@ -95,7 +96,8 @@ class Trial:
         return dataclasses.replace(result, cpu=cpu or network.cpu, divergence=divergence)
 
     def _replayed(self, command: list[str], samples: list[Sample], cpu: str) -> Verification:
-        result, failed = verify(replay(command, self.written.signature, samples), samples, self.tolerance)
+        calls = [(UNNAMED, sample.inputs) for sample in samples]
+        result, failed = verify(replay(command, self.written.signatures, calls), samples, self.tolerance)
         if failed:  # Steps can be watched only in this process, where a fault that is not the target's own shows too.
             with self._twin() as network:
                 result = dataclasses.replace(result, divergence=self._loaded(network, samples).divergence)
@@ -110,7 +112,7 @@ class Trial:
             built = shutil.ignore_patterns(weights.name, *self.written.target.products(twin.name))
             folder = shutil.copytree(self.folder, Path(spare, "build"), ignore=built)
             (folder / weights.name).symlink_to(weights)
-            for file, text in interface_sources(twin.name, twin.signature, twin.cpu, HOST).items():
+            for file, text in interface_sources(twin.name, twin.signatures, twin.cpu, HOST).items():
                 (folder / file).write_text(text, encoding="utf-8")
             find_toolchain().compile(folder, twin.name, twin.cpu, library_only=True)
             write_manifest(folder, twin)

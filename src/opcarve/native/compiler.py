@@ -1,0 +1,116 @@
+"""The whole pipeline: captured entries are lowered, written as C, compiled, verified and installed."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from opcarve.capture.model import Captured
+from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, first_line
+from opcarve.native import costs, support
+from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.ir.program import Arithmetic, Template
+from opcarve.native.toolchain.compilers import Toolchain
+from opcarve.native.toolchain.install import installing
+from opcarve.native.toolchain.targets import HOST
+from opcarve.native.verify.judge import Tolerance
+from opcarve.native.verify.trial import Trial
+from opcarve.plan import Handler, make_plan
+from opcarve.records.build import BuildResult, Verification
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the user asked of a build."""
+
+    model: str
+    """The model as the user named it."""
+    name: str
+    cpu: str
+    toolchain: Toolchain
+    arithmetic: Arithmetic
+    tolerance: Tolerance
+
+
+def lower_whole(entries: Mapping[str, Captured], arithmetic: Arithmetic, native: Handler) -> dict[str, Lowered]:
+    """Lower every call, or raise. `native` is this compiler's handler, through which gaps read as `check` has them."""
+    calls = [call for captured in entries.values() for call in captured.calls]
+    log.info("lowering %d calls", len(calls))
+    try:
+        lowered = {name: lower(captured, arithmetic) for name, captured in entries.items()}
+    except OpcarveError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the model cannot be decomposed and lowered: {first_line(error)}; -v shows torch's log"
+        ) from error
+    for entry in lowered.values():
+        support.remember(entry)
+    if gaps := make_plan(calls, [native]).gaps():
+        raise UnservedError(gaps)
+    if refusals := [reason for entry in lowered.values() for reason in entry.refusals.values()]:
+        raise InputError(f"the model cannot be built: {refusals[0]}; change it in the model")
+    return lowered
+
+
+def _verified(trial: Trial) -> Verification:
+    verification = trial.run()
+    if verification.ok is False:
+        allow = "allow it with --rtol or --atol" if trial.tolerance.error_bound is None else "raise --error-bound"
+        parts = verification.problem, verification.divergence, f"nothing was installed. If this is rounding, {allow}"
+        message = f"the build differs from eager PyTorch: {'; '.join(str(part) for part in parts if part)}"
+        raise VerificationError(message, verification)
+    return verification
+
+
+def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
+    name, cpu, toolchain, target = settings.name, settings.cpu, settings.toolchain, settings.toolchain.target
+    precision = "int8" if settings.arithmetic.int8 else "float32"
+    # Costs are read from one CPU's machine code, as this machine's compiler leaves it.
+    measured = costs.listeners and target is HOST and "," not in cpu
+    with installing(out) as folder:
+        written = write_sources(entries, folder, name, cpu, target)
+        log.info("compiling %d kernels for %s", len(written.kernels), cpu)
+        if target.triple:
+            log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
+        toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if measured else "")
+        costs.announce_build(folder, written)
+        write_manifest(folder, written)
+        log.info("verifying against eager PyTorch")
+        (lowered,) = entries.values()
+        verification = _verified(Trial(lowered.captured, lowered, written, folder, toolchain, settings.tolerance))
+        code_bytes = (folder / target.library(name)).stat().st_size
+        facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
+        write_manifest(folder, written, **facts, verification=asdict(verification))
+    return BuildResult(
+        ok=True,
+        model=settings.model,
+        name=name,
+        folder=str(out),
+        cpu=cpu,
+        precision=precision,
+        operators=written.operators,
+        kernels=written.kernels,
+        code_bytes=code_bytes,
+        weight_bytes=written.weight_bytes,
+        arena_bytes=written.arena_bytes,
+        verification=verification,
+        target=target.name,
+        library=target.library(name),
+    )
+
+
+def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, native: Handler) -> BuildResult:
+    """Leave a verified build in `out`, or raise and leave `out` as it was."""
+    lowered = lower_whole(entries, settings.arithmetic, native)
+    try:
+        return _install(lowered, out, settings)
+    except VerificationError:
+        kernels = [kernel for entry in lowered.values() for kernel in entry.program.kernels]
+        if not any(isinstance(each, Template) and each.driver == "winograd" for each in kernels):
+            raise
+    log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
+    return _install(lower_whole(entries, replace(settings.arithmetic, winograd=False), native), out, settings)

@@ -1,0 +1,96 @@
+/* Running an entry of a program in an open context: its sizes, its outputs' shapes, and the loop over its steps. */
+#ifndef OC_RUN_H
+#define OC_RUN_H
+
+#include "runtime.h"
+
+#include <inttypes.h>
+
+/* The entry that `*name` starts with, as in "encode.x:1", leaving the rest in `*name`. An only entry need not be named. */
+OC_FUNCTION const oc_entry *oc_entry_of(const oc_program *program, const char **name) {
+    for (const oc_entry *entry = program->entries; entry < program->entries + program->entry_count; entry++) {
+        const size_t length = strlen(entry->name);
+        if (length == 0 || strncmp(entry->name, *name, length) != 0 || (*name)[length] != '.') continue;
+        *name += length + 1;
+        return entry;
+    }
+    return program->entry_count == 1 ? program->entries : NULL;
+}
+
+OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t length) {
+    if (!context || !name) return OC_BAD_ARGUMENT;
+    const char *own_name = name;
+    const oc_entry *entry = oc_entry_of(context->program, &own_name);
+    for (int each = 0; entry && each < entry->axis_count; each++) {
+        const oc_axis *axis = &entry->axes[each];
+        if (strcmp(axis->name, own_name) != 0) continue;
+        if (length < axis->low || length > axis->high || (length - axis->offset) % axis->scale != 0)
+            return oc_refuse(context, OC_BAD_SIZE,
+                             "%s is %" PRId64 ", but the build takes %" PRId64 " to %" PRId64 " in steps of %" PRId64
+                             "; build it again with a wider --dynamic",
+                             name, length, axis->low, axis->high, axis->scale);
+        int64_t *size = &context->sizes[entry->first_size + axis->slot], before = *size;
+        *size = (length - axis->offset) / axis->scale;
+        int status = oc_arrange(context);
+        if (status != OC_OK) *size = before;
+        return status;
+    }
+    return oc_refuse(context, OC_BAD_ARGUMENT, "%s is not a dynamic axis; the model's header lists them", name);
+}
+
+OC_FUNCTION int oc_output_shape(oc_context *context, const char *name, int64_t *shape, int *rank) {
+    if (!context || !name) return OC_BAD_ARGUMENT;
+    const char *own_name = name;
+    const oc_entry *entry = oc_entry_of(context->program, &own_name);
+    for (int port = entry ? entry->input_count : 0; entry && port < entry->port_count; port++) {
+        if (strcmp(entry->ports[port].name, own_name) != 0) continue;
+        if (shape) entry->shape(context->sizes + entry->first_size, port, shape);
+        if (rank) *rank = entry->ports[port].rank;
+        return OC_OK;
+    }
+    return oc_refuse(context, OC_BAD_ARGUMENT, "%s is not an output; the model's header lists them", name);
+}
+
+/* A message holds its offending value, if it has one, where it has a byte of 1. */
+OC_FUNCTION int oc_report_fault(oc_context *context, const char *message) {
+    const char *mark = strchr(message, 1);
+    context->frame.fault = 0;
+    if (!mark) return oc_refuse(context, OC_BAD_VALUE, "%s", message);
+    return oc_refuse(context, OC_BAD_VALUE, "%.*s%" PRId64 "%s", (int)(mark - message), message,
+                     context->frame.fault_value, mark + 1);
+}
+
+OC_FUNCTION int oc_run_steps(oc_context *context, const oc_entry *entry) {
+    const oc_program *program = context->program;
+    oc_frame *frame = &context->frame;
+    frame->sizes = context->sizes + entry->first_size;
+    for (int number = entry->first_step; number < entry->end_step; number++) {
+        const oc_step *step = &program->steps[number];
+        for (int each = 0; each < step->places; each++) {
+            oc_place place = program->places[step->first_place + (uint32_t)each];
+            frame->buffers[each] = context->blocks[place.block] + (size_t)place.offset * OC_ALIGNMENT;
+        }
+        if (step->kernel == OC_JUMP) {
+            if (step->places == 0 || !*(const bool *)frame->buffers[0]) number = (int)step->detail - 1;
+            continue;
+        }
+        program->kernels[step->kernel](frame);
+        if (frame->fault) return oc_report_fault(context, program->faults[step->detail + (uint32_t)frame->fault - 1]);
+        if (context->observer) context->observer(context->observer_data, number, frame->buffers);
+    }
+    return OC_OK;
+}
+
+OC_FUNCTION int oc_run(oc_context *context, int entry_number, void *const *ports) {
+    if (!context || !ports) return OC_BAD_ARGUMENT;
+    const oc_entry *entry = &context->program->entries[entry_number];
+    context->error[0] = 0;
+    for (int port = 0; port < entry->port_count; port++) {
+        if (!ports[port] && !entry->ports[port].empty)
+            return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is null", entry->ports[port].name);
+        context->blocks[OC_PORTS + port] = ports[port];
+    }
+    return oc_run_steps(context, entry);
+}
+
+#endif
