@@ -1,7 +1,7 @@
 import torch
 
 from opcarve.torch_private import inductor_lowering
-from opcarve.torch_private.decomposing import fake_mode, trace
+from opcarve.torch_private.decompositions import fake_mode, trace
 
 aten = torch.ops.aten
 

@@ -15,8 +15,8 @@ from opcarve.capture.excerpt import with_results, with_sizes
 from opcarve.capture.model import Captured
 from opcarve.capture.recording import Recording
 from opcarve.capture.signature import weights
-from opcarve.torch_private.decomposing import size_limits
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.symbolic_sizes import size_limits
 
 
 def _kind(value: Any) -> str:

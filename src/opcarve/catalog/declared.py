@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from opcarve.capture.calls import Call, mutates, op_name
 from opcarve.errors import first_line
 from opcarve.records.verdicts import Verdict
-from opcarve.torch_private.decomposing import Decompositions, fake_mode, is_composite, is_dispatched, trace
+from opcarve.torch_private.decompositions import Decompositions, fake_mode, is_composite, is_dispatched, trace
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
 
 _BOOKKEEPING = ("python::", "aten::sym_", "aten::_assert_")

@@ -3,7 +3,7 @@
 from opcarve.catalog.declared import Declared, overload_named
 from opcarve.records.census import Operator
 from opcarve.records.explain import Decomposition
-from opcarve.torch_private.decomposing import core_decompositions, every_decomposition, is_composite
+from opcarve.torch_private.decompositions import core_decompositions, every_decomposition, is_composite
 from opcarve.torch_private.dispatcher import function_source
 
 

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from opcarve.catalog.declared import Declared, overload_named
-from opcarve.torch_private.decomposing import core_decompositions
+from opcarve.torch_private.decompositions import core_decompositions
 from opcarve.torch_private.graphs import OpOverload
 
 

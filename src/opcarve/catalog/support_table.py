@@ -14,8 +14,8 @@ from opcarve.plan import Handler, Options
 from opcarve.probe import Declares
 from opcarve.records.ops import SupportRow
 from opcarve.records.verdicts import Site, Verdict
-from opcarve.torch_private.decomposing import all_schemas
 from opcarve.torch_private.onnx_registries import legacy_names
+from opcarve.torch_private.schemas import registered_schemas
 
 _ONNX_TARGETS = ("onnx", "onnx-legacy", "onnxruntime")
 
@@ -23,7 +23,7 @@ _ONNX_TARGETS = ("onnx", "onnx-legacy", "onnxruntime")
 def forward_schemas() -> dict[str, list[torch.FunctionSchema]]:
     """By `aten::name.overload`. A few of TorchScript's own operators have several schemas under one such name."""
     found: dict[str, list[torch.FunctionSchema]] = {}
-    for schema in all_schemas():
+    for schema in registered_schemas():
         if "backward" not in schema.name:
             found.setdefault(f"{schema.name}.{schema.overload_name}".removesuffix("."), []).append(schema)
     return found

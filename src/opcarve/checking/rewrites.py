@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from opcarve.capture.calls import is_random, written_nodes
 from opcarve.errors import OpcarveError
-from opcarve.torch_private.decomposing import Decompositions, core_decompositions, every_decomposition, trace
+from opcarve.torch_private.decompositions import Decompositions, core_decompositions, every_decomposition, trace
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree
 
 _OTHER_DTYPES = {

@@ -19,9 +19,9 @@ from opcarve.execution.arguments import Arguments
 from opcarve.execution.planner import Planner, Prepared, handler_failure
 from opcarve.plan import Runner
 from opcarve.records.profile import Span
-from opcarve.torch_private.decompositions import example_size
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.openmp import limited_threads
+from opcarve.torch_private.symbolic_sizes import example_size
 
 SERIAL_ELEMENTS = 1 << 18
 """Beside native pieces, torch gets one thread for tensors up to this size. Its workers spin for milliseconds after

@@ -14,10 +14,10 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from opcarve.capture.calls import Call, bodies, op_name
 from opcarve.capture.piece import blank
 from opcarve.capture.signature import user_inputs
-from opcarve.torch_private.decomposing import is_dispatched
-from opcarve.torch_private.decompositions import size_guards
+from opcarve.torch_private.decompositions import is_dispatched
 from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree, schema
 from opcarve.torch_private.programs import set_size_guards
+from opcarve.torch_private.symbolic_sizes import size_guards
 
 log = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from opcarve.records.metrics import CompilerMetrics, from_document
 from opcarve.records.profile import Span
 from opcarve.records.verdicts import Site
 from opcarve.runtime import Network
-from opcarve.torch_private.decomposing import depends_on_data
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.symbolic_sizes import depends_on_data
 
 log = logging.getLogger(__name__)
 

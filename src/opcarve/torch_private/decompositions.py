@@ -1,13 +1,32 @@
-"""torch's decompositions beyond the core set, and what it knows of symbolic sizes."""
+"""Decomposition tables, and tracing one call through them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.export import ExportedProgram
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments
+
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+
+@cache
+def core_decompositions() -> Decompositions:
+    return torch.export.default_decompositions().materialize()
+
+
+def every_decomposition() -> Decompositions:
+    """All that torch can decompose, some of it down to `prims`."""
+    return decomposition_table
 
 
 def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
@@ -19,20 +38,26 @@ def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     }
 
 
-def forget_derived_ranges(program: ExportedProgram) -> None:
-    """Loading a `.pt2` files the range of a size such as `n + 1` among the symbols, where decomposing trips on it."""
-    for node in program.graph.find_nodes(op="placeholder"):
-        if environment := getattr(getattr(node.meta.get("val"), "fake_mode", None), "shape_env", None):
-            for size in [each for each in environment.var_to_range if not each.is_Symbol]:
-                del environment.var_to_range[size]
-            return
+def is_dispatched(op: OpOverload) -> bool:
+    """False for the operators that only TorchScript's interpreter has."""
+    return torch._C._dispatch_has_kernel(op.name())
 
 
-def size_guards(program: ExportedProgram) -> list[str]:
-    """What tracing assumed of the inputs' sizes, as Python conditions such as `L['x'].size()[0] % 2 == 0`."""
-    return list(program._guards_code)
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator is defined by other operators on every backend."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return key in op.py_kernels or (is_dispatched(op) and op.has_kernel_for_dispatch_key(key))
 
 
-def example_size(size: int | torch.SymInt) -> int:
-    """A size's value for the example inputs. Unlike `int`, this does not make torch assume it."""
-    return size if isinstance(size, int) else int(size.node.hint or 2)
+@cache
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Decompositions) -> GraphModule:
+    """The operators that a function becomes on fake values, whose symbolic sizes stay symbolic."""
+    mode = detect_fake_mode(fakes) or fake_mode()
+    with torch.no_grad(), mode, enable_python_dispatcher(), ExitStack() as stack:
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        return make_fx(function, decomposition_table=decompositions)(*fakes)

@@ -11,7 +11,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule
 
-from opcarve.torch_private.decomposing import Decompositions
+from opcarve.torch_private.decompositions import Decompositions
 
 
 class _Lowered(BaseException):

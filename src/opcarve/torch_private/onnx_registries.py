@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from opcarve.torch_private.decomposing import Decompositions
+from opcarve.torch_private.decompositions import Decompositions
 
 _LEGACY = "torch.onnx._internal.torchscript_exporter"
 

@@ -7,9 +7,14 @@ def _name(schema: torch.FunctionSchema) -> str:
     return f"{schema.name}.{schema.overload_name}" if schema.overload_name else schema.name
 
 
+def registered_schemas() -> list[torch.FunctionSchema]:
+    """The dispatcher's schemas, and those that only TorchScript has, such as `aten::add.int`."""
+    return torch._C._jit_get_all_schemas()
+
+
 def all_schemas() -> dict[str, torch.FunctionSchema]:
-    """By name: the dispatcher's schemas, and those that only TorchScript has, such as `aten::add.int`."""
-    return {_name(schema): schema for schema in torch._C._jit_get_all_schemas()}
+    """The registered schemas by name."""
+    return {_name(schema): schema for schema in registered_schemas()}
 
 
 def parse_schema(text: str) -> torch.FunctionSchema | None:

@@ -14,7 +14,8 @@ from opcarve.capture.calls import Call, is_random
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.sites import site_of
 from opcarve.native.lowering import LOWERINGS
-from opcarve.torch_private.decompositions import forget_derived_ranges, further_decompositions
+from opcarve.torch_private.decompositions import further_decompositions
+from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
 
 _TAG = "opcarve_call"
 _lock = threading.Lock()

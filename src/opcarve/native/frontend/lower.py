@@ -28,7 +28,7 @@ from opcarve.native.ir.program import (
     origin,
 )
 from opcarve.native.ir.values import Checked, is_constant
-from opcarve.torch_private.decompositions import size_guards
+from opcarve.torch_private.symbolic_sizes import size_guards
 
 SIZE_GUARD = "the model was traced for sizes where"
 

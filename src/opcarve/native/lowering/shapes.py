@@ -10,7 +10,7 @@ from opcarve.native.ir.program import Buffer, Unsupported, compute, origin
 from opcarve.native.ir.values import Operand, Value, branch, inside, lookup, ordered
 from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.torch_private.decompositions import example_size
+from opcarve.torch_private.symbolic_sizes import example_size
 
 
 @lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, aten._to_copy, prims.view_of)
