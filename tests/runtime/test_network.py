@@ -139,7 +139,7 @@ def test_the_command_runs_without_torch(case, tmp_path):
         (lambda ids, offset: {"ids": ids}, "offset is missing"),
         (lambda ids, offset: {"ids": ids, "offset": offset.T}, "has shape [64, 50], not [50, 64]"),
         (lambda ids, offset: {"ids": ids[0], "offset": offset}, "has shape [50]"),
-        (lambda ids, offset: {"ids": ids, "offset": offset.astype(float)}, "has dtype float64, not float32"),
+        (lambda ids, offset: {"ids": ids, "offset": offset.astype(int)}, "has dtype int64, not float32"),
         (lambda ids, offset: {"ids": ids * 0 + 10, "offset": offset}, "index 10 is out of range"),
         (lambda ids, offset: {"ids": np.array([{}]), "offset": offset}, "more than plain arrays"),
     ],

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -25,7 +25,7 @@ from opcarve.records import manifest
 from opcarve.records.metrics import CompilerMetrics, from_document
 from opcarve.records.profile import Span
 from opcarve.records.verdicts import Site
-from opcarve.runtime import Network
+from opcarve.runtime import Network, trees
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.symbolic_sizes import depends_on_data
 
@@ -94,26 +94,17 @@ def prepare(piece: Piece, threads: int) -> "NativeRunner":
     return NativeRunner(network, piece.outputs)
 
 
-def _leaves(tree: manifest.Tree) -> Iterator[tuple[str, Any]]:
-    ((kind, content),) = tree.items()
-    if kind in ("tuple", "list", "dict"):
-        for child in content:
-            yield from _leaves(child[1] if kind == "dict" else child)
-    else:
-        yield kind, content
-
-
 class NativeRunner:
     """Tensors cross as NumPy views of the same memory."""
 
     def __init__(self, network: Network, outputs: Sequence[Any]) -> None:
         self._network = network
         self.metrics = from_document(network.manifest["metrics"])
-        leaves = [leaf for _, tree in network.manifest["parameters"] for leaf in _leaves(tree)]
+        leaves = [leaf for _, tree in network.manifest["parameters"] for leaf in trees.leaves(tree)]
         self._inputs = [(place, name) for place, (kind, name) in enumerate(leaves) if kind in ("tensor", "size")]
         dtypes = [getattr(getattr(node, "meta", {}).get("val"), "dtype", None) for node in outputs]
         self._outputs = [
-            (*leaf, dtype) for leaf, dtype in zip(_leaves(network.manifest["result"]), dtypes, strict=True)
+            (*leaf, dtype) for leaf, dtype in zip(trees.leaves(network.manifest["result"]), dtypes, strict=True)
         ]
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added `entries`. A build that has none is written as format 1, which every release reads."""
 FILE = "manifest.json"
 KIND = "opcarve-build"
 UNNAMED = "run"
 """The entry of a model that was given alone. No other entry may have this name."""
+X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
+"""As `cpu` names them, with the numbers that the C API has for them."""
+_SIGNATURE = "inputs", "outputs", "axes", "parameters", "result"
 
 Tree = dict[str, Any]
 """How Python values map to buffers. One key: `tensor`, `number` or `size` with a name; `constant` with a value;
@@ -41,7 +45,28 @@ class DynamicAxis:
     example: int
 
 
-def interface_digest(document: Mapping[str, Any]) -> str:
+Signatures = Mapping[str, Mapping[str, Any]]
+"""How each entry is called, as JSON has it."""
+
+
+def qualified(entry: str, name: str) -> str:
+    """An entry's input, output or axis as the whole build knows it: `encode.x:1`."""
+    return name if entry == UNNAMED else f"{entry}.{name}"
+
+
+def signature_fields(signatures: Signatures) -> dict[str, Any]:
+    """The fields of a manifest that say how the build is called. An only entry's also stand at the top."""
+    only = next(iter(signatures.values())) if len(signatures) == 1 else {}
+    return {"format": 1, **only} if UNNAMED in signatures else {"format": FORMAT, **only, "entries": signatures}
+
+
+def signatures_of(document: Mapping[str, Any]) -> Signatures:
+    entries = document["entries"] if document["format"] > 1 else {UNNAMED: document}
+    return {name: {key: fields[key] for key in _SIGNATURE} for name, fields in entries.items()}
+
+
+def interface_digest(signatures: Signatures) -> str:
     """A checksum of how a build is called. The library holds it too, so a wrong manifest cannot overrun a buffer."""
-    interface = [document[key] for key in ("inputs", "outputs", "axes", "parameters", "result")]
-    return f"{zlib.crc32(json.dumps(interface, sort_keys=True).encode()):08x}"
+    interfaces = {name: [fields[key] for key in _SIGNATURE] for name, fields in signatures.items()}
+    summed = interfaces[UNNAMED] if list(interfaces) == [UNNAMED] else interfaces
+    return f"{zlib.crc32(json.dumps(summed, sort_keys=True).encode()):08x}"

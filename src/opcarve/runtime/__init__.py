@@ -1,5 +1,6 @@
 """Loads a build with ctypes and NumPy. Nothing here imports torch."""
 
+from opcarve.runtime.entry import Entry
 from opcarve.runtime.network import Network, load
 
-__all__ = ["Network", "load"]
+__all__ = ["Entry", "Network", "load"]

@@ -21,6 +21,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cpu_level": (_INT, _POINTER),
     "close": (None, _POINTER),
     "run_buffers": (_INT, _POINTER, _POINTER),
+    "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
     "set_size": (_INT, _POINTER, _TEXT, ctypes.c_int64),
     "output_shape": (_INT, _POINTER, _TEXT, _POINTER, _POINTER),
     "reset": (_INT, _POINTER),
@@ -29,6 +30,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "observe": (None, _POINTER, _POINTER, _POINTER),
     "identity": (_TEXT,),
 }
+_LATER = {"run_entry"}
+"""What the libraries of the first release lack."""
 
 
 def this_machine() -> str:
@@ -53,7 +56,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise damaged(folder, f"{manifest.FILE} cannot be read ({first_line(error)})") from error
     if not isinstance(document, dict) or document.get("kind") != manifest.KIND:
         raise InputError(f"{folder} is not a build folder; give a folder that `opcarve build` wrote")
-    if document.get("format") != manifest.FORMAT:
+    if document.get("format") not in range(1, manifest.FORMAT + 1):
         raise InputError(
             f"{path} has format {document.get('format')}, which this release does not read; upgrade opcarve"
         )
@@ -82,10 +85,11 @@ def open_library(folder: Path, name: str) -> dict[str, Any]:
         # Spelling the inode into the path, in separators that mean nothing, gives each file a path of its own.
         spelling = "".join("./" if bit == "1" else ".//" for bit in f"{path.stat().st_ino:b}")
         library = ctypes.CDLL(f"{path.parent}/{spelling}{path.name}")
-        functions = {suffix: library[f"{name}_{suffix}"] for suffix in _PROTOTYPES}
+        present = [each for each in _PROTOTYPES if each not in _LATER or hasattr(library, f"{name}_{each}")]
+        functions = {suffix: library[f"{name}_{suffix}"] for suffix in present}
     except (OSError, AttributeError) as error:
         cause = getattr(error, "strerror", None) or str(error).rpartition(f"{path.name}: ")[2]
         raise damaged(folder, f"{path.name} does not load ({cause})") from error
-    for suffix, (result, *parameters) in _PROTOTYPES.items():
-        functions[suffix].restype, functions[suffix].argtypes = result, parameters
+    for suffix, function in functions.items():
+        function.restype, *function.argtypes = _PROTOTYPES[suffix]
     return functions

@@ -1,7 +1,7 @@
 """Between the Python values that a model takes and returns, and its named buffers."""
 
-from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from opcarve.errors import InputError
@@ -30,9 +30,14 @@ def _gather(tree: Tree, value: Any, where: str, found: dict[str, Any]) -> None:
             _gather(child, value[place], f"{where}[{place}]", found)
 
 
-def plain_tensors(parameters: Mapping[str, Tree]) -> list[str]:
-    """The buffers of the leading parameters that are single tensors, which need no gathering."""
-    return [tree["tensor"] for tree in takewhile(lambda tree: "tensor" in tree, parameters.values())]
+def leaves(tree: Tree) -> Iterator[tuple[str, Any]]:
+    """The kind and the content of each leaf, in the order of torch's own flattening."""
+    ((kind, content),) = tree.items()
+    if kind in ("tuple", "list", "dict"):
+        for child in content:
+            yield from leaves(child[1] if kind == "dict" else child)
+    else:
+        yield kind, content
 
 
 def gather(
@@ -42,18 +47,17 @@ def gather(
     if len(args) > len(parameters):
         raise InputError(f"the model takes {len(parameters)} arguments ({', '.join(parameters)}), not {len(args)}")
     found: dict[str, Any] = {}
-    given = dict(zip(parameters, args, strict=False))
+    for name, value in zip(parameters, args):  # noqa: B905 - The keyword would cost as much as the loop.
+        _gather(parameters[name], value, name, found)
     for name, value in kwargs.items():
-        if name in given:
+        if name in islice(parameters, len(args)):
             raise InputError(f"the input {name} is given twice; pass it by position or by name")
         if name in parameters:
-            given[name] = value
+            _gather(parameters[name], value, name, found)
         elif name in names:
             found[name] = value
         else:
             raise InputError(f"the model has no input {name!r}; its inputs are {', '.join(names)}")
-    for name, value in given.items():
-        _gather(parameters[name], value, name, found)
     return found
 
 

@@ -12,7 +12,7 @@ from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weight_owners import reading_modules, weights_by_kernel
 from opcarve.native.emit.weights import write_weights
 from opcarve.native.frontend.lower import Lowered
-from opcarve.native.frontend.signature import Signature, describe
+from opcarve.native.frontend.signature import Signature, as_json, describe
 from opcarve.native.passes import memory
 from opcarve.native.passes.pipeline import optimise
 from opcarve.native.toolchain.targets import HOST, Target
@@ -52,7 +52,7 @@ def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: 
     program = tables.tabulate(programs)
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
     code = sources.kernels_source(name, layouts, program, weights)
-    identity = weights.seal(code, manifest.interface_digest(asdict(signatures[manifest.UNNAMED])))
+    identity = weights.seal(code, manifest.interface_digest(as_json(signatures)))
     texts = sources.interface_sources(name, signatures, cpu, target)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
@@ -88,15 +88,16 @@ def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: 
 
 
 def write_manifest(folder: Path, written: Written, **more: Any) -> None:
+    calling = manifest.signature_fields(as_json(written.signatures))
     document = {
-        "format": manifest.FORMAT,
+        "format": calling.pop("format"),
         "kind": manifest.KIND,
         "opcarve": opcarve.__version__,
         "name": written.name,
         "identity": written.identity,
         "target": written.target.name,
         "cpu": written.cpu,
-        **asdict(written.signatures[manifest.UNNAMED]),
+        **calling,
         "operators": written.operators,
         "kernels": [asdict(kernel) for kernel in written.kernels],
         "steps": [row.function.name if row.function else None for row in written.tables.rows],

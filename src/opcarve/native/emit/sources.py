@@ -13,7 +13,7 @@ from opcarve.capture.source import unique
 from opcarve.native.emit import tables, text
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
-from opcarve.native.frontend.signature import Signature
+from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.program import Template
 from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
@@ -117,7 +117,7 @@ def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]
         "parameters": unique([text.identifier(port.name) for port in ports]),
         "item_bytes": [getattr(torch, port.dtype).itemsize for port in ports],
         "signature": asdict(signature),
-        "digest": interface_digest(asdict(signature)),
+        "digest": interface_digest(as_json(signatures)),
         "arrays": {port.dtype: _TYPED_ARRAYS[port.dtype] for port in ports},
     }
 

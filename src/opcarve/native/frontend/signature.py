@@ -3,15 +3,15 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from opcarve.capture.source import unique
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.program import Buffer
-from opcarve.records.manifest import DynamicAxis, Port, Tree
+from opcarve.records.manifest import DynamicAxis, Port, Signatures, Tree
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Signature:
     axes: tuple[DynamicAxis, ...]
     parameters: list[tuple[str, Tree]]
     result: Tree
+
+
+def as_json(signatures: Mapping[str, Signature]) -> Signatures:
+    return {name: asdict(signature) for name, signature in signatures.items()}
 
 
 def _keys(spec: Any) -> Sequence[Any] | None:

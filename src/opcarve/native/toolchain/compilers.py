@@ -29,6 +29,7 @@ _COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
 _WASM_EXPORTS = (
     "open_memory",
     "run_buffers",
+    "run_entry",
     "set_size",
     "output_shape",
     "reset",

@@ -4,9 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from opcarve.errors import InputError
+from opcarve.records import manifest
 from opcarve.runtime.folder import this_machine
 
-X86_LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
+X86_LEVELS = tuple(manifest.X86_LEVELS)
 
 
 @dataclass(frozen=True)

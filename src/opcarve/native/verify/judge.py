@@ -16,7 +16,7 @@ from opcarve.native.frontend.lower import SIZE_GUARD
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.verify.samples import Inputs, further_inputs
 from opcarve.records.build import Verification
-from opcarve.runtime import Network
+from opcarve.runtime import Network, trees
 from opcarve.torch_private.graphs import pytree
 
 INT8_ERROR_BOUND = 0.25
@@ -62,21 +62,13 @@ def copied(inputs: Inputs) -> Inputs:
     return {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in inputs.items()}
 
 
-def _leaves(tree: dict[str, Any]) -> Iterator[str | None]:
-    ((kind, content),) = tree.items()
-    if kind in ("tuple", "list", "dict"):
-        for child in content:
-            yield from _leaves(child[1] if kind == "dict" else child)
-    else:
-        yield content if kind in ("tensor", "number") else None
-
-
 def _eager(captured: Captured, signature: Signature, inputs: Inputs) -> dict[str, Any]:
     own = copied(inputs)
     args, kwargs = pytree.tree_unflatten(list(own.values()), pytree.tree_structure((captured.args, captured.kwargs)))
     with torch.no_grad():
         results = pytree.tree_leaves(captured.eager(*args, **kwargs))
-    named = {name: value for name, value in zip(_leaves(signature.result), results, strict=True) if name}
+    leaves = zip(trees.leaves(signature.result), results, strict=True)
+    named = {name: value for (kind, name), value in leaves if kind in ("tensor", "number")}
     return copied(named | {port.name: own[port.name] for port in signature.inputs if port.mutated})
 
 
