@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from opcarve.errors import InputError
 from opcarve.files import user_path
 from opcarve.runtime.folder import read_manifest
@@ -61,13 +59,28 @@ def _swap(draft: Path, target: Path) -> None:
         raise
 
 
+@contextmanager
+def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yield whether the folder's lock is held. It is on the folder itself, so no file is left among the user's."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        held = False
+        with suppress(OSError):  # Another process holds it, or the file system has no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        yield held
+    finally:
+        os.close(descriptor)
+
+
 def _remove_abandoned(parent: Path) -> None:
     """Drafts whose build was killed. A live build holds its draft's lock."""
     for draft in parent.glob(".opcarve-draft-*"):
-        with suppress(OSError, Timeout):
+        with suppress(OSError):
             if (draft / "build").exists() and not (draft / "earlier").exists():
-                with FileLock(draft / "lock", timeout=0):
-                    shutil.rmtree(draft)
+                with _locked(draft, wait=False) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(draft)
 
 
 def check_destination(out: str | os.PathLike[str]) -> Path:
@@ -95,12 +108,12 @@ def installing(target: Path) -> Iterator[Path]:
         _remove_abandoned(target.parent)
         with (
             tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place,
-            FileLock(Path(place, "lock")),
+            _locked(Path(place)),
         ):
             draft = Path(place, "build")
             draft.mkdir()
             yield draft
-            with _exclusive(target.parent):
+            with _locked(target.parent):  # Two builds into one place take turns.
                 if own := _own_files(target):
                     _carry_over(target, draft, own)
                 _swap(draft, target)
@@ -112,15 +125,3 @@ def installing(target: Path) -> Iterator[Path]:
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
-
-
-@contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """Two builds into one place take turns. Locking the folder itself leaves no file behind."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
