@@ -19,6 +19,8 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "comments": lambda text: ("# für: uns\n\n" + text.replace("\n", "  # why\n\n")).encode("cp1252"),
     "fenced": lambda text: f"```yaml\n{text}```\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),

@@ -1,6 +1,5 @@
 """Reads a text file as people save it, and refuses quickly one that is too large or too deep."""
 
-import codecs
 import json
 import os
 import re
@@ -11,26 +10,9 @@ from opcarve.files import user_path
 
 MAX_BYTES = 64 << 20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The file's text with `\\n` line ends, whatever its encoding."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with `\\n` line ends."""
     try:
         with user_path(path).open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)
@@ -38,7 +20,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the path") from error
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_BYTES >> 20} MiB; give an operator list or a snapshot")
-    text = _decode(data).rstrip("\x1a")
+    text = data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a")
     if re.search(r"[\x00-\x08]", text):
         raise InputError(f"{path} is not a text file; give an operator list or a snapshot")
     if not text.strip():
