@@ -246,4 +246,4 @@ def test_hugging_face_without_a_network_uses_its_cache_or_says_so(start, tmp_pat
         started = [start("check", f"hf:{name}/model", "-t", "native", **offline) for name in ("absent", "cached")]
         absent, present = (process.wait() for process in started)
     assert_ends(absent, 2, "absent/model is not in Hugging Face's cache, and the hub cannot be reached")
-    assert present.returncode == 0 and "using the cached copy" in present.stderr
+    assert present.returncode == 0 and "Could not reach the Hub" in present.stderr

@@ -1,30 +1,56 @@
-"""Whether the Hugging Face hub can be reached. Its client would try for half a minute, in silence, for each file."""
+"""A model on the Hugging Face hub as a folder in Hugging Face's cache, which also serves when there is no network."""
 
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
-from opcarve.errors import first_line
+from opcarve.errors import InputError, first_line
 
-_ATTEMPTS = 3
-_PAUSE_SECONDS = 0.5
-_NO_CONNECTION = ("ConnectError", "ConnectTimeout", "ProxyError")
-"""By name, since the client's HTTP library differs between its releases."""
+_SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json")
+_WEIGHTS = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model.bin*", "pytorch_model-*.bin"))
+"""Patterns for each form of the weights, whole or in shards with an index, in the order that transformers prefers."""
 
 
-def why_unreachable(name: str) -> str | None:
-    """None if the hub answers at all. What it says of the model is for the loader to report."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import OfflineModeIsEnabled
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    from huggingface_hub.errors import RevisionResolutionError
 
-    cause = None
-    for attempt in range(_ATTEMPTS):
-        time.sleep(attempt * _PAUSE_SECONDS)
-        try:
-            get_hf_file_metadata(hf_hub_url(name, "config.json"))
-        except OfflineModeIsEnabled:
-            return "HF_HUB_OFFLINE is set"
-        except Exception as error:
-            if type(error).__name__ in _NO_CONNECTION:
-                cause = first_line(error)
-                continue
-        return None
-    return cause
+    folder = "or give a folder written by save_pretrained"
+    try:
+        yield
+    except RevisionResolutionError as error:
+        cause = f"the hub cannot be reached ({first_line(error.__cause__ or error)})"
+        raise InputError(
+            f"{model} is not in Hugging Face's cache, and {cause}; connect to the network, {folder}"
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"cannot fetch the Hugging Face model {model}: {error}; check the name and the network, {folder}"
+        ) from error
+
+
+@cache
+def commit_of(model: str) -> str:
+    """The commit that `ID` or `ID@REVISION` names. Asked once, so that a cache's key and the weights agree."""
+    from huggingface_hub import resolve_revision
+
+    name, _, revision = model.partition("@")
+    with _explained(model):
+        return resolve_revision(name, revision=revision or None).resolved
+
+
+def download(model: str, commit: str) -> Path:
+    """The folder with the model's settings and one form of its weights.
+
+    transformers could fetch them by name, but without a network it tries for half a minute for each optional file.
+    """
+    from huggingface_hub import snapshot_download
+
+    name = model.partition("@")[0]
+    for patterns in _WEIGHTS:
+        with _explained(model):
+            folder = Path(snapshot_download(name, revision=commit, allow_patterns=[*_SETTINGS, *patterns]))
+        if any(path for pattern in patterns for path in folder.glob(pattern)):
+            break
+    return folder

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opcarve import extras
-from opcarve.capture.hub import why_unreachable
+from opcarve.capture import hub
 from opcarve.capture.sizes import require_rank
 from opcarve.capture.source import Source
 from opcarve.errors import InputError, first_line
@@ -43,30 +43,23 @@ def _quiet() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _local_copy(name: str) -> str | None:
-    """With no network, the folder in Hugging Face's cache that holds the model."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if os.path.isdir(name) or not (cause := why_unreachable(name)):  # noqa: PTH112 - Path.is_dir raises on a long name.
-        return None
-    if not isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-        remedy = "connect to the network, or give a folder written by save_pretrained"
-        raise InputError(f"{name} is not in Hugging Face's cache, and the hub cannot be reached ({cause}); {remedy}")
-    log.info("the hub cannot be reached (%s); using the cached copy", cause)
-    return str(Path(config).parent)
+def _folder(location: str) -> str:
+    if os.path.isdir(location):  # noqa: PTH112 - Path.is_dir raises on a long name.
+        return location
+    commit = hub.commit_of(location)  # Not quietly: it warns when it falls back on the cache.
+    with _quiet():
+        return str(hub.download(location, commit))
 
 
-def _load(location: str, folder: str | None) -> Any:
+def _load(location: str, folder: str) -> Any:
     import transformers
 
     try:
         with _quiet():
-            config = transformers.AutoConfig.from_pretrained(folder or location, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             known = [name for name in config.architectures or () if hasattr(transformers, name)]
             architecture = getattr(transformers, known[0]) if known else transformers.AutoModel
-            model, report = architecture.from_pretrained(
-                folder or location, dtype=torch.float32, output_loading_info=True
-            )
+            model, report = architecture.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     except Exception as error:
         remedy = "check the name and the network, or give a folder written by save_pretrained"
         raise InputError(f"cannot load the Hugging Face model {location}: {first_line(error)}; {remedy}") from error
@@ -123,9 +116,9 @@ def _default_shapes(model: Any, location: str) -> dict[str, tuple[int, ...]]:
 def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
-    folder = _local_copy(location)
+    folder = _folder(location)
     model = _load(location, folder)
-    sizes = _default_shapes(model, folder or location)
+    sizes = _default_shapes(model, folder)
     linked = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in sizes]
     for name in sizes.keys() & shapes.keys():
         require_rank(name, shapes[name], sizes[name])

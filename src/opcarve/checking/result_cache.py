@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.cache import Cache, digest, own_code, versions
-from opcarve.capture.hub import why_unreachable
+from opcarve.capture.hub import commit_of
 from opcarve.checking.settings import Settings
 from opcarve.files import user_path
 from opcarve.plan import Handler, TakesArgument
@@ -52,11 +52,7 @@ def source_key(model: object) -> str | None:
         if (path / "config.json").is_file():
             return _folder_key(path)
         if text.startswith("hf:"):
-            from huggingface_hub import hf_hub_download
-
-            # The folder is named for the commit that `from_pretrained` would load now.
-            config = hf_hub_download(text[3:], "config.json", local_files_only=bool(why_unreachable(text[3:])))
-            return digest(text, Path(config).parent.name, versions("transformers"))
+            return digest(text, commit_of(text.removeprefix("hf:")), versions("transformers"))
         if path.is_file():
             return _file_key(path)
     return None
