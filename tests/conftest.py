@@ -4,6 +4,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+import opcarve  # noqa: F401 - before any test imports a package whose telemetry it turns off.
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

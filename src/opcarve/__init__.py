@@ -3,6 +3,7 @@
 Names are imported on first use, so `opcarve.load` never pays for torch.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,16 @@ if TYPE_CHECKING:
     from opcarve.errors import VerificationError as VerificationError
 
 __version__ = "0.1.0"
+
+# These packages go to the network unasked, some as they are imported, and only the environment stops them. Any command
+# may import them through another package or the user's model, so this comes first. The user's own setting stands.
+for _switch in (
+    "ORT_DISABLE_TELEMETRY",
+    "OPENVINO_TELEMETRY_OPTOUT",
+    "HF_HUB_DISABLE_TELEMETRY",
+    "DISABLE_SAFETENSORS_CONVERSION",
+):
+    os.environ.setdefault(_switch, "1")
 
 _HOMES = {
     "bench": "api.bench",

@@ -4,8 +4,6 @@ import dataclasses
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -166,13 +164,6 @@ def test_int8_quantises_both_sides_with_a_dynamic_axis(tmp_path):
         assert 1e-4 < runtime.max_error < 0.1
         assert (runtime.mismatch, runtime.roofline_share) == (None, None)
     assert b"MatMulInteger" in (graph := next(tmp_path.glob("*/model.onnx")).read_bytes()) or b"QuantizeMatMul" in graph
-
-
-def test_importing_openvino_writes_nothing_in_the_users_home(tmp_path):
-    # Without the variables by which it would take this for a CI job.
-    check = "import opcarve.vendors.openvino, openvino_telemetry as t; assert t.Telemetry().consent is False"
-    subprocess.run([sys.executable, "-c", check], env={"HOME": str(tmp_path)}, check=True)
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import numpy as np
 
 from opcarve.benchmarking.artifacts import Artifact
 from opcarve.benchmarking.measured import Footprint
-from opcarve.benchmarking.peer import NO_REPORTING, Peer
+from opcarve.benchmarking.peer import Peer
 from opcarve.worker import Worker, WorkerError
 
 COLD_STARTS = 3
@@ -31,7 +31,7 @@ class Contestant:
         self._folder = tempfile.TemporaryDirectory(dir=scratch)
         pools = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
         # NumPy's BLAS is not used, and its threads would spin through the cold start.
-        environment = {**NO_REPORTING, **pools, "OPENBLAS_NUM_THREADS": "1", "TMPDIR": self._folder.name}
+        environment = {**pools, "OPENBLAS_NUM_THREADS": "1", "TMPDIR": self._folder.name}
         self._worker = Worker(verbose=verbose, environment=environment)
         self._alive = False
         self._outputs = Path(self._folder.name, "outputs")

@@ -9,7 +9,6 @@ from typing import TypeVar, cast
 
 import torch
 
-from opcarve.benchmarking.peer import NO_REPORTING
 from opcarve.worker import ForkedWorker
 
 Result = TypeVar("Result")
@@ -29,7 +28,7 @@ def in_a_copy(job: Callable[[], Result], scratch: Path, threads: int, *, verbose
         class Service:
             def run(self) -> Result:
                 caches = {name: f"{temporary}/{name}" for name in ("OPCARVE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-                os.environ.update(NO_REPORTING, **caches, TMPDIR=temporary, CCACHE_DISABLE="1")
+                os.environ.update(caches, TMPDIR=temporary, CCACHE_DISABLE="1")
                 tempfile.tempdir = temporary
                 # OpenMP's workers do not survive a fork, and their owner waits for them; a new thread gets its own.
                 with ThreadPoolExecutor(1) as pool:

@@ -18,9 +18,6 @@ if TYPE_CHECKING:
 PEERS = ("eager", "onnxruntime", "openvino", "aoti", "executorch")
 DEFAULT_PEERS = ("eager", "onnxruntime")
 
-NO_REPORTING = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
-"""Both runtimes report usage from the moment that they are imported, unless the environment says otherwise."""
-
 
 @dataclass(frozen=True)
 class Settings:

@@ -1,12 +1,8 @@
 """OpenVINO's converter and its CPU runtime. Nothing here imports torch."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-# Importing the package is enough for it to send a usage event and to write an identifier in the user's home.
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 import openvino
 
