@@ -9,6 +9,12 @@ typedef struct {
     double arena, scratch; /* The scratch is one thread's. */
 } oc_needs;
 
+OC_INLINE double oc_total_bytes(oc_needs needs, int threads) { return needs.arena + needs.scratch * threads; }
+
+OC_FUNCTION bool oc_axis_takes(const oc_axis *axis, int64_t length) {
+    return length >= axis->low && length <= axis->high && (length - axis->offset) % axis->scale == 0;
+}
+
 OC_FUNCTION void oc_example_sizes(const oc_program *program, int64_t *sizes) {
     for (const oc_entry *entry = program->entries; entry < program->entries + program->entry_count; entry++)
         for (const oc_axis *axis = entry->axes; axis < entry->axes + entry->axis_count; axis++)

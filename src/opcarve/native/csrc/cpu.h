@@ -1,10 +1,8 @@
-/* What this machine offers. This file is compiled for the baseline CPU, so it runs anywhere. */
+/* The instructions that this CPU offers. This file is compiled for the baseline CPU, so it runs anywhere. */
 #ifndef OC_CPU_H
 #define OC_CPU_H
 
-#include <stdio.h>
-
-#include "thread.h"
+#include "program.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -33,40 +31,6 @@ OC_FUNCTION bool oc_cpu_has_vnni(void) {
 #else
 OC_FUNCTION int oc_cpu_level(void) { return 0; }
 OC_FUNCTION bool oc_cpu_has_vnni(void) { return false; }
-#endif
-
-#if defined(__wasm__)
-OC_FUNCTION int oc_usable_cores(void) { return 1; }
-#elif defined(_WIN32)
-OC_FUNCTION int oc_usable_cores(void) {
-    DWORD_PTR allowed, all;
-    return GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed ? __builtin_popcountll(allowed) : 1;
-}
-#else
-/* Up to two numbers from the start of a file. */
-OC_FUNCTION int oc_read_numbers(const char *path, long *first, long *second) {
-    FILE *file = fopen(path, "r");
-    if (!file) return 0;
-    int count = fscanf(file, "%ld %ld", first, second);
-    fclose(file);
-    return count;
-}
-
-/* The cores that this process may use: its affinity, capped by a container's quota. */
-OC_FUNCTION int oc_usable_cores(void) {
-    long cores = sysconf(_SC_NPROCESSORS_ONLN);
-#ifdef __linux__
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-    long quota = 0, period = 0, unused;
-    if (oc_read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period) != 2) {
-        oc_read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, &unused);
-        oc_read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, &unused);
-    }
-    if (quota > 0 && period > 0 && quota / period < cores) cores = quota / period;
-#endif
-    return cores < 1 ? 1 : (int)cores;
-}
 #endif
 
 #endif

@@ -16,6 +16,14 @@
 #define OC_HIDDEN __attribute__((visibility("hidden")))
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)
+#define OC_SANITIZED 1
+#elif defined(__has_feature)
+#define OC_SANITIZED __has_feature(address_sanitizer)
+#else
+#define OC_SANITIZED 0
+#endif
+
 typedef struct oc_frame oc_frame;
 typedef void oc_kernel(oc_frame *frame);
 typedef void oc_task(oc_frame *frame, const void *job, int64_t task, float *scratch);
@@ -94,6 +102,8 @@ typedef struct {
     const char *const *faults;
     const oc_state *states;
     const oc_entry *entries;
+    /* Only under AddressSanitizer: the size of the buffer at one of `places`, or -1 for one of the caller's. */
+    int64_t (*place_bytes)(const int64_t *sizes, uint32_t place);
 } oc_program;
 
 enum { OC_HIGHEST_LEVEL = 4 };

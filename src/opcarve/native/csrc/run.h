@@ -3,6 +3,7 @@
 #define OC_RUN_H
 
 #include "runtime.h"
+#include "sanitize.h"
 
 #include <inttypes.h>
 
@@ -24,7 +25,7 @@ OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t lengt
     for (int each = 0; entry && each < entry->axis_count; each++) {
         const oc_axis *axis = &entry->axes[each];
         if (strcmp(axis->name, own_name) != 0) continue;
-        if (length < axis->low || length > axis->high || (length - axis->offset) % axis->scale != 0)
+        if (!oc_axis_takes(axis, length))
             return oc_refuse(context, OC_BAD_SIZE,
                              "%s is %" PRId64 ", but the build takes %" PRId64 " to %" PRId64 " in steps of %" PRId64
                              "; build it again with a wider --dynamic",
@@ -54,7 +55,6 @@ OC_FUNCTION int oc_output_shape(oc_context *context, const char *name, int64_t *
 /* A message holds its offending value, if it has one, where it has a byte of 1. */
 OC_FUNCTION int oc_report_fault(oc_context *context, const char *message) {
     const char *mark = strchr(message, 1);
-    context->frame.fault = 0;
     if (!mark) return oc_refuse(context, OC_BAD_VALUE, "%s", message);
     return oc_refuse(context, OC_BAD_VALUE, "%.*s%" PRId64 "%s", (int)(mark - message), message,
                      context->frame.fault_value, mark + 1);
@@ -74,7 +74,7 @@ OC_FUNCTION int oc_run_steps(oc_context *context, const oc_entry *entry) {
             if (step->places == 0 || !*(const bool *)frame->buffers[0]) number = (int)step->detail - 1;
             continue;
         }
-        program->kernels[step->kernel](frame);
+        oc_run_kernel(context, step);
         if (frame->fault) return oc_report_fault(context, program->faults[step->detail + (uint32_t)frame->fault - 1]);
         if (context->observer) context->observer(context->observer_data, number, frame->buffers);
     }
@@ -90,7 +90,8 @@ OC_FUNCTION int oc_run(oc_context *context, int entry_number, void *const *ports
             return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is null", entry->ports[port].name);
         context->blocks[OC_PORTS + port] = ports[port];
     }
-    return oc_run_steps(context, entry);
+    const int status = oc_begin_run(context);
+    return status == OC_OK ? oc_end_run(context, oc_run_steps(context, entry)) : status;
 }
 
 #endif

@@ -7,6 +7,15 @@
 
 #include "program.h"
 
+/* The kernels count on NaN, on infinity, and on sums that round as they are written. GCC reports any flag that takes
+ * one of those away in __GCC_IEC_559, which is also 0 on a small core that has no hardware for doubles. */
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || (defined(__GCC_IEC_559) && __GCC_IEC_559 == 0 && __SIZEOF_POINTER__ == 8)
+#error "-ffast-math, -Ofast and their parts would give wrong answers; add -fno-fast-math after them for this file"
+#endif
+#ifdef __clang__ /* It has no macro for -fassociative-math. */
+#pragma clang fp reassociate(off)
+#endif
+
 OC_INLINE int64_t oc_min(int64_t a, int64_t b) { return a < b ? a : b; }
 OC_INLINE int64_t oc_max(int64_t a, int64_t b) { return a > b ? a : b; }
 OC_INLINE int64_t oc_ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -24,7 +24,7 @@ OC_FUNCTION const char *oc_status_text(int status) {
     case OC_WEIGHTS_DAMAGED: return "the weights file is truncated or is not a weights file; copy it again";
     case OC_WEIGHTS_MISMATCH: return "the weights file is from another build; use the one built with this library";
     case OC_UNSUPPORTED_CPU: return "this CPU lacks instructions that the library uses; build it with a lower --cpu";
-    case OC_OUT_OF_MEMORY: return "there is not enough memory; use smaller sizes";
+    case OC_OUT_OF_MEMORY: return "there is not enough memory; give more, or use smaller sizes";
     case OC_BAD_SIZE: return "a size is outside the range that the library was built for";
     case OC_BAD_VALUE: return "the inputs hold a value that the model cannot take";
     default: return "unknown status";

@@ -65,11 +65,14 @@ typedef struct {
     pthread_cond_t opened;
 } oc_gate;
 
-/* Signals are the application's business, so a thread starts with all of them blocked. */
+/* Signals are the application's business, so a thread starts with them blocked. Those that a thread raises itself
+ * are left open: blocked, they would end the process without a word to the application's handler. */
 OC_INLINE bool oc_thread_start(oc_thread *thread, oc_thread_result (*work)(void *), void *argument) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    static const unsigned char own[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS};
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (size_t each = 0; each < sizeof own; each++) sigdelset(&blocked, own[each]);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
     const bool started = pthread_create(thread, NULL, work, argument) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return started;

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import opcarve
-from opcarve.native.emit import sources, tables
+from opcarve.native.emit import footprint, sources, tables
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weight_owners import reading_modules, weights_by_kernel
 from opcarve.native.emit.weights import write_weights
@@ -37,6 +37,7 @@ class Written:
     nodes_before_fusion: int
     weight_bytes: int
     arena_bytes: int
+    memory_bytes: int
     kernel_weights: Mapping[str, Mapping[str, int]]
     """Bytes by kernel, then by module."""
 
@@ -53,7 +54,8 @@ def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: 
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
     code = sources.kernels_source(name, layouts, program, weights)
     identity = weights.seal(code, manifest.interface_digest(as_json(signatures)))
-    texts = sources.interface_sources(name, signatures, cpu, target)
+    memory_bytes = footprint.memory_bytes(layouts.values(), program)
+    texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
     (folder / sources.HEADERS).mkdir()
@@ -83,6 +85,7 @@ def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: 
         nodes_before_fusion=before,
         weight_bytes=weights.size,
         arena_bytes=tables.arena_bytes(layouts.values()),
+        memory_bytes=memory_bytes,
         kernel_weights=weights_by_kernel(program, weights, modules),
     )
 

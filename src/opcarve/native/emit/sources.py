@@ -10,7 +10,7 @@ import jinja2
 import torch
 
 from opcarve.capture.source import unique
-from opcarve.native.emit import tables, text
+from opcarve.native.emit import footprint, tables, text
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
 from opcarve.native.frontend.signature import Signature, as_json
@@ -97,6 +97,7 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         entries=_entry_tables(layouts, program),
         most_ports=most_ports,
         slot_count=len(slots),
+        place_bytes=footprint.place_bytes_body(layouts.values(), program),
         states=states,
         state_bytes=state_bytes,
         weight_bytes=weights.size,
@@ -122,11 +123,13 @@ def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]
     }
 
 
-def interface_sources(name: str, signatures: Mapping[str, Signature], cpu: str, target: Target) -> dict[str, str]:
+def interface_sources(
+    name: str, signatures: Mapping[str, Signature], cpu: str, target: Target, memory_bytes: int
+) -> dict[str, str]:
     """Every source but NAME_kernels.c."""
     units = kernel_units(cpu)
     flags = {level: " ".join([*KERNEL_FLAGS, *cpu_flags(level)]) for level in units}
-    values = _interface(name, signatures) | {"units": units, "flags": flags}
+    values = _interface(name, signatures) | {"units": units, "flags": flags, "memory_bytes": memory_bytes}
     templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}
     if target.system == "wasm":
         templates |= {f"{name}.js": "model.js", f"{name}.d.ts": "model.d.ts", "package.json": "package.json"}

@@ -1,7 +1,7 @@
 """The programs of a build as the functions and tables that csrc/run.h runs."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from opcarve.native.emit.kernels import NAME, KernelCode, emit_kernel
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.index import Index, example
 from opcarve.native.ir.program import Buffer, Jump, Kernel, Label, Origin, Program, Template
-from opcarve.native.passes.memory import Arena, aligned, byte_count
+from opcarve.native.passes.memory import Arena, aligned
 
 
 @dataclass
@@ -104,12 +104,14 @@ def scratch_floats(program: Program) -> list[Index]:
     return list(dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, Template)))
 
 
-def arena_bytes(layouts: Collection[Layout]) -> int:
-    """What a context with one thread allocates at the example sizes. Entries take turns in the same memory."""
-    buffers = max(
-        each.arena.bytes + sum(aligned(max(map(byte_count, slot))) for slot in each.arena.slots) for each in layouts
-    )
-    scratch = [example(floats) for each in layouts for floats in scratch_floats(each.lowered.program)]
+def arena_bytes(layouts: Collection[Layout], value_of: Callable[[Index], int] = example) -> int:
+    """The working memory of one thread, by default at the example sizes. Entries take turns in the same memory."""
+
+    def slot_bytes(slot: list[Buffer]) -> int:
+        return aligned(max(value_of(buffer.count) * buffer.dtype.itemsize for buffer in slot))
+
+    buffers = max(each.arena.bytes + sum(map(slot_bytes, each.arena.slots)) for each in layouts)
+    scratch = [value_of(floats) for each in layouts for floats in scratch_floats(each.lowered.program)]
     return buffers + aligned(4 * max(scratch, default=0))
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +23,14 @@ class WeightsFile:
     """A state that starts as zeros is not stored, and has none."""
     size: int
     digest: bytes
+    checksum: int
+    """The CRC-32 of all that follows the header."""
 
     def seal(self, code: str, interface: str) -> str:
         """Write the header, and return the identity that ties this file to the code that reads it."""
         identity = hashlib.sha256(self.digest + code.encode()).hexdigest()[: 32 - len(interface)] + interface
         with self.path.open("r+b") as file:
-            file.write(_HEADER.pack(b"OPCARVEW", FORMAT, self.size, 0, identity.encode()))
+            file.write(_HEADER.pack(b"OPCARVEW", FORMAT, self.size, self.checksum, identity.encode()))
         return identity
 
 
@@ -35,6 +38,7 @@ def write_weights(path: Path, buffers: Iterable[Buffer]) -> WeightsFile:
     """One tensor is in memory at a time, and equal ones are stored once."""
     offsets: dict[Buffer, int] = {}
     stored: dict[bytes, int] = {}
+    checksum = 0
     with path.open("wb") as file:
         file.write(bytes(_HEADER.size))
         for buffer in buffers:
@@ -46,7 +50,8 @@ def write_weights(path: Path, buffers: Iterable[Buffer]) -> WeightsFile:
             digest = hashlib.sha256(raw.data).digest()
             if digest not in stored:
                 stored[digest] = file.tell()
-                file.write(raw.data)
-                file.write(bytes(aligned(raw.size) - raw.size))
+                for part in (raw.data, bytes(aligned(raw.size) - raw.size)):
+                    file.write(part)
+                    checksum = zlib.crc32(part, checksum)
             offsets[buffer] = stored[digest]
-        return WeightsFile(path, offsets, file.tell(), hashlib.sha256(b"".join(stored)).digest())
+        return WeightsFile(path, offsets, file.tell(), hashlib.sha256(b"".join(stored)).digest(), checksum)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy
@@ -23,8 +24,8 @@ _LEVEL_FEATURES = (
     ("AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"),
 )
 
-KERNEL_FLAGS = ("-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-"""Integers wrap and floats round as in eager. Nothing here changes a value, as -ffast-math would."""
+KERNEL_FLAGS = ("-O2", "-fno-fast-math", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+"""Integers wrap and floats round as in eager. In CMake these come after a parent project's flags, and undo them."""
 _COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
 _WASM_EXPORTS = (
     "open_memory",
@@ -79,6 +80,13 @@ def cpu_flags(cpu: str, zig: bool = False) -> tuple[str, ...]:
     return ("-msimd128",) if cpu == "simd128" else ()
 
 
+@cache
+def _packing_flags(compiler: tuple[str, ...]) -> tuple[str, ...]:
+    """GNU ld pads a library's code to whole pages at both ends. Some linkers that do not pad refuse the flag."""
+    offered = subprocess.run([*compiler, "-Wl,--help"], capture_output=True, check=False).stdout
+    return ("-Wl,-z,noseparate-code",) if b"noseparate-code" in offered else ()
+
+
 @dataclass(frozen=True)
 class Toolchain:
     compiler: tuple[str, ...]
@@ -125,7 +133,8 @@ class Toolchain:
             "macos": f"-Wl,-install_name,@rpath/{library}",
             "windows": f"-Wl,--out-implib,{name}.lib",
         }
-        return "-shared", naming.get(self.target.system, f"-Wl,-soname,{library}")
+        packing = () if self.target.triple else _packing_flags(self.compiler)
+        return "-shared", naming.get(self.target.system, f"-Wl,-soname,{library}"), *packing
 
     def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False, symbols: str = "") -> None:
         """Make the target's library, and unless `library_only` the rest. `symbols` names an unstripped twin."""
@@ -135,7 +144,7 @@ class Toolchain:
             f"{name}_kernels{suffix}": (*KERNEL_FLAGS, *cpu_flags(level, zig))
             for level, suffix in kernel_units(cpu).items()
         }
-        units[name] = "-O2", *baseline
+        units[name] = "-Os", *baseline
         objects = [f"{unit}.o" for unit in units]
         runner = None if library_only else self.target.runner(name)
         if runner and not self.target.static:
@@ -158,7 +167,7 @@ class Toolchain:
         """A Linux program that needs no C library. Its kernels are the very objects of libNAME.a."""
         objects = f"{out}.main.o", f"{out}.runtime.o"
         self._compile_unit(folder, main, objects[0], ("-Os", "-iquote", "."), static=True)
-        self._compile_unit(folder, f"{name}.c", objects[1], ("-O2",), static=True)
+        self._compile_unit(folder, f"{name}.c", objects[1], ("-Os",), static=True)
         self._link(folder, out, "-static", *objects, f"lib{name}.a", static=True)
         for each in objects:
             (folder / each).unlink()

@@ -1,0 +1,45 @@
+"""The memory that a context takes, as csrc/runtime.h lays it out, and the size of each buffer in it."""
+
+from collections.abc import Collection
+
+from opcarve.native.emit.body import Bindings, Body
+from opcarve.native.emit.tables import Layout, Tables, arena_bytes
+from opcarve.native.frontend.sizes import UNBOUNDED
+from opcarve.native.ir.index import Index, Size, interval
+from opcarve.native.ir.terms import rewrite
+from opcarve.native.passes.memory import aligned, byte_count
+
+_CONTEXT_BYTES, _TABLE_ITEM_BYTES, _OWN_BLOCKS = 768, 8, 3
+"""OC_CONTEXT_BYTES, OC_TABLE_ITEM_BYTES and OC_PORTS. A model's header stands alone, so it cannot name them."""
+
+
+def _largest(index: Index) -> int:
+    """No less than any value that a size takes. An axis without an upper end counts at its example."""
+    bounded = rewrite(index, lambda term: term.example if isinstance(term, Size) and term.high >= UNBOUNDED else term)
+    return max(interval(bounded)[1], 0)
+
+
+def memory_bytes(layouts: Collection[Layout], program: Tables) -> int:
+    """NAME_MEMORY_BYTES: enough for one thread at every size."""
+    sizes = sum(len(layout.lowered.axes) for layout in layouts)
+    slots = sum(len(layout.arena.slots) for layout in layouts)
+    blocks = _OWN_BLOCKS + max(len(layout.ports) for layout in layouts) + slots
+    buffers = max((len(row.buffers) for row in program.rows), default=0)
+    table_bytes = aligned(_TABLE_ITEM_BYTES * (sizes + slots + 1 + blocks + buffers))
+    state_bytes = sum(aligned(byte_count(buffer)) for buffer in program.buffers("state"))
+    return _CONTEXT_BYTES + table_bytes + state_bytes + arena_bytes(layouts, _largest)
+
+
+def place_bytes_body(layouts: Collection[Layout], program: Tables) -> str:
+    """The cases of a switch over places, for csrc/sanitize.h. The caller's own buffers have none."""
+    ports = {buffer for layout in layouts for buffer in layout.ports.values()}
+    cases: dict[Index, list[str]] = {}
+    for place, buffer in enumerate(buffer for row in program.rows for buffer in row.buffers):
+        if buffer not in ports:
+            cases.setdefault(buffer.count * buffer.dtype.itemsize, []).append(f"case {place}:")
+    body = Body(Bindings(), sizes="sizes")
+    with body.block("switch (place)"):
+        for size, labels in cases.items():
+            with body.block(" ".join(labels)):
+                body.line(f"return {body.index(size)};")
+    return body.text()

@@ -1,0 +1,292 @@
+/* A program that treats a build as real hosts do. `host SCENARIO WEIGHTS [OTHER_WEIGHTS]` exits with 0 if all is well.
+ *
+ * The model takes x of [1..64, WIDTH], at first [32, WIDTH]. It returns a product of the same shape, and a count of its runs. */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <fcntl.h>
+#include <fenv.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "model.h"
+
+#define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _exit(1)))
+
+enum { WIDTH = 768, ROWS = 32, MOST_ROWS = 64, UNTOUCHED = 0xA5 };
+
+typedef struct {
+    float product[MOST_ROWS * WIDTH], count;
+} answer;
+
+static const char *weights_path, *other_path;
+static float x[MOST_ROWS * WIDTH];
+static answer first, later;
+
+static model_context *opened(int threads) {
+    model_context *context;
+    CHECK(model_open(&context, weights_path, threads) == MODEL_OK);
+    return context;
+}
+
+static model_status run(model_context *context, answer *result) { return model_run(context, x, result->product, &result->count); }
+
+static bool as_at_first(const answer *result) { return memcmp(result->product, first.product, sizeof(float) * ROWS * WIDTH) == 0; }
+
+static bool answers_as_at_first(model_context *context) { return run(context, &later) == MODEL_OK && as_at_first(&later); }
+
+static int thread_count(void) {
+    DIR *tasks = opendir("/proc/self/task");
+    int count = -2;
+    while (readdir(tasks)) count++;
+    closedir(tasks);
+    return count;
+}
+
+static void wait_for_success(pid_t child) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void shell(const char *format) {
+    char command[8192];
+    snprintf(command, sizeof command, format, other_path, weights_path);
+    CHECK(system(command) == 0);
+}
+
+/* Files */
+
+static void overwritten_between_runs(void) {
+    model_context *context = opened(2);
+    shell("cp -p %2$s kept && touch -d yesterday %2$s && : %1$s");
+    CHECK(answers_as_at_first(context));
+    const char *changes[] = {
+        "cp %1$s %2$s",
+        "touch -r %2$s time && cp %1$s %2$s && touch -r time %2$s",
+        ": %1$s; truncate -s 5000 %2$s",
+        ": %1$s; truncate -s 0 %2$s",
+        ": %1$s; printf x | dd of=%2$s bs=1 seek=100000 conv=notrunc status=none && touch -d tomorrow %2$s",
+    };
+    for (size_t each = 0; each < sizeof changes / sizeof *changes; each++) {
+        shell(changes[each]);
+        CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH && strstr(model_last_error(context), "overwritten"));
+        CHECK(model_reset(context) == MODEL_WEIGHTS_MISMATCH);
+        shell(": %1$s; cp kept %2$s");
+        CHECK(answers_as_at_first(context));
+    }
+    shell("cp %1$s new && mv new %2$s");
+    CHECK(answers_as_at_first(context));
+}
+
+static pid_t writer;
+
+static void start_writer(void *user, int step, void *const *buffers) {
+    if (writer) return;
+    writer = fork();
+    if (writer == 0) _exit(open(weights_path, O_WRONLY | O_TRUNC) < 0);
+    usleep(100000); /* Time enough to cut the file, if nothing stops it. */
+}
+
+static void cut_during_a_run(void) {
+    model_context *context = opened(2);
+    model_observe(context, start_writer, NULL);
+    CHECK(answers_as_at_first(context));
+    CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH || as_at_first(&later));
+    wait_for_success(writer);
+    CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH);
+}
+
+/* The parent's runs must not end the lease of a child that inherited the context. */
+static void cut_under_parent_and_child(void) {
+    model_context *context = opened(1);
+    const pid_t child = fork();
+    if (child == 0) model_observe(context, start_writer, NULL);
+    while (run(context, &later) == MODEL_OK) CHECK(as_at_first(&later));
+    if (child == 0) _exit(0);
+    wait_for_success(child);
+}
+
+static void write_in_place(void *descriptor, int step, void *const *buffers) {
+    const struct timespec another_time[2] = {{1, 0}, {1, 0}};
+    CHECK(pwrite(*(int *)descriptor, "x", 1, 100000) == 1 && futimens(*(int *)descriptor, another_time) == 0);
+}
+
+/* No lease is given on a file that is open for writing. */
+static void changed_during_a_run_without_a_lease(void) {
+    int descriptor = open(weights_path, O_WRONLY);
+    model_context *context = opened(1);
+    CHECK(answers_as_at_first(context));
+    model_observe(context, write_in_place, &descriptor);
+    CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH);
+}
+
+/* Forks, signals and floating point */
+
+static void forked_between_runs(void) {
+    model_context *context = opened(3);
+    const pid_t child = fork();
+    CHECK(answers_as_at_first(context) && thread_count() == 3);
+    model_close(context);
+    if (child == 0) _exit(0);
+    wait_for_success(child);
+}
+
+static atomic_bool inside;
+
+static void stay_inside(void *user, int step, void *const *buffers) {
+    for (inside = true;;) pause();
+}
+
+static void *run_once(void *context) { return run(context, &later), NULL; }
+
+static void forked_during_a_run(void) {
+    model_context *context = opened(3);
+    pthread_t thread;
+    model_observe(context, stay_inside, NULL);
+    pthread_create(&thread, NULL, run_once, context);
+    while (!inside) usleep(100);
+    const pid_t child = fork();
+    if (child != 0) return wait_for_success(child);
+    model_observe(context, NULL, NULL);
+    CHECK(run(context, &later) == MODEL_BAD_ARGUMENT && strstr(model_last_error(context), "reset"));
+    CHECK(model_reset(context) == MODEL_OK && answers_as_at_first(context) && later.count == 1 && thread_count() == 3);
+}
+
+static void on_fault(int signal) {
+    if (gettid() != getpid()) _exit(0);
+    sleep(20); /* The workers take the tasks that remain. */
+    _exit(1);
+}
+
+static void fault_in_a_worker(void) {
+    model_context *context = opened(3);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_fault}, NULL);
+    model_run(context, x, mmap(NULL, sizeof first, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), &later.count);
+    CHECK(!"the output cannot be written");
+}
+
+static bool flushes(void) {
+    volatile float tiny = 1e-30f, smaller = tiny * 1e-10f;
+    return smaller == 0;
+}
+
+static void floating_point_mode_is_changed(void) {
+    for (size_t each = 0; each < sizeof x / sizeof *x; each++) x[each] *= 1e-38f;
+    model_context *alone = opened(1), *before = opened(3);
+    CHECK(run(alone, &first) == MODEL_OK && first.product[0] != 0);
+#ifdef __x86_64__
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#else
+    __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() | 1 << 24);
+#endif
+    fesetround(FE_UPWARD);
+    CHECK(answers_as_at_first(alone) && answers_as_at_first(before) && answers_as_at_first(opened(3)));
+    CHECK(flushes() && fegetround() == FE_UPWARD);
+}
+
+/* The C API's later functions */
+
+#ifndef OLD
+static char *read_weights(size_t *bytes) {
+    const int file = open(weights_path, O_RDONLY);
+    *bytes = (size_t)lseek(file, 0, SEEK_END);
+    return mmap(NULL, *bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+}
+
+static void weights_are_verified_on_request(void) {
+    size_t bytes;
+    char *weights = read_weights(&bytes);
+    model_context *context;
+    CHECK(model_verify_weights(opened(1)) == MODEL_OK && model_open_memory(&context, weights, bytes, 1) == MODEL_OK);
+    const size_t places[] = {24, 31, 64, bytes / 3, bytes - 1};
+    for (size_t each = 0; each < sizeof places / sizeof *places; each++) {
+        weights[places[each]] ^= 1;
+        CHECK(model_verify_weights(context) == MODEL_WEIGHTS_DAMAGED && strstr(model_last_error(context), "checksum"));
+        weights[places[each]] ^= 1;
+    }
+    CHECK(model_verify_weights(context) == MODEL_OK);
+}
+
+static int allocations;
+void *__real_aligned_alloc(size_t alignment, size_t bytes);
+void *__wrap_aligned_alloc(size_t alignment, size_t bytes) { return allocations++, __real_aligned_alloc(alignment, bytes); }
+
+static void memory_is_the_callers(void) {
+    static _Alignas(64) unsigned char memory[MODEL_MEMORY_BYTES + (1 << 20)];
+    size_t length;
+    const char *weights = read_weights(&length);
+    model_context *context;
+    const int64_t most = MOST_ROWS, too_many = MOST_ROWS + 1;
+    CHECK(model_memory_bytes(1, &most) == MODEL_MEMORY_BYTES && model_memory_bytes(1, &too_many) == 0 && model_memory_bytes(-1, NULL) == 0);
+    CHECK(model_init(&context, memory + 8, MODEL_MEMORY_BYTES, weights, length, 1) == MODEL_BAD_ARGUMENT && !context);
+    CHECK(model_init(&context, NULL, MODEL_MEMORY_BYTES, weights, length, 1) == MODEL_BAD_ARGUMENT);
+    CHECK(model_init(&context, memory, MODEL_MEMORY_BYTES, weights, length - 1, 1) == MODEL_WEIGHTS_DAMAGED);
+    CHECK(model_init(&context, memory, 0, weights, length, 1) == MODEL_OUT_OF_MEMORY);
+    for (int threads = 1; threads <= 3; threads += 2) {
+        const size_t at_first = model_memory_bytes(threads, NULL), at_most = model_memory_bytes(threads, &most);
+        CHECK(at_first < at_most && at_most < sizeof memory);
+        CHECK(model_init(&context, memory, at_first - 1, weights, length, threads) == MODEL_OUT_OF_MEMORY && !context);
+        for (size_t bytes = at_most - 1; bytes <= at_most; bytes++) {
+            memset(memory, UNTOUCHED, sizeof memory);
+            allocations = 0;
+            CHECK(model_init(&context, memory, bytes, weights, length, threads) == MODEL_OK);
+            CHECK(model_set_size(context, "x:0", most) == (bytes == at_most ? MODEL_OK : MODEL_OUT_OF_MEMORY));
+            CHECK(answers_as_at_first(context) && later.count == 1);
+            model_close(context);
+            CHECK(threads > 1 || allocations == 0);
+            for (size_t each = bytes; each < sizeof memory; each++) CHECK(memory[each] == UNTOUCHED);
+        }
+    }
+}
+
+static void *run_often(void *context) {
+    static _Thread_local answer own;
+    for (int each = 0; each < 30; each++) CHECK(run(context, &own) == MODEL_OK && as_at_first(&own));
+    return NULL;
+}
+
+static void threads_are_shared(void) {
+    model_context *owner = opened(3), *one = opened(1), *other = opened(1);
+    CHECK(model_use_thread_pool(one, model_thread_pool(owner)) == MODEL_OK && model_use_thread_pool(other, model_thread_pool(one)) == MODEL_OK);
+    model_close(owner);
+    CHECK(answers_as_at_first(one) && answers_as_at_first(other) && thread_count() == 3);
+    pthread_t thread;
+    pthread_create(&thread, NULL, run_often, one);
+    run_often(other);
+    pthread_join(thread, NULL);
+    model_close(one);
+    CHECK(model_use_thread_pool(other, NULL) == MODEL_OK && answers_as_at_first(other));
+    while (thread_count() != 1) usleep(100);
+}
+#endif
+
+int main(int argc, char **argv) {
+    alarm(60);
+    weights_path = argv[2];
+    other_path = argv[3];
+    for (size_t each = 0; each < sizeof x / sizeof *x; each++) x[each] = (float)rand() / RAND_MAX;
+    model_context *context = opened(1);
+    CHECK(run(context, &first) == MODEL_OK);
+    model_close(context);
+#define SCENARIO(name) if (strcmp(argv[1], #name) == 0) return name(), 0
+    SCENARIO(overwritten_between_runs);
+    SCENARIO(cut_during_a_run);
+    SCENARIO(cut_under_parent_and_child);
+    SCENARIO(changed_during_a_run_without_a_lease);
+    SCENARIO(forked_between_runs);
+    SCENARIO(forked_during_a_run);
+    SCENARIO(fault_in_a_worker);
+    SCENARIO(floating_point_mode_is_changed);
+#ifndef OLD
+    SCENARIO(weights_are_verified_on_request);
+    SCENARIO(memory_is_the_callers);
+    SCENARIO(threads_are_shared);
+#endif
+    return 2;
+}

@@ -1,0 +1,78 @@
+"""A build inside a C program that forks, handles signals, sets floating-point modes and has its files replaced."""
+
+import os
+import re
+import shutil
+import subprocess
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+HOST = Path(__file__).with_name("host.c")
+
+
+@pytest.fixture(scope="module")
+def host(large_builds, tmp_path_factory):
+    program, build = tmp_path_factory.mktemp("host") / "host", large_builds[0]
+    libraries = build / "libmodel.a", "-lm", "-pthread", "-Wl,--wrap=aligned_alloc"
+    subprocess.run(["cc", "-I", build, HOST, *libraries, "-o", program], check=True)
+    return program
+
+
+@pytest.mark.parametrize("scenario", re.findall(r"^    SCENARIO\((\w+)\);", HOST.read_text(), re.MULTILINE))
+def test_scenario(host, large_builds, tmp_path, scenario):
+    own, other = (folder / "model.weights" for folder in large_builds)
+    command = [host, scenario, shutil.copy(own, tmp_path), other]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture(scope="module")
+def quota_counter(tmp_path_factory):
+    """Prints how many of 64 cores the quotas leave, reading the system's files from the current folder."""
+    source = """
+        #define _GNU_SOURCE
+        #define OC_SYSTEM_ROOT "."
+        #include "cores.h"
+        int main(void) { return printf("%ld", oc_quota_cores(64)) < 0; }
+    """
+    program, headers = tmp_path_factory.mktemp("cores") / "cores", files("opcarve.native") / "csrc"
+    subprocess.run(["cc", "-I", headers, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
+    return program
+
+
+def version_1(group, cores):
+    return {f"cpu/{group}/cpu.cfs_quota_us": cores * 50000 or -1, f"cpu/{group}/cpu.cfs_period_us": 50000}
+
+
+@pytest.mark.parametrize(
+    ("membership", "settings", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/a.slice/b c.service", {"a.slice/b c.service/cpu.max": "300000 100000"}, 3),
+        ("0::/a/b/c", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000", "a/b/c/cpu.max": "9 1"}, 4),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/sibling/cpu.max": "1 1"}, 64),
+        ("0::/../outside", {"cpu.max": "5 1"}, 5),
+        ("5:cpuset:/x\n4:cpu,cpuacct:/a/b\n0::/", version_1("a", 6) | version_1("a/b", 0) | version_1("x", 1), 6),
+        ("3:cpuacct:/x\n2:cpuacct,cpu:/a\n1:name=systemd:/x", version_1("a", 7) | version_1("x", 1), 7),
+        ("1:cpu:/docker/f00", version_1("", 8), 8),
+        ("1:cpu:/docker/f00/inner", version_1("", 8) | version_1("inner", 2), 2),
+        ("", {}, 64),
+    ],
+)
+def test_the_tightest_quota_of_a_cgroup_and_those_above_it_counts(quota_counter, tmp_path, membership, settings, cores):
+    texts = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": text for name, text in settings.items()}
+    for name, text in texts.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert int(subprocess.check_output([quota_counter], cwd=tmp_path)) == cores
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only", "-funsafe-math-optimizations"])
+def test_the_kernels_do_not_compile_with_unsafe_arithmetic(large_builds, flag):
+    command = ["cc", flag, "-E", "model_kernels.c", "-o", os.devnull]
+    done = subprocess.run(command, cwd=large_builds[0], capture_output=True, text=True)
+    assert done.returncode != 0 and "add -fno-fast-math" in done.stderr
+    subprocess.run([*command, "-fno-fast-math"], cwd=large_builds[0], check=True)
