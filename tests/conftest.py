@@ -20,6 +20,16 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def checked_ir():
+    """Every build that a test makes in this process has its IR checked after each pass."""
+    from opcarve.native.ir.check import check
+    from opcarve.native.passes.pipeline import watching
+
+    with watching(lambda _, program: check(program)):
+        yield
+
+
 @pytest.fixture
 def cli(monkeypatch, capfd):
     """Run the command in this process, which has torch imported already."""

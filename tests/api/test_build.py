@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from torch import nn
 import opcarve
 from cases import five_gaps
 from native.harness import assert_equal
+from opcarve.native import headers
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 SMALL = nn.ReLU(), (torch.ones(3),)
@@ -75,9 +75,10 @@ def test_a_library_holds_only_what_its_model_calls(tmp_path, demo):
 
 @pytest.mark.parametrize("compiler", [["gcc"], [sys.executable, "-m", "ziglang", "cc"]], ids=["gcc", "clang"])
 def test_the_c_compiles_without_warnings(demo, tmp_path, compiler):
-    shipped = Path(opcarve.__file__).parent / "native/csrc"
+    for name, path in headers.paths().items():
+        shutil.copy(path, tmp_path / name)
     every = tmp_path / "every.c"
-    includes = [f'#include "{path}"' for path in shipped.glob("*.h") if path.name != "runner.h"]
+    includes = [f'#include "{path}"' for path in tmp_path.glob("*.h") if path.name != "runner.h"]
     every.write_text("\n".join(["#define _GNU_SOURCE", *includes, ""]))
     flags = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS]
     for source in (every, "model.c", "model_kernels.c", "model_run.c"):

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ import opcarve
 from native import test_kernels
 from native.harness import Each
 from opcarve.capture import demo
+from opcarve.native import headers
 from opcarve.native.emit import sources
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags, runnable_cpus
 from opcarve.native.toolchain.targets import TARGETS
@@ -188,10 +188,13 @@ def test_macos_is_compiled_and_its_sources_are_checked_here(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_the_c_compiles_without_warnings_for_every_target(fleet, tmp_path, target):
-    shutil.copytree(Path(opcarve.__file__).parent / "native/csrc", tmp_path / "opcarve")
-    headers = sorted(path.name for path in (tmp_path / "opcarve").glob("*.h"))
+    (tmp_path / "opcarve").mkdir()
+    for path in headers.paths().values():
+        shutil.copy(path, tmp_path / "opcarve")
     model = ["#define _GNU_SOURCE", f'#include "{fleet[0] / "model.h"}"', "#define OC_MODEL(suffix) model_##suffix"]
-    (tmp_path / "every.c").write_text("\n".join([*model, *(f'#include "opcarve/{name}"' for name in headers), ""]))
+    (tmp_path / "every.c").write_text(
+        "\n".join([*model, *(f'#include "opcarve/{name}"' for name in headers.paths()), ""])
+    )
     flags = "-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS
     machine = "-target", target.triple, *cpu_flags(target.default_cpu, zig=True)
     command = [sys.executable, "-m", "ziglang", "cc", *machine, *flags, "-c", "every.c"]

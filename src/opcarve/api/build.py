@@ -14,7 +14,8 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError
 from opcarve.handlers import registry
 from opcarve.native.compiler import Settings, compile_build
-from opcarve.native.ir.program import Arithmetic
+from opcarve.native.kernels.formats import PRECISIONS
+from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
@@ -34,8 +35,8 @@ def _check_name(name: str) -> None:
 
 
 def check_precision(precision: str) -> None:
-    if precision not in ("float32", "int8"):
-        raise InputError(f"unknown --precision {precision!r}; choose from float32, int8")
+    if precision not in PRECISIONS:
+        raise InputError(f"unknown --precision {precision!r}; choose from {', '.join(PRECISIONS)}")
 
 
 def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
@@ -83,7 +84,7 @@ def build(
         name=name,
         cpu=cpu,
         toolchain=toolchain,
-        arithmetic=Arithmetic(int8=precision == "int8"),
+        arithmetic=Arithmetic(precision=precision),
         tolerance=tolerance,
     )
     result = compile_build({UNNAMED: captured}, folder, settings, registry.get("native"))

@@ -24,7 +24,6 @@ from opcarve.files import write_text
 from opcarve.handlers import registry
 from opcarve.native import costs
 from opcarve.native.compiler import lower_whole
-from opcarve.native.ir.program import Arithmetic
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.records.manifest import UNNAMED
@@ -119,7 +118,7 @@ def record_metrics() -> Iterator[Recording]:
 
 
 def _native(captured: Captured, cpu: str) -> CompilerMetrics:
-    toolchain, lowered = find_toolchain(), lower_whole({UNNAMED: captured}, Arithmetic(), registry.get("native"))
+    toolchain, lowered = find_toolchain(), lower_whole({UNNAMED: captured}, registry.get("native"))
     with tempfile.TemporaryDirectory() as folder:
         measured = write_library(lowered, Path(folder), toolchain, cpu)
     costs.announce(measured)

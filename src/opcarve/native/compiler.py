@@ -10,7 +10,8 @@ from opcarve.errors import InputError, OpcarveError, UnservedError, Verification
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import Lowered, lower
-from opcarve.native.ir.program import Arithmetic, Template
+from opcarve.native.ir.program import Template
+from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
@@ -35,12 +36,12 @@ class Settings:
     tolerance: Tolerance
 
 
-def lower_whole(entries: Mapping[str, Captured], arithmetic: Arithmetic, native: Handler) -> dict[str, Lowered]:
+def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
     """Lower every call, or raise. `native` is this compiler's handler, through which gaps read as `check` has them."""
     calls = [call for captured in entries.values() for call in captured.calls]
     log.info("lowering %d calls", len(calls))
     try:
-        lowered = {name: lower(captured, arithmetic) for name, captured in entries.items()}
+        lowered = {name: lower(captured) for name, captured in entries.items()}
     except OpcarveError:
         raise
     except Exception as error:
@@ -68,11 +69,11 @@ def _verified(trial: Trial) -> Verification:
 
 def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
     name, cpu, toolchain, target = settings.name, settings.cpu, settings.toolchain, settings.toolchain.target
-    precision = "int8" if settings.arithmetic.int8 else "float32"
+    precision = settings.arithmetic.precision
     # Costs are read from one CPU's machine code, as this machine's compiler leaves it.
     measured = costs.listeners and target is HOST and "," not in cpu
     with installing(out) as folder:
-        written = write_sources(entries, folder, name, cpu, target)
+        written = write_sources(entries, folder, name, cpu, target, settings.arithmetic)
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
         if target.triple:
             log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
@@ -105,7 +106,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
 
 def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, native: Handler) -> BuildResult:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
-    lowered = lower_whole(entries, settings.arithmetic, native)
+    lowered = lower_whole(entries, native)
     try:
         return _install(lowered, out, settings)
     except VerificationError:
@@ -113,4 +114,5 @@ def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings
         if not any(isinstance(each, Template) and each.driver == "winograd" for each in kernels):
             raise
     log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
-    return _install(lower_whole(entries, replace(settings.arithmetic, winograd=False), native), out, settings)
+    direct = replace(settings, arithmetic=replace(settings.arithmetic, winograd=False))
+    return _install(lower_whole(entries, native), out, direct)

@@ -12,8 +12,9 @@ from elftools.elf.elffile import ELFFile
 
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import example
-from opcarve.native.ir.program import Buffer, Kernel, Pointer, Store, Template
+from opcarve.native.ir.program import Kernel, Template
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Reduce, Value
 from opcarve.records.metrics import CompilerMetrics, KernelCost
@@ -28,40 +29,10 @@ def _times(variables: Iterable[Any]) -> int:
     return math.prod(example(each.extent) for each in variables)
 
 
-def _stores(kernel: Kernel) -> list[Store]:
-    job = kernel.job.values() if isinstance(kernel, Template) else ()
-    return [kernel.store, *(each for each in job if isinstance(each, Store))]
-
-
-def _driver_flops(kernel: Template) -> int | None:
-    """None for a driver with no formula here."""
-    sizes = {name: example(v) for name, v in kernel.job.items() if not isinstance(v, float | Pointer | Store)}
-    rows = sizes.get("batches", 1) * sizes.get("rows", 1)
-    elements = rows * sizes.get("columns", 1)
-    taps = math.prod(size for name, size in sizes.items() if name.endswith((".count", ".taps")))
-    if kernel.driver == "winograd":  # Its products; the transforms' few additions are left out.
-        side, area = sizes["patch"], (sizes["down.output"], sizes["across.output"])
-        patches = elements // math.prod(area) * math.prod(-(-each // side) for each in area)
-        return 2 * patches * (side + 2) ** 2 * sizes["channels"]
-    softmax = 5  # Maximum, subtract, exp, sum, scale.
-    return {
-        "matmul": 2 * elements * sizes.get("depth", 1) * taps,
-        "matmul_int8": 2 * elements * 4 * sizes.get("words", 0),
-        "quantize": 4 * rows * sizes.get("length", 0),  # Least, most, scale, shift.
-        "depthwise": 2 * elements * taps,
-        "attention": sizes.get("keys", 0) * (2 * elements + rows * (2 * sizes.get("depth", 0) + 1 + softmax)),
-        "softmax": softmax * elements,
-        "layer_norm": 5 * elements,  # Sum, subtract, square, sum, scale.
-        "sort": 0,
-    }.get(kernel.driver)
-
-
-def flops(kernel: Kernel) -> int | None:
+def flops(kernel: Kernel) -> int:
     """Each floating-point primitive counts once for every value of the loops that it depends on."""
-    count = _driver_flops(kernel) if isinstance(kernel, Template) else 0
-    if count is None:
-        return None
-    for term in walk(*(store.value for store in _stores(kernel))):
+    count = example(kernel.flops) if isinstance(kernel, Template) else 0
+    for term in walk(*(store.value for store in kernel.stores().values())):
         if isinstance(term, Value) and term.dtype.is_floating_point:
             if isinstance(term, Reduce):
                 count += _times(term.free) * _times(term.variables)
@@ -72,8 +43,7 @@ def flops(kernel: Kernel) -> int | None:
 
 def elements_moved(kernel: Kernel) -> list[tuple[Buffer, int]]:
     """How many elements of each buffer are read, each at most once, and then how many are written."""
-    job = kernel.job.values() if isinstance(kernel, Template) else ()
-    operands = {each.element for each in job if isinstance(each, Pointer)}
+    operands = {each.element for each in kernel.pointers().values()} if isinstance(kernel, Template) else set()
     read: Counter[Buffer] = Counter()
     for load in kernel.loads():
         whole = example(load.buffer.count)
@@ -113,12 +83,20 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
     moved = {row.kernel: elements_moved(row.kernel) for row in written.tables.rows if row.kernel}
     kernels = []
     for function, info in zip(written.tables.functions, written.kernels, strict=True):
-        counts = [flops(kernel) for kernel in function.kernels]
         traffic = sum(n * buffer.dtype.itemsize for kernel in function.kernels for buffer, n in moved[kernel])
-        total = None if None in counts else sum(filter(None, counts))
-        figures = total, traffic, sizes[info.name], dict(written.kernel_weights.get(info.name, {}))
-        kernels.append(KernelCost(info.name, info.kind, info.operators, info.sites, info.uses, *figures))
-    uncounted = [each.name for each in kernels if each.flops is None]
+        kernels.append(
+            KernelCost(
+                name=info.name,
+                kind=info.kind,
+                operators=info.operators,
+                sites=info.sites,
+                uses=info.uses,
+                flops=sum(map(flops, function.kernels)),
+                bytes_moved=traffic,
+                code_bytes=sizes[info.name],
+                weight_bytes=dict(written.kernel_weights.get(info.name, {})),
+            )
+        )
     steps = [(row.function.name, moved[row.kernel]) for row in written.tables.rows if row.function and row.kernel]
     file_bytes = (folder / f"lib{written.name}.so").stat().st_size
     counters = {
@@ -127,7 +105,7 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
         "ir_nodes_pre_fusion": written.nodes_before_fusion,
         "num_bytes_accessed": sum(each.bytes_moved for each in kernels),
         "nodes_num_elem": [[name, sum(count for _, count in buffers)] for name, buffers in steps],
-        "flops": None if uncounted else sum(each.flops or 0 for each in kernels),
+        "flops": sum(each.flops or 0 for each in kernels),
         "kernel_code_bytes": sum(each.code_bytes for each in kernels),
         "runtime_code_bytes": text - sum(each.code_bytes for each in kernels),
         "runtime_function_bytes": shared.total(),
@@ -137,8 +115,7 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
         "weight_bytes": written.weight_bytes,
         "arena_bytes": written.arena_bytes,
     }
-    reasons = {"flops": f"there is no formula for {', '.join(uncounted)}"} if uncounted else {}
-    return CompilerMetrics(counters, reasons, tuple(kernels), dict(shared.most_common()))
+    return CompilerMetrics(counters, {}, tuple(kernels), dict(shared.most_common()))
 
 
 def announce(metrics: CompilerMetrics) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opcarve.native.emit import lanes, primitives
+from opcarve.native.emit import primitives
 from opcarve.native.emit.primitives import scalar_type, vector_type
-from opcarve.native.ir import dtypes
+from opcarve.native.ir import dtypes, lanes
+from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import (
     Atom,
     Index,
@@ -18,32 +19,29 @@ from opcarve.native.ir.index import (
     Size,
     Var,
     at_most,
-    interval,
     loop,
-    product,
     terms_of,
 )
-from opcarve.native.ir.program import Buffer, Origin
+from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.origins import Origin
+from opcarve.native.ir.schedule import ScheduledReduce
 from opcarve.native.ir.terms import Term, substitute
 from opcarve.native.ir.values import (
     Apply,
     Branch,
     Checked,
+    Combine,
     Constant,
     Count,
-    Load,
     Lookup,
     NonNegative,
-    Reduce,
     Value,
     identity,
 )
-from opcarve.native.kernels.tiles import PANEL
 
 VALUE_MARK = "\x01"
 """Where the runtime puts the offending value in a fault's message."""
-LONG_SUM = 256
-"""A sum of more terms than this accumulates in float64, to stay as accurate as eager's pairwise sums."""
+_ON_BOOLS: dict[Combine, Combine] = {"add": "maximum", "mul": "minimum"}
 
 
 @dataclass
@@ -127,7 +125,7 @@ class Body:
         """With `vector`, `start` is a multiple of a panel, and so is `end` unless it is the variable's extent."""
         name, end = self._fresh("i"), end or self.index(variable.extent)
         advance = f"{name} += OC_LANES" if vector else f"{name}++"
-        unroll = "OC_UNROLL " * unrolled
+        unroll = "OC_UNROLL " if unrolled else ""
         with self.block(f"{unroll}for (int64_t {name} = {start}; {name} < {end}; {advance})", sealed=sealed):
             self.bind(variable, name)
             whole = not vector or variable.extent % PANEL == 0
@@ -165,19 +163,18 @@ class Body:
         return f"{self.pointer(buffer)}[{self.index(index[0])}]"
 
     def index(self, index: Index) -> str:
-        parts = []
+        terms = []
         for monomial, scale in terms_of(index).items():
             factors = sorted(self._atom(atom) for atom in monomial)
-            parts.append(
-                (
-                    scale < 0,
-                    not factors,
-                    -abs(scale),
-                    " * ".join(factors + [str(abs(scale))] * (abs(scale) != 1 or not factors)),
-                )
-            )
-        text = "".join(f" {'-' if negative else '+'} {term}" for negative, _, _, term in sorted(parts))
-        return text[3:] if text.startswith(" +") else f"-{text[3:]}" if text else "0"
+            if abs(scale) != 1 or not factors:
+                factors.append(str(abs(scale)))
+            # The order depends on the text alone, so that identical layers are spelled alike.
+            rank = scale < 0, not monomial, -abs(scale)
+            terms.append((rank, "-" if scale < 0 else "+", " * ".join(factors)))
+        if not terms:
+            return "0"
+        (_, first_sign, first), *rest = sorted(terms)
+        return first_sign.strip("+") + first + "".join(f" {sign} {term}" for _, sign, term in rest)
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Var):
@@ -211,8 +208,10 @@ class Body:
         match value:
             case Load(buffer, index):
                 return self.let(kind, primitives.from_storage(value.dtype, self.element(buffer, index)))
-            case Count(index) | NonNegative(index):
-                return self.let(kind, self.index(index) + " >= 0" * isinstance(value, NonNegative))
+            case Count(index):
+                return self.let(kind, self.index(index))
+            case NonNegative(index):
+                return self.let(kind, f"{self.index(index)} >= 0")
             case Apply(operands=operands):
                 return self.let(kind, primitives.scalar(value, [self.scalar(each) for each in operands]))
             case Checked(condition, inner, problem, origin):
@@ -221,7 +220,7 @@ class Body:
                 return self.let(kind, f"{holds} ? {self.scalar(inner)} : 1")
             case Branch():
                 return self._branch(value, kind, self.scalar)
-        assert isinstance(value, Reduce)
+        assert isinstance(value, ScheduledReduce)
         return self._reduce(value, None)
 
     def _branch(self, value: Branch, kind: str, emit: Callable[[Value], str]) -> str:
@@ -238,7 +237,7 @@ class Body:
     def _vector(self, value: Value, within: Lanes) -> str:
         kind, variable = vector_type(value.dtype), within.variable
         assert kind is not None
-        suffix = "_mask" * (kind == "oc_mask")
+        suffix = "_mask" if kind == "oc_mask" else ""
         if lanes.is_uniform(value, variable, self._uniform):
             return self.let(kind, f"oc_splat{suffix}({self.scalar(value)})")
         match value:
@@ -258,7 +257,7 @@ class Body:
                 )
             case Branch(condition) if lanes.is_uniform(condition, variable, self._uniform):
                 return self._branch(value, kind, lambda side: self.vector(side, within))
-            case Reduce() if kind == "oc_vector":
+            case ScheduledReduce() if kind == "oc_vector":
                 return self._reduce(value, within)
         return self._by_lane(kind, within, lambda lane: self.scalar(substitute(value, {variable: variable + lane})))
 
@@ -276,15 +275,13 @@ class Body:
             self.line(f"{name}[{self.index(lane)}] = {f'({text}) ? -1 : 0' if kind == 'oc_mask' else text};")
         return name
 
-    def _reduce(self, value: Reduce, within: Lanes | None) -> str:
-        """A vector of reductions if `within`; otherwise one reduction, itself vectorised where that pays."""
-        variables, body = lanes.joined(value.variables, value.body)
-        combine, dtype = value.combine, value.dtype
-        combine = {"add": "maximum", "mul": "minimum"}.get(combine, combine) if dtype == torch.bool else combine  # type: ignore[assignment]
-        across = within is None and lanes.worth_vectorising(body, variables[-1])
+    def _reduce(self, value: ScheduledReduce, within: Lanes | None) -> str:
+        """A vector of reductions if `within`; otherwise one reduction, which may itself go by vectors."""
+        variables, body, dtype = value.variables, value.body, value.dtype
+        combine = _ON_BOOLS.get(value.combine, value.combine) if dtype == torch.bool else value.combine
+        across = within is None and value.vector
         start, total = self.scalar(identity(combine, dtype)), self._fresh("v")
-        terms = interval(product(each.extent for each in variables))[1]
-        wide = combine == "add" and dtype == torch.float32 and terms > LONG_SUM * (4 if across else 1)
+        wide = value.needs_float64(by_vectors=across)
         if within or across:
             self.line(f"oc_wide {total} = oc_wide_zero();" if wide else f"oc_vector {total} = oc_splat({start});")
         else:

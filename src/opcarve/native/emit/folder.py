@@ -9,11 +9,12 @@ from typing import Any
 import opcarve
 from opcarve.native.emit import footprint, sources, tables
 from opcarve.native.emit.tables import Layout, Tables
-from opcarve.native.emit.weight_owners import reading_modules, weights_by_kernel
+from opcarve.native.emit.weight_owners import weights_by_kernel
 from opcarve.native.emit.weights import write_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json, describe
 from opcarve.native.passes import memory
+from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
 from opcarve.native.passes.pipeline import optimise
 from opcarve.native.toolchain.targets import HOST, Target
 from opcarve.records import manifest
@@ -42,10 +43,16 @@ class Written:
     """Bytes by kernel, then by module."""
 
 
-def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: str, target: Target = HOST) -> Written:
+def write_sources(
+    entries: Mapping[str, Lowered],
+    folder: Path,
+    name: str,
+    cpu: str,
+    target: Target = HOST,
+    arithmetic: Arithmetic = FULL_PRECISION,
+) -> Written:
     programs = {entry: lowered.program for entry, lowered in entries.items()}
-    modules = reading_modules(programs.values())
-    before = optimise(list(programs.values()))
+    optimised = optimise(list(programs.values()), arithmetic)
     signatures, layouts = {}, {}
     for entry, lowered in entries.items():
         signatures[entry], ports = describe(lowered)
@@ -82,11 +89,11 @@ def write_sources(entries: Mapping[str, Lowered], folder: Path, name: str, cpu: 
         files=(*sorted(texts), weights.path.name, *target.products(name), manifest.FILE),
         operators=tuple(sorted({call.op for lowered in entries.values() for call in lowered.derived})),
         kernels=kernels,
-        nodes_before_fusion=before,
+        nodes_before_fusion=optimised.kernels_before_fusion,
         weight_bytes=weights.size,
         arena_bytes=tables.arena_bytes(layouts.values()),
         memory_bytes=memory_bytes,
-        kernel_weights=weights_by_kernel(program, weights, modules),
+        kernel_weights=weights_by_kernel(program, weights, optimised.modules),
     )
 
 

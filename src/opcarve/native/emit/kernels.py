@@ -1,22 +1,20 @@
-"""One kernel as C functions. The text names no buffer and no layer, so identical layers give identical text."""
+"""One scheduled kernel as C functions. The text names no buffer and no layer, so identical layers give one text."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from opcarve.native.emit import lanes
 from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.primitives import literal
-from opcarve.native.ir import dtypes
-from opcarve.native.ir.index import Index, Var, ceil_divide, example, loop, product, unflatten
-from opcarve.native.ir.program import Buffer, Kernel, Pointer, Serial, Store, Template
-from opcarve.native.ir.terms import Term, walk
-from opcarve.native.ir.values import Apply, Constant, Load, Reduce, Value
-from opcarve.native.kernels.tiles import PANEL
+from opcarve.native.ir import dtypes, lanes
+from opcarve.native.ir.buffers import Load
+from opcarve.native.ir.index import Var, unflatten
+from opcarve.native.ir.program import Kernel, Pointer, Serial, Store, Template
+from opcarve.native.ir.schedule import Nest
+from opcarve.native.ir.terms import walk
+from opcarve.native.ir.values import Constant, Reduce
 
 NAME = "@KERNEL@"
 """Stands for the kernel's name until identical texts have been merged."""
-TASK_COST = 16384
-"""Scalar operations in a task: a few microseconds, against the tens of nanoseconds that claiming it takes."""
 
 
 @dataclass(frozen=True)
@@ -31,85 +29,46 @@ def _function(header: str, body: Body) -> str:
     return f"static {header} {{\n{body.text()}\n}}\n"
 
 
-def _flat(store: Store) -> tuple[Buffer, tuple[Index, ...], Value]:
-    if store.out.role == "tile":
-        return store.out, store.index, lanes.with_offsets(store.value)
-    element, value = lanes.with_offsets((Load(store.out, store.index), store.value))
-    return element.buffer, element.index, value
-
-
-def _cost(value: Term) -> int:
-    """Roughly how many operations one element takes."""
-    cost = 1
-    for term in walk(value):
-        if isinstance(term, Reduce) and term.free >= value.free:
-            cost += example(product(each.extent for each in term.variables))
-        cost += isinstance(term, Apply)
-    return cost
-
-
-def _map(kernel: Kernel, bindings: Bindings) -> tuple[str, bool]:
-    out, index, value = _flat(kernel.store)
-    order = kernel.store.out.order or range(len(kernel.store.variables))
-    variables, (index, value) = lanes.joined([kernel.store.variables[axis] for axis in order], (index, value))
-    *outer, inner = variables or [loop(1)]
-    vector = lanes.worth_vectorising(value, inner)
-    cost = _cost(value)
-    tiny = not vector and isinstance(inner.extent, int) and inner.extent <= 4 and cost <= 8  # A pixel's colours.
-    body = Body(bindings, out)
-
-    # A task is a run of rows, a row being as many of the inner loops as fit; or a piece of the only loop.
-    shared = next(
-        (n for n in range(1, len(outer)) if cost * example(product(v.extent for v in variables[n:])) <= TASK_COST),
-        len(outer),
-    )
-    row_cost = cost * example(product(each.extent for each in variables[shared:])) if outer else cost
-    chunk = max(1, TASK_COST // max(row_cost, 1))
-    if not outer:
-        hoists = any(isinstance(term, Reduce) and inner not in term.free for term in walk(value))
-        chunk = 2**40 if hoists else -(-chunk // PANEL) * PANEL
-    split: Var = loop(product(each.extent for each in outer[:shared])) if outer else inner
-    end = body.let("int64_t", f"oc_min({body.index(split.extent)}, (task + 1) * {chunk})")
+def _map(nest: Nest, bindings: Bindings) -> tuple[str, bool]:
+    tasks, body = nest.tasks, Body(bindings, nest.out)
+    assert tasks is not None
+    shared = tasks.loop.variable
+    end = body.let("int64_t", f"oc_min({body.index(shared.extent)}, (task + 1) * {tasks.chunk})")
     with ExitStack() as stack:
-        within = stack.enter_context(body.loop(split, f"task * {chunk}", end, vector=vector and not outer))
-        for variable, position in zip(outer, unflatten(split, [each.extent for each in outer[:shared]]), strict=False):
-            body.bind(variable, body.let("int64_t", body.index(position)) if shared > 1 else body.index(split))
-        for variable in variables[shared:] if outer else ():
-            last = variable is inner
-            within = stack.enter_context(body.loop(variable, vector=vector and last, unrolled=tiny and last))
-        body.store(out, index, value, within)
+        within = stack.enter_context(body.loop(shared, f"task * {tasks.chunk}", end, vector=tasks.loop.vector))
+        for variable, position in zip(tasks.joins, unflatten(shared, [v.extent for v in tasks.joins]), strict=True):
+            text = body.index(position)
+            body.bind(variable, body.let("int64_t", text) if len(tasks.joins) > 1 else text)
+        for each in nest.loops:
+            within = stack.enter_context(body.loop(each.variable, vector=each.vector, unrolled=each.unrolled))
+        body.store(nest.out, nest.index, nest.value, within)
 
     entry = Body(bindings)
-    tasks = entry.let("int64_t", entry.index(ceil_divide(split.extent, chunk)))
-    entry.line(f"frame->run(frame, {NAME}_task, NULL, {tasks}, {tasks} > {3 if vector else 1});")
+    count = entry.let("int64_t", entry.index(tasks.count))
+    entry.line(f"frame->run(frame, {NAME}_task, NULL, {count}, {count} > {tasks.most_unshared});")
     task = _function(f"void {NAME}_task(oc_frame *frame, const void *job, int64_t task, float *scratch)", body)
     return task + _function(f"void {NAME}(oc_frame *frame)", entry), body.vectorised
 
 
-def _serial(kernel: Kernel, bindings: Bindings) -> tuple[str, bool]:
-    out, index, value = _flat(kernel.store)
-    variables = [each for each in kernel.store.variables if each.extent != 1]
-    body = Body(bindings, out)
+def _serial(nest: Nest, bindings: Bindings) -> tuple[str, bool]:
+    body = Body(bindings, nest.out)
     with ExitStack() as stack:
-        for variable in variables:
-            stack.enter_context(body.loop(variable, sealed=variable is variables[-1]))
-        body.store(out, index, value, None)
+        for each in nest.loops:
+            stack.enter_context(body.loop(each.variable, sealed=each is nest.loops[-1]))
+        body.store(nest.out, nest.index, nest.value, None)
     return _function(f"void {NAME}(oc_frame *frame)", body), body.vectorised
 
 
-def _tile_loop(name: str, store: Store, bindings: Bindings) -> str:
-    out, index, value = _flat(store)
-    batch, row, column = store.variables
-    tile = next((term.buffer for term in walk(value) if isinstance(term, Load) and term.buffer.role == "tile"), out)
-    body, kind = Body(bindings, out), dtypes.C_TYPES[tile.dtype]
+def _tile_loop(name: str, batch: Var, nest: Nest, bindings: Bindings) -> str:
+    rows, columns = nest.loops
+    tiles = (term.buffer for term in walk(nest.value) if isinstance(term, Load) and term.buffer.role == "tile")
+    body, kind = Body(bindings, nest.out), dtypes.C_TYPES[next(tiles, nest.out).dtype]
     body.line("const oc_tile tile = *handed;")
     body.bind(batch, "tile.batch")
-    with body.loop(row, "tile.row", "tile.row + tile.rows"):
-        body.line(f"{kind} *tile_row = ({kind} *)tile.values + ({body.index(row)} - tile.row) * tile.stride;")
-        with body.loop(
-            column, "tile.column", "tile.column + tile.columns", vector=lanes.worth_vectorising(value, column)
-        ) as within:
-            body.store(out, index, value, within)
+    with body.loop(rows.variable, "tile.row", "tile.row + tile.rows"):
+        body.line(f"{kind} *tile_row = ({kind} *)tile.values + ({body.index(rows.variable)} - tile.row) * tile.stride;")
+        with body.loop(columns.variable, "tile.column", "tile.column + tile.columns", vector=columns.vector) as within:
+            body.store(nest.out, nest.index, nest.value, within)
     return _function(f"void {NAME}_{name}(oc_frame *frame, const oc_tile *handed)", body)
 
 
@@ -119,24 +78,23 @@ def _pointer(name: str, pointer: Pointer, bindings: Bindings) -> str:
         body.bind(variable, parameter)
     element = lanes.with_offsets(pointer.element)
     body.line(f"return &{body.element(element.buffer, element.index)};")
-    return _function(
-        f"const void *{NAME}_{name}(oc_frame *frame{''.join(f', int64_t {each}' for each in parameters)})", body
-    )
+    declared = "".join(f", int64_t {each}" for each in parameters)
+    return _function(f"const void *{NAME}_{name}(oc_frame *frame{declared})", body)
 
 
 def _template(kernel: Template, bindings: Bindings) -> str:
     functions, fields, entry = [], [], Body(bindings)
-    for name, setting in {**kernel.job, "finish": kernel.store}.items():
-        if isinstance(setting, Pointer | Store):
-            functions.append(
-                _pointer(name, setting, bindings)
-                if isinstance(setting, Pointer)
-                else _tile_loop(name, setting, bindings)
-            )
-            fields.append(f".{name} = {NAME}_{name}")
+    for name, setting in (kernel.job | kernel.stores()).items():
+        text = f"{NAME}_{name}"
+        if isinstance(setting, Pointer):
+            functions.append(_pointer(name, setting, bindings))
+        elif isinstance(setting, Store):
+            functions.append(_tile_loop(name, setting.variables[0], kernel.nests[name], bindings))
+        elif isinstance(setting, float):
+            text = literal(Constant(setting, dtypes.DOUBLE))
         else:
-            text = literal(Constant(setting, dtypes.DOUBLE)) if isinstance(setting, float) else entry.index(setting)
-            fields.append(f".{name} = {text}")
+            text = setting if isinstance(setting, str) else entry.index(setting)
+        fields.append(f".{name} = {text}")
     with entry.block(f"oc_{kernel.driver}_job job ="):
         for start in range(0, len(fields), 4):
             entry.line(", ".join(fields[start : start + 4]) + ",")
@@ -148,10 +106,11 @@ def _template(kernel: Template, bindings: Bindings) -> str:
 def emit_kernel(kernel: Kernel) -> KernelCode:
     bindings = Bindings()
     if isinstance(kernel, Template):
-        return KernelCode(kernel.kind or kernel.driver, _template(kernel, bindings), bindings, kernel.driver != "sort")
+        return KernelCode(kernel.kind, _template(kernel, bindings), bindings, vectorised=kernel.flops != 0)
+    (nest,) = kernel.nests.values()
     if isinstance(kernel, Serial):
-        text, vectorised = _serial(kernel, bindings)
+        text, vectorised = _serial(nest, bindings)
         return KernelCode("serial", text, bindings, vectorised)
-    text, vectorised = _map(kernel, bindings)
-    reduces = any(isinstance(term, Reduce) for term in walk(kernel.store.value))
-    return KernelCode("reduction" if reduces else "pointwise", text, bindings, vectorised)
+    text, vectorised = _map(nest, bindings)
+    plain_kind = "reduction" if any(isinstance(term, Reduce) for term in walk(nest.value)) else "pointwise"
+    return KernelCode(kernel.kind or plain_kind, text, bindings, vectorised)

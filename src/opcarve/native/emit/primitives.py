@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from opcarve.native.ir import dtypes
+from opcarve.native.ir.lanes import VECTOR_FUNCTIONS
 from opcarve.native.ir.values import Apply, Constant
 
 _INFIX = {
@@ -20,9 +21,8 @@ _INFIX = {
     "or": "|",
     "xor": "^",
 }
-_HELPERS = {"quotient", "rem", "shift_left", "shift_right", "integer_power", "gcd", "sort_key"}
+_HELPERS = {"quotient", "rem", "shift_left", "shift_right", "integer_power", "gcd", "sort_key", "float_of"}
 """In csrc/scalar.h. Any other name is a function of the math library."""
-VECTOR_FUNCTIONS = {"exp", "erf", "tanh", "sqrt", "abs"}
 
 
 def scalar_type(dtype: torch.dtype) -> str:
@@ -81,8 +81,11 @@ def _unrounded(node: Apply, operands: Sequence[str]) -> str:
         return ("-" if name == "neg" else "!" if dtype == torch.bool else "~") + x
     if name == "abs" and dtype in dtypes.INTEGRAL:
         return f"{x} < 0 ? -{x} : {x}"
-    function = f"oc_{name}" if name in _HELPERS else {"abs": "fabs"}.get(name, name) + "f" * (dtype != torch.float64)
-    return f"{function}({', '.join(operands)})"
+    arguments = ", ".join(operands)
+    if name in _HELPERS:
+        return f"oc_{name}({arguments})"
+    function = "fabs" if name == "abs" else name
+    return f"{function}({arguments})" if dtype == torch.float64 else f"{function}f({arguments})"
 
 
 def scalar(node: Apply, operands: Sequence[str]) -> str:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from importlib.resources import files
 from typing import Any
 
 import jinja2
 import torch
 
 from opcarve.capture.source import unique
+from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
@@ -91,7 +91,9 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
     return _render(
         "kernels.c",
         name=name,
-        drivers=sorted({row.kernel.driver for row in program.rows if isinstance(row.kernel, Template)}),
+        headers=sorted(
+            {name for row in program.rows if isinstance(row.kernel, Template) for name in row.kernel.headers}
+        ),
         program=program,
         places={buffer: f"{{{block}, {offset // ALIGNMENT}}}" for buffer, (block, offset) in places.items()},
         entries=_entry_tables(layouts, program),
@@ -148,13 +150,13 @@ def replay_source(name: str, signatures: Mapping[str, Signature], target: Target
 
 
 def shipped_headers(sources: Iterable[str]) -> dict[str, str]:
-    """The files of csrc that these sources include, directly or not."""
+    """The headers that these sources include, directly or not."""
     found: dict[str, str] = {}
     pending = [
         name for source in sources for name in re.findall(rf'^#include "{HEADERS}/(\w+\.h)"$', source, re.MULTILINE)
     ]
     while pending:
         if (path := f"{HEADERS}/{(name := pending.pop())}") not in found:
-            found[path] = files("opcarve.native").joinpath("csrc", name).read_text(encoding="utf-8")
+            found[path] = headers.source(name)
             pending += re.findall(r'^#include "(\w+\.h)"$', found[path], re.MULTILINE)
     return found

@@ -9,8 +9,10 @@ from opcarve.native.emit import text
 from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.kernels import NAME, KernelCode, emit_kernel
 from opcarve.native.frontend.lower import Lowered
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, example
-from opcarve.native.ir.program import Buffer, Jump, Kernel, Label, Origin, Program, Template
+from opcarve.native.ir.origins import Origin
+from opcarve.native.ir.program import Jump, Kernel, Label, Program, Template
 from opcarve.native.passes.memory import Arena, aligned
 
 

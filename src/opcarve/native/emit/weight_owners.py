@@ -1,22 +1,12 @@
 """Which kernel and which module of the model each stored weight belongs to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from opcarve.native.emit.tables import Tables
 from opcarve.native.emit.weights import WeightsFile
-from opcarve.native.ir.program import Buffer, Program
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.passes.memory import byte_count
-
-
-def reading_modules(programs: Iterable[Program]) -> dict[Buffer, str]:
-    """The module of the first call that reads each buffer. Ask before fusion, which mixes the calls."""
-    return {
-        load.buffer.storage: kernel.origins[0].site.module
-        for kernel in reversed([kernel for program in programs for kernel in program.kernels])
-        if kernel.origins
-        for load in kernel.loads()
-    }
 
 
 def weights_by_kernel(tables: Tables, file: WeightsFile, modules: Mapping[Buffer, str]) -> dict[str, Counter[str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from opcarve.native.ir.program import Buffer
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.passes.memory import aligned
 
 FORMAT = 1

@@ -9,12 +9,15 @@ from torch.fx import GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, is_random, op_name
 from opcarve.errors import first_line
-from opcarve.native.frontend.constants import known
 from opcarve.native.frontend.decompose import call_behind
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, add, assign, derive_from, origin, pinned_copy
+from opcarve.native.ir.constants import known
 from opcarve.native.ir.index import Symbolic
-from opcarve.native.ir.program import Buffer, Jump, Label, Origin, Program, Unsupported, add, assign, pinned_copy
+from opcarve.native.ir.origins import Origin
+from opcarve.native.ir.program import Jump, Label
 from opcarve.native.ir.values import Value
 from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.registry import Result
@@ -47,8 +50,8 @@ class _Refused:
 class Interpreter:
     """A value is a torch.Tensor or a number while it is known, and a Buffer, an index or a Value after that."""
 
-    def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call]) -> None:
-        self.program, self.sizes, self.calls = program, sizes, calls
+    def __init__(self, sizes: Sizes, calls: Sequence[Call]) -> None:
+        self.sizes, self.calls = sizes, calls
         self.derived: dict[Call, dict[str, None]] = {}
         """For each call, the operators that it became and that run at run time."""
         self.refusals: dict[Call | None, str] = {}
@@ -73,7 +76,7 @@ class Interpreter:
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
         call = call_behind(node, self.calls)
-        self.program.origin = Origin(call.op, call.site) if call else None
+        derive_from(Origin(call.op, call.site) if call else None)
         try:
             return self._evaluate(node, call, args, kwargs)
         except Unsupported as refusal:
@@ -183,14 +186,14 @@ class Interpreter:
     def _cond(
         self, traced: Any, predicate: Any, then: GraphModule, otherwise: GraphModule, operands: Any
     ) -> list[Buffer]:
-        own, skip, end = self.program.origin, Label(), Label()
+        own, skip, end = origin(), Label(), Label()
         if not all(isinstance(each, torch.Tensor) for each in traced):
             raise Unsupported("control flow that carries anything but tensors is not supported")
         results = [Buffer(self.result(each).shape, each.dtype, pinned=True) for each in traced]
         add(Jump(skip, pinned_copy(self.tensor(predicate), torch.bool)))
         for body, steps in ((then, (Jump(end), skip)), (otherwise, (end,))):
             values = self._tensors(self.run(body, operands))
-            self.program.origin = own
+            derive_from(own)
             for result, value in zip(results, values, strict=True):
                 assign(result, value)
             for step in steps:
@@ -198,13 +201,13 @@ class Interpreter:
         return results
 
     def _while(self, condition: GraphModule, body: GraphModule, initial: Any, operands: Any) -> list[Buffer]:
-        own, start, end = self.program.origin, Label(), Label()
+        own, start, end = origin(), Label(), Label()
         carried = [pinned_copy(each) for each in self._tensors(initial)]
         add(start)
         (proceed,) = self.run(condition, [*carried, *operands])
         add(Jump(end, pinned_copy(self.tensor(proceed), torch.bool)))
         values = self._tensors(self.run(body, [*carried, *operands]))
-        self.program.origin = own
+        derive_from(own)
         overwrite(list(zip(carried, values, strict=True)))
         add(Jump(start))
         add(end)

@@ -15,18 +15,9 @@ from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.interpret import Interpreter, overwrite
 from opcarve.native.frontend.sizes import Axis, declare_inputs, guard_condition
 from opcarve.native.ir import views
-from opcarve.native.ir.program import (
-    Arithmetic,
-    Buffer,
-    Map,
-    Program,
-    Store,
-    Unsupported,
-    assign,
-    building,
-    compute,
-    origin,
-)
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, assign, building, compute, derive_from, origin
+from opcarve.native.ir.program import Program
 from opcarve.native.ir.values import Checked, is_constant
 from opcarve.torch_private.symbolic_sizes import size_guards
 
@@ -53,8 +44,6 @@ class Lowered:
     refusals: dict[Call | None, str] = field(default_factory=dict)
     nodes: dict[Buffer, Node] = field(default_factory=dict)
     """The node of the decomposed graph whose value a buffer is."""
-    definitions: dict[Buffer, Store] = field(default_factory=dict)
-    """What each buffer was before fusion."""
 
 
 def _crossing(dtype: torch.dtype) -> torch.dtype:
@@ -120,25 +109,24 @@ def _check_guards(lowered: Lowered, program: ExportedProgram) -> None:
             compute((), lambda holds=holds, problem=problem: Checked(holds, holds, problem, origin()), pinned=True)
 
 
-def lower(captured: Captured, arithmetic: Arithmetic | None = None) -> Lowered:
+def lower(captured: Captured) -> Lowered:
     """Lower all that can be lowered. The program is whole only if `refusals` is empty."""
     program = decompose(captured.program, captured.calls)
     nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     placeholders = [node for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
     names = dict(zip((node.name for node in placeholders), captured.inputs, strict=True))
     sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
-    lowered = Lowered(captured, Program(arithmetic or Arithmetic()), sizes.axes)
-    walker = Interpreter(lowered.program, sizes, captured.calls)
+    lowered = Lowered(captured, Program(), sizes.axes)
+    walker = Interpreter(sizes, captured.calls)
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker)
         _check_guards(lowered, captured.program)
         values = walker.run(program.graph_module, arguments)
-        lowered.program.origin = None
+        derive_from(None)
         try:
             if not lowered.refusals:
                 _bind_outputs(lowered, program, names, walker, values)
         except Unsupported as refusal:
             raise InputError(f"an output cannot be returned: {refusal}; convert it in the model") from refusal
-    lowered.definitions = {each.store.out: each.store for each in lowered.program.kernels if isinstance(each, Map)}
     return lowered

@@ -10,7 +10,7 @@ from typing import Any
 from opcarve.capture.source import unique
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes
-from opcarve.native.ir.program import Buffer
+from opcarve.native.ir.buffers import Buffer
 from opcarve.records.manifest import DynamicAxis, Port, Signatures, Tree
 
 

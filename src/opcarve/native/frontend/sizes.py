@@ -14,8 +14,8 @@ import torch
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native.ir import index as indices
+from opcarve.native.ir.building import Unsupported
 from opcarve.native.ir.index import Index, Size, Symbolic
-from opcarve.native.ir.program import Unsupported
 from opcarve.native.ir.values import Value, apply, constant, equal, ordered
 
 UNBOUNDED = 2**31 - 1

@@ -37,3 +37,8 @@ def extremes(dtype: torch.dtype) -> tuple[float, float]:
     if dtype.is_floating_point:
         return -torch.inf, torch.inf
     return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers of the same size, by which NaN equals itself and -0.0 is not 0.0."""
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.index import Atom, Index, Symbolic, Var, at_most, interval, loops, positions, within
+from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.terms import Change, Term
 
-if TYPE_CHECKING:
-    from opcarve.native.ir.program import Buffer, Origin
-
-_RESULTS = {"less": torch.bool, "less_equal": torch.bool, "equal": torch.bool, "sort_key": torch.int64}
+_RESULTS = {
+    "less": torch.bool,
+    "less_equal": torch.bool,
+    "equal": torch.bool,
+    "sort_key": torch.int64,
+    "float_of": torch.float32,
+}
 Combine = Literal["add", "mul", "maximum", "minimum"]
 
 
@@ -99,16 +103,6 @@ class Constant(Value):
     @property
     def dtype(self) -> torch.dtype:
         return self.of
-
-
-@dataclass(frozen=True, eq=False)
-class Load(Value):
-    buffer: Buffer
-    index: tuple[Index, ...]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.buffer.dtype
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, compute
 from opcarve.native.ir.index import Index, example, flatten, product, unflatten
-from opcarve.native.ir.program import Buffer, Unsupported, compute
 from opcarve.native.ir.values import Operand, Value, branch, constant, inside, is_constant
 
 

@@ -1,1 +1,19 @@
-"""Tuned templates. Each file describes one call of a driver in csrc, and computes in float32."""
+"""Drivers: the ways to compute a typed step. A tuned one is a `.py` beside its `.h`, and computes in float32."""
+
+from typing import Any
+
+from opcarve.native.kernels import attention, convolution, depthwise, loops, matmul, matmul_int8, rows, sort, winograd
+from opcarve.native.kernels.driver import Driver
+
+DRIVERS: tuple[Driver[Any], ...] = (
+    matmul_int8.DRIVER,
+    matmul.DRIVER,
+    depthwise.DRIVER,
+    winograd.DRIVER,
+    convolution.DRIVER,
+    attention.DRIVER,
+    *rows.DRIVERS,
+    sort.DRIVER,
+    *loops.DRIVERS,
+)
+"""Each step goes to the first that suits it. Plain loops suit every step, and are last."""

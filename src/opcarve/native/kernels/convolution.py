@@ -1,28 +1,13 @@
-"""Convolutions, channels last: as a matrix product over the padded input, or depthwise (csrc/depthwise.h)."""
+"""Any convolution, channels last, as a matrix product over the padded image (matmul.h)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, at_most, product, unflatten
-from opcarve.native.ir.program import Buffer, compute
-from opcarve.native.kernels.matmul import multiply, pack
-from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
-
-
-@dataclass(frozen=True)
-class Window:
-    """A sliding window; each field has one entry for each spatial axis."""
-
-    size: Sequence[Index]
-    stride: Sequence[Index]
-    before: Sequence[Index]
-    dilation: Sequence[Index]
-
-    def source(self, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
-        """The input position under a tap of the window at an output position."""
-        axes = zip(position, tap, self.stride, self.before, self.dilation, strict=True)
-        return [at * stride - before + offset * dilation for at, offset, stride, before, dilation in axes]
+from opcarve.native.ir.steps import Convolution, Window
+from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
+from opcarve.native.kernels.matmul import multiply, pack_at_run_time
 
 
 def without_padding(x: Buffer, window: Window) -> tuple[Buffer, Sequence[Index]]:
@@ -37,74 +22,56 @@ def without_padding(x: Buffer, window: Window) -> tuple[Buffer, Sequence[Index]]
     return x, window.before
 
 
-def dense(x: Buffer, weight: Buffer, window: Window, groups: int, spatial: Sequence[Index]) -> Buffer:
-    """[batch, channels, ...] by [outputs, channels / groups, ...]."""
-    batch, channels, *sizes = x.shape
-    outputs, depth = weight.shape[0] // groups, weight.shape[1]
-    reach = [end + 1 for end in window.source([size - 1 for size in spatial], [size - 1 for size in window.size])]
-    image = views.move_axis(x, 1, -1)
+def by_axis(**settings: Sequence[Index]) -> dict[str, Index]:
+    """A driver's `down` and `across` fields, from pairs of values."""
+    return {
+        f"{axis}.{name}": values[place]
+        for place, axis in enumerate(("down", "across"))
+        for name, values in settings.items()
+    }
+
+
+def packed_filters(step: Convolution, groups: int) -> Buffer:
+    """In panels, as one matrix for each of `groups`."""
+    if step.packed:
+        return step.packed
+    shape = groups, step.filters.shape[0] // groups, product(step.filters.shape[1:])
+    return pack_at_run_time(views.permute(views.reshape(views.move_axis(step.filters, 1, -1), shape), (0, 2, 1)))
+
+
+def _expand(step: Convolution) -> Buffer:
+    window, (batch, channels, *sizes) = step.window, step.image.shape
+    outputs, group_channels = step.filters.shape[0] // step.groups, step.filters.shape[1]
+    reach = [end + 1 for end in window.source([size - 1 for size in step.area], [size - 1 for size in window.size])]
+    image = views.move_axis(step.image, 1, -1)
     if any(window.before) or not all(map(at_most, reach, sizes)):
         sizes = [end + before for end, before in zip(reach, window.before, strict=True)]
         image = views.pad(image, (0, *window.before, 0), (batch, *sizes, channels))
-    image = operand(image, dense_axes=1 if product(window.size) == 1 else x.rank - 1)
+    image = operand(image, dense_axes=1 if product(window.size) == 1 else image.rank - 1)
 
     distances = [product((*sizes[axis + 1 :], channels, window.dilation[axis])) for axis in range(len(sizes))]
-    taps = list(zip(window.size, distances, strict=True))
+    taps, depth = list(zip(window.size, distances, strict=True)), group_channels
     if distances[-1] == depth:  # Neighbouring taps are neighbours in memory, and read as one longer run.
         depth *= taps.pop()[0]
-    matrices = views.reshape(views.move_axis(weight, 1, -1), (groups, outputs, product(weight.shape[1:])))
-    pixels = batch, *spatial
-    grid = groups, product(pixels), outputs
+    pixels = batch, *step.area
+    grid = step.groups, step.pixels, outputs
 
     def first_tap(group: Index, pixel: Index) -> tuple[Index, ...]:
         item, *position = unflatten(pixel, pixels)
-        return item, *(at * stride for at, stride in zip(position, window.stride, strict=True)), group * weight.shape[1]
+        return item, *(at * stride for at, stride in zip(position, window.stride, strict=True)), group * group_channels
 
     result = multiply(
-        grid,
-        depth,
-        pointer(grid[:2], image, first_tap),
-        pointer(grid[:1], pack(views.permute(matrices, (0, 2, 1))), lambda group: (group, 0, 0, 0)),
-        (*pixels, weight.shape[0]),
-        lambda group, pixel, column: (*unflatten(pixel, pixels), group * outputs + column),
-        taps,
-        "convolution",
+        grid=grid,
+        depth=depth,
+        left=pointer(grid[:2], image, first_tap),
+        right=matrix_pointer(step.groups, packed_filters(step, step.groups)),
+        weight=step.weight,
+        shape=(*pixels, step.filters.shape[0]),
+        place=lambda group, pixel, column: (*unflatten(pixel, pixels), group * outputs + column),
+        taps=taps,
+        kind="convolution",
     )
     return views.move_axis(result, -1, 1)
 
 
-def depthwise(x: Buffer, weight: Buffer, window: Window, spatial: Sequence[Index]) -> Buffer:
-    """Two spatial axes, and one input channel for each output."""
-    x, before = without_padding(x, window)
-    batch, inputs, height, width = x.shape
-    channels, taps = weight.shape[0], product(window.size)
-    image = operand(
-        compute((batch, height, width, channels), lambda n, h, w, c: x[n, c // (channels // inputs), h, w]), 3
-    )
-    filters = pack(views.permute(views.reshape(weight, (channels, taps)), (1, 0)))
-    pixels = batch, *spatial
-    axes = {
-        f"{axis}.{name}": values[place]
-        for place, axis in enumerate(("down", "across"))
-        for name, values in {
-            "input": (height, width),
-            "output": spatial,
-            "taps": window.size,
-            "stride": window.stride,
-            "before": before,
-            "dilation": window.dilation,
-        }.items()
-    }
-    # A row of zeros, a tile, and a table of pointers that take two floats each.
-    table = window.size[0] * ((spatial[1] + 4) * window.stride[1] + window.size[1] * window.dilation[1])
-    result = launch(
-        "depthwise",
-        (1, product(pixels), channels),
-        (*pixels, channels),
-        lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
-        padded(channels) * 5 + 256 * PANEL + 2 * table,
-        image=pointer((batch,), image, lambda item: (item, 0, 0, 0)),
-        filters=pointer((1,), filters, lambda _: (0, 0, 0)),
-        **axes,
-    )
-    return views.move_axis(result, -1, 1)
+DRIVER = Driver(Convolution, _expand, lambda step: fit_float32(step.image, step.filters))

@@ -1,76 +1,92 @@
-"""Matrix products over a right-hand side packed in panels (csrc/matmul.h)."""
+"""Matrix products over a right-hand side that is packed in panels."""
 
 from collections.abc import Callable, Sequence
 
-import torch
-
+from opcarve.native import headers
 from opcarve.native.ir import views
-from opcarve.native.ir.index import Index, ceil_divide, product, unflatten
-from opcarve.native.ir.program import Buffer, Pointer, compute
-from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute
+from opcarve.native.ir.index import Index, ceil_divide, example, flatten, product, unflatten
+from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.program import Pointer, Setting
+from opcarve.native.ir.steps import MatMul
+from opcarve.native.ir.weights import Weight
+from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded, pointer
+from opcarve.native.kernels.formats.panels import Panels
 
-SCRATCH = 192 * 64
-"""OC_BLOCK_ROWS by OC_BLOCK_COLUMNS."""
+_C = headers.constants("matmul.h")
 
 
-def in_panels(matrices: torch.Tensor) -> torch.Tensor:
-    spare = -matrices.shape[-1] % PANEL
-    whole = torch.nn.functional.pad(matrices, (0, spare)) if spare else matrices
-    return torch.unflatten(whole, -1, (-1, PANEL)).transpose(-2, -3).float()
-
-
-def pack(b: Buffer) -> Buffer:
-    """[..., depth, columns] as [..., panels, depth, PANEL], the last panel filled with zeros."""
-    *batch, depth, columns = b.shape
-    shape = *batch, ceil_divide(columns, PANEL), depth, PANEL
-    if (weight := b.known) is not None:
-        return Buffer(shape, torch.float32, "weight", data=lambda: in_panels(weight))
-    wide = views.pad(b, (0,) * b.rank, (*batch, depth, padded(columns)))
-    panels = compute(shape, lambda *i: wide[(*i[:-3], i[-2], i[-3] * PANEL + i[-1])])
-    return operand(panels, dense_axes=3)
+def pack_at_run_time(matrices: Buffer) -> Buffer:
+    """[matrices, depth, columns] as [matrices, panels, depth, PANEL], the last panel filled with zeros."""
+    count, depth, columns = matrices.shape
+    wide = views.pad(matrices, (0, 0, 0), (count, depth, padded(columns)))
+    shape = count, ceil_divide(columns, PANEL), depth, PANEL
+    return operand(compute(shape, lambda item, panel, step, lane: wide[item, step, panel * PANEL + lane]), dense_axes=3)
 
 
 def multiply(
+    *,
     grid: Sequence[Index],
     depth: Index,
     left: Pointer,
     right: Pointer,
+    weight: Weight | None,
     shape: Sequence[Index],
     place: Callable[[Index, Index, Index], Sequence[Index]],
     taps: Sequence[tuple[Index, Index]] = (),
     kind: str = "matmul",
 ) -> Buffer:
-    """Each row is `depth` floats at `left`, repeated at up to three nested `taps` of (count, distance)."""
-    nest = [(1, 0)] * (3 - len(taps)) + list(taps)
-    fields = {
-        f"taps[{level}].{name}": tap[part]
-        for level, tap in enumerate(nest)
-        for part, name in enumerate(("count", "step"))
-    }
-    return launch("matmul", grid, shape, place, SCRATCH, kind, depth=depth, left=left, right=right, **fields)
+    """Each row is `depth` floats at `left`, repeated at up to three nested `taps` of (count, distance).
+
+    `right` points into `weight`, or without one into float32 panels.
+    """
+    job: dict[str, Setting] = {"depth": depth, "left": left, "right": right}
+    for level, (count, distance) in enumerate([(1, 0)] * (3 - len(taps)) + list(taps)):
+        job |= {f"taps[{level}].count": count, f"taps[{level}].step": distance}
+    driver, included, scratch = "matmul", ["matmul.h"], _C["OC_BLOCK_ROWS"] * _C["OC_BLOCK_COLUMNS"]
+    if weight and isinstance(weight.format, Panels) and weight.format.header:
+        panel_bytes = example(product(weight.stored.shape[2:])) * weight.stored.dtype.itemsize
+        job |= {"loader": f"&oc_{weight.format.name}_loader", "panel_bytes": panel_bytes}
+        driver, scratch = "widening_matmul", scratch + _C["OC_RESIDENT"]
+        included.append(weight.format.header)
+    flops = 2 * product((*grid, depth, *(count for count, _ in taps)))
+    return launch(
+        driver, grid=grid, shape=shape, place=place, job=job, scratch=scratch, flops=flops, kind=kind, headers=included
+    )
 
 
-def matmul(a: Buffer, b: Buffer, batch: Sequence[Index]) -> Buffer:
-    """[..., rows, depth] by [..., depth, columns], broadcast to `batch`."""
-    *_, rows, depth = a.shape
-    columns = b.shape[-1]
-    left, right = operand(a), pack(b)
+def _paired(index: Sequence[Index], shape: Sequence[Index]) -> list[Index]:
+    """The index into a tensor of `shape` that broadcasting pairs with `index`."""
+    return [0 if size == 1 else at for at, size in zip(index[len(index) - len(shape) :], shape, strict=True)]
+
+
+def _expand(step: MatMul) -> Buffer:
+    *_, rows, depth = step.left.shape
+    *stack, _, columns = step.right.shape
+    left = operand(step.left)
+    right = step.packed or pack_at_run_time(views.reshape(step.right, (product(stack), depth, columns)))
     # One matrix for the whole batch makes the batch's rows one tall matrix.
-    shared = product(b.shape[:-2]) == 1
-    outer, inner = ((), (*batch, rows)) if shared else (tuple(batch), (rows,))
+    outer, inner = ((), (*step.batch, rows)) if product(stack) == 1 else (step.batch, (rows,))
     grid = product(outer), product(inner), columns
 
     def row_index(item: Index, row: Index) -> tuple[Index, ...]:
         return *unflatten(item, outer), *unflatten(row, inner)
 
-    def paired(index: Sequence[Index], shape: Sequence[Index]) -> list[Index]:
-        return [0 if size == 1 else i for i, size in zip(index[len(index) - len(shape) :], shape, strict=True)]
-
     return multiply(
-        grid,
-        depth,
-        pointer(grid[:2], left, lambda item, row: (*paired(row_index(item, row), a.shape[:-1]), 0)),
-        pointer(grid[:1], right, lambda item: (*paired(row_index(item, 0)[:-1], b.shape[:-2]), 0, 0, 0)),
-        (*batch, rows, columns),
-        lambda item, row, column: (*row_index(item, row), column),
+        grid=grid,
+        depth=depth,
+        left=pointer(grid[:2], left, lambda item, row: (*_paired(row_index(item, row), left.shape[:-1]), 0)),
+        right=matrix_pointer(grid[0], right, lambda item: flatten(_paired(row_index(item, 0)[:-1], stack), stack)),
+        weight=step.weight,
+        shape=step.shape(),
+        place=lambda item, row, column: (*row_index(item, row), column),
     )
+
+
+def _suits(step: MatMul) -> bool:
+    """A single column would leave fifteen lanes of sixteen idle."""
+    return fit_float32(step.left, step.right) and step.right.shape[-1] != 1
+
+
+DRIVER = Driver(MatMul, _expand, _suits)

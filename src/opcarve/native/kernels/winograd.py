@@ -1,75 +1,50 @@
-"""3×3 convolutions with fewer multiplications (csrc/winograd.h)."""
+"""3×3 convolutions with fewer multiplications, over filters in one of Winograd's formats."""
 
-from collections.abc import Sequence
-
-import torch
-
-from opcarve.native.ir.index import Index, ceil_divide, example, product, unflatten
-from opcarve.native.ir.program import Buffer
+from opcarve.native import headers
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.index import example, unflatten
+from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.views import move_axis
-from opcarve.native.kernels.convolution import Window, without_padding
-from opcarve.native.kernels.matmul import in_panels
-from opcarve.native.kernels.tiles import PANEL, launch, operand, padded, pointer
+from opcarve.native.kernels.convolution import by_axis, without_padding
+from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
+from opcarve.native.kernels.formats.winograd import Winograd, patches
 
-_FILTER_TRANSFORMS = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [[1 / 4, 0, 0], [-1 / 6, -1 / 6, -1 / 6], [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6], [1 / 24, -1 / 12, 1 / 6], [0, 0, 1]],
-}  # fmt: skip
-FEWEST_PATCHES = 12
-"""With fewer, reading the filters, which the transform makes up to four times as large, takes longer than it saves."""
+_C = headers.constants("winograd.h")
 BLOCK_FLOATS = 160_000
 """A block's transformed inputs and sums, which should stay in the second-level cache."""
+FEWEST_IN_A_BLOCK = 30
+"""Each block reads all the filters, and needs this many patches to repay that."""
 
 
-def patch_side(weight: Buffer, window: Window, groups: int, pixels: Sequence[Index]) -> int | None:
-    """The size of patch that pays for this convolution, if one does. `pixels` is the batch and the output's area."""
-    outputs, channels, *taps = weight.shape
-    if taps != [3, 3] or groups != 1 or {*window.stride, *window.dilation} != {1} or weight.known is None:
-        return None
-    if example(channels) % PANEL or min(example(channels), example(outputs)) < 32 or not weight.known.isfinite().all():
-        return None
-    patches = {
-        side: example(product((pixels[0], *(ceil_divide(size, side) for size in pixels[1:])))) for side in (4, 2)
-    }
-    multiplications = {side: count * (side + 2) ** 2 for side, count in patches.items() if count >= FEWEST_PATCHES}
-    best = min(multiplications, key=multiplications.__getitem__, default=None)
-    return best if best and multiplications[best] < 0.7 * 9 * example(product(pixels)) else None
-
-
-def convolve(x: Buffer, weight: Buffer, window: Window, spatial: Sequence[Index], side: int) -> Buffer:
-    x, before = without_padding(x, window)
-    (batch, channels, *sizes), outputs, points = x.shape, weight.shape[0], (side + 2) ** 2
-    filters = weight.known
-
-    def transformed() -> torch.Tensor:
-        transform = torch.tensor(_FILTER_TRANSFORMS[side], dtype=torch.float64)
-        assert filters is not None
-        return in_panels(
-            (torch.kron(transform, transform) @ filters.double().permute(2, 3, 1, 0).reshape(9, -1)).view(
-                points, *filters.shape[1::-1]
-            )
-        )
-
-    packed = Buffer((points, ceil_divide(outputs, PANEL), channels, PANEL), torch.float32, "weight", data=transformed)
-    block = min(max(BLOCK_FLOATS // (points * (example(channels) + 64)) // 6 * 6, 30), 96)
-    pixels = batch, *spatial
-    axes = {
-        f"{axis}.{name}": values[place]
-        for place, axis in enumerate(("down", "across"))
-        for name, values in {"input": sizes, "output": spatial, "before": before}.items()
-    }
+def _expand(step: Convolution) -> Buffer:
+    assert step.packed and isinstance(step.format, Winograd)
+    x, before = without_padding(step.image, step.window)
+    (batch, channels, *sizes), outputs = x.shape, step.filters.shape[0]
+    side, points, columns = step.format.side, step.format.points, _C["OC_WINOGRAD_COLUMNS"]
+    unit = _C["OC_PATCH_ROWS"]
+    fitting = BLOCK_FLOATS // (points * (example(channels) + columns)) // unit * unit
+    block = min(max(fitting, FEWEST_IN_A_BLOCK), _C["OC_MOST_PATCHES"])
+    zeros, one_patch = padded(channels), _C["OC_LARGEST_PATCH"] * columns
+    inputs_and_sums = points * (block * (channels + columns) + 2 * PANEL)
+    pixels = batch, *step.area
     result = launch(
         "winograd",
-        (1, product(pixels), outputs),
-        (*pixels, outputs),
-        lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
-        padded(channels) + 16 * 64 + points * (block * (channels + 64) + 2 * PANEL),
-        channels=channels,
-        patch=side,
-        patches_per_block=block,
-        image=pointer((batch,), operand(move_axis(x, 1, -1), 3), lambda item: (item, 0, 0, 0)),
-        filters=pointer((1,), packed, lambda _: (0, 0, 0, 0)),
-        **axes,
+        grid=(1, step.pixels, outputs),
+        shape=(*pixels, outputs),
+        place=lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
+        job={
+            "channels": channels,
+            "patch": side,
+            "patches_per_block": block,
+            "image": matrix_pointer(batch, operand(move_axis(x, 1, -1), 3)),
+            "filters": matrix_pointer(1, step.packed),
+            **by_axis(input=sizes, output=step.area, before=before),
+        },
+        scratch=zeros + one_patch + inputs_and_sums,
+        flops=2 * patches(step, side) * points * channels * outputs,  # The transforms' few additions are left out.
     )
     return move_axis(result, -1, 1)
+
+
+DRIVER = Driver(Convolution, _expand, lambda step: isinstance(step.format, Winograd))

@@ -5,8 +5,8 @@ import math
 
 import torch
 
+from opcarve.native.ir.building import origin
 from opcarve.native.ir.dtypes import FLOATS, INTEGRAL
-from opcarve.native.ir.program import origin
 from opcarve.native.ir.values import Checked, Constant, Value, apply, constant, equal, is_constant, is_nan, where
 from opcarve.native.lowering.registry import Condition, aten, pointwise, prims
 

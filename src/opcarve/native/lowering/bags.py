@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute, pinned_copy, update
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.program import Buffer, compute, pinned_copy, update
 from opcarve.native.ir.values import Value, apply, equal, where
 from opcarve.native.lowering.indexing import checked
 from opcarve.native.lowering.reductions import cumsum

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute, origin
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.program import Buffer, compute, origin
 from opcarve.native.ir.values import Checked, Operand, Value, constant, count, ordered, where
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
 

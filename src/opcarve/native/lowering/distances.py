@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute, origin
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.program import Buffer, compute, origin
 from opcarve.native.ir.values import Value, apply, constant, count, equal, lookup, reduce
 from opcarve.native.ir.views import broadcast
 from opcarve.native.lowering.arithmetic import power

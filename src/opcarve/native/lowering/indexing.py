@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from opcarve.native.ir import dtypes, views
-from opcarve.native.ir.index import Index, example, flatten, unflatten
-from opcarve.native.ir.program import Buffer, Unsupported, arithmetic, compute, origin, pinned_copy, update
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, compute, origin, pinned_copy, result_of, update
+from opcarve.native.ir.index import Index, flatten, unflatten
+from opcarve.native.ir.steps import Embedding
 from opcarve.native.ir.values import Operand, Value, apply, branch, constant, identity, lookup, where
 from opcarve.native.ir.views import at_least_1d, axis_of, with_item
-from opcarve.native.kernels import int8
 from opcarve.native.lowering.arithmetic import floor_divide
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, lowers
@@ -21,15 +22,8 @@ def checked(position: Value, size: Index, *, wraps: bool = False) -> Index:
 
 
 @lowers(aten.embedding)
-def embedding(table: Buffer, ids: Buffer, _padding: int, _by_frequency: bool, _sparse: bool, *, out: Result) -> Buffer:
-    small = arithmetic().int8 and table.dtype in dtypes.FLOATS and int8.suits(table, example(table.shape[1]))
-    rows, scales = int8.table(table) if small else (table, None)
-
-    def element(*index: Index) -> Value:
-        row = checked(ids[index[:-1]], table.shape[0])
-        return rows[row, index[-1]].to(torch.float32) * scales[row] if scales else rows[row, index[-1]]
-
-    return compute(out.shape, element)
+def embedding(table: Buffer, ids: Buffer, _padding: int, _by_frequency: bool, _sparse: bool) -> Buffer:
+    return result_of(Embedding(table, ids))
 
 
 @lowers(aten.index_select.default)

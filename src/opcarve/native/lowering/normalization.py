@@ -4,52 +4,26 @@ from collections.abc import Sequence
 
 import torch
 
-from opcarve.native.frontend.constants import known
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, compute, result_of
+from opcarve.native.ir.constants import known
 from opcarve.native.ir.dtypes import FLOATS
 from opcarve.native.ir.index import Index, product
-from opcarve.native.ir.program import Buffer, Unsupported, compute
+from opcarve.native.ir.reductions import standardized
+from opcarve.native.ir.steps import LayerNorm, Softmax
 from opcarve.native.ir.values import Value, apply
-from opcarve.native.ir.views import broadcast
-from opcarve.native.kernels import rows
-from opcarve.native.lowering.reductions import axes_of, moments, over
 from opcarve.native.lowering.registry import aten, lowers
-
-
-def _fits_template(x: Buffer) -> bool:
-    return dtypes.computed_in(x.dtype) == torch.float32 and x.rank > 0 and x.count != 0
-
-
-def _softmax(x: Buffer, dim: int, logarithm: bool) -> Buffer:
-    if _fits_template(x):
-        return views.convert(views.move_axis(rows.softmax(views.move_axis(x, dim, -1), logarithm), -1, dim), x.dtype)
-    best = over(x, axes_of(x, dim), "maximum")
-    shifted = compute(x.shape, lambda *index: x[index].to(best.dtype) - broadcast(best, index))
-    sums = over(x, axes_of(x, dim), "add", lambda index: apply("exp", shifted[index]))
-
-    def element(*index: Index) -> Value:
-        total = broadcast(sums, index)
-        return (shifted[index] - apply("log", total) if logarithm else apply("exp", shifted[index]) / total).to(x.dtype)
-
-    return compute(x.shape, element)
 
 
 @lowers(aten._softmax.default, dtypes=FLOATS)
 def softmax(x: Buffer, dim: int, _half_to_float: bool = False) -> Buffer:
-    return _softmax(x, dim, logarithm=False)
+    return views.convert(result_of(Softmax(x, dim)), x.dtype)
 
 
 @lowers(aten._log_softmax.default, dtypes=FLOATS)
 def log_softmax(x: Buffer, dim: int, _half_to_float: bool) -> Buffer:
-    return _softmax(x, dim, logarithm=True)
-
-
-def _standardized(x: Buffer, axes: Sequence[int], epsilon: float) -> tuple[Buffer, Buffer, Buffer]:
-    """(x - mean) / deviation, the mean, and 1 / deviation."""
-    mean, variance = moments(x, axes)
-    inverse = compute(mean.shape, lambda *index: 1 / apply("sqrt", variance[index] + epsilon))
-    result = compute(x.shape, lambda *i: (x[i].to(mean.dtype) - broadcast(mean, i)) * broadcast(inverse, i))
-    return result, mean, inverse
+    return views.convert(result_of(Softmax(x, dim, logarithm=True)), x.dtype)
 
 
 def _affine(x: Buffer, scale: Buffer | None, shift: Buffer | None, dtype: torch.dtype, axes: slice) -> Buffer:
@@ -69,9 +43,8 @@ def layer_norm(
     x: Buffer, shape: Sequence[Index], weight: Buffer | None, bias: Buffer | None, eps: float
 ) -> list[Buffer]:
     first = x.rank - len(shape)
-    result, mean, inverse = _standardized(x, range(first, x.rank), eps)
-    if _fits_template(x):
-        result = rows.layer_norm(x, len(shape), eps)
+    _, mean, inverse = standardized(x, range(first, x.rank), eps)
+    result = result_of(LayerNorm(x, len(shape), eps))
     return [_affine(result, weight, bias, x.dtype, slice(first, None)), mean, inverse]
 
 
@@ -87,7 +60,7 @@ def group_norm(
     eps: float,
 ) -> list[Buffer]:
     grouped = views.reshape(x, (batch, groups, channels // groups, product(x.shape[2:])))
-    result, mean, inverse = _standardized(grouped, (2, 3), eps)
+    result, mean, inverse = standardized(grouped, (2, 3), eps)
     statistics = [views.reshape(each, (batch, groups)) for each in (mean, inverse)]
     return [_affine(views.reshape(result, x.shape), weight, bias, x.dtype, _CHANNELS), *statistics]
 
@@ -121,7 +94,7 @@ def batch_norm(
 def batch_norm_by_own_statistics(
     x: Buffer, weight: Buffer | None, bias: Buffer | None, _training: bool, _momentum: float, eps: float
 ) -> list[Buffer]:
-    result, mean, inverse = _standardized(x, [0, *range(2, x.rank)], eps)
+    result, mean, inverse = standardized(x, [0, *range(2, x.rank)], eps)
     statistics = [views.reshape(each, x.shape[_CHANNELS]) for each in (mean, inverse)]
     return [_affine(result, weight, bias, x.dtype, _CHANNELS), *statistics]
 

@@ -3,17 +3,18 @@
 import torch
 
 from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, compute, result_of
 from opcarve.native.ir.index import Index, interval
-from opcarve.native.ir.program import Buffer, Unsupported, compute
+from opcarve.native.ir.steps import Sort
 from opcarve.native.ir.values import Value, apply, count, is_nan, reduce, where
-from opcarve.native.kernels.sort import sorted_positions
 from opcarve.native.lowering.indexing import checked
 from opcarve.native.lowering.registry import Result, aten, common_dtype, lowers
 
 
 def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:
     rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
-    order = sorted_positions(rows, out.shape[dim] if x.rank else 1, descending)
+    order = result_of(Sort(rows, out.shape[dim] if x.rank else 1, descending=descending))
     values = compute(order.shape, lambda *i: rows[(*i[:-1], checked(order[i], rows.shape[-1]))])
     return [views.reshape(views.move_axis(each, -1, dim), out.shape) for each in (values, order)]
 
@@ -38,7 +39,7 @@ def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
     def along(x: Buffer, dim: int, _keepdim: bool, *, out: Result) -> list[Buffer]:
         rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
         *outer, length = rows.shape
-        order = sorted_positions(rows, length, descending=False)
+        order = result_of(Sort(rows, length, descending=False))
 
         def position(*row: Index) -> Value:
             numbers = reduce("add", (length,), lambda k: (~is_nan(rows[(*row, k)])).to(torch.int64))

@@ -1,25 +1,16 @@
-"""Matrix products and attention. Floats up to 32 bits go to the templates, and the rest to plain loops."""
+"""Matrix products and attention."""
 
 import math
 from collections.abc import Sequence
 
-import torch
-
 from opcarve.native.ir import dtypes, views
-from opcarve.native.ir.index import Index, example
-from opcarve.native.ir.program import Buffer, Unsupported, arithmetic, compute
-from opcarve.native.ir.values import Value, constant, equal, ordered, reduce, where
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, compute, result_of
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.steps import Attention, MatMul
+from opcarve.native.ir.values import Value
 from opcarve.native.ir.views import broadcast
-from opcarve.native.kernels import attention as attention_kernel
-from opcarve.native.kernels import int8
-from opcarve.native.kernels import matmul as matmul_kernel
-from opcarve.native.lowering.normalization import softmax
-from opcarve.native.lowering.reductions import over
 from opcarve.native.lowering.registry import Result, aten, lowers
-
-
-def fits_template(*operands: Buffer) -> bool:
-    return all(dtypes.computed_in(x.dtype) == torch.float32 and x.count != 0 for x in operands)
 
 
 def _product(a: Buffer, b: Buffer, shape: Sequence[Index]) -> Buffer:
@@ -28,21 +19,7 @@ def _product(a: Buffer, b: Buffer, shape: Sequence[Index]) -> Buffer:
     batch = shape[: len(shape) - 2 + vectors]
     a = views.reshape(a, (1, *a.shape)) if a.rank == 1 else a
     b = views.reshape(b, (*b.shape, 1)) if b.rank == 1 else b
-    if arithmetic().int8 and fits_template(a, b) and int8.suits(b, example(a.shape[-1])):
-        return views.reshape(int8.matmul(a, b), shape)
-    if fits_template(a, b) and b.shape[-1] != 1:
-        return views.reshape(matmul_kernel.matmul(a, b, batch), shape)
-    dtype = dtypes.computed_in(a.dtype)
-
-    def element(*index: Index) -> Value:
-        *item, row, column = index
-        return reduce(
-            "add",
-            a.shape[-1:],
-            lambda k: broadcast(a, (*item, row, k)).to(dtype) * broadcast(b, (*item, k, column)).to(dtype),
-        )
-
-    return views.reshape(compute((*batch, a.shape[-2], b.shape[-1]), element), shape)
+    return views.reshape(result_of(MatMul(a, b, tuple(batch))), shape)
 
 
 @lowers(aten.matmul.default, aten.mm.default, aten.bmm.default)
@@ -84,17 +61,6 @@ def bilinear(a: Buffer, b: Buffer, weight: Buffer, bias: Buffer | None, *, out: 
     return linear(views.reshape(pairs, (*a.shape[:-1], depth)), matrix, bias, out=out)
 
 
-def _for_each_head(x: Buffer, batch: Sequence[Index]) -> Buffer:
-    """Broadcast over the batch axes. With fewer heads than the query, each serves a run of the query's."""
-
-    def element(*index: Index) -> Value:
-        if x.rank < 3:
-            return x[index[-2:]]
-        return broadcast(x, (*index[:-3], index[-3] // (batch[-1] // x.shape[-3]), *index[-2:]))
-
-    return compute((*batch, *x.shape[-2:]), element)
-
-
 @lowers(aten.scaled_dot_product_attention.default, dtypes=dtypes.FLOATS)
 def attention(
     query: Buffer,
@@ -114,23 +80,4 @@ def attention(
     if scale is None:
         assert isinstance(depth, int)
         scale = 1 / math.sqrt(max(depth, 1))
-    dtype = dtypes.computed_in(out.dtype)
-    query, key, value = (_for_each_head(x, out.shape[:-2]) for x in (query, key, value))
-
-    def bias(index: Sequence[Index]) -> Value:
-        entry = broadcast(mask, index) if mask else constant(True, torch.bool)
-        return where(entry, constant(0, dtype), -math.inf) if entry.dtype == torch.bool else entry.to(dtype)
-
-    if fits_template(query, key, value):
-        return views.convert(
-            attention_kernel.attention(query, key, value, bias if mask else None, scale, causal), out.dtype
-        )
-
-    products = _product(query, views.move_axis(key, -1, -2), (*query.shape[:-1], key.shape[-2]))
-    scores = compute(
-        products.shape,
-        lambda *i: where(ordered(i[-1], i[-2]) | (not causal), products[i] * scale + bias(i), -math.inf),
-    )
-    best, weights = over(scores, [scores.rank - 1], "maximum"), softmax(scores, -1)
-    safe = compute(scores.shape, lambda *i: where(equal(broadcast(best, i), -math.inf), 0, weights[i]))
-    return matmul(safe, views.convert(value, dtype), out=out)
+    return result_of(Attention(query, key, value, mask, out.shape[:-2], scale=scale, causal=causal))

@@ -5,34 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import pinned_copy, update
 from opcarve.native.ir.index import Index, flatten, product
-from opcarve.native.ir.program import Buffer, compute, pinned_copy, update
-from opcarve.native.ir.values import Combine, Value, apply, constant, count, equal, is_nan, reduce, where
+from opcarve.native.ir.reductions import Dims, axes_of, mean_over, moments, over
+from opcarve.native.ir.values import Combine, Value, apply, count, equal, is_nan, where
 from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-
-Dims = int | Sequence[int] | None
-
-
-def axes_of(x: Buffer, dims: Dims) -> list[int]:
-    """No axes, to torch, means all of them."""
-    chosen = {axis_of(x, dim) for dim in ([dims] if isinstance(dims, int) else dims or range(x.rank))}
-    return [axis for axis in range(x.rank) if axis in chosen]
-
-
-def over(
-    x: Buffer, axes: Sequence[int], combine: Combine, element: Callable[[Sequence[Index]], Value] | None = None
-) -> Buffer:
-    """Reduce `element(index)`, or `x` itself, keeping the reduced axes at size 1."""
-
-    def reduced(*kept: Index) -> Value:
-        def term(*inner: Index) -> Value:
-            index = [inner[axes.index(axis)] if axis in axes else kept[axis] for axis in range(x.rank)]
-            return element(index) if element else x[index].to(dtypes.computed_in(x.dtype))
-
-        return reduce(combine, [x.shape[axis] for axis in axes], term)
-
-    return compute([1 if axis in axes else size for axis, size in enumerate(x.shape)], reduced)
 
 
 def _as(result: Buffer, out: Result) -> Buffer:
@@ -61,24 +40,6 @@ def sum_exactly_over(x: Buffer, dims: Sequence[int], *, out: Result) -> Buffer:
 @lowers(aten.any.default, aten.any.dim, aten.any.dims)
 def any_(x: Buffer, dims: Dims = None, _keepdim: bool = False, *, out: Result) -> Buffer:
     return _as(over(views.convert(x, torch.bool), [] if dims == [] else axes_of(x, dims), "maximum"), out)
-
-
-def mean_over(x: Buffer, axes: Sequence[int]) -> Buffer:
-    sums = over(x, axes, "add")
-    return compute(sums.shape, lambda *index: sums[index] / product(x.shape[axis] for axis in axes))
-
-
-def moments(x: Buffer, axes: Sequence[int], correction: float = 0) -> tuple[Buffer, Buffer]:
-    """The mean and the variance, in two passes so that a large mean costs no precision."""
-    mean = mean_over(x, axes)
-
-    def squared(index: Sequence[Index]) -> Value:
-        deviation = x[index].to(mean.dtype) - views.broadcast(mean, index)
-        return deviation * deviation
-
-    squares = over(x, axes, "add", squared)
-    freedom = apply("maximum", constant(product(x.shape[axis] for axis in axes), mean.dtype) - correction, 0)
-    return mean, compute(squares.shape, lambda *index: squares[index] / freedom)
 
 
 @lowers(aten.mean.default, aten.mean.dim, dtypes=dtypes.FLOATS)

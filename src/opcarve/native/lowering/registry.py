@@ -9,13 +9,14 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 import torch
 
 from opcarve.native.ir import dtypes
+from opcarve.native.ir.buffers import Buffer, Shape
+from opcarve.native.ir.building import Unsupported, compute
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.program import Buffer, Shape, Unsupported, compute
 from opcarve.native.ir.values import Value, constant
 from opcarve.native.ir.views import broadcast
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
@@ -45,7 +46,8 @@ class Lowering:
     dtypes: frozenset[torch.dtype]
     arity: int
     wants_result: bool
-    annotations: tuple[Any, ...]
+    takes_values: tuple[bool, ...]
+    """For each parameter, whether it may be a number that is read from a tensor."""
 
     def __call__(self, arguments: dict[str, Any], result: Result | None) -> Any:
         if result and result.dtype not in self.dtypes:
@@ -54,8 +56,8 @@ class Lowering:
             if parameter.name not in _NOT_ARITHMETIC and arguments[parameter.name] != parameter.default_value:
                 raise Unsupported(f"the argument {parameter.name} is not supported")
         taken = list(arguments.values())[: self.arity]
-        for argument, annotation in zip(taken, self.annotations, strict=False):
-            if any(isinstance(each, Value) for each in pytree.tree_leaves(argument)) and "Value" not in str(annotation):
+        for argument, takes_value in zip(taken, self.takes_values, strict=False):
+            if not takes_value and any(isinstance(each, Value) for each in pytree.tree_leaves(argument)):
                 raise Unsupported("an argument that depends on the data is not supported")
         return self.function(*taken, **({"out": result} if self.wants_result else {}))
 
@@ -75,14 +77,18 @@ def _overloads(ops: Iterable[Any]) -> Iterable[OpOverload]:
                 yield overload
 
 
+def _admits_value(annotation: Any) -> bool:
+    return annotation is Value or any(map(_admits_value, get_args(annotation)))
+
+
 def _register(ops: Iterable[Any], function: Callable[..., Any], allowed: Iterable[torch.dtype]) -> None:
     parameters = inspect.signature(function).parameters
     arity = sum(each.kind is not each.KEYWORD_ONLY for each in parameters.values())
     wants_result = "out" in inspect.signature(function, follow_wrapped=False).parameters
-    annotations = tuple(each.annotation for each in parameters.values())
+    takes_values = tuple(_admits_value(each.annotation) for each in parameters.values())
     for op in _overloads(ops):
         assert op not in LOWERINGS, f"{op} has two lowerings"
-        LOWERINGS[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, annotations)
+        LOWERINGS[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, takes_values)
 
 
 def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute, origin
 from opcarve.native.ir.index import Index, ceil_divide, minimum
-from opcarve.native.ir.program import Buffer, compute, origin
+from opcarve.native.ir.reductions import over
 from opcarve.native.ir.values import Value, apply, branch, constant, count, equal, lookup, reduce, where
 from opcarve.native.ir.views import with_item
 from opcarve.native.lowering.arithmetic import clamp
-from opcarve.native.lowering.reductions import over
 from opcarve.native.lowering.registry import Result, aten, lowers
 
 _LINEAR, _NEAREST, _CUBIC = range(3)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import Unsupported, compute, origin
 from opcarve.native.ir.index import Index, at_most, ceil_divide, maximum, minimum, product, total
-from opcarve.native.ir.program import Buffer, Unsupported, compute, origin
 from opcarve.native.ir.values import Operand, Value, branch, inside, lookup, ordered
 from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims

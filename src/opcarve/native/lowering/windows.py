@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from opcarve.native.ir import dtypes, views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute, result_of
 from opcarve.native.ir.index import Index, ceil_divide, flatten, interval, maximum, minimum, product
-from opcarve.native.ir.program import Buffer, arithmetic, compute
+from opcarve.native.ir.steps import Convolution, Window
 from opcarve.native.ir.values import (
     Combine,
     Value,
@@ -20,10 +22,6 @@ from opcarve.native.ir.values import (
     reduce,
     where,
 )
-from opcarve.native.kernels import convolution as kernels
-from opcarve.native.kernels import winograd
-from opcarve.native.kernels.convolution import Window
-from opcarve.native.lowering.products import fits_template
 from opcarve.native.lowering.registry import Result, aten, lowers
 from opcarve.native.lowering.shapes import flip
 
@@ -59,32 +57,6 @@ def _untransposed(x: Buffer, weight: Buffer, window: Window, groups: int) -> tup
     )
 
 
-def _convolve(x: Buffer, weight: Buffer, window: Window, groups: int, spatial: Sizes) -> Buffer:
-    if fits_template(x, weight) and groups > 1 and weight.shape[1] == 1 and len(spatial) <= 2:
-        if len(spatial) == 2:
-            return kernels.depthwise(x, weight, window, spatial)
-        flat = Window([1, *window.size], [1, *window.stride], [0, *window.before], [1, *window.dilation])
-        image, filters = (views.reshape(each, (*each.shape[:2], 1, each.shape[2])) for each in (x, weight))
-        return views.reshape(
-            kernels.depthwise(image, filters, flat, (1, *spatial)), (x.shape[0], weight.shape[0], *spatial)
-        )
-    if fits_template(x, weight):
-        if arithmetic().winograd and (side := winograd.patch_side(weight, window, groups, (x.shape[0], *spatial))):
-            return winograd.convolve(x, weight, window, spatial, side)
-        return kernels.dense(x, weight, window, groups, spatial)
-    dtype = dtypes.computed_in(x.dtype)
-
-    def element(n: Index, output: Index, *position: Index) -> Value:
-        def term(channel: Index, *tap: Index) -> Value:
-            source = window.source(position, tap)
-            pixel = x[(n, output // (weight.shape[0] // groups) * weight.shape[1] + channel, *source)]
-            return branch(inside(source, x.shape[2:]), pixel.to(dtype) * weight[(output, channel, *tap)].to(dtype), 0)
-
-        return reduce("add", weight.shape[1:], term)
-
-    return compute((x.shape[0], weight.shape[0], *spatial), element)
-
-
 @lowers(aten.convolution.default)
 def convolution(
     x: Buffer,
@@ -102,7 +74,7 @@ def convolution(
     window = _window(x.rank - 2, weight.shape[2:], stride, padding, dilation)
     if transposed:
         x, weight, window = _untransposed(x, weight, window, groups)
-    sums = _convolve(x, weight, window, groups, out.shape[2:])
+    sums = result_of(Convolution(x, weight, window, groups, out.shape[2:]))
     return compute(out.shape, lambda *i: (sums[i] + bias[i[1]].to(sums.dtype) if bias else sums[i]).to(out.dtype))
 
 

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, Var, example, flatten, product, stride, total, unflatten
-from opcarve.native.ir.program import Buffer, Kernel, Label, Map, Origin, Program, Store, Template
+from opcarve.native.ir.origins import Origin
+from opcarve.native.ir.program import Computation, Kernel, Map, Program, Step, Store, Template
 from opcarve.native.ir.terms import rewrite, substitute, walk
-from opcarve.native.ir.values import Apply, Branch, Checked, Load, Lookup, Reduce, Value
+from opcarve.native.ir.values import Apply, Branch, Checked, Lookup, Reduce, Value
 
 MAX_OPERATIONS = 64
 """Fusion stops here: past it registers spill, and the C compiler's time grows faster than the gain."""
@@ -50,22 +52,22 @@ def _inline(producers: dict[Buffer, Kernel], consumer: Kernel) -> None:
 def remove_dead(program: Program) -> None:
     """Drop what no output, state or check needs."""
     writers = defaultdict(list)
-    for kernel in program.kernels:
-        writers[kernel.store.out].append(kernel)
-    pending = [step for step in program.steps if not isinstance(step, Label) and not _is_optional(step)]
-    live: set[object] = set(pending)
+    for step in program.computations:
+        writers[step.out].append(step)
+    pending = [step for step in program.steps if not _is_optional(step)]
+    live = set(pending)
     while pending:
-        for load in pending.pop().loads():
-            found = [kernel for kernel in writers.pop(load.buffer.storage, []) if kernel not in live]
+        for buffer in pending.pop().reads():
+            found = [step for step in writers.pop(buffer.storage, []) if step not in live]
             live.update(found)
             pending.extend(found)
-    program.steps = [step for step in program.steps if isinstance(step, Label) or step in live]
+    program.steps = [step for step in program.steps if step in live]
 
 
-def _is_optional(step: object) -> bool:
-    if not isinstance(step, Kernel) or step.store.out.role != "temporary":
+def _is_optional(step: Step) -> bool:
+    if not isinstance(step, Computation) or step.out.role != "temporary":
         return False
-    return not (step.store.out.pinned and isinstance(step.store.value, Checked))
+    return not (isinstance(step, Kernel) and step.out.pinned and isinstance(step.store.value, Checked))
 
 
 def inline_views(program: Program) -> None:

@@ -1,9 +1,10 @@
 """Choose how each buffer lies in memory, and drop the copies that this makes needless."""
 
+from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.index import example, flatten, free, positions, recombined, stride
 from opcarve.native.ir.program import Kernel, Map, Program, Store
 from opcarve.native.ir.terms import walk
-from opcarve.native.ir.values import Load, Lookup, Reduce
+from opcarve.native.ir.values import Lookup, Reduce
 
 
 def _following_reads(kernel: Map) -> tuple[int, ...]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import example, positions
-from opcarve.native.ir.program import Buffer, Jump, Kernel, Label, Map, Program, Serial, Step
-from opcarve.native.ir.values import Load
+from opcarve.native.ir.program import Jump, Kernel, Map, Program, Serial, Step
 
 ALIGNMENT = 64
 
@@ -21,9 +21,8 @@ def byte_count(buffer: Buffer) -> int:
 
 def touched(step: Step) -> Iterable[Buffer]:
     if isinstance(step, Kernel):
-        yield step.store.out.storage
-    if not isinstance(step, Label):
-        yield from (load.buffer.storage for load in step.loads())
+        yield step.out.storage
+    yield from (buffer.storage for buffer in step.reads())
 
 
 def _copied(step: Step) -> Buffer | None:

@@ -1,21 +1,69 @@
 """The passes, in their order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Program
-from opcarve.native.passes import fuse, memory
+from opcarve.native.ir.weights import Weight
+from opcarve.native.passes import formats, fuse, memory
+from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.passes.layouts import choose_layouts
+from opcarve.native.passes.recognise import recognise_steps
+from opcarve.native.passes.schedule import schedule_loops
+from opcarve.native.passes.select import select_drivers
+
+Watcher = Callable[[str, Program], None]
+_watchers: list[Watcher] = []
 
 
-def optimise(programs: Sequence[Program]) -> int:
-    """Fuse and lay out the programs of one build in place. Returns how many kernels they had before fusion."""
-    before = 0
-    for program in programs:
-        fuse.remove_dead(program)
-        fuse.inline_views(program)
-        before += len(program.kernels)
-        fuse.inline_producers(program)
-        choose_layouts(program)
-        fuse.fuse_epilogues(program)
-        memory.update_in_place(program)
-    return before
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Call `watcher(name of the pass, program)` after each pass of every build in this block."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimised:
+    weights: tuple[Weight, ...]
+    modules: dict[Buffer, str]
+    """The module of the first call that reads each buffer, from before fusion mixed the calls."""
+    kernels_before_fusion: int
+    """Views apart."""
+
+
+def _reading_modules(programs: Sequence[Program]) -> dict[Buffer, str]:
+    kernels = [kernel for program in programs for kernel in program.kernels if kernel.origins]
+    return {buffer: kernel.origins[0].site.module for kernel in reversed(kernels) for buffer in kernel.reads()}
+
+
+def optimise(programs: Sequence[Program], arithmetic: Arithmetic) -> Optimised:
+    """Take the programs of one build, in place, from typed steps to scheduled kernels."""
+
+    def run(name: str, *changes: Callable[[Program], None]) -> None:
+        for program in programs:
+            for change in changes:
+                change(program)
+            for watcher in _watchers:
+                watcher(name, program)
+
+    run("lower")
+    run("recognise", recognise_steps, fuse.remove_dead)
+    weights = formats.find_weights(programs)
+    formats.choose_formats(weights, arithmetic)
+    run("formats")
+    run("select", select_drivers, fuse.remove_dead, lambda program: formats.share_constants(program, weights))
+    modules = _reading_modules(programs)
+    run("views", fuse.inline_views)
+    before_fusion = sum(len(program.kernels) for program in programs)
+    run("producers", fuse.inline_producers)
+    run("layouts", choose_layouts)
+    run("epilogues", fuse.fuse_epilogues)
+    run("in place", memory.update_in_place)
+    run("schedule", schedule_loops)
+    return Optimised(weights=tuple(weights), modules=modules, kernels_before_fusion=before_fusion)

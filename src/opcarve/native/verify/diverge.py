@@ -18,10 +18,11 @@ from opcarve.errors import InputError
 from opcarve.native.emit.tables import Row, Tables
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered
+from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
-from opcarve.native.ir.program import Buffer, Store
+from opcarve.native.ir.program import Store
 from opcarve.native.ir.terms import walk
-from opcarve.native.ir.values import Apply, Branch, Constant, Load, NonNegative
+from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
 from opcarve.native.verify.judge import checkpoint, copied
 from opcarve.native.verify.samples import Inputs
 from opcarve.records.build import Divergence
@@ -107,7 +108,7 @@ def _eager_nodes(captured: Captured, history: Sequence[Inputs]) -> dict[str, Any
 
 class _Search:
     def __init__(self, lowered: Lowered, expected: Mapping[Buffer, Any], network: Network, rtol: float | None) -> None:
-        self.definitions, self.expected, self.network, self.rtol = lowered.definitions, expected, network, rtol
+        self.definitions, self.expected, self.network, self.rtol = lowered.program.definitions, expected, network, rtol
         self.readers: dict[Buffer, list[Buffer]] = {}
         for out, store in self.definitions.items():
             for buffer in {term.buffer for term in walk(store.value) if isinstance(term, Load)}:

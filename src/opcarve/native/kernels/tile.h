@@ -6,6 +6,7 @@
 
 enum {
     OC_PANEL = 16,           /* Floats in a cache line, and in a row of a packed panel. */
+    OC_LINE_BYTES = 64,
     OC_WORTH_SHARING = 8192, /* Vector operations that take longer than handing them to another thread. */
 };
 

@@ -1,7 +1,7 @@
 /* Quantised rows by int8 weights. The sums are exact in 32 bits, so every CPU gives the same ones.
  *
  * A panel of weights is 16 scales, 16 sums, and then for each word of a row 16 words of four weights. The two weights
- * in either half of a word add up to at most 128 in size (kernels/int8.py), so their products fit in 16 bits. */
+ * in either half of a word add up to at most 128 in size (formats/int8.py), so their products fit in 16 bits. */
 #ifndef OC_MATMUL_INT8_H
 #define OC_MATMUL_INT8_H
 
@@ -13,7 +13,12 @@
 #define OC_USES_VNNI(frame) false
 #endif
 
-enum { OC_INT8_BLOCK_ROWS = 192, OC_INT8_BLOCK_COLUMNS = 64, OC_INT8_STEPS = 4 };
+enum {
+    OC_INT8_BLOCK_ROWS = 192,   /* Rows that share one reading of a block's weights. */
+    OC_INT8_BLOCK_COLUMNS = 64, /* The widest register tile. */
+    OC_INT8_MOST_ROWS = 6,      /* The tallest one. */
+    OC_INT8_STEPS = 4,          /* Words between two prefetches. */
+};
 
 typedef struct {
     int64_t batches, rows, columns, words;
@@ -63,8 +68,8 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
                             uintptr_t ahead_step, const int rows, const int vectors, const bool vnni) {
     const int64_t words = job->words, panel_stride = (words + 2) * OC_PANEL;
 #define OC_WEIGHTS(line, each) oc_load(right + each * OC_LANES / OC_PANEL * panel_stride + (line) * OC_PANEL + each * OC_LANES % OC_PANEL, OC_LANES)
-    oc_mask sums[6][8];
-    const float *a[6];
+    oc_mask sums[OC_INT8_MOST_ROWS][8];
+    const float *a[OC_INT8_MOST_ROWS];
     OC_UNROLL for (int row = 0; row < rows; row++) {
         a[row] = left[row] + OC_PANEL;
         OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = (oc_mask){0};
@@ -95,6 +100,8 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
 #undef OC_WEIGHTS
 }
 
+typedef void oc_int8_tile_function(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out,
+                                   uintptr_t ahead, uintptr_t step);
 #define OC_INT8_TILE(name, rows, vectors, vnni)                                                                        \
     OC_SHARED void oc_int8_##name(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out, \
                                   uintptr_t ahead, uintptr_t step) {                                                   \
@@ -114,8 +121,8 @@ OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int
     oc_tile tile = {scratch, OC_INT8_BLOCK_COLUMNS, 0, task % job->row_blocks * job->block_rows, 0, task / job->row_blocks * OC_INT8_BLOCK_COLUMNS, 0};
     tile.rows = oc_min(job->block_rows, job->rows - tile.row);
     tile.columns = oc_min(OC_INT8_BLOCK_COLUMNS, job->columns - tile.column);
-    const float *rows[OC_INT8_BLOCK_ROWS + 6];
-    for (int64_t row = 0; row < tile.rows + 6; row++) rows[row] = row < tile.rows ? job->left(frame, 0, tile.row + row) : rows[row - 1];
+    const float *rows[OC_INT8_BLOCK_ROWS + OC_INT8_MOST_ROWS];
+    for (int64_t row = 0; row < tile.rows + OC_INT8_MOST_ROWS; row++) rows[row] = row < tile.rows ? job->left(frame, 0, tile.row + row) : rows[row - 1];
     const int64_t column_floats = job->words + 2;
     const float *right = (const float *)job->right(frame, 0) + tile.column * column_floats;
     /* The tiles share out the prefetching of the next columns' weights. */
@@ -127,12 +134,13 @@ OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int
     ahead += share * (uintptr_t)(tile.row / height * (OC_INT8_BLOCK_COLUMNS / width));
     const int64_t end = tile.row + tile.rows;
     for (const float *const *strip = rows; tile.row < end; tile.row += tile.rows, strip += tile.rows) {
-        const int64_t left = end - tile.row, taken = left == 1 ? 1 : vnni && left <= 4 ? 2 : height;
+        const int64_t left = end - tile.row;
+        int64_t taken = height;
+        oc_int8_tile_function *multiply = vnni ? oc_int8_vnni_6 : oc_int8_pairs;
+        if (vnni && left <= 4) taken = 2, multiply = oc_int8_vnni_2;
+        if (left == 1) taken = 1, multiply = vnni ? oc_int8_vnni_1 : oc_int8_pairs_1;
         for (int64_t column = 0; column < tile.columns; column += taken == 1 ? 4 * OC_LANES : width, ahead += share)
-            (!vnni        ? (taken == 1 ? oc_int8_pairs_1 : oc_int8_pairs)
-             : taken == 6 ? oc_int8_vnni_6
-             : taken == 2 ? oc_int8_vnni_2
-                          : oc_int8_vnni_1)(job, strip, right + column * column_floats, scratch + column, ahead, step);
+            multiply(job, strip, right + column * column_floats, scratch + column, ahead, step);
         tile.rows = oc_min(taken, left);
         job->finish(frame, &tile);
     }

@@ -62,9 +62,12 @@ OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const 
         int64_t left = product->depth;
         if (rows >= oc_min(4, OC_TILE_ROWS)) {
             /* Small steps would ask for one line again and again. */
-            const uintptr_t step = product->ahead_step, turn = OC_STEPS * OC_PANEL * 4;
-            const uintptr_t skip = step == 0 ? UINTPTR_MAX : step <= 16 ? 3 * turn : step <= 32 ? turn : 0;
-            const intptr_t lag = (intptr_t)step - OC_STEPS * OC_PANEL * 4;
+            const uintptr_t step = product->ahead_step, turn = OC_STEPS * OC_LINE_BYTES;
+            uintptr_t skip = 0; /* The bits of a panel's address that must be clear for a turn to prefetch. */
+            if (step <= OC_LINE_BYTES / 2) skip = turn;
+            if (step <= OC_LINE_BYTES / 4) skip = 3 * turn;
+            if (step == 0) skip = UINTPTR_MAX;
+            const intptr_t lag = (intptr_t)step - OC_STEPS * OC_LINE_BYTES;
             for (const float *last = b[0] + (left & -OC_STEPS) * OC_PANEL; b[0] != last; ahead += lag) {
                 if (((uintptr_t)b[0] & skip) == 0) {
                     OC_UNROLL for (int panel = 0; panel < panels; panel++)
@@ -112,14 +115,16 @@ OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns
     const uintptr_t first_ahead = tile->ahead;
     const int64_t widest = rows == 1 ? OC_ROW_PANELS : OC_TILE_PANELS;
     const bool half_last = OC_LANES < OC_PANEL && rows == OC_TILE_ROWS && ((columns - 1) & OC_PANEL / 2) == 0;
-    for (int64_t left = (columns + OC_PANEL - 1) >> 4, width; left > 0; left -= width) {
+    for (int64_t left = (int64_t)((uint64_t)(columns + OC_PANEL - 1) / OC_PANEL), width; left > 0; left -= width) {
         /* Two tiles of middle width beat a wide and a narrow one. */
         width = widest == 4 && (left == 5 || left == 6 || left == 9) ? 3 : oc_min(widest, left);
 #define OC_BY_WIDTH(rows, most)                                                                                        \
-    (most >= 4 && width == 4   ? oc_tile_##rows##x4                                                                    \
-     : most >= 4 && width == 3 ? oc_tile_##rows##x3                                                                    \
-     : most >= 2 && width == 2 ? oc_tile_##rows##x2                                                                    \
-                               : oc_tile_##rows##x1)(tile)
+    do {                                                                                                               \
+        if (most >= 4 && width == 4) oc_tile_##rows##x4(tile);                                                         \
+        else if (most >= 4 && width == 3) oc_tile_##rows##x3(tile);                                                    \
+        else if (most >= 2 && width == 2) oc_tile_##rows##x2(tile);                                                    \
+        else oc_tile_##rows##x1(tile);                                                                                 \
+    } while (0)
         if (half_last && left == 1) oc_half_tile(tile);
         else if (OC_TILE_ROWS > 5 && rows > 5) OC_BY_WIDTH(6, OC_TILE_PANELS);
         else if (OC_TILE_ROWS > 4 && rows > 4) OC_BY_WIDTH(5, OC_TILE_PANELS);
@@ -138,7 +143,8 @@ OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns
 OC_INLINE int64_t oc_strip_rows(int64_t left) {
     const int64_t strips = (left + OC_TILE_ROWS - 1) / OC_TILE_ROWS;
     if (OC_TILE_ROWS < 6 || strips == 1) return oc_min(left, OC_TILE_ROWS);
-    return left > 5 * strips ? 6 : left > 4 * strips ? 5 : 4;
+    if (left > 5 * strips) return 6;
+    return left > 4 * strips ? 5 : 4;
 }
 
 /* What to do with each strip's sums as soon as they are complete. */
@@ -153,7 +159,7 @@ OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t column
     oc_product strip = *whole;
     /* The strips share out the prefetching, so that it never asks for more than memory can give. */
     const uint32_t strips = (uint32_t)(rows + OC_TILE_ROWS - 1) / OC_TILE_ROWS;
-    strip.ahead_step = whole->ahead ? (OC_STEPS * OC_PANEL * 4 + strips - 1) / strips : 0;
+    strip.ahead_step = whole->ahead ? (OC_STEPS * OC_LINE_BYTES + strips - 1) / strips : 0;
     strip.ahead = whole->ahead ? whole->ahead : (uintptr_t)whole->panels;
     for (int64_t row = 0, count; row < rows; row += count) {
         count = oc_strip_rows(rows - row);

@@ -2,13 +2,16 @@
 #ifndef OC_MATMUL_H
 #define OC_MATMUL_H
 
-#include "multiply.h"
+#include "loader.h"
 
-#define OC_BLOCK_ROWS 192
-#define OC_BLOCK_DEPTH 512
-#define OC_RESIDENT 65536 /* Floats of weights that stay in the second-level cache while rows stream past. */
-#define OC_BLOCK_COLUMNS 64
-#define OC_WIDEST_BLOCK 1024
+enum {
+    OC_BLOCK_ROWS = 192,     /* Rows that share one reading of a block's weights. */
+    OC_BLOCK_COLUMNS = 64,   /* The widest register tile. */
+    OC_BLOCK_DEPTH = 512,    /* Steps in one pass: a strip's rows then take 12 KiB of the first-level cache. */
+    OC_RESIDENT = 65536,     /* Floats of weights that stay in the second-level cache while rows stream past. */
+    OC_WIDEST_BLOCK = 1024,  /* A strip of this many sums fits where a block of the usual width does. */
+    OC_MOST_DIRECT_ROWS = 2, /* More rows than this repay widening their weights first. */
+};
 
 typedef struct {
     int64_t batches, rows, columns, depth;
@@ -18,13 +21,33 @@ typedef struct {
     oc_row_at *left;
     oc_matrix_at *right;
     oc_finish *finish;
+    const oc_loader *loader; /* For oc_widening_matmul: how to read a panel of `right`, and its size. */
+    int64_t panel_bytes;
     /* Set by the driver. */
     int64_t block_rows, block_columns, row_blocks, column_blocks, block_depth, total_depth;
     int64_t runs; /* How many of the innermost taps one pass takes. */
-} oc_matmul_job;
+} oc_matmul_job, oc_widening_matmul_job;
 
-OC_FUNCTION void oc_matmul_block(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
-    const oc_matmul_job *job = argument;
+/* One pass over stored weights, from step `start`, in place of oc_multiply. `next` is the next task's weights. */
+OC_FUNCTION void oc_multiply_stored(const oc_matmul_job *job, oc_product product, const char *first, const char *next, int64_t start,
+                                    const oc_handover *then, bool last) {
+    const oc_tile *tile = &then->tile;
+    const oc_stored_block block = {first, job->panel_bytes, oc_padded(tile->columns) / OC_PANEL, start, product.depth * (product.more_runs + 1)};
+    if (tile->rows <= OC_MOST_DIRECT_ROWS && product.more_runs == 0) {
+        for (int64_t row = 0; row < tile->rows; row++)
+            job->loader->multiply_row(&block, product.rows[row] + product.offset, product.sums + row * product.sums_stride, product.accumulate);
+        if (last) then->finish(then->frame, tile);
+        return;
+    }
+    float *widened = product.sums + OC_BLOCK_ROWS * OC_BLOCK_COLUMNS;
+    job->loader->widen(&block, widened);
+    product.panels = widened;
+    product.panel_stride = block.steps * OC_PANEL;
+    product.ahead = (uintptr_t)next + (uintptr_t)(block.panels * block.panel_bytes * start / job->total_depth);
+    oc_multiply(&product, tile->rows, tile->columns, last ? then : NULL);
+}
+
+OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_t task, float *scratch, const bool widening) {
     const int64_t blocks = job->row_blocks * job->column_blocks, block = task % blocks, width = job->block_columns;
     /* Neighbouring tasks share the larger operand, which is then read from memory once. */
     const bool tall = job->rows > job->columns;
@@ -37,11 +60,12 @@ OC_FUNCTION void oc_matmul_block(oc_frame *frame, const void *argument, int64_t 
     const float *rows[OC_BLOCK_ROWS];
     for (int64_t row = 0; row < tile.rows; row++) rows[row] = job->left(frame, tile.batch, tile.row + row);
     oc_pad_rows(rows, tile.rows);
-    const float *right = job->right(frame, tile.batch), *panels = right + tile.column * job->total_depth;
+    const int64_t panel_bytes = widening ? job->panel_bytes : job->total_depth * OC_PANEL * (int64_t)sizeof(float);
+    const char *right = job->right(frame, tile.batch), *panels = right + tile.column / OC_PANEL * panel_bytes;
     /* Past the last columns lie the weights of the next layer. */
-    const bool same_columns_next = !tall && down + 1 < job->row_blocks;
-    const bool wraps = tall && across + 1 == job->column_blocks && down + 1 < job->row_blocks;
-    const float *next = same_columns_next ? panels : wraps ? right : panels + oc_padded(tile.columns) * job->total_depth;
+    const char *next = panels + oc_padded(tile.columns) / OC_PANEL * panel_bytes;
+    if (down + 1 < job->row_blocks && !tall) next = panels;
+    if (down + 1 < job->row_blocks && tall && across + 1 == job->column_blocks) next = right;
     const oc_handover handover = {frame, job->finish, tile};
     oc_product product = {.rows = rows, .panel_stride = job->total_depth * OC_PANEL, .sums = scratch, .sums_stride = width,
                           .gap = job->taps[2].step - job->depth};
@@ -53,12 +77,18 @@ OC_FUNCTION void oc_matmul_block(oc_frame *frame, const void *argument, int64_t 
                 for (int64_t start = 0; start < job->depth; start += job->block_depth) {
                     product.offset = i * job->taps[0].step + j * job->taps[1].step + k * job->taps[2].step + start;
                     product.depth = oc_min(job->block_depth, job->depth - start);
-                    product.panels = panels + done * OC_PANEL;
                     product.accumulate = done > 0;
                     product.more_runs = oc_min(job->runs, job->taps[2].count - k) - 1;
+                    const int64_t before = done;
                     done += product.depth * (product.more_runs + 1);
                     const bool last = done == job->total_depth;
-                    product.ahead = (uintptr_t)(last ? next : panels + done * OC_PANEL);
+                    if (widening) {
+                        oc_multiply_stored(job, product, panels, next, before, &handover, last);
+                        continue;
+                    }
+                    const float *floats = (const float *)(const void *)panels;
+                    product.panels = floats + before * OC_PANEL;
+                    product.ahead = last ? (uintptr_t)next : (uintptr_t)(floats + done * OC_PANEL);
                     oc_multiply(&product, tile.rows, tile.columns, last ? &handover : NULL);
                 }
     if (done == 0) {
@@ -68,7 +98,10 @@ OC_FUNCTION void oc_matmul_block(oc_frame *frame, const void *argument, int64_t 
     }
 }
 
-OC_SHARED void oc_matmul(oc_frame *frame, oc_matmul_job *job) {
+OC_FUNCTION void oc_float_block(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_matmul_block(frame, job, task, scratch, false); }
+OC_FUNCTION void oc_widening_block(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_matmul_block(frame, job, task, scratch, true); }
+
+OC_SHARED void oc_run_blocks(oc_frame *frame, oc_matmul_job *job, oc_task *block) {
     if (job->rows <= 0 || job->columns <= 0) return;
     job->total_depth = job->depth * job->taps[0].count * job->taps[1].count * job->taps[2].count;
     const int64_t passes = oc_max(1, oc_ceil_divide(job->depth, OC_BLOCK_DEPTH));
@@ -91,8 +124,11 @@ OC_SHARED void oc_matmul(oc_frame *frame, oc_matmul_job *job) {
     job->block_rows = oc_ceil_divide(oc_ceil_divide(job->rows, row_blocks), OC_TILE_ROWS) * OC_TILE_ROWS;
     job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);
     const double work = (double)job->batches * (double)oc_max(job->rows, 4) * (double)job->columns * (double)job->total_depth;
-    frame->run(frame, oc_matmul_block, job, job->batches * job->row_blocks * job->column_blocks,
+    frame->run(frame, block, job, job->batches * job->row_blocks * job->column_blocks,
                work > 2.0 * OC_WORTH_SHARING * OC_LANES);
 }
+
+OC_SHARED void oc_matmul(oc_frame *frame, oc_matmul_job *job) { oc_run_blocks(frame, job, oc_float_block); }
+OC_SHARED void oc_widening_matmul(oc_frame *frame, oc_matmul_job *job) { oc_run_blocks(frame, job, oc_widening_block); }
 
 #endif

@@ -1,16 +1,21 @@
 /* 3x3 convolution by Winograd's minimal filtering: a patch of 4x4 outputs takes 36 multiplications for each pair of
  * channels instead of 144, and one of 2x2 takes 16 instead of 36. The interpolation points are 0, 1, -1, 2, -2 and
- * infinity; kernels/winograd.py transforms the filters to match. */
+ * infinity; formats/winograd.py transforms the filters to match. */
 #ifndef OC_WINOGRAD_H
 #define OC_WINOGRAD_H
 
 #include "multiply.h"
 
-enum { OC_MOST_PATCHES = 96, OC_WINOGRAD_COLUMNS = 64 };
+enum {
+    OC_MOST_PATCHES = 96,     /* In a block. */
+    OC_PATCH_ROWS = 6,        /* A block's patches come in multiples of this, which every OC_TILE_ROWS divides. */
+    OC_LARGEST_PATCH = 16,    /* Outputs. */
+    OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
+};
 
 typedef struct {
     int64_t batches, rows, columns, channels;
-    int64_t patch, patches_per_block; /* Outputs along a patch's side; a multiple of OC_TILE_ROWS. */
+    int64_t patch, patches_per_block; /* Outputs along a patch's side; a multiple of OC_PATCH_ROWS. */
     struct {
         int64_t input, output, before;
     } down, across;
@@ -109,7 +114,7 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
     const int64_t count = oc_min(job->block, job->patches - first), point_step = oc_padded(job->columns) * channels;
     /* A line more than their size apart, so that the points of a patch fall in different cache sets. */
     const int64_t spread_step = job->block * channels + OC_PANEL, sums_step = job->block * OC_WINOGRAD_COLUMNS + OC_PANEL;
-    float *zeros = scratch, *pixels = zeros + channels, *spread = pixels + 16 * OC_WINOGRAD_COLUMNS;
+    float *zeros = scratch, *pixels = zeros + channels, *spread = pixels + OC_LARGEST_PATCH * OC_WINOGRAD_COLUMNS;
     float *sums = spread + span * span * spread_step;
     const float *filters = job->filters(frame, 0), *inputs[36], *rows[OC_MOST_PATCHES];
     memset(zeros, 0, (size_t)channels * sizeof(float));

@@ -2,16 +2,18 @@
 
 import torch
 
-from opcarve.native.ir.program import Buffer, compute
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute
+from opcarve.native.ir.dtypes import bits_of
 from opcarve.native.ir.values import constant, count
 
 
 def _repeats_along(tensor: torch.Tensor, axis: int) -> bool:
     if tensor.shape[axis] == 1 or tensor.stride(axis) == 0:
         return True
-    # Bits, not values: NaN repeats and -0.0 is not 0.0. The first test settles it for a real weight.
-    bits = tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+    bits = bits_of(tensor)
     first = bits.narrow(axis, 0, 1)
+    # The first test settles it for a real weight.
     return torch.equal(first, bits.narrow(axis, 1, 1)) and torch.equal(first.expand_as(bits), bits)
 
 
@@ -39,7 +41,7 @@ def known(tensor: torch.Tensor) -> Buffer:
     if progression := _progression(core):
         (start, step), axis = progression, core.shape.index(core.numel())
         return compute(shape, lambda *index: count(start + step * index[axis]), known=tensor)
-    stored = Buffer(tuple(core.shape), tensor.dtype, "weight", data=lambda: core)
+    stored = Buffer(tuple(core.shape), tensor.dtype, "weight", data=lambda: core, known=core)
     return compute(
         shape,
         lambda *index: stored[[i if size > 1 else 0 for i, size in zip(index, core.shape, strict=True)]],

@@ -4,7 +4,10 @@
 
 #include "tile.h"
 
-enum { OC_PIXELS = 4, OC_DEPTHWISE_TILE = 256 * OC_PANEL };
+enum {
+    OC_PIXELS = 4,            /* Times two vectors, these are the eight sums that hide a multiply-add's latency. */
+    OC_DEPTHWISE_TILE = 4096, /* Floats that are handed over at once: half of the first-level cache. */
+};
 
 typedef struct {
     int64_t input, output, taps, stride, before, dilation;
@@ -94,11 +97,11 @@ OC_DEPTHWISE(any, job->across.taps, job->across.stride, job->across.dilation)
 /* Inlined where the job is constant, so the library keeps only the variants that the model uses. */
 OC_INLINE void oc_depthwise(oc_frame *frame, oc_depthwise_job *job) {
     const int64_t taps = job->across.dilation == 1 ? job->across.taps : 0, stride = job->across.stride;
-    oc_task *row = taps == 3 && stride == 1   ? oc_depthwise_3_by_1
-                   : taps == 3 && stride == 2 ? oc_depthwise_3_by_2
-                   : taps == 5 && stride == 1 ? oc_depthwise_5_by_1
-                   : taps == 7 && stride == 1 ? oc_depthwise_7_by_1
-                                              : oc_depthwise_any;
+    oc_task *row = oc_depthwise_any;
+    if (taps == 3 && stride == 1) row = oc_depthwise_3_by_1;
+    if (taps == 3 && stride == 2) row = oc_depthwise_3_by_2;
+    if (taps == 5 && stride == 1) row = oc_depthwise_5_by_1;
+    if (taps == 7 && stride == 1) row = oc_depthwise_7_by_1;
     if (job->rows > 0) frame->run(frame, row, job, job->rows / job->across.output, job->rows * job->columns > OC_WORTH_SHARING);
 }
 

@@ -6,7 +6,10 @@
 #include "multiply.h"
 #include "row_statistics.h"
 
-enum { OC_ATTENTION_ROWS = 24, OC_ATTENTION_KEYS = 256 };
+enum {
+    OC_ATTENTION_ROWS = 24,  /* Queries whose scores exist at once: four strips. */
+    OC_ATTENTION_KEYS = 256, /* Values in one pass, which keeps each chain of roundings short. */
+};
 
 typedef struct {
     int64_t batches, rows, columns, keys, depth;

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from opcarve.native.emit.primitives import VECTOR_FUNCTIONS, vector_type
+import torch
+
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.index import Index, Var, example, interval, lane_step, loop, product, recombined
 from opcarve.native.ir.terms import Term, rewrite, substitute, walk
-from opcarve.native.ir.values import Apply, Count, Load, NonNegative, Value
-from opcarve.native.kernels.tiles import PANEL
+from opcarve.native.ir.values import Apply, Count, NonNegative, Value
 
 T = TypeVar("T")
+
+PANEL = 16
+"""Floats in a cache line. Any CPU's vector divides it, so schedules and packed weights serve every CPU."""
+VECTOR_FUNCTIONS = {"exp", "erf", "tanh", "sqrt", "abs"}
+"""The functions that have a form on vectors. The others go lane by lane."""
 
 
 def step(index: Index, variable: Var) -> int | None:
@@ -33,7 +40,7 @@ def is_uniform(value: Value, variable: Var, known: dict[tuple[Value, Var], bool]
 
 
 def worth_vectorising(value: Value, variable: Var) -> bool:
-    if vector_type(value.dtype) != "oc_vector" or interval(variable.extent)[1] < 4:
+    if dtypes.computed_in(value.dtype) != torch.float32 or interval(variable.extent)[1] < 4:
         return False
     terms = [term for term in walk(value) if variable in term.free]
 

@@ -1,0 +1,99 @@
+"""Tensors, and the values that are read from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+import torch
+
+from opcarve.native.ir.index import Index, Var, flatten, product
+from opcarve.native.ir.terms import substitute
+from opcarve.native.ir.values import Value, constant
+
+Shape = tuple[Index, ...]
+Role = Literal["temporary", "input", "output", "weight", "state", "tile"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor. Most never reach memory: fusion replaces their loads by the expressions that define them.
+
+    Its role says where it lives, and which traits it may have:
+
+    | Role          | Lives in                   | Traits                                                   |
+    |---------------|----------------------------|----------------------------------------------------------|
+    | temporary     | the arena, or nowhere      | `order` or `pinned`; `dense_axes` if pinned; `alias`;    |
+    |               |                            | `known`; `zero_padding`                                  |
+    | input, output | the caller's memory        | none                                                     |
+    | weight        | the weights file           | `data` always; `known` unless it is packed               |
+    | state         | the context                | `data` always                                            |
+    | tile          | a driver's scratch         | none                                                     |
+    """
+
+    shape: Shape
+    dtype: torch.dtype
+    role: Role = "temporary"
+    _: KW_ONLY
+    data: Callable[[], torch.Tensor] | None = field(default=None, repr=False)
+    """What is stored. It is called when the weights are written, so packed copies never pile up."""
+    order: tuple[int, ...] | None = None
+    """The axes from slowest to fastest in memory. None leaves the choice to the layout pass."""
+    pinned: bool = False
+    """It must exist in memory, in row-major order. Only such a temporary may be written by more than one step."""
+    dense_axes: int | None = None
+    """Set on a driver's operand: how many of its last axes must be contiguous."""
+    alias: tuple[tuple[Var, ...], Load] | None = field(default=None, repr=False)
+    """Set by a pass when the elements already lie in another buffer."""
+    known: torch.Tensor | None = field(default=None, repr=False)
+    """The value, if it is known while building."""
+    zero_padding: tuple[Buffer, Shape] | None = field(default=None, repr=False)
+    """Set when this is another buffer with zeros around it: that buffer, and how many come before it on each axis."""
+
+    def __post_init__(self) -> None:
+        self.check_traits()
+
+    def check_traits(self) -> None:
+        assert (self.data is not None) == (self.role in ("weight", "state")), "weights and state, alone, have data"
+        assert self.known is None or self.role in ("temporary", "weight"), f"a {self.role} is not known"
+        if self.order or self.pinned or self.alias or self.zero_padding:
+            assert self.role == "temporary", f"the layout of a {self.role} is fixed"
+        assert not (self.order and self.pinned), "a pinned buffer is row-major"
+        assert self.dense_axes is None or self.pinned, "a driver's operand is pinned"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Index:
+        return product(self.shape)
+
+    def __getitem__(self, index: Index | Sequence[Index]) -> Value:
+        index = index if isinstance(index, Sequence) else (index,)
+        if self.count == 0:
+            return constant(0, self.dtype)
+        return Load(self, tuple(index))
+
+    def locate(self, index: Sequence[Index]) -> tuple[Buffer, Index]:
+        """The buffer that stores an element, and the element's offset in it."""
+        if self.alias:
+            variables, load = self.alias
+            return load.buffer.locate(substitute(load.index, dict(zip(variables, index, strict=True))))
+        order = self.order or range(self.rank)
+        return self, flatten([index[axis] for axis in order], [self.shape[axis] for axis in order])
+
+    @property
+    def storage(self) -> Buffer:
+        return self.alias[1].buffer.storage if self.alias else self
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Value):
+    buffer: Buffer
+    index: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.buffer.dtype

@@ -1,0 +1,13 @@
+"""Where in the model something comes from."""
+
+from dataclasses import dataclass
+
+from opcarve.records.verdicts import Site
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The call of the model that something was derived from."""
+
+    op: str
+    site: Site

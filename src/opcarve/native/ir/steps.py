@@ -1,0 +1,199 @@
+"""Typed steps: what is computed, and nothing of how.
+
+A step's operands may have any dtype that its operator takes. What it computes is not yet rounded: from 16-bit
+floats, it gives float32.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.buffers import Buffer, Shape
+from opcarve.native.ir.index import Index, product
+from opcarve.native.ir.program import Computation
+from opcarve.native.ir.weights import Format, Weight
+
+
+@dataclass(eq=False)
+class TypedStep(Computation):
+    def shape(self) -> Shape:
+        """Of the result. Most steps keep their first operand's."""
+        return self.reads()[0].shape
+
+    def dtype(self) -> torch.dtype:
+        return dtypes.computed_in(self.reads()[0].dtype)
+
+    @cached_property
+    def out(self) -> Buffer:
+        return Buffer(self.shape(), self.dtype())
+
+    def reads(self) -> list[Buffer]:
+        return [each for name, each in vars(self).items() if isinstance(each, Buffer) and name != "out"]
+
+
+@dataclass(eq=False)
+class WeightedStep(TypedStep):
+    """A step with an operand that is usually a weight, and is then stored in a format of its own."""
+
+    weight: Weight | None = field(default=None, kw_only=True)
+    """Set by the `formats` pass."""
+
+    @property
+    def format(self) -> Format | None:
+        return self.weight.format if self.weight else None
+
+    @property
+    def packed(self) -> Buffer | None:
+        """The weight as its format stores it."""
+        return self.weight.stored if self.weight and self.format else None
+
+    def matrices(self) -> torch.Tensor | None:
+        """That operand, if it is known, as a view of shape [matrices, columns, *depth].
+
+        A column is what one output channel, or one token of an embedding, reads."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class MatMul(WeightedStep):
+    """[..., rows, depth] by [..., depth, columns], both broadcast to `batch`."""
+
+    left: Buffer
+    right: Buffer
+    batch: Shape
+
+    def shape(self) -> Shape:
+        return *self.batch, self.left.shape[-2], self.right.shape[-1]
+
+    def matrices(self) -> torch.Tensor | None:
+        known = self.right.known
+        return None if known is None else known.mT.unsqueeze(0).flatten(0, -3)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window; each field has one entry for each spatial axis."""
+
+    size: Sequence[Index]
+    stride: Sequence[Index]
+    before: Sequence[Index]
+    dilation: Sequence[Index]
+
+    def source(self, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
+        """The input position under a tap of the window at an output position."""
+        axes = zip(position, tap, self.stride, self.before, self.dilation, strict=True)
+        return [at * stride - before + offset * dilation for at, offset, stride, before, dilation in axes]
+
+
+@dataclass(eq=False)
+class Convolution(WeightedStep):
+    """[batch, channels, ...] by [outputs, channels / groups, ...], with zeros around the image."""
+
+    image: Buffer
+    filters: Buffer
+    window: Window
+    groups: int
+    area: Shape
+    """The result's spatial sizes."""
+
+    def shape(self) -> Shape:
+        return self.image.shape[0], self.filters.shape[0], *self.area
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.filters.shape[1] == 1 and len(self.area) <= 2
+
+    @property
+    def pixels(self) -> Index:
+        return self.image.shape[0] * product(self.area)
+
+    def matrices(self) -> torch.Tensor | None:
+        """One for each group, channels last. Depthwise filters are the columns of a single matrix."""
+        if (known := self.filters.known) is None:
+            return None
+        return torch.unflatten(known, 0, (1 if self.is_depthwise else self.groups, -1)).movedim(2, -1)
+
+
+@dataclass(eq=False)
+class Embedding(WeightedStep):
+    """The rows of `table` at `ids`. One that is out of range fails the run."""
+
+    table: Buffer
+    ids: Buffer
+
+    def shape(self) -> Shape:
+        return *self.ids.shape, self.table.shape[1]
+
+    def dtype(self) -> torch.dtype:
+        return self.table.dtype
+
+    def matrices(self) -> torch.Tensor | None:
+        return None if self.table.known is None else self.table.known.unsqueeze(0)
+
+
+@dataclass(eq=False)
+class Attention(TypedStep):
+    """Scaled dot-product attention. With fewer heads than the query, each of theirs serves a run of the query's."""
+
+    query: Buffer
+    key: Buffer
+    value: Buffer
+    mask: Buffer | None
+    """Added to the scores; or, if it is of bools, false where a key is hidden."""
+    batch: Shape
+    scale: float = field(kw_only=True)
+    causal: bool = field(kw_only=True)
+
+    def shape(self) -> Shape:
+        return *self.batch, self.query.shape[-2], self.value.shape[-1]
+
+
+@dataclass(eq=False)
+class Softmax(TypedStep):
+    x: Buffer
+    dim: int
+    logarithm: bool = field(default=False, kw_only=True)
+
+
+@dataclass(eq=False)
+class LayerNorm(TypedStep):
+    """Over the last `axes` axes, without the scale and the shift."""
+
+    x: Buffer
+    axes: int
+    epsilon: float
+
+
+@dataclass(eq=False)
+class RmsNorm(TypedStep):
+    """Each row over the root of its mean square plus `epsilon`, without the scale."""
+
+    x: Buffer
+    epsilon: float
+
+
+@dataclass(eq=False)
+class Rotary(TypedStep):
+    """`x * cos + cat(-second half of x, first half of x) * sin`, along the last axis. All three have one shape."""
+
+    x: Buffer
+    cos: Buffer
+    sin: Buffer
+
+
+@dataclass(eq=False)
+class Sort(TypedStep):
+    """The first `count` positions of each row in stable order. NaN is the largest value."""
+
+    x: Buffer
+    count: Index
+    descending: bool = field(kw_only=True)
+
+    def shape(self) -> Shape:
+        return *self.x.shape[:-1], self.count
+
+    def dtype(self) -> torch.dtype:
+        return torch.int64

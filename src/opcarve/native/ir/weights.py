@@ -1,0 +1,105 @@
+"""Weights, and the formats that they are stored in."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.program import Computation
+from opcarve.native.ir.values import Value
+
+
+class Format(ABC):
+    """How a weight lies in the weights file."""
+
+    name: str
+    dtype: torch.dtype
+    """Of the stored buffer."""
+
+    @abstractmethod
+    def suits(self, weight: Weight) -> bool:
+        """Whether the weight can be stored so, and all its readers can then read it."""
+
+    @abstractmethod
+    def shape(self, weight: Weight) -> tuple[int, ...]:
+        """Of one packed matrix."""
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> torch.Tensor:
+        """All its matrices, each of that shape."""
+
+    def element(self, stored: Buffer, column: Index, step: Index) -> Value:
+        """The first matrix's element `step` along the depth of a column. Only filters' formats may leave it out."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Weight:
+    """One tensor of the model that typed steps read, however many they are and in whichever entries."""
+
+    tensor: torch.Tensor
+    """As [matrices, columns, *depth]."""
+    readers: list[Computation] = field(default_factory=list)
+    format: Format | None = None
+    """None leaves it a plain constant."""
+
+    @property
+    def name(self) -> str:
+        """The module that reads it first, or else that line."""
+        site = self.readers[0].origins[0].site
+        return site.module or str(site)
+
+    @property
+    def columns(self) -> int:
+        return self.tensor.shape[1]
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.tensor.shape[2:])
+
+    @cached_property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.tensor.aminmax()))
+
+    @cached_property
+    def stored(self) -> Buffer:
+        chosen = self.format
+        assert chosen is not None
+        return Buffer((len(self.tensor), *chosen.shape(self)), chosen.dtype, "weight", data=lambda: chosen.pack(self))
+
+
+class Weights:
+    """The weights of one build. They are told apart by their contents, since saving a model can untie two names."""
+
+    def __init__(self) -> None:
+        self._alike: dict[object, list[Weight]] = {}
+
+    def __iter__(self) -> Iterator[Weight]:
+        return (weight for alike in self._alike.values() for weight in alike)
+
+    def find(self, tensor: torch.Tensor) -> Weight | None:
+        return next((each for each in self._alike.get(_sketch(tensor), ()) if _same(each.tensor, tensor)), None)
+
+    def add(self, tensor: torch.Tensor) -> Weight:
+        weight = Weight(tensor)
+        self._alike.setdefault(_sketch(tensor), []).append(weight)
+        return weight
+
+
+def _sketch(tensor: torch.Tensor) -> object:
+    """Cheap to take, and seldom the same for two tensors that differ."""
+    corner = dtypes.bits_of(tensor[(slice(2),) * tensor.dim()])
+    return tensor.shape, tensor.dtype, *corner.flatten().tolist()
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    one_view = a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
+    return one_view or torch.equal(dtypes.bits_of(a), dtypes.bits_of(b))

@@ -1,0 +1,58 @@
+"""Convolutions over one or two axes in which each output reads one input channel."""
+
+import dataclasses
+
+from opcarve.native import headers
+from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute
+from opcarve.native.ir.index import product, unflatten
+from opcarve.native.ir.steps import Convolution, Window
+from opcarve.native.kernels.convolution import by_axis, packed_filters, without_padding
+from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded
+
+_C = headers.constants("depthwise.h")
+
+
+def _as_one_row(step: Convolution) -> Convolution:
+    window = step.window
+    image, filters = (views.reshape(each, (*each.shape[:2], 1, each.shape[2])) for each in (step.image, step.filters))
+    flat = Window([1, *window.size], [1, *window.stride], [0, *window.before], [1, *window.dilation])
+    return dataclasses.replace(step, image=image, filters=filters, window=flat, area=(1, *step.area))
+
+
+def _expand(step: Convolution) -> Buffer:
+    if len(step.area) == 1:
+        return views.reshape(_expand(_as_one_row(step)), step.shape())
+    window, channels = step.window, step.filters.shape[0]
+    x, before = without_padding(step.image, window)
+    batch, inputs, height, width = x.shape
+    image = operand(
+        compute((batch, height, width, channels), lambda n, h, w, c: x[n, c // (channels // inputs), h, w]), 3
+    )
+    pixels = batch, *step.area
+    axes = by_axis(
+        input=(height, width),
+        output=step.area,
+        taps=window.size,
+        stride=window.stride,
+        before=before,
+        dilation=window.dilation,
+    )
+    zeros = padded(channels)
+    tile = _C["OC_DEPTHWISE_TILE"] + _C["OC_PIXELS"] * padded(channels)
+    line = (step.area[1] + _C["OC_PIXELS"]) * window.stride[1] + window.size[1] * window.dilation[1]
+    pointers = 2 * window.size[0] * line  # Each takes the room of two floats.
+    result = launch(
+        "depthwise",
+        grid=(1, step.pixels, channels),
+        shape=(*pixels, channels),
+        place=lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
+        job={"image": matrix_pointer(batch, image), "filters": matrix_pointer(1, packed_filters(step, 1)), **axes},
+        scratch=zeros + tile + pointers,
+        flops=2 * step.pixels * channels * product(window.size),
+    )
+    return views.move_axis(result, -1, 1)
+
+
+DRIVER = Driver(Convolution, _expand, lambda step: step.is_depthwise and fit_float32(step.image, step.filters))

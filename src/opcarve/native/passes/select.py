@@ -1,0 +1,21 @@
+"""Offer each typed step to the drivers in order, and put the kernels of the first that suits it in its place."""
+
+from opcarve.native.ir.building import assign, building
+from opcarve.native.ir.program import Map, Program
+from opcarve.native.ir.steps import TypedStep
+from opcarve.native.kernels import DRIVERS
+
+
+def select_drivers(program: Program) -> None:
+    # A driver may give typed steps of its own, as attention in plain loops does.
+    while any(isinstance(step, TypedStep) for step in program.steps):
+        steps, program.steps = program.steps, []
+        with building(program) as builder:
+            for step in steps:
+                if isinstance(step, TypedStep):
+                    driver = next(each for each in DRIVERS if isinstance(step, each.step) and each.suits(step))
+                    builder.take_place_of(step)
+                    assign(step.out, driver.expand(step))
+                else:
+                    program.steps.append(step)
+    program.definitions = {each.out: each.store for each in program.kernels if isinstance(each, Map)}
