@@ -6,6 +6,7 @@ from opcarve.errors import InputError
 
 _MODULES = {
     "hf": ("transformers",),
+    "media": ("transformers", "PIL", "soundfile", "soxr"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "executorch": ("executorch",),
     "coreml": ("coremltools",),

@@ -11,7 +11,7 @@ from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Captured
-    from opcarve.capture.sampled import SampledProgram
+    from opcarve.reference.sampled import SampledProgram
 
 
 @dataclass(frozen=True)

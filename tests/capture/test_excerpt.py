@@ -6,7 +6,7 @@ from cases.edge_cases import Fn
 from opcarve.capture.excerpt import excerpt
 from opcarve.capture.model import capture
 from opcarve.capture.recording import record
-from opcarve.capture.samples import samples_of
+from opcarve.reference.invent import samples_of
 
 STEPS = [
     torch.sin,
@@ -28,7 +28,7 @@ def test_any_tail_of_a_model_gives_the_models_result_at_each_size(steps, cut):
         return x.exp()
 
     captured = capture(Fn(model), (torch.linspace(-2, 2, 12).reshape(3, 4),), dynamic=["inputs_0:0=1..8"])
-    samples = samples_of(captured.program, list(captured.args))
+    samples = samples_of(captured.program, captured.inputs)
     calls = [call.node for call in captured.calls if isinstance(call.node.meta["val"], torch.Tensor | tuple)]
     program, inputs = excerpt(calls[cut % len(calls) :], [record(captured.program, each) for each in samples], ())
     assert [sample[0].shape[0] for sample in samples] == [3, 4]
@@ -40,4 +40,7 @@ def test_a_derived_axis_keeps_its_relation_and_its_range():
     rows = torch.export.Dim("rows", min=2, max=3)
     args = torch.rand(3), torch.rand(6)
     program = torch.export.export(Fn(lambda a, b: a.repeat(2) + b), args, dynamic_shapes=(({0: rows}, {0: 2 * rows}),))
-    assert [[len(leaf) for leaf in sample] for sample in samples_of(program, list(args))] == [[3, 6], [2, 4]]
+    assert [[len(leaf) for leaf in sample] for sample in samples_of(program, dict(zip("ab", args, strict=True)))] == [
+        [3, 6],
+        [2, 4],
+    ]

@@ -19,9 +19,10 @@ from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
-from opcarve.native.verify.judge import INT8_ERROR_BOUND, Tolerance
 from opcarve.records.build import BuildResult
 from opcarve.records.manifest import UNNAMED
+from opcarve.reference.given import Samples, load_samples
+from opcarve.reference.tolerance import INT8_ERROR_BOUND, Tolerance
 
 _TAKEN_NAMES = re.compile(r"c|m|dl|rt|pthread|mq|sem|shm|math|std(int|bool|io|lib)|all|clean|install|test|oc(_.*)?")
 """The C library, CMake or the runtime already use these."""
@@ -46,7 +47,11 @@ def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bou
     for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} is {value}; give a finite number that is not negative")
-    return Tolerance(rtol, atol, INT8_ERROR_BOUND if precision == "int8" and error_bound is None else error_bound)
+    return Tolerance(
+        rtol=rtol,
+        atol=atol,
+        error_bound=INT8_ERROR_BOUND if precision == "int8" and error_bound is None else error_bound,
+    )
 
 
 def build(
@@ -65,11 +70,13 @@ def build(
     atol: float | None = None,
     precision: str = "float32",
     error_bound: float | None = None,
+    samples: Samples | None = None,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
     `target` names another machine. `cpu` is by default this machine's, or the target's usual one; several x86-64
-    levels, with commas between them, go into one library.
+    levels, with commas between them, go into one library. `samples` are real inputs to verify on as well: a path, or
+    a list of argument tuples or of strings.
 
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
@@ -86,6 +93,7 @@ def build(
         toolchain=toolchain,
         arithmetic=Arithmetic(precision=precision),
         tolerance=tolerance,
+        samples=() if samples is None else load_samples(samples, {UNNAMED: captured}),
     )
     result = compile_build({UNNAMED: captured}, folder, settings, registry.get("native"))
     return dataclasses.replace(result, folder=os.fspath(out))

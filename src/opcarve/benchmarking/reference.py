@@ -9,29 +9,29 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from opcarve.capture.calls import op_name
-from opcarve.capture.factory import failure
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import weights
+from opcarve.capture.signature import user_outputs, weights
 from opcarve.compare import Difference, compare
-from opcarve.errors import InputError
 from opcarve.records.bench import Work
-from opcarve.torch_private.graphs import pytree
+from opcarve.records.manifest import UNNAMED
+from opcarve.reference.oracle import Oracle, Subject
+from opcarve.reference.samples import EXAMPLES, Sample
 
 _LOOKUPS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten::slice.Tensor", "aten::select.int")
 
 
-def _run(module: Any, captured: Captured) -> list[Any]:
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (captured.args, captured.kwargs))
-    with torch.no_grad():
-        leaves = pytree.tree_leaves(module(*args, **kwargs))
-        return [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
+def _answer(captured: Captured, eager: torch.nn.Module) -> list[Any]:
+    names = [str(place) for place in range(len(user_outputs(captured.program)))]
+    oracle = Oracle({UNNAMED: Subject(program=captured.program, eager=eager, outputs=names)})
+    (answer,), _ = oracle.answers([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
+    return list(answer.values.values())
 
 
 def _flops(captured: Captured) -> int | None:
     try:
         # The counter has no formula for the CPU's fused attention, so it is given the two products.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            _run(captured.program.module(check_guards=False), captured)
+            _answer(captured, captured.program.module(check_guards=False))
     except Exception:  # It cannot follow every higher-order operator.
         return None
     return int(counter.get_total_flops())
@@ -53,11 +53,8 @@ def _weight_bytes(captured: Captured) -> int:
 
 
 def reference(captured: Captured) -> tuple[list[Any], Work]:
-    """The tensors and numbers of eager's first result. It advances a model's state, so call it in a copy."""
-    try:
-        expected = [leaf for leaf in _run(captured.eager, captured) if isinstance(leaf, torch.Tensor | int | float)]
-    except Exception as error:
-        raise InputError(f"the model fails on its example inputs: {failure(error)}; correct the examples") from error
+    """The tensors and numbers of the oracle's answer to the examples, and the work of that call."""
+    expected = [leaf for leaf in _answer(captured, captured.eager) if isinstance(leaf, torch.Tensor | int | float)]
     moved = sum(map(_bytes, [*captured.inputs.values(), *expected]))
     return expected, Work(_flops(captured), _weight_bytes(captured) + moved)
 

@@ -10,6 +10,7 @@ from opcarve.errors import InputError, first_line
 _SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json")
 _WEIGHTS = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model.bin*", "pytorch_model-*.bin"))
 """Patterns for each form of the weights, whole or in shards with an index, in the order that transformers prefers."""
+_PROCESSORS = ("*config.json", "tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model", "normalizer.json")
 
 
 @contextmanager
@@ -54,3 +55,12 @@ def download(model: str, commit: str) -> Path:
         if any(path for pattern in patterns for path in folder.glob(pattern)):
             break
     return folder
+
+
+def download_processors(model: str) -> Path:
+    """The folder with the files of the model's tokenizer, image processor or feature extractor."""
+    from huggingface_hub import snapshot_download
+
+    commit = commit_of(model)
+    with _explained(model):
+        return Path(snapshot_download(model.partition("@")[0], revision=commit, allow_patterns=list(_PROCESSORS)))

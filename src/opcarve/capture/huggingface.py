@@ -25,7 +25,7 @@ AUDIO_SAMPLES = 16_000
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Hide the loader's bars and import noise, unless a person is watching a download or asked for logs."""
     import transformers
 
@@ -47,7 +47,7 @@ def _folder(location: str) -> str:
     if os.path.isdir(location):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return location
     commit = hub.commit_of(location)  # Not quietly: it warns when it falls back on the cache.
-    with _quiet():
+    with quiet_transformers():
         return str(hub.download(location, commit))
 
 
@@ -55,7 +55,7 @@ def _load(location: str, folder: str) -> Any:
     import transformers
 
     try:
-        with _quiet():
+        with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             known = [name for name in config.architectures or () if hasattr(transformers, name)]
             architecture = getattr(transformers, known[0]) if known else transformers.AutoModel
@@ -79,7 +79,7 @@ def _image_shape(config: Any, location: str) -> tuple[int, ...]:
     from transformers.utils import cached_file
 
     size = getattr(config, "image_size", 224)
-    with suppress(OSError, ValueError), _quiet():
+    with suppress(OSError, ValueError), quiet_transformers():
         processor = json.loads(Path(cached_file(location, "preprocessor_config.json")).read_bytes())
         stated = (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size") or size
         if isinstance(stated, Mapping):

@@ -9,14 +9,21 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
-from opcarve.capture.calls import bodies, mutates, overwritten_nodes
-from opcarve.capture.sampled import copied, is_uninitialised
+from opcarve.capture.calls import bodies, mutates, op_name, overwritten_nodes
 from opcarve.capture.signature import user_inputs, weights
 from opcarve.errors import InputError, first_line
 from opcarve.torch_private.graphs import pytree
 
 Recording = dict[Node, dict[Node, Any]]
 """For each node, the value that each of its inputs had when it ran."""
+
+
+def copied(value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+def is_uninitialised(node: Node) -> bool:
+    return op_name(node.target).startswith(("aten::empty", "aten::new_empty"))
 
 
 class RecordingError(InputError):

@@ -16,9 +16,7 @@ from opcarve.capture import fingerprint
 from opcarve.capture.calls import overwritten_nodes
 from opcarve.capture.excerpt import excerpt, live_nodes, with_results
 from opcarve.capture.model import Captured, capture
-from opcarve.capture.recording import Recording, RecordingError, record
-from opcarve.capture.sampled import SampledProgram, is_uninitialised
-from opcarve.capture.samples import samples_of
+from opcarve.capture.recording import Recording, RecordingError, is_uninitialised, record
 from opcarve.capture.signature import weights
 from opcarve.checking import rewrites
 from opcarve.checking.settings import Settings
@@ -26,6 +24,8 @@ from opcarve.errors import InputError, OpcarveError, first_line
 from opcarve.plan import Handler, make_plan
 from opcarve.probe import Findings, JudgesModel, Probes, Trial
 from opcarve.records.verdicts import Stage, Verdict
+from opcarve.reference.invent import samples_of
+from opcarve.reference.sampled import SampledProgram
 from opcarve.vendors.reasons import reason_for
 from opcarve.worker import Channel
 
@@ -69,7 +69,7 @@ class Prober:
     @cached_property
     def _whole(self) -> SampledProgram:
         model, settings = self._model, self._settings
-        samples = samples_of(model.program, list(model.inputs.values()))
+        samples = samples_of(model.program, model.inputs)
         return SampledProgram(model.program, samples, model.eager, model.module, settings.rtol, settings.atol)
 
     @cached_property

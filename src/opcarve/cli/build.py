@@ -44,6 +44,14 @@ def command(
     error_bound: Annotated[
         float | None, typer.Option(help="For int8, the relative error allowed. Default: 0.25.")
     ] = None,
+    samples: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="Real inputs to verify on: an .npz, a folder of them, or for a Hugging Face model a text file with "
+            "a sample a line, or a folder of images or audio.",
+        ),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -67,6 +75,7 @@ def command(
                 atol=atol,
                 precision=precision,
                 error_bound=error_bound,
+                samples=samples,
             )
     except UnservedError as error:
         show(BuildRefusal(False, model, error.gaps, None), as_json, print_refusal)

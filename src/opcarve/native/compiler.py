@@ -1,7 +1,7 @@
 """The whole pipeline: captured entries are lowered, written as C, compiled, verified and installed."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,10 +15,13 @@ from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
-from opcarve.native.verify.judge import Tolerance
-from opcarve.native.verify.trial import Trial
+from opcarve.native.verify.questions import questions_for
+from opcarve.native.verify.remedies import refusal
+from opcarve.native.verify.verifier import Verifier
 from opcarve.plan import Handler, make_plan
-from opcarve.records.build import BuildResult, Verification
+from opcarve.records.build import BuildResult
+from opcarve.reference.samples import Sample
+from opcarve.reference.tolerance import Tolerance
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,8 @@ class Settings:
     toolchain: Toolchain
     arithmetic: Arithmetic
     tolerance: Tolerance
+    samples: Sequence[Sample] = ()
+    """The user's own inputs, in the order in which they run."""
 
 
 def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
@@ -57,16 +62,6 @@ def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, L
     return lowered
 
 
-def _verified(trial: Trial) -> Verification:
-    verification = trial.run()
-    if verification.ok is False:
-        allow = "allow it with --rtol or --atol" if trial.tolerance.error_bound is None else "raise --error-bound"
-        parts = verification.problem, verification.divergence, f"nothing was installed. If this is rounding, {allow}"
-        message = f"the build differs from eager PyTorch: {'; '.join(str(part) for part in parts if part)}"
-        raise VerificationError(message, verification)
-    return verification
-
-
 def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
     name, cpu, toolchain, target = settings.name, settings.cpu, settings.toolchain, settings.toolchain.target
     precision = settings.arithmetic.precision
@@ -74,6 +69,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
     measured = costs.listeners and target is HOST and "," not in cpu
     with installing(out) as folder:
         written = write_sources(entries, folder, name, cpu, target, settings.arithmetic)
+        log.info("running eager PyTorch")
+        questions = questions_for(written, settings.samples)
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
         if target.triple:
             log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
@@ -81,8 +78,11 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         costs.announce_build(folder, written)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
-        (lowered,) = entries.values()
-        verification = _verified(Trial(lowered.captured, lowered, written, folder, toolchain, settings.tolerance))
+        verification = Verifier(
+            written=written, folder=folder, toolchain=toolchain, tolerance=settings.tolerance, questions=questions
+        ).run()
+        if verification.ok is False:
+            raise refusal(verification)
         code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
         write_manifest(folder, written, **facts, verification=asdict(verification))

@@ -1,9 +1,13 @@
 """What `build` reports, and what a build's manifest says."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Gap, Site
+
+Cause = Literal["failure", "shape", "export", "tie", "rounding", "quantisation", "divergence"]
+"""Why a verification failed."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,19 @@ class Divergence:
     def __str__(self) -> str:
         lines = ", ".join(f"{site} {site.module}".rstrip() for site in self.sites)
         return f"the first kernel to diverge is {self.kernel} ({', '.join(self.operators)}) at {lines}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounding:
+    """An output that is outside the tolerance and right all the same: it is about as near to float64's as eager is."""
+
+    entry: str
+    output: str
+    float64_error: float
+    """The build's largest absolute difference from the result in float64."""
+    eager_float64_error: float
+    factor: int
+    """How many times eager's errors the build's may be."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,15 @@ class Verification:
     """The program that ran it, if this machine could not by itself."""
     unverified: str | None = None
     """Why the build, or some of its CPUs, could not be run."""
+    given_samples: int = 0
+    """How many of `samples` were the user's own."""
+    skipped: tuple[str, ...] = ()
+    """Each sample that was not compared, with the reason."""
+    rounding: tuple[Rounding, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What a user who compares the build with eager should know."""
+    cause: Cause | None = None
+    remedy: str | None = None
 
 
 @dataclass(frozen=True)

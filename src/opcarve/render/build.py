@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from opcarve.records.build import BuildRefusal, BuildResult, Verification
+from opcarve.records.manifest import qualified
 from opcarve.render.terminal import byte_size, console, printable, table
 from opcarve.runtime.folder import this_machine
 
 
 def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tuple[str, str]]:
-    figures = f"{verification.samples} sets of inputs", f"largest error {verification.max_error:.2g}"
+    given = f" ({verification.given_samples} of them yours)" if verification.given_samples else ""
+    figures = f"{verification.samples} sets of inputs{given}", f"largest error {verification.max_error:.2g}"
     if verification.ok is None:
         yield "unverified", str(verification.unverified)
         yield "sources", f"{figures[0]}, compiled for this machine's {verification.cpu}; {figures[1]}"
@@ -22,6 +24,15 @@ def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tupl
             yield "unverified", verification.unverified
     if (relative := verification.relative_error) is not None:
         yield "int8", f"relative error {relative:.3g} against float32; the bound is {verification.error_bound:g}"
+    for each in verification.rounding:
+        yield (
+            "rounding",
+            f"{qualified(each.entry, each.output)} is outside the tolerance, and right: its largest error against "
+            f"float64 is {each.float64_error:.2g}, eager's is {each.eager_float64_error:.2g}, and up to {each.factor} "
+            "times eager's is allowed",
+        )
+    yield from (("skipped", line) for line in verification.skipped)
+    yield from (("note", line) for line in verification.notes)
 
 
 def print_build(result: BuildResult) -> None:

@@ -1,5 +1,6 @@
 """A captured model to a program in the loop IR, with its inputs, outputs and state."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, assign, building, compute, derive_from, origin
 from opcarve.native.ir.program import Program
-from opcarve.native.ir.values import Checked, is_constant
+from opcarve.native.ir.values import Checked, Value, is_constant
 from opcarve.torch_private.symbolic_sizes import size_guards
 
 SIZE_GUARD = "the model was traced for sizes where"
@@ -99,13 +100,19 @@ def _bind_outputs(
     overwrite(changes)
 
 
-def _check_guards(lowered: Lowered, program: ExportedProgram) -> None:
+def size_conditions(lowered: Lowered, shapes: Mapping[str, Any]) -> Iterator[tuple[Value, str]]:
+    """What tracing assumed of the inputs' sizes, as conditions on `shapes`, each with its message."""
+    for guard in size_guards(lowered.captured.program) if lowered.axes else ():
+        # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
+        if ".stride()" not in guard and ".storage_offset()" not in guard:
+            yield guard_condition(guard, shapes), f"{SIZE_GUARD} {guard}; use such sizes"
+
+
+def _check_guards(lowered: Lowered) -> None:
     shapes: dict[str, Any] = {axis.name: axis.scale * axis.size + axis.offset for axis in lowered.axes}
     shapes |= {name: buffer.shape for name, buffer in lowered.inputs.items()}
-    # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
-    for guard in (each for each in size_guards(program) if ".stride()" not in each and ".storage_offset()" not in each):
-        if lowered.axes and not is_constant(holds := guard_condition(guard, shapes), True):
-            problem = f"{SIZE_GUARD} {guard}; use such sizes"
+    for holds, problem in size_conditions(lowered, shapes):
+        if not is_constant(holds, True):
             compute((), lambda holds=holds, problem=problem: Checked(holds, holds, problem, origin()), pinned=True)
 
 
@@ -121,7 +128,7 @@ def lower(captured: Captured) -> Lowered:
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker)
-        _check_guards(lowered, captured.program)
+        _check_guards(lowered)
         values = walker.run(program.graph_module, arguments)
         derive_from(None)
         try:

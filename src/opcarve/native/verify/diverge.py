@@ -10,12 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter
+from torch.fx import Interpreter
 
-from opcarve.capture.model import Captured
+from opcarve.capture.recording import copied
 from opcarve.compare import compare
 from opcarve.errors import InputError
-from opcarve.native.emit.tables import Row, Tables
+from opcarve.native.emit.folder import Written
+from opcarve.native.emit.tables import Row
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.buffers import Buffer, Load
@@ -23,10 +24,11 @@ from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
-from opcarve.native.verify.judge import checkpoint, copied
-from opcarve.native.verify.samples import Inputs
 from opcarve.records.build import Divergence
+from opcarve.reference.samples import Sample
+from opcarve.reference.state import checkpoint
 from opcarve.runtime import Network
+from opcarve.runtime.entry import Entry
 
 
 class _NotAView(Exception):
@@ -93,22 +95,24 @@ def _read(buffer: Buffer, shape: Sequence[int], address: int) -> torch.Tensor:
     return stored.permute([order.index(axis) for axis in range(buffer.rank)])
 
 
-def _eager_nodes(captured: Captured, history: Sequence[Inputs]) -> dict[str, Any]:
-    """The value of every node of the decomposed graph on the last inputs, with the state that the others leave."""
-    module: GraphModule = decompose(captured.program, captured.calls).module(check_guards=False)
-    interpreter, restore = Interpreter(module, garbage_collect_values=False), checkpoint(module)
+def _eager_nodes(entries: Mapping[str, Lowered], history: Sequence[Sample]) -> dict[str, Any]:
+    """The value of every node of the decomposed graph on the last sample, with the state that the others leave."""
+    programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
+    modules = {name: program.module(check_guards=False) for name, program in programs.items()}
+    restore = checkpoint(zip(programs.values(), modules.values(), strict=True))
     try:
         with torch.no_grad():
-            for inputs in history:
-                interpreter.run(*copied(inputs).values(), enable_io_processing=False)
-            return copied({node.name: value for node, value in interpreter.env.items() if node.op == "call_function"})
+            for sample in history:
+                interpreter = Interpreter(modules[sample.entry], garbage_collect_values=False)
+                interpreter.run(*copied(sample.inputs).values(), enable_io_processing=False)
+            return {node.name: copied(value) for node, value in interpreter.env.items() if node.op == "call_function"}
     finally:
         restore()
 
 
 class _Search:
-    def __init__(self, lowered: Lowered, expected: Mapping[Buffer, Any], network: Network, rtol: float | None) -> None:
-        self.definitions, self.expected, self.network, self.rtol = lowered.program.definitions, expected, network, rtol
+    def __init__(self, lowered: Lowered, expected: Mapping[Buffer, Any], entry: Entry, rtol: float | None) -> None:
+        self.definitions, self.expected, self.entry, self.rtol = lowered.program.definitions, expected, entry, rtol
         self.readers: dict[Buffer, list[Buffer]] = {}
         for out, store in self.definitions.items():
             for buffer in {term.buffer for term in walk(store.value) if isinstance(term, Load)}:
@@ -116,11 +120,11 @@ class _Search:
 
     def problem(self, out: Buffer, address: int) -> str | None:
         """How `out` differs from eager's. Raises _NotAView if eager has nothing to compare it with."""
-        eager = _Views(self.definitions, self.network.sizes, self.expected.get)
+        eager = _Views(self.definitions, self.entry.sizes, self.expected.get)
         actual = _read(out, eager.shape(out), address)
         with suppress(_NotAView):
             return compare(actual, eager.tensor(out).to(out.dtype), rtol=self.rtol).problem
-        ours, pending = _Views(self.definitions, self.network.sizes, {out: actual}.get), [out]
+        ours, pending = _Views(self.definitions, self.entry.sizes, {out: actual}.get), [out]
         while pending:
             for reader in self.readers.get(pending.pop(), ()):
                 if reader in self.expected:
@@ -139,24 +143,20 @@ def _describe(rows: Sequence[Row], problem: str) -> Divergence:
 
 
 def first_divergence(
-    captured: Captured,
-    lowered: Lowered,
-    tables: Tables,
-    network: Network,
-    history: Sequence[Inputs],
-    rtol: float | None,
+    written: Written, network: Network, history: Sequence[Sample], rtol: float | None
 ) -> Divergence | None:
     """None if every kernel agrees with the decomposed graph: then export or a decomposition made the difference."""
+    lowered, tables = written.entries[history[-1].entry], written.tables
     try:
-        values = _eager_nodes(captured, history)
+        values = _eager_nodes(written.entries, history)
     except Exception:  # The decomposed graph does not run, which the failed verification already says.
         return None
-    top = decompose(captured.program, captured.calls).graph
+    top = decompose(lowered.captured.program, lowered.captured.calls).graph
     expected = {
         buffer: values[node.name] for buffer, node in lowered.nodes.items() if node.graph is top and node.name in values
     }
-    expected |= {buffer: history[-1][name] for name, buffer in lowered.inputs.items()}
-    search = _Search(lowered, expected, network, rtol)
+    expected |= {buffer: history[-1].inputs[name] for name, buffer in lowered.inputs.items()}
+    search = _Search(lowered, expected, network.entries[history[-1].entry], rtol)
     last_writes = {row.kernel.store.out: row for row in tables.rows if row.kernel}
     unchecked: dict[Buffer, list[Row]] = {}
     found: list[Divergence] = []
@@ -178,9 +178,9 @@ def first_divergence(
                 del unchecked[out.storage]
 
     network.reset()
-    for inputs in history:
-        network.observe(after if inputs is history[-1] else None)
+    for sample in history:
+        network.observe(after if sample is history[-1] else None)
         with suppress(InputError):
-            network.run(copied(inputs))
+            network.entries[sample.entry].run(copied(sample.inputs))
     network.observe(None)
     return found[0] if found else None

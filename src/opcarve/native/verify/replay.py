@@ -15,7 +15,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,8 +25,8 @@ from opcarve.native.emit.sources import replay_source
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.targets import Target
-
-Inputs = dict[str, Any]
+from opcarve.reference.oracle import Outcome
+from opcarve.reference.samples import Inputs
 
 
 def find_emulator(target: Target) -> str | None:
@@ -67,7 +66,7 @@ def _block(stream: io.BytesIO) -> bytes:
     return _read(stream, *struct.unpack("<q", _read(stream, 8)))
 
 
-def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> dict[str, Any] | str:
+def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome:
     if error := _block(stream):
         return error.decode(errors="replace")
     arrays = {}
@@ -82,7 +81,7 @@ def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> dict[st
 
 def replay(
     command: Sequence[str], signatures: Mapping[str, Signature], calls: Sequence[tuple[str, Inputs]]
-) -> Iterator[dict[str, Any] | str]:
+) -> Iterator[Outcome]:
     """For each call of an entry, in one context: its outputs and the inputs that it wrote to, or why it failed."""
     requests = struct.pack("<q", len(calls)) + b"".join(_request(signatures[entry], inputs) for entry, inputs in calls)
     try:

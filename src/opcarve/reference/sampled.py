@@ -1,4 +1,4 @@
-"""A program with the inputs to try it on, and eager's answers."""
+"""A program with the inputs to try it on, and eager's answers: the oracle as `check` and its handlers use it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,53 +9,19 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from opcarve.capture.calls import bodies, is_random, op_name, overwritten_nodes, written_nodes
-from opcarve.capture.factory import failure
-from opcarve.capture.signature import user_inputs, user_outputs, weights
-from opcarve.compare import RTOL, as_array, compare, dtype_name, typical_magnitude
-from opcarve.errors import InputError
+from opcarve.capture.recording import copied, is_uninitialised
+from opcarve.capture.signature import user_inputs, user_outputs
+from opcarve.compare import RTOL, compare, dtype_name
+from opcarve.records.manifest import UNNAMED
+from opcarve.reference.judge import Judge
+from opcarve.reference.oracle import Answer, Oracle, Subject
+from opcarve.reference.samples import EXAMPLES, Sample
+from opcarve.reference.tolerance import Tolerance, default_band, rtol_by_node
 from opcarve.torch_private.graphs import pytree
 
 Leaves = list[Any]
-
-
-def copied(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
-
-
-def is_uninitialised(node: Node) -> bool:
-    return op_name(node.target).startswith(("aten::empty", "aten::new_empty"))
-
-
-def _inner_nodes(module: GraphModule) -> Iterator[Node]:
-    for each in module.modules():
-        if isinstance(each, GraphModule):
-            yield from each.graph.nodes
-
-
-def _own_rtol(node: Node) -> float:
-    """The tolerance of the coarsest arithmetic in a call; infinite for one that draws random numbers."""
-    nodes = [node, *(inner for body in bodies(node) for inner in _inner_nodes(body))]
-    if any(map(is_random, nodes)):
-        return math.inf
-    values = pytree.tree_leaves([each.meta.get("val") for each in nodes])
-    return max((RTOL.get(dtype_name(value), 0) for value in values if isinstance(value, torch.Tensor)), default=0)
-
-
-def _tolerances(program: ExportedProgram) -> dict[Node, float]:
-    """A value is no more precise than the coarsest step that led to it, whatever it was cast to afterwards."""
-    found: dict[Node, float] = {}
-    for node in program.graph.nodes:
-        found[node] = max([_own_rtol(node), *(found[source] for source in node.all_input_nodes)])
-        written = written_nodes(node)
-        while written:  # What is written through a view reaches the tensor behind it.
-            target = written.pop()
-            found[target] = max(found[target], found[node])
-            if getattr(target.target, "is_view", False):
-                written.append(target.all_input_nodes[0])
-    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,35 +29,38 @@ class SampledProgram:
     program: ExportedProgram
     samples: Sequence[Leaves]
     """The leaves of the example inputs, then of inputs of other sizes where axes are dynamic."""
-    reference: Callable[..., Any]
+    reference: torch.nn.Module
     """What runs in eager PyTorch."""
     module: torch.nn.Module | None = None
     """The user's own module, for a tool that traces it."""
     rtol: float | None = None
     atol: float | None = None
 
+    def _oracle(self, eager: torch.nn.Module) -> Oracle:
+        names = [
+            str(place) if isinstance(node, Node) else None for place, node in enumerate(user_outputs(self.program))
+        ]
+        return Oracle({UNNAMED: Subject(program=self.program, eager=eager, outputs=names)})
+
+    def _answers(self, eager: torch.nn.Module, sample: int) -> list[Answer]:
+        """The answer to one sample from the model's first state, or none if eager refuses that made-up size."""
+        inputs = {str(place): leaf for place, leaf in enumerate(self.samples[sample])}
+        asked = Sample(inputs=inputs, origin="invented" if sample else "example", label=EXAMPLES)
+        return self._oracle(eager).answers([[asked]])[0]
+
     @contextmanager
     def inputs(self, sample: int = 0) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """Arguments that a run may modify. The model's state is put back afterwards."""
-        overwritten = overwritten_nodes(self.program.graph_module)
-        state = [
-            value
-            for node, value in weights(self.program).items()
-            if isinstance(value, torch.Tensor) and (node in overwritten or not isinstance(value, torch.nn.Parameter))
-        ]
-        saved = copied(state)
+        restore = self._oracle(self.reference).checkpoint()
         try:
             with torch.no_grad():
                 yield pytree.tree_unflatten(copied(self.samples[sample]), self.program.call_spec.in_spec)
         finally:
-            for tensor, before in zip(state, saved, strict=True):
-                if not torch.equal(tensor, before):
-                    tensor.data.copy_(before)
+            restore()
 
-    def run_eagerly(self, function: Callable[..., Any], sample: int) -> Leaves:
+    def run_eagerly(self, module: torch.nn.Module, sample: int) -> Leaves:
         """The computed outputs of the reference or of a module like it."""
-        with self.inputs(sample) as (args, kwargs):
-            return copied(self.computed(pytree.tree_leaves(function(*args, **kwargs))))  # type: ignore[no-any-return]
+        return [value for answer in self._answers(module, sample) for value in answer.values.values()]
 
     def computed(self, leaves: Sequence[Any]) -> Leaves:
         """Those leaves of a result that are not constants of the program, such as None."""
@@ -104,20 +73,18 @@ class SampledProgram:
         return [leaf for leaf, node in pairs if isinstance(node.meta.get("val"), kinds)]
 
     @cached_property
+    def _expected(self) -> dict[int, Answer]:
+        places = range(len(self.samples))
+        return {sample: answer for sample in places for answer in self._answers(self.reference, sample)}
+
+    @cached_property
     def expected(self) -> dict[int, Leaves]:
         """Eager's outputs by sample. A made-up size that the model itself refuses is left out."""
-        found = {}
-        for sample in range(len(self.samples)):
-            try:
-                found[sample] = self.run_eagerly(self.reference, sample)
-            except Exception as error:
-                if sample == 0:
-                    raise eager_failure(error) from error
-        return found
+        return {sample: list(answer.values.values()) for sample, answer in self._expected.items()}
 
     @cached_property
     def _output_tolerances(self) -> list[float]:
-        tolerances = _tolerances(self.program)
+        tolerances = rtol_by_node(self.program.graph)
         outputs = self.computed(user_outputs(self.program))
         return [math.inf if is_uninitialised(node) and len(node.users) == 1 else tolerances[node] for node in outputs]
 
@@ -129,10 +96,22 @@ class SampledProgram:
     def mismatch(self, run: Callable[[Leaves], Sequence[Any]]) -> str | None:
         """How a runtime's outputs differ from eager's, or None."""
         for sample, expected in self.expected.items():
-            if problem := self.difference(run(copied(self.samples[sample])), expected):
+            actual = run(copied(self.samples[sample]))
+            if (problem := self.difference(actual, expected)) and not self._only_rounds(actual, sample):
                 shapes = ("x".join(map(str, leaf.shape)) for leaf in self.samples[sample] if hasattr(leaf, "shape"))
                 return f"on inputs of size {', '.join(shapes)}, {problem}" if sample else problem
         return None
+
+    def _only_rounds(self, actual: Sequence[Any], sample: int) -> bool:
+        """Whether outputs that miss the tolerance are right by the rule of float64."""
+        answer = self._expected[sample]
+        dtypes = [
+            [dtype_name(each) for each in leaves if torch.is_tensor(each)] for leaves in (actual, self.expected[sample])
+        ]
+        if len(actual) != len(answer.values) or dtypes[0] != dtypes[1] or any("float8" in each for each in dtypes[0]):
+            return False
+        judge = Judge(self._oracle(self.reference), [answer], Tolerance(rtol=self.rtol, atol=self.atol))
+        return judge.judge([dict(zip(answer.values, actual, strict=True))]).fault is None
 
     def difference(self, actual: Sequence[Any], expected: Leaves) -> str | None:
         if len(actual) != len(expected):
@@ -152,10 +131,5 @@ class SampledProgram:
         rtol = max(rtol, RTOL["float64"]) if self.rtol is None else self.rtol
         if expected.is_floating_point() and dtype_name(expected) not in RTOL:
             actual, expected = actual.float(), expected.float()
-        inexact = expected.is_floating_point() or expected.is_complex()
-        atol = rtol * typical_magnitude(as_array(expected)) if inexact and self.atol is None else self.atol
+        atol = default_band([expected], rtol).atol if self.atol is None else self.atol
         return compare(actual, expected, rtol=rtol, atol=atol).problem
-
-
-def eager_failure(error: Exception) -> InputError:
-    return InputError(f"the model fails in eager PyTorch: {failure(error)}; give example inputs that it accepts")

@@ -1,0 +1,90 @@
+"""What a build is asked, and what eager answers: the oracle, set up for the entries of one build."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opcarve.errors import InputError
+from opcarve.native.emit.folder import Written
+from opcarve.native.frontend.lower import Lowered, size_conditions
+from opcarve.native.frontend.signature import Signature
+from opcarve.native.ir.values import is_constant
+from opcarve.records.manifest import UNNAMED
+from opcarve.reference.invent import candidates
+from opcarve.reference.judge import Judge
+from opcarve.reference.oracle import Answer, Oracle, Subject
+from opcarve.reference.samples import Sample, in_turn
+from opcarve.reference.sizes import Lengths, SizeRange
+from opcarve.reference.tolerance import Tolerance
+from opcarve.runtime import trees
+
+_FAST_PATH_NOTE = (
+    "under torch.no_grad(), eager's nn.TransformerEncoder gives zeros at padded positions; "
+    "the build gives the values that eager computes there while it records gradients"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Questions:
+    oracle: Oracle
+    ranges: Mapping[str, SizeRange]
+    """By entry."""
+    sequences: list[list[Answer]]
+    """Each starts from the model's first state: the examples with their variations, then the user's samples if any."""
+    skipped: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def _subject(lowered: Lowered, signature: Signature) -> Subject:
+    return Subject(
+        program=lowered.captured.program,
+        eager=lowered.captured.eager,
+        outputs=[name if kind in ("tensor", "number") else None for kind, name in trees.leaves(signature.result)],
+        written=[port.name for port in signature.inputs if port.mutated],
+    )
+
+
+def _size_range(lowered: Lowered, signature: Signature) -> SizeRange:
+    def unmet_guard(lengths: Lengths) -> str | None:
+        shapes: dict[str, Any] = {
+            port.name: [lengths[size] if isinstance(size, str) else size for size in port.shape]
+            for port in signature.inputs
+        }
+        conditions = size_conditions(lowered, lengths | shapes)
+        return next((problem for holds, problem in conditions if not is_constant(holds, True)), None)
+
+    return SizeRange(signature.axes, unmet_guard)
+
+
+def _fast_path_differs(oracle: Oracle, answers: list[Answer]) -> bool:
+    layers = [layer for subject in oracle.subjects.values() for layer in subject.eager.modules()]
+    if not any(isinstance(layer, torch.nn.TransformerEncoder) and layer.use_nested_tensor for layer in layers):
+        return False
+    # As invented ones, samples that the fast path refuses are left out rather than raised.
+    samples = [[replace(answer.sample, origin="invented")] for answer in answers]
+    fast, refused = replace(oracle, fast_path=True).answers(samples)
+    return not refused and Judge(oracle, answers, Tolerance()).judge([each.values for each in fast]).fault is not None
+
+
+def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
+    """Raises InputError if the build would refuse one of the user's samples, or eager does."""
+    entries = {entry: (lowered, written.signatures[entry]) for entry, lowered in written.entries.items()}
+    oracle = Oracle({entry: _subject(*parts) for entry, parts in entries.items()})
+    ranges = {entry: _size_range(*parts) for entry, parts in entries.items()}
+    for sample in given:
+        if reason := ranges[sample.entry].refusal(ranges[sample.entry].lengths_of(sample.inputs)):
+            raise InputError(f"{sample} does not fit the build: {reason}; resize it, or change --dynamic")
+    queues, skipped = [], []
+    for entry, lowered in written.entries.items():
+        sizes, excluded = ranges[entry].choices()
+        queues.append(candidates(entry, lowered.captured.inputs, sizes))
+        skipped += excluded if entry == UNNAMED else [f"{entry}: {line}" for line in excluded]
+    sequences = []
+    for samples in filter(None, [in_turn(queues), [[sample] for sample in given]]):
+        answers, refused = oracle.answers(samples)
+        sequences.append(answers)
+        skipped += refused
+    notes = (_FAST_PATH_NOTE,) if _fast_path_differs(oracle, sequences[0]) else ()
+    return Questions(oracle=oracle, ranges=ranges, sequences=sequences, skipped=tuple(skipped), notes=notes)

@@ -1,0 +1,42 @@
+"""What to tell a user whose build failed its verification. Only rounding is ever met with a looser tolerance."""
+
+from opcarve.errors import VerificationError
+from opcarve.records.build import Cause, Verification
+from opcarve.reference.sizes import Lengths
+
+_REMEDIES: dict[Cause, str] = {
+    "failure": "If the message names no mistake of the model's, this is a fault of opcarve's; please report it",
+    "shape": "A build keeps the ranks and shapes that export traced; make them follow from the inputs' sizes alone",
+    "export": (
+        "The model depends on something that torch.export froze, such as a Python value that changes between calls "
+        "or a branch on a size; keep it in a buffer or an input, or branch with torch.cond"
+    ),
+    "tie": (
+        "Both answers are valid, so the build cannot be verified on these inputs; give inputs without the tie, or "
+        "break it in the model, as sort(stable=True) does for equal values"
+    ),
+    "rounding": "This is rounding; if that much is acceptable, allow it with --rtol or --atol",
+    "quantisation": "If that much is acceptable, raise --error-bound; otherwise build with a wider --precision",
+    "divergence": (
+        "Rounding does not explain this, so it is a fault of opcarve's; please report it, and meanwhile write that "
+        "part of the model with other operators"
+    ),
+}
+
+
+def remedy_for(cause: Cause, lengths: Lengths) -> str:
+    """`lengths` are those of the dynamic axes in the sample that failed."""
+    single = [axis for axis, length in lengths.items() if length == 1]
+    if single and cause in ("shape", "export"):
+        return (
+            f"Export traced the model for sizes above 1, and at {single[0]}=1 it does something else, as squeeze() or "
+            f"a branch on the size would; start the range of {single[0]} at 2, or change that line"
+        )
+    return _REMEDIES[cause]
+
+
+def refusal(verification: Verification) -> VerificationError:
+    subject = "the exported program" if verification.cause == "export" else "the build"
+    findings = "; ".join(str(part) for part in (verification.problem, verification.divergence) if part)
+    message = f"{subject} differs from eager PyTorch: {findings}; nothing was installed. {verification.remedy}"
+    return VerificationError(message, verification)

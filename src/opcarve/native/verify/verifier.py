@@ -1,0 +1,174 @@
+"""Decide how a build can be run on this machine, and verify as much of it as can."""
+
+import dataclasses
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+
+from opcarve.capture.recording import copied
+from opcarve.errors import InputError
+from opcarve.native.emit.folder import Written, write_manifest
+from opcarve.native.emit.sources import interface_sources
+from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
+from opcarve.native.toolchain.targets import HOST, X86_LEVELS
+from opcarve.native.verify.diverge import first_divergence
+from opcarve.native.verify.questions import Questions
+from opcarve.native.verify.remedies import remedy_for
+from opcarve.native.verify.replay import find_emulator, replay, replayer
+from opcarve.records.build import Verification
+from opcarve.reference.judge import Fault, Judge, Judgement
+from opcarve.reference.oracle import Outcome
+from opcarve.reference.samples import Sample
+from opcarve.reference.tolerance import Tolerance
+from opcarve.runtime import Network, load
+
+log = logging.getLogger(__name__)
+
+_NOT_EMULATED = "x86-64-v4"
+"""qemu has no AVX-512."""
+
+_Run = Callable[[Sequence[Sample]], Iterator[Outcome]]
+"""Runs the build on a sequence of samples, from its first state."""
+_Watched = Callable[[], AbstractContextManager[Network]]
+"""Opens a form of the build whose steps can be watched."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Verifier:
+    written: Written
+    folder: Path
+    toolchain: Toolchain
+    tolerance: Tolerance
+    questions: Questions
+
+    def run(self) -> Verification:
+        """If none of the build's code can run here, its sources are checked on this machine's CPU, and `ok` is None."""
+        cpus, emulator, obstacle = self._reach()
+        missed = [cpu for cpu in self.written.cpu.split(",") if cpu not in cpus]
+        unverified = obstacle.format(", ".join(missed)) if missed else None
+        if not cpus:
+            log.warning("%s; checking the same sources compiled for %s", unverified, runnable_cpus()[-1])
+            with self._twin() as network:
+                result = self.verify_loaded(network)
+            return dataclasses.replace(result, ok=None if result.ok else False, unverified=unverified)
+        results = []
+        for result in self._results(cpus, emulator):
+            if not result.ok:
+                return dataclasses.replace(result, emulator=emulator and Path(emulator).name)
+            results.append(result)
+        relative = [each.relative_error for each in results if each.relative_error is not None]
+        return dataclasses.replace(
+            max(results, key=lambda each: (len(each.rounding), each.max_error)),
+            max_error=max(each.max_error for each in results),
+            relative_error=max(relative, default=None),
+            cpu=",".join(cpus),
+            emulator=emulator and Path(emulator).name,
+            unverified=unverified,
+        )
+
+    def _reach(self) -> tuple[list[str], str | None, str]:
+        """The build's CPUs that can run here, the emulator that they need, and what stops the others."""
+        target, cpus = self.written.target, self.written.cpu.split(",")
+        if target.name == HOST.name:
+            runnable = [cpu for cpu in cpus if cpu not in X86_LEVELS or cpu in runnable_cpus()]
+            return runnable, None, "this machine cannot run {} code"
+        if emulator := find_emulator(target):
+            return [cpu for cpu in cpus if cpu != _NOT_EMULATED], emulator, "qemu cannot run {} code"
+        if target.emulators:
+            return [], None, f"{target.emulators[0]} is not on PATH"
+        return [], None, f"{target.name} code is compiled and not run"
+
+    def _results(self, cpus: list[str], emulator: str | None) -> Iterator[Verification]:
+        if not emulator:
+            for cpu in cpus:
+                with load(self.folder, cpu=cpu if cpu in X86_LEVELS else None) as network:
+                    yield dataclasses.replace(self.verify_loaded(network), cpu=cpu)
+        if emulator or self.written.target.static:  # A static runner has another C library's mathematics.
+            with replayer(self.folder, self.written, self.toolchain) as program:
+                for cpu in cpus:
+                    if emulator:
+                        log.info("running the samples under %s", Path(emulator).name)
+                    level = cpu[-1] if cpu in X86_LEVELS else "0"
+                    yield self._verify_replayed([*filter(None, [emulator]), *program, level], cpu)
+
+    def verify_loaded(self, network: Network) -> Verification:
+        def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
+            network.reset()
+            for sample in samples:
+                inputs = copied(sample.inputs)
+                try:
+                    yield inputs | network.entries[sample.entry].run(inputs)
+                except InputError as error:
+                    yield str(error)
+
+        return self._verify(run, lambda: nullcontext(network), network.cpu)
+
+    def _verify_replayed(self, command: list[str], cpu: str) -> Verification:
+        def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
+            return replay(command, self.written.signatures, [(sample.entry, sample.inputs) for sample in samples])
+
+        # Steps can be watched only in this process, where a fault that is not the target's own shows too.
+        return self._verify(run, self._twin, cpu)
+
+    @cached_property
+    def _judges(self) -> list[Judge]:
+        return [Judge(self.questions.oracle, answers, self.tolerance) for answers in self.questions.sequences]
+
+    def _verify(self, run: _Run, watched: _Watched, cpu: str) -> Verification:
+        judgements: list[Judgement] = []
+        compared: list[Sample] = []
+        for judge in self._judges:
+            judgements.append(judgement := judge.judge(list(run(judge.samples))))
+            compared += [sample for place, sample in enumerate(judge.samples) if place not in judgement.undetermined]
+            if judgement.fault:
+                break
+        relative = [each.relative_error for each in judgements if each.relative_error is not None]
+        result = Verification(
+            ok=judgement.fault is None,
+            samples=len(compared),
+            given_samples=sum(sample.origin == "given" for sample in compared),
+            skipped=(*self.questions.skipped, *(line for each in judgements for line in each.undetermined.values())),
+            max_error=max(each.max_error for each in judgements),
+            rtol=self.tolerance.rtol,
+            atol=self.tolerance.atol,
+            relative_error=max(relative, default=None),
+            error_bound=self.tolerance.error_bound,
+            rounding=tuple(rounding for each in judgements for rounding in each.rounding),
+            notes=self.questions.notes,
+            cpu=cpu,
+        )
+        if fault := judgement.fault:
+            return self._explained(result, fault, judge.samples[: fault.place + 1], watched)
+        return result
+
+    def _explained(self, result: Verification, fault: Fault, history: list[Sample], watched: _Watched) -> Verification:
+        cause, divergence = fault.cause, None
+        lengths = self.questions.ranges[history[-1].entry].lengths_of(history[-1].inputs)
+        if cause == "divergence":
+            with watched() as network:
+                divergence = first_divergence(self.written, network, history, self.tolerance.rtol)
+            # Every kernel follows the decomposed graph, and decomposing took it that no dynamic size is 1.
+            if divergence is None and 1 in lengths.values():
+                cause = "export"
+        remedy = remedy_for(cause, lengths)
+        return dataclasses.replace(result, problem=fault.problem, cause=cause, divergence=divergence, remedy=remedy)
+
+    @contextmanager
+    def _twin(self) -> Iterator[Network]:
+        """The same kernels' sources, compiled for the best CPU that this machine has."""
+        twin = dataclasses.replace(self.written, target=HOST, cpu=runnable_cpus()[-1])
+        weights = self.folder / f"{twin.name}.weights"
+        with tempfile.TemporaryDirectory(dir=self.folder.parent) as spare:
+            built = shutil.ignore_patterns(weights.name, *self.written.target.products(twin.name))
+            folder = shutil.copytree(self.folder, Path(spare, "build"), ignore=built)
+            (folder / weights.name).symlink_to(weights)
+            for file, text in interface_sources(twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes).items():
+                (folder / file).write_text(text, encoding="utf-8")
+            find_toolchain().compile(folder, twin.name, twin.cpu, library_only=True)
+            write_manifest(folder, twin)
+            with load(folder) as network:
+                yield network

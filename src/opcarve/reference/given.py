@@ -1,0 +1,178 @@
+"""`--samples`: the user's own inputs, in any of their forms, as samples that fit the model."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from opcarve.capture.model import Captured
+from opcarve.capture.signature import user_inputs
+from opcarve.capture.source import named_leaves
+from opcarve.compare import as_array
+from opcarve.errors import InputError
+from opcarve.files import user_path
+from opcarve.records.manifest import UNNAMED, qualified
+from opcarve.reference import media
+from opcarve.reference.samples import MAX_SAMPLES, Inputs, Sample, in_turn, too_many
+from opcarve.runtime.arrays import readable
+from opcarve.runtime.npz import read_inputs
+
+Source = str | os.PathLike[str] | Iterable[Any]
+"""A path, or a list of which each item is a tuple of arguments, a dict of inputs by name, a tensor or a string."""
+Samples = Source | Mapping[str, Source]
+"""For a build with several entries, a source for each."""
+
+_ARRAYS = (".npz", ".npy")
+
+_Raw = tuple[str, Mapping[str, Any]]
+"""A sample's label, and its inputs by name as they were given."""
+
+
+def _files(folder: Path) -> list[Path]:
+    """Those that hold samples, with `2.npz` before `10.npz`. Hidden files and others, such as labels, are left out."""
+
+    def natural(path: Path) -> list[int | str]:
+        return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.name))]
+
+    suffixes = (*_ARRAYS, *media.IMAGES, *media.SOUNDS)
+    files = [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
+    if not files:
+        raise InputError(
+            f"{folder} holds no samples; put .npz files in it, or images or audio for a Hugging Face model"
+        )
+    if len(files) > MAX_SAMPLES:
+        raise too_many(str(folder))
+    return sorted(files, key=natural)
+
+
+def _variable_inputs(captured: Captured) -> dict[str, Any]:
+    """The traced value of each input that export did not fix."""
+    traced = zip(captured.inputs, (node.meta.get("val") for node in user_inputs(captured.program)), strict=True)
+    return {name: value for name, value in traced if isinstance(value, torch.Tensor | torch.SymInt)}
+
+
+def _from_path(path: Path, entry: str, captured: Captured) -> list[_Raw]:
+    if not os.path.lexists(path):
+        raise InputError(f"--samples: {path} does not exist; check the path")
+    files = _files(path) if path.is_dir() else [path]
+    if arrays := [file for file in files if file.suffix.lower() in _ARRAYS]:
+        names = list(_variable_inputs(captured))
+        return [(f"the sample {file}", _of_entry(entry, read_inputs(file, names))) for file in arrays]
+    if files[0].suffix.lower() in (*media.IMAGES, *media.SOUNDS):
+        return media.from_files(files, captured)
+    return media.from_texts(media.read_lines(path), captured)
+
+
+def _of_entry(entry: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(qualified(entry, "")): value for name, value in inputs.items()}
+
+
+def _from_item(label: str, item: Any, captured: Captured) -> _Raw:
+    if isinstance(item, Mapping):
+        return label, named_leaves((), (), dict(item))
+    args = item if isinstance(item, tuple | list) else (item,)
+    # An example given by keyword, as a Hugging Face model's are, may be given by position in the examples' order.
+    names = [*captured.positional_names, *captured.kwargs]
+    if len(args) > len(names):
+        raise InputError(f"{label} has {len(args)} arguments, and the model takes {len(names)}: {', '.join(names)}")
+    return label, named_leaves(names, args, {})
+
+
+def _from_list(source: Any, captured: Captured) -> list[_Raw]:
+    if not isinstance(source, Iterable) or isinstance(source, torch.Tensor | np.ndarray | Mapping):
+        raise InputError(f"samples is a {type(source).__name__}; give a path, or a list of argument tuples or strings")
+    items = [item for item, _ in zip(source, range(MAX_SAMPLES + 1), strict=False)]
+    if not items:
+        raise InputError("samples is empty; give at least one, or leave it out")
+    if len(items) > MAX_SAMPLES:
+        raise too_many("samples")
+    labelled = {f"samples[{place}]": item for place, item in enumerate(items)}
+    if all(isinstance(item, str) for item in items):
+        return media.from_texts(labelled, captured)
+    return [_from_item(label, item, captured) for label, item in labelled.items()]
+
+
+def _tensor(name: str, value: Any, traced: torch.Tensor) -> torch.Tensor:
+    """Cast as the built model casts its inputs. The dynamic axes are checked later, against the build's ranges."""
+    array = readable(name, value, as_array(torch.empty(0, dtype=traced.dtype)).dtype)
+    wanted = [size if isinstance(size, int) else "any" for size in traced.shape]
+    if array.ndim != len(wanted) or any(size not in ("any", n) for size, n in zip(wanted, array.shape, strict=True)):
+        shapes = f"{list(array.shape)}, not [{', '.join(map(str, wanted))}]"
+        raise InputError(f"the input {name} has shape {shapes}; resize it, or build with --shape or --dynamic")
+    return torch.from_numpy(array.copy()).to(traced.dtype)
+
+
+def _fitted(given: Mapping[str, Any], captured: Captured) -> Inputs:
+    """Every input of the model. Arrays that it does not take are ignored."""
+    variable, inputs = _variable_inputs(captured), dict(captured.inputs)
+    if missing := [name for name in variable if name not in given and name not in captured.defaults]:
+        held = f"holds {', '.join(given)}" if given else "is empty"
+        raise InputError(f"the input {missing[0]} is missing, and the sample {held}; give {', '.join(variable)}")
+    for name, example in captured.inputs.items():
+        if name not in given:
+            continue
+        if torch.is_tensor(example):
+            inputs[name] = _tensor(name, given[name], variable[name])
+        elif name in variable and np.ndim(given[name]) == 0:
+            inputs[name] = int(readable(name, given[name], np.dtype(np.int64)))
+        elif np.ndim(given[name]) or given[name] != example:
+            raise InputError(f"the input {name} was {example!r} in the examples; give that, or change the examples")
+    for name in variable.keys() - given.keys():
+        inputs[name] = torch.full_like(inputs[captured.linked[0]], captured.defaults[name], dtype=inputs[name].dtype)
+    return inputs
+
+
+def _sample(entry: str, raw: _Raw, captured: Captured) -> Sample:
+    label, given = raw
+    try:
+        return Sample(entry=entry, inputs=_fitted(given, captured), origin="given", label=label)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
+
+
+def _for_entry(source: Any, entry: str, captured: Captured) -> list[Sample]:
+    is_path = isinstance(source, str | os.PathLike)
+    found = _from_path(user_path(source), entry, captured) if is_path else _from_list(source, captured)
+    return [_sample(entry, raw, captured) for raw in found]
+
+
+def _unnamed(what: object, entries: Iterable[str]) -> InputError:
+    return InputError(
+        f"it is not clear which entry takes {what}; name arrays ENTRY.INPUT, give a folder with a folder for each "
+        f"entry, or in Python a dict by entry. The entries are {', '.join(entries)}"
+    )
+
+
+def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]:
+    """Each file holds a sample for every entry that its arrays name, as `decode.token` does."""
+    samples = []
+    for file in _files(path) if path.is_dir() else [path]:
+        arrays = read_inputs(file, ()) if file.suffix.lower() in _ARRAYS else {}
+        own = {entry: {key: arrays[key] for key in arrays if key.startswith(f"{entry}.")} for entry in entries}
+        if not any(own.values()):
+            raise _unnamed(file, entries)
+        named = {entry: _of_entry(entry, inputs) for entry, inputs in own.items() if inputs}
+        samples += [_sample(entry, (f"the sample {file}", inputs), entries[entry]) for entry, inputs in named.items()]
+    return samples
+
+
+def load_samples(source: Samples, entries: Mapping[str, Captured]) -> list[Sample]:
+    """The samples in the order in which they are to run. Raises InputError, naming the sample, if one does not fit."""
+    if isinstance(source, str | os.PathLike):
+        path = user_path(source)
+        if folders := {entry: path / entry for entry in entries if entry != UNNAMED and (path / entry).is_dir()}:
+            source = folders
+        elif len(entries) > 1:
+            return _by_array_names(path, entries)
+    if isinstance(source, Mapping) and UNNAMED not in entries:
+        if not source or source.keys() - entries.keys():
+            raise _unnamed(f"the samples under {list(source.keys() - entries.keys())}", entries)
+        return in_turn(_for_entry(source[entry], entry, entries[entry]) for entry in entries if entry in source)
+    if len(entries) > 1:
+        raise _unnamed("a plain list of samples", entries)
+    ((entry, captured),) = entries.items()
+    return _for_entry(source, entry, captured)

@@ -1,0 +1,217 @@
+"""Hold a runtime's outcomes against eager's answers, and tell rounding from a fault.
+
+An output within its tolerance is right. For one outside it, these are asked in turn, and the first "yes" decides:
+
+1. Does eager differ from its own exported program? Then no runtime that starts from the program can match it.
+2. Is the runtime about as near to the float64 result as eager is? Then both only round, and it is right.
+3. Does it give what the model gives when a tie is broken the other way? Then the answer is not determined.
+
+What is left is a divergence.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opcarve.compare import as_array, compare
+from opcarve.records.build import Cause, Rounding
+from opcarve.reference.exported import ExportedRun
+from opcarve.reference.oracle import Answer, Oracle, Outcome
+from opcarve.reference.tolerance import ROUNDING_FACTOR, Band, Tolerance, default_band, relative_error, times_as_far
+
+_STILL_ROUNDING = 4 * ROUNDING_FACTOR
+"""Up to this many times eager's error, a refused answer is put down to rounding and not to a wrong kernel."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    cause: Cause
+    place: int
+    """Of the sample, in its sequence."""
+    problem: str
+
+
+@dataclass(kw_only=True)
+class Judgement:
+    fault: Fault | None = None
+    max_error: float = 0.0
+    relative_error: float | None = None
+    rounding: list[Rounding] = field(default_factory=list)
+    """The outputs that are outside the tolerance and right all the same."""
+    undetermined: dict[int, str] = field(default_factory=dict)
+    """By place, the invented samples that hold a tie and so prove nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Output:
+    """One output of one entry, on all of that entry's samples. Each mapping is by the sample's place."""
+
+    name: str
+    actual: dict[int, Any]
+    eager: dict[int, Any]
+    band: Band
+
+    def within(self, outcomes: Sequence[Outcome]) -> dict[int, Any]:
+        """Its values in another run, wherever that gave one of the right shape."""
+        found = {place: each[self.name] for place in self.eager if isinstance(each := outcomes[place], dict)}
+        return {place: value for place, value in found.items() if np.shape(value) == np.shape(self.eager[place])}
+
+
+class Judge:
+    """Judges any number of runtimes on one sequence of answers. Second opinions are sought once, and only at need."""
+
+    def __init__(self, oracle: Oracle, answers: Sequence[Answer], tolerance: Tolerance) -> None:
+        self._oracle, self._answers, self._tolerance = oracle, answers, tolerance
+        self.samples = [answer.sample for answer in answers]
+
+    @cached_property
+    def _exported(self) -> list[Outcome]:
+        return list(ExportedRun().outcomes(self._oracle, self.samples))
+
+    @cached_property
+    def _exact(self) -> list[Outcome]:
+        return list(ExportedRun(in_float64=True).outcomes(self._oracle, self.samples))
+
+    @cached_property
+    def _nudged(self) -> tuple[list[list[Outcome]], dict[int, str]]:
+        """Two runs that break ties in opposite ways, and by place the last tie that either has met by then."""
+        runs, ties = [], {}
+        for nudge in (1, -1):
+            run, outcomes = ExportedRun(in_float64=True, nudge=nudge), []
+            for place, outcome in enumerate(run.outcomes(self._oracle, self.samples)):
+                outcomes.append(outcome)
+                if run.ties:
+                    ties[place] = run.ties[-1]
+            runs.append(outcomes)
+        return runs, ties
+
+    def judge(self, outcomes: Sequence[Outcome]) -> Judgement:
+        if fault := next(self._misfits(outcomes), None):
+            return Judgement(fault=fault, max_error=np.inf)
+        judgement = Judgement()
+        judge_output = self._by_element if self._tolerance.error_bound is None else self._as_a_whole
+        faults = [fault for output in self._outputs(outcomes) if (fault := judge_output(output, judgement))]
+        judgement.fault = min(faults, key=lambda fault: fault.place, default=None)
+        return judgement
+
+    def _misfits(self, outcomes: Sequence[Outcome]) -> Iterator[Fault]:
+        """The outcomes that cannot be compared element by element."""
+        for place, (answer, outcome) in enumerate(zip(self._answers, outcomes, strict=True)):
+            if isinstance(outcome, str):
+                yield Fault(cause="failure", place=place, problem=f"it fails on {answer.sample}: {outcome}")
+                continue
+            for name, expected in answer.values.items():
+                got, want = as_array(outcome[name]), as_array(expected)
+                if (got.shape, got.dtype) != (want.shape, want.dtype):
+                    cause: Cause = "shape" if got.shape != want.shape else "divergence"
+                    yield self._fault(cause, name, place, str(compare(got, want).problem))
+
+    def _outputs(self, outcomes: Sequence[Any]) -> Iterator[_Output]:
+        for entry in self._oracle.subjects:
+            places = [place for place, sample in enumerate(self.samples) if sample.entry == entry]
+            for name in self._answers[places[0]].values if places else ():
+                eager = {place: self._answers[place].values[name] for place in places}
+                actual = {place: outcomes[place][name] for place in places}
+                yield _Output(name=name, actual=actual, eager=eager, band=default_band(list(eager.values())))
+
+    def _fault(self, cause: Cause, name: str, place: int, problem: str) -> Fault:
+        return Fault(cause=cause, place=place, problem=f"{name} on {self.samples[place]}: {problem}")
+
+    def _as_a_whole(self, output: _Output, judgement: Judgement) -> Fault | None:
+        bound = self._tolerance.error_bound or 0.0
+        for place, expected in output.eager.items():
+            relative = relative_error(output.actual[place], expected)
+            judgement.max_error = max(judgement.max_error, compare(output.actual[place], expected).max_error)
+            judgement.relative_error = max(judgement.relative_error or 0.0, relative)
+            if relative > bound:
+                problem = f"the relative error is {relative:.3g}, above {bound:g}"
+                return self._export_fault(output, [place]) or self._fault("quantisation", output.name, place, problem)
+        return None
+
+    def _by_element(self, output: _Output, judgement: Judgement) -> Fault | None:
+        name, default = output.name, output.band
+        rtol = default.rtol if self._tolerance.rtol is None else self._tolerance.rtol
+        atol = default.atol if self._tolerance.atol is None else self._tolerance.atol
+        found = {
+            place: compare(output.actual[place], each, rtol=rtol, atol=atol) for place, each in output.eager.items()
+        }
+        judgement.max_error = max(judgement.max_error, *(each.max_error for each in found.values()))
+        problems = {place: each.problem for place, each in found.items() if each.problem}
+        if not problems:
+            return None
+        if fault := self._export_fault(output, list(problems)):
+            return fault
+        band = Band(rtol=max(rtol, default.rtol), atol=max(atol, default.atol)) if default.rtol else default
+        places = list(output.eager)
+        if self._excess(output, band, places) > ROUNDING_FACTOR:
+            for place, tie in self._ties(output, band, list(problems)):
+                if self.samples[place].origin != "invented":
+                    return self._fault("tie", name, place, f"{problems[place]}; the cause is a tie in {tie}")
+                judgement.undetermined[place] = f"{self.samples[place]}, which hold a tie in {tie}"
+                places.remove(place)
+                del problems[place]
+        if not problems:
+            return None
+        if (excess := self._excess(output, band, places)) > ROUNDING_FACTOR:
+            alone = (place for place in problems if self._excess(output, band, [place]) > ROUNDING_FACTOR)
+            place = next(alone, min(problems))
+            if excess > _STILL_ROUNDING:
+                return self._fault("divergence", name, place, problems[place])
+            measure = f"its distance from the result in float64 is {excess:.1f} times eager's, above {ROUNDING_FACTOR}"
+            return self._fault("rounding", name, place, f"{problems[place]}; {measure}")
+        if rtol < default.rtol or atol < default.atol:  # Who asks for more than the default is held to their word.
+            return self._fault("rounding", name, min(problems), problems[min(problems)])
+        judgement.rounding.append(self._rounding(output, places))
+        return None
+
+    def _export_fault(self, output: _Output, places: Sequence[int]) -> Fault | None:
+        """Eager may call other kernels than its program does, so between the two, too, rounding is no fault."""
+        band, exported = output.band, output.within(self._exported)
+        for place in places:
+            if isinstance(outcome := self._exported[place], str):
+                return self._fault("export", output.name, place, f"the exported program fails with {outcome}")
+            problem = compare(outcome[output.name], output.eager[place], rtol=band.rtol, atol=band.atol).problem
+            if problem and self._times_as_far(output, output.eager, exported, band, [place]) > _STILL_ROUNDING:
+                return self._fault("export", output.name, place, f"in the exported program, {problem}")
+        return None
+
+    def _times_as_far(
+        self, output: _Output, actual: dict[int, Any], baseline: dict[int, Any], band: Band, places: Sequence[int]
+    ) -> float:
+        exact = output.within(self._exact)
+        if not set(places) <= exact.keys() & baseline.keys():
+            return np.inf
+        ours, theirs, truth = ([values[place] for place in places] for values in (actual, baseline, exact))
+        return times_as_far(ours, theirs, truth, band)
+
+    def _excess(self, output: _Output, band: Band, places: Sequence[int]) -> float:
+        """How many times as far from the result in float64 the runtime is as eager."""
+        return self._times_as_far(output, output.actual, output.eager, band, places)
+
+    def _ties(self, output: _Output, band: Band, places: Sequence[int]) -> Iterator[tuple[int, str]]:
+        """The places at which every element is as eager has it, or as it is with ties broken another way."""
+        runs, ties = self._nudged
+        alternatives = [output.eager, *map(output.within, runs)]
+        for place in places:
+            units = [band.units(output.actual[place], each[place]) for each in alternatives if place in each]
+            if place in ties and (np.min(units, axis=0) <= 1).all():
+                yield place, ties[place]
+
+    def _rounding(self, output: _Output, places: Sequence[int]) -> Rounding:
+        exact = output.within(self._exact)
+
+        def largest_error(values: dict[int, Any]) -> float:
+            with np.errstate(all="ignore"):
+                errors = [np.abs(as_array(values[place]) - as_array(exact[place]) * 1.0) for place in places]
+            return max(float(np.max(each, initial=0.0, where=np.isfinite(each))) for each in errors)
+
+        return Rounding(
+            entry=self.samples[places[0]].entry,
+            output=output.name,
+            float64_error=largest_error(output.actual),
+            eager_float64_error=largest_error(output.eager),
+            factor=ROUNDING_FACTOR,
+        )

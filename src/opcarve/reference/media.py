@@ -1,0 +1,156 @@
+"""Texts, images and sounds as the inputs of a Hugging Face model, by way of its own tokenizer or processor."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opcarve import extras
+from opcarve.capture import hub
+from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.model import Captured
+from opcarve.errors import InputError, first_line
+from opcarve.reference.samples import MAX_SAMPLES, too_many
+
+IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
+SOUNDS = (".wav", ".flac", ".ogg", ".mp3")
+MAX_TEXT_BYTES = 64 << 20
+
+_Batch = tuple[str, Mapping[str, Any]]
+"""A label, and inputs by name."""
+
+
+def read_lines(path: Path) -> dict[str, str]:
+    """The lines of a text file that are not blank, each under its label."""
+    with path.open("rb") as stream:
+        data = stream.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB; give a part of it")
+    not_text = InputError(f"{path} is neither an .npz nor Unicode text; give an .npz, or save the text as UTF-8")
+    try:
+        text = data.decode(json.detect_encoding(data)).rstrip("\x1a")
+    except UnicodeDecodeError:
+        raise not_text from None
+    if "\0" in text:
+        raise not_text
+    numbered = enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1)
+    lines = {f"line {number} of {path}": line for number, line in numbered if line}
+    if not lines:
+        raise InputError(f"{path} is empty; write a sample on each line")
+    if len(lines) > MAX_SAMPLES:
+        raise too_many(str(path))
+    return lines
+
+
+def _location(captured: Captured) -> str | None:
+    """The hub's name or the folder that the model, or the Hugging Face model inside it, was loaded from."""
+    if captured.label.startswith("hf:"):
+        return captured.label.removeprefix("hf:")
+    names = (getattr(getattr(each, "config", None), "name_or_path", None) for each in captured.eager.modules())
+    return next(filter(None, names), None)
+
+
+def _processor(captured: Captured, loader: str, kind: str, label: str, takes: Sequence[str]) -> tuple[Any, str]:
+    """What transformers' class `loader` loads for the model, and the input, one of `takes`, that it fills."""
+    location, main = _location(captured), next((name for name in takes if name in captured.inputs), None)
+    if not location or not main:
+        needed = f"a Hugging Face model with the input {' or '.join(takes)}"
+        raise InputError(f"{label} is {kind}, which only {needed} can take; give arrays in an .npz")
+    import transformers
+
+    with quiet_transformers():
+        folder = location if os.path.isdir(location) else hub.download_processors(location)  # noqa: PTH112
+        try:
+            return getattr(transformers, loader).from_pretrained(folder), main
+        except Exception as error:
+            remedy = "save it beside the model, or give arrays in an .npz"
+            raise InputError(f"cannot load the {loader} of {location}: {first_line(error)}; {remedy}") from error
+
+
+def _limits(captured: Captured, name: str, axis: int) -> tuple[int, int]:
+    """The least and the greatest length of an input's axis."""
+    length = captured.inputs[name].shape[axis]
+    return captured.ranges.get((name, axis), (length, length))
+
+
+def _batches(items: Mapping[str, Any], size: int, encode: Callable[[list[Any]], Mapping[str, Any]]) -> list[_Batch]:
+    """The items, by label, in batches. The first ones come again to fill the last batch."""
+    labels, batches = list(items), []
+    for start in range(0, len(labels), size):
+        label = labels[start] if size == 1 else f"the batch from {labels[start]}"
+        try:
+            batches.append((label, encode([items[labels[(start + row) % len(labels)]] for row in range(size)])))
+        except Exception as error:  # Each reader of a file format, and each processor, has errors of its own.
+            raise InputError(
+                f"cannot make inputs of {label}: {first_line(error)}; correct it or leave it out"
+            ) from error
+    return batches
+
+
+def from_texts(texts: Mapping[str, str], captured: Captured) -> list[_Batch]:
+    """Texts by label, each cut to the longest length that the model takes and padded to the shortest."""
+    tokenizer, main = _processor(captured, "AutoTokenizer", "text", next(iter(texts)), ["input_ids"])
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):  # Without its files, a tokenizer is made empty.
+        raise InputError(f"{_location(captured)} has no tokenizer; save it beside the model, or give an .npz")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    shortest, longest = _limits(captured, main, 1)
+
+    def encode(batch: list[str]) -> Mapping[str, Any]:
+        length = max(shortest, *map(len, tokenizer(batch, truncation=True, max_length=longest)[main]))
+        return dict(tokenizer(batch, truncation=True, padding="max_length", max_length=length, return_tensors="pt"))
+
+    return _batches(texts, _limits(captured, main, 0)[0], encode)
+
+
+def _from_images(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
+    """If the model does not take the size that its processor gives, that is scaled to the nearest that it takes."""
+    from PIL import Image, ImageOps
+
+    processor, main = _processor(captured, "AutoImageProcessor", "an image", next(iter(files)), ["pixel_values"])
+    mode = "L" if captured.inputs[main].shape[1] == 1 else "RGB"
+    limits = [_limits(captured, main, axis) for axis in (2, 3)]
+
+    def encode(batch: list[Path]) -> Mapping[str, Any]:
+        images = [ImageOps.exif_transpose(Image.open(file)).convert(mode) for file in batch]
+        pixels = processor(images=images, return_tensors="pt")[main]
+        size = [min(max(length, low), high) for length, (low, high) in zip(pixels.shape[2:], limits, strict=True)]
+        return {main: torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)}
+
+    return _batches(files, _limits(captured, main, 0)[0], encode)
+
+
+def _from_sounds(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
+    """Each is mixed to one channel and resampled; a waveform is then cut, or padded with silence, to fit the model."""
+    import soundfile
+    import soxr
+
+    takes = ["input_features", "input_values"]
+    extractor, main = _processor(captured, "AutoFeatureExtractor", "audio", next(iter(files)), takes)
+    rate = extractor.sampling_rate
+
+    def encode(batch: list[Path]) -> Mapping[str, Any]:
+        sounds = [soundfile.read(file, dtype="float32", always_2d=True) for file in batch]
+        waves = [soxr.resample(channels.mean(axis=1), own_rate, rate) for channels, own_rate in sounds]
+        sizing = {}
+        if captured.inputs[main].dim() == 2:  # An extractor of spectrograms pads to its model's length by itself.
+            shortest, longest = _limits(captured, main, 1)
+            length = min(max(shortest, *map(len, waves)), longest)
+            sizing = {"padding": "max_length", "truncation": True, "max_length": length}
+        return dict(extractor(waves, sampling_rate=rate, return_tensors="pt", **sizing))
+
+    return _batches(files, _limits(captured, main, 0)[0], encode)
+
+
+def from_files(files: Sequence[Path], captured: Captured) -> list[_Batch]:
+    """Of a folder with both images and sounds, the kind that the model takes."""
+    extras.require("media", "reading images or audio")
+    images = {f"the sample {file}": file for file in files if file.suffix.lower() in IMAGES}
+    sounds = {f"the sample {file}": file for file in files if file.suffix.lower() in SOUNDS}
+    if images and (not sounds or "pixel_values" in captured.inputs):
+        return _from_images(images, captured)
+    return _from_sounds(sounds, captured)

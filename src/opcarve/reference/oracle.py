@@ -1,0 +1,120 @@
+"""What eager PyTorch answers to a sequence of samples, with the model's state carried from each to the next."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from opcarve.capture.factory import failure
+from opcarve.capture.recording import copied
+from opcarve.errors import InputError
+from opcarve.reference.samples import Inputs, Sample
+from opcarve.reference.state import checkpoint
+from opcarve.torch_private.graphs import pytree
+
+MAX_ANSWER_BYTES = 2 << 30
+"""Answers are kept in memory. Once they pass this, the rest of the user's samples are skipped."""
+
+Values = dict[str, Any]
+"""The results of one call by name: its outputs, and the inputs that it wrote to."""
+Outcome = Values | str
+"""What a runtime made of one sample, or why it failed."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Subject:
+    """One entry of a model, as the oracle needs it."""
+
+    program: ExportedProgram
+    eager: torch.nn.Module
+    outputs: Sequence[str | None]
+    """A name for each leaf of the result, and None for one that is not compared."""
+    written: Sequence[str] = ()
+    """The inputs that it writes to, which are compared too."""
+
+    def values(self, inputs: Inputs, run: Callable[[list[Any]], Sequence[Any]]) -> Values:
+        """Give `run` a copy of the inputs' leaves, and name the leaves that it returns."""
+        own = copied(inputs)
+        with torch.no_grad():
+            leaves = run(list(own.values()))
+        named = {name: leaf for name, leaf in zip(self.outputs, leaves, strict=True) if name is not None}
+        values: Values = copied(named | {name: own[name] for name in self.written})
+        return values
+
+    def run_eagerly(self, leaves: list[Any]) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(leaves, self.program.call_spec.in_spec)
+        results: list[Any] = pytree.tree_leaves(self.eager(*args, **kwargs))
+        return results
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Answer:
+    sample: Sample
+    values: Values
+
+
+@contextmanager
+def _attention_fast_path(enabled: bool) -> Iterator[None]:
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(enabled)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+@dataclass(frozen=True)
+class Oracle:
+    subjects: Mapping[str, Subject]
+    """By entry."""
+    fast_path: bool = False
+    """Whether torch's own transformer layers may take their shortcut for inference.
+
+    Export never takes it, nor does eager while it records gradients. On it, `nn.TransformerEncoder` gives zeros at
+    padded positions.
+    """
+
+    def checkpoint(self) -> Callable[[], None]:
+        return checkpoint((each.program, each.eager) for each in self.subjects.values())
+
+    def _first_accepted(self, candidates: Sequence[Sample]) -> Answer | str:
+        for sample in candidates:
+            subject, restore = self.subjects[sample.entry], self.checkpoint()
+            try:
+                return Answer(sample=sample, values=subject.values(sample.inputs, subject.run_eagerly))
+            except Exception as error:
+                restore()
+                cause = failure(error)
+                if sample.origin != "invented":
+                    remedy = "correct the examples" if sample.origin == "example" else "correct it, or leave it out"
+                    raise InputError(f"the model fails in eager PyTorch on {sample}: {cause}; {remedy}") from error
+        return f"{sample}, which eager refuses: {cause}"
+
+    def answers(self, samples: Iterable[Sequence[Sample]]) -> tuple[list[Answer], list[str]]:
+        """Eager's answers, from the model's first state on, and a line for each sample that was skipped.
+
+        Each sample is a list of candidates, of which the first that eager accepts is used. Invented values that eager
+        refuses say nothing about a runtime; an example or a sample of the user's that it refuses raises InputError.
+        """
+        answers: list[Answer] = []
+        skipped, held = [], 0
+        restore = self.checkpoint()
+        try:
+            with _attention_fast_path(self.fast_path):
+                for candidates in samples:
+                    if held > MAX_ANSWER_BYTES and candidates[0].origin == "given":
+                        limit = f"{MAX_ANSWER_BYTES >> 30} GiB"
+                        skipped.append(f"{candidates[0]} and those after it: the answers before it fill {limit}")
+                        break
+                    found = self._first_accepted(candidates)
+                    if isinstance(found, str):
+                        skipped.append(found)
+                    else:
+                        answers.append(found)
+                        held += sum(value.nbytes for value in found.values.values() if torch.is_tensor(value))
+        finally:
+            restore()
+        return answers, skipped

@@ -1,0 +1,39 @@
+"""A sample: the inputs of one call of one entry."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, Literal, TypeVar
+
+from opcarve.errors import InputError
+from opcarve.records.manifest import UNNAMED
+
+Inputs = dict[str, Any]
+"""Every leaf of an entry's arguments by name, in the order and with the dtypes of `Captured.inputs`."""
+
+EXAMPLES = "the example inputs"
+MAX_SAMPLES = 10_000
+"""How many a user may give for one entry."""
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sample:
+    entry: str = UNNAMED
+    inputs: Inputs
+    origin: Literal["example", "given", "invented"]
+    label: str
+    """What messages call it."""
+
+    def __str__(self) -> str:
+        return self.label if self.entry == UNNAMED else f"{self.label} of the entry {self.entry}"
+
+
+def too_many(source: str) -> InputError:
+    return InputError(f"{source} holds more than the limit of {MAX_SAMPLES:,} samples; give some of them")
+
+
+def in_turn(queues: Iterable[Iterable[Item]]) -> list[Item]:
+    """The first of each queue, then the second of each, and so on, so that each entry reads what the others wrote."""
+    return [item for turn in zip_longest(*queues) for item in turn if item is not None]
