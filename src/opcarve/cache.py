@@ -9,9 +9,10 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -20,12 +21,13 @@ from typing import Any
 
 import platformdirs
 
-from opcarve.files import user_path
+from opcarve.files import locked, user_path
 
 FORMAT = 1
 MAX_BYTES = 1 << 30
 _BLOCK = 4096
 _DRAFT_SECONDS = 24 * 3600
+_WORK = "work"
 
 
 def root() -> Path:
@@ -115,8 +117,28 @@ class Cache:
             with suppress(OSError):  # Another process may remove it meanwhile.
                 yield Entry(path, _size(path), path.stat().st_mtime)
 
+    @contextmanager
+    def workplace(self) -> Iterator[Path]:
+        """An empty folder beside the entries, which is gone afterwards. After a kill, the next one made clears it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._remove_abandoned()
+        with (
+            tempfile.TemporaryDirectory(prefix=".", dir=self.folder, ignore_cleanup_errors=True) as place,
+            locked(Path(place)),
+        ):
+            (work := Path(place, _WORK)).mkdir()
+            yield work
+
+    def _remove_abandoned(self) -> None:
+        """A living process holds its workplace's lock from before the folder inside it is made."""
+        for work in list(self.folder.glob(f".*/{_WORK}")):
+            with suppress(OSError), locked(work.parent, wait=False) as abandoned:
+                if abandoned:
+                    shutil.rmtree(work.parent)
+
     def trim(self) -> None:
         """Remove the least recently used entries past the bound, and drafts that a dead process left."""
+        self._remove_abandoned()
         total = kept = 0
         for entry in sorted(self.entries(), key=lambda entry: -entry.used):
             if entry.path.name.startswith("."):

@@ -1,5 +1,6 @@
-"""Paths as users give them, and writing a file so that readers see the old one or the new one, never a part."""
+"""Paths as users give them, locks on folders, and writing a file so that readers never see a part of it."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -37,3 +38,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yield whether the folder's lock is held. It is on the folder itself, so no file is left among the user's."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        held = False
+        with suppress(OSError):  # Another process holds it, or the file system has no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        yield held
+    finally:
+        os.close(descriptor)

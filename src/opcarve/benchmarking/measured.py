@@ -85,7 +85,8 @@ def footprint() -> Footprint:
     # getrusage's maximum survives exec, and so would be the parent's. VmHWM starts anew.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text(errors="replace").splitlines())
     maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
-    code = {fields[5] for fields in maps if len(fields) == 6 and "x" in fields[1]}
+    mapped = {fields[5] for fields in maps if len(fields) == 6 and "x" in fields[1]}
+    code = {path.removeprefix("/memfd:").removesuffix(" (deleted)") for path in mapped}  # Ours runs from a copy.
     own = sorted(Path(path) for path in code if any(fnmatch(path, each) for each in _loaded[0].peer.libraries))
     return Footprint(int(status["VmHWM"].split()[0]) * 1024, tuple(own), "torch" in sys.modules)
 

@@ -1,7 +1,6 @@
 """A planned model as a callable."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from opcarve.execution.arguments import Arguments
 from opcarve.execution.planner import Planner, Prepared, handler_failure
 from opcarve.plan import Runner
 from opcarve.records.profile import Span
+from opcarve.runtime.turns import Turns
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.openmp import limited_threads
 from opcarve.torch_private.symbolic_sizes import example_size
@@ -73,7 +73,7 @@ class Compiled:
         for slot, result in zip(results, user_outputs(program), strict=True):
             value = planner.known.get(result) if isinstance(result, Node) else result
             self._values[slot] = value.detach().clone() if torch.is_tensor(value) else value
-        self._lock: AbstractContextManager[Any] = threading.Lock() if self._initial else nullcontext()
+        self._lock: AbstractContextManager[Any] = Turns() if self._initial else nullcontext()
         self.reset()
         del self._slots  # Its nodes would keep the graph and the original weights alive.
 

@@ -11,7 +11,7 @@ from opcarve.capture.export import quiet_torch
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
 from opcarve.plan import Runner
-from opcarve.runtime.folder import library_length
+from opcarve.runtime.library import library_length
 from opcarve.torch_private.archives import load_pt2
 
 _REMEDY = "package the model again with package_nativert_with_aoti_delegate"

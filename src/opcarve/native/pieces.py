@@ -2,15 +2,18 @@
 
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
+from opcarve import native
 from opcarve.cache import digest
 from opcarve.capture.calls import Call
 from opcarve.capture.piece import Piece
@@ -33,11 +36,25 @@ log = logging.getLogger(__name__)
 
 NAME = "model"
 
+_pool_users: "defaultdict[int, WeakSet[Network]]" = defaultdict(WeakSet)
+"""The living pieces, by the number of threads that they asked for. Those of one number share their threads."""
+
 
 @cache
 def _shipped_code() -> str:
-    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".h", ".c", ".jinja"))
-    return digest([path.read_text(encoding="utf-8") for path in files])
+    """A key for every file of the compiler that is not Python. A piece's own key covers the Python."""
+    package = Path(native.__file__).parent
+    paths = sorted(path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return digest({str(path.relative_to(package)): path.read_bytes().hex() for path in paths if path.suffix != ".py"})
+
+
+def _load_on_shared_threads(folder: Path, threads: int) -> Network:
+    earlier = next(iter(_pool_users[threads]), None)
+    network = Network(folder, threads if earlier is None else 1)
+    if earlier is not None:
+        network.use_threads_of(earlier)
+    _pool_users[threads].add(network)
+    return network
 
 
 def write_library(entries: Mapping[str, Lowered], folder: Path, toolchain: Toolchain, cpu: str) -> CompilerMetrics:
@@ -90,7 +107,7 @@ def prepare(piece: Piece, threads: int) -> "NativeRunner":
     def fill(folder: Path) -> None:
         write_library({manifest.UNNAMED: _lowered(piece)}, folder, toolchain, cpu)
 
-    network = open_cached(key, fill, lambda folder: Network(folder, threads))
+    network = open_cached(key, fill, lambda folder: _load_on_shared_threads(folder, threads))
     return NativeRunner(network, piece.outputs)
 
 

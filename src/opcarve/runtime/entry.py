@@ -26,7 +26,7 @@ class Entry:
         self.axes = {each["name"]: DynamicAxis(**each) for each in signature["axes"]}
         self.sizes = {axis.slot: (axis.example - axis.offset) // axis.scale for axis in self.axes.values()}
         """The present value of each size that axes share, by slot."""
-        self._context = context
+        self._signature, self._context = signature, context
         self._parameters, self._result = dict(signature["parameters"]), signature["result"]
         self._numbers = [name for name in self.axes if ":" not in name]
         """The inputs that are a size themselves."""
@@ -37,6 +37,10 @@ class Entry:
         # The libraries of the first release have run_buffers alone.
         self._invocation = ("run_buffers",) if name == UNNAMED else ("run_entry", name.encode())
         self._note_shapes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy's context starts at the example sizes."""
+        return Entry, (self.name, self._signature, self._context)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Arrays or tensors in, as the model takes them; NumPy arrays out, as it returns them."""

@@ -1,37 +1,15 @@
-"""A build folder's manifest and library."""
+"""A build folder's manifest."""
 
-import ctypes
 import json
 import os
 import platform
-import struct
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from opcarve.errors import InputError, first_line
 from opcarve.records import manifest
 
 MAX_MANIFEST_BYTES = 256 << 20
-
-Observer = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
-
-_POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
-_PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "open_at_level": (_INT, _POINTER, _TEXT, _INT, _INT),
-    "cpu_level": (_INT, _POINTER),
-    "close": (None, _POINTER),
-    "run_buffers": (_INT, _POINTER, _POINTER),
-    "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
-    "set_size": (_INT, _POINTER, _TEXT, ctypes.c_int64),
-    "output_shape": (_INT, _POINTER, _TEXT, _POINTER, _POINTER),
-    "reset": (_INT, _POINTER),
-    "last_error": (_TEXT, _POINTER),
-    "status_text": (_TEXT, _INT),
-    "observe": (None, _POINTER, _POINTER, _POINTER),
-    "identity": (_TEXT,),
-}
-_LATER = {"run_entry"}
-"""What the libraries of the first release lack."""
 
 
 def this_machine() -> str:
@@ -63,33 +41,3 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not isinstance(document.get("name"), str) or not document["name"].isidentifier():
         raise damaged(folder, f"{manifest.FILE} has no valid name")
     return document
-
-
-def library_length(file: IO[bytes]) -> int | None:
-    """How long an ELF file should be, since the loader maps a short one and dies on the first missing page."""
-    header = file.read(64)
-    if len(header) < 64 or not header.startswith(b"\x7fELF"):
-        return None
-    start, entry, count = struct.unpack_from("<Q10xHH", header, 40)  # Section headers come last.
-    return int(start + entry * count)
-
-
-def open_library(folder: Path, name: str) -> dict[str, Any]:
-    """The C API's functions, by their names without the prefix."""
-    path = folder.absolute() / f"lib{name}.so"
-    try:
-        with path.open("rb") as file:
-            if (library_length(file) or 0) > path.stat().st_size:
-                raise damaged(folder, f"{path.name} is truncated")
-        # dlopen answers a path that it has seen with the library that it loaded then, even after a rebuild.
-        # Spelling the inode into the path, in separators that mean nothing, gives each file a path of its own.
-        spelling = "".join("./" if bit == "1" else ".//" for bit in f"{path.stat().st_ino:b}")
-        library = ctypes.CDLL(f"{path.parent}/{spelling}{path.name}")
-        present = [each for each in _PROTOTYPES if each not in _LATER or hasattr(library, f"{name}_{each}")]
-        functions = {suffix: library[f"{name}_{suffix}"] for suffix in present}
-    except (OSError, AttributeError) as error:
-        cause = getattr(error, "strerror", None) or str(error).rpartition(f"{path.name}: ")[2]
-        raise damaged(folder, f"{path.name} does not load ({cause})") from error
-    for suffix, function in functions.items():
-        function.restype, *function.argtypes = _PROTOTYPES[suffix]
-    return functions

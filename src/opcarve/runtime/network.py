@@ -1,5 +1,6 @@
 """A built model as a Python callable."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ from opcarve.records.manifest import X86_LEVELS, DynamicAxis, Port, interface_di
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.context import Context
 from opcarve.runtime.entry import Entry
-from opcarve.runtime.folder import Observer, damaged, open_library, read_manifest, this_machine
+from opcarve.runtime.folder import damaged, read_manifest, this_machine
+from opcarve.runtime.library import Observer, open_library
 
 MAX_THREADS = 1024
 
@@ -24,8 +26,6 @@ class Network:
 
     folder: Path
     manifest: dict[str, Any]
-    cpu: str
-    """The CPU whose kernels are in use."""
     entries: dict[str, Entry]
 
     def __init__(self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> None:
@@ -48,8 +48,6 @@ class Network:
 
         highest = X86_LEVELS[cpu] if cpu else max(X86_LEVELS.values())
         self._context = Context(functions, self.folder / f"{document['name']}.weights", threads, highest)
-        level = functions["cpu_level"](self._context.handle)
-        self.cpu = next((name for name in X86_LEVELS if X86_LEVELS[name] == level), str(document.get("cpu")))
         self.entries = {name: Entry(name, signature, self._context) for name, signature in signatures.items()}
         self._only = next(iter(self.entries.values())) if len(self.entries) == 1 else None
 
@@ -91,6 +89,12 @@ class Network:
         return self._only_entry().shape_of(port)
 
     @property
+    def cpu(self) -> str:
+        """The CPU whose kernels are in use."""
+        names = {level: name for name, level in X86_LEVELS.items()}
+        return names.get(self._context.level, str(self.manifest.get("cpu")))
+
+    @property
     def inputs(self) -> tuple[Port, ...]:
         return self._only_entry().inputs
 
@@ -115,8 +119,16 @@ class Network:
         """Call `observer(step, buffer addresses)` after each step; `manifest["steps"]` names each step's kernel."""
         self._context.observe(observer and Observer(lambda _, step, buffers: observer(step, buffers)))
 
+    def use_threads_of(self, other: "Network") -> None:
+        """Give up this network's threads for another's. While one runs on them, the other runs on its caller's."""
+        self._context.use_threads_of(other._context)
+
     def close(self) -> None:
         self._context.close()
+
+    def __copy__(self) -> Self:
+        """A context of its own: with a shared one, closing either network would close both."""
+        return copy.deepcopy(self)
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,6 @@
 """Put a finished build in place in one step, without ever costing the user a file of their own."""
 
 import ctypes
-import fcntl
 import os
 import shutil
 import tempfile
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opcarve.errors import InputError
-from opcarve.files import user_path
+from opcarve.files import locked, user_path
 from opcarve.runtime.folder import read_manifest
 
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
@@ -59,26 +58,12 @@ def _swap(draft: Path, target: Path) -> None:
         raise
 
 
-@contextmanager
-def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Yield whether the folder's lock is held. It is on the folder itself, so no file is left among the user's."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        held = False
-        with suppress(OSError):  # Another process holds it, or the file system has no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        yield held
-    finally:
-        os.close(descriptor)
-
-
 def _remove_abandoned(parent: Path) -> None:
     """Drafts whose build was killed. A live build holds its draft's lock."""
     for draft in parent.glob(".opcarve-draft-*"):
         with suppress(OSError):
             if (draft / "build").exists() and not (draft / "earlier").exists():
-                with _locked(draft, wait=False) as abandoned:
+                with locked(draft, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(draft)
 
@@ -108,12 +93,12 @@ def installing(target: Path) -> Iterator[Path]:
         _remove_abandoned(target.parent)
         with (
             tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place,
-            _locked(Path(place)),
+            locked(Path(place)),
         ):
             draft = Path(place, "build")
             draft.mkdir()
             yield draft
-            with _locked(target.parent):  # Two builds into one place take turns.
+            with locked(target.parent):  # Two builds into one place take turns.
                 if own := _own_files(target):
                     _carry_over(target, draft, own)
                 _swap(draft, target)
