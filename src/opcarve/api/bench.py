@@ -66,6 +66,7 @@ class Benchmark:
         against: str | Sequence[str] = DEFAULT_PEERS,
         shapes: Shapes = None,
         dynamic: Dynamic = None,
+        entry: str | None = None,
         cpu: str = "native",
         precision: str = "float32",
         keep: str | os.PathLike[str] | None = None,
@@ -79,7 +80,7 @@ class Benchmark:
                 extras.require(peer.extra, f"the peer {peer.name}")
         find_toolchain()
         kept = None if keep is None else _writable_folder(keep)
-        self._captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+        self._captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
         self._verbose = log.isEnabledFor(logging.DEBUG)
         self._temporary = tempfile.TemporaryDirectory(prefix="opcarve-bench-")
         self._scratch = Path(self._temporary.name)
@@ -154,6 +155,7 @@ def bench(
     rounds: int = ROUNDS,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    entry: str | None = None,
     cpu: str = "native",
     precision: str = "float32",
     keep: str | os.PathLike[str] | None = None,
@@ -165,6 +167,15 @@ def bench(
     """
     check_counts(threads, rounds)
     with Benchmark(
-        model, args, kwargs, against=against, shapes=shapes, dynamic=dynamic, cpu=cpu, precision=precision, keep=keep
+        model,
+        args,
+        kwargs,
+        against=against,
+        shapes=shapes,
+        dynamic=dynamic,
+        entry=entry,
+        cpu=cpu,
+        precision=precision,
+        keep=keep,
     ) as benchmark:
         return benchmark.measure(threads, rounds)

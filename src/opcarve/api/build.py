@@ -3,36 +3,26 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.entries import Entries, capture_entries
+from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError
 from opcarve.handlers import registry
 from opcarve.native.compiler import Settings, compile_build
+from opcarve.native.emit.names import check_build_name, check_entry_names
 from opcarve.native.kernels.formats import PRECISIONS
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
 from opcarve.records.build import BuildResult
-from opcarve.records.manifest import UNNAMED
 from opcarve.reference.given import Samples, load_samples
 from opcarve.reference.tolerance import INT8_ERROR_BOUND, Tolerance
-
-_TAKEN_NAMES = re.compile(r"c|m|dl|rt|pthread|mq|sem|shm|math|std(int|bool|io|lib)|all|clean|install|test|oc(_.*)?")
-"""The C library, CMake or the runtime already use these."""
-
-
-def _check_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,63}", name):
-        raise InputError(f"--name {name!r} is not a C identifier; use up to 64 letters, digits and underscores")
-    if _TAKEN_NAMES.fullmatch(name.lower()):
-        raise InputError(f"--name {name!r} clashes with a name that C, CMake or the runtime uses; choose another")
 
 
 def check_precision(precision: str) -> None:
@@ -55,7 +45,7 @@ def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bou
 
 
 def build(
-    model: Model | Captured,
+    model: Model | Captured | Entries,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -74,6 +64,9 @@ def build(
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
+    A dict of models by name, each `(module, args)`, `(module, args, kwargs)` or an ExportedProgram, gives one library
+    with an entry for each. `shapes` and `dynamic` then name an input as `ENTRY.NAME`.
+
     `target` names another machine. `cpu` is by default this machine's, or the target's usual one; several x86-64
     levels, with commas between them, go into one library. `samples` are real inputs to verify on as well: a path, or
     a list of argument tuples or of strings.
@@ -81,19 +74,19 @@ def build(
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
     """
-    _check_name(name)
+    check_build_name(name)
     tolerance = _tolerance(precision, rtol, atol, error_bound)
     machine = resolve_target(target, static)
     cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
-    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names)
     settings = Settings(
-        model=captured.label,
+        model=entries.label,
         name=name,
         cpu=cpu,
         toolchain=toolchain,
         arithmetic=Arithmetic(precision=precision),
         tolerance=tolerance,
-        samples=() if samples is None else load_samples(samples, {UNNAMED: captured}),
+        samples=() if samples is None else load_samples(samples, entries.captured),
     )
-    result = compile_build({UNNAMED: captured}, folder, settings, registry.get("native"))
+    result = compile_build(entries.captured, folder, settings, registry.get("native"))
     return dataclasses.replace(result, folder=os.fspath(out))

@@ -13,23 +13,25 @@ from opcarve.checking.settings import DEFAULT_TIMEOUT, Settings
 from opcarve.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped, with_alternatives
 from opcarve.errors import InputError
 from opcarve.plan import Handler
-from opcarve.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult
+from opcarve.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult, of_all_entries
 
 if TYPE_CHECKING:
     import torch
 
+    from opcarve.capture.entries import Entries
     from opcarve.capture.model import Captured, Model
     from opcarve.capture.sizes import Dynamic, Shapes
 
 
 def check(
-    model: Model | Captured,
+    model: Model | Captured | Entries,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     targets: str | Iterable[str] | None = None,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    entry: str | None = None,
     quick: bool = False,
     fix: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -56,17 +58,23 @@ def check(
         return {name: results.get(name) or TargetResult(None, None, skipped=skipped[name]) for name in names}
 
     source = source_key(model) if cache and args is None and kwargs is None else None
-    stored = ResultCache(source and digest(source, repr(shapes), repr(dynamic)), handlers, settings)
+    stored = ResultCache(source and digest(source, repr(shapes), repr(dynamic), entry), handlers, settings)
     cached = {name: found for name in handlers if fix is None and (found := stored.get(name))}
     results = {name: result for name, (_, result) in cached.items()}
     if len(cached) == len(handlers):
         calls = next(iter(cached.values()))[0]
         return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
 
+    from opcarve.capture.entries import capture_entries
     from opcarve.capture.model import capture
 
-    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
     pending = {name: handler for name, handler in handlers.items() if name not in cached}
+    if fix is None and len(entries.captured) > 1:
+        each = {name: _try_targets(one, pending, settings, None, None)[0] for name, one in entries.captured.items()}
+        results = {target: of_all_entries({name: each[name][target] for name in each}) for target in pending}
+        return CheckResult(_all_ok(results), entries.label, len(entries.calls), in_order(results))
+    captured = entries.only("--fix")
     tried, rewrites = _try_targets(captured, pending, settings, stored, fix)
     results |= tried
     fixed = None

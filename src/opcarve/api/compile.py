@@ -55,6 +55,7 @@ def with_delegates(
     kwargs: Any,
     shapes: Shapes,
     dynamic: Dynamic,
+    entry: str | None,
     options: Options,
     package: str | os.PathLike[str] | None,
 ) -> tuple[Captured, Options]:
@@ -62,10 +63,10 @@ def with_delegates(
     code: dict[str, Runner] = {} if package is None else load_package(package)[1]
     if isinstance(model, str | os.PathLike) and is_package(model):
         program, own = load_package(model)
-        captured = capture(program, args, kwargs, shapes=shapes, dynamic=dynamic)
+        captured = capture(program, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
         captured, code = dataclasses.replace(captured, label=os.fspath(model)), own | code
     else:
-        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
     return captured, dataclasses.replace(options, delegates=code)
 
 
@@ -91,6 +92,7 @@ def compile(
     threads: int = 0,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    entry: str | None = None,
     delegates: str | os.PathLike[str] | None = None,
 ) -> Compiled:
     """Give each call to the first of `handlers` that takes it, and return a callable with that `plan`.
@@ -99,5 +101,5 @@ def compile(
     Raises UnservedError if no handler takes some calls.
     """
     chosen, options = ordered_handlers(handlers), make_options(static_kernels, threads)
-    captured, options = with_delegates(model, args, kwargs, shapes, dynamic, options, delegates)
+    captured, options = with_delegates(model, args, kwargs, shapes, dynamic, entry, options, delegates)
     return compile_captured(captured, chosen, options)

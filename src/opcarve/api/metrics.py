@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from opcarve.api import budgets
+from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.export import quiet_torch
-from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.model import Captured, Model
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError, first_line
@@ -24,9 +25,9 @@ from opcarve.files import write_text
 from opcarve.handlers import registry
 from opcarve.native import costs
 from opcarve.native.compiler import lower_whole
+from opcarve.native.emit.names import check_entry_names
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
-from opcarve.records.manifest import UNNAMED
 from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic
@@ -117,16 +118,15 @@ def record_metrics() -> Iterator[Recording]:
             costs.listeners.remove(recording.add)
 
 
-def _native(captured: Captured, cpu: str) -> CompilerMetrics:
-    toolchain, lowered = find_toolchain(), lower_whole({UNNAMED: captured}, registry.get("native"))
+def _native(entries: Entries, cpu: str) -> CompilerMetrics:
+    toolchain, lowered = find_toolchain(), lower_whole(entries.captured, registry.get("native"))
     with tempfile.TemporaryDirectory() as folder:
         measured = write_library(lowered, Path(folder), toolchain, cpu)
     costs.announce(measured)
     return _completed(measured, "native")
 
 
-def _inductor(captured: Captured) -> CompilerMetrics:
-    log.info("compiling with Inductor")
+def _compile_with_inductor(captured: Captured) -> None:
     examples = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (captured.args, captured.kwargs))
     marked = [
         (leaf, axis)
@@ -137,7 +137,7 @@ def _inductor(captured: Captured) -> CompilerMetrics:
     for leaf, axis in marked:
         mark_dynamic(leaf, axis)
     try:
-        with record_metrics() as recording, torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_torch():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_torch():
             # Compiling runs the model, which may change its buffers. The copy shares its parameters.
             module: Any = captured.eager
             module = copy.deepcopy(module, {id(each): each for each in module.parameters()})
@@ -145,6 +145,14 @@ def _inductor(captured: Captured) -> CompilerMetrics:
             compiled(*examples[0], **examples[1])
     except Exception as error:
         raise InputError(f"Inductor cannot compile the model: {first_line(error)}; -v shows torch's log") from error
+
+
+def _inductor(entries: Entries) -> CompilerMetrics:
+    """Inductor compiles each entry on its own, so its figures are sums."""
+    log.info("compiling with Inductor")
+    with record_metrics() as recording:
+        for captured in entries.captured.values():
+            _compile_with_inductor(captured)
     return recording.inductor
 
 
@@ -167,6 +175,7 @@ def metrics(
     cpu: str = "native",
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    entry: str | None = None,
     baseline: str | os.PathLike[str] | None = None,
     max: budgets.Limits = None,
     out: str | os.PathLike[str] | None = None,
@@ -176,10 +185,12 @@ def metrics(
     earlier = None if baseline is None else budgets.read_result(baseline)
     if earlier and (absent := [name for name in names if name not in earlier.compilers]):
         raise InputError(f"{baseline} has no figures for {absent[0]}; write it again with the same --compiler")
-    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-    compilers = {name: _native(captured, cpu) if name == "native" else _inductor(captured) for name in names}
+    entries = capture_entries(
+        model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names
+    )
+    compilers = {name: _native(entries, cpu) if name == "native" else _inductor(entries) for name in names}
     exceeded = budgets.excesses(compilers, limits, earlier, os.fspath(baseline or ""))
-    result = MetricsResult(KIND, not exceeded, captured.label, compilers, exceeded)
+    result = MetricsResult(KIND, not exceeded, entries.label, compilers, exceeded)
     if out is not None:
         write_text(out, json.dumps({"format": budgets.FORMAT, **dataclasses.asdict(result)}, indent=2) + "\n")
     return result

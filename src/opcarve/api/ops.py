@@ -18,6 +18,7 @@ from opcarve.records.verdicts import Verdict
 if TYPE_CHECKING:
     import torch
 
+    from opcarve.capture.entries import Entries
     from opcarve.capture.model import Captured, Model
     from opcarve.capture.sizes import Dynamic, Shapes
     from opcarve.plan import Handler
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def ops(
-    model: Model | Captured | None = None,
+    model: Model | Captured | Entries | None = None,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -36,6 +37,7 @@ def ops(
     names: str | Iterable[str] | None = None,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    entry: str | None = None,
     verbose: bool = False,
 ) -> ModelOperators | SupportTable:
     """List a model's operators, after decomposition if `core`; with no model, every forward overload.
@@ -56,19 +58,19 @@ def ops(
         return supported is None or supported == all(verdict.ok for verdict in support.values())
 
     if model is None:
-        if core or shapes or dynamic:
-            raise InputError("--core, --shape and --dynamic apply to a model; name one, or leave them out")
+        if core or shapes or dynamic or entry:
+            raise InputError("--core, --entry, --shape and --dynamic apply to a model; name one, or leave them out")
         rows = _look_up(handlers, verbose, "table", wanted)
         return SupportTable(tuple(handlers), tuple(row for row in rows if is_kept(row.support)))
 
-    if _is_saved(model) and not (core or shapes or dynamic) and args is None and kwargs is None:
+    if _is_saved(model) and not (core or shapes or dynamic or entry) and args is None and kwargs is None:
         label = os.fspath(model)  # type: ignore[arg-type]
         calls = saved_calls(user_path(label))
     else:
-        from opcarve.capture.model import capture
+        from opcarve.capture.entries import capture_entries
 
-        captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-        label, calls = captured.label, _calls_of(captured, core)
+        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
+        label, calls = entries.label, [call for each in entries.captured.values() for call in _calls_of(each, core)]
     uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
     if handlers:
         found = _look_up(handlers, verbose, "support", [use.op for use in uses])

@@ -22,16 +22,19 @@ from opcarve.benchmarking.kernel_times import fastest_run, kernel_speeds
 from opcarve.benchmarking.machine import Limits, processor, usable_cores
 from opcarve.benchmarking.peer import parse_peers
 from opcarve.benchmarking.reference import reference
-from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.entries import Entries, capture_entries
+from opcarve.capture.model import Model
 from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.checking.targets import named_handlers
 from opcarve.compare import dtype_name
 from opcarve.errors import OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
-from opcarve.records.bench import BenchResult
+from opcarve.native.emit.names import check_entry_names
+from opcarve.records.bench import BenchResult, Work
 from opcarve.records.build import BuildResult
 from opcarve.records.check import WHOLE_MODEL, CheckResult, TargetResult
+from opcarve.records.manifest import qualified
 from opcarve.records.metrics import CompilerMetrics, KernelCost
 from opcarve.records.ops import ModelOperators
 from opcarve.records.report import NotBuilt, Report, SourceLine, Timing
@@ -41,8 +44,8 @@ from opcarve.runtime import load
 log = logging.getLogger(__name__)
 
 
-def _source(captured: Captured) -> tuple[SourceLine, ...]:
-    calls = {(call.site.file, call.site.line): call for call in captured.calls}
+def _source(entries: Entries) -> tuple[SourceLine, ...]:
+    calls = {(call.site.file, call.site.line): call for call in entries.calls}
     return tuple(
         SourceLine(file, line, text)
         for (file, line), call in calls.items()
@@ -50,19 +53,20 @@ def _source(captured: Captured) -> tuple[SourceLine, ...]:
     )
 
 
-def _inputs(captured: Captured) -> dict[str, str]:
+def _inputs(entries: Entries) -> dict[str, str]:
     return {
-        name: f"{dtype_name(leaf)}{list(leaf.shape)}"
+        qualified(entry, name): f"{dtype_name(leaf)}{list(leaf.shape)}"
+        for entry, captured in entries.captured.items()
         for name, leaf in captured.inputs.items()
         if isinstance(leaf, torch.Tensor)
     }
 
 
-def _measured_build(captured: Captured, folder: Path, precision: str) -> tuple[BuildResult, CompilerMetrics]:
+def _measured_build(entries: Entries, folder: Path, precision: str) -> tuple[BuildResult, CompilerMetrics]:
     libraries: list[CompilerMetrics] = []
     costs.listeners.append(libraries.append)
     try:
-        built = build(captured, out=folder, precision=precision)
+        built = build(entries, out=folder, precision=precision)
     finally:
         costs.listeners.remove(libraries.append)
     # An earlier library is one that failed verification and was compiled again.
@@ -76,16 +80,21 @@ def _with_native(checked: CheckResult, native: TargetResult) -> CheckResult:
 
 
 def _timing(
-    captured: Captured, folder: Path, kernels: Iterable[KernelCost], threads: int, compared: BenchResult | None
+    entries: Entries, folder: Path, kernels: Iterable[KernelCost], threads: int, compared: BenchResult | None
 ) -> Timing:
     if compared:
         work, roofline = compared.work, compared.roofline
     else:
         log.info("measuring the machine")
-        work = in_a_copy(partial(reference, captured), folder.parent, threads)[1]
+        works = [in_a_copy(partial(reference, each), folder.parent, threads)[1] for each in entries.captured.values()]
+        flops = [each.flops for each in works]
+        work = Work(None if None in flops else sum(filter(None, flops)), sum(each.bytes for each in works))
         roofline = Limits(folder.parent / "roofline").roofline(work, threads)
     log.info("timing the kernels")
-    feeds = {each.name: each.value for each in inputs_of(captured) if each.variable}
+    feeds = {
+        entry: {each.name: each.value for each in inputs_of(captured) if each.variable}
+        for entry, captured in entries.captured.items()
+    }
     with load(folder, threads) as network:
         milliseconds, runs = fastest_run(network, feeds)
         speeds = kernel_speeds(network, feeds, kernels)
@@ -104,6 +113,7 @@ def gather(
     precision: str,
     shapes: Shapes,
     dynamic: Dynamic,
+    entry: str | None,
 ) -> Report:
     """With no peers in `against`, nothing is benchmarked. A model that cannot be built is a finding, not an error."""
     # Mistakes are refused now, and not after minutes of work.
@@ -114,16 +124,21 @@ def gather(
         if peer.extra:
             extras.require(peer.extra, f"the peer {peer.name}")
 
-    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-    checked = check(captured, targets=names, quick=quick, verbose=log.isEnabledFor(logging.DEBUG))
+    entries = capture_entries(
+        model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names
+    )
+    benchmarked = entries.only("a comparison with peers") if against else None
+    checked = check(entries, targets=names, quick=quick, verbose=log.isEnabledFor(logging.DEBUG))
     threads = threads or usable_cores()
-    compared = bench(captured, against=against, threads=threads, precision=precision) if against else None
+    compared = (
+        bench(benchmarked, against=against, threads=threads, precision=precision) if benchmarked and against else None
+    )
     built = not_built = timing = None
     library = CompilerMetrics({}, {})
     with tempfile.TemporaryDirectory(prefix="opcarve-report-") as scratch:
         folder = Path(scratch, "build")
         try:
-            built, library = _measured_build(captured, folder, precision)
+            built, library = _measured_build(entries, folder, precision)
         except UnservedError as error:
             not_built = NotBuilt("some calls have no native kernel", error.gaps)
         except VerificationError as error:
@@ -136,15 +151,15 @@ def gather(
             not_built = NotBuilt(str(error))
         else:
             checked = _with_native(checked, TargetResult(True, "executed"))
-            timing = _timing(captured, folder, library.kernels, threads, compared)
+            timing = _timing(entries, folder, library.kernels, threads, compared)
     return Report(
         ok=checked.ok and built is not None,
-        model=captured.label,
-        inputs=_inputs(captured),
+        model=entries.label,
+        inputs=_inputs(entries),
         versions={"opcarve": opcarve.__version__, "torch": str(torch.__version__)},
         check=checked,
-        operators=cast(ModelOperators, ops(captured)).operators,
-        source=_source(captured),
+        operators=cast(ModelOperators, ops(entries)).operators,
+        source=_source(entries),
         build=built,
         not_built=not_built,
         kernels=library.kernels,

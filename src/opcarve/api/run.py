@@ -12,7 +12,7 @@ from opcarve.errors import InputError
 from opcarve.files import user_path
 from opcarve.records import manifest
 from opcarve.records.run import OutputSummary, RunResult
-from opcarve.runtime import Network, load
+from opcarve.runtime import Entry, load
 from opcarve.runtime.npz import read_inputs, write_outputs
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 File = str | os.PathLike[str] | None
 
 
-def _made_up(network: Network) -> dict[str, Any]:
+def _made_up(entry: Entry) -> dict[str, Any]:
     """Seeded noise for floats, and ones for the rest, which serve as tokens, masks and divisors alike."""
     generator = np.random.default_rng(0)
-    shapes = {port: network.shape_of(port) for port in network.inputs if port.default is None}
+    shapes = {port: entry.shape_of(port) for port in entry.inputs if port.default is None}
     return {
         port.name: np.asarray(generator.standard_normal(shape) if "float" in port.dtype else np.ones(shape), port.dtype)
         for port, shape in shapes.items()
@@ -40,21 +40,25 @@ def _is_build(model: str | os.PathLike[str]) -> bool:
     return (path / manifest.FILE).exists() or not (path / "config.json").exists()
 
 
-def _run_build(model: str | os.PathLike[str], args: Any, kwargs: Any, input: File, threads: int) -> RunResult:
+def _run_build(
+    model: str | os.PathLike[str], name: str | None, args: Any, kwargs: Any, input: File, threads: int
+) -> RunResult:
     given = args is not None or kwargs is not None
     with load(model, threads) as network:
+        named = [each for each in network.entries if each != manifest.UNNAMED]
+        entry = network.entries[manifest.chosen_entry(os.fspath(model), named, name)]
         if input is not None:
-            source, kwargs = os.fspath(input), read_inputs(input, [port.name for port in network.inputs])
+            source, kwargs = os.fspath(input), read_inputs(input, entry.keywords, entry.required)
         elif given:
             source = "arguments"
         else:
-            source, kwargs = "made-up inputs", _made_up(network)
-        inputs = network.bind(*((args,) if hasattr(args, "shape") else args or ()), **(kwargs or {}))
+            source, kwargs = "made-up inputs", _made_up(entry)
+        inputs = entry.bind(*((args,) if hasattr(args, "shape") else args or ()), **(kwargs or {}))
         start = time.perf_counter()
-        arrays = network.run(inputs)
+        arrays = entry.run(inputs)
         milliseconds = (time.perf_counter() - start) * 1e3
-        value = network.structure(arrays)
-    arrays |= {port.name: np.asarray(inputs[port.name]) for port in network.inputs if port.mutated}
+        value = entry.structure(arrays)
+    arrays |= {port.name: np.asarray(inputs[port.name]) for port in entry.inputs if port.mutated}
     return RunResult(os.fspath(model), source, milliseconds, (), value, arrays)
 
 
@@ -70,6 +74,7 @@ def run(
     static_kernels: bool = True,
     shapes: "Shapes" = None,
     dynamic: "Dynamic" = None,
+    entry: str | None = None,
     delegates: File = None,
     imports: Sequence[str] = (),
     profile: bool = False,
@@ -77,23 +82,24 @@ def run(
 ) -> RunResult:
     """Run a model or a build folder once: on arguments, on the arrays in the file `input`, or on examples.
 
-    The options from `handlers` on apply to a model. `trace` names a file for the profile, which Perfetto opens.
+    `entry` names one of several. The other options from `handlers` on apply to a model.
+    `trace` names a file for the profile, which Perfetto opens.
     """
     if (args is not None or kwargs is not None) and input is not None:
         raise InputError("inputs were given both as arguments and as a file; give one of the two")
     if isinstance(model, str | os.PathLike) and _is_build(model):
         if handlers is not None or not static_kernels or any((shapes, dynamic, delegates, imports, profile, trace)):
             raise InputError(
-                f"{model} is a build folder, which takes only --input, --output and --threads; give the model"
+                f"{model} is a build folder, which takes only --entry, --input, --output and --threads; give the model"
             )
-        result = _run_build(model, args, kwargs, input, threads)
+        result = _run_build(model, entry, args, kwargs, input, threads)
     else:
         from opcarve.api import compile, run_model
         from opcarve.catalog.extensions import load_extensions
 
         load_extensions(imports, ())
         chosen, options = compile.ordered_handlers(handlers), compile.make_options(static_kernels, threads)
-        captured, options = compile.with_delegates(model, args, kwargs, shapes, dynamic, options, delegates)
+        captured, options = compile.with_delegates(model, args, kwargs, shapes, dynamic, entry, options, delegates)
         source = "arguments" if args is not None or kwargs is not None else "its example inputs"
         result = run_model.run_model(captured, chosen, options, input, source, profile, trace)
     if output is not None:

@@ -18,6 +18,7 @@ from opcarve.execution.arguments import Arguments
 from opcarve.files import write_text
 from opcarve.plan import Executes, Options
 from opcarve.records.run import RunResult
+from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_inputs
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.programs import version_of
@@ -39,6 +40,15 @@ def _arrays(value: Any, inputs: list[str]) -> dict[str, Any]:
     }
 
 
+def _read_arrays(path: str | os.PathLike[str], captured: Captured) -> dict[str, Any]:
+    """A file's arrays in the examples' dtypes, by the same rules as for a build."""
+    tensors = {name: example for name, example in captured.inputs.items() if torch.is_tensor(example)}
+    arrays = read_inputs(path, list(captured.inputs), [name for name in tensors if name not in captured.defaults])
+    for name in arrays.keys() & tensors.keys():
+        arrays[name] = readable(name, arrays[name], as_array(torch.empty(0, dtype=tensors[name].dtype)).dtype)
+    return arrays
+
+
 def run_model(
     captured: Captured,
     handlers: Mapping[str, Executes],
@@ -50,7 +60,7 @@ def run_model(
 ) -> RunResult:
     arguments = Arguments(captured)
     if input is not None:
-        source, leaves = os.fspath(input), arguments.by_name(read_inputs(input, arguments.names))
+        source, leaves = os.fspath(input), arguments.by_name(_read_arrays(input, captured))
     else:
         leaves = arguments.checked(list(captured.inputs.values()))
     compiled = compile_captured(captured, handlers, options)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from opcarve import extras
-from opcarve.capture.model import Model, capture
+from opcarve.capture.entries import capture_entries
+from opcarve.capture.model import Model
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
 from opcarve.errors import InputError
 from opcarve.files import user_path, write_text
@@ -83,7 +84,8 @@ def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
 
 def _requirements(
     given: tuple[Any, ...], stamp: Stamp, shapes: Shapes, dynamic: Dynamic, batches: Sequence[int]
-) -> tuple[str, Requirements]:
+) -> list[tuple[str, Requirements]]:
+    """With its label: one for a model, or one for each of its entries."""
     model, (args, kwargs) = given[0], (*given[1:], None, None)[:2]
     if isinstance(model, str | os.PathLike):
         label, path = os.fspath(model), user_path(model)
@@ -99,12 +101,12 @@ def _requirements(
         if runtime == "pytorch":
             args = (args,) if isinstance(args, torch.Tensor) else args
             inputs = Inputs(GIVEN, tuple(args or ()), kwargs or {}) if args or kwargs else None
-            return label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches)
+            return [(label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches))]
         if runtime:
-            return label, _vendor_file(path, stamp)
-    captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic)
-    log.info("finding what %s needs of %s", captured.label, stamp.runtime)
-    return captured.label, runtimes.requirements(captured, stamp, batches)
+            return [(label, _vendor_file(path, stamp))]
+    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    log.info("finding what %s needs of %s", entries.label, stamp.runtime)
+    return [(each.label, runtimes.requirements(each, stamp, batches)) for each in entries.captured.values()]
 
 
 def _check_destinations(models: Sequence[Any], out: Path | None, generate: Path | None) -> None:
@@ -151,8 +153,9 @@ def select(
     )
 
     found: dict[str, Requirements] = {}
-    for given in models:
-        label, requirements = _requirements(given, stamp, shapes, dynamic, batches)
+    for label, requirements in (
+        each for given in models for each in _requirements(given, stamp, shapes, dynamic, batches)
+    ):
         found[label if found.get(label, requirements) == requirements else f"{label} #{len(found) + 1}"] = requirements
     found = dict(sorted(found.items()))
     oplist = unite(stamp, found)

@@ -8,34 +8,46 @@ from typing import Any
 
 from opcarve.records.metrics import KernelCost
 from opcarve.records.report import KernelSpeed
-from opcarve.runtime import Network
+from opcarve.runtime import Entry, Network
 
 SECONDS = 1.0
 FEWEST_RUNS = 3
 MOST_RUNS = 1000
 
+Feeds = Mapping[str, Mapping[str, Any]]
+"""The inputs of each entry. A run is one call of each, in turn."""
 
-def _turns(network: Network, feeds: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+
+def _turns(network: Network, feeds: Feeds) -> Iterator[Feeds]:
     """The inputs of each run. Every run starts from the same state, and so takes the same steps."""
     end = time.perf_counter() + SECONDS
     for run in range(MOST_RUNS):
         if run >= FEWEST_RUNS and time.perf_counter() > end:
             return
         network.reset()
-        yield {**feeds, **{port.name: copy.copy(feeds[port.name]) for port in network.inputs if port.mutated}}
+        yield {name: _own_copies(network.entries[name], inputs) for name, inputs in feeds.items()}
 
 
-def fastest_run(network: Network, feeds: Mapping[str, Any]) -> tuple[float, int]:
+def _own_copies(entry: Entry, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {**inputs, **{port.name: copy.copy(inputs[port.name]) for port in entry.inputs if port.mutated}}
+
+
+def _run(network: Network, feeds: Feeds) -> None:
+    for name, inputs in feeds.items():
+        network.entries[name].run(inputs)
+
+
+def fastest_run(network: Network, feeds: Feeds) -> tuple[float, int]:
     """Its milliseconds, and how many runs there were."""
     seconds = []
     for inputs in _turns(network, feeds):
         start = time.perf_counter()
-        network.run(inputs)
+        _run(network, inputs)
         seconds.append(time.perf_counter() - start)
     return 1000 * min(seconds), len(seconds)
 
 
-def _fastest_steps(network: Network, feeds: Mapping[str, Any]) -> dict[tuple[int, int], float]:
+def _fastest_steps(network: Network, feeds: Feeds) -> dict[tuple[int, int], float]:
     """Seconds by place in the run and step."""
     ends: list[tuple[int, float]] = []
     fastest: dict[tuple[int, int], float] = {}
@@ -44,7 +56,7 @@ def _fastest_steps(network: Network, feeds: Mapping[str, Any]) -> dict[tuple[int
         for inputs in _turns(network, feeds):
             ends.clear()
             start = time.perf_counter()
-            network.run(inputs)
+            _run(network, inputs)
             for place, (step, end) in enumerate(ends):
                 fastest[place, step] = min(end - start, fastest.get((place, step), end - start))
                 start = end
@@ -53,7 +65,7 @@ def _fastest_steps(network: Network, feeds: Mapping[str, Any]) -> dict[tuple[int
     return fastest
 
 
-def kernel_speeds(network: Network, feeds: Mapping[str, Any], kernels: Iterable[KernelCost]) -> list[KernelSpeed]:
+def kernel_speeds(network: Network, feeds: Feeds, kernels: Iterable[KernelCost]) -> list[KernelSpeed]:
     """The kernels that a run reaches, slowest first."""
     seconds = defaultdict(list)
     for (_, step), least in _fastest_steps(network, feeds).items():

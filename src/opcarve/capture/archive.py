@@ -25,13 +25,20 @@ class Archive:
     has_compiled_code: bool
 
     @property
-    def main_graph(self) -> str:
-        return "model" if "model" in self.graphs else next(iter(self.graphs))
+    def delegating(self) -> list[str]:
+        """The graphs that call compiled code."""
+        return [name for name in self.graphs if b"higher_order.executorch_call_delegate" in self.read_graph(name)]
 
-    def read_graph(self, name: str | None = None) -> bytes:
+    @property
+    def programs(self) -> list[str]:
+        """The graphs that the user exported. A delegate package has a twin of each, which calls its compiled code."""
+        twins = self.delegating if len(self.graphs) > 1 else []
+        return [name for name in self.graphs if name not in twins] or twins
+
+    def read_graph(self, name: str) -> bytes:
         """A graph's JSON, checked against its CRC."""
         with zipfile.ZipFile(self.path) as archive:
-            return _read(archive, self.graphs[name or self.main_graph], self.path, keep=True)
+            return _read(archive, self.graphs[name], self.path, keep=True)
 
     def check_members(self) -> None:
         """Check every CRC, which torch's loader does not."""

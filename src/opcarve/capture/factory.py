@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -18,6 +19,9 @@ from opcarve.capture.sites import model_frame
 from opcarve.capture.source import Source
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
+
+Graph = Source | ExportedProgram
+"""One graph, before export or after."""
 
 
 def failure(error: BaseException) -> str:
@@ -77,7 +81,26 @@ def import_user_module(where: str) -> ModuleType:
         raise InputError(f"importing {where} raised {failure(error)}; make it import on its own") from error
 
 
-def call_factory(where: str, name: str) -> Source | ExportedProgram:
+def _as_graph(made: object, subject: str, verb: str) -> Graph:
+    if isinstance(made, ExportedProgram):
+        return made
+    if isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module):
+        args, kwargs = made[1], made[2] if len(made) == 3 else {}
+        if isinstance(args, tuple | list | torch.Tensor) and isinstance(kwargs, Mapping):
+            return Source(made[0], (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs))
+    kinds = f"({', '.join(type(each).__name__ for each in made)})" if isinstance(made, tuple) else type(made).__name__
+    raise InputError(f"{subject} {kinds}; {verb} (module, args), (module, args, kwargs) or an ExportedProgram")
+
+
+def as_entries(made: Mapping[Any, object]) -> dict[str, Graph]:
+    if not made:
+        raise InputError("the dict of entries is empty; give at least one, like {'encode': (module, args)}")
+    if unnamed := [name for name in made if not isinstance(name, str)]:
+        raise InputError(f"the entry name {unnamed[0]!r} is not a string; call it 'entry_{unnamed[0]}', for example")
+    return {name: _as_graph(each, f"the entry {name} is", "give") for name, each in made.items()}
+
+
+def call_factory(where: str, name: str) -> Graph | dict[str, Graph]:
     module = import_user_module(where)
     factory = getattr(module, name, None)
     if not callable(factory):
@@ -95,12 +118,6 @@ def call_factory(where: str, name: str) -> Source | ExportedProgram:
         raise InputError(
             f"the factory {where}:{name} raised {failure(error)}; it must run with no arguments"
         ) from error
-    if isinstance(made, ExportedProgram):
-        return made
-    if isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module):
-        args, kwargs = made[1], made[2] if len(made) == 3 else {}
-        if isinstance(args, tuple | list | torch.Tensor) and isinstance(kwargs, Mapping):
-            return Source(made[0], (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs))
-    kinds = f"({', '.join(type(each).__name__ for each in made)})" if isinstance(made, tuple) else type(made).__name__
-    remedy = "return (module, args), (module, args, kwargs) or an ExportedProgram"
-    raise InputError(f"the factory {where}:{name} returned {kinds}; {remedy}")
+    if isinstance(made, Mapping):
+        return as_entries(made)
+    return _as_graph(made, f"the factory {where}:{name} returned", "return")

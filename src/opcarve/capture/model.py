@@ -19,17 +19,19 @@ from opcarve.capture import huggingface
 from opcarve.capture.archive import open_archive
 from opcarve.capture.calls import Call, calls_of
 from opcarve.capture.export import export, quiet_torch, spread_ranges, with_sizes
-from opcarve.capture.factory import call_factory
-from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes
+from opcarve.capture.factory import Graph, as_entries, call_factory
+from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
 from opcarve.capture.source import Source, named_leaves
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
+from opcarve.records.manifest import chosen_entry
 from opcarve.torch_private.archives import load_pt2
 from opcarve.torch_private.graphs import pytree
 
 log = logging.getLogger(__name__)
 
-Model = str | os.PathLike[str] | torch.nn.Module | ExportedProgram
+Model = str | os.PathLike[str] | torch.nn.Module | ExportedProgram | Mapping[str, Any]
+"""A mapping has entries by name, each `(module, args)`, `(module, args, kwargs)` or an ExportedProgram."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,39 +71,57 @@ class Captured:
         return named_leaves(self.positional_names, self.args, self.kwargs)
 
 
-def _load_archive(path: Path) -> ExportedProgram:
+@dataclass(frozen=True, eq=False)
+class Found:
+    """A model before it is captured: one graph, or entries by name."""
+
+    label: str
+    graphs: Graph | dict[str, Graph]
+    saved: bool = False
+    """It was read from a file."""
+    needs_examples: bool = False
+
+    @property
+    def entries(self) -> list[str]:
+        return list(self.graphs) if isinstance(self.graphs, dict) else []
+
+
+def _load_archive(path: Path) -> Graph | dict[str, Graph]:
     archive = open_archive(path)
     archive.check_members()
+    names = archive.programs
     try:
         with quiet_torch(), path.open("rb") as stream:
             # A transformers output type is known to the loader only once its module has been imported.
-            for module in set(re.findall(rb'"(transformers(?:\.\w+)+)\.\w+Output\w*\\"', archive.read_graph())):
+            text = b"".join(map(archive.read_graph, names))
+            for module in set(re.findall(rb'"(transformers(?:\.\w+)+)\.\w+Output\w*\\"', text)):
                 with suppress(ImportError):
                     import_module(module.decode())
-            return load_pt2(stream).exported_programs[archive.main_graph]
+            programs = load_pt2(stream).exported_programs
+            return {name: programs[name] for name in names} if len(names) > 1 else programs[names[0]]
     except Exception as error:
         remedy = "import the code that defines its custom operators in a factory, or export it again with this torch"
         raise InputError(f"torch cannot load {path}: {first_line(error.__cause__ or error)}; {remedy}") from error
 
 
-def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> Source | ExportedProgram:
+def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> Found:
     path = user_path(text)
     where, colon, name = text.rpartition(":")
     if text == "demo":
-        return call_factory("opcarve.capture.demo", "model")
+        return Found(text, call_factory("opcarve.capture.demo", "model"))
     if text.startswith("hf:"):
-        return huggingface.load_source(text.removeprefix("hf:"), shapes)
+        return Found(text, huggingface.load_source(text.removeprefix("hf:"), shapes))
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
         if not (path / "config.json").is_file():
             raise InputError(f"{text} is a folder with no config.json; give a Hugging Face folder or a .pt2 file")
-        return huggingface.load_source(str(path), shapes)
+        return Found(text, huggingface.load_source(str(path), shapes))
     if text.endswith(".py"):
         raise InputError(f"{text} needs the name of a factory; write {text}:FUNCTION")
     if colon and where and name.isidentifier() and not os.path.lexists(path):
-        return call_factory(where, name)
+        return Found(text, call_factory(where, name))
     if not path.suffix and not os.path.lexists(path):
         raise InputError(f"{text} does not exist; give a .pt2 file, file.py:factory, hf:ID or demo")
-    return _load_archive(path)
+    return Found(text, _load_archive(path), saved=True)
 
 
 def _own_examples(program: ExportedProgram) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -136,36 +156,40 @@ def _given_examples(program: ExportedProgram, args: tuple[Any, ...], kwargs: Map
     return ordered
 
 
-def capture(
-    model: Model | Captured,
-    args: Sequence[Any] | torch.Tensor | None = None,
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    shapes: Shapes = None,
-    dynamic: Dynamic = None,
+def find_model(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> Found:
+    if isinstance(model, str | os.PathLike):
+        return _resolve(os.fspath(model), sizes)
+    if isinstance(model, ExportedProgram):
+        return Found("ExportedProgram", model)
+    if isinstance(model, torch.nn.Module):
+        return Found(type(model).__name__, Source(model, (), {}), needs_examples=True)
+    if isinstance(model, Mapping):
+        return Found("the model", as_entries(model))
+    kinds = "a module, an ExportedProgram, a dict of entries or a MODEL string"
+    raise InputError(f"a {type(model).__name__} is not a model; give {kinds}")
+
+
+def capture_found(
+    model: Found,
+    args: Sequence[Any] | torch.Tensor | None,
+    kwargs: Mapping[str, Any] | None,
+    sizes: Mapping[str, tuple[int, ...]],
+    ranges: Ranges,
+    entry: str | None,
 ) -> Captured:
-    """Capture a module with example inputs, an ExportedProgram or a MODEL string. A capture stays as it is."""
-    if isinstance(model, Captured):
-        return model
-    sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
+    """Capture one graph of a model, which `entry` names if there are several."""
+    label, entry = model.label, chosen_entry(model.label, model.entries, entry)
+    found = model.graphs[entry] if isinstance(model.graphs, dict) else model.graphs
+    if model.entries:
+        sizes, ranges = of_entry(entry, model.entries, sizes, ranges, bare=True)
+    if len(model.entries) > 1:
+        label = f"{label} ({entry})"
     given = args is not None or kwargs is not None
     positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    found: Source | ExportedProgram
-    if isinstance(model, str | os.PathLike):
-        label = os.fspath(model)
-        found = _resolve(label, sizes)
-        if given and isinstance(found, Source):
-            found = Source(found.module, positional, dict(kwargs or {}))
-    elif isinstance(model, ExportedProgram):
-        label, found = "ExportedProgram", model
-    elif isinstance(model, torch.nn.Module):
-        if not given:
-            raise InputError("a module needs example inputs; give them as a tuple after the module")
-        label, found = type(model).__name__, Source(model, positional, dict(kwargs or {}))
-    else:
-        raise InputError(
-            f"a {type(model).__name__} is not a model; give a module, an ExportedProgram or a MODEL string"
-        )
+    if model.needs_examples and not given:
+        raise InputError("a module needs example inputs; give them as a tuple after the module")
+    if given and isinstance(found, Source):
+        found = Source(found.module, positional, dict(kwargs or {}))
 
     if isinstance(found, ExportedProgram):
         if sizes or ranges:
@@ -179,3 +203,22 @@ def capture(
     log.info("exporting")
     program = export(source, ranges)
     return Captured(label, program, source.args, source.kwargs, source.module, source.defaults, ranges, source.linked)
+
+
+def capture(
+    model: Model | Captured,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    entry: str | None = None,
+) -> Captured:
+    """Capture a module with example inputs, an ExportedProgram or a MODEL string. A capture stays as it is.
+
+    Of a model with several entries, `entry` names the one to take.
+    """
+    if isinstance(model, Captured):
+        return model
+    sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
+    return capture_found(find_model(model, sizes), args, kwargs, sizes, ranges, entry)

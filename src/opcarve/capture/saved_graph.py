@@ -91,7 +91,12 @@ def _walk(graph: Mapping[str, Any], parent: Site | None) -> Iterator[SavedCall]:
 
 
 def saved_calls(path: Path) -> list[SavedCall]:
-    text = open_archive(path).read_graph()
+    """Those of every program in the file."""
+    archive = open_archive(path)
+    return [call for name in archive.programs for call in _graph_calls(archive.read_graph(name), path)]
+
+
+def _graph_calls(text: bytes, path: Path) -> list[SavedCall]:
     try:
         program = json.loads(text)
         if (major := program["schema_version"]["major"]) != SCHEMA_MAJOR:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -45,6 +45,31 @@ def parse_dynamic(given: Dynamic) -> Ranges:
             raise InputError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX with 1 <= MIN < MAX; write it like x:0=1..32")
         ranges[match[1], int(match[2])] = int(match[3]), int(match[4])
     return ranges
+
+
+def _own_name(flag: str, name: str, entry: str, entries: Collection[str], bare: bool) -> str | None:
+    """`name` without its entry, or None if it belongs to another."""
+    owner = next((each for each in entries if name.startswith(f"{each}.")), None)
+    if owner is None and not bare:
+        raise InputError(
+            f"{flag} {name} names none of the entries {', '.join(entries)}; "
+            f"write it like {entry}.{name.rpartition('.')[2]}"
+        )
+    return name.removeprefix(f"{entry}.") if owner in (entry, None) else None
+
+
+def of_entry(
+    entry: str, entries: Collection[str], shapes: Mapping[str, tuple[int, ...]], ranges: Ranges, *, bare: bool
+) -> tuple[dict[str, tuple[int, ...]], Ranges]:
+    """What the options say of one entry, whose inputs they name as ENTRY.NAME or, if `bare`, also as NAME."""
+    return (
+        {own: shape for name, shape in shapes.items() if (own := _own_name("--shape", name, entry, entries, bare))},
+        {
+            (own, axis): limits
+            for (name, axis), limits in ranges.items()
+            if (own := _own_name("--dynamic", name, entry, entries, bare))
+        },
+    )
 
 
 def require_input(flag: str, name: str, inputs: Iterable[str]) -> None:

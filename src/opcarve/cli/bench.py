@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+from opcarve.cli.common import Dynamic, Entry, Json, Model, Shapes, Verbose, show, working
 
 
 def command(
@@ -17,6 +17,7 @@ def command(
     rounds: Annotated[int, typer.Option(metavar="N", help="How many turns each runtime takes.")] = 6,
     shape: Shapes = None,
     dynamic: Dynamic = None,
+    entry: Entry = None,
     cpu: Annotated[
         str, typer.Option("--cpu", metavar="CPU", help="For opcarve's build: native, x86-64-v2, -v3 or -v4.")
     ] = "native",
@@ -42,6 +43,7 @@ def command(
             rounds=rounds,
             shapes=shape,
             dynamic=dynamic,
+            entry=entry,
             cpu=cpu,
             precision=precision,
             keep=keep,

@@ -36,6 +36,7 @@ def command(
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write cached verdicts.")] = False,
     shapes: common.Shapes = None,
     dynamic: common.Dynamic = None,
+    entry: common.Entry = None,
     as_json: common.Json = False,
     verbose: common.Verbose = False,
 ) -> None:
@@ -51,6 +52,7 @@ def command(
             targets=targets,
             shapes=shapes,
             dynamic=dynamic,
+            entry=entry,
             quick=quick,
             fix=fix,
             timeout=timeout,

@@ -18,8 +18,14 @@ Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="Set an example input's size. Repeatable.")
 ]
 Dynamic = Annotated[
-    list[str] | None, typer.Option("--dynamic", metavar="NAME:AXIS=MIN..MAX", help="Keep an axis symbolic. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--dynamic",
+        metavar="NAME:AXIS=MIN..MAX",
+        help="Keep an axis symbolic; an entry's is ENTRY.NAME:AXIS. Repeatable.",
+    ),
 ]
+Entry = Annotated[str | None, typer.Option("--entry", metavar="NAME", help="Take this entry of several.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' logs and warnings.")]
 

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+from opcarve.cli.common import Dynamic, Entry, Json, Model, Shapes, Verbose, show, working
 
 
 def command(
@@ -25,6 +25,7 @@ def command(
     ] = "native",
     shape: Shapes = None,
     dynamic: Dynamic = None,
+    entry: Entry = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -39,6 +40,7 @@ def command(
             cpu=cpu,
             shapes=shape,
             dynamic=dynamic,
+            entry=entry,
             baseline=baseline,
             max=limits,
             out=out,

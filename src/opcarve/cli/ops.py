@@ -36,6 +36,7 @@ def command(
     ] = None,
     shapes: common.Shapes = None,
     dynamic: common.Dynamic = None,
+    entry: common.Entry = None,
     as_json: common.Json = False,
     verbose: common.Verbose = False,
 ) -> None:
@@ -60,6 +61,7 @@ def command(
             names=names,
             shapes=shapes,
             dynamic=dynamic,
+            entry=entry,
             verbose=verbose,
         )
         if out is not None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+from opcarve.cli.common import Dynamic, Entry, Json, Model, Shapes, Verbose, show, working
 
 
 def command(
@@ -21,6 +21,7 @@ def command(
     precision: Annotated[str, typer.Option(metavar="TYPE", help="float32 or int8.")] = "float32",
     shape: Shapes = None,
     dynamic: Dynamic = None,
+    entry: Entry = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -40,6 +41,7 @@ def command(
             precision=precision,
             shapes=shape,
             dynamic=dynamic,
+            entry=entry,
         )
     show(result, as_json, print_report)
     raise typer.Exit(0 if result.ok else 1)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import MODEL_HELP, Dynamic, Json, Shapes, Verbose, show, working
+from opcarve.cli.common import MODEL_HELP, Dynamic, Entry, Json, Shapes, Verbose, show, working
 
 
 def command(
@@ -36,6 +36,7 @@ def command(
     ] = None,
     shape: Shapes = None,
     dynamic: Dynamic = None,
+    entry: Entry = None,
     threads: Annotated[int, typer.Option(metavar="N", help="0 uses one thread on each core.")] = 0,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -54,6 +55,7 @@ def command(
             static_kernels=not no_static_kernels,
             shapes=shape,
             dynamic=dynamic,
+            entry=entry,
             imports=imports or (),
             profile=profile,
             trace=trace,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from opcarve.capture.archive import Archive, open_archive
+from opcarve.capture.archive import open_archive
 from opcarve.capture.export import quiet_torch
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
@@ -17,13 +17,9 @@ from opcarve.torch_private.archives import load_pt2
 _REMEDY = "package the model again with package_nativert_with_aoti_delegate"
 
 
-def _delegating_graphs(archive: Archive) -> list[str]:
-    return [name for name in archive.graphs if b"higher_order.executorch_call_delegate" in archive.read_graph(name)]
-
-
 def is_package(model: object) -> bool:
     try:
-        return isinstance(model, str | os.PathLike) and bool(_delegating_graphs(open_archive(user_path(model))))
+        return isinstance(model, str | os.PathLike) and bool(open_archive(user_path(model)).delegating)
     except InputError:  # It is another form of MODEL, or capturing it reports the damage.
         return False
 
@@ -43,9 +39,11 @@ def _check_libraries(path: Path) -> None:
 
 def load_package(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Runner]]:
     archive = open_archive(path := user_path(path))
-    graphs = _delegating_graphs(archive)
+    graphs = archive.delegating
     if not graphs:
         raise InputError(f"{path} has no graph that calls a delegate; {_REMEDY}")
+    if len(graphs) > 1:
+        raise InputError(f"{path} has several graphs that call delegates: {', '.join(graphs)}; package each on its own")
     archive.check_members()
     _check_libraries(path)
     try:

@@ -9,7 +9,7 @@ from opcarve.capture.model import Captured
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, first_line
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import write_manifest, write_sources
-from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.frontend.lower import Lowered, lower_entries
 from opcarve.native.ir.program import Template
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import Toolchain
@@ -20,6 +20,7 @@ from opcarve.native.verify.remedies import refusal
 from opcarve.native.verify.verifier import Verifier
 from opcarve.plan import Handler, make_plan
 from opcarve.records.build import BuildResult
+from opcarve.records.manifest import UNNAMED
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 
@@ -46,7 +47,7 @@ def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, L
     calls = [call for captured in entries.values() for call in captured.calls]
     log.info("lowering %d calls", len(calls))
     try:
-        lowered = {name: lower(captured) for name, captured in entries.items()}
+        lowered = lower_entries(entries)
     except OpcarveError:
         raise
     except Exception as error:
@@ -101,6 +102,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification=verification,
         target=target.name,
         library=target.library(name),
+        entries=tuple(entry for entry in entries if entry != UNNAMED),
     )
 
 

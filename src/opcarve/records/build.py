@@ -97,6 +97,8 @@ class BuildResult(Tabular):
     target: str
     library: str
     """The name of the file that `code_bytes` measures."""
+    entries: tuple[str, ...] = ()
+    """Empty for a model that was given alone."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """What `check` reports."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Evidence, Gap, Site
@@ -20,6 +21,23 @@ class TargetResult:
     remarks: tuple[Gap, ...] = ()
     """Calls that the target takes, but with something to know, such as a fallback."""
     skipped: str | None = None
+
+
+def of_all_entries(results: Mapping[str, TargetResult]) -> TargetResult:
+    """One target's results for the entries of a model, as one: the worst verdict, on the weakest evidence."""
+    verdicts, evidence = [each.ok for each in results.values()], {each.evidence for each in results.values()}
+    # A gap of one call is found by its lines, and one of a whole graph needs the entry's name.
+    gaps = [
+        gap if gap.sites else replace(gap, reason=f"in the entry {name}: {gap.reason}")
+        for name, result in results.items()
+        for gap in result.gaps
+    ]
+    return TargetResult(
+        ok=next((each for each in (False, None) if each in verdicts), True),
+        evidence=next(each for each in (None, *get_args(Evidence)) if each in evidence),
+        gaps=tuple(dict.fromkeys(gaps)),
+        remarks=tuple(dict.fromkeys(gap for result in results.values() for gap in result.remarks)),
+    )
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from opcarve.errors import InputError
 
 FORMAT = 2
 """Format 2 added `entries`. A build that has none is written as format 1, which every release reads."""
@@ -52,6 +54,18 @@ Signatures = Mapping[str, Mapping[str, Any]]
 def qualified(entry: str, name: str) -> str:
     """An entry's input, output or axis as the whole build knows it: `encode.x:1`."""
     return name if entry == UNNAMED else f"{entry}.{name}"
+
+
+def chosen_entry(label: str, entries: Collection[str], entry: str | None) -> str:
+    """The entry that `--entry` names, which an only one need not. A model that was given alone has no `entries`."""
+    names = ", ".join(entries)
+    if entry is None and len(entries) > 1:
+        raise InputError(f"{label} has several entries: {names}; choose one with --entry, or entry= in Python")
+    if entry is not None and entry not in entries:
+        raise InputError(
+            f"{label} has no entry {entry!r}; " + (f"choose from {names}" if names else "leave out --entry")
+        )
+    return next(iter(entries), UNNAMED) if entry is None else entry
 
 
 def signature_fields(signatures: Signatures) -> dict[str, Any]:

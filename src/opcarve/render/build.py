@@ -39,6 +39,7 @@ def print_build(result: BuildResult) -> None:
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in result.kernels).most_common())
     names = ", ".join(op.removeprefix("aten::") for op in result.operators)
     rows = [
+        *([("entries", ", ".join(result.entries))] if result.entries else []),
         ("operators", textwrap.fill(f"{len(result.operators)}: {names}".removesuffix(": "), 100)),
         ("kernels", f"{len(result.kernels)}: {kinds}".removesuffix(": ")),
         ("code", byte_size(result.code_bytes)),

@@ -28,6 +28,7 @@ def report(
     precision: str = "float32",
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    entry: str | None = None,
 ) -> Report:
     """Check, build and time a model, and write all of it to the page `out`.
 
@@ -47,6 +48,7 @@ def report(
         precision=precision,
         shapes=shapes,
         dynamic=dynamic,
+        entry=entry,
     )
     if out is not None:
         write_page(result, out)

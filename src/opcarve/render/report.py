@@ -14,7 +14,8 @@ def print_report(report: Report) -> None:
     if report.not_built:
         rows.append(("build", f"none: {report.not_built.reason}"))
     if report.timing:
-        rows.append(("one run", duration(report.timing.milliseconds)))
+        each = f", a call each of {', '.join(report.build.entries)}" if report.build and report.build.entries else ""
+        rows.append(("one run", duration(report.timing.milliseconds) + each))
     out = console()
     out.print(printable(report.model), style="bold", soft_wrap=True)
     out.print(table((f"  {label}", value) for label, value in rows))

@@ -64,28 +64,29 @@ def readable(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def _memory(value: Any) -> Array:
-    """An array over the very memory of an input."""
+    """An array over the very memory of a value."""
     if hasattr(value, "detach") and dtype_name(value) == "bfloat16":
         value = value.detach().view(sys.modules["torch"].int16)
     return as_array(value)
 
 
-def _overlap(first: Array, second: Array) -> bool:
+def overlap(first: Any, second: Any) -> bool:
+    """Whether two arrays or tensors have an element in the same memory."""
     try:
-        return np.shares_memory(first, second, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(_memory(first), _memory(second), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
 def require_writable(name: str, inputs: Mapping[str, Any], dtype: np.dtype[Any]) -> None:
     """Refuse an input to which the model's writes cannot go as they would in eager."""
-    memory, given = _memory(inputs[name]), as_array(inputs[name]).dtype
-    if not memory.flags.writeable:
+    array = as_array(inputs[name])
+    if not array.flags.writeable:
         raise InputError(f"the model writes to its input {name}, which is read-only; pass a copy")
-    if not np.can_cast(dtype, given, "safe"):
-        raise InputError(f"the model writes {dtype} to its input {name}, which has dtype {given}; convert it")
+    if not np.can_cast(dtype, array.dtype, "safe"):
+        raise InputError(f"the model writes {dtype} to its input {name}, which has dtype {array.dtype}; convert it")
     for other, value in inputs.items():
-        if other != name and _overlap(memory, _memory(value)):
+        if other != name and overlap(inputs[name], value):
             raise InputError(
                 f"the model writes to its input {name}, which shares memory with the input {other}; pass a copy of one"
             )

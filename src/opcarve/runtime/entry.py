@@ -31,6 +31,9 @@ class Entry:
         self._numbers = [name for name in self.axes if ":" not in name]
         """The inputs that are a size themselves."""
         self._names = [*(port.name for port in self.inputs), *self._numbers]
+        self.keywords = list(dict.fromkeys([*self._names, *self._parameters]))
+        """Every name by which an argument can be given, the tensors first."""
+        self.required = [port.name for port in self.inputs if port.default is None]
         self._dtypes = {port.name: np.dtype(port.dtype) for port in self.inputs}
         self._written = [port.name for port in self.inputs if port.mutated]
         self._buffers = (ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1))()

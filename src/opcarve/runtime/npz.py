@@ -1,5 +1,6 @@
 """Inputs and outputs as NumPy's files."""
 
+import logging
 import os
 import zipfile
 import zlib
@@ -14,10 +15,14 @@ from numpy.typing import NDArray
 from opcarve.errors import InputError, first_line
 from opcarve.files import replacing, user_path
 
+log = logging.getLogger(__name__)
+
 _REMEDY = "write it with numpy.savez(path, NAME=array)"
 
 
-def read_inputs(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str, NDArray[Any]]:
+def read_inputs(
+    path: str | os.PathLike[str], names: Sequence[str], required: Sequence[str] = ()
+) -> dict[str, NDArray[Any]]:
     """Arrays by name. Those saved without names, and a lone `.npy`, take the names of the inputs in order."""
     try:
         with user_path(path).open("rb") as file:
@@ -43,7 +48,12 @@ def read_inputs(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str,
             f"{path} is damaged or holds more than plain arrays ({first_line(error)}); {_REMEDY}"
         ) from error
     unnamed = {f"arr_{place}": name for place, name in enumerate(names) if name not in arrays}
-    return {key if key in names else unnamed.get(key, key): array for key, array in arrays.items()}
+    arrays = {key if key in names else unnamed.get(key, key): array for key, array in arrays.items()}
+    # Where an input is missing, an extra array is more likely its misspelling, which the caller then refuses by name.
+    if (extra := [key for key in arrays if key not in names]) and all(name in arrays for name in required):
+        log.warning("ignoring %s in %s; the model's inputs are %s", ", ".join(extra), path, ", ".join(names))
+        return {key: array for key, array in arrays.items() if key in names}
+    return arrays
 
 
 def write_outputs(path: str | os.PathLike[str], arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -104,6 +104,7 @@ typedef struct {
     const oc_entry *entries;
     /* Only under AddressSanitizer: the size of the buffer at one of `places`, or -1 for one of the caller's. */
     int64_t (*place_bytes)(const int64_t *sizes, uint32_t place);
+    const char *entry_names; /* For messages. */
 } oc_program;
 
 enum { OC_HIGHEST_LEVEL = 4 };

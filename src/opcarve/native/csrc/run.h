@@ -81,7 +81,7 @@ OC_FUNCTION int oc_run_steps(oc_context *context, const oc_entry *entry) {
     return OC_OK;
 }
 
-OC_FUNCTION int oc_run(oc_context *context, int entry_number, void *const *ports) {
+OC_SHARED int oc_run(oc_context *context, int entry_number, void *const *ports) {
     if (!context || !ports) return OC_BAD_ARGUMENT;
     const oc_entry *entry = &context->program->entries[entry_number];
     context->error[0] = 0;
@@ -92,6 +92,15 @@ OC_FUNCTION int oc_run(oc_context *context, int entry_number, void *const *ports
     }
     const int status = oc_begin_run(context);
     return status == OC_OK ? oc_end_run(context, oc_run_steps(context, entry)) : status;
+}
+
+/* A null name stands for a program's only entry. */
+OC_FUNCTION int oc_run_named(oc_context *context, const char *name, void *const *ports) {
+    if (!context) return OC_BAD_ARGUMENT;
+    const oc_program *program = context->program;
+    for (int number = 0; number < program->entry_count; number++)
+        if (name ? strcmp(program->entries[number].name, name) == 0 : program->entry_count == 1) return oc_run(context, number, ports);
+    return oc_refuse(context, OC_BAD_ARGUMENT, "name one of the build's entries: %s", program->entry_names);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* A command that runs a model on .npy files. The including file defines OC_MODEL(name) and the table of ports. */
+/* A command that runs a model on .npy files. The including file defines OC_MODEL(name) and the table of entries. */
 #ifndef OC_RUNNER_H
 #define OC_RUNNER_H
 
@@ -25,16 +25,38 @@ typedef struct {
     const int64_t *scale, *offset;
 } oc_runner_port;
 
+typedef struct {
+    const char *name; /* Null for a model that was built alone. */
+    const oc_runner_port *ports;
+    int inputs, count, slots;
+} oc_runner_entry;
+
 OC_FUNCTION int oc_complain(const char *subject, const char *problem) {
     fprintf(stderr, "%s%s%s\n", subject, *subject ? " " : "", problem);
     return 2;
 }
 
-OC_FUNCTION int oc_runner_usage(const char *command, const oc_runner_port *ports, int inputs, int count) {
+OC_FUNCTION int oc_runner_usage(const char *command, const oc_runner_entry *entries, int entry_count) {
     fprintf(stderr, "usage: %s [--threads N] [--weights FILE]", command);
-    for (int port = 0; port < count; port++) fprintf(stderr, " %s:%s.npy", port < inputs ? "IN" : "OUT", ports[port].name);
+    if (entries->name) fputs(" CALL...\nThe calls run in turn and share the model's state. Each is an entry and its files:", stderr);
+    for (const oc_runner_entry *entry = entries; entry < entries + entry_count; entry++) {
+        if (entry->name) fprintf(stderr, "\n  %s", entry->name);
+        for (int port = 0; port < entry->count; port++)
+            fprintf(stderr, " %s:%s.npy", port < entry->inputs ? "IN" : "OUT", entry->ports[port].name);
+    }
     fputs("\n", stderr);
     return 2;
+}
+
+/* The entry that the arguments from `*next` on call, or null. `*next` moves past its name, which an only entry may omit. */
+OC_FUNCTION const oc_runner_entry *oc_runner_called(int argc, char **argv, int *next, const oc_runner_entry *entries, int entry_count) {
+    const int left = argc - *next;
+    for (const oc_runner_entry *entry = entries; entry < entries + entry_count; entry++) {
+        if (!entry->name || left == 0 || strcmp(argv[*next], entry->name) != 0) continue;
+        ++*next;
+        return left > entry->count ? entry : NULL;
+    }
+    return entry_count == 1 && left == entries->count && (left == 0 || strncmp(argv[*next], "--", 2) != 0) ? entries : NULL;
 }
 
 /* `sizes` holds what earlier inputs made each slot, or 0. */
@@ -64,8 +86,10 @@ OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_port
     return 0;
 }
 
-OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_port *ports, int inputs, int count, char **paths,
-                              oc_array *arrays, void **buffers, int64_t *sizes) {
+OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_entry *entry, char **paths, oc_array *arrays, void **buffers,
+                              int64_t *sizes) {
+    const oc_runner_port *ports = entry->ports;
+    const int inputs = entry->inputs, count = entry->count;
     for (int port = 0; port < count; port++) {
         oc_array *array = &arrays[port];
         if (port < inputs) {
@@ -78,7 +102,7 @@ OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_port *
         }
         buffers[port] = array->data;
     }
-    if (OC_MODEL(run_buffers)(context, buffers) != 0) return oc_complain("", OC_MODEL(last_error)(context));
+    if (OC_MODEL(run_entry)(context, entry->name, buffers) != 0) return oc_complain("", OC_MODEL(last_error)(context));
     for (int port = inputs; port < count; port++) {
         const char *problem = oc_npy_write(paths[port], &arrays[port]);
         if (problem) return oc_complain(paths[port], problem);
@@ -86,7 +110,20 @@ OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_port *
     return 0;
 }
 
-OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const oc_runner_port *ports, int inputs, int count, int slots) {
+OC_FUNCTION int oc_runner_call(OC_MODEL(context) *context, const oc_runner_entry *entry, char **paths) {
+    oc_array *arrays = calloc((size_t)entry->count + 1, sizeof *arrays);
+    void **buffers = calloc((size_t)entry->count + 1, sizeof *buffers);
+    int64_t *sizes = calloc((size_t)entry->slots + 1, sizeof *sizes);
+    int code = arrays && buffers && sizes ? oc_runner_run(context, entry, paths, arrays, buffers, sizes)
+                                          : oc_complain("", "there is not enough memory");
+    for (int port = 0; arrays && port < entry->count; port++) free(arrays[port].data);
+    free(arrays);
+    free(buffers);
+    free(sizes);
+    return code;
+}
+
+OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const oc_runner_entry *entries, int entry_count) {
     /* By default the weights lie beside the command. */
     char beside[8192] = {0};
     if (!oc_own_path(beside, 4096)) snprintf(beside, 4096, "%s", argv[0]);
@@ -98,7 +135,12 @@ OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const
         if (strcmp(argv[next], "--weights") == 0) weights = argv[next + 1];
         else if (strcmp(argv[next], "--threads") != 0 || sscanf(argv[next + 1], "%8d", &threads) != 1) break;
     }
-    if (argc - next != count || (count && strncmp(argv[next], "--", 2) == 0)) return oc_runner_usage(argv[0], ports, inputs, count);
+    int checked = next; /* Every call is understood before the first one writes a file. */
+    do {
+        const oc_runner_entry *entry = oc_runner_called(argc, argv, &checked, entries, entry_count);
+        if (!entry) return oc_runner_usage(argv[0], entries, entry_count);
+        checked += entry->count;
+    } while (checked < argc);
 
     OC_MODEL(context) *context;
     OC_MODEL(status) status = OC_MODEL(open)(&context, weights, threads);
@@ -106,15 +148,12 @@ OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const
         fprintf(stderr, "cannot open the model with %s: %s\n", weights, OC_MODEL(status_text)(status));
         return 2;
     }
-    oc_array *arrays = calloc((size_t)count + 1, sizeof *arrays);
-    void **buffers = calloc((size_t)count + 1, sizeof *buffers);
-    int64_t *sizes = calloc((size_t)slots + 1, sizeof *sizes);
-    int code = arrays && buffers && sizes ? oc_runner_run(context, ports, inputs, count, argv + next, arrays, buffers, sizes)
-                                          : oc_complain("", "there is not enough memory");
-    for (int port = 0; arrays && port < count; port++) free(arrays[port].data);
-    free(arrays);
-    free(buffers);
-    free(sizes);
+    int code = 0;
+    do {
+        const oc_runner_entry *entry = oc_runner_called(argc, argv, &next, entries, entry_count);
+        code = oc_runner_call(context, entry, argv + next);
+        next += entry->count;
+    } while (code == 0 && next < argc);
     OC_MODEL(close)(context);
     return code;
 }

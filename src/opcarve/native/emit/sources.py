@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -19,7 +20,7 @@ from opcarve.native.ir.program import Template
 from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
-from opcarve.records.manifest import UNNAMED, interface_digest
+from opcarve.records.manifest import UNNAMED, interface_digest, qualified
 
 HEADERS = "opcarve"
 """The subfolder for the C that ships as written."""
@@ -48,6 +49,12 @@ _environment.filters |= {"string": text.string, "comment": text.comment}
 
 def _render(template: str, **values: Any) -> str:
     return _environment.get_template(f"{template}.jinja").render(**values)
+
+
+def api_suffixes() -> set[str]:
+    """What follows `NAME_` in the functions, types and constants of every model's header, in lower case."""
+    template = files("opcarve.native.emit").joinpath("templates", "model.h.jinja").read_text(encoding="utf-8")
+    return set(re.findall(r"\{\{ name \}\}_(\w+)", template.lower()))
 
 
 def _entry_tables(layouts: Mapping[str, Layout], program: Tables) -> list[dict[str, Any]]:
@@ -106,13 +113,14 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
     )
 
 
-def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]:
-    (signature,) = signatures.values()
+def _entry_interface(entry: str, signature: Signature, *, only: bool) -> dict[str, Any]:
     ports = [*signature.inputs, *signature.outputs]
     types = [dtypes.C_TYPES[getattr(torch, port.dtype)] for port in ports]
     writable = [port.mutated or number >= len(signature.inputs) for number, port in enumerate(ports)]
     return {
-        "name": name,
+        "name": entry,
+        "prefix": qualified(entry, ""),
+        "functions": list(dict.fromkeys([entry, UNNAMED])) if only else [entry],
         "ports": ports,
         "input_count": len(signature.inputs),
         "axes": {axis.name: axis for axis in signature.axes},
@@ -120,8 +128,30 @@ def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]
         "parameters": unique([text.identifier(port.name) for port in ports]),
         "item_bytes": [getattr(torch, port.dtype).itemsize for port in ports],
         "signature": asdict(signature),
+    }
+
+
+def _element_counts(entries: list[dict[str, Any]]) -> dict[str, str]:
+    """For each buffer of fixed size, the middle of its macro's name, and the product of its sizes."""
+    counts = [
+        (parameter if function == UNNAMED else f"{function}_{parameter}", " * ".join(map(str, port.shape)) or "1")
+        for entry in entries
+        for function in entry["functions"]
+        for port, parameter in zip(entry["ports"], entry["parameters"], strict=True)
+        if all(isinstance(size, int) for size in port.shape)
+    ]
+    return dict(zip(unique([name.upper() for name, _ in counts]), (count for _, count in counts), strict=True))
+
+
+def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]:
+    entries = [_entry_interface(entry, each, only=len(signatures) == 1) for entry, each in signatures.items()]
+    return {
+        "name": name,
+        "entries": entries,
+        "named": UNNAMED not in signatures,
+        "counts": _element_counts(entries),
         "digest": interface_digest(as_json(signatures)),
-        "arrays": {port.dtype: _TYPED_ARRAYS[port.dtype] for port in ports},
+        "arrays": {port.dtype: _TYPED_ARRAYS[port.dtype] for entry in entries for port in entry["ports"]},
     }
 
 

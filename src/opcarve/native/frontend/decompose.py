@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,9 +13,11 @@ from torch.fx import Node
 
 from opcarve.capture.calls import Call, is_random
 from opcarve.capture.export import quiet_torch
+from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
 from opcarve.native.lowering import LOWERINGS
 from opcarve.torch_private.decompositions import further_decompositions
+from opcarve.torch_private.programs import storage_of
 from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
 
 _TAG = "opcarve_call"
@@ -52,6 +55,27 @@ def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
         return attempt(further=False)
 
 
+@contextmanager
+def _unused_views_apart(program: ExportedProgram) -> Iterator[None]:
+    """torch cannot functionalise a write to a buffer of which the module holds another view, even one never used."""
+    stored = weights(program)
+    used = {id(value) for node, value in stored.items() if node.users}
+    memory = {storage_of(value) for value in stored.values() if id(value) in used} - {None}
+    views = [
+        (table, name, value)
+        for table in (program.state_dict, program.constants)
+        for name, value in table.items()
+        if type(value) is torch.Tensor and id(value) not in used and storage_of(value) in memory
+    ]
+    try:
+        for table, name, value in views:
+            table[name] = value.clone()
+        yield
+    finally:
+        for table, name, value in views:
+            table[name] = value
+
+
 def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
     with _lock:
         if program not in _done:
@@ -60,7 +84,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                 call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
             forget_derived_ranges(program)
             try:
-                with torch.no_grad(), quiet_torch():
+                with torch.no_grad(), quiet_torch(), _unused_views_apart(program):
                     _done[program] = _run(program, calls)
             finally:
                 for call, meta in zip(calls, before, strict=True):

@@ -15,6 +15,7 @@ from opcarve.errors import InputError
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.interpret import Interpreter, overwrite
 from opcarve.native.frontend.sizes import Axis, declare_inputs, guard_condition
+from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, assign, building, compute, derive_from, origin
@@ -38,7 +39,8 @@ class Lowered:
     """A Buffer for each leaf of the result that is computed, and the value itself for one that is not."""
     numbers: set[Buffer] = field(default_factory=set)
     """The outputs that the model returns as Python numbers."""
-    state: dict[str, Buffer] = field(default_factory=dict)
+    state: dict[str, Window] = field(default_factory=dict)
+    """The stored tensors that this entry or another writes."""
     mutated: set[str] = field(default_factory=set)
     """The inputs that the model writes to."""
     derived: dict[Call, dict[str, None]] = field(default_factory=dict)
@@ -52,7 +54,9 @@ def _crossing(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
-def _bind_inputs(lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter) -> list[Any]:
+def _bind_inputs(
+    lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter, state: State
+) -> list[Any]:
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     changed = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
     arguments: list[Any] = []
@@ -61,11 +65,13 @@ def _bind_inputs(lowered: Lowered, program: ExportedProgram, names: dict[str, st
         value: Any = stored.get(spec.target) if spec.target else traced
         if spec.kind is InputKind.TOKEN:
             value = None
-        elif spec.target in changed or (spec.kind is InputKind.USER_INPUT and isinstance(traced, torch.Tensor)):
-            start, value = value, walker.stand_in(traced)
-            if isinstance(value, Buffer) and spec.target:
-                value = lowered.state[spec.target] = Buffer(value.shape, value.dtype, "state", data=start.detach)
-            elif isinstance(value, Buffer):
+        elif window := state.window_of(value) if spec.target else None:
+            lowered.state[str(spec.target)], value = window, window.read()
+        elif spec.target in changed:  # The state holds every other, so the calls that write this one are refused.
+            value = walker.stand_in(traced)
+        elif spec.kind is InputKind.USER_INPUT and isinstance(traced, torch.Tensor):
+            value = walker.stand_in(traced)
+            if isinstance(value, Buffer):
                 port = lowered.inputs[names[node.name]] = Buffer(value.shape, _crossing(value.dtype), "input")
                 value = views.convert(port, value.dtype)
             elif not node.users or all(user.op == "output" for user in node.users):
@@ -79,15 +85,16 @@ def _bind_inputs(lowered: Lowered, program: ExportedProgram, names: dict[str, st
 def _bind_outputs(
     lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter, values: list[Any]
 ) -> None:
-    changes = []
+    changes: dict[Buffer, Buffer] = {}
     for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
         if spec.kind is OutputKind.TOKEN:
             continue
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             lowered.mutated.add(names[str(spec.target)])
-            changes.append((lowered.inputs[names[str(spec.target)]], walker.tensor(value)))
+            changes[lowered.inputs[names[str(spec.target)]]] = walker.tensor(value)
         elif spec.kind is not OutputKind.USER_OUTPUT:
-            changes.append((lowered.state[str(spec.target)], walker.tensor(value)))
+            window = lowered.state[str(spec.target)]
+            changes[window.buffer] = window.written(changes.get(window.buffer, window.buffer), walker.tensor(value))
         elif value is None or isinstance(value, int | float | str):
             lowered.outputs.append(value)
         else:
@@ -97,7 +104,7 @@ def _bind_outputs(
             lowered.outputs.append(port)
             if not isinstance(value, torch.Tensor | Buffer):
                 lowered.numbers.add(port)
-    overwrite(changes)
+    overwrite(list(changes.items()))
 
 
 def size_conditions(lowered: Lowered, shapes: Mapping[str, Any]) -> Iterator[tuple[Value, str]]:
@@ -116,8 +123,11 @@ def _check_guards(lowered: Lowered) -> None:
             compute((), lambda holds=holds, problem=problem: Checked(holds, holds, problem, origin()), pinned=True)
 
 
-def lower(captured: Captured) -> Lowered:
-    """Lower all that can be lowered. The program is whole only if `refusals` is empty."""
+def lower(captured: Captured, state: State | None = None) -> Lowered:
+    """Lower all that can be lowered. The program is whole only if `refusals` is empty.
+
+    `state` is that of the whole build, where the model is one entry of several.
+    """
     program = decompose(captured.program, captured.calls)
     nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     placeholders = [node for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
@@ -127,7 +137,7 @@ def lower(captured: Captured) -> Lowered:
     walker = Interpreter(sizes, captured.calls)
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     with building(lowered.program):
-        arguments = _bind_inputs(lowered, program, names, walker)
+        arguments = _bind_inputs(lowered, program, names, walker, state or State([program]))
         _check_guards(lowered)
         values = walker.run(program.graph_module, arguments)
         derive_from(None)
@@ -137,3 +147,8 @@ def lower(captured: Captured) -> Lowered:
         except Unsupported as refusal:
             raise InputError(f"an output cannot be returned: {refusal}; convert it in the model") from refusal
     return lowered
+
+
+def lower_entries(entries: Mapping[str, Captured]) -> dict[str, Lowered]:
+    state = State(decompose(each.program, each.calls) for each in entries.values())
+    return {name: lower(captured, state) for name, captured in entries.items()}

@@ -3,7 +3,7 @@
 The program reads every sample from its input and answers each on its output. Numbers are 64 bits, little-endian, and
 a block is its length and then its bytes.
 
-    sample:  each dynamic axis's length; each input as a block
+    sample:  the entry's number; each dynamic axis's length; each input as a block
     answer:  an error as a block; if that is empty, each output's shape and block, then each written input's block
 """
 
@@ -83,7 +83,9 @@ def replay(
     command: Sequence[str], signatures: Mapping[str, Signature], calls: Sequence[tuple[str, Inputs]]
 ) -> Iterator[Outcome]:
     """For each call of an entry, in one context: its outputs and the inputs that it wrote to, or why it failed."""
-    requests = struct.pack("<q", len(calls)) + b"".join(_request(signatures[entry], inputs) for entry, inputs in calls)
+    numbers = {entry: struct.pack("<q", number) for number, entry in enumerate(signatures)}
+    samples = [numbers[entry] + _request(signatures[entry], inputs) for entry, inputs in calls]
+    requests = struct.pack("<q", len(samples)) + b"".join(samples)
     try:
         done = subprocess.run(command, input=requests, capture_output=True, check=False)
     except OSError as error:

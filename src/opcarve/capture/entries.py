@@ -1,0 +1,75 @@
+"""Every entry of a model: the items of a dict, or the programs of a `.pt2` file."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opcarve.capture.calls import Call
+from opcarve.capture.model import Captured, Model, capture_found, find_model
+from opcarve.capture.saved_tensors import reunite
+from opcarve.capture.sizes import Dynamic, Shapes, of_entry, parse_dynamic, parse_shapes
+from opcarve.errors import InputError
+from opcarve.records.manifest import UNNAMED
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """A model that was given alone is the one entry UNNAMED."""
+
+    label: str
+    """The model as the user named it."""
+    captured: Mapping[str, Captured]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for each in self.captured.values() for call in each.calls]
+
+    def only(self, doing: str) -> Captured:
+        """The one graph, for work that cannot take several."""
+        if len(self.captured) > 1:
+            raise InputError(
+                f"{doing} takes one entry, and {self.label} has {', '.join(self.captured)}; choose one with --entry"
+            )
+        return next(iter(self.captured.values()))
+
+
+def capture_entries(
+    model: Model | Captured | Entries,
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
+    entry: str | None = None,
+    check_names: Callable[[Collection[str]], None] = lambda _: None,
+) -> Entries:
+    """Capture all entries, or only `entry`, as a model on its own. `check_names` may refuse before the slow export."""
+    if isinstance(model, Entries):
+        return model
+    if isinstance(model, Captured):
+        return Entries(model.label, {UNNAMED: model})
+    sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
+    found = find_model(model, sizes)
+    if entry is not None or not found.entries:
+        captured = capture_found(found, args, kwargs, sizes, ranges, entry)
+        return Entries(captured.label, {UNNAMED: captured})
+    check_names(found.entries)
+    if len(found.entries) > 1 and (args is not None or kwargs is not None):
+        raise InputError(f"{found.label} has several entries, each with its own example inputs; give none beside it")
+    names = list(found.entries)
+    for name in names:  # A misspelt option is refused before any entry is exported.
+        of_entry(name, names, sizes, ranges, bare=len(names) == 1)
+    entries = {}
+    for name in names:
+        try:
+            entries[name] = capture_found(found, args, kwargs, sizes, ranges, name)
+        except InputError as error:
+            raise InputError(f"in the entry {name}, {error}") from error
+    if found.saved:
+        reunite({name: each.program for name, each in entries.items()}, found.label)
+    return Entries(found.label, entries)

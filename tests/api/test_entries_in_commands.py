@@ -1,0 +1,121 @@
+"""A `.pt2` file with several programs, and what each command makes of entries."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export.pt2_archive._package import package_pt2
+
+import opcarve
+from native.harness import assert_equal
+from opcarve.capture.entries import capture_entries
+
+
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Linear(4, 4)
+        self.register_buffer("total", torch.zeros(4))
+
+
+class Add(nn.Module):
+    def __init__(self, *tallies):
+        super().__init__()
+        self.tallies = nn.ModuleDict(zip(("left", "right"), tallies, strict=False))
+
+    def forward(self, x):
+        return [tally.total.add_(tally.scale(x)) * 1 for tally in self.tallies.values()]
+
+
+class Show(nn.Module):
+    def __init__(self, tally):
+        super().__init__()
+        self.shown = tally
+
+    def forward(self, y):
+        return self.shown.scale(y).cos() + self.shown.total
+
+
+def saved(path, **modules):
+    with torch.no_grad():
+        programs = {name: torch.export.export(module, (torch.ones(4),)) for name, module in modules.items()}
+    package_pt2(str(path), exported_programs=programs)
+    return path
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    """The file, and its modules. `show` holds the second of two tallies, whose totals start alike."""
+    torch.manual_seed(0)
+    left, right = Tally(), Tally()
+    modules = {"add": Add(left, right), "show": Show(right)}
+    return saved(tmp_path_factory.mktemp("saved") / "two.pt2", **modules), modules
+
+
+def test_saved_programs_share_their_state_again(case, tmp_path, cli):
+    path, modules = case
+    done = cli("build", path, "-o", tmp_path)
+    assert done.returncode == 0 and "add, show" in done.stdout and "taken to share tallies.right.total;" in done.stderr
+    network, x = opcarve.load(tmp_path), torch.arange(4.0)
+    with torch.no_grad():
+        for name in ("show", "add", "add", "show"):
+            assert_equal(network.entries[name](x), modules[name](x))
+
+
+def test_saved_buffers_of_other_modules_stay_apart(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("opcarve"), "propagate", True)
+    entries = capture_entries(saved(tmp_path / "two.pt2", one=Add(Tally()), other=Add(Tally())))
+    totals = [each.program.state_dict["tallies.left.total"] for each in entries.captured.values()]
+    assert totals[0].data_ptr() != totals[1].data_ptr() and "kept apart" in caplog.text
+
+
+def test_a_file_that_cannot_say_what_is_shared_is_refused(tmp_path):
+    left, right = Tally(), Tally()
+    right.load_state_dict(left.state_dict())
+    with pytest.raises(opcarve.InputError, match=r"does not say which of .*left\.total.* are one buffer; give a"):
+        capture_entries(saved(tmp_path / "two.pt2", add=Add(left, right), show=Show(right)))
+
+
+def test_commands_that_take_one_graph_ask_which(case, cli, tmp_path):
+    for command in (["run"], ["bench", "--against", "eager"], ["check", "-t", "native", "--fix", tmp_path / "a.pt2"]):
+        done = cli(command[0], case[0], *command[1:])
+        assert done.returncode == 2 and "add, show" in done.stderr and "--entry" in done.stderr
+    assert "leave out --entry" in cli("run", "demo", "--entry", "add").stderr
+    np.savez(tmp_path / "in.npz", y=np.zeros(4), note=np.arange(3))
+    result = opcarve.run(case[0], entry="show", handlers="aten", input=tmp_path / "in.npz")
+    assert_equal(result.value, case[1]["show"].shown.scale.bias.cos())
+
+
+def test_ops_and_check_cover_every_entry(case, cli):
+    def names(**options):
+        return {use.op for use in opcarve.ops(case[0], **options).operators}
+
+    assert {"aten::add_.Tensor", "aten::cos"} <= names() == names(entry="add") | names(entry="show")
+    assert "aten::cos" not in names(entry="add")
+
+    class Draw(nn.Module):
+        def forward(self, x):
+            return x + torch.rand(4)
+
+    entries = {"fine": (nn.ReLU(), (torch.ones(4),)), "draw": (Draw(), (torch.ones(4),))}
+    result = opcarve.check(entries, targets="native", quick=True)
+    assert (result.ok, result.calls, [gap.op for gap in result.targets["native"].gaps]) == (False, 3, ["aten::rand"])
+    assert opcarve.check(entries, targets="native", quick=True, entry="fine").ok
+
+
+def test_select_unites_the_entries(case):
+    selection = opcarve.select(case[0], runtime="pytorch")
+    (cosine,) = (each for each in selection.operators if each.name == "aten::cos")
+    assert len(selection.models) == 2 and list(cosine.models) == [f"{case[0]} (show)"]
+
+
+def test_metrics_and_report_describe_the_one_library(case, cli, tmp_path):
+    counters = opcarve.metrics(case[0]).compilers["native"].counters
+    done = cli("report", case[0], "-t", "native", "--threads", 1, "-o", tmp_path / "page.html", "--json")
+    report = json.loads(done.stdout)
+    assert report["ok"] and list(report["inputs"]) == ["add.x", "show.y"]
+    assert counters["generated_kernel_count"] == len(report["kernels"]) == len(report["timing"]["kernels"])
+    assert "one call of each entry in turn: add, show" in (tmp_path / "page.html").read_text()
