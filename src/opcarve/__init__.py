@@ -41,6 +41,7 @@ _HOMES = {
     "report": "render.publish",
     "run": "api.run",
     "select": "api.select",
+    "verify": "api.verify",
     "write_page": "render.pages.page",
     "load": "runtime",
     "Declined": "plan",

@@ -17,12 +17,15 @@ from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
 from opcarve.native.verify.questions import questions_for
 from opcarve.native.verify.remedies import refusal
+from opcarve.native.verify.stored import calls_to_store
 from opcarve.native.verify.verifier import Verifier
 from opcarve.plan import Handler, make_plan
 from opcarve.records.build import BuildResult
 from opcarve.records.manifest import UNNAMED
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
+from opcarve.runtime.answers import write_answers
+from opcarve.runtime.checksums import write_checksums
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +82,17 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         costs.announce_build(folder, written)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
-        verification = Verifier(
+        verifier = Verifier(
             written=written, folder=folder, toolchain=toolchain, tolerance=settings.tolerance, questions=questions
-        ).run()
+        )
+        verification = verifier.run()
         if verification.ok is False:
             raise refusal(verification)
         code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
         write_manifest(folder, written, **facts, verification=asdict(verification))
+        write_answers(folder, calls_to_store(written, questions.sequences[0], verifier.runs))
+        write_checksums(folder, written.files)
     return BuildResult(
         ok=True,
         model=settings.model,

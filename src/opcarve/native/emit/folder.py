@@ -19,6 +19,10 @@ from opcarve.native.passes.pipeline import optimise
 from opcarve.native.toolchain.targets import HOST, Target
 from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
+from opcarve.runtime import answers, checksums
+
+_RECORDS = manifest.FILE, answers.FILE, checksums.FILE
+"""The files that are written once a build is verified."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +90,7 @@ def write_sources(
         entries=entries,
         signatures=signatures,
         tables=program,
-        files=(*sorted(texts), weights.path.name, *target.products(name), manifest.FILE),
+        files=(*sorted(texts), weights.path.name, *target.products(name), *_RECORDS),
         operators=tuple(sorted({call.op for lowered in entries.values() for call in lowered.derived})),
         kernels=kernels,
         nodes_before_fusion=optimised.kernels_before_fusion,

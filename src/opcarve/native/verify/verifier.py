@@ -44,6 +44,8 @@ class Verifier:
     toolchain: Toolchain
     tolerance: Tolerance
     questions: Questions
+    runs: list[list[Outcome]] = dataclasses.field(default_factory=list)
+    """The build's outcomes of the first sequence of questions, on each CPU that has run."""
 
     def run(self) -> Verification:
         """If none of the build's code can run here, its sources are checked on this machine's CPU, and `ok` is None."""
@@ -122,7 +124,10 @@ class Verifier:
         judgements: list[Judgement] = []
         compared: list[Sample] = []
         for judge in self._judges:
-            judgements.append(judgement := judge.judge(list(run(judge.samples))))
+            outcomes = list(run(judge.samples))
+            if judge is self._judges[0]:
+                self.runs.append(outcomes)
+            judgements.append(judgement := judge.judge(outcomes))
             compared += [sample for place, sample in enumerate(judge.samples) if place not in judgement.undetermined]
             if judgement.fault:
                 break

@@ -1,0 +1,109 @@
+"""answers.npz: calls that a build was verified on, with what it answered, to be repeated where it is deployed."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opcarve.errors import InputError
+from opcarve.records.manifest import qualified
+from opcarve.runtime.arrays import Array
+from opcarve.runtime.network import Network
+
+FILE = "answers.npz"
+FORMAT = 1
+EXCERPT_ELEMENTS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredOutput:
+    """An output, or an input that the model writes to. An element may be off by `atol + rtol * |stored|`."""
+
+    shape: tuple[int, ...]
+    excerpt: Array
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredCall:
+    entry: str
+    inputs: dict[str, Array]
+    outputs: dict[str, StoredOutput]
+
+    @property
+    def bytes(self) -> int:
+        arrays = [*self.inputs.values(), *(output.excerpt for output in self.outputs.values())]
+        return sum(array.nbytes for array in arrays)
+
+
+def excerpt_of(array: Array) -> Array:
+    """Elements spread over the whole. An odd stride does not fall into step with rows, which are mostly even."""
+    return array.flat[:: -(-array.size // EXCERPT_ELEMENTS) | 1]
+
+
+def write_answers(folder: Path, calls: Sequence[StoredCall]) -> None:
+    """The member `index` is JSON, which names the other members. A model's own names might not do for those."""
+    arrays: dict[str, Any] = {}
+
+    def member(array: Array) -> str:
+        arrays[name := str(len(arrays))] = array
+        return name
+
+    index = [
+        {
+            "entry": call.entry,
+            "inputs": {name: member(array) for name, array in call.inputs.items()},
+            "outputs": {name: vars(each) | {"excerpt": member(each.excerpt)} for name, each in call.outputs.items()},
+        }
+        for call in calls
+    ]
+    np.savez_compressed(folder / FILE, index=json.dumps({"format": FORMAT, "calls": index}).encode(), **arrays)
+
+
+def read_answers(folder: Path) -> list[StoredCall]:
+    """The file has matched its checksum."""
+    with np.load(folder / FILE, allow_pickle=False) as archive:
+        arrays = dict(archive)
+    index = json.loads(arrays["index"].item())
+    if (version := index["format"]) != FORMAT:
+        raise InputError(f"{folder / FILE} has format {version}, which this release does not read; upgrade opcarve")
+
+    def output(fields: dict[str, Any]) -> StoredOutput:
+        return StoredOutput(**fields | {"shape": tuple(fields["shape"]), "excerpt": arrays[fields["excerpt"]]})
+
+    return [
+        StoredCall(
+            entry=call["entry"],
+            inputs={name: arrays[member] for name, member in call["inputs"].items()},
+            outputs={name: output(fields) for name, fields in call["outputs"].items()},
+        )
+        for call in index["calls"]
+    ]
+
+
+def _difference(actual: Array, stored: StoredOutput) -> str | None:
+    if actual.shape != stored.shape:
+        return f"its shape is {list(actual.shape)}, not {list(stored.shape)}"
+    got, want = excerpt_of(actual), stored.excerpt
+    if stored.rtol or stored.atol:
+        wrong = ~np.isclose(got.astype(float), want.astype(float), stored.rtol, stored.atol, equal_nan=True)
+    else:
+        wrong = got != want
+    if not wrong.any():
+        return None
+    first = wrong.argmax()
+    return f"{wrong.sum()} of {want.size} stored elements differ, as {got[first]!s} does from {want[first]!s}"
+
+
+def answer_problems(network: Network, calls: Sequence[StoredCall]) -> Iterator[str]:
+    """The calls follow one another from the network's first state."""
+    for number, call in enumerate(calls, 1):
+        inputs = {name: array.copy() for name, array in call.inputs.items()}
+        results = inputs | network.entries[call.entry].run(inputs)
+        for name, stored in call.outputs.items():
+            if difference := _difference(results[name], stored):
+                yield f"{qualified(call.entry, name)} is wrong on stored call {number}: {difference}"

@@ -1,0 +1,161 @@
+"""`opcarve verify`: a build's files and stored answers, checked where it is deployed."""
+
+import dataclasses
+import json
+import random
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import opcarve
+from opcarve.native.verify import stored
+from opcarve.runtime import answers, checksums, library
+
+
+class Push(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(16, 600)
+        self.register_buffer("total", torch.ones(600))
+
+    def forward(self, x, seen):
+        seen += 1
+        self.total += self.mix(x).sum(0)
+        return self.mix(x).log()
+
+
+class Read(nn.Module):
+    def __init__(self, push):
+        super().__init__()
+        self.push = push
+
+    def forward(self, scale):
+        return {"scaled": self.push.total * scale, "best": self.push.total.argmax()}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """Two entries with state, a dynamic axis, a written input, integers and NaN."""
+    torch.manual_seed(0)
+    push, folder = Push(), tmp_path_factory.mktemp("deployed")
+    entries = {"push": (push, (torch.randn(4, 16), torch.zeros(2))), "read": (Read(push), (torch.ones(1),))}
+    opcarve.build(entries, out=folder, dynamic=["push.x:0=2..9"])
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "build")
+
+
+def edit_manifest(folder, change):
+    document = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(document | change(document)))
+
+
+def seal_again(folder):
+    checksums.write_checksums(folder, checksums.read_checksums(folder))
+
+
+def test_a_whole_build_passes_without_torch(folder):
+    (folder / "notes.txt").write_text("the user's own")
+    script = "import sys; sys.modules['torch'] = None; from opcarve.cli.app import main; main()"
+    report = json.loads(subprocess.check_output([sys.executable, "-c", script, "verify", folder, "--json"]))
+    calls = answers.read_answers(folder)
+    assert (report["ok"], report["problems"], report["unchecked"]) == (True, [], [])
+    assert report["files"] == sum(path.is_file() for path in folder.rglob("*")) - 2
+    assert report["samples"] == len(calls) and [call.entry for call in calls[:4]] == ["push", "read"] * 2
+    assert (folder / answers.FILE).stat().st_size < stored.USUAL_BYTES
+    subprocess.run(["sha256sum", "--check", "--strict", "--quiet", checksums.FILE], cwd=folder, check=True)
+
+
+def test_every_flipped_byte_is_noticed_and_nothing_damaged_is_loaded(folder, monkeypatch):
+    monkeypatch.setattr(library, "_loaded", loaded := {})
+    rng = random.Random(0)
+    others = [str(path.relative_to(folder)) for path in folder.rglob("*.*") if path.name != checksums.FILE]
+    for name in [*["libmodel.so", "model.weights", "manifest.json"] * 34, *others, *[checksums.FILE] * 30]:
+        whole = (folder / name).read_bytes()
+        flipped = bytearray(whole)
+        flipped[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
+        (folder / name).write_bytes(flipped)
+        result = opcarve.verify(folder)
+        assert result.ok is False and (name == checksums.FILE or result.problems[0].startswith(name))
+        (folder / name).write_bytes(whole)
+    assert not loaded and opcarve.verify(folder).ok and loaded
+
+
+def rewrite(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def without_line(word):
+    return rewrite(checksums.FILE, lambda data: b"\n".join(line for line in data.split(b"\n") if word not in line))
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "said"),
+    [
+        (rewrite(checksums.FILE, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b" \r\n\r\n")), 0, "passes"),
+        (lambda folder: (folder / "model.weights").unlink(), 1, "model.weights is missing"),
+        (lambda folder: (folder / "manifest.json").unlink(), 1, "manifest.json is missing"),
+        (lambda folder: (folder / checksums.FILE).unlink(), 1, "checksums.sha256 is missing"),
+        (rewrite(checksums.FILE, lambda data: b""), 1, "checksums.sha256 is damaged"),
+        (rewrite(checksums.FILE, lambda data: data.replace(b"  model.h", b"  ../model.h")), 1, "is damaged"),
+        (without_line(b"manifest"), 1, "checksums.sha256 is damaged"),
+        (without_line(b"libmodel.so"), 1, "lost the line of libmodel.so"),
+        (rewrite(checksums.FILE, lambda data: data.replace(b"format 1", b"format 2")), 2, "upgrade opcarve"),
+        (shutil.rmtree, 2, "does not exist"),
+    ],
+)
+def test_what_the_command_says(folder, cli, change, code, said):
+    change(folder)
+    done = cli("verify", folder)
+    assert done.returncode == code and said in (done.stderr if code == 2 else done.stdout)
+
+
+def test_whole_files_that_answer_otherwise_fail(folder):
+    """Changed weights stand for a machine that computes wrongly."""
+    weights = np.memmap(folder / "model.weights", np.float32, offset=64)
+    weights *= 1.01
+    del weights
+    seal_again(folder)
+    result = opcarve.verify(folder)
+    assert result.ok is False and "is wrong on stored call 1" in result.problems[0] and "CPU" in result.remedy
+
+
+def test_the_stored_answers_hold_state_and_written_inputs(folder):
+    first, *later = answers.read_answers(folder)
+    unwritten = dataclasses.replace(first, inputs=first.inputs | {"seen": first.inputs["seen"] + 1})
+    for calls, wrong in [(later, "read.scaled"), ([unwritten], "push.seen")]:
+        answers.write_answers(folder, calls)
+        seal_again(folder)
+        assert opcarve.verify(folder).problems[0].startswith(wrong)
+
+
+def test_of_a_build_for_another_machine_only_the_files_are_checked(folder):
+    edit_manifest(folder, lambda _: {"target": "wasm32"})
+    seal_again(folder)
+    result = opcarve.verify(folder)
+    assert (result.ok, result.samples) == (True, 0) and "the build is for wasm32" in result.unchecked[0]
+
+
+def test_a_build_without_checksums_is_opened_and_called_unverified(folder, cli):
+    for name in (later := [checksums.FILE, answers.FILE]):
+        (folder / name).unlink()
+    edit_manifest(folder, lambda document: {"files": [name for name in document["files"] if name not in later]})
+    done = cli("verify", folder)
+    assert done.returncode == 0 and "is unverified" in done.stdout and opcarve.verify(folder).ok is None
+    rewrite("model.weights", lambda data: data[:-1])(folder)
+    assert "truncated" in opcarve.verify(folder).problems[0]
+
+
+def test_inputs_too_large_to_store_are_said_to_be_unchecked(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "MAX_BYTES", 100)
+    opcarve.build(nn.ReLU(), (torch.ones(100),), out=tmp_path)
+    result = opcarve.verify(tmp_path)
+    assert (result.ok, result.samples) == (True, 0) and "too large" in result.unchecked[0]
