@@ -1,5 +1,6 @@
 """What a build is asked, and what eager answers: the oracle, set up for the entries of one build."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -64,7 +65,8 @@ def _fast_path_differs(oracle: Oracle, answers: list[Answer]) -> bool:
         return False
     # As invented ones, samples that the fast path refuses are left out rather than raised.
     samples = [[replace(answer.sample, origin="invented")] for answer in answers]
-    fast, refused = replace(oracle, fast_path=True).answers(samples)
+    with warnings.catch_warnings(action="ignore"):  # torch warns that its nested tensors are a prototype.
+        fast, refused = replace(oracle, fast_path=True).answers(samples)
     return not refused and Judge(oracle, answers, Tolerance()).judge([each.values for each in fast]).fault is not None
 
 
