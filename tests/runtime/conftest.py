@@ -6,16 +6,16 @@ import opcarve
 
 
 class Counting(nn.Module):
-    """The model that host.c describes. Its weights are large enough to be mapped, and its last step reads them."""
+    """The model that host.c describes. Its weights are large enough to be mapped."""
 
     def __init__(self):
         super().__init__()
-        self.narrow, self.widen = nn.Linear(768, 384, bias=False), nn.Linear(384, 768, bias=False)
+        self.first, self.second = nn.Linear(768, 768, bias=False), nn.Linear(768, 768, bias=False)
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, x):
         self.count += 1
-        return self.widen(self.narrow(x).relu()), self.count.clone()
+        return self.second(self.first(x).relu()), self.count.clone()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
-/* A program that treats a build as real hosts do. `host SCENARIO WEIGHTS [OTHER_WEIGHTS]` exits with 0 if all is well.
+/* A program that treats a build as real hosts do. `host SCENARIO` exits with 0 if all is well.
  *
+ * The current folder holds model.weights, and other.weights of another build.
  * The model takes x of [1..64, WIDTH], at first [32, WIDTH]. It returns a product of the same shape, and a count of its runs. */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -12,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -25,7 +27,7 @@ typedef struct {
     float product[MOST_ROWS * WIDTH], count;
 } answer;
 
-static const char *weights_path, *other_path;
+static const char *const weights_path = "model.weights";
 static float x[MOST_ROWS * WIDTH];
 static answer first, later;
 
@@ -54,33 +56,29 @@ static void wait_for_success(pid_t child) {
     CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
-static void shell(const char *format) {
-    char command[8192];
-    snprintf(command, sizeof command, format, other_path, weights_path);
-    CHECK(system(command) == 0);
-}
+static void shell(const char *command) { CHECK(system(command) == 0); }
 
 /* Files */
 
 static void overwritten_between_runs(void) {
     model_context *context = opened(2);
-    shell("cp -p %2$s kept && touch -d yesterday %2$s && : %1$s");
+    shell("cp -p model.weights kept && touch -d yesterday model.weights");
     CHECK(answers_as_at_first(context));
     const char *changes[] = {
-        "cp %1$s %2$s",
-        "touch -r %2$s time && cp %1$s %2$s && touch -r time %2$s",
-        ": %1$s; truncate -s 5000 %2$s",
-        ": %1$s; truncate -s 0 %2$s",
-        ": %1$s; printf x | dd of=%2$s bs=1 seek=100000 conv=notrunc status=none && touch -d tomorrow %2$s",
+        "cp other.weights model.weights",
+        "touch -r model.weights time && cp other.weights model.weights && touch -r time model.weights",
+        "truncate -s 5000 model.weights",
+        "truncate -s 0 model.weights",
+        "printf x | dd of=model.weights bs=1 seek=100000 conv=notrunc status=none && touch -d tomorrow model.weights",
     };
     for (size_t each = 0; each < sizeof changes / sizeof *changes; each++) {
         shell(changes[each]);
         CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH && strstr(model_last_error(context), "overwritten"));
         CHECK(model_reset(context) == MODEL_WEIGHTS_MISMATCH);
-        shell(": %1$s; cp kept %2$s");
+        shell("cp kept model.weights");
         CHECK(answers_as_at_first(context));
     }
-    shell("cp %1$s new && mv new %2$s");
+    shell("cp other.weights new && mv new model.weights");
     CHECK(answers_as_at_first(context));
 }
 
@@ -190,9 +188,8 @@ static void floating_point_mode_is_changed(void) {
     CHECK(flushes() && fegetround() == FE_UPWARD);
 }
 
-/* The C API's later functions */
+/* Checksums, the caller's memory and shared threads */
 
-#ifndef OLD
 static char *read_weights(size_t *bytes) {
     const int file = open(weights_path, O_RDONLY);
     *bytes = (size_t)lseek(file, 0, SEEK_END);
@@ -264,12 +261,9 @@ static void threads_are_shared(void) {
     CHECK(model_use_thread_pool(other, NULL) == MODEL_OK && answers_as_at_first(other));
     while (thread_count() != 1) usleep(100);
 }
-#endif
 
 int main(int argc, char **argv) {
     alarm(60);
-    weights_path = argv[2];
-    other_path = argv[3];
     for (size_t each = 0; each < sizeof x / sizeof *x; each++) x[each] = (float)rand() / RAND_MAX;
     model_context *context = opened(1);
     CHECK(run(context, &first) == MODEL_OK);
@@ -283,10 +277,8 @@ int main(int argc, char **argv) {
     SCENARIO(forked_during_a_run);
     SCENARIO(fault_in_a_worker);
     SCENARIO(floating_point_mode_is_changed);
-#ifndef OLD
     SCENARIO(weights_are_verified_on_request);
     SCENARIO(memory_is_the_callers);
     SCENARIO(threads_are_shared);
-#endif
     return 2;
 }

@@ -22,9 +22,9 @@ def host(large_builds, tmp_path_factory):
 
 @pytest.mark.parametrize("scenario", re.findall(r"^    SCENARIO\((\w+)\);", HOST.read_text(), re.MULTILINE))
 def test_scenario(host, large_builds, tmp_path, scenario):
-    own, other = (folder / "model.weights" for folder in large_builds)
-    command = [host, scenario, shutil.copy(own, tmp_path), other]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    for build, name in zip(large_builds, ("model.weights", "other.weights"), strict=True):
+        shutil.copy(build / "model.weights", tmp_path / name)
+    done = subprocess.run([host, scenario], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 

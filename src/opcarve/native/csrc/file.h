@@ -68,7 +68,7 @@ OC_FUNCTION void oc_file_close(oc_file *file) {
 #include <sys/stat.h>
 
 /* Holding a file takes a few system calls, which the run of a model this small would feel. */
-enum { OC_LARGEST_COPY = 2 << 20 };
+enum { OC_LARGEST_COPY = 4 << 20 };
 enum { OC_MILLISECONDS_FOR_A_WRITER = 1000 };
 
 #ifdef __APPLE__
@@ -136,7 +136,8 @@ OC_FUNCTION bool oc_file_let_go(oc_file *file) {
 
 OC_FUNCTION int oc_file_copy(oc_file *file) {
     const size_t length = file->stamp.length;
-    file->bytes = oc_allocate(length);
+    /* One huge page is quicker to get than a quarter of it in small ones. */
+    file->bytes = oc_allocate(length > OC_HUGE_PAGE / 4 && length < OC_HUGE_PAGE ? OC_HUGE_PAGE : length);
     if (!file->bytes) return OC_OUT_OF_MEMORY;
     return read(file->descriptor, file->bytes, length) == (ssize_t)length && oc_file_unchanged(file) ? OC_OK : OC_WEIGHTS_DAMAGED;
 }
