@@ -1,0 +1,72 @@
+/* What this machine offers. This file is compiled for the baseline CPU, so it runs anywhere. */
+#ifndef OC_CPU_H
+#define OC_CPU_H
+
+#include <stdio.h>
+
+#include "thread.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+OC_INLINE bool oc_has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+OC_FUNCTION int oc_cpu_level(void) {
+    unsigned a, b, c, d, basic = 0, extended = 0, structured = 0, saved = 0;
+    __get_cpuid(1, &a, &b, &basic, &d);
+    __get_cpuid(0x80000001, &a, &b, &extended, &d);
+    __get_cpuid_count(7, 0, &a, &structured, &c, &d);
+    /* The wide registers are usable only if the operating system saves them. */
+    if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!oc_has(basic, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B)) return 1;
+    if (!oc_has(basic, bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) || !oc_has(extended, bit_LZCNT) ||
+        !oc_has(structured, bit_AVX2 | bit_BMI | bit_BMI2) || !oc_has(saved, 0x6))
+        return 2;
+    unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
+    return oc_has(structured, avx512) && oc_has(saved, 0xE6) ? 4 : 3;
+}
+
+OC_FUNCTION bool oc_cpu_has_vnni(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c & bit_AVX512VNNI);
+}
+#else
+OC_FUNCTION int oc_cpu_level(void) { return 0; }
+OC_FUNCTION bool oc_cpu_has_vnni(void) { return false; }
+#endif
+
+#if defined(__wasm__)
+OC_FUNCTION int oc_usable_cores(void) { return 1; }
+#elif defined(_WIN32)
+OC_FUNCTION int oc_usable_cores(void) {
+    DWORD_PTR allowed, all;
+    return GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed ? __builtin_popcountll(allowed) : 1;
+}
+#else
+/* Up to two numbers from the start of a file. */
+OC_FUNCTION int oc_read_numbers(const char *path, long *first, long *second) {
+    FILE *file = fopen(path, "r");
+    if (!file) return 0;
+    int count = fscanf(file, "%ld %ld", first, second);
+    fclose(file);
+    return count;
+}
+
+/* The cores that this process may use: its affinity, capped by a container's quota. */
+OC_FUNCTION int oc_usable_cores(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+    long quota = 0, period = 0, unused;
+    if (oc_read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period) != 2) {
+        oc_read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, &unused);
+        oc_read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, &unused);
+    }
+    if (quota > 0 && period > 0 && quota / period < cores) cores = quota / period;
+#endif
+    return cores < 1 ? 1 : (int)cores;
+}
+#endif
+
+#endif

@@ -1,0 +1,103 @@
+/* What a model's kernels and the runtime know of each other. */
+#ifndef OC_PROGRAM_H
+#define OC_PROGRAM_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define OC_INLINE static inline __attribute__((always_inline, unused))
+#define OC_FUNCTION static __attribute__((unused))
+#define OC_SHARED static __attribute__((noinline, unused))
+#ifdef _WIN32
+#define OC_HIDDEN
+#else
+#define OC_HIDDEN __attribute__((visibility("hidden")))
+#endif
+
+typedef struct oc_frame oc_frame;
+typedef void oc_kernel(oc_frame *frame);
+typedef void oc_task(oc_frame *frame, const void *job, int64_t task, float *scratch);
+
+/* Everything that one step may touch. */
+struct oc_frame {
+    void **buffers;
+    int64_t *sizes;
+    int threads;
+    bool has_vnni;
+    /* Runs tasks 0 to count - 1 and returns when all are done. Unless `shared`, all run on the calling thread. */
+    void (*run)(oc_frame *frame, oc_task *task, const void *job, int64_t count, bool shared);
+    atomic_int fault; /* 0, or which of the step's checks failed first, counted from 1. */
+    int64_t fault_value;
+};
+
+OC_SHARED __attribute__((cold)) void oc_fail(oc_frame *frame, int check, int64_t value) {
+    int none = 0;
+    if (atomic_compare_exchange_strong(&frame->fault, &none, check)) frame->fault_value = value;
+}
+
+/* The blocks of memory. The caller's buffers follow them, and then the slots whose size is dynamic. */
+enum { OC_WEIGHTS, OC_ARENA, OC_STATE, OC_PORTS };
+enum { OC_ALIGNMENT = 64 };
+
+typedef struct {
+    uint32_t block, offset; /* The offset counts units of OC_ALIGNMENT. */
+} oc_place;
+
+enum { OC_JUMP = 0xFFFF }; /* In place of a kernel: go to `detail`, unless the step has a buffer and that is true. */
+
+typedef struct {
+    uint16_t kernel, places; /* Its buffers are the next `places` entries of the program's list. */
+    uint32_t first_place;
+    uint32_t detail; /* A jump's target, or the first of a kernel's fault messages. */
+} oc_step;
+
+/* A dynamic axis of an input: its length is scale * sizes[slot] + offset. */
+typedef struct {
+    const char *name;
+    int slot;
+    int64_t scale, offset, low, high, example;
+} oc_axis;
+
+typedef struct {
+    const char *name;
+    int rank;
+    bool empty;
+} oc_port;
+
+typedef struct {
+    uint64_t offset, bytes;
+    int64_t initial; /* Where its first value lies in the weights, or -1 for zeros. */
+} oc_state;
+
+typedef struct {
+    int cpu_level; /* The x86-64 level that the kernels were compiled for, or 0. */
+    char identity[33];
+    uint64_t weight_bytes, arena_bytes, state_bytes;
+    int step_count, most_places, size_count, slot_count, axis_count, input_count, port_count, state_count;
+    oc_kernel *const *kernels;
+    const oc_step *steps;
+    const oc_place *places;
+    const char *const *faults;
+    const oc_axis *axes;
+    const oc_port *ports;
+    const oc_state *states;
+    /* The bytes of each slot, and then of one thread's scratch. As doubles, they cannot overflow. */
+    void (*measure)(const int64_t *sizes, double *bytes);
+    void (*shape)(const int64_t *sizes, int port, int64_t *shape);
+} oc_program;
+
+enum { OC_HIGHEST_LEVEL = 4 };
+
+#if defined(__AVX512F__)
+#define OC_CPU_LEVEL 4
+#elif defined(__AVX__)
+#define OC_CPU_LEVEL 3
+#elif defined(__SSE3__)
+#define OC_CPU_LEVEL 2
+#else
+#define OC_CPU_LEVEL 0
+#endif
+
+#endif
