@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs generate conformance graphs models cross fuzz installation truth
+.PHONY: demo test lint docs generate translate conformance graphs models cross fuzz installation truth
 .PHONY: bytecode bench bench-int8 bench-wasm bench-tools
 
 demo: $(VENV)/.installed
@@ -26,6 +26,11 @@ generate: $(VENV)/.installed-dev
 	    --dynamic tokens:0=1..64 --dynamic positions:0=1..64 --dynamic visible:0=1..1024
 	$(CC) -O2 -Iout/decoder examples/generate/generate.c out/decoder/libdecoder.a -lm -pthread -o out/decoder/generate
 	$(BIN)/python examples/generate/ask.py "Why is the sky blue?" --compare
+
+translate: $(VENV)/.installed-dev
+	$(BIN)/opcarve build examples/translate/t5.py:t5_small -o out/t5 --dynamic encode.tokens:0=1..128
+	$(BIN)/python examples/translate/translate.py --compare \
+	    "The old bridge was closed all winter, so we took the ferry across the river."
 
 # Sweeps that take too long for `make test`.
 

@@ -60,6 +60,24 @@ def test_entries_share_weights_kernels_and_the_arena(tmp_path):
     assert {"model_first(", "model_run("} <= set((tmp_path / "one/model.h").read_text().replace("(", "( ").split())
 
 
+def test_a_copy_into_state_or_an_input_broadcasts(tmp_path):
+    class Fill(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("grid", torch.zeros(3, 4))
+
+        def forward(self, row, target):
+            before = self.grid + 0
+            self.grid.copy_(row)
+            target.copy_(row[:1])
+            return before
+
+    opcarve.build(Fill(), (torch.randn(4), torch.randn(2, 5)), out=tmp_path)
+    network, target = opcarve.load(tmp_path), np.zeros((2, 5), np.float32)
+    network([1, 2, 3, 4], target)
+    assert network([7, 0, 0, 0], target).tolist() == [[1, 2, 3, 4]] * 3 and (target == 7).all()
+
+
 def test_a_call_without_an_entry_lists_them(case, cli):
     network = opcarve.load(case[0])
     with pytest.raises(opcarve.InputError, match="write, read, peek, mark; name one"):

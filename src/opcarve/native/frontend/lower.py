@@ -17,7 +17,7 @@ from opcarve.native.frontend.interpret import Interpreter, overwrite
 from opcarve.native.frontend.sizes import Axis, declare_inputs, guard_condition
 from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
-from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.building import Unsupported, assign, building, compute, derive_from, origin
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.values import Checked, Value, is_constant
@@ -82,6 +82,11 @@ def _bind_inputs(
     return arguments
 
 
+def _broadcast(value: Buffer, shape: Shape) -> Buffer:
+    """Of `target.copy_(source)`, a functional graph returns the source as it is, which may be smaller."""
+    return value if value.shape == shape else views.expand(value, shape)
+
+
 def _bind_outputs(
     lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter, values: list[Any]
 ) -> None:
@@ -91,10 +96,12 @@ def _bind_outputs(
             continue
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             lowered.mutated.add(names[str(spec.target)])
-            changes[lowered.inputs[names[str(spec.target)]]] = walker.tensor(value)
+            port = lowered.inputs[names[str(spec.target)]]
+            changes[port] = _broadcast(walker.tensor(value), port.shape)
         elif spec.kind is not OutputKind.USER_OUTPUT:
             window = lowered.state[str(spec.target)]
-            changes[window.buffer] = window.written(changes.get(window.buffer, window.buffer), walker.tensor(value))
+            before = changes.get(window.buffer, window.buffer)
+            changes[window.buffer] = window.written(before, _broadcast(walker.tensor(value), window.shape))
         elif value is None or isinstance(value, int | float | str):
             lowered.outputs.append(value)
         else:
