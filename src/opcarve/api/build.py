@@ -61,6 +61,7 @@ def build(
     precision: str = "float32",
     error_bound: float | None = None,
     samples: Samples | None = None,
+    winograd: bool = True,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
@@ -69,7 +70,7 @@ def build(
 
     `target` names another machine. `cpu` is by default this machine's, or the target's usual one; several x86-64
     levels, with commas between them, go into one library. `samples` are real inputs to verify on as well: a path, or
-    a list of argument tuples or of strings.
+    a list of argument tuples or of strings. Without `winograd`, every convolution is computed directly.
 
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
@@ -84,7 +85,7 @@ def build(
         name=name,
         cpu=cpu,
         toolchain=toolchain,
-        arithmetic=Arithmetic(precision=precision),
+        arithmetic=Arithmetic(precision=precision, winograd=winograd),
         tolerance=tolerance,
         samples=() if samples is None else load_samples(samples, entries.captured),
     )

@@ -44,6 +44,9 @@ def command(
     error_bound: Annotated[
         float | None, typer.Option(help="For int8, the relative error allowed. Default: 0.25.")
     ] = None,
+    winograd: Annotated[
+        bool, typer.Option(help="Let 3×3 convolutions use Winograd's method, which is faster and rounds more.")
+    ] = True,
     samples: Annotated[
         str | None,
         typer.Option(
@@ -76,6 +79,7 @@ def command(
                 precision=precision,
                 error_bound=error_bound,
                 samples=samples,
+                winograd=winograd,
             )
     except UnservedError as error:
         show(BuildRefusal(False, model, error.gaps, None), as_json, print_refusal)

@@ -1,6 +1,5 @@
 """Functionalise a program and decompose it to the operators that have lowerings, keeping each call's identity."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,26 +14,34 @@ from opcarve.capture.calls import Call, is_random
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
+from opcarve.errors import first_line
 from opcarve.native.lowering import LOWERINGS
-from opcarve.torch_private.decompositions import further_decompositions
+from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.torch_private.programs import storage_of
 from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
 
 _TAG = "opcarve_call"
+_FAILURE = "opcarve_decomposition_failure"
 _lock = threading.Lock()
 _done: WeakKeyDictionary[ExportedProgram, ExportedProgram] = WeakKeyDictionary()
 
 Table = dict[Any, Callable[..., Any]]
 
 
-@functools.cache
-def _core_table() -> Table:
-    return dict(torch.export.default_decompositions().materialize())
-
-
-def decomposition_table(*, further: bool = True) -> Table:
-    table = {**(further_decompositions() if further else {}), **_core_table()}
+def decomposition_table() -> Table:
+    table = {**further_decompositions(), **core_decompositions()}
     return {op: function for op, function in table.items() if op not in LOWERINGS}
+
+
+def _noting_failure(op: Any, decomposition: Callable[..., Any], failed: list[Any]) -> Callable[..., Any]:
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return decomposition(*args, **kwargs)
+        except Exception:
+            failed.append(op)
+            raise
+
+    return watched
 
 
 def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
@@ -44,15 +51,33 @@ def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
     own = {op: composites[op] for op in custom if op in composites and op not in LOWERINGS}
     random = {call.node.target for call in calls if is_random(call.node)}
 
-    def attempt(further: bool) -> Any:
-        table = decomposition_table(further=further) | own
-        return program.run_decompositions({op: f for op, f in table.items() if op in _core_table() or op not in random})
+    table = decomposition_table() | own
+    table = {op: function for op, function in table.items() if op in core_decompositions() or op not in random}
+    further = table.keys() - core_decompositions().keys() - own.keys()
+    failures: dict[Any, str] = {}
+    while True:
+        failed: list[Any] = []
+        watched = {op: _noting_failure(op, table[op], failed) for op in further}
+        try:
+            decomposed = program.run_decompositions(
+                {op: f for op, f in (table | watched).items() if op not in failures}
+            )
+            break
+        except Exception as error:
+            # Some of the further decompositions cannot be traced. With none to blame, all are given up.
+            if not (blamed := (set(failed[:1]) or further) - failures.keys()):
+                raise
+            failures |= dict.fromkeys(blamed, first_line(error))
+    for node in decomposed.graph.nodes:
+        if node.op == "call_function" and node.target in failures:
+            node.meta[_FAILURE] = failures[node.target]
+    return decomposed
 
-    try:
-        return attempt(further=True)
-    except Exception:
-        # Some of the further decompositions cannot be traced; their operators are then refused by name.
-        return attempt(further=False)
+
+def why_no_kernel(node: Node) -> str:
+    """For a node of the decomposed graph that has no lowering."""
+    failure = node.meta.get(_FAILURE)
+    return f"no native kernel, and torch's decomposition fails: {failure}" if failure else "no native kernel"
 
 
 @contextmanager

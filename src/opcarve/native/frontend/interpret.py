@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, is_random, op_name
 from opcarve.errors import first_line
-from opcarve.native.frontend.decompose import call_behind
+from opcarve.native.frontend.decompose import call_behind, why_no_kernel
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
@@ -123,7 +123,7 @@ class Interpreter:
         if not any(isinstance(leaf, Buffer | Symbolic | Value | _Refused) for leaf in leaves):
             return self._fold(op, args, kwargs, traced)
         if op not in LOWERINGS:
-            raise Unsupported("no native kernel")
+            raise Unsupported(why_no_kernel(node))
         for source in pytree.tree_leaves([each.meta.get("val") for each in node.all_input_nodes]):
             if isinstance(source, torch.Tensor):
                 self.result(source)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import Index, product
+from opcarve.native.ir.index import Index, interval, product
 from opcarve.native.ir.values import Combine, Value, apply, constant, reduce
 from opcarve.native.ir.views import axis_of
 
@@ -38,9 +38,17 @@ def mean_over(x: Buffer, axes: Sequence[int]) -> Buffer:
     return compute(sums.shape, lambda *index: sums[index] / product(x.shape[axis] for axis in axes))
 
 
+def _mean_without_overflow(x: Buffer, axes: Sequence[int]) -> Buffer:
+    """Masks put the lowest float in a row, and two of those have no sum. Scaling by a power of two rounds nothing."""
+    terms, dtype = product(x.shape[axis] for axis in axes), dtypes.computed_in(x.dtype)
+    scale = 2.0 ** -min(interval(terms)[1].bit_length(), 32)
+    sums = over(x, axes, "add", lambda index: x[index].to(dtype) * scale)
+    return compute(sums.shape, lambda *index: sums[index] / (constant(terms, dtype) * scale))
+
+
 def moments(x: Buffer, axes: Sequence[int], correction: float = 0) -> tuple[Buffer, Buffer]:
     """The mean and the variance, in two passes so that a large mean costs no precision."""
-    mean = mean_over(x, axes)
+    mean = _mean_without_overflow(x, axes)
 
     def squared(index: Sequence[Index]) -> Value:
         deviation = x[index].to(mean.dtype) - views.broadcast(mean, index)

@@ -11,10 +11,18 @@ typedef struct {
     oc_finish *finish;
 } oc_layer_norm_job;
 
+/* Masks put the lowest float in a row, and two of those have no sum in float32. */
+OC_SHARED __attribute__((cold)) float oc_mean_in_float64(const float *row, int64_t count) {
+    double sum = 0;
+    for (int64_t at = 0; at < count; at++) sum += row[at];
+    return (float)(sum / (double)count);
+}
+
 /* The variance is taken about the mean, so a large offset costs it no precision. A mean taken about the first
  * element is exact for a constant row, which must give zeros and not rounding error over a tiny deviation. */
 OC_INLINE void oc_layer_norm_row(const oc_layer_norm_job *job, float *row) {
-    const float first = row[0], mean = first + oc_row_mean(row, job->columns, first, false);
+    float mean = row[0] + oc_row_mean(row, job->columns, row[0], false);
+    if (__builtin_expect(!isfinite(mean), 0)) mean = oc_mean_in_float64(row, job->columns);
     oc_scale_row(row, job->columns, mean, 1 / sqrtf(oc_row_mean(row, job->columns, mean, true) + job->epsilon));
 }
 

@@ -10,6 +10,8 @@ enum {
     OC_MOST_PATCHES = 96,     /* In a block. */
     OC_PATCH_ROWS = 6,        /* A block's patches come in multiples of this, which every OC_TILE_ROWS divides. */
     OC_LARGEST_PATCH = 16,    /* Outputs. */
+    OC_PROBED_PIXELS = 12,    /* Enough for a quartile that a few outliers do not move. */
+    OC_OUTLIER_ENERGY = 128,  /* Past this multiple of the usual energy, a patch rounds some 11 times as much as others. */
     OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
 };
 
@@ -46,6 +48,12 @@ OC_INLINE void oc_patch_inputs(oc_frame *frame, const oc_winograd_job *job, oc_p
 }
 
 OC_INLINE oc_vector oc_times_plus(float a, oc_vector b, oc_vector c) { return oc_fma(oc_splat(a), b, c); }
+
+OC_INLINE oc_vector oc_load_adding_square(const float *from, oc_vector *energy) {
+    const oc_vector x = oc_load(from, OC_LANES);
+    *energy = oc_fma(x, x, *energy);
+    return x;
+}
 
 OC_INLINE void oc_spread(const oc_vector *d, oc_vector *v, const int side) {
     if (side == 2) {
@@ -86,24 +94,49 @@ OC_INLINE void oc_gather(const oc_vector *m, oc_vector *y, const int side) {
         }                                                                                                              \
     } while (0)
 
-/* The transforms would spread one infinity or NaN over a whole patch, so such a patch is summed plainly instead, with
- * the filters taken back from their transforms. */
-OC_SHARED __attribute__((cold)) void oc_plain_patch(const oc_winograd_job *job, const float *const *inputs, const float *filters,
-                                                   float *out) {
+/* The sum of squares over the channels of a pixel that is neither an outlier nor blank: the upper quartile of a
+ * few, spread over the image. Infinite if all those are blank. */
+OC_SHARED float oc_usual_energy(const oc_winograd_job *job, const float *image) {
+    const int64_t pixels = job->down.input * job->across.input;
+    float sorted[OC_PROBED_PIXELS];
+    int found = 0;
+    for (int probe = 0; probe < OC_PROBED_PIXELS && pixels > 0; probe++) {
+        /* Steps of the golden ratio fall on no one row or column. */
+        const float *pixel = image + (int64_t)((uint64_t)(uint16_t)(probe * 40503 + 20251) * (uint64_t)pixels >> 16) * job->channels;
+        oc_vector sum = {0};
+        for (int64_t at = 0; at < job->channels; at += OC_LANES) sum = oc_fma(oc_load(pixel + at, OC_LANES), oc_load(pixel + at, OC_LANES), sum);
+        const float energy = oc_add_lanes(sum);
+        if (!(energy > 0)) continue;
+        int place = found++;
+        for (; place > 0 && sorted[place - 1] > energy; place--) sorted[place] = sorted[place - 1];
+        sorted[place] = energy;
+    }
+    return found ? sorted[(found - 1) * 3 / 4] : INFINITY;
+}
+
+/* The transforms would spread an infinity, a NaN, or the rounding of an outlier over a whole patch. So such a patch is
+ * summed plainly instead, with the filters taken back from their transforms. */
+OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *inputs, const float *filters, float *out) {
     const int64_t side = job->patch, span = side + 2, step = oc_padded(job->columns) * job->channels;
     const float first = side == 4 ? 4 : 1, middle = side == 4 ? -3 : 1;
     const float back[3][6] = {{first}, {0, middle, -middle}, {0, 0, 0, side == 2, 0, side == 4}};
     for (int64_t pixel = 0; pixel < side * side; pixel++) oc_store(out + pixel * OC_WINOGRAD_COLUMNS, oc_splat(0), OC_LANES);
-    for (int64_t channel = 0; channel < job->channels; channel++)
+    for (int64_t start = 0; start < job->channels; start += OC_PANEL)
         for (int tap = 0; tap < 9; tap++) {
-            oc_vector weight = {0};
+            oc_vector weights[OC_PANEL] = {{0}};
             for (int64_t i = 0; i < span; i++)
-                for (int64_t j = 0; back[tap / 3][i] != 0 && j < span; j++)
-                    weight += back[tap / 3][i] * back[tap % 3][j] * oc_load(filters + (i * span + j) * step + channel * OC_PANEL, OC_LANES);
+                for (int64_t j = 0; j < span; j++) {
+                    const float share = back[tap / 3][i] * back[tap % 3][j], *from = filters + (i * span + j) * step + start * OC_PANEL;
+                    for (int channel = 0; share != 0 && channel < OC_PANEL; channel++)
+                        weights[channel] += share * oc_load(from + channel * OC_PANEL, OC_LANES);
+                }
             for (int64_t y = 0; y < side; y++)
                 for (int64_t x = 0; x < side; x++) {
-                    float *sum = out + (y * side + x) * OC_WINOGRAD_COLUMNS;
-                    oc_store(sum, oc_load(sum, OC_LANES) + weight * inputs[(y + tap / 3) * span + x + tap % 3][channel], OC_LANES);
+                    const float *pixel = inputs[(y + tap / 3) * span + x + tap % 3] + start;
+                    float *to = out + (y * side + x) * OC_WINOGRAD_COLUMNS;
+                    oc_vector sum = {0};
+                    for (int channel = 0; channel < OC_PANEL; channel++) sum = oc_times_plus(pixel[channel], weights[channel], sum);
+                    oc_store(to, oc_load(to, OC_LANES) + sum, OC_LANES);
                 }
         }
 }
@@ -119,12 +152,18 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
     const float *filters = job->filters(frame, 0), *inputs[36], *rows[OC_MOST_PATCHES];
     memset(zeros, 0, (size_t)channels * sizeof(float));
 
-    for (int64_t patch = 0; patch < count; patch++) {
-        oc_patch_inputs(frame, job, oc_patch_at(job, first + patch, side), zeros, inputs, span);
-        rows[patch] = spread + patch * channels;
+    bool has_outlier[OC_MOST_PATCHES];
+    float most_energy = 0;
+    for (int64_t number = 0, item = -1; number < count; number++) {
+        const oc_patch patch = oc_patch_at(job, first + number, side);
+        if (patch.item != item) most_energy = oc_usual_energy(job, job->image(frame, item = patch.item)) * (OC_OUTLIER_ENERGY * span * span);
+        oc_patch_inputs(frame, job, patch, zeros, inputs, span);
+        rows[number] = spread + number * channels;
+        oc_vector energies[2] = {{0}};
         for (int64_t at = 0; at < channels; at += OC_LANES)
-            OC_BOTH_WAYS(oc_spread, span, span, oc_load(inputs[i * span + j] + at, OC_LANES),
-                         oc_store(spread + (i * span + j) * spread_step + patch * channels + at, done[j], OC_LANES));
+            OC_BOTH_WAYS(oc_spread, span, span, oc_load_adding_square(inputs[i * span + j] + at, &energies[i % 2]),
+                         oc_store(spread + (i * span + j) * spread_step + number * channels + at, done[j], OC_LANES));
+        has_outlier[number] = oc_add_lanes(energies[0] + energies[1]) > most_energy;
     }
     oc_pad_rows(rows, count);
 
@@ -144,7 +183,7 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
                 oc_vector all = {0};
                 OC_BOTH_WAYS(oc_gather, span, side, oc_load(sums + (i * span + j) * sums_step + number * OC_WINOGRAD_COLUMNS + at, OC_LANES),
                              (oc_store(pixels + (i * side + j) * OC_WINOGRAD_COLUMNS + at, done[j], OC_LANES), all += done[j]));
-                if (__builtin_expect(isfinite(oc_add_lanes(all)), 1)) continue;
+                if (__builtin_expect(isfinite(oc_add_lanes(all)) && !has_outlier[number], 1)) continue;
                 oc_patch_inputs(frame, job, patch, zeros, inputs, span);
                 oc_plain_patch(job, inputs, filters + (column + at / OC_PANEL * OC_PANEL) * channels + at % OC_PANEL, pixels + at);
             }

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, origin, pinned_copy, result_of, update
-from opcarve.native.ir.index import Index, flatten, unflatten
+from opcarve.native.ir.index import Index, flatten, product, unflatten
 from opcarve.native.ir.steps import Embedding
-from opcarve.native.ir.values import Operand, Value, apply, branch, constant, identity, lookup, where
+from opcarve.native.ir.values import Operand, Value, apply, branch, constant, count, equal, identity, lookup, where
 from opcarve.native.ir.views import at_least_1d, axis_of, with_item
 from opcarve.native.lowering.arithmetic import floor_divide
 from opcarve.native.lowering.reductions import scan
@@ -117,6 +118,54 @@ def index_put(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accum
 
     update(result, selection.shape, change)
     return result
+
+
+def _put_along(x: Buffer, dim: int, chosen: Buffer, source: Buffer, *, wraps: bool, accumulate: bool) -> Buffer:
+    """Write the slices of `source` along `dim` at the chosen positions of `x`."""
+    result, chosen, axis = pinned_copy(at_least_1d(x)), at_least_1d(chosen), axis_of(x, dim)
+
+    def change(*position: Index) -> tuple[Sequence[Index], Value]:
+        target = with_item(position, axis, checked(chosen[position[axis]], result.shape[axis], wraps=wraps))
+        value = views.broadcast(source, position).to(x.dtype)
+        return target, result[target] + value if accumulate else value
+
+    update(result, with_item(result.shape, axis, chosen.count), change)
+    return result if x.rank else views.reshape(result, ())
+
+
+# torch decomposes these three into `index_put`, which wraps a negative position. In eager only `index_fill` does.
+@lowers(aten.index_copy.default)
+def index_copy(x: Buffer, dim: int, chosen: Buffer, source: Buffer) -> Buffer:
+    return _put_along(x, dim, chosen, source, wraps=False, accumulate=False)
+
+
+@lowers(aten.index_add.default)
+def index_add(x: Buffer, dim: int, chosen: Buffer, source: Buffer, alpha: Operand) -> Buffer:
+    dtype = dtypes.computed_in(x.dtype)
+    scaled = compute(source.shape, lambda *i: source[i].to(dtype) * constant(alpha, dtype))
+    return _put_along(x, dim, chosen, scaled, wraps=False, accumulate=True)
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Buffer, dim: int, chosen: Buffer, value: Buffer | Operand) -> Buffer:
+    source = value if isinstance(value, Buffer) else views.filled((), value, x.dtype)
+    return _put_along(x, dim, chosen, source, wraps=True, accumulate=False)
+
+
+@lowers(aten.one_hot.default)
+def one_hot(chosen: Buffer, _classes: Index, *, out: Result) -> Buffer:
+    """torch's decomposition gives a row of zeros for a class that eager refuses."""
+    classes = compute(chosen.shape, lambda *i: count(checked(chosen[i], out.shape[-1])))
+    return compute(out.shape, lambda *i: equal(classes[i[:-1]], count(i[-1])).to(out.dtype))
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(
+    x: Buffer, chosen: Buffer, area: Sequence[Index], _stride: Any = (), _padding: Any = (), *, out: Result
+) -> Buffer:
+    planes = x.shape[: -len(area)]
+    places, values = (views.reshape(each, (*planes, product(x.shape[-len(area) :]))) for each in (chosen, x))
+    return views.reshape(scatter(views.filled((*planes, product(area)), 0, x.dtype), -1, places, values), out.shape)
 
 
 @lowers(aten.put.default)

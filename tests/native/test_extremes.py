@@ -1,0 +1,119 @@
+"""Values at the edges, where a decomposition or a faster algorithm parts from eager."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import opcarve
+from cases.edge_cases import Fn
+from native.harness import Each, assert_equal, built, kinds
+from opcarve.native.frontend import decompose
+
+R = torch.randn
+LOWEST = torch.finfo(torch.float32).min
+
+BY_POSITION = {
+    "index_add": lambda at: torch.zeros(3).index_add(0, at, torch.ones(1), alpha=2),
+    "index_copy": lambda at: torch.zeros(2, 3).index_copy(1, at, torch.ones(2, 1)),
+    "index_fill": lambda at: torch.zeros(3).index_fill(0, at, 5),
+    "index_reduce": lambda at: torch.ones(3).index_reduce(0, at, torch.full((1,), 2.0), "prod"),
+    "index_put": lambda at: torch.zeros(3).index_put((at,), torch.ones(1)),
+    "one_hot": lambda at: F.one_hot(at, 3),
+    "max_unpool": lambda at: F.max_unpool2d(torch.ones(1, 1, 1, 1), at.view(1, 1, 1, 1), (1, 3)),
+    "nll_loss": lambda at: F.nll_loss(torch.arange(3.0)[None], at),
+    "take_along_dim": lambda at: torch.take_along_dim(torch.arange(3.0), at, 0),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_a_position_is_refused_exactly_where_eager_raises():
+    fine = [[torch.tensor([1])] for _ in BY_POSITION]
+    network = built(Each(BY_POSITION.values()), fine)
+    for (number, (name, function)), position in itertools.product(enumerate(BY_POSITION.items()), (-4, -1, 2, 3)):
+        inputs = [*fine[:number], [torch.tensor([position])], *fine[number + 1 :]]
+        try:
+            expected = function(*inputs[number])
+        except (IndexError, RuntimeError):
+            with pytest.raises(opcarve.InputError, match="out of range"):
+                pytest.fail(f"{name} answered {network(inputs)[number]} for {position}")
+        else:
+            assert_equal(network(inputs)[number], expected)
+
+
+def test_resizing_keeps_infinities_and_nans_where_eager_does():
+    def resize(x):
+        sizes = [{"size": (4, 5)}, {"size": (4, 9)}, {"scale_factor": 2}, {"scale_factor": 0.7}, {"scale_factor": 1.1}]
+        images = [F.interpolate(x, mode="bilinear", align_corners=a, **each) for each in sizes for a in (False, True)]
+        return *images, F.interpolate(x[0], 11, mode="linear"), F.interpolate(x[None], (3, 4, 7), mode="trilinear")
+
+    x = R(1, 2, 4, 5)
+    network = built(resize, x)
+    x[0, 0, :2, :2], x[0, 1, 2, 3], x[0, 1, 0, 0] = -math.inf, math.nan, math.inf
+    assert_equal(network(x), resize(x))
+
+
+def test_grid_sample_follows_eager_on_coordinates_that_are_not_finite():
+    def sample(x, grid):
+        paddings = "zeros", "border", "reflection"
+        images = [F.grid_sample(x, grid, mode, each, False) for mode in ("bilinear", "nearest") for each in paddings]
+        volumes = [F.grid_sample(x[None], F.pad(grid, (0, 1))[None], "bilinear", each, True) for each in paddings]
+        return *images, *volumes, F.grid_sample(x, grid, "bicubic", "zeros", True)
+
+    x, network = R(1, 1, 3, 3), built(sample, R(1, 1, 3, 3), R(1, 1, 4, 2))
+    grid = torch.tensor([[[[math.nan, 0], [0, math.nan], [math.inf, 0], [0, -math.inf]]]])
+    assert_equal(network(x, grid), sample(x, grid))
+
+
+def test_norms_take_rows_that_hold_the_lowest_float():
+    def norms(x):
+        return F.layer_norm(x, (64,)), F.group_norm(x[:, None], 1), F.instance_norm(x[None]), F.rms_norm(x, (64,))
+
+    x = R(4, 64)
+    network = built(norms, x)
+    x[0, 5], x[1, 3::4], x[2, 40:] = LOWEST, LOWEST, LOWEST
+    for actual, expected in zip(network(x), norms(x), strict=True):
+        # Eager's own sums overflow on some of these rows, and then it has no answer to compare with.
+        answered = expected.isfinite()
+        assert answered.sum() >= 2 * 64 and torch.from_numpy(actual).isfinite().all()
+        assert_equal(actual[answered], expected[answered])
+
+
+@pytest.mark.parametrize("size", [8, 18])
+def test_winograd_keeps_an_outlier_inside_its_window(size):
+    layer, x = nn.Conv2d(32, 32, 3, padding=1), R(2, 32, size, size)
+    network = built(layer, x)
+    assert "winograd" in kinds(network)
+    for outlier, (row, column) in itertools.product((1e3, 1e6, 1e30), [(0, 0), (3, 4), (5, 6)]):
+        spiked = x.clone()
+        spiked[1, 3, row, column] = outlier
+        outside = torch.ones(2, 32, size, size, dtype=torch.bool)
+        outside[1, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = False
+        with torch.no_grad():
+            assert_equal(network(spiked)[outside], layer(spiked)[outside], rtol=5e-4, atol=2e-4)
+
+
+def test_winograd_can_be_switched_off(cli, tmp_path):
+    torch.export.save(torch.export.export(nn.Conv2d(32, 32, 3), (R(1, 32, 18, 18),)), tmp_path / "conv.pt2")
+    assert cli("build", tmp_path / "conv.pt2", "-o", tmp_path / "out", "--no-winograd").returncode == 0
+    assert kinds(opcarve.load(tmp_path / "out")) == ["pointwise", "convolution"]
+
+
+def test_a_decomposition_that_fails_costs_only_its_own_call_and_says_why(monkeypatch, tmp_path):
+    def broken(*_):
+        raise RuntimeError("it cannot be traced")
+
+    further = decompose.further_decompositions()
+    monkeypatch.setattr(decompose, "further_decompositions", lambda: further | {torch.ops.aten.histc.default: broken})
+    with pytest.raises(opcarve.UnservedError) as caught:
+        opcarve.build(Fn(lambda x: (x.histc(4, 0, 1), torch.logaddexp2(x, x))), (R(9),), out=tmp_path)
+    (gap,) = caught.value.gaps
+    assert gap.op == "aten::histc" and "it cannot be traced" in gap.reason
