@@ -1,9 +1,12 @@
 """What torch's two ONNX exporters have registered."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from opcarve.torch_private.decompositions import Decompositions
 
@@ -11,10 +14,27 @@ _LEGACY = "torch.onnx._internal.torchscript_exporter"
 
 
 @cache
+def _library() -> Any:
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    return onnxscript_apis.get_torchlib_ops()
+
+
+@contextmanager
+def parsing_once() -> Iterator[None]:
+    """The default exporter parses its library of functions anew for each model, which is most of a small export."""
+    from torch.onnx._internal.exporter import _registration
+
+    with patch.object(_registration, "onnxscript_apis", SimpleNamespace(get_torchlib_ops=_library)):
+        yield
+
+
+@cache
 def _registry(opset: int) -> Any:
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    return ONNXRegistry.from_torchlib(opset_version=opset)
+    with parsing_once():
+        return ONNXRegistry.from_torchlib(opset_version=opset)
 
 
 def exporter_functions(opset: int) -> dict[Any, list[Callable[..., Any]]]:

@@ -27,8 +27,10 @@ def compile_package(
     if examples is not None:
         program = copy.copy(program)
         program.example_inputs = tuple(examples[0]), dict(examples[1])
+    # Precompiling the headers takes longer than it saves on the few packages that one process compiles.
+    options = {"aot_inductor.precompile_headers": False, **(options or {})}
     with torch.no_grad():  # With gradients on, `freezing` is ignored in silence.
-        compile_and_package(program, path, dict(options or {}))
+        compile_and_package(program, path, options)
 
 
 def load(path: Path, name: str = "model") -> Runner:

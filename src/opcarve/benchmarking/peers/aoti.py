@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from opcarve.vendors import aoti
 
-    # Precompiled headers are a cache outside Inductor's cache folder, and only slow down a first compilation.
-    options = {"freezing": True, "cpp.threads": settings.threads, "aot_inductor.precompile_headers": False}
+    options = {"freezing": True, "cpp.threads": settings.threads}
     aoti.compile_package(captured.program, folder / "model.pt2", options, (captured.args, captured.kwargs))
     note_operators(captured, folder)
     return f"freezing, cpp.threads={settings.threads}"

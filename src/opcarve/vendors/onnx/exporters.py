@@ -14,6 +14,7 @@ from opcarve.capture.calls import op_name
 from opcarve.capture.signature import user_inputs
 from opcarve.errors import OpcarveError
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.onnx_registries import parsing_once
 from opcarve.vendors.reasons import reason_for
 
 _SIZE_METHODS = {"aten::sym_size.int": "size", "aten::sym_numel": "numel"}
@@ -21,7 +22,8 @@ _SIZE_METHODS = {"aten::sym_size.int": "size", "aten::sym_numel": "numel"}
 
 def export(program: ExportedProgram, path: Path, opset: int = 20) -> None:
     """Write the default exporter's model. Weights past protobuf's limit go in a file beside it."""
-    converted = torch.onnx.export(program, (), opset_version=opset, verbose=False)
+    with parsing_once():
+        converted = torch.onnx.export(program, (), opset_version=opset, verbose=False)
     assert converted is not None
     # The exporter only logs it when its version converter gives up.
     if (written := converted.model.opset_imports.get("")) != opset:
