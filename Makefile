@@ -1,16 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+# A script may import ONNX Runtime before opcarve, which would have turned its telemetry off.
+SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
-.PHONY: demo test lint docs generate translate conformance graphs models cross fuzz installation truth
-.PHONY: bytecode bench bench-int8 bench-wasm bench-tools
+.PHONY: demo test lint docs generate translate programs bytecode bench bench-int8 bench-wasm bench-tools
+.PHONY: sweeps conformance graphs models cross fuzz installation truth verdicts selections
+
+# Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
+# the modules that are used instead, as they are first imported.
+demo test lint: PIP_FLAGS = --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.installed
 	$(BIN)/opcarve build demo -o out/demo
 	$(BIN)/opcarve run out/demo
 
-test: bytecode
-	$(BIN)/pytest -q -n 2 --dist loadfile
+test: $(VENV)/.installed-dev programs
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -19,7 +27,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed-dev
-	PYTHONPATH=tests $(BIN)/python -m native.operator_page > docs/operators.md
+	$(SCRIPT) -m native.operator_page > docs/operators.md
 
 generate: $(VENV)/.installed-dev
 	$(BIN)/opcarve build examples/generate/decoder.py:smollm2 --name decoder -o out/decoder \
@@ -34,28 +42,35 @@ translate: $(VENV)/.installed-dev
 
 # Sweeps that take too long for `make test`.
 
+sweeps: $(VENV)/.installed-dev programs
+	$(PYTEST) -m sweep $(ARGS)
+
 conformance: $(VENV)/.installed-dev
-	PYTHONPATH=tests $(BIN)/python -m native.conformance $(ARGS)
+	$(SCRIPT) -m native.conformance $(ARGS)
 
 graphs: $(VENV)/.installed-dev
 	GRAPH_BATCHES=100 $(BIN)/pytest -q -n 2 tests/native/test_properties.py
 
 models: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/architectures.py $(MODELS)
+	$(SCRIPT) tests/sweeps/architectures.py $(MODELS)
 
-cross: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/cross.py
+cross: $(VENV)/.installed-dev programs
+	$(SCRIPT) tests/sweeps/cross.py $(MODELS)
 
 fuzz: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/fuzz_c_readers.py
+	$(SCRIPT) tests/sweeps/fuzz_c_readers.py $(ARGS)
 
 installation: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/installation.py
+	$(BIN)/python tests/sweeps/installation.py $(ARGS)
 
 truth: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/check_truth.py
-	$(BIN)/python benchmarks/check_models.py
-	$(BIN)/python benchmarks/selection_coverage.py
+	$(SCRIPT) tests/sweeps/check_truth.py $(ARGS)
+
+verdicts: $(VENV)/.installed-dev
+	$(SCRIPT) tests/sweeps/check_models.py $(MODELS)
+
+selections: $(VENV)/.installed-dev
+	$(SCRIPT) tests/sweeps/selection_coverage.py $(ARGS)
 
 # Benchmarks. Run them on an idle machine.
 
@@ -64,25 +79,32 @@ bench: bytecode
 
 bench-int8: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/latency.py minilm --precision int8 --against onnxruntime
-	$(BIN)/python benchmarks/int8.py
+	$(SCRIPT) benchmarks/int8.py
 
 bench-wasm: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/wasm.py
 
 bench-tools: bytecode
-	for each in scaling run_overhead check_speed census_time help_time; do $(BIN)/python benchmarks/$$each.py || exit; done
+	for each in scaling run_overhead check_speed census_time help_time; do $(SCRIPT) benchmarks/$$each.py || exit; done
 
-# An editable install has no bytecode, and where Python may not write it, every new process would compile the source.
+# An editable install has no bytecode, and compiling it would count towards a cold start.
 bytecode: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src
 
-# torch goes in first and pinned, so that no other package chooses its version.
-$(VENV)/.installed: pyproject.toml
+# cmake, g++, qemu, node and chromium, where this machine lacks them.
+programs: $(VENV)/.created
+	$(BIN)/python tests/programs.py
+
+$(VENV)/.created:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# torch goes in first and pinned, so that no other package chooses its version.
+$(VENV)/.installed: pyproject.toml | $(VENV)/.created
+	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[dev]'
 	touch $@

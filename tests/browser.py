@@ -8,7 +8,8 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
-_NAMES = ("chromium", "chromium-browser", "google-chrome")
+from programs import CHROMIUMS
+
 _FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -31,8 +32,8 @@ class Visit:
 @contextmanager
 def chromium() -> Iterator[Browser]:
     """The Chromium on PATH. Starting it is the slow part, so a test file may share one among its pages."""
-    executable = next(filter(None, map(shutil.which, _NAMES)), None)
-    assert executable, "the browser tests need Chromium on PATH; on Debian, run apt-get install chromium"
+    executable = next(filter(None, map(shutil.which, CHROMIUMS)), None)
+    assert executable, "the browser tests need Chromium on PATH; `make programs` gets it"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable, args=_FLAGS)
         try:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,11 +6,33 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import opcarve  # noqa: F401 - before any test imports a package whose telemetry it turns off.
+import programs
+import speedups
+
+os.environ.update(speedups.ENVIRONMENT, PATH=f"{programs.BIN}{os.pathsep}{os.environ['PATH']}")
+speedups.collect_garbage_rarely()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+_SLOW_FOLDERS = ("docs", "handlers", "api", "execution", "native")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The slow files go first, so that the workers finish together."""
+    places = {config.rootpath / "tests" / name: place for place, name in enumerate(_SLOW_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent, len(places)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def less_repeated_work(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    objects = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "objects"
+    objects.mkdir(exist_ok=True)
+    os.environ[speedups.OBJECTS] = str(objects)
+    speedups.apply()
 
 
 @pytest.fixture(scope="session", autouse=True)

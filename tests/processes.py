@@ -6,14 +6,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 TIME_LIMIT = 600
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "onnxscript", *(f"opcarve.api.{name}" for name in ("build", "metrics", "run_model", "select"))]
-)
+_CONTEXT.set_forkserver_preload(["preloaded"])
+
+
+def _start_server():
+    """The server is not given this process's search path, and says nothing if it cannot find what it preloads."""
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
 
 
 def print_to(descriptor):
@@ -43,6 +49,7 @@ class Process:
         for path in self._outputs:
             path.touch()
         arguments = steps, Path(cwd).absolute(), {**os.environ, **environment}, self._outputs
+        _start_server()
         self._process = _CONTEXT.Process(target=_enter, args=arguments)
         self._process.start()
         self.pid = self._process.pid

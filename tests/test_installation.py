@@ -1,7 +1,6 @@
-"""What an installation holds, and what works before torch is imported. benchmarks/installation.py installs it."""
+"""What an installation holds, and what works before torch is imported. tests/sweeps/installation.py installs it."""
 
 import ast
-import os
 import re
 import shutil
 import subprocess
@@ -55,6 +54,5 @@ def test_bash_completes_commands_and_options(typed, offered):
         _opcarve_completion opcarve
         echo "${{COMPREPLY[@]}}"
     """
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.split() == [offered]

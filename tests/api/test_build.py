@@ -211,6 +211,7 @@ def test_minilm_gives_transformers_embeddings_for_padded_sentences(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.sweep
 def test_resnet50_builds_and_verifies(tmp_path):
     result = opcarve.build("hf:microsoft/resnet-50", out=tmp_path)
     assert result.verification.max_error < 1e-3

@@ -1,9 +1,7 @@
 """The manual's commands and snippets run, and its links lead somewhere."""
 
 import ast
-import os
 import re
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -26,8 +24,7 @@ def _has_code(page):
 
 @pages(list(filter(_has_code, PAGES)))
 def test_commands_and_snippets_run(page, tmp_path):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = Process(partial(follow, page), cwd=tmp_path, PATH=path).wait()
+    done = Process(partial(follow, page), cwd=tmp_path).wait()
     assert done.returncode == 0, done.stderr[-4000:]
 
 
@@ -41,7 +38,7 @@ def test_what_is_not_run_is_still_well_formed():
             program, *rest = words(command)
             if (arguments := opcarve_arguments(command)) and not arguments[0].startswith("-"):
                 commands[arguments[0]].make_context(block.where, arguments[1:])
-            elif Path(program).name == "python" and rest[0].startswith(("benchmarks/", "examples/")):
+            elif Path(program).name == "python" and rest[0].startswith(("benchmarks/", "examples/", "tests/")):
                 assert (ROOT / rest[0]).is_file(), block.where
 
 

@@ -1,10 +1,8 @@
 """The C examples, built as their READMEs say."""
 
-import os
 import re
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
@@ -19,8 +17,7 @@ def test_two_models_link_into_one_program(tmp_path):
     (tmp_path / "examples").mkdir()
     subprocess.run(["cp", "-r", EXAMPLES / "two_models", tmp_path / "examples"], check=True)
     script = re.search(r"```sh\n(.*?)```", (EXAMPLES / "two_models/README.md").read_text(), re.DOTALL)[1]
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     models = runpy.run_path(EXAMPLES / "two_models/models.py")

@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config
 from torch.nativert.backends._lower_utils import lower_exported_program, package_nativert_with_aoti_delegate
 
 import opcarve
@@ -32,7 +33,8 @@ class Net(nn.Module):
 @pytest.fixture(scope="module")
 def packaged(tmp_path_factory):
     path, model, x = tmp_path_factory.mktemp("delegate") / "net.pt2", Net(), torch.randn(3, 4)
-    program, files = lower_exported_program(torch.export.export(model, (x,)), "net", "aoti")
+    with config.patch({"aot_inductor.precompile_headers": False}):
+        program, files = lower_exported_program(torch.export.export(model, (x,)), "net", "aoti")
     package_nativert_with_aoti_delegate(str(path), "net", "aoti", torch.export.export(Net(), (x,)), program, files)
     return path, model, program
 

@@ -1,4 +1,4 @@
-"""The real tools. benchmarks/check_truth.py runs the whole recorded table."""
+"""The real tools. `make truth` runs the whole recorded table."""
 
 import json
 from importlib import import_module
@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 import opcarve
+import speedups
 from cases import edge_cases, five_gaps, target_cases
 from cases.edge_cases import Fn
 
@@ -21,6 +22,7 @@ def vendors_imported():
     """Once here, and not in each test's worker."""
     for vendor in ("onnxscript.function_libs.torch_lib.ops", "onnxruntime", "executorch.exir"):
         import_module(vendor)
+    speedups.warm_up()
 
 
 def check(case, target, **options):

@@ -23,11 +23,12 @@ def test_entries_that_must_match(name):
     assert {kind for kind, _ in run_entry(name, "float32", limit=8)} == {"match"}
 
 
-def test_a_seeded_slice_has_nothing_wrong():
+@pytest.mark.parametrize("count", [10, pytest.param(30, marks=pytest.mark.sweep)])
+def test_a_seeded_slice_has_nothing_wrong(count):
     rng = random.Random(0)
     found = [
         (name, *each)
-        for name in rng.sample(sorted(entries()), 30)
+        for name in rng.sample(sorted(entries()), count)
         for each in run_entry(name, rng.choice(DTYPES), limit=4)
     ]
     assert [each for each in found if each[1] not in ("match", "refused")] == []

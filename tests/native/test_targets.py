@@ -1,4 +1,4 @@
-"""Builds for other machines, and for several CPUs at once. benchmarks/cross.py has those that take zig minutes."""
+"""Builds for other machines, and for several CPUs at once. tests/sweeps/cross.py has those that take zig minutes."""
 
 import json
 import shutil

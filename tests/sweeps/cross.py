@@ -1,7 +1,7 @@
 """The cross builds that are too slow for the tests: real models under qemu and in Node, and the C libraries that take
 zig minutes to compile the first time.
 
-    python benchmarks/cross.py [MODEL]...
+    make cross [MODELS="NAME..."]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Hold `check` against exporting and running each model by hand: python benchmarks/check_models.py [NAME...]"""
+"""Hold `check` against exporting and running each model by hand: make verdicts [MODELS="NAME..."]."""
 
 import logging
 import multiprocessing

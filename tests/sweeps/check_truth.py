@@ -1,4 +1,4 @@
-"""Hold `check` against the recorded verdicts of the one-operator cases: python benchmarks/check_truth.py [CASE...]"""
+"""Hold `check` against the recorded verdicts of the one-operator cases: make truth [ARGS="CASE..."]."""
 
 import json
 import sys
@@ -6,20 +6,16 @@ from importlib import import_module
 from pathlib import Path
 
 import opcarve
-
-TESTS = Path(__file__).parents[1] / "tests"
-sys.path.insert(0, str(TESTS))
+from cases import target_cases
 
 
 def main(names: list[str]) -> int:
-    from cases.target_cases import CASES
-
     for vendor in ("onnxscript", "onnxruntime", "executorch.exir"):
         import_module(vendor)  # Once here, so that each case's worker has them already.
-    truth = json.loads((TESTS / "cases" / "target_truth.json").read_text())["cases"]
+    truth = json.loads(Path(target_cases.__file__).with_name("target_truth.json").read_text())["cases"]
     verdicts = disagreements = 0
     for name in names or truth:
-        result = opcarve.check(*CASES[name](), targets=truth[name], cache=False)
+        result = opcarve.check(*target_cases.CASES[name](), targets=truth[name], cache=False)
         print(name, flush=True)
         for target, expected in truth[name].items():
             found = result.targets[target]

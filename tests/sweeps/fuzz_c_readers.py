@@ -1,6 +1,6 @@
 """Fuzz the C readers of .npy and weights files with libFuzzer, under sanitizers. It needs clang.
 
-    python benchmarks/fuzz_c_readers.py [--seconds N]
+    make fuzz [ARGS="--seconds N"]
 
 A file that breaks them is saved in the current folder; add it to tests/native/test_c_readers.py.
 """
@@ -11,8 +11,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from native.test_c_readers import arrays, compile_harness
 
