@@ -41,9 +41,9 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 
 
 @contextmanager
-def locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Yield whether the folder's lock is held. It is on the folder itself, so no file is left among the user's."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yield whether the lock on this file or folder is held. Locking a folder leaves no file among the user's."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         held = False
         with suppress(OSError):  # Another process holds it, or the file system has no locks.

@@ -63,7 +63,7 @@ def _remove_abandoned(parent: Path) -> None:
     for draft in parent.glob(".opcarve-draft-*"):
         with suppress(OSError):
             if (draft / "build").exists() and not (draft / "earlier").exists():
-                with locked(draft, wait=False) as abandoned:
+                with locked(draft / "lock", wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(draft)
 
@@ -85,18 +85,24 @@ def check_destination(out: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
+def _draft_beside(target: Path) -> Iterator[Path]:
+    """Every release locks a draft by its file `lock`, so that none takes another's live draft for an abandoned one."""
+    with tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place:
+        lock, draft = Path(place, "lock"), Path(place, "build")
+        lock.touch()
+        with locked(lock):
+            draft.mkdir()
+            yield draft
+
+
+@contextmanager
 def installing(target: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `target` if the block ends well."""
     created = [each for each in target.parents if not each.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent)
-        with (
-            tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place,
-            locked(Path(place)),
-        ):
-            draft = Path(place, "build")
-            draft.mkdir()
+        with _draft_beside(target) as draft:
             yield draft
             with locked(target.parent):  # Two builds into one place take turns.
                 if own := _own_files(target):
