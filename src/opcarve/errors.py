@@ -1,5 +1,9 @@
 """The errors that users see. Each message names the cause and the remedy."""
 
+import logging
+import re
+import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,8 +41,32 @@ class VerificationError(OpcarveError):
         self.verification = verification
 
 
-def first_line(error: BaseException, limit: int = 300) -> str:
-    """Another library's exception as one line of a message of ours."""
-    text = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+_FOR_TORCHS_DEVELOPERS = re.compile(
+    r"(For more information, run with|Set TORCHDYNAMO_VERBOSE|Please file an issue).*"
+    r"|\n\s*(The error above occurred when calling|While executing %|Exception raised from)(?s:.*)"
+    r"|\n\s*(Original traceback:|Traceback \(most recent call last\):)(?s:.*)"
+)
+MAX_CAUSE = 2000
+
+
+def _labelled(error: BaseException, text: str, limit: int) -> str:
     line = text if isinstance(error, OpcarveError) else f"{type(error).__name__}: {text}".removesuffix(": ")
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def cause_of(error: BaseException) -> str:
+    """All that another library's exception says to a user, run together to go into a message of ours."""
+    text = " ".join(_FOR_TORCHS_DEVELOPERS.sub("", str(error)).split())
+    verbose = logging.getLogger("opcarve").isEnabledFor(logging.DEBUG)
+    return _labelled(error, text.removesuffix("."), sys.maxsize if verbose else MAX_CAUSE)
+
+
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """An exception for a row of a table. A line that ends in a colon takes the next with it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    count = next((number for number, line in enumerate(lines, 1) if not line.endswith(":")), len(lines))
+    return _labelled(error, " ".join(lines[:count]), limit)
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

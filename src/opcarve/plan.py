@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
-from opcarve.errors import InputError, OpcarveError, first_line
+from opcarve.errors import InputError, OpcarveError, cause_of
 from opcarve.records.verdicts import Gap, Verdict
 
 if TYPE_CHECKING:
@@ -49,6 +49,21 @@ class Executes(Handler, Protocol):
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
         """Make a group of accepted calls ready to run, or raise Declined."""
+
+
+@runtime_checkable
+class HasOwnThreads(Protocol):
+    """A runner whose engine has a thread pool beside torch's."""
+
+    @property
+    def has_own_threads(self) -> Literal[True]: ...
+
+
+@runtime_checkable
+class HasState(Protocol):
+    """A runner that keeps the buffers that its calls change."""
+
+    def reset(self) -> None: ...
 
 
 class Declined(Exception):
@@ -175,7 +190,7 @@ def make_plan(calls: Iterable[Call], handlers: Sequence[Handler], options: Optio
                 raise
             except Exception as error:
                 where = f"{call.op} at {call.site}"
-                raise InputError(f"handler {handler.name!r} raised on {where}: {first_line(error)}") from error
+                raise InputError(f"handler {handler.name!r} raised on {where}: {cause_of(error)}") from error
             verdicts.append((handler.name, verdict))
             if verdict.ok:
                 break

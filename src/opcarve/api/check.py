@@ -67,8 +67,11 @@ def check(
 
     from opcarve.capture.entries import capture_entries
     from opcarve.capture.model import capture
+    from opcarve.capture.size_one import require_whole_ranges
 
     entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
+    for one in entries.captured.values():
+        require_whole_ranges(one)
     pending = {name: handler for name, handler in handlers.items() if name not in cached}
     if fix is None and len(entries.captured) > 1:
         each = {name: _try_targets(one, pending, settings, None, None)[0] for name, one in entries.captured.items()}

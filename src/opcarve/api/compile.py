@@ -74,8 +74,9 @@ def compile_captured(
     captured: Captured, handlers: Mapping[str, Executes], options: Options, *, escaping: bool = False
 ) -> Compiled:
     """`escaping` keeps an output that is a view of an input, or of another output, a real view."""
+    arguments = Arguments(captured)
     planner = Planner(revised(captured.program), handlers, options, escaping)
-    compiled = Compiled(planner, Arguments(captured), options.threads)
+    compiled = Compiled(planner, arguments, options.threads)
     for runner in compiled.runners:
         if isinstance(runner, NativeRunner):
             costs.announce(runner.metrics)

@@ -20,7 +20,7 @@ from opcarve.capture.export import quiet_torch
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.files import write_text
 from opcarve.handlers import registry
 from opcarve.native import costs
@@ -144,7 +144,7 @@ def _compile_with_inductor(captured: Captured) -> None:
             compiled = torch.compile(module, dynamic=None if marked else False, isolate_recompiles=True)  # type: ignore[call-overload]
             compiled(*examples[0], **examples[1])
     except Exception as error:
-        raise InputError(f"Inductor cannot compile the model: {first_line(error)}; -v shows torch's log") from error
+        raise InputError(f"Inductor cannot compile the model: {cause_of(error)}; -v shows torch's log") from error
 
 
 def _inductor(entries: Entries) -> CompilerMetrics:
@@ -186,7 +186,7 @@ def metrics(
     if earlier and (absent := [name for name in names if name not in earlier.compilers]):
         raise InputError(f"{baseline} has no figures for {absent[0]}; write it again with the same --compiler")
     entries = capture_entries(
-        model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names
+        model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names, to_run=False
     )
     compilers = {name: _native(entries, cpu) if name == "native" else _inductor(entries) for name in names}
     exceeded = budgets.excesses(compilers, limits, earlier, os.fspath(baseline or ""))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from opcarve.capture.saved_graph import SavedCall, saved_calls
 from opcarve.catalog.filters import name_matches
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
 from opcarve.records.ops import ModelOperators, OperatorUse, SupportTable
 from opcarve.records.verdicts import Verdict
@@ -69,7 +69,7 @@ def ops(
     else:
         from opcarve.capture.entries import capture_entries
 
-        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
+        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, to_run=False)
         label, calls = entries.label, [call for each in entries.captured.values() for call in _calls_of(each, core)]
     uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
     if handlers:
@@ -98,7 +98,7 @@ def _calls_of(model: Captured, core: bool) -> list[SavedCall]:
                 calls = calls_of(model.program.run_decompositions())
         except Exception as error:
             remedy = "`opcarve check -t core-aten` names the calls"
-            raise InputError(f"torch cannot decompose {model.label}: {first_line(error)}; {remedy}") from error
+            raise InputError(f"torch cannot decompose {model.label}: {cause_of(error)}; {remedy}") from error
     return [SavedCall(inner_op(call), tuple(dtypes_of(call)), call.site) for call in calls]
 
 

@@ -104,7 +104,7 @@ def _requirements(
             return [(label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches))]
         if runtime:
             return [(label, _vendor_file(path, stamp))]
-    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic)
+    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, to_run=False)
     log.info("finding what %s needs of %s", entries.label, stamp.runtime)
     return [(each.label, runtimes.requirements(each, stamp, batches)) for each in entries.captured.values()]
 

@@ -14,6 +14,7 @@ MAX_UNPACKED_BYTES = 1 << 38
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError)
 """All that `zipfile` raises on a damaged file."""
 
+_OLD_GRAPH = "serialized_exported_program.json"
 _SAVE = "save it with torch.export.save(torch.export.export(model, args), 'model.pt2')"
 
 
@@ -39,6 +40,11 @@ class Archive:
         """A graph's JSON, checked against its CRC."""
         with zipfile.ZipFile(self.path) as archive:
             return _read(archive, self.graphs[name], self.path, keep=True)
+
+    @property
+    def has_old_layout(self) -> bool:
+        """Until 2.7, torch wrote one program, with no folders."""
+        return _OLD_GRAPH in self.graphs.values()
 
     def check_members(self) -> None:
         """Check every CRC, which torch's loader does not."""
@@ -96,6 +102,8 @@ def open_archive(path: Path) -> Archive:
         raise InputError(f"{path} is damaged, or packed in a way that torch cannot read; copy or export it again")
     inner = {member.filename.partition("/")[2]: member for member in members}
     graphs = {Path(name).stem: each for name, each in inner.items() if Path(name).match("models/*.json")}
+    if old := next((member for member in members if member.filename == _OLD_GRAPH), None):
+        graphs["model"] = old
     compiled = any(name.startswith("data/aotinductor/") for name in inner)
     if any(member.file_size > MAX_GRAPH_BYTES for member in graphs.values()):
         raise InputError(f"{path} has a graph past the limit of 1 GiB of JSON; export a smaller model")

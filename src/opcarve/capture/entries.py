@@ -2,15 +2,18 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from opcarve.capture.calls import Call
+from opcarve.capture.export import export
 from opcarve.capture.model import Captured, Model, capture_found, find_model
 from opcarve.capture.saved_tensors import reunite
 from opcarve.capture.sizes import Dynamic, Shapes, of_entry, parse_dynamic, parse_shapes
+from opcarve.capture.source import Source
+from opcarve.capture.state import changes_python_objects
 from opcarve.errors import InputError
 from opcarve.records.manifest import UNNAMED
 
@@ -38,6 +41,29 @@ class Entries:
         return next(iter(self.captured.values()))
 
 
+def _sharing_state(entries: dict[str, Captured]) -> dict[str, Captured]:
+    """What one entry keeps in Python another may read. So if any keeps something, all are exported again, together."""
+    sources = {
+        name: (Source(each.module, each.args, each.kwargs), each.ranges)
+        for name, each in entries.items()
+        if each.module is not None
+    }
+    if len(sources) < 2 or not any(changes_python_objects(each.program) for each in entries.values()):
+        return entries
+    exported = zip(sources, export(list(sources.values())), strict=True)
+    return entries | {name: replace(entries[name], program=made, problem=problem) for name, (made, problem) in exported}
+
+
+def _reviewed(entries: Entries, to_run: bool) -> Entries:
+    for name, each in entries.captured.items():
+        if each.problem:
+            problem = each.problem if name == UNNAMED else f"in the entry {name}, {each.problem}"
+            if to_run:
+                raise InputError(problem)
+            log.warning("%s", problem)
+    return entries
+
+
 def capture_entries(
     model: Model | Captured | Entries,
     args: Sequence[Any] | torch.Tensor | None = None,
@@ -47,8 +73,12 @@ def capture_entries(
     dynamic: Dynamic = None,
     entry: str | None = None,
     check_names: Callable[[Collection[str]], None] = lambda _: None,
+    to_run: bool = True,
 ) -> Entries:
-    """Capture all entries, or only `entry`, as a model on its own. `check_names` may refuse before the slow export."""
+    """Capture all entries, or only `entry`, as a model on its own. `check_names` may refuse before the slow export.
+
+    A model that its programs would get wrong is refused. Unless they are `to_run`, that is only a warning.
+    """
     if isinstance(model, Entries):
         return model
     if isinstance(model, Captured):
@@ -57,7 +87,7 @@ def capture_entries(
     found = find_model(model, sizes)
     if entry is not None or not found.entries:
         captured = capture_found(found, args, kwargs, sizes, ranges, entry)
-        return Entries(captured.label, {UNNAMED: captured})
+        return _reviewed(Entries(captured.label, {UNNAMED: captured}), to_run)
     check_names(found.entries)
     if len(found.entries) > 1 and (args is not None or kwargs is not None):
         raise InputError(f"{found.label} has several entries, each with its own example inputs; give none beside it")
@@ -72,4 +102,4 @@ def capture_entries(
             raise InputError(f"in the entry {name}, {error}") from error
     if found.saved:
         reunite({name: each.program for name, each in entries.items()}, found.label)
-    return Entries(found.label, entries)
+    return _reviewed(Entries(found.label, _sharing_state(entries)), to_run)

@@ -3,20 +3,27 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from io import StringIO
+from traceback import StackSummary
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from opcarve.capture.factory import failure
+from opcarve.capture.failures import failed_at, failure, in_input_names, location
+from opcarve.capture.influence import frozen_state
+from opcarve.capture.overlap import shared_state
 from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
-from opcarve.capture.source import Source, named_leaves
-from opcarve.errors import InputError
+from opcarve.capture.source import Source
+from opcarve.capture.state import PythonState, data_assignment, export_with_state
+from opcarve.errors import InputError, listed
 from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.tracing import full_stack_traces
+from opcarve.torch_private.programs import storage_of
+from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting, fixed_sizes, full_stack_traces
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +44,7 @@ def quiet_torch() -> Iterator[None]:
 
 
 def _tensors(source: Source) -> dict[str, torch.Tensor]:
-    leaves = named_leaves(source.positional_names(), source.args, source.kwargs)
-    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+    return {name: leaf for name, leaf in source.leaves().items() if isinstance(leaf, torch.Tensor)}
 
 
 def spread_ranges(source: Source, ranges: Ranges) -> Ranges:
@@ -46,9 +52,10 @@ def spread_ranges(source: Source, ranges: Ranges) -> Ranges:
     tensors, spread = _tensors(source), {}
     for (name, axis), limits in ranges.items():
         require_input("--dynamic", name, tensors)
-        if axis >= tensors[name].dim():
+        if not -tensors[name].dim() <= axis < tensors[name].dim():
             raise InputError(f"--dynamic: {name} has {tensors[name].dim()} axes, counted from 0; choose one of them")
-        spread.update({(other, axis): limits for other in (source.linked if name in source.linked else [name])})
+        together = source.linked if name in source.linked else [name]
+        spread.update({(other, axis % tensors[name].dim()): limits for other in together})
     return spread
 
 
@@ -62,13 +69,13 @@ def with_sizes(source: Source, shapes: Mapping[str, tuple[int, ...]], ranges: Ra
         wanted[name] = list(shape)
     for (name, axis), (low, high) in ranges.items():
         wanted[name][axis] = min(max(wanted[name][axis], low, 2), high)
-    seen: set[int] = set()
+    seen = {storage_of(each) for each in (*source.module.parameters(), *source.module.buffers())}
     sizes = iter(wanted.values())
 
     def prepare(example: torch.Tensor) -> torch.Tensor:
-        # Export would merge two inputs that are given as one tensor.
-        repeated = id(example) in seen
-        seen.add(id(example))
+        # Export would take two tensors that share memory here to do so in every call.
+        repeated = storage_of(example) in seen
+        seen.add(storage_of(example))
         return resized(example.clone() if repeated else example, next(sizes))
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, prepare, (source.args, source.kwargs))
@@ -82,15 +89,57 @@ def _check_names(module: torch.nn.Module) -> None:
             raise InputError(f"torch.fx cannot take a double quote, backslash or line break in {name!r}; rename it")
 
 
-def export(source: Source, ranges: Ranges) -> ExportedProgram:
-    _check_names(source.module)
+def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> str:
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return (
+            f"its Python code depends on a tensor's values{failed_at(error)}; "
+            "use torch.where or torch.cond there, or state what holds with torch._check"
+        )
+    if fixed and "specialized it to be a constant" in str(error):
+        size, value, stack = fixed[0]
+        return (
+            f"its code holds only where {in_input_names(size)} is {value}{location(stack)}; "
+            "leave that axis out of --dynamic, or change the model"
+        )
+    return f"{failure(error)}; change the model there, or the example inputs"
+
+
+def _export_once(source: Source, ranges: Ranges) -> ExportedProgram:
     dynamic: Any = ShapesCollection() if ranges else None
     for name, tensor in _tensors(source).items():
-        if axes := {axis: Dim.DYNAMIC(min=low, max=high) for (key, axis), (low, high) in ranges.items() if key == name}:
-            dynamic[tensor] = axes
-    try:
-        with torch.no_grad(), full_stack_traces(), quiet_torch():
+        # Export starts every range at 2, and would take one that also ends there for a fixed size.
+        asked = {axis: (low, max(high, 3)) for (key, axis), (low, high) in ranges.items() if key == name}
+        if asked:
+            dynamic[tensor] = {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in asked.items()}
+    with torch.no_grad(), full_stack_traces(), buffer_assignments_ignored(), fixed_sizes() as fixed, quiet_torch():
+        try:
             return torch.export.export(source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False)
-    except Exception as error:
-        remedy = "change that line or the example inputs; -v shows torch's log"
-        raise InputError(f"torch.export cannot capture the model: {failure(error)}; {remedy}") from error
+        except Exception as error:
+            cause = _why_not(error, fixed)
+            raise InputError(f"torch.export cannot capture the model: {cause}; -v shows torch's log") from error
+
+
+def _problem(state: PythonState, place: int, sources: Sequence[tuple[Source, Ranges]]) -> str | None:
+    program = state.programs[place]
+    if site := data_assignment(program):
+        return f"the model assigns to a tensor's .data at {site}, which torch.export drops; write to it with copy_"
+    if names := frozen_state(state, *sources[place], [source for source, _ in sources]):
+        return (
+            f"the model keeps state in {listed(names)}, which a compiled model would freeze at its first value; "
+            "keep it in a tensor of fixed shape that exists before the first call, or make it an input"
+        )
+    return shared_state(program)
+
+
+def export(sources: Sequence[tuple[Source, Ranges]]) -> list[tuple[ExportedProgram, str | None]]:
+    """For modules that may share state: each one's program, and why it would differ from the module in later calls.
+
+    The modules are left as they were.
+    """
+    for source, _ in sources:
+        _check_names(source.module)
+    with exporting:
+        state = export_with_state(
+            [(source.module, partial(_export_once, source, ranges)) for source, ranges in sources]
+        )
+        return [(program, _problem(state, place, sources)) for place, program in enumerate(state.programs)]

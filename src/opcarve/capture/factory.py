@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,24 +14,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.sites import model_frame
+from opcarve.capture.failures import failure
 from opcarve.capture.source import Source
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError
 from opcarve.files import user_path
 
 Graph = Source | ExportedProgram
 """One graph, before export or after."""
-
-
-def failure(error: BaseException) -> str:
-    """An exception's cause, with the last line of the user's own code on the way to it."""
-    chain: list[BaseException] = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    frames = [(each.filename, each.lineno or 0) for link in chain for each in traceback.extract_tb(link.__traceback__)]
-    inside = frames[next((place for place, frame in enumerate(frames) if "opcarve" in Path(frame[0]).parts), 0) :]
-    frame = model_frame(inside)
-    return f"{first_line(error)} (at {frame[0]}:{frame[1]})" if frame else first_line(error)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from opcarve.capture.model import Captured
 from opcarve.capture.recording import Recording
 from opcarve.capture.signature import weights
 from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.symbolic_sizes import size_limits
+from opcarve.torch_private.symbolic_sizes import size_guards, size_limits
 
 
 def _kind(value: Any) -> str:
@@ -68,6 +68,18 @@ def call_values(node: Node, recordings: Sequence[Recording]) -> str:
     return _content(value for recording in recordings for value in recording.get(node, {}).values())
 
 
+def _torch_settings() -> list[Any]:
+    """What decomposing a graph and folding its constants depend on, though the graph does not show it."""
+    onednn: Any = torch.backends.mkldnn
+    return [
+        str(torch.get_default_dtype()),
+        str(torch.get_default_device()),
+        torch.is_autocast_enabled("cpu") and str(torch.get_autocast_dtype("cpu")),
+        torch.are_deterministic_algorithms_enabled(),
+        [onednn.enabled, onednn.matmul.fp32_precision, onednn.conv.fp32_precision],
+    ]
+
+
 def model_key(model: Captured) -> str:
     """The graph, the weights and the examples; and the source, since a module may behave otherwise when exported."""
     program = model.program
@@ -79,7 +91,10 @@ def model_key(model: Captured) -> str:
     return digest(
         _kind(program.graph_module),
         str(program.graph_signature),
+        str(program.call_spec),
         str(program.range_constraints),
+        size_guards(program),
+        _torch_settings(),
         [(_kind(value), str(value.stride()) if isinstance(value, torch.Tensor) else None) for value in placeholders],
         _content([*weights(program).values(), *model.inputs.values()]),
         model.module is not None,

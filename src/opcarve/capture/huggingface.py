@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from opcarve import extras
 from opcarve.capture import hub
+from opcarve.capture.signature import user_outputs, weights
 from opcarve.capture.sizes import require_rank
 from opcarve.capture.source import Source
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of, listed
 
 log = logging.getLogger(__name__)
 
@@ -51,22 +53,63 @@ def _folder(location: str) -> str:
         return str(hub.download(location, commit))
 
 
-def _load(location: str, folder: str) -> Any:
+def _remote_classes(folder: str) -> list[str]:
+    """The classes, as `file.Class`, with which a model's own code would replace those of transformers."""
+    import transformers
+
+    mapped = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("auto_map") or {}
+    return [name for key, name in mapped.items() if key.startswith("AutoModel")]
+
+
+def _remote_code_error(location: str, classes: list[str]) -> InputError:
+    return InputError(
+        f"{location} is defined by code of its own ({listed(classes)}), which opcarve does not run; if you trust it, "
+        "load it with trust_remote_code=True in a factory, and give that as file.py:factory"
+    )
+
+
+def _checkpoint(location: str, folder: str) -> tuple[Any, list[str]]:
+    """The model, and the names of its weights that the checkpoint lacks."""
     import transformers
 
     try:
         with quiet_transformers():
+            remote = _remote_classes(folder)
+            # Models that transformers has since taken in still name their own copy of its classes.
+            if not all(hasattr(transformers, name.rpartition(".")[2]) for name in remote):
+                raise _remote_code_error(location, remote)
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             known = [name for name in config.architectures or () if hasattr(transformers, name)]
             architecture = getattr(transformers, known[0]) if known else transformers.AutoModel
-            model, report = architecture.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+            model, report = architecture.from_pretrained(
+                folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+            )
+    except InputError:
+        raise
     except Exception as error:
         remedy = "check the name and the network, or give a folder written by save_pretrained"
-        raise InputError(f"cannot load the Hugging Face model {location}: {first_line(error)}; {remedy}") from error
-    if report["missing_keys"]:
-        log.warning(
-            "the checkpoint lacks these weights, which are random: %s", ", ".join(sorted(report["missing_keys"]))
+        raise InputError(f"cannot load the Hugging Face model {location}: {cause_of(error)}; {remedy}") from error
+    missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    misshapen = sorted(name for name, *_ in report["mismatched_keys"])
+    if remote and (missing or unexpected or misshapen):
+        raise _remote_code_error(location, remote)
+    if misshapen:
+        raise InputError(
+            f"{location} has other shapes for {listed(misshapen)} than its config.json gives; correct that"
         )
+    if remote:
+        log.warning("taking the %s of transformers, not the model's own %s", type(model).__name__, listed(remote))
+    if unexpected:
+        log.warning(
+            "%s has no place for these weights, which are left out: %s", type(model).__name__, listed(unexpected, 12)
+        )
+    if missing:
+        log.warning("the checkpoint lacks these weights, which are random: %s", listed(missing, 12))
+    return model, missing
+
+
+def _for_inference(model: Any, location: str) -> Any:
+    config = model.config
     if config.is_encoder_decoder and (model.can_generate() or model.base_model is model):
         log.info("%s is an encoder-decoder; taking its encoder (a factory can give the rest)", location)
         model = model.get_encoder()
@@ -117,7 +160,9 @@ def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
     folder = _folder(location)
-    model = _load(location, folder)
+    whole, missing = _checkpoint(location, folder)
+    untrained = {name: weight for name, weight in whole.named_parameters() if name in missing}
+    model = _for_inference(whole, location)
     sizes = _default_shapes(model, folder)
     linked = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in sizes]
     for name in sizes.keys() & shapes.keys():
@@ -134,4 +179,21 @@ def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
         else:
             inputs[name] = torch.randn(shape, generator=generator)
     defaults = {name: value for name, value in (("attention_mask", 1), ("token_type_ids", 0)) if name in inputs}
-    return Source(model, (), inputs, defaults, linked)
+    return Source(model, (), inputs, defaults, linked, untrained)
+
+
+def random_result(program: ExportedProgram, untrained: Mapping[str, torch.Tensor]) -> str | None:
+    """Why the model's first output means nothing. Many checkpoints lack a weight that it does not need."""
+    if not untrained:
+        return None
+    needed = set(user_outputs(program)[:1])
+    for node in reversed(program.graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    read = {id(value) for node, value in weights(program).items() if node in needed}
+    names = [name for name, weight in untrained.items() if id(weight) in read]
+    return (
+        f"the checkpoint lacks {listed(names)}, so the model's result would be random; "
+        "name the class that it was saved from under `architectures` in config.json, or give a factory"
+        if names
+        else None
+    )

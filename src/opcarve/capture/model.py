@@ -20,9 +20,10 @@ from opcarve.capture.archive import open_archive
 from opcarve.capture.calls import Call, calls_of
 from opcarve.capture.export import export, quiet_torch, spread_ranges, with_sizes
 from opcarve.capture.factory import Graph, as_entries, call_factory
+from opcarve.capture.overlap import shared_state
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
 from opcarve.capture.source import Source, named_leaves
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
 from opcarve.records.manifest import chosen_entry
 from opcarve.torch_private.archives import load_pt2
@@ -49,6 +50,8 @@ class Captured:
     """What `--dynamic` asked for. A program's own ranges are in its `range_constraints`."""
     linked: Sequence[str] = ()
     """Inputs whose dynamic axes are one and the same, such as tokens and their mask."""
+    problem: str | None = None
+    """Why running the program would give wrong results. Its operators can still be listed."""
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:
@@ -97,11 +100,13 @@ def _load_archive(path: Path) -> Graph | dict[str, Graph]:
             for module in set(re.findall(rb'"(transformers(?:\.\w+)+)\.\w+Output\w*\\"', text)):
                 with suppress(ImportError):
                     import_module(module.decode())
+            if archive.has_old_layout:
+                return torch.export.load(stream)
             programs = load_pt2(stream).exported_programs
             return {name: programs[name] for name in names} if len(names) > 1 else programs[names[0]]
     except Exception as error:
         remedy = "import the code that defines its custom operators in a factory, or export it again with this torch"
-        raise InputError(f"torch cannot load {path}: {first_line(error.__cause__ or error)}; {remedy}") from error
+        raise InputError(f"torch cannot load {path}: {cause_of(error.__cause__ or error)}; {remedy}") from error
 
 
 def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> Found:
@@ -195,14 +200,25 @@ def capture_found(
         if sizes or ranges:
             raise InputError(f"{label} is already exported, so --shape and --dynamic cannot apply; export it again")
         if given:
-            return Captured(label, found, positional, _given_examples(found, positional, kwargs or {}))
-        own_args, own_kwargs = _own_examples(found)
-        return Captured(label, found, tuple(own_args), dict(own_kwargs))
+            args, kwargs = positional, _given_examples(found, positional, kwargs or {})
+        else:
+            args, kwargs = _own_examples(found)
+        return Captured(label, found, tuple(args), dict(kwargs), problem=shared_state(found))
     ranges = spread_ranges(found, ranges)
     source = with_sizes(found, sizes, ranges)
     log.info("exporting")
-    program = export(source, ranges)
-    return Captured(label, program, source.args, source.kwargs, source.module, source.defaults, ranges, source.linked)
+    ((program, problem),) = export([(source, ranges)])
+    return Captured(
+        label,
+        program,
+        source.args,
+        source.kwargs,
+        module=source.module,
+        defaults=source.defaults,
+        ranges=ranges,
+        linked=source.linked,
+        problem=problem or huggingface.random_result(program, source.untrained),
+    )
 
 
 def capture(
@@ -221,4 +237,7 @@ def capture(
     if isinstance(model, Captured):
         return model
     sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
-    return capture_found(find_model(model, sizes), args, kwargs, sizes, ranges, entry)
+    captured = capture_found(find_model(model, sizes), args, kwargs, sizes, ranges, entry)
+    if captured.problem:
+        raise InputError(captured.problem)
+    return captured

@@ -10,16 +10,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
 from opcarve.capture.calls import bodies, mutates, op_name, overwritten_nodes
+from opcarve.capture.runs import copied
 from opcarve.capture.signature import user_inputs, weights
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.torch_private.graphs import pytree
 
 Recording = dict[Node, dict[Node, Any]]
 """For each node, the value that each of its inputs had when it ran."""
-
-
-def copied(value: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
 def is_uninitialised(node: Node) -> bool:
@@ -28,7 +25,7 @@ def is_uninitialised(node: Node) -> bool:
 
 class RecordingError(InputError):
     def __init__(self, node: Node, error: Exception) -> None:
-        super().__init__(first_line(error))
+        super().__init__(cause_of(error))
         self.node = node
 
 

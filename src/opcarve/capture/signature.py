@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+
+from opcarve.capture.calls import overwritten_nodes
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:
@@ -24,3 +27,17 @@ def weights(program: ExportedProgram) -> dict[Node, Any]:
     stored = {**program.constants, **program.state_dict}
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     return {node: stored.get(spec.target or "") for node, spec in pairs if spec.kind is not InputKind.USER_INPUT}
+
+
+def changed_placeholders(program: ExportedProgram) -> set[Node]:
+    """The inputs and weights that a call changes, in place or by returning their new values."""
+    overwritten = overwritten_nodes(program.graph_module)
+    returned = {spec.target for spec in program.graph_signature.output_specs}
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return {node for node, spec in pairs if node in overwritten or (spec.target or spec.arg.name) in returned}
+
+
+def state_of(program: ExportedProgram) -> list[torch.Tensor]:
+    """The weights that a call changes."""
+    changed = changed_placeholders(program)
+    return [value for node, value in weights(program).items() if node in changed and isinstance(value, torch.Tensor)]

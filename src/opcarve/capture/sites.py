@@ -5,31 +5,36 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from opcarve.records.verdicts import Site
+from opcarve.records.verdicts import TORCHS_FILE, Site
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _QUOTED = re.compile(rf"{_FRAME.pattern}.*\n    (?!\s*File \")(.+)", re.MULTILINE)
-_FRAMEWORK = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]|^<(?:eval_with_key|frozen)")
-_GENERATED = "<string>"
+_FRAMEWORK = re.compile(rf"{TORCHS_FILE.pattern}|^<(?:eval_with_key|frozen)")
+GENERATED = "<string>"
 _OWN = str(PurePath(__file__).parents[1] / "_")[:-1]
 _STANDARD = sysconfig.get_path("stdlib")
 
 
-def _is_model_code(file: str) -> bool:
+def is_model_code(file: str) -> bool:
     if file.startswith(_OWN):
         return PurePath(file).name == "demo.py"
     return not _FRAMEWORK.search(file) and not (file.startswith(_STANDARD) and "-packages" not in file)
 
 
+def is_installed(file: str) -> bool:
+    """Whether a file is a library's, which the user would not edit."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
+
+
 def model_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """The innermost frame outside torch, opcarve and the standard library."""
-    return next((frame for frame in reversed(list(frames)) if _is_model_code(frame[0])), None)
+    return next((frame for frame in reversed(list(frames)) if is_model_code(frame[0])), None)
 
 
 def site_of(stack_trace: str | None, module: str) -> Site:
     """A model made only of torch's own layers has no line of its own, and gets the layer's."""
     frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
-    written = [frame for frame in frames if frame[0] != _GENERATED]
+    written = [frame for frame in frames if frame[0] != GENERATED]
     frame = model_frame(written) or model_frame(frames) or (frames[-1] if frames else None)
     return Site(frame[0], frame[1], module) if frame else Site(None, None, module)
 

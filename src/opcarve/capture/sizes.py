@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -16,34 +17,48 @@ Dynamic = Mapping[str, tuple[int, int]] | Iterable[str] | None
 """`{"x:0": (1, 32)}` or `["x:0=1..32"]`."""
 Ranges = dict[tuple[str, int], tuple[int, int]]
 
+_NEXT_ITEM = re.compile(r"(?<=[\d\])])\s*[,; ]\s*(?=[^\W\d][^=,;]*=)")
+_BRACKETS = re.compile(r"(?:torch\.Size)?\(?\[(.*)\]\)?|\((.*?),?\s*\)")
+_SIZES = re.compile(r"\d{1,18}(?:(?:\s*[xX×*,]\s*|\s+)\d{1,18})*")
+_AXIS = re.compile(r"(.+?)\s*(?::\s*(-?\d{1,2})|(?:\.shape)?\[(-?\d{1,2})\])")
+_LIMITS = re.compile(r"(\d{1,9})\s*(?:\.\.\.?|[-–…:,]|to)\s*(\d{1,9})")
 
-def _texts(given: Iterable[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else list(given or ())
+
+def _is_several(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
+def _items(given: Mapping[str, Any] | Iterable[str] | None, between: str) -> Iterator[tuple[str, str, str]]:
+    """Each `NAME=VALUE` as it was written, its name, and its value without brackets. One text may hold several."""
+    if isinstance(given, Mapping):
+        values = (between.join(map(str, each)) if _is_several(each) else each for each in given.values())
+        given = [f"{name}={value}" for name, value in zip(given, values, strict=True)]
+    for text in [given] if isinstance(given, str) else given or ():
+        for item in _NEXT_ITEM.split(str(text).strip()):
+            name, _, value = (part.strip() for part in item.rpartition("="))
+            inside = _BRACKETS.fullmatch(value)
+            yield item, name, (inside[1] or inside[2] or "").strip() if inside else value
 
 
 def parse_shapes(given: Shapes) -> dict[str, tuple[int, ...]]:
-    if isinstance(given, Mapping):
-        given = [f"{name}={'x'.join(map(str, shape))}" for name, shape in given.items()]
     shapes = {}
-    for text in _texts(given):
-        match = re.fullmatch(r"(.+?)\s*=\s*(\d{1,18}(?:\s*[xX×,]\s*\d{1,18})*)", text.strip())
-        if not match:
+    for text, name, sizes in _items(given, "x"):
+        if not name or not _SIZES.fullmatch(sizes):
             raise InputError(f"--shape {text} is not NAME=SIZES; write it like input_ids=1x128")
-        shapes[match[1]] = tuple(map(int, re.findall(r"\d+", match[2])))
-        if math.prod(max(size, 1) for size in shapes[match[1]]) > MAX_ELEMENTS:
+        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
+        if math.prod(max(size, 1) for size in shapes[name]) > MAX_ELEMENTS:
             raise InputError(f"--shape {text} is past the limit of {MAX_ELEMENTS:,} elements; choose a smaller one")
     return shapes
 
 
 def parse_dynamic(given: Dynamic) -> Ranges:
-    if isinstance(given, Mapping):
-        given = [f"{axis}={'..'.join(map(str, limits))}" for axis, limits in given.items()]
+    """An axis may count from the end."""
     ranges = {}
-    for text in _texts(given):
-        match = re.fullmatch(r"(.+):(\d{1,2})\s*=\s*(\d{1,9})\.\.(\d{1,9})", text.strip())
-        if not match or not 1 <= int(match[3]) < int(match[4]):
+    for text, name, value in _items(given, ".."):
+        axis, limits = _AXIS.fullmatch(name), _LIMITS.fullmatch(value)
+        if not axis or not limits or not 1 <= int(limits[1]) < int(limits[2]):
             raise InputError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX with 1 <= MIN < MAX; write it like x:0=1..32")
-        ranges[match[1], int(match[2])] = int(match[3]), int(match[4])
+        ranges[axis[1], int(axis[2] or axis[3])] = int(limits[1]), int(limits[2])
     return ranges
 
 

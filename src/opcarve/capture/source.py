@@ -19,6 +19,11 @@ class Source:
     """Inputs that a caller may leave out, with the value that then fills them."""
     linked: Sequence[str] = ()
     """Inputs that share their leading axes, such as tokens and their mask."""
+    untrained: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Weights that a checkpoint lacked, and that hold random numbers."""
+
+    def leaves(self) -> dict[str, Any]:
+        return named_leaves(self.positional_names(), self.args, self.kwargs)
 
     def positional_names(self) -> list[str]:
         names: list[str] = []

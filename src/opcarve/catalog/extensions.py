@@ -5,7 +5,7 @@ from types import ModuleType
 
 import torch
 
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
 
 # A `torch.library.Library` withdraws its registrations when it is collected.
@@ -23,6 +23,6 @@ def load_extensions(imports: Sequence[str], libraries: Sequence[str]) -> None:
         try:
             torch.ops.load_library(str(path))
         except Exception as error:
-            cause = first_line(error.__cause__ or error)
+            cause = cause_of(error.__cause__ or error)
             raise InputError(f"cannot load {library}: {cause}; build it against torch {torch.__version__}") from error
     _loaded.extend(map(import_user_module, imports))

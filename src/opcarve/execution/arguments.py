@@ -1,18 +1,26 @@
 """From a caller's arguments to the leaves that the graph takes, checked against what it was traced for."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from opcarve.capture.failures import readable_guard
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import user_inputs
-from opcarve.errors import InputError, first_line
+from opcarve.capture.overlap import first_overlap
+from opcarve.capture.signature import changed_placeholders, user_inputs
+from opcarve.capture.size_one import size_one_error, wrong_at_size_one
+from opcarve.errors import InputError
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.programs import size_checker
 
 _REMEMBERED = 4096
+
+
+class SharedMemoryError(InputError):
+    """An input that the model writes to overlaps another."""
 
 
 def _in_key_order(value: Any, example: Any) -> Any:
@@ -48,8 +56,14 @@ class Arguments:
         self._structure = pytree.tree_structure(self._examples)
         self._flat = all(pytree.tree_structure(each).is_leaf() for each in self._examples.values())
         self._defaults, self._linked, self._ranges = captured.defaults, captured.linked, captured.ranges
+        self._names_by_node = {node.name: name for node, name in zip(nodes, self.names, strict=True)}
         self._check_sizes = size_checker(captured.program, nodes)
         self._accepted: set[Any] = set()
+        changed = changed_placeholders(captured.program)
+        self._written = [name for name, node in zip(self.names, nodes, strict=True) if node in changed]
+        self._not_at_one = [(axes, str(size_one_error(captured, axes))) for axes in wrong_at_size_one(captured)]
+        if self._not_at_one and captured.ranges:  # A program's own range does not say whether size 1 is wanted.
+            raise InputError(self._not_at_one[0][1])
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         simple = self._flat and not kwargs and len(args) == len(self.names)
@@ -107,6 +121,12 @@ class Arguments:
                 self._accepted.add(key)
         return leaves
 
+    def require_separate(self, leaves: Sequence[Any]) -> None:
+        if self._written and (pair := first_overlap(dict(zip(self.names, leaves, strict=True)), self._written)):
+            raise SharedMemoryError(
+                f"the model writes to the input {pair[0]}, which shares memory with {pair[1]}; pass a copy of one"
+            )
+
     def _check(self, leaves: Sequence[Any]) -> None:
         for name, value, traced in zip(self.names, leaves, self._traced, strict=True):
             if isinstance(traced, torch.Tensor):
@@ -122,9 +142,18 @@ class Arguments:
         for (name, axis), (low, high) in self._ranges.items():
             if not low <= (size := leaves[self.names.index(name)].shape[axis]) <= high:
                 raise InputError(f"axis {axis} of {name} has size {size}; keep it in {low}..{high}, or widen --dynamic")
+        for axes, problem in self._not_at_one:
+            if all(leaves[self.names.index(name)].shape[axis] == 1 for name, axis in axes):
+                raise InputError(problem)
         try:
             self._check_sizes(leaves)
         except (RuntimeError, AssertionError) as error:
-            raise InputError(
-                f"the model was not exported for these sizes ({first_line(error)}); resize them"
-            ) from error
+            raise InputError(f"{self._in_own_names(str(error))}; resize the inputs") from error
+
+    def _in_own_names(self, message: str) -> str:
+        """torch writes a guard's inputs without their `L`, and other checks name the graph's placeholders."""
+        if (guard := message.removeprefix("Guard failed: ")) != message:
+            guard = re.sub(r"(?<![\w.'])(\w+)(?=(\[[^]]*\]|\.\w+)*\.size\()", r"L['\1']", guard)
+            return f"the model was traced for sizes where {readable_guard(guard)}"
+        named = re.sub(r"\*args\.(\w+)", lambda found: self._names_by_node[found[1]], message)
+        return f"the model was not exported for these sizes: {named}"

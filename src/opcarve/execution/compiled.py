@@ -16,7 +16,7 @@ from opcarve.capture.signature import user_inputs, user_outputs
 from opcarve.errors import OpcarveError
 from opcarve.execution.arguments import Arguments
 from opcarve.execution.planner import Planner, Prepared, handler_failure
-from opcarve.plan import Runner
+from opcarve.plan import HasOwnThreads, HasState, Runner
 from opcarve.records.profile import Span
 from opcarve.runtime.turns import Turns
 from opcarve.torch_private.graphs import pytree
@@ -65,6 +65,8 @@ class Compiled:
         ]
         self._results = results
         self._changes = [] if whole else self._mutations(planner)
+        aliasing = all(getattr(planner.handlers[each.handler], "keeps_aliases", False) for each in prepared)
+        self._separates_inputs = bool(self._changes) or not aliasing
         kept = {*results, *(slot for pair in self._changes for slot in pair)}
         self._steps = [self._step(each, prepared, planner, kept, threads) for each in prepared]
 
@@ -103,9 +105,9 @@ class Compiled:
             outputs.append((slot, order if list(order) != sorted(order) else None, node in piece.shielded))
         inputs = [self._slot(node) for node in piece.inputs]
         later = {self._slot(node) for each in every[every.index(own) + 1 :] for node in each.piece.inputs}
-        if hasattr(own.runner, "metrics"):
-            threads = 0  # It has a pool of its own.
-        elif any(hasattr(each.runner, "metrics") for each in every) and _largest(piece.nodes) <= SERIAL_ELEMENTS:
+        if isinstance(own.runner, HasOwnThreads):
+            threads = 0
+        elif any(isinstance(each.runner, HasOwnThreads) for each in every) and _largest(piece.nodes) <= SERIAL_ELEMENTS:
             threads = 1
         operators, sites = (tuple(dict.fromkeys(getattr(c, part) for c in piece.calls)) for part in ("op", "site"))
         span = Span(own.handler, operators, sites, 0, 0)
@@ -122,7 +124,8 @@ class Compiled:
             for slot, value in self._initial.items():
                 self._values[slot] = value.clone()
             for runner in self.runners:
-                getattr(runner, "reset", lambda: None)()
+                if isinstance(runner, HasState):
+                    runner.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.structure(self.run(self.arguments.leaves(args, kwargs)))
@@ -132,6 +135,8 @@ class Compiled:
 
     def run(self, leaves: list[Any], timeline: Timeline | None = None) -> list[Any]:
         """From checked leaves to the result's leaves. `timeline` receives each piece's times."""
+        if self._separates_inputs:
+            self.arguments.require_separate(leaves)
         with self._lock:
             values = self._values.copy()
             values[: len(leaves)] = leaves

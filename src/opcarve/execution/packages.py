@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.archive import open_archive
 from opcarve.capture.export import quiet_torch
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
 from opcarve.plan import Runner
 from opcarve.runtime.library import library_length
@@ -51,6 +51,6 @@ def load_package(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[st
             contents = load_pt2(stream)
     except Exception as error:
         remedy = "import the code that defines its custom operators and classes (--import), or package it again"
-        cause = first_line(error.__cause__ or error)
+        cause = cause_of(error.__cause__ or error)
         raise InputError(f"the delegate in {path} cannot be loaded: {cause}; {remedy}") from error
     return contents.exported_programs[graphs[0]], dict(contents.aoti_runners)

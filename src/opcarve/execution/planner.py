@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node, map_arg
 
-from opcarve.capture.calls import Call, calls_of, op_name, overwritten_nodes
+from opcarve.capture.calls import Call, calls_of, op_name
 from opcarve.capture.piece import Piece
-from opcarve.capture.signature import user_inputs, user_outputs, weights
-from opcarve.errors import InputError, OpcarveError, UnservedError, first_line
+from opcarve.capture.signature import changed_placeholders, user_inputs, user_outputs, weights
+from opcarve.errors import InputError, OpcarveError, UnservedError, cause_of
 from opcarve.execution.aliases import Aliases
 from opcarve.execution.partition import has_effects, partition
 from opcarve.execution.revise import REVISED_FROM, log_revisions
@@ -62,13 +62,12 @@ class Planner:
         self._prepared: dict[Any, Prepared] = {}
 
         specs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
-        changed = {spec.target for spec in program.graph_signature.output_specs} - {None}
-        overwritten = overwritten_nodes(program.graph_module)
+        changed = changed_placeholders(program)
         stored = {
             node: torch.empty(0) if specs[node].kind is InputKind.TOKEN else value
             for node, value in weights(program).items()
         }
-        self.state = {n: v for n, v in stored.items() if n in overwritten or specs[n].target in changed}
+        self.state = {n: v for n, v in stored.items() if n in changed}
         """The first values of the buffers that the model changes."""
         self.known = {node: value for node, value in stored.items() if node not in self.state}
 
@@ -239,4 +238,4 @@ class Planner:
 
 def handler_failure(name: str, where: str, error: Exception) -> InputError:
     remedy = "correct the inputs, or leave it out of the handlers"
-    return InputError(f"handler {name!r} raised on the piece that starts with {where}: {first_line(error)}; {remedy}")
+    return InputError(f"handler {name!r} raised on the piece that starts with {where}: {cause_of(error)}; {remedy}")

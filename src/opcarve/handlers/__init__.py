@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import entry_points
 
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.plan import Executes, Handler, Registry
 
 _FIRST = ("delegate", "native", "aten")
@@ -23,7 +23,7 @@ def _discover() -> Iterator[Handler]:
             loaded = entry.load()
             yield loaded() if isinstance(loaded, type) else loaded
         except Exception as error:
-            cause = f"the handler plug-in {entry.name!r} ({entry.value}) does not load: {first_line(error)}"
+            cause = f"the handler plug-in {entry.name!r} ({entry.value}) does not load: {cause_of(error)}"
             raise InputError(f"{cause}; repair or uninstall its package") from error
 
 

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from opcarve.capture.model import Captured
-from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, first_line
+from opcarve.capture.size_one import require_whole_ranges
+from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import Lowered, lower_entries
@@ -55,7 +56,7 @@ def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, L
         raise
     except Exception as error:
         raise InputError(
-            f"the model cannot be decomposed and lowered: {first_line(error)}; -v shows torch's log"
+            f"the model cannot be decomposed and lowered: {cause_of(error)}; -v shows torch's log"
         ) from error
     for entry in lowered.values():
         support.remember(entry)
@@ -88,6 +89,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification = verifier.run()
         if verification.ok is False:
             raise refusal(verification)
+        for entry in entries.values():  # A build that cannot run here, or has many axes, was not tried at each size 1.
+            require_whole_ranges(entry.captured)
         code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
         write_manifest(folder, written, **facts, verification=asdict(verification))

@@ -114,6 +114,8 @@ def prepare(piece: Piece, threads: int) -> "NativeRunner":
 class NativeRunner:
     """Tensors cross as NumPy views of the same memory."""
 
+    has_own_threads = True
+
     def __init__(self, network: Network, outputs: Sequence[Any]) -> None:
         self._network = network
         self.metrics = from_document(network.manifest["metrics"])

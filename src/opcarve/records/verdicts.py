@@ -1,5 +1,6 @@
 """Where a call is in the model, and what a target says of it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
@@ -7,6 +8,8 @@ from typing import Literal
 Status = Literal["supported", "decomposed", "unsupported", "unknown"]
 Evidence = Literal["declared", "converted", "executed"]
 Stage = Literal["convert", "load", "run", "wrong"]
+
+TORCHS_FILE = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]")
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,10 @@ class Site:
     module: str
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}" if self.file else "(no source line)"
+        if not self.file:
+            return "(no source line)"
+        whose = " (in torch)" if TORCHS_FILE.search(self.file) else ""
+        return f"{PurePath(self.file).name}:{self.line}{whose}"
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.factory import failure
-from opcarve.capture.recording import copied
+from opcarve.capture.failures import failure
+from opcarve.capture.runs import copied
 from opcarve.errors import InputError
 from opcarve.reference.samples import Inputs, Sample
 from opcarve.reference.state import checkpoint

@@ -11,7 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opcarve.capture.recording import copied, is_uninitialised
+from opcarve.capture.recording import is_uninitialised
+from opcarve.capture.runs import copied
 from opcarve.capture.signature import user_inputs, user_outputs
 from opcarve.compare import RTOL, compare, dtype_name
 from opcarve.records.manifest import UNNAMED

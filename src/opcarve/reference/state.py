@@ -6,37 +6,26 @@ from contextlib import contextmanager
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.calls import overwritten_nodes
-from opcarve.capture.signature import weights
-
-
-def _changeable(program: ExportedProgram) -> Iterator[torch.Tensor]:
-    """A parameter is copied only if the program writes to it, since parameters are most of a model."""
-    overwritten = overwritten_nodes(program.graph_module)
-    written = program.graph_signature.parameters_to_mutate.values()
-    yield from (program.state_dict[name] for name in written)
-    for node, value in weights(program).items():
-        if isinstance(value, torch.Tensor) and (node in overwritten or not isinstance(value, torch.nn.Parameter)):
-            yield value
+from opcarve.capture.holders import Elements, Holder, Snapshot, has_elements
+from opcarve.capture.state import changeable
 
 
 def checkpoint(models: Iterable[tuple[ExportedProgram, torch.nn.Module]]) -> Callable[[], None]:
-    """A function that puts back every tensor that a run of these programs or modules may change or replace."""
-    tensors: list[torch.Tensor] = []
+    """A function that puts back all that a run of these programs or modules may change."""
+    holders: list[Holder] = []
     attributes: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
     for program, module in models:
-        tensors += _changeable(program)
+        holders += changeable(program)
+        # A module that acts otherwise while it is traced may replace tensors that the trace did not.
         for owner in module.modules():
             held = [*owner.named_buffers(recurse=False), *vars(owner).items()]
             attributes += [(owner, name, value) for name, value in held if isinstance(value, torch.Tensor)]
-    tensors += [value for _, _, value in attributes]
-    # An expanded or sparse tensor cannot be written in place.
-    saved = {each: each.detach().clone() for each in tensors if each.layout == torch.strided and 0 not in each.stride()}
+    known = {id(each.tensor) for each in holders if isinstance(each, Elements)}
+    others = {value for _, _, value in attributes if id(value) not in known and has_elements(value)}
+    snapshot = Snapshot([*holders, *(Elements("", each) for each in others)])
 
     def restore() -> None:
-        for tensor, before in saved.items():
-            if not torch.equal(tensor, before):
-                tensor.data.copy_(before)
+        snapshot.restore()
         for owner, name, value in attributes:
             setattr(owner, name, value)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
@@ -39,6 +39,12 @@ def storage_of(value: Any) -> object | None:
     """Equal for two traced tensors that share memory."""
     dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
     return StorageWeakRef(value.untyped_storage()) if dense else None
+
+
+def grad_mode_left_by(graph: GraphModule) -> bool | None:
+    """Whether one of Dynamo's graphs leaves gradients on or off, or None if it never switches them."""
+    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return bool(switches[-1].args[0]) if switches else None
 
 
 def version_of(tensor: torch.Tensor) -> int:

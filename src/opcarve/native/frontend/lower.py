@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from opcarve.capture.calls import Call
+from opcarve.capture.failures import readable_guard
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native.frontend.decompose import decompose
@@ -119,7 +120,7 @@ def size_conditions(lowered: Lowered, shapes: Mapping[str, Any]) -> Iterator[tup
     for guard in size_guards(lowered.captured.program) if lowered.axes else ():
         # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
         if ".stride()" not in guard and ".storage_offset()" not in guard:
-            yield guard_condition(guard, shapes), f"{SIZE_GUARD} {guard}; use such sizes"
+            yield guard_condition(guard, shapes), f"{SIZE_GUARD} {readable_guard(guard)}; use such sizes"
 
 
 def _check_guards(lowered: Lowered) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 
+from opcarve.capture.failures import readable_guard
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native.ir import index as indices
@@ -196,7 +197,7 @@ def _require_positive(divisor: Index, term: Any) -> None:
 
 
 def _limits(name: str, traced: Any, asked: tuple[int, int] | None, scale: int, offset: int) -> tuple[int, int]:
-    """The range of a symbol. Tracing assumes that sizes are at least 2, but its graph serves 1; verification checks."""
+    """The range of a symbol. Tracing assumes that sizes are at least 2, and `capture/size_one.py` checks 1."""
     high = int(min(traced.upper, UNBOUNDED)) if traced is not None else UNBOUNDED
     low = int(traced.lower) if traced is not None else 1
     if low <= 2 and (asked or high == UNBOUNDED):
@@ -281,6 +282,6 @@ def guard_condition(guard: str, shapes: Mapping[str, Any]) -> Value:
         condition: Value = read(ast.parse(guard, mode="eval").body)
     except (KeyError, SyntaxError, TypeError) as error:
         raise InputError(
-            f"the model's sizes must satisfy {guard}, which a build cannot check; use fixed sizes"
+            f"the model's sizes must satisfy {readable_guard(guard)}, which a build cannot check; use fixed sizes"
         ) from error
     return condition

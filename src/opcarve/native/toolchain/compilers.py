@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +29,10 @@ _LEVEL_FEATURES = (
 KERNEL_FLAGS = ("-O2", "-fno-fast-math", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 """Integers wrap and floats round as in eager. In CMake these come after a parent project's flags, and undo them."""
 _COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
+_NO_ROOM = re.compile(
+    r"No ?space ?left( on device)?|Disk ?quota( exceeded)?|File (too large|size limit exceeded)", re.IGNORECASE
+)
+"""As the C library words it, and as zig does."""
 _WASM_EXPORTS = (
     "open_memory",
     "run_buffers",
@@ -100,6 +106,9 @@ class Toolchain:
             )
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}; set CC to a working C compiler") from error
+        if done.returncode and (full := _NO_ROOM.search(done.stderr)):
+            places = f"{folder.parent}, and in {tempfile.gettempdir()} (TMPDIR)"
+            raise InputError(f"the C compiler cannot write its files: {full[0]}; free some space in {places}")
         if done.returncode:
             lines = done.stderr.splitlines()
             cause = next(

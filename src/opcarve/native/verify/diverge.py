@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter
 
-from opcarve.capture.recording import copied
+from opcarve.capture.runs import copied
 from opcarve.compare import compare
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written

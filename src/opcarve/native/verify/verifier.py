@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
-from opcarve.capture.recording import copied
+from opcarve.capture.runs import copied
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written, write_manifest
 from opcarve.native.emit.sources import interface_sources

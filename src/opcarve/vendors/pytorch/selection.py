@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from opcarve.capture.calls import Call
 from opcarve.capture.export import quiet_torch
-from opcarve.capture.factory import failure
+from opcarve.capture.failures import failure
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError, first_line
 from opcarve.records.select import Need, Requirements

@@ -1,0 +1,82 @@
+"""Buffers that stand for tensors in Python objects while a module is exported, so that its program carries them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from opcarve.capture.calls import op_name
+from opcarve.capture.holders import Elements, Place, tensors_in
+from opcarve.capture.signature import weights
+from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.modules import buffer_table
+from opcarve.torch_private.programs import version_of
+
+
+def _replace_tensors(place: Place, others: Sequence[torch.Tensor]) -> None:
+    remaining = iter(others)
+    place.set(pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), place.get()))
+
+
+def _is_store(node: Node) -> bool:
+    return op_name(node.target) == "aten::copy_"
+
+
+class Carrier:
+    def __init__(self) -> None:
+        self.assigned: dict[Place, list[torch.Tensor]] = {}
+        """The places that the model assigns to, with a buffer for each tensor in them."""
+        self.written: list[Elements] = []
+        """The tensors that the model writes in place. Each is its own buffer."""
+        self._names: dict[torch.Tensor, str] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.assigned or self.written)
+
+    def register_on(self, module: torch.nn.Module) -> None:
+        """Add those of the buffers that the module lacks. The caller puts the module back."""
+        self._names = {tensor: name for name, tensor in module.named_buffers()}
+        wanted = [(place.name, tensor) for place, tensors in self.assigned.items() for tensor in tensors]
+        for origin, tensor in (*wanted, *((each.name, each.tensor) for each in self.written)):
+            if tensor not in self._names:
+                name = "_".join(["state", *re.findall(r"[A-Za-z0-9]+", origin)])
+                while hasattr(module, name):
+                    name += "_"
+                buffer_table(module)[name], self._names[tensor] = tensor, name
+
+    @contextmanager
+    def standing_in(self, module: torch.nn.Module) -> Iterator[None]:
+        """Around the traced call, in which the module's buffers are the graph's inputs."""
+        inputs = dict(module.named_buffers(remove_duplicate=False))
+        traced: dict[Any, torch.Tensor] = {tensor: inputs[name] for tensor, name in self._names.items()}
+        for elements in self.written:
+            for place in (each for each in elements.places if each not in self.assigned):
+                held = tensors_in(place.get())
+                _replace_tensors(place, [traced[each] if each is elements.tensor else each for each in held])
+        # The model gets copies: it may still hold, or return, the old values when the new ones are stored.
+        copies = {place: [traced[each].clone() for each in buffers] for place, buffers in self.assigned.items()}
+        for place, tensors in copies.items():
+            _replace_tensors(place, tensors)
+        yield
+        for place, buffers in self.assigned.items():
+            for buffer, given, value in zip(buffers, copies[place], tensors_in(place.get()), strict=True):
+                if value is not given or version_of(given) or given.is_inference():
+                    traced[buffer].copy_(value)
+
+    def drop_unread(self, programs: Sequence[ExportedProgram]) -> None:
+        """A buffer that is only ever stored to is not state."""
+        users: dict[Any, list[Node]] = {buffer: [] for buffers in self.assigned.values() for buffer in buffers}
+        for program in programs:
+            for node, value in weights(program).items():
+                users.get(value, []).extend(node.users)
+        for nodes in users.values():
+            is_read = any(node.users for node in nodes)
+            for node in nodes:
+                if not node.users and not (is_read and _is_store(node)):
+                    node.graph.erase_node(node)
+        for program in programs:
+            program.graph_module.recompile()

@@ -1,0 +1,47 @@
+"""An exception from a model or from torch, in the user's terms: their own line, and their inputs' names."""
+
+import ast
+import re
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from opcarve.capture.sites import GENERATED, is_installed, model_frame
+from opcarve.errors import cause_of
+
+_INPUT = re.compile(r"\bL((?:\[(?:'[^']*'|\"[^\"]*\"|-?\d+)\]|\.(?!size\(|stride\(|storage_offset\()\w+)+)")
+_KEY = re.compile(r"\['([^']*)'\]|\[\"([^\"]*)\"\]|\[(-?\d+)\]|\.(\w+)")
+
+
+def in_input_names(text: str) -> str:
+    """torch's `L['batch']['mask'].size()[1]` as `batch_mask.shape[1]`, the name by which flags and builds know it."""
+    named = _INPUT.sub(lambda found: "_".join("".join(key) for key in _KEY.findall(found[1])), text)
+    return named.replace(".size()[", ".shape[")
+
+
+def readable_guard(guard: str) -> str:
+    with suppress(SyntaxError):
+        guard = ast.unparse(ast.parse(guard, mode="eval"))  # Without the brackets that it does not need.
+    return in_input_names(guard)
+
+
+def location(stack: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost line of the model, and if that is in a library, the user's own line that led there."""
+    frames = [(each.filename, each.lineno or 0) for each in stack if each.filename != GENERATED]
+    inside = frames[next((place for place, frame in enumerate(frames) if "opcarve" in Path(frame[0]).parts), 0) :]
+    found = model_frame(inside), model_frame(frame for frame in inside if not is_installed(frame[0]))
+    lines = [f"{frame[0]}:{frame[1]}" for frame in dict.fromkeys(found) if frame]
+    return f" (at {', called from '.join(lines)})" if lines else ""
+
+
+def failed_at(error: BaseException) -> str:
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return location(each for link in chain for each in traceback.extract_tb(link.__traceback__))
+
+
+def failure(error: BaseException) -> str:
+    """An exception's cause, with the last line of the user's own code on the way to it."""
+    return in_input_names(cause_of(error)) + failed_at(error)
