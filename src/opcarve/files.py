@@ -1,6 +1,5 @@
 """Paths as users give them, locks on folders, and writing a file so that readers never see a part of it."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -43,6 +42,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
     """Yield whether the lock on this file or folder is held. Locking a folder leaves no file among the user's."""
+    import fcntl  # Windows has none, and the commands that lock nothing work there.
+
     descriptor = os.open(path, os.O_RDONLY)
     try:
         held = False

@@ -73,7 +73,8 @@ def read_answers(folder: Path) -> list[StoredCall]:
         raise InputError(f"{folder / FILE} has format {version}, which this release does not read; upgrade opcarve")
 
     def output(fields: dict[str, Any]) -> StoredOutput:
-        return StoredOutput(**fields | {"shape": tuple(fields["shape"]), "excerpt": arrays[fields["excerpt"]]})
+        shape, excerpt = tuple(fields["shape"]), arrays[fields["excerpt"]]
+        return StoredOutput(shape=shape, excerpt=excerpt, rtol=fields["rtol"], atol=fields["atol"])
 
     return [
         StoredCall(

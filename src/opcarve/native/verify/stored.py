@@ -31,7 +31,7 @@ def _stored_output(results: Sequence[Any], expected: Any, on_all_samples: Sequen
 
 def _stored_call(written: Written, answers: Sequence[Answer], place: int, outcomes: Sequence[Values]) -> StoredCall:
     sample, signature = answers[place].sample, written.signatures[answers[place].sample.entry]
-    passed = {each.name for each in (*signature.inputs, *signature.axes)}
+    passed = {port.name for port in signature.inputs} | {axis.name for axis in signature.axes}
     of_entry = [answer.values for answer in answers if answer.sample.entry == sample.entry]
     return StoredCall(
         entry=sample.entry,
