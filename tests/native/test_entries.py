@@ -1,6 +1,8 @@
 """Builds with several entries, from Python, C, the runner and JavaScript."""
 
+import ctypes
 import json
+import re
 import subprocess
 
 import numpy as np
@@ -215,3 +217,11 @@ def test_a_bad_name_is_refused_with_one_that_would_do(tmp_path, name, cause, rem
 def test_bad_entries(tmp_path, model, options, message):
     with pytest.raises(opcarve.InputError, match=message):
         opcarve.build(model, out=tmp_path / "out", **options)
+
+
+def test_the_header_states_the_memory_that_the_largest_sizes_need(case):
+    folder, _ = case
+    stated = re.search(r"#define MODEL_MEMORY_BYTES (\d+)", (folder / "model.h").read_text())[1]
+    highest = [axis.high for entry in opcarve.load(folder).entries.values() for axis in entry.axes.values()]
+    memory_bytes = ctypes.CDLL(str(folder / "libmodel.so")).model_memory_bytes
+    assert memory_bytes(1, (ctypes.c_int64 * len(highest))(*highest)) == int(stated) > memory_bytes(1, None)

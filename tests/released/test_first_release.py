@@ -1,5 +1,6 @@
 """What users wrote and stored with the first release keeps working."""
 
+import pickle
 import runpy
 import shutil
 import subprocess
@@ -61,3 +62,8 @@ def test_programs_run_unchanged_on_a_new_build(rebuilt, printed, capsys):
             assert line.startswith("ids:0 is 9")
         else:
             np.testing.assert_allclose(floats(line), floats(first), rtol=1e-5)
+
+
+def test_a_stored_build_whose_state_cannot_be_read_refuses_to_be_pickled(stored):
+    with pytest.raises(opcarve.InputError, match="build it again"):
+        pickle.dumps(opcarve.load(stored))

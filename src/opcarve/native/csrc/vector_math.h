@@ -71,9 +71,9 @@ OC_INLINE void oc_exp_negative(oc_vector *x, const int count) {
 
 /* x P(x^2) / Q(x^2), and exactly 1 or -1 from `limit` on. */
 OC_INLINE oc_vector oc_odd_rational(oc_vector x, float limit, const float *above, const float *below, int count) {
-    const oc_vector near = oc_clamp(x, -limit, limit), square = near * near;
-    const oc_vector ratio = near * oc_polynomial(square, above, count) / oc_polynomial(square, below, count);
-    return oc_clamp(oc_select(oc_abs(x) >= limit, near, ratio), -1.0f, 1.0f);
+    const oc_vector clamped = oc_clamp(x, -limit, limit), square = clamped * clamped;
+    const oc_vector ratio = clamped * oc_polynomial(square, above, count) / oc_polynomial(square, below, count);
+    return oc_clamp(oc_select(oc_abs(x) >= limit, clamped, ratio), -1.0f, 1.0f);
 }
 
 OC_INLINE oc_vector oc_erf(oc_vector x) {
