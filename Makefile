@@ -28,6 +28,7 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed-dev
 	$(SCRIPT) -m native.operator_page > docs/operators.md
+	$(SCRIPT) -m docs.json_page > docs/json.md
 
 generate: $(VENV)/.installed-dev
 	$(BIN)/opcarve build examples/generate/decoder.py:smollm2 --name decoder -o out/decoder \

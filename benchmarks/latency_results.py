@@ -13,11 +13,17 @@ from opcarve.errors import InputError, first_line
 from opcarve.files import write_text
 from opcarve.records.bench import MAX_CONTENTION, OURS
 from opcarve.render.bench import duration
+from opcarve.render.check import counted
 from opcarve.render.terminal import byte_size
 
 FORMAT = 1
 KIND = "opcarve-latency"
 FOLDER = Path(__file__).parent
+KEY = """\
+A ratio is the peer's latency over opcarve's, so below 1 is a loss. The fastest runtime is in bold. Where the range by
+round crosses 1, the rounds do not agree on which is faster. ‡ marks a run that beat its roofline, which is then no
+limit to take a share of: Winograd multiplies less than is counted, and a shared machine's peak drifts.
+"""
 
 
 @dataclass(frozen=True)
@@ -58,12 +64,19 @@ class Group:
 
     @property
     def title(self):
-        return f"{self.precision}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.precision}, {counted(self.threads, 'thread')}"
 
     def mean(self, peer=None):
         """The geometric mean against a peer, or against each model's fastest, and the number of models in it."""
         ratios = [ratio for row in self.rows if row.name in MODELS and (ratio := row.speedup(peer or row.fastest))]
         return (statistics.geometric_mean(ratios) if ratios else None), len(ratios)
+
+    @property
+    def undecided(self):
+        """How many models of the mean against the fastest peer led in one round and lost in another."""
+        measured = [row for row in self.rows if row.name in MODELS and row.speedup(row.fastest)]
+        ranges = [row.speedup_range(row.fastest) for row in measured]
+        return sum(round(low, 2) < 1 < round(high, 2) for low, high in ranges)
 
 
 def _setting(entry):
@@ -113,11 +126,13 @@ def _verdict(ratio):
 
 
 def _means(group):
+    """A sentence on the geometric means, or none if there are too few models for one."""
     (runtime, runtime_count), (fastest, count) = group.mean("onnxruntime"), group.mean()
-    return (
-        f"{times(runtime)} against onnxruntime ({runtime_count} of the {len(MODELS)} models), "
-        f"{times(fastest)} against the fastest peer ({count})"
-    )
+    if count < 2:
+        return ""
+    means = [f"{times(runtime)} against onnxruntime ({runtime_count} models)"] if runtime_count > 1 else []
+    means.append(f"{times(fastest)} against the fastest peer ({count} models)")
+    return f"Geometric mean: {', '.join(means)}. For {group.undecided} of these, the range by round crosses 1."
 
 
 def summary(groups):
@@ -134,7 +149,7 @@ def summary(groups):
                 low, high = row.speedup_range(peer)
                 line += f"{_verdict(row.speedup(peer)):14}{peer}; {low:.2f} to {high:.2f} by round"
             lines.append(line + ("; unreliable, the machine was busy" if row.disturbed else ""))
-        lines += [f"  geometric mean: {_means(group)}", ""]
+        lines += [f"  {_means(group)}".rstrip(), ""]
     return "\n".join(lines)
 
 
@@ -150,6 +165,12 @@ def _latency_cell(row, runtime):
     return f"**{text}**" if latency == min(filter(None, map(row.latency, row.runtimes))) else text
 
 
+def _share_cell(share):
+    if share is None:
+        return "–"
+    return "‡" if round(share, 2) > 1 else f"{share:.0%}"
+
+
 def _latencies(group):
     runtimes = [name for name in (OURS, *PEERS) if any(name in row.runtimes for row in group.rows)]
     rows = []
@@ -157,7 +178,7 @@ def _latencies(group):
         share, lead = row.runtimes[OURS]["roofline_share"], row.speedup(row.fastest)
         cells = [row.name, *(_latency_cell(row, name) for name in runtimes), _verdict(row.speedup("onnxruntime"))]
         by_round = "{:.2f}–{:.2f}".format(*row.speedup_range(row.fastest)) if lead else "–"
-        rows.append([*cells, _verdict(lead), by_round, "–" if share is None else f"{share:.0%}"])
+        rows.append([*cells, _verdict(lead), by_round, _share_cell(share)])
     return _table(["Model", *runtimes, "vs onnxruntime", "vs fastest", "By round", "Roofline"], rows)
 
 
@@ -181,12 +202,12 @@ def _costs(group):
 
 
 def markdown(groups):
-    lines = ["A ratio is the peer's latency over opcarve's, so below 1 is a loss. The fastest runtime is in bold.", ""]
+    lines = [KEY]
     for group in groups:
-        lines += [f"### {group.title}", "", f"{group.processor}. Geometric mean: {_means(group)}.", ""]
+        lines += [f"### {group.title}", "", f"{group.processor}. {_means(group)}".rstrip(), ""]
         lines += _latencies(group) + _costs(group)
         notes = [
-            f"- {name} fails on {row.name}: `{each['reason']}`"
+            f"- {name} fails on {row.name}"
             if each["reason"]
             else f"- † {name} differs from eager on {row.name}, by up to {each['max_error'] or float('inf'):.1e}"
             for row in group.rows

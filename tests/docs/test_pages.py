@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from docs import json_page
 from docs.pages import PAGES, ROOT, blocks, opcarve_arguments, prose, words
 from docs.reader import follow
 from opcarve.cli.app import app
@@ -69,6 +70,11 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in _anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_the_json_page_is_current_and_has_every_command():
+    assert json_page.COMMANDS.keys() == {command.name for command in app.registered_commands}
+    assert (ROOT / "docs/json.md").read_text() == json_page.page(), "run `make docs`"
 
 
 def test_the_readme_links_to_every_page():

@@ -78,6 +78,7 @@ class KernelInfo:
     operators: tuple[str, ...]
     sites: tuple[Site, ...]
     uses: int
+    """How many steps share it."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,13 @@ class BuildResult(Tabular):
     cpu: str
     precision: str
     operators: tuple[str, ...]
+    """The model's operators that were kept."""
     kernels: tuple[KernelInfo, ...]
     code_bytes: int
     weight_bytes: int
+    """The size of the weights file."""
     arena_bytes: int
+    """The working memory at the example sizes."""
     verification: Verification
     target: str
     library: str

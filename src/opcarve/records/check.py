@@ -21,6 +21,7 @@ class TargetResult:
     remarks: tuple[Gap, ...] = ()
     """Calls that the target takes, but with something to know, such as a fallback."""
     skipped: str | None = None
+    """Why it was skipped."""
 
 
 def of_all_entries(results: Mapping[str, TargetResult]) -> TargetResult:
@@ -62,5 +63,8 @@ class CheckResult(Tabular):
     """Every target that was not skipped takes the model."""
     model: str
     calls: int
+    """The model's number of calls."""
     targets: Mapping[str, TargetResult]
+    """By name, as it was typed."""
     fixed: FixResult | None = None
+    """None without `--fix`."""

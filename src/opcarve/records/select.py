@@ -50,9 +50,12 @@ class Selection(Tabular):
     models: tuple[str, ...]
     operators: tuple[SelectedOperator, ...]
     covered: dict[str, tuple[str, ...]]
+    """By model, the traces or graphs that were read."""
     proved: tuple[str, ...]
     not_proved: tuple[str, ...]
     output: str | None
+    """The file that was written."""
     generated: tuple[GeneratedFile, ...]
+    """Empty without `--generate`."""
     text: str = field(repr=False)
     """The list as it is written."""

@@ -51,6 +51,7 @@ class Gap:
     reason: str
     evidence: Evidence
     sites: tuple[Site, ...]
+    """Of every call. It may be empty for the `op` `(whole model)`."""
     written: str | None = None
     """The function as the user wrote it, such as `torch.erfinv`."""
     fix: str | None = None
