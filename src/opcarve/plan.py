@@ -174,7 +174,16 @@ def group_gaps(refused: Iterable[tuple[Call, Verdict]]) -> tuple[Gap, ...]:
     for group in groups.values():
         call, verdict = group[0]
         sites = tuple(dict.fromkeys(member.site for member, _ in group))
-        gaps.append(Gap(call.op, verdict.stage, verdict.reason, verdict.evidence, sites, call.written))
+        gaps.append(
+            Gap(
+                op=call.op,
+                stage=verdict.stage,
+                reason=verdict.reason,
+                evidence=verdict.evidence,
+                sites=sites,
+                written=call.written,
+            )
+        )
     return tuple(gaps)
 
 

@@ -62,7 +62,8 @@ def home(tmp_path_factory):
 @pytest.fixture
 def start(home):
     def started(*arguments, first=None, **environment):
-        return Process(*[first] * bool(first), partial(processes.opcarve, *arguments), cwd=home, **environment)
+        steps = [first] if first else []
+        return Process(*steps, partial(processes.opcarve, *arguments), cwd=home, **environment)
 
     return started
 

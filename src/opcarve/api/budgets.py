@@ -127,7 +127,14 @@ def compare_results(old: MetricsResult, new: MetricsResult, before: str, after: 
             if a != b:
                 counters.append(CounterChange(compiler, name, a, b))
         kernels += kernel_changes(was.kernels, now.kernels)
-    return MetricsDiff(KIND, before, after, not (counters or kernels), tuple(counters), tuple(kernels))
+    return MetricsDiff(
+        kind=KIND,
+        before=before,
+        after=after,
+        same=not (counters or kernels),
+        counters=tuple(counters),
+        kernels=tuple(kernels),
+    )
 
 
 def _blamed(name: str, now: CompilerMetrics, was: CompilerMetrics | None) -> tuple[KernelGrowth, ...]:
@@ -158,7 +165,14 @@ def excesses(
             )
         bounds |= dict.fromkeys(matches, (limit, "--max"))
     return tuple(
-        Excess(compiler, name, value, limit, source, _blamed(name, compilers[compiler], earlier.get(compiler)))
+        Excess(
+            compiler=compiler,
+            name=name,
+            value=value,
+            limit=limit,
+            source=source,
+            kernels=_blamed(name, compilers[compiler], earlier.get(compiler)),
+        )
         for (compiler, name), (limit, source) in bounds.items()
         if (value := compilers[compiler].counters.get(name)) is not None and value > limit
     )

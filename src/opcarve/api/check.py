@@ -45,7 +45,7 @@ def check(
     `quick` consults registries and decompositions only. `fix` names a `.pt2` file to write with the rewrites that
     work. `timeout` is the seconds that one attempt of one tool may take. The model and its inputs are not modified.
     """
-    settings = Settings(quick, timeout, rtol, atol, cache, verbose)
+    settings = Settings(quick=quick, timeout=timeout, rtol=rtol, atol=atol, cache=cache, verbose=verbose)
     names = list(dict.fromkeys([targets] if isinstance(targets, str) and targets else targets or ()))
     skipped = {} if names else {name: why for name in DEFAULT_TARGETS if (why := why_skipped(name))}
     names = names or list(DEFAULT_TARGETS)

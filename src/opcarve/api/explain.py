@@ -77,7 +77,16 @@ def explain(
             verdicts = {target: declared_support(handler, each) for target, handler in chosen.items() if overload}
             decomposition = decomposition_of(each, found)
             explained.append(
-                Overload(each, found.schema, found.source, tags, found.kernels, tables[each], decomposition, verdicts)
+                Overload(
+                    op=each,
+                    schema=found.schema,
+                    source=found.source,
+                    tags=tags,
+                    registrations=found.kernels,
+                    dispatch=tables[each],
+                    decomposition=decomposition,
+                    targets=verdicts,
+                )
             )
     script_only = tuple(str(schemas[each]) for each in overloads if each not in registered)
     return Explanation(name, tuple(explained), script_only, skipped)

@@ -98,7 +98,15 @@ def _timing(
     with load(folder, threads) as network:
         milliseconds, runs = fastest_run(network, feeds)
         speeds = kernel_speeds(network, feeds, kernels)
-    return Timing(processor(), threads, runs, milliseconds, work, roofline, tuple(speeds))
+    return Timing(
+        processor=processor(),
+        threads=threads,
+        runs=runs,
+        milliseconds=milliseconds,
+        work=work,
+        roofline=roofline,
+        kernels=tuple(speeds),
+    )
 
 
 def gather(

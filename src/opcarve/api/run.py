@@ -59,7 +59,9 @@ def _run_build(
         milliseconds = (time.perf_counter() - start) * 1e3
         value = entry.structure(arrays)
     arrays |= {port.name: np.asarray(inputs[port.name]) for port in entry.inputs if port.mutated}
-    return RunResult(os.fspath(model), source, milliseconds, (), value, arrays)
+    return RunResult(
+        model=os.fspath(model), inputs=source, milliseconds=milliseconds, outputs=(), value=value, arrays=arrays
+    )
 
 
 def run(

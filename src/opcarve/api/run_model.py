@@ -78,5 +78,12 @@ def run_model(
     if measured and trace:
         write_text(trace, json.dumps(profiling.trace(measured)))
     return RunResult(
-        captured.label, source, milliseconds, (), value, arrays, compiled.plan, measured if profile else None
+        model=captured.label,
+        inputs=source,
+        milliseconds=milliseconds,
+        outputs=(),
+        value=value,
+        arrays=arrays,
+        plan=compiled.plan,
+        profile=measured if profile else None,
     )

@@ -75,5 +75,14 @@ def kernel_speeds(network: Network, feeds: Feeds, kernels: Iterable[KernelCost])
         if steps := len(seconds[kernel.name]):
             flops = kernel.flops and kernel.flops * steps // kernel.uses
             moved = kernel.bytes_moved * steps // kernel.uses
-            speeds.append(KernelSpeed(kernel.name, kernel.kind, steps, 1000 * sum(seconds[kernel.name]), flops, moved))
+            speeds.append(
+                KernelSpeed(
+                    name=kernel.name,
+                    kind=kernel.kind,
+                    steps=steps,
+                    milliseconds=1000 * sum(seconds[kernel.name]),
+                    flops=flops,
+                    bytes_moved=moved,
+                )
+            )
     return sorted(speeds, key=lambda each: -each.milliseconds)

@@ -58,8 +58,9 @@ def _outline(node: Node) -> Any:
     """A value without its data, and with a number for each symbolic size."""
 
     def number(value: Any) -> Any:
-        symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-        return (2 if value.node.hint is None else value.node.hint) if symbolic else value
+        if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return value
+        return 2 if value.node.hint is None else value.node.hint
 
     value = node.meta.get("val")
     return _Tensor(tuple(map(number, value.shape)), value.dtype) if isinstance(value, torch.Tensor) else number(value)

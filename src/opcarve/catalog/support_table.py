@@ -62,14 +62,32 @@ def rows(
         symbolic = onnx_support.legacy_symbolic(op, legacy[0] if legacy else DEFAULT_OPSET)
         if op not in schemas:
             assert symbolic
-            yield SupportRow(op, symbolic.required, symbolic.optional, (), None, support, opsets, symbolic)
+            yield SupportRow(
+                op=op,
+                required=symbolic.required,
+                optional=symbolic.optional,
+                returns=(),
+                schema=None,
+                support=support,
+                opsets=opsets,
+                symbolic=symbolic,
+            )
         for schema in schemas.get(op, ()):
             required = tuple(_typed(each) for each in schema.arguments if not each.has_default_value())
             optional = tuple(
                 f"{_typed(each)} = {each.default_value!r}" for each in schema.arguments if each.has_default_value()
             )
             returns = tuple(map(_typed, schema.returns))
-            yield SupportRow(op, required, optional, returns, str(schema), support, opsets, symbolic)
+            yield SupportRow(
+                op=op,
+                required=required,
+                optional=optional,
+                returns=returns,
+                schema=str(schema),
+                support=support,
+                opsets=opsets,
+                symbolic=symbolic,
+            )
 
 
 def table_names(schemas: Iterable[str]) -> list[str]:

@@ -38,7 +38,9 @@ def _model_gap(verdict: Verdict) -> Gap:
 
 def _ok(verdicts: Iterable[Verdict]) -> bool | None:
     statuses = {verdict.status for verdict in verdicts}
-    return False if "unsupported" in statuses else None if "unknown" in statuses else True
+    if "unsupported" in statuses:
+        return False
+    return None if "unknown" in statuses else True
 
 
 def _weakest(verdicts: Iterable[Verdict]) -> Evidence | None:

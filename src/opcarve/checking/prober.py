@@ -70,7 +70,14 @@ class Prober:
     def _whole(self) -> SampledProgram:
         model, settings = self._model, self._settings
         samples = samples_of(model.program, model.inputs)
-        return SampledProgram(model.program, samples, model.eager, model.module, settings.rtol, settings.atol)
+        return SampledProgram(
+            program=model.program,
+            samples=samples,
+            reference=model.eager,
+            module=model.module,
+            rtol=settings.rtol,
+            atol=settings.atol,
+        )
 
     @cached_property
     def _recordings(self) -> list[Recording]:

@@ -34,4 +34,12 @@ def compare_lists(before: OpList, after: OpList, before_label: str, after_label:
     )
     added = tuple(sorted(after.entries.keys() - before.entries.keys()))
     removed = tuple(sorted(before.entries.keys() - after.entries.keys()))
-    return ListDiff("list", before_label, after_label, not (added or removed or changed), added, removed, changed)
+    return ListDiff(
+        kind="list",
+        before=before_label,
+        after=after_label,
+        same=not (added or removed or changed),
+        added=added,
+        removed=removed,
+        changed=changed,
+    )

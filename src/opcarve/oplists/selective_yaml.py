@@ -118,4 +118,11 @@ def read(document: dict[Any, Any], lines: dict[str, int], path: str) -> OpList:
     kept = frozenset(f"{tag}: {dtype}" for tag in tags for dtype in _value(tags, tag, list[Any](), path))
     all_types = executorch or everything or _value(document, "include_all_non_op_selectives", False, path)
     runtime = "executorch" if executorch else "pytorch"
-    return OpList(runtime, entries, stamp, everything, None if all_types else kept, tuple(warnings))
+    return OpList(
+        runtime=runtime,
+        entries=entries,
+        stamp=stamp,
+        everything=everything,
+        global_types=None if all_types else kept,
+        warnings=tuple(warnings),
+    )

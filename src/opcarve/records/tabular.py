@@ -34,8 +34,9 @@ def _is_record(value: Any) -> bool:
 
 
 def _holds_records(value: Any) -> bool:
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else [value]
-    return any(map(_is_record, items))
+    if isinstance(value, Mapping):
+        return any(map(_is_record, value.values()))
+    return any(map(_is_record, value)) if isinstance(value, tuple) else _is_record(value)
 
 
 def _is_support(value: Any) -> bool:
@@ -101,7 +102,7 @@ def _text(value: Any) -> str:
             return "; ".join(f"{key}: {text}" for key, each in value.items() if (text := _text(each)))
         case tuple() | list():
             more = len(value) - _MOST_ITEMS
-            return ", ".join(map(_text, value[:_MOST_ITEMS])) + f" and {more:,} more" * (more > 0)
+            return ", ".join(map(_text, value[:_MOST_ITEMS])) + (f" and {more:,} more" if more > 0 else "")
     return str(value)
 
 

@@ -21,7 +21,9 @@ _WIDEST_RANGE = 2**31
 def _order(rows: torch.Tensor) -> int:
     """1 if no row ever falls, -1 if none ever rises, and 0 otherwise."""
     earlier, later = rows[..., :-1], rows[..., 1:]
-    return 1 if (earlier <= later).all() else -1 if (earlier >= later).all() else 0
+    if (earlier <= later).all():
+        return 1
+    return -1 if (earlier >= later).all() else 0
 
 
 def _mask_values(rows: torch.Tensor, dtype: torch.dtype) -> tuple[float, float] | None:

@@ -66,5 +66,6 @@ def print_census(census: Census, folding: Folding, missing: bool = False) -> Non
         _print_bars(out, "Kernels from Python by dispatch key", census.python_by_dispatch_key, folding.kernels)
         _print_bars(out, "Schemas from Python by namespace", census.python_by_namespace, folding.schemas)
     if census.changes:
-        out.print(printable(f"\nChanged by {census.changes.after}{': nothing' * census.changes.same}"), style="bold")
+        ending = ": nothing" if census.changes.same else ""
+        out.print(printable(f"\nChanged by {census.changes.after}{ending}"), style="bold")
         print_snapshot_changes(census.changes, out, folding.changes)

@@ -42,7 +42,7 @@ def _name(gap: Gap) -> str:
 def _print_targets(targets: Mapping[str, TargetResult]) -> None:
     width = max(map(len, targets))
     for name, result in targets.items():
-        style = "green" if result.ok else "red" if result.ok is False else "yellow"
+        style = {True: "green", False: "red", None: "yellow"}[result.ok]
         console().print(printable(f"{name:{width}}  {summary(result)}"), style=f"bold {style}")
         for gap in result.gaps:
             _print_entry(

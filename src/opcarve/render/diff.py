@@ -74,5 +74,6 @@ def _print_metrics_changes(diff: MetricsDiff, out: Console) -> None:
 
 def print_diff(diff: Diff) -> None:
     out = console()
-    out.print(printable(f"From {diff.before} to {diff.after}{': no changes' * diff.same}"), soft_wrap=True)
+    ending = ": no changes" if diff.same else ""
+    out.print(printable(f"From {diff.before} to {diff.after}{ending}"), soft_wrap=True)
     _print_changes(diff, out)

@@ -15,7 +15,8 @@ def figure(value: Any) -> str:
 
 def brief(items: Iterable[object], most: int = 5) -> str:
     names = list(dict.fromkeys(str(each).removeprefix("aten::") for each in items))
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def growth_line(growth: KernelGrowth) -> str:

@@ -31,7 +31,9 @@ def _support(support: Mapping[str, Verdict]) -> Row:
 def _use_row(use: OperatorUse, brief: bool) -> Row:
     if brief:
         lines = list(dict.fromkeys(map(str, use.sites)))
-        sites = lines[:_SITES_SHOWN] + [f"and {len(lines) - _SITES_SHOWN} more"] * (len(lines) > _SITES_SHOWN)
+        sites = lines[:_SITES_SHOWN]
+        if len(lines) > _SITES_SHOWN:
+            sites.append(f"and {len(lines) - _SITES_SHOWN} more")
     else:
         sites = [f"{site} ({site.module})" if site.module else str(site) for site in use.sites]
     fixed = {"operator": use.op, "count": str(use.count), "dtypes": " ".join(use.dtypes)}
@@ -83,7 +85,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> Iterable[str]:
 
 def _footer(result: ModelOperators | SupportTable) -> str:
     count = len(result.operators)
-    text = f"{count:,} operator{'s' * (count != 1)}"
+    text = f"{count:,} {'operator' if count == 1 else 'operators'}"
     if isinstance(result, ModelOperators):
         text += f", {sum(use.count for use in result.operators):,} of {result.calls:,} calls"
     return text + ("; support is as declared, and `opcarve check` tries the real tools" if result.targets else "")

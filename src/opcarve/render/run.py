@@ -13,13 +13,13 @@ from opcarve.render.terminal import console, printable, table
 
 def _values(output: OutputSummary) -> str:
     shown = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in output.first]
-    return " ".join(shown + ["..."] * (math.prod(output.shape) > len(shown)))
+    return " ".join([*shown, "..."] if math.prod(output.shape) > len(shown) else shown)
 
 
 def _print_plan(plan: RunPlan) -> None:
     rows = []
     for call in plan.calls:
-        notes = [f"revised from {call.revised_from}"] * bool(call.revised_from)
+        notes = [f"revised from {call.revised_from}"] if call.revised_from else []
         notes += [f"{name}: {reason}" for name, reason in call.declined.items()]
         rows.append(
             (

@@ -106,8 +106,9 @@ def computed_table(name: str, only: str | None = None) -> dict[str, Dispatch]:
         dump = "\n".join(line for line in dump.splitlines() if line.startswith(f"{only}: "))
     table = {}
     for key, fallthrough, debug, kind in _COMPUTED.findall(dump):
-        # The Meta key has a fallback whose only work is to raise a helpful error.
-        route = "error" if "MetaFallbackKernel" in debug else "fallthrough" if fallthrough else _ROUTES[kind]
+        route: Route = "fallthrough" if fallthrough else _ROUTES[kind]
+        if "MetaFallbackKernel" in debug:  # Its only work is to raise a helpful error.
+            route = "error"
         table[key] = Dispatch(route, *_origin(name, key, debug))
     return table
 

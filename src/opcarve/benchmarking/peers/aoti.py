@@ -51,11 +51,11 @@ def _without_weights(path: Path) -> int:
 
 
 PEER = Peer(
-    "aoti",
-    prepare,
-    load,
-    ("torch",),
-    ("*/torch/lib/*", "*/torch.libs/*", "*.wrapper.so"),
-    _without_weights,
+    name="aoti",
+    prepare=prepare,
+    load=load,
+    distributions=("torch",),
+    libraries=("*/torch/lib/*", "*/torch.libs/*", "*.wrapper.so"),
+    library_bytes=_without_weights,
     compiles_for_threads=True,
 )

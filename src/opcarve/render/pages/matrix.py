@@ -9,9 +9,10 @@ from opcarve.records.census import Census, Operator
 from opcarve.records.check import WHOLE_MODEL, TargetResult
 from opcarve.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
 from opcarve.records.report import Report
-from opcarve.records.verdicts import Gap, Site, Verdict
+from opcarve.records.verdicts import Gap, Site, Status, Verdict
 
 Tone = Literal["ok", "note", "gap", "unknown", "none"]
+_TONES: dict[Status, Tone] = {"supported": "ok", "decomposed": "ok", "unsupported": "gap", "unknown": "unknown"}
 Quotes = Mapping[tuple[str | None, int | None], str]
 
 _EVIDENCE = {
@@ -93,7 +94,8 @@ def _about(use: OperatorUse, quotes: Quotes) -> Finding:
 
 def _gap_finding(gap: Gap, known: bool, quotes: Quotes) -> Finding:
     verdict = _FAILURES[gap.stage] if known else "There is no verdict"
-    verdict += ", by the registries" * (known and gap.evidence == "declared")
+    if known and gap.evidence == "declared":
+        verdict += ", by the registries"
     fix = gap.fix or "none is known"
     return Finding(
         _facts(Verdict=verdict, Reason=gap.reason, Written_as=gap.written, Fix=fix), _lines(gap.sites, quotes)
@@ -137,7 +139,7 @@ def of_report(report: Report) -> Matrix:
 
 def _declared_cell(verdict: Verdict) -> Cell:
     facts = _facts(Reason=verdict.reason, Becomes=", ".join(verdict.into))
-    tone: Tone = "gap" if verdict.status == "unsupported" else "ok" if verdict.ok else "unknown"
+    tone = _TONES[verdict.status]
     if verdict.status == "supported" and verdict.reason:
         tone = "note"
     return Cell(tone, verdict.status, (Finding(facts),) if facts else ())

@@ -39,7 +39,7 @@ def _module_path(module: str, kernel: str) -> tuple[str, ...]:
 
 
 def _unowned(path: tuple[str, ...], colour: str, size: float) -> Leaf:
-    return Leaf(path, path, None, None, colour, size)
+    return Leaf(by_module=path, by_kernel=path, module=None, kernel=None, family=colour, bytes=size)
 
 
 def _with_rest(leaves: list[Leaf], total: int, name: str) -> list[Leaf]:
@@ -56,11 +56,28 @@ def of_report(report: Report) -> dict[str, list[Leaf]]:
         name, colour = kernel.name, family(kernel.kind)
         for module, size in kernel.weight_bytes.items():
             weights.append(
-                Leaf(_module_path(module, name), (name, module or "(top level)"), module, name, colour, size)
+                Leaf(
+                    by_module=_module_path(module, name),
+                    by_kernel=(name, module or "(top level)"),
+                    module=module,
+                    kernel=name,
+                    family=colour,
+                    bytes=size,
+                )
             )
         modules = dict.fromkeys(site.module for site in kernel.sites) or [""]
         share = kernel.code_bytes / len(modules)
-        code += [Leaf(_module_path(module, name), (name,), module, name, colour, share) for module in modules]
+        code += [
+            Leaf(
+                by_module=_module_path(module, name),
+                by_kernel=(name,),
+                module=module,
+                kernel=name,
+                family=colour,
+                bytes=share,
+            )
+            for module in modules
+        ]
     for function, size in report.shared_code.items():
         colour = family(function, "runtime")
         group = "runtime" if colour == "runtime" else "shared by kernels"

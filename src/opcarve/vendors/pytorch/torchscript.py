@@ -29,7 +29,10 @@ def _container(path: Path) -> Literal["flatbuffer", "bytecode", "script"] | None
                 return "flatbuffer"
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2] for name in archive.namelist()}
-        return "bytecode" if "bytecode.pkl" in members else "script" if "constants.pkl" in members else None
+        if "bytecode.pkl" in members:
+            return "bytecode"
+        if "constants.pkl" in members:
+            return "script"
     return None
 
 
@@ -78,7 +81,9 @@ def requirements(
     except Exception as error:
         raise InputError(f"torch cannot load {path} as TorchScript: {first_line(error, 120)}; save it again") from error
     tracer.record(loading, "its weights being loaded", usual=True)
-    examples = [given] if given else [_inputs_of_shape(module, shapes)] if shapes else []
+    if given is None and shapes:
+        given = _inputs_of_shape(module, shapes)
+    examples = [given] if given else []
     if not examples and hasattr(module, "get_all_bundled_inputs"):
         with called_operators() as unpacking:
             examples = [Inputs(GIVEN, tuple(args), {}) for args in module.get_all_bundled_inputs()]
