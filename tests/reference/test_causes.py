@@ -12,6 +12,7 @@ from torch import nn
 import opcarve
 from cases.edge_cases import Fn
 from opcarve.capture.model import capture
+from opcarve.native.lowering import LOWERINGS
 from opcarve.render.build import print_build
 
 
@@ -128,6 +129,7 @@ def test_a_tie_that_only_invented_inputs_hold_is_reported_and_refuses_nothing(tm
     model = Fn(lambda x, mask: (x * mask).topk(40).indices)
     examples = torch.rand(4, 50) + 1, torch.ones(4, 50, dtype=torch.int64)
     verification = opcarve.build(model, examples, out=tmp_path).verification
+    assert verification.max_error == 0
     assert verification.samples == 1 and ["a tie in aten::topk" in line for line in verification.skipped] == [True] * 2
 
 
@@ -136,3 +138,25 @@ def test_sizes_that_a_guard_excludes_are_reported_and_others_tried(tmp_path):
     verification = opcarve.build(model, (torch.randn(12),), out=tmp_path, dynamic=["inputs_0:0=8..99"]).verification
     assert [line.partition(",")[0] for line in verification.skipped] == [f"inputs_0:0={n}" for n in (99, 17, 37)]
     assert verification.samples == 3 + len([8, 96, 16, 36])
+
+
+class Tally(nn.Module):
+    def __init__(self, total, step):
+        super().__init__()
+        self.register_buffer("total", total)
+        self.step = step
+
+    def forward(self, x):
+        return self.step(self.total, x)
+
+
+def test_what_one_entry_writes_wrongly_is_caught_in_the_entry_that_reads_it(tmp_path, monkeypatch):
+    total, x = torch.zeros(4), torch.rand(4)
+    add, read = Tally(total, lambda total, x: (total.add_(x.sin()), -x)[1]), Tally(total, torch.mul)
+    entries = {"add": (add, (x,)), "read": (read, (x,))}
+    verification = opcarve.build(entries, out=tmp_path, samples={"add": [x, -x], "read": [x]}).verification
+    assert (verification.samples, verification.given_samples) == (9, 3) and not total.any()
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.sin.default, LOWERINGS[torch.ops.aten.tan.default])
+    with pytest.raises(opcarve.VerificationError, match=r"example inputs of the entry read.*\(aten::sin") as caught:
+        opcarve.build(entries, out=tmp_path)
+    assert caught.value.verification.cause == "divergence"

@@ -49,7 +49,8 @@ def test_every_spelling_of_a_sample_gives_the_same_inputs(scaled, tmp_path):
     tensors = torch.tensor(IDS), torch.tensor(SCALE)
     found = loaded(tmp_path, scaled) + loaded(str(tmp_path / "plain.npz"), scaled)
     found += loaded(iter([tensors, (IDS, SCALE, 2), {"scale": SCALE, "ids": IDS}]), scaled)
-    assert len(found) == 7
+    found += loaded([tmp_path / "cast.npz"], scaled)
+    assert len(found) == 8
     for inputs in found:
         assert list(inputs) == ["ids", "scale", "power"]
         torch.testing.assert_close(tuple(inputs.values()), (*tensors, 2), rtol=0, atol=0)

@@ -22,7 +22,7 @@ from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_inputs
 
 Source = str | os.PathLike[str] | Iterable[Any]
-"""A path, or a list of which each item is a tuple of arguments, a dict of inputs by name, a tensor or a string."""
+"""A path, or a list of tuples of arguments, dicts of inputs by name, tensors, strings or Paths."""
 Samples = Source | Mapping[str, Source]
 """For a build with several entries, a source for each."""
 
@@ -32,8 +32,12 @@ _Raw = tuple[str, Mapping[str, Any]]
 """A sample's label, and its inputs by name as they were given."""
 
 
-def _files(folder: Path) -> list[Path]:
-    """Those that hold samples, with `2.npz` before `10.npz`. Hidden files and others, such as labels, are left out."""
+def _files(path: Path) -> list[Path]:
+    """A file itself, or those in a folder that hold samples, with `2.npz` before `10.npz`."""
+    return _in_folder(path) if os.path.isdir(path) else [path]  # noqa: PTH112 - Path.is_dir raises on a long name.
+
+
+def _in_folder(folder: Path) -> list[Path]:
 
     def natural(path: Path) -> list[int | str]:
         return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.name))]
@@ -55,16 +59,16 @@ def _variable_inputs(captured: Captured) -> dict[str, Any]:
     return {name: value for name, value in traced if isinstance(value, torch.Tensor | torch.SymInt)}
 
 
-def _from_path(path: Path, entry: str, captured: Captured) -> list[_Raw]:
-    if not os.path.lexists(path):
-        raise InputError(f"--samples: {path} does not exist; check the path")
-    files = _files(path) if path.is_dir() else [path]
+def _from_files(files: list[Path], entry: str, captured: Captured) -> list[_Raw]:
+    """Of files of several kinds the arrays are taken, or else the images or sounds."""
+    if missing := [file for file in files if not os.path.lexists(file)]:
+        raise InputError(f"--samples: {missing[0]} does not exist; check the path")
     if arrays := [file for file in files if file.suffix.lower() in _ARRAYS]:
         names = list(_variable_inputs(captured))
         return [(f"the sample {file}", _of_entry(entry, read_inputs(file, names))) for file in arrays]
     if files[0].suffix.lower() in (*media.IMAGES, *media.SOUNDS):
         return media.from_files(files, captured)
-    return media.from_texts(media.read_lines(path), captured)
+    return [raw for file in files for raw in media.from_texts(media.read_lines(file), captured)]
 
 
 def _of_entry(entry: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -82,7 +86,7 @@ def _from_item(label: str, item: Any, captured: Captured) -> _Raw:
     return label, named_leaves(names, args, {})
 
 
-def _from_list(source: Any, captured: Captured) -> list[_Raw]:
+def _from_list(source: Any, entry: str, captured: Captured) -> list[_Raw]:
     if not isinstance(source, Iterable) or isinstance(source, torch.Tensor | np.ndarray | Mapping):
         raise InputError(f"samples is a {type(source).__name__}; give a path, or a list of argument tuples or strings")
     items = [item for item, _ in zip(source, range(MAX_SAMPLES + 1), strict=False)]
@@ -90,6 +94,8 @@ def _from_list(source: Any, captured: Captured) -> list[_Raw]:
         raise InputError("samples is empty; give at least one, or leave it out")
     if len(items) > MAX_SAMPLES:
         raise too_many("samples")
+    if all(isinstance(item, os.PathLike) for item in items):
+        return _from_files([user_path(item) for item in items], entry, captured)
     labelled = {f"samples[{place}]": item for place, item in enumerate(items)}
     if all(isinstance(item, str) for item in items):
         return media.from_texts(labelled, captured)
@@ -135,8 +141,10 @@ def _sample(entry: str, raw: _Raw, captured: Captured) -> Sample:
 
 
 def _for_entry(source: Any, entry: str, captured: Captured) -> list[Sample]:
-    is_path = isinstance(source, str | os.PathLike)
-    found = _from_path(user_path(source), entry, captured) if is_path else _from_list(source, captured)
+    if isinstance(source, str | os.PathLike):
+        found = _from_files(_files(user_path(source)), entry, captured)
+    else:
+        found = _from_list(source, entry, captured)
     return [_sample(entry, raw, captured) for raw in found]
 
 
@@ -150,7 +158,7 @@ def _unnamed(what: object, entries: Iterable[str]) -> InputError:
 def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]:
     """Each file holds a sample for every entry that its arrays name, as `decode.token` does."""
     samples = []
-    for file in _files(path) if path.is_dir() else [path]:
+    for file in _files(path):
         arrays = read_inputs(file, ()) if file.suffix.lower() in _ARRAYS else {}
         own = {entry: {key: arrays[key] for key in arrays if key.startswith(f"{entry}.")} for entry in entries}
         if not any(own.values()):

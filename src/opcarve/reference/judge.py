@@ -132,48 +132,53 @@ class Judge:
         return None
 
     def _by_element(self, output: _Output, judgement: Judgement) -> Fault | None:
-        name, default = output.name, output.band
-        rtol = default.rtol if self._tolerance.rtol is None else self._tolerance.rtol
-        atol = default.atol if self._tolerance.atol is None else self._tolerance.atol
-        found = {
-            place: compare(output.actual[place], each, rtol=rtol, atol=atol) for place, each in output.eager.items()
-        }
-        judgement.max_error = max(judgement.max_error, *(each.max_error for each in found.values()))
+        default, tolerance = output.band, self._tolerance
+        asked = Band(
+            rtol=default.rtol if tolerance.rtol is None else tolerance.rtol,
+            atol=default.atol if tolerance.atol is None else tolerance.atol,
+        )
+        found = {place: asked.compare(output.actual[place], expected) for place, expected in output.eager.items()}
         problems = {place: each.problem for place, each in found.items() if each.problem}
-        if not problems:
-            return None
-        if fault := self._export_fault(output, list(problems)):
-            return fault
-        band = Band(rtol=max(rtol, default.rtol), atol=max(atol, default.atol)) if default.rtol else default
-        places = list(output.eager)
-        if self._excess(output, band, places) > ROUNDING_FACTOR:
+        fault = self._export_fault(output, list(problems)) or self._miss(output, asked, problems, judgement)
+        errors = [each.max_error for place, each in found.items() if place not in judgement.undetermined]
+        judgement.max_error = max([judgement.max_error, *errors])
+        return fault
+
+    def _miss(self, output: _Output, asked: Band, problems: dict[int, str], judgement: Judgement) -> Fault | None:
+        """Why an output is outside the tolerance at the places of `problems`, or None if it is right all the same."""
+        name, default, places = output.name, output.band, list(output.eager)
+        band = Band(rtol=max(asked.rtol, default.rtol), atol=max(asked.atol, default.atol)) if default.rtol else default
+        if problems and self._excess(output, band, places) > ROUNDING_FACTOR:
             for place, tie in self._ties(output, band, list(problems)):
                 if self.samples[place].origin != "invented":
                     return self._fault("tie", name, place, f"{problems[place]}; the cause is a tie in {tie}")
                 judgement.undetermined[place] = f"{self.samples[place]}, which hold a tie in {tie}"
                 places.remove(place)
-                del problems[place]
-        if not problems:
+        if not (missed := [place for place in places if place in problems]):
             return None
         if (excess := self._excess(output, band, places)) > ROUNDING_FACTOR:
-            alone = (place for place in problems if self._excess(output, band, [place]) > ROUNDING_FACTOR)
-            place = next(alone, min(problems))
-            if excess > _STILL_ROUNDING:
-                return self._fault("divergence", name, place, problems[place])
-            measure = f"its distance from the result in float64 is {excess:.1f} times eager's, above {ROUNDING_FACTOR}"
-            return self._fault("rounding", name, place, f"{problems[place]}; {measure}")
-        if rtol < default.rtol or atol < default.atol:  # Who asks for more than the default is held to their word.
-            return self._fault("rounding", name, min(problems), problems[min(problems)])
-        judgement.rounding.append(self._rounding(output, places))
+            place = next((each for each in missed if self._excess(output, band, [each]) > ROUNDING_FACTOR), missed[0])
+            cause: Cause = "divergence" if excess > _STILL_ROUNDING else "rounding"
+            return self._fault(cause, name, place, f"{problems[place]}; {self._evidence(excess, place)}")
+        if asked.rtol < default.rtol or asked.atol < default.atol:
+            return self._fault("rounding", name, missed[0], problems[missed[0]])
+        judgement.rounding.append(self._rounding(output, missed))
         return None
+
+    def _evidence(self, excess: float, place: int) -> str:
+        if isinstance(exact := self._exact[place], str):
+            return f"the model cannot be run in float64 to see which is nearer ({exact})"
+        if excess > _STILL_ROUNDING:
+            return "a run in float64 bears eager out"
+        return f"it is {excess:.1f} times as far from a run in float64 as eager, and {ROUNDING_FACTOR} is the limit"
 
     def _export_fault(self, output: _Output, places: Sequence[int]) -> Fault | None:
         """Eager may call other kernels than its program does, so between the two, too, rounding is no fault."""
-        band, exported = output.band, output.within(self._exported)
         for place in places:
+            band, exported = output.band, output.within(self._exported)
             if isinstance(outcome := self._exported[place], str):
                 return self._fault("export", output.name, place, f"the exported program fails with {outcome}")
-            problem = compare(outcome[output.name], output.eager[place], rtol=band.rtol, atol=band.atol).problem
+            problem = band.compare(outcome[output.name], output.eager[place]).problem
             if problem and self._times_as_far(output, output.eager, exported, band, [place]) > _STILL_ROUNDING:
                 return self._fault("export", output.name, place, f"in the exported program, {problem}")
         return None
@@ -182,9 +187,10 @@ class Judge:
         self, output: _Output, actual: dict[int, Any], baseline: dict[int, Any], band: Band, places: Sequence[int]
     ) -> float:
         exact = output.within(self._exact)
-        if not set(places) <= exact.keys() & baseline.keys():
+        if not set(places) <= baseline.keys():
             return np.inf
-        ours, theirs, truth = ([values[place] for place in places] for values in (actual, baseline, exact))
+        # Where there is no result in float64, the baseline counts as exact and so excuses nothing.
+        ours, theirs, truth = ([values[place] for place in places] for values in (actual, baseline, baseline | exact))
         return times_as_far(ours, theirs, truth, band)
 
     def _excess(self, output: _Output, band: Band, places: Sequence[int]) -> float:
@@ -201,7 +207,7 @@ class Judge:
                 yield place, ties[place]
 
     def _rounding(self, output: _Output, places: Sequence[int]) -> Rounding:
-        exact = output.within(self._exact)
+        exact = output.eager | output.within(self._exact)
 
         def largest_error(values: dict[int, Any]) -> float:
             with np.errstate(all="ignore"):

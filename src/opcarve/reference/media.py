@@ -26,8 +26,11 @@ _Batch = tuple[str, Mapping[str, Any]]
 
 def read_lines(path: Path) -> dict[str, str]:
     """The lines of a text file that are not blank, each under its label."""
-    with path.open("rb") as stream:
-        data = stream.read(MAX_TEXT_BYTES + 1)
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB; give a part of it")
     not_text = InputError(f"{path} is neither an .npz nor Unicode text; give an .npz, or save the text as UTF-8")

@@ -80,17 +80,27 @@ class Oracle:
     def checkpoint(self) -> Callable[[], None]:
         return checkpoint((each.program, each.eager) for each in self.subjects.values())
 
+    def _answer(self, sample: Sample) -> Answer:
+        subject = self.subjects[sample.entry]
+        return Answer(sample=sample, values=subject.values(sample.inputs, subject.run_eagerly))
+
+    def _required(self, sample: Sample) -> Answer:
+        try:
+            return self._answer(sample)
+        except Exception as error:
+            remedy = "correct the examples" if sample.origin == "example" else "correct it, or leave it out"
+            raise InputError(f"the model fails in eager PyTorch on {sample}: {failure(error)}; {remedy}") from error
+
     def _first_accepted(self, candidates: Sequence[Sample]) -> Answer | str:
+        if candidates[0].origin != "invented":
+            return self._required(candidates[0])
+        restore = self.checkpoint()
         for sample in candidates:
-            subject, restore = self.subjects[sample.entry], self.checkpoint()
             try:
-                return Answer(sample=sample, values=subject.values(sample.inputs, subject.run_eagerly))
+                return self._answer(sample)
             except Exception as error:
                 restore()
                 cause = failure(error)
-                if sample.origin != "invented":
-                    remedy = "correct the examples" if sample.origin == "example" else "correct it, or leave it out"
-                    raise InputError(f"the model fails in eager PyTorch on {sample}: {cause}; {remedy}") from error
         return f"{sample}, which eager refuses: {cause}"
 
     def answers(self, samples: Iterable[Sequence[Sample]]) -> tuple[list[Answer], list[str]]:

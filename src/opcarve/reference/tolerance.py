@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.fx import Graph, GraphModule, Node
 
 from opcarve.capture.calls import bodies, is_random, written_nodes
-from opcarve.compare import RTOL, as_array, compare, dtype_name, typical_magnitude
+from opcarve.compare import RTOL, Difference, as_array, compare, dtype_name, typical_magnitude
 from opcarve.torch_private.graphs import pytree
 
 INT8_ERROR_BOUND = 0.25
@@ -36,6 +36,9 @@ class Band:
 
     rtol: float
     atol: float
+
+    def compare(self, actual: Any, expected: Any) -> Difference:
+        return compare(actual, expected, rtol=self.rtol, atol=self.atol)
 
     def units(self, actual: Any, expected: Any) -> NDArray[np.float64]:
         """Each element's error as a multiple of what is allowed; infinite for a wrong integer, NaN or infinity."""

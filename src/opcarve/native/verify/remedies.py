@@ -18,8 +18,8 @@ _REMEDIES: dict[Cause, str] = {
     "rounding": "This is rounding; if that much is acceptable, allow it with --rtol or --atol",
     "quantisation": "If that much is acceptable, raise --error-bound; otherwise build with a wider --precision",
     "divergence": (
-        "Rounding does not explain this, so it is a fault of opcarve's; please report it, and meanwhile write that "
-        "part of the model with other operators"
+        "This looks like a fault of opcarve's; please report it, and meanwhile write that part of the model with "
+        "other operators"
     ),
 }
 

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from opcarve.capture.runs import copied
@@ -132,6 +133,8 @@ class Verifier:
             if judgement.fault:
                 break
         relative = [each.relative_error for each in judgements if each.relative_error is not None]
+        # Of an output's figures in the two sequences, the larger are kept.
+        rounding = sorted((found for each in judgements for found in each.rounding), key=attrgetter("float64_error"))
         result = Verification(
             ok=judgement.fault is None,
             samples=len(compared),
@@ -142,7 +145,7 @@ class Verifier:
             atol=self.tolerance.atol,
             relative_error=max(relative, default=None),
             error_bound=self.tolerance.error_bound,
-            rounding=tuple(rounding for each in judgements for rounding in each.rounding),
+            rounding=tuple({(each.entry, each.output): each for each in rounding}.values()),
             notes=self.questions.notes,
             cpu=cpu,
         )
