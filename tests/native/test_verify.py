@@ -90,6 +90,5 @@ def test_what_export_froze_is_caught(tmp_path):
         calls.append(None)
         return x * len(calls)
 
-    with pytest.raises(opcarve.VerificationError) as caught:
+    with pytest.raises(opcarve.InputError, match="keeps state in calls"):
         opcarve.build(Fn(forward), (torch.ones(3),), out=tmp_path / "out")
-    assert caught.value.verification.divergence is None

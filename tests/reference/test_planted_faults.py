@@ -4,6 +4,7 @@ All of them go into one library, each behind a switch, so that the model is expo
 """
 
 import re
+from linecache import getline
 from typing import NamedTuple
 
 import pytest
@@ -28,7 +29,6 @@ class Everything(nn.Module):
         self.register_buffer("total", torch.zeros(19))
 
     def forward(self, x, image, ids, mask, heads):
-        self.total.add_(x[0])
         return {
             "linear": self.linear(x).relu(),
             "norm": self.norm(x),
@@ -41,7 +41,7 @@ class Everything(nn.Module):
             "masked": torch.where(mask.bool(), ids, -7),
             "transposed": image[0, 0].T * 3,
             "largest": x.topk(3).indices,
-            "state": self.total * 2,
+            "state": self.total.add_(x[0]) * 2,
             "cancelled": ((x + 1000) * 1.25).sum(-1) - 1250 * 19,
             "narrow": x.bfloat16() * 1.75,
         }
@@ -176,5 +176,6 @@ def test_every_fault_is_caught_as_a_divergence_of_its_own_output(verify):
         verification = verify(number)
         assert (verification.ok, verification.cause) == (False, "divergence"), name
         assert verification.problem.startswith(f"{fault.output} on "), name
-        assert verification.divergence is not None, name
+        blamed = "".join(getline(site.file, site.line) for site in verification.divergence.sites)
+        assert f'"{fault.output}":' in blamed, name
         assert "--rtol" not in str(refusal(verification)), name

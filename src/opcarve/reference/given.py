@@ -19,7 +19,7 @@ from opcarve.records.manifest import UNNAMED, qualified
 from opcarve.reference import media
 from opcarve.reference.samples import MAX_SAMPLES, Inputs, Sample, in_turn, too_many
 from opcarve.runtime.arrays import readable
-from opcarve.runtime.npz import read_inputs
+from opcarve.runtime.npz import read_arrays
 
 Source = str | os.PathLike[str] | Iterable[Any]
 """A path, or a list of tuples of arguments, dicts of inputs by name, tensors, strings or Paths."""
@@ -65,7 +65,7 @@ def _from_files(files: list[Path], entry: str, captured: Captured) -> list[_Raw]
         raise InputError(f"--samples: {missing[0]} does not exist; check the path")
     if arrays := [file for file in files if file.suffix.lower() in _ARRAYS]:
         names = list(_variable_inputs(captured))
-        return [(f"the sample {file}", _of_entry(entry, read_inputs(file, names))) for file in arrays]
+        return [(f"the sample {file}", _of_entry(entry, read_arrays(file, names))) for file in arrays]
     if files[0].suffix.lower() in (*media.IMAGES, *media.SOUNDS):
         return media.from_files(files, captured)
     return [raw for file in files for raw in media.from_texts(media.read_lines(file), captured)]
@@ -159,7 +159,7 @@ def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]
     """Each file holds a sample for every entry that its arrays name, as `decode.token` does."""
     samples = []
     for file in _files(path):
-        arrays = read_inputs(file, ()) if file.suffix.lower() in _ARRAYS else {}
+        arrays = read_arrays(file, ()) if file.suffix.lower() in _ARRAYS else {}
         own = {entry: {key: arrays[key] for key in arrays if key.startswith(f"{entry}.")} for entry in entries}
         if not any(own.values()):
             raise _unnamed(file, entries)

@@ -31,6 +31,8 @@ class Fault:
     cause: Cause
     place: int
     """Of the sample, in its sequence."""
+    output: str = ""
+    """Empty if the runtime gave none."""
     problem: str
 
 
@@ -118,7 +120,7 @@ class Judge:
                 yield _Output(name=name, actual=actual, eager=eager, band=default_band(list(eager.values())))
 
     def _fault(self, cause: Cause, name: str, place: int, problem: str) -> Fault:
-        return Fault(cause=cause, place=place, problem=f"{name} on {self.samples[place]}: {problem}")
+        return Fault(cause=cause, place=place, output=name, problem=f"{name} on {self.samples[place]}: {problem}")
 
     def _as_a_whole(self, output: _Output, judgement: Judgement) -> Fault | None:
         bound = self._tolerance.error_bound or 0.0

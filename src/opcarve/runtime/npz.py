@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 _REMEDY = "write it with numpy.savez(path, NAME=array)"
 
 
-def read_inputs(
-    path: str | os.PathLike[str], names: Sequence[str], required: Sequence[str] = ()
-) -> dict[str, NDArray[Any]]:
+def read_arrays(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str, NDArray[Any]]:
     """Arrays by name. Those saved without names, and a lone `.npy`, take the names of the inputs in order."""
     try:
         with user_path(path).open("rb") as file:
@@ -48,7 +46,12 @@ def read_inputs(
             f"{path} is damaged or holds more than plain arrays ({first_line(error)}); {_REMEDY}"
         ) from error
     unnamed = {f"arr_{place}": name for place, name in enumerate(names) if name not in arrays}
-    arrays = {key if key in names else unnamed.get(key, key): array for key, array in arrays.items()}
+    return {key if key in names else unnamed.get(key, key): array for key, array in arrays.items()}
+
+
+def read_inputs(path: str | os.PathLike[str], names: Sequence[str], required: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """The arrays that are among `names`, with a warning of any others."""
+    arrays = read_arrays(path, names)
     # Where an input is missing, an extra array is more likely its misspelling, which the caller then refuses by name.
     if (extra := [key for key in arrays if key not in names]) and all(name in arrays for name in required):
         log.warning("ignoring %s in %s; the model's inputs are %s", ", ".join(extra), path, ", ".join(names))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.fx import Interpreter
+from torch.fx import GraphModule, Interpreter
 
 from opcarve.capture.runs import copied
 from opcarve.compare import compare
@@ -19,6 +19,7 @@ from opcarve.native.emit.folder import Written
 from opcarve.native.emit.tables import Row
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.signature import describe
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
@@ -95,19 +96,15 @@ def _read(buffer: Buffer, shape: Sequence[int], address: int) -> torch.Tensor:
     return stored.permute([order.index(axis) for axis in range(buffer.rank)])
 
 
-def _eager_nodes(entries: Mapping[str, Lowered], history: Sequence[Sample]) -> dict[str, Any]:
-    """The value of every node of the decomposed graph on the last sample, with the state that the others leave."""
-    programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
-    modules = {name: program.module(check_guards=False) for name, program in programs.items()}
-    restore = checkpoint(zip(programs.values(), modules.values(), strict=True))
+def _eager_nodes(module: GraphModule, sample: Sample) -> dict[str, Any]:
+    """The value of every node of a decomposed graph. If it does not run, which the verification has said, of none."""
+    interpreter = Interpreter(module, garbage_collect_values=False)
     try:
         with torch.no_grad():
-            for sample in history:
-                interpreter = Interpreter(modules[sample.entry], garbage_collect_values=False)
-                interpreter.run(*copied(sample.inputs).values(), enable_io_processing=False)
-            return {node.name: copied(value) for node, value in interpreter.env.items() if node.op == "call_function"}
-    finally:
-        restore()
+            interpreter.run(*copied(sample.inputs).values(), enable_io_processing=False)
+    except Exception:
+        return {}
+    return {node.name: copied(value) for node, value in interpreter.env.items() if node.op == "call_function"}
 
 
 class _Search:
@@ -135,35 +132,43 @@ class _Search:
         raise _NotAView
 
 
-def _describe(rows: Sequence[Row], problem: str) -> Divergence:
+def _divergence(rows: Sequence[Row], problem: str) -> Divergence:
     origins = [origin for row in rows if row.kernel for origin in row.kernel.origins]
     names = " or ".join(dict.fromkeys(row.function.name for row in rows if row.function))
     operators, sites = dict.fromkeys(each.op for each in origins), dict.fromkeys(each.site for each in origins)
     return Divergence(names, tuple(operators), tuple(sites), problem)
 
 
-def first_divergence(
-    written: Written, network: Network, history: Sequence[Sample], rtol: float | None
+def _sources(written: Written, result: Buffer) -> set[Buffer]:
+    """The memory that a result is computed from, in this call or, by way of the state, in an earlier one."""
+    found, known = {result.storage}, 0
+    while len(found) > known:
+        known = len(found)
+        for row in reversed(written.tables.rows):
+            if row.kernel and row.kernel.store.out.storage in found:
+                found.update(row.buffers)
+    return found
+
+
+def _watch(
+    written: Written,
+    network: Network,
+    sample: Sample,
+    expected: Mapping[Buffer, Any],
+    watched: set[Buffer],
+    rtol: float | None,
 ) -> Divergence | None:
-    """None if every kernel agrees with the decomposed graph: then export or a decomposition made the difference."""
-    lowered, tables = written.entries[history[-1].entry], written.tables
-    try:
-        values = _eager_nodes(written.entries, history)
-    except Exception:  # The decomposed graph does not run, which the failed verification already says.
-        return None
-    top = decompose(lowered.captured.program, lowered.captured.calls).graph
-    expected = {
-        buffer: values[node.name] for buffer, node in lowered.nodes.items() if node.graph is top and node.name in values
-    }
-    expected |= {buffer: history[-1].inputs[name] for name, buffer in lowered.inputs.items()}
-    search = _Search(lowered, expected, network.entries[history[-1].entry], rtol)
-    last_writes = {row.kernel.store.out: row for row in tables.rows if row.kernel}
+    """Run one sample, and compare after each step that writes to `watched`."""
+    entry, tables = network.entries[sample.entry], written.tables
+    search = _Search(written.entries[sample.entry], expected, entry, rtol)
+    own_rows = [tables.rows[step] for step in tables.spans[sample.entry]]
+    last_writes = {row.kernel.store.out: row for row in own_rows if row.kernel}
     unchecked: dict[Buffer, list[Row]] = {}
     found: list[Divergence] = []
 
     def after(step: int, addresses: Any) -> None:
         row = tables.rows[step]
-        if found or row.kernel is None:
+        if found or row.kernel is None or row.kernel.store.out.storage not in watched:
             return
         out = row.kernel.store.out
         # A step that could not be checked alone shares the blame of the first one that reads it.
@@ -174,13 +179,39 @@ def first_divergence(
         if last_writes[out] is row:
             with suppress(_NotAView):
                 if problem := search.problem(out, addresses[row.buffers.index(out.storage)]):
-                    found.append(_describe(suspects, problem))
+                    found.append(_divergence(suspects, problem))
                 del unchecked[out.storage]
 
-    network.reset()
-    for sample in history:
-        network.observe(after if sample is history[-1] else None)
-        with suppress(InputError):
-            network.entries[sample.entry].run(copied(sample.inputs))
+    network.observe(after)
+    with suppress(InputError):
+        entry.run(copied(sample.inputs))
     network.observe(None)
     return found[0] if found else None
+
+
+def first_divergence(
+    written: Written, network: Network, history: Sequence[Sample], output: str, rtol: float | None
+) -> Divergence | None:
+    """`history` ends with the sample on which `output` is wrong. An earlier one may have spoiled the state.
+
+    None if every kernel agrees with the decomposed graph: then export or a decomposition made the difference.
+    """
+    entries = written.entries
+    programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
+    modules = {name: program.module(check_guards=False) for name, program in programs.items()}
+    restore = checkpoint(zip(programs.values(), modules.values(), strict=True))
+    _, ports = describe(entries[history[-1].entry])
+    watched = _sources(written, ports[output])
+    network.reset()
+    try:
+        for sample in history if any(each.state for each in entries.values()) else history[-1:]:
+            lowered, top = entries[sample.entry], programs[sample.entry].graph
+            values = _eager_nodes(modules[sample.entry], sample)
+            nodes = {buffer: node.name for buffer, node in lowered.nodes.items() if node.graph is top}
+            expected = {buffer: values[name] for buffer, name in nodes.items() if name in values}
+            expected |= {buffer: sample.inputs[name] for name, buffer in lowered.inputs.items()}
+            if divergence := _watch(written, network, sample, expected, watched, rtol):
+                return divergence
+    finally:
+        restore()
+    return None

@@ -158,7 +158,7 @@ class Verifier:
         lengths = self.questions.ranges[history[-1].entry].lengths_of(history[-1].inputs)
         if cause == "divergence":
             with watched() as network:
-                divergence = first_divergence(self.written, network, history, self.tolerance.rtol)
+                divergence = first_divergence(self.written, network, history, fault.output, self.tolerance.rtol)
             # Every kernel follows the decomposed graph, and decomposing took it that no dynamic size is 1.
             if divergence is None and 1 in lengths.values():
                 cause = "export"
