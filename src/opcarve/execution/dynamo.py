@@ -1,6 +1,5 @@
 """One of Dynamo's graphs as a callable, with a compiled version for each kind of arguments that it meets."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from opcarve.errors import InputError, OpcarveError
 from opcarve.execution.arguments import SharedMemoryError
 from opcarve.execution.compiled import Compiled
 from opcarve.execution.frozen import as_weight, current_copy
+from opcarve.runtime.turns import Turns
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.programs import grad_mode_left_by
 
@@ -106,7 +106,7 @@ class DynamoGraph:
         self._copies: list[torch.Tensor] = []
         self._stamp: list[Any] = []
         self._versions: list[_Version] = []
-        self._lock = threading.Lock()
+        self._lock = Turns()
 
     def _capture(self, arguments: Sequence[Any], numbers: Sequence[int], symbolic: bool) -> tuple[Captured, list[int]]:
         constants: dict[int, Any] = {

@@ -5,14 +5,14 @@ write by torch removes, and where the mark is gone, or cannot be set, the bytes 
 """
 
 import ctypes
-import threading
 from weakref import WeakKeyDictionary
 
 import torch
 
+from opcarve.runtime.turns import Turns
 from opcarve.torch_private.memory import is_marked, mark
 
-_lock = threading.Lock()
+_lock = Turns()
 _copies: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
 """One for the process: a mark that one graph has set again must not hide a write from another."""
 
