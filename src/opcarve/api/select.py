@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from opcarve.records.select import Requirements, SelectedOperator, Selection
 from opcarve.vendors.pytorch import torchgen, torchscript
 from opcarve.vendors.pytorch.selection import GIVEN
 from opcarve.vendors.pytorch.variants import SETTINGS, Inputs
-from opcarve.worker import Worker, WorkerError
+from opcarve.worker import ForkedWorker, WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +71,16 @@ def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
         raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     if stamp.runtime == "executorch" and start[4:6] != b"ET":
         raise InputError(f"{path} is not an ExecuTorch program; give the .pte file that to_executorch() wrote")
-    with tempfile.TemporaryDirectory() as folder, Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
-        job: tuple[Any, ...] = "opcarve.vendors.executorch.selection:read_program", path, Path(folder)
-        if stamp.runtime == "onnxruntime":
-            job = "opcarve.vendors.onnx.selection:read_model", path, Path(folder), stamp.platform
+    vendor = "onnx" if stamp.runtime == "onnxruntime" else "executorch"
+    reader = ForkedWorker(
+        lambda _: import_module(f"opcarve.vendors.{vendor}.selection"), verbose=log.isEnabledFor(logging.DEBUG)
+    )
+    with tempfile.TemporaryDirectory() as folder, reader:
+        job: tuple[Any, ...] = "read_program", path, Path(folder)
+        if vendor == "onnx":
+            job = "read_model", path, Path(folder), stamp.platform
         try:
-            found: Requirements = worker.call(*job, timeout=TIME_LIMIT)
+            found: Requirements = reader.call(*job, timeout=TIME_LIMIT)
         except WorkerError as error:
             cause = "its reader crashed, so the file is damaged" if error.kind == "died" else error
             raise InputError(f"{stamp.runtime} cannot read {path}: {cause}; copy or export it again") from error
