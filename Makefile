@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # A script may import ONNX Runtime before opcarve, which would have turned its telemetry off.
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
-.PHONY: demo test lint docs generate translate programs bytecode bench bench-int8 bench-wasm bench-tools
+.PHONY: demo test lint docs generate translate programs zig-libraries bytecode bench bench-int8 bench-wasm bench-tools
 .PHONY: sweeps conformance graphs models cross fuzz installation truth verdicts selections
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
@@ -17,7 +17,7 @@ demo: $(VENV)/.installed
 	$(BIN)/opcarve build demo -o out/demo
 	$(BIN)/opcarve run out/demo
 
-test: $(VENV)/.installed-dev programs
+test: $(VENV)/.installed-dev programs zig-libraries
 	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -96,6 +96,13 @@ bytecode: $(VENV)/.installed-dev
 programs: $(VENV)/.created
 	$(BIN)/python tests/programs.py
 
+# zig builds a target's C library when it first links for it. With --jobs, that uses the core that pip leaves idle.
+zig-libraries: $(VENV)/.installed-zig
+	echo 'int main(void) { return 0; }' > $(VENV)/empty.c
+	for target in wasm32-wasi aarch64-linux-musl aarch64-linux-gnu.2.28 x86_64-linux-gnu.2.28 aarch64-macos.11.0; do \
+	    $(BIN)/python -m ziglang cc -target $$target -O2 -s $(VENV)/empty.c -o $(VENV)/empty || exit; \
+	done
+
 $(VENV)/.created:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	touch $@
@@ -106,6 +113,10 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
+$(VENV)/.installed-zig: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(PIP_FLAGS) ziglang
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed-zig
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[dev]'
 	touch $@

@@ -1,6 +1,5 @@
 """The C examples, built as their READMEs say."""
 
-import re
 import runpy
 import subprocess
 from pathlib import Path
@@ -9,16 +8,20 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import opcarve
+from docs.pages import blocks, opcarve_arguments
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def test_two_models_link_into_one_program(tmp_path):
+def test_two_models_link_into_one_program(tmp_path, cli, monkeypatch):
     (tmp_path / "examples").mkdir()
     subprocess.run(["cp", "-r", EXAMPLES / "two_models", tmp_path / "examples"], check=True)
-    script = re.search(r"```sh\n(.*?)```", (EXAMPLES / "two_models/README.md").read_text(), re.DOTALL)[1]
-    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    (block,) = blocks(EXAMPLES / "two_models/README.md")
+    for command in block.commands:
+        arguments = opcarve_arguments(command)
+        done = cli(*arguments) if arguments else subprocess.run(["sh", "-c", command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
 
     models = runpy.run_path(EXAMPLES / "two_models/models.py")
     expected = models["scorer"]()[0](models["encoder"]()[0](torch.tensor([[5, 17, 42]])))[0]

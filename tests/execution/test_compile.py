@@ -154,9 +154,13 @@ STEPS = {
 }
 
 
-@settings(max_examples=12)
-@given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9)), min_size=4, max_size=7))
-def test_views_and_writes_act_as_in_eager_across_pieces(steps):
+@pytest.mark.parametrize("count", [5, pytest.param(40, marks=pytest.mark.sweep)])
+def test_views_and_writes_act_as_in_eager_across_pieces(count):
+    step = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9))
+    settings(max_examples=count)(given(st.lists(step, min_size=4, max_size=7))(assert_steps_act_as_in_eager))()
+
+
+def assert_steps_act_as_in_eager(steps):
     def forward(x):
         values = [x, x.neg()]
         for name, a, b in steps:

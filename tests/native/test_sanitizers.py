@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -45,10 +46,12 @@ def assert_cases_are_clean(cases, folder, sanitizers):
         assert_clean(folder, [tensor for case in inputs for tensor in case], model(inputs))
 
 
-def test_generated_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+@pytest.mark.parametrize(("stride", "graphs"), [(12, 4), pytest.param(4, 8, marks=pytest.mark.sweep)])
+def test_generated_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path, stride, graphs):
     torch.manual_seed(0)
     families = test_kernels.products, test_kernels.convolutions, test_kernels.attentions, test_kernels.rows
-    cases = [case for family in families for case in family()[::4]] + [random_graph(seed) for seed in range(1000, 1008)]
+    cases = [case for family in families for case in family()[::stride]]
+    cases += [random_graph(1000 + number) for number in range(graphs)]
     cases.append((lambda x: (x.topk(3), (x * 1e30).long(), x.int() << 40), torch.randn(5, 19)))
     assert_cases_are_clean(cases, tmp_path, "address,undefined")
 
