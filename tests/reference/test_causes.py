@@ -23,7 +23,7 @@ def seeded():
 
 def refused(model, *args, **options):
     with pytest.raises(opcarve.VerificationError) as caught:
-        opcarve.build(model, args, **options)
+        opcarve.build(model, args or None, **options)
     assert ("--rtol" in str(caught.value)) == (caught.value.verification.cause == "rounding")
     return caught.value.verification.cause, str(caught.value)
 
@@ -101,15 +101,17 @@ def test_bags_get_sorted_offsets_at_every_size(tmp_path):
     assert {1, 4096} <= {count for count, _ in seen} and {1, 256} <= {len(offsets) for _, offsets in seen}
 
 
-def ignoring_size_one(function, example):
-    """A capture that claims size 1 though export never saw it, as a `.pt2` with an unbounded axis does."""
-    program = torch.export.export(Fn(function), (example,), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),))
-    return capture(program)
-
-
-def test_another_shape_is_named_with_its_size_and_no_traceback(tmp_path, capfd):
-    cause, message = refused(ignoring_size_one(lambda x: x.squeeze(0) * 2, torch.randn(3, 4)), out=tmp_path)
-    assert cause == "shape" and "shape [1, 4], but eager gives [4]" in message
+@pytest.mark.parametrize(
+    ("function", "finding"),
+    [
+        (lambda x: x.squeeze(0) * 2, "shape [1, 4], but eager gives [4]"),
+        (lambda x: x.squeeze(0).softmax(0).reshape(x.shape), "4 of 4 elements differ"),
+    ],
+)
+def test_another_shape_is_named_with_its_size_and_line_and_no_traceback(tmp_path, capfd, function, finding):
+    axes = (({0: torch.export.Dim.DYNAMIC},),)
+    cause, message = refused(torch.export.export(Fn(function), (torch.randn(3, 4),), dynamic_shapes=axes), out=tmp_path)
+    assert cause == "shape" and finding in message and "aten::squeeze.dim at edge_cases.py:" in message
     assert "start the range of inputs_0:0 at 2" in message and "Traceback" not in "".join(capfd.readouterr())
 
 

@@ -85,7 +85,7 @@ def test_float64_reaches_casts_factories_and_branches():
             x = x + torch.zeros(1000)
         return torch.cond(x.sum() > -1e9, cancelling, torch.neg, (x,))
 
-    (outcome,) = ExportedRun(in_float64=True).outcomes(Oracle({"run": subject(Fn(model), X)}), [sample(X)])
+    (outcome,) = ExportedRun(Oracle({"run": subject(Fn(model), X)}), [sample(X)], in_float64=True).outcomes
     torch.testing.assert_close(outcome["y"], X.double(), rtol=0, atol=1e-11)
 
 
@@ -106,7 +106,7 @@ def test_entries_run_in_turn_on_shared_state_which_is_put_back():
     samples = in_turn([[sample(one, "write")] * 3, [sample(10 * one, "read")] * 2])
 
     def everyones():
-        runs = [ExportedRun(in_float64=wide).outcomes(oracle, samples) for wide in (False, True)]
+        runs = [ExportedRun(oracle, samples, in_float64=wide).outcomes for wide in (False, True)]
         runs.append([answer.values for answer in oracle.answers([[each] for each in samples])[0]])
         return [[values["y"].item() for values in run] for run in runs]
 

@@ -63,9 +63,11 @@ class Verification:
     skipped: tuple[str, ...] = ()
     """Each sample that was not compared, with the reason."""
     rounding: tuple[Rounding, ...] = ()
+    """The outputs that passed by the rule of float64."""
     notes: tuple[str, ...] = ()
     """What a user who compares the build with eager should know."""
     cause: Cause | None = None
+    """After a failure, what kind it is."""
     remedy: str | None = None
 
 

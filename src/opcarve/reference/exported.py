@@ -4,8 +4,7 @@ The programs stand in for the module because a module cannot be put into float64
 float32, or take constants from its tensors' dtype. Each run works on its own copy of the weights and state.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -35,25 +34,28 @@ _DECISIONS = frozenset(f"aten::{name}" for name in (*_ORDER, *_THRESHOLDS))
 """Operators whose result jumps when an operand moves by a rounding error."""
 
 
-@dataclass(kw_only=True)
 class ExportedRun:
-    """One pass of the exported programs over a sequence of samples."""
+    """One pass of the exported programs over a sequence of samples. Its findings are by a sample's place.
 
-    in_float64: bool = False
-    nudge: int = 0
-    """1 or -1: move the operands of every decision by a rounding error, this way or the opposite one."""
-    ties: list[str] = field(default_factory=list)
-    """The calls that a nudge made decide otherwise, with their lines."""
-    _copies: dict[tuple[int, torch.dtype], torch.Tensor] = field(default_factory=dict)
+    With a `nudge` of 1 or -1, the operands of every decision move by a rounding error, one way or the opposite.
+    """
 
-    def outcomes(self, oracle: Oracle, samples: Sequence[Sample]) -> Iterator[Outcome]:
+    def __init__(self, oracle: Oracle, samples: Sequence[Sample], *, in_float64: bool = False, nudge: int = 0) -> None:
+        self.in_float64, self.nudge = in_float64, nudge
+        self.outcomes: list[Outcome] = []
+        self.ties: dict[int, str] = {}
+        """The first call that the nudge made decide otherwise."""
+        self.other_ranks: dict[int, str] = {}
+        """The first call whose result has another rank than export traced, as `squeeze` has at a size of 1."""
+        self._copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         modules = {entry: each.program.module(check_guards=False) for entry, each in oracle.subjects.items()}
-        for sample in samples:
-            run = _Walker(modules[sample.entry], self).leaves
+        for place, sample in enumerate(samples):
+            walker = _Walker(modules[sample.entry], self, place)
             try:
-                yield oracle.subjects[sample.entry].values(self.widened(sample.inputs), run)
+                self.outcomes.append(oracle.subjects[sample.entry].values(self.widened(sample.inputs), walker.leaves))
             except Exception as error:
-                yield first_line(error)
+                self.outcomes.append(first_line(error))
+        self._copies.clear()
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
         return _WIDER.get(dtype, dtype) if self.in_float64 else dtype
@@ -79,16 +81,22 @@ def _stable_topk(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
 
 
 def _decisions(result: Any) -> torch.Tensor:
-    """Of values with their positions, the positions."""
-    decided: torch.Tensor = pytree.tree_leaves(result)[-1]
+    """Whole numbers: of values with their positions, the positions."""
+    decided: torch.Tensor = pytree.tree_leaves(result)[-1].double()
     return decided
 
 
+def _described(node: Node) -> str:
+    return f"{op_name(node.target)} at {site_of(node.meta.get('stack_trace'), '')}"
+
+
 class _Walker(Interpreter):
-    def __init__(self, module: GraphModule, settings: ExportedRun) -> None:
+    """Runs one graph on the sample at `place`."""
+
+    def __init__(self, module: GraphModule, whole: ExportedRun, place: int) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._settings = settings
+        self._whole, self._place = whole, place
 
     def leaves(self, inputs: list[Any]) -> list[Any]:
         results: list[Any] = pytree.tree_leaves(self.run(*inputs, enable_io_processing=False))
@@ -97,23 +105,30 @@ class _Walker(Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
         if isinstance(value, GraphModule):  # The body of a branch or a loop.
-            return lambda *operands: _Walker(value, self._settings).run(*operands)
-        return self._settings.own_copy(value) if isinstance(value, torch.Tensor) else value
+            return lambda *operands: _Walker(value, self._whole, self._place).run(*operands)
+        return self._whole.own_copy(value) if isinstance(value, torch.Tensor) else value
 
     def run_node(self, node: Node) -> Any:
-        settings, op = self._settings, op_name(node.target)
-        if not settings.in_float64 or not isinstance(node.target, OpOverload):
-            return super().run_node(node)
+        in_float64 = self._whole.in_float64 and isinstance(node.target, OpOverload)
+        result, traced = self._in_float64(node) if in_float64 else super().run_node(node), node.meta.get("val")
+        if torch.is_tensor(result) and torch.is_tensor(traced) and result.dim() != traced.dim():
+            finding = f"{_described(node)} gives {result.dim()} axes, where export traced {traced.dim()}"
+            self._whole.other_ranks.setdefault(self._place, finding)
+        return result
+
+    def _in_float64(self, node: Node) -> Any:
+        whole, op = self._whole, op_name(node.target)
+        assert isinstance(node.target, OpOverload)
         if op in _READ_BITS:
             raise NotImplementedError(f"{op} has no counterpart in float64")
-        args, kwargs = pytree.tree_map_only(torch.dtype, settings.dtype, self.fetch_args_kwargs_from_env(node))
-        result = settings.widened(node.target(*args, **kwargs))
-        if not settings.nudge or op.partition(".")[0] not in _DECISIONS:
+        args, kwargs = pytree.tree_map_only(torch.dtype, whole.dtype, self.fetch_args_kwargs_from_env(node))
+        result = whole.widened(node.target(*args, **kwargs))
+        if not whole.nudge or op.partition(".")[0] not in _DECISIONS:
             return result
         nudged = pytree.tree_map_only(torch.Tensor, lambda tensor: self._nudged(tensor, self._rtols[node]), args)
         other = (_stable_topk if op == "aten::topk" else node.target)(*nudged, **kwargs)
-        if not torch.allclose(_decisions(other).double(), _decisions(result).double(), 0, 0.5, equal_nan=True):
-            settings.ties.append(f"{op} at {site_of(node.meta.get('stack_trace'), '')}")
+        if ((_decisions(other) - _decisions(result)).abs() > 0.5).any():
+            whole.ties.setdefault(self._place, _described(node))
         return other
 
     @cached_property
@@ -128,6 +143,6 @@ class _Walker(Interpreter):
         """
         if tensor.dtype != torch.float64:
             return tensor
-        direction = self._settings.nudge * torch.sin(tensor.contiguous().view(torch.int64) % 1_000_003)
+        direction = self._whole.nudge * torch.sin(tensor.contiguous().view(torch.int64) % 1_000_003)
         moved = tensor + direction * rtol / 4 * (tensor.abs() + typical_magnitude(as_array(tensor)))
         return torch.where(tensor.float() == tensor, tensor, moved)

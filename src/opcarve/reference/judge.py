@@ -56,9 +56,9 @@ class _Output:
     eager: dict[int, Any]
     band: Band
 
-    def within(self, outcomes: Sequence[Outcome]) -> dict[int, Any]:
+    def within(self, run: ExportedRun) -> dict[int, Any]:
         """Its values in another run, wherever that gave one of the right shape."""
-        found = {place: each[self.name] for place in self.eager if isinstance(each := outcomes[place], dict)}
+        found = {place: each[self.name] for place in self.eager if isinstance(each := run.outcomes[place], dict)}
         return {place: value for place, value in found.items() if np.shape(value) == np.shape(self.eager[place])}
 
 
@@ -70,25 +70,16 @@ class Judge:
         self.samples = [answer.sample for answer in answers]
 
     @cached_property
-    def _exported(self) -> list[Outcome]:
-        return list(ExportedRun().outcomes(self._oracle, self.samples))
+    def _exported(self) -> ExportedRun:
+        return ExportedRun(self._oracle, self.samples)
 
     @cached_property
-    def _exact(self) -> list[Outcome]:
-        return list(ExportedRun(in_float64=True).outcomes(self._oracle, self.samples))
+    def _exact(self) -> ExportedRun:
+        return ExportedRun(self._oracle, self.samples, in_float64=True)
 
     @cached_property
-    def _nudged(self) -> tuple[list[list[Outcome]], dict[int, str]]:
-        """Two runs that break ties in opposite ways, and by place the last tie that either has met by then."""
-        runs, ties = [], {}
-        for nudge in (1, -1):
-            run, outcomes = ExportedRun(in_float64=True, nudge=nudge), []
-            for place, outcome in enumerate(run.outcomes(self._oracle, self.samples)):
-                outcomes.append(outcome)
-                if run.ties:
-                    ties[place] = run.ties[-1]
-            runs.append(outcomes)
-        return runs, ties
+    def _nudged(self) -> list[ExportedRun]:
+        return [ExportedRun(self._oracle, self.samples, in_float64=True, nudge=nudge) for nudge in (1, -1)]
 
     def judge(self, outcomes: Sequence[Outcome]) -> Judgement:
         if fault := next(self._misfits(outcomes), None):
@@ -108,8 +99,9 @@ class Judge:
             for name, expected in answer.values.items():
                 got, want = as_array(outcome[name]), as_array(expected)
                 if (got.shape, got.dtype) != (want.shape, want.dtype):
+                    findings = compare(got, want).problem, self._exported.other_ranks.get(place)
                     cause: Cause = "shape" if got.shape != want.shape else "divergence"
-                    yield self._fault(cause, name, place, str(compare(got, want).problem))
+                    yield self._fault(cause, name, place, "; ".join(filter(None, findings)))
 
     def _outputs(self, outcomes: Sequence[Any]) -> Iterator[_Output]:
         for entry in self._oracle.subjects:
@@ -160,6 +152,8 @@ class Judge:
             return None
         if (excess := self._excess(output, band, places)) > ROUNDING_FACTOR:
             place = next((each for each in missed if self._excess(output, band, [each]) > ROUNDING_FACTOR), missed[0])
+            if other_rank := self._exported.other_ranks.get(place):
+                return self._fault("shape", name, place, f"{problems[place]}; {other_rank}")
             cause: Cause = "divergence" if excess > _STILL_ROUNDING else "rounding"
             return self._fault(cause, name, place, f"{problems[place]}; {self._evidence(excess, place)}")
         if asked.rtol < default.rtol or asked.atol < default.atol:
@@ -168,7 +162,7 @@ class Judge:
         return None
 
     def _evidence(self, excess: float, place: int) -> str:
-        if isinstance(exact := self._exact[place], str):
+        if isinstance(exact := self._exact.outcomes[place], str):
             return f"the model cannot be run in float64 to see which is nearer ({exact})"
         if excess > _STILL_ROUNDING:
             return "a run in float64 bears eager out"
@@ -178,7 +172,7 @@ class Judge:
         """Eager may call other kernels than its program does, so between the two, too, rounding is no fault."""
         for place in places:
             band, exported = output.band, output.within(self._exported)
-            if isinstance(outcome := self._exported[place], str):
+            if isinstance(outcome := self._exported.outcomes[place], str):
                 return self._fault("export", output.name, place, f"the exported program fails with {outcome}")
             problem = band.compare(outcome[output.name], output.eager[place]).problem
             if problem and self._times_as_far(output, output.eager, exported, band, [place]) > _STILL_ROUNDING:
@@ -201,12 +195,13 @@ class Judge:
 
     def _ties(self, output: _Output, band: Band, places: Sequence[int]) -> Iterator[tuple[int, str]]:
         """The places at which every element is as eager has it, or as it is with ties broken another way."""
-        runs, ties = self._nudged
-        alternatives = [output.eager, *map(output.within, runs)]
+        ties = self._nudged[1].ties | self._nudged[0].ties
+        alternatives = [output.eager, *map(output.within, self._nudged)]
         for place in places:
             units = [band.units(output.actual[place], each[place]) for each in alternatives if place in each]
-            if place in ties and (np.min(units, axis=0) <= 1).all():
-                yield place, ties[place]
+            met = [each for each in ties if each <= place]  # An earlier tie may live on in the state.
+            if met and (np.min(units, axis=0) <= 1).all():
+                yield place, ties[max(met)]
 
     def _rounding(self, output: _Output, places: Sequence[int]) -> Rounding:
         exact = output.eager | output.within(self._exact)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter, Node
 
 from opcarve.capture.runs import copied
 from opcarve.compare import compare
@@ -96,6 +96,11 @@ def _read(buffer: Buffer, shape: Sequence[int], address: int) -> torch.Tensor:
     return stored.permute([order.index(axis) for axis in range(buffer.rank)])
 
 
+def _has_traced_rank(node: Node, value: Any) -> bool:
+    """After `squeeze` at a dynamic size of 1, eager's value no longer lines up with the build's buffer."""
+    return getattr(value, "ndim", None) == getattr(node.meta.get("val"), "ndim", None)
+
+
 def _eager_nodes(module: GraphModule, sample: Sample) -> dict[str, Any]:
     """The value of every node of a decomposed graph. If it does not run, which the verification has said, of none."""
     interpreter = Interpreter(module, garbage_collect_values=False)
@@ -104,7 +109,8 @@ def _eager_nodes(module: GraphModule, sample: Sample) -> dict[str, Any]:
             interpreter.run(*copied(sample.inputs).values(), enable_io_processing=False)
     except Exception:
         return {}
-    return {node.name: copied(value) for node, value in interpreter.env.items() if node.op == "call_function"}
+    calls = {node: value for node, value in interpreter.env.items() if node.op == "call_function"}
+    return {node.name: copied(value) for node, value in calls.items() if _has_traced_rank(node, value)}
 
 
 class _Search:

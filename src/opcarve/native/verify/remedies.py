@@ -13,7 +13,7 @@ _REMEDIES: dict[Cause, str] = {
     ),
     "tie": (
         "Both answers are valid, so the build cannot be verified on these inputs; give inputs without the tie, or "
-        "break it in the model, as sort(stable=True) does for equal values"
+        "settle the order in the model, with sort(stable=True) for equal values and sorted=True in topk"
     ),
     "rounding": "This is rounding; if that much is acceptable, allow it with --rtol or --atol",
     "quantisation": "If that much is acceptable, raise --error-bound; otherwise build with a wider --precision",

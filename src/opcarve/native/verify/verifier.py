@@ -159,9 +159,6 @@ class Verifier:
         if cause == "divergence":
             with watched() as network:
                 divergence = first_divergence(self.written, network, history, fault.output, self.tolerance.rtol)
-            # Every kernel follows the decomposed graph, and decomposing took it that no dynamic size is 1.
-            if divergence is None and 1 in lengths.values():
-                cause = "export"
         remedy = remedy_for(cause, lengths)
         return dataclasses.replace(result, problem=fault.problem, cause=cause, divergence=divergence, remedy=remedy)
 
