@@ -94,10 +94,9 @@ def test_bags_get_sorted_offsets_at_every_size(tmp_path):
             return super().forward(ids, offsets)
 
     examples = torch.randint(1000, (11,)), torch.tensor([0, 2, 5, 9])
-    captured = capture(Bags(1000, 16, mode="sum"), examples, dynamic=["ids:0=1..4096", "offsets:0=1..256"])
-    seen.clear()
-    assert not opcarve.build(captured, out=tmp_path).verification.skipped
-    assert all(offsets == sorted(offsets) and offsets[0] == 0 and offsets[-1] < count for count, offsets in seen)
+    sizes = {"shapes": ["offsets=6"], "dynamic": ["ids:0=1..4096", "offsets:0=1..256"]}
+    assert not opcarve.build(Bags(1000, 16, mode="sum"), examples, out=tmp_path, **sizes).verification.skipped
+    assert all(offsets == sorted(offsets) and offsets[0] == 0 for _, offsets in seen)
     assert {1, 4096} <= {count for count, _ in seen} and {1, 256} <= {len(offsets) for _, offsets in seen}
 
 

@@ -99,10 +99,15 @@ def require_rank(name: str, shape: Sequence[int], example: Sequence[int]) -> Non
 
 
 def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The example cropped or repeated to `shape`, so that its values stay ones that the model accepts."""
+    """The example cropped or repeated to `shape`, so that its values stay ones that the model accepts.
+
+    Integers that never fall along an axis, as offsets do not, stay sorted: only the last of them is repeated.
+    """
     if example.numel() == 0:
         return example.new_zeros(tuple(shape))
     for axis, size in enumerate(shape):
         if size != example.shape[axis]:
-            example = example.index_select(axis, torch.arange(size) % example.shape[axis])
+            places, length = torch.arange(size), example.shape[axis]
+            is_sorted = example.dtype in (torch.int32, torch.int64) and bool((example.diff(dim=axis) >= 0).all())
+            example = example.index_select(axis, places.clamp(max=length - 1) if is_sorted else places % length)
     return example
