@@ -10,6 +10,7 @@ from torch import nn
 from torch.export.pt2_archive._package import package_pt2
 
 import opcarve
+from cases import notebook
 from native.harness import assert_equal
 from opcarve.capture.entries import capture_entries
 
@@ -72,11 +73,27 @@ def test_saved_buffers_of_other_modules_stay_apart(tmp_path, caplog, monkeypatch
     assert totals[0].data_ptr() != totals[1].data_ptr() and "kept apart" in caplog.text
 
 
+def test_saved_readers_and_views_all_join_a_later_writer(tmp_path):
+    entries = notebook.entries()
+    with torch.no_grad():
+        programs = {name: torch.export.export(*entries[name[:4]]) for name in ("peek", "peek_again", "mark")}
+    package_pt2(str(tmp_path / "three.pt2"), exported_programs=programs)
+    first, second, writer = (each.eager for each in capture_entries(tmp_path / "three.pt2").captured.values())
+    writer(torch.ones(2, 4))
+    assert first().nonzero().tolist() == second().nonzero().tolist() == [[5], [7]]
+
+
 def test_a_file_that_cannot_say_what_is_shared_is_refused(tmp_path):
     left, right = Tally(), Tally()
     right.load_state_dict(left.state_dict())
     with pytest.raises(opcarve.InputError, match=r"does not say which of .*left\.total.* are one buffer; give a"):
         capture_entries(saved(tmp_path / "two.pt2", add=Add(left, right), show=Show(right)))
+
+
+def test_a_saved_module_with_two_names_is_no_doubt(tmp_path):
+    tally = Tally()
+    add, show = capture_entries(saved(tmp_path / "two.pt2", add=Add(tally, tally), show=Show(tally))).captured.values()
+    assert add.program.state_dict["tallies.left.total"].is_set_to(show.program.state_dict["shown.total"])
 
 
 def test_commands_that_take_one_graph_ask_which(case, cli, tmp_path):

@@ -9,12 +9,15 @@ import itertools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.export import quiet_torch
-from opcarve.errors import InputError, first_line
+from opcarve.capture.holders import has_elements
+from opcarve.capture.signature import state_of
+from opcarve.errors import InputError, listed
+from opcarve.torch_private.programs import storage_of
 
 log = logging.getLogger(__name__)
 
@@ -26,35 +29,35 @@ class _Saved:
     entry: str
     path: tuple[str, ...]
     tensor: torch.Tensor
-    content: tuple[object, ...]
-    """The same for equal tensors."""
     written: bool
+    """Its program writes to its memory, through this tensor or another."""
 
     def __str__(self) -> str:
         return f"{self.entry}'s {'.'.join(self.path)}"
 
+    @cached_property
+    def content(self) -> tuple[object, ...]:
+        """The same for two copies of one tensor. A view is saved with all the memory that it lies in."""
+        tensor = self.tensor
+        memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().cpu()).numpy()
+        return (
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.storage_offset(),
+            hashlib.sha256(memory.data).digest(),
+        )
 
-def _content(tensor: torch.Tensor) -> tuple[object, ...]:
-    raw = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).view(-1).view(torch.uint8).numpy()
-    return tensor.shape, tensor.dtype, hashlib.sha256(raw.data).digest()
+
+Pair = tuple[_Saved, _Saved]
 
 
 def _saved_tensors(entry: str, program: ExportedProgram) -> list[_Saved]:
-    try:
-        with torch.no_grad(), quiet_torch():
-            signature = program.run_decompositions({}).graph_signature
-    except Exception as error:
-        raise InputError(f"torch cannot tell what the entry {entry} writes: {first_line(error)}; {_REMEDY}") from error
-    stored = {
-        name: value
-        for name, value in {**program.state_dict, **program.constants}.items()
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and value.is_cpu
-    }
-    changed = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
-    storages = {stored[name].untyped_storage().data_ptr() for name in changed & stored.keys()}
+    written = {storage_of(tensor) for tensor in state_of(program)}
     return [
-        _Saved(entry, tuple(name.split(".")), value, _content(value), value.untyped_storage().data_ptr() in storages)
-        for name, value in stored.items()
+        _Saved(entry, tuple(name.split(".")), value, storage_of(value) in written)
+        for name, value in {**program.state_dict, **program.constants}.items()
+        if has_elements(value)
     ]
 
 
@@ -64,27 +67,36 @@ def _common_ending(first: _Saved, second: _Saved) -> int:
     return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _module_of(saved: _Saved, program: list[_Saved]) -> dict[tuple[str, ...], tuple[object, ...]]:
+def _module_of(saved: _Saved, program: list[_Saved]) -> dict[tuple[str, ...], _Saved]:
     """The tensors of the module that holds `saved`, by their names within it."""
     prefix = saved.path[:-1]
-    return {each.path[len(prefix) :]: each.content for each in program if each.path[: len(prefix)] == prefix}
+    return {each.path[len(prefix) :]: each for each in program if each.path[: len(prefix)] == prefix}
 
 
-def _same_buffers(first: list[_Saved], second: list[_Saved], label: str) -> list[tuple[_Saved, _Saved]]:
-    """Pairs with one name in modules that agree, of which one is written. Longer common names are paired first."""
-    candidates = []
+def _namesakes(first: list[_Saved], second: list[_Saved]) -> tuple[list[Pair], list[Pair]]:
+    """Pairs of one name and shape, of which one is written: those in modules that agree, and the others."""
+    agreeing: list[Pair] = []
+    differing: list[Pair] = []
     for one, other in itertools.product(first, second):
-        if (one.written or other.written) and one.path[-1] == other.path[-1]:
+        if (one.written or other.written) and (one.path[-1], one.tensor.shape) == (other.path[-1], other.tensor.shape):
             ours, theirs = _module_of(one, first), _module_of(other, second)
-            if all(ours[path] == theirs[path] for path in ours.keys() & theirs.keys()):
-                candidates.append((one, other))
-            elif one.path == other.path:
-                log.warning("%s and %s are kept apart, since their modules differ; if not, %s", one, other, _REMEDY)
+            agree = all(ours[path].content == theirs[path].content for path in ours.keys() & theirs.keys())
+            (agreeing if agree else differing).append((one, other))
+    return agreeing, differing
+
+
+def _memories(pair: Pair) -> list[object]:
+    return [storage_of(each.tensor) for each in pair]
+
+
+def _best_pairs(candidates: list[Pair], label: str) -> list[Pair]:
+    """Each tensor is in one pair at most. Longer common names are paired first."""
     pairs = []
     while candidates:
         best = max(candidates, key=lambda pair: _common_ending(*pair))
         rivals = [pair for pair in candidates if {*pair} & {*best}]
-        if tied := [pair for pair in rivals if pair != best and _common_ending(*pair) == _common_ending(*best)]:
+        others = [pair for pair in rivals if _memories(pair) != _memories(best)]  # One tensor may have two names.
+        if tied := [pair for pair in others if _common_ending(*pair) == _common_ending(*best)]:
             names = ", ".join(dict.fromkeys(map(str, (*best, *tied[0]))))
             raise InputError(f"{label} does not say which of {names} are one buffer; {_REMEDY}")
         pairs.append(best)
@@ -92,24 +104,29 @@ def _same_buffers(first: list[_Saved], second: list[_Saved], label: str) -> list
     return pairs
 
 
-def _join(kept: _Saved, other: _Saved, program: list[_Saved]) -> None:
-    """Move `other` onto the memory of `kept`, and with it the views of the same memory in its program."""
-    ours, theirs = kept.tensor.untyped_storage(), other.tensor.untyped_storage()
-    views = [each.tensor for each in program if each.tensor.untyped_storage().data_ptr() == theirs.data_ptr()]
-    if len(views) == 1 or ours.nbytes() != theirs.nbytes():
-        other.tensor.data = kept.tensor.data
-        return
-    for view in views:
-        view.data = view.new_empty(0).set_(ours, view.storage_offset(), view.shape, view.stride())
+def _join(kept: _Saved, other: _Saved, everything: list[torch.Tensor]) -> None:
+    """Move `other` onto the memory of `kept`, and with it every tensor that shares its own."""
+    memory = kept.tensor.untyped_storage()
+    for tensor in [each for each in everything if storage_of(each) == storage_of(other.tensor)]:
+        tensor.data = tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def reunite(programs: Mapping[str, ExportedProgram], label: str) -> None:
     """Give the copies of each written buffer one memory again, by which the compiler knows that they are one."""
     saved = [_saved_tensors(entry, program) for entry, program in programs.items()]
-    shared: dict[str, None] = {}
+    shared: list[Pair] = []
+    apart: list[Pair] = []
     for first, second in itertools.combinations(saved, 2):
-        for one, other in _same_buffers(first, second, label):
-            _join(one, other, second)
-            shared[".".join(one.path)] = None
+        agreeing, differing = _namesakes(first, second)
+        pairs = _best_pairs(agreeing, label)
+        paired = {each for pair in pairs for each in pair}
+        shared += pairs
+        apart += [pair for pair in differing if paired.isdisjoint(pair)]
+    everything = [each.tensor for program in saved for each in program]
+    for one, other in shared:
+        _join(one, other, everything)
     if shared:
-        log.warning("the entries of %s are taken to share %s; if not, %s", label, ", ".join(shared), _REMEDY)
+        names = list(dict.fromkeys(".".join(one.path) for one, _ in shared))
+        log.warning("the entries of %s are taken to share %s; if they do not, %s", label, listed(names), _REMEDY)
+    if apart:
+        log.warning("%s and %s are kept apart, since their modules differ; if they are one, %s", *apart[0], _REMEDY)

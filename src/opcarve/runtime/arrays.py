@@ -70,7 +70,7 @@ def _memory(value: Any) -> Array:
     return as_array(value)
 
 
-def overlap(first: Any, second: Any) -> bool:
+def _overlap(first: Any, second: Any) -> bool:
     """Whether two arrays or tensors have an element in the same memory."""
     try:
         return np.shares_memory(_memory(first), _memory(second), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
@@ -86,7 +86,7 @@ def require_writable(name: str, inputs: Mapping[str, Any], dtype: np.dtype[Any])
     if not np.can_cast(dtype, array.dtype, "safe"):
         raise InputError(f"the model writes {dtype} to its input {name}, which has dtype {array.dtype}; convert it")
     for other, value in inputs.items():
-        if other != name and overlap(inputs[name], value):
+        if other != name and _overlap(inputs[name], value):
             raise InputError(
                 f"the model writes to its input {name}, which shares memory with the input {other}; pass a copy of one"
             )

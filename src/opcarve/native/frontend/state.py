@@ -4,21 +4,24 @@ An entry that only reads such a tensor must not take it for a constant. Tensors 
 slice of it, are windows on one buffer.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.source import unique
+from opcarve.capture.holders import has_elements
+from opcarve.capture.overlap import first_overlap
+from opcarve.capture.signature import changed_placeholders, weights
 from opcarve.errors import InputError
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
 from opcarve.native.ir.index import Index
-from opcarve.runtime.arrays import overlap
+from opcarve.torch_private.programs import storage_of
+
+Geometry = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -48,46 +51,35 @@ class Window:
         return draft
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _geometry(tensor: torch.Tensor) -> Geometry:
     """The same for two tensors that are the same elements of the same memory. An empty one has no memory."""
     return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _stored(program: ExportedProgram) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Each tensor that a functional program uses and the IR can hold, and whether the program writes it."""
-    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
-    changed = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
-    for spec, node in zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        value = stored.get(spec.target or "")
-        if _is_plain(value) and (node.users or spec.target in changed):
-            yield str(spec.target), value, spec.target in changed
+def _fits_the_ir(value: Any) -> bool:
+    return has_elements(value) and value.is_cpu and value.dtype in dtypes.ALL
 
 
-def _is_plain(value: Any) -> TypeGuard[torch.Tensor]:
-    return (
-        isinstance(value, torch.Tensor)
-        and type(value.data) is torch.Tensor
-        and (value.device.type, value.layout, value.is_nested) == ("cpu", torch.strided, False)
-        and value.dtype in dtypes.ALL
-    )
-
-
-def _overlapping(tensors: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
-    """The tensors of one storage, in groups such that no element is in two."""
-    groups: list[dict[str, torch.Tensor]] = []
-    for name, tensor in tensors.items():
-        touched = [group for group in groups if any(overlap(tensor, other) for other in group.values())]
-        groups = [group for group in groups if not any(group is each for each in touched)]
-        groups.append({key: value for group in touched for key, value in group.items()} | {name: tensor})
+def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The tensors in groups, such that no element is in two groups."""
+    groups: list[list[torch.Tensor]] = []
+    for tensor in tensors:
+        joined, rest = [tensor], []
+        for group in groups:
+            if any(first_overlap({"new": tensor, "old": other}, ["new"]) for other in group):
+                joined += group
+            else:
+                rest.append(group)
+        groups = [*rest, joined]
     return groups
 
 
-def _windows(group: dict[str, torch.Tensor]) -> list[Window]:
-    first, *others = tensors = list(group.values())
+def _windows(tensors: list[torch.Tensor]) -> list[Window]:
+    first, *others = tensors
     if not others:
         return [Window(Buffer(tuple(first.shape), first.dtype, "state", data=first.detach), tuple(first.shape))]
-    if any(other.dtype != first.dtype for other in others):
-        raise InputError(f"{' and '.join(group)} are one memory in different dtypes, and it is written; keep just one")
+    if other := next((each.dtype for each in others if each.dtype != first.dtype), None):
+        raise InputError(f"a buffer that an entry writes is held as {first.dtype} and as {other}; keep one of the two")
     offsets = [int(each.storage_offset()) for each in tensors]
     spans = [1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)) for t in tensors]
     start, end = min(offsets), max(offset + span for offset, span in zip(offsets, spans, strict=True))
@@ -102,21 +94,23 @@ def _windows(group: dict[str, torch.Tensor]) -> list[Window]:
 
 class State:
     def __init__(self, programs: Iterable[ExportedProgram]) -> None:
-        """`programs` are functional, so their signatures say what they write."""
-        uses = [use for program in programs for use in _stored(program)]
-        written = {_geometry(tensor) for _, tensor, writes in uses if writes}
-        distinct = {_geometry(tensor): (name, tensor) for name, tensor, _ in uses}
-        storages: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
-        for label, (_, tensor) in zip(unique([name for name, _ in distinct.values()]), distinct.values(), strict=True):
-            storages[tensor.untyped_storage().data_ptr()][label] = tensor
-        self._windows: dict[tuple[Any, ...], Window] = {}
-        for tensors in storages.values():
-            if written.isdisjoint(map(_geometry, tensors.values())):
-                continue
-            for group in _overlapping(tensors):
-                if not written.isdisjoint(keys := [_geometry(each) for each in group.values()]):
-                    self._windows |= zip(keys, _windows(group), strict=True)
+        used: list[torch.Tensor] = []
+        written: list[torch.Tensor] = []
+        for program in programs:
+            changed = changed_placeholders(program)
+            stored = {node: value for node, value in weights(program).items() if _fits_the_ir(value)}
+            used += [value for node, value in stored.items() if node.users or node in changed]
+            written += [value for node, value in stored.items() if node in changed]
+        storages: dict[object, dict[Geometry, torch.Tensor]] = {storage_of(tensor): {} for tensor in written}
+        for tensor in used:
+            if storage_of(tensor) in storages:
+                storages[storage_of(tensor)][_geometry(tensor)] = tensor
+        changing = set(map(_geometry, written))
+        self._windows: dict[Geometry, Window] = {}
+        for group in (group for tensors in storages.values() for group in _overlapping(tensors.values())):
+            if not changing.isdisjoint(geometries := list(map(_geometry, group))):
+                self._windows |= zip(geometries, _windows(group), strict=True)
 
     def window_of(self, value: Any) -> Window | None:
         """None for what never changes."""
-        return self._windows.get(_geometry(value)) if _is_plain(value) else None
+        return self._windows.get(_geometry(value)) if _fits_the_ir(value) else None
