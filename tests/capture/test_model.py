@@ -222,8 +222,8 @@ def test_bad_models_get_their_own_message(place, cli, arguments, message):
 def test_what_is_not_a_model_is_refused():
     with pytest.raises(InputError, match="needs example inputs"):
         capture(nn.ReLU())
-    with pytest.raises(InputError, match="a dict is not a model"):
-        capture({})
+    with pytest.raises(InputError, match="a list is not a model"):
+        capture([])
 
 
 @pytest.mark.parametrize("name", ['a"b', "a\\x", "a\nb"])

@@ -296,6 +296,12 @@ def test_build_and_check_refuse_too_and_ops_only_warns(tmp_path):
     assert opcarve.ops(model, x)
 
 
+def test_check_says_that_other_exporters_would_freeze_what_is_carried():
+    result = opcarve.check(CARRIED["in_a_list"][0](), (torch.ones(2),), targets=["native", "core-aten"])
+    assert result.targets["native"].ok
+    assert ["freezes 0.hidden[0]" in gap.reason for gap in result.targets["core-aten"].gaps] == [True]
+
+
 def test_a_size_that_is_kept_from_the_first_call_is_refused():
     def step(self, x):
         self.length = self.length or x.shape[0]

@@ -39,7 +39,17 @@ from opcarve.torch_private.programs import storage_of
 Export = tuple[torch.nn.Module, Callable[[], ExportedProgram]]
 """A module, and the function that exports it."""
 
-_changed_by_calls: WeakKeyDictionary[ExportedProgram, tuple[Holder, ...]] = WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class _Effects:
+    """What a call of a program's module does in Python."""
+
+    holders: tuple[Holder, ...] = ()
+    carried: tuple[str, ...] = ()
+    """The names of the state that the program has, and an export without opcarve would not."""
+
+
+_effects: WeakKeyDictionary[ExportedProgram, _Effects] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +74,10 @@ def _is_carriable(old: Any, new: Any) -> bool:
     return (
         old is not new and bool(tensors_in(old)) and structure == new_structure and all(map(_can_replace, olds, news))
     )
+
+
+def _is_in(place: Place, tables: set[int]) -> bool:
+    return isinstance(place.holder, Namespace) and id(place.holder.entries) in tables
 
 
 class _Watcher:
@@ -100,7 +114,7 @@ class _Watcher:
             self.start.restore()
 
     def _is_buffer(self, place: Place) -> bool:
-        return isinstance(place.holder, Namespace) and id(place.holder.entries) in self._buffer_tables
+        return _is_in(place, self._buffer_tables)
 
     def elements_at(self, *places: Place) -> list[Elements]:
         tensors = tensors_in([place.get() for place in places])
@@ -131,18 +145,32 @@ class _Watcher:
         return carrier
 
 
+def _beyond_export(module: torch.nn.Module, program: ExportedProgram, carrier: Carrier) -> tuple[str, ...]:
+    """torch.export itself follows an assignment to a buffer of the outermost module."""
+    state = set(state_of(program))
+    places = (each for each in carrier.assigned if not _is_in(each, {id(buffer_table(module))}))
+    assigned = (each.name for each in places if not state.isdisjoint(carrier.assigned[each]))
+    return *assigned, *(each.name for each in carrier.written if each.tensor in state)
+
+
 def export_with_state(exports: Sequence[Export]) -> PythonState:
     watcher = _Watcher([module for module, _ in exports])
     programs = [watcher.trace(*each, Carrier()) for each in exports]
     if carrier := watcher.carrier_for(programs):
         programs = [watcher.trace(*each, carrier) for each in exports]
         carrier.drop_unread(programs)
-    _changed_by_calls.update(dict.fromkeys(programs, (*watcher.changed, *watcher.elements_at(*carrier.assigned))))
+    holders = *watcher.changed, *watcher.elements_at(*carrier.assigned)
+    for (module, _), program in zip(exports, programs, strict=True):
+        _effects[program] = _Effects(holders, _beyond_export(module, program, carrier))
     return PythonState(programs=programs, start=watcher.start, changed=watcher.changed, carried=list(carrier.assigned))
 
 
 def changes_python_objects(program: ExportedProgram) -> bool:
-    return bool(_changed_by_calls.get(program))
+    return bool(_effects.get(program, _Effects()).holders)
+
+
+def carried_state(program: ExportedProgram) -> tuple[str, ...]:
+    return _effects.get(program, _Effects()).carried
 
 
 def changeable_weights(program: ExportedProgram) -> list[torch.Tensor]:
@@ -153,7 +181,7 @@ def changeable_weights(program: ExportedProgram) -> list[torch.Tensor]:
 
 def changeable(program: ExportedProgram) -> list[Holder]:
     """All that a call may change, of the program or of the module that it was exported from."""
-    return [*_changed_by_calls.get(program, ()), *(Elements("", each) for each in changeable_weights(program))]
+    return [*_effects.get(program, _Effects()).holders, *(Elements("", each) for each in changeable_weights(program))]
 
 
 def data_assignment(program: ExportedProgram) -> str | None:

@@ -18,9 +18,10 @@ from opcarve.capture.excerpt import excerpt, live_nodes, with_results
 from opcarve.capture.model import Captured, capture
 from opcarve.capture.recording import Recording, RecordingError, is_uninitialised, record
 from opcarve.capture.signature import weights
+from opcarve.capture.state import carried_state
 from opcarve.checking import rewrites
 from opcarve.checking.settings import Settings
-from opcarve.errors import InputError, OpcarveError, first_line
+from opcarve.errors import InputError, OpcarveError, first_line, listed
 from opcarve.plan import Handler, make_plan
 from opcarve.probe import Findings, JudgesModel, Probes, Trial
 from opcarve.records.verdicts import Stage, Verdict
@@ -142,6 +143,12 @@ class Prober:
     def attempt(self, target: str, part: Part) -> Verdict:
         handler = self._handlers[target]
         assert isinstance(handler, Probes)
+        if part.is_whole and (names := carried_state(self._model.program)):
+            # The user will give this tool the module, and not the program in which opcarve carries that state.
+            reason = (
+                f"an exporter freezes {listed(names)} at its first value; register a buffer, and write to it with copy_"
+            )
+            return Verdict("unsupported", reason=reason, stage="wrong")
         try:
             sampled = self._sampled(part)
         except Exception as error:
