@@ -183,7 +183,7 @@ def test_the_model_and_its_inputs_are_left_as_they_were(toy):
 
 def test_a_model_that_eager_refuses_is_bad_input(toy):
     toy()
-    with pytest.raises(opcarve.InputError, match=r"fails in eager PyTorch.*test_examine\.py:\d+"):
+    with pytest.raises(opcarve.InputError, match=r"fails in eager PyTorch.*test_gaps\.py:\d+"):
         check(Fn(lambda x, index: x[index]), torch.rand(3), torch.tensor([7]))
 
 

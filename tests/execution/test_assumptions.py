@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import opcarve
 from cases.edge_cases import Fn
+from opcarve.api import backend
+from opcarve.api.compile import compile_captured
 from opcarve.capture.fingerprint import model_key
 from opcarve.capture.model import capture
 from opcarve.execution.frozen import current_copy
@@ -135,6 +137,19 @@ def test_frozen_weights_that_were_made_in_inference_mode():
         fast(x)
         layer.load_state_dict(nn.Linear(2, 2).state_dict())
         assert_close(fast(x), layer(x))
+
+
+def test_modules_that_share_a_graph_are_each_compiled_once(monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        backend, "compile_captured", lambda *args, **more: made.append(1) or compile_captured(*args, **more)
+    )
+    fast = torch.compile(lambda layer, x: layer(x), backend="opcarve", options={"freeze": True, "handlers": "aten"})
+    x = torch.ones(2)
+    with torch.no_grad():
+        for layer in [nn.Linear(2, 2), nn.Linear(2, 2)] * 2:
+            assert_close(fast(layer, x), layer(x))
+    assert len(made) == 2
 
 
 def test_memory_that_numpy_can_write_is_compared():

@@ -16,13 +16,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from opcarve.capture.failures import failed_at, failure, in_input_names, location
 from opcarve.capture.influence import frozen_state
-from opcarve.capture.overlap import shared_state
+from opcarve.capture.overlap import apart, shared_state
 from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
 from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, data_assignment, export_with_state
 from opcarve.errors import InputError, listed
 from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import storage_of
 from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting, fixed_sizes, full_stack_traces
 
 log = logging.getLogger(__name__)
@@ -69,16 +68,9 @@ def with_sizes(source: Source, shapes: Mapping[str, tuple[int, ...]], ranges: Ra
         wanted[name] = list(shape)
     for (name, axis), (low, high) in ranges.items():
         wanted[name][axis] = min(max(wanted[name][axis], low, 2), high)
-    seen = {storage_of(each) for each in (*source.module.parameters(), *source.module.buffers())}
     sizes = iter(wanted.values())
-
-    def prepare(example: torch.Tensor) -> torch.Tensor:
-        # Export would take two tensors that share memory here to do so in every call.
-        repeated = storage_of(example) in seen
-        seen.add(storage_of(example))
-        return resized(example.clone() if repeated else example, next(sizes))
-
-    args, kwargs = pytree.tree_map_only(torch.Tensor, prepare, (source.args, source.kwargs))
+    examples = apart((source.args, source.kwargs), (*source.module.parameters(), *source.module.buffers()))
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda example: resized(example, next(sizes)), examples)
     return dataclasses.replace(source, args=args, kwargs=kwargs)
 
 

@@ -1,6 +1,6 @@
 """Tensors that share memory. A program takes each as a value of its own, so a write to one misses the other."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.holders import has_elements
 from opcarve.capture.signature import changed_placeholders, weights
+from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.programs import storage_of
 
 
 class _Addresses:
@@ -32,6 +34,18 @@ def first_overlap(values: Mapping[str, Any], written: Collection[str]) -> tuple[
     spans = {name: np.asarray(_Addresses(each)) for name, each in values.items() if has_elements(each) and each.numel()}
     pairs = ((name, other) for name in written if name in spans for other in spans if other != name)
     return next((pair for pair in pairs if np.shares_memory(spans[pair[0]], spans[pair[1]])), None)
+
+
+def apart(examples: Any, others: Iterable[torch.Tensor] = ()) -> Any:
+    """With a copy of each example that shares its storage, since export would take that to hold in every call."""
+    seen = set(map(storage_of, others))
+
+    def alone(example: torch.Tensor) -> torch.Tensor:
+        repeated = storage_of(example) in seen
+        seen.add(storage_of(example))
+        return example.clone() if repeated else example
+
+    return pytree.tree_map_only(torch.Tensor, alone, examples)
 
 
 def shared_state(program: ExportedProgram) -> str | None:

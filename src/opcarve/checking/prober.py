@@ -145,9 +145,7 @@ class Prober:
         assert isinstance(handler, Probes)
         if part.is_whole and (names := carried_state(self._model.program)):
             # The user will give this tool the module, and not the program in which opcarve carries that state.
-            reason = (
-                f"an exporter freezes {listed(names)} at its first value; register a buffer, and write to it with copy_"
-            )
+            reason = f"an exporter freezes {listed(names)}; make it a buffer, and write to it with copy_"
             return Verdict("unsupported", reason=reason, stage="wrong")
         try:
             sampled = self._sampled(part)

@@ -13,11 +13,12 @@ from torch.fx import GraphModule, Node
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.layouts import is_strided
 from opcarve.capture.model import Captured, capture
+from opcarve.capture.overlap import apart
 from opcarve.capture.signature import state_of
 from opcarve.errors import InputError, OpcarveError
 from opcarve.execution.arguments import SharedMemoryError
 from opcarve.execution.compiled import Compiled
-from opcarve.execution.frozen import as_weight, current_copy
+from opcarve.execution.frozen import FrozenWeights
 from opcarve.runtime.turns import Turns
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.programs import grad_mode_left_by
@@ -76,12 +77,14 @@ def _is_boxed_float(node: Node) -> bool:
     return boxed and all(user.op == "call_method" and user.target == "item" for user in node.users)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Version:
     compiled: Compiled
+    inputs: list[int]
+    """The places of the arguments that it takes."""
     numbers: dict[int, str]
     """The arguments that are compiled in, as text, in which NaN equals NaN."""
-    inputs: list[int]
+    weights: FrozenWeights
 
 
 def _text(number: Any) -> str:
@@ -103,66 +106,54 @@ class DynamoGraph:
         results = map(_example, pytree.tree_leaves(graph.graph.output_node().args))
         self._differentiable = [isinstance(each, torch.Tensor) and each.requires_grad for each in results]
         self._grad_mode = grad_mode_left_by(graph)
-        self._copies: list[torch.Tensor] = []
-        self._stamp: list[Any] = []
         self._versions: list[_Version] = []
         self._lock = Turns()
 
-    def _capture(self, arguments: Sequence[Any], numbers: Sequence[int], symbolic: bool) -> tuple[Captured, list[int]]:
-        constants: dict[int, Any] = {
-            n: as_weight(copy, arguments[n]) for n, copy in zip(self._frozen, self._copies, strict=True)
-        }
-        # A NumPy float has the `item` that the graph calls.
-        constants |= {n: np.float64(arguments[n].item()) if n in self._floats else arguments[n] for n in numbers}
+    def _capture(self, arguments: Sequence[Any], constants: Mapping[int, Any], *, symbolic: bool) -> Captured:
         inputs = [place for place in range(len(arguments)) if place not in constants]
-        # Copies, since export would take two examples that share memory to do so in every call.
-        examples = pytree.tree_map_only(
-            torch.Tensor, lambda each: each.detach().clone(), [arguments[n] for n in inputs]
-        )
+        examples = apart(tuple(pytree.tree_map_only(torch.Tensor, torch.detach, arguments[place]) for place in inputs))
         model: Any = _WithConstants(self._graph, constants)
         axes = tuple(_dynamic_axes(self._traced[place]) for place in inputs)
         if symbolic and any(axes):
             with torch.no_grad(), quiet_torch():
-                model = torch.export.export(model, tuple(examples), dynamic_shapes=(axes,), strict=False)
-        return capture(model, examples), inputs
+                model = torch.export.export(model, examples, dynamic_shapes=(axes,), strict=False)
+        return capture(model, examples)
 
-    def _most_general(self, arguments: Sequence[Any], integers: list[int]) -> tuple[Captured, list[int]]:
+    def _most_general(self, arguments: Sequence[Any], constants: dict[int, Any]) -> tuple[Captured, dict[int, Any]]:
         """What export cannot keep symbolic gets a version for each value: first the floats, and then the sizes."""
-        for floats in ([], self._floats) if self._floats else ([],):
+        # A NumPy float has the `item` that the graph calls.
+        with_floats = constants | {place: np.float64(arguments[place].item()) for place in self._floats}
+        for chosen in (constants, with_floats) if self._floats else (constants,):
             with suppress(Exception):
-                return self._capture(arguments, [*integers, *floats], symbolic=True)
-        return self._capture(arguments, [*integers, *self._floats], symbolic=False)
+                return self._capture(arguments, chosen, symbolic=True), chosen
+        return self._capture(arguments, with_floats, symbolic=False), with_floats
 
-    def _new_version(self, arguments: Sequence[Any], integers: list[int]) -> _Version:
-        captured, inputs = self._most_general(arguments, integers)
+    def _new_version(self, arguments: Sequence[Any], integers: dict[int, int], weights: FrozenWeights) -> _Version:
+        captured, constants = self._most_general(arguments, {**weights.tensors(), **integers})
         if self._frozen and state_of(captured.program):
-            # The graph writes to a parameter, which must then be the caller's own.
-            self._frozen, self._copies, self._stamp = [], [], []
-            captured, inputs = self._most_general(arguments, integers)
-        numbers = {n: _text(arguments[n]) for n in (*self._integers, *self._floats) if n not in inputs}
-        return _Version(self._compile(captured), numbers, inputs)
-
-    def _follow_weights(self, arguments: Sequence[Any]) -> None:
-        """Drop the versions whose weights are out of date."""
-        weights = [arguments[place] for place in self._frozen]
-        copies = list(map(current_copy, weights))
-        stamp = [(id(copy), each.storage_offset()) for copy, each in zip(copies, weights, strict=True)]
-        if stamp != self._stamp:
-            self._copies, self._stamp, self._versions = copies, stamp, []
+            self._frozen = []  # The graph writes to a parameter, which must then be the caller's own.
+            return self._new_version(arguments, integers, FrozenWeights({}))
+        return _Version(
+            compiled=self._compile(captured),
+            inputs=[place for place in range(len(arguments)) if place not in constants],
+            numbers={place: _text(arguments[place]) for place in constants if place not in self._frozen},
+            weights=weights,
+        )
 
     def _select(self, arguments: Sequence[Any]) -> tuple[Compiled, list[Any]]:
-        integers = [place for place in self._integers if arguments[place] not in _SIZES]
+        integers = {place: arguments[place] for place in self._integers if arguments[place] not in _SIZES}
         with self._lock:
-            self._follow_weights(arguments)
+            # Modules of one class share a graph, so other weights do not mean that the earlier ones are gone.
+            weights = FrozenWeights({place: arguments[place] for place in self._frozen})
             for version in self._versions:
-                compiled_in = all(place in version.numbers for place in integers)
-                if compiled_in and all(_text(arguments[place]) == text for place, text in version.numbers.items()):
+                numbers = {place: _text(arguments[place]) for place in (*integers, *version.numbers)}
+                if version.weights.stamp == weights.stamp and version.numbers == numbers:
                     with suppress(InputError):
-                        return version.compiled, version.compiled.arguments.checked(
-                            [arguments[n] for n in version.inputs]
-                        )
-            version = self._new_version(arguments, integers)
-            self._versions = [version, *self._versions[: _KEPT - 1]]
+                        leaves = version.compiled.arguments.checked([arguments[place] for place in version.inputs])
+                        return version.compiled, leaves
+            version = self._new_version(arguments, integers, weights)
+            current = [each for each in self._versions if not weights.replace(each.weights)]
+            self._versions = [version, *current[: _KEPT - 1]]
         return version.compiled, [arguments[place] for place in version.inputs]
 
     def __call__(self, *arguments: Any) -> Any:

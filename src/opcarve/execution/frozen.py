@@ -5,6 +5,7 @@ write by torch removes, and where the mark is gone, or cannot be set, the bytes 
 """
 
 import ctypes
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +22,6 @@ _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 def _same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """`torch.equal` is several times slower."""
     return len(first) == len(second) and _memcmp(first.data_ptr(), second.data_ptr(), len(first)) == 0
 
 
@@ -38,7 +38,24 @@ def current_copy(weight: torch.Tensor) -> torch.Tensor:
         return copy
 
 
-def as_weight(copy: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The weight's values in a copy of its storage."""
-    empty = torch.empty(0, dtype=weight.dtype)
-    return empty.set_(copy.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+class FrozenWeights:
+    """Some parameters, by their place among a graph's arguments, with the values that they have now."""
+
+    def __init__(self, parameters: Mapping[int, torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._copies = {place: current_copy(each) for place, each in parameters.items()}
+        self.stamp = [(id(self._copies[place]), each.storage_offset()) for place, each in parameters.items()]
+        """Equal for equal values. The copies are held, so nothing else can take their ids."""
+
+    def tensors(self) -> dict[int, torch.Tensor]:
+        return {
+            place: torch.empty(0, dtype=each.dtype).set_(
+                self._copies[place].untyped_storage(), each.storage_offset(), each.shape, each.stride()
+            )
+            for place, each in self._parameters.items()
+        }
+
+    def replace(self, earlier: "FrozenWeights") -> bool:
+        """Whether these are the same parameters with other values."""
+        same = all(each is earlier._parameters.get(place) for place, each in self._parameters.items())
+        return same and self.stamp != earlier.stamp

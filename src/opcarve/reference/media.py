@@ -13,7 +13,7 @@ from opcarve import extras
 from opcarve.capture import hub
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.capture.model import Captured
-from opcarve.errors import InputError, first_line
+from opcarve.errors import InputError, cause_of
 from opcarve.reference.samples import MAX_SAMPLES, too_many
 
 IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
@@ -71,7 +71,7 @@ def _processor(captured: Captured, loader: str, kind: str, label: str, takes: Se
             return getattr(transformers, loader).from_pretrained(folder), main
         except Exception as error:
             remedy = "save it beside the model, or give arrays in an .npz"
-            raise InputError(f"cannot load the {loader} of {location}: {first_line(error)}; {remedy}") from error
+            raise InputError(f"cannot load the {loader} of {location}: {cause_of(error)}; {remedy}") from error
 
 
 def _limits(captured: Captured, name: str, axis: int) -> tuple[int, int]:
@@ -88,9 +88,7 @@ def _batches(items: Mapping[str, Any], size: int, encode: Callable[[list[Any]], 
         try:
             batches.append((label, encode([items[labels[(start + row) % len(labels)]] for row in range(size)])))
         except Exception as error:  # Each reader of a file format, and each processor, has errors of its own.
-            raise InputError(
-                f"cannot make inputs of {label}: {first_line(error)}; correct it or leave it out"
-            ) from error
+            raise InputError(f"cannot make inputs of {label}: {cause_of(error)}; correct it or leave it out") from error
     return batches
 
 
