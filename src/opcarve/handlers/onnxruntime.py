@@ -57,6 +57,8 @@ class OnnxRuntime:
         return trial.execute(run)
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
+        import torch
+
         from opcarve.capture.export import quiet_torch
         from opcarve.folder_cache import open_cached
         from opcarve.vendors.onnx import exporters, runtime
@@ -75,7 +77,7 @@ class OnnxRuntime:
 
         def run(*inputs: Any) -> list[Any]:
             outputs = zip(runtime.run(session, inputs), traced, strict=True)
-            return [runtime.like_eager(*pair) if hasattr(pair[1], "shape") else pair[0].item() for pair in outputs]
+            return [runtime.like_eager(got, like) if torch.is_tensor(like) else got.item() for got, like in outputs]
 
         return run
 

@@ -15,9 +15,7 @@ _LEGACY = "torch.onnx._internal.torchscript_exporter"
 
 @cache
 def _library() -> Any:
-    from torch.onnx._internal._lazy_import import onnxscript_apis
-
-    return onnxscript_apis.get_torchlib_ops()
+    return import_module("torch.onnx._internal._lazy_import").onnxscript_apis.get_torchlib_ops()
 
 
 @contextmanager
