@@ -199,7 +199,7 @@ def test_lists(tmp_path):
 def test_arrays(tmp_path, save):
     save(stream := io.BytesIO(), np.ones((2, 3), np.float32))
     path = tmp_path / "in.npz"
-    assert_read_or_refused(path, odd_bytes(stream.getvalue()), lambda: read_inputs(path, ["x"]))
+    assert_read_or_refused(path, odd_bytes(stream.getvalue()), lambda: read_inputs(path, ["x"], ["x"]))
 
 
 @pytest.mark.parametrize("figure", ["NaN", "Infinity"])
