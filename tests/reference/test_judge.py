@@ -49,6 +49,12 @@ def test_the_factor_parts_right_from_rounding_from_wrong():
     assert (cause(X, rtol=1e-5), cause(X, rtol=2e-4), cause(X + 1, rtol=1e-5)) == ("rounding", None, "divergence")
 
 
+def test_where_rounding_decides_the_result_being_as_near_as_eager_proves_nothing():
+    cause, eager = judge_of(lambda x: torch.sin(x.exp() * 1e9), X)
+    assert (cause(eager), cause(eager.flip(0))) == (None, "unstable")
+    assert cause(torch.sin(X.double().exp() * 1e9).float()) is None
+
+
 def test_one_outlier_or_nan_of_eagers_excuses_little():
     band, exact = Band(rtol=0, atol=1), np.zeros(100)
     for outlier in (1e6, np.inf, np.nan):

@@ -6,7 +6,7 @@ from typing import Literal
 from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Gap, Site
 
-Cause = Literal["failure", "shape", "export", "tie", "rounding", "quantisation", "divergence"]
+Cause = Literal["failure", "shape", "export", "tie", "rounding", "unstable", "quantisation", "divergence"]
 """Why a verification failed."""
 
 

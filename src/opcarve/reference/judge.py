@@ -3,7 +3,8 @@
 An output within its tolerance is right. For one outside it, these are asked in turn, and the first "yes" decides:
 
 1. Does eager differ from its own exported program? Then no runtime that starts from the program can match it.
-2. Is the runtime about as near to the float64 result as eager is? Then both only round, and it is right.
+2. Is the runtime about as near to the float64 result as eager is? Then both only round, and it is right, unless
+   rounding has left nothing of the result to compare.
 3. Does it give what the model gives when a tie is broken the other way? Then the answer is not determined.
 
 What is left is a divergence.
@@ -24,6 +25,8 @@ from opcarve.reference.tolerance import ROUNDING_FACTOR, Band, Tolerance, defaul
 
 _STILL_ROUNDING = 4 * ROUNDING_FACTOR
 """Up to this many times eager's error, a refused answer is put down to rounding and not to a wrong kernel."""
+_MOSTLY_NOISE = 0.5
+"""Where rounding takes a result this far from float64's, as a share of its length, any answer would be as near."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,10 +159,19 @@ class Judge:
                 return self._fault("shape", name, place, f"{problems[place]}; {other_rank}")
             cause: Cause = "divergence" if excess > _STILL_ROUNDING else "rounding"
             return self._fault(cause, name, place, f"{problems[place]}; {self._evidence(excess, place)}")
+        if (share := self._share_of_noise(output, places)) > _MOSTLY_NOISE:
+            evidence = f"eager too is far from a run in float64, and the relative error against that is {share:.2g}"
+            return self._fault("unstable", name, missed[0], f"{problems[missed[0]]}; {evidence}")
         if asked.rtol < default.rtol or asked.atol < default.atol:
             return self._fault("rounding", name, missed[0], problems[missed[0]])
         judgement.rounding.append(self._rounding(output, missed))
         return None
+
+    def _share_of_noise(self, output: _Output, places: Sequence[int]) -> float:
+        exact = output.eager | output.within(self._exact)
+        got, want = (np.concatenate([as_array(each[at]).ravel() for at in places]) for each in (output.actual, exact))
+        finite = np.isfinite(got) & np.isfinite(want)
+        return relative_error(got[finite], want[finite].astype(got.dtype))
 
     def _evidence(self, excess: float, place: int) -> str:
         if isinstance(exact := self._exact.outcomes[place], str):

@@ -16,6 +16,10 @@ _REMEDIES: dict[Cause, str] = {
         "settle the order in the model, with sort(stable=True) for equal values and sorted=True in topk"
     ),
     "rounding": "This is rounding; if that much is acceptable, allow it with --rtol or --atol",
+    "unstable": (
+        "The model magnifies rounding until it decides this output, so no answer can be verified; compute that part "
+        "in float64 or in a stabler form, or give inputs on which it is stable"
+    ),
     "quantisation": "If that much is acceptable, raise --error-bound; otherwise build with a wider --precision",
     "divergence": (
         "This looks like a fault of opcarve's; please report it, and meanwhile write that part of the model with "

@@ -156,7 +156,7 @@ class Verifier:
     def _explained(self, result: Verification, fault: Fault, history: list[Sample], watched: _Watched) -> Verification:
         cause, divergence = fault.cause, None
         lengths = self.questions.ranges[history[-1].entry].lengths_of(history[-1].inputs)
-        if cause == "divergence":
+        if cause in ("divergence", "unstable"):
             with watched() as network:
                 divergence = first_divergence(self.written, network, history, fault.output, self.tolerance.rtol)
         remedy = remedy_for(cause, lengths)
