@@ -7,6 +7,7 @@ from opcarve.errors import InputError
 _MODULES = {
     "hf": ("transformers",),
     "media": ("transformers", "PIL", "soundfile", "soxr"),
+    "tasks": ("tokenizers",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "executorch": ("executorch",),
     "coreml": ("coremltools",),

@@ -22,7 +22,9 @@ from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
 from opcarve.records.build import BuildResult
 from opcarve.reference.given import Samples, load_samples
+from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import INT8_ERROR_BOUND, Tolerance
+from opcarve.tasks.building import prepare_task
 
 
 def check_precision(precision: str) -> None:
@@ -62,6 +64,8 @@ def build(
     error_bound: float | None = None,
     samples: Samples | None = None,
     winograd: bool = True,
+    task: str | None = None,
+    max_length: int | None = None,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
@@ -72,6 +76,9 @@ def build(
     levels, with commas between them, go into one library. `samples` are real inputs to verify on as well: a path, or
     a list of argument tuples or of strings. Without `winograd`, every convolution is computed directly.
 
+    With a `task` (embed, classify, generate, transcribe or auto), a Hugging Face model's build takes text,
+    pictures or audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
+
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
     """
@@ -79,7 +86,17 @@ def build(
     tolerance = _tolerance(precision, rtol, atol, error_bound)
     machine = resolve_target(target, static)
     cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
-    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names)
+    if task is None:
+        if max_length is not None:
+            raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")
+        prepared = None
+        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names)
+        given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
+    else:
+        if args is not None or kwargs is not None or shapes or dynamic:
+            raise InputError("a task chooses its own inputs and sizes; give --max-length, not --shape or --dynamic")
+        prepared = prepare_task(model, task, samples=samples, max_length=max_length, precision=precision)
+        entries, given = prepared.entries, prepared.samples
     settings = Settings(
         model=entries.label,
         name=name,
@@ -87,7 +104,8 @@ def build(
         toolchain=toolchain,
         arithmetic=Arithmetic(precision=precision, winograd=winograd),
         tolerance=tolerance,
-        samples=() if samples is None else load_samples(samples, entries.captured),
+        samples=given,
+        task=prepared,
     )
     result = compile_build(entries.captured, folder, settings, registry.get("native"))
     return dataclasses.replace(result, folder=os.fspath(out))

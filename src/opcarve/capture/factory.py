@@ -70,7 +70,7 @@ def import_user_module(where: str) -> ModuleType:
 
 
 def _as_graph(made: object, subject: str, verb: str) -> Graph:
-    if isinstance(made, ExportedProgram):
+    if isinstance(made, Source | ExportedProgram):
         return made
     if isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module):
         args, kwargs = made[1], made[2] if len(made) == 3 else {}

@@ -1,6 +1,6 @@
 """A model on the Hugging Face hub as a folder in Hugging Face's cache, which also serves when there is no network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -10,7 +10,10 @@ from opcarve.errors import InputError, first_line
 _SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json")
 _WEIGHTS = (("model.safetensors*", "model-*.safetensors"), ("pytorch_model.bin*", "pytorch_model-*.bin"))
 """Patterns for each form of the weights, whole or in shards with an index, in the order that transformers prefers."""
-_PROCESSORS = ("*config.json", "tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model", "normalizer.json")
+_PROCESSORS = (
+    *("*config.json", "tokenizer*", "*tokens*.json", "vocab*", "merges.txt", "*.model", "normalizer.json"),
+    *("modules.json", "config_sentence_transformers.json", "chat_template.*"),
+)
 
 
 @contextmanager
@@ -57,10 +60,14 @@ def download(model: str, commit: str) -> Path:
     return folder
 
 
-def download_processors(model: str) -> Path:
-    """The folder with the files of the model's tokenizer, image processor or feature extractor."""
+def download_files(model: str, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     commit = commit_of(model)
     with _explained(model):
-        return Path(snapshot_download(model.partition("@")[0], revision=commit, allow_patterns=list(_PROCESSORS)))
+        return Path(snapshot_download(model.partition("@")[0], revision=commit, allow_patterns=list(patterns)))
+
+
+def download_processors(model: str) -> Path:
+    """The folder with the model's settings, and the files of its tokenizer, image processor or feature extractor."""
+    return download_files(model, _PROCESSORS)

@@ -45,7 +45,7 @@ def quiet_transformers() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _folder(location: str) -> str:
+def weights_folder(location: str) -> str:
     if os.path.isdir(location):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return location
     commit = hub.commit_of(location)  # Not quietly: it warns when it falls back on the cache.
@@ -68,27 +68,40 @@ def _remote_code_error(location: str, classes: list[str]) -> InputError:
     )
 
 
-def _checkpoint(location: str, folder: str) -> tuple[Any, list[str]]:
-    """The model, and the names of its weights that the checkpoint lacks."""
-    import transformers
-
+@contextmanager
+def _loading(location: str) -> Iterator[None]:
     try:
         with quiet_transformers():
-            remote = _remote_classes(folder)
-            # Models that transformers has since taken in still name their own copy of its classes.
-            if not all(hasattr(transformers, name.rpartition(".")[2]) for name in remote):
-                raise _remote_code_error(location, remote)
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            known = [name for name in config.architectures or () if hasattr(transformers, name)]
-            architecture = getattr(transformers, known[0]) if known else transformers.AutoModel
-            model, report = architecture.from_pretrained(
-                folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-            )
+            yield
     except InputError:
         raise
     except Exception as error:
         remedy = "check the name and the network, or give a folder written by save_pretrained"
         raise InputError(f"cannot load the Hugging Face model {location}: {cause_of(error)}; {remedy}") from error
+
+
+def load_config(location: str, folder: str) -> Any:
+    import transformers
+
+    with _loading(location):
+        remote = _remote_classes(folder)
+        # Models that transformers has since taken in still name their own copy of its classes.
+        if not all(hasattr(transformers, name.rpartition(".")[2]) for name in remote):
+            raise _remote_code_error(location, remote)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def load_model(location: str, folder: str, loader: str | None = None) -> tuple[Any, list[str]]:
+    """The model, and the names of its weights that the checkpoint lacks. `loader` names another class than its own."""
+    import transformers
+
+    config = load_config(location, folder)
+    with _loading(location):
+        remote = _remote_classes(folder)
+        known = [name for name in config.architectures or () if hasattr(transformers, name)]
+        model, report = getattr(transformers, loader or next(iter(known), "AutoModel")).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+        )
     missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
     misshapen = sorted(name for name, *_ in report["mismatched_keys"])
     if remote and (missing or unexpected or misshapen):
@@ -159,8 +172,8 @@ def _default_shapes(model: Any, location: str) -> dict[str, tuple[int, ...]]:
 def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
-    folder = _folder(location)
-    whole, missing = _checkpoint(location, folder)
+    folder = weights_folder(location)
+    whole, missing = load_model(location, folder)
     untrained = {name: weight for name, weight in whole.named_parameters() if name in missing}
     model = _for_inference(whole, location)
     sizes = _default_shapes(model, folder)

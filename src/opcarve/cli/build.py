@@ -11,6 +11,18 @@ def command(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="DIR", help="The folder to write, or an earlier build to replace.")
     ],
+    task: Annotated[
+        str | None,
+        typer.Option(
+            "--task",
+            metavar="TASK",
+            help="embed, classify, generate, transcribe or auto: a Hugging Face model's build then takes text, "
+            "pictures or audio.",
+        ),
+    ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(metavar="TOKENS", help="With --task, the most tokens that the build takes.")
+    ] = None,
     name: Annotated[
         str, typer.Option("--name", metavar="NAME", help="The prefix of the files and the C symbols.")
     ] = "model",
@@ -80,6 +92,8 @@ def command(
                 error_bound=error_bound,
                 samples=samples,
                 winograd=winograd,
+                task=task,
+                max_length=max_length,
             )
     except UnservedError as error:
         show(BuildRefusal(False, model, error.gaps, None), as_json, print_refusal)

@@ -1,9 +1,25 @@
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from opcarve.cli.common import MODEL_HELP, Dynamic, Entry, Json, Shapes, Verbose, show, working
+from opcarve.errors import InputError
+
+_TASK = "For a build with a task"
+
+
+def _task_option(flag: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=_TASK, show_default=False)
+
+
+def _run_task(folder: str, given: dict[str, Any], threads: int, output: str | None, as_json: bool) -> None:
+    from opcarve.api.run_task import run_task
+    from opcarve.render.task import listening, print_answers
+
+    with listening(as_json) as listener:
+        result = run_task(folder, given, threads=threads, output=output, listener=listener)
+    show(result, as_json, print_answers)
 
 
 def command(
@@ -38,10 +54,36 @@ def command(
     dynamic: Dynamic = None,
     entry: Entry = None,
     threads: Annotated[int, typer.Option(metavar="N", help="0 uses one thread on each core.")] = 0,
+    text: Annotated[
+        list[str] | None, _task_option("--text", "TEXT", "What to embed, classify or reply to. Repeatable.")
+    ] = None,
+    pair: Annotated[
+        list[str] | None, _task_option("--pair", "TEXT", "A second text, classified with --text. Repeatable.")
+    ] = None,
+    image: Annotated[list[str] | None, _task_option("--image", "FILE", "A picture to classify. Repeatable.")] = None,
+    audio: Annotated[list[str] | None, _task_option("--audio", "FILE", "Speech to transcribe. Repeatable.")] = None,
+    prompt_name: Annotated[str | None, _task_option("--prompt-name", "NAME", "Embed with this prompt.")] = None,
+    language: Annotated[str | None, _task_option("--language", "CODE", "What is spoken. Default: detected.")] = None,
+    max_new_tokens: Annotated[int | None, _task_option("--max-new-tokens", "N", "The longest reply.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Run a model through ordered handlers, or run a build."""
+    for_task = {
+        "text": text,
+        "pair": pair,
+        "image": image,
+        "audio": audio,
+        "prompt_name": prompt_name,
+        "language": language,
+        "max_new_tokens": max_new_tokens,
+    }
+    if given := {name: value for name, value in for_task.items() if value is not None}:
+        if any((inputs, handlers, no_static_kernels, plan, profile, trace, imports, shape, dynamic, entry)):
+            raise InputError("a task's inputs go only with --threads, --output and --json; leave out the other options")
+        _run_task(model, given, threads, output, as_json)
+        return
+
     from opcarve.api.run import run
     from opcarve.render.run import print_run
 

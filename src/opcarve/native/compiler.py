@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 from opcarve.capture.model import Captured
 from opcarve.capture.size_one import require_whole_ranges
@@ -21,14 +22,28 @@ from opcarve.native.verify.remedies import refusal
 from opcarve.native.verify.stored import calls_to_store
 from opcarve.native.verify.verifier import Verifier
 from opcarve.plan import Handler, make_plan
-from opcarve.records.build import BuildResult
+from opcarve.records.build import BuildResult, Verification
 from opcarve.records.manifest import UNNAMED
+from opcarve.records.task import TaskVerification
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime.answers import write_answers
 from opcarve.runtime.checksums import write_checksums
 
 log = logging.getLogger(__name__)
+
+
+class TaskPart(Protocol):
+    """What a task adds to a build."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def files(self) -> Mapping[str, bytes]: ...
+
+    def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
+        """The finished folder against the task's reference, and the difference that refuses it, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +59,7 @@ class Settings:
     tolerance: Tolerance
     samples: Sequence[Sample] = ()
     """The user's own inputs, in the order in which they run."""
+    task: TaskPart | None = None
 
 
 def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
@@ -67,6 +83,16 @@ def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, L
     return lowered
 
 
+def _with_task(verification: Verification, task: TaskPart, verifier: Verifier) -> Verification:
+    with verifier.runnable_folder() as folder:
+        compared, problem = task.verify(folder, narrow=verifier.tolerance.error_bound is not None)
+    if problem is None:
+        return replace(verification, task=compared)
+    remedy = "the model's files hold something that the task does not reproduce; build without --task"
+    failed = replace(verification, ok=False, task=compared, problem=problem, cause="task", remedy=remedy)
+    raise VerificationError(f"the build differs from {compared.reference}: {problem}; {remedy}", failed)
+
+
 def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
     name, cpu, toolchain, target = settings.name, settings.cpu, settings.toolchain, settings.toolchain.target
     precision = settings.arithmetic.precision
@@ -74,6 +100,9 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
     measured = costs.listeners and target is HOST and "," not in cpu
     with installing(out) as folder:
         written = write_sources(entries, folder, name, cpu, target, settings.arithmetic)
+        for file, content in settings.task.files.items() if settings.task else ():
+            (folder / file).write_bytes(content)
+            written = replace(written, files=(*written.files, file))
         log.info("running eager PyTorch")
         questions = questions_for(written, settings.samples)
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
@@ -93,6 +122,9 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
             require_whole_ranges(entry.captured)
         code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
+        if settings.task:
+            verification = _with_task(verification, settings.task, verifier)
+            facts["task"] = settings.task.name
         write_manifest(folder, written, **facts, verification=asdict(verification))
         write_answers(folder, calls_to_store(written, questions.sequences[0], verifier.runs))
         write_checksums(folder, written.files)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from opcarve.records.tabular import Tabular
+from opcarve.records.task import TaskVerification
 from opcarve.records.verdicts import Gap, Site
 
-Cause = Literal["failure", "shape", "export", "tie", "rounding", "unstable", "quantisation", "divergence"]
+Cause = Literal["failure", "shape", "export", "tie", "rounding", "unstable", "quantisation", "divergence", "task"]
 """Why a verification failed."""
 
 
@@ -69,6 +70,8 @@ class Verification:
     cause: Cause | None = None
     """After a failure, what kind it is."""
     remedy: str | None = None
+    task: TaskVerification | None = None
+    """For a build with a task, the comparison from raw inputs to answers."""
 
 
 @dataclass(frozen=True)

@@ -32,3 +32,7 @@ class RunResult(Tabular):
     plan: RunPlan | None = None
     """None for a build folder."""
     profile: Profile | None = None
+    task: str | None = None
+    """The build's task, if it was given raw inputs."""
+    answers: tuple[Any, ...] = ()
+    """One for each raw input: an embedding, a list of labels with their scores, or text."""

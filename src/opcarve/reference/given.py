@@ -32,7 +32,7 @@ _Raw = tuple[str, Mapping[str, Any]]
 """A sample's label, and its inputs by name as they were given."""
 
 
-def _files(path: Path) -> list[Path]:
+def files_at(path: Path) -> list[Path]:
     """A file itself, or those in a folder that hold samples, with `2.npz` before `10.npz`."""
     return _in_folder(path) if os.path.isdir(path) else [path]  # noqa: PTH112 - Path.is_dir raises on a long name.
 
@@ -86,7 +86,7 @@ def _from_item(label: str, item: Any, captured: Captured) -> _Raw:
     return label, named_leaves(names, args, {})
 
 
-def _from_list(source: Any, entry: str, captured: Captured) -> list[_Raw]:
+def listed_items(source: Any) -> list[Any]:
     if not isinstance(source, Iterable) or isinstance(source, torch.Tensor | np.ndarray | Mapping):
         raise InputError(f"samples is a {type(source).__name__}; give a path, or a list of argument tuples or strings")
     items = [item for item, _ in zip(source, range(MAX_SAMPLES + 1), strict=False)]
@@ -94,6 +94,11 @@ def _from_list(source: Any, entry: str, captured: Captured) -> list[_Raw]:
         raise InputError("samples is empty; give at least one, or leave it out")
     if len(items) > MAX_SAMPLES:
         raise too_many("samples")
+    return items
+
+
+def _from_list(source: Any, entry: str, captured: Captured) -> list[_Raw]:
+    items = listed_items(source)
     if all(isinstance(item, os.PathLike) for item in items):
         return _from_files([user_path(item) for item in items], entry, captured)
     labelled = {f"samples[{place}]": item for place, item in enumerate(items)}
@@ -142,7 +147,7 @@ def _sample(entry: str, raw: _Raw, captured: Captured) -> Sample:
 
 def _for_entry(source: Any, entry: str, captured: Captured) -> list[Sample]:
     if isinstance(source, str | os.PathLike):
-        found = _from_files(_files(user_path(source)), entry, captured)
+        found = _from_files(files_at(user_path(source)), entry, captured)
     else:
         found = _from_list(source, entry, captured)
     return [_sample(entry, raw, captured) for raw in found]
@@ -158,7 +163,7 @@ def _unnamed(what: object, entries: Iterable[str]) -> InputError:
 def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]:
     """Each file holds a sample for every entry that its arrays name, as `decode.token` does."""
     samples = []
-    for file in _files(path):
+    for file in files_at(path):
         arrays = read_arrays(file, ()) if file.suffix.lower() in _ARRAYS else {}
         own = {entry: {key: arrays[key] for key in arrays if key.startswith(f"{entry}.")} for entry in entries}
         if not any(own.values()):

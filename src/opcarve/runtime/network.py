@@ -9,6 +9,7 @@ from typing import Any, Self
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
 from opcarve.records.manifest import X86_LEVELS, DynamicAxis, Port, interface_digest, signatures_of
+from opcarve.records.task import TASKS
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.context import Context
 from opcarve.runtime.entry import Entry
@@ -54,7 +55,10 @@ class Network:
     def __getattr__(self, name: str) -> Entry:
         entries: dict[str, Entry] = vars(self).get("entries", {})
         if name not in entries:
-            raise AttributeError(f"the network has no attribute or entry {name!r}; its entries: {', '.join(entries)}")
+            hint = f"; to {name}, build the model with --task" if name in (*TASKS, "stream") else ""
+            raise AttributeError(
+                f"the network has no attribute or entry {name!r}; its entries: {', '.join(entries)}{hint}"
+            )
         return entries[name]
 
     def __dir__(self) -> list[str]:
@@ -135,11 +139,3 @@ class Network:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def load(folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> Network:
-    """Open a build folder. `threads=0` uses one thread for each core that the process may use.
-
-    Of a build for several CPUs, the best that this machine runs is used, but none above `cpu`.
-    """
-    return Network(folder, threads, cpu)

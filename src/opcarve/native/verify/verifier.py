@@ -73,6 +73,16 @@ class Verifier:
             unverified=unverified,
         )
 
+    @contextmanager
+    def runnable_folder(self) -> Iterator[Path]:
+        """The build itself if this process can load it, or else its sources compiled for this machine."""
+        cpus, emulator, _ = self._reach()
+        if cpus and not emulator:
+            yield self.folder
+        else:
+            with self._twin() as network:
+                yield network.folder
+
     def _reach(self) -> tuple[list[str], str | None, str]:
         """The build's CPUs that can run here, the emulator that they need, and what stops the others."""
         target, cpus = self.written.target, self.written.cpu.split(",")

@@ -1,0 +1,58 @@
+"""A task's answers in the terminal, and its progress."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opcarve.records.run import RunResult
+from opcarve.render.terminal import console, printable, table
+from opcarve.runtime.tasks.base import Listener
+
+SHOWN_ELEMENTS = 6
+SHOWN_LABELS = 5
+
+
+def _print_piece(piece: str) -> None:
+    """A model's text may not steer the terminal."""
+    if sys.stdout.isatty():
+        piece = "".join(each if each in "\n\t" else printable(each) for each in piece)
+    sys.stdout.write(piece)
+    sys.stdout.flush()
+
+
+def _print_progress(done: float, total: float) -> None:
+    sys.stderr.write(f"\r{done / total:4.0%}" if done < total else "\r    \r")
+    sys.stderr.flush()
+
+
+@contextmanager
+def listening(as_json: bool) -> Iterator[Listener]:
+    """Text prints as it comes, unless JSON is wanted. Progress shows on a terminal where no text does."""
+    last_piece = "\n"
+
+    def on_text(piece: str) -> None:
+        nonlocal last_piece
+        if piece and not as_json:
+            last_piece = piece
+            _print_piece(piece)
+
+    def on_progress(done: float, total: float) -> None:
+        if sys.stderr.isatty() and not (last_piece != "\n" and sys.stdout.isatty()):
+            _print_progress(done, total)
+
+    try:
+        yield Listener(text=on_text, progress=on_progress)
+    finally:
+        if not last_piece.endswith("\n"):
+            _print_piece("\n")
+
+
+def print_answers(result: RunResult) -> None:
+    """The answers that are not text, which has been printed as it came."""
+    for place, answer in enumerate(result.answers):
+        if result.task == "embed":
+            first = " ".join(f"{element:.5g}" for element in answer[:SHOWN_ELEMENTS])
+            console().print(f"float32[{len(answer)}]  {first}{' ...' if len(answer) > SHOWN_ELEMENTS else ''}")
+        elif result.task == "classify":
+            rows = [(f"{each['score']:.4f}", each["label"]) for each in answer[:SHOWN_LABELS]]
+            console().print(*([""] if place else []), table(rows, right=(0,)))

@@ -1,0 +1,19 @@
+"""`load`: a build folder to the kind of network that it holds."""
+
+import os
+
+from opcarve.files import user_path
+from opcarve.runtime.folder import read_manifest
+from opcarve.runtime.network import Network
+from opcarve.runtime.tasks import open_task
+
+
+def load(folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> Network:
+    """Open a build folder. `threads=0` uses one thread for each core that the process may use.
+
+    Of a build for several CPUs, the best that this machine runs is used, but none above `cpu`. A build made with a
+    task has that task's methods: `embed`, `classify`, `generate` and `stream`, or `transcribe`.
+    """
+    if task := read_manifest(user_path(folder)).get("task"):
+        return open_task(task, user_path(folder), threads, cpu)
+    return Network(folder, threads, cpu)

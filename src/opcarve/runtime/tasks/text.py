@@ -1,0 +1,41 @@
+"""A build's tokenizer, and the checks on what a caller gives as text."""
+
+from typing import TYPE_CHECKING, Any
+
+from opcarve import extras
+from opcarve.errors import InputError, first_line
+from opcarve.runtime.folder import damaged
+from opcarve.runtime.tasks.base import TaskNetwork
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+FILE = "tokenizer.json"
+MAX_CHARACTERS = 10_000_000
+
+
+def load_tokenizer(network: TaskNetwork) -> "Tokenizer":
+    """The tokenizer as transformers had loaded it. It neither cuts nor pads."""
+    extras.require("tasks", "a task on text")
+    from tokenizers import Tokenizer
+
+    data = network.read_file(FILE)
+    try:
+        return Tokenizer.from_buffer(data)
+    except Exception as error:  # tokenizers raises Exception itself.
+        raise damaged(network.folder, f"{FILE} cannot be read ({first_line(error)})") from error
+
+
+def checked_text(text: Any, label: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{label} is of type {type(text).__name__}; give a string")
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{label} has {len(text):,} characters, past the limit of {MAX_CHARACTERS:,}; split it")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{label} has a lone surrogate at character {error.start}, so it is not Unicode text; "
+            "decode its bytes with the right encoding"
+        ) from None
+    return str(text)
