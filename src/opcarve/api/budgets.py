@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
 from typing import Any
 
+from opcarve.byte_sizes import parse_size
 from opcarve.errors import InputError, first_line
 from opcarve.oplists.text import json_object, parse_json, read_text
 from opcarve.records.diff import MetricsDiff
@@ -35,11 +35,7 @@ COSTS = {
 }
 """The counters that a baseline holds down, each with the kernels' figure behind it. More of the others is no harm."""
 _FIGURES = ("uses", "flops", "bytes_moved", "code_bytes")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-_THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:[,'\s]\d{3})+(?![\d,])")
-_LIMIT = re.compile(
-    r"\s*([\w.]+)\s*<?=\s*((?:\d[\d_]*\.?|\.\d)\d*(?:e\+?\d\d?)?)\s*([kmgt]i?)?(?:b|bytes?)?\s*", re.IGNORECASE
-)
+_LIMIT = re.compile(r"\s*([\w.]+)\s*<?=(.*)", re.DOTALL)
 
 
 def parse_limits(limits: Limits) -> dict[str, float]:
@@ -47,13 +43,12 @@ def parse_limits(limits: Limits) -> dict[str, float]:
     texts = [f"{name}={value}" for name, value in given.items()] if isinstance(given, Mapping) else given
     parsed = {}
     for text in texts:
-        ungrouped = _THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), text)
-        match = _LIMIT.fullmatch(ungrouped)
-        if not match:
+        match = _LIMIT.fullmatch(text)
+        if not match or (size := parse_size(match[2])) is None:
             raise InputError(
                 f"--max {text} is not NAME=VALUE; write it as code_bytes=200kB or generated_kernel_count=12"
             )
-        parsed[match[1]] = float(Decimal(match[2]) * _UNITS[(match[3] or "").lower()])
+        parsed[match[1]] = size
     return parsed
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opcarve.byte_sizes import parse_size
 from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes
@@ -23,7 +24,7 @@ from opcarve.native.toolchain.targets import resolve_target
 from opcarve.records.build import BuildResult
 from opcarve.reference.given import Samples, load_samples
 from opcarve.reference.samples import Sample
-from opcarve.reference.tolerance import INT8_ERROR_BOUND, Tolerance
+from opcarve.reference.tolerance import Tolerance
 from opcarve.tasks.building import prepare_task
 
 
@@ -32,18 +33,24 @@ def check_precision(precision: str) -> None:
         raise InputError(f"unknown --precision {precision!r}; choose from {', '.join(PRECISIONS)}")
 
 
-def _tolerance(precision: str, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
+def arithmetic_of(precision: str, max_weights: int | str | None, winograd: bool = True) -> Arithmetic:
     check_precision(precision)
-    if (rtol, atol) != (None, None) if precision == "int8" else error_bound is not None:
-        raise InputError("--error-bound goes with --precision int8, and --rtol and --atol with float32; drop the other")
+    limit = None if max_weights is None else parse_size(str(max_weights))
+    if max_weights is not None and limit is None:
+        raise InputError(f"--max-weights {max_weights} is not a size; write it as 90MB, 1.5GiB or a number of bytes")
+    return Arithmetic(precision=precision, winograd=winograd, max_weights=None if limit is None else int(limit))
+
+
+def _tolerance(arithmetic: Arithmetic, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
+    if (rtol, atol) != (None, None) if arithmetic.is_narrow else error_bound is not None:
+        raise InputError(
+            "--error-bound goes with a narrow --precision or --max-weights, and --rtol and --atol with float32; "
+            "drop the other"
+        )
     for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} is {value}; give a finite number that is not negative")
-    return Tolerance(
-        rtol=rtol,
-        atol=atol,
-        error_bound=INT8_ERROR_BOUND if precision == "int8" and error_bound is None else error_bound,
-    )
+    return Tolerance(rtol=rtol, atol=atol, error_bound=arithmetic.error_bound if error_bound is None else error_bound)
 
 
 def build(
@@ -66,6 +73,7 @@ def build(
     winograd: bool = True,
     task: str | None = None,
     max_length: int | None = None,
+    max_weights: int | str | None = None,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
@@ -79,11 +87,15 @@ def build(
     With a `task` (embed, classify, generate, transcribe or auto), a Hugging Face model's build takes text,
     pictures or audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
 
+    `precision` names the weights' format. `max_weights`, in bytes, chooses each weight's for the least error within
+    that size. Both are calibrated on `samples`.
+
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
     """
     check_build_name(name)
-    tolerance = _tolerance(precision, rtol, atol, error_bound)
+    arithmetic = arithmetic_of(precision, max_weights, winograd)
+    tolerance = _tolerance(arithmetic, rtol, atol, error_bound)
     machine = resolve_target(target, static)
     cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
     if task is None:
@@ -102,7 +114,7 @@ def build(
         name=name,
         cpu=cpu,
         toolchain=toolchain,
-        arithmetic=Arithmetic(precision=precision, winograd=winograd),
+        arithmetic=arithmetic,
         tolerance=tolerance,
         samples=given,
         task=prepared,

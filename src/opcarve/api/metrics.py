@@ -95,7 +95,8 @@ class Recording:
         reasons = {name: why for each in self._libraries for name, why in each.reasons.items()}
         kernels = tuple(kernel for each in self._libraries for kernel in each.kernels)
         shared = sum((Counter(each.shared_code) for each in self._libraries), Counter[str]())
-        return _completed(CompilerMetrics(counters, reasons, kernels, dict(shared)), "native")
+        weights = tuple(weight for each in self._libraries for weight in each.weights)
+        return _completed(CompilerMetrics(counters, reasons, kernels, dict(shared), weights), "native")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -22,7 +22,10 @@ def command(
         str, typer.Option("--cpu", metavar="CPU", help="For opcarve's build: native, x86-64-v2, -v3 or -v4.")
     ] = "native",
     precision: Annotated[
-        str, typer.Option("--precision", metavar="TYPE", help="float32, or int8 for opcarve and onnxruntime.")
+        str,
+        typer.Option(
+            "--precision", metavar="TYPE", help="Of opcarve's weights, as in `build`. onnxruntime follows for int8."
+        ),
     ] = "float32",
     keep: Annotated[
         str | None, typer.Option(metavar="DIR", help="Keep the peers' prepared models here, and reuse them.")

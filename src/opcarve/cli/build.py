@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Json, Model, Shapes, Verbose, show, working
+from opcarve.cli.common import Dynamic, Json, MaxWeights, Model, Precision, Shapes, Verbose, show, working
 from opcarve.errors import UnservedError, VerificationError
 
 
@@ -50,11 +50,11 @@ def command(
     atol: Annotated[
         float | None, typer.Option(help="Absolute tolerance. Default: 1e-4 of the output's typical size.")
     ] = None,
-    precision: Annotated[
-        str, typer.Option(metavar="TYPE", help="float32, or int8 for linear layers and embeddings.")
-    ] = "float32",
+    precision: Precision = "float32",
+    max_weights: MaxWeights = None,
     error_bound: Annotated[
-        float | None, typer.Option(help="For int8, the relative error allowed. Default: 0.25.")
+        float | None,
+        typer.Option(help="For narrow weights, the relative error allowed. Default: 0.25, or 0.5 with 4 bits."),
     ] = None,
     winograd: Annotated[
         bool, typer.Option(help="Let 3×3 convolutions use Winograd's method, which is faster and rounds more.")
@@ -63,8 +63,8 @@ def command(
         str | None,
         typer.Option(
             metavar="PATH",
-            help="Real inputs to verify on: an .npz, a folder of them, or for a Hugging Face model a text file with "
-            "a sample a line, or a folder of images or audio.",
+            help="Real inputs to calibrate and verify on: an .npz, a folder of them, or for a Hugging Face model a "
+            "text file with a sample a line, or a folder of images or audio.",
         ),
     ] = None,
     as_json: Json = False,
@@ -89,6 +89,7 @@ def command(
                 rtol=rtol,
                 atol=atol,
                 precision=precision,
+                max_weights=max_weights,
                 error_bound=error_bound,
                 samples=samples,
                 winograd=winograd,

@@ -26,6 +26,13 @@ Dynamic = Annotated[
     ),
 ]
 Entry = Annotated[str | None, typer.Option("--entry", metavar="NAME", help="Take this entry of several.")]
+Precision = Annotated[
+    str, typer.Option("--precision", metavar="TYPE", help="Of the weights: float32, float16, bfloat16, int8 or int4.")
+]
+MaxWeights = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="Choose each weight's format for the least error within a size, such as 90MB."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' logs and warnings.")]
 

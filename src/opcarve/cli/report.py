@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Entry, Json, Model, Shapes, Verbose, show, working
+from opcarve.cli.common import Dynamic, Entry, Json, Model, Precision, Shapes, Verbose, show, working
 
 
 def command(
@@ -18,7 +18,7 @@ def command(
     bench: Annotated[bool, typer.Option("--bench", help="Measure eager and onnxruntime too.")] = False,
     against: Annotated[list[str] | None, typer.Option(metavar="P,Q", help="Measure these peers, as for bench.")] = None,
     threads: Annotated[int, typer.Option(metavar="N", help="For the timings; 0 is one on each core.")] = 0,
-    precision: Annotated[str, typer.Option(metavar="TYPE", help="float32 or int8.")] = "float32",
+    precision: Precision = "float32",
     shape: Shapes = None,
     dynamic: Dynamic = None,
     entry: Entry = None,

@@ -11,9 +11,10 @@ from opcarve.capture.size_one import require_whole_ranges
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.frontend.lower import Lowered, lower_entries
-from opcarve.native.ir.program import Template
 from opcarve.native.passes.formats import Arithmetic
+from opcarve.native.precision.allocation import allocator_for
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
@@ -99,7 +100,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
     # Costs are read from one CPU's machine code, as this machine's compiler leaves it.
     measured = costs.listeners and target is HOST and "," not in cpu
     with installing(out) as folder:
-        written = write_sources(entries, folder, name, cpu, target, settings.arithmetic)
+        allocator = allocator_for(entries, settings.arithmetic, settings.samples)
+        written = write_sources(entries, folder, name, cpu, target, settings.arithmetic, allocator)
         for file, content in settings.task.files.items() if settings.task else ():
             (folder / file).write_bytes(content)
             written = replace(written, files=(*written.files, file))
@@ -144,6 +146,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         target=target.name,
         library=target.library(name),
         entries=tuple(entry for entry in entries if entry != UNNAMED),
+        weights=describe_weights(written.weights),
     )
 
 
@@ -152,9 +155,9 @@ def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings
     lowered = lower_whole(entries, native)
     try:
         return _install(lowered, out, settings)
-    except VerificationError:
+    except VerificationError as error:
         kernels = [kernel for entry in lowered.values() for kernel in entry.program.kernels]
-        if not any(isinstance(each, Template) and each.driver == "winograd" for each in kernels):
+        if error.verification.cause == "quantisation" or all(kernel.kind != "winograd" for kernel in kernels):
             raise
     log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
     direct = replace(settings, arithmetic=replace(settings.arithmetic, winograd=False))

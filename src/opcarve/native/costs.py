@@ -12,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
+from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import example
 from opcarve.native.ir.program import Kernel, Template
@@ -115,7 +116,7 @@ def measure(folder: Path, written: Written) -> CompilerMetrics:
         "weight_bytes": written.weight_bytes,
         "arena_bytes": written.arena_bytes,
     }
-    return CompilerMetrics(counters, {}, tuple(kernels), dict(shared.most_common()))
+    return CompilerMetrics(counters, {}, tuple(kernels), dict(shared.most_common()), describe_weights(written.weights))
 
 
 def announce(metrics: CompilerMetrics) -> None:

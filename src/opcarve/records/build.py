@@ -6,6 +6,7 @@ from typing import Literal
 from opcarve.records.tabular import Tabular
 from opcarve.records.task import TaskVerification
 from opcarve.records.verdicts import Gap, Site
+from opcarve.records.weights import WeightInfo
 
 Cause = Literal["failure", "shape", "export", "tie", "rounding", "unstable", "quantisation", "divergence", "task"]
 """Why a verification failed."""
@@ -38,6 +39,21 @@ class Rounding:
     """How many times eager's errors the build's may be."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """How near an output of a build with narrow weights is to the model's, on the user's samples if there are any."""
+
+    entry: str
+    output: str
+    samples: int
+    cosine: float
+    """The mean over the vectors along its last axis."""
+    top1_agreement: float | None
+    """For scores: the share of those vectors whose largest element is the same one."""
+    kl_divergence: float | None
+    """For scores: the mean divergence of the build's distribution from the model's, in nats."""
+
+
 @dataclass(frozen=True)
 class Verification:
     ok: bool | None
@@ -50,7 +66,7 @@ class Verification:
     atol: float | None
     problem: str | None = None
     relative_error: float | None = None
-    """For int8: the largest of the outputs' errors against float32, each as a share of the output's length."""
+    """For narrow weights: the largest error of an output against float32, as a share of the output's length."""
     error_bound: float | None = None
     divergence: Divergence | None = None
     cpu: str | None = None
@@ -72,6 +88,9 @@ class Verification:
     remedy: str | None = None
     task: TaskVerification | None = None
     """For a build with a task, the comparison from raw inputs to answers."""
+    kernel_error: float | None = None
+    """For narrow weights: the largest difference from the model when that is given the build's rounded numbers."""
+    quality: tuple[Quality, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -108,6 +127,7 @@ class BuildResult(Tabular):
     """The name of the file that `code_bytes` measures."""
     entries: tuple[str, ...] = ()
     """Empty for a model that was given alone."""
+    weights: tuple[WeightInfo, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from opcarve.records.tabular import Tabular
 from opcarve.records.verdicts import Site
+from opcarve.records.weights import WeightInfo
 
 KIND = "metrics"
 
@@ -33,6 +34,7 @@ class CompilerMetrics(Tabular):
     kernels: tuple[KernelCost, ...] = ()
     shared_code: dict[str, int] = field(default_factory=dict)
     """The bytes of each function that belongs to no one kernel."""
+    weights: tuple[WeightInfo, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("counters", ()):
@@ -93,4 +95,8 @@ def _kernel_from(document: dict[str, Any]) -> KernelCost:
 def from_document(document: dict[str, Any]) -> CompilerMetrics:
     kernels = map(_kernel_from, document["kernels"])
     shared = dict(document.get("shared_code", {}))
-    return CompilerMetrics(dict(document["counters"]), dict(document["reasons"]), tuple(kernels), shared)
+    names = [each.name for each in fields(WeightInfo)]
+    weights = (WeightInfo(**{name: each[name] for name in names}) for each in document.get("weights", ()))
+    return CompilerMetrics(
+        dict(document["counters"]), dict(document["reasons"]), tuple(kernels), shared, tuple(weights)
+    )

@@ -15,7 +15,7 @@ from opcarve.capture.calls import op_name
 from opcarve.capture.sites import site_of
 from opcarve.compare import as_array, typical_magnitude
 from opcarve.errors import first_line
-from opcarve.reference.oracle import Oracle, Outcome
+from opcarve.reference.oracle import Alteration, Oracle, Outcome
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import rtol_by_node
 from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
@@ -48,6 +48,7 @@ class ExportedRun:
         self.other_ranks: dict[int, str] = {}
         """The first call whose result has another rank than export traced, as `squeeze` has at a size of 1."""
         self._copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self.alter: Alteration | None = oracle.altering() if oracle.altering else None
         modules = {entry: each.program.module(check_guards=False) for entry, each in oracle.subjects.items()}
         for place, sample in enumerate(samples):
             walker = _Walker(modules[sample.entry], self, place)
@@ -107,6 +108,13 @@ class _Walker(Interpreter):
         if isinstance(value, GraphModule):  # The body of a branch or a loop.
             return lambda *operands: _Walker(value, self._whole, self._place).run(*operands)
         return self._whole.own_copy(value) if isinstance(value, torch.Tensor) else value
+
+    def fetch_args_kwargs_from_env(self, node: Node) -> Any:
+        arguments = super().fetch_args_kwargs_from_env(node)
+        if self._whole.alter is None:
+            return arguments
+        leaves, structure = pytree.tree_flatten(arguments)
+        return pytree.tree_unflatten(self._whole.alter(node, leaves), structure)
 
     def run_node(self, node: Node) -> Any:
         in_float64 = self._whole.in_float64 and isinstance(node.target, OpOverload)

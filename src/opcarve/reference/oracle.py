@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from opcarve.capture.failures import failure
 from opcarve.capture.runs import copied
@@ -22,6 +23,8 @@ Values = dict[str, Any]
 """The results of one call by name: its outputs, and the inputs that it wrote to."""
 Outcome = Values | str
 """What a runtime made of one sample, or why it failed."""
+Alteration = Callable[[Node, list[Any]], list[Any]]
+"""Changes the leaves of a node's arguments before the node runs."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -76,6 +79,8 @@ class Oracle:
     Export never takes it, nor does eager while it records gradients. On it, `nn.TransformerEncoder` gives zeros at
     padded positions.
     """
+    altering: Callable[[], Alteration] | None = None
+    """Gives the alteration for one pass of the exported programs. Eager is never altered."""
 
     def checkpoint(self) -> Callable[[], None]:
         return checkpoint((each.program, each.eager) for each in self.subjects.values())

@@ -14,8 +14,6 @@ from opcarve.capture.calls import bodies, is_random, written_nodes
 from opcarve.compare import RTOL, Difference, as_array, compare, dtype_name, typical_magnitude
 from opcarve.torch_private.graphs import pytree
 
-INT8_ERROR_BOUND = 0.25
-
 ROUNDING_FACTOR = 4
 """An answer is right if it is at most this many times as far from float64's as eager's own is."""
 
@@ -27,7 +25,7 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     error_bound: float | None = None
-    """For int8: a bound on each output's relative error as a whole, in place of one on each element."""
+    """For narrow weights: a bound on each output's relative error as a whole, in place of one on each element."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,18 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from opcarve.records.build import BuildRefusal, BuildResult, Verification
+from opcarve.records.build import BuildRefusal, BuildResult, Quality, Verification
 from opcarve.records.manifest import qualified
 from opcarve.render.terminal import byte_size, console, printable, table
+from opcarve.render.weights import format_rows
 from opcarve.runtime.folder import this_machine
+
+
+def _quality_line(quality: Quality) -> str:
+    figures = [f"cosine {quality.cosine:.5f}"]
+    if quality.top1_agreement is not None:
+        figures += [f"top-1 agrees on {quality.top1_agreement:.1%}", f"KL divergence {quality.kl_divergence:.2g}"]
+    return f"{qualified(quality.entry, quality.output)}: {', '.join(figures)}, on {quality.samples} sets of inputs"
 
 
 def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tuple[str, str]]:
@@ -22,8 +30,11 @@ def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tupl
         yield "verified", f"{figures[0]}{cpus}{emulator}; {figures[1]}"
         if verification.unverified:
             yield "unverified", verification.unverified
+    if (error := verification.kernel_error) is not None:
+        yield "arithmetic", f"largest error {error:.2g} against eager on the same rounded numbers"
     if (relative := verification.relative_error) is not None:
-        yield "int8", f"relative error {relative:.3g} against float32; the bound is {verification.error_bound:g}"
+        yield "error", f"relative error {relative:.3g} against float32; the bound is {verification.error_bound:g}"
+    yield from (("quality", _quality_line(each)) for each in verification.quality)
     for each in verification.rounding:
         yield (
             "rounding",
@@ -48,6 +59,7 @@ def print_build(result: BuildResult) -> None:
         ("kernels", f"{len(result.kernels)}: {kinds}".removesuffix(": ")),
         ("code", byte_size(result.code_bytes)),
         ("weights", byte_size(result.weight_bytes)),
+        *(format_rows(result.weights) if result.verification.error_bound is not None else ()),
         ("arena", byte_size(result.arena_bytes)),
         *_verification_rows(result.verification, "," in result.cpu),
     ]

@@ -24,13 +24,20 @@ OC_FUNCTION int oc_cpu_level(void) {
     return oc_has(structured, avx512) && oc_has(saved, 0xE6) ? 4 : 3;
 }
 
-OC_FUNCTION bool oc_cpu_has_vnni(void) {
+OC_FUNCTION bool oc_cpu_has_dot_products(void) {
     unsigned a, b, c, d;
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c & bit_AVX512VNNI);
 }
 #else
 OC_FUNCTION int oc_cpu_level(void) { return 0; }
-OC_FUNCTION bool oc_cpu_has_vnni(void) { return false; }
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+OC_FUNCTION bool oc_cpu_has_dot_products(void) { return getauxval(AT_HWCAP) >> 20 & 1; /* HWCAP_ASIMDDP */ }
+#elif defined(__aarch64__) && defined(__APPLE__)
+OC_FUNCTION bool oc_cpu_has_dot_products(void) { return true; }
+#else
+OC_FUNCTION bool oc_cpu_has_dot_products(void) { return false; }
+#endif
 #endif
 
 #endif

@@ -23,12 +23,15 @@
 
 #ifdef __clang__
 #define OC_UNROLL _Pragma("clang loop unroll(full)")
+#define OC_REGISTER_OR_MEMORY "v" /* Given the choice, Clang would copy the operand to the stack. */
 #else
 #define OC_UNROLL _Pragma("GCC unroll 32")
+#define OC_REGISTER_OR_MEMORY "vm"
 #endif
 
 typedef float oc_vector __attribute__((vector_size(4 * OC_LANES)));
 typedef int32_t oc_mask __attribute__((vector_size(4 * OC_LANES))); /* A lane is all ones or all zeros. */
+typedef uint32_t oc_bits __attribute__((vector_size(4 * OC_LANES)));
 typedef int8_t oc_bytes __attribute__((vector_size(OC_LANES)));
 typedef float oc_unaligned __attribute__((vector_size(4 * OC_LANES), aligned(4)));
 
@@ -91,6 +94,46 @@ OC_INLINE oc_mask oc_load_mask(const bool *from, int64_t count) {
 #else
     return __builtin_convertvector(bytes, oc_mask) != 0;
 #endif
+}
+
+typedef uint16_t oc_halves __attribute__((vector_size(2 * OC_LANES)));
+
+OC_INLINE oc_halves oc_load_halves(const uint16_t *from, int64_t count) {
+    oc_halves halves = {0};
+    if (__builtin_expect(count == OC_LANES, 1)) memcpy(&halves, from, sizeof halves);
+    else memcpy(&halves, from, sizeof *from * ((size_t)count & (OC_LANES - 1)));
+    return halves;
+}
+
+/* Each half in the low bits of a lane. GCC would convert the two halves of the vector apart. */
+OC_INLINE oc_mask oc_halves_in_lanes(oc_halves halves) {
+#ifdef __AVX2__
+    oc_mask lanes;
+    __asm__("vpmovzxwd %1, %0" : "=v"(lanes) : OC_REGISTER_OR_MEMORY(halves));
+    return lanes;
+#else
+    return __builtin_convertvector(halves, oc_mask);
+#endif
+}
+
+OC_INLINE oc_vector oc_load_bfloat16(const uint16_t *from, int64_t count) {
+    return (oc_vector)((oc_bits)oc_halves_in_lanes(oc_load_halves(from, count)) << 16);
+}
+
+OC_INLINE oc_vector oc_load_float16(const uint16_t *from, int64_t count) {
+    const oc_halves halves = oc_load_halves(from, count);
+    oc_vector x;
+#if defined(__F16C__)
+    __asm__("vcvtph2ps %1, %0" : "=v"(x) : OC_REGISTER_OR_MEMORY(halves));
+#elif defined(__aarch64__)
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(halves));
+#else
+    const oc_mask bits = oc_halves_in_lanes(halves), magnitude = bits & 0x7FFF;
+    const oc_mask normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
+    x = oc_select(magnitude < 0x400, __builtin_convertvector(magnitude, oc_vector) * 0x1p-24f, (oc_vector)normal);
+    x = (oc_vector)((oc_bits)x | (oc_bits)(bits & 0x8000) << 16);
+#endif
+    return x;
 }
 
 /* a * b + c, rounded once where the CPU can. Nothing else is contracted: pointwise results stay eager's. */

@@ -4,7 +4,6 @@
 
 #include "simd.h"
 
-typedef uint32_t oc_bits __attribute__((vector_size(4 * OC_LANES)));
 
 /* Keeps interleaved chains of operations interleaved, where the compiler would emit one after the other. */
 #ifdef __AVX__

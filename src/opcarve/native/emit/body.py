@@ -241,8 +241,9 @@ class Body:
         if lanes.is_uniform(value, variable, self._uniform):
             return self.let(kind, f"oc_splat{suffix}({self.scalar(value)})")
         match value:
-            case Load(buffer, index) if lanes.step(index[-1], variable) == 1 and value.dtype not in dtypes.HALVES:
+            case Load(buffer, index) if lanes.step(index[-1], variable) == 1:
                 count = "OC_LANES" if buffer.role == "tile" else within.count
+                suffix = f"_{dtypes.name_of(value.dtype)}" if value.dtype in dtypes.HALVES else suffix
                 return self.let(kind, f"oc_load{suffix}(&{self.element(buffer, index)}, {count})")
             case Apply(operands=operands) if all(vector_type(each.dtype) for each in operands):
                 vectors = [self.vector(each, within) for each in operands]

@@ -10,12 +10,14 @@ import opcarve
 from opcarve.native.emit import footprint, sources, tables
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weight_owners import weights_by_kernel
+from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.emit.weights import write_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json, describe
+from opcarve.native.ir.weights import Weights
 from opcarve.native.passes import memory
 from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
-from opcarve.native.passes.pipeline import optimise
+from opcarve.native.passes.pipeline import Reviser, optimise
 from opcarve.native.toolchain.targets import HOST, Target
 from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
@@ -45,6 +47,8 @@ class Written:
     memory_bytes: int
     kernel_weights: Mapping[str, Mapping[str, int]]
     """Bytes by kernel, then by module."""
+    arithmetic: Arithmetic
+    weights: Weights
 
 
 def write_sources(
@@ -54,9 +58,10 @@ def write_sources(
     cpu: str,
     target: Target = HOST,
     arithmetic: Arithmetic = FULL_PRECISION,
+    revise: Reviser | None = None,
 ) -> Written:
     programs = {entry: lowered.program for entry, lowered in entries.items()}
-    optimised = optimise(list(programs.values()), arithmetic)
+    optimised = optimise(list(programs.values()), arithmetic, revise)
     signatures, layouts = {}, {}
     for entry, lowered in entries.items():
         signatures[entry], ports = describe(lowered)
@@ -98,6 +103,8 @@ def write_sources(
         arena_bytes=tables.arena_bytes(layouts.values()),
         memory_bytes=memory_bytes,
         kernel_weights=weights_by_kernel(program, weights, optimised.modules),
+        arithmetic=arithmetic,
+        weights=optimised.weights,
     )
 
 
@@ -116,6 +123,7 @@ def write_manifest(folder: Path, written: Written, **more: Any) -> None:
         "kernels": [asdict(kernel) for kernel in written.kernels],
         "steps": [row.function.name if row.function else None for row in written.tables.rows],
         "weight_bytes": written.weight_bytes,
+        "weights": [asdict(each) for each in describe_weights(written.weights)],
         "arena_bytes": written.arena_bytes,
         "files": written.files,
         **more,

@@ -10,7 +10,11 @@ from pathlib import Path
 import torch
 
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.passes.memory import aligned
+from opcarve.native.ir.program import Computation, Program
+from opcarve.native.ir.steps import WeightedStep
+from opcarve.native.ir.weights import Weights
+from opcarve.native.passes.formats import Arithmetic, is_narrowed
+from opcarve.native.passes.memory import aligned, byte_count
 
 FORMAT = 1
 _HEADER = struct.Struct("<8sQQQ32s")
@@ -55,3 +59,24 @@ def write_weights(path: Path, buffers: Iterable[Buffer]) -> WeightsFile:
                     checksum = zlib.crc32(part, checksum)
             offsets[buffer] = stored[digest]
         return WeightsFile(path, offsets, file.tell(), hashlib.sha256(b"".join(stored)).digest(), checksum)
+
+
+def bytes_besides(programs: Iterable[Program], weights: Weights, arithmetic: Arithmetic) -> int:
+    """At most how much of the file is not the `weights`: header, state and plain constants. Ask before `select`."""
+    buffers: set[Buffer] = set()
+    for program in programs:
+        needed = {step.out for step in program.computations if step.out.role != "temporary" or step.out.pinned}
+        for step in reversed(program.steps):
+            if not isinstance(step, Computation) or step.out in needed:
+                counted = step.weight_operand if isinstance(step, WeightedStep) and step.weight else None
+                needed.update(each for each in step.reads() if each is not counted)
+        buffers |= needed
+    total = _HEADER.size
+    for buffer in buffers:
+        if buffer.data is None or (buffer.role == "state" and not buffer.data().any()):
+            continue
+        if buffer.known is None:
+            total += aligned(byte_count(buffer))
+        elif not weights.packed_twin(buffer.known):
+            total += aligned(byte_count(buffer) // (2 if is_narrowed(buffer.known, arithmetic.constants) else 1))
+    return total

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 from opcarve.capture.calls import Call, is_random, op_name
 from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import call_behind, why_no_kernel
+from opcarve.native.frontend.readings import Reading, reading_of
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
@@ -17,7 +18,7 @@ from opcarve.native.ir.building import Unsupported, add, assign, derive_from, or
 from opcarve.native.ir.constants import known
 from opcarve.native.ir.index import Symbolic
 from opcarve.native.ir.origins import Origin
-from opcarve.native.ir.program import Jump, Label
+from opcarve.native.ir.program import Jump, Label, Program
 from opcarve.native.ir.values import Value
 from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.registry import Result
@@ -50,8 +51,9 @@ class _Refused:
 class Interpreter:
     """A value is a torch.Tensor or a number while it is known, and a Buffer, an index or a Value after that."""
 
-    def __init__(self, sizes: Sizes, calls: Sequence[Call]) -> None:
-        self.sizes, self.calls = sizes, calls
+    def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call]) -> None:
+        self.program, self.sizes, self.calls = program, sizes, calls
+        self.readings: list[Reading] = []
         self.derived: dict[Call, dict[str, None]] = {}
         """For each call, the operators that it became and that run at run time."""
         self.refusals: dict[Call | None, str] = {}
@@ -131,7 +133,10 @@ class Interpreter:
         expected = pytree.tree_leaves(traced)
         first = node.all_input_nodes[0].meta.get("val") if node.all_input_nodes else None
         results = [self.result(each, first) for each in expected if isinstance(each, torch.Tensor)]
+        steps_before = len(self.program.steps)
         made = LOWERINGS[op](arguments, results[0] if results else None)
+        if op is node.target and (reading := reading_of(node, leaves, self.program.steps[steps_before:])):
+            self.readings.append(reading)
         if call:
             self.derived.setdefault(call, {})[op_name(op)] = None
         if isinstance(made, Value):

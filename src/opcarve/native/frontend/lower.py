@@ -15,6 +15,7 @@ from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.interpret import Interpreter, overwrite
+from opcarve.native.frontend.readings import Reading
 from opcarve.native.frontend.sizes import Axis, declare_inputs, guard_condition
 from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
@@ -48,6 +49,7 @@ class Lowered:
     refusals: dict[Call | None, str] = field(default_factory=dict)
     nodes: dict[Buffer, Node] = field(default_factory=dict)
     """The node of the decomposed graph whose value a buffer is."""
+    readings: list[Reading] = field(default_factory=list)
 
 
 def _crossing(dtype: torch.dtype) -> torch.dtype:
@@ -142,8 +144,9 @@ def lower(captured: Captured, state: State | None = None) -> Lowered:
     names = dict(zip((node.name for node in placeholders), captured.inputs, strict=True))
     sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
     lowered = Lowered(captured, Program(), sizes.axes)
-    walker = Interpreter(sizes, captured.calls)
+    walker = Interpreter(lowered.program, sizes, captured.calls)
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
+    lowered.readings = walker.readings
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker, state or State([program]))
         _check_guards(lowered)

@@ -27,15 +27,20 @@ def _progression(tensor: torch.Tensor) -> tuple[int, int] | None:
     return (start, step) if small and torch.equal(flat, start + step * torch.arange(len(flat))) else None
 
 
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """The smallest part that broadcasts to the whole."""
+    for axis in range(tensor.dim() if tensor.numel() else 0):
+        if _repeats_along(tensor, axis):
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
 def known(tensor: torch.Tensor) -> Buffer:
     tensor = tensor.detach()
     shape = tuple(tensor.shape)
     if tensor.numel() == 0:
         return Buffer(shape, tensor.dtype, known=tensor)
-    core = tensor
-    for axis in range(tensor.dim()):
-        if _repeats_along(core, axis):
-            core = core.narrow(axis, 0, 1)
+    core = without_repeats(tensor)
     if core.numel() == 1:
         return compute(shape, lambda *_: constant(core.item(), tensor.dtype), known=tensor)
     if progression := _progression(core):

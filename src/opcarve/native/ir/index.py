@@ -7,7 +7,7 @@ back into one strided access; sympy does not do that, so it is used only to read
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -369,6 +369,13 @@ def example(index: Index) -> int:
     if isinstance(index, int):
         return index
     value: Index = rewrite(index, lambda term: term.example if isinstance(term, Size) else term)
+    assert isinstance(value, int)
+    return value
+
+
+def evaluate(index: Index, sizes: Mapping[int, int]) -> int:
+    """A size's value for these dynamic sizes, by slot."""
+    value: Index = rewrite(index, lambda term: sizes[term.slot] if isinstance(term, Size) else term)
     assert isinstance(value, int)
     return value
 

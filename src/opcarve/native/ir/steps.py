@@ -4,7 +4,7 @@ A step's operands may have any dtype that its operator takes. What it computes i
 floats, it gives float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -34,12 +34,26 @@ class TypedStep(Computation):
         return [each for name, each in vars(self).items() if isinstance(each, Buffer) and name != "out"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RoundedInput:
+    """How a driver rounds what it multiplies by a weight, so that verification can round it alike."""
+
+    buffer: Buffer
+    """Where the rounded values lie."""
+    decode: Callable[[torch.Tensor], torch.Tensor]
+    """From that buffer's contents to floats, in the input's order."""
+    steps: Callable[[torch.Tensor], torch.Tensor]
+    """From the input to how far apart the values are that each element may be rounded to. Zero is one of them."""
+
+
 @dataclass(eq=False)
 class WeightedStep(TypedStep):
     """A step with an operand that is usually a weight, and is then stored in a format of its own."""
 
     weight: Weight | None = field(default=None, kw_only=True)
     """Set by the `formats` pass."""
+    rounded_input: RoundedInput | None = field(default=None, kw_only=True)
+    """Set by its driver."""
 
     @property
     def format(self) -> Format | None:
@@ -49,6 +63,10 @@ class WeightedStep(TypedStep):
     def packed(self) -> Buffer | None:
         """The weight as its format stores it."""
         return self.weight.stored if self.weight and self.format else None
+
+    @property
+    def weight_operand(self) -> Buffer:
+        return self.reads()[1]
 
     def matrices(self) -> torch.Tensor | None:
         """That operand, if it is known, as a view of shape [matrices, columns, *depth].
@@ -129,6 +147,10 @@ class Embedding(WeightedStep):
 
     def dtype(self) -> torch.dtype:
         return self.table.dtype
+
+    @property
+    def weight_operand(self) -> Buffer:
+        return self.table
 
     def matrices(self) -> torch.Tensor | None:
         return None if self.table.known is None else self.table.known.unsqueeze(0)

@@ -23,10 +23,19 @@ class Format(ABC):
     name: str
     dtype: torch.dtype
     """Of the stored buffer."""
+    exact = False
+    """Whether it loses nothing of a weight that it suits."""
 
     @abstractmethod
     def suits(self, weight: Weight) -> bool:
         """Whether the weight can be stored so, and all its readers can then read it."""
+
+    def obstacle(self, weight: Weight) -> str | None:
+        """What in the values of a weight that it suits keeps it from being stored so. The user is told."""
+        return None
+
+    def takes(self, weight: Weight) -> bool:
+        return self.suits(weight) and not self.obstacle(weight)
 
     @abstractmethod
     def shape(self, weight: Weight) -> tuple[int, ...]:
@@ -40,6 +49,21 @@ class Format(ABC):
         """The first matrix's element `step` along the depth of a column. Only filters' formats may leave it out."""
         raise NotImplementedError
 
+    def rounded(self, weight: Weight) -> torch.Tensor:
+        """The weight's tensor as the kernels see it. Verification gives the model these numbers."""
+        assert self.exact
+        return weight.tensor
+
+
+class ByElement(Format):
+    """A format that rounds each element on its own, and so wherever in a weight it lies."""
+
+    def round(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.dtype)
+
+    def rounded(self, weight: Weight) -> torch.Tensor:
+        return self.round(weight.tensor)
+
 
 @dataclass(eq=False)
 class Weight:
@@ -50,6 +74,12 @@ class Weight:
     readers: list[Computation] = field(default_factory=list)
     format: Format | None = None
     """None leaves it a plain constant."""
+    importance: torch.Tensor | None = None
+    """How much an error at each step of the depth matters, once that has been measured."""
+    harm: float = 0.0
+    """An estimate of what its format costs the model's outputs."""
+    note: str | None = None
+    """Why it has a wider format than was asked for."""
 
     @property
     def name(self) -> str:
@@ -69,6 +99,11 @@ class Weight:
     def is_finite(self) -> bool:
         return all(map(math.isfinite, self.tensor.aminmax()))
 
+    def bytes_as(self, stored_as: Format | None) -> int:
+        if stored_as is None:
+            return self.tensor.nbytes
+        return len(self.tensor) * math.prod(stored_as.shape(self)) * stored_as.dtype.itemsize
+
     @cached_property
     def stored(self) -> Buffer:
         chosen = self.format
@@ -87,6 +122,13 @@ class Weights:
 
     def find(self, tensor: torch.Tensor) -> Weight | None:
         return next((each for each in self._alike.get(_sketch(tensor), ()) if _same(each.tensor, tensor)), None)
+
+    def packed_twin(self, constant: torch.Tensor) -> tuple[Weight, bool] | None:
+        """The packed weight that holds a constant's elements, and whether it holds them transposed."""
+        for transposed, matrix in ((False, constant), (True, constant.T)) if constant.dim() == 2 else ():
+            if (weight := self.find(matrix.unsqueeze(0))) and weight.format:
+                return weight, transposed
+        return None
 
     def add(self, tensor: torch.Tensor) -> Weight:
         weight = Weight(tensor)

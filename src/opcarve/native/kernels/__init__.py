@@ -2,10 +2,22 @@
 
 from typing import Any
 
-from opcarve.native.kernels import attention, convolution, depthwise, loops, matmul, matmul_int8, rows, sort, winograd
+from opcarve.native.kernels import (
+    attention,
+    convolution,
+    depthwise,
+    loops,
+    matmul,
+    matmul_blocks,
+    matmul_int8,
+    rows,
+    sort,
+    winograd,
+)
 from opcarve.native.kernels.driver import Driver
 
 DRIVERS: tuple[Driver[Any], ...] = (
+    matmul_blocks.DRIVER,
     matmul_int8.DRIVER,
     matmul.DRIVER,
     depthwise.DRIVER,

@@ -6,10 +6,12 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import product, unflatten
+from opcarve.native.ir.index import ceil_divide, product, unflatten
+from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.steps import Convolution, Window
 from opcarve.native.kernels.convolution import by_axis, packed_filters, without_padding
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded
+from opcarve.native.kernels.formats.panels import loader_of
 
 _C = headers.constants("depthwise.h")
 
@@ -19,6 +21,16 @@ def _as_one_row(step: Convolution) -> Convolution:
     image, filters = (views.reshape(each, (*each.shape[:2], 1, each.shape[2])) for each in (step.image, step.filters))
     flat = Window([1, *window.size], [1, *window.stride], [0, *window.before], [1, *window.dilation])
     return dataclasses.replace(step, image=image, filters=filters, window=flat, area=(1, *step.area))
+
+
+def _float32_filters(step: Convolution) -> Buffer:
+    """They are few and each is read for every pixel, so narrow ones are widened first."""
+    stored, stored_as = packed_filters(step, 1), step.format
+    if stored_as is None or not loader_of(step.weight):
+        return stored
+    shape = 1, ceil_divide(step.filters.shape[0], PANEL), product(step.window.size), PANEL
+    panels = compute(shape, lambda _, panel, tap, lane: stored_as.element(stored, panel * PANEL + lane, tap))
+    return operand(panels, dense_axes=3)
 
 
 def _expand(step: Convolution) -> Buffer:
@@ -48,7 +60,7 @@ def _expand(step: Convolution) -> Buffer:
         grid=(1, step.pixels, channels),
         shape=(*pixels, channels),
         place=lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
-        job={"image": matrix_pointer(batch, image), "filters": matrix_pointer(1, packed_filters(step, 1)), **axes},
+        job={"image": matrix_pointer(batch, image), "filters": matrix_pointer(1, _float32_filters(step)), **axes},
         scratch=zeros + tile + pointers,
         flops=2 * step.pixels * channels * product(window.size),
     )

@@ -6,13 +6,13 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import Index, ceil_divide, example, flatten, product, unflatten
+from opcarve.native.ir.index import Index, ceil_divide, flatten, product, unflatten
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Pointer, Setting
 from opcarve.native.ir.steps import MatMul
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded, pointer
-from opcarve.native.kernels.formats.panels import Panels
+from opcarve.native.kernels.formats.panels import loader_of
 
 _C = headers.constants("matmul.h")
 
@@ -45,11 +45,10 @@ def multiply(
     for level, (count, distance) in enumerate([(1, 0)] * (3 - len(taps)) + list(taps)):
         job |= {f"taps[{level}].count": count, f"taps[{level}].step": distance}
     driver, included, scratch = "matmul", ["matmul.h"], _C["OC_BLOCK_ROWS"] * _C["OC_BLOCK_COLUMNS"]
-    if weight and isinstance(weight.format, Panels) and weight.format.header:
-        panel_bytes = example(product(weight.stored.shape[2:])) * weight.stored.dtype.itemsize
-        job |= {"loader": f"&oc_{weight.format.name}_loader", "panel_bytes": panel_bytes}
+    if loader := loader_of(weight):
+        job |= loader.job
         driver, scratch = "widening_matmul", scratch + _C["OC_RESIDENT"]
-        included.append(weight.format.header)
+        included.append(loader.header)
     flops = 2 * product((*grid, depth, *(count for count, _ in taps)))
     return launch(
         driver, grid=grid, shape=shape, place=place, job=job, scratch=scratch, flops=flops, kind=kind, headers=included

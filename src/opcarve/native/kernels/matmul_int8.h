@@ -5,13 +5,8 @@
 #ifndef OC_MATMUL_INT8_H
 #define OC_MATMUL_INT8_H
 
+#include "integers.h"
 #include "quantize.h"
-
-#if OC_LANES == 16 && !defined(OC_WITHOUT_VNNI)
-#define OC_USES_VNNI(frame) ((frame)->has_vnni)
-#else
-#define OC_USES_VNNI(frame) false
-#endif
 
 enum {
     OC_INT8_BLOCK_ROWS = 192,   /* Rows that share one reading of a block's weights. */
@@ -28,44 +23,8 @@ typedef struct {
     int64_t block_rows, row_blocks; /* Set by the driver. */
 } oc_matmul_int8_job;
 
-typedef int16_t oc_shorts __attribute__((vector_size(4 * OC_LANES)));
-
-/* `sum`, and the four products of each word's unsigned bytes in `x` with its signed ones in `weights`. */
-OC_INLINE oc_mask oc_add_products(oc_mask sum, oc_mask x, oc_mask weights, const bool vnni) {
-#ifdef __AVX2__
-    oc_mask pairs;
-#if OC_LANES == 16
-    if (vnni) {
-        __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
-        return sum;
-    }
-#endif
-    __asm__ volatile("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-                     : "+v"(sum), "=&v"(pairs)
-                     : "v"(x), "v"(weights), "v"((oc_shorts){0} + 1));
-    return sum;
-#elif defined(__SSSE3__)
-    __asm__("pmaddubsw %1, %0; pmaddwd %2, %0" : "+&x"(x) : "x"(weights), "x"((oc_shorts){0} + 1));
-    return sum + x;
-#else
-    const oc_shorts even = (oc_shorts)((oc_bits)weights << 8) >> 8, odd = (oc_shorts)weights >> 8;
-    const oc_shorts pairs = ((oc_shorts)x & 0xFF) * even + ((oc_shorts)x >> 8 & 0xFF) * odd;
-#ifdef __wasm_simd128__
-    return sum + __builtin_wasm_dot_s_i32x4_i16x8(pairs, (oc_shorts){0} + 1);
-#else
-    return sum + ((oc_mask)pairs >> 16) + ((oc_mask)((oc_bits)pairs << 16) >> 16);
-#endif
-#endif
-}
-
-OC_INLINE oc_mask oc_splat_word(const float *from) {
-    int32_t word;
-    memcpy(&word, from, sizeof word);
-    return (oc_mask){0} + word;
-}
-
 OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out, uintptr_t ahead,
-                            uintptr_t ahead_step, const int rows, const int vectors, const bool vnni) {
+                            uintptr_t ahead_step, const int rows, const int vectors, const bool dots) {
     const int64_t words = job->words, panel_stride = (words + 2) * OC_PANEL;
 #define OC_WEIGHTS(line, each) oc_load(right + each * OC_LANES / OC_PANEL * panel_stride + (line) * OC_PANEL + each * OC_LANES % OC_PANEL, OC_LANES)
     oc_mask sums[OC_INT8_MOST_ROWS][8];
@@ -81,7 +40,7 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
             OC_UNROLL for (int each = 0; each < vectors; each++) weights[each] = (oc_mask)OC_WEIGHTS(first + step + 2, each);
             OC_UNROLL for (int row = 0; row < rows; row++) {
                 const oc_mask x = oc_splat_word(a[row] + first + step);
-                OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = oc_add_products(sums[row][each], x, weights[each], vnni);
+                OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = oc_add_byte_products(sums[row][each], x, weights[each], dots);
             }
         }
     }
@@ -90,7 +49,7 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
             oc_store(out + row * OC_INT8_BLOCK_COLUMNS + each * OC_LANES, (oc_vector)sums[row][each], OC_LANES);
     }
     for (int row = 0; row < rows; row++) {
-        const float scale = left[row][0], zero = left[row][1];
+        const float scale = left[row][0], zero = left[row][1] - OC_BYTE_BIAS(dots);
         OC_UNROLL for (int each = 0; each < vectors; each++) {
             float *at = out + row * OC_INT8_BLOCK_COLUMNS + each * OC_LANES;
             const oc_vector sum = __builtin_convertvector((oc_mask)oc_load(at, OC_LANES), oc_vector);
@@ -102,17 +61,17 @@ OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *l
 
 typedef void oc_int8_tile_function(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out,
                                    uintptr_t ahead, uintptr_t step);
-#define OC_INT8_TILE(name, rows, vectors, vnni)                                                                        \
+#define OC_INT8_TILE(name, rows, vectors, dots)                                                                        \
     OC_SHARED void oc_int8_##name(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out, \
                                   uintptr_t ahead, uintptr_t step) {                                                   \
-        oc_int8_tile(job, left, right, out, ahead, step, rows, vectors, vnni);                                         \
+        oc_int8_tile(job, left, right, out, ahead, step, rows, vectors, dots);                                         \
     }
-/* Without VNNI the products pass through registers of their own, which leaves room for fewer sums. */
+/* Without dot products the products pass through registers of their own, which leaves room for fewer sums. */
 #define OC_PAIRS_ROWS (OC_LANES == 4 ? 2 : 4)
 #define OC_PAIRS_VECTORS (OC_LANES == 8 ? 2 : 4)
-OC_INT8_TILE(vnni_6, 6, 4, true)
-OC_INT8_TILE(vnni_2, 2, 4, true)
-OC_INT8_TILE(vnni_1, 1, 4, true)
+OC_INT8_TILE(dots_6, 6, 4, true)
+OC_INT8_TILE(dots_2, 2, 4, true)
+OC_INT8_TILE(dots_1, 1, 4, true)
 OC_INT8_TILE(pairs, OC_PAIRS_ROWS, OC_PAIRS_VECTORS, false)
 OC_INT8_TILE(pairs_1, 1, 4, false)
 
@@ -127,8 +86,8 @@ OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int
     const float *right = (const float *)job->right(frame, 0) + tile.column * column_floats;
     /* The tiles share out the prefetching of the next columns' weights. */
     uintptr_t ahead = (uintptr_t)(right + OC_INT8_BLOCK_COLUMNS * column_floats);
-    const bool vnni = OC_USES_VNNI(frame);
-    const int64_t height = vnni ? 6 : OC_PAIRS_ROWS, width = vnni ? OC_INT8_BLOCK_COLUMNS : OC_PAIRS_VECTORS * OC_LANES;
+    const bool dots = OC_HAS_DOT_PRODUCTS(frame);
+    const int64_t height = dots ? 6 : OC_PAIRS_ROWS, width = (dots ? 4 : OC_PAIRS_VECTORS) * OC_LANES;
     const uintptr_t step = (uintptr_t)oc_min(64, oc_ceil_divide(width * 4 * OC_INT8_STEPS * height, job->rows));
     const uintptr_t share = step * (uintptr_t)(job->words / OC_INT8_STEPS);
     ahead += share * (uintptr_t)(tile.row / height * (OC_INT8_BLOCK_COLUMNS / width));
@@ -136,9 +95,9 @@ OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int
     for (const float *const *strip = rows; tile.row < end; tile.row += tile.rows, strip += tile.rows) {
         const int64_t left = end - tile.row;
         int64_t taken = height;
-        oc_int8_tile_function *multiply = vnni ? oc_int8_vnni_6 : oc_int8_pairs;
-        if (vnni && left <= 4) taken = 2, multiply = oc_int8_vnni_2;
-        if (left == 1) taken = 1, multiply = vnni ? oc_int8_vnni_1 : oc_int8_pairs_1;
+        oc_int8_tile_function *multiply = dots ? oc_int8_dots_6 : oc_int8_pairs;
+        if (dots && left <= 4) taken = 2, multiply = oc_int8_dots_2;
+        if (left == 1) taken = 1, multiply = dots ? oc_int8_dots_1 : oc_int8_pairs_1;
         for (int64_t column = 0; column < tile.columns; column += taken == 1 ? 4 * OC_LANES : width, ahead += share)
             multiply(job, strip, right + column * column_floats, scratch + column, ahead, step);
         tile.rows = oc_min(taken, left);

@@ -1,36 +1,56 @@
 """Products of 8-bit rows and 8-bit weights. Each row gets its scale at run time (quantize.h), so none is calibrated."""
 
+import torch
+
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.steps import MatMul
-from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, pointer
+from opcarve.native.ir.steps import MatMul, RoundedInput
+from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.int8 import Int8Panels, words_for
 
 _C = headers.constants("matmul_int8.h")
 
 
-def _quantized(x: Buffer, words: int) -> Buffer:
-    *outer, length = x.shape
-    grid = 1, product(outer), PANEL + words
-    return launch(
-        "quantize",
-        grid=grid,
-        shape=grid[1:],
-        place=lambda _, row, word: (row, word),
-        job={"length": length, "row": pointer(grid[:2], operand(x), lambda _, row: (*unflatten(row, outer), 0))},
-        scratch=grid[2],
-        flops=4 * x.count,  # Least, most, scale, shift.
-    )
+def quantized_rows(driver: str, x: Buffer, width: int) -> Buffer:
+    """The rows of `x` as a quantising driver leaves them, each in `width` words. Several products share them."""
+
+    def make() -> Buffer:
+        *outer, length = x.shape
+        grid = 1, product(outer), width
+        return launch(
+            driver,
+            grid=grid,
+            shape=grid[1:],
+            place=lambda _, row, word: (row, word),
+            job={"length": length, "row": pointer(grid[:2], operand(x), lambda _, row: (*unflatten(row, outer), 0))},
+            scratch=padded(width),
+            flops=4 * x.count,  # Two to find the range, and two to round.
+        )
+
+    return shared((driver, x), make)
+
+
+def row_steps(x: torch.Tensor) -> torch.Tensor:
+    """How far apart the 256 levels of each row are. Its range always holds zero."""
+    return x.amax(-1, keepdim=True).clamp(min=0) / 255 - x.amin(-1, keepdim=True).clamp(max=0) / 255
+
+
+def _decoded(rows: torch.Tensor, depth: int) -> torch.Tensor:
+    scales, zeros = rows[:, :1], rows[:, 1:2]
+    levels = torch.unflatten(rows[:, PANEL:].contiguous().view(torch.uint8), 1, (-1, PANEL, 4)).mT.flatten(1)
+    return (levels[:, :depth] - zeros) * scales
 
 
 def _expand(step: MatMul) -> Buffer:
     assert step.weight and step.packed
     *outer, columns = step.shape()
-    words, grid = words_for(step.weight.depth), (1, product(outer), columns)
-    left = shared(("quantized", step.left), lambda: _quantized(step.left, words))
+    depth, grid = step.weight.depth, (1, product(outer), columns)
+    words = words_for(depth)
+    left = quantized_rows("quantize", step.left, PANEL + words)
+    step.rounded_input = RoundedInput(buffer=left, decode=lambda rows: _decoded(rows, depth), steps=row_steps)
     return launch(
         "matmul_int8",
         grid=grid,

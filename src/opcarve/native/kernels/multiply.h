@@ -26,13 +26,6 @@ OC_INLINE oc_vector oc_add_product(oc_vector sum, oc_vector x, oc_vector weights
 #endif
 }
 
-/* Keeps a pointer in a register of its own, where GCC would keep every offset from it on the stack. */
-#ifdef __x86_64__
-#define OC_ADVANCE(pointer, count) __asm__("add %1, %0" : "+r"(pointer) : "i"(4 * (count)) : "cc")
-#else
-#define OC_ADVANCE(pointer, count) ((pointer) += (count))
-#endif
-
 typedef oc_vector oc_sums[OC_TILE_ROWS][OC_ROW_PANELS * OC_PANEL_VECTORS];
 
 OC_INLINE void oc_step_sums(oc_sums sums, const float *const *a, const float *const *b, int64_t k, const int rows,

@@ -13,11 +13,6 @@ typedef struct {
     oc_finish *finish;
 } oc_quantize_job;
 
-/* Vector `at` of a row that ends at `length`, with zeros past the end. */
-OC_INLINE oc_vector oc_load_within(const float *row, int64_t at, int64_t length, const bool whole) {
-    return whole ? oc_load(row + at, OC_LANES) : at < length ? oc_load(row + at, oc_min(OC_LANES, length - at)) : oc_splat(0);
-}
-
 OC_INLINE void oc_quantize_row(const float *from, int64_t length, float *to, const bool whole) {
     /* The range holds 0, so the zeros that fill the last panel change nothing. */
     oc_vector least = {0}, most = {0}, poison = {0};

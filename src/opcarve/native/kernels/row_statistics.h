@@ -14,6 +14,11 @@ OC_INLINE void oc_fill_tail(float *row, int64_t count, float value) {
         oc_store(last, oc_select(oc_first_lanes(count % OC_LANES), oc_load(last, OC_LANES), oc_splat(value)), OC_LANES);
 }
 
+/* Vector `at` of a row that ends at `length`, with zeros past the end. */
+OC_INLINE oc_vector oc_load_within(const float *row, int64_t at, int64_t length, const bool whole) {
+    return whole ? oc_load(row + at, OC_LANES) : at < length ? oc_load(row + at, oc_min(OC_LANES, length - at)) : oc_splat(0);
+}
+
 OC_INLINE void oc_copy_row(float *to, const float *from, int64_t count) {
     int64_t at = 0;
     for (; at + OC_LANES <= count; at += OC_LANES) oc_store(to + at, oc_load(from + at, OC_LANES), OC_LANES);

@@ -22,6 +22,9 @@ typedef const void *oc_row_at(oc_frame *frame, int64_t batch, int64_t row);
 
 OC_INLINE int64_t oc_padded(int64_t count) { return oc_ceil_divide(count, OC_PANEL) * OC_PANEL; }
 
+/* The line `floats` past `from`, which may lie past the end of its array. */
+OC_INLINE void oc_prefetch(const float *from, int64_t floats) { __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)floats * sizeof(float)), 0, 2); }
+
 /* How many rows of `columns` make a task. */
 OC_INLINE int64_t oc_rows_per_task(int64_t columns) { return oc_max(1, 4096 / oc_max(columns, 1)); }
 

@@ -22,4 +22,11 @@
 #define OC_STEPS 4
 #endif
 
+/* Keeps a pointer in a register of its own, where GCC would keep every offset from it on the stack. */
+#ifdef __x86_64__
+#define OC_ADVANCE(pointer, count) __asm__("add %1, %0" : "+r"(pointer) : "i"(4 * (count)) : "cc")
+#else
+#define OC_ADVANCE(pointer, count) ((pointer) += (count))
+#endif
+
 #endif

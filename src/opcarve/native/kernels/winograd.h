@@ -4,7 +4,7 @@
 #ifndef OC_WINOGRAD_H
 #define OC_WINOGRAD_H
 
-#include "multiply.h"
+#include "loader.h"
 
 enum {
     OC_MOST_PATCHES = 96,     /* In a block. */
@@ -12,6 +12,7 @@ enum {
     OC_LARGEST_PATCH = 16,    /* Outputs. */
     OC_PROBED_PIXELS = 12,    /* Enough for a quartile that a few outliers do not move. */
     OC_OUTLIER_ENERGY = 128,  /* Past this multiple of the usual energy, a patch rounds some 11 times as much as others. */
+    OC_WINOGRAD_CHANNELS = 128, /* Of narrow filters, transformed at once: on AVX2 they fill half the second-level cache. */
     OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
 };
 
@@ -23,8 +24,10 @@ typedef struct {
     } down, across;
     oc_matrix_at *image, *filters;
     oc_finish *finish;
+    const oc_loader *loader; /* For oc_widening_winograd, whose filters are the panels of a direct convolution. */
+    int64_t panel_bytes;
     int64_t patches, block, groups; /* Set by the driver. */
-} oc_winograd_job;
+} oc_winograd_job, oc_widening_winograd_job;
 
 typedef struct {
     int64_t item, y, x; /* Of the first output. */
@@ -66,6 +69,18 @@ OC_INLINE void oc_spread(const oc_vector *d, oc_vector *v, const int side) {
     v[1] = even + odd, v[2] = even - odd;
     v[3] = oc_times_plus(2, far_odd, far_even), v[4] = oc_times_plus(-2, far_odd, far_even);
     v[5] = oc_times_plus(4, d[1], oc_times_plus(-5, d[3], d[5]));
+}
+
+/* What formats/winograd.py does to three taps. */
+OC_INLINE void oc_spread_taps(const oc_vector *g, oc_vector *u, const int side) {
+    const oc_vector ends = g[0] + g[2];
+    if (side == 2) {
+        u[0] = g[0], u[1] = (ends + g[1]) * 0.5f, u[2] = (ends - g[1]) * 0.5f, u[3] = g[2];
+        return;
+    }
+    const oc_vector far_ends = oc_times_plus(1.0f / 24, g[0], g[2] * (1.0f / 6));
+    u[0] = g[0] * 0.25f, u[1] = (ends + g[1]) * (-1.0f / 6), u[2] = (ends - g[1]) * (-1.0f / 6);
+    u[3] = oc_times_plus(1.0f / 12, g[1], far_ends), u[4] = oc_times_plus(-1.0f / 12, g[1], far_ends), u[5] = g[2];
 }
 
 OC_INLINE void oc_gather(const oc_vector *m, oc_vector *y, const int side) {
@@ -114,22 +129,36 @@ OC_SHARED float oc_usual_energy(const oc_winograd_job *job, const float *image) 
     return found ? sorted[(found - 1) * 3 / 4] : INFINITY;
 }
 
-/* The transforms would spread an infinity, a NaN, or the rounding of an outlier over a whole patch. So such a patch is
- * summed plainly instead, with the filters taken back from their transforms. */
-OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *inputs, const float *filters, float *out) {
+/* One tap's weights for sixteen channels from `start`, and a vector of columns from `column`. */
+OC_INLINE void oc_tap_weights(const oc_winograd_job *job, const float *filters, int64_t column, int64_t start, int tap, oc_vector *weights) {
+    if (job->loader) {
+        float panel[OC_PANEL * OC_PANEL];
+        job->loader->widen(&(oc_stored_block){(const char *)filters + column / OC_PANEL * job->panel_bytes, 0, 1, tap * job->channels + start, OC_PANEL}, panel);
+        for (int channel = 0; channel < OC_PANEL; channel++) weights[channel] = oc_load(panel + channel * OC_PANEL + column % OC_PANEL, OC_LANES);
+        return;
+    }
+    /* Taken back from their transforms. */
     const int64_t side = job->patch, span = side + 2, step = oc_padded(job->columns) * job->channels;
     const float first = side == 4 ? 4 : 1, middle = side == 4 ? -3 : 1;
     const float back[3][6] = {{first}, {0, middle, -middle}, {0, 0, 0, side == 2, 0, side == 4}};
+    filters += (column / OC_PANEL * job->channels + start) * OC_PANEL + column % OC_PANEL;
+    for (int64_t i = 0; i < span; i++)
+        for (int64_t j = 0; j < span; j++) {
+            const float share = back[tap / 3][i] * back[tap % 3][j];
+            for (int channel = 0; share != 0 && channel < OC_PANEL; channel++)
+                weights[channel] += share * oc_load(filters + (i * span + j) * step + channel * OC_PANEL, OC_LANES);
+        }
+}
+
+/* The transforms would spread an infinity, a NaN, or the rounding of an outlier over a whole patch. So such a patch is
+ * summed plainly instead. */
+OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *inputs, const float *filters, int64_t column, float *out) {
+    const int64_t side = job->patch, span = side + 2;
     for (int64_t pixel = 0; pixel < side * side; pixel++) oc_store(out + pixel * OC_WINOGRAD_COLUMNS, oc_splat(0), OC_LANES);
     for (int64_t start = 0; start < job->channels; start += OC_PANEL)
         for (int tap = 0; tap < 9; tap++) {
             oc_vector weights[OC_PANEL] = {{0}};
-            for (int64_t i = 0; i < span; i++)
-                for (int64_t j = 0; j < span; j++) {
-                    const float share = back[tap / 3][i] * back[tap % 3][j], *from = filters + (i * span + j) * step + start * OC_PANEL;
-                    for (int channel = 0; share != 0 && channel < OC_PANEL; channel++)
-                        weights[channel] += share * oc_load(from + channel * OC_PANEL, OC_LANES);
-                }
+            oc_tap_weights(job, filters, column, start, tap, weights);
             for (int64_t y = 0; y < side; y++)
                 for (int64_t x = 0; x < side; x++) {
                     const float *pixel = inputs[(y + tap / 3) * span + x + tap % 3] + start;
@@ -141,7 +170,35 @@ OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *in
         }
 }
 
-OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, int64_t task, float *scratch, const int side) {
+/* For every point of a patch, `product` by some columns of narrow filters, which are transformed a part at a time. */
+OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
+                                        int64_t spread_step, int64_t sums_step, const int side) {
+    const int span = side + 2;
+    float *const sums = product.sums, *taps = sums + span * span * sums_step;
+    for (int64_t column = 0; column < columns; column += OC_TILE_PANELS * OC_PANEL)
+        for (int64_t start = 0; start < job->channels; start += OC_WINOGRAD_CHANNELS) {
+            const int64_t panels = oc_min(OC_TILE_PANELS, oc_padded(columns - column) / OC_PANEL);
+            product.depth = oc_min(OC_WINOGRAD_CHANNELS, job->channels - start);
+            product.panel_stride = product.depth * OC_PANEL;
+            product.accumulate = start > 0;
+            const int64_t floats = panels * product.panel_stride, step = floats + OC_PANEL;
+            const char *first = stored + column / OC_PANEL * job->panel_bytes;
+            float *points = taps + 9 * step;
+            for (int tap = 0; tap < 9; tap++)
+                job->loader->widen(&(oc_stored_block){first, job->panel_bytes, panels, tap * job->channels + start, product.depth}, taps + tap * step);
+            for (int64_t at = 0; at < floats; at += OC_LANES)
+                OC_BOTH_WAYS(oc_spread_taps, 3, span, oc_load(taps + (i * 3 + j) * step + at, OC_LANES),
+                             oc_store(points + (i * span + j) * step + at, done[j], OC_LANES));
+            for (int point = 0; point < span * span; point++) {
+                product.offset = point * spread_step + start;
+                product.panels = points + point * step;
+                product.sums = sums + point * sums_step + column;
+                oc_multiply(&product, rows, panels * OC_PANEL, NULL);
+            }
+        }
+}
+
+OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, int64_t task, float *scratch, const int side, const bool widening) {
     const int span = side + 2;
     const int64_t channels = job->channels, first = task / job->groups * job->block;
     const int64_t count = oc_min(job->block, job->patches - first), point_step = oc_padded(job->columns) * channels;
@@ -170,12 +227,17 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
     const int64_t blocks = oc_ceil_divide(job->columns, OC_WINOGRAD_COLUMNS), group = task % job->groups;
     for (int64_t block = blocks * group / job->groups; block < blocks * (group + 1) / job->groups; block++) {
         const int64_t column = block * OC_WINOGRAD_COLUMNS, columns = oc_min(OC_WINOGRAD_COLUMNS, job->columns - column);
-        const float *panels = filters + column * channels;
-        const float *next = block + 1 < blocks ? panels + OC_WINOGRAD_COLUMNS * channels : filters;
-        for (int point = 0; point < span * span; point++, panels += point_step) {
-            const oc_product product = {rows, point * spread_step, channels, panels, channels * OC_PANEL, sums + point * sums_step,
-                                        OC_WINOGRAD_COLUMNS, false, (uintptr_t)(point + 1 < span * span ? panels + point_step : next), 0, 0, 0};
-            oc_multiply(&product, count, columns, NULL);
+        oc_product product = {.rows = rows, .depth = channels, .panel_stride = channels * OC_PANEL, .sums = sums, .sums_stride = OC_WINOGRAD_COLUMNS};
+        if (widening) {
+            const char *stored = (const char *)filters + column / OC_PANEL * job->panel_bytes;
+            oc_multiply_transforming(job, product, count, stored, columns, spread_step, sums_step, side);
+        } else {
+            const float *next = block + 1 < blocks ? filters + (column + OC_WINOGRAD_COLUMNS) * channels : filters;
+            for (int point = 0; point < span * span; point++, product.offset += spread_step, product.sums += sums_step) {
+                product.panels = filters + column * channels + point * point_step;
+                product.ahead = (uintptr_t)(point + 1 < span * span ? product.panels + point_step : next);
+                oc_multiply(&product, count, columns, NULL);
+            }
         }
         for (int64_t number = 0; number < count; number++) {
             const oc_patch patch = oc_patch_at(job, first + number, side);
@@ -185,7 +247,7 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
                              (oc_store(pixels + (i * side + j) * OC_WINOGRAD_COLUMNS + at, done[j], OC_LANES), all += done[j]));
                 if (__builtin_expect(isfinite(oc_add_lanes(all)) && !has_outlier[number], 1)) continue;
                 oc_patch_inputs(frame, job, patch, zeros, inputs, span);
-                oc_plain_patch(job, inputs, filters + (column + at / OC_PANEL * OC_PANEL) * channels + at % OC_PANEL, pixels + at);
+                oc_plain_patch(job, inputs, filters, column + at, pixels + at);
             }
             for (int64_t i = 0; i < oc_min(side, job->down.output - patch.y); i++) {
                 const int64_t row = (patch.item * job->down.output + patch.y + i) * job->across.output + patch.x;
@@ -196,8 +258,12 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
     }
 }
 
-OC_FUNCTION void oc_winograd_2(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, 2); }
-OC_FUNCTION void oc_winograd_4(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, 4); }
+#define OC_WINOGRAD_TASK(name, side, widening)                                                                         \
+    OC_FUNCTION void name(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, side, widening); }
+OC_WINOGRAD_TASK(oc_winograd_2, 2, false)
+OC_WINOGRAD_TASK(oc_winograd_4, 4, false)
+OC_WINOGRAD_TASK(oc_widening_winograd_2, 2, true)
+OC_WINOGRAD_TASK(oc_widening_winograd_4, 4, true)
 
 OC_SHARED int64_t oc_winograd_tasks(oc_winograd_job *job, int threads) {
     if (job->rows <= 0) return 0;
@@ -216,6 +282,11 @@ OC_SHARED int64_t oc_winograd_tasks(oc_winograd_job *job, int threads) {
 /* Inlined where the job is constant, so the library keeps only the patch sizes that the model uses. */
 OC_INLINE void oc_winograd(oc_frame *frame, oc_winograd_job *job) {
     oc_task *task = job->patch == 4 ? oc_winograd_4 : oc_winograd_2;
+    frame->run(frame, task, job, oc_winograd_tasks(job, frame->threads), true);
+}
+
+OC_INLINE void oc_widening_winograd(oc_frame *frame, oc_winograd_job *job) {
+    oc_task *task = job->patch == 4 ? oc_widening_winograd_4 : oc_widening_winograd_2;
     frame->run(frame, task, job, oc_winograd_tasks(job, frame->threads), true);
 }
 

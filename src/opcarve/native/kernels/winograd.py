@@ -1,4 +1,8 @@
-"""3×3 convolutions with fewer multiplications, over filters in one of Winograd's formats."""
+"""3×3 convolutions with fewer multiplications.
+
+Float32 filters are stored transformed. Narrow ones are transformed as they are read: rounded after the transform,
+they would lose several more bits.
+"""
 
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
@@ -8,7 +12,8 @@ from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.convolution import by_axis, without_padding
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
-from opcarve.native.kernels.formats.winograd import Winograd, patches
+from opcarve.native.kernels.formats.panels import loader_of
+from opcarve.native.kernels.formats.winograd import Winograd, patches, paying_side
 
 _C = headers.constants("winograd.h")
 BLOCK_FLOATS = 160_000
@@ -18,18 +23,22 @@ FEWEST_IN_A_BLOCK = 30
 
 
 def _expand(step: Convolution) -> Buffer:
-    assert step.packed and isinstance(step.format, Winograd)
+    side, loader = step.weight and paying_side(step.weight), loader_of(step.weight)
+    assert step.packed and side
     x, before = without_padding(step.image, step.window)
     (batch, channels, *sizes), outputs = x.shape, step.filters.shape[0]
-    side, points, columns = step.format.side, step.format.points, _C["OC_WINOGRAD_COLUMNS"]
+    points, columns = (side + 2) ** 2, _C["OC_WINOGRAD_COLUMNS"]
     unit = _C["OC_PATCH_ROWS"]
     fitting = BLOCK_FLOATS // (points * (example(channels) + columns)) // unit * unit
     block = min(max(fitting, FEWEST_IN_A_BLOCK), _C["OC_MOST_PATCHES"])
     zeros, one_patch = padded(channels), _C["OC_LARGEST_PATCH"] * columns
     inputs_and_sums = points * (block * (channels + columns) + 2 * PANEL)
+    filters = (points + 9) * (_C["OC_WINOGRAD_CHANNELS"] * columns + PANEL) if loader else 0
     pixels = batch, *step.area
     result = launch(
-        "winograd",
+        "widening_winograd" if loader else "winograd",
+        kind="winograd",
+        headers=["winograd.h", loader.header] if loader else (),
         grid=(1, step.pixels, outputs),
         shape=(*pixels, outputs),
         place=lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
@@ -40,11 +49,18 @@ def _expand(step: Convolution) -> Buffer:
             "image": matrix_pointer(batch, operand(move_axis(x, 1, -1), 3)),
             "filters": matrix_pointer(1, step.packed),
             **by_axis(input=sizes, output=step.area, before=before),
+            **(loader.job if loader else {}),
         },
-        scratch=zeros + one_patch + inputs_and_sums,
+        scratch=zeros + one_patch + inputs_and_sums + filters,
         flops=2 * patches(step, side) * points * channels * outputs,  # The transforms' few additions are left out.
     )
     return move_axis(result, -1, 1)
 
 
-DRIVER = Driver(Convolution, _expand, lambda step: isinstance(step.format, Winograd))
+def _suits(step: Convolution) -> bool:
+    return isinstance(step.format, Winograd) or bool(
+        step.weight and loader_of(step.weight) and paying_side(step.weight)
+    )
+
+
+DRIVER = Driver(Convolution, _expand, _suits)

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.steps import Embedding, WeightedStep
 from opcarve.native.ir.terms import rewrite
-from opcarve.native.ir.weights import Weight, Weights
-from opcarve.native.kernels.formats import FULL, PRECISIONS
+from opcarve.native.ir.weights import ByElement, Format, Weight, Weights
+from opcarve.native.kernels.formats import EXACT, PRECISIONS
+from opcarve.native.kernels.formats.halves import halves_of, obstacle_to
+from opcarve.native.kernels.formats.int8 import SMALLEST
 from opcarve.native.kernels.formats.winograd import Winograd
 
 
@@ -18,6 +22,26 @@ class Arithmetic:
 
     precision: str = "float32"
     winograd: bool = True
+    max_weights: int | None = None
+    """In bytes."""
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.precision != "float32" or self.max_weights is not None
+
+    @property
+    def error_bound(self) -> float | None:
+        """The default. A size may take weights down to 4 bits."""
+        return PRECISIONS[self.precision if self.max_weights is None else "int4"].error_bound
+
+    @property
+    def constants(self) -> torch.dtype | None:
+        """What large float32 constants are rounded to."""
+        return PRECISIONS[self.precision].constants or (None if self.max_weights is None else torch.float16)
+
+    @property
+    def halves(self) -> tuple[ByElement, ...]:
+        return halves_of(self.constants) if self.constants else ()
 
 
 FULL_PRECISION = Arithmetic()
@@ -45,34 +69,47 @@ def find_weights(programs: Sequence[Program]) -> Weights:
     return weights
 
 
-def choose_formats(weights: Weights, arithmetic: Arithmetic) -> None:
-    offered = [*PRECISIONS[arithmetic.precision], *FULL]
-    allowed = [each for each in offered if arithmetic.winograd or not isinstance(each, Winograd)]
-    for weight in weights:
-        weight.format = next((each for each in allowed if each.suits(weight)), None)
-
-
-def _packed_twin(constant: Buffer, weights: Weights) -> tuple[Weight, bool] | None:
-    """The packed weight that holds a constant's elements, and whether it holds them transposed."""
-    if constant.role != "weight" or constant.known is None or constant.rank != 2:
-        return None
-    for transposed, matrix in ((False, constant.known), (True, constant.known.T)):
-        if (weight := weights.find(matrix.unsqueeze(0))) and weight.format:
-            return weight, transposed
+def first_suiting(weight: Weight, formats: Sequence[Format], arithmetic: Arithmetic) -> Format | None:
+    """Of `formats`, and after them of the exact ones. What stood in the way of an earlier one is noted."""
+    for each in (*formats, *EXACT):
+        if (arithmetic.winograd or not isinstance(each, Winograd)) and each.suits(weight):
+            if not (obstacle := each.obstacle(weight)):
+                return each
+            weight.note = obstacle
     return None
 
 
-def share_constants(program: Program, weights: Weights) -> None:
-    """Loops that read a plain constant, as an embedding's do, read the packed weight instead where there is one."""
+def choose_formats(weights: Weights, arithmetic: Arithmetic) -> None:
+    for weight in weights:
+        weight.format = first_suiting(weight, PRECISIONS[arithmetic.precision].formats, arithmetic)
 
-    def from_packed(term: object) -> object:
-        if not isinstance(term, Load) or not (twin := _packed_twin(term.buffer, weights)):
+
+def is_narrowed(constant: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    """Vectors, such as biases and the scales of norms, stay as they are."""
+    large = constant.dtype == torch.float32 and constant.dim() > 1 and constant.numel() >= SMALLEST
+    return dtype is not None and large and not obstacle_to(dtype, constant)
+
+
+def share_constants(program: Program, weights: Weights, narrow: torch.dtype | None) -> None:
+    """Loops that read a plain constant, as an embedding's do, read the packed weight instead where there is one.
+
+    Other large constants are rounded to `narrow`.
+    """
+
+    def from_storage(term: object) -> object:
+        if not isinstance(term, Load) or term.buffer.role != "weight" or (constant := term.buffer.known) is None:
             return term
-        weight, transposed = twin
-        column, step = reversed(term.index) if transposed else term.index
-        assert weight.format
-        return weight.format.element(weight.stored, column, step).to(term.dtype)
+        if twin := weights.packed_twin(constant):
+            weight, transposed = twin
+            column, step = reversed(term.index) if transposed else term.index
+            assert weight.format
+            return weight.format.element(weight.stored, column, step).to(term.dtype)
+        if narrow and is_narrowed(constant, narrow):
+            rounded = Buffer(term.buffer.shape, narrow, "weight", data=lambda: constant.to(narrow))
+            return rounded[term.index].to(term.dtype)
+        return term
 
     for kernel in program.kernels:
-        if any(buffer.role == "weight" for buffer in kernel.reads()):
-            kernel.rewrite(lambda root: rewrite(root, from_packed))
+        # One without origins copies a constant that the model returns.
+        if kernel.origins and any(buffer.role == "weight" for buffer in kernel.reads()):
+            kernel.rewrite(lambda root: rewrite(root, from_storage))

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Program
-from opcarve.native.ir.weights import Weight
+from opcarve.native.ir.weights import Weights
 from opcarve.native.passes import formats, fuse, memory
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.passes.layouts import choose_layouts
@@ -15,6 +16,8 @@ from opcarve.native.passes.schedule import schedule_loops
 from opcarve.native.passes.select import select_drivers
 
 Watcher = Callable[[str, Program], None]
+Reviser = Callable[[Weights], None]
+"""May give weights other formats than the first that suited them."""
 _watchers: list[Watcher] = []
 
 
@@ -30,7 +33,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True)
 class Optimised:
-    weights: tuple[Weight, ...]
+    weights: Weights
     modules: dict[Buffer, str]
     """The module of the first call that reads each buffer, from before fusion mixed the calls."""
     kernels_before_fusion: int
@@ -42,7 +45,7 @@ def _reading_modules(programs: Sequence[Program]) -> dict[Buffer, str]:
     return {buffer: kernel.origins[0].site.module for kernel in reversed(kernels) for buffer in kernel.reads()}
 
 
-def optimise(programs: Sequence[Program], arithmetic: Arithmetic) -> Optimised:
+def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Reviser | None = None) -> Optimised:
     """Take the programs of one build, in place, from typed steps to scheduled kernels."""
 
     def run(name: str, *changes: Callable[[Program], None]) -> None:
@@ -56,8 +59,12 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic) -> Optimised:
     run("recognise", recognise_steps, fuse.remove_dead)
     weights = formats.find_weights(programs)
     formats.choose_formats(weights, arithmetic)
+    if revise:
+        revise(weights)
     run("formats")
-    run("select", select_drivers, fuse.remove_dead, lambda program: formats.share_constants(program, weights))
+    select = partial(select_drivers, winograd=arithmetic.winograd)
+    share = partial(formats.share_constants, weights=weights, narrow=arithmetic.constants)
+    run("select", select, fuse.remove_dead, share)
     modules = _reading_modules(programs)
     run("views", fuse.inline_views)
     before_fusion = sum(len(program.kernels) for program in programs)
@@ -66,4 +73,4 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic) -> Optimised:
     run("epilogues", fuse.fuse_epilogues)
     run("in place", memory.update_in_place)
     run("schedule", schedule_loops)
-    return Optimised(weights=tuple(weights), modules=modules, kernels_before_fusion=before_fusion)
+    return Optimised(weights=weights, modules=modules, kernels_before_fusion=before_fusion)

@@ -4,16 +4,18 @@ from opcarve.native.ir.building import assign, building
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.steps import TypedStep
 from opcarve.native.kernels import DRIVERS
+from opcarve.native.kernels.winograd import DRIVER as WINOGRAD
 
 
-def select_drivers(program: Program) -> None:
+def select_drivers(program: Program, winograd: bool) -> None:
+    drivers = [each for each in DRIVERS if winograd or each is not WINOGRAD]
     # A driver may give typed steps of its own, as attention in plain loops does.
     while any(isinstance(step, TypedStep) for step in program.steps):
         steps, program.steps = program.steps, []
         with building(program) as builder:
             for step in steps:
                 if isinstance(step, TypedStep):
-                    driver = next(each for each in DRIVERS if isinstance(step, each.step) and each.suits(step))
+                    driver = next(each for each in drivers if isinstance(step, each.step) and each.suits(step))
                     builder.take_place_of(step)
                     assign(step.out, driver.expand(step))
                 else:

@@ -28,7 +28,7 @@ _REMEDIES: dict[Cause, str] = {
 }
 
 
-def remedy_for(cause: Cause, lengths: Lengths) -> str:
+def remedy_for(cause: Cause, lengths: Lengths, *, narrow: bool = False) -> str:
     """`lengths` are those of the dynamic axes in the sample that failed."""
     single = [axis for axis, length in lengths.items() if length == 1]
     if single and cause in ("shape", "export"):
@@ -36,6 +36,8 @@ def remedy_for(cause: Cause, lengths: Lengths) -> str:
             f"Export traced the model for sizes above 1, and at {single[0]}=1 it does something else, as squeeze() or "
             f"a branch on the size would; start the range of {single[0]} at 2, or change that line"
         )
+    if narrow and cause == "rounding":
+        return "This is rounding, which narrow weights would only add to; build in float32, where it can be allowed"
     return _REMEDIES[cause]
 
 

@@ -17,13 +17,15 @@ from opcarve.native.emit.sources import interface_sources
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
 from opcarve.native.toolchain.targets import HOST, X86_LEVELS
 from opcarve.native.verify.diverge import first_divergence
+from opcarve.native.verify.narrow import NarrowJudge
 from opcarve.native.verify.questions import Questions
 from opcarve.native.verify.remedies import remedy_for
 from opcarve.native.verify.replay import find_emulator, replay, replayer
-from opcarve.records.build import Verification
+from opcarve.records.build import Quality, Verification
 from opcarve.reference.judge import Fault, Judge, Judgement
 from opcarve.reference.oracle import Outcome
 from opcarve.reference.samples import Sample
+from opcarve.reference.sizes import Lengths
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime import Network, load
 
@@ -118,7 +120,7 @@ class Verifier:
                 except InputError as error:
                     yield str(error)
 
-        return self._verify(run, lambda: nullcontext(network), network.cpu)
+        return self._verify(run, lambda: nullcontext(network), network.cpu, network)
 
     def _verify_replayed(self, command: list[str], cpu: str) -> Verification:
         def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
@@ -131,15 +133,48 @@ class Verifier:
     def _judges(self) -> list[Judge]:
         return [Judge(self.questions.oracle, answers, self.tolerance) for answers in self.questions.sequences]
 
-    def _verify(self, run: _Run, watched: _Watched, cpu: str) -> Verification:
+    @cached_property
+    def _narrow(self) -> NarrowJudge | None:
+        return NarrowJudge(self.written, self.questions) if self.written.arithmetic.is_narrow else None
+
+    def _verify(self, run: _Run, watched: _Watched, cpu: str, network: Network | None = None) -> Verification:
+        """`network` is what `run` runs, if that is in this process."""
+        if self._narrow is None:
+            return self._against_eager(run, watched, cpu)
+        kernels = self._narrow.judge_kernels(run, network)
+        if fault := kernels.fault:
+            lengths = self._lengths(self._narrow.samples[fault.place])
+            return Verification(
+                ok=False,
+                samples=fault.place + 1,
+                max_error=kernels.max_error,
+                rtol=None,
+                atol=None,
+                error_bound=self.tolerance.error_bound,
+                kernel_error=kernels.max_error,
+                cpu=cpu,
+                problem=fault.problem,
+                cause=fault.cause,
+                remedy=remedy_for(fault.cause, lengths, narrow=True),
+            )
+        return dataclasses.replace(self._against_eager(run, watched, cpu), kernel_error=kernels.max_error)
+
+    def _lengths(self, sample: Sample) -> Lengths:
+        return self.questions.ranges[sample.entry].lengths_of(sample.inputs)
+
+    def _against_eager(self, run: _Run, watched: _Watched, cpu: str) -> Verification:
         judgements: list[Judgement] = []
         compared: list[Sample] = []
-        for judge in self._judges:
+        quality: dict[tuple[str, str], Quality] = {}
+        for judge, answers in zip(self._judges, self.questions.sequences, strict=True):
             outcomes = list(run(judge.samples))
             if judge is self._judges[0]:
                 self.runs.append(outcomes)
             judgements.append(judgement := judge.judge(outcomes))
             compared += [sample for place, sample in enumerate(judge.samples) if place not in judgement.undetermined]
+            if self._narrow and judgement.relative_error is not None:
+                # The user's samples come last, and so prevail.
+                quality |= {(each.entry, each.output): each for each in self._narrow.quality(answers, outcomes)}
             if judgement.fault:
                 break
         relative = [each.relative_error for each in judgements if each.relative_error is not None]
@@ -157,6 +192,7 @@ class Verifier:
             error_bound=self.tolerance.error_bound,
             rounding=tuple({(each.entry, each.output): each for each in rounding}.values()),
             notes=self.questions.notes,
+            quality=tuple(quality.values()),
             cpu=cpu,
         )
         if fault := judgement.fault:
@@ -165,7 +201,7 @@ class Verifier:
 
     def _explained(self, result: Verification, fault: Fault, history: list[Sample], watched: _Watched) -> Verification:
         cause, divergence = fault.cause, None
-        lengths = self.questions.ranges[history[-1].entry].lengths_of(history[-1].inputs)
+        lengths = self._lengths(history[-1])
         if cause in ("divergence", "unstable"):
             with watched() as network:
                 divergence = first_divergence(self.written, network, history, fault.output, self.tolerance.rtol)

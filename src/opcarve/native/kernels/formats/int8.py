@@ -26,11 +26,15 @@ def words_for(depth: int) -> int:
 
 
 def can_be_quantised(weight: Weight) -> bool:
-    """Whether it is one matrix of finite floats, large enough to matter, that only products and embeddings read."""
+    """Whether it is one matrix of floats, large enough to matter, that only products and embeddings read."""
     tensor = weight.tensor
     if dtypes.computed_in(tensor.dtype) != torch.float32 or len(tensor) != 1 or tensor.numel() < SMALLEST:
         return False
-    return weight.depth >= PANEL and all(isinstance(s, MatMul | Embedding) for s in weight.readers) and weight.is_finite
+    return weight.depth >= PANEL and all(isinstance(s, MatMul | Embedding) for s in weight.readers)
+
+
+def not_finite(weight: Weight) -> str | None:
+    return None if weight.is_finite else "it holds a NaN or an infinity"
 
 
 def _rounded(rows: torch.Tensor, sizes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,12 +53,22 @@ class Int8Rows(Format):
     def suits(self, weight: Weight) -> bool:
         return can_be_quantised(weight) and all(isinstance(step, Embedding) for step in weight.readers)
 
+    def obstacle(self, weight: Weight) -> str | None:
+        return not_finite(weight)
+
     def shape(self, weight: Weight) -> tuple[int, ...]:
         return weight.columns, 4 + weight.depth
 
-    def pack(self, weight: Weight) -> torch.Tensor:
+    def _quantised(self, weight: Weight) -> tuple[torch.Tensor, torch.Tensor]:
         rows = weight.tensor[0].float()
-        levels, scales = _rounded(rows, rows.abs())
+        return _rounded(rows, rows.abs())
+
+    def rounded(self, weight: Weight) -> torch.Tensor:
+        levels, scales = self._quantised(weight)
+        return (levels * scales).unsqueeze(0)
+
+    def pack(self, weight: Weight) -> torch.Tensor:
+        levels, scales = self._quantised(weight)
         return torch.cat([scales.view(torch.uint8), levels.view(torch.uint8)], 1).unsqueeze(0)
 
     def element(self, stored: Buffer, column: Index, step: Index) -> Value:
@@ -77,14 +91,27 @@ class Int8Panels(Format):
     def suits(self, weight: Weight) -> bool:
         return can_be_quantised(weight) and weight.depth <= DEEPEST
 
+    def obstacle(self, weight: Weight) -> str | None:
+        return not_finite(weight)
+
     def shape(self, weight: Weight) -> tuple[int, ...]:
         return -(-weight.columns // _BLOCK_COLUMNS) * _BLOCK_COLUMNS // PANEL, 2 + words_for(weight.depth), PANEL
 
+    def _quantised(self, weight: Weight) -> tuple[torch.Tensor, torch.Tensor]:
+        """The levels as [columns, runs of 64, byte of the word, word]. quantize.h leaves a row in that order."""
+        rows = torch.unflatten(pad(weight.tensor[0].float(), (0, -weight.depth % (4 * PANEL))), 1, (-1, 4, PANEL))
+        first, second = rows[:, :, ::2], rows[:, :, 1::2]
+        sizes = (first + second).abs().maximum(first.abs()).maximum(second.abs())
+        levels, scales = _rounded(rows.flatten(1), sizes.flatten(1))
+        return levels.view(rows.shape), scales
+
+    def rounded(self, weight: Weight) -> torch.Tensor:
+        levels, scales = self._quantised(weight)
+        return (levels.flatten(1) * scales)[None, :, : weight.depth]
+
     def pack(self, weight: Weight) -> torch.Tensor:
-        rows = pad(weight.tensor[0].float(), (0, -weight.depth % (4 * PANEL)))
-        rows = rows.unflatten(1, (-1, 4, PANEL)).mT.flatten(1)  # The order in which quantize.h leaves a row.
-        first, second = rows[:, ::2], rows[:, 1::2]
-        levels, scales = _rounded(rows, (first + second).abs().maximum(first.abs()).maximum(second.abs()))
+        by_byte, scales = self._quantised(weight)
+        levels = by_byte.mT.flatten(1)
         sums = levels.sum(1, keepdim=True, dtype=torch.int32).float()
         words = torch.cat([each.view(torch.int32) for each in (scales, sums, levels)], 1)
         return in_panels(words, _BLOCK_COLUMNS).unsqueeze(0)

@@ -1,13 +1,17 @@
 """Formats that the float32 multiply loops read: sixteen columns side by side, one step of the depth after another."""
 
+import math
+from dataclasses import dataclass
+
 import torch
 
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.program import Setting
 from opcarve.native.ir.steps import Convolution, MatMul
 from opcarve.native.ir.values import Value
-from opcarve.native.ir.weights import Format, Weight
+from opcarve.native.ir.weights import ByElement, Weight
 from opcarve.native.kernels.driver import fit_float32
 
 
@@ -27,7 +31,7 @@ def is_multiplied(weight: Weight) -> bool:
     )
 
 
-class Panels(Format):
+class Panels(ByElement):
     """Stored as [matrices, panels, depth, PANEL], unless a subclass adds to a panel."""
 
     header: str | None = None
@@ -46,6 +50,23 @@ class Panels(Format):
 class Float32(Panels):
     name = "float32"
     dtype = torch.float32
+    exact = True
 
     def suits(self, weight: Weight) -> bool:
         return is_multiplied(weight)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """What a driver's call needs in order to widen a weight."""
+
+    header: str
+    job: dict[str, Setting]
+
+
+def loader_of(weight: Weight | None) -> Loader | None:
+    """None unless the weight is in panels that are narrower than float32's."""
+    if weight is None or not isinstance(stored_as := weight.format, Panels) or stored_as.header is None:
+        return None
+    panel_bytes = math.prod(stored_as.shape(weight)[1:]) * stored_as.dtype.itemsize
+    return Loader(stored_as.header, {"loader": f"&oc_{stored_as.name}_loader", "panel_bytes": panel_bytes})

@@ -43,20 +43,26 @@ def _best_side(steps: list[Convolution]) -> int | None:
     return best if best and multiplications[best] < MOST_MULTIPLICATIONS * direct else None
 
 
+def paying_side(weight: Weight) -> int | None:
+    """The size of patch for all the convolutions by a weight, if Winograd's method pays for them."""
+    steps = [step for step in weight.readers if isinstance(step, Convolution) and _is_plain_3x3(step)]
+    channels = weight.tensor.shape[-1]
+    if steps != weight.readers or channels % PANEL or min(channels, weight.columns) < FEWEST_CHANNELS:
+        return None
+    return _best_side(steps) if weight.is_finite else None
+
+
 class Winograd(Format):
     """For patches of `side` by `side` outputs: one matrix of panels for each point of a patch."""
 
     dtype = torch.float32
+    exact = True
 
     def __init__(self, side: int) -> None:
         self.name, self.side, self.points = f"winograd{side}", side, (side + 2) ** 2
 
     def suits(self, weight: Weight) -> bool:
-        steps = [step for step in weight.readers if isinstance(step, Convolution) and _is_plain_3x3(step)]
-        channels = weight.tensor.shape[-1]
-        if steps != weight.readers or channels % PANEL or min(channels, weight.columns) < FEWEST_CHANNELS:
-            return False
-        return _best_side(steps) == self.side and weight.is_finite
+        return paying_side(weight) == self.side
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
         return self.points, -(-weight.columns // PANEL), weight.tensor.shape[-1], PANEL

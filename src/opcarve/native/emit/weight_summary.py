@@ -1,0 +1,22 @@
+"""Each weight's format, bytes and share of the error, as the user is shown them."""
+
+from opcarve.native.ir import dtypes
+from opcarve.native.ir.weights import Weights
+from opcarve.records.weights import WeightInfo
+
+
+def describe_weights(weights: Weights) -> tuple[WeightInfo, ...]:
+    """The largest first."""
+    total_harm = sum(weight.harm for weight in weights)
+    described = (
+        WeightInfo(
+            name=weight.name,
+            format=weight.format.name if weight.format else dtypes.name_of(weight.tensor.dtype),
+            elements=weight.tensor.numel(),
+            bytes=weight.bytes_as(weight.format),
+            error_share=weight.harm / total_harm if total_harm else 0.0,
+            note=weight.note,
+        )
+        for weight in weights
+    )
+    return tuple(sorted(described, key=lambda each: -each.bytes))

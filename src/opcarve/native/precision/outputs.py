@@ -1,0 +1,19 @@
+"""What kind of result each output of an entry is."""
+
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from opcarve.native.frontend.decompose import decompose
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.signature import describe
+from opcarve.reference.quality import Kind, kind_of
+from opcarve.runtime import trees
+
+
+def output_kinds(lowered: Lowered) -> dict[str, tuple[Node, Kind]]:
+    """By name, each tensor output's node in the decomposed graph, and its kind."""
+    program = decompose(lowered.captured.program, lowered.captured.calls)
+    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    nodes = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
+    leaves = zip(trees.leaves(describe(lowered)[0].result), nodes, strict=True)
+    return {name: (node, kind_of(name, node)) for (leaf, name), node in leaves if leaf == "tensor"}

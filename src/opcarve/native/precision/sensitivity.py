@@ -1,0 +1,172 @@
+"""How much the model's outputs suffer from an error in each weight, from one backward pass a sample.
+
+A random probe `v` of the outputs is chosen so that the mean of `(v · change)²` is the harm that a small change does.
+Its gradient at a layer's result then says how much of an error made there arrives. Errors of different weights are
+taken to be independent, so their harms add up.
+
+Harm is counted in units of what a user would just accept of int8: see `TOLERABLE_KL` and `TOLERABLE_ERROR`.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Interpreter, Node
+
+from opcarve.errors import first_line
+from opcarve.native.frontend.decompose import decompose
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.readings import Reading
+from opcarve.native.ir.steps import Embedding, MatMul
+from opcarve.native.ir.weights import Weight
+from opcarve.native.kernels.matmul_int8 import row_steps
+from opcarve.native.precision.outputs import output_kinds
+from opcarve.reference.invent import candidates
+from opcarve.reference.quality import Kind, log_probabilities
+from opcarve.reference.samples import Sample, in_turn
+from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.programs import storage_of
+
+log = logging.getLogger(__name__)
+
+TOLERABLE_KL = 0.001
+"""Of scores over a vocabulary, for each token. Generation samples from them, so their whole distribution matters."""
+TOLERABLE_ERROR = 0.15
+"""Of any other output, as a share of its length."""
+SMALLEST_VOCABULARY = 1024
+MOST_SAMPLES = 64
+"""More would change the choice of formats very little."""
+
+
+@dataclass
+class Sensitivity:
+    importance: dict[Weight, torch.Tensor] = field(default_factory=dict)
+    """For each step of a weight's depth, the harm of an error of variance 1 there in every column."""
+    row_harm: dict[Weight, float] = field(default_factory=lambda: defaultdict(float))
+    """The harm of rounding the rows that a weight multiplies to 8 bits."""
+
+
+@dataclass(frozen=True)
+class _Seen:
+    reading: Reading
+    input: torch.Tensor | None
+    result: torch.Tensor
+
+
+class _Run(Interpreter):
+    """Runs a graph with gradients, and keeps what goes into and comes out of each weighted step."""
+
+    def __init__(self, module: GraphModule, readings: Mapping[Node, Reading], seen: list[_Seen]) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self._readings, self._seen = readings, seen
+
+    def _body(self, module: GraphModule, operands: Sequence[Any]) -> Any:
+        return _Run(module, self._readings, self._seen).run(*operands)
+
+    def run_node(self, node: Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target is torch.ops.higher_order.cond:
+            return self._body(args[1] if args[0] else args[2], args[3])
+        if node.target is torch.ops.higher_order.while_loop:
+            condition, body, carried, operands = args
+            while pytree.tree_leaves(self._body(condition, [*carried, *operands]))[0]:
+                carried = self._body(body, [*carried, *operands])
+            return carried
+        result = super().run_node(node)
+        if (reading := self._readings.get(node)) and result.is_floating_point() and result.numel():
+            given = None if reading.input_place is None else pytree.tree_leaves((args, kwargs))[reading.input_place]
+            self._seen.append(
+                _Seen(reading, None if given is None else given.detach().float(), result.requires_grad_())
+            )
+        return result
+
+
+def _probe(output: torch.Tensor, kind: Kind) -> torch.Tensor:
+    noise, values = torch.randn(output.shape), output.float()
+    if kind != "features" and output.dim() and output.shape[-1] >= SMALLEST_VOCABULARY:
+        logarithms = log_probabilities(values, kind)
+        rows = output.numel() // output.shape[-1]
+        return (logarithms * (logarithms.detach() / 2).exp() * noise).sum() / (2 * rows * TOLERABLE_KL) ** 0.5  # type: ignore[no-any-return]
+    ordinary = values.where(values.abs() < torch.finfo(torch.float32).max / 4, 0)  # Without a mask's lowest float.
+    return (ordinary * noise).sum() / (ordinary.detach().norm().clamp(min=1e-30) * TOLERABLE_ERROR)  # type: ignore[no-any-return]
+
+
+def _gradients(outputs: Sequence[tuple[Any, Kind]], seen: Sequence[_Seen]) -> Iterator[torch.Tensor]:
+    """Where no gradient reaches an output, as through `argmax`, a layer's relative error is taken to arrive whole."""
+    probes = [_probe(value, kind) for value, kind in outputs if value.requires_grad and value.numel()]
+    found: Sequence[torch.Tensor | None] = [None] * len(seen)
+    try:
+        if probes and seen:
+            total = torch.stack(probes).sum() / len(probes) ** 0.5
+            found = torch.autograd.grad(total, [each.result for each in seen], allow_unused=True)
+    except RuntimeError as error:
+        log.debug("an operator has no gradient: %s", first_line(error))
+    for each, gradient in zip(seen, found, strict=True):
+        if gradient is None:
+            length = each.result.detach().float().norm().clamp(min=1e-30)
+            gradient = torch.randn(each.result.shape) / (length * TOLERABLE_ERROR)
+        yield gradient.float().nan_to_num(0, 0, 0)
+
+
+def _account(seen: _Seen, gradient: torch.Tensor, share: float, found: Sensitivity) -> None:
+    step, x = seen.reading.step, seen.input
+    assert step and step.weight
+    weight = step.weight
+    if isinstance(step, Embedding):
+        importance = gradient.square().reshape(-1, weight.depth).sum(0)
+    elif isinstance(step, MatMul) and x is not None and seen.reading.is_plain_matrix:
+        rows, gradient = x.reshape(-1, weight.depth), gradient.reshape(-1, weight.columns)
+        importance = gradient.square().sum(1) @ rows.square()
+        at_input = (gradient @ weight.tensor[0].float()).square()
+        found.row_harm[weight] += share * float((at_input * row_steps(rows).square() / 12).nansum())
+    else:
+        importance = (gradient.square().sum() * (1 if x is None else x.square().mean())).expand(weight.depth)
+    found.importance[weight] = found.importance.get(weight, 0) + share * importance.nan_to_num(0, 0, 0)
+
+
+def _measure_one(lowered: Lowered, sample: Sample, state: dict[object, Any], share: float, found: Sensitivity) -> None:
+    """The graph is functional, so the model's own state stays as it is. `state` has what earlier samples wrote."""
+    program = decompose(lowered.captured.program, lowered.captured.calls)
+    stored, given = {**program.state_dict, **program.constants}, iter(sample.inputs.values())
+
+    def place(name: str | None) -> object:
+        tensor = stored[str(name)]
+        return storage_of(tensor), tensor.storage_offset(), tensor.shape
+
+    arguments = []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is InputKind.TOKEN:
+            arguments.append(torch.empty(0))
+        else:
+            arguments.append(state.get(place(spec.target), stored[spec.target]) if spec.target else next(given))
+    readings = {each.node: each for each in lowered.readings if each.step and each.step.weight}
+    run = _Run(program.graph_module, readings, seen := list[_Seen]())
+    results = run.run(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+    for spec, value in zip(program.graph_signature.output_specs, results, strict=True):
+        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            state[place(spec.target)] = value.detach()
+    outputs = [(run.env[node], kind) for node, kind in output_kinds(lowered).values()]
+    for each, gradient in zip(seen, _gradients(outputs, seen), strict=True):
+        _account(each, gradient, share, found)
+
+
+def measure_sensitivity(entries: Mapping[str, Lowered], given: Sequence[Sample]) -> Sensitivity:
+    """On the user's samples. An entry that has none is measured on its examples and variations of them."""
+    others = (entry for entry in entries if all(sample.entry != entry for sample in given))
+    invented = ([choices[-1] for choices in candidates(entry, entries[entry].captured.inputs, [])] for entry in others)
+    samples = [*in_turn(invented), *given[:MOST_SAMPLES]]
+    found, state = Sensitivity(), dict[object, Any]()
+    log.info("measuring what each weight matters, on %d sets of inputs", len(samples))
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        for sample in samples:
+            try:
+                _measure_one(entries[sample.entry], sample, state, 1 / len(samples), found)
+            except Exception as error:  # Verification says whether the model or the sample is at fault.
+                log.debug("%s cannot be measured: %s", sample, first_line(error))
+    return found

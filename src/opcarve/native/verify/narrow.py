@@ -1,0 +1,65 @@
+"""Two questions of a build with narrow weights, answered apart: are its kernels right, and is the model still good?"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from opcarve.native.emit.folder import Written
+from opcarve.native.precision.outputs import output_kinds
+from opcarve.native.verify.questions import Questions
+from opcarve.native.verify.rounded import decomposed, on_stored_numbers, recording_levels
+from opcarve.records.build import Quality
+from opcarve.reference.exported import ExportedRun
+from opcarve.reference.judge import Fault, Judge, Judgement
+from opcarve.reference.oracle import Answer, Outcome
+from opcarve.reference.quality import quality_of
+from opcarve.reference.samples import Sample
+from opcarve.reference.tolerance import Tolerance
+from opcarve.runtime import Network
+
+
+@dataclass(frozen=True)
+class NarrowJudge:
+    written: Written
+    questions: Questions
+
+    @property
+    def samples(self) -> list[Sample]:
+        """Those on which the kernels are judged: the examples and their variations."""
+        return [answer.sample for answer in self.questions.sequences[0]]
+
+    @cached_property
+    def _graph_judgement(self) -> Judgement:
+        """The kernels are held against the decomposed graph, so first that is held against eager."""
+        oracle = self.questions.oracle
+        outcomes = ExportedRun(decomposed(oracle, self.written), self.samples).outcomes
+        return Judge(oracle, self.questions.sequences[0], Tolerance()).judge(outcomes)
+
+    def judge_kernels(self, run: Callable[[Sequence[Sample]], Iterator[Outcome]], network: Network | None) -> Judgement:
+        """At the tolerance of a build in full precision. `network` is what `run` runs, if it can be watched."""
+        if self._graph_judgement.fault:
+            return self._graph_judgement
+        with recording_levels(self.written, network) if network else nullcontext() as levels:
+            outcomes = list(run(self.samples))
+        oracle, answers = on_stored_numbers(self.questions.oracle, self.written, levels), []
+        for place, values in enumerate(ExportedRun(oracle, self.samples).outcomes):
+            if isinstance(values, str):
+                problem = f"with its weights rounded, the model fails on {self.samples[place]}: {values}"
+                return Judgement(fault=Fault(cause="quantisation", place=place, problem=problem))
+            answers.append(Answer(sample=self.samples[place], values=values))
+        judgement = Judge(oracle, answers, Tolerance()).judge(outcomes)
+        if fault := judgement.fault:
+            judgement.fault = replace(fault, problem=f"with eager given the build's rounded weights, {fault.problem}")
+        return judgement
+
+    def quality(self, answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> Iterator[Quality]:
+        for entry, lowered in self.written.entries.items():
+            for name, (_, kind) in output_kinds(lowered).items():
+                pairs = [
+                    (outcome[name], answer.values[name])
+                    for answer, outcome in zip(answers, outcomes, strict=True)
+                    if answer.sample.entry == entry and not isinstance(outcome, str)
+                ]
+                if found := quality_of(entry, name, kind, pairs):
+                    yield found

@@ -1,0 +1,158 @@
+"""Are the kernels right? The model on the very numbers that a build with narrow weights holds.
+
+The reference is the decomposed graph, with each constant as the build stores it. Kernels also round activations, and
+there a difference in the last bit can pick the other of two levels, which grows from layer to layer until nothing
+tight could be said. So where a build's steps can be watched, the reference takes each level that the build took, as
+long as that is a right rounding of the reference's own value. Elsewhere it rounds for itself, and the build may then
+be as far from the unrounded result as the reference is, within the usual factor.
+"""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from opcarve.native.emit.folder import Written
+from opcarve.native.frontend.decompose import decompose
+from opcarve.native.frontend.readings import Reading, key_of
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.constants import without_repeats
+from opcarve.native.ir.index import evaluate
+from opcarve.native.ir.steps import RoundedInput
+from opcarve.native.ir.weights import ByElement, Weight
+from opcarve.native.passes.formats import is_narrowed
+from opcarve.reference.oracle import Alteration, Oracle
+from opcarve.reference.tolerance import rtol_by_node
+from opcarve.runtime import Network
+
+Levels = Mapping[Buffer, Sequence[torch.Tensor]]
+"""What each buffer of rounded activations held, every time that it was written."""
+
+
+def _rounded_inputs(written: Written) -> Iterator[tuple[str, Reading, RoundedInput]]:
+    for entry, lowered in written.entries.items():
+        for reading in lowered.readings:
+            if reading.step and reading.step.rounded_input:
+                yield entry, reading, reading.step.rounded_input
+
+
+@contextmanager
+def recording_levels(written: Written, network: Network) -> Iterator[Levels]:
+    """Of the runs inside the block."""
+    entries = {rounded.buffer: entry for entry, _, rounded in _rounded_inputs(written)}
+    levels: dict[Buffer, list[torch.Tensor]] = defaultdict(list)
+
+    def after(step: int, addresses: Any) -> None:
+        row = written.tables.rows[step]
+        if row.kernel and (buffer := row.kernel.out) in entries:
+            sizes = network.entries[entries[buffer]].sizes
+            held = torch.empty([evaluate(size, sizes) for size in buffer.shape], dtype=buffer.dtype)
+            ctypes.memmove(held.data_ptr(), addresses[row.buffers.index(buffer)], held.nbytes)
+            levels[buffer].append(held)
+
+    network.observe(after)
+    try:
+        yield levels
+    finally:
+        network.observe(None)
+
+
+def _as_matrix(weight: Weight, transposed: bool) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    stored_as = weight.format
+    if stored_as is None or stored_as.exact:
+        return None
+    if isinstance(stored_as, ByElement):
+        return stored_as.round
+    return lambda _: stored_as.rounded(weight)[0].T if transposed else stored_as.rounded(weight)[0]
+
+
+def _storing(written: Written, reading: Reading, place: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """What storing does to one of a node's constants, if it changes it. This follows passes/formats.py."""
+    constant, step = reading.constants[place], reading.step
+    if place == reading.weight_place and step and step.weight and step.format:
+        matrices = step.matrices()
+        assert matrices is not None
+        return _as_matrix(step.weight, transposed=matrices[0].stride() != constant.stride())
+    core = without_repeats(constant)
+    if twin := written.weights.packed_twin(core):
+        return _as_matrix(*twin)
+    narrow = written.arithmetic.constants
+    return (lambda tensor: tensor.to(narrow)) if is_narrowed(core, narrow) else None
+
+
+@dataclass(kw_only=True)
+class _Change:
+    """What the build does to the arguments of one node."""
+
+    reading: Reading
+    storings: dict[int, Callable[[torch.Tensor], torch.Tensor]]
+    rtol: float
+    levels: Iterator[torch.Tensor] | None = None
+
+    def _activations(self, x: torch.Tensor, rounded: RoundedInput) -> torch.Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        steps = rounded.steps(wide)
+        if self.levels is None:
+            return x if x.dtype == torch.float64 else torch.where(steps > 0, (wide / steps).round() * steps, wide)
+        # A build that took another branch has none, or those of another size.
+        held = next(self.levels, None)
+        if held is None or (taken := rounded.decode(held)).numel() != x.numel():
+            return x
+        taken = taken.reshape(x.shape)
+        allowed = steps / 2 + self.rtol * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt())
+        spoilt = ~wide.isfinite().all(-1, keepdim=True)  # A kernel gives NaN for all of such a row.
+        return torch.where((taken - wide).abs() <= allowed, taken, wide).masked_fill(spoilt, torch.nan)
+
+    def __call__(self, leaves: list[Any]) -> list[Any]:
+        changed = {place: store(self.reading.constants[place]) for place, store in self.storings.items()}
+        step, source = self.reading.step, self.reading.input_place
+        if step and step.rounded_input and source is not None and leaves[source].numel():
+            changed[source] = self._activations(leaves[source], step.rounded_input)
+        return [
+            changed[place].to(leaf.dtype).expand(leaf.shape) if place in changed else leaf
+            for place, leaf in enumerate(leaves)
+        ]
+
+
+def _changes(written: Written, entry: str) -> list[_Change]:
+    lowered = written.entries[entry]
+    module = decompose(lowered.captured.program, lowered.captured.calls).graph_module
+    graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+    rtols = {node: rtol for graph in graphs for node, rtol in rtol_by_node(graph).items()}
+    changes = []
+    for reading in lowered.readings:
+        storings = {place: store for place in reading.constants if (store := _storing(written, reading, place))}
+        if storings:
+            changes.append(_Change(reading=reading, storings=storings, rtol=rtols[reading.node]))
+    return changes
+
+
+def decomposed(oracle: Oracle, written: Written) -> Oracle:
+    """The same oracle, with the graphs that were lowered as its programs."""
+    captured = {entry: lowered.captured for entry, lowered in written.entries.items()}
+    programs = {entry: decompose(each.program, each.calls) for entry, each in captured.items()}
+    return Oracle({entry: replace(each, program=programs[entry]) for entry, each in oracle.subjects.items()})
+
+
+def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -> Oracle:
+    """An oracle whose exported runs use the build's numbers."""
+    changes = [change for entry in written.entries for change in _changes(written, entry)]
+
+    def start() -> Alteration:
+        fresh: dict[int | None, _Change] = {}
+        for change in changes:
+            rounded = change.reading.step and change.reading.step.rounded_input
+            own = iter(levels.get(rounded.buffer, ())) if rounded and levels is not None else None
+            fresh[change.reading.key] = replace(change, levels=own)
+
+        def alter(node: Node, leaves: list[Any]) -> list[Any]:
+            return fresh[key](leaves) if (key := key_of(node)) in fresh else leaves
+
+        return alter
+
+    return replace(decomposed(oracle, written), altering=start)

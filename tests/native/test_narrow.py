@@ -1,0 +1,209 @@
+"""Weights in 16, 8 and 4 bits: the formats, the kernels that read them, and how formats are chosen."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import opcarve
+from cases.edge_cases import Fn
+from native.harness import Each, assert_equal, kinds
+from native.test_kernels import CPUS
+from native.test_verify import sabotage  # noqa: F401 - a fixture.
+from opcarve.native.ir.weights import Weight
+from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision
+
+R = torch.randn
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def formats(result):
+    return {each.name: each.format for each in result.weights}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cpu"), [*((torch.float16, cpu) for cpu in CPUS), (torch.bfloat16, CPUS[-1])], ids=str
+)
+def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, cpu):
+    cases = [
+        *(
+            (nn.Linear(depth, columns), R(rows, depth))
+            for rows, depth, columns in [(1, 600, 70), (2, 7, 17), (200, 33, 130)]
+        ),
+        (nn.Conv2d(3, 20, 3, padding=1), R(1, 3, 9, 9)),
+        (nn.Conv2d(144, 40, 3, padding=1), R(1, 144, 14, 14)),
+        (nn.Conv2d(24, 24, 3, groups=24), R(1, 24, 6, 6)),
+        (nn.ConvTranspose1d(4, 6, 3, 2, groups=2), R(1, 4, 5)),
+        (nn.Embedding(300, 20), torch.tensor([0, 299])),
+    ]
+    cases[4][1][0, 3, 5, 5] = 1e6  # Winograd then sums a patch plainly, from the stored filters.
+    model, inputs = Each([layer for layer, _ in cases]), [[x] for _, x in cases]
+    result = opcarve.build(model, (inputs,), out=tmp_path, precision=str(dtype).removeprefix("torch."), cpu=cpu)
+    network = opcarve.load(tmp_path)
+    assert "winograd" in kinds(network)
+    assert sum(each.bytes for each in result.weights) < 0.6 * sum(each.nbytes for each in model.parameters())
+    with torch.no_grad():
+        for layer, _ in cases:
+            layer.weight.copy_(layer.weight.to(dtype))
+        assert_equal(network(inputs), model(inputs))
+
+
+def test_a_16_bit_model_stays_16_bit_and_large_constants_are_rounded(tmp_path):
+    layer = nn.Linear(128, 128, bias=False).bfloat16()
+    own = opcarve.build(layer, (R(3, 128).bfloat16(),), out=tmp_path / "own")
+    assert own.weight_bytes == 64 + 2 * 128 * 128
+    table = R(1, 64, 128)
+    rounded = opcarve.build(Fn(lambda x: x + table), (R(1, 64, 128),), out=tmp_path / "table", precision="float16")
+    assert rounded.weight_bytes == 64 + 2 * table.numel()
+
+
+def test_a_weight_that_a_format_cannot_hold_is_left_wide_and_named(tmp_path, cli):
+    model = nn.ModuleDict({name: nn.Linear(64, 64, bias=False) for name in ("plain", "huge", "tiny", "broken")})
+    with torch.no_grad():
+        model.huge.weight[3, 4], model.broken.weight[1, 2] = 1e6, math.inf
+        model.tiny.weight.mul_(1e-7)
+    program = torch.export.export(Fn(lambda layers, x: [layer(x) for layer in layers.values()], model), (R(2, 64),))
+    torch.export.save(program, tmp_path / "model.pt2")
+    done = cli("build", tmp_path / "model.pt2", "-o", tmp_path / "half", "--precision", "float16")
+    said = " ".join(done.stdout.split())
+    assert "huge is in float32: it holds 1e+06" in said and "tiny is in float32" in said and "plain is in" not in said
+    result = opcarve.build(program, out=tmp_path / "four", precision="int4")
+    (noted,) = [each for each in result.weights if each.note]
+    assert noted.name.endswith("broken") and noted.format == "float32"
+
+
+@pytest.mark.parametrize("bits", BLOCKS)
+def test_blocks_round_no_worse_than_an_even_grid(bits):
+    matrix = R(70, 96) * R(70, 1).exp()
+    matrix[0], matrix[1], matrix[2, 40:] = 0, matrix[1].abs(), 0
+    blocks = matrix.view(70, 3, 32)
+    steps = (blocks.amax(-1).clamp(min=0) - blocks.amin(-1).clamp(max=0)) / (2**bits - 1)
+    error = (BLOCKS[bits].rounded(Weight(matrix[None]))[0] - matrix).view(70, 3, 32).square().mean(-1)
+    assert not error[0].any()
+    assert (error.sum(1)[1:] / (steps.square().sum(1)[1:] / 12)).mean() < (0.92 if bits == 4 else 1.05)
+
+
+def test_the_search_favours_the_weights_that_matter():
+    matrix, importance = R(1, 64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 1000)
+    plain, weighted = (BLOCKS[4].rounded(Weight(matrix, importance=each)) - matrix for each in (None, importance))
+    assert weighted[..., [3, 40]].square().mean() < 0.2 * plain[..., [3, 40]].square().mean()
+
+
+def on_levels(rows, depth):
+    """Activations that 16 bits hold exactly, since each block of 32 begins with the highest level."""
+    levels = torch.randint(-32767, 32768, (rows, depth))
+    levels[:, ::32] = 32767
+    return levels / 32767
+
+
+class Tied(nn.Module):
+    def __init__(self, columns, depth):
+        super().__init__()
+        self.head = nn.Linear(depth, columns, bias=False)
+
+    def forward(self, x):
+        return self.head(x), F.embedding(torch.arange(3) * (x[0, 0] == x[0, 0]) + 60, self.head.weight)
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_blocks_of_every_width_multiply_as_their_rounded_weights_do(tmp_path, monkeypatch, cpu):
+    class ByColumns(type(BLOCKS[4])):
+        def suits(self, weight):
+            return weight.columns % 10 == self.bits
+
+    monkeypatch.setitem(PRECISIONS, "each", Precision(formats=tuple(map(ByColumns, BLOCKS))))
+    layers = [Tied(columns, depth) for columns, depth in [(64, 64), (75, 300), (136, 33), (68, 97)]]
+    with torch.no_grad():
+        layers[3].head.weight[0] = 1  # The largest levels by the largest activations: nothing may saturate.
+    inputs = [[R(9, layer.head.in_features)] for layer in layers]
+    dynamic = [f"inputs_{number}_0:0=1..200" for number in range(4)]
+    opcarve.build(Each(layers), (inputs,), out=tmp_path, precision="each", cpu=cpu, dynamic=dynamic)
+    network, alone = opcarve.load(tmp_path, threads=2), opcarve.load(tmp_path, threads=1)
+    # The build has held its kernels against the rounded weights. Here the paths are held against one another.
+    identities = network([[torch.eye(200, layer.head.in_features)] for layer in layers])
+    for rows in (1, 2, 3, 5, 6, 7, 11, 197):
+        inputs = [[on_levels(rows, layer.head.in_features)] for layer in layers]
+        inputs[3][0][0] = 1
+        for (actual, gathered), (columns, _), (x,) in zip(network(inputs), identities, inputs, strict=True):
+            if x.shape[1] <= 200:
+                assert_equal(actual, x @ torch.from_numpy(columns[: x.shape[1]]))
+            assert_equal(gathered[:, :33], columns[:33, 60:63].T)
+        first_row = alone([[x[:1]] for (x,) in inputs])
+        assert all(np.array_equal(a[0], b[0][:1]) for a, b in zip(first_row, network(inputs), strict=True))
+    inputs[0][0][0, 5], inputs[0][0][1, 63] = math.nan, math.inf
+    result = network(inputs)[0][0]
+    assert np.isnan(result[:2]).all() and np.isfinite(result[2:]).all()
+
+
+class Language(nn.Module):
+    """As in real ones, a few channels of its activations are far larger than the rest."""
+
+    def __init__(self, outlier):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(1024, 64), nn.Linear(64, 1024, bias=False)
+        self.up, self.down, self.faint = nn.Linear(64, 128), nn.Linear(128, 64), nn.Linear(64, 64)
+        with torch.no_grad():
+            self.up.bias[7], self.down.weight[:, 7] = outlier, 0
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return {"logits": self.head(self.down(self.up(x)) + 0.001 * self.faint(x))}
+
+
+IDS = torch.arange(16).view(1, 16) * 60
+
+
+def test_int8_goes_by_blocks_where_outliers_would_break_it(tmp_path):
+    tame = opcarve.build(Language(0).eval(), (IDS,), out=tmp_path / "tame", precision="int8")
+    assert set(formats(tame).values()) == {"int8", "int8-rows"}
+    wild = opcarve.build(Language(300).eval(), (IDS,), out=tmp_path / "wild", precision="int8")
+    assert set(formats(wild).values()) == {"int8-blocks"}
+    (quality,) = wild.verification.quality
+    assert quality.kl_divergence < 1e-4 and quality.cosine > 0.9999 and quality.top1_agreement > 0.9
+    assert wild.verification.kernel_error < 1e-4 < wild.verification.max_error
+
+
+def test_max_weights_spends_its_bytes_where_they_matter(tmp_path, cli):
+    torch.export.save(torch.export.export(Language(0).eval(), (IDS,)), path := tmp_path / "model.pt2")
+    refused = cli("build", path, "-o", tmp_path / "out", "--max-weights", "10 kB")
+    assert refused.returncode == 2 and not (tmp_path / "out").exists()
+    least = int(refused.stderr.partition("take is ")[2].partition(";")[0].replace(",", ""))
+    errors = []
+    for limit in (least, least + 40_000):
+        result = json.loads(cli("build", path, "-o", tmp_path / "out", "--max-weights", limit, "--json").stdout)
+        assert 0.95 * limit < result["weight_bytes"] <= limit
+        assert math.isclose(sum(each["error_share"] for each in result["weights"]), 1)
+        errors.append(result["verification"]["quality"][0]["kl_divergence"])
+    chosen = {each["name"]: each["format"] for each in result["weights"]}
+    assert errors[1] < errors[0] / 8 and chosen["faint"] == "int4" != chosen["down"]
+    assert cli("build", path, "-o", tmp_path / "out", "--max-weights", "much").returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("precision", "header", "old", "new"),
+    [
+        (
+            "float16",
+            "halves.h",
+            "lane, OC_LANES);\n}\nOC_LOADER(float16)",
+            "lane, OC_LANES) * 1.001f;\n}\nOC_LOADER(float16)",
+        ),
+        ("int8", "matmul_int8.h", "zero = left[row][1]", "zero = 0.1f + left[row][1]"),
+        ("int8", "quantize.h", "oc_splat(inverse), oc_splat(zero)", "oc_splat(inverse), oc_splat(zero + 0.3f)"),
+        ("int4", "matmul_blocks.h", "* units", "* units * 1.001f"),
+    ],
+)
+def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, sabotage, precision, header, old, new):  # noqa: F811
+    sabotage(header, old, new)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
+    with pytest.raises(opcarve.VerificationError, match="given the build's rounded weights") as caught:
+        opcarve.build(model, (R(8, 64),), out=tmp_path, precision=precision)
+    assert caught.value.verification.cause == "divergence"
