@@ -7,7 +7,9 @@ from opcarve.errors import InputError
 _MODULES = {
     "hf": ("transformers",),
     "media": ("transformers", "PIL", "soundfile", "soxr"),
-    "tasks": ("tokenizers",),
+    "text": ("tokenizers",),
+    "pictures": ("PIL",),
+    "speech": ("av",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "executorch": ("executorch",),
     "coreml": ("coremltools",),

@@ -63,17 +63,18 @@ class Checkpoint:
     def config(self) -> Any:
         return huggingface.load_config(self.location, str(self.folder))
 
-    def was_saved_as(self, *auto_classes: str) -> bool:
-        """Whether one of these classes, such as `AutoModelForCTC`, gives the class that the weights were saved from."""
+    def classes_for(self, auto_class: str) -> tuple[Any, ...]:
+        """The classes that one such as `AutoModelForCTC` has for this kind of model."""
         import transformers
 
-        saved = set(self.config.architectures or ())
         with huggingface.quiet_transformers():
-            for auto_class in auto_classes:
-                given = getattr(transformers, auto_class)._model_mapping.get(type(self.config), ())
-                if saved & {each.__name__ for each in (given if isinstance(given, tuple) else [given])}:
-                    return True
-        return False
+            found = getattr(transformers, auto_class)._model_mapping.get(type(self.config), ())
+        return found if isinstance(found, tuple) else (found,)
+
+    def was_saved_as(self, *auto_classes: str) -> bool:
+        """Whether one of these gives the class that the weights were saved from."""
+        saved = self.config.architectures or ()
+        return any(each.__name__ in saved for auto_class in auto_classes for each in self.classes_for(auto_class))
 
     def model(self, loader: str | None = None) -> Any:
         """The model in float32: as the class that it was saved from, or as the class called `loader`."""
@@ -89,15 +90,18 @@ class Checkpoint:
             raise InputError(f"{self.label} has no tokenizer; save it beside the model")
         return tokenizer
 
-    def tokenizer_file(self) -> bytes:
-        """tokenizer.json as transformers has loaded it, which may differ from the file, without cutting or padding."""
-        from tokenizers import Tokenizer
-
+    def require_portable_tokenizer(self) -> None:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"the {type(self.tokenizer).__name__} of {self.label} is written in Python, so it cannot run without "
                 "transformers; save a tokenizer.json beside the model, or build without --task"
             )
+
+    def tokenizer_file(self) -> bytes:
+        """tokenizer.json as transformers has loaded it, which may differ from the file, without cutting or padding."""
+        from tokenizers import Tokenizer
+
+        self.require_portable_tokenizer()
         copy = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
         copy.no_truncation()
         copy.no_padding()

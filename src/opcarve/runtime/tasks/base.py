@@ -13,6 +13,9 @@ from opcarve.runtime.network import Network
 
 MAX_FILE_BYTES = 256 << 20
 
+Progress = Callable[[float, float], None]
+"""Gets how much of the work is done, and how much there is."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Listener:
@@ -20,8 +23,7 @@ class Listener:
 
     text: Callable[[str], None] = lambda _: None
     """Gets each piece of a reply or a transcript as it comes."""
-    progress: Callable[[float, float], None] = lambda _done, _total: None
-    """Gets how much of the work is done, and how much there is."""
+    progress: Progress = lambda _done, _total: None
 
 
 class TaskNetwork(Network):

@@ -16,7 +16,7 @@ MAX_CHARACTERS = 10_000_000
 
 def load_tokenizer(network: TaskNetwork) -> "Tokenizer":
     """The tokenizer as transformers had loaded it. It neither cuts nor pads."""
-    extras.require("tasks", "a task on text")
+    extras.require("text", "a task on text")
     from tokenizers import Tokenizer
 
     data = network.read_file(FILE)

@@ -1,0 +1,20 @@
+"""`--task classify`: texts, pairs of texts or pictures to the model's labels."""
+
+from opcarve.errors import InputError
+from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.classify import pictures, text
+from opcarve.tasks.recipe import Recipe, Request
+
+_OF_TEXT, _OF_PICTURES = "AutoModelForSequenceClassification", "AutoModelForImageClassification"
+
+
+def suits(checkpoint: Checkpoint) -> bool:
+    return checkpoint.was_saved_as(_OF_TEXT, _OF_PICTURES)
+
+
+def prepare(request: Request) -> Recipe:
+    if request.checkpoint.was_saved_as(_OF_TEXT):
+        return text.prepare(request)
+    if request.max_length is not None:
+        raise InputError("--max-length counts tokens, and this model takes pictures; leave it out")
+    return pictures.prepare(request)
