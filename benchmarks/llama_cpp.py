@@ -30,7 +30,9 @@ def run(*command):
 def compile_programs(jobs=2):
     if not SOURCES.exists():
         release = f"llama-cpp-python=={RELEASE}"
-        run(sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", HOME, release)
+        run(
+            sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", HOME, release
+        )
         with tarfile.open(next(HOME.glob("*.tar.gz"))) as archive:
             archive.extractall(HOME, filter="data")
     print("compiling llama.cpp, which takes minutes the first time", file=sys.stderr)

@@ -187,6 +187,17 @@ def test_max_weights_spends_its_bytes_where_they_matter(tmp_path, cli):
     assert cli("build", path, "-o", tmp_path / "out", "--max-weights", "much").returncode == 2
 
 
+def test_metrics_and_the_report_show_each_weights_format(tmp_path, cli):
+    torch.export.save(torch.export.export(Language(0).eval(), (IDS,)), path := tmp_path / "model.pt2")
+    np.savez(tmp_path / "samples.npz", ids=IDS + 1)
+    options = "--precision", "int4", "--samples", tmp_path / "samples.npz"
+    rows = [line.split() for line in cli("metrics", path, *options).stdout.splitlines()]
+    assert ["faint", "int4", "2,560", "0.0%"] in rows
+    assert cli("report", path, "-t", "native", "--quick", "-o", tmp_path / "page.html", *options).returncode == 0
+    assert '<th scope="row">faint</th><td>int4</td>' in (tmp_path / "page.html").read_text()
+    assert cli("report", path, "--bench", *options).returncode == 2
+
+
 @pytest.mark.parametrize(
     ("precision", "header", "old", "new"),
     [

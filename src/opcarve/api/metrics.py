@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from opcarve.api import budgets
+from opcarve.api.build import arithmetic_of
 from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.model import Captured, Model
@@ -26,9 +27,11 @@ from opcarve.handlers import registry
 from opcarve.native import costs
 from opcarve.native.compiler import lower_whole
 from opcarve.native.emit.names import check_entry_names
+from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
+from opcarve.reference.given import Samples, load_samples
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic
 
@@ -119,10 +122,11 @@ def record_metrics() -> Iterator[Recording]:
             costs.listeners.remove(recording.add)
 
 
-def _native(entries: Entries, cpu: str) -> CompilerMetrics:
+def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples | None) -> CompilerMetrics:
+    given = () if samples is None else load_samples(samples, entries.captured)
     toolchain, lowered = find_toolchain(), lower_whole(entries.captured, registry.get("native"))
     with tempfile.TemporaryDirectory() as folder:
-        measured = write_library(lowered, Path(folder), toolchain, cpu)
+        measured = write_library(lowered, Path(folder), toolchain, cpu, arithmetic, given)
     costs.announce(measured)
     return _completed(measured, "native")
 
@@ -180,8 +184,15 @@ def metrics(
     baseline: str | os.PathLike[str] | None = None,
     max: budgets.Limits = None,
     out: str | os.PathLike[str] | None = None,
+    precision: str = "float32",
+    max_weights: int | str | None = None,
+    samples: Samples | None = None,
 ) -> MetricsResult:
-    """Compile a model and count what was generated. `ok` is False if it passes `baseline` or a limit in `max`."""
+    """Compile a model and count what was generated. `ok` is False if it passes `baseline` or a limit in `max`.
+
+    `precision`, `max_weights` and `samples` are as for `build`, and concern the native compiler alone.
+    """
+    arithmetic = arithmetic_of(precision, max_weights)
     names, limits, cpu = _chosen(compiler), budgets.parse_limits(max), resolve_cpu(cpu)
     earlier = None if baseline is None else budgets.read_result(baseline)
     if earlier and (absent := [name for name in names if name not in earlier.compilers]):
@@ -189,7 +200,9 @@ def metrics(
     entries = capture_entries(
         model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names, to_run=False
     )
-    compilers = {name: _native(entries, cpu) if name == "native" else _inductor(entries) for name in names}
+    compilers = {
+        name: _native(entries, cpu, arithmetic, samples) if name == "native" else _inductor(entries) for name in names
+    }
     exceeded = budgets.excesses(compilers, limits, earlier, os.fspath(baseline or ""))
     result = MetricsResult(KIND, not exceeded, entries.label, compilers, exceeded)
     if out is not None:

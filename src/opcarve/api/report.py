@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -13,7 +13,7 @@ import torch
 import opcarve
 from opcarve import extras
 from opcarve.api.bench import bench, check_counts
-from opcarve.api.build import build, check_precision
+from opcarve.api.build import arithmetic_of, build
 from opcarve.api.check import check
 from opcarve.api.ops import ops
 from opcarve.benchmarking.forked import in_a_copy
@@ -28,7 +28,7 @@ from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.checking.targets import named_handlers
 from opcarve.compare import dtype_name
-from opcarve.errors import OpcarveError, UnservedError, VerificationError
+from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
 from opcarve.native.emit.names import check_entry_names
 from opcarve.records.bench import BenchResult, Work
@@ -39,6 +39,7 @@ from opcarve.records.metrics import CompilerMetrics, KernelCost
 from opcarve.records.ops import ModelOperators
 from opcarve.records.report import NotBuilt, Report, SourceLine, Timing
 from opcarve.records.verdicts import Gap
+from opcarve.reference.given import Samples, load_samples
 from opcarve.runtime import load
 
 log = logging.getLogger(__name__)
@@ -62,11 +63,11 @@ def _inputs(entries: Entries) -> dict[str, str]:
     }
 
 
-def _measured_build(entries: Entries, folder: Path, precision: str) -> tuple[BuildResult, CompilerMetrics]:
+def _measured_build(make: Callable[[], BuildResult]) -> tuple[BuildResult, CompilerMetrics]:
     libraries: list[CompilerMetrics] = []
     costs.listeners.append(libraries.append)
     try:
-        built = build(entries, out=folder, precision=precision)
+        built = make()
     finally:
         costs.listeners.remove(libraries.append)
     # An earlier library is one that failed verification and was compiled again.
@@ -119,6 +120,8 @@ def gather(
     against: str | Sequence[str] | None,
     threads: int,
     precision: str,
+    max_weights: int | str | None,
+    samples: Samples | None,
     shapes: Shapes,
     dynamic: Dynamic,
     entry: str | None,
@@ -126,7 +129,8 @@ def gather(
     """With no peers in `against`, nothing is benchmarked. A model that cannot be built is a finding, not an error."""
     # Mistakes are refused now, and not after minutes of work.
     check_counts(threads)
-    check_precision(precision)
+    if arithmetic_of(precision, max_weights).is_narrow and against and (max_weights, samples) != (None, None):
+        raise InputError("peers are compared at a --precision alone; drop the peers, or --max-weights and --samples")
     names = list(named_handlers(targets or ()))
     for peer in parse_peers(against) if against else ():
         if peer.extra:
@@ -135,6 +139,8 @@ def gather(
     entries = capture_entries(
         model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names
     )
+    if samples is not None:
+        load_samples(samples, entries.captured)  # A bad file is the user's mistake, and no finding about the model.
     benchmarked = entries.only("a comparison with peers") if against else None
     checked = check(entries, targets=names, quick=quick, verbose=log.isEnabledFor(logging.DEBUG))
     threads = threads or usable_cores()
@@ -145,8 +151,9 @@ def gather(
     library = CompilerMetrics({}, {})
     with tempfile.TemporaryDirectory(prefix="opcarve-report-") as scratch:
         folder = Path(scratch, "build")
+        make = partial(build, entries, out=folder, precision=precision, max_weights=max_weights, samples=samples)
         try:
-            built, library = _measured_build(entries, folder, precision)
+            built, library = _measured_build(make)
         except UnservedError as error:
             not_built = NotBuilt("some calls have no native kernel", error.gaps)
         except VerificationError as error:

@@ -33,6 +33,9 @@ MaxWeights = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Choose each weight's format for the least error within a size, such as 90MB."),
 ]
+Calibration = Annotated[
+    str | None, typer.Option("--samples", metavar="PATH", help="Real inputs to calibrate on, as for build.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' logs and warnings.")]
 

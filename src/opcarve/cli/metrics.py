@@ -2,7 +2,19 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Entry, Json, Model, Shapes, Verbose, show, working
+from opcarve.cli.common import (
+    Calibration,
+    Dynamic,
+    Entry,
+    Json,
+    MaxWeights,
+    Model,
+    Precision,
+    Shapes,
+    Verbose,
+    show,
+    working,
+)
 
 
 def command(
@@ -23,6 +35,9 @@ def command(
     cpu: Annotated[
         str, typer.Option("--cpu", metavar="CPU", help="What native compiles for, as in `build`.")
     ] = "native",
+    precision: Precision = "float32",
+    max_weights: MaxWeights = None,
+    samples: Calibration = None,
     shape: Shapes = None,
     dynamic: Dynamic = None,
     entry: Entry = None,
@@ -44,6 +59,9 @@ def command(
             baseline=baseline,
             max=limits,
             out=out,
+            precision=precision,
+            max_weights=max_weights,
+            samples=samples,
         )
     show(result, as_json, print_metrics)
     if not result.ok:

@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Entry, Json, Model, Precision, Shapes, Verbose, show, working
+from opcarve.cli.common import (
+    Calibration,
+    Dynamic,
+    Entry,
+    Json,
+    MaxWeights,
+    Model,
+    Precision,
+    Shapes,
+    Verbose,
+    show,
+    working,
+)
 
 
 def command(
@@ -19,6 +31,8 @@ def command(
     against: Annotated[list[str] | None, typer.Option(metavar="P,Q", help="Measure these peers, as for bench.")] = None,
     threads: Annotated[int, typer.Option(metavar="N", help="For the timings; 0 is one on each core.")] = 0,
     precision: Precision = "float32",
+    max_weights: MaxWeights = None,
+    samples: Calibration = None,
     shape: Shapes = None,
     dynamic: Dynamic = None,
     entry: Entry = None,
@@ -39,6 +53,8 @@ def command(
             against=against,
             threads=threads,
             precision=precision,
+            max_weights=max_weights,
+            samples=samples,
             shapes=shape,
             dynamic=dynamic,
             entry=entry,

@@ -22,12 +22,15 @@ from opcarve.folder_cache import open_cached
 from opcarve.native import costs
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
+from opcarve.native.precision.allocation import allocator_for
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity, resolve_cpu
 from opcarve.plan import Declined
 from opcarve.records import manifest
 from opcarve.records.metrics import CompilerMetrics, from_document
 from opcarve.records.profile import Span
 from opcarve.records.verdicts import Site
+from opcarve.reference.samples import Sample
 from opcarve.runtime import Network, trees
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.symbolic_sizes import depends_on_data
@@ -57,9 +60,17 @@ def _load_on_shared_threads(folder: Path, threads: int) -> Network:
     return network
 
 
-def write_library(entries: Mapping[str, Lowered], folder: Path, toolchain: Toolchain, cpu: str) -> CompilerMetrics:
+def write_library(
+    entries: Mapping[str, Lowered],
+    folder: Path,
+    toolchain: Toolchain,
+    cpu: str,
+    arithmetic: Arithmetic = FULL_PRECISION,
+    samples: Sequence[Sample] = (),
+) -> CompilerMetrics:
     """Leave in `folder` only what `Network` loads. The manifest also holds each step's calls, and the costs."""
-    written = write_sources(entries, folder, NAME, cpu)
+    allocator = allocator_for(entries, arithmetic, samples)
+    written = write_sources(entries, folder, NAME, cpu, arithmetic=arithmetic, revise=allocator)
     log.info("compiling %d kernels for %s", len(written.kernels), cpu)
     toolchain.compile(folder, NAME, cpu, library_only=True, symbols=costs.SYMBOLS)
     metrics = costs.measure(folder, written)

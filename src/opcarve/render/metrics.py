@@ -47,6 +47,10 @@ def print_metrics(result: MetricsResult) -> None:
         ]
         header = "kernel", "steps", "FLOPs", "bytes moved", "code bytes", "operators", "lines"
         out.print("", table(cells, header, right=(1, 2, 3, 4)))
+    weights = [weight for each in columns for weight in each.weights]
+    if any(weight.error_share or weight.note for weight in weights):
+        stored = [(w.name, w.format, figure(w.bytes), f"{w.error_share:.1%}", w.note or "") for w in weights]
+        out.print("", table(stored, ("weight", "format", "bytes", "share of the error", ""), right=(2, 3)))
     for excess in result.exceeded:
         passed = (
             f"{excess.compiler} {excess.name} is {figure(excess.value)}, over {figure(excess.limit)} ({excess.source})"

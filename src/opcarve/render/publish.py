@@ -11,6 +11,7 @@ from opcarve.benchmarking.peer import DEFAULT_PEERS
 from opcarve.capture.model import Model
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.records.report import Report
+from opcarve.reference.given import Samples
 from opcarve.render.pages.page import check_destination, write_page
 
 
@@ -29,6 +30,8 @@ def report(
     shapes: Shapes = None,
     dynamic: Dynamic = None,
     entry: str | None = None,
+    max_weights: int | str | None = None,
+    samples: Samples | None = None,
 ) -> Report:
     """Check, build and time a model, and write all of it to the page `out`.
 
@@ -46,6 +49,8 @@ def report(
         against=against or (DEFAULT_PEERS if bench else None),
         threads=threads,
         precision=precision,
+        max_weights=max_weights,
+        samples=samples,
         shapes=shapes,
         dynamic=dynamic,
         entry=entry,
