@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from io import StringIO
-from traceback import StackSummary
+from traceback import StackSummary, walk_tb
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.utils.rnn import PackedSequence
 
 from opcarve.capture.failures import failed_at, failure, in_input_names, location
 from opcarve.capture.influence import frozen_state
@@ -22,6 +23,7 @@ from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, data_assignment, export_with_state
 from opcarve.errors import InputError, listed
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.recurrent import recurrent_layers_whole
 from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting, fixed_sizes, full_stack_traces
 
 log = logging.getLogger(__name__)
@@ -81,7 +83,18 @@ def _check_names(module: torch.nn.Module) -> None:
             raise InputError(f"torch.fx cannot take a double quote, backslash or line break in {name!r}; rename it")
 
 
+def _holds_packed_sequence(error: Exception) -> bool:
+    """Whether the function that raised was working on one."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_filename.endswith("rnn.py")]
+    return any(isinstance(value, PackedSequence) for frame in frames for value in frame.f_locals.values())
+
+
 def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> str:
+    if _holds_packed_sequence(error):
+        return (
+            f"it cannot trace packed sequences{failed_at(error)}; run the layer on the padded batch and mask its "
+            "output, or if it is bidirectional, on one sequence at a time with a --dynamic length"
+        )
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"its Python code depends on a tensor's values{failed_at(error)}; "
@@ -130,7 +143,7 @@ def export(sources: Sequence[tuple[Source, Ranges]]) -> list[tuple[ExportedProgr
     """
     for source, _ in sources:
         _check_names(source.module)
-    with exporting:
+    with exporting, recurrent_layers_whole():
         state = export_with_state(
             [(source.module, partial(_export_once, source, ranges)) for source, ranges in sources]
         )

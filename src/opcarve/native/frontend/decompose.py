@@ -18,6 +18,7 @@ from opcarve.errors import first_line
 from opcarve.native.lowering import LOWERINGS
 from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.torch_private.programs import storage_of
+from opcarve.torch_private.recurrent import recurrent_layers_whole
 from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
 
 _TAG = "opcarve_call"
@@ -109,7 +110,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                 call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
             forget_derived_ranges(program)
             try:
-                with torch.no_grad(), quiet_torch(), _unused_views_apart(program):
+                with torch.no_grad(), quiet_torch(), _unused_views_apart(program), recurrent_layers_whole():
                     _done[program] = _run(program, calls)
             finally:
                 for call, meta in zip(calls, before, strict=True):

@@ -7,6 +7,7 @@ floats, it gives float32.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 import torch
 
@@ -171,6 +172,41 @@ class Attention(TypedStep):
 
     def shape(self) -> Shape:
         return *self.batch, self.query.shape[-2], self.value.shape[-1]
+
+
+Cell = Literal["lstm", "gru", "tanh", "relu"]
+
+
+@dataclass(eq=False)
+class Recurrent(WeightedStep):
+    """One layer of an LSTM, a GRU or a plain RNN. A second direction runs from the last time to the first.
+
+    The result is [times + 1, sequences, directions, units]: the hidden state at each time, and then an LSTM's last
+    cell. Without a projection a hidden state's width is `units`; with one, the rest of its row means nothing.
+    """
+
+    inputs: Buffer
+    """The inputs' share of the gates, with the biases: [times, sequences, directions, gates × units]."""
+    weights: Buffer
+    """[directions, gates × units, width]"""
+    first_hidden: Buffer = field(kw_only=True)
+    """[directions, sequences, width]"""
+    first_cell: Buffer | None = field(kw_only=True)
+    bias: Buffer | None = field(kw_only=True)
+    """A GRU's recurrent bias of its last gate: [directions, units]."""
+    projection: Buffer | None = field(kw_only=True)
+    """[directions, width, units]"""
+    cell: Cell = field(kw_only=True)
+
+    @property
+    def units(self) -> Index:
+        return (self.first_cell or self.first_hidden).shape[2]
+
+    def shape(self) -> Shape:
+        return self.inputs.shape[0] + 1, *self.inputs.shape[1:3], self.units
+
+    def matrices(self) -> torch.Tensor | None:
+        return self.weights.known
 
 
 @dataclass(eq=False)
