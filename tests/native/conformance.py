@@ -30,7 +30,14 @@ from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.runtime import load
 from opcarve.worker import Worker, WorkerError
 
-TOLERANCE = {torch.float64: 1e-8, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCE = {
+    torch.complex128: 1e-8,
+    torch.complex64: 1e-4,
+    torch.float64: 1e-8,
+    torch.float32: 1e-4,
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+}
 """Both rtol and atol, for every operator. Integers and bools must be equal."""
 BATCH = 96
 KINDS = "match", "refused", "unrounded", "wrong", "crash"

@@ -9,7 +9,8 @@ import torch
 from opcarve.capture.calls import op_name
 from opcarve.native.frontend.decompose import decomposition_table
 from opcarve.native.ir import dtypes
-from opcarve.native.lowering import LOWERINGS
+from opcarve.native.lowering import LOWERINGS, REWRITES
+from opcarve.native.lowering.complex_numbers import operators_on_complex_numbers
 
 INTRODUCTION = """\
 # Operators
@@ -47,7 +48,7 @@ def core_operators():
 
 def without_lowering():
     """The core operators that have neither a lowering nor a decomposition. Sizes are read from the graph itself."""
-    served = {*LOWERINGS, *decomposition_table()}
+    served = {*LOWERINGS, *operators_on_complex_numbers(), *decomposition_table()}
     return [op for op in core_operators() if op not in served and not op.name().startswith("aten::sym_")]
 
 
@@ -61,6 +62,14 @@ def page():
         family = module.__name__.rpartition(".")[2]
         lines += [f"| {family} | {types} | {_names(ops)} |" for types, ops in sorted(families[module].items())]
     lines += [
+        "",
+        "These are rewritten in terms of the above by opcarve's own rules:",
+        "",
+        _names(REWRITES),
+        "",
+        "These take or give complex numbers:",
+        "",
+        _names(op for op in operators_on_complex_numbers() if op.namespace == "aten"),
         "",
         "Core ATen forward operators that are refused, unless their inputs are constant:",
         "",

@@ -15,7 +15,6 @@ from native.harness import assert_each_matches_eager, assert_matches_eager, buil
 R = torch.randn
 BEYOND = {
     "matrix_inverse_and_solve": {"aten::linalg_inv", "aten::linalg_solve"},
-    "rfft_magnitude": {"aten::fft_rfft", "aten::abs"},
 }
 
 

@@ -54,6 +54,14 @@ def test_the_steps_do_not_grow_with_the_length():
     assert len(steps) < 12
 
 
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_narrow_weights(precision, tmp_path):
+    model, x = nn.GRU(64, 40, bidirectional=True).eval(), R(5, 3, 64)
+    result = opcarve.build(model, (x,), precision=precision, out=tmp_path)
+    assert result.weight_bytes < 0.75 * sum(each.nbytes for each in model.parameters())
+    assert_equal(opcarve.load(tmp_path)(x), model(x), atol=0.03)
+
+
 def test_packed_sequences_are_refused_with_what_to_write(tmp_path):
     def forward(layer, x, lengths):
         return layer(nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))[1]

@@ -13,6 +13,7 @@ from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import decomposition_table
 from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.lowering import LOWERINGS
+from opcarve.native.lowering.registry import COMPLEX_LOWERINGS
 from opcarve.records.verdicts import Verdict
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, schema
 
@@ -52,7 +53,7 @@ def verdict(call: Call) -> Verdict:
 
 def declared(op: OpOverload) -> Verdict:
     """What can be said of an operator without a call of it."""
-    if op in LOWERINGS:
+    if op in LOWERINGS or op in COMPLEX_LOWERINGS:
         return Verdict("supported")
     if torch.Tag.nondeterministic_seeded in op.tags and not {"train", "training"} & {
         a.name for a in schema(op).arguments

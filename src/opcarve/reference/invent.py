@@ -22,7 +22,7 @@ def _invented(examples: Inputs, lengths: Lengths, generator: torch.Generator, *,
     inputs: Inputs = {name: lengths.get(name, value) for name, value in examples.items()}
     for name, example in tensors.items():
         shape = [lengths.get(f"{name}:{axis}", size) for axis, size in enumerate(example.shape)]
-        varies = floats if example.is_floating_point() else others
+        varies = floats if example.is_floating_point() or example.is_complex() else others
         inputs[name] = Inventor(generator=generator, lengths=changes, varies=varies).like(example, shape)
     return inputs
 

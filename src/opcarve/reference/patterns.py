@@ -44,8 +44,10 @@ class Inventor:
     """False keeps as near to the example's own values as the new sizes allow."""
 
     def like(self, example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        if example.numel() == 0 or 0 in shape or example.is_complex():
+        if example.numel() == 0 or 0 in shape:
             return resized(example, shape)
+        if example.is_complex():
+            return torch.complex(self.like(example.real, shape), self.like(example.imag, shape))
         rank = max((axis + 1 for axis, size in enumerate(example.shape) if size > 1 or shape[axis] > 1), default=0)
         wide = torch.float64 if example.is_floating_point() else torch.int64
         rows, wanted = example.detach().to(wide).reshape(example.shape[:rank] or (1,)), tuple(shape[:rank]) or (1,)

@@ -81,6 +81,8 @@ def times_as_far(actual: Sequence[Any], baseline: Sequence[Any], exact: Sequence
 def relative_error(actual: Any, expected: Any) -> float:
     """The length of the difference over the length of eager's result; for integers, the share that differ."""
     got, want = as_array(actual), as_array(expected)
+    if want.dtype.kind == "c":
+        return relative_error(np.stack([got.real, got.imag]), np.stack([want.real, want.imag]))
     if want.dtype.kind != "f":
         return float(np.mean(got != want)) if want.size else 0.0
     # A mask's lowest float would dwarf everything else.

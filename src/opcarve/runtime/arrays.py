@@ -13,6 +13,7 @@ from opcarve.errors import InputError, first_line
 
 Array = NDArray[Any]
 
+_ROUNDED = ("float64", "float32"), ("complex128", "complex64")
 _OVERLAP_EFFORT = 100_000
 """Whether two strided arrays share an element is a hard problem. Past this many steps, they are taken to."""
 
@@ -33,7 +34,7 @@ def _may_cast(array: Array, dtype: np.dtype[Any], *, has_dtype: bool) -> bool:
         return np.can_cast(array.dtype, dtype, "same_kind")
     if array.dtype.itemsize == 8 and array.dtype.kind in "iu":  # NumPy counts these as safe in float64.
         return False
-    return np.can_cast(array.dtype, dtype, "safe") or (array.dtype.name, dtype.name) == ("float64", "float32")
+    return np.can_cast(array.dtype, dtype, "safe") or (array.dtype.name, dtype.name) in _ROUNDED
 
 
 def cast(name: str, value: Any, array: Array, dtype: np.dtype[Any]) -> Array:

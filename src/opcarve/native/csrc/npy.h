@@ -21,7 +21,7 @@ OC_INLINE bool oc_replace(const char *from, const char *to) { return rename(from
 enum { OC_NPY_RANK = 64, OC_NPY_HEADER = 65535 };
 
 typedef struct {
-    char kind; /* 'f', 'i', 'u' or 'b' */
+    char kind; /* 'f', 'c', 'i', 'u' or 'b' */
     int item_bytes, rank;
     int64_t shape[OC_NPY_RANK];
     char *data;
@@ -43,15 +43,16 @@ OC_FUNCTION const char *oc_npy_field(const char *header, const char *name) {
 
 OC_FUNCTION bool oc_npy_parse(const char *header, oc_array *array, bool *swapped, bool *fortran) {
     const char *type = oc_npy_field(header, "descr"), *at = oc_npy_field(header, "shape");
-    if (strlen(type) < 5 || !strchr("<>|=", type[1]) || !strchr("1248", type[3]) || type[4] != type[0] || *at++ != '(')
-        return false;
+    if (strlen(type) < 6 || !strchr("<>|=", type[1]) || *at++ != '(') return false;
+    const bool widest = strncmp(type + 2, "c16", 3) == 0;
+    if (!strchr(type[2] == 'c' && !widest ? "8" : "1248", type[3]) || type[widest ? 5 : 4] != type[0]) return false;
     array->kind = type[2];
-    array->item_bytes = type[3] - '0';
+    array->item_bytes = widest ? 16 : type[3] - '0';
     *swapped = type[1] == '>';
     const char *order = oc_npy_field(header, "fortran_order");
     *fortran = strncmp(order, "True", 4) == 0;
     if (!*fortran && strncmp(order, "False", 5) != 0) return false;
-    if (!strchr(array->item_bytes == 1 ? "biu" : "fiu", array->kind)) return false;
+    if (!strchr(array->item_bytes == 1 ? "biu" : "fciu", array->kind)) return false;
     for (array->rank = 0; *(at += strspn(at, " ,L")) != ')'; array->rank++) {
         char *end;
         if (array->rank == OC_NPY_RANK || *at < '0' || *at > '9') return false;
@@ -63,12 +64,12 @@ OC_FUNCTION bool oc_npy_parse(const char *header, oc_array *array, bool *swapped
 
 /* From the file's order of bytes and axes to C's. */
 OC_FUNCTION void oc_npy_arrange(const oc_array *array, const char *from, int64_t bytes, bool swapped, bool fortran) {
-    const int size = array->item_bytes;
+    const int size = array->item_bytes, flip = swapped ? (array->kind == 'c' ? size / 2 : size) - 1 : 0;
     for (int64_t item = 0; item < bytes / size; item++) {
         int64_t source = fortran ? 0 : item, rest = item;
         for (int axis = array->rank - 1; fortran && axis >= 0; rest /= array->shape[axis--])
             source = source * array->shape[axis] + rest % array->shape[axis];
-        for (int byte = 0; byte < size; byte++) array->data[item * size + byte] = from[source * size + (swapped ? size - 1 - byte : byte)];
+        for (int byte = 0; byte < size; byte++) array->data[item * size + byte] = from[source * size + (byte ^ flip)];
         if (array->kind == 'b') array->data[item] = array->data[item] != 0;
     }
 }

@@ -16,6 +16,12 @@
 #pragma clang fp reassociate(off)
 #endif
 
+#ifndef OC_COMPLEX_TYPES /* A model's header has them too. */
+#define OC_COMPLEX_TYPES
+typedef struct { float real, imag; } oc_complex64;
+typedef struct { double real, imag; } oc_complex128;
+#endif
+
 OC_INLINE int64_t oc_min(int64_t a, int64_t b) { return a < b ? a : b; }
 OC_INLINE int64_t oc_max(int64_t a, int64_t b) { return a > b ? a : b; }
 OC_INLINE int64_t oc_ceil_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }

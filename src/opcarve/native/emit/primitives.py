@@ -73,6 +73,10 @@ def _unrounded(node: Apply, operands: Sequence[str]) -> str:
     name, dtype, x = node.name, node.operands[-1].dtype, operands[0]
     if name == "cast":
         return _cast(dtype, node.dtype, x)
+    if name in ("real", "imag"):
+        return f"{x}.{name}"
+    if name == "complex":
+        return f"({scalar_type(node.dtype)}){{{x}, {operands[1]}}}"
     if name == "where":
         return "{} ? {} : {}".format(*operands)
     if name in _INFIX or name in ("maximum", "minimum"):

@@ -29,6 +29,8 @@ _TYPED_ARRAYS = {
     "float16": "Uint16Array",
     "float32": "Float32Array",
     "float64": "Float64Array",
+    "complex64": "Float32Array",
+    "complex128": "Float64Array",
     "int8": "Int8Array",
     "int16": "Int16Array",
     "int32": "Int32Array",

@@ -15,10 +15,10 @@ from opcarve.capture.export import quiet_torch
 from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
 from opcarve.errors import first_line
-from opcarve.native.lowering import LOWERINGS
+from opcarve.native.lowering import LOWERINGS, REWRITES
+from opcarve.native.lowering.registry import COMPLEX_LOWERINGS
 from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.torch_private.programs import storage_of
-from opcarve.torch_private.recurrent import recurrent_layers_whole
 from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
 
 _TAG = "opcarve_call"
@@ -31,7 +31,8 @@ Table = dict[Any, Callable[..., Any]]
 
 def decomposition_table() -> Table:
     table = {**further_decompositions(), **core_decompositions()}
-    return {op: function for op, function in table.items() if op not in LOWERINGS}
+    lowered = LOWERINGS.keys() | COMPLEX_LOWERINGS.keys()
+    return {op: function for op, function in table.items() if op not in lowered} | REWRITES
 
 
 def _noting_failure(op: Any, decomposition: Callable[..., Any], failed: list[Any]) -> Callable[..., Any]:
@@ -53,7 +54,11 @@ def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
     random = {call.node.target for call in calls if is_random(call.node)}
 
     table = decomposition_table() | own
-    table = {op: function for op, function in table.items() if op in core_decompositions() or op not in random}
+    table = {
+        op: function
+        for op, function in table.items()
+        if op in core_decompositions() or op in REWRITES or op not in random
+    }
     further = table.keys() - core_decompositions().keys() - own.keys()
     failures: dict[Any, str] = {}
     while True:
@@ -110,7 +115,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                 call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
             forget_derived_ranges(program)
             try:
-                with torch.no_grad(), quiet_torch(), _unused_views_apart(program), recurrent_layers_whole():
+                with torch.no_grad(), quiet_torch(), _unused_views_apart(program):
                     _done[program] = _run(program, calls)
             finally:
                 for call, meta in zip(calls, before, strict=True):

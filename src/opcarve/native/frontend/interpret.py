@@ -12,15 +12,16 @@ from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import call_behind, why_no_kernel
 from opcarve.native.frontend.readings import Reading, reading_of
 from opcarve.native.frontend.sizes import Sizes
-from opcarve.native.ir import dtypes, views
+from opcarve.native.ir import dtypes, pairs, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, add, assign, derive_from, origin, pinned_copy
 from opcarve.native.ir.constants import known
 from opcarve.native.ir.index import Symbolic
 from opcarve.native.ir.origins import Origin
+from opcarve.native.ir.pairs import Complex
 from opcarve.native.ir.program import Jump, Label, Program
 from opcarve.native.ir.values import Value
-from opcarve.native.lowering import LOWERINGS
+from opcarve.native.lowering.complex_numbers import lowering_for
 from opcarve.native.lowering.registry import Result
 from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
 
@@ -40,7 +41,7 @@ def check_type(traced: torch.Tensor) -> None:
         raise Unsupported(f"a tensor is on {traced.device.type}, not on the CPU")
     if traced.layout != torch.strided or traced.is_nested:
         raise Unsupported("sparse and nested tensors are not supported")
-    if traced.dtype not in dtypes.ALL:
+    if traced.dtype not in dtypes.C_TYPES:
         raise Unsupported(f"{dtypes.name_of(traced.dtype)} is not supported")
 
 
@@ -122,9 +123,9 @@ class Interpreter:
     def _apply(self, node: Node, call: Call | None, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         args, kwargs = pytree.tree_map_only(_SYMBOLIC, self.sizes.scalar, (args, kwargs))
         leaves = pytree.tree_leaves((args, kwargs))
-        if not any(isinstance(leaf, Buffer | Symbolic | Value | _Refused) for leaf in leaves):
+        if not any(isinstance(leaf, Buffer | Complex | Symbolic | Value | _Refused) for leaf in leaves):
             return self._fold(op, args, kwargs, traced)
-        if op not in LOWERINGS:
+        if (lowering := lowering_for(op, pytree.tree_leaves([leaves, traced]))) is None:
             raise Unsupported(why_no_kernel(node))
         for source in pytree.tree_leaves([each.meta.get("val") for each in node.all_input_nodes]):
             if isinstance(source, torch.Tensor):
@@ -134,7 +135,7 @@ class Interpreter:
         first = node.all_input_nodes[0].meta.get("val") if node.all_input_nodes else None
         results = [self.result(each, first) for each in expected if isinstance(each, torch.Tensor)]
         steps_before = len(self.program.steps)
-        made = LOWERINGS[op](arguments, results[0] if results else None)
+        made = lowering(arguments, results[0] if results else None)
         if op is node.target and (reading := reading_of(node, leaves, self.program.steps[steps_before:])):
             self.readings.append(reading)
         if call:
@@ -151,8 +152,10 @@ class Interpreter:
         return buffers if isinstance(made, list) else buffers[0]
 
     @staticmethod
-    def _conform(made: Buffer, result: Result) -> Buffer:
+    def _conform(made: Buffer | Complex, result: Result) -> Buffer | Complex:
         """Hold a lowering to the type that torch traced, and take torch's spelling of its dynamic sizes."""
+        if isinstance(made, Complex):
+            return made.map(lambda part: views.convert(views.respell(part, result.shape), result.dtype.to_real()))
         if made.shape != result.shape:
             made = views.respell(made, result.shape)
         return views.convert(made, result.dtype)
@@ -172,19 +175,21 @@ class Interpreter:
             raise Unsupported("its input has no native form")
         if isinstance(value, torch.Tensor):
             check_type(value)
-            return known(value)
+            return pairs.known_pairs(value) if value.is_complex() else known(value)
+        if isinstance(value, Buffer) and value.dtype.is_complex:
+            return pairs.split(value)
         return self.sizes.scalar(value) if isinstance(value, _SYMBOLIC) else value
 
     def tensor(self, value: Any) -> Buffer:
         """A tensor or a number as a buffer."""
         value = self.operand(value)
-        if isinstance(value, Buffer):
-            return value
+        if isinstance(value, Buffer | Complex):
+            return value if isinstance(value, Buffer) else pairs.joined(value)
         numeric = torch.bool if isinstance(value, bool) else torch.float64 if isinstance(value, float) else torch.int64
         return views.filled((), value, value.dtype if isinstance(value, Value) else numeric)
 
     def _tensors(self, values: Sequence[Any]) -> list[Buffer]:
-        if not all(isinstance(value, torch.Tensor | Buffer) for value in values):
+        if not all(isinstance(value, torch.Tensor | Buffer | Complex) for value in values):
             raise Unsupported("control flow that carries anything but tensors is not supported")
         return [self.tensor(value) for value in values]
 

@@ -21,6 +21,7 @@ from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.building import Unsupported, assign, building, compute, derive_from, origin
+from opcarve.native.ir.pairs import Complex
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.values import Checked, Value, is_constant
 from opcarve.torch_private.symbolic_sizes import size_guards
@@ -112,7 +113,7 @@ def _bind_outputs(
             port = Buffer(source.shape, _crossing(source.dtype), "output")
             assign(port, source)
             lowered.outputs.append(port)
-            if not isinstance(value, torch.Tensor | Buffer):
+            if not isinstance(value, torch.Tensor | Buffer | Complex):
                 lowered.numbers.add(port)
     overwrite(list(changes.items()))
 

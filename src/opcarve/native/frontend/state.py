@@ -57,7 +57,7 @@ def _geometry(tensor: torch.Tensor) -> Geometry:
 
 
 def _fits_the_ir(value: Any) -> bool:
-    return has_elements(value) and value.is_cpu and value.dtype in dtypes.ALL
+    return has_elements(value) and value.is_cpu and value.dtype in dtypes.C_TYPES
 
 
 def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -13,13 +13,17 @@ C_TYPES = {
     torch.int8: "int8_t",
     torch.uint8: "uint8_t",
     torch.bool: "bool",
+    torch.complex64: "oc_complex64",
+    torch.complex128: "oc_complex128",
 }
 """How each is stored."""
 
 DOUBLE = torch.float64
 HALVES = frozenset({torch.float16, torch.bfloat16})
 FLOATS = HALVES | {torch.float32, torch.float64}
-INTEGRAL = frozenset(C_TYPES) - FLOATS
+COMPLEX = frozenset({torch.complex64, torch.complex128})
+"""Storage only: `pairs.py` takes them apart."""
+INTEGRAL = frozenset(C_TYPES) - FLOATS - COMPLEX
 ALL = FLOATS | INTEGRAL
 
 

@@ -53,6 +53,8 @@ class WeightedStep(TypedStep):
 
     weight: Weight | None = field(default=None, kw_only=True)
     """Set by the `formats` pass."""
+    exact: bool = field(default=False, kw_only=True)
+    """The weight is part of an algorithm, as a Fourier transform's matrix is, and is never rounded."""
     rounded_input: RoundedInput | None = field(default=None, kw_only=True)
     """Set by its driver."""
 

@@ -262,6 +262,8 @@ def apply(name: str, *given: Operand) -> Value:
             exact = i + j if name == "add" else i - j if name == "sub" else i * j
             if max(map(abs, interval(exact))) < 2**62:
                 return count(exact)
+    if name in ("real", "imag", "complex"):
+        return Apply(name, dtype.to_complex() if name == "complex" else dtype.to_real(), operands)
     return Apply(name, _RESULTS.get(name, dtype), operands)
 
 

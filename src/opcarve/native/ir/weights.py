@@ -35,7 +35,7 @@ class Format(ABC):
         return None
 
     def takes(self, weight: Weight) -> bool:
-        return self.suits(weight) and not self.obstacle(weight)
+        return (self.exact or not weight.is_exact) and self.suits(weight) and not self.obstacle(weight)
 
     @abstractmethod
     def shape(self, weight: Weight) -> tuple[int, ...]:
@@ -74,6 +74,8 @@ class Weight:
     readers: list[Computation] = field(default_factory=list)
     format: Format | None = None
     """None leaves it a plain constant."""
+    is_exact: bool = False
+    """Whether a reader needs it unrounded."""
     importance: torch.Tensor | None = None
     """How much an error at each step of the depth matters, once that has been measured."""
     harm: float = 0.0

@@ -3,9 +3,9 @@
 import pkgutil
 from importlib import import_module
 
-from opcarve.native.lowering.registry import LOWERINGS
+from opcarve.native.lowering.registry import LOWERINGS, REWRITES
 
-__all__ = ["LOWERINGS"]
+__all__ = ["LOWERINGS", "REWRITES"]
 
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")

@@ -1,102 +1,123 @@
-"""LSTM, GRU and RNN. Each layer is one product for all its inputs, and then one `Recurrent` step."""
+"""LSTM, GRU and RNN. Each layer is one linear layer for all its inputs, and then one `Recurrent` step."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
 
-from opcarve.native.ir import dtypes, views
+from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import Unsupported, compute, result_of
-from opcarve.native.ir.constants import known
-from opcarve.native.ir.index import Index
+from opcarve.native.ir.building import result_of
 from opcarve.native.ir.steps import Cell, Recurrent
-from opcarve.native.ir.values import Value, branch, ordered
-from opcarve.native.lowering.products import linear
-from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.lowering.shapes import cat, slice_
+from opcarve.native.lowering.registry import aten, lowers, own_operator, rewrites
 
 
-def _joined(parts: Sequence[Buffer]) -> Buffer:
-    """Along the first axis. Weights stay known, so that they are packed while building."""
-    if len(parts) == 1:
-        return parts[0]
-    values = [part.known for part in parts if part.known is not None]
-    if len(values) == len(parts):
-        return known(torch.cat(values))
-    first, *rest = parts[0].shape
-    return cat(parts, 0, out=Result((len(parts) * first, *rest), parts[0].dtype))
+def _empty_result(inputs: Tensor, _weights: Tensor, hidden: Tensor, cells: Tensor | None, *_rest: Any) -> Tensor:
+    return inputs.new_empty(inputs.shape[0] + 1, *inputs.shape[1:3], (hidden if cells is None else cells).shape[2])
 
 
-def _stacked(parts: Sequence[Buffer]) -> Buffer:
-    return views.reshape(_joined(parts), (len(parts), *parts[0].shape))
+@own_operator("recurrent", like=_empty_result)
+def _in_eager(
+    inputs: Tensor,
+    weights: Tensor,
+    hidden: Tensor,
+    cells: Tensor | None,
+    bias: Tensor | None,
+    projection: Tensor | None,
+    cell: str,
+) -> Tensor:
+    """What the `Recurrent` step computes."""
+
+    def with_second_reversed(by_time: Tensor) -> Tensor:
+        return torch.cat([by_time[:, :, :1], by_time[:, :, 1:].flip(0)], 2)
+
+    cells = torch.zeros_like(hidden) if cells is None else cells
+    history = []
+    for given in with_second_reversed(inputs).transpose(1, 2):
+        recurring = hidden @ weights.mT
+        if cell == "lstm":
+            admit, keep, fresh, show = (given + recurring).chunk(4, -1)
+            cells = keep.sigmoid() * cells + admit.sigmoid() * fresh.tanh()
+            hidden = show.sigmoid() * cells.tanh()
+        elif cell == "gru":
+            assert bias is not None
+            reset, keep, _ = (given + recurring).sigmoid().chunk(3, -1)
+            fresh = (given.chunk(3, -1)[2] + reset * (recurring.chunk(3, -1)[2] + bias[:, None])).tanh()
+            hidden = (hidden - fresh) * keep + fresh
+        else:
+            hidden = (given + recurring).tanh() if cell == "tanh" else (given + recurring).relu()
+        hidden = hidden if projection is None else hidden @ projection.mT
+        history.append(pad(hidden, (0, cells.shape[2] - hidden.shape[2])))
+    return torch.cat([with_second_reversed(torch.stack(history).transpose(1, 2)), cells.transpose(0, 1)[None]])
 
 
-def _narrowed(x: Buffer, axis: int, start: Index, length: Index) -> Buffer:
-    return slice_(x, axis, start, None, 1, out=Result(views.with_item(x.shape, axis, length), x.dtype))
-
-
-def _layer(cell: Cell, x: Buffer, first: Sequence[Buffer], weights: Sequence[Buffer], has_biases: bool) -> Recurrent:
-    """`x` is [times, sequences, features], and `weights` has torch's list for one direction and then for the other."""
-    directions, dtype = first[0].shape[0], dtypes.computed_in(x.dtype)
-    assert isinstance(directions, int)
-    each = len(weights) // directions
-    for_inputs, for_hidden, *rest = (weights[place::each] for place in range(each))
-    gates = for_inputs[0].shape[0]
-    zeros = views.filled((directions, gates), 0, dtype)
-    input_bias, hidden_bias = (views.convert(_stacked(rest[n]), dtype) if has_biases else zeros for n in (0, 1))
-    # A GRU's reset gate scales the recurrent bias of its last gate. Every other bias can be added beforehand.
-    early = gates - gates // 3 if cell == "gru" else gates
-    products = linear(x, _joined(for_inputs), None, out=Result((*x.shape[:2], directions * gates), dtype))
-
-    def share(time: Index, sequence: Index, direction: Index, gate: Index) -> Value:
-        bias = input_bias[direction, gate] + branch(ordered(early, gate), 0, hidden_bias[direction, gate])
-        return products[time, sequence, direction * gates + gate] + bias
-
-    return Recurrent(
-        compute((*x.shape[:2], directions, gates), share),
-        _stacked(for_hidden),
-        first_hidden=first[0],
-        first_cell=first[1] if cell == "lstm" else None,
-        bias=_narrowed(hidden_bias, 1, early, gates - early) if cell == "gru" else None,
-        projection=_stacked(rest[-1]) if len(rest) % 2 else None,
-        cell=cell,
+@lowers(torch.ops.opcarve.recurrent.default, dtypes=dtypes.FLOATS)
+def recurrent(
+    inputs: Buffer,
+    weights: Buffer,
+    hidden: Buffer,
+    cells: Buffer | None,
+    bias: Buffer | None,
+    projection: Buffer | None,
+    cell: Cell,
+) -> Buffer:
+    return result_of(
+        Recurrent(inputs, weights, first_hidden=hidden, first_cell=cells, bias=bias, projection=projection, cell=cell)
     )
 
 
-def _last_states(result: Buffer, first: Sequence[Buffer]) -> list[Buffer]:
-    """The hidden states, of which the backward direction's is at time 0, and the cells if there are any."""
-    length = result.shape[0] - 1
-    hidden = compute(first[0].shape, lambda way, row, unit: result[(1 - way) * (length - 1), row, way, unit])
-    return [hidden, *(compute(each.shape, lambda way, row, unit: result[length, row, way, unit]) for each in first[1:])]
+def _layer(cell: Cell, x: Tensor, first: Sequence[Tensor], weights: Sequence[Tensor], has_biases: bool) -> Tensor:
+    """`x` is [times, sequences, features], and `weights` has torch's list for one direction and then for the other."""
+    directions = first[0].shape[0]
+    each = len(weights) // directions
+    for_inputs, for_hidden, *rest = (torch.stack(list(weights[place::each])) for place in range(each))
+    gates = for_inputs.shape[1]
+    input_bias, hidden_bias = rest[:2] if has_biases else x.new_zeros(2, directions, gates)
+    # A GRU's reset gate scales the recurrent bias of its last gate. Every other bias can be added beforehand.
+    late = gates // 3 if cell == "gru" else 0
+    early_bias = input_bias + pad(hidden_bias[:, : gates - late], (0, late))
+    result: Tensor = torch.ops.opcarve.recurrent(
+        linear(x, for_inputs.flatten(0, 1), early_bias.flatten()).unflatten(2, (directions, gates)),
+        for_hidden,
+        first[0],
+        first[1] if cell == "lstm" else None,
+        hidden_bias[:, gates - late :] if late else None,
+        rest[-1] if len(rest) % 2 else None,
+        cell,
+    )
+    return result
 
 
 def _declare(cell: Cell, op: object) -> None:
-    @lowers(op, dtypes=dtypes.FLOATS)
+    @rewrites(op)
     def layers(
-        x: Buffer,
-        initial: Buffer | Sequence[Buffer],
-        weights: Sequence[Buffer],
+        x: Tensor,
+        initial: Tensor | Sequence[Tensor],
+        weights: Sequence[Tensor],
         has_biases: bool,
         layer_count: int,
         dropout: float,
         training: bool,
         bidirectional: bool,
         batch_first: bool,
-    ) -> list[Buffer]:
+    ) -> Any:
         if training and dropout and layer_count > 1:
-            raise Unsupported("dropout between layers is not supported; call model.eval() first")
-        states = [initial] if isinstance(initial, Buffer) else initial
+            return NotImplemented
+        states = [initial] if isinstance(initial, Tensor) else initial
         directions, each = 2 if bidirectional else 1, len(weights) // layer_count
-        x = views.move_axis(x, 0, 1) if batch_first else x
-        (length, sequences, _), width = x.shape, states[0].shape[2]
-        last_states = []
+        x = x.transpose(0, 1) if batch_first else x
+        last_hidden, last_cells = [], []
         for layer in range(layer_count):
-            first = [_narrowed(state, 0, layer * directions, directions) for state in states]
-            result = result_of(_layer(cell, x, first, weights[layer * each : (layer + 1) * each], has_biases))
-            last_states.append(_last_states(result, first))
-            hidden = _narrowed(_narrowed(result, 0, 0, length), 3, 0, width)
-            x = views.reshape(hidden, (length, sequences, directions * width))
-        return [views.move_axis(x, 0, 1) if batch_first else x, *map(_joined, zip(*last_states, strict=True))]
+            first = [state.narrow(0, layer * directions, directions) for state in states]
+            result = _layer(cell, x, first, weights[layer * each : (layer + 1) * each], has_biases)
+            hidden = result[:-1, :, :, : states[0].shape[2]]
+            last_hidden += [hidden[-1, :, 0], hidden[0, :, 1]] if bidirectional else [hidden[-1, :, 0]]
+            last_cells += result[-1].unbind(1)
+            x = hidden.flatten(2).contiguous()
+        last = [last_hidden, last_cells] if cell == "lstm" else [last_hidden]
+        return x.transpose(0, 1) if batch_first else x, *map(torch.stack, last)
 
 
 _declare("lstm", aten.lstm.input)

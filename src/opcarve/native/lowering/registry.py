@@ -63,6 +63,9 @@ class Lowering:
 
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
+COMPLEX_LOWERINGS: dict[OpOverload, Lowering] = {}
+REWRITES: dict[OpOverload, Callable[..., Any]] = {}
+_OWN_OPERATORS = torch.library.Library("opcarve", "FRAGMENT")
 
 
 def _overloads(ops: Iterable[Any]) -> Iterable[OpOverload]:
@@ -81,14 +84,19 @@ def _admits_value(annotation: Any) -> bool:
     return annotation is Value or any(map(_admits_value, get_args(annotation)))
 
 
-def _register(ops: Iterable[Any], function: Callable[..., Any], allowed: Iterable[torch.dtype]) -> None:
+def _register(
+    ops: Iterable[Any],
+    function: Callable[..., Any],
+    allowed: Iterable[torch.dtype],
+    table: dict[OpOverload, Lowering] = LOWERINGS,
+) -> None:
     parameters = inspect.signature(function).parameters
     arity = sum(each.kind is not each.KEYWORD_ONLY for each in parameters.values())
     wants_result = "out" in inspect.signature(function, follow_wrapped=False).parameters
     takes_values = tuple(_admits_value(each.annotation) for each in parameters.values())
     for op in _overloads(ops):
-        assert op not in LOWERINGS, f"{op} has two lowerings"
-        LOWERINGS[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, takes_values)
+        assert op not in table, f"{op} has two lowerings"
+        table[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, takes_values)
 
 
 def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
@@ -96,6 +104,42 @@ def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[F
 
     def register(function: Function) -> Function:
         _register(ops, function, dtypes)
+        return function
+
+    return register
+
+
+def lowers_complex(*ops: Any) -> Callable[[Function], Function]:
+    """Declare the lowering of calls that take or give complex numbers. It has a `Complex` for each such tensor."""
+
+    def register(function: Function) -> Function:
+        _register(ops, function, dtypes.C_TYPES, COMPLEX_LOWERINGS)
+        return function
+
+    return register
+
+
+def rewrites(*ops: Any) -> Callable[[Function], Function]:
+    """Declare an operator in terms of others, as PyTorch code. A call for which it gives NotImplemented stays."""
+
+    def register(function: Function) -> Function:
+        REWRITES.update(dict.fromkeys(_overloads(ops), function))
+        return function
+
+    return register
+
+
+def own_operator(name: str, *, like: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Define `torch.ops.opcarve.NAME` for rewrites to call. `like` gives an empty result of the right type.
+
+    The function is the operator's meaning, by which constants are folded and failed builds are examined.
+    """
+
+    def register(function: Function) -> Function:
+        _OWN_OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _OWN_OPERATORS.impl(name, function, "CompositeExplicitAutograd")
+        _OWN_OPERATORS.impl(name, torch.library.fallthrough_kernel, "Autograd")  # Its body has the gradients.
+        torch.library.register_fake(f"opcarve::{name}", like, lib=_OWN_OPERATORS)
         return function
 
     return register
@@ -134,8 +178,6 @@ def pointwise(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable
 def _map_elements(function: Callable[..., Value], arguments: list[tuple[Any, Any]], out: Result) -> Buffer:
     numeric = Value, Value | None
     operands = [argument for kind, argument in arguments if kind in numeric and argument is not None]
-    if any(isinstance(argument, complex) for _, argument in arguments):
-        raise Unsupported("complex numbers are not supported")
     compares = out.dtype == torch.bool and bool(operands)
     promoted = common_dtype(operands) if compares else out.dtype
 

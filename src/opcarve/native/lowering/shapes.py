@@ -19,6 +19,11 @@ def same_elements(x: Buffer, *, out: Result) -> Buffer:
     return views.convert(x, out.dtype)
 
 
+@lowers(aten._neg_view.default)
+def negated(x: Buffer) -> Buffer:
+    return compute(x.shape, lambda *index: -x[index])
+
+
 @lowers(prims.convert_element_type)
 def convert(x: Buffer, _dtype: Any, *, out: Result) -> Buffer:
     return views.convert(x, out.dtype)

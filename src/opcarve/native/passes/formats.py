@@ -66,12 +66,13 @@ def find_weights(programs: Sequence[Program]) -> Weights:
         if weight:
             step.weight = weight
             weight.readers.append(step)
+            weight.is_exact |= step.exact
     return weights
 
 
 def first_suiting(weight: Weight, formats: Sequence[Format], arithmetic: Arithmetic) -> Format | None:
     """Of `formats`, and after them of the exact ones. What stood in the way of an earlier one is noted."""
-    for each in (*formats, *EXACT):
+    for each in EXACT if weight.is_exact else (*formats, *EXACT):
         if (arithmetic.winograd or not isinstance(each, Winograd)) and each.suits(weight):
             if not (obstacle := each.obstacle(weight)):
                 return each

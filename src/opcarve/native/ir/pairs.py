@@ -1,0 +1,91 @@
+"""Complex numbers as pairs of real ones. Only what a caller or the state holds has its parts side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer, Shape
+from opcarve.native.ir.building import compute
+from opcarve.native.ir.constants import known, without_repeats
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.values import Operand, Value, apply, where
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One complex value."""
+
+    real: Value
+    imag: Value
+
+    def __add__(self, other: Pair) -> Pair:
+        return Pair(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: Pair) -> Pair:
+        return Pair(self.real - other.real, self.imag - other.imag)
+
+    def __mul__(self, other: Pair) -> Pair:
+        return Pair(self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real)
+
+    def scaled(self, factor: Operand) -> Pair:
+        return Pair(self.real * factor, self.imag * factor)
+
+    def conjugate(self) -> Pair:
+        return Pair(self.real, -self.imag)
+
+    def to(self, part_dtype: torch.dtype) -> Pair:
+        return Pair(self.real.to(part_dtype), self.imag.to(part_dtype))
+
+
+def pair_where(condition: Value, then: Pair, otherwise: Pair) -> Pair:
+    return Pair(where(condition, then.real, otherwise.real), where(condition, then.imag, otherwise.imag))
+
+
+def on_unit_circle(angle: Value) -> Pair:
+    return Pair(apply("cos", angle), apply("sin", angle))
+
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor."""
+
+    real: Buffer
+    imag: Buffer
+
+    @property
+    def shape(self) -> Shape:
+        return self.real.shape
+
+    def __getitem__(self, index: Index | Sequence[Index]) -> Pair:
+        return Pair(self.real[index], self.imag[index])
+
+    def map(self, change: Callable[[Buffer], Buffer]) -> Complex:
+        return Complex(change(self.real), change(self.imag))
+
+
+def compute_pairs(shape: Sequence[Index], element: Callable[..., Pair]) -> Complex:
+    return Complex(compute(shape, lambda *at: element(*at).real), compute(shape, lambda *at: element(*at).imag))
+
+
+def known_pairs(tensor: torch.Tensor) -> Complex:
+    """The parts are stored as vectors, which no `--precision` rounds."""
+
+    def part(values: torch.Tensor) -> Buffer:
+        core = without_repeats(values) if values.numel() else values
+        flat = known(core.flatten().contiguous())
+        return views.expand(views.reshape(flat, tuple(core.shape)), tuple(values.shape))
+
+    plain = tensor.detach().resolve_conj()
+    return Complex(part(plain.real), part(plain.imag))
+
+
+def split(x: Buffer) -> Complex:
+    return compute_pairs(x.shape, lambda *at: Pair(apply("real", x[at]), apply("imag", x[at])))
+
+
+def joined(x: Complex) -> Buffer:
+    return compute(x.shape, lambda *at: apply("complex", x.real[at], x.imag[at]))
