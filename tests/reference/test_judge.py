@@ -11,7 +11,6 @@ from opcarve.reference.judge import Judge
 from opcarve.reference.oracle import Oracle, Subject
 from opcarve.reference.sampled import SampledProgram
 from opcarve.reference.samples import Sample, in_turn
-from opcarve.reference.state import replaced
 from opcarve.reference.tolerance import Band, Tolerance, times_as_far
 
 
@@ -117,8 +116,6 @@ def test_entries_run_in_turn_on_shared_state_which_is_put_back():
         return [[values["y"].item() for values in run] for run in runs]
 
     assert everyones() == [[1, 10, 2, 20, 3]] * 3
-    with replaced({writer.gain: torch.tensor(-1.0)}):
-        assert everyones() == [[-1, 10, -2, 20, -3]] * 3
     assert not total.any() and writer.gain == 1
 
 

@@ -1,7 +1,6 @@
 """Eager runs advance the user's own model, which must be left as it was found."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.export import ExportedProgram
@@ -30,16 +29,3 @@ def checkpoint(models: Iterable[tuple[ExportedProgram, torch.nn.Module]]) -> Cal
             setattr(owner, name, value)
 
     return restore
-
-
-@contextmanager
-def replaced(values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    """Inside the block each weight holds another value, such as its quantised form, for eager and its program alike."""
-    originals = {weight: weight.data for weight in values}
-    try:
-        for weight, value in values.items():
-            weight.data = value
-        yield
-    finally:
-        for weight, original in originals.items():
-            weight.data = original
