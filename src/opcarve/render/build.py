@@ -45,8 +45,8 @@ def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tupl
     yield from (("skipped", line) for line in verification.skipped)
     yield from (("note", line) for line in verification.notes)
     if task := verification.task:
-        error = "" if task.max_error is None else f"; largest error {task.max_error:.2g}"
-        yield task.task, f"{task.equal} of {task.samples} answers equal those of {task.reference}{error}"
+        largest = "" if task.max_error is None else f"; largest error {task.max_error:.2g}"
+        yield task.task, f"{task.equal} of {task.samples} answers equal those of {task.reference}{largest}"
         yield from (("note", line) for line in task.notes)
 
 

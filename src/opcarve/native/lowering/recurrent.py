@@ -108,7 +108,8 @@ def _declare(cell: Cell, op: object) -> None:
         states = [initial] if isinstance(initial, Tensor) else initial
         directions, each = 2 if bidirectional else 1, len(weights) // layer_count
         x = x.transpose(0, 1) if batch_first else x
-        last_hidden, last_cells = [], []
+        last_hidden: list[Tensor] = []
+        last_cells: list[Tensor] = []
         for layer in range(layer_count):
             first = [state.narrow(0, layer * directions, directions) for state in states]
             result = _layer(cell, x, first, weights[layer * each : (layer + 1) * each], has_biases)

@@ -77,5 +77,5 @@ class Preparation:
         left, top = (resized.width - width) // 2, (resized.height - height) // 2
         pixels = np.asarray(resized.crop((left, top, left + width, top + height))).reshape(height * width, -1)
         # einsum, because a matrix product would wake NumPy's own threads, which then spin beside the model's.
-        values = np.einsum("oc,cp->op", np.float32(self.matrix), pixels.T.astype(np.float32, order="C"))
+        values = np.einsum("oc,cp->op", np.array(self.matrix, np.float32), pixels.T.astype(np.float32, order="C"))
         return np.asarray(values + np.array(self.offset, np.float32)[:, None]).reshape(1, -1, height, width)
