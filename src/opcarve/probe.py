@@ -66,6 +66,12 @@ class JudgesModel(Protocol):
 
 
 @runtime_checkable
+class ExportsAgain(Protocol):
+    def holes(self, model: Captured) -> Sequence[str]:
+        """The sizes in the model's ranges that the target does not serve though it exports again, with the reasons."""
+
+
+@runtime_checkable
 class NeedsExtra(Protocol):
     @property
     def extra(self) -> str:

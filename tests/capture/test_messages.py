@@ -64,7 +64,7 @@ def test_a_failed_export_names_the_line(function, message):
 def test_a_failed_guard_names_the_input(tmp_path):
     model, example = Fn(lambda batch: batch["x"] * (batch["x"].shape[0] % 3 == 0 or 2)), ({"x": torch.ones(6)},)
     captured = capture(model, example, dynamic=["inputs_0_x:0=2..30"])
-    opcarve.build(captured, out=tmp_path)
+    opcarve.build(captured.program, out=tmp_path)
     for network in (opcarve.load(tmp_path), opcarve.compile(captured, handlers="aten")):
         assert "where inputs_0_x.shape[0] % 3 == 0;" in refusal(network, {"x": torch.ones(7)})
 

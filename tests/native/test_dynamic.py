@@ -71,21 +71,6 @@ def test_a_programs_own_dims_with_derived_and_unbounded_sizes(tmp_path):
         network(torch.randn(4), torch.randn(7), torch.randn(8))
 
 
-def test_sizes_that_tracing_assumed_away_are_refused():
-    def forward(x):
-        return x * 2 if x.shape[0] % 3 == 0 else x - 1
-
-    network = built(forward, torch.randn(6), dynamic=["inputs_0:0=2..30"])
-    assert_equal(network(torch.ones(9)), torch.full((9,), 2.0))
-    with pytest.raises(opcarve.InputError, match="traced for sizes where"):
-        network(torch.ones(7))
-
-
-def test_a_range_that_the_model_does_not_hold_for_is_refused():
-    with pytest.raises(opcarve.InputError, match=r"holds only for inputs_0:0=1\.\.10"):
-        built(lambda x: x + 1 if x.shape[0] <= 10 else x, torch.randn(6), dynamic=["inputs_0:0=1..30"])
-
-
 def test_memory_that_cannot_be_had_is_a_status(tmp_path):
     model = Fn(lambda x: (x[:, None, None] * x[:, None] * x).softmax(-1).sum())
     opcarve.build(torch.export.export(model, (torch.randn(4),), dynamic_shapes=(({0: Dim("n")},),)), out=tmp_path)

@@ -102,7 +102,9 @@ def build(
         if max_length is not None:
             raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")
         prepared = None
-        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names)
+        entries = capture_entries(
+            model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names, may_fix=True
+        )
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
     else:
         if args is not None or kwargs is not None or shapes or dynamic:

@@ -68,9 +68,11 @@ def check(
     from opcarve.capture.entries import capture_entries
     from opcarve.capture.model import capture
     from opcarve.capture.size_one import require_whole_ranges
+    from opcarve.probe import ExportsAgain
 
-    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
-    for one in entries.captured.values():
+    again = fix is None and all(isinstance(handler, ExportsAgain) for handler in handlers.values())
+    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, may_fix=again)
+    for one in () if again else entries.captured.values():
         require_whole_ranges(one)
     pending = {name: handler for name, handler in handlers.items() if name not in cached}
     if fix is None and len(entries.captured) > 1:

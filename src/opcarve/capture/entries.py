@@ -41,7 +41,7 @@ class Entries:
         return next(iter(self.captured.values()))
 
 
-def _sharing_state(entries: dict[str, Captured]) -> dict[str, Captured]:
+def sharing_state(entries: dict[str, Captured]) -> dict[str, Captured]:
     """What one entry keeps in Python another may read. So if any keeps something, all are exported again, together."""
     sources = {
         name: (Source(each.module, each.args, each.kwargs), each.ranges)
@@ -50,7 +50,7 @@ def _sharing_state(entries: dict[str, Captured]) -> dict[str, Captured]:
     }
     if len(sources) < 2 or not any(changes_python_objects(each.program) for each in entries.values()):
         return entries
-    exported = zip(sources, export(list(sources.values())), strict=True)
+    exported = zip(sources, export(list(sources.values()), may_fix=True), strict=True)
     return entries | {name: replace(entries[name], program=made, problem=problem) for name, (made, problem) in exported}
 
 
@@ -74,10 +74,12 @@ def capture_entries(
     entry: str | None = None,
     check_names: Callable[[Collection[str]], None] = lambda _: None,
     to_run: bool = True,
+    may_fix: bool = False,
 ) -> Entries:
     """Capture all entries, or only `entry`, as a model on its own. `check_names` may refuse before the slow export.
 
     A model that its programs would get wrong is refused. Unless they are `to_run`, that is only a warning.
+    `may_fix` is for the native compiler, which exports again where a program holds at only one length of an axis.
     """
     if isinstance(model, Entries):
         return model
@@ -86,7 +88,7 @@ def capture_entries(
     sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
     found = find_model(model, sizes)
     if entry is not None or not found.entries:
-        captured = capture_found(found, args, kwargs, sizes, ranges, entry)
+        captured = capture_found(found, args, kwargs, sizes, ranges, entry, may_fix=may_fix)
         return _reviewed(Entries(captured.label, {UNNAMED: captured}), to_run)
     check_names(found.entries)
     if len(found.entries) > 1 and (args is not None or kwargs is not None):
@@ -97,9 +99,9 @@ def capture_entries(
     entries = {}
     for name in names:
         try:
-            entries[name] = capture_found(found, args, kwargs, sizes, ranges, name)
+            entries[name] = capture_found(found, args, kwargs, sizes, ranges, name, may_fix=may_fix)
         except InputError as error:
             raise InputError(f"in the entry {name}, {error}") from error
     if found.saved:
         reunite({name: each.program for name, each in entries.items()}, found.label)
-    return _reviewed(Entries(found.label, _sharing_state(entries)), to_run)
+    return _reviewed(Entries(found.label, sharing_state(entries)), to_run)

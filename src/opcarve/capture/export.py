@@ -28,6 +28,8 @@ from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting,
 
 log = logging.getLogger(__name__)
 
+_SPECIALISED = "specialized it to be a constant"
+
 
 @contextmanager
 def quiet_torch() -> Iterator[None]:
@@ -89,6 +91,10 @@ def _holds_packed_sequence(error: Exception) -> bool:
     return any(isinstance(value, PackedSequence) for frame in frames for value in frame.f_locals.values())
 
 
+class FixedAxisError(InputError):
+    """Tracing fixed an axis that was to be dynamic."""
+
+
 def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> str:
     if _holds_packed_sequence(error):
         return (
@@ -100,7 +106,7 @@ def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> st
             f"its Python code depends on a tensor's values{failed_at(error)}; "
             "use torch.where or torch.cond there, or state what holds with torch._check"
         )
-    if fixed and "specialized it to be a constant" in str(error):
+    if fixed and _SPECIALISED in str(error):
         size, value, stack = fixed[0]
         return (
             f"its code holds only where {in_input_names(size)} is {value}{location(stack)}; "
@@ -109,19 +115,21 @@ def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> st
     return f"{failure(error)}; change the model there, or the example inputs"
 
 
-def _export_once(source: Source, ranges: Ranges) -> ExportedProgram:
+def _export_once(source: Source, ranges: Ranges, may_fix: bool) -> ExportedProgram:
+    hint = Dim.AUTO if may_fix else Dim.DYNAMIC
     dynamic: Any = ShapesCollection() if ranges else None
     for name, tensor in _tensors(source).items():
         # Export starts every range at 2, and would take one that also ends there for a fixed size.
         asked = {axis: (low, max(high, 3)) for (key, axis), (low, high) in ranges.items() if key == name}
         if asked:
-            dynamic[tensor] = {axis: Dim.DYNAMIC(min=low, max=high) for axis, (low, high) in asked.items()}
+            dynamic[tensor] = {axis: hint(min=max(low, 1), max=high) for axis, (low, high) in asked.items()}
     with torch.no_grad(), full_stack_traces(), buffer_assignments_ignored(), fixed_sizes() as fixed, quiet_torch():
         try:
             return torch.export.export(source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False)
         except Exception as error:
             cause = _why_not(error, fixed)
-            raise InputError(f"torch.export cannot capture the model: {cause}; -v shows torch's log") from error
+            kind = FixedAxisError if _SPECIALISED in str(error) else InputError
+            raise kind(f"torch.export cannot capture the model: {cause}; -v shows torch's log") from error
 
 
 def _problem(state: PythonState, place: int, sources: Sequence[tuple[Source, Ranges]]) -> str | None:
@@ -136,15 +144,17 @@ def _problem(state: PythonState, place: int, sources: Sequence[tuple[Source, Ran
     return shared_state(program)
 
 
-def export(sources: Sequence[tuple[Source, Ranges]]) -> list[tuple[ExportedProgram, str | None]]:
+def export(
+    sources: Sequence[tuple[Source, Ranges]], *, may_fix: bool = False
+) -> list[tuple[ExportedProgram, str | None]]:
     """For modules that may share state: each one's program, and why it would differ from the module in later calls.
 
-    The modules are left as they were.
+    The modules are left as they were. With `may_fix`, a program may hold at only one length of a dynamic axis.
     """
     for source, _ in sources:
         _check_names(source.module)
     with exporting, recurrent_layers_whole():
         state = export_with_state(
-            [(source.module, partial(_export_once, source, ranges)) for source, ranges in sources]
+            [(source.module, partial(_export_once, source, ranges, may_fix)) for source, ranges in sources]
         )
         return [(program, _problem(state, place, sources)) for place, program in enumerate(state.programs)]

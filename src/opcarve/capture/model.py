@@ -18,7 +18,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from opcarve.capture import huggingface
 from opcarve.capture.archive import open_archive
 from opcarve.capture.calls import Call, calls_of
-from opcarve.capture.export import export, quiet_torch, spread_ranges, with_sizes
+from opcarve.capture.export import FixedAxisError, export, quiet_torch, spread_ranges, with_sizes
 from opcarve.capture.factory import Graph, as_entries, call_factory
 from opcarve.capture.overlap import shared_state
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
@@ -52,6 +52,8 @@ class Captured:
     """Inputs whose dynamic axes are one and the same, such as tokens and their mask."""
     problem: str | None = None
     """Why running the program would give wrong results. Its operators can still be listed."""
+    narrowed: str | None = None
+    """Set if the program holds at only one length of a dynamic axis: the refusal for those who cannot export again."""
 
     @cached_property
     def calls(self) -> tuple[Call, ...]:
@@ -181,8 +183,10 @@ def capture_found(
     sizes: Mapping[str, tuple[int, ...]],
     ranges: Ranges,
     entry: str | None,
+    *,
+    may_fix: bool = False,
 ) -> Captured:
-    """Capture one graph of a model, which `entry` names if there are several."""
+    """Capture one graph of a model, which `entry` names if there are several. With `may_fix` it may be `narrowed`."""
     label, entry = model.label, chosen_entry(model.label, model.entries, entry)
     found = model.graphs[entry] if isinstance(model.graphs, dict) else model.graphs
     if model.entries:
@@ -207,7 +211,14 @@ def capture_found(
     ranges = spread_ranges(found, ranges)
     source = with_sizes(found, sizes, ranges)
     log.info("exporting")
-    ((program, problem),) = export([(source, ranges)])
+    narrowed = None
+    try:
+        ((program, problem),) = export([(source, ranges)])
+    except FixedAxisError as error:
+        if not may_fix:
+            raise
+        narrowed = str(error)
+        ((program, problem),) = export([(source, ranges)], may_fix=True)
     return Captured(
         label,
         program,
@@ -218,6 +229,7 @@ def capture_found(
         ranges=ranges,
         linked=source.linked,
         problem=problem or huggingface.random_result(program, source.untrained),
+        narrowed=narrowed,
     )
 
 

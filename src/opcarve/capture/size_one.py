@@ -82,13 +82,16 @@ def _groups_of_axes(model: Captured) -> list[Axes]:
     for name, value in traced.items():
         like = traced[model.linked[0]] if name in model.linked else value
         for axis, size in enumerate(like.shape if isinstance(value, torch.Tensor) else ()):
-            if isinstance(size, torch.SymInt) and model.ranges.get((name, axis), (1, 1))[0] == 1:
+            if isinstance(size, torch.SymInt) and model.ranges.get((name, axis), (1, 1))[0] <= 1:
                 groups[size.node.expr].append((name, axis))
     return list(groups.values())
 
 
-def wrong_at_size_one(model: Captured) -> list[Axes]:
-    """Each set of axes for which the program gives a wrong result when they are all 1."""
+def wrong_at_size_one(model: Captured, *, or_untried: bool = False) -> list[Axes]:
+    """Each set of axes for which the program gives a wrong result when they are all 1.
+
+    With `or_untried`, also those that a guard excludes there, since at other lengths of the other axes it may not.
+    """
     if model.module is None and not any(call.op in _SQUEEZES for call in model.calls):
         return []
     examples, groups = (model.args, model.kwargs), _groups_of_axes(model)
@@ -96,7 +99,9 @@ def wrong_at_size_one(model: Captured) -> list[Axes]:
     def is_wrong(axes: Axes) -> bool:
         inputs = with_axes(examples, model.inputs, dict.fromkeys(axes, 1))
         # Where the two differ on the examples as well, the size is not the cause.
-        return _differs(model, inputs) and _passes_guards(model, inputs) and not _differs(model, examples)
+        if not _differs(model, inputs) or not (or_untried or _passes_guards(model, inputs)):
+            return False
+        return not _differs(model, examples)
 
     every = [axis for group in groups for axis in group]
     return list(filter(is_wrong, groups)) or ([every] if len(groups) > 1 and is_wrong(every) else [])

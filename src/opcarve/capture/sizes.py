@@ -56,8 +56,8 @@ def parse_dynamic(given: Dynamic) -> Ranges:
     ranges = {}
     for text, name, value in _items(given, ".."):
         axis, limits = _AXIS.fullmatch(name), _LIMITS.fullmatch(value)
-        if not axis or not limits or not 1 <= int(limits[1]) < int(limits[2]):
-            raise InputError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX with 1 <= MIN < MAX; write it like x:0=1..32")
+        if not axis or not limits or not int(limits[1]) < int(limits[2]):
+            raise InputError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX with 0 <= MIN < MAX; write it like x:0=1..32")
         ranges[axis[1], int(axis[2] or axis[3])] = int(limits[1]), int(limits[2])
     return ranges
 

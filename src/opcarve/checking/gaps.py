@@ -10,7 +10,7 @@ from opcarve.capture.calls import Call
 from opcarve.checking.attempts import Attempts
 from opcarve.checking.prober import Part, declared
 from opcarve.plan import group_gaps
-from opcarve.probe import JudgesModel, Probes
+from opcarve.probe import ExportsAgain, JudgesModel, Probes
 from opcarve.records.check import WHOLE_MODEL, TargetResult
 from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
 from opcarve.worker import WorkerError
@@ -59,7 +59,11 @@ def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
     handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
     try:
         if not isinstance(handler, Probes | JudgesModel):
-            return _from_verdicts(model.calls, declared(model, handler), remarks=False)
+            listed = _from_verdicts(model.calls, declared(model, handler), remarks=False)
+            if not isinstance(handler, ExportsAgain) or not listed.result.ok:
+                return listed
+            holes = (Verdict("supported", reason=f"a hole at {hole}") for hole in handler.holes(model))
+            return FoundGaps(replace(listed.result, remarks=tuple(map(_model_gap, holes))))
         if settings.quick:
             verdicts = attempts.worker.call("declared", target, timeout=settings.timeout)
             return _from_verdicts(model.calls, verdicts, remarks=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from opcarve.plan import Options, Runner
@@ -9,6 +10,7 @@ from opcarve.records.verdicts import Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
+    from opcarve.capture.model import Captured
     from opcarve.capture.piece import Piece
 
 
@@ -22,6 +24,11 @@ class Native:
         if not options.static_kernels:
             return Verdict("unsupported", reason="static kernels are turned off")
         return support.verdict(call)
+
+    def holes(self, model: Captured) -> Sequence[str]:
+        from opcarve.native.frontend.variants import coverage_of
+
+        return coverage_of(model).holes
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
         from opcarve.native.pieces import prepare

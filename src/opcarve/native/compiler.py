@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Protocol
 
 from opcarve.capture.model import Captured
-from opcarve.capture.size_one import require_whole_ranges
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.emit.weight_summary import describe_weights
-from opcarve.native.frontend.lower import Lowered, lower_entries
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.precision.allocation import allocator_for
 from opcarve.native.toolchain.compilers import Toolchain
@@ -120,8 +120,6 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification = verifier.run()
         if verification.ok is False:
             raise refusal(verification)
-        for entry in entries.values():  # A build that cannot run here, or has many axes, was not tried at each size 1.
-            require_whole_ranges(entry.captured)
         code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
         if settings.task:
@@ -145,8 +143,10 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification=verification,
         target=target.name,
         library=target.library(name),
-        entries=tuple(entry for entry in entries if entry != UNNAMED),
         weights=describe_weights(written.weights),
+        entries=tuple(entry for entry in written.signatures if entry != UNNAMED),
+        variants=len(entries) - len(written.signatures),
+        holes=written.holes,
     )
 
 

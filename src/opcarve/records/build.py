@@ -128,6 +128,10 @@ class BuildResult(Tabular):
     entries: tuple[str, ...] = ()
     """Empty for a model that was given alone."""
     weights: tuple[WeightInfo, ...] = ()
+    variants: int = 0
+    """How many times the model was exported again, for sizes that the first export does not hold at."""
+    holes: tuple[str, ...] = ()
+    """The sizes within the dynamic ranges that the build refuses, with the reasons."""
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,13 @@ from typing import Any
 
 from opcarve.errors import InputError
 
-FORMAT = 2
-"""Format 2 added `entries`. A build that has none is written as format 1, which every release reads."""
+FORMAT = 3
+"""Format 2 added `entries`, and format 3 the two words below in an output's shape. A build is written in the lowest
+format that holds it, so that earlier releases read what they can run."""
+FROM_DATA = "data"
+"""An axis whose length depends on the data. The context owns such an output, and hands it over after the run."""
+SOMETIMES = "sometimes"
+"""An axis that the output has only at some sizes, as after `squeeze()`."""
 FILE = "manifest.json"
 KIND = "opcarve-build"
 UNNAMED = "run"
@@ -28,7 +33,7 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | str | None, ...]
-    """An input's dynamic axis is given by its name, and an output's by None."""
+    """An input's dynamic axis is given by its name, and an output's by None, FROM_DATA or SOMETIMES."""
     mutated: bool = False
     default: int | None = None
     """The value that fills an input which the caller leaves out."""
@@ -71,11 +76,13 @@ def chosen_entry(label: str, entries: Collection[str], entry: str | None) -> str
 def signature_fields(signatures: Signatures) -> dict[str, Any]:
     """The fields of a manifest that say how the build is called. An only entry's also stand at the top."""
     only = next(iter(signatures.values())) if len(signatures) == 1 else {}
-    return {"format": 1, **only} if UNNAMED in signatures else {"format": FORMAT, **only, "entries": signatures}
+    sizes = [size for fields in signatures.values() for port in fields["outputs"] for size in port["shape"]]
+    version = 3 if FROM_DATA in sizes or SOMETIMES in sizes else 1 if UNNAMED in signatures else 2
+    return {"format": version, **only, **({} if UNNAMED in signatures else {"entries": signatures})}
 
 
 def signatures_of(document: Mapping[str, Any]) -> Signatures:
-    entries = document["entries"] if document["format"] > 1 else {UNNAMED: document}
+    entries = document["entries"] if "entries" in document or document["format"] == 2 else {UNNAMED: document}
     return {name: {key: fields[key] for key in _SIGNATURE} for name, fields in entries.items()}
 
 

@@ -49,9 +49,11 @@ class ExportedRun:
         """The first call whose result has another rank than export traced, as `squeeze` has at a size of 1."""
         self._copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self.alter: Alteration | None = oracle.altering() if oracle.altering else None
-        modules = {entry: each.program.module(check_guards=False) for entry, each in oracle.subjects.items()}
+        modules = {
+            each: each.module(check_guards=False) for subject in oracle.subjects.values() for each in subject.programs
+        }
         for place, sample in enumerate(samples):
-            walker = _Walker(modules[sample.entry], self, place)
+            walker = _Walker(modules[oracle.subjects[sample.entry].program_for(sample.inputs)], self, place)
             try:
                 self.outcomes.append(oracle.subjects[sample.entry].values(self.widened(sample.inputs), walker.leaves))
             except Exception as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,19 @@ class Subject:
     """A name for each leaf of the result, and None for one that is not compared."""
     written: Sequence[str] = ()
     """The inputs that it writes to, which are compared too."""
+    variants: Mapping[ExportedProgram, Callable[[Inputs], bool]] = field(default_factory=dict)
+    """Exports for sizes at which `program` does not hold, each with whether it holds for some inputs."""
+
+    @property
+    def programs(self) -> list[ExportedProgram]:
+        return [self.program, *self.variants]
+
+    def with_programs(self, others: Mapping[ExportedProgram, ExportedProgram]) -> "Subject":
+        variants = {others[program]: serves for program, serves in self.variants.items()}
+        return replace(self, program=others[self.program], variants=variants)
+
+    def program_for(self, inputs: Inputs) -> ExportedProgram:
+        return next((program for program, serves in self.variants.items() if serves(inputs)), self.program)
 
     def values(self, inputs: Inputs, run: Callable[[list[Any]], Sequence[Any]]) -> Values:
         """Give `run` a copy of the inputs' leaves, and name the leaves that it returns."""
@@ -83,7 +96,7 @@ class Oracle:
     """Gives the alteration for one pass of the exported programs. Eager is never altered."""
 
     def checkpoint(self) -> Callable[[], None]:
-        return checkpoint((each.program, each.eager) for each in self.subjects.values())
+        return checkpoint((program, each.eager) for each in self.subjects.values() for program in each.programs)
 
     def _answer(self, sample: Sample) -> Answer:
         subject = self.subjects[sample.entry]

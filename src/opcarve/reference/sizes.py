@@ -32,6 +32,8 @@ class SizeRange:
     axes: Sequence[DynamicAxis]
     unmet_guard: Callable[[Lengths], str | None]
     """Why the model's code excludes these lengths though they are within the axes' ranges, or None."""
+    of_variants: Sequence[Lengths] = ()
+    """Lengths that between them run all the code that the entry has for other sizes."""
 
     def lengths_of(self, inputs: Mapping[str, Any]) -> Lengths:
         shapes = {name: value.shape for name, value in inputs.items() if torch.is_tensor(value)}
@@ -86,6 +88,7 @@ class SizeRange:
                 lengths = self._lengths(self._nearest_served(slots))
             if lengths not in chosen:
                 chosen.append(lengths)
+        chosen += [lengths for lengths in self.of_variants if lengths not in chosen]
         return chosen, list(dict.fromkeys(excluded))
 
 

@@ -61,6 +61,8 @@ def print_build(result: BuildResult) -> None:
         ("weights", byte_size(result.weight_bytes)),
         *(format_rows(result.weights) if result.verification.error_bound is not None else ()),
         ("arena", byte_size(result.arena_bytes)),
+        *([("variants", f"{result.variants} more, for other sizes")] if result.variants else []),
+        *(("hole", line) for line in result.holes),
         *_verification_rows(result.verification, "," in result.cpu),
     ]
     machine = result.cpu if result.target == this_machine() else f"{result.target} ({result.cpu})"

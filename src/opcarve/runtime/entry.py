@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opcarve.errors import InputError
-from opcarve.records.manifest import UNNAMED, DynamicAxis, Port, qualified
+from opcarve.records.manifest import FROM_DATA, UNNAMED, DynamicAxis, Port, qualified
 from opcarve.runtime import trees
 from opcarve.runtime.arrays import Array, address, readable, require_writable, write_back
 from opcarve.runtime.context import Context
@@ -36,9 +36,13 @@ class Entry:
         self.required = [port.name for port in self.inputs if port.default is None]
         self._dtypes = {port.name: np.dtype(port.dtype) for port in self.inputs}
         self._written = [port.name for port in self.inputs if port.mutated]
+        self._owned = [port for port in self.outputs if FROM_DATA in port.shape]
+        """The outputs that the context holds, since their size is known only after a run."""
         self._buffers = (ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1))()
         # The libraries of the first release have run_buffers alone.
         self._invocation = ("run_buffers",) if name == UNNAMED else ("run_entry", name.encode())
+        self._input_shapes: dict[str, tuple[int, ...]] | None = None
+        """None while the outputs' shapes are not known for the present sizes."""
         self._note_shapes()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,6 +81,9 @@ class Entry:
                 outputs[name] = array = np.empty(shape, dtype)
                 buffers[place] = address(array)
             self._context.call(*self._invocation, buffers)
+            if self._owned:
+                outputs |= {port.name: self._fetch(port) for port in self._owned}
+                outputs = {port.name: outputs[port.name] for port in self.outputs}
         for name in self._written:
             write_back(inputs.get(name), arrays[name])
         return outputs
@@ -100,7 +107,7 @@ class Entry:
         self._resize(lengths)
         fitted = {}
         for port in self.inputs:
-            shape = self._input_shapes[port.name]
+            shape = self.shape_of(port)
             array = arrays[port.name] if port.name in arrays else np.full(shape, port.default, port.dtype)
             if array.shape != shape:
                 raise InputError(
@@ -118,16 +125,29 @@ class Entry:
             if axis.slot not in settled and length != self._length(name):
                 self._context.call("set_size", qualified(self.name, name).encode(), min(int(length), 2**62))
                 self.sizes[axis.slot] = (int(length) - axis.offset) // axis.scale
-                self._note_shapes()
+                self._input_shapes = None
             settled.add(axis.slot)
+        if self._input_shapes is None:  # Not before all are set, since the sizes on the way may be a hole.
+            self._note_shapes()
+
+    def _shape_from(self, function: str, port: Port, *more: Any) -> tuple[int, ...]:
+        shape, rank = (ctypes.c_int64 * len(port.shape))(), ctypes.c_int()
+        self._context.call(function, qualified(self.name, port.name).encode(), *more, shape, ctypes.byref(rank))
+        return tuple(max(size, 0) for size in shape[: rank.value])
 
     def _note_shapes(self) -> None:
+        self._output_layouts = [
+            (place, port.name, self._shape_from("output_shape", port), np.dtype(port.dtype))
+            for place, port in enumerate(self.outputs, len(self.inputs))
+            if port not in self._owned
+        ]
         self._input_shapes = {port.name: self.shape_of(port) for port in self.inputs}
-        self._output_layouts = []
-        for place, port in enumerate(self.outputs, len(self.inputs)):
-            shape = (ctypes.c_int64 * len(port.shape))()
-            self._context.call("output_shape", qualified(self.name, port.name).encode(), shape, None)
-            self._output_layouts.append((place, port.name, tuple(max(size, 0) for size in shape), np.dtype(port.dtype)))
+
+    def _fetch(self, port: Port) -> Array:
+        data = ctypes.c_void_p()
+        array = np.empty(self._shape_from("output", port, ctypes.byref(data)), port.dtype)
+        ctypes.memmove(address(array), data, array.nbytes)
+        return array
 
 
 def _dynamic_lengths(port: Port, shape: tuple[int, ...]) -> dict[str, int]:

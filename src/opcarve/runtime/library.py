@@ -34,11 +34,12 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 }
 _LATER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
+    "output": (_INT, _POINTER, _TEXT, _POINTER, _POINTER, _POINTER),
     "state_buffer": (_POINTER, _POINTER, _POINTER),
     "thread_pool": (_POINTER, _POINTER),
     "use_thread_pool": (_INT, _POINTER, _POINTER),
 }
-"""What the libraries of the first release lack."""
+"""What the libraries of the first release lack. Only a build with outputs whose size depends on data has `output`."""
 
 _LONGEST_MEMORY_FILE_NAME = 249
 _loaded: dict[bytes, ctypes.CDLL] = {}

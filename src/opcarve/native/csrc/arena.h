@@ -27,10 +27,20 @@ OC_FUNCTION double oc_aligned(double bytes) {
     return (double)(((int64_t)bytes + OC_ALIGNMENT - 1) / OC_ALIGNMENT * OC_ALIGNMENT);
 }
 
+/* The number of the variant of an entry that serves these sizes, which are all the program's. Negative if none does. */
+OC_INLINE int oc_variant(const oc_program *program, int number, const int64_t *sizes) {
+    const oc_entry *entry = &program->entries[number];
+    return OC_CHOOSES && entry->choose ? entry->choose(sizes + entry->first_size) : number;
+}
+
 /* The largest of the entries' needs at these sizes. `starts`, of slot_count + 1, gets each slot's place in the arena. */
 OC_FUNCTION oc_needs oc_lay_out(const oc_program *program, const int64_t *sizes, double *starts) {
     oc_needs most = {0, 0};
-    for (const oc_entry *entry = program->entries; entry < program->entries + program->entry_count; entry++) {
+    for (int slot = 0; OC_CHOOSES && slot < program->slot_count; slot++) starts[slot] = 0;
+    for (int number = 0; number < program->entry_count; number++) {
+        const int variant = oc_variant(program, number, sizes);
+        if (variant < 0) continue; /* A caller who sets one axis after another may pass through such sizes. */
+        const oc_entry *entry = &program->entries[variant];
         double *own = starts + entry->first_slot, end = (double)entry->arena_bytes;
         entry->measure(sizes + entry->first_size, own);
         for (int slot = 0; slot < entry->slot_count; slot++) {

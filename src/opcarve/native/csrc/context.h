@@ -19,7 +19,9 @@ typedef struct {
     int64_t *sizes; /* Of all entries. The frame points to those of the one that runs. */
     double *slot_starts;
     char *memory; /* The arena, and then the scratch. */
-    size_t memory_bytes;
+    size_t memory_bytes, arranged_bytes; /* How much there is, and how much of it those two take. */
+    double *late_bytes;                  /* Of each late slot. */
+    const oc_entry *finished;            /* The variant whose outputs the late slots hold, if any. */
     oc_scratch scratch;
     bool on_heap; /* Otherwise all memory is the caller's, and cannot grow. */
     int threads;
@@ -60,6 +62,11 @@ OC_FUNCTION int oc_arrange(oc_context *context) {
     for (int slot = 0; slot < program->slot_count; slot++)
         context->blocks[OC_PORTS + program->most_ports + slot] = context->memory + (size_t)context->slot_starts[slot];
     context->scratch = (oc_scratch){context->memory + (size_t)needs.arena, (size_t)needs.scratch};
+    if (OC_SIZES_FROM_DATA) {
+        context->arranged_bytes = (size_t)total;
+        context->finished = NULL;
+        for (int slot = 0; !context->on_heap && slot < program->late_count; slot++) context->late_bytes[slot] = 0;
+    }
     return OC_OK;
 }
 

@@ -24,6 +24,14 @@
 #define OC_SANITIZED 0
 #endif
 
+/* A model's .c file sets these to 0 where it can, which leaves out the code that it does not need. */
+#ifndef OC_CHOOSES
+#define OC_CHOOSES 1 /* Some entry has variants, or refuses sizes within its range. */
+#endif
+#ifndef OC_SIZES_FROM_DATA
+#define OC_SIZES_FROM_DATA 1
+#endif
+
 typedef struct oc_frame oc_frame;
 typedef void oc_kernel(oc_frame *frame);
 typedef void oc_task(oc_frame *frame, const void *job, int64_t task, float *scratch);
@@ -45,7 +53,7 @@ OC_SHARED __attribute__((cold)) void oc_fail(oc_frame *frame, int check, int64_t
     if (atomic_compare_exchange_strong(&frame->fault, &none, check)) frame->fault_value = value;
 }
 
-/* The blocks of memory. The caller's buffers follow them, and then the slots whose size is dynamic. */
+/* The blocks of memory. The caller's buffers follow them, the slots whose size is dynamic, and the late slots. */
 enum { OC_WEIGHTS, OC_ARENA, OC_STATE, OC_PORTS };
 enum { OC_ALIGNMENT = 64 };
 
@@ -53,6 +61,7 @@ typedef struct {
     uint32_t block, offset; /* The offset counts units of OC_ALIGNMENT. */
 } oc_place;
 
+enum { OC_A_SIZE = INT32_MAX }; /* In place of a block: the buffer is the size whose number is `offset`. */
 enum { OC_JUMP = 0xFFFF }; /* In place of a kernel: go to `detail`, unless the step has a buffer and that is true. */
 
 typedef struct {
@@ -72,6 +81,7 @@ typedef struct {
     const char *name;
     int rank;
     bool empty;
+    int16_t late_slot; /* Where the context keeps an output that it owns, or -1. */
 } oc_port;
 
 typedef struct {
@@ -79,7 +89,8 @@ typedef struct {
     int64_t initial; /* Where its first value lies in the weights, or -1 for zeros. */
 } oc_state;
 
-/* One graph that a caller can run. Its sizes and slots are a stretch of the program's, which it counts from 0. */
+/* One graph that a caller can run. Its sizes and slots are a stretch of the program's, which it counts from 0.
+ * The further variants of an entry follow the program's `entry_count` entries, and use their entry's stretch. */
 typedef struct {
     const char *name;     /* Empty for a model that was built alone. */
     uint64_t arena_bytes; /* Of its buffers of fixed size. */
@@ -89,13 +100,17 @@ typedef struct {
     /* The bytes of each slot, and then of one thread's scratch. As doubles, they cannot overflow. */
     void (*measure)(const int64_t *sizes, double *bytes);
     void (*shape)(const int64_t *sizes, int port, int64_t *shape);
+    /* The number of the variant that serves these sizes, or -1 less that of a fault. Null if it is always this one. */
+    int (*choose)(const int64_t *sizes);
+    /* The late slot that a step fills, or -1; late.h says what `bytes` gets. Null if no step needs one. */
+    int (*room)(const int64_t *sizes, int step, double *bytes);
 } oc_entry;
 
 typedef struct {
     int cpu_level; /* The x86-64 level that the kernels were compiled for, or 0. */
     char identity[33];
     uint64_t weight_bytes, state_bytes;
-    int entry_count, state_count, size_count, slot_count, most_ports, most_places;
+    int entry_count, state_count, size_count, slot_count, late_count, most_ports, most_places;
     oc_kernel *const *kernels;
     const oc_step *steps;
     const oc_place *places;

@@ -21,6 +21,7 @@ typedef struct {
     const char *name, *dtype;
     char kind;
     int item_bytes, rank;
+    bool owned;           /* An output whose size depends on the data. */
     const int64_t *shape; /* An input's fixed sizes. A dynamic one is -1 - its slot. */
     const int64_t *scale, *offset;
 } oc_runner_port;
@@ -30,6 +31,8 @@ typedef struct {
     const oc_runner_port *ports;
     int inputs, count, slots;
 } oc_runner_entry;
+
+#define OC_UNSET INT64_MIN
 
 OC_FUNCTION int oc_complain(const char *subject, const char *problem) {
     fprintf(stderr, "%s%s%s\n", subject, *subject ? " " : "", problem);
@@ -59,7 +62,7 @@ OC_FUNCTION const oc_runner_entry *oc_runner_called(int argc, char **argv, int *
     return entry_count == 1 && left == entries->count && (left == 0 || strncmp(argv[*next], "--", 2) != 0) ? entries : NULL;
 }
 
-/* `sizes` holds what earlier inputs made each slot, or 0. */
+/* `sizes` holds what earlier inputs made each slot, or OC_UNSET. */
 OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_port *port, const char *path, oc_array *array, int64_t *sizes) {
     const char *problem = oc_npy_read(path, array);
     if (problem) return oc_complain(path, problem);
@@ -73,8 +76,8 @@ OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_port
             char name[1024];
             int64_t *size = &sizes[-1 - wanted];
             snprintf(name, sizeof name, "%s:%d", port->name, axis);
-            if (!*size && OC_MODEL(set_size)(context, name, array->shape[axis]) != 0) return oc_complain("", OC_MODEL(last_error)(context));
-            if (!*size) *size = (array->shape[axis] - port->offset[axis]) / port->scale[axis];
+            if (*size == OC_UNSET && OC_MODEL(set_size)(context, name, array->shape[axis]) != 0) return oc_complain("", OC_MODEL(last_error)(context));
+            if (*size == OC_UNSET) *size = (array->shape[axis] - port->offset[axis]) / port->scale[axis];
             wanted = *size * port->scale[axis] + port->offset[axis];
         }
         if (array->shape[axis] != wanted) {
@@ -96,6 +99,7 @@ OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_entry 
             if (oc_runner_input(context, &ports[port], paths[port], array, sizes) != 0) return 2;
         } else {
             *array = (oc_array){.kind = ports[port].kind, .item_bytes = ports[port].item_bytes};
+            if (ports[port].owned) continue;
             OC_MODEL(output_shape)(context, ports[port].name, array->shape, &array->rank);
             array->data = oc_array_bytes(array) < 0 ? NULL : malloc((size_t)oc_array_bytes(array) + 1);
             if (!array->data) return oc_complain(ports[port].name, "does not fit in memory; use smaller inputs");
@@ -104,7 +108,13 @@ OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_entry 
     }
     if (OC_MODEL(run_entry)(context, entry->name, buffers) != 0) return oc_complain("", OC_MODEL(last_error)(context));
     for (int port = inputs; port < count; port++) {
-        const char *problem = oc_npy_write(paths[port], &arrays[port]);
+        oc_array array = arrays[port];
+#ifdef OC_OWNS_OUTPUTS
+        const void *data = array.data;
+        if (ports[port].owned) OC_MODEL(output)(context, ports[port].name, &data, array.shape, &array.rank);
+        array.data = (char *)data;
+#endif
+        const char *problem = oc_npy_write(paths[port], &array);
         if (problem) return oc_complain(paths[port], problem);
     }
     return 0;
@@ -114,6 +124,7 @@ OC_FUNCTION int oc_runner_call(OC_MODEL(context) *context, const oc_runner_entry
     oc_array *arrays = calloc((size_t)entry->count + 1, sizeof *arrays);
     void **buffers = calloc((size_t)entry->count + 1, sizeof *buffers);
     int64_t *sizes = calloc((size_t)entry->slots + 1, sizeof *sizes);
+    for (int slot = 0; sizes && slot < entry->slots; slot++) sizes[slot] = OC_UNSET;
     int code = arrays && buffers && sizes ? oc_runner_run(context, entry, paths, arrays, buffers, sizes)
                                           : oc_complain("", "there is not enough memory");
     for (int port = 0; arrays && port < entry->count; port++) free(arrays[port].data);

@@ -1,12 +1,13 @@
 /* A context's life: starting one on the caller's memory or on the heap, sharing its threads, and closing it.
  *
  * A context's memory holds, in this order: the oc_context, its tables, the model's state, the arena, and each thread's
- * scratch. On the heap the last two are a block of their own, which grows with the sizes. */
+ * scratch. On the heap the last two are a block of their own, which grows with the sizes. The late slots
+ * come last, or on the heap are a block each. */
 #ifndef OC_RUNTIME_H
 #define OC_RUNTIME_H
 
-#include "context.h"
 #include "cpu.h"
+#include "late.h"
 
 enum { OC_MOST_THREADS = 1024 };
 
@@ -32,8 +33,9 @@ typedef struct {
 OC_FUNCTION oc_parts oc_parts_of(const oc_program *program) {
     oc_parts parts = {.sizes = OC_CONTEXT_BYTES};
     parts.slot_starts = parts.sizes + OC_TABLE_ITEM_BYTES * (size_t)program->size_count;
-    parts.blocks = parts.slot_starts + OC_TABLE_ITEM_BYTES * ((size_t)program->slot_count + 1);
-    parts.buffers = parts.blocks + OC_TABLE_ITEM_BYTES * (size_t)(OC_PORTS + program->most_ports + program->slot_count);
+    const int slots = program->slot_count + (OC_SIZES_FROM_DATA ? program->late_count : 0);
+    parts.blocks = parts.slot_starts + OC_TABLE_ITEM_BYTES * ((size_t)slots + 1);
+    parts.buffers = parts.blocks + OC_TABLE_ITEM_BYTES * (size_t)(OC_PORTS + program->most_ports + slots);
     parts.state = oc_round_up(parts.buffers + OC_TABLE_ITEM_BYTES * (size_t)program->most_places, OC_ALIGNMENT);
     parts.arena = parts.state + (size_t)program->state_bytes;
     return parts;
@@ -73,6 +75,7 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     context->program = program;
     context->sizes = (int64_t *)(memory + parts.sizes);
     context->slot_starts = (double *)(memory + parts.slot_starts);
+    if (OC_SIZES_FROM_DATA) context->late_bytes = context->slot_starts + program->slot_count + 1;
     context->blocks = (char **)(memory + parts.blocks);
     context->blocks[OC_WEIGHTS] = (char *)weights;
     context->blocks[OC_STATE] = memory + parts.state;
@@ -139,6 +142,7 @@ OC_FUNCTION void oc_close(oc_context *context) {
     oc_pool_leave(context->pool);
     if (!context->on_heap) return;
     oc_file_close(&context->file);
+    for (int slot = 0; OC_SIZES_FROM_DATA && slot < context->program->late_count; slot++) oc_release(oc_late_blocks(context)[slot]);
     oc_release(context->memory);
     oc_release(context);
 }

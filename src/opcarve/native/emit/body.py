@@ -10,8 +10,10 @@ from opcarve.native.emit import primitives
 from opcarve.native.emit.primitives import scalar_type, vector_type
 from opcarve.native.ir import dtypes, lanes
 from opcarve.native.ir.buffers import Buffer, Load
+from opcarve.native.ir.formulas import Rounded
 from opcarve.native.ir.index import (
     Atom,
+    DataSize,
     Index,
     Maximum,
     Quotient,
@@ -41,6 +43,7 @@ from opcarve.native.ir.values import (
 
 VALUE_MARK = "\x01"
 """Where the runtime puts the offending value in a fault's message."""
+_KERNEL_SIZES = "frame->sizes"
 _ON_BOOLS: dict[Combine, Combine] = {"add": "maximum", "mul": "minimum"}
 
 
@@ -73,7 +76,7 @@ class _Scope:
 
 
 class Body:
-    def __init__(self, bindings: Bindings, written: Buffer | None = None, sizes: str = "frame->sizes") -> None:
+    def __init__(self, bindings: Bindings, written: Buffer | None = None, sizes: str = _KERNEL_SIZES) -> None:
         self._bindings, self._written, self._sizes = bindings, written, sizes
         self._scopes = [_Scope()]
         self._names: dict[Var, str] = {}
@@ -179,6 +182,10 @@ class Body:
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Var):
             return self._names[atom]
+        if isinstance(atom, DataSize) and self._sizes == _KERNEL_SIZES:
+            number = self._bindings.buffers.setdefault(atom.cell, len(self._bindings.buffers))
+            self._declarations[f"const int64_t d{number} = *(const int64_t *)frame->buffers[{number}];"] = None
+            return f"d{number}"
         if isinstance(atom, Size):
             self._declarations[f"const int64_t s{atom.slot} = {self._sizes}[{atom.slot}];"] = None
             return f"s{atom.slot}"
@@ -187,6 +194,8 @@ class Body:
     def _compound(self, atom: Atom) -> str:
         if isinstance(atom, Maximum):
             return f"oc_max({self.index(atom.left)}, {self.index(atom.right)})"
+        if isinstance(atom, Rounded):
+            return f"oc_to_int64({self.scalar(atom.value)})"
         if isinstance(atom, Lookup):
             span = f"a size of {atom.size}" if isinstance(atom.size, int) else "its axis"
             check = self._bindings.check(f"index {VALUE_MARK} is out of range for {span}", atom.origin)

@@ -1,19 +1,20 @@
 """Lowered entries to the files of a build."""
 
+import ctypes
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import opcarve
 from opcarve.native.emit import footprint, sources, tables
-from opcarve.native.emit.tables import Layout, Tables
+from opcarve.native.emit.tables import Layout, Row, Tables
 from opcarve.native.emit.weight_owners import weights_by_kernel
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.emit.weights import write_weights
-from opcarve.native.frontend.lower import Lowered
-from opcarve.native.frontend.signature import Signature, as_json, describe
+from opcarve.native.frontend.lower import Lowered, variants_of
+from opcarve.native.frontend.signature import Signature, as_json, describe, ports_of
 from opcarve.native.ir.weights import Weights
 from opcarve.native.passes import memory
 from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
@@ -36,7 +37,9 @@ class Written:
     cpu: str
     identity: str
     entries: Mapping[str, Lowered]
+    """Each entry by its name, and after them any further variants."""
     signatures: Mapping[str, Signature]
+    """Of the entries alone."""
     tables: Tables
     files: tuple[str, ...]
     operators: tuple[str, ...]
@@ -50,6 +53,27 @@ class Written:
     arithmetic: Arithmetic
     weights: Weights
 
+    @property
+    def holes(self) -> tuple[str, ...]:
+        return tuple(
+            hole if entry == manifest.UNNAMED else f"{entry}: {hole}"
+            for entry, lowered in self.entries.items()
+            for hole in lowered.holes
+        )
+
+    def size_set_by(self, row: Row, addresses: Sequence[int]) -> dict[int, int]:
+        """For one who watches a run: the size from data that a step has just set, by its slot, or nothing."""
+        if row.kernel is None or (cell := row.kernel.out).role != "size":
+            return {}
+        (slot,) = (slots[cell] for each in self.entries.values() if cell in (slots := each.program.size_slots))
+        return {slot: ctypes.c_int64.from_address(addresses[row.buffers.index(cell)]).value}
+
+
+def _layout(key: str, lowered: Lowered, signatures: Mapping[str, Signature]) -> Layout:
+    entry, ports = lowered.variant_of or key, ports_of(lowered)
+    owned = [ports[port.name] for port in signatures[entry].outputs if manifest.FROM_DATA in port.shape]
+    return Layout(entry=entry, lowered=lowered, ports=ports, arena=memory.plan_arena(lowered.program, owned))
+
 
 def write_sources(
     entries: Mapping[str, Lowered],
@@ -62,16 +86,15 @@ def write_sources(
 ) -> Written:
     programs = {entry: lowered.program for entry, lowered in entries.items()}
     optimised = optimise(list(programs.values()), arithmetic, revise)
-    signatures, layouts = {}, {}
-    for entry, lowered in entries.items():
-        signatures[entry], ports = describe(lowered)
-        layouts[entry] = Layout(lowered=lowered, ports=ports, arena=memory.plan_arena(lowered.program))
+    public = [entry for entry, lowered in entries.items() if lowered.variant_of is None]
+    signatures = {entry: describe(list(variants_of(entry, entries).values())) for entry in public}
+    layouts = {key: _layout(key, lowered, signatures) for key, lowered in entries.items()}
     program = tables.tabulate(programs)
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
     code = sources.kernels_source(name, layouts, program, weights)
     identity = weights.seal(code, manifest.interface_digest(as_json(signatures)))
     memory_bytes = footprint.memory_bytes(layouts.values(), program)
-    texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes)
+    texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes, entries.values())
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
     (folder / sources.HEADERS).mkdir()
@@ -119,6 +142,7 @@ def write_manifest(folder: Path, written: Written, **more: Any) -> None:
         "target": written.target.name,
         "cpu": written.cpu,
         **calling,
+        **({"holes": written.holes} if written.holes else {}),
         "operators": written.operators,
         "kernels": [asdict(kernel) for kernel in written.kernels],
         "steps": [row.function.name if row.function else None for row in written.tables.rows],

@@ -3,9 +3,8 @@
 from collections.abc import Collection
 
 from opcarve.native.emit.body import Bindings, Body
-from opcarve.native.emit.tables import Layout, Tables, arena_bytes
-from opcarve.native.frontend.sizes import UNBOUNDED
-from opcarve.native.ir.index import Index, Size, interval
+from opcarve.native.emit.tables import Layout, Tables, arena_bytes, late_count, scratch_floats, size_counts, slot_counts
+from opcarve.native.ir.index import UNBOUNDED, Index, Size, interval
 from opcarve.native.ir.terms import rewrite
 from opcarve.native.passes.memory import aligned, byte_count
 
@@ -19,15 +18,27 @@ def _largest(index: Index) -> int:
     return max(interval(bounded)[1], 0)
 
 
+def _late_bytes(layouts: Collection[Layout]) -> int:
+    """Each late slot as large as any entry can make it."""
+    slots: dict[int, int] = {}
+    for layout in layouts:
+        needs = {-1: [4 * _largest(floats) for floats in scratch_floats(layout.lowered.program, late=True)]}
+        needs |= enumerate(
+            [_largest(each.count) * each.dtype.itemsize or 1 for each in slot] for slot in layout.arena.late
+        )
+        slots |= {number: max([slots.get(number, 0), *each]) for number, each in needs.items()}
+    return sum(map(aligned, slots.values()))
+
+
 def memory_bytes(layouts: Collection[Layout], program: Tables) -> int:
     """NAME_MEMORY_BYTES: enough for one thread at every size."""
-    sizes = sum(len(layout.lowered.axes) for layout in layouts)
-    slots = sum(len(layout.arena.slots) for layout in layouts)
+    sizes = sum(size_counts(layouts).values())
+    slots = sum(slot_counts(layouts).values()) + late_count(layouts)
     blocks = _OWN_BLOCKS + max(len(layout.ports) for layout in layouts) + slots
     buffers = max((len(row.buffers) for row in program.rows), default=0)
     table_bytes = aligned(_TABLE_ITEM_BYTES * (sizes + slots + 1 + blocks + buffers))
     state_bytes = sum(aligned(byte_count(buffer)) for buffer in program.buffers("state"))
-    return _CONTEXT_BYTES + table_bytes + state_bytes + arena_bytes(layouts, _largest)
+    return _CONTEXT_BYTES + table_bytes + state_bytes + arena_bytes(layouts, _largest) + _late_bytes(layouts)
 
 
 def place_bytes_body(layouts: Collection[Layout], program: Tables) -> str:
@@ -35,11 +46,11 @@ def place_bytes_body(layouts: Collection[Layout], program: Tables) -> str:
     ports = {buffer for layout in layouts for buffer in layout.ports.values()}
     cases: dict[Index, list[str]] = {}
     for place, buffer in enumerate(buffer for row in program.rows for buffer in row.buffers):
-        if buffer not in ports:
+        if buffer not in ports and buffer.role != "size":
             cases.setdefault(buffer.count * buffer.dtype.itemsize, []).append(f"case {place}:")
     body = Body(Bindings(), sizes="sizes")
     with body.block("switch (place)"):
         for size, labels in cases.items():
-            with body.block(" ".join(labels)):
+            with body.block(" ".join(labels), sealed=True):
                 body.line(f"return {body.index(size)};")
     return body.text()

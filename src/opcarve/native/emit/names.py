@@ -11,8 +11,7 @@ from opcarve.runtime import Network
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _TAKEN_NAMES = re.compile(r"c|m|dl|rt|pthread|mq|sem|shm|math|std(int|bool|io|lib)|all|clean|install|test|oc(_.*)?")
 """The C library, CMake or the runtime already use these."""
-_INNER_SYMBOLS = re.compile(r"program(_v\d)?|output")
-"""`output` is kept for handing over an output whose size depends on data."""
+_INNER_SYMBOLS = re.compile(r"program(_v\d)?")
 _JAVASCRIPT = re.compile(r"constructor|then|to(Locale)?String|toJSON|valueOf|hasOwnProperty|isPrototypeOf")
 """Every object has these or is asked for them: one with `then` is taken for a promise."""
 

@@ -1,7 +1,8 @@
 """The text files of a build folder."""
 
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
@@ -12,15 +13,18 @@ import torch
 from opcarve.capture.source import unique
 from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text
+from opcarve.native.emit.choosing import choose_body
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
+from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir import dtypes
+from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Template
 from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
-from opcarve.records.manifest import UNNAMED, interface_digest, qualified
+from opcarve.records.manifest import FROM_DATA, UNNAMED, interface_digest, qualified
 
 HEADERS = "opcarve"
 """The subfolder for the C that ships as written."""
@@ -59,39 +63,57 @@ def api_suffixes() -> set[str]:
     return set(re.findall(r"\{\{ name \}\}_(\w+)", template.lower()))
 
 
-def _entry_tables(layouts: Mapping[str, Layout], program: Tables) -> list[dict[str, Any]]:
+def _starts(counts: Mapping[str, int]) -> dict[str, int]:
+    return dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
+
+
+def _entry_tables(layouts: Mapping[str, Layout], program: Tables, faults: list[str]) -> list[dict[str, Any]]:
     """The fields of each oc_entry. An entry's sizes and slots follow those of the entries before it."""
-    entries, first_size, first_slot = [], 0, 0
-    for name, layout in layouts.items():
+    first_sizes, first_slots = (
+        _starts(counts(layouts.values())) for counts in (tables.size_counts, tables.slot_counts)
+    )
+    entries = []
+    for key, layout in layouts.items():
         lowered, arena = layout.lowered, layout.arena
+        domains = {number: each.lowered.domain for number, each in enumerate(layouts.values()) if each.entry == key}
+        late = {buffer: number for number, slot in enumerate(arena.late) for buffer in slot}
         entries.append(
             {
-                "name": "" if name == UNNAMED else name,
-                "steps": program.spans[name],
-                "first_size": first_size,
-                "first_slot": first_slot,
-                "axes": lowered.axes,
-                "ports": layout.ports,
+                "name": "" if layout.entry == UNNAMED else layout.entry,
+                "public": layout.entry == key,
+                "steps": program.spans[key],
+                "first_size": first_sizes[layout.entry],
+                "first_slot": first_slots[layout.entry],
+                "axes": lowered.axes if layout.entry == key else (),
+                "ports": {name: (buffer, late.get(buffer, -1)) for name, buffer in layout.ports.items()},
                 "input_count": len(lowered.inputs),
                 "arena": arena,
                 "measure": tables.measure_body(lowered.program, arena),
                 "shape": tables.shape_body(list(layout.ports.values())),
+                "choose": choose_body(domains, faults) if domains else None,
+                "room": tables.room_body({number: program.rows[number] for number in program.spans[key]}, arena),
             }
         )
-        first_size += len(lowered.axes)
-        first_slot += len(arena.slots)
     return entries
+
+
+def _in_slots(slots: list[list[Buffer]], first_block: int) -> dict[Buffer, tuple[int, int]]:
+    return {buffer: (block, 0) for block, slot in enumerate(slots, first_block) for buffer in slot}
 
 
 def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, weights: WeightsFile) -> str:
     """NAME_kernels.c, with `@IDENTITY@` where the build's identity goes."""
     most_ports = max(len(layout.ports) for layout in layouts.values())
-    slots = [slot for layout in layouts.values() for slot in layout.arena.slots]
+    slot_counts, faults = tables.slot_counts(layouts.values()), list(program.faults)
+    slot_count = sum(slot_counts.values())
     places = {buffer: (_WEIGHTS, offset) for buffer, offset in weights.offsets.items()}
+    cells: dict[Buffer, str] = {}
     for layout in layouts.values():
         places |= {buffer: (_ARENA, offset) for buffer, offset in layout.arena.offsets.items()}
         places |= {buffer: (_PORTS + number, 0) for number, buffer in enumerate(layout.ports.values())}
-    places |= {buffer: (_PORTS + most_ports + number, 0) for number, slot in enumerate(slots) for buffer in slot}
+        places |= _in_slots(layout.arena.slots, _PORTS + most_ports + _starts(slot_counts)[layout.entry])
+        places |= _in_slots(layout.arena.late, _PORTS + most_ports + slot_count)
+        cells |= {cell: f"{{OC_A_SIZE, {slot}}}" for cell, slot in layout.lowered.program.size_slots.items()}
     states, state_bytes = [], 0
     for buffer in program.buffers("state"):
         places[buffer] = _STATE, state_bytes
@@ -104,10 +126,13 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
             {name for row in program.rows if isinstance(row.kernel, Template) for name in row.kernel.headers}
         ),
         program=program,
-        places={buffer: f"{{{block}, {offset // ALIGNMENT}}}" for buffer, (block, offset) in places.items()},
-        entries=_entry_tables(layouts, program),
+        places={buffer: f"{{{block}, {offset // ALIGNMENT}}}" for buffer, (block, offset) in places.items()} | cells,
+        entries=_entry_tables(layouts, program, faults),
+        faults=faults,
+        size_count=sum(tables.size_counts(layouts.values()).values()),
+        late_count=tables.late_count(layouts.values()),
         most_ports=most_ports,
-        slot_count=len(slots),
+        slot_count=slot_count,
         place_bytes=footprint.place_bytes_body(layouts.values(), program),
         states=states,
         state_bytes=state_bytes,
@@ -125,6 +150,7 @@ def _entry_interface(entry: str, signature: Signature, *, only: bool) -> dict[st
         "functions": list(dict.fromkeys([entry, UNNAMED])) if only else [entry],
         "ports": ports,
         "input_count": len(signature.inputs),
+        "owned": [number >= len(signature.inputs) and FROM_DATA in port.shape for number, port in enumerate(ports)],
         "axes": {axis.name: axis for axis in signature.axes},
         "types": [kind if writes else f"const {kind}" for kind, writes in zip(types, writable, strict=True)],
         "parameters": unique([text.identifier(port.name) for port in ports]),
@@ -151,6 +177,7 @@ def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]
         "name": name,
         "entries": entries,
         "named": UNNAMED not in signatures,
+        "owns_outputs": any(any(entry["owned"]) for entry in entries),
         "counts": _element_counts(entries),
         "digest": interface_digest(as_json(signatures)),
         "arrays": {port.dtype: _TYPED_ARRAYS[port.dtype] for entry in entries for port in entry["ports"]},
@@ -158,12 +185,19 @@ def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]
 
 
 def interface_sources(
-    name: str, signatures: Mapping[str, Signature], cpu: str, target: Target, memory_bytes: int
+    name: str,
+    signatures: Mapping[str, Signature],
+    cpu: str,
+    target: Target,
+    memory_bytes: int,
+    graphs: Collection[Lowered],
 ) -> dict[str, str]:
     """Every source but NAME_kernels.c."""
     units = kernel_units(cpu)
     flags = {level: " ".join([*KERNEL_FLAGS, *cpu_flags(level)]) for level in units}
     values = _interface(name, signatures) | {"units": units, "flags": flags, "memory_bytes": memory_bytes}
+    values["chooses"] = any(each.domain.conditions for each in graphs)
+    values["sizes_from_data"] = any(each.program.size_slots for each in graphs)
     templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}
     if target.system == "wasm":
         templates |= {f"{name}.js": "model.js", f"{name}.d.ts": "model.d.ts", "package.json": "package.json"}

@@ -1,7 +1,7 @@
 """The programs of a build as the functions and tables that csrc/run.h runs."""
 
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.kernels import NAME, KernelCode, emit_kernel
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import Index, example
+from opcarve.native.ir.index import Index, depends_on_data, example
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import Jump, Kernel, Label, Program, Template
 from opcarve.native.passes.memory import Arena, aligned
@@ -94,16 +94,42 @@ def tabulate(programs: Mapping[str, Program]) -> Tables:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Where one entry keeps its buffers."""
+    """Where one variant of an entry keeps its buffers."""
 
+    entry: str
     lowered: Lowered
     ports: dict[str, Buffer]
     """What a caller passes, in the order of the C API."""
     arena: Arena
 
 
-def scratch_floats(program: Program) -> list[Index]:
-    return list(dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, Template)))
+def by_entry(layouts: Collection[Layout], count: Callable[[Layout], int]) -> dict[str, int]:
+    """An entry's variants never run together, so they share as many sizes or slots as the neediest has."""
+    most: dict[str, int] = {}
+    for layout in layouts:
+        most[layout.entry] = max(most.get(layout.entry, 0), count(layout))
+    return most
+
+
+def size_counts(layouts: Collection[Layout]) -> dict[str, int]:
+    return by_entry(layouts, lambda each: len(each.lowered.axes) + len(each.lowered.program.size_slots))
+
+
+def slot_counts(layouts: Collection[Layout]) -> dict[str, int]:
+    return by_entry(layouts, lambda each: len(each.arena.slots))
+
+
+def late_count(layouts: Collection[Layout]) -> int:
+    """All entries share the late slots. The last is for scratch."""
+    if not any(each.lowered.program.size_slots for each in layouts):
+        return 0
+    return max(len(each.arena.late) for each in layouts) + 1
+
+
+def scratch_floats(program: Program, *, late: bool = False) -> list[Index]:
+    """The needs that the caller's sizes decide, or else the `late` ones, which depend on the data."""
+    needs = dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, Template))
+    return [floats for floats in needs if depends_on_data(floats) == late]
 
 
 def arena_bytes(layouts: Collection[Layout], value_of: Callable[[Index], int] = example) -> int:
@@ -117,13 +143,36 @@ def arena_bytes(layouts: Collection[Layout], value_of: Callable[[Index], int] = 
     return buffers + aligned(4 * max(scratch, default=0))
 
 
+def _product_text(body: Body, factors: Iterable[Index]) -> str:
+    return " * ".join(f"(double)({body.index(factor)})" for factor in factors)
+
+
+def room_body(rows: Mapping[int, Row], arena: Arena) -> str | None:
+    """For csrc/late.h: what each step needs that depends on the data. `rows` are by number. None if none does."""
+    slots = {buffer: number for number, slot in enumerate(arena.late) for buffer in slot}
+    cases: dict[tuple[Buffer, Index], list[str]] = {}
+    for number, row in rows.items():
+        scratch = row.kernel.scratch if isinstance(row.kernel, Template) and depends_on_data(row.kernel.scratch) else 0
+        if row.kernel and (row.kernel.out.storage in slots or scratch != 0):
+            cases.setdefault((row.kernel.out.storage, scratch), []).append(f"case {number}:")
+    body = Body(Bindings(), sizes="sizes")
+    with body.block("switch (step)"):
+        for (out, scratch), labels in cases.items():
+            with body.block(" ".join(labels), sealed=True):
+                body.line(f"bytes[0] = {_product_text(body, (out.dtype.itemsize, *out.shape))};")
+                if scratch != 0:
+                    body.line(f"bytes[1] = {_product_text(body, (4, scratch))};")
+                body.line(f"return {slots.get(out, -1)};")
+    return body.text() if cases else None
+
+
 def measure_body(program: Program, arena: Arena) -> str:
     body = Body(Bindings(), sizes="sizes")
     groups: list[list[Any]] = [[(buffer.dtype.itemsize, *buffer.shape) for buffer in slot] for slot in arena.slots]
     for number, products in enumerate([*groups, [(4, floats) for floats in scratch_floats(program)]]):
         body.line(f"bytes[{number}] = 0;")
         for factors in dict.fromkeys(products):
-            size = body.let("double", " * ".join(f"(double)({body.index(factor)})" for factor in factors))
+            size = body.let("double", _product_text(body, factors))
             body.line(f"if ({size} > bytes[{number}]) bytes[{number}] = {size};")
     return body.text()
 

@@ -1,6 +1,6 @@
 """A captured model to a program in the loop IR, with its inputs, outputs and state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,32 +10,34 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from opcarve.capture.calls import Call
-from opcarve.capture.failures import readable_guard
 from opcarve.capture.model import Captured
+from opcarve.capture.signature import user_inputs
 from opcarve.errors import InputError
+from opcarve.native.frontend.axes import Axis, declare_axes, lengths_in, traced_lengths
 from opcarve.native.frontend.decompose import decompose
+from opcarve.native.frontend.domain import Domain, domain_of, symbols_of
 from opcarve.native.frontend.interpret import Interpreter, overwrite
 from opcarve.native.frontend.readings import Reading
-from opcarve.native.frontend.sizes import Axis, declare_inputs, guard_condition
+from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Shape
-from opcarve.native.ir.building import Unsupported, assign, building, compute, derive_from, origin
+from opcarve.native.ir.building import Unsupported, assign, building, derive_from
 from opcarve.native.ir.pairs import Complex
 from opcarve.native.ir.program import Program
-from opcarve.native.ir.values import Checked, Value, is_constant
-from opcarve.torch_private.symbolic_sizes import size_guards
-
-SIZE_GUARD = "the model was traced for sizes where"
 
 
 @dataclass
 class Lowered:
-    """One entry of a build."""
+    """One entry of a build, or one variant of an entry."""
 
     captured: Captured
     program: Program
-    axes: list[Axis] = field(default_factory=list)
+    domain: Domain = field(default_factory=Domain)
+    variant_of: str | None = None
+    """The entry that this is a further variant of. Callers never see it."""
+    holes: Sequence[str] = ()
+    """The sizes in the entry's range that no variant serves, with the reasons."""
     inputs: dict[str, Buffer] = field(default_factory=dict)
     """The tensors among the inputs."""
     outputs: list[Any] = field(default_factory=list)
@@ -51,6 +53,13 @@ class Lowered:
     nodes: dict[Buffer, Node] = field(default_factory=dict)
     """The node of the decomposed graph whose value a buffer is."""
     readings: list[Reading] = field(default_factory=list)
+
+    @property
+    def axes(self) -> Sequence[Axis]:
+        return self.domain.axes
+
+    def serves(self, inputs: Mapping[str, Any]) -> bool:
+        return self.domain.unmet(lengths_in(inputs)) is None
 
 
 def _crossing(dtype: torch.dtype) -> torch.dtype:
@@ -92,7 +101,12 @@ def _broadcast(value: Buffer, shape: Shape) -> Buffer:
 
 
 def _bind_outputs(
-    lowered: Lowered, program: ExportedProgram, names: dict[str, str], walker: Interpreter, values: list[Any]
+    lowered: Lowered,
+    program: ExportedProgram,
+    names: dict[str, str],
+    walker: Interpreter,
+    values: list[Any],
+    varying: Collection[int],
 ) -> None:
     changes: dict[Buffer, Buffer] = {}
     for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
@@ -106,7 +120,7 @@ def _bind_outputs(
             window = lowered.state[str(spec.target)]
             before = changes.get(window.buffer, window.buffer)
             changes[window.buffer] = window.written(before, _broadcast(walker.tensor(value), window.shape))
-        elif value is None or isinstance(value, int | float | str):
+        elif (value is None or isinstance(value, int | float | str)) and len(lowered.outputs) not in varying:
             lowered.outputs.append(value)
         else:
             source = walker.tensor(value)
@@ -118,49 +132,39 @@ def _bind_outputs(
     overwrite(list(changes.items()))
 
 
-def size_conditions(lowered: Lowered, shapes: Mapping[str, Any]) -> Iterator[tuple[Value, str]]:
-    """What tracing assumed of the inputs' sizes, as conditions on `shapes`, each with its message."""
-    for guard in size_guards(lowered.captured.program) if lowered.axes else ():
-        # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
-        if ".stride()" not in guard and ".storage_offset()" not in guard:
-            yield guard_condition(guard, shapes), f"{SIZE_GUARD} {readable_guard(guard)}; use such sizes"
-
-
-def _check_guards(lowered: Lowered) -> None:
-    shapes: dict[str, Any] = {axis.name: axis.scale * axis.size + axis.offset for axis in lowered.axes}
-    shapes |= {name: buffer.shape for name, buffer in lowered.inputs.items()}
-    for holds, problem in size_conditions(lowered, shapes):
-        if not is_constant(holds, True):
-            compute((), lambda holds=holds, problem=problem: Checked(holds, holds, problem, origin()), pinned=True)
-
-
-def lower(captured: Captured, state: State | None = None) -> Lowered:
+def lower(
+    captured: Captured, state: State | None = None, domain: Domain | None = None, varying: Collection[int] = ()
+) -> Lowered:
     """Lower all that can be lowered. The program is whole only if `refusals` is empty.
 
-    `state` is that of the whole build, where the model is one entry of several.
+    `state` is that of the whole build, where the model is one entry of several. Where it is one variant of several,
+    it has a `domain` among the entry's axes, and the numbers at the `varying` places of its result become outputs.
     """
     program = decompose(captured.program, captured.calls)
-    nodes = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
-    placeholders = [node for spec, node in nodes if spec.kind is InputKind.USER_INPUT]
-    names = dict(zip((node.name for node in placeholders), captured.inputs, strict=True))
-    sizes = declare_inputs(captured, program, {names[node.name]: node.meta.get("val") for node in placeholders})
-    lowered = Lowered(captured, Program(), sizes.axes)
+    names = dict(zip((node.name for node in user_inputs(program)), captured.inputs, strict=True))
+    domain = domain or domain_of(captured, program, declare_axes(captured, program))
+    lowered = Lowered(captured, Program(axis_count=len(domain.axes)), domain)
+    sizes = Sizes(symbols_of(domain.axes, domain.sizes, traced_lengths(captured, program)))
     walker = Interpreter(lowered.program, sizes, captured.calls)
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     lowered.readings = walker.readings
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker, state or State([program]))
-        _check_guards(lowered)
         values = walker.run(program.graph_module, arguments)
         derive_from(None)
         try:
             if not lowered.refusals:
-                _bind_outputs(lowered, program, names, walker, values)
+                _bind_outputs(lowered, program, names, walker, values, varying)
         except Unsupported as refusal:
             raise InputError(f"an output cannot be returned: {refusal}; convert it in the model") from refusal
     return lowered
 
 
-def lower_entries(entries: Mapping[str, Captured]) -> dict[str, Lowered]:
-    state = State(decompose(each.program, each.calls) for each in entries.values())
-    return {name: lower(captured, state) for name, captured in entries.items()}
+def variants_of(entry: str, graphs: Mapping[str, Lowered]) -> dict[str, Lowered]:
+    """Those of a build's graphs that serve one entry, in the order in which a run tries them."""
+    return {key: each for key, each in graphs.items() if entry == (each.variant_of or key)}
+
+
+def variant_for(entry: str, inputs: Mapping[str, Any], graphs: Mapping[str, Lowered]) -> str:
+    """The key of the graph that a run takes for these inputs."""
+    return next((key for key, each in variants_of(entry, graphs).items() if each.serves(inputs)), entry)

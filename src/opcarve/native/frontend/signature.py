@@ -11,7 +11,8 @@ from opcarve.capture.source import unique
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
-from opcarve.records.manifest import DynamicAxis, Port, Signatures, Tree
+from opcarve.native.ir.index import Index, depends_on_data, example
+from opcarve.records.manifest import FROM_DATA, SOMETIMES, DynamicAxis, Port, Signatures, Tree
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,31 @@ def _constant(value: Any) -> Tree:
     return {"constant": value if value is None or isinstance(value, int | float | str) else str(value)}
 
 
-def describe(lowered: Lowered) -> tuple[Signature, dict[str, Buffer]]:
-    """The signature, and every buffer that a caller passes by its name, in the order of the C API."""
-    captured = lowered.captured
+def _output_size(sizes: Sequence[Index | None]) -> int | str | None:
+    """One axis of an output, from its size in each variant. It is None in those that lack the axis."""
+    if depends_on_data(*sizes):
+        return FROM_DATA
+    if None in sizes:
+        return SOMETIMES
+    return sizes[0] if isinstance(sizes[0], int) and len(set(sizes)) == 1 else None
+
+
+def _result_names(lowered: Lowered) -> list[str]:
+    out_spec = lowered.captured.program.call_spec.out_spec
+    paths = [path if path and isinstance(path[0], str) else ("output", *path) for path in _paths(out_spec)]
+    return unique([*lowered.inputs, *("_".join(map(str, path)) for path in paths)])[len(lowered.inputs) :]
+
+
+def ports_of(lowered: Lowered) -> dict[str, Buffer]:
+    """Every input and output by its name, in the order of the C API."""
+    results = zip(_result_names(lowered), lowered.outputs, strict=True)
+    return lowered.inputs | {name: each for name, each in results if isinstance(each, Buffer)}
+
+
+def describe(variants: Sequence[Lowered]) -> Signature:
+    """The one signature of an entry's variants."""
+    lowered, captured = variants[0], variants[0].captured
+    dynamic = {axis.name for axis in lowered.axes}
     axes = tuple(
         DynamicAxis(a.name, a.size.slot, a.scale, a.offset, *map(a.length, (a.size.low, a.size.high, a.size.example)))
         for a in lowered.axes
@@ -72,8 +95,11 @@ def describe(lowered: Lowered) -> tuple[Signature, dict[str, Buffer]]:
         Port(
             name,
             dtypes.name_of(buffer.dtype),
-            tuple(size if isinstance(size, int) else f"{name}:{axis}" for axis, size in enumerate(buffer.shape)),
-            name in lowered.mutated,
+            tuple(
+                f"{name}:{axis}" if f"{name}:{axis}" in dynamic else example(size)
+                for axis, size in enumerate(buffer.shape)
+            ),
+            any(name in each.mutated for each in variants),
             captured.defaults.get(name),
         )
         for name, buffer in lowered.inputs.items()
@@ -90,17 +116,18 @@ def describe(lowered: Lowered) -> tuple[Signature, dict[str, Buffer]]:
     args, kwargs = _tree(in_spec, given)["tuple"]
     parameters = [*zip(captured.positional_names, args["tuple"], strict=True), *map(tuple, kwargs["dict"])]
 
-    paths = [path if path and isinstance(path[0], str) else ("output", *path) for path in _paths(out_spec)]
-    names = unique([*lowered.inputs, *("_".join(map(str, path)) for path in paths)])[len(inputs) :]
-    results = {name: each for name, each in zip(names, lowered.outputs, strict=True) if isinstance(each, Buffer)}
+    names = _result_names(lowered)
     outputs = tuple(
         Port(
-            name, dtypes.name_of(buffer.dtype), tuple(size if isinstance(size, int) else None for size in buffer.shape)
+            name,
+            dtypes.name_of(results[0].dtype),
+            tuple(map(_output_size, itertools.zip_longest(*(each.shape for each in results)))),
         )
-        for name, buffer in results.items()
+        for name, *results in zip(names, *(each.outputs for each in variants), strict=True)
+        if isinstance(results[0], Buffer)
     )
     returned = (
         {"number" if each in lowered.numbers else "tensor": name} if isinstance(each, Buffer) else _constant(each)
         for name, each in zip(names, lowered.outputs, strict=True)
     )
-    return Signature(inputs, outputs, axes, parameters, _tree(out_spec, returned)), lowered.inputs | results
+    return Signature(inputs, outputs, axes, parameters, _tree(out_spec, returned))

@@ -1,43 +1,20 @@
-"""Dynamic sizes: from torch's symbols to the IR's, with the input axes that set them and the conditions on them."""
+"""Dynamic sizes and numbers: from torch's symbols to the IR's."""
 
-import ast
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import sympy
 import torch
 
-from opcarve.capture.failures import readable_guard
-from opcarve.capture.model import Captured
-from opcarve.errors import InputError
+from opcarve.native.frontend.axes import expression_of
 from opcarve.native.ir import index as indices
 from opcarve.native.ir.building import Unsupported
-from opcarve.native.ir.index import Index, Size, Symbolic
-from opcarve.native.ir.values import Value, apply, constant, equal, ordered
-
-UNBOUNDED = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A dynamic axis of an input, whose length is `scale * size + offset`."""
-
-    name: str
-    size: Size
-    scale: int
-    offset: int
-
-    def length(self, size: int) -> int:
-        return self.scale * size + self.offset
-
-
-def _expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else sympy.sympify(size)
-
+from opcarve.native.ir.formulas import rounded
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.values import Value, apply, constant, equal
 
 _INDEX_FUNCTIONS: dict[str, Callable[[Index, Index], Index]] = {
     "Add": operator.add,
@@ -70,47 +47,20 @@ _FLOAT_FUNCTIONS = {
     "FloatPow": "pow",
     "Pow": "pow",
     "OpaqueUnaryFn_sqrt": "sqrt",
+    "OpaqueUnaryFn_log2": "log2",
+    "TruncToFloat": "trunc",
 }
+_ROUNDINGS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "rint"}
 
 
 class Sizes:
-    def __init__(self) -> None:
-        self.axes: list[Axis] = []
-        self.symbols: dict[sympy.Symbol, Index] = {}
+    def __init__(self, symbols: Mapping[sympy.Symbol, Index]) -> None:
+        self.symbols: dict[sympy.Symbol, Index] = dict(symbols)
         self.scalars: dict[sympy.Symbol, Value] = {}
         """Numbers read from tensors with `item()`."""
 
-    def declare(
-        self,
-        name: str,
-        traced: int | torch.SymInt,
-        example: int,
-        ranges: Mapping[Any, Any],
-        asked: tuple[int, int] | None,
-        twin: str | None,
-    ) -> None:
-        """Make `name` an axis that callers set. `twin` names an earlier axis that always has the same length."""
-        expression = _expression(traced)
-        symbol = next(iter(expression.free_symbols))
-        scale, offset = expression.coeff(symbol), expression.subs(symbol, 0)
-        if not (scale.is_Integer and offset.is_Integer and scale > 0 and expression == scale * symbol + offset):
-            raise InputError(
-                f"the size of {name} is {expression}, which a caller cannot set; give the axis a Dim of its own"
-            )
-        scale, offset = int(scale), int(offset)
-        low, high = _limits(name, ranges.get(symbol), asked, scale, offset)
-        same = next(
-            (axis for axis in self.axes if axis.name == twin and (axis.scale, axis.offset) == (scale, offset)), None
-        )
-        slot = len({axis.size for axis in self.axes})
-        size = self.symbols.setdefault(
-            symbol, same.size if same else Size(slot, low, high, (example - offset) // scale)
-        )
-        assert isinstance(size, Size)
-        self.axes.append(Axis(name, size, scale, offset))
-
     def index(self, size: Any) -> Index:
-        return size if isinstance(size, int) else self._index(_expression(size))
+        return size if isinstance(size, int) else self._index(expression_of(size))
 
     def _index(self, term: Any) -> Index:
         kind = type(term).__name__
@@ -125,31 +75,33 @@ class Sizes:
             return functools.reduce(_INDEX_FUNCTIONS[kind], operands)
         if kind in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
             return indices.product([self._index(term.args[0])] * int(term.args[1]))
-        if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
-            whole, ratio = self._ratio(term.args[0])
+        if term.free_symbols - self.symbols.keys():
+            raise Unsupported("a size that depends on the data is not supported")
+        if kind not in _ROUNDINGS:
+            raise Unsupported(f"the size {term} is not supported")
+        if kind != "RoundToInt" and (exact := self._ratio(term.args[0])):
+            whole, ratio = exact
             divide = indices.ceil_divide if kind == "CeilToInt" else operator.floordiv
             if indices.at_most(0, whole * ratio.numerator):
                 return divide(whole * ratio.numerator, ratio.denominator)
-        if term.free_symbols - self.symbols.keys():
-            raise Unsupported("a size that depends on the data is not supported")
-        raise Unsupported(f"the size {term} is not supported")
+        return rounded(apply(_ROUNDINGS[kind], self._value(term.args[0]).to(torch.float64)))
 
-    def _ratio(self, term: Any) -> tuple[Index, Fraction]:
-        """A float expression as a size times a fraction, where floating point computes that without rounding."""
+    def _ratio(self, term: Any) -> tuple[Index, Fraction] | None:
+        """A float expression as a size times a fraction, if floating point computes that without rounding."""
         kind = type(term).__name__
         if kind == "ToFloat":
             return self._index(term.args[0]), Fraction(1)
         if kind == "IntTrueDiv" and term.args[1].is_Integer:
             return self._index(term.args[0]), Fraction(1, int(term.args[1]))
-        if kind == "Mul" and len(term.args) == 2 and term.args[0].is_Float:
-            (whole, ratio), factor = self._ratio(term.args[1]), Fraction(float(term.args[0]))
+        if kind == "Mul" and len(term.args) == 2 and term.args[0].is_Float and (inner := self._ratio(term.args[1])):
+            (whole, ratio), factor = inner, Fraction(float(term.args[0]))
             if ratio == 1 and factor.denominator <= 2**16:
                 return whole, factor
-        raise Unsupported(f"the size {term} is not supported")
+        return None
 
     def scalar(self, number: Any) -> Index | float | Value:
         """A symbolic argument: an index where it is one, and a value otherwise."""
-        term = _expression(number)
+        term = expression_of(number)
         if not term.free_symbols:
             return bool(term) if term.is_Boolean else int(term) if term.is_Integer else float(term)
         if isinstance(number, torch.SymInt) and term.free_symbols <= self.symbols.keys():
@@ -182,106 +134,15 @@ class Sizes:
         """Sizes and numbers that tracing could not know are known once their operator has been folded."""
         pairs = zip(traced.shape, real.shape, strict=True) if isinstance(traced, torch.Tensor) else [(traced, real)]
         for symbolic, number in pairs:
-            if isinstance(symbolic, torch.SymInt) and _expression(symbolic).is_Symbol:
-                self.symbols.setdefault(_expression(symbolic), number)
+            if isinstance(symbolic, torch.SymInt) and expression_of(symbolic).is_Symbol:
+                self.symbols.setdefault(expression_of(symbolic), number)
             elif isinstance(symbolic, torch.SymFloat | torch.SymBool):
                 self.bind(symbolic, constant(number, torch.bool if isinstance(number, bool) else torch.float64))
 
     def bind(self, number: Any, value: Value) -> None:
-        self.scalars[_expression(number)] = value
+        self.scalars[expression_of(number)] = value
 
 
 def _require_positive(divisor: Index, term: Any) -> None:
     if not indices.at_most(0, divisor):
         raise Unsupported(f"the size {term} is not supported")
-
-
-def _limits(name: str, traced: Any, asked: tuple[int, int] | None, scale: int, offset: int) -> tuple[int, int]:
-    """The range of a symbol. Tracing assumes that sizes are at least 2, and `capture/size_one.py` checks 1."""
-    high = int(min(traced.upper, UNBOUNDED)) if traced is not None else UNBOUNDED
-    low = int(traced.lower) if traced is not None else 1
-    if low <= 2 and (asked or high == UNBOUNDED):
-        low = 1
-    if asked is None:
-        return max(low, 1), high
-    if scale * (low - 1) + offset >= asked[0] or scale * (high + 1) + offset <= asked[1]:
-        allowed = f"{max(scale * low + offset, asked[0])}..{min(scale * high + offset, asked[1])}"
-        raise InputError(f"the model's code holds only for {name}={allowed}; give --dynamic that range")
-    return -((offset - asked[0]) // scale), (asked[1] - offset) // scale
-
-
-def declare_inputs(captured: Captured, program: torch.export.ExportedProgram, traced: Mapping[str, Any]) -> Sizes:
-    sizes = Sizes()
-    for name, value in traced.items():
-        given = captured.inputs[name]
-        if isinstance(value, torch.SymInt) and _expression(value).free_symbols:
-            sizes.declare(name, value, given, program.range_constraints, None, None)
-        for axis, length in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
-            if _expression(length).free_symbols:
-                twin = f"{captured.linked[0]}:{axis}" if name in captured.linked else None
-                asked = captured.ranges.get((name, axis))
-                sizes.declare(f"{name}:{axis}", length, given.shape[axis], program.range_constraints, asked, twin)
-    return sizes
-
-
-_GUARD_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.USub: operator.neg,
-    ast.Not: operator.invert,
-    ast.And: operator.and_,
-    ast.Or: operator.or_,
-    ast.LtE: ordered,
-    ast.GtE: lambda a, b: ordered(b, a),
-    ast.Lt: lambda a, b: ordered(a + 1, b),
-    ast.Gt: lambda a, b: ordered(b + 1, a),
-    ast.Eq: lambda a, b: ordered(a, b) & ordered(b, a),
-    ast.NotEq: lambda a, b: ordered(a + 1, b) | ordered(b + 1, a),
-}
-
-
-def guard_condition(guard: str, shapes: Mapping[str, Any]) -> Value:
-    """One of torch's guards as a condition on the sizes. `shapes` has each input's shape, or a number's index."""
-
-    def name(node: ast.expr) -> str:
-        match node:
-            case ast.Subscript(ast.Name("L"), ast.Constant(key)):
-                return str(key)
-            case ast.Subscript(inner, ast.Constant(key)) | ast.Attribute(inner, key):
-                return f"{name(inner)}_{key!s}"
-        raise KeyError(guard)
-
-    def read(node: ast.expr) -> Any:
-        match node:
-            case ast.Constant(int(number)):
-                return number
-            case ast.Subscript(ast.Call(ast.Attribute(tensor, "size")), ast.Constant(int(axis))):
-                return shapes[name(tensor)][axis]
-            case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))) if power >= 0:
-                return indices.product([read(left)] * power)
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return _GUARD_OPERATORS[type(op)](read(left), read(right))
-            case ast.Compare(left, ops, rights):
-                pairs = zip([left, *rights], ops, rights, strict=False)
-                return functools.reduce(operator.and_, (read(ast.Compare(a, [op], [b])) for a, op, b in pairs))
-            case ast.UnaryOp(op, operand):
-                return _GUARD_OPERATORS[type(op)](read(operand))
-            case ast.BoolOp(op, values):
-                return functools.reduce(_GUARD_OPERATORS[type(op)], map(read, values))
-            case ast.Call(ast.Name("max" | "min" as function), arguments):
-                return functools.reduce(indices.maximum if function == "max" else indices.minimum, map(read, arguments))
-        found = shapes[name(node)]
-        if not isinstance(found, int | Symbolic):
-            raise KeyError(guard)
-        return found
-
-    try:
-        condition: Value = read(ast.parse(guard, mode="eval").body)
-    except (KeyError, SyntaxError, TypeError) as error:
-        raise InputError(
-            f"the model's sizes must satisfy {readable_guard(guard)}, which a build cannot check; use fixed sizes"
-        ) from error
-    return condition

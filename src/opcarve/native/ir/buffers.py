@@ -10,10 +10,10 @@ import torch
 
 from opcarve.native.ir.index import Index, Var, flatten, product
 from opcarve.native.ir.terms import substitute
-from opcarve.native.ir.values import Value, constant
+from opcarve.native.ir.values import Value, branch, constant, lookups_in_empty, ordered
 
 Shape = tuple[Index, ...]
-Role = Literal["temporary", "input", "output", "weight", "state", "tile"]
+Role = Literal["temporary", "input", "output", "weight", "state", "tile", "size"]
 
 
 @dataclass(eq=False)
@@ -30,6 +30,9 @@ class Buffer:
     | weight        | the weights file           | `data` always; `known` unless it is packed               |
     | state         | the context                | `data` always                                            |
     | tile          | a driver's scratch         | none                                                     |
+    | size          | the context's sizes        | none                                                     |
+
+    A temporary or an output whose size depends on the data lives in a late slot of the context instead.
     """
 
     shape: Shape
@@ -74,7 +77,11 @@ class Buffer:
         index = index if isinstance(index, Sequence) else (index,)
         if self.count == 0:
             return constant(0, self.dtype)
-        return Load(self, tuple(index))
+        element: Value = Load(self, tuple(index))
+        for position in lookups_in_empty(index):
+            # It fails the run, but a kernel goes on to its end, and here it has no element 0 to read instead.
+            element = branch(ordered(1, position.size), element, constant(position, self.dtype))
+        return element
 
     def locate(self, index: Sequence[Index]) -> tuple[Buffer, Index]:
         """The buffer that stores an element, and the element's offset in it."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import Index, loops, positions
+from opcarve.native.ir.index import Index, loops, positions, product
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import Computation, Kernel, Map, Program, Serial, Step, Store
-from opcarve.native.ir.values import Value
+from opcarve.native.ir.values import Checked, Value, lookups_in_empty, ordered
 from opcarve.records.verdicts import Site
 
 
@@ -62,6 +62,10 @@ def add(step: Step) -> None:
     _builder.get().add(step)
 
 
+def program_in_hand() -> Program:
+    return _builder.get().program
+
+
 def result_of(step: Computation) -> Buffer:
     add(step)
     return step.out
@@ -106,4 +110,8 @@ def update(out: Buffer, shape: Sequence[Index], change: Callable[..., tuple[Sequ
     assert out.pinned
     variables = loops(shape)
     index, value = change(*positions(variables))
+    for position in lookups_in_empty(index):
+        holds = ordered(1, position.size) | ordered(product(shape), 0)
+        failing = Checked(holds, holds, "an index is out of range for an empty axis", origin())
+        compute((), lambda failing=failing: failing, pinned=True)
     add(Serial(Store(variables, out, tuple(index), value.to(out.dtype))))

@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from opcarve.native.ir.terms import Change, Term, rewrite, substitute
+from opcarve.native.ir.terms import Change, Term, rewrite, substitute, walk
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
+
+UNBOUNDED = 2**31 - 1
+"""The upper end of a size that has none of its own."""
 
 
 class Symbolic(Term):
@@ -101,6 +104,14 @@ class Size(Atom):
     @property
     def interval(self) -> tuple[int, int]:
         return self.low, self.high
+
+
+@dataclass(frozen=True, eq=False)
+class DataSize(Size):
+    """A size that a step of the run sets. Its `example` is a guess, good only for choosing between ways to compute."""
+
+    cell: Any
+    """The buffer that holds it. Kernels read it as they read any other, so layers that are alike share their code."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,6 +235,10 @@ def product(indices: Iterable[Index]) -> Index:
 
 def free(index: Index) -> frozenset[Var]:
     return frozenset() if isinstance(index, int) else index.free
+
+
+def depends_on_data(*indices: object) -> bool:
+    return any(isinstance(term, DataSize) for term in walk(*indices))
 
 
 def interval(index: Index) -> tuple[int, int]:

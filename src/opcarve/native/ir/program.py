@@ -152,6 +152,9 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     definitions: dict[Buffer, Store] = field(default_factory=dict)
     """What each buffer was before fusion."""
+    axis_count: int = 0
+    size_slots: dict[Buffer, int] = field(default_factory=dict)
+    """The cell of each size that depends on the data, and its place among the sizes, which is after the axes'."""
 
     @property
     def computations(self) -> list[Computation]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
+from opcarve.native.ir.formulas import Rounded
+from opcarve.native.ir.index import DataSize, Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Computation, Jump, Kernel, Label, Pointer, Program, Serial, Step, Store, Template
 from opcarve.native.ir.schedule import Loop, Nest
 from opcarve.native.ir.steps import Window
@@ -15,7 +16,7 @@ from opcarve.native.ir.values import Apply, Branch, Checked, Constant, Count, Lo
 from opcarve.native.ir.weights import Weight
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "less_equal": "<=", "and": "&", "or": "|"}
-_PREFIXES = {"temporary": "t", "input": "in", "output": "out", "weight": "w", "state": "state"}
+_PREFIXES = {"temporary": "t", "input": "in", "output": "out", "weight": "w", "state": "state", "size": "found"}
 
 
 class _Printer:
@@ -62,6 +63,8 @@ class _Printer:
                 return f"&{self.text(element)}"
             case Var():
                 return self._name(thing, "i")
+            case DataSize(cell=cell):
+                return self.text(cell)
             case Size(slot):
                 return f"size{slot}"
             case Sum():
@@ -72,6 +75,8 @@ class _Printer:
                 return f"{self._operand(a)} % {self._operand(b)}"
             case Maximum(a, b):
                 return f"max({self._list((a, b))})"
+            case Rounded(value):
+                return self.text(value)
             case Lookup(value, size):
                 return f"lookup({self._list((value, size))})"
             case Constant(number):

@@ -9,7 +9,19 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from opcarve.native.ir import dtypes
-from opcarve.native.ir.index import Atom, Index, Symbolic, Var, at_most, interval, loops, positions, within
+from opcarve.native.ir.index import (
+    Atom,
+    Index,
+    Symbolic,
+    Var,
+    at_most,
+    depends_on_data,
+    interval,
+    loops,
+    positions,
+    terms_of,
+    within,
+)
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.terms import Change, Term
 
@@ -308,6 +320,14 @@ def lookup(value: Value, size: Index, wraps: bool, origin: Origin) -> Index:
     value = value.to(torch.int64)
     known = _as_index(value)
     return known if known is not None and within(known, size) else Lookup(value, size, wraps, origin)
+
+
+def lookups_in_empty(index: Sequence[Index]) -> list[Lookup]:
+    """The lookups in an index whose axis the data may leave empty."""
+    atoms = dict.fromkeys(atom for position in index for monomial in terms_of(position) for atom in monomial)
+    return [
+        each for each in atoms if isinstance(each, Lookup) and depends_on_data(each.size) and not at_most(1, each.size)
+    ]
 
 
 def identity(combine: Combine, dtype: torch.dtype) -> Value:

@@ -1,12 +1,14 @@
 """Tensors seen in another arrangement. All of it is index arithmetic, which fusion folds into the readers."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute
-from opcarve.native.ir.index import Index, example, flatten, product, unflatten
+from opcarve.native.ir.data_sizes import require_equal
+from opcarve.native.ir.index import Index, depends_on_data, example, flatten, product, unflatten
 from opcarve.native.ir.values import Operand, Value, branch, constant, inside, is_constant
 
 
@@ -49,6 +51,13 @@ def move_axis(x: Buffer, source: int, destination: int) -> Buffer:
     return permute(x, order)
 
 
+def _require_agreement(a: Index, b: Index, problem: str) -> None:
+    if depends_on_data(a, b):
+        require_equal(a, b)
+    elif example(a) != example(b):
+        raise Unsupported(problem)
+
+
 def reshape(x: Buffer, shape: Sequence[Index]) -> Buffer:
     def element(*index: Index) -> Value:
         # Axes are matched in the smallest groups of equal size, which keeps the arithmetic of each group apart.
@@ -63,16 +72,15 @@ def reshape(x: Buffer, shape: Sequence[Index]) -> Buffer:
                     break
         return x[(*source, *unflatten(flatten(index[start:], shape[start:]), x.shape[len(source) :]))]
 
-    if example(x.count) != example(product(shape)):
-        raise Unsupported("its sizes do not agree")
-    known = None if x.known is None else x.known.reshape([example(size) for size in shape])
+    _require_agreement(x.count, product(shape), "its sizes do not agree")
+    known = None if x.known is None or depends_on_data(*shape) else x.known.reshape([example(size) for size in shape])
     return compute(shape, element, known=known)
 
 
 def respell(x: Buffer, shape: Sequence[Index]) -> Buffer:
     """`x` under a shape whose dynamic sizes are written another way."""
-    if list(map(example, shape)) != list(map(example, x.shape)):
-        raise Unsupported("its sizes do not agree with those that torch traced")
+    for own, given in zip_longest(x.shape, shape, fillvalue=-1):
+        _require_agreement(own, given, "its sizes do not agree with those that torch traced")
     return compute(shape, lambda *index: x[index])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import example, positions
+from opcarve.native.ir.index import depends_on_data, example, positions
 from opcarve.native.ir.program import Jump, Kernel, Map, Program, Serial, Step
 
 ALIGNMENT = 64
@@ -59,6 +59,8 @@ class Arena:
     bytes: int = 0
     slots: list[list[Buffer]] = field(default_factory=list)
     """Buffers of dynamic size, in groups that are never alive together. A slot is as large as its largest."""
+    late: list[list[Buffer]] = field(default_factory=list)
+    """The same for buffers whose size depends on the data. An output that the context owns has a slot to itself."""
 
 
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
@@ -73,7 +75,14 @@ def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
     return spans
 
 
-def plan_arena(program: Program) -> Arena:
+def _share_slot(slots: list[list[Buffer]], buffer: Buffer, neighbours: set[Buffer]) -> None:
+    if (slot := next((slot for slot in slots if neighbours.isdisjoint(slot)), None)) is not None:
+        slot.append(buffer)
+    else:
+        slots.append([buffer])
+
+
+def plan_arena(program: Program, owned: Iterable[Buffer] = ()) -> Arena:
     """Largest first, each at the lowest place that is free for its whole life."""
     spans, arena = _lifetimes(program), Arena()
     alive: list[list[Buffer]] = [[] for _ in program.steps]
@@ -87,10 +96,9 @@ def plan_arena(program: Program) -> Arena:
                     offset = max(offset, arena.offsets[other] + aligned(byte_count(other)))
             arena.offsets[buffer] = offset
             arena.bytes = max(arena.bytes, offset + size)
-        elif (slot := next((slot for slot in arena.slots if neighbours.isdisjoint(slot)), None)) is not None:
-            slot.append(buffer)
         else:
-            arena.slots.append([buffer])
+            _share_slot(arena.late if depends_on_data(buffer.count) else arena.slots, buffer, neighbours)
         for moment in life:
             moment.append(buffer)
+    arena.late += [[output] for output in owned]
     return arena

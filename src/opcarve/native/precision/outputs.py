@@ -15,5 +15,5 @@ def output_kinds(lowered: Lowered) -> dict[str, tuple[Node, Kind]]:
     program = decompose(lowered.captured.program, lowered.captured.calls)
     results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     nodes = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
-    leaves = zip(trees.leaves(describe(lowered)[0].result), nodes, strict=True)
+    leaves = zip(trees.leaves(describe([lowered]).result), nodes, strict=True)
     return {name: (node, kind_of(name, node)) for (leaf, name), node in leaves if leaf == "tensor"}

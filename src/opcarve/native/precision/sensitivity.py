@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import decompose
-from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.lower import Lowered, variant_for
 from opcarve.native.frontend.readings import Reading
 from opcarve.native.ir.steps import Embedding, MatMul
 from opcarve.native.ir.weights import Weight
@@ -157,7 +157,8 @@ def _measure_one(lowered: Lowered, sample: Sample, state: dict[object, Any], sha
 
 def measure_sensitivity(entries: Mapping[str, Lowered], given: Sequence[Sample]) -> Sensitivity:
     """On the user's samples. An entry that has none is measured on its examples and variations of them."""
-    others = (entry for entry in entries if all(sample.entry != entry for sample in given))
+    public = (entry for entry, lowered in entries.items() if lowered.variant_of is None)
+    others = (entry for entry in public if all(sample.entry != entry for sample in given))
     invented = ([choices[-1] for choices in candidates(entry, entries[entry].captured.inputs, [])] for entry in others)
     samples = [*in_turn(invented), *given[:MOST_SAMPLES]]
     found, state = Sensitivity(), dict[object, Any]()
@@ -166,7 +167,9 @@ def measure_sensitivity(entries: Mapping[str, Lowered], given: Sequence[Sample])
         torch.manual_seed(0)
         for sample in samples:
             try:
-                _measure_one(entries[sample.entry], sample, state, 1 / len(samples), found)
+                _measure_one(
+                    entries[variant_for(sample.entry, sample.inputs, entries)], sample, state, 1 / len(samples), found
+                )
             except Exception as error:  # Verification says whether the model or the sample is at fault.
                 log.debug("%s cannot be measured: %s", sample, first_line(error))
     return found

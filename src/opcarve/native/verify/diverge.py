@@ -5,6 +5,7 @@ here, in whichever direction they run, until both sides describe the same tensor
 """
 
 import ctypes
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,8 +19,8 @@ from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.emit.tables import Row
 from opcarve.native.frontend.decompose import decompose
-from opcarve.native.frontend.lower import Lowered
-from opcarve.native.frontend.signature import describe
+from opcarve.native.frontend.lower import Lowered, variant_for
+from opcarve.native.frontend.signature import ports_of
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
@@ -29,7 +30,6 @@ from opcarve.records.build import Divergence
 from opcarve.reference.samples import Sample
 from opcarve.reference.state import checkpoint
 from opcarve.runtime import Network
-from opcarve.runtime.entry import Entry
 
 
 class _NotAView(Exception):
@@ -114,8 +114,10 @@ def _eager_nodes(module: GraphModule, sample: Sample) -> dict[str, Any]:
 
 
 class _Search:
-    def __init__(self, lowered: Lowered, expected: Mapping[Buffer, Any], entry: Entry, rtol: float | None) -> None:
-        self.definitions, self.expected, self.entry, self.rtol = lowered.program.definitions, expected, entry, rtol
+    def __init__(
+        self, lowered: Lowered, expected: Mapping[Buffer, Any], sizes: Mapping[int, int], rtol: float | None
+    ) -> None:
+        self.definitions, self.expected, self.sizes, self.rtol = lowered.program.definitions, expected, sizes, rtol
         self.readers: dict[Buffer, list[Buffer]] = {}
         for out, store in self.definitions.items():
             for buffer in {term.buffer for term in walk(store.value) if isinstance(term, Load)}:
@@ -123,11 +125,11 @@ class _Search:
 
     def problem(self, out: Buffer, address: int) -> str | None:
         """How `out` differs from eager's. Raises _NotAView if eager has nothing to compare it with."""
-        eager = _Views(self.definitions, self.entry.sizes, self.expected.get)
+        eager = _Views(self.definitions, self.sizes, self.expected.get)
         actual = _read(out, eager.shape(out), address)
         with suppress(_NotAView):
             return compare(actual, eager.tensor(out).to(out.dtype), rtol=self.rtol).problem
-        ours, pending = _Views(self.definitions, self.entry.sizes, {out: actual}.get), [out]
+        ours, pending = _Views(self.definitions, self.sizes, {out: actual}.get), [out]
         while pending:
             for reader in self.readers.get(pending.pop(), ()):
                 if reader in self.expected:
@@ -156,6 +158,10 @@ def _sources(written: Written, result: Buffer) -> set[Buffer]:
     return found
 
 
+def _variant_for(written: Written, sample: Sample) -> str:
+    return variant_for(sample.entry, sample.inputs, written.entries)
+
+
 def _watch(
     written: Written,
     network: Network,
@@ -166,14 +172,17 @@ def _watch(
 ) -> Divergence | None:
     """Run one sample, and compare after each step that writes to `watched`."""
     entry, tables = network.entries[sample.entry], written.tables
-    search = _Search(written.entries[sample.entry], expected, entry, rtol)
-    own_rows = [tables.rows[step] for step in tables.spans[sample.entry]]
+    variant = _variant_for(written, sample)
+    lowered, from_data = written.entries[variant], dict[int, int]()
+    search = _Search(lowered, expected, ChainMap(from_data, entry.sizes), rtol)
+    own_rows = [tables.rows[step] for step in tables.spans[variant]]
     last_writes = {row.kernel.store.out: row for row in own_rows if row.kernel}
     unchecked: dict[Buffer, list[Row]] = {}
     found: list[Divergence] = []
 
     def after(step: int, addresses: Any) -> None:
         row = tables.rows[step]
+        from_data.update(written.size_set_by(row, addresses))
         if found or row.kernel is None or row.kernel.store.out.storage not in watched:
             return
         out = row.kernel.store.out
@@ -206,13 +215,13 @@ def first_divergence(
     programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
     restore = checkpoint(zip(programs.values(), modules.values(), strict=True))
-    _, ports = describe(entries[history[-1].entry])
-    watched = _sources(written, ports[output])
+    watched = _sources(written, ports_of(entries[_variant_for(written, history[-1])])[output])
     network.reset()
     try:
         for sample in history if any(each.state for each in entries.values()) else history[-1:]:
-            lowered, top = entries[sample.entry], programs[sample.entry].graph
-            values = _eager_nodes(modules[sample.entry], sample)
+            variant = _variant_for(written, sample)
+            lowered, top = entries[variant], programs[variant].graph
+            values = _eager_nodes(modules[variant], sample)
             nodes = {buffer: node.name for buffer, node in lowered.nodes.items() if node.graph is top}
             expected = {buffer: values[name] for buffer, name in nodes.items() if name in values}
             expected |= {buffer: sample.inputs[name] for name, buffer in lowered.inputs.items()}

@@ -54,8 +54,8 @@ class NarrowJudge:
         return judgement
 
     def quality(self, answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> Iterator[Quality]:
-        for entry, lowered in self.written.entries.items():
-            for name, (_, kind) in output_kinds(lowered).items():
+        for entry in self.written.signatures:
+            for name, (_, kind) in output_kinds(self.written.entries[entry]).items():
                 pairs = [
                     (outcome[name], answer.values[name])
                     for answer, outcome in zip(answers, outcomes, strict=True)

@@ -3,15 +3,13 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
-from opcarve.native.frontend.lower import Lowered, size_conditions
+from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
-from opcarve.native.ir.values import is_constant
 from opcarve.records.manifest import UNNAMED
 from opcarve.reference.invent import candidates
 from opcarve.reference.judge import Judge
@@ -38,25 +36,24 @@ class Questions:
     notes: tuple[str, ...]
 
 
-def _subject(lowered: Lowered, signature: Signature) -> Subject:
+def _subject(variants: Sequence[Lowered], signature: Signature) -> Subject:
     return Subject(
-        program=lowered.captured.program,
-        eager=lowered.captured.eager,
+        program=variants[0].captured.program,
+        eager=variants[0].captured.eager,
         outputs=[name if kind in ("tensor", "number") else None for kind, name in trees.leaves(signature.result)],
         written=[port.name for port in signature.inputs if port.mutated],
+        variants={each.captured.program: each.serves for each in variants[1:]},
     )
 
 
-def _size_range(lowered: Lowered, signature: Signature) -> SizeRange:
+def _size_range(variants: Sequence[Lowered], signature: Signature) -> SizeRange:
     def unmet_guard(lengths: Lengths) -> str | None:
-        shapes: dict[str, Any] = {
-            port.name: [lengths[size] if isinstance(size, str) else size for size in port.shape]
-            for port in signature.inputs
-        }
-        conditions = size_conditions(lowered, lengths | shapes)
-        return next((problem for holds, problem in conditions if not is_constant(holds, True)), None)
+        unmet = [each.domain.unmet(lengths) for each in variants]
+        return f"the model was traced for sizes where {unmet[0].text}" if unmet[0] and all(unmet) else None
 
-    return SizeRange(signature.axes, unmet_guard)
+    return SizeRange(
+        signature.axes, unmet_guard, [lengths for each in variants[1:] for lengths in each.domain.to_try()]
+    )
 
 
 def _fast_path_differs(oracle: Oracle, answers: list[Answer]) -> bool:
@@ -72,16 +69,19 @@ def _fast_path_differs(oracle: Oracle, answers: list[Answer]) -> bool:
 
 def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
     """Raises InputError if the build would refuse one of the user's samples, or eager does."""
-    entries = {entry: (lowered, written.signatures[entry]) for entry, lowered in written.entries.items()}
+    entries = {
+        entry: (list(variants_of(entry, written.entries).values()), signature)
+        for entry, signature in written.signatures.items()
+    }
     oracle = Oracle({entry: _subject(*parts) for entry, parts in entries.items()})
     ranges = {entry: _size_range(*parts) for entry, parts in entries.items()}
     for sample in given:
         if reason := ranges[sample.entry].refusal(ranges[sample.entry].lengths_of(sample.inputs)):
             raise InputError(f"{sample} does not fit the build: {reason}; resize it, or change --dynamic")
     queues, skipped = [], []
-    for entry, lowered in written.entries.items():
+    for entry in entries:
         sizes, excluded = ranges[entry].choices()
-        queues.append(candidates(entry, lowered.captured.inputs, sizes))
+        queues.append(candidates(entry, written.entries[entry].captured.inputs, sizes))
         skipped += excluded if entry == UNNAMED else [f"{entry}: {line}" for line in excluded]
     sequences = []
     for samples in filter(None, [in_turn(queues), [[sample] for sample in given]]):

@@ -4,7 +4,7 @@ The program reads every sample from its input and answers each on its output. Nu
 a block is its length and then its bytes.
 
     sample:  the entry's number; each dynamic axis's length; each input as a block
-    answer:  an error as a block; if that is empty, each output's shape and block, then each written input's block
+    answer:  an error as a block; if that is empty, each output's shape and elements as blocks, then each written input
 """
 
 import io
@@ -71,7 +71,7 @@ def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome
         return error.decode(errors="replace")
     arrays = {}
     for port in signature.outputs:
-        shape = np.frombuffer(_read(stream, 8 * len(port.shape)), "<i8")
+        shape = np.frombuffer(_block(stream), "<i8")
         arrays[port.name] = np.frombuffer(_block(stream), port.dtype).reshape(shape)
     for port in signature.inputs:
         if port.mutated:

@@ -38,7 +38,7 @@ def _rounded_inputs(written: Written) -> Iterator[tuple[str, Reading, RoundedInp
     for entry, lowered in written.entries.items():
         for reading in lowered.readings:
             if reading.step and reading.step.rounded_input:
-                yield entry, reading, reading.step.rounded_input
+                yield lowered.variant_of or entry, reading, reading.step.rounded_input
 
 
 @contextmanager
@@ -46,11 +46,13 @@ def recording_levels(written: Written, network: Network) -> Iterator[Levels]:
     """Of the runs inside the block."""
     entries = {rounded.buffer: entry for entry, _, rounded in _rounded_inputs(written)}
     levels: dict[Buffer, list[torch.Tensor]] = defaultdict(list)
+    from_data: dict[int, int] = {}
 
     def after(step: int, addresses: Any) -> None:
         row = written.tables.rows[step]
+        from_data.update(written.size_set_by(row, addresses))
         if row.kernel and (buffer := row.kernel.out) in entries:
-            sizes = network.entries[entries[buffer]].sizes
+            sizes = {**from_data, **network.entries[entries[buffer]].sizes}
             held = torch.empty([evaluate(size, sizes) for size in buffer.shape], dtype=buffer.dtype)
             ctypes.memmove(held.data_ptr(), addresses[row.buffers.index(buffer)], held.nbytes)
             levels[buffer].append(held)
@@ -134,9 +136,9 @@ def _changes(written: Written, entry: str) -> list[_Change]:
 
 def decomposed(oracle: Oracle, written: Written) -> Oracle:
     """The same oracle, with the graphs that were lowered as its programs."""
-    captured = {entry: lowered.captured for entry, lowered in written.entries.items()}
-    programs = {entry: decompose(each.program, each.calls) for entry, each in captured.items()}
-    return Oracle({entry: replace(each, program=programs[entry]) for entry, each in oracle.subjects.items()})
+    captured = [lowered.captured for lowered in written.entries.values()]
+    programs = {each.program: decompose(each.program, each.calls) for each in captured}
+    return Oracle({entry: each.with_programs(programs) for entry, each in oracle.subjects.items()})
 
 
 def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -> Oracle:

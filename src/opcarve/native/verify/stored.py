@@ -45,7 +45,7 @@ def _stored_call(written: Written, answers: Sequence[Answer], place: int, outcom
 
 def calls_to_store(written: Written, answers: Sequence[Answer], runs: Sequence[Sequence[Any]]) -> list[StoredCall]:
     """The first calls, as many as are small. `runs` has the build's outcomes of `answers`, on each CPU that ran."""
-    essential = len(written.entries) * (2 if written.tables.buffers("state") else 1)
+    essential = len(written.signatures) * (2 if written.tables.buffers("state") else 1)
     calls, total = [], 0
     for place, outcomes in enumerate(zip(*runs, strict=True)):
         call = _stored_call(written, answers, place, outcomes)

@@ -217,7 +217,9 @@ class Verifier:
             built = shutil.ignore_patterns(weights.name, *self.written.target.products(twin.name))
             folder = shutil.copytree(self.folder, Path(spare, "build"), ignore=built)
             (folder / weights.name).symlink_to(weights)
-            for file, text in interface_sources(twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes).items():
+            for file, text in interface_sources(
+                twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes, twin.entries.values()
+            ).items():
                 (folder / file).write_text(text, encoding="utf-8")
             find_toolchain().compile(folder, twin.name, twin.cpu, library_only=True)
             write_manifest(folder, twin)

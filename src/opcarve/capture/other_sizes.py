@@ -1,0 +1,41 @@
+"""A captured module at other sizes than its examples'. Lengths are given by axis, as in `{"x:0": 3}`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opcarve.capture.export import export
+from opcarve.capture.failures import failure
+from opcarve.capture.holders import Snapshot
+from opcarve.capture.model import Captured
+from opcarve.capture.runs import Inputs, call_repeatably, with_axes
+from opcarve.capture.source import Source
+from opcarve.capture.state import changeable
+from opcarve.errors import InputError
+
+
+def _inputs_at(model: Captured, lengths: Mapping[str, int]) -> Inputs:
+    sizes = {(name, axis): lengths[key] for name, axis in model.ranges if (key := f"{name}:{axis}") in lengths}
+    return with_axes((model.args, model.kwargs), model.inputs, sizes)
+
+
+def eager_refusal(model: Captured, lengths: Mapping[str, int]) -> str | None:
+    """Why eager fails on the examples at these lengths, or None."""
+    start = Snapshot(changeable(model.program))
+    try:
+        call_repeatably(model.eager, _inputs_at(model, lengths))
+    except Exception as error:
+        return failure(error)
+    finally:
+        start.restore()
+    return None
+
+
+def capture_at(model: Captured, lengths: Mapping[str, int]) -> Captured:
+    """Export again. An axis of length 0 or 1 is fixed; the others stay as dynamic as the model's code lets them."""
+    assert model.module is not None
+    args, kwargs = _inputs_at(model, lengths)
+    ranges = {(name, axis): limits for (name, axis), limits in model.ranges.items() if lengths[f"{name}:{axis}"] > 1}
+    ((program, problem),) = export([(Source(model.module, args, kwargs), ranges)], may_fix=True)
+    if problem:
+        raise InputError(problem)
+    return replace(model, program=program, args=args, kwargs=kwargs, ranges=ranges)

@@ -1,0 +1,40 @@
+"""The C that picks an entry's variant for the present sizes."""
+
+import functools
+import operator
+from collections.abc import Mapping
+
+import torch
+
+from opcarve.native.emit.body import Bindings, Body
+from opcarve.native.frontend.domain import Domain
+from opcarve.native.ir.values import constant
+
+_NO_VARIANT = 'the build has no code for these sizes; "holes" in its manifest.json says why'
+
+
+def choose_body(domains: Mapping[int, Domain], faults: list[str]) -> str | None:
+    """Returns the number of the first domain that has the sizes, or else -1 less the place of a message in `faults`.
+
+    None if there is nothing to choose or refuse.
+    """
+    (first, own), *others = domains.items()
+    if not own.conditions:
+        return None
+    body = Body(Bindings(), sizes="sizes")
+
+    def refusal(message: str) -> str:
+        faults.append(message)
+        return f"return {-len(faults)};"
+
+    if not others:
+        for each in own.conditions:
+            message = f"the model was traced for sizes where {each.text}; use such sizes"
+            body.line(f"if (!{body.scalar(each.holds)}) {refusal(message)}")
+        body.line(f"return {first};")
+        return body.text()
+    for number, domain in domains.items():
+        holds = functools.reduce(operator.and_, (each.holds for each in domain.conditions), constant(True, torch.bool))
+        body.line(f"if ({body.scalar(holds)}) return {number};")
+    body.line(refusal(_NO_VARIANT))
+    return body.text()

@@ -1,0 +1,134 @@
+"""The sizes at which one exported program is right."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+
+from opcarve.capture.failures import readable_guard
+from opcarve.capture.model import Captured
+from opcarve.errors import InputError
+from opcarve.native.frontend.axes import Axis, as_line, lengths_in, traced_lengths, traced_range
+from opcarve.native.frontend.guards import UnreadableGuard, guard_condition, same
+from opcarve.native.frontend.sizes import Sizes
+from opcarve.native.ir.formulas import evaluate
+from opcarve.native.ir.index import Index, Size, interval
+from opcarve.native.ir.values import Value, constant, is_constant, ordered
+from opcarve.torch_private.symbolic_sizes import size_guards
+
+_FURTHEST_MOVE = 65
+
+
+@dataclass(frozen=True)
+class Condition:
+    holds: Value
+    text: str
+    """As a user reads it, such as `x.shape[0] % 3 == 0`."""
+
+    def at(self, sizes: Any) -> Any:
+        """`sizes` has a number for each slot, or an array for each."""
+        return np.broadcast_to(evaluate(self.holds, lambda size: sizes[size.slot]), np.shape(sizes[0]))
+
+
+@dataclass(frozen=True)
+class Domain:
+    axes: Sequence[Axis] = ()
+    """The entry's, with their whole ranges."""
+    sizes: Sequence[Size] = ()
+    """By slot, with the range and the example of this program."""
+    conditions: Sequence[Condition] = field(default_factory=tuple)
+    """In the order in which tracing met them."""
+
+    def unmet(self, lengths: dict[str, int]) -> Condition | None:
+        sizes = {axis.size.slot: (lengths[axis.name] - axis.offset) // axis.scale for axis in self.axes}
+        return next((each for each in self.conditions if not each.at([sizes[slot] for slot in sorted(sizes)])), None)
+
+    def lengths_at(self, sizes: Sequence[int]) -> dict[str, int]:
+        return {axis.name: axis.length(int(sizes[axis.size.slot])) for axis in self.axes}
+
+    def to_try(self) -> list[dict[str, int]]:
+        """The lengths that the program was traced at, and others nearby in the domain, where there are any."""
+        traced = self.lengths_at([size.example for size in self.sizes])
+        nearby = (
+            self.lengths_at([min(max(size.example + move, size.low), size.high) for size in self.sizes])
+            for distance in range(3, _FURTHEST_MOVE)
+            for move in (distance, -distance)
+        )
+        return [traced, *islice((each for each in nearby if each != traced and not self.unmet(each)), 1)]
+
+    def without_ones(self, names: Sequence[str]) -> "Domain":
+        """Less the sizes at which all these axes are 1."""
+        all_one = constant(True, torch.bool)
+        for axis in self.axes:
+            all_one &= same(axis.symbolic_length, 1) if axis.name in names else True
+        excluded = Condition(~all_one, f"{' or '.join(names)} is above 1")
+        return replace(self, conditions=(*self.conditions, excluded))
+
+
+def symbols_of(axes: Sequence[Axis], sizes: Sequence[Size], traced: dict[str, Any]) -> dict[Any, Index]:
+    """Each of torch's symbols in terms of the `sizes`, by way of the first axis that has it."""
+    symbols: dict[Any, Index] = {}
+    for axis in axes:
+        if line := as_line(traced[axis.name]):
+            symbol, scale, offset = line
+            symbols.setdefault(symbol, (axis.scale * sizes[axis.size.slot] + axis.offset - offset) // scale)
+    for axis in axes:
+        if traced[axis.name].free_symbols - symbols.keys():
+            raise InputError(
+                f"the size of {axis.name} is {traced[axis.name]}, which a caller cannot set; "
+                "give the axis a Dim of its own"
+            )
+    return symbols
+
+
+def _traced_lengths(program: ExportedProgram, expression: Any) -> tuple[int, int] | None:
+    if expression.is_Integer:
+        return int(expression), int(expression)
+    if (line := as_line(expression)) is None:
+        return None
+    symbol, scale, offset = line
+    low, high = traced_range(program, symbol)
+    return scale * low + offset, scale * high + offset
+
+
+def _guards(captured: Captured, program: ExportedProgram, axes: Sequence[Axis]) -> Iterator[Condition]:
+    lengths = lengths_in(captured.inputs) | {axis.name: axis.symbolic_length for axis in axes}
+    of_export = size_guards(captured.program)
+    # Decomposing assumes more. Its guards name the inputs of the first trace, which are known only for a module.
+    for guard in dict.fromkeys([*of_export, *(size_guards(program) if captured.module is not None else ())]):
+        # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
+        if ".stride()" in guard or ".storage_offset()" in guard:
+            continue
+        try:
+            yield Condition(guard_condition(guard, lengths), readable_guard(guard))
+        except UnreadableGuard as error:
+            raise InputError(
+                f"the model's sizes must satisfy {readable_guard(guard)}, which a build cannot check; use fixed sizes"
+            ) from error
+
+
+def domain_of(captured: Captured, program: ExportedProgram, axes: Sequence[Axis]) -> Domain:
+    """`program` is the captured one, decomposed. It may have been traced with some of the `axes` fixed."""
+    if not axes:
+        return Domain()
+    traced, examples = traced_lengths(captured, program), lengths_in(captured.inputs)
+    whole = sorted({axis.size for axis in axes}, key=lambda size: size.slot)
+    reader, sizes = Sizes(symbols_of(axes, whole, traced)), list(whole)
+    conditions = list(_guards(captured, program, axes))
+    for axis in axes:
+        length, size = axis.symbolic_length, sizes[axis.size.slot]
+        least, most = limits = _traced_lengths(program, traced[axis.name]) or interval(length)
+        low, high = axis.sizes_within(*limits)
+        example = (examples[axis.name] - axis.offset) // axis.scale
+        sizes[size.slot] = Size(size.slot, max(size.low, low), min(size.high, high), example)
+        conditions += [
+            Condition(ordered(least, length), f"{axis.name} is at least {least}"),
+            Condition(ordered(length, most), f"{axis.name} is at most {most}"),
+            Condition(same(length, reader.index(traced[axis.name])), f"{axis.name} fits the other axes"),
+        ]
+    distinct = {each.holds: each for each in reversed(conditions) if not is_constant(each.holds, True)}
+    return Domain(axes, sizes, [each for each in conditions if distinct.get(each.holds) is each])
