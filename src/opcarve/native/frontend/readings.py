@@ -62,6 +62,8 @@ def reading_of(node: Node, leaves: Sequence[Any], steps: Sequence[Step]) -> Read
     for step in steps:
         if isinstance(step, WeightedStep) and (matrices := step.matrices()) is not None:
             fitting = [place for place, each in constants.items() if each.numel() == matrices.numel()]
+            if isinstance(step, Convolution) and not fitting:  # A transposed one's steps each take some of the taps.
+                fitting = [place for place, each in constants.items() if each.dim() == step.filters.rank][-1:]
             place = max(fitting, key=lambda place: constants[place].data_ptr() == matrices.data_ptr(), default=None)
             source = _input_place(step, leaves)
             return Reading(node=node, constants=constants, step=step, weight_place=place, input_place=source)

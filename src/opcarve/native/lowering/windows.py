@@ -23,7 +23,7 @@ from opcarve.native.ir.values import (
     where,
 )
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.native.lowering.shapes import flip
+from opcarve.native.lowering.transposed import transposed_convolution
 
 Sizes = Sequence[Index]
 
@@ -32,28 +32,6 @@ def _window(rank: int, size: Sizes, stride: Sizes, padding: Sizes, dilation: Siz
     """torch lets one number stand for every axis, and an empty stride for the window's size."""
     return Window(
         *(list(each) * rank if len(each) == 1 else each for each in (size, stride or size, padding, dilation))
-    )
-
-
-def _untransposed(x: Buffer, weight: Buffer, window: Window, groups: int) -> tuple[Buffer, Buffer, Window]:
-    """A transposed convolution is a plain one, with the filter turned round, over the input with zeros between."""
-
-    def spread(n: Index, channel: Index, *position: Index) -> Value:
-        on_grid = inside([at % step for at, step in zip(position, window.stride, strict=True)], [1] * len(position))
-        return branch(
-            on_grid, x[(n, channel, *(at // step for at, step in zip(position, window.stride, strict=True)))], 0
-        )
-
-    sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], window.stride, strict=True)]
-    inputs, outputs, *taps = weight.shape
-    turned = flip(weight, range(2, weight.rank))
-    turned.known = None if weight.known is None else weight.known.flip(tuple(range(2, weight.rank)))
-    swapped = views.move_axis(views.reshape(turned, (groups, inputs // groups, outputs, *taps)), 1, 2)
-    before = [d * (size - 1) - p for d, size, p in zip(window.dilation, taps, window.before, strict=True)]
-    return (
-        compute((*x.shape[:2], *sizes), spread),
-        views.reshape(swapped, (groups * outputs, inputs // groups, *taps)),
-        dataclasses.replace(window, stride=[1] * len(taps), before=before),
     )
 
 
@@ -72,10 +50,16 @@ def convolution(
     out: Result,
 ) -> Buffer:
     window = _window(x.rank - 2, weight.shape[2:], stride, padding, dilation)
+
+    def biased(sums: Buffer, channel_axis: int) -> Buffer:
+        def element(*index: Index) -> Value:
+            return (sums[index] + bias[index[channel_axis]].to(sums.dtype) if bias else sums[index]).to(out.dtype)
+
+        return compute(sums.shape, element)
+
     if transposed:
-        x, weight, window = _untransposed(x, weight, window, groups)
-    sums = result_of(Convolution(x, weight, window, groups, out.shape[2:]))
-    return compute(out.shape, lambda *i: (sums[i] + bias[i[1]].to(sums.dtype) if bias else sums[i]).to(out.dtype))
+        return views.move_axis(biased(transposed_convolution(x, weight, window, groups, out.shape), -1), -1, 1)
+    return biased(result_of(Convolution(x, weight, window, groups, out.shape[2:])), 1)
 
 
 def _pool(x: Buffer, window: Window, index: Sizes, combine: Combine) -> Value:
