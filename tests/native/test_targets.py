@@ -17,6 +17,9 @@ from native.harness import Each
 from opcarve.capture import demo
 from opcarve.native import headers
 from opcarve.native.emit import sources
+from opcarve.native.kernels.formats import BLOCKS
+from opcarve.native.kernels.formats.halves import Halves
+from opcarve.native.kernels.formats.int8 import Int8Panels
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags, runnable_cpus
 from opcarve.native.toolchain.targets import TARGETS
 
@@ -165,6 +168,23 @@ def test_the_templates_match_eager_at_their_edges(tmp_path, target):
     cases = [case for family in families for case in family()[::4]]
     model, inputs = Each([case[0] for case in cases]), [list(case[1:]) for case in cases]
     assert opcarve.build(model, (inputs,), out=tmp_path, target=target).verification.ok
+
+
+@pytest.mark.parametrize("target", EMULATED)
+def test_every_narrow_format_multiplies_there_by_one_row_and_by_many(tmp_path, monkeypatch, target):
+    formats = *BLOCKS.values(), Int8Panels(), Halves(torch.float16), Halves(torch.bfloat16)
+
+    def in_turn(weights, _arithmetic):
+        for weight in weights:
+            weight.format = formats[weight.columns - 65]
+
+    monkeypatch.setattr("opcarve.native.passes.formats.choose_formats", in_turn)
+    torch.manual_seed(0)
+    layers = [nn.Linear(100, 65 + number) for number in range(len(formats))]
+    inputs = [[torch.randn(rows, 100)] for rows in (1, 9) for _ in layers]
+    result = opcarve.build(Each(layers * 2), (inputs,), out=tmp_path, target=target, precision="float16")
+    assert {each.format for each in result.weights} == {each.name for each in formats}
+    assert result.verification.ok and result.verification.kernel_error < 1e-4
 
 
 def test_with_no_emulator_and_no_system_compiler_the_build_is_marked_unverified(tmp_path, monkeypatch, cli):
