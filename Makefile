@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
 .PHONY: demo test lint docs generate translate programs zig-libraries bytecode bench bench-int8 bench-wasm bench-tools
-.PHONY: sweeps conformance graphs models cross fuzz installation truth verdicts selections
+.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.
@@ -54,6 +54,9 @@ graphs: $(VENV)/.installed-dev
 
 models: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/architectures.py $(MODELS)
+
+zoo: $(VENV)/.installed-dev $(VENV)/timm
+	$(SCRIPT) -m sweeps.zoo $(ARGS)
 
 cross: $(VENV)/.installed-dev programs
 	$(SCRIPT) tests/sweeps/cross.py $(MODELS)
@@ -112,6 +115,9 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable .
 	touch $@
+
+$(VENV)/timm: | $(VENV)/.created
+	$(BIN)/pip install --quiet --no-deps --target $@ timm torchvision==0.28.0
 
 $(VENV)/.installed-zig: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(PIP_FLAGS) ziglang

@@ -1,0 +1,75 @@
+"""One small model from each of timm's families, with seeded weights and without its repeated blocks."""
+
+import re
+import sys
+import types
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import nn
+
+SIZES = "zepto atto femto pico nano xxs tiny xs mini micro small t s b0 n 050 base".split()  # noqa: SIM905
+FAMILIES = 100
+PACKAGES = Path(sys.prefix, "timm")
+"""`make zoo` installs timm and torchvision apart, since transformers would import them wherever it finds them."""
+
+
+@cache
+def _timm():
+    sys.path.append(str(PACKAGES))
+    # PyPI's torchvision registers shapes for operators that do not load beside a CPU build of torch. timm calls none.
+    sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
+    import timm
+
+    return timm
+
+
+def _rank(name):
+    words = re.split(r"_", name)
+    return next((rank for rank, size in enumerate(SIZES) if size in words), len(SIZES))
+
+
+@cache
+def _families():
+    """Each source file's models, the smallest first as far as their names say.
+
+    While there are too few, the files that hold several architectures are split by their models' first word.
+    """
+    timm = _timm()
+    found = {module: sorted(timm.list_models(module=module), key=_rank) for module in timm.list_modules()}
+    for module in sorted(found, key=lambda module: -len(found[module])):
+        first_word = {name: re.match(r"(tf_)?([a-z]+)", name)[2] for name in found[module]}
+        for word in sorted(set(first_word.values()) - {first_word[name] for name in found[module][:1]}):
+            if sum(map(bool, found.values())) < FAMILIES:
+                found[f"{module}.{word}"] = [name for name in found[module] if first_word[name] == word]
+    return {family: models for family, models in found.items() if models}
+
+
+def names():
+    return list(_families())
+
+
+def _drop_repeats(model):
+    """Of blocks in a row that print alike, two stay: the second may shift its windows."""
+    for holder in list(model.modules()):
+        if isinstance(holder, nn.Sequential | nn.ModuleList):
+            texts = [re.sub(r"drop_prob=[\d.]+", "", repr(block)) for block in holder]
+            for place in reversed(range(2, len(texts))):
+                if texts[place] == texts[place - 2] == texts[place - 1]:
+                    del holder[place]
+
+
+def candidates(family):
+    """Functions that each give a model and sets of keyword inputs to try on it."""
+
+    def make(shorten, **options):
+        model = _timm().create_model(_families()[family][0], num_classes=10, **options)
+        if shorten:
+            _drop_repeats(model)
+        channels, *area = model.pretrained_cfg["input_size"]
+        name = model.forward.__code__.co_varnames[1]
+        areas = [(options["img_size"],) * 2] if options else [(96, 96), area]
+        return model, ({name: torch.randn(1, channels, *each)} for each in areas)
+
+    return [lambda: make(True, img_size=128), lambda: make(True), lambda: make(False)]
