@@ -1,8 +1,10 @@
-"""A handler that gives `torch.linalg.inv` to NumPy. Installing this package puts it in the default order."""
+"""A handler that gives `torch.pinverse` and `linalg.inv` to NumPy. Installing it puts it in the default order."""
 
 import numpy as np
 
 from opcarve import Verdict
+
+FUNCTIONS = {"aten::pinverse": np.linalg.pinv, "aten::linalg_inv": np.linalg.inv}
 
 
 class NumpyInverse:
@@ -10,8 +12,8 @@ class NumpyInverse:
     before = "aten"
 
     def accepts(self, call, options):
-        if call.op != "aten::linalg_inv":
-            return Verdict("unsupported", reason="it only inverts matrices")
+        if call.op not in FUNCTIONS or len(call.node.args) > 1:
+            return Verdict("unsupported", reason="it only inverts matrices, with the default options")
         if call.node.meta["val"].device.type != "cpu":
             return Verdict("unsupported", reason="NumPy needs a tensor on the CPU")
         return Verdict("supported")
@@ -19,12 +21,13 @@ class NumpyInverse:
     def prepare(self, piece, options):
         import torch
 
-        def invert(matrix):
-            return torch.from_numpy(np.linalg.inv(matrix.numpy(force=True)))
+        def invert(op, matrix):
+            return torch.from_numpy(FUNCTIONS[op](matrix.numpy(force=True)))
 
         module, weights = piece.graph_module, list(piece.weights.values())
-        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.linalg_inv.default):
-            node.target = invert
+        for node in module.graph.nodes:
+            if node.op == "call_function":
+                node.target, node.args = invert, (node.target.name(), *node.args)
         module.recompile()
         return lambda *inputs: module(*weights, *inputs)
 

@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import opcarve
-from cases import five_gaps
+from cases import native_gaps
 from native.harness import assert_equal
 from opcarve.native import headers
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
@@ -86,15 +86,15 @@ def test_the_c_compiles_without_warnings(demo, tmp_path, compiler):
 
 
 def test_unserved_calls_are_all_listed_and_nothing_is_written(tmp_path, cli):
-    done = cli("build", f"{five_gaps.__file__}:model", "-o", tmp_path / "out")
+    done = cli("build", f"{native_gaps.__file__}:model", "-o", tmp_path / "out")
     assert done.returncode == 1 and list(tmp_path.iterdir()) == []
-    found = re.findall(r"aten::(\w+) +five_gaps.py:\d+ +(\w+)", done.stdout)
+    found = re.findall(r"aten::(\w+) +native_gaps.py:\d+ +(\w+)", done.stdout)
     assert dict(found) == {
-        "linalg_inv": "whiten",
-        "cummax": "peak",
-        "kthvalue": "robust",
-        "digamma": "prior",
-        "erfinv": "probit",
+        "pinverse": "whiten",
+        "linalg_matrix_exp": "flow",
+        "linalg_eigvalsh": "spectrum",
+        "special_bessel_y0": "ripple",
+        "special_airy_ai": "caustic",
     }
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import opcarve
 
-FIVE_GAPS = f"{Path(__file__).parents[1]}/cases/five_gaps.py:model"
+NATIVE_GAPS = f"{Path(__file__).parents[1]}/cases/native_gaps.py:model"
 
 
 class Branching(nn.Module):
@@ -24,15 +24,15 @@ class Branching(nn.Module):
 
 
 def test_a_model_with_gaps_gets_its_page_and_one_document(cli, tmp_path):
-    done = cli("report", FIVE_GAPS, "-t", "native", "-o", page := tmp_path / "né w/r.html", "--json")
+    done = cli("report", NATIVE_GAPS, "-t", "native", "-o", page := tmp_path / "né w/r.html", "--json")
     document = json.loads(done.stdout)
     assert (done.returncode, document["format"], document["ok"], document["build"]) == (1, 1, False, None)
     assert len(document["not_built"]["gaps"]) == len(document["check"]["targets"]["native"]["gaps"]) == 5
-    assert "return torch.linalg.inv(x)" in page.read_text(encoding="utf-8")
+    assert "return torch.pinverse(x)" in page.read_text(encoding="utf-8")
 
 
 def test_the_terminal_gives_the_answer_too(cli, tmp_path):
-    done = cli("report", FIVE_GAPS, "-t", "native", "-o", tmp_path / "r.html")
+    done = cli("report", NATIVE_GAPS, "-t", "native", "-o", tmp_path / "r.html")
     assert "5 gaps" in done.stdout and "some calls have no native kernel" in done.stdout
     assert f"wrote {tmp_path / 'r.html'}" in done.stderr
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from cases import five_gaps
+from cases import native_gaps
 
-MODEL = f"{five_gaps.__file__}:model"
+MODEL = f"{native_gaps.__file__}:model"
 
 
 def test_plan_profile_trace_and_cache(cli, tmp_path, monkeypatch):
@@ -21,14 +21,14 @@ def test_plan_profile_trace_and_cache(cli, tmp_path, monkeypatch):
     cold = cli("run", MODEL, "--plan", "--profile", *files)
     assert cold.returncode == 0 and "compiling" in cold.stderr
     assert "revised from aten::add.Tensor" in cold.stdout and "delegate: not a delegate call" in cold.stdout
-    np.testing.assert_allclose(np.load(tmp_path / "out.npz")["output"], five_gaps.model()[0](x).detach(), atol=1e-4)
+    np.testing.assert_allclose(np.load(tmp_path / "out.npz")["output"], native_gaps.model()[0](x).detach(), atol=1e-4)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert {"piece 0: native", "matmul_0", "aten::linalg_inv"} <= {event["name"] for event in events}
+    assert {"piece 0: native", "matmul_0", "aten::pinverse"} <= {event["name"] for event in events}
 
     warm = cli("run", MODEL, "--profile", "--json")
     profile = json.loads(warm.stdout)["profile"]
     assert "compiling" not in warm.stderr
-    assert five_gaps.Whiten.forward.__code__.co_firstlineno + 1 in {line["line"] for line in profile["lines"]}
+    assert native_gaps.Whiten.forward.__code__.co_firstlineno + 1 in {line["line"] for line in profile["lines"]}
     by_line, by_kernel = (sum(each["milliseconds"] for each in profile[part]) for part in ("lines", "kernels"))
     assert 0 < by_line == pytest.approx(by_kernel) and by_kernel <= profile["milliseconds"]
 
@@ -40,7 +40,7 @@ def test_plan_profile_trace_and_cache(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("order", "code", "text"),
     [
-        ("delegate", 1, "11 calls have no kernel"),
+        ("delegate", 1, "12 calls have no kernel"),
         ("nativ", 2, "choose from"),
         ("aten,aten", 2, "twice"),
         ("", 2, "choose"),
@@ -60,5 +60,5 @@ def test_the_example_handler_installs_and_takes_its_place(tmp_path, monkeypatch)
     result = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     assert result["plan"]["handlers"] == ["delegate", "native", "numpy-inverse", "aten"]
     assert result["plan"]["calls"][1]["handler"] == "numpy-inverse"
-    model, examples = five_gaps.model()
+    model, examples = native_gaps.model()
     assert result["outputs"][0]["first"] == pytest.approx(model(*examples).flatten()[:6].tolist(), abs=1e-4)

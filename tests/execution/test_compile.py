@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opcarve
-from cases import five_gaps
+from cases import native_gaps
 from opcarve import handlers
 from opcarve.plan import Registry
 from opcarve.torch_private.profiling import called_operators
@@ -53,18 +53,18 @@ def registry(monkeypatch):
     monkeypatch.setattr("opcarve.api.compile.registry", fresh)
 
 
-def test_five_gaps_runs_mixed_and_its_native_calls_skip_the_dispatcher():
-    model, (x,) = five_gaps.model()
+def test_native_gaps_runs_mixed_and_its_native_calls_skip_the_dispatcher():
+    model, (x,) = native_gaps.model()
     compiled = opcarve.compile(model, (x,))
-    assert [served(compiled)[op] for op in ("linear", "abs", "tanh", "linalg_inv")] == [*["native"] * 3, "aten"]
+    assert [served(compiled)[op] for op in ("linear", "abs", "tanh", "pinverse")] == [*["native"] * 3, "aten"]
     assert_like_eager(model, compiled, x)
     with called_operators() as mixed:
         compiled(x)
     with called_operators() as eager:
         model(x)
-    native = {"aten::linear", "aten::abs", "aten::tanh"}
+    native = {"aten::linear", "aten::tanh"}
     assert native <= {op for op, _ in eager}
-    assert "aten::linalg_inv" in {op for op, _ in mixed}
+    assert "aten::pinverse" in {op for op, _ in mixed}
     assert native.isdisjoint(op for op, _ in mixed)
 
 
@@ -104,10 +104,10 @@ def test_a_meta_tensor_is_left_to_aten():
 
 
 def test_unserved_calls_are_all_listed():
-    model = Lambda(lambda x: shift(torch.linalg.inv(x)))
+    model = Lambda(lambda x: shift(torch.pinverse(x)))
     with pytest.raises(opcarve.UnservedError) as caught:
         opcarve.compile(model, (torch.eye(2),), handlers="native")
-    assert [gap.op for gap in caught.value.gaps] == ["aten::linalg_inv", "opcarve_run::shift"]
+    assert [gap.op for gap in caught.value.gaps] == ["aten::pinverse", "opcarve_run::shift"]
 
 
 REVISIONS = [

@@ -13,9 +13,6 @@ from cases import edge_cases
 from native.harness import assert_each_matches_eager, assert_matches_eager, built
 
 R = torch.randn
-BEYOND = {
-    "matrix_inverse_and_solve": {"aten::linalg_inv", "aten::linalg_solve"},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -24,15 +21,8 @@ def seeded():
 
 
 def test_edge_cases_match_eager():
-    made = [factory() for name, factory in edge_cases.CASES.items() if name not in BEYOND]
+    made = [factory() for factory in edge_cases.CASES.values()]
     assert_each_matches_eager([(model, *args) for model, args in made])
-
-
-@pytest.mark.parametrize("name", BEYOND)
-def test_edge_cases_beyond_the_compiler_are_refused_by_name(name, tmp_path):
-    with pytest.raises(opcarve.UnservedError) as caught:
-        opcarve.build(*edge_cases.CASES[name](), out=tmp_path / "out")
-    assert {gap.op for gap in caught.value.gaps} == BEYOND[name]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -179,8 +169,10 @@ def test_layers():
         (lambda x: F.batch_norm(x, torch.zeros(4), torch.ones(4), training=True), "aten::batch_norm", "training mode"),
         (lambda x: x[x > 0], "aten::index.Tensor", "depends on the data"),
         (
-            lambda x: torch.no_grad()(torch.digamma)(torch.enable_grad()(torch.erfinv)(x.abs())).sin(),
-            "aten::erfinv",
+            lambda x: torch.no_grad()(torch.special.bessel_y0)(
+                torch.enable_grad()(torch.special.airy_ai)(x.abs())
+            ).sin(),
+            "aten::special_airy_ai",
             "no native kernel",
         ),
     ],
@@ -198,7 +190,7 @@ def test_what_is_constant_needs_no_kernel():
             self.matrix = nn.Parameter(R(4, 4) + 4 * torch.eye(4))
 
         def forward(self, x):
-            return x @ torch.linalg.inv(self.matrix) + torch.special.digamma(self.matrix.abs())
+            return x @ torch.linalg.pinv(self.matrix) + torch.special.airy_ai(self.matrix.abs())
 
     assert assert_matches_eager(Whiten(), R(4, 4)).manifest["operators"] == ["aten::add.Tensor", "aten::matmul"]
 

@@ -17,7 +17,7 @@ def test_the_pieces_of_a_mixed_run_share_one_pool_which_ends_with_them():
         return set(Path("/proc/self/task").iterdir())
 
     def forward(x):
-        return torch.linalg.inv(torch.linalg.inv(x.tanh() + 9 * torch.eye(64)).tanh()).tanh()
+        return torch.linalg.pinv(torch.linalg.pinv(x.tanh() + 9 * torch.eye(64)).tanh()).tanh()
 
     x = torch.randn(64, 64)
     expected, before = forward(x), threads()

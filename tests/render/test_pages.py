@@ -16,7 +16,7 @@ from opcarve.records.bench import BenchResult, RuntimeResult
 from opcarve.records.check import WHOLE_MODEL, TargetResult
 from opcarve.records.verdicts import Gap
 
-FIVE_GAPS = f"{Path(__file__).parents[1]}/cases/five_gaps.py:model"
+NATIVE_GAPS = f"{Path(__file__).parents[1]}/cases/native_gaps.py:model"
 PHONE = {"width": 360, "height": 740}
 HOSTILE = "</script><b>", "<img src=x onerror=alert(1)>", "<!--"
 
@@ -48,8 +48,8 @@ def minilm():
 
 
 @pytest.fixture(scope="module")
-def five_gaps():
-    return opcarve.report(FIVE_GAPS, targets=["onnx-legacy:17", "native"])
+def native_gaps():
+    return opcarve.report(NATIVE_GAPS, targets=["onnx-legacy:17", "native"])
 
 
 def operators(page):
@@ -122,40 +122,40 @@ def test_kernels_are_listed_slowest_first_and_lie_on_the_chart(visit, minilm):
         expect(page.locator(".dot.marked")).to_have_attribute("data-kernel", minilm.timing.kernels[0].name)
 
 
-def test_a_model_that_does_not_build_shows_each_gap(visit, five_gaps):
-    with visit(five_gaps) as page:
+def test_a_model_that_does_not_build_shows_each_gap(visit, native_gaps):
+    with visit(native_gaps) as page:
         expect(page.locator("#answer")).to_contain_text("No target takes this model. It does not build")
         expect(page.locator("#build tbody tr")).to_have_count(5)
         page.get_by_label("Only gaps").check()
         assert len(operators(page)) == 5
-        page.get_by_role("searchbox").fill("probit")
-        assert operators(page) == ["aten::erfinv"]
-        cell(page, "aten::erfinv", 0).click()
-        (gap,) = (gap for gap in five_gaps.check.targets["onnx-legacy:17"].gaps if gap.op == "aten::erfinv")
-        for text in (gap.reason, "five_gaps.py:31", "return torch.erfinv(x.tanh() * 0.5)"):
+        page.get_by_role("searchbox").fill("caustic")
+        assert operators(page) == ["aten::special_airy_ai"]
+        cell(page, "aten::special_airy_ai", 0).click()
+        (gap,) = (gap for gap in native_gaps.check.targets["onnx-legacy:17"].gaps if gap.op == "aten::special_airy_ai")
+        for text in (gap.reason, "native_gaps.py:31", "return torch.special.airy_ai(x.tanh() * 0.5)"):
             expect(page.locator(".detail")).to_contain_text(text)
 
 
-def test_the_matrix_needs_no_mouse(visit, five_gaps):
-    with visit(five_gaps) as page:
-        page.keyboard.type("/five_gaps.py:21")
-        assert operators(page) == ["aten::kthvalue", "aten::sub.Tensor"]
+def test_the_matrix_needs_no_mouse(visit, native_gaps):
+    with visit(native_gaps) as page:
+        page.keyboard.type("/native_gaps.py:21")
+        assert operators(page) == ["aten::linalg_eigvalsh", "aten::sub.Tensor"]
         for key in ("Tab", "Tab", "ArrowDown", "End", "ArrowUp", "Enter"):
             page.keyboard.press(key)
-        expect(page.locator(".detail h3")).to_have_text("aten::kthvalue on native: refused")
+        expect(page.locator(".detail h3")).to_have_text("aten::linalg_eigvalsh on native: refused")
         expect(page.locator(":focus")).to_have_attribute("aria-expanded", "true")
         page.keyboard.press("Escape")
         expect(page.locator(".detail")).to_have_count(0)
 
 
-def test_fixes_and_targets_without_a_verdict_are_told_apart(visit, five_gaps):
+def test_fixes_and_targets_without_a_verdict_are_told_apart(visit, native_gaps):
     fixable = Gap("aten::abs", "load", "no int16 kernel", "converted", (), fix="onnx:22 takes it")
     targets = {
         "fixable": TargetResult(False, "converted", (fixable,)),
         "slow": TargetResult(None, None, (Gap(WHOLE_MODEL, "convert", "it took too long", "declared", ()),)),
         "absent": TargetResult(None, None, skipped="needs the extra"),
     }
-    with visit(dataclasses.replace(five_gaps, check=dataclasses.replace(five_gaps.check, targets=targets))) as page:
+    with visit(dataclasses.replace(native_gaps, check=dataclasses.replace(native_gaps.check, targets=targets))) as page:
         expect(page.locator("#answer")).to_contain_text("No target is known to take")
         assert [cell(page, "aten::abs", each).inner_text() for each in range(3)] == ["no load", "unknown", "skipped"]
         for op, column, text in (("aten::abs", 0, "onnx:22 takes it"), (WHOLE_MODEL, 1, "it took too long")):
@@ -179,7 +179,7 @@ def test_peers_are_shown_with_what_casts_doubt_on_them(visit, minilm):
             expect(page.locator("#peers")).to_contain_text(text)
 
 
-@pytest.mark.parametrize("name", ["minilm", "five_gaps"])
+@pytest.mark.parametrize("name", ["minilm", "native_gaps"])
 def test_a_report_fits_a_phone_in_light_and_dark(visit, request, name):
     backgrounds = []
     for scheme in ("light", "dark"):

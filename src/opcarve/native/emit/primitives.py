@@ -22,7 +22,7 @@ _INFIX = {
     "xor": "^",
 }
 _HELPERS = {"quotient", "rem", "shift_left", "shift_right", "integer_power", "gcd", "sort_key", "float_of"}
-"""In csrc/scalar.h. Any other name is a function of the math library."""
+"""In csrc/scalar.h. Names that start with `special_` are in csrc/special.h, and any other is in the math library."""
 
 
 def scalar_type(dtype: torch.dtype) -> str:
@@ -86,7 +86,7 @@ def _unrounded(node: Apply, operands: Sequence[str]) -> str:
     if name == "abs" and dtype in dtypes.INTEGRAL:
         return f"{x} < 0 ? -{x} : {x}"
     arguments = ", ".join(operands)
-    if name in _HELPERS:
+    if name in _HELPERS or name.startswith("special_"):
         return f"oc_{name}({arguments})"
     function = "fabs" if name == "abs" else name
     return f"{function}({arguments})" if dtype == torch.float64 else f"{function}f({arguments})"

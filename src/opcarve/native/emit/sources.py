@@ -119,12 +119,13 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         places[buffer] = _STATE, state_bytes
         states.append((state_bytes, byte_count(buffer), weights.offsets.get(buffer, -1)))
         state_bytes += aligned(byte_count(buffer))
+    included = {name for row in program.rows if isinstance(row.kernel, Template) for name in row.kernel.headers}
+    if any("oc_special_" in function.source for function in program.functions):
+        included.add("special.h")
     return _render(
         "kernels.c",
         name=name,
-        headers=sorted(
-            {name for row in program.rows if isinstance(row.kernel, Template) for name in row.kernel.headers}
-        ),
+        headers=sorted(included),
         program=program,
         places={buffer: f"{{{block}, {offset // ALIGNMENT}}}" for buffer, (block, offset) in places.items()} | cells,
         entries=_entry_tables(layouts, program, faults),

@@ -257,3 +257,27 @@ class Sort(TypedStep):
 
     def dtype(self) -> torch.dtype:
         return torch.int64
+
+
+Method = Literal["lu", "cholesky", "substitute", "qr", "reflect", "reflect_back"]
+
+
+@dataclass(eq=False)
+class Elimination(TypedStep):
+    """Works through the first `order` columns of each float64 matrix, and leaves the result in the matrix's place.
+
+    | Method       | Takes                                  | Leaves                                                   |
+    |--------------|----------------------------------------|----------------------------------------------------------|
+    | lu           | A above a row of zeros                 | L and U packed, above the pivots counted from 1          |
+    | cholesky     | A's lower triangle                     | L; it stops at a diagonal entry that is not positive     |
+    | substitute   | a lower triangle beside B              | the solution in place of B                               |
+    | qr           | A above a row of zeros                 | R and the reflections' vectors packed, above their sizes |
+    | reflect      | those vectors beside B, above the same | Q B in place of B                                        |
+    | reflect_back | the same                               | Q's transpose times B                                    |
+    """
+
+    x: Buffer
+    method: Method
+    order: Index
+    roundoff: float = field(default=0.0, kw_only=True)
+    """A pivot that is less than this share of the terms that it was left over from counts as zero."""

@@ -6,6 +6,7 @@ from opcarve.native.kernels import (
     attention,
     convolution,
     depthwise,
+    elimination,
     loops,
     matmul,
     matmul_blocks,
@@ -28,6 +29,7 @@ DRIVERS: tuple[Driver[Any], ...] = (
     *recurrent.DRIVERS,
     *rows.DRIVERS,
     sort.DRIVER,
+    elimination.DRIVER,
     *loops.DRIVERS,
 )
 """Each step goes to the first that suits it. Plain loops suit every step, and are last."""

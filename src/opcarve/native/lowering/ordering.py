@@ -5,10 +5,11 @@ import torch
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, result_of
-from opcarve.native.ir.index import Index, interval
+from opcarve.native.ir.index import Index, interval, maximum
 from opcarve.native.ir.steps import Sort
-from opcarve.native.ir.values import Value, apply, count, is_nan, reduce, where
+from opcarve.native.ir.values import Value, apply, count, equal, is_nan, reduce, where
 from opcarve.native.lowering.indexing import checked
+from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, common_dtype, lowers
 
 
@@ -35,6 +36,12 @@ def topk(x: Buffer, _k: Index, dim: int, largest: bool, _sorted: bool, *, out: R
     return _first_sorted(x, dim, largest, out)
 
 
+def _picked(rows: Buffer, chosen: Buffer, out: Result) -> list[Buffer]:
+    """One value of each row, and its position."""
+    values = compute(chosen.shape, lambda *row: rows[(*row, checked(chosen[row], rows.shape[-1]))])
+    return [views.reshape(each, out.shape) for each in (values, chosen)]
+
+
 def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
     def along(x: Buffer, dim: int, _keepdim: bool, *, out: Result) -> list[Buffer]:
         rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
@@ -48,9 +55,7 @@ def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
             place = middle if skips_nan else where(numbers < count(length), numbers, middle)
             return order[(*row, checked(place, length))]
 
-        chosen = compute(outer, position)
-        values = compute(outer, lambda *row: rows[(*row, checked(chosen[row], length))])
-        return [views.reshape(each, out.shape) for each in (values, chosen)]
+        return _picked(rows, compute(outer, position), out)
 
     def whole(x: Buffer, *, out: Result) -> Buffer:
         if interval(x.count)[0] == 0:
@@ -63,6 +68,33 @@ def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
 
 _median(False, aten.median.default, aten.median.dim)
 _median(True, aten.nanmedian.default, aten.nanmedian.dim)
+
+
+@lowers(aten.kthvalue.default)
+def kthvalue(x: Buffer, k: Index, dim: int, _keepdim: bool, *, out: Result) -> list[Buffer]:
+    rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
+    order = result_of(Sort(rows, k, descending=False))
+    return _picked(rows, compute(rows.shape[:-1], lambda *row: order[(*row, k - 1)]), out)
+
+
+@lowers(aten.mode.default)
+def mode(x: Buffer, dim: int, _keepdim: bool, *, out: Result) -> list[Buffer]:
+    """The least of the commonest values. Eager leaves open which of its places is given; here it is the last."""
+    rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
+    length = rows.shape[-1]
+    values, order = _first_sorted(rows, -1, False, Result(rows.shape, x.dtype))
+
+    def start(*at: Index) -> Value:
+        return where(equal(values[at], values[(*at[:-1], maximum(at[-1] - 1, 0))]), 0, count(at[-1]))
+
+    # The first of the longest runs ends where the distance from a run's start is first at its largest.
+    starts = scan(compute(rows.shape, start), -1, lambda a, b: apply("maximum", a, b), torch.int64)
+
+    def position(*row: Index) -> Value:
+        best = reduce("maximum", (length,), lambda k: (count(k) - starts[(*row, k)]) * length + (length - 1 - k))
+        return order[(*row, checked(count(length - 1) - apply("rem", best, length), length))]
+
+    return _picked(rows, compute(rows.shape[:-1], position), out)
 
 
 @lowers(aten.searchsorted.Tensor)

@@ -6,7 +6,7 @@ import torch
 
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import pinned_copy, update
+from opcarve.native.ir.building import compute, pinned_copy, update
 from opcarve.native.ir.index import Index, flatten, product
 from opcarve.native.ir.reductions import Dims, axes_of, mean_over, moments, over
 from opcarve.native.ir.values import Combine, Value, apply, count, equal, is_nan, where
@@ -105,6 +105,22 @@ def cumsum(x: Buffer, dim: int, *, out: Result) -> Buffer:
 @lowers(aten.cumprod.default)
 def cumprod(x: Buffer, dim: int, *, out: Result) -> Buffer:
     return scan(x, dim, lambda a, b: a * b, out.dtype)
+
+
+def _running_extreme(combine: Combine, op: object) -> None:
+    @lowers(op)
+    def lowering(x: Buffer, dim: int) -> list[Buffer]:
+        """Of equal values, and of NaNs, the latest counts."""
+        best = scan(x, dim, lambda a, b: apply(combine, a, b), x.dtype)
+
+        def place(*at: Index) -> Value:
+            return where(equal(x[at], best[at]) | is_nan(x[at]), count(at[dim] if at else 0), 0)
+
+        return [best, scan(compute(x.shape, place), dim, lambda a, b: apply("maximum", a, b), torch.int64)]
+
+
+_running_extreme("maximum", aten.cummax.default)
+_running_extreme("minimum", aten.cummin.default)
 
 
 @lowers(aten.logcumsumexp.default, dtypes=dtypes.FLOATS)

@@ -1,0 +1,34 @@
+"""Factorisations and substitution, each matrix in one thread's scratch."""
+
+import torch
+
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute
+from opcarve.native.ir.index import product, unflatten
+from opcarve.native.ir.steps import Elimination
+from opcarve.native.kernels.driver import Driver, launch, pointer
+
+
+def _expand(step: Elimination) -> Buffer:
+    *outer, rows, columns = step.x.shape
+    matrices = compute(step.x.shape, lambda *index: step.x[index], pinned=True, dense_axes=2)
+    count = product(outer)
+    return launch(
+        "elimination",
+        kind=step.method,
+        grid=(count, rows, columns),
+        shape=step.x.shape,
+        place=lambda item, row, column: (*unflatten(item, outer), row, column),
+        job={
+            "order": step.order,
+            "roundoff": step.roundoff,
+            "method": f"oc_{step.method}",
+            "matrix": pointer((count,), matrices, lambda item: (*unflatten(item, outer), 0, 0)),
+        },
+        scratch=2 * rows * columns,  # A double takes two floats' room.
+        flops=0,
+        dtype=torch.float64,
+    )
+
+
+DRIVER = Driver(Elimination, _expand)
