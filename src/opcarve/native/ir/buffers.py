@@ -16,6 +16,14 @@ Shape = tuple[Index, ...]
 Role = Literal["temporary", "input", "output", "weight", "state", "tile", "size"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    base: Buffer
+    values: Buffer
+    place: Callable[[Sequence[Index]], Shape]
+    """Where in `base` the element of `values` at an index goes."""
+
+
 @dataclass(eq=False)
 class Buffer:
     """A tensor. Most never reach memory: fusion replaces their loads by the expressions that define them.
@@ -25,7 +33,7 @@ class Buffer:
     | Role          | Lives in                   | Traits                                                   |
     |---------------|----------------------------|----------------------------------------------------------|
     | temporary     | the arena, or nowhere      | `order` or `pinned`; `dense_axes` if pinned; `alias`;    |
-    |               |                            | `known`; `zero_padding`                                  |
+    |               |                            | `known`; `zero_padding`; `patch`                         |
     | input, output | the caller's memory        | none                                                     |
     | weight        | the weights file           | `data` always; `known` unless it is packed               |
     | state         | the context                | `data` always                                            |
@@ -48,11 +56,13 @@ class Buffer:
     dense_axes: int | None = None
     """Set on a driver's operand: how many of its last axes must be contiguous."""
     alias: tuple[tuple[Var, ...], Load] | None = field(default=None, repr=False)
-    """Set by a pass when the elements already lie in another buffer."""
+    """Set by a pass when the elements lie in another buffer, or are to be written there."""
     known: torch.Tensor | None = field(default=None, repr=False)
     """The value, if it is known while building."""
     zero_padding: tuple[Buffer, Shape] | None = field(default=None, repr=False)
     """Set when this is another buffer with zeros around it: that buffer, and how many come before it on each axis."""
+    patch: Patch | None = field(default=None, repr=False)
+    """Set when this is another buffer with a part replaced."""
 
     def __post_init__(self) -> None:
         self.check_traits()
@@ -60,7 +70,7 @@ class Buffer:
     def check_traits(self) -> None:
         assert (self.data is not None) == (self.role in ("weight", "state")), "weights and state, alone, have data"
         assert self.known is None or self.role in ("temporary", "weight"), f"a {self.role} is not known"
-        if self.order or self.pinned or self.alias or self.zero_padding:
+        if self.order or self.pinned or self.alias or self.zero_padding or self.patch:
             assert self.role == "temporary", f"the layout of a {self.role} is fixed"
         assert not (self.order and self.pinned), "a pinned buffer is row-major"
         assert self.dense_axes is None or self.pinned, "a driver's operand is pinned"

@@ -170,7 +170,11 @@ class Attention(TypedStep):
     """Added to the scores; or, if it is of bools, false where a key is hidden."""
     batch: Shape
     scale: float = field(kw_only=True)
-    causal: bool = field(kw_only=True)
+    earliest: Index | None = field(default=None, kw_only=True)
+    latest: Index | None = field(default=None, kw_only=True)
+    """Row r sees only the keys from r + earliest to r + latest. Causal attention without a past has `latest=0`."""
+    adjacent_rows: bool = field(default=False, kw_only=True)
+    """A head's keys already lie one after another in memory, and so do its values."""
 
     def shape(self) -> Shape:
         return *self.batch, self.query.shape[-2], self.value.shape[-1]

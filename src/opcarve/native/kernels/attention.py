@@ -8,7 +8,7 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.index import Index, interval, maximum, product, unflatten
 from opcarve.native.ir.program import Pointer, Setting
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.values import Value, constant, where
@@ -16,11 +16,11 @@ from opcarve.native.ir.views import broadcast, move_axis
 from opcarve.native.kernels.driver import Driver, adjustment, fit_float32, launch, operand, padded, pointer
 from opcarve.native.kernels.rows import SOFTMAX_FLOPS
 
-_C = headers.constants("attention.h")
+_C = headers.constants("attention_job.h")
 
 
 def for_each_head(x: Buffer, batch: Sequence[Index]) -> Buffer:
-    """An operand broadcast over the batch axes, and repeated for each of the query's heads that it serves."""
+    """An operand broadcast over the batch axes, and repeated for each of the heads in `batch` that it serves."""
 
     def element(*index: Index) -> Value:
         if x.rank < 3:
@@ -36,13 +36,41 @@ def bias(step: Attention, index: Sequence[Index]) -> Value:
     return where(entry, constant(0, step.dtype()), -math.inf) if entry.dtype == torch.bool else entry.to(step.dtype())
 
 
+def _group_size(step: Attention) -> int:
+    """How many neighbouring heads of the query read the same keys and values."""
+    if not step.batch:
+        return 1
+    served = [step.batch[-1] // (x.shape[-3] if x.rank >= 3 else 1) for x in (step.key, step.value)]
+    return math.gcd(*(each if isinstance(each, int) else 1 for each in served))
+
+
+def _scratch(step: Attention, group: int) -> Index:
+    """The larger of what attention_rows.h and attention_single.h lay out."""
+    (rows, depth), (keys, columns) = step.query.shape[-2:], step.value.shape[-2:]
+    packed_head = padded(keys) * (depth + padded(columns))
+    for_rows = packed_head + _C["OC_ATTENTION_ROWS"] * (padded(keys) + padded(columns))
+    if interval(rows)[0] > 1:
+        return for_rows
+    partial_sums = 2 * _C["OC_SINGLE_TASKS"] * group * padded(columns + 2)
+    for_single = group * (padded(keys) + padded(columns + 2)) + partial_sums
+    return for_single if rows == 1 else maximum(for_rows, for_single)
+
+
 def _expand(step: Attention) -> Buffer:
     batch, (rows, depth), (keys, columns) = step.batch, step.query.shape[-2:], step.value.shape[-2:]
-    items = product(batch)
+    items, group = product(batch), _group_size(step)
+    groups = (*batch[:-1], batch[-1] // group) if batch else ()
+    is_half = step.key.dtype == step.value.dtype == torch.float16
 
-    def rows_of(x: Buffer) -> Pointer:
-        heads = operand(for_each_head(x, batch))
-        return pointer((items, x.shape[-2]), heads, lambda item, row: (*unflatten(item, batch), row, 0))
+    def rows_of(heads: Buffer) -> Pointer:
+        outer = heads.shape[:-2]
+        return pointer((product(outer), heads.shape[-2]), heads, lambda item, row: (*unflatten(item, outer), row, 0))
+
+    def cached(x: Buffer) -> Pointer:
+        heads, dense_axes = for_each_head(x, groups), 2 if step.adjacent_rows else 1
+        if is_half:
+            return rows_of(compute(heads.shape, lambda *index: heads[index], pinned=True, dense_axes=dense_axes))
+        return rows_of(operand(heads, dense_axes))
 
     def masked(score: Value, item: Index, row: Index, column: Index) -> Value:
         return score + bias(step, (*unflatten(item, batch), row, column))
@@ -52,20 +80,30 @@ def _expand(step: Attention) -> Buffer:
         index = unflatten(item, batch)
         return *index[:-1], row, *index[-1:], column
 
-    job: dict[str, Setting] = {"keys": keys, "depth": depth, "scale": float(step.scale), "causal": int(step.causal)}
-    job |= {"query": rows_of(step.query), "key": rows_of(step.key), "value": rows_of(step.value)}
+    job: dict[str, Setting] = {
+        "keys": keys,
+        "depth": depth,
+        "group": group,
+        "scale": float(step.scale),
+        "earliest": -rows if step.earliest is None else step.earliest,
+        "latest": keys if step.latest is None else step.latest,
+        "adjacent_rows": int(step.adjacent_rows),
+        "query": rows_of(operand(for_each_head(step.query, batch))),
+        "key": cached(step.key),
+        "value": cached(step.value),
+    }
     if step.mask:
         job["adjust"] = adjustment((items, rows, keys), masked)
-    packed_head = padded(keys) * (depth + padded(columns))
-    scores_and_sums = _C["OC_ATTENTION_ROWS"] * (padded(keys) + padded(columns))
     result = launch(
-        "attention",
+        "float16_attention" if is_half else "attention",
         grid=(items, rows, columns),
         shape=(*batch[:-1], rows, *batch[-1:], columns),
         place=place,
         job=job,
-        scratch=packed_head + scores_and_sums,
+        scratch=_scratch(step, group),
         flops=items * rows * keys * (2 * depth + 1 + SOFTMAX_FLOPS + 2 * columns),
+        kind="attention",
+        headers=["attention.h"],
     )
     return move_axis(result, len(batch[:-1]), -2)
 

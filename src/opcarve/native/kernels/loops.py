@@ -57,7 +57,9 @@ def _attention(step: Attention) -> Buffer:
     products = result_of(MatMul(query, views.move_axis(key, -1, -2), step.batch))
 
     def score(*index: Index) -> Value:
-        visible = ordered(index[-1], index[-2]) | (not step.causal)
+        distance = index[-1] - index[-2]
+        earliest, latest = (distance if each is None else each for each in (step.earliest, step.latest))
+        visible = ordered(earliest, distance) & ordered(distance, latest)
         return where(visible, products[index] * step.scale + bias(step, index), -math.inf)
 
     scores = compute(products.shape, score)

@@ -80,4 +80,4 @@ def attention(
     if scale is None:
         assert isinstance(depth, int)
         scale = 1 / math.sqrt(max(depth, 1))
-    return result_of(Attention(query, key, value, mask, out.shape[:-2], scale=scale, causal=causal))
+    return result_of(Attention(query, key, value, mask, out.shape[:-2], scale=scale, latest=0 if causal else None))

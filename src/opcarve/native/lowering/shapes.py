@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opcarve.native.ir import views
-from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.buffers import Buffer, Patch
 from opcarve.native.ir.building import Unsupported, compute, origin
 from opcarve.native.ir.index import Index, at_most, ceil_divide, maximum, minimum, product, total
 from opcarve.native.ir.values import Operand, Value, branch, inside, lookup, ordered
@@ -59,7 +59,8 @@ def _from_start(position: Index, size: Index) -> Index:
         return position
     if at_most(position, -1):
         return position + size
-    raise Unsupported("a position whose sign depends on a dynamic size is not supported")
+    is_negative = minimum(maximum(-position, 0), 1)
+    return position + is_negative * size
 
 
 def _bound(position: Index | None, default: Index, size: Index) -> Index:
@@ -100,18 +101,29 @@ def slice_scatter(x: Buffer, source: Buffer, dim: int, start: Index | None, end:
         chosen = inside([offset // step], [ceil_divide(last - first, step)]) & ordered(offset % step, 0)
         return branch(chosen, views.broadcast(source, with_item(index, axis, offset // step)).to(x.dtype), x[index])
 
-    return compute(x.shape, element)
+    def place(index: Sequence[Index]) -> tuple[Index, ...]:
+        return with_item(index, axis, first + index[axis] * step)
+
+    is_broadcast = source.rank != x.rank or source.shape[axis] == 1
+    length = maximum(ceil_divide(last - first, step), 0) if is_broadcast else source.shape[axis]
+    values = views.convert(views.expand(source, with_item(x.shape, axis, length)), x.dtype)
+    return compute(x.shape, element, patch=Patch(base=x, values=values, place=place))
 
 
 @lowers(aten.select_scatter)
 def select_scatter(x: Buffer, source: Buffer, dim: int, position: Index | Value) -> Buffer:
     axis = axis_of(x, dim)
+    at = _position(position, x.shape[axis])
 
     def element(*index: Index) -> Value:
-        chosen = inside([index[axis] - _position(position, x.shape[axis])], [1])
+        chosen = inside([index[axis] - at], [1])
         return branch(chosen, views.broadcast(source, (*index[:axis], *index[axis + 1 :])).to(x.dtype), x[index])
 
-    return compute(x.shape, element)
+    def place(index: Sequence[Index]) -> tuple[Index, ...]:
+        return *index[:axis], at, *index[axis:]
+
+    values = views.convert(views.expand(source, (*x.shape[:axis], *x.shape[axis + 1 :])), x.dtype)
+    return compute(x.shape, element, patch=Patch(base=x, values=values, place=place))
 
 
 @lowers(aten.cat.default, prims.cat)

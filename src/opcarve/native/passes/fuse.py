@@ -53,7 +53,7 @@ def remove_dead(program: Program) -> None:
     """Drop what no output, state or check needs."""
     writers = defaultdict(list)
     for step in program.computations:
-        writers[step.out].append(step)
+        writers[step.out.storage].append(step)
     pending = [step for step in program.steps if not _is_optional(step)]
     live = set(pending)
     while pending:

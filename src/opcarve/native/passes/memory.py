@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import depends_on_data, example, positions
-from opcarve.native.ir.program import Jump, Kernel, Map, Program, Serial, Step
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.index import depends_on_data, example
+from opcarve.native.ir.program import Jump, Kernel, Program, Step
 
 ALIGNMENT = 64
 
@@ -23,34 +23,6 @@ def touched(step: Step) -> Iterable[Buffer]:
     if isinstance(step, Kernel):
         yield step.out.storage
     yield from (buffer.storage for buffer in step.reads())
-
-
-def _copied(step: Step) -> Buffer | None:
-    """The source, if the step copies a whole buffer as it is."""
-    if not isinstance(step, Map) or not isinstance(value := step.store.value, Load):
-        return None
-    out, index = step.store.out, positions(step.store.variables)
-    return (
-        value.buffer
-        if value is Load(value.buffer, index) and (value.buffer.shape, value.dtype) == (out.shape, out.dtype)
-        else None
-    )
-
-
-def update_in_place(program: Program) -> None:
-    """Let a scatter write straight into the state that it replaces, so a key-value cache is never copied."""
-    for last in list(program.steps):
-        draft = _copied(last)
-        if not isinstance(last, Map) or draft is None or last.store.out.role != "state":
-            continue
-        state = last.store.out
-        writers = [kernel for kernel in program.kernels if kernel.store.out is draft]
-        if len(writers) < 2 or _copied(writers[0]) is not state or not all(isinstance(k, Serial) for k in writers[1:]):
-            continue
-        later = program.steps[program.steps.index(writers[0]) + 1 :]
-        if writers[0].region == last.region and not any(state in touched(step) for step in later if step is not last):
-            draft.alias = last.store.variables, Load(state, positions(last.store.variables))
-            program.steps = [step for step in program.steps if step not in (writers[0], last)]
 
 
 @dataclass

@@ -8,7 +8,8 @@ from functools import partial
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.weights import Weights
-from opcarve.native.passes import formats, fuse, memory
+from opcarve.native.passes import formats, fuse, in_place
+from opcarve.native.passes.attention import simplify_attention
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.passes.layouts import choose_layouts
 from opcarve.native.passes.recognise import recognise_steps
@@ -56,7 +57,8 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
                 watcher(name, program)
 
     run("lower")
-    run("recognise", recognise_steps, fuse.remove_dead)
+    run("patches", in_place.write_patches)
+    run("recognise", recognise_steps, simplify_attention, fuse.remove_dead)
     weights = formats.find_weights(programs)
     formats.choose_formats(weights, arithmetic)
     if revise:
@@ -71,6 +73,6 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
     run("producers", fuse.inline_producers)
     run("layouts", choose_layouts)
     run("epilogues", fuse.fuse_epilogues)
-    run("in place", memory.update_in_place)
+    run("in place", in_place.update_in_place)
     run("schedule", schedule_loops)
     return Optimised(weights=weights, modules=modules, kernels_before_fusion=before_fusion)
