@@ -11,7 +11,7 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.building import building, compute
-from opcarve.native.ir.index import Index, free, loop, loops, maximum, minimum, positions, stride
+from opcarve.native.ir.index import Index, at_most, free, loop, loops, maximum, minimum, positions, stride
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.terms import substitute
@@ -112,7 +112,9 @@ def _narrow_to_band(step: Attention, mask: Buffer, definitions: Definitions) -> 
     rest, has_moved = constant(True, torch.bool), False
     for condition in _conditions(visible, definitions):
         margin = _margin(condition, definitions)
-        if margin is not None and not free(latest := margin + (column - row)):
+        if margin is not None and at_most(0, margin):
+            has_moved = True
+        elif margin is not None and not free(latest := margin + (column - row)):
             step.latest, has_moved = latest if step.latest is None else minimum(step.latest, latest), True
         elif margin is not None and not free(earliest := (column - row) - margin):
             step.earliest, has_moved = earliest if step.earliest is None else maximum(step.earliest, earliest), True
