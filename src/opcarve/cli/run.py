@@ -66,6 +66,9 @@ def command(
     prompt_name: Annotated[str | None, _task_option("--prompt-name", "NAME", "Embed with this prompt.")] = None,
     language: Annotated[str | None, _task_option("--language", "CODE", "What is spoken. Default: detected.")] = None,
     max_new_tokens: Annotated[int | None, _task_option("--max-new-tokens", "N", "The longest reply.")] = None,
+    temperature: Annotated[float | None, _task_option("--temperature", "T", "Sample a reply; 0 is greedy.")] = None,
+    seed: Annotated[int | None, _task_option("--seed", "N", "Make a sampled reply repeatable.")] = None,
+    no_chat: Annotated[bool | None, _task_option("--no-chat", None, "Continue --text, without the template.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -79,6 +82,9 @@ def command(
         "prompt_name": prompt_name,
         "language": language,
         "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "seed": seed,
+        "no_chat": no_chat,
     }
     if given := {name: value for name, value in for_task.items() if value is not None}:
         if any((inputs, handlers, no_static_kernels, plan, profile, trace, imports, shape, dynamic, entry)):

@@ -10,6 +10,7 @@ from opcarve.capture.model import Captured
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.emit.sources import Addition
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.variants import lower_entries
@@ -42,6 +43,9 @@ class TaskPart(Protocol):
 
     @property
     def files(self) -> Mapping[str, bytes]: ...
+
+    @property
+    def addition(self) -> Addition | None: ...
 
     def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
         """The finished folder against the task's reference, and the difference that refuses it, if there is one."""
@@ -101,7 +105,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
     measured = costs.listeners and target is HOST and "," not in cpu
     with installing(out) as folder:
         allocator = allocator_for(entries, settings.arithmetic, settings.samples)
-        written = write_sources(entries, folder, name, cpu, target, settings.arithmetic, allocator)
+        addition = settings.task.addition if settings.task else None
+        written = write_sources(entries, folder, name, cpu, target, settings.arithmetic, allocator, addition)
         for file, content in settings.task.files.items() if settings.task else ():
             (folder / file).write_bytes(content)
             written = replace(written, files=(*written.files, file))

@@ -18,7 +18,7 @@ from opcarve.runtime.folder import damaged
 
 Observer = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
-_POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
+_POINTER, _TEXT, _INT, _SIZE = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_size_t
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "open_at_level": (_INT, _POINTER, _TEXT, _INT, _INT),
     "cpu_level": (_INT, _POINTER),
@@ -38,8 +38,11 @@ _LATER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "state_buffer": (_POINTER, _POINTER, _POINTER),
     "thread_pool": (_POINTER, _POINTER),
     "use_thread_pool": (_INT, _POINTER, _POINTER),
+    "check_prompt": (_INT, _POINTER, _POINTER, _SIZE, _POINTER),
+    "choose_token": (_INT, _POINTER, _POINTER, _POINTER, _SIZE, _SIZE, _POINTER, _POINTER, _POINTER),
 }
-"""What the libraries of the first release lack. Only a build with outputs whose size depends on data has `output`."""
+"""What the libraries of the first release lack. Only a build with outputs whose size depends on data has `output`,
+and only one that generates has the last two."""
 
 _LONGEST_MEMORY_FILE_NAME = 249
 _loaded: dict[bytes, ctypes.CDLL] = {}

@@ -14,6 +14,7 @@ import torch
 from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.errors import InputError
+from opcarve.native.emit.sources import Addition
 from opcarve.records import task as task_file
 from opcarve.records.task import TASKS, TaskVerification
 from opcarve.reference.given import load_samples
@@ -66,6 +67,10 @@ class PreparedTask:
         document = {"format": task_file.FORMAT, "kind": task_file.KIND, "task": self.name}
         text = json.dumps(document | {"settings": self.recipe.settings}, indent=1) + "\n"
         return {task_file.FILE: text.encode(), **self.recipe.files}
+
+    @property
+    def addition(self) -> Addition | None:
+        return self.recipe.addition
 
     def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
         """`narrow` weights may change an answer. That is counted here, and bounded where entries are verified."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from opcarve.capture.source import Source
+from opcarve.native.emit.sources import Addition
 from opcarve.tasks.checkpoint import Checkpoint
 
 
@@ -42,6 +43,8 @@ class Recipe:
     """Goes into task.json, and is the loaded network's `settings`."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """More files for the folder, by name."""
+    addition: Addition | None = None
+    """The task's own functions in the C API."""
     reference: str
     """What the folder is compared with, as the build's summary names it."""
     compare: Callable[[Any], Iterable[Comparison]]

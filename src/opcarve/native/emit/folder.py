@@ -52,6 +52,7 @@ class Written:
     """Bytes by kernel, then by module."""
     arithmetic: Arithmetic
     weights: Weights
+    addition: sources.Addition | None
 
     @property
     def holes(self) -> tuple[str, ...]:
@@ -83,6 +84,7 @@ def write_sources(
     target: Target = HOST,
     arithmetic: Arithmetic = FULL_PRECISION,
     revise: Reviser | None = None,
+    addition: sources.Addition | None = None,
 ) -> Written:
     programs = {entry: lowered.program for entry, lowered in entries.items()}
     optimised = optimise(list(programs.values()), arithmetic, revise)
@@ -94,7 +96,7 @@ def write_sources(
     code = sources.kernels_source(name, layouts, program, weights)
     identity = weights.seal(code, manifest.interface_digest(as_json(signatures)))
     memory_bytes = footprint.memory_bytes(layouts.values(), program)
-    texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes, entries.values())
+    texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes, entries.values(), addition)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
     (folder / sources.HEADERS).mkdir()
@@ -128,6 +130,7 @@ def write_sources(
         kernel_weights=weights_by_kernel(program, weights, optimised.modules),
         arithmetic=arithmetic,
         weights=optimised.weights,
+        addition=addition,
     )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.resources import files
 from typing import Any
 
@@ -51,6 +51,14 @@ _environment = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _environment.filters |= {"string": text.string, "comment": text.comment}
+
+
+@dataclass(frozen=True)
+class Addition:
+    """More functions in a build's C API. NAME.h and NAME.c include the templates `template`.h and `template`.c."""
+
+    template: str
+    values: Mapping[str, Any]
 
 
 def _render(template: str, **values: Any) -> str:
@@ -192,11 +200,13 @@ def interface_sources(
     target: Target,
     memory_bytes: int,
     graphs: Collection[Lowered],
+    addition: Addition | None,
 ) -> dict[str, str]:
     """Every source but NAME_kernels.c."""
     units = kernel_units(cpu)
     flags = {level: " ".join([*KERNEL_FLAGS, *cpu_flags(level)]) for level in units}
     values = _interface(name, signatures) | {"units": units, "flags": flags, "memory_bytes": memory_bytes}
+    values["addition"] = addition
     values["chooses"] = any(each.domain.conditions for each in graphs)
     values["sizes_from_data"] = any(each.program.size_slots for each in graphs)
     templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}

@@ -218,7 +218,7 @@ class Verifier:
             folder = shutil.copytree(self.folder, Path(spare, "build"), ignore=built)
             (folder / weights.name).symlink_to(weights)
             for file, text in interface_sources(
-                twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes, twin.entries.values()
+                twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes, twin.entries.values(), twin.addition
             ).items():
                 (folder / file).write_text(text, encoding="utf-8")
             find_toolchain().compile(folder, twin.name, twin.cpu, library_only=True)

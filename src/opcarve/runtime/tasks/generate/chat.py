@@ -1,0 +1,104 @@
+"""A conversation to a prompt, by the model's chat template. That is a stranger's code, so it is sandboxed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
+
+from opcarve.errors import InputError, first_line
+from opcarve.runtime.tasks.text import MAX_CHARACTERS, checked_text
+
+MAX_STEPS = 2_000_000
+"""Of one rendering: its calls, and the numbers in its ranges."""
+_STEPS = "steps so far"
+"""No template can spell this name."""
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so.
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox keeps a template from the system. This one also ends the usual ways of running away."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = super().call(context, function, *args, **kwargs)
+        context[_STEPS][0] += 1 + (len(result) if function is safe_range else 0)
+        if context[_STEPS][0] > MAX_STEPS:
+            raise SecurityError(f"it takes more than {MAX_STEPS:,} steps")
+        return result
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, Sequence) and isinstance(times, int) and len(repeated) * times > MAX_CHARACTERS:
+                raise SecurityError("it repeats a value too often")
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > 4096:
+                raise SecurityError("it computes too large a number")
+        return super().call_binop(context, operator, left, right)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    return sandbox.from_string(source)
+
+
+def _checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    if not messages:
+        raise InputError("the conversation is empty; give at least one message")
+    for place, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(
+                f"item {place} of the prompt is no message with a role; give one text, or a list of messages "
+                "such as {'role': 'user', 'content': 'Hello'}"
+            )
+        if message.get("tool_calls") is None and not isinstance(message.get("content"), str | list | Mapping):
+            raise InputError(f"message {place} has no text as its content; give it one")
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def render_chat(source: str, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
+    """The text up to where the assistant is to speak."""
+    usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+    values = {**usual, **variables, "messages": _checked_messages(messages), _STEPS: [0]}
+    pieces, length = [], 0
+    try:
+        for piece in _compiled(source).generate(values):
+            pieces.append(piece)
+            if (length := length + len(piece)) > MAX_CHARACTERS:
+                raise SecurityError(f"its text passes the limit of {MAX_CHARACTERS:,} characters")
+    except Exception as error:
+        raise InputError(
+            f"the model's chat template fails on these messages: {first_line(error)}; change them, or give a plain text"
+        ) from error
+    return checked_text("".join(pieces), "the conversation")

@@ -1,0 +1,100 @@
+"""A model's generation config: what the build reproduces of it, and a note for the rest."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import GenerationConfig
+
+from opcarve.errors import InputError
+from opcarve.runtime.tasks.generate.options import NOT_SET, checked_option
+
+_DEFAULTS = {
+    "max_new_tokens": NOT_SET,
+    "min_new_tokens": NOT_SET,
+    "no_repeat_ngram_size": 0,
+    "top_k": 50,
+    "repetition_penalty": 1.0,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "do_sample": False,
+}
+_USUAL_NEW_TOKENS = 20
+_TOKEN_LISTS = {
+    "end_tokens": "eos_token_id",
+    "forced_first": "forced_bos_token_id",
+    "forced_last": "forced_eos_token_id",
+    "suppressed": "suppress_tokens",
+    "suppressed_first": "begin_suppress_tokens",
+}
+_HONOURED = {
+    *_DEFAULTS,
+    *_TOKEN_LISTS.values(),
+    *("bos_token_id", "pad_token_id", "decoder_start_token_id", "bad_words_ids", "min_length", "max_length"),
+}
+_WITHOUT_EFFECT = {
+    *("transformers_version", "_from_model_config", "use_cache", "cache_implementation", "renormalize_logits"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
+    *("length_penalty", "early_stopping"),  # These go with beams, which are named.
+}
+_NEUTRAL_AT_ONE = ("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "encoder_repetition_penalty")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    defaults: dict[str, Any]
+    """Of the options that a caller may set."""
+    rules: dict[str, Any]
+    """The rest, by the names in csrc/choice.h."""
+    states_length: bool
+    notes: list[str]
+    honoured: Any
+    """transformers' GenerationConfig, with only what the build reproduces."""
+
+
+def _tokens(name: str, value: Any, vocabulary: int) -> list[int]:
+    """A token that the model does not have can never be written, so it is left out."""
+    tokens = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(token, int) for token in tokens):
+        raise InputError(f"{name} is {value!r:.40}; give token ids")
+    return [int(token) for token in tokens if 0 <= token < vocabulary]
+
+
+def _rules(stated: dict[str, Any], vocabulary: int, has_encoder: bool) -> dict[str, Any]:
+    rules: dict[str, Any] = {rule: _tokens(name, stated.get(name), vocabulary) for rule, name in _TOKEN_LISTS.items()}
+    words = [
+        word for word in stated.get("bad_words_ids", ()) if word and _tokens("bad_words_ids", word, vocabulary) == word
+    ]
+    rules["bad_words"] = [word for word in words if len(word) > 1 or word[0] not in rules["end_tokens"]]
+    start = _tokens(
+        "decoder_start_token_id", stated.get("decoder_start_token_id", stated.get("bos_token_id")), vocabulary
+    )
+    if has_encoder and len(start) != 1:
+        raise InputError("decoder_start_token_id is not one of the model's tokens; give one")
+    rules["start_token"] = start[0] if has_encoder else NOT_SET
+    for name, unset in (("min_length", 0), ("max_length", 2**62)):
+        if not isinstance(length := stated.get(name, unset), int):
+            raise InputError(f"{name} is {length!r:.40}; give a whole number")
+        rules[name] = max(0, min(length, 2**62))
+    return rules
+
+
+def read_generation(model: Any, vocabulary: int, label: str) -> Generation:
+    stated = {name: value for name, value in model.generation_config.to_diff_dict().items() if value is not None}
+    try:
+        defaults = _DEFAULTS | {name: checked_option(name, stated[name]) for name in _DEFAULTS if name in stated}
+        rules = _rules(stated, vocabulary, model.config.is_encoder_decoder)
+    except InputError as error:
+        raise InputError(f"in the generation config of {label}, {error}") from None
+    states_length = "max_new_tokens" in stated or "max_length" in stated
+    if not states_length:
+        defaults["max_new_tokens"] = _USUAL_NEW_TOKENS
+    honoured = GenerationConfig()
+    vars(honoured).update({name: copy.deepcopy(value) for name, value in stated.items() if name in _HONOURED})
+    notes = [
+        f"{name}={value!r:.40} in the generation config is not honoured"
+        for name, value in sorted(stated.items())
+        if name not in _HONOURED | _WITHOUT_EFFECT and value and not (name in _NEUTRAL_AT_ONE and value == 1)
+    ]
+    return Generation(defaults=defaults, rules=rules, states_length=states_length, notes=notes, honoured=honoured)
