@@ -29,7 +29,11 @@ class Checkpoint:
                 "give hf:ID, or a folder written by save_pretrained"
             )
         extras.require("hf", "a Hugging Face model")
-        self.folder = Path(self.location) if self._is_local else hub.download_processors(self.location)
+        self.folder = Path(self.location)
+        if not self._is_local:
+            hub.commit_of(self.location)  # Not quietly: it warns when it falls back on the cache.
+            with huggingface.quiet_transformers():
+                self.folder = hub.download_processors(self.location)
         self.untrained: dict[str, torch.Tensor] = {}
         """The loaded weights that the checkpoint lacked."""
 
@@ -44,7 +48,8 @@ class Checkpoint:
     def fetch(self, name: str) -> Path:
         """Where one more file of the model is, if it has that file."""
         if not self._is_local:
-            hub.download_files(self.location, [name])
+            with huggingface.quiet_transformers():
+                hub.download_files(self.location, [name])
         return self.folder / name
 
     def load(self, loader: str, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from opcarve.errors import InputError, first_line
 from opcarve.records import task as task_file
 from opcarve.runtime.folder import damaged
 from opcarve.runtime.network import Network
+from opcarve.runtime.turns import Turns
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -51,6 +52,11 @@ class TaskNetwork(Network):
 
     def set_up(self) -> None:
         """Read `settings` and the task's files. What is kept must survive `copy.deepcopy` and pickling."""
+
+    @property
+    def turn(self) -> Turns:
+        """Held over calls of entries that belong together, so that no other thread's come between them."""
+        return self._context.lock
 
     def read_file(self, name: str) -> bytes:
         try:

@@ -98,7 +98,7 @@ def prepare(request: Request) -> Recipe:
             "text": encoder.settings(),
         },
         files={text_file.FILE: checkpoint.tokenizer_file()},
-        reference="transformers with CrossEncoder's rules" if saved_activation else "transformers",
+        reference="the model under CrossEncoder's rules" if saved_activation else "transformers",
         compare=compare,
         notes=encoder.lengths.notes,
     )

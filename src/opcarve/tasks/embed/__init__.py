@@ -103,7 +103,7 @@ def prepare(request: Request) -> Recipe:
             "text": encoder.settings(),
         },
         files={text_file.FILE: checkpoint.tokenizer_file()},
-        reference="transformers with sentence-transformers' rules",
+        reference="the model under sentence-transformers' rules",
         compare=compare,
         notes=[*stages.notes, *lengths.notes],
     )

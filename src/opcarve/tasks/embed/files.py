@@ -1,5 +1,6 @@
 """What sentence-transformers' files say of a model: its stages, its prompts and its length."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -127,10 +128,7 @@ def _pooling(checkpoint: Checkpoint, path: str) -> Stages:
 
 
 def _listed_stages(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Stages:
-    own = [each["type"].startswith("sentence_transformers.") for each in modules]
-    kinds = [
-        each["type"].rpartition(".")[2] if is_own else each["type"] for each, is_own in zip(modules, own, strict=True)
-    ]
+    kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", each["type"]) for each in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or modules[0]["path"]:
         raise _unsupported(checkpoint, f"has the stages {', '.join(kinds)}")
     stages = _pooling(checkpoint, modules[1]["path"])
