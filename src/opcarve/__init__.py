@@ -28,6 +28,7 @@ for _switch in (
 _HOMES = {
     "bench": "api.bench",
     "Benchmark": "api.bench",
+    "bench_task": "api.bench_task",
     "build": "api.build",
     "census": "api.census",
     "check": "api.check",

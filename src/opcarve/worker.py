@@ -162,14 +162,16 @@ class _Supervisor(ABC):
 class Worker(_Supervisor):
     """A fresh interpreter. A job is named `package.module:function`."""
 
-    def __init__(self, *, verbose: bool = False, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, *, verbose: bool = False, environment: Mapping[str, str] | None = None, python: str = sys.executable
+    ) -> None:
         super().__init__(verbose)
-        self._environment = dict(environment or {})
+        self._environment, self._python = dict(environment or {}), python
 
     def _launch(self, theirs: Connection) -> _Process:
         search_path = os.pathsep.join(entry or "." for entry in sys.path)
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from opcarve.worker import serve_functions; serve_functions({os.getpid()})"],
+            [self._python, "-P", "-c", f"from opcarve.worker import serve_functions; serve_functions({os.getpid()})"],
             stdin=theirs.fileno(),
             stdout=self._log,
             stderr=self._log,

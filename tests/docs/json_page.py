@@ -18,7 +18,7 @@ What each command prints with `--json`, besides `format`. [formats.md](formats.m
 `make docs` writes this page from the records in `src/opcarve/records`, which the Python functions return.
 """
 COMMANDS = {
-    "bench": [bench.BenchResult],
+    "bench": [bench.BenchResult, bench.TaskBenchResult],
     "build": [build.BuildResult, build.BuildRefusal],
     "cache": [cache.CacheContents],
     "census": [census.Census],

@@ -41,7 +41,7 @@ def check_counts(threads: int, rounds: int = ROUNDS) -> None:
         raise InputError(f"--rounds is {rounds!r}; give 1 or more")
 
 
-def _writable_folder(path: str | os.PathLike[str]) -> Path:
+def writable_folder(path: str | os.PathLike[str]) -> Path:
     folder = user_path(path).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -79,7 +79,7 @@ class Benchmark:
             if peer.extra:
                 extras.require(peer.extra, f"the peer {peer.name}")
         find_toolchain()
-        kept = None if keep is None else _writable_folder(keep)
+        kept = None if keep is None else writable_folder(keep)
         self._captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
         self._verbose = log.isEnabledFor(logging.DEBUG)
         self._temporary = tempfile.TemporaryDirectory(prefix="opcarve-bench-")

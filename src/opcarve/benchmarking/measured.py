@@ -41,10 +41,20 @@ def _read_inputs(path: Path) -> Any:
         return pickle.load(file)
 
 
+def die_with_parent() -> None:
+    """A stopped process cannot notice that its pipe has closed."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def peak_rss_bytes() -> int:
+    """getrusage's maximum survives exec, and so would be the parent's. VmHWM starts anew."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text(errors="replace").splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
+
+
 def start(name: str, folder: Path, threads: int, inputs_file: Path, outputs_folder: Path) -> float:
     """Seconds from importing the runtime to its first result, which is written to `outputs_folder`."""
-    # A stopped process cannot notice that its pipe has closed.
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with_parent()
     peer, inputs = peer_named(name), _read_inputs(inputs_file)
     started = time.perf_counter()
     session = peer.load(folder, threads, inputs)
@@ -82,13 +92,11 @@ def turn(seconds: float, warm_up: float | None = None) -> list[float]:
 
 
 def footprint() -> Footprint:
-    # getrusage's maximum survives exec, and so would be the parent's. VmHWM starts anew.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text(errors="replace").splitlines())
     maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
     mapped = {fields[5] for fields in maps if len(fields) == 6 and "x" in fields[1]}
     code = {path.removeprefix("/memfd:").removesuffix(" (deleted)") for path in mapped}  # Ours runs from a copy.
     own = sorted(Path(path) for path in code if any(fnmatch(path, each) for each in _loaded[0].peer.libraries))
-    return Footprint(int(status["VmHWM"].split()[0]) * 1024, tuple(own), "torch" in sys.modules)
+    return Footprint(peak_rss_bytes(), tuple(own), "torch" in sys.modules)
 
 
 def unload() -> None:

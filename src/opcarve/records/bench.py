@@ -78,3 +78,45 @@ class BenchResult(Tabular):
     work: Work
     roofline: Roofline
     runtimes: Mapping[str, RuntimeResult]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskRuntimeResult:
+    """One runtime's figures at a task, or the reason that it has none."""
+
+    version: str | None = None
+    settings: str | None = None
+    reason: str | None = None
+    per_second: float | None = None
+    """The benchmark's `amount` over the median of `round_seconds`."""
+    round_seconds: tuple[float, ...] = ()
+    first_token_ms: float | None = None
+    """From a prompt to its reply's first token."""
+    contention: float | None = None
+    """The share of its turns that its threads spent waiting for a core; near zero on a quiet machine."""
+    cold_start_ms: float | None = None
+    """From starting Python to the first answer."""
+    peak_rss_bytes: int | None = None
+    imports_torch: bool | None = None
+    difference: float | None = None
+    """Of its answers from the reference's. None if the reference was not measured."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskBenchResult(Tabular):
+    ok: bool
+    """Whether opcarve's own build was measured."""
+    model: str
+    task: str
+    precision: str
+    threads: int
+    rounds: int
+    processor: str
+    amount: float
+    """The work of one turn, in `unit`."""
+    unit: str
+    reference: str
+    """The runtime whose answers the others' are compared with."""
+    difference: str
+    """What a runtime's `difference` is."""
+    runtimes: Mapping[str, TaskRuntimeResult]

@@ -37,6 +37,11 @@ def _task(name: str) -> Task:
     return task
 
 
+def check_task(task: str) -> None:
+    if task not in (*TASKS, AUTO):
+        raise InputError(f"unknown --task {task!r}; choose from {', '.join(TASKS)} or {AUTO}")
+
+
 def choose_task(asked: str, checkpoint: Checkpoint) -> str:
     present = [name for name in _BY_PREFERENCE if find_spec(f"opcarve.tasks.{name}")]
     able = [name for name in present if _task(name).suits(checkpoint)]
@@ -95,8 +100,7 @@ class PreparedTask:
 
 
 def prepare_task(model: object, task: str, *, samples: Any, max_length: int | None, precision: str) -> PreparedTask:
-    if task not in (*TASKS, AUTO):
-        raise InputError(f"unknown --task {task!r}; choose from {', '.join(TASKS)} or {AUTO}")
+    check_task(task)
     if max_length is not None and (not isinstance(max_length, int) or max_length < 4):
         raise InputError(f"--max-length is {max_length!r}; give a number of tokens that is 4 or more")
     raw_samples = read_samples(samples)

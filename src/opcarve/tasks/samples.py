@@ -8,6 +8,7 @@ from typing import Any
 from opcarve.errors import InputError
 from opcarve.files import user_path
 from opcarve.reference import given, media
+from opcarve.runtime.tasks.text import checked_text
 
 MEDIA = (*media.IMAGES, *media.SOUNDS)
 
@@ -45,12 +46,16 @@ def read_samples(source: Any) -> dict[str, Any]:
     return {f"samples[{place}]": item for place, item in enumerate(items)}
 
 
-def texts_among(samples: Mapping[str, Any]) -> dict[str, str]:
-    """The standard texts, then the user's samples, which must all be text."""
+def only_texts(samples: Mapping[str, Any]) -> dict[str, str]:
     for label, sample in samples.items():
         if not isinstance(sample, str):
             raise InputError(f"{label} is not text, which this model takes; give a text file with a sample a line")
-    return {f"the text {text[:24]!r}": text for text in TEXTS} | dict(samples)
+    return {label: checked_text(sample, label) for label, sample in samples.items()}
+
+
+def texts_among(samples: Mapping[str, Any]) -> dict[str, str]:
+    """The standard texts, then the user's samples, which must all be text."""
+    return {f"the text {text[:24]!r}": text for text in TEXTS} | only_texts(samples)
 
 
 def files_among(samples: Mapping[str, Any], suffixes: tuple[str, ...], kind: str) -> dict[str, Path]:

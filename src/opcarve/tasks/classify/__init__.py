@@ -12,8 +12,12 @@ def suits(checkpoint: Checkpoint) -> bool:
     return checkpoint.was_saved_as(_OF_TEXT, _OF_PICTURES)
 
 
+def takes_pictures(checkpoint: Checkpoint) -> bool:
+    return not checkpoint.was_saved_as(_OF_TEXT)
+
+
 def prepare(request: Request) -> Recipe:
-    if request.checkpoint.was_saved_as(_OF_TEXT):
+    if not takes_pictures(request.checkpoint):
         return text.prepare(request)
     if request.max_length is not None:
         raise InputError("--max-length counts tokens, and this model takes pictures; leave it out")

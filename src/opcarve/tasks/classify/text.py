@@ -14,7 +14,7 @@ from opcarve.tasks.classify.scores import labels_of, pipeline_activation, scores
 from opcarve.tasks.embed.files import SETTINGS, transformer_settings
 from opcarve.tasks.encoder import TextEncoder, choose_lengths, make_lower_case, token_inputs
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import TEXTS, texts_among
+from opcarve.tasks.samples import TEXTS, only_texts, texts_among
 
 _SAVED_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
 
@@ -52,18 +52,18 @@ def _cross_encoder_activation(checkpoint: Checkpoint) -> str | None:
     return _SAVED_ACTIVATIONS[saved.rpartition(".")[2]]
 
 
-def _given_texts(samples: Mapping[str, Any]) -> dict[str, Text]:
+def given_texts(samples: Mapping[str, Any]) -> dict[str, Text]:
     """In a string, a tab divides a pair."""
     texts: dict[str, Text] = {}
     for label, sample in samples.items():
         is_pair = isinstance(sample, tuple | list | Mapping)
-        text = sample if is_pair else texts_among({label: sample})[label]
+        text = sample if is_pair else only_texts({label: sample})[label]
         texts[label] = as_text(text if is_pair or "\t" not in text else text.split("\t", 1), label)
     return texts
 
 
 def prepare(request: Request) -> Recipe:
-    checkpoint, given = request.checkpoint, _given_texts(request.samples)
+    checkpoint, given = request.checkpoint, given_texts(request.samples)
     checkpoint.require_portable_tokenizer()
     saved_activation, stated_length = _cross_encoder_activation(checkpoint), None
     if saved_activation:

@@ -40,7 +40,7 @@ class Whisper:
             return [self._prompt[0], self._languages[name], *self._after_language]
         if not self._languages and name in ("en", "english"):
             return self._prompt
-        choices = listed([each for each in self._languages if len(each) <= 3] or ["en"], 120)
+        choices = listed(sorted(each for each in self._languages if len(each) <= 3) or ["en"], 120)
         raise InputError(f"the model does not know the language {language!r}; choose from {choices}")
 
     def _with_language(self, prompt: list[int | None]) -> list[int]:

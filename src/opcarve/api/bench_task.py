@@ -1,0 +1,114 @@
+"""`bench --task`: a task's speed, start, memory and answers beside those of the libraries that people use for it."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from opcarve.api.bench import ROUNDS, check_counts, writable_folder
+from opcarve.api.build import build, check_precision
+from opcarve.benchmarking.machine import processor, usable_cores
+from opcarve.benchmarking.tasks.contest import TaskContestant, compete
+from opcarve.benchmarking.tasks.peers import PEERS, Job, choose_peers
+from opcarve.benchmarking.tasks.workload import DIFFERENCES, workload_of
+from opcarve.capture.huggingface import weights_folder
+from opcarve.errors import InputError
+from opcarve.files import user_path
+from opcarve.records.bench import OURS, TaskBenchResult
+from opcarve.runtime.folder import read_manifest
+from opcarve.tasks.building import AUTO, check_task, choose_task
+from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.samples import read_samples
+
+
+def _interpreters(python: Mapping[str, str | os.PathLike[str]], names: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for name, path in python.items():
+        if name not in names:
+            raise InputError(f"--python names {name!r}, which is not measured; choose from {', '.join(names)}")
+        if (program := shutil.which(user_path(path))) is None:
+            raise InputError(f"--python: {path} is no program; give the bin/python of an environment")
+        found[name] = os.fspath(Path(program).absolute())
+    return found
+
+
+def _manifest_of_task(model: object) -> dict[str, Any] | None:
+    """None unless `model` is the folder of a build."""
+    if not isinstance(model, str | os.PathLike) or not os.path.isfile(user_path(model) / "manifest.json"):  # noqa: PTH113
+        return None
+    manifest = read_manifest(user_path(model))
+    if not manifest.get("task"):
+        raise InputError(f"the build in {model} has no task; give its model, or build it again with --task")
+    return manifest
+
+
+def bench_task(
+    model: str | os.PathLike[str],
+    task: str = AUTO,
+    *,
+    samples: Any = None,
+    against: str | Sequence[str] = (),
+    threads: int = 0,
+    rounds: int = ROUNDS,
+    cpu: str = "native",
+    precision: str = "float32",
+    keep: str | os.PathLike[str] | None = None,
+    python: Mapping[str, str | os.PathLike[str]] | None = None,
+) -> TaskBenchResult:
+    """Time a task on `samples`, beside its reference and the peers in `against`, each in a process of its own.
+
+    `model` is a Hugging Face model, or a build of one with a task. `python` gives, by a runtime's name, the interpreter
+    of another environment to run it in. `keep` names a folder in which the peers' converted models outlive the call.
+    """
+    check_counts(threads, rounds)
+    check_precision(precision)
+    check_task(task)
+    if manifest := _manifest_of_task(model):
+        if task not in (AUTO, manifest["task"]) or precision not in ("float32", manifest["precision"]):
+            raise InputError(
+                f"the build in {model} can {manifest['task']}, in {manifest['precision']}; "
+                "give --task auto and no --precision, or give its model"
+            )
+        task, precision = manifest["task"], manifest["precision"]
+    given, checkpoint = read_samples(samples), Checkpoint(manifest["model"] if manifest else model)
+    task = choose_task(task, checkpoint)
+    names = choose_peers(task, against)
+    interpreters, kept = _interpreters(python or {}, names), None if keep is None else writable_folder(keep)
+    workload = workload_of(task, checkpoint, given)
+    job = Job(
+        task=task,
+        model=Path(weights_folder(checkpoint.location)).absolute(),
+        is_narrow=precision in ("int8", "int4"),
+        threads=threads or usable_cores(),
+        inputs=workload.inputs,
+    )
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opcarve-bench-")))
+        folder = user_path(model).absolute() if manifest else scratch / "build"
+        if not manifest:
+            build(model, out=folder, task=task, cpu=cpu, precision=precision)
+        contestants = []
+        for name in names:
+            own = replace(job, model=folder) if name == OURS else job
+            contestant = TaskContestant(name, own, python=interpreters.get(name), scratch=scratch, keep=kept)
+            contestants.append(stack.enter_context(closing(contestant)))
+        compete(task, contestants, rounds, workload.amount)
+    runtimes = {each.name: each.result for each in contestants}
+    return TaskBenchResult(
+        ok=runtimes[OURS].reason is None,
+        model=checkpoint.label,
+        task=task,
+        precision=precision,
+        threads=job.threads,
+        rounds=rounds,
+        processor=processor(),
+        amount=workload.amount,
+        unit=workload.unit,
+        reference=PEERS[task][0],
+        difference=DIFFERENCES[task][0],
+        runtimes=runtimes,
+    )
