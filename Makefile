@@ -58,6 +58,10 @@ models: $(VENV)/.installed-dev
 zoo: $(VENV)/.installed-dev $(VENV)/timm
 	$(SCRIPT) -m sweeps.zoo $(ARGS)
 
+.PHONY: task-models bench-tasks
+task-models: $(VENV)/.installed-dev
+	$(SCRIPT) tests/sweeps/task_models.py $(MODELS)
+
 cross: $(VENV)/.installed-dev programs
 	$(SCRIPT) tests/sweeps/cross.py $(MODELS)
 
@@ -84,6 +88,9 @@ bench: bytecode
 bench-int8: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/latency.py minilm --precision int8 --against onnxruntime
 	$(SCRIPT) benchmarks/int8.py
+
+bench-tasks: bytecode
+	$(SCRIPT) benchmarks/task_speed.py $(ARGS)
 
 bench-wasm: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/wasm.py
