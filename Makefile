@@ -31,9 +31,8 @@ docs: $(VENV)/.installed-dev
 	$(SCRIPT) -m docs.json_page > docs/json.md
 
 generate: $(VENV)/.installed-dev
-	$(BIN)/opcarve build examples/generate/decoder.py:smollm2 --name decoder -o out/decoder \
-	    --dynamic tokens:0=1..64 --dynamic positions:0=1..64 --dynamic visible:0=1..1024
-	$(CC) -O2 -Iout/decoder examples/generate/generate.c out/decoder/libdecoder.a -lm -pthread -o out/decoder/generate
+	$(BIN)/opcarve build hf:HuggingFaceTB/SmolLM2-135M-Instruct --task generate -o out/chat
+	$(CC) -O2 -Iout/chat examples/generate/generate.c out/chat/libmodel.a -lm -pthread -o out/chat/generate
 	$(BIN)/python examples/generate/ask.py "Why is the sky blue?" --compare
 
 translate: $(VENV)/.installed-dev

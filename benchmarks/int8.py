@@ -3,11 +3,10 @@
 The sentences of sentences.txt are model-written.
 """
 
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from opcarve.benchmarking.peers import onnxruntime as peer
 from opcarve.capture.model import capture
 
 HERE = Path(__file__).parent
-GENERATE = HERE.parent / "examples/generate"
+SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5
 
 
@@ -55,23 +54,19 @@ def accuracy(folder):
 
 
 def generation(folder):
-    dynamic = ["tokens:0=1..64", "positions:0=1..64", "visible:0=1..1024"]
-    captured = capture(f"{GENERATE / 'decoder.py'}:smollm2", dynamic=dynamic)
-    speeds = {"float32": [], "int8": []}
+    networks, speeds = {}, {"float32": [], "int8": []}
     for precision in speeds:
         out = folder / f"decoder-{precision}"
-        # The error is printed, not held to the default bound: this part measures speed.
-        bound = 1.0 if precision == "int8" else None
-        result = opcarve.build(captured, out=out, name="decoder", precision=precision, error_bound=bound)
-        sources = GENERATE / "generate.c", out / "libdecoder.a"
-        subprocess.run(["cc", "-O2", f"-I{out}", *sources, "-lm", "-pthread", "-o", out / "generate"], check=True)
+        result = opcarve.build(SMOLLM2, task="generate", out=out, precision=precision, max_length=1024)
+        networks[precision] = opcarve.load(out)
         print(f"smollm2 in {precision}: {result.weight_bytes / 1e6:.0f} MB of weights")
     print(f"  int8's relative error in the logits: {result.verification.relative_error:.2f}")
     for _ in range(ROUNDS):
         for precision, found in speeds.items():
-            out = folder / f"decoder-{precision}"
-            command = [out / "generate", out / "decoder.weights", "64", *map(str, range(1000, 1032))]
-            found.append(float(re.match(r"[\d.]+", subprocess.run(command, capture_output=True, text=True).stderr)[0]))
+            reply = networks[precision].generate_tokens(list(range(1000, 1032)), max_new_tokens=65, min_new_tokens=65)
+            next(reply)  # The prompt is read.
+            start = time.perf_counter()
+            found.append(len(list(reply)) / (time.perf_counter() - start))
     full, small = map(statistics.median, speeds.values())
     print(f"  64 tokens after 32: {small:.0f} a second in int8, {full:.0f} in float32: {small / full:.2f}x")
     return small >= 2.5 * full

@@ -1,9 +1,13 @@
 """Tiny language models with seeded weights, saved as a user's would be, and transformers' replies."""
 
+import subprocess
+from pathlib import Path
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+import opcarve
 from opcarve.tasks.samples import TEXTS
 
 VOCABULARY = 330
@@ -57,3 +61,26 @@ def reply(model, prompt, **options):
     tokens = torch.tensor([prompt])
     written = model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)[0].tolist()
     return written[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+def build(folder, model_type, sizes, *, generation=None, chat_template=None, **options):
+    """Returns the model, and the result of building it into `folder`/build."""
+    model = save(folder / "model", model_type, sizes, generation=generation, chat_template=chat_template)
+    return model, opcarve.build(folder / "model", task="generate", out=folder / "build", **options)
+
+
+def seeded_tokens(count, seed=0):
+    return torch.randint(3, VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def call_from_c(folder, *arguments):
+    """Runs examples/generate/generate.c, with the build's own C under the sanitizers."""
+    program = folder.parent / "generate"
+    if not program.exists():
+        strict = ["-std=c11", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
+        sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        sources = [Path(__file__).parents[2] / "examples/generate/generate.c", "model.c", "libmodel.a"]
+        subprocess.run(
+            ["cc", *strict, *sanitizers, "-I.", *sources, "-lm", "-pthread", "-o", program], cwd=folder, check=True
+        )
+    return subprocess.run([program, folder / "model.weights", *map(str, arguments)], capture_output=True, text=True)
