@@ -24,6 +24,22 @@ def mobilenetv2():
     return model.eval(), (), {"pixel_values": torch.randn(1, 3, 224, 224)}
 
 
+def lstm():
+    torch.manual_seed(0)
+    return nn.LSTM(256, 256, num_layers=2, bidirectional=True, batch_first=True).eval(), (torch.randn(1, 100, 256),)
+
+
+def vocoder():
+    """One second of speech from 86 frames: each stage multiplies the length, and halves the channels."""
+    torch.manual_seed(0)
+    layers = []
+    for channels, stride in ((256, 8), (128, 8), (64, 4)):
+        longer = nn.ConvTranspose1d(channels, channels // 2, 2 * stride, stride, stride // 2)
+        dilated = nn.Conv1d(channels // 2, channels // 2, 3, padding=3, dilation=3)
+        layers += [longer, nn.LeakyReLU(0.1), dilated, nn.LeakyReLU(0.1)]
+    return nn.Sequential(*layers).eval(), (torch.randn(1, 256, 86),)
+
+
 MODELS = {
     "mlp": (f"{__file__}:mlp", []),
     "minilm": ("hf:sentence-transformers/all-MiniLM-L6-v2", ["input_ids=1x128"]),
@@ -43,5 +59,7 @@ EXTRA_CASES = {
     "minilm-17tokens": (MODELS["minilm"][0], ["input_ids=1x17"]),
     "resnet50-batch4": (MODELS["resnet50"][0], ["pixel_values=4x3x224x224"]),
     "vit": ("hf:google/vit-base-patch16-224", []),
+    "lstm": (f"{__file__}:lstm", []),
+    "vocoder": (f"{__file__}:vocoder", []),
 }
-"""Other shapes and another architecture, which show whether tuning carries beyond the ten."""
+"""Other shapes and other architectures, which show whether tuning carries beyond the ten."""

@@ -49,12 +49,14 @@ def _prepare_at(opset: int, captured: Captured, folder: Path, settings: Settings
     from tempfile import TemporaryDirectory
 
     import onnxruntime
+    import torch
 
     from opcarve.vendors.onnx import exporters
 
     with TemporaryDirectory() as scratch:
         path, precision = Path(scratch, "exported.onnx"), "float32"
-        exporters.export(captured.program, path, opset)
+        with torch.no_grad():  # With gradients the exporter fails on some models that it otherwise takes, such as T5.
+            exporters.export(captured.program, path, opset)
         if settings.precision == "int8":
             exported, path = path, Path(scratch, "quantised.onnx")
             precision = _quantise(exported, path)
