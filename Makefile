@@ -5,8 +5,9 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # A script may import ONNX Runtime before opcarve, which would have turned its telemetry off.
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
-.PHONY: demo test lint docs generate translate programs zig-libraries bytecode bench bench-int8 bench-wasm bench-tools
+.PHONY: demo test lint docs generate translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
+.PHONY: bench bench-int8 bench-language bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.
@@ -90,6 +91,9 @@ bench-int8: $(VENV)/.installed-dev
 
 bench-tasks: bytecode
 	$(SCRIPT) benchmarks/task_speed.py $(ARGS)
+
+bench-language: $(VENV)/.installed-dev programs
+	$(SCRIPT) benchmarks/language_models.py $(ARGS)
 
 bench-wasm: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/wasm.py

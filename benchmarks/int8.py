@@ -1,12 +1,10 @@
-"""What int8 costs and gains: minilm's embeddings beside ONNX Runtime's, and SmolLM2's tokens a second.
+"""What int8 costs minilm's embeddings, beside what it costs ONNX Runtime's.
 
 The sentences of sentences.txt are model-written.
 """
 
-import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +19,6 @@ from opcarve.benchmarking.peers import onnxruntime as peer
 from opcarve.capture.model import capture
 
 HERE = Path(__file__).parent
-SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-ROUNDS = 5
 
 
 def accuracy(folder):
@@ -53,27 +49,6 @@ def accuracy(folder):
     return share <= 0.3 and np.mean(ours) >= max(0.995, np.mean(theirs)) and min(ours) >= max(0.98, min(theirs))
 
 
-def generation(folder):
-    networks, speeds = {}, {"float32": [], "int8": []}
-    for precision in speeds:
-        out = folder / f"decoder-{precision}"
-        result = opcarve.build(SMOLLM2, task="generate", out=out, precision=precision, max_length=1024)
-        networks[precision] = opcarve.load(out)
-        print(f"smollm2 in {precision}: {result.weight_bytes / 1e6:.0f} MB of weights")
-    print(f"  int8's relative error in the logits: {result.verification.relative_error:.2f}")
-    for _ in range(ROUNDS):
-        for precision, found in speeds.items():
-            reply = networks[precision].generate_tokens(list(range(1000, 1032)), max_new_tokens=65, min_new_tokens=65)
-            next(reply)  # The prompt is read.
-            start = time.perf_counter()
-            found.append(len(list(reply)) / (time.perf_counter() - start))
-    full, small = map(statistics.median, speeds.values())
-    print(f"  64 tokens after 32: {small:.0f} a second in int8, {full:.0f} in float32: {small / full:.2f}x")
-    return small >= 2.5 * full
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, generation)}
     with tempfile.TemporaryDirectory() as place:
-        met = [parts[name](Path(place)) for name in sys.argv[1:] or parts]
-    sys.exit(not all(met))
+        sys.exit(not accuracy(Path(place)))
