@@ -47,6 +47,10 @@ class TaskPart(Protocol):
     @property
     def addition(self) -> Addition | None: ...
 
+    @property
+    def has_users_samples(self) -> bool:
+        """Otherwise any samples are the task's own."""
+
     def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
         """The finished folder against the task's reference, and the difference that refuses it, if there is one."""
 
@@ -92,7 +96,8 @@ def _with_task(verification: Verification, task: TaskPart, verifier: Verifier) -
     with verifier.runnable_folder() as folder:
         compared, problem = task.verify(folder, narrow=verifier.tolerance.error_bound is not None)
     if problem is None:
-        return replace(verification, task=compared)
+        given = verification.given_samples if task.has_users_samples else 0
+        return replace(verification, task=compared, given_samples=given)
     remedy = "the model's files hold something that the task does not reproduce; build without --task"
     failed = replace(verification, ok=False, task=compared, problem=problem, cause="task", remedy=remedy)
     raise VerificationError(f"the build differs from {compared.reference}: {problem}; {remedy}", failed)
@@ -119,8 +124,15 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         costs.announce_build(folder, written)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
+        # Invented calls leave a task's cache as no real input could, such as with thousands of positions never written.
+        drives_state = bool(settings.task and settings.samples and written.tables.buffers("state"))
         verifier = Verifier(
-            written=written, folder=folder, toolchain=toolchain, tolerance=settings.tolerance, questions=questions
+            written=written,
+            folder=folder,
+            toolchain=toolchain,
+            tolerance=settings.tolerance,
+            questions=questions,
+            bounds_invented=not (drives_state and settings.arithmetic.is_narrow),
         )
         verification = verifier.run()
         if verification.ok is False:

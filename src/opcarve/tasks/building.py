@@ -66,6 +66,7 @@ class PreparedTask:
     recipe: Recipe
     entries: Entries
     samples: Sequence[Sample]
+    has_users_samples: bool
 
     @property
     def files(self) -> Mapping[str, bytes]:
@@ -113,5 +114,9 @@ def prepare_task(model: object, task: str, *, samples: Any, max_length: int | No
     entries = replace(capture_entries(sources, dynamic=recipe.dynamic), label=checkpoint.label)
     given = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
     return PreparedTask(
-        name=name, recipe=recipe, entries=entries, samples=load_samples(given, entries.captured) if given else ()
+        name=name,
+        recipe=recipe,
+        has_users_samples=bool(raw_samples),
+        entries=entries,
+        samples=load_samples(given, entries.captured) if given else (),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -47,6 +48,8 @@ class Verifier:
     toolchain: Toolchain
     tolerance: Tolerance
     questions: Questions
+    bounds_invented: bool = True
+    """Whether the error bound holds on invented inputs too. The kernels are judged on them either way."""
     runs: list[list[Outcome]] = dataclasses.field(default_factory=list)
     """The build's outcomes of the first sequence of questions, on each CPU that has run."""
 
@@ -131,7 +134,9 @@ class Verifier:
 
     @cached_property
     def _judges(self) -> list[Judge]:
-        return [Judge(self.questions.oracle, answers, self.tolerance) for answers in self.questions.sequences]
+        oracle, (invented, *given) = self.questions.oracle, self.questions.sequences
+        first = self.tolerance if self.bounds_invented else Tolerance(error_bound=math.inf)
+        return [Judge(oracle, invented, first), *(Judge(oracle, answers, self.tolerance) for answers in given)]
 
     @cached_property
     def _narrow(self) -> NarrowJudge | None:
@@ -177,7 +182,8 @@ class Verifier:
                 quality |= {(each.entry, each.output): each for each in self._narrow.quality(answers, outcomes)}
             if judgement.fault:
                 break
-        relative = [each.relative_error for each in judgements if each.relative_error is not None]
+        bounded = judgements if self.bounds_invented else judgements[1:]
+        relative = [each.relative_error for each in bounded if each.relative_error is not None]
         # Of an output's figures in the two sequences, the larger are kept.
         rounding = sorted((found for each in judgements for found in each.rounding), key=attrgetter("float64_error"))
         result = Verification(

@@ -1,6 +1,8 @@
 """From a language model's files to its entries, its settings and what it is verified on."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ MOST_CONTEXT = 1 << 19
 MOST_REPLIES = 8
 """Of the user's samples, all are tokenized and given to the entries, and so many are replied to."""
 _TRIAL_CONTEXT = 64
+_CALLS = 64
+"""About as many as calibration takes."""
 
 _QUESTION = [{"role": "user", "content": TEXTS[5]}]
 _CONVERSATIONS = {
@@ -81,20 +85,30 @@ def _cleans_spaces(tokenizer: Any) -> bool:
     return bool(tokenizer.clean_up_tokenization_spaces) and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
 
 
+def _cuts(length: int, texts: int) -> list[int]:
+    """Only a call's last token has logits, so the fewer the texts, the more of each one's beginnings are used."""
+    count = min(max(_CALLS // texts, 1), math.ceil(length / 8))
+    return [math.ceil(length * (part + 0.8) / count) for part in range(count)]
+
+
 def _entry_samples(
     decoding: Decoding, prompts: Sequence[list[int]], reference: Reference, start: int
 ) -> dict[str, Any]:
-    """Only a call's last token has logits, so each text is cut at another place, where a sentence may go on."""
-    chunk, calls = decoding.settings["chunk"], []
+    chunk = decoding.settings["chunk"]
     if "encode" in decoding.entries:  # The entries run in turn, so each call reads the source before it.
-        for place, prompt in enumerate(prompts):
+        sources, calls = [], []
+        for prompt in prompts[:_CALLS]:
             said = [start, *reference.reply(prompt).tokens[:-1]]
-            calls.append(decoding.call(said[: 1 + place % len(said)], 0, len(prompt)))
-        return {"encode": [{"source": torch.tensor([prompt])} for prompt in prompts], "decode": calls}
-    for prompt in prompts:
-        size = min(chunk, max(len(prompt) // 3, 1))
-        calls += [decoding.call(prompt[at : at + size], at) for at in range(0, len(prompt), size)][:_TRIAL_CONTEXT]
-    return {"decode": calls}
+            for cut in _cuts(len(said), len(prompts)):
+                sources.append({"source": torch.tensor([prompt])})
+                calls.append(decoding.call(said[:cut], 0, len(prompt)))
+        return {"encode": sources, "decode": calls}
+    if chunk == 1:
+        steps = (decoding.call([token], at) for prompt in prompts for at, token in enumerate(prompt[:_CALLS]))
+        return {"decode": list(islice(steps, 4 * _CALLS))}
+    return {
+        "decode": [decoding.call(each[:cut]) for each in prompts for cut in _cuts(min(len(each), chunk), len(prompts))]
+    }
 
 
 def _given_prompts(samples: Mapping[str, Any], has_chat: bool) -> dict[str, Prompt]:
@@ -128,7 +142,9 @@ def recipe_for(request: Request) -> Recipe:
     replied = [*list(prompts)[:4:3], *conversations, *list(given)[:MOST_REPLIES]]
     asked = {label: fitted(tokens[label]) for label in replied if tokens[label]}
     asked["a long prompt"] = fitted(long[: decoding.settings["chunk"] + 40])
-    calibrating = given or (prompts if request.precision != "float32" else {})
+    real = [fitted(tokens[label]) for label in given if tokens[label]] or [
+        fitted(each) for each in tokens.values() if each
+    ]
 
     def compare(network: Generator) -> Iterator[Comparison]:
         yield from reference.compare_text(network, prompts)
@@ -142,9 +158,7 @@ def recipe_for(request: Request) -> Recipe:
     return Recipe(
         entries=decoding.entries,
         dynamic=decoding.dynamic,
-        entry_samples=_entry_samples(
-            decoding, [fitted(tokens[label]) for label in calibrating if tokens[label]], reference, start
-        ),
+        entry_samples=_entry_samples(decoding, real, reference, start),
         settings={
             **constants,
             "decoder_start": [start] if has_encoder else None,
