@@ -6,7 +6,7 @@ from opcarve.errors import InputError
 
 _MODULES = {
     "hf": ("transformers",),
-    "media": ("transformers", "PIL", "soundfile", "soxr"),
+    "media": ("transformers", "PIL", "av"),
     "text": ("tokenizers",),
     "pictures": ("PIL",),
     "speech": ("av",),

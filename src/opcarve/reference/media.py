@@ -15,9 +15,10 @@ from opcarve.capture.huggingface import quiet_transformers
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError, cause_of
 from opcarve.reference.samples import MAX_SAMPLES, too_many
+from opcarve.runtime.tasks.audio import read_audio
 
 IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
-SOUNDS = (".wav", ".flac", ".ogg", ".mp3")
+SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".webm")
 MAX_TEXT_BYTES = 64 << 20
 
 _Batch = tuple[str, Mapping[str, Any]]
@@ -127,16 +128,12 @@ def _from_images(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
 
 def _from_sounds(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
     """Each is mixed to one channel and resampled; a waveform is then cut, or padded with silence, to fit the model."""
-    import soundfile
-    import soxr
-
     takes = ["input_features", "input_values"]
     extractor, main = _processor(captured, "AutoFeatureExtractor", "audio", next(iter(files)), takes)
     rate = extractor.sampling_rate
 
     def encode(batch: list[Path]) -> Mapping[str, Any]:
-        sounds = [soundfile.read(file, dtype="float32", always_2d=True) for file in batch]
-        waves = [soxr.resample(channels.mean(axis=1), own_rate, rate) for channels, own_rate in sounds]
+        waves = [read_audio(file, rate) for file in batch]
         sizing = {}
         if captured.inputs[main].dim() == 2:  # An extractor of spectrograms pads to its model's length by itself.
             shortest, longest = _limits(captured, main, 1)

@@ -20,29 +20,40 @@ def _print_piece(piece: str) -> None:
     sys.stdout.flush()
 
 
-def _print_progress(done: float, total: float) -> None:
-    sys.stderr.write(f"\r{done / total:4.0%}" if done < total else "\r    \r")
+def _print_progress(share: float) -> None:
+    """It is wiped once the work is whole."""
+    sys.stderr.write(f"\r{share:4.0%}" if share < 1 else "\r    \r")
     sys.stderr.flush()
 
 
 @contextmanager
 def listening(as_json: bool) -> Iterator[Listener]:
     """Text prints as it comes, unless JSON is wanted. Progress shows on a terminal where no text does."""
-    last_piece = "\n"
+    last_piece, is_showing = "\n", False
+
+    def wipe_progress() -> None:
+        nonlocal is_showing
+        if is_showing:
+            _print_progress(1)
+        is_showing = False
 
     def on_text(piece: str) -> None:
         nonlocal last_piece
         if piece and not as_json:
             last_piece = piece
+            wipe_progress()
             _print_piece(piece)
 
     def on_progress(done: float, total: float) -> None:
+        nonlocal is_showing
         if sys.stderr.isatty() and not (last_piece != "\n" and sys.stdout.isatty()):
-            _print_progress(done, total)
+            is_showing = True
+            _print_progress(done / total)
 
     try:
         yield Listener(text=on_text, progress=on_progress)
     finally:
+        wipe_progress()
         if not last_piece.endswith("\n"):
             _print_piece("\n")
 
