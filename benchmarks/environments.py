@@ -9,7 +9,7 @@ HOME = platformdirs.user_cache_path("opcarve-benchmarks")
 REQUIREMENTS = {
     "onnx": ["torch==2.13.0", "sentence-transformers<6", "optimum-onnx[onnxruntime]", "faster-whisper"],
     "openvino": ["torch==2.13.0", "sentence-transformers[openvino]"],
-    "without-torch": ["numpy", "tokenizers"],
+    "without-torch": ["numpy", "tokenizers<1"],
 }
 
 

@@ -133,6 +133,12 @@ def test_a_damaged_folder_is_refused(network, tmp_path, file, content, message):
         opcarve.load(tmp_path / "copy")
 
 
+def test_a_release_of_tokenizers_with_another_interface_is_named(network, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(InputError, match=r"tokenizers 1\.0\.1 is installed.*'tokenizers<1'"):
+        opcarve.load(network.folder)
+
+
 def test_a_task_that_the_model_cannot_do_names_those_that_it_can(saved, network, cli, tmp_path):
     done = cli("build", saved, "--task", "transcribe", "-o", tmp_path / "out")
     assert done.returncode == 2 and "cannot transcribe; choose --task embed" in done.stderr

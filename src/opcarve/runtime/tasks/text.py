@@ -17,8 +17,10 @@ MAX_CHARACTERS = 10_000_000
 def load_tokenizer(network: TaskNetwork) -> "Tokenizer":
     """The tokenizer as transformers had loaded it. It neither cuts nor pads."""
     extras.require("text", "a task on text")
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, __version__
 
+    if not __version__.startswith("0."):  # 1.0 is another library in all but name, and no build was verified with it.
+        raise InputError(f"tokenizers {__version__} is installed, and a task needs 0.x; run pip install 'tokenizers<1'")
     data = network.read_file(FILE)
     try:
         return Tokenizer.from_buffer(data)
