@@ -16,6 +16,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
@@ -27,6 +28,7 @@ from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
+from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.runtime import load
 from opcarve.worker import Worker, WorkerError
 
@@ -40,7 +42,8 @@ TOLERANCE = {
 }
 """Both rtol and atol, for every operator. Integers and bools must be equal."""
 BATCH = 96
-KINDS = "match", "refused", "unrounded", "wrong", "crash"
+KINDS = "match", "drawn", "refused", "unrounded", "wrong", "crash"
+"""A sample of a random operator is `drawn` if it equals eager's given the build's numbers. That is not a match."""
 
 
 @cache
@@ -137,7 +140,7 @@ def outcomes(samples, expected):
     if not samples:
         return []
     try:
-        captured = capture(Batch(samples), ([sample.tensors for sample in samples],))
+        captured = capture(Batch(samples).eval(), ([sample.tensors for sample in samples],))
     except InputError:
         return halved("refused", "torch.export cannot capture it")
     try:
@@ -162,6 +165,10 @@ def outcomes(samples, expected):
                 results = network([sample.tensors for sample in samples])
     except Exception as error:
         return halved("crash", first_line(error))
+    if lowered.generator:
+        with SameNumbers().run(), mock.patch.object(torch, "manual_seed"):  # OpInfo seeds each call.
+            found = [judge(each, actual, each(each.tensors)) for each, actual in zip(samples, results, strict=True)]
+        return [("drawn" if kind == "match" else kind, detail) for kind, detail in found]
     return [outcome(sample, actual, expected[sample]) for sample, actual in zip(samples, results, strict=True)]
 
 

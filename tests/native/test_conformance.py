@@ -31,7 +31,7 @@ def test_a_seeded_slice_has_nothing_wrong(count):
         for name in rng.sample(sorted(entries()), count)
         for each in run_entry(name, rng.choice(DTYPES), limit=4)
     ]
-    assert [each for each in found if each[1] not in ("match", "refused")] == []
+    assert [each for each in found if each[1] not in ("match", "drawn", "refused")] == []
     assert sum(each[1] == "match" for each in found) > len(found) / 2
 
 

@@ -157,9 +157,7 @@ def test_layers():
 @pytest.mark.parametrize(
     ("model", "op", "reason"),
     [
-        (lambda x: x + torch.rand_like(x), "aten::rand_like", "random"),
-        (lambda x: x + torch.randn(4), "aten::randn", "random"),
-        (lambda x: x.clone().bernoulli_(0.5), "aten::bernoulli_.float", "random"),
+        (lambda x: torch.poisson(x.abs()), "aten::poisson", "make the numbers an input"),
         (lambda x: F.dropout(x, 0.5, training=True), "aten::dropout", "eval"),
         (
             lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1),

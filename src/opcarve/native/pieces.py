@@ -15,7 +15,7 @@ import torch
 
 from opcarve import native
 from opcarve.cache import digest
-from opcarve.capture.calls import Call
+from opcarve.capture.calls import Call, is_random
 from opcarve.capture.piece import Piece
 from opcarve.errors import first_line
 from opcarve.folder_cache import open_cached
@@ -103,6 +103,8 @@ def _reads_data_dependent_size(call: Call) -> bool:
 
 
 def prepare(piece: Piece, threads: int) -> "NativeRunner":
+    if random := [call for call in piece.calls if is_random(call.node)]:
+        raise Declined("beside PyTorch, random numbers come from its generator, so that its seed decides them", random)
     if not piece.whole and (unsized := [call for call in piece.calls if _reads_data_dependent_size(call)]):
         raise Declined(
             "it takes a size or a number that depends on the data, which may come from another piece", unsized

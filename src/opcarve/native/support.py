@@ -7,12 +7,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opcarve.capture.calls import Call, is_random
+from opcarve.capture.calls import Call
 from opcarve.capture.model import capture
 from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import decomposition_table
 from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.lowering import LOWERINGS
+from opcarve.native.lowering.distributions import distribution_of
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS
 from opcarve.records.verdicts import Verdict
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, schema
@@ -23,8 +24,7 @@ _verdicts: WeakKeyDictionary[ExportedProgram, dict[Node, Verdict]] = WeakKeyDict
 
 def _judge(call: Call, lowered: Lowered) -> Verdict:
     if call in lowered.refusals:
-        random = "random operators are not supported; for dropout, call model.eval() first"
-        return Verdict("unsupported", reason=random if is_random(call.node) else lowered.refusals[call])
+        return Verdict("unsupported", reason=lowered.refusals[call])
     into = tuple(lowered.derived.get(call, ()))
     if into and into != (call.op,):
         return Verdict("decomposed", into=into)
@@ -55,10 +55,9 @@ def declared(op: OpOverload) -> Verdict:
     """What can be said of an operator without a call of it."""
     if op in LOWERINGS or op in COMPLEX_LOWERINGS:
         return Verdict("supported")
-    if torch.Tag.nondeterministic_seeded in op.tags and not {"train", "training"} & {
-        a.name for a in schema(op).arguments
-    }:
-        return Verdict("unsupported", reason="random operators are not supported")
+    switched = {"train", "training"} & {each.name for each in schema(op).arguments}
+    if torch.Tag.nondeterministic_seeded in op.tags and not switched and not distribution_of(op):
+        return Verdict("unsupported", reason="this random operator is not supported")
     if op in decomposition_table() or aliased_arguments(op):
         return Verdict("unknown", reason="it is rewritten as other operators; check a model that calls it")
     return Verdict("unsupported", reason="no native kernel")

@@ -52,10 +52,13 @@ class ExportedRun:
         modules = {
             each: each.module(check_guards=False) for subject in oracle.subjects.values() for each in subject.programs
         }
+        draws = oracle.drawing()
         for place, sample in enumerate(samples):
             walker = _Walker(modules[oracle.subjects[sample.entry].program_for(sample.inputs)], self, place)
             try:
-                self.outcomes.append(oracle.subjects[sample.entry].values(self.widened(sample.inputs), walker.leaves))
+                with draws():
+                    values = oracle.subjects[sample.entry].values(self.widened(sample.inputs), walker.leaves)
+                self.outcomes.append(values)
             except Exception as error:
                 self.outcomes.append(first_line(error))
         self._copies.clear()

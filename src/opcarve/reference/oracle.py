@@ -1,7 +1,7 @@
 """What eager PyTorch answers to a sequence of samples, with the model's state carried from each to the next."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ Outcome = Values | str
 """What a runtime made of one sample, or why it failed."""
 Alteration = Callable[[Node, list[Any]], list[Any]]
 """Changes the leaves of a node's arguments before the node runs."""
+AroundCall = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,28 +95,33 @@ class Oracle:
     """
     altering: Callable[[], Alteration] | None = None
     """Gives the alteration for one pass of the exported programs. Eager is never altered."""
+    drawing: Callable[[], AroundCall] = lambda: nullcontext
+    """For one pass from the model's first state, gives what decides the random numbers of each call."""
 
     def checkpoint(self) -> Callable[[], None]:
         return checkpoint((program, each.eager) for each in self.subjects.values() for program in each.programs)
 
-    def _answer(self, sample: Sample) -> Answer:
+    def _answer(self, sample: Sample, draws: AroundCall) -> Answer:
         subject = self.subjects[sample.entry]
-        return Answer(sample=sample, values=subject.values(sample.inputs, subject.run_eagerly))
+        with draws():
+            return Answer(sample=sample, values=subject.values(sample.inputs, subject.run_eagerly))
 
-    def _required(self, sample: Sample) -> Answer:
+    def _required(self, sample: Sample, draws: AroundCall) -> Answer:
         try:
-            return self._answer(sample)
+            return self._answer(sample, draws)
+        except InputError:
+            raise
         except Exception as error:
             remedy = "correct the examples" if sample.origin == "example" else "correct it, or leave it out"
             raise InputError(f"the model fails in eager PyTorch on {sample}: {failure(error)}; {remedy}") from error
 
-    def _first_accepted(self, candidates: Sequence[Sample]) -> Answer | str:
+    def _first_accepted(self, candidates: Sequence[Sample], draws: AroundCall) -> Answer | str:
         if candidates[0].origin != "invented":
-            return self._required(candidates[0])
+            return self._required(candidates[0], draws)
         restore = self.checkpoint()
         for sample in candidates:
             try:
-                return self._answer(sample)
+                return self._answer(sample, draws)
             except Exception as error:
                 restore()
                 cause = failure(error)
@@ -128,7 +134,7 @@ class Oracle:
         refuses say nothing about a runtime; an example or a sample of the user's that it refuses raises InputError.
         """
         answers: list[Answer] = []
-        skipped, held = [], 0
+        skipped, held, draws = [], 0, self.drawing()
         restore = self.checkpoint()
         try:
             with _attention_fast_path(self.fast_path):
@@ -137,7 +143,7 @@ class Oracle:
                         limit = f"{MAX_ANSWER_BYTES >> 30} GiB"
                         skipped.append(f"{candidates[0]} and those after it: the answers before it fill {limit}")
                         break
-                    found = self._first_accepted(candidates)
+                    found = self._first_accepted(candidates, draws)
                     if isinstance(found, str):
                         skipped.append(found)
                     else:

@@ -35,6 +35,7 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
 _LATER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
     "output": (_INT, _POINTER, _TEXT, _POINTER, _POINTER, _POINTER),
+    "seed": (_INT, _POINTER, ctypes.c_uint64),
     "state_buffer": (_POINTER, _POINTER, _POINTER),
     "thread_pool": (_POINTER, _POINTER),
     "use_thread_pool": (_INT, _POINTER, _POINTER),

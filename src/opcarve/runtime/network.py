@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -118,6 +119,14 @@ class Network:
         """Put the buffers that the model changes back to their first values."""
         with self._context.lock:
             self._context.call("reset")
+
+    def seed(self, seed: int) -> None:
+        """Start the model's random numbers afresh. The seed is 0 at first, and `reset` returns to its start."""
+        if not isinstance(seed, Integral) or not 0 <= seed < 2**64:
+            raise InputError(f"the seed is {seed!r}; give a whole number from 0 to 2**64 - 1")
+        if "seed" in self._context.functions:  # A library without it draws no numbers.
+            with self._context.lock:
+                self._context.call("seed", int(seed))
 
     def observe(self, observer: Callable[[int, Any], None] | None) -> None:
         """Call `observer(step, buffer addresses)` after each step; `manifest["steps"]` names each step's kernel."""

@@ -99,16 +99,30 @@ OC_FUNCTION int oc_verify_weights(oc_context *context) {
     return oc_let_go_weights(context, true, status);
 }
 
+/* The seed and then the count of draws, or null in a model that draws no random numbers. */
+OC_INLINE uint64_t *oc_random_state(oc_context *context) {
+    return context->program->generator < 0 ? NULL : (uint64_t *)(void *)(context->blocks[OC_STATE] + context->program->generator);
+}
+
+OC_FUNCTION int oc_seed(oc_context *context, uint64_t seed) {
+    if (!context) return OC_BAD_ARGUMENT;
+    uint64_t *generator = oc_random_state(context);
+    if (generator) generator[0] = seed, generator[1] = 0;
+    return OC_OK;
+}
+
 OC_FUNCTION int oc_reset(oc_context *context) {
     if (!context) return OC_BAD_ARGUMENT;
     const int status = oc_hold_weights(context);
     if (status != OC_OK) return status;
+    const uint64_t *generator = oc_random_state(context), seed = generator ? generator[0] : 0;
     for (int each = 0; each < context->program->state_count; each++) {
         const oc_state *state = &context->program->states[each];
         char *place = context->blocks[OC_STATE] + state->offset;
         if (state->initial < 0) memset(place, 0, state->bytes);
         else memcpy(place, context->blocks[OC_WEIGHTS] + state->initial, state->bytes);
     }
+    oc_seed(context, seed);
     context->running = false;
     return oc_let_go_weights(context, true, OC_OK);
 }

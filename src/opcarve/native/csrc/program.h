@@ -110,6 +110,7 @@ typedef struct {
     int cpu_level; /* The x86-64 level that the kernels were compiled for, or 0. */
     char identity[33];
     uint64_t weight_bytes, state_bytes;
+    int64_t generator; /* Where the random generator lies in the state, or -1. */
     int entry_count, state_count, size_count, slot_count, late_count, most_ports, most_places;
     oc_kernel *const *kernels;
     const oc_step *steps;

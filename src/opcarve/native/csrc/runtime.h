@@ -89,6 +89,7 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     oc_example_sizes(program, context->sizes);
     status = oc_arrange(context);
     if (status != OC_OK) return status;
+    oc_seed(context, 0);
     oc_reset(context);
     if (context->threads > 1) context->pool = oc_pool_create(context->threads);
     *started = context;

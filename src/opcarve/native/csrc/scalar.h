@@ -61,6 +61,14 @@ OC_FUNCTION int64_t oc_gcd(int64_t a, int64_t b) {
     return a < 0 ? (int64_t)(0 - (uint64_t)a) : a;
 }
 
+/* What the SplitMix64 generator gives after `counter` earlier numbers, when it starts from `key`. */
+OC_INLINE int64_t oc_mix(int64_t key, int64_t counter) {
+    uint64_t x = (uint64_t)key + ((uint64_t)counter + 1) * 0x9E3779B97F4A7C15u;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9u;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBu;
+    return (int64_t)(x ^ x >> 31);
+}
+
 /* NaN and values out of range give the lowest integer, as x86 does for eager. */
 OC_INLINE int64_t oc_to_int64(double x) { return fabs(x) < 0x1p63 ? (int64_t)x : INT64_MIN; }
 OC_INLINE int32_t oc_to_int32(double x) { return fabs(x) < 0x1p31 ? (int32_t)x : INT32_MIN; }

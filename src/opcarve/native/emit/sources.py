@@ -127,6 +127,7 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         places[buffer] = _STATE, state_bytes
         states.append((state_bytes, byte_count(buffer), weights.offsets.get(buffer, -1)))
         state_bytes += aligned(byte_count(buffer))
+    generators = [each.lowered.generator for each in layouts.values() if each.lowered.generator]
     included = {name for row in program.rows if isinstance(row.kernel, Template) for name in row.kernel.headers}
     if any("oc_special_" in function.source for function in program.functions):
         included.add("special.h")
@@ -145,6 +146,7 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         place_bytes=footprint.place_bytes_body(layouts.values(), program),
         states=states,
         state_bytes=state_bytes,
+        generator=next((places[each][1] for each in generators if each in places), -1),
         weight_bytes=weights.size,
     )
 

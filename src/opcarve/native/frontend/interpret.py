@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, is_random, op_name
 from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import call_behind, why_no_kernel
+from opcarve.native.frontend.draws import Draws
 from opcarve.native.frontend.readings import Reading, reading_of
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir import dtypes, pairs, views
@@ -22,6 +23,7 @@ from opcarve.native.ir.pairs import Complex
 from opcarve.native.ir.program import Jump, Label, Program
 from opcarve.native.ir.values import Value
 from opcarve.native.lowering.complex_numbers import lowering_for
+from opcarve.native.lowering.distributions import RANDOM_BITS
 from opcarve.native.lowering.registry import Result
 from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
 
@@ -33,6 +35,10 @@ _NO_EFFECT = {
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 }
+_NOT_DRAWN = (
+    "this random call is not supported; call model.eval() first, leave out a generator of its own, "
+    "or make the numbers an input"
+)
 _SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
 
 
@@ -52,17 +58,19 @@ class _Refused:
 class Interpreter:
     """A value is a torch.Tensor or a number while it is known, and a Buffer, an index or a Value after that."""
 
-    def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call]) -> None:
-        self.program, self.sizes, self.calls = program, sizes, calls
+    def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call], draws: Draws) -> None:
+        self.program, self.sizes, self.calls, self.draws = program, sizes, calls, draws
         self.readings: list[Reading] = []
         self.derived: dict[Call, dict[str, None]] = {}
         """For each call, the operators that it became and that run at run time."""
         self.refusals: dict[Call | None, str] = {}
         self.nodes: dict[Buffer, Node] = {}
         """The node whose value a buffer is."""
+        self._outermost: Graph | None = None
 
     def run(self, module: GraphModule, arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        self._outermost = self._outermost or module.graph
         readers = {node: len(node.users) for node in module.graph.nodes}
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -117,8 +125,19 @@ class Interpreter:
                 return [None, *pytree.tree_leaves([self._apply(node, call, args[1], args[2:], kwargs, None)])]
             raise Unsupported("no native kernel")
         if is_random(node):
-            raise Unsupported("random operators are not supported; for dropout, call model.eval() first")
+            return self._draw(node, call)
         return self._apply(node, call, target, args, kwargs, traced)
+
+    def _draw(self, node: Node, call: Call | None) -> Buffer:
+        if call and "dropout" in call.op and not self.draws.allow_dropout:
+            raise Unsupported("dropout is on, and so random; call model.eval() first")
+        if node.target is not RANDOM_BITS:
+            raise Unsupported(_NOT_DRAWN)
+        if node.graph is not self._outermost:
+            raise Unsupported("random numbers in a branch or a loop are not supported; draw them before it")
+        if call:
+            self.derived.setdefault(call, {})[op_name(node.target)] = None
+        return self.draws.bits(self.result(node.meta["val"]).shape)
 
     def _apply(self, node: Node, call: Call | None, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
         args, kwargs = pytree.tree_map_only(_SYMBOLIC, self.sizes.scalar, (args, kwargs))

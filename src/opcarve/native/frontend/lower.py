@@ -16,6 +16,7 @@ from opcarve.errors import InputError
 from opcarve.native.frontend.axes import Axis, declare_axes, lengths_in, traced_lengths
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.domain import Domain, domain_of, symbols_of
+from opcarve.native.frontend.draws import Draws
 from opcarve.native.frontend.interpret import Interpreter, overwrite
 from opcarve.native.frontend.readings import Reading
 from opcarve.native.frontend.sizes import Sizes
@@ -46,6 +47,8 @@ class Lowered:
     """The outputs that the model returns as Python numbers."""
     state: dict[str, Window] = field(default_factory=dict)
     """The stored tensors that this entry or another writes."""
+    generator: Buffer | None = None
+    """Set if it draws random numbers."""
     mutated: set[str] = field(default_factory=set)
     """The inputs that the model writes to."""
     derived: dict[Call, dict[str, None]] = field(default_factory=dict)
@@ -129,6 +132,9 @@ def _bind_outputs(
             lowered.outputs.append(port)
             if not isinstance(value, torch.Tensor | Buffer | Complex):
                 lowered.numbers.add(port)
+    if walker.draws.made:
+        lowered.generator = walker.draws.generator
+        changes[lowered.generator] = walker.draws.generator_afterwards()
     overwrite(list(changes.items()))
 
 
@@ -145,11 +151,13 @@ def lower(
     domain = domain or domain_of(captured, program, declare_axes(captured, program))
     lowered = Lowered(captured, Program(axis_count=len(domain.axes)), domain)
     sizes = Sizes(symbols_of(domain.axes, domain.sizes, traced_lengths(captured, program)))
-    walker = Interpreter(lowered.program, sizes, captured.calls)
+    state = state or State([program])
+    evaluating = captured.module is not None and not any(each.training for each in captured.module.modules())
+    walker = Interpreter(lowered.program, sizes, captured.calls, Draws(state.generator, allow_dropout=evaluating))
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
     lowered.readings = walker.readings
     with building(lowered.program):
-        arguments = _bind_inputs(lowered, program, names, walker, state or State([program]))
+        arguments = _bind_inputs(lowered, program, names, walker, state)
         values = walker.run(program.graph_module, arguments)
         derive_from(None)
         try:

@@ -15,6 +15,7 @@ from opcarve.capture.holders import has_elements
 from opcarve.capture.overlap import first_overlap
 from opcarve.capture.signature import changed_placeholders, weights
 from opcarve.errors import InputError
+from opcarve.native.frontend.draws import new_generator
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
@@ -106,6 +107,8 @@ class State:
             if storage_of(tensor) in storages:
                 storages[storage_of(tensor)][_geometry(tensor)] = tensor
         changing = set(map(_geometry, written))
+        self.generator = new_generator()
+        """For the entries that draw random numbers."""
         self._windows: dict[Geometry, Window] = {}
         for group in (group for tensors in storages.values() for group in _overlapping(tensors.values())):
             if not changing.isdisjoint(geometries := list(map(_geometry, group))):

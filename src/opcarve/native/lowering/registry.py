@@ -129,14 +129,15 @@ def rewrites(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
-def own_operator(name: str, *, like: Callable[..., Any]) -> Callable[[Function], Function]:
+def own_operator(name: str, *, like: Callable[..., Any], random: bool = False) -> Callable[[Function], Function]:
     """Define `torch.ops.opcarve.NAME` for rewrites to call. `like` gives an empty result of the right type.
 
     The function is the operator's meaning, by which constants are folded and failed builds are examined.
     """
 
     def register(function: Function) -> Function:
-        _OWN_OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=()))
+        tags = (torch.Tag.nondeterministic_seeded,) if random else ()
+        _OWN_OPERATORS.define(name + torch.library.infer_schema(function, mutates_args=()), tags=tags)
         _OWN_OPERATORS.impl(name, function, "CompositeExplicitAutograd")
         _OWN_OPERATORS.impl(name, torch.library.fallthrough_kernel, "Autograd")  # Its body has the gradients.
         torch.library.register_fake(f"opcarve::{name}", like, lib=_OWN_OPERATORS)

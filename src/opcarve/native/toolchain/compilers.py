@@ -40,6 +40,7 @@ _WASM_EXPORTS = (
     "set_size",
     "output_shape",
     "reset",
+    "seed",
     "last_error",
     "status_text",
     "identity",

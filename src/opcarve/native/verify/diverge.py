@@ -7,7 +7,7 @@ here, in whichever direction they run, until both sides describe the same tensor
 import ctypes
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
+from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.records.build import Divergence
 from opcarve.reference.samples import Sample
 from opcarve.reference.state import checkpoint
@@ -130,12 +131,14 @@ class _Search:
         with suppress(_NotAView):
             return compare(actual, eager.tensor(out).to(out.dtype), rtol=self.rtol).problem
         ours, pending = _Views(self.definitions, self.sizes, {out: actual}.get), [out]
+        seen = {out}
         while pending:
             for reader in self.readers.get(pending.pop(), ()):
                 if reader in self.expected:
                     with suppress(_NotAView):
                         return compare(ours.tensor(reader), self.expected[reader], rtol=self.rtol).problem
-                else:
+                elif reader not in seen:
+                    seen.add(reader)
                     pending.append(reader)
         raise _NotAView
 
@@ -217,11 +220,13 @@ def first_divergence(
     restore = checkpoint(zip(programs.values(), modules.values(), strict=True))
     watched = _sources(written, ports_of(entries[_variant_for(written, history[-1])])[output])
     network.reset()
+    numbers = SameNumbers()
     try:
-        for sample in history if any(each.state for each in entries.values()) else history[-1:]:
+        for sample in history if any(each.state or each.generator for each in entries.values()) else history[-1:]:
             variant = _variant_for(written, sample)
             lowered, top = entries[variant], programs[variant].graph
-            values = _eager_nodes(modules[variant], sample)
+            with numbers.run() if lowered.generator else nullcontext():
+                values = _eager_nodes(modules[variant], sample)
             nodes = {buffer: node.name for buffer, node in lowered.nodes.items() if node.graph is top}
             expected = {buffer: values[name] for buffer, name in nodes.items() if name in values}
             expected |= {buffer: sample.inputs[name] for name, buffer in lowered.inputs.items()}

@@ -10,6 +10,7 @@ from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
+from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.records.manifest import UNNAMED
 from opcarve.reference.invent import candidates
 from opcarve.reference.judge import Judge
@@ -74,6 +75,8 @@ def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
         for entry, signature in written.signatures.items()
     }
     oracle = Oracle({entry: _subject(*parts) for entry, parts in entries.items()})
+    if any(each.generator for each in written.entries.values()):
+        oracle = replace(oracle, drawing=lambda: SameNumbers().run)
     ranges = {entry: _size_range(*parts) for entry, parts in entries.items()}
     for sample in given:
         if reason := ranges[sample.entry].refusal(ranges[sample.entry].lengths_of(sample.inputs)):

@@ -138,7 +138,7 @@ def decomposed(oracle: Oracle, written: Written) -> Oracle:
     """The same oracle, with the graphs that were lowered as its programs."""
     captured = [lowered.captured for lowered in written.entries.values()]
     programs = {each.program: decompose(each.program, each.calls) for each in captured}
-    return Oracle({entry: each.with_programs(programs) for entry, each in oracle.subjects.items()})
+    return replace(oracle, subjects={entry: each.with_programs(programs) for entry, each in oracle.subjects.items()})
 
 
 def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -> Oracle:
