@@ -5,6 +5,7 @@ import torch
 from torch import linalg
 
 import opcarve
+from cases.edge_cases import Fn
 from native.harness import assert_equal, assert_matches_eager, built
 
 R = torch.randn
@@ -41,6 +42,12 @@ def test_every_operator_at_any_batch_and_order():
     for sizes in ((1, 3), (300, 4), (5, 40)):
         a, b = given(*sizes)
         assert_equal(network(a, b), some(a, b))
+
+
+def test_a_covariance_stays_one_when_verification_varies_it(tmp_path):
+    spread, sizes = R(5, 5), {"inputs_0:0": (2, 12), "inputs_0:1": (2, 12)}
+    result = opcarve.build(Fn(linalg.cholesky), (spread @ spread.T + torch.eye(5),), dynamic=sizes, out=tmp_path)
+    assert result.verification.samples > 4 and not result.verification.skipped
 
 
 def test_a_matrix_that_eager_refuses_fails_with_its_line_and_the_context_stays_usable():

@@ -1,6 +1,8 @@
 """Random operators: their distributions against torch's own, and the generator that the caller seeds."""
 
 import copy
+import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -97,6 +99,18 @@ def test_the_seed_decides_the_numbers_whatever_the_threads_and_the_entry(tmp_pat
     for bad in (-1, 2**64, 0.5, None):
         with pytest.raises(opcarve.InputError, match="whole number"):
             network.seed(bad)
+
+
+def test_javascript_seeds_a_narrow_build_alike(tmp_path):
+    model, x = Fn(lambda layer, x: layer(x) + torch.rand_like(x), nn.Linear(32, 32)), torch.zeros(32)
+    assert opcarve.build(model, (x,), out=tmp_path, target="wasm32", precision="float16").verification.ok
+    script = """import { load } from "./model.js";
+    const model = await load();
+    model.seed(2n ** 63n + 5n);
+    console.log(`[${Object.values(model.run({ inputs_0: new Float32Array(32) }))[0].data}]`);"""
+    printed = subprocess.check_output(["node", "--input-type=module", "-e", script], cwd=tmp_path)
+    with torch.no_grad(), SameNumbers(2**63 + 5).run():
+        assert_equal(np.float32(json.loads(printed)), model(x))
 
 
 def reseeding(x):

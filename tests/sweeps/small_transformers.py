@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS = 60_000_000
 TOKENS = 12
 
 
@@ -35,7 +35,8 @@ WIDTHS = _limits(
     to_8="qk_rope_head_dim rotary_dim",
     to_16="head_dim d_kv d_head qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank kv_channels "
     "linear_key_head_dim linear_value_head_dim",
-    to_64="hidden_size d_model n_embd embed_dim dim emb_dim embedding_size projection_dim word_embed_proj_dim",
+    to_64="hidden_size d_model n_embd embed_dim dim emb_dim embedding_size projection_dim word_embed_proj_dim "
+    "audio_hidden_size",
 )
 PICTURES = _limits(to_64="image_size")
 WIDE_HEADS = _limits(to_2="num_attention_heads num_key_value_heads", to_256="hidden_size")
@@ -45,6 +46,7 @@ WAYS = (
     LAYERS | COUNTS | WIDE_HEADS,
     LAYERS | COUNTS,
     COUNTS | WIDTHS,
+    COUNTS,
 )
 """Upper limits on a config's fields. A model is made in the first way in which eager runs it."""
 
@@ -58,15 +60,29 @@ def _one_of_each_kind(per_layer, count):
     return kinds if len(kinds) == count else per_layer[:count]
 
 
+def _set_by_parent(config):
+    """The fields in which a part's config differs from its class's defaults, and which follow from no size."""
+    defaults = type(config)().to_dict()
+    derived = "layer_types", "stage_names", "model_type", "transformers_version"
+    return {
+        name: value for name, value in config.to_dict().items() if value != defaults.get(name) and name not in derived
+    }
+
+
 def _shrunk(config, limits):
+    if isinstance(config, transformers.TimmBackboneConfig):
+        stages = {"hidden_sizes": [16, 24, 32, 48], "depths": [1] * 4, "out_indices": config.out_indices}
+        return transformers.ResNetConfig(embedding_size=16, **stages)
     fields = config.to_dict()
     layers = {fields[name] for name in LAYERS.keys() & fields.keys() & limits.keys() if type(fields[name]) is int}
-    changes = {}
+    changes = _set_by_parent(config)
     for name, value in fields.items():
         if isinstance(getattr(config, name, None), transformers.PreTrainedConfig):
             changes[name] = _shrunk(getattr(config, name), limits)
         elif type(value) is int and name in limits:
             changes[name] = min(value, limits[name])
+        elif value is None and name in ("head_dim", "num_key_value_heads") and name in limits:
+            changes[name] = limits[name]
         elif type(value) is int and name.endswith(("token_id", "token_index")) and value >= limits["vocab_size"]:
             changes[name] = limits["vocab_size"] - 1 - value % 64
         elif name == "depths" and isinstance(value, list | tuple):
@@ -83,6 +99,7 @@ def _candidate_inputs(model):
     side = getattr(vision, "image_size", None) or 64
     area = (side, side) if isinstance(side, int) else tuple(side[-2:])
     channels, bands = getattr(vision, "num_channels", 3), getattr(config, "num_mel_bins", 80)
+    context = min(getattr(config, "context_length", None) or 64, 512)
     text = {"input_ids": torch.randint(3, 24, (1, TOKENS)), "attention_mask": torch.ones(1, TOKENS, dtype=torch.int64)}
     text["attention_mask"][0, -2:] = 0
     others = [
@@ -93,8 +110,11 @@ def _candidate_inputs(model):
         {"input_values": torch.randn(1, getattr(config, "max_length", None) or 64, bands)},
         {"input_features": torch.randn(1, bands, 2 * getattr(config, "max_source_positions", 32))},
         {"input_features": torch.randn(1, 64, getattr(config, "feature_projection_input_dim", bands))},
+        {"pixel_values_videos": torch.randn(1, getattr(config, "num_frames", 2), channels, *area)},
+        {"past_values": torch.randn(1, context)},
+        {"past_values": torch.randn(1, context, getattr(config, "num_input_channels", 1))},
     ]
-    target = {"decoder_input_ids": torch.randint(3, 24, (1, 5))}
+    target = {name: torch.randint(3, 24, (1, 5)) for name in ("decoder_input_ids", "qformer_input_ids")}
     for inputs in (*(text | other for other in others), text, *others):
         if all(name in accepted for name in inputs.keys() - {"attention_mask"}):
             yield {name: value for name, value in (inputs | target).items() if name in accepted}

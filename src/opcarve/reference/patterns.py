@@ -35,6 +35,15 @@ def _mask_values(rows: torch.Tensor, dtype: torch.dtype) -> tuple[float, float] 
     return (low, high) if is_pair and ((rows == low) | (rows == high)).all() else None
 
 
+def _are_covariances(rows: torch.Tensor) -> bool:
+    """Symmetric and positive definite, as a Cholesky factorisation needs them."""
+    if not rows.is_floating_point() or rows.dim() < 2 or rows.shape[-1] != rows.shape[-2] or rows.shape[-1] < 2:
+        return False
+    return (
+        bool(rows.isfinite().all()) and torch.allclose(rows, rows.mT) and not torch.linalg.cholesky_ex(rows).info.any()
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Inventor:
     generator: torch.Generator
@@ -53,6 +62,9 @@ class Inventor:
         rows, wanted = example.detach().to(wide).reshape(example.shape[:rank] or (1,)), tuple(shape[:rank]) or (1,)
         if values := _mask_values(rows, example.dtype):
             made = torch.tensor(values, dtype=wide)[self._mask(rows == values[1], wanted).long()]
+        elif _are_covariances(rows) and wanted[-1] == wanted[-2] and (self.varies or wanted != rows.shape):
+            spread = torch.randn((*wanted[:-1], 2 * wanted[-1]), generator=self.generator).double()
+            made = spread @ spread.mT * (rows.diagonal(0, -2, -1).mean() / spread.shape[-1])
         elif example.is_floating_point():
             made = self._floats(rows, wanted)
         else:

@@ -92,7 +92,7 @@ class Interpreter:
             return self._evaluate(node, call, args, kwargs)
         except Unsupported as refusal:
             name = op_name(node.target)
-            own = call is None or name == call.op or not isinstance(node.target, OpOverload)
+            own = call is None or name == call.op or is_random(node) or not isinstance(node.target, OpOverload)
             self.refusals.setdefault(call, str(refusal) if own else f"needs {name}: {refusal}")
             return self.stand_in(node.meta.get("val"))
 
