@@ -114,7 +114,7 @@ class Cached(nn.Module):
 @pytest.mark.parametrize(
     ("dtype", "window", "depth", "cpu"),
     [(torch.float32, None, 64, runnable_cpus()[-1]), (torch.float16, 70, 84, runnable_cpus()[-1])]
-    + [pytest.param(torch.float16, 70, 84, cpu, marks=pytest.mark.sweep) for cpu in runnable_cpus()[:-1]],
+    + [pytest.param(torch.float16, 70, 84, cpu, marks=pytest.mark.sweep) for cpu in runnable_cpus()[1:-1]],
 )
 def test_attention_reads_a_cache_where_it_lies(dtype, window, depth, cpu):
     def inputs(rows, past):
@@ -172,3 +172,15 @@ def test_a_single_query_over_many_keys_keeps_nan_and_empty_rows():
     mask = torch.ones(1, 4, 1, 400, dtype=torch.bool)
     mask[0, 1], mask[0, 2, :, :250] = False, False
     assert_each_matches_eager([(scaled_dot_product_attention, query * 9, key, value, mask)])
+
+
+@pytest.mark.parametrize(
+    "cpu", [runnable_cpus()[-1], *(pytest.param(cpu, marks=pytest.mark.sweep) for cpu in runnable_cpus()[1:-1])]
+)
+def test_vectors_round_to_float16_as_eager_does(cpu):
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).float()
+    ties = (halves[:-1] + halves[1:]) / 2
+    x = torch.cat([halves, ties, ties.nextafter(halves[1:]), ties.nextafter(halves[:-1]), torch.tensor([65520, 1e30])])
+    stored, widened = built(lambda x: (x.half(), x.half().float() * 2), R(len(x)), cpu=cpu)(x)
+    np.testing.assert_array_equal(stored, x.half())
+    np.testing.assert_array_equal(widened, x.half().float() * 2)

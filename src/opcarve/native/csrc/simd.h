@@ -136,6 +136,25 @@ OC_INLINE oc_vector oc_load_float16(const uint16_t *from, int64_t count) {
     return x;
 }
 
+OC_INLINE void oc_store_float16(uint16_t *to, oc_vector x, int64_t count) {
+    oc_halves halves = {0};
+#if defined(__F16C__)
+    __asm__("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(x)); /* 0 rounds to the nearest. */
+#elif defined(__aarch64__)
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(x));
+#else
+    for (int lane = 0; lane < OC_LANES; lane++) halves[lane] = oc_to_float16(x[lane]);
+#endif
+    if (__builtin_expect(count == OC_LANES, 1)) memcpy(to, &halves, sizeof halves);
+    else memcpy(to, &halves, sizeof *to * ((size_t)count & (OC_LANES - 1)));
+}
+
+OC_INLINE oc_vector oc_round_to_float16(oc_vector x) {
+    uint16_t halves[OC_LANES];
+    oc_store_float16(halves, x, OC_LANES);
+    return oc_load_float16(halves, OC_LANES);
+}
+
 /* a * b + c, rounded once where the CPU can. Nothing else is contracted: pointwise results stay eager's. */
 OC_INLINE oc_vector oc_fma(oc_vector a, oc_vector b, oc_vector c) {
 #if defined(__clang__)

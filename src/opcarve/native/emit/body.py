@@ -44,6 +44,7 @@ from opcarve.native.ir.values import (
 VALUE_MARK = "\x01"
 """Where the runtime puts the offending value in a fault's message."""
 _KERNEL_SIZES = "frame->sizes"
+_VECTOR_STORES = {torch.float32: "oc_store", torch.float16: "oc_store_float16"}
 _ON_BOOLS: dict[Combine, Combine] = {"add": "maximum", "mul": "minimum"}
 
 
@@ -321,8 +322,8 @@ class Body:
             self.line(f"{self.element(out, index)} = {primitives.to_storage(out.dtype, self.scalar(value))};")
             return
         vector = self.vector(value, within)
-        if out.dtype == torch.float32 and lanes.step(index[-1], within.variable) == 1:
-            self.line(f"oc_store(&{self.element(out, index)}, {vector}, {within.count});")
+        if out.dtype in _VECTOR_STORES and lanes.step(index[-1], within.variable) == 1:
+            self.line(f"{_VECTOR_STORES[out.dtype]}(&{self.element(out, index)}, {vector}, {within.count});")
             return
         with self.each_lane(within) as lane:
             place = substitute(tuple(index), {within.variable: within.variable + lane})

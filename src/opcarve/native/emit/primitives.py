@@ -103,6 +103,8 @@ def vector_combination(name: str, a: str, b: str) -> str:
 
 def vector(node: Apply, operands: Sequence[str]) -> str | None:
     name, last, x = node.name, node.operands[-1], operands[0]
+    if (name, node.dtype, last.dtype) == ("cast", torch.float16, torch.float32):
+        return f"oc_round_to_float16({x})"
     if node.dtype in dtypes.HALVES and name != "where":
         return None
     if last.dtype == torch.bool:
