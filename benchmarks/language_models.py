@@ -35,10 +35,11 @@ def paragraphs():
 
 def built(name, keep):
     """The folder of one of our builds, which an earlier run may have left."""
-    options = {
-        "int4-samples": {"precision": "int4", "samples": paragraphs()[-SAMPLES:]},
-        "max-weights": {"max_weights": llama_cpp.converted(MODEL, "Q4_K_M").stat().st_size},
-    }.get(name, {"precision": name})
+    options = {"precision": name}
+    if name == "int4-samples":
+        options = {"precision": "int4", "samples": paragraphs()[-SAMPLES:]}
+    elif name == "max-weights":
+        options = {"max_weights": llama_cpp.converted(MODEL, "Q4_K_M").stat().st_size}
     if not (keep / name).exists():
         opcarve.build(f"hf:{MODEL}", task="generate", out=keep / name, **options)
     return keep / name
