@@ -81,18 +81,21 @@ OC_INLINE void oc_store(float *to, oc_vector x, int64_t count) {
 }
 
 OC_INLINE oc_mask oc_load_mask(const bool *from, int64_t count) {
+#if OC_LANES == 16 && !defined(__clang__)
+    typedef char sixteen __attribute__((vector_size(16)));
+    const sixteen bytes = __builtin_ia32_loaddquqi128_mask((const char *)from, (sixteen){0}, (uint16_t)((1u << count) - 1));
+    return __builtin_ia32_pmovsxbd512_mask(bytes, (oc_mask){0}, 0xFFFF) != 0;
+#else
     oc_bytes bytes = {0};
     if (__builtin_expect(count == OC_LANES, 1)) memcpy(&bytes, from, sizeof bytes);
     else memcpy(&bytes, from, (size_t)count & (OC_LANES - 1));
-#if OC_LANES == 16 && !defined(__clang__)
-    typedef char sixteen __attribute__((vector_size(16)));
-    return __builtin_ia32_pmovsxbd512_mask((sixteen)bytes, (oc_mask){0}, 0xFFFF) != 0;
-#elif OC_LANES == 8 && defined(__AVX2__) && !defined(__clang__)
+#if OC_LANES == 8 && defined(__AVX2__) && !defined(__clang__)
     typedef char sixteen __attribute__((vector_size(16)));
     typedef int64_t two __attribute__((vector_size(16)));
     return __builtin_ia32_pmovsxbd256((sixteen)(two){(int64_t)bytes, 0}) != 0;
 #else
     return __builtin_convertvector(bytes, oc_mask) != 0;
+#endif
 #endif
 }
 

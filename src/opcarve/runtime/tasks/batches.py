@@ -14,7 +14,7 @@ from opcarve.runtime.tasks.text import load_tokenizer
 if TYPE_CHECKING:
     from tokenizers import Encoding
 
-BATCH_TOKENS = 512
+BATCH_TOKENS = 384
 """More rows than this no longer speed a matmul up, and their activations leave the cache."""
 PADDING_TOKENS = 12
 """Every call reads all the weights, which costs about what this many tokens do. A batch has no more padding."""
