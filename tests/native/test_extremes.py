@@ -111,9 +111,9 @@ def test_a_decomposition_that_fails_costs_only_its_own_call_and_says_why(monkeyp
     def broken(*_):
         raise RuntimeError("it cannot be traced")
 
-    further = decompose.further_decompositions()
-    monkeypatch.setattr(decompose, "further_decompositions", lambda: further | {torch.ops.aten.histc.default: broken})
+    further, airy = decompose.further_decompositions(), torch.ops.aten.special_airy_ai.default
+    monkeypatch.setattr(decompose, "further_decompositions", lambda: further | {airy: broken})
     with pytest.raises(opcarve.UnservedError) as caught:
-        opcarve.build(Fn(lambda x: (x.histc(4, 0, 1), torch.logaddexp2(x, x))), (R(9),), out=tmp_path)
+        opcarve.build(Fn(lambda x: (airy(x), torch.logaddexp2(x, x))), (R(9),), out=tmp_path)
     (gap,) = caught.value.gaps
-    assert gap.op == "aten::histc" and "it cannot be traced" in gap.reason
+    assert gap.op == "aten::special_airy_ai" and "it cannot be traced" in gap.reason

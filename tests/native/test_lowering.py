@@ -165,7 +165,7 @@ def test_layers():
             "random",
         ),
         (lambda x: F.batch_norm(x, torch.zeros(4), torch.ones(4), training=True), "aten::batch_norm", "training mode"),
-        (lambda x: x[x > 0], "aten::index.Tensor", "depends on the data"),
+        (lambda x: x.repeat(1, 20).unique(dim=0), "aten::unique_dim", "more than 64 elements"),
         (
             lambda x: torch.no_grad()(torch.special.bessel_y0)(
                 torch.enable_grad()(torch.special.airy_ai)(x.abs())

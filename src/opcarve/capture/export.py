@@ -21,7 +21,9 @@ from opcarve.capture.overlap import apart, shared_state
 from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
 from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, data_assignment, export_with_state
+from opcarve.capture.unchecked import checking_indices
 from opcarve.errors import InputError, listed
+from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.recurrent import recurrent_layers_whole
 from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting, fixed_sizes, full_stack_traces
@@ -136,7 +138,9 @@ def _problem(state: PythonState, place: int, sources: Sequence[tuple[Source, Ran
     program = state.programs[place]
     if site := data_assignment(program):
         return f"the model assigns to a tensor's .data at {site}, which torch.export drops; write to it with copy_"
-    if names := frozen_state(state, *sources[place], [source for source, _ in sources]):
+    with checking_indices(program):
+        names = frozen_state(state, *sources[place], [source for source, _ in sources])
+    if names:
         return (
             f"the model keeps state in {listed(names)}, which a compiled model would freeze at its first value; "
             "keep it in a tensor of fixed shape that exists before the first call, or make it an input"
@@ -153,7 +157,7 @@ def export(
     """
     for source, _ in sources:
         _check_names(source.module)
-    with exporting, recurrent_layers_whole():
+    with exporting, recurrent_layers_whole(), batches_may_be_empty():
         state = export_with_state(
             [(source.module, partial(_export_once, source, ranges, may_fix)) for source, ranges in sources]
         )

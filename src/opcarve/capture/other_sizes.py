@@ -10,6 +10,7 @@ from opcarve.capture.model import Captured
 from opcarve.capture.runs import Inputs, call_repeatably, with_axes
 from opcarve.capture.source import Source
 from opcarve.capture.state import changeable
+from opcarve.capture.unchecked import checking_indices
 from opcarve.errors import InputError
 
 
@@ -22,7 +23,8 @@ def eager_refusal(model: Captured, lengths: Mapping[str, int]) -> str | None:
     """Why eager fails on the examples at these lengths, or None."""
     start = Snapshot(changeable(model.program))
     try:
-        call_repeatably(model.eager, _inputs_at(model, lengths))
+        with checking_indices(model.program):
+            call_repeatably(model.eager, _inputs_at(model, lengths))
     except Exception as error:
         return failure(error)
     finally:

@@ -17,6 +17,7 @@ from opcarve.capture.model import Captured
 from opcarve.capture.runs import Inputs, agree, call_repeatably, disturbed, with_axes
 from opcarve.capture.signature import user_inputs, user_outputs, weights
 from opcarve.capture.state import changeable
+from opcarve.capture.unchecked import checking_indices
 from opcarve.errors import InputError
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.programs import size_checker
@@ -52,7 +53,8 @@ def _differs(model: Captured, inputs: Inputs) -> bool:
 
     def outcome(function: Callable[..., Any], given: Inputs) -> list[Any] | None:
         try:
-            return call_repeatably(function, given)
+            with checking_indices(program):
+                return call_repeatably(function, given)
         except Exception:
             return None
         finally:

@@ -14,7 +14,7 @@ from opcarve.native.frontend.decompose import decomposition_table
 from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.distributions import distribution_of
-from opcarve.native.lowering.registry import COMPLEX_LOWERINGS
+from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, adopt_foreign_operators
 from opcarve.records.verdicts import Verdict
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, schema
 
@@ -53,6 +53,7 @@ def verdict(call: Call) -> Verdict:
 
 def declared(op: OpOverload) -> Verdict:
     """What can be said of an operator without a call of it."""
+    adopt_foreign_operators()
     if op in LOWERINGS or op in COMPLEX_LOWERINGS:
         return Verdict("supported")
     switched = {"train", "training"} & {each.name for each in schema(op).arguments}

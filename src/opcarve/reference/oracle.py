@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from opcarve.capture.failures import failure
 from opcarve.capture.runs import copied
+from opcarve.capture.unchecked import checking_indices
 from opcarve.errors import InputError
 from opcarve.reference.samples import Inputs, Sample
 from opcarve.reference.state import checkpoint
@@ -55,7 +56,7 @@ class Subject:
     def values(self, inputs: Inputs, run: Callable[[list[Any]], Sequence[Any]]) -> Values:
         """Give `run` a copy of the inputs' leaves, and name the leaves that it returns."""
         own = copied(inputs)
-        with torch.no_grad():
+        with torch.no_grad(), checking_indices(self.program):
             leaves = run(list(own.values()))
         named = {name: leaf for name, leaf in zip(self.outputs, leaves, strict=True) if name is not None}
         values: Values = copied(named | {name: own[name] for name in self.written})

@@ -6,7 +6,7 @@ stay distinct, and indices stay in their range. Patterns are looked for along th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -44,6 +44,11 @@ def _are_covariances(rows: torch.Tensor) -> bool:
     )
 
 
+def _are_numbered_boxes(rows: torch.Tensor) -> bool:
+    """Rows of an image's number and four coordinates, as `roi_align` takes them."""
+    return rows.shape[1:] == (5,) and bool(rows.any() and ((rows[:, 0] >= 0) & (rows[:, 0] % 1 == 0)).all())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Inventor:
     generator: torch.Generator
@@ -67,6 +72,10 @@ class Inventor:
             made = spread @ spread.mT * (rows.diagonal(0, -2, -1).mean() / spread.shape[-1])
         elif example.is_floating_point():
             made = self._floats(rows, wanted)
+            if _are_numbered_boxes(rows):
+                numbers = resized(rows[:, :1], (wanted[0], 1))
+                top = replace(self, varies=False)._highest(0, int(numbers.max()), 1)
+                made = torch.cat([numbers.clamp(max=top), made[:, 1:]], 1)
         else:
             made = self._integers(rows, wanted)
         return made.reshape(tuple(shape)).to(example.dtype)

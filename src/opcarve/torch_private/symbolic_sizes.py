@@ -18,6 +18,12 @@ def size_limits(size: torch.SymInt) -> dict[str, int]:
     return {"min": int(max(limits.lower, 0))} | ({} if limits.upper == int_oo else {"max": int(limits.upper)})
 
 
+def limits_within(number: Any, bound: int) -> tuple[int, int]:
+    """The range that the model's checks leave a symbolic integer, cut to `-bound..bound`."""
+    limits = number.node.shape_env.bound_sympy(number.node.expr)
+    return int(max(limits.lower, -bound)), int(min(limits.upper, bound))
+
+
 def forget_derived_ranges(program: ExportedProgram) -> None:
     """Loading a `.pt2` files the range of a size such as `n + 1` among the symbols, where decomposing trips on it."""
     for node in program.graph.find_nodes(op="placeholder"):

@@ -43,6 +43,11 @@ OC_FUNCTION __attribute__((format(printf, 3, 4))) int oc_refuse(oc_context *cont
     return status;
 }
 
+/* In the caller's memory each run starts without late slots, so that whether it fits does not depend on earlier runs. */
+OC_INLINE void oc_empty_late_slots(oc_context *context) {
+    for (int slot = 0; !context->on_heap && slot < context->program->late_count; slot++) context->late_bytes[slot] = 0;
+}
+
 /* Lay out the arena, the dynamic slots and each thread's scratch for the present sizes. Memory only grows. */
 OC_FUNCTION int oc_arrange(oc_context *context) {
     const oc_program *program = context->program;
@@ -65,7 +70,7 @@ OC_FUNCTION int oc_arrange(oc_context *context) {
     if (OC_SIZES_FROM_DATA) {
         context->arranged_bytes = (size_t)total;
         context->finished = NULL;
-        for (int slot = 0; !context->on_heap && slot < program->late_count; slot++) context->late_bytes[slot] = 0;
+        oc_empty_late_slots(context);
     }
     return OC_OK;
 }

@@ -1,7 +1,7 @@
 /* Memory for the buffers whose size depends on the data, which is known only in the middle of a run.
  *
  * Such buffers share late slots as others share the arena. A slot grows just before the step that fills it, when
- * nothing in it is alive, and never shrinks. The last slot is scratch. */
+ * nothing in it is alive, and on the heap never shrinks. The last slot is scratch. */
 #ifndef OC_LATE_H
 #define OC_LATE_H
 

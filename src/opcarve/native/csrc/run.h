@@ -62,7 +62,8 @@ OC_INLINE int oc_describe_output(oc_context *context, const char *name, const vo
         if (slot >= 0 && context->finished != variant)
             return oc_refuse(context, OC_BAD_ARGUMENT, "the size of %s depends on the data; ask right after a run that succeeds", name);
         if (data && slot < 0) return oc_refuse(context, OC_BAD_ARGUMENT, "%s is written to the caller's buffer; read it there", name);
-        if (data) *data = oc_late_blocks(context)[slot];
+        /* An empty output may have no memory, and memcpy and its like take no null pointer. */
+        if (data) *data = oc_late_blocks(context)[slot] ? oc_late_blocks(context)[slot] : (char *)context;
         if (shape) variant->shape(context->sizes + entry->first_size, port, shape);
         if (rank) *rank = variant->ports[port].rank;
         return OC_OK;
@@ -129,6 +130,7 @@ OC_SHARED int oc_run(oc_context *context, int entry_number, void *const *ports) 
             return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is null", entry->ports[port].name);
         context->blocks[OC_PORTS + port] = ports[port];
     }
+    if (OC_SIZES_FROM_DATA) oc_empty_late_slots(context);
     const oc_scratch scratch = context->scratch;
     int status = oc_begin_run(context);
     if (status == OC_OK) status = oc_end_run(context, oc_run_steps(context, entry));

@@ -16,7 +16,8 @@ from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
 from opcarve.errors import first_line
 from opcarve.native.lowering import LOWERINGS, REWRITES
-from opcarve.native.lowering.registry import COMPLEX_LOWERINGS
+from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, adopt_foreign_operators
+from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.torch_private.programs import storage_of
 from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
@@ -30,6 +31,7 @@ Table = dict[Any, Callable[..., Any]]
 
 
 def decomposition_table() -> Table:
+    adopt_foreign_operators()
     table = {**further_decompositions(), **core_decompositions()}
     lowered = LOWERINGS.keys() | COMPLEX_LOWERINGS.keys()
     return {op: function for op, function in table.items() if op not in lowered} | REWRITES
@@ -47,13 +49,14 @@ def _noting_failure(op: Any, decomposition: Callable[..., Any], failed: list[Any
 
 
 def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
+    table = decomposition_table()
     # A custom operator may have been defined, in terms of others, since the table was made.
     custom = {call.node.target for call in calls if not call.op.startswith(("aten::", "python::", "higher_order::"))}
     composites = torch.export.default_decompositions() if custom else {}
     own = {op: composites[op] for op in custom if op in composites and op not in LOWERINGS}
     random = {call.node.target for call in calls if is_random(call.node)}
 
-    table = decomposition_table() | own
+    table |= own
     table = {
         op: function
         for op, function in table.items()
@@ -115,7 +118,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                 call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
             forget_derived_ranges(program)
             try:
-                with torch.no_grad(), quiet_torch(), _unused_views_apart(program):
+                with torch.no_grad(), quiet_torch(), _unused_views_apart(program), batches_may_be_empty():
                     _done[program] = _run(program, calls)
             finally:
                 for call, meta in zip(calls, before, strict=True):

@@ -17,15 +17,18 @@ from opcarve.native.ir import dtypes, pairs, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, add, assign, derive_from, origin, pinned_copy
 from opcarve.native.ir.constants import known
-from opcarve.native.ir.index import Symbolic
+from opcarve.native.ir.data_sizes import new_size, require_equal, set_size
+from opcarve.native.ir.index import UNBOUNDED, DataSize, Symbolic
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.pairs import Complex
 from opcarve.native.ir.program import Jump, Label, Program
-from opcarve.native.ir.values import Value
+from opcarve.native.ir.values import Value, count
+from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.complex_numbers import lowering_for
 from opcarve.native.lowering.distributions import RANDOM_BITS
 from opcarve.native.lowering.registry import Result
 from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
+from opcarve.torch_private.symbolic_sizes import depends_on_data
 
 aten = torch.ops.aten
 
@@ -39,6 +42,7 @@ _NOT_DRAWN = (
     "this random call is not supported; call model.eval() first, leave out a generator of its own, "
     "or make the numbers an input"
 )
+_LAYOUT_QUERIES = {aten.sym_storage_offset.default, aten.sym_stride.int}
 _SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
 
 
@@ -99,6 +103,9 @@ class Interpreter:
     def stand_in(self, traced: Any) -> Any:
         if isinstance(traced, list | tuple):
             return [self.stand_in(each) for each in traced]
+        self.sizes.symbols |= {symbol: new_size(0, UNBOUNDED) for symbol in self.sizes.open_in(traced)}
+        if isinstance(traced, _SYMBOLIC):
+            self.sizes.stand_in(traced)
         try:
             return Buffer(self.result(traced).shape, traced.dtype) if isinstance(traced, torch.Tensor) else traced
         except Unsupported:
@@ -113,6 +120,15 @@ class Interpreter:
         if target is operator.getitem:
             return args[0][args[1]] if isinstance(args[0], list | tuple) else self.stand_in(traced)
         if target in _NO_EFFECT:
+            return None
+        if target in _LAYOUT_QUERIES and depends_on_data(traced):
+            self.sizes.note_layout(traced)
+            return traced
+        if (
+            target is aten._assert_scalar.default
+            and isinstance(args[0], _SYMBOLIC)
+            and self.sizes.is_of_layout(args[0])
+        ):
             return None
         if target is torch.ops.higher_order.cond:
             return self._cond(traced, *args)
@@ -140,6 +156,8 @@ class Interpreter:
         return self.draws.bits(self.result(node.meta["val"]).shape)
 
     def _apply(self, node: Node, call: Call | None, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
+        expected = [each for each in pytree.tree_leaves(traced) if isinstance(each, torch.Tensor)]
+        self._read_sizes(op, args, kwargs, expected)
         args, kwargs = pytree.tree_map_only(_SYMBOLIC, self.sizes.scalar, (args, kwargs))
         leaves = pytree.tree_leaves((args, kwargs))
         if not any(isinstance(leaf, Buffer | Complex | Symbolic | Value | _Refused) for leaf in leaves):
@@ -150,9 +168,8 @@ class Interpreter:
             if isinstance(source, torch.Tensor):
                 self.result(source)
         arguments = pytree.tree_map(self.operand, named_arguments(op, args, kwargs))
-        expected = pytree.tree_leaves(traced)
         first = node.all_input_nodes[0].meta.get("val") if node.all_input_nodes else None
-        results = [self.result(each, first) for each in expected if isinstance(each, torch.Tensor)]
+        results = [None if self.sizes.open_in(each) else self.result(each, first) for each in expected]
         steps_before = len(self.program.steps)
         made = lowering(arguments, results[0] if results else None)
         if op is node.target and (reading := reading_of(node, leaves, self.program.steps[steps_before:])):
@@ -165,14 +182,29 @@ class Interpreter:
         if made is None:
             return None
         buffers = [
-            self._conform(each, result) if each else _Refused()
-            for each, result in zip(pytree.tree_leaves(made), results, strict=True)
+            self._conform(each, like) if each else _Refused()
+            for each, like in zip(pytree.tree_leaves(made), expected, strict=True)
         ]
         return buffers if isinstance(made, list) else buffers[0]
 
-    @staticmethod
-    def _conform(made: Buffer | Complex, result: Result) -> Buffer | Complex:
+    def _read_sizes(self, op: OpOverload, args: Any, kwargs: Any, expected: Sequence[torch.Tensor]) -> None:
+        """Make sizes of the numbers from `item()` that are in the result's shape, or where the lowering needs one."""
+        if not self.sizes.scalars:
+            return
+        closed = (each for each in expected if not each.is_nested and not self.sizes.open_in(each))
+        needed = [size for each in closed for size in each.shape]
+        if op in LOWERINGS:
+            given = zip(named_arguments(op, args, kwargs).values(), LOWERINGS[op].takes_values, strict=False)
+            needed += pytree.tree_leaves([argument for argument, takes_value in given if not takes_value])
+        for size in needed:
+            if isinstance(size, torch.SymInt):
+                self.sizes.index(size)
+
+    def _conform(self, made: Buffer | Complex, traced: torch.Tensor) -> Buffer | Complex:
         """Hold a lowering to the type that torch traced, and take torch's spelling of its dynamic sizes."""
+        if self.sizes.open_in(traced):
+            self.sizes.settle(traced, made)
+        result = self.result(traced)
         if isinstance(made, Complex):
             return made.map(lambda part: views.convert(views.respell(part, result.shape), result.dtype.to_real()))
         if made.shape != result.shape:
@@ -218,12 +250,20 @@ class Interpreter:
         own, skip, end = origin(), Label(), Label()
         if not all(isinstance(each, torch.Tensor) for each in traced):
             raise Unsupported("control flow that carries anything but tensors is not supported")
+        own_sizes = {symbol: new_size(0, UNBOUNDED) for each in traced for symbol in self.sizes.open_in(each)}
+        self.sizes.symbols |= own_sizes
         results = [Buffer(self.result(each).shape, each.dtype, pinned=True) for each in traced]
         add(Jump(skip, pinned_copy(self.tensor(predicate), torch.bool)))
         for body, steps in ((then, (Jump(end), skip)), (otherwise, (end,))):
-            values = self._tensors(self.run(body, operands))
+            with self.sizes.branch():
+                values = self._tensors(self.run(body, operands))
             derive_from(own)
             for result, value in zip(results, values, strict=True):
+                for size, length in zip(result.shape, value.shape, strict=True):
+                    if isinstance(size, DataSize) and size in own_sizes.values():
+                        set_size(size, count(length), check=False)
+                    else:
+                        require_equal(size, length)
                 assign(result, value)
             for step in steps:
                 add(step)
@@ -235,7 +275,8 @@ class Interpreter:
         add(start)
         (proceed,) = self.run(condition, [*carried, *operands])
         add(Jump(end, pinned_copy(self.tensor(proceed), torch.bool)))
-        values = self._tensors(self.run(body, [*carried, *operands]))
+        with self.sizes.branch():
+            values = self._tensors(self.run(body, [*carried, *operands]))
         derive_from(own)
         overwrite(list(zip(carried, values, strict=True)))
         add(Jump(start))

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
@@ -12,9 +13,11 @@ import torch
 from opcarve.native.frontend.axes import expression_of
 from opcarve.native.ir import index as indices
 from opcarve.native.ir.building import Unsupported
+from opcarve.native.ir.data_sizes import new_size, require, set_size
 from opcarve.native.ir.formulas import rounded
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.values import Value, apply, constant, equal
+from opcarve.native.ir.values import Value, apply, constant, equal, ordered, where
+from opcarve.torch_private.symbolic_sizes import limits_within
 
 _INDEX_FUNCTIONS: dict[str, Callable[[Index, Index], Index]] = {
     "Add": operator.add,
@@ -57,7 +60,29 @@ class Sizes:
     def __init__(self, symbols: Mapping[sympy.Symbol, Index]) -> None:
         self.symbols: dict[sympy.Symbol, Index] = dict(symbols)
         self.scalars: dict[sympy.Symbol, Value] = {}
-        """Numbers read from tensors with `item()`."""
+        """Numbers read from tensors with `item()`. One becomes a size when it is first needed as one."""
+        self._of_layouts: set[sympy.Symbol] = set()
+        self._limits: dict[sympy.Symbol, tuple[int, int]] = {}
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        """What is set in a part that may not run is unknown after it."""
+        before = dict(self.symbols), dict(self.scalars)
+        yield
+        self.symbols, self.scalars = before
+
+    def open_in(self, traced: Any) -> list[sympy.Symbol]:
+        """The symbols in a tensor's shape that its own operator has to find in the data."""
+        shape = traced.shape if isinstance(traced, torch.Tensor) and not traced.is_nested else ()
+        symbols = dict.fromkeys(symbol for size in shape for symbol in expression_of(size).free_symbols)
+        return [each for each in symbols if each not in self.symbols and each not in self.scalars]
+
+    def note_layout(self, number: Any) -> None:
+        """A stride or an offset of one of torch's views. Those that depend on the data have no counterpart here."""
+        self._of_layouts |= expression_of(number).free_symbols - self.symbols.keys() - self.scalars.keys()
+
+    def is_of_layout(self, number: Any) -> bool:
+        return not self._of_layouts.isdisjoint(expression_of(number).free_symbols)
 
     def index(self, size: Any) -> Index:
         return size if isinstance(size, int) else self._index(expression_of(size))
@@ -68,6 +93,10 @@ class Sizes:
             return int(term)
         if term in self.symbols:
             return self.symbols[term]
+        if term in self.scalars and term.is_integer:
+            self.symbols[term] = size = new_size(*self._limits[term])
+            set_size(size, self.scalars[term])
+            return size
         if kind in _INDEX_FUNCTIONS:
             operands = [self._index(each) for each in term.args]
             if "Div" in kind or "Mod" in kind:
@@ -75,10 +104,14 @@ class Sizes:
             return functools.reduce(_INDEX_FUNCTIONS[kind], operands)
         if kind in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
             return indices.product([self._index(term.args[0])] * int(term.args[1]))
-        if term.free_symbols - self.symbols.keys():
-            raise Unsupported("a size that depends on the data is not supported")
-        if kind not in _ROUNDINGS:
-            raise Unsupported(f"the size {term} is not supported")
+        if kind not in (*_ROUNDINGS, "Piecewise"):
+            raise Unsupported(f"the size {term} is not supported" if term.args else "it uses a size that has no kernel")
+        if kind == "Piecewise" and not indices.depends_on_data(*map(self._index, term.free_symbols)):
+            return rounded(self._value(term).to(torch.float64))
+        if kind == "Piecewise" or term.free_symbols - self.symbols.keys():
+            size = new_size(-indices.UNBOUNDED, indices.UNBOUNDED)
+            set_size(size, self._value(term))
+            return self.symbols.setdefault(term, size)
         if kind != "RoundToInt" and (exact := self._ratio(term.args[0])):
             whole, ratio = exact
             divide = indices.ceil_divide if kind == "CeilToInt" else operator.floordiv
@@ -104,7 +137,7 @@ class Sizes:
         term = expression_of(number)
         if not term.free_symbols:
             return bool(term) if term.is_Boolean else int(term) if term.is_Integer else float(term)
-        if isinstance(number, torch.SymInt) and term.free_symbols <= self.symbols.keys():
+        if isinstance(number, torch.SymInt) and (term in self.symbols or term.free_symbols <= self.symbols.keys()):
             return self._index(term)
         return self._value(term)
 
@@ -112,11 +145,23 @@ class Sizes:
         kind = type(term).__name__
         if term in self.scalars:
             return self.scalars[term]
+        if term.is_Boolean and not term.args and not term.is_Symbol:
+            return constant(bool(term), torch.bool)
+        if kind == "Piecewise":
+            *earlier, (chosen, _) = ((self._value(value), self._value(condition)) for value, condition in term.args)
+            for value, condition in reversed(earlier):
+                dtype = torch.promote_types(value.dtype, chosen.dtype)
+                chosen = where(condition, value.to(dtype), chosen.to(dtype))
+            return chosen
         if term.is_Float or (term.is_Rational and not term.is_Integer):
             return constant(float(term), torch.float64)
         if getattr(term, "is_integer", False) and term.free_symbols <= self.symbols.keys():
             return constant(self._index(term), torch.int64)
+        if kind in _INDEX_FUNCTIONS.keys() - _VALUE_FUNCTIONS.keys():
+            return constant(self._index(term), torch.int64)
         operands = [self._value(each) for each in term.args]
+        if kind in _ROUNDINGS.keys() - {"TruncToInt"}:
+            return apply(_ROUNDINGS[kind], operands[0].to(torch.float64)).to(torch.int64)
         if kind in _FLOAT_FUNCTIONS:
             return apply(_FLOAT_FUNCTIONS[kind], *(each.to(torch.float64) for each in operands))
         if kind in ("ToFloat", "TruncToInt", "Not"):
@@ -131,18 +176,33 @@ class Sizes:
         return functools.reduce(_VALUE_FUNCTIONS[kind], (each.to(dtype) for each in operands))
 
     def settle(self, traced: Any, real: Any) -> None:
-        """Sizes and numbers that tracing could not know are known once their operator has been folded."""
+        """Sizes and numbers that tracing could not know are known once their operator has been folded or lowered."""
         pairs = zip(traced.shape, real.shape, strict=True) if isinstance(traced, torch.Tensor) else [(traced, real)]
         for symbolic, number in pairs:
-            if isinstance(symbolic, torch.SymInt) and expression_of(symbolic).is_Symbol:
-                self.symbols.setdefault(expression_of(symbolic), number)
+            if isinstance(symbolic, torch.SymInt):
+                if (term := expression_of(symbolic)).is_Symbol and term not in self.scalars:
+                    self.symbols.setdefault(term, number)
             elif isinstance(symbolic, torch.SymFloat | torch.SymBool):
                 self.bind(symbolic, constant(number, torch.bool if isinstance(number, bool) else torch.float64))
 
+    def stand_in(self, number: Any) -> None:
+        """For the result of a refused call, so that the calls after it are judged too."""
+        if isinstance(number, torch.SymInt) and (term := expression_of(number)).is_Symbol and term not in self.scalars:
+            self.symbols.setdefault(term, new_size(*limits_within(number, indices.UNBOUNDED)))
+
     def bind(self, number: Any, value: Value) -> None:
-        self.scalars[expression_of(number)] = value
+        term = expression_of(number)
+        if isinstance(number, int | torch.SymInt) and not isinstance(number, bool):
+            if not term.is_Symbol or term in self.symbols or term in self.scalars:
+                # Tracing has taken it to equal something else, and then drops its own check of that.
+                require(equal(value, self._value(term)), "a number that is read from the data is not the one assumed")
+                return
+            self._limits[term] = limits_within(number, indices.UNBOUNDED)
+        self.scalars[term] = value
 
 
 def _require_positive(divisor: Index, term: Any) -> None:
-    if not indices.at_most(0, divisor):
+    if indices.depends_on_data(divisor):
+        require(ordered(0, divisor), "a size is divided by a negative number that is read from the data")
+    elif not indices.at_most(0, divisor):
         raise Unsupported(f"the size {term} is not supported")

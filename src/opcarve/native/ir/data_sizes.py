@@ -10,6 +10,7 @@ from opcarve.native.ir.values import Checked, Value, branch, count, is_constant,
 
 _USUAL = 64
 """What the scheduler takes a size to be, of which nothing is known."""
+_LARGEST_GUESS = 4096
 
 
 def require(holds: Value, problem: str) -> None:
@@ -51,9 +52,14 @@ def counted(value: Value, most: Index | None = None) -> DataSize:
     if most is None:
         size = new_size(0, UNBOUNDED)
     else:
-        size = new_size(0, min(interval(most)[1], UNBOUNDED), usual=max(example(most) // 2, 2))
+        size = new_size(0, min(interval(most)[1], UNBOUNDED), usual=min(max(example(most) // 2, 2), _LARGEST_GUESS))
     set_size(size, value, check=most is None)
     return size
+
+
+def as_size(length: Index) -> Index:
+    """A formula in sizes from data as one size of its own, which keeps later formulas short."""
+    return counted(count(length), most=interval(length)[1]) if depends_on_data(length) else length
 
 
 def last_or_zero(running: Buffer) -> Value:

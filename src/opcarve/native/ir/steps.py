@@ -94,6 +94,21 @@ class MatMul(WeightedStep):
         return None if known is None else known.mT.unsqueeze(0).flatten(0, -3)
 
 
+@dataclass(eq=False)
+class RoutedMatMul(WeightedStep):
+    """Each row of [rows, depth] by the one of [matrices, depth, columns] that `routes` has for it."""
+
+    left: Buffer
+    right: Buffer
+    routes: Buffer
+
+    def shape(self) -> Shape:
+        return self.left.shape[0], self.right.shape[2]
+
+    def matrices(self) -> torch.Tensor | None:
+        return None if self.right.known is None else self.right.known.mT
+
+
 @dataclass(frozen=True)
 class Window:
     """A sliding window; each field has one entry for each spatial axis."""
@@ -285,3 +300,34 @@ class Elimination(TypedStep):
     order: Index
     roundoff: float = field(default=0.0, kw_only=True)
     """A pivot that is less than this share of the terms that it was left over from counts as zero."""
+
+
+@dataclass(eq=False)
+class Suppression(TypedStep):
+    """Which of the boxes, best first, survive: none that survived before it has an IoU with it above `threshold`."""
+
+    boxes: Buffer
+    threshold: float
+
+    def shape(self) -> Shape:
+        return self.boxes.shape[:1]
+
+    def dtype(self) -> torch.dtype:
+        return torch.bool
+
+
+@dataclass(eq=False)
+class RoiAlign(TypedStep):
+    """Each box, in the image that owns it, is cut into bins. A bin is the mean of a grid of bilinear samples."""
+
+    images: Buffer
+    boxes: Buffer
+    """In pixels, whose centres are whole numbers."""
+    owners: Buffer
+    bins: Shape
+    samples: int = field(kw_only=True)
+    """Along each side of a bin. If it is not positive, one for each pixel."""
+    least_side: float = field(kw_only=True)
+
+    def shape(self) -> Shape:
+        return self.boxes.shape[0], self.images.shape[1], *self.bins

@@ -4,6 +4,7 @@ from typing import Any
 
 from opcarve.native.kernels import (
     attention,
+    boxes,
     convolution,
     depthwise,
     elimination,
@@ -12,6 +13,7 @@ from opcarve.native.kernels import (
     matmul_blocks,
     matmul_int8,
     recurrent,
+    routed,
     rows,
     sort,
     winograd,
@@ -29,6 +31,8 @@ DRIVERS: tuple[Driver[Any], ...] = (
     *recurrent.DRIVERS,
     *rows.DRIVERS,
     sort.DRIVER,
+    *routed.DRIVERS,
+    *boxes.DRIVERS,
     elimination.DRIVER,
     *loops.DRIVERS,
 )

@@ -1,14 +1,16 @@
 """Tensors made from sizes and numbers, numbers read from tensors, and checks."""
 
+import re
 from typing import Any
 
 import torch
 
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import compute, origin
+from opcarve.native.ir.building import compute
+from opcarve.native.ir.data_sizes import require
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.values import Checked, Operand, Value, constant, count, ordered, where
+from opcarve.native.ir.values import Operand, Value, constant, count, ordered, where
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
 
 
@@ -65,4 +67,6 @@ def item(x: Buffer) -> Value:
 @lowers(aten._assert_async.msg, aten._assert_scalar.default)
 def check(condition: Buffer | Operand, message: str) -> None:
     holds = constant(item(condition) if isinstance(condition, Buffer) else condition, torch.bool)
-    compute((), lambda: Checked(holds, holds, message, origin()), pinned=True)
+    if added := re.fullmatch(r"Runtime assertion failed for expression (.*) on node '\w+'", message):
+        message = f"a size or a number from the data breaks the condition {added[1]}"
+    require(holds, message)

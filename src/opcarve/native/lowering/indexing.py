@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ import torch
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, origin, pinned_copy, result_of, update
+from opcarve.native.ir.data_sizes import require_equal
 from opcarve.native.ir.index import Index, flatten, product, unflatten
 from opcarve.native.ir.steps import Embedding
 from opcarve.native.ir.values import Operand, Value, apply, branch, constant, count, equal, identity, lookup, where
 from opcarve.native.ir.views import at_least_1d, axis_of, with_item
 from opcarve.native.lowering.arithmetic import floor_divide
+from opcarve.native.lowering.masks import true_coordinates
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, lowers
 
@@ -60,13 +63,39 @@ class _Selection:
     source: Callable[[Sequence[Index]], list[Index]]
 
 
+def _is_mask(indices: Buffer | None) -> bool:
+    return indices is not None and indices.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(x: Buffer, indices: Sequence[Buffer | None]) -> list[Buffer | None]:
+    """A mask stands for its true elements' positions on each of the axes that it covers."""
+    plain: list[Buffer | None] = []
+    for each in indices:
+        if each is None or not _is_mask(each):
+            plain.append(each)
+            continue
+        if each.rank == 0:
+            raise Unsupported("a mask that has no axes is not supported")
+        for own, covered in zip(each.shape, x.shape[len(plain) :], strict=False):
+            require_equal(own, covered)
+        plain += true_coordinates(each)
+    return plain
+
+
+def _require_broadcast(shape: Sequence[Index], whole: Sequence[Index]) -> None:
+    """Eager also stretches a size from data that happens to be 1. Here that fails the run."""
+    for own, size in zip(reversed(shape), reversed(whole), strict=False):
+        if own != 1:
+            require_equal(own, size)
+
+
 def _select(x: Buffer, indices: Sequence[Buffer | None]) -> _Selection:
-    chosen = {axis: each for axis, each in enumerate(indices) if each is not None}
-    if any(each.dtype in (torch.bool, torch.uint8) for each in chosen.values()):
-        raise Unsupported("the number of elements that a mask selects depends on data")
+    chosen = {axis: each for axis, each in enumerate(_without_masks(x, indices)) if each is not None}
     rank = max(each.rank for each in chosen.values())
     aligned = [(1,) * (rank - each.rank) + each.shape for each in chosen.values()]
     block = [next((size for size in sizes if size != 1), 1) for sizes in zip(*aligned, strict=True)]
+    for shape in aligned:
+        _require_broadcast(shape, block)
     start = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
     rest = [size for axis, size in enumerate(x.shape) if axis not in chosen]
 
@@ -83,18 +112,23 @@ def _select(x: Buffer, indices: Sequence[Buffer | None]) -> _Selection:
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Buffer, indices: Sequence[Buffer | None]) -> Buffer:
     selection = _select(x, indices)
-    return compute(selection.shape, lambda *position: x[selection.source(position)])
+    result = compute(selection.shape, lambda *position: x[selection.source(position)])
+    first, *others = indices
+    if x.rank == 3 and x.known is not None and first and first.rank == 1 and not _is_mask(first) and not any(others):
+        result.chosen_from = x, compute(first.shape, lambda i: count(checked(first[i], x.shape[0], wraps=True)))
+    return result
 
 
-def _put_under_mask(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accumulate: bool) -> Buffer:
-    """`x[mask] = values`, where every selected element gets the same values."""
+def _put_under_mask(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accumulate: bool) -> Buffer | None:
+    """`x[mask] = values` without counting, if every selected element gets the same values."""
     *skipped, mask = indices
     assert mask is not None
     first, end = len(skipped), len(skipped) + mask.rank
     if any(each is not None for each in skipped) or any(
-        size != 1 for size in values.shape[: values.rank - x.rank + end]
+        size != 1 for size in values.shape[: max(values.rank - x.rank + end, 0)]
     ):
-        raise Unsupported("the number of elements that a mask selects depends on data")
+        return None
+    _require_broadcast(mask.shape, x.shape[:end])
 
     def element(*position: Index) -> Value:
         value = views.broadcast(values, (*(0,) * values.rank, *position[end:])).to(x.dtype)
@@ -107,9 +141,10 @@ def _put_under_mask(x: Buffer, indices: Sequence[Buffer | None], values: Buffer,
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accumulate: bool) -> Buffer:
-    if (last := indices[-1]) is not None and last.dtype in (torch.bool, torch.uint8):
-        return _put_under_mask(x, indices, values, accumulate)
+    if _is_mask(indices[-1]) and (filled := _put_under_mask(x, indices, values, accumulate)):
+        return filled
     selection, result = _select(x, indices), pinned_copy(x)
+    _require_broadcast(values.shape, selection.shape)
 
     def change(*position: Index) -> tuple[Sequence[Index], Value]:
         target = selection.source(position)
@@ -123,6 +158,7 @@ def index_put(x: Buffer, indices: Sequence[Buffer | None], values: Buffer, accum
 def _put_along(x: Buffer, dim: int, chosen: Buffer, source: Buffer, *, wraps: bool, accumulate: bool) -> Buffer:
     """Write the slices of `source` along `dim` at the chosen positions of `x`."""
     result, chosen, axis = pinned_copy(at_least_1d(x)), at_least_1d(chosen), axis_of(x, dim)
+    _require_broadcast(source.shape, with_item(result.shape, axis, chosen.count))
 
     def change(*position: Index) -> tuple[Sequence[Index], Value]:
         target = with_item(position, axis, checked(chosen[position[axis]], result.shape[axis], wraps=wraps))
@@ -232,6 +268,16 @@ def scatter_reduce(x: Buffer, dim: int, chosen: Buffer, source: Buffer, how: str
 def index_reduce(x: Buffer, dim: int, chosen: Buffer, source: Buffer, how: str, include_self: bool) -> Buffer:
     places, values, axis = at_least_1d(chosen), at_least_1d(source), axis_of(x, dim)
     return scatter_reduce(x, dim, compute(values.shape, lambda *i: places[i[axis]]), values, how, include_self)
+
+
+@lowers(aten.masked_select.default)
+def masked_select(x: Buffer, mask: Buffer) -> Buffer:
+    pairs = zip_longest(reversed(x.shape), reversed(mask.shape), fillvalue=1)
+    shape = [other if own == 1 else own for own, other in pairs][::-1] or [1]
+    for each in (x, mask):
+        _require_broadcast(each.shape, shape)
+    whole = mask if mask.shape == tuple(shape) else views.expand(mask, shape)
+    return index(views.expand(x, shape), [whole])
 
 
 @lowers(aten.masked_scatter)

@@ -1,13 +1,16 @@
 """Sorting, and what is read from sorted values."""
 
+import math
+
 import torch
 
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, result_of
-from opcarve.native.ir.index import Index, interval, maximum
+from opcarve.native.ir.data_sizes import require, require_elements
+from opcarve.native.ir.index import Index, depends_on_data, interval, maximum
 from opcarve.native.ir.steps import Sort
-from opcarve.native.ir.values import Value, apply, count, equal, is_nan, reduce, where
+from opcarve.native.ir.values import Value, apply, count, equal, is_nan, ordered, reduce, where
 from opcarve.native.lowering.indexing import checked
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, common_dtype, lowers
@@ -15,7 +18,10 @@ from opcarve.native.lowering.registry import Result, aten, common_dtype, lowers
 
 def _first_sorted(x: Buffer, dim: int, descending: bool, out: Result) -> list[Buffer]:
     rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
-    order = result_of(Sort(rows, out.shape[dim] if x.rank else 1, descending=descending))
+    wanted = out.shape[dim] if x.rank else 1
+    if depends_on_data(wanted, rows.shape[-1]):
+        require(ordered(wanted, rows.shape[-1]), "the data leaves fewer elements than are asked for")
+    order = result_of(Sort(rows, wanted, descending=descending))
     values = compute(order.shape, lambda *i: rows[(*i[:-1], checked(order[i], rows.shape[-1]))])
     return [views.reshape(views.move_axis(each, -1, dim), out.shape) for each in (values, order)]
 
@@ -46,6 +52,7 @@ def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
     def along(x: Buffer, dim: int, _keepdim: bool, *, out: Result) -> list[Buffer]:
         rows = views.move_axis(views.at_least_1d(x), dim if x.rank else 0, -1)
         *outer, length = rows.shape
+        require_elements(length)
         order = result_of(Sort(rows, length, descending=False))
 
         def position(*row: Index) -> Value:
@@ -58,9 +65,12 @@ def _median(skips_nan: bool, of_all: object, along_axis: object) -> None:
         return _picked(rows, compute(outer, position), out)
 
     def whole(x: Buffer, *, out: Result) -> Buffer:
+        flat = views.reshape(x, (x.count,))
         if interval(x.count)[0] == 0:
-            raise Unsupported("the median of an empty tensor is not supported")
-        return along(views.reshape(x, (x.count,)), 0, False, out=out)[0]
+            if not x.dtype.is_floating_point:
+                raise Unsupported("the median of integers that may be none is not supported")
+            flat = views.pad(flat, (0,), (maximum(x.count, 1),), math.nan)  # As in eager, no elements give NaN.
+        return along(flat, 0, False, out=out)[0]
 
     lowers(of_all)(whole)
     lowers(along_axis)(along)

@@ -7,14 +7,28 @@ from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, result_of
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.steps import Attention, MatMul
+from opcarve.native.ir.steps import Attention, MatMul, RoutedMatMul
 from opcarve.native.ir.values import Value
 from opcarve.native.ir.views import broadcast
 from opcarve.native.lowering.registry import Result, aten, lowers
 
 
+def _routed(rows: Buffer, stack: Buffer, chosen: Buffer) -> Buffer:
+    """`rows @ stack[chosen]`, without a copy of the chosen matrices."""
+    items, height, depth = rows.shape
+    routes = compute((items * height,), lambda row: chosen[row // height])
+    products = result_of(RoutedMatMul(views.reshape(rows, (items * height, depth)), stack, routes))
+    return views.reshape(products, (items, height, stack.shape[2]))
+
+
 def _product(a: Buffer, b: Buffer, shape: Sequence[Index]) -> Buffer:
     """`a @ b` before it is rounded to a 16-bit type."""
+    if a.rank == b.rank == 3 and a.shape[0] == b.shape[0]:
+        if b.chosen_from:
+            return _routed(a, *b.chosen_from)
+        if a.chosen_from:
+            stack, chosen = a.chosen_from
+            return views.move_axis(_routed(views.move_axis(b, 1, 2), views.move_axis(stack, 1, 2), chosen), 1, 2)
     vectors = (a.rank == 1) + (b.rank == 1)
     batch = shape[: len(shape) - 2 + vectors]
     a = views.reshape(a, (1, *a.shape)) if a.rank == 1 else a

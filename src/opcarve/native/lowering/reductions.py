@@ -7,6 +7,7 @@ import torch
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
+from opcarve.native.ir.data_sizes import require_elements
 from opcarve.native.ir.index import Index, flatten, product
 from opcarve.native.ir.reductions import Dims, axes_of, mean_over, moments, over
 from opcarve.native.ir.values import Combine, Value, apply, count, equal, is_nan, where
@@ -21,6 +22,8 @@ def _as(result: Buffer, out: Result) -> Buffer:
 def _plain(combine: Combine, *ops: object) -> None:
     def lowering(x: Buffer, dims: Dims | torch.dtype = None, _keepdim: bool = False, *, out: Result) -> Buffer:
         axes = axes_of(x, None if isinstance(dims, torch.dtype) else dims)
+        if combine in ("maximum", "minimum"):
+            require_elements(product(x.shape[axis] for axis in axes))
         return _as(over(views.convert(x, out.dtype), axes, combine), out)
 
     lowers(*ops)(lowering)
@@ -62,6 +65,7 @@ def _extreme(combine: Combine, with_values: object, positions_only: object) -> N
     def both(x: Buffer, dim: int | None, _keepdim: bool, *, out: Result) -> list[Buffer]:
         axes = axes_of(x, dim)
         sizes = [x.shape[axis] for axis in axes]
+        require_elements(product(sizes))
         best = over(x, axes, combine)
 
         def position(index: Sequence[Index]) -> Value:

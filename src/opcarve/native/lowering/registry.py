@@ -3,6 +3,8 @@
 A lowering takes the operator's arguments in schema order, with a Buffer for each tensor. It may stop early: a call
 that sets an argument which the lowering does not take is refused. A keyword `out` receives the (first) result's
 type. Of several results, one that the lowering does not compute is None, and a model that uses it is refused.
+
+A lowering that finds its result's size in the data takes no `out`, or takes it as `Result | None`.
 """
 
 import functools
@@ -48,8 +50,12 @@ class Lowering:
     wants_result: bool
     takes_values: tuple[bool, ...]
     """For each parameter, whether it may be a number that is read from a tensor."""
+    finds_sizes: bool
+    """Whether it can do without a result that is known beforehand."""
 
     def __call__(self, arguments: dict[str, Any], result: Result | None) -> Any:
+        if result is None and not self.finds_sizes:
+            raise Unsupported("the size of its result depends on the data, which is not supported for this operator")
         if result and result.dtype not in self.dtypes:
             raise Unsupported(f"{dtypes.name_of(result.dtype)} is not supported")
         for parameter in schema(self.op).arguments[self.arity :]:
@@ -65,6 +71,7 @@ class Lowering:
 LOWERINGS: dict[OpOverload, Lowering] = {}
 COMPLEX_LOWERINGS: dict[OpOverload, Lowering] = {}
 REWRITES: dict[OpOverload, Callable[..., Any]] = {}
+_FOREIGN: dict[str, tuple[Callable[..., Any], Iterable[torch.dtype]]] = {}
 _OWN_OPERATORS = torch.library.Library("opcarve", "FRAGMENT")
 
 
@@ -94,9 +101,10 @@ def _register(
     arity = sum(each.kind is not each.KEYWORD_ONLY for each in parameters.values())
     wants_result = "out" in inspect.signature(function, follow_wrapped=False).parameters
     takes_values = tuple(_admits_value(each.annotation) for each in parameters.values())
+    finds_sizes = not wants_result or ("out" in parameters and parameters["out"].annotation == Result | None)
     for op in _overloads(ops):
         assert op not in table, f"{op} has two lowerings"
-        table[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, takes_values)
+        table[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, takes_values, finds_sizes)
 
 
 def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
@@ -107,6 +115,23 @@ def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[F
         return function
 
     return register
+
+
+def lowers_foreign(name: str, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
+    """As `lowers`, for `library::operator`, which exists only once a model has imported its library."""
+
+    def register(function: Function) -> Function:
+        _FOREIGN[name] = function, dtypes
+        return function
+
+    return register
+
+
+def adopt_foreign_operators() -> None:
+    for name, (function, allowed) in _FOREIGN.items():
+        library, operator = name.split("::")
+        if (found := getattr(getattr(torch.ops, library), operator, None)) and found.default not in LOWERINGS:
+            _register([found.default], function, allowed)
 
 
 def lowers_complex(*ops: Any) -> Callable[[Function], Function]:

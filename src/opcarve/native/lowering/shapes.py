@@ -4,11 +4,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Patch
 from opcarve.native.ir.building import Unsupported, compute, origin
-from opcarve.native.ir.index import Index, at_most, ceil_divide, maximum, minimum, product, total
-from opcarve.native.ir.values import Operand, Value, branch, inside, lookup, ordered
+from opcarve.native.ir.data_sizes import as_size, require, require_equal
+from opcarve.native.ir.index import Index, at_most, ceil_divide, depends_on_data, maximum, minimum, product, total
+from opcarve.native.ir.values import Operand, Value, branch, constant, inside, lookup, ordered
 from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
 from opcarve.torch_private.symbolic_sizes import example_size
@@ -34,8 +37,18 @@ def copy(_target: Buffer, source: Buffer, *, out: Result) -> Buffer:
     return views.convert(views.expand(source, out.shape), out.dtype)
 
 
-@lowers(aten.view.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze, prims.squeeze)
+@lowers(aten.view.default, aten.unsqueeze, prims.squeeze)
 def reshape(x: Buffer, _how: Any, *, out: Result) -> Buffer:
+    return views.reshape(x, out.shape)
+
+
+@lowers(aten.squeeze.dim, aten.squeeze.dims)
+def squeeze(x: Buffer, dims: int | Sequence[int], *, out: Result) -> Buffer:
+    """Tracing keeps an axis whose size depends on the data, and eager drops it when that size is 1."""
+    for dim in ([dims] if isinstance(dims, int) else dims) if x.rank else ():
+        if depends_on_data(size := x.shape[dim]):
+            problem = "the data selects just one element, whose axis must stay; name the axes to drop"
+            require(ordered(size, 0) | ordered(2, size), problem)
     return views.reshape(x, out.shape)
 
 
@@ -68,14 +81,23 @@ def _bound(position: Index | None, default: Index, size: Index) -> Index:
 
 
 @lowers(aten.slice.Tensor)
-def slice_(x: Buffer, dim: int, start: Index | None, _end: Index | None, step: Index, *, out: Result) -> Buffer:
+def slice_(x: Buffer, dim: int, start: Index | None, end: Index | None, step: Index, *, out: Result | None) -> Buffer:
     axis = axis_of(x, dim)
     first = _bound(start, 0, x.shape[axis])
-    return compute(out.shape, lambda *index: x[with_item(index, axis, first + index[axis] * step)])
+    if out and not depends_on_data(start, end, x.shape[axis]):
+        shape = out.shape
+    else:
+        length = maximum(ceil_divide(_bound(end, x.shape[axis], x.shape[axis]) - first, step), 0)
+        if out:
+            require_equal(length, out.shape[axis])
+        shape = out.shape if out else with_item(x.shape, axis, as_size(length))
+    return compute(shape, lambda *index: x[with_item(index, axis, first + index[axis] * step)])
 
 
 def _position(position: Index | Value, size: Index) -> Index:
-    return lookup(position, size, True, origin()) if isinstance(position, Value) else _from_start(position, size)
+    if isinstance(position, Value) or depends_on_data(position, size):
+        return lookup(constant(position, torch.int64), size, True, origin())
+    return _from_start(position, size)
 
 
 @lowers(aten.select.int)
@@ -88,13 +110,17 @@ def select(x: Buffer, dim: int, position: Index | Value, *, out: Result) -> Buff
 def split(x: Buffer, sizes: Sequence[Index], dim: int) -> list[Buffer]:
     axis = axis_of(x, dim)
     results = [Result(with_item(x.shape, axis, size), x.dtype) for size in sizes]
-    return [slice_(x, axis, total(sizes[:place]), None, 1, out=out) for place, out in enumerate(results)]
+    require_equal(total(sizes), x.shape[axis])
+    ends = [0, *itertools.accumulate(sizes)]
+    return [slice_(x, axis, ends[place], ends[place + 1], 1, out=out) for place, out in enumerate(results)]
 
 
 @lowers(aten.slice_scatter)
 def slice_scatter(x: Buffer, source: Buffer, dim: int, start: Index | None, end: Index | None, step: Index) -> Buffer:
     axis = axis_of(x, dim)
     first, last = _bound(start, 0, x.shape[axis]), _bound(end, x.shape[axis], x.shape[axis])
+    if source.rank == x.rank and source.shape[axis] != 1:
+        require_equal(source.shape[axis], maximum(ceil_divide(last - first, step), 0))
 
     def element(*index: Index) -> Value:
         offset = index[axis] - first
@@ -198,7 +224,12 @@ def as_strided(
         for i, (a, n) in enumerate(zip(order, sizes, strict=True))
     )
     last = total([offset or 0, *((size - 1) * step for size, step in zip(shape, strides, strict=True))])
-    if not dense or example_size(traced.storage_offset()) or not (0 in shape or at_most(last, x.count - 1)):
+    if (
+        not dense
+        or depends_on_data(*x.shape)
+        or example_size(traced.storage_offset())
+        or not (0 in shape or at_most(last, x.count - 1))
+    ):
         raise Unsupported("it reads memory that its input does not cover")
     flat = views.reshape(views.permute(x, order), (x.count,))
     return compute(

@@ -14,7 +14,7 @@ from opcarve.native.kernels.formats.panels import Panels, is_multiplied
 def obstacle_to(dtype: torch.dtype, tensor: torch.Tensor) -> str | None:
     """Why a float32 tensor cannot be rounded to `dtype`, if it cannot."""
     least, most = tensor.aminmax()
-    largest, limits = float(torch.maximum(-least, most)), torch.finfo(dtype)
+    largest, limits = float(torch.maximum(-least, most).detach()), torch.finfo(dtype)
     if not largest <= limits.max:
         return f"it holds {largest:g}, which is not a finite {dtypes.name_of(dtype)}"
     # Its ordinary elements are smaller than its largest, and would be subnormal.

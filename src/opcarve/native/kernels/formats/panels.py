@@ -9,7 +9,7 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Setting
-from opcarve.native.ir.steps import Convolution, MatMul, Recurrent
+from opcarve.native.ir.steps import Convolution, MatMul, Recurrent, RoutedMatMul
 from opcarve.native.ir.values import Value
 from opcarve.native.ir.weights import ByElement, Weight
 from opcarve.native.kernels.driver import fit_float32
@@ -25,9 +25,9 @@ def in_panels(matrices: torch.Tensor, multiple: int = PANEL) -> torch.Tensor:
 def is_multiplied(weight: Weight) -> bool:
     """Whether a tuned driver multiplies by it."""
     return any(
-        fit_float32(*step.reads()) and (not isinstance(step, MatMul) or weight.columns > 1)
+        fit_float32(*step.reads()[:2]) and (not isinstance(step, MatMul) or weight.columns > 1)
         for step in weight.readers
-        if isinstance(step, MatMul | Convolution | Recurrent)
+        if isinstance(step, MatMul | RoutedMatMul | Convolution | Recurrent)
     )
 
 

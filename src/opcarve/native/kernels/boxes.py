@@ -1,0 +1,59 @@
+"""Non-maximum suppression, and pooling the features under boxes."""
+
+import torch
+
+from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import origin
+from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.steps import RoiAlign, Suppression
+from opcarve.native.ir.values import lookup
+from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
+
+_USUAL_SAMPLES = 2
+"""Along each side of a bin, for counting operations where the box decides it."""
+
+
+def _suppress(step: Suppression) -> Buffer:
+    (count,) = step.shape()
+    survives = launch(
+        "suppress",
+        grid=(1, 1, count),
+        shape=(count,),
+        place=lambda _, __, box: (box,),
+        job={"threshold": float(step.threshold), "boxes": matrix_pointer(1, operand(step.boxes, dense_axes=2))},
+        scratch=6 * padded(count),  # Four sides and the area of each kept box, and the result.
+        flops=0,
+        headers=["boxes.h"],
+    )
+    return views.convert(survives, torch.bool)
+
+
+def _roi_align(step: RoiAlign) -> Buffer:
+    (images, channels, height, width), boxes = step.images.shape, step.boxes.shape[0]
+    grid = boxes, product(step.bins), channels
+
+    def owner(box: Index) -> Index:
+        return lookup(step.owners[box], images, False, origin())
+
+    return launch(
+        "roi_align",
+        grid=grid,
+        shape=step.shape(),
+        place=lambda box, bin_, channel: (box, channel, *unflatten(bin_, step.bins)),
+        job={
+            "height": height,
+            "width": width,
+            "bins_across": step.bins[1],
+            "samples": step.samples,
+            "least_side": step.least_side,
+            "image": matrix_pointer(boxes, operand(views.move_axis(step.images, 1, -1), dense_axes=3), owner),
+            "box": matrix_pointer(boxes, operand(step.boxes)),
+        },
+        scratch=padded(channels),
+        flops=8 * product(grid) * (step.samples if step.samples > 0 else _USUAL_SAMPLES) ** 2,
+        headers=["boxes.h"],
+    )
+
+
+DRIVERS = Driver(Suppression, _suppress), Driver(RoiAlign, _roi_align)

@@ -1,0 +1,49 @@
+"""Tracing the library code that asks whether a batch is empty, or assumes not, where the data decides that."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._library.fake_impl import FakeImplCtx
+
+from opcarve.torch_private.symbolic_sizes import depends_on_data
+from opcarve.torch_private.tracing import exporting
+
+_BATCH_NORM = torch.ops.aten.batch_norm.default
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _batch_norm(x: torch.Tensor, *others: Any) -> Any:
+    weight, bias, mean, variance, training, momentum, epsilon, _cudnn = others
+    if training or not depends_on_data(x.numel()):
+        return _BATCH_NORM._op_dk(_COMPOSITE, x, *others)
+    return torch.ops.aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, epsilon)[0]
+
+
+def _batched_nms(boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, iou_threshold: float) -> Any:
+    """Moves the classes apart, as torchvision does for up to 1,000 boxes. It runs with torchvision's globals."""
+    span = torch.cat([boxes.flatten(), boxes.new_full((1,), -torch.inf)]).max() + 1
+    return torch.ops.torchvision.nms(boxes + (idxs.to(boxes.dtype) * span)[:, None], scores, iou_threshold)
+
+
+def _any_size(context: FakeImplCtx, *, min: int = 0, max: int | None = None) -> torch.SymInt:
+    """torch's default is a size of at least 2, so a traced `nms` would refuse to keep fewer boxes."""
+    return context.new_dynamic_size(min=min, max=max)
+
+
+@contextmanager
+def batches_may_be_empty() -> Iterator[None]:
+    with exporting, ExitStack() as stack:
+        stack.callback(_BATCH_NORM._dispatch_cache.clear)
+        stack.enter_context(patch.dict(_BATCH_NORM.py_kernels, {_COMPOSITE: _batch_norm}))
+        _BATCH_NORM._dispatch_cache.clear()
+        stack.enter_context(patch.object(FakeImplCtx, "create_unbacked_symint", _any_size))
+        if module := sys.modules.get("torchvision.ops.boxes"):
+            # Models import the function by name, so only a change to the function itself reaches them all.
+            function = module.batched_nms
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = _batched_nms.__code__
+        yield
