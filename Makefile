@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
 .PHONY: demo test lint docs generate translate programs zig-libraries bytecode
-.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
+.PHONY: bench-int8-convolutions sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
 .PHONY: bench bench-int8 bench-language bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
@@ -94,6 +94,9 @@ bench-tasks: bytecode
 
 bench-language: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/language_models.py $(ARGS)
+
+bench-int8-convolutions: $(VENV)/.installed-dev
+	$(SCRIPT) benchmarks/int8_convolutions.py $(MODELS) $(ARGS)
 
 bench-wasm: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/wasm.py

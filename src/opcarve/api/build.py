@@ -96,6 +96,8 @@ def build(
     check_build_name(name)
     arithmetic = arithmetic_of(precision, max_weights, winograd)
     tolerance = _tolerance(arithmetic, rtol, atol, error_bound)
+    if error_bound is not None and arithmetic.error_bound:  # Harm goes with the square of the error.
+        arithmetic = dataclasses.replace(arithmetic, most_harm=min(error_bound / arithmetic.error_bound, 1e9) ** 2)
     machine = resolve_target(target, static)
     cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
     if task is None:

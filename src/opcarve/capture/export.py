@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from opcarve.capture.failures import failed_at, failure, in_input_names, location
 from opcarve.capture.influence import frozen_state
 from opcarve.capture.overlap import apart, shared_state
+from opcarve.capture.quantised import quantisation_route
 from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
 from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, data_assignment, export_with_state
@@ -129,7 +130,7 @@ def _export_once(source: Source, ranges: Ranges, may_fix: bool) -> ExportedProgr
         try:
             return torch.export.export(source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False)
         except Exception as error:
-            cause = _why_not(error, fixed)
+            cause = quantisation_route(source.module, error) or _why_not(error, fixed)
             kind = FixedAxisError if _SPECIALISED in str(error) else InputError
             raise kind(f"torch.export cannot capture the model: {cause}; -v shows torch's log") from error
 

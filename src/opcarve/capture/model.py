@@ -28,6 +28,7 @@ from opcarve.files import user_path
 from opcarve.records.manifest import chosen_entry
 from opcarve.torch_private.archives import load_pt2
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.quantisation import decomposed_operators
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,8 @@ def _load_archive(path: Path) -> Graph | dict[str, Graph]:
             for module in set(re.findall(rb'"(transformers(?:\.\w+)+)\.\w+Output\w*\\"', text)):
                 with suppress(ImportError):
                     import_module(module.decode())
+            if b"quantized_decomposed" in text:
+                decomposed_operators()
             if archive.has_old_layout:
                 return torch.export.load(stream)
             programs = load_pt2(stream).exported_programs

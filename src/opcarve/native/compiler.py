@@ -14,8 +14,10 @@ from opcarve.native.emit.sources import Addition
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.variants import lower_entries
+from opcarve.native.kernels.formats import PRECISIONS
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.precision.allocation import allocator_for
+from opcarve.native.precision.convolutions import advice_without_samples
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
@@ -117,6 +119,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
             written = replace(written, files=(*written.files, file))
         log.info("running eager PyTorch")
         questions = questions_for(written, settings.samples)
+        if PRECISIONS[precision].calibrates:
+            questions = replace(questions, notes=questions.notes + advice_without_samples(entries, settings.samples))
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
         if target.triple:
             log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
@@ -124,15 +128,20 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         costs.announce_build(folder, written)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
+        tolerance = settings.tolerance
+        if written.arrived_quantised and tolerance == Tolerance():  # A last bit can move a value by a whole level.
+            tolerance = Tolerance(error_bound=PRECISIONS["int8"].error_bound)
         # Invented calls leave a task's cache as no real input could, such as with thousands of positions never written.
         drives_state = bool(settings.task and settings.samples and written.tables.buffers("state"))
+        # Calibrated ranges hold for inputs like the samples, and clip others.
+        calibrated = any(each.place != "own" for lowered in entries.values() for each in lowered.roundings)
         verifier = Verifier(
             written=written,
             folder=folder,
             toolchain=toolchain,
-            tolerance=settings.tolerance,
+            tolerance=tolerance,
             questions=questions,
-            bounds_invented=not (drives_state and settings.arithmetic.is_narrow),
+            bounds_invented=not (calibrated or (drives_state and settings.arithmetic.is_narrow)),
         )
         verification = verifier.run()
         if verification.ok is False:

@@ -119,7 +119,7 @@ class _Walker(Interpreter):
         if self._whole.alter is None:
             return arguments
         leaves, structure = pytree.tree_flatten(arguments)
-        return pytree.tree_unflatten(self._whole.alter(node, leaves), structure)
+        return pytree.tree_unflatten(self._whole.alter.arguments(node, leaves), structure)
 
     def run_node(self, node: Node) -> Any:
         in_float64 = self._whole.in_float64 and isinstance(node.target, OpOverload)
@@ -127,6 +127,8 @@ class _Walker(Interpreter):
         if torch.is_tensor(result) and torch.is_tensor(traced) and result.dim() != traced.dim():
             finding = f"{_described(node)} gives {result.dim()} axes, where export traced {traced.dim()}"
             self._whole.other_ranks.setdefault(self._place, finding)
+        if alter := self._whole.alter:
+            return alter.result(node, self.map_nodes_to_values(node.args, node), result)  # type: ignore[arg-type]
         return result
 
     def _in_float64(self, node: Node) -> Any:

@@ -24,9 +24,15 @@ Values = dict[str, Any]
 """The results of one call by name: its outputs, and the inputs that it wrote to."""
 Outcome = Values | str
 """What a runtime made of one sample, or why it failed."""
-Alteration = Callable[[Node, list[Any]], list[Any]]
-"""Changes the leaves of a node's arguments before the node runs."""
 AroundCall = Callable[[], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alteration:
+    arguments: Callable[[Node, list[Any]], list[Any]]
+    """Changes the leaves of a node's arguments before the node runs."""
+    result: Callable[[Node, Sequence[Any], Any], Any]
+    """Changes its result, given its positional arguments too."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -39,6 +39,7 @@ from opcarve.native.ir.values import (
     NonNegative,
     Value,
     identity,
+    levels_in,
 )
 
 VALUE_MARK = "\x01"
@@ -255,6 +256,10 @@ class Body:
                 count = "OC_LANES" if buffer.role == "tile" else within.count
                 suffix = f"_{dtypes.name_of(value.dtype)}" if value.dtype in dtypes.HALVES else suffix
                 return self.let(kind, f"oc_load{suffix}(&{self.element(buffer, index)}, {count})")
+            case Apply() if (
+                isinstance(stored := levels_in(value), Load) and lanes.step(stored.index[-1], variable) == 1
+            ):
+                return self.let(kind, f"oc_load_uint8(&{self.element(stored.buffer, stored.index)}, {within.count})")
             case Apply(operands=operands) if all(vector_type(each.dtype) for each in operands):
                 vectors = [self.vector(each, within) for each in operands]
                 if (text := primitives.vector(value, vectors)) is not None:
@@ -321,9 +326,11 @@ class Body:
         if within is None:
             self.line(f"{self.element(out, index)} = {primitives.to_storage(out.dtype, self.scalar(value))};")
             return
-        vector = self.vector(value, within)
-        if out.dtype in _VECTOR_STORES and lanes.step(index[-1], within.variable) == 1:
-            self.line(f"{_VECTOR_STORES[out.dtype]}(&{self.element(out, index)}, {vector}, {within.count});")
+        levels = value.operands[0] if isinstance(value, Apply) and value.name == "level" else None
+        vector = self.vector(value if levels is None else levels, within)
+        if (out.dtype in _VECTOR_STORES or levels is not None) and lanes.step(index[-1], within.variable) == 1:
+            function = _VECTOR_STORES[out.dtype] if levels is None else "oc_store_level"
+            self.line(f"{function}(&{self.element(out, index)}, {vector}, {within.count});")
             return
         with self.each_lane(within) as lane:
             place = substitute(tuple(index), {within.variable: within.variable + lane})

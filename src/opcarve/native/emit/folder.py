@@ -62,6 +62,11 @@ class Written:
             for hole in lowered.holes
         )
 
+    @property
+    def arrived_quantised(self) -> bool:
+        """Whether the model itself rounds activations to levels."""
+        return any(each.place == "own" for lowered in self.entries.values() for each in lowered.roundings)
+
     def size_set_by(self, row: Row, addresses: Sequence[int]) -> dict[int, int]:
         """For one who watches a run: the size from data that a step has just set, by its slot, or nothing."""
         if row.kernel is None or (cell := row.kernel.out).role != "size":

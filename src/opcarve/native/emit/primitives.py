@@ -21,8 +21,19 @@ _INFIX = {
     "or": "|",
     "xor": "^",
 }
-_HELPERS = {"quotient", "rem", "shift_left", "shift_right", "integer_power", "gcd", "mix", "sort_key", "float_of"}
-"""In csrc/scalar.h. Names that start with `special_` are in csrc/special.h, and any other is in the math library."""
+_HELPERS = {
+    "quotient",
+    "rem",
+    "shift_left",
+    "shift_right",
+    "integer_power",
+    "gcd",
+    "mix",
+    "sort_key",
+    "float_of",
+    "level",
+}
+"""In csrc/. Names that start with `special_` are in csrc/special.h, and any other is in the math library."""
 
 
 def scalar_type(dtype: torch.dtype) -> str:

@@ -16,7 +16,7 @@ from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
 from opcarve.errors import first_line
 from opcarve.native.lowering import LOWERINGS, REWRITES
-from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, adopt_foreign_operators
+from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, REPLACEMENTS, adopt_foreign_operators
 from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.torch_private.programs import storage_of
@@ -110,6 +110,18 @@ def _unused_views_apart(program: ExportedProgram) -> Iterator[None]:
             table[name] = value
 
 
+@contextmanager
+def _replaced(calls: Sequence[Call]) -> Iterator[None]:
+    targets = {call.node: call.node.target for call in calls if call.node.target in REPLACEMENTS}
+    try:
+        for node, target in targets.items():
+            node.target = REPLACEMENTS[target]
+        yield
+    finally:
+        for node, target in targets.items():
+            node.target = target
+
+
 def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
     with _lock:
         if program not in _done:
@@ -118,7 +130,13 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                 call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
             forget_derived_ranges(program)
             try:
-                with torch.no_grad(), quiet_torch(), _unused_views_apart(program), batches_may_be_empty():
+                with (
+                    torch.no_grad(),
+                    quiet_torch(),
+                    _unused_views_apart(program),
+                    batches_may_be_empty(),
+                    _replaced(calls),
+                ):
                     _done[program] = _run(program, calls)
             finally:
                 for call, meta in zip(calls, before, strict=True):

@@ -12,6 +12,7 @@ from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import call_behind, why_no_kernel
 from opcarve.native.frontend.draws import Draws
 from opcarve.native.frontend.readings import Reading, reading_of
+from opcarve.native.frontend.roundings import Rounding, own_roundings
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir import dtypes, pairs, views
 from opcarve.native.ir.buffers import Buffer
@@ -65,6 +66,7 @@ class Interpreter:
     def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call], draws: Draws) -> None:
         self.program, self.sizes, self.calls, self.draws = program, sizes, calls, draws
         self.readings: list[Reading] = []
+        self.roundings: list[Rounding] = []
         self.derived: dict[Call, dict[str, None]] = {}
         """For each call, the operators that it became and that run at run time."""
         self.refusals: dict[Call | None, str] = {}
@@ -174,6 +176,7 @@ class Interpreter:
         made = lowering(arguments, results[0] if results else None)
         if op is node.target and (reading := reading_of(node, leaves, self.program.steps[steps_before:])):
             self.readings.append(reading)
+        self.roundings += own_roundings(node, self.program.steps[steps_before:])
         if call:
             self.derived.setdefault(call, {})[op_name(op)] = None
         if isinstance(made, Value):
@@ -219,7 +222,16 @@ class Interpreter:
             raise Unsupported(f"it fails on the model's constants: {first_line(error)}") from error
         for symbolic, real in zip(pytree.tree_leaves(traced), pytree.tree_leaves(value), strict=False):
             self.sizes.settle(symbolic, real)
+        self._note_scales(op, args, value)
         return value
+
+    def _note_scales(self, op: OpOverload, args: Any, value: Any) -> None:
+        """What is computed from a dequantised constant may still be levels of its scales. A pass will see."""
+        noted = self.program.dequantised
+        if op is torch.ops.opcarve.dequantize.default:
+            noted[value] = args[1]
+        elif isinstance(value, torch.Tensor) and (sources := [x for x in args if torch.is_tensor(x) and x in noted]):
+            noted[value] = noted[sources[0]]
 
     def operand(self, value: Any) -> Any:
         if isinstance(value, _Refused):

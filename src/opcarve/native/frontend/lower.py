@@ -19,6 +19,7 @@ from opcarve.native.frontend.domain import Domain, domain_of, symbols_of
 from opcarve.native.frontend.draws import Draws
 from opcarve.native.frontend.interpret import Interpreter, overwrite
 from opcarve.native.frontend.readings import Reading
+from opcarve.native.frontend.roundings import Rounding
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
@@ -56,6 +57,7 @@ class Lowered:
     nodes: dict[Buffer, Node] = field(default_factory=dict)
     """The node of the decomposed graph whose value a buffer is."""
     readings: list[Reading] = field(default_factory=list)
+    roundings: list[Rounding] = field(default_factory=list)
 
     @property
     def axes(self) -> Sequence[Axis]:
@@ -155,7 +157,7 @@ def lower(
     evaluating = captured.module is not None and not any(each.training for each in captured.module.modules())
     walker = Interpreter(lowered.program, sizes, captured.calls, Draws(state.generator, allow_dropout=evaluating))
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
-    lowered.readings = walker.readings
+    lowered.readings, lowered.roundings = walker.readings, walker.roundings
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker, state)
         values = walker.run(program.graph_module, arguments)

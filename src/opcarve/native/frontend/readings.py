@@ -38,6 +38,12 @@ class Reading:
         return self.input_place is not None or not isinstance(self.step, MatMul)
 
 
+def tag(node: Node) -> int:
+    """Give the node its key, and return that."""
+    node.meta[_TAG] = id(node)
+    return id(node)
+
+
 def key_of(node: Node) -> int | None:
     """The `key` of the node's reading, which also holds for a copy of the node."""
     return node.meta.get(_TAG)
@@ -58,7 +64,7 @@ def reading_of(node: Node, leaves: Sequence[Any], steps: Sequence[Step]) -> Read
     constants = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     if not constants:
         return None
-    node.meta[_TAG] = id(node)
+    tag(node)
     for step in steps:
         if isinstance(step, WeightedStep) and (matrices := step.matrices()) is not None:
             fitting = [place for place, each in constants.items() if each.numel() == matrices.numel()]

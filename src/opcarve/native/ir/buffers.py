@@ -33,7 +33,8 @@ class Buffer:
     | Role          | Lives in                   | Traits                                                   |
     |---------------|----------------------------|----------------------------------------------------------|
     | temporary     | the arena, or nowhere      | `order` or `pinned`; `dense_axes` if pinned; `alias`;    |
-    |               |                            | `known`; `zero_padding`; `patch`; `chosen_from`          |
+    |               |                            | `known`; `zero_padding`; `patch`; `chosen_from`;         |
+    |               |                            | `watched`                                                |
     | input, output | the caller's memory        | none                                                     |
     | weight        | the weights file           | `data` always; `known` unless it is packed               |
     | state         | the context                | `data` always                                            |
@@ -53,6 +54,8 @@ class Buffer:
     """The axes from slowest to fastest in memory. None leaves the choice to the layout pass."""
     pinned: bool = False
     """It must exist in memory, in row-major order. Only such a temporary may be written by more than one step."""
+    watched: bool = False
+    """Verification reads it, so it must exist in memory, in any order."""
     dense_axes: int | None = None
     """Set on a driver's operand: how many of its last axes must be contiguous."""
     alias: tuple[tuple[Var, ...], Load] | None = field(default=None, repr=False)

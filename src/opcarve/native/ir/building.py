@@ -58,6 +58,16 @@ def building(program: Program) -> Iterator[Builder]:
         _builder.reset(token)
 
 
+@contextmanager
+def inserting(program: Program, place: int, like: Computation) -> Iterator[None]:
+    """The steps that are added go before `program.steps[place]`, in the region and for the calls of `like`."""
+    new = Program()
+    with building(new) as builder:
+        builder.take_place_of(like)
+        yield
+    program.steps[place:place] = new.steps
+
+
 def add(step: Step) -> None:
     _builder.get().add(step)
 

@@ -40,6 +40,8 @@ def is_uniform(value: Value, variable: Var, known: dict[tuple[Value, Var], bool]
 
 
 def worth_vectorising(value: Value, variable: Var) -> bool:
+    if isinstance(value, Apply) and value.name == "level":
+        (value,) = value.operands
     if dtypes.computed_in(value.dtype) != torch.float32 or interval(variable.extent)[1] < 4:
         return False
     terms = [term for term in walk(value) if variable in term.free]

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.index import Index, Var
 from opcarve.native.ir.origins import Origin
@@ -113,14 +115,19 @@ class Template(Kernel):
     def pointers(self) -> dict[str, Pointer]:
         return {name: each for name, each in self.job.items() if isinstance(each, Pointer)}
 
+    @property
+    def writes_itself(self) -> bool:
+        """Whether the driver is given its result's address. `store` then only says where each element goes."""
+        return any(each.element.buffer is self.out for each in self.pointers().values())
+
     def _adjustments(self) -> dict[str, Store]:
         return {name: each for name, each in self.job.items() if isinstance(each, Store)}
 
     def stores(self) -> dict[str, Store]:
-        return self._adjustments() | super().stores()
+        return self._adjustments() | ({} if self.writes_itself else super().stores())
 
     def expressions(self) -> tuple[Any, ...]:
-        elements = (each.element for each in self.pointers().values())
+        elements = (each.element for each in self.pointers().values() if each.element.buffer is not self.out)
         return *super().expressions(), *elements, *(each.value for each in self._adjustments().values())
 
     def rewrite(self, change: Callable[[Any], Any]) -> None:
@@ -155,6 +162,8 @@ class Program:
     axis_count: int = 0
     size_slots: dict[Buffer, int] = field(default_factory=dict)
     """The cell of each size that depends on the data, and its place among the sizes, which is after the axes'."""
+    dequantised: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    """The constants that the model computes from levels, each with its scales."""
 
     @property
     def computations(self) -> list[Computation]:

@@ -6,8 +6,10 @@ from opcarve.native.kernels import (
     attention,
     boxes,
     convolution,
+    convolution_int8,
     depthwise,
     elimination,
+    levels,
     loops,
     matmul,
     matmul_blocks,
@@ -24,6 +26,7 @@ DRIVERS: tuple[Driver[Any], ...] = (
     matmul_blocks.DRIVER,
     matmul_int8.DRIVER,
     matmul.DRIVER,
+    convolution_int8.DRIVER,
     depthwise.DRIVER,
     winograd.DRIVER,
     convolution.DRIVER,
@@ -34,6 +37,7 @@ DRIVERS: tuple[Driver[Any], ...] = (
     *routed.DRIVERS,
     *boxes.DRIVERS,
     elimination.DRIVER,
+    *levels.DRIVERS,
     *loops.DRIVERS,
 )
 """Each step goes to the first that suits it. Plain loops suit every step, and are last."""

@@ -10,10 +10,6 @@ enum {
 };
 
 typedef struct {
-    int64_t input, output, taps, stride, before, dilation;
-} oc_sweep;
-
-typedef struct {
     int64_t batches, rows, columns;
     oc_sweep down, across;
     oc_matrix_at *image, *filters;

@@ -16,6 +16,11 @@ typedef struct {
     int64_t stride, batch, row, rows, column, columns;
 } oc_tile;
 
+/* A sliding window along one axis. */
+typedef struct {
+    int64_t input, output, taps, stride, before, dilation;
+} oc_sweep;
+
 typedef void oc_finish(oc_frame *frame, const oc_tile *tile);
 typedef const void *oc_matrix_at(oc_frame *frame, int64_t batch);
 typedef const void *oc_row_at(oc_frame *frame, int64_t batch, int64_t row);

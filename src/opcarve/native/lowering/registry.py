@@ -71,6 +71,7 @@ class Lowering:
 LOWERINGS: dict[OpOverload, Lowering] = {}
 COMPLEX_LOWERINGS: dict[OpOverload, Lowering] = {}
 REWRITES: dict[OpOverload, Callable[..., Any]] = {}
+REPLACEMENTS: dict[OpOverload, Callable[..., Any]] = {}
 _FOREIGN: dict[str, tuple[Callable[..., Any], Iterable[torch.dtype]]] = {}
 _OWN_OPERATORS = torch.library.Library("opcarve", "FRAGMENT")
 
@@ -149,6 +150,16 @@ def rewrites(*ops: Any) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         REWRITES.update(dict.fromkeys(_overloads(ops), function))
+        return function
+
+    return register
+
+
+def replaces(op: OpOverload) -> Callable[[Function], Function]:
+    """As `rewrites`, but before the graph is made functional, so that what the operator might write is not state."""
+
+    def register(function: Function) -> Function:
+        REPLACEMENTS[op] = function
         return function
 
     return register

@@ -24,6 +24,8 @@ class Arithmetic:
     winograd: bool = True
     max_weights: int | None = None
     """In bytes."""
+    most_harm: float = 1.0
+    """What int8 convolutions may cost the outputs, in the units of precision/sensitivity.py."""
 
     @property
     def is_narrow(self) -> bool:

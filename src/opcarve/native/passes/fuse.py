@@ -32,7 +32,7 @@ def _readers(program: Program) -> defaultdict[Buffer, dict[Kernel, None]]:
 
 def _movable(kernel: Kernel) -> bool:
     out = kernel.store.out
-    return isinstance(kernel, Map) and out.role == "temporary" and not out.pinned
+    return isinstance(kernel, Map) and out.role == "temporary" and not (out.pinned or out.watched)
 
 
 def _inline(producers: dict[Buffer, Kernel], consumer: Kernel) -> None:
@@ -142,7 +142,7 @@ def fuse_epilogues(program: Program) -> None:
     # The latest template goes first, so that the others' results have the shortest wait in memory.
     for template in reversed(program.kernels):
         head = template.store
-        if not isinstance(template, Template) or len(readers[head.out]) != 1:
+        if not isinstance(template, Template) or template.writes_itself or len(readers[head.out]) != 1:
             continue
         (tail,) = readers[head.out]
         loads = [load for load in tail.loads() if load.buffer.storage is head.out]

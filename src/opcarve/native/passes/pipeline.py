@@ -12,6 +12,7 @@ from opcarve.native.passes import formats, fuse, in_place
 from opcarve.native.passes.attention import simplify_attention
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.passes.layouts import choose_layouts
+from opcarve.native.passes.levels import keep_own_levels, multiply_levels
 from opcarve.native.passes.recognise import recognise_steps
 from opcarve.native.passes.schedule import schedule_loops
 from opcarve.native.passes.select import select_drivers
@@ -63,7 +64,9 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
     formats.choose_formats(weights, arithmetic)
     if revise:
         revise(weights)
+    keep_own_levels(programs, weights)
     run("formats")
+    run("levels", multiply_levels)
     select = partial(select_drivers, winograd=arithmetic.winograd)
     share = partial(formats.share_constants, weights=weights, narrow=arithmetic.constants)
     run("select", select, fuse.remove_dead, share)

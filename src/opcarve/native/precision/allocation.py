@@ -10,9 +10,11 @@ from opcarve.native.emit.weights import bytes_besides
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.weights import ByElement, Format, Weight, Weights
 from opcarve.native.kernels.formats import BLOCKS, EXACT, PRECISIONS
+from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.kernels.formats.int8 import Int8Panels
 from opcarve.native.passes.formats import Arithmetic, first_suiting
 from opcarve.native.passes.memory import aligned
+from opcarve.native.precision.convolutions import Calibration
 from opcarve.native.precision.sensitivity import Sensitivity, measure_sensitivity
 from opcarve.reference.samples import Sample
 
@@ -89,9 +91,11 @@ class Allocator:
                 weight.format = first_suiting(weight, by_element, self.arithmetic)
         quantisable = [each for each in weights if each not in opaque and BLOCKS[4].takes(each)]
 
-        sensitivity = measure_sensitivity(self.entries, self.samples)
+        calibration = Calibration(self.entries, self.samples if precision.calibrates else ())
+        sensitivity = measure_sensitivity(self.entries, self.samples, calibration.watched, calibration.patched)
+        calibrated = calibration.apply(sensitivity, self.arithmetic.most_harm)
         for weight in weights:
-            weight.importance = sensitivity.importance.get(weight)
+            weight.importance = None if weight in calibrated else sensitivity.importance.get(weight)
         if self.arithmetic.max_weights is not None:
             self._within(self.arithmetic.max_weights, weights, quantisable, sensitivity)
         elif precision.bits:
@@ -102,7 +106,7 @@ class Allocator:
             for weight in quantisable:
                 weight.format = precision.careful
         for weight in weights:
-            weight.harm = _harm(weight, weight.format, sensitivity)
+            weight.harm = calibrated.get(weight, 0.0) + _harm(weight, weight.format, sensitivity)
 
     def _within(self, limit: int, weights: Weights, quantisable: list[Weight], sensitivity: Sensitivity) -> None:
         """No weight gets more bits than `--precision` would give it, except that int4 may reach 8."""
@@ -114,6 +118,8 @@ class Allocator:
             if not formats or not precision.formats:
                 plain = (each for each in EXACT if isinstance(each, ByElement) and each.takes(weight))
                 formats.append(next(plain, None))
+            if isinstance(weight.format, Int8Filters):  # Its images are already rounded.
+                formats = [weight.format]
             ladders[weight] = _ladder(weight, formats, sensitivity)
             weight.format = ladders[weight][0].format
         programs = [lowered.program for lowered in self.entries.values()]

@@ -9,7 +9,7 @@ Harm is counted in units of what a user would just accept of int8: see `TOLERABL
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,10 +21,12 @@ from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
 from opcarve.native.frontend.readings import Reading
-from opcarve.native.ir.steps import Embedding, MatMul
+from opcarve.native.ir.steps import Convolution, Embedding, MatMul
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.matmul_int8 import row_steps
+from opcarve.native.precision.filters import Patches
 from opcarve.native.precision.outputs import output_kinds
+from opcarve.native.precision.ranges import Spread
 from opcarve.reference.invent import candidates
 from opcarve.reference.quality import Kind, log_probabilities
 from opcarve.reference.samples import Sample, in_turn
@@ -41,6 +43,9 @@ SMALLEST_VOCABULARY = 1024
 MOST_SAMPLES = 64
 """More would change the choice of formats very little."""
 
+Watched = Mapping[Node, Spread]
+"""Nodes whose values are to be added to a spread."""
+
 
 @dataclass
 class Sensitivity:
@@ -48,11 +53,16 @@ class Sensitivity:
     """For each step of a weight's depth, the harm of an error of variance 1 there in every column."""
     row_harm: dict[Weight, float] = field(default_factory=lambda: defaultdict(float))
     """The harm of rounding the rows that a weight multiplies to 8 bits."""
+    by_output: dict[Weight, torch.Tensor] = field(default_factory=dict)
+    """For each output of a convolution, the harm of errors in its filter whose squares add up to 1."""
+    patches: dict[Weight, Patches] = field(default_factory=dict)
+    """Gathered only for the weights that are already in it."""
 
 
 @dataclass(frozen=True)
 class _Seen:
-    reading: Reading
+    reading: Reading | Spread
+    """A spread stands for a node that is watched."""
     input: torch.Tensor | None
     result: torch.Tensor
 
@@ -60,13 +70,15 @@ class _Seen:
 class _Run(Interpreter):
     """Runs a graph with gradients, and keeps what goes into and comes out of each weighted step."""
 
-    def __init__(self, module: GraphModule, readings: Mapping[Node, Reading], seen: list[_Seen]) -> None:
+    def __init__(
+        self, module: GraphModule, readings: Mapping[Node, Reading], watched: Watched, seen: list[_Seen]
+    ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self._readings, self._seen = readings, seen
+        self._readings, self._watched, self._seen = readings, watched, seen
 
     def _body(self, module: GraphModule, operands: Sequence[Any]) -> Any:
-        return _Run(module, self._readings, self._seen).run(*operands)
+        return _Run(module, self._readings, self._watched, self._seen).run(*operands)
 
     def run_node(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
@@ -83,6 +95,8 @@ class _Run(Interpreter):
             self._seen.append(
                 _Seen(reading, None if given is None else given.detach().float(), result.requires_grad_())
             )
+        if node in self._watched and result.numel():
+            self._seen.append(_Seen(self._watched[node], None, result.requires_grad_()))
         return result
 
 
@@ -113,7 +127,14 @@ def _gradients(outputs: Sequence[tuple[Any, Kind]], seen: Sequence[_Seen]) -> It
         yield gradient.float().nan_to_num(0, 0, 0)
 
 
+def _channel_squares(x: torch.Tensor) -> torch.Tensor:
+    return x.square().sum((0, *range(2, x.dim())))
+
+
 def _account(seen: _Seen, gradient: torch.Tensor, share: float, found: Sensitivity) -> None:
+    if isinstance(seen.reading, Spread):
+        seen.reading.add(seen.result.detach(), share * gradient.square())
+        return
     step, x = seen.reading.step, seen.input
     assert step and step.weight
     weight = step.weight
@@ -126,10 +147,23 @@ def _account(seen: _Seen, gradient: torch.Tensor, share: float, found: Sensitivi
         found.row_harm[weight] += share * float((at_input * row_steps(rows).square() / 12).nansum())
     else:
         importance = (gradient.square().sum() * (1 if x is None else x.square().mean())).expand(weight.depth)
+    if isinstance(step, Convolution) and x is not None:
+        by_group = _channel_squares(x).view(step.groups, -1).sum(1, keepdim=True) * step.groups / x.numel()
+        by_output = (_channel_squares(gradient).view(step.groups, -1) * by_group).flatten()
+        found.by_output[weight] = found.by_output.get(weight, 0) + share * by_output.nan_to_num(0, 0, 0)
+        if weight in found.patches:
+            found.patches[weight].add(step, x)
     found.importance[weight] = found.importance.get(weight, 0) + share * importance.nan_to_num(0, 0, 0)
 
 
-def _measure_one(lowered: Lowered, sample: Sample, state: dict[object, Any], share: float, found: Sensitivity) -> None:
+def _measure_one(
+    lowered: Lowered,
+    sample: Sample,
+    state: dict[object, Any],
+    share: float,
+    watched: Watched,
+    found: Sensitivity,
+) -> None:
     """The graph is functional, so the model's own state stays as it is. `state` has what earlier samples wrote."""
     program = decompose(lowered.captured.program, lowered.captured.calls)
     stored, given = {**program.state_dict, **program.constants}, iter(sample.inputs.values())
@@ -145,7 +179,7 @@ def _measure_one(lowered: Lowered, sample: Sample, state: dict[object, Any], sha
         else:
             arguments.append(state.get(place(spec.target), stored[spec.target]) if spec.target else next(given))
     readings = {each.node: each for each in lowered.readings if each.step and each.step.weight}
-    run = _Run(program.graph_module, readings, seen := list[_Seen]())
+    run = _Run(program.graph_module, readings, watched, seen := list[_Seen]())
     results = run.run(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
     for spec, value in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
@@ -155,21 +189,22 @@ def _measure_one(lowered: Lowered, sample: Sample, state: dict[object, Any], sha
         _account(each, gradient, share, found)
 
 
-def measure_sensitivity(entries: Mapping[str, Lowered], given: Sequence[Sample]) -> Sensitivity:
+def measure_sensitivity(
+    entries: Mapping[str, Lowered], given: Sequence[Sample], watched: Watched, patched: Iterable[Weight]
+) -> Sensitivity:
     """On the user's samples. An entry that has none is measured on its examples and variations of them."""
     public = (entry for entry, lowered in entries.items() if lowered.variant_of is None)
     others = (entry for entry in public if all(sample.entry != entry for sample in given))
     invented = ([choices[-1] for choices in candidates(entry, entries[entry].captured.inputs, [])] for entry in others)
     samples = [*in_turn(invented), *given[:MOST_SAMPLES]]
-    found, state = Sensitivity(), dict[object, Any]()
+    found, state = Sensitivity(patches={weight: Patches() for weight in patched}), dict[object, Any]()
     log.info("measuring what each weight matters, on %d sets of inputs", len(samples))
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         for sample in samples:
             try:
-                _measure_one(
-                    entries[variant_for(sample.entry, sample.inputs, entries)], sample, state, 1 / len(samples), found
-                )
+                lowered = entries[variant_for(sample.entry, sample.inputs, entries)]
+                _measure_one(lowered, sample, state, 1 / len(samples), watched, found)
             except Exception as error:  # Verification says whether the model or the sample is at fault.
                 log.debug("%s cannot be measured: %s", sample, first_line(error))
     return found

@@ -31,7 +31,12 @@ class NarrowJudge:
 
     @cached_property
     def _graph_judgement(self) -> Judgement:
-        """The kernels are held against the decomposed graph, so first that is held against eager."""
+        """The kernels are held against the decomposed graph, so first that is held against eager.
+
+        Where the model rounds to levels, the last bit can part those two as well. Only the error bound then joins them.
+        """
+        if self.written.arrived_quantised:
+            return Judgement()
         oracle = self.questions.oracle
         outcomes = ExportedRun(decomposed(oracle, self.written), self.samples).outcomes
         return Judge(oracle, self.questions.sequences[0], Tolerance()).judge(outcomes)

@@ -25,7 +25,9 @@ from opcarve.native.ir.constants import without_repeats
 from opcarve.native.ir.index import evaluate
 from opcarve.native.ir.steps import RoundedInput
 from opcarve.native.ir.weights import ByElement, Weight
+from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.passes.formats import is_narrowed
+from opcarve.native.verify.levels import LevelChanges
 from opcarve.reference.oracle import Alteration, Oracle
 from opcarve.reference.tolerance import rtol_by_node
 from opcarve.runtime import Network
@@ -45,6 +47,8 @@ def _rounded_inputs(written: Written) -> Iterator[tuple[str, Reading, RoundedInp
 def recording_levels(written: Written, network: Network) -> Iterator[Levels]:
     """Of the runs inside the block."""
     entries = {rounded.buffer: entry for entry, _, rounded in _rounded_inputs(written)}
+    for entry, lowered in written.entries.items():
+        entries |= {each.step.held: entry for each in lowered.roundings if each.step.held}
     levels: dict[Buffer, list[torch.Tensor]] = defaultdict(list)
     from_data: dict[int, int] = {}
 
@@ -53,7 +57,8 @@ def recording_levels(written: Written, network: Network) -> Iterator[Levels]:
         from_data.update(written.size_set_by(row, addresses))
         if row.kernel and (buffer := row.kernel.out) in entries:
             sizes = {**from_data, **network.entries[entries[buffer]].sizes}
-            held = torch.empty([evaluate(size, sizes) for size in buffer.shape], dtype=buffer.dtype)
+            shape = [evaluate(size, sizes) for size in buffer.shape]
+            held = torch.empty_permuted(shape, buffer.order or tuple(range(buffer.rank)), dtype=buffer.dtype)
             ctypes.memmove(held.data_ptr(), addresses[row.buffers.index(buffer)], held.nbytes)
             levels[buffer].append(held)
 
@@ -70,6 +75,8 @@ def _as_matrix(weight: Weight, transposed: bool) -> Callable[[torch.Tensor], tor
         return None
     if isinstance(stored_as, ByElement):
         return stored_as.round
+    if isinstance(stored_as, Int8Filters):
+        return lambda _: stored_as.rounded(weight).movedim(-1, 2).flatten(0, 1)
     return lambda _: stored_as.rounded(weight)[0].T if transposed else stored_as.rounded(weight)[0]
 
 
@@ -152,9 +159,11 @@ def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -
             own = iter(levels.get(rounded.buffer, ())) if rounded and levels is not None else None
             fresh[change.reading.key] = replace(change, levels=own)
 
-        def alter(node: Node, leaves: list[Any]) -> list[Any]:
-            return fresh[key](leaves) if (key := key_of(node)) in fresh else leaves
+        rounder = LevelChanges([each for lowered in written.entries.values() for each in lowered.roundings], levels)
 
-        return alter
+        def alter(node: Node, leaves: list[Any]) -> list[Any]:
+            return rounder.arguments(node, fresh[key](leaves) if (key := key_of(node)) in fresh else leaves)
+
+        return Alteration(arguments=alter, result=rounder.result)
 
     return replace(decomposed(oracle, written), altering=start)

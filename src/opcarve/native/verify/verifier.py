@@ -140,7 +140,8 @@ class Verifier:
 
     @cached_property
     def _narrow(self) -> NarrowJudge | None:
-        return NarrowJudge(self.written, self.questions) if self.written.arithmetic.is_narrow else None
+        is_narrow = self.written.arithmetic.is_narrow or self.written.arrived_quantised
+        return NarrowJudge(self.written, self.questions) if is_narrow else None
 
     def _verify(self, run: _Run, watched: _Watched, cpu: str, network: Network | None = None) -> Verification:
         """`network` is what `run` runs, if that is in this process."""

@@ -27,12 +27,14 @@ class Precision:
     """What takes the place of `formats` if those are measured to cost the model too much."""
     bits: float | None = None
     """The mean bits of a weight in blocks, up to which the sensitive ones get more."""
+    calibrates: bool = False
+    """Whether samples let its convolutions run in int8."""
 
 
 PRECISIONS = {
     "float32": Precision(formats=(), error_bound=None),
     "float16": Precision(formats=halves_of(torch.float16), constants=torch.float16),
     "bfloat16": Precision(formats=halves_of(torch.bfloat16), constants=torch.bfloat16),
-    "int8": Precision(formats=(Int8Rows(), Int8Panels()), careful=BLOCKS[8]),
+    "int8": Precision(formats=(Int8Rows(), Int8Panels()), careful=BLOCKS[8], calibrates=True),
     "int4": Precision(formats=(BLOCKS[4], *halves_of(torch.float16)), constants=torch.float16, error_bound=0.5, bits=5),
 }

@@ -1,0 +1,166 @@
+"""Convolutions of levels by int8 filters, dense (convolution_int8.h) and depthwise (depthwise_int8.h)."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from opcarve.native import headers
+from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer, Load, Shape
+from opcarve.native.ir.building import compute, result_of, shared
+from opcarve.native.ir.index import Index, example, loops, positions, product, unflatten
+from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.levels import LevelConvolution
+from opcarve.native.ir.program import Pointer, Setting, Store, Template
+from opcarve.native.ir.steps import Window
+from opcarve.native.kernels.convolution import by_axis
+from opcarve.native.kernels.driver import Driver, matrix_pointer, operand, padded, pointer
+from opcarve.native.kernels.formats.filters import Int8Filters
+from opcarve.native.kernels.formats.panels import in_panels
+
+_C = headers.constants("convolution_int8.h")
+STACKED_WORDS = 6144
+"""What a depthwise block's stacked lines should take at most: half of the first-level cache."""
+FEWEST_IN_A_BLOCK = 8
+"""Each block loads all the filters, and needs this many pixels to repay that."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Call:
+    """What differs between the two drivers."""
+
+    driver: str
+    image: Buffer
+    """[batch, height, width, channels]"""
+    window: Window
+    words: Index
+    scratch: Index
+    block: int = 0
+
+
+def _two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
+    """The image channels last, the window and the result's area. One spatial axis is a single row."""
+    image, window = views.move_axis(step.image, 1, -1), step.window
+    if len(step.area) == 2:
+        return image, window, step.area
+    row = Window([1, *window.size], [1, *window.stride], [0, *window.before], [1, *window.dilation])
+    return views.reshape(image, (image.shape[0], 1, *image.shape[1:])), row, (1, *step.area)
+
+
+def _dense(step: LevelConvolution, stored_as: Int8Filters) -> _Call:
+    image, window, area = _two_axes(step)
+    run = example(step.filters.shape[1] * (window.size[1] if stored_as.run == "line" else 1))
+    if stored_as.run == "line" or run % 4:
+        # A run is read in whole words and has no edges, so the image gets its padding, and room for the last word.
+        ends = window.source([size - 1 for size in area], [size - 1 for size in window.size])
+        height, width = (end + 1 + before for end, before in zip(ends, window.before, strict=True))
+        batch, *_, channels = image.shape
+        spare = -(-(-run % 4) // example(channels))
+        image = views.pad(image, (0, *window.before, 0), (batch, height, width + spare, channels), step.grid.zero)
+        window = replace(window, before=[0, 0], size=[window.size[0], 1] if stored_as.run == "line" else window.size)
+    words = -(-run // 4)
+    tile, pointers = _C["OC_LEVEL_COLUMNS"], 2 * product(window.size)  # A pointer takes the room of two floats.
+    scratch = _C["OC_LEVEL_ROWS"] * (tile + pointers) + words
+    return _Call(driver="convolution_int8", image=image, window=window, words=words, scratch=scratch)
+
+
+def _depthwise(step: LevelConvolution) -> _Call:
+    x, window, area = _two_axes(step)
+    channels, stacks = example(step.filters.shape[0]), -(-example(window.size[0]) // 4)
+    image = compute((*x.shape[:3], channels), lambda n, h, w, c: x[n, h, w, c // (channels // x.shape[3])])
+    stride, reach = window.stride[1], (window.size[1] - 1) * window.dilation[1] + 1
+    block = max(FEWEST_IN_A_BLOCK, (STACKED_WORDS // (stacks * channels) - example(reach)) // example(stride) + 1)
+    if isinstance(width := area[1], int):
+        block = -(-width // -(-width // block))  # Blocks of equal size.
+    stacked = stacks * (((block - 1) * stride + reach) * channels + PANEL)
+    tile = 0 if step.rounding else block * padded(channels)
+    return _Call(driver="depthwise_int8", image=image, window=window, words=stacks, scratch=stacked + tile, block=block)
+
+
+def _levels_operand(x: Buffer) -> Buffer:
+    return shared(("levels operand", x), lambda: compute(x.shape, lambda *i: x[i], pinned=True, dense_axes=x.rank))
+
+
+def _start_of(buffer: Buffer) -> Pointer:
+    return pointer((1,), buffer, lambda _: (0,) * buffer.rank)
+
+
+def _terms(step: LevelConvolution, stored_as: Int8Filters) -> Buffer:
+    """As requantize.h reads them. Where the result is levels, they are in steps of those."""
+    scale = stored_as.scales.double() * step.grid.scale
+    shift = torch.zeros_like(scale)
+    if step.tail and step.rounding:
+        inverse = step.rounding.inverse
+        assert isinstance(inverse, float)
+        of_addend = step.addend_grid.zero * step.addend_grid.scale if step.addend_grid else 0
+        scale = scale * step.tail.scale.reshape(scale.shape) * inverse
+        shift = (step.tail.shift.reshape(scale.shape) - of_addend) * inverse
+    sums = stored_as.levels.flatten(2).sum(2, dtype=torch.int32)
+    terms = in_panels(torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1))
+    return Buffer(tuple(terms.shape), torch.int32, "weight", data=lambda: terms)
+
+
+def _ending(step: LevelConvolution, out: Buffer) -> dict[str, Setting]:
+    """The job's fields for a result that the driver rounds and writes itself."""
+    rounding, tail = step.rounding, step.tail
+    assert rounding and tail and isinstance(rounding.inverse, float) and isinstance(rounding.zero, int)
+    inverse, (low, high) = rounding.inverse, (float(each.mean()) for each in tail.limits(rounding))
+    job: dict[str, Setting] = {"out": _start_of(out), "low": low, "high": high, "out_zero": rounding.zero}
+    if step.addend and step.addend_grid:
+        levels = _levels_operand(views.move_axis(step.addend, 1, -1))
+        job |= {"level_addend": _start_of(levels), "addend_scale": step.addend_grid.scale * inverse}
+    elif step.addend:
+        floats = operand(views.move_axis(step.addend, 1, -1), step.addend.rank)
+        job |= {"float_addend": _start_of(floats), "addend_scale": inverse}
+    return job
+
+
+def _expand(step: LevelConvolution) -> Buffer:
+    stored_as = step.format
+    assert isinstance(stored_as, Int8Filters) and step.weight and step.packed
+    call = _depthwise(step) if step.is_depthwise else _dense(step, stored_as)
+    groups, columns = len(step.weight.tensor), step.weight.columns
+    out = Buffer(step.shape(), step.dtype(), order=(0, *range(2, 2 + len(step.area)), 1))
+    window = call.window
+    job: dict[str, Setting] = {
+        "batches": groups,
+        "rows": step.pixels,
+        "columns": columns,
+        **by_axis(
+            input=call.image.shape[1:3],
+            output=(1, *step.area)[-2:],
+            taps=window.size,
+            stride=window.stride,
+            before=window.before,
+            dilation=window.dilation,
+        ),
+        "channels": call.image.shape[3],
+        "words": call.words,
+        "block": call.block,
+        "zero": step.grid.zero,
+        "wide": int(stored_as.is_wide),
+        "image": _start_of(_levels_operand(call.image)),
+        "filters": matrix_pointer(groups, step.packed),
+        "terms": matrix_pointer(groups, _terms(step, stored_as)),
+    }
+    if step.rounding:
+        job |= _ending(step, out)
+        step.rounding.held = out
+    variables = loops((groups, step.pixels, columns))
+    group, pixel, column = positions(variables)
+    item, *position = unflatten(pixel, (step.image.shape[0], *step.area))
+    tile = Load(Buffer((), out.dtype, "tile"), variables[1:])
+    return result_of(
+        Template(
+            Store(variables, out, (item, group * columns + column, *position), tile),
+            kind=call.driver,
+            driver=call.driver,
+            headers=(f"{call.driver}.h",),
+            job=job,
+            scratch=call.scratch,
+            flops=2 * product(out.shape) * step.weight.depth,
+        )
+    )
+
+
+DRIVER = Driver(LevelConvolution, _expand)
