@@ -6,8 +6,8 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
 .PHONY: demo test lint docs generate translate programs zig-libraries bytecode
-.PHONY: bench-int8-convolutions sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
-.PHONY: bench bench-int8 bench-language bench-wasm bench-tools
+.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
+.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.

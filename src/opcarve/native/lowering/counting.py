@@ -134,7 +134,7 @@ def histc(x: Buffer, bins: Index, low: float, high: float) -> Buffer:
         first, last = where(ordered(1, x.count), least, first), where(ordered(1, x.count), most, last)
         require(equal((last - first) * 0, 0), "the range of the values is not finite")
     margin = equal(first, last).to(x.dtype)
-    start, end = (compute((), lambda value=value: value) for value in (first - margin, last + margin))  # type: ignore[misc]
+    start, end = (compute((), lambda value=value: value) for value in (first - margin, last + margin))
 
     def bin_of(i: Index) -> Value:
         """Values outside the range go to one more bin, which is dropped."""
