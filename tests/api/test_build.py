@@ -78,7 +78,8 @@ def test_the_c_compiles_without_warnings(demo, tmp_path, compiler):
     for name, path in headers.paths().items():
         shutil.copy(path, tmp_path / name)
     every = tmp_path / "every.c"
-    includes = [f'#include "{path}"' for path in tmp_path.glob("*.h") if path.name != "runner.h"]
+    need_a_builds_own_types = ("runner.h", "choice.h", "generate.h")
+    includes = [f'#include "{path}"' for path in tmp_path.glob("*.h") if path.name not in need_a_builds_own_types]
     every.write_text("\n".join(["#define _GNU_SOURCE", *includes, ""]))
     flags = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS]
     for source in (every, "model.c", "model_kernels.c", "model_run.c"):

@@ -95,7 +95,7 @@ def test_one_text_no_text_and_a_pickled_network(network):
     [
         (None, {}, "texts is of type NoneType"),
         (b"bytes", {}, "texts is of type bytes"),
-        ({"a", "b"}, {}, "texts is of type set"),
+        ({"a"}, {}, "texts is of type set"),
         (["a", 3], {}, "text 1 is of type int"),
         (["a\ud800"], {}, "lone surrogate at character 1"),
         (["a" * 10_000_001], {}, "past the limit of 10,000,000"),
