@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
 .PHONY: demo test lint docs generate translate programs zig-libraries bytecode
-.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts selections
+.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green prove selections
 .PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
@@ -76,6 +76,15 @@ truth: $(VENV)/.installed-dev
 
 verdicts: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/check_models.py $(MODELS)
+
+check-cases: $(VENV)/.installed-dev
+	$(SCRIPT) tests/sweeps/check_cases.py $(MODELS)
+
+green: $(VENV)/.installed-dev
+	$(SCRIPT) tests/sweeps/green_rows.py $(ARGS)
+
+prove: $(VENV)/.installed-dev programs
+	EXECUTORCH_CHECKOUT=$(abspath $(CHECKOUT)) $(SCRIPT) -m pytest -q -s -m sweep tests/api/test_select_builds.py
 
 selections: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/selection_coverage.py $(ARGS)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from opcarve.capture.model import Captured
     from opcarve.reference.sampled import SampledProgram
 
+Run = Callable[[list[Any]], Sequence[Any]]
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -31,10 +33,14 @@ class Trial:
         """`sampled`, under the name that plug-ins for the first release use."""
         return self.sampled
 
-    def execute(self, run: Callable[[list[Any]], Sequence[Any]]) -> Verdict:
-        """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the computed outputs."""
+    def execute(self, run: Run, start: Callable[[], Run] | None = None) -> Verdict:
+        """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the computed outputs.
+
+        `run` begins each call from the model's first state. `start` gives a function that keeps state from call to
+        call, and that writes to the leaves which the model writes to: with it, a model's writes are compared too.
+        """
         self.reach("run")
-        if problem := self.sampled.mismatch(run):
+        if problem := self.sampled.mismatch(run) or (start and self.sampled.mismatch_in_turn(start)):
             return Verdict("unsupported", "executed", problem, stage="wrong")
         if self.sampled.unrepeatable:
             return Verdict("supported", "converted", "it runs, but its random outputs cannot be compared with eager's")
@@ -68,7 +74,21 @@ class JudgesModel(Protocol):
 @runtime_checkable
 class ExportsAgain(Protocol):
     def holes(self, model: Captured) -> Sequence[str]:
-        """The sizes in the model's ranges that the target does not serve though it exports again, with the reasons."""
+        """The sizes in the model's ranges that the target does not serve though it exports again, with the reasons.
+
+        Raise an OpcarveError to refuse a model whose calls were all accepted.
+        """
+
+
+@runtime_checkable
+class RunsOnDevice(Protocol):
+    def device(self) -> str | None:
+        """The torch device on which `check` can run the calls, if this machine has one."""
+
+
+def sets_onnx_flag(handler: object) -> bool:
+    """A handler has this attribute if its tool captures a module with `torch.onnx.is_in_onnx_export()` true."""
+    return bool(getattr(handler, "sets_onnx_flag", False))
 
 
 @runtime_checkable

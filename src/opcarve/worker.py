@@ -228,6 +228,8 @@ class ForkedWorker(_Supervisor):
         os.dup2(self._log.fileno(), 1)
         os.dup2(self._log.fileno(), 2)
         faulthandler.disable()
+        if torch := sys.modules.get("torch"):  # CUDA does not survive a fork, and export would ask it for its seed.
+            torch.cuda.is_available = torch.accelerator.is_available = lambda: False
         if not self._verbose:
             logging.disable(logging.CRITICAL)
             warnings.simplefilter("ignore")

@@ -172,7 +172,7 @@ def test_int8_quantises_both_sides_with_a_dynamic_axis(tmp_path):
         ("--against", "eager,tvm", "no peer 'tvm'; choose from eager"),
         ("--threads", "-1", "--threads is -1"),
         ("--rounds", "0", "--rounds is 0"),
-        ("--precision", "int4", "choose from float32, int8"),
+        ("--precision", "int3", "choose from float32, float16"),
         ("--cpu", "z80", "unknown --cpu"),
         ("--keep", __file__, "cannot keep artifacts"),
         ("--shape", "nothing=1x2", "nothing"),

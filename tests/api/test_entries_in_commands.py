@@ -113,13 +113,14 @@ def test_ops_and_check_cover_every_entry(case, cli):
     assert {"aten::add_.Tensor", "aten::cos"} <= names() == names(entry="add") | names(entry="show")
     assert "aten::cos" not in names(entry="add")
 
-    class Draw(nn.Module):
+    class Airy(nn.Module):
         def forward(self, x):
-            return x + torch.rand(4)
+            return x + torch.special.airy_ai(x)
 
-    entries = {"fine": (nn.ReLU(), (torch.ones(4),)), "draw": (Draw(), (torch.ones(4),))}
+    entries = {"fine": (nn.ReLU(), (torch.ones(4),)), "airy": (Airy(), (torch.ones(4),))}
     result = opcarve.check(entries, targets="native", quick=True)
-    assert (result.ok, result.calls, [gap.op for gap in result.targets["native"].gaps]) == (False, 3, ["aten::rand"])
+    assert (result.ok, result.calls) == (False, 3)
+    assert [gap.op for gap in result.targets["native"].gaps] == ["aten::special_airy_ai"]
     assert opcarve.check(entries, targets="native", quick=True, entry="fine").ok
 
 

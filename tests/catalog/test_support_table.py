@@ -86,3 +86,16 @@ def test_opset_text_loses_nothing(opsets):
 def test_name_filter(pattern, kept):
     ops = {"a": "aten::add.Tensor", "b": "aten::addmm", "c": "aten::baddbmm", "d": "aten::mul.Tensor"}
     assert "".join(key for key, op in ops.items() if name_matches(op, pattern)) == kept
+
+
+def test_a_decomposed_operator_is_green_only_with_all_its_parts(table, rows):
+    verdicts = [row.support["onnx:20"] for row in table]
+    assert all(each.into for each in verdicts if each.status == "decomposed")
+    inverse = rows["aten::linalg_tensorinv"].support["onnx:20"]
+    assert inverse.status == "unsupported" and "aten::linalg_inv_ex" in inverse.reason
+
+
+def test_torchscripts_arithmetic_on_numbers_does_not_lead_its_name(table):
+    sums = [row for row in table if row.op.partition(".")[0] == "aten::add"]
+    assert "Tensor" in sums[0].schema
+    assert {row.support["onnx:20"].status for row in sums if row.op == "aten::add"} == {"unknown"}

@@ -35,7 +35,7 @@ def sabotage(monkeypatch):
     [
         ("layer_norm.h", "+ job->epsilon", "+ 1e-2f", "layer_norm", "aten::layer_norm", "self.norm("),
         (
-            "attention.h",
+            "attention_rows.h",
             "* job->scale",
             "* job->scale * 1.5f",
             "attention",

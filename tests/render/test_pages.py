@@ -226,3 +226,56 @@ def test_the_support_table_opens_to_a_schema(visit):
         cell(page, "aten::silu", 0).click()
         for text in ("decomposed", "aten::sigmoid", "aten::silu(Tensor self) -> Tensor"):
             expect(page.locator(".detail")).to_contain_text(text)
+
+
+@pytest.fixture(scope="module")
+def support():
+    return opcarve.ops(targets=["onnx-legacy:17", "native"], names=["linalg_*", "grid_sampler*", "add", "erf*"])
+
+
+def test_search_takes_pythons_spellings_and_only_words_that_are_shown(visit, support):
+    with visit(support) as page:
+        search = page.get_by_role("searchbox")
+        for typed, op in [
+            ("torch.linalg.inv", "aten::linalg_inv"),
+            ("torch.linalg", "aten::linalg_norm"),
+            ("aten.grid_sampler", "aten::grid_sampler_2d"),
+            ("torch.ops.aten.erf.default", "aten::erf"),
+        ]:
+            search.fill(typed)
+            assert op in operators(page)
+        search.fill("supported")
+        taken = {
+            row.op for row in support.operators if any(each.status == "supported" for each in row.support.values())
+        }
+        assert set(operators(page)) == taken
+        expect(page.locator("#legend")).to_contain_text("unsupported: the target lists neither")
+
+
+def test_gaps_are_filtered_by_target_and_back_finds_the_search(visit, native_gaps):
+    with visit(native_gaps) as page:
+        page.get_by_role("combobox").select_option(label="on native")
+        gaps = {gap.op for gap in native_gaps.check.targets["native"].gaps}
+        assert set(operators(page)) == gaps
+        page.get_by_role("searchbox").fill(first := min(gaps))
+        page.goto("about:blank")
+        page.go_back()
+        expect(page.get_by_role("searchbox")).to_have_value(first)
+        assert operators(page) == [first]
+
+
+def test_focus_never_lies_under_the_sticky_heading(visit, support):
+    with visit(support) as page:
+        page.locator("#matrix tbody th:visible button").last.focus()
+        for _ in range(40):
+            page.keyboard.press("ArrowUp")
+            heading, focused = (page.locator(each).first.bounding_box() for each in ("#matrix thead th", ":focus"))
+            assert focused["y"] >= heading["y"] + heading["height"]
+
+
+def test_a_kernels_operators_and_lines_are_in_view(visit, minilm):
+    with visit(minilm) as page:
+        row = page.locator(".kernels tbody tr").first
+        expect(row.locator("small").first).to_contain_text("linear")
+        expect(row.locator(".lines")).to_contain_text(".py:")
+        assert row.locator("small").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")

@@ -4,7 +4,7 @@ import torch
 from torch.export import Dim
 
 from cases.edge_cases import Fn
-from opcarve.torch_private import archives, decompositions, graphs, tracing
+from opcarve.torch_private import archives, decompositions, symbolic_sizes, graphs, tracing
 
 aten = torch.ops.aten
 
@@ -41,10 +41,10 @@ def test_guards_hints_and_derived_ranges_survive_saving(tmp_path):
         torch.export.export(model, examples, dynamic_shapes=(({0: n}, {0: n + 1}, {0: Dim.AUTO}),)), tmp_path / "m.pt2"
     )
     program = archives.load_pt2(tmp_path / "m.pt2").exported_programs["model"]
-    assert any("L['inputs'][2].size()[0] % 2" in guard for guard in decompositions.size_guards(program))
-    decompositions.forget_derived_ranges(program)
+    assert any("L['inputs'][2].size()[0] % 2" in guard for guard in symbolic_sizes.size_guards(program))
+    symbolic_sizes.forget_derived_ranges(program)
     last = program.run_decompositions().graph.find_nodes(op="placeholder")[-1]
-    assert decompositions.example_size(last.meta["val"].shape[0]) == 7
+    assert symbolic_sizes.example_size(last.meta["val"].shape[0]) == 7
 
 
 def test_there_are_decompositions_beyond_the_core_set():

@@ -65,22 +65,41 @@ def check(
         calls = next(iter(cached.values()))[0]
         return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
 
-    from opcarve.capture.entries import capture_entries
-    from opcarve.capture.model import capture
+    from opcarve.capture.entries import Entries, capture_entries
+    from opcarve.capture.model import Captured, as_onnx_exports, capture
     from opcarve.capture.size_one import require_whole_ranges
-    from opcarve.probe import ExportsAgain
+    from opcarve.probe import ExportsAgain, sets_onnx_flag
+    from opcarve.torch_private.onnx_flag import in_onnx_export
 
-    again = fix is None and all(isinstance(handler, ExportsAgain) for handler in handlers.values())
-    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, may_fix=again)
-    for one in () if again else entries.captured.values():
-        require_whole_ranges(one)
     pending = {name: handler for name, handler in handlers.items() if name not in cached}
+    again = fix is None and all(isinstance(handler, ExportsAgain) for handler in pending.values())
+    for_onnx = all(map(sets_onnx_flag, pending.values()))
+    with in_onnx_export(for_onnx):
+        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, may_fix=again)
+        for one in () if again else entries.captured.values():
+            require_whole_ranges(one)
+    # What `--fix` writes is one program, which every target then gets as it is.
+    is_final = fix is not None or (for_onnx and not isinstance(model, Captured | Entries))
+
+    def try_all(one: Captured, stored: ResultCache | None) -> dict[str, TargetResult]:
+        theirs = {} if is_final else {name: each for name, each in pending.items() if sets_onnx_flag(each)}
+        branch = as_onnx_exports(one) if theirs else one
+        if branch is one:
+            return _try_targets(one, pending, settings, stored, None)[0]
+        others = {name: each for name, each in pending.items() if name not in theirs}
+        return (
+            _try_targets(branch, theirs, settings, stored, None)[0]
+            | _try_targets(one, others, settings, stored, None)[0]
+        )
+
     if fix is None and len(entries.captured) > 1:
-        each = {name: _try_targets(one, pending, settings, None, None)[0] for name, one in entries.captured.items()}
-        results = {target: of_all_entries({name: each[name][target] for name in each}) for target in pending}
+        each = {name: try_all(one, None) for name, one in entries.captured.items()}
+        results |= {target: of_all_entries({name: each[name][target] for name in each}) for target in pending}
         return CheckResult(_all_ok(results), entries.label, len(entries.calls), in_order(results))
     captured = entries.only("--fix")
-    tried, rewrites = _try_targets(captured, pending, settings, stored, fix)
+    tried, rewrites = (
+        (try_all(captured, stored), ()) if fix is None else _try_targets(captured, pending, settings, stored, fix)
+    )
     results |= tried
     fixed = None
     if fix is not None:

@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,17 @@ import torch
 
 from opcarve import extras
 from opcarve.capture.entries import capture_entries
-from opcarve.capture.model import Model
+from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
-from opcarve.errors import InputError
+from opcarve.errors import InputError, OpcarveError
 from opcarve.files import user_path, write_text
 from opcarve.oplists import runtimes
-from opcarve.oplists.lists import Stamp, unite
-from opcarve.records.select import Requirements, SelectedOperator, Selection
+from opcarve.oplists.build_settings import build_settings, cmake_path, kernel_names
+from opcarve.oplists.lists import Stamp, unite, with_traced
+from opcarve.oplists.read import read_list
+from opcarve.records.select import ProvedRunner, Requirements, SelectedOperator, Selection
+from opcarve.torch_private.onnx_flag import in_onnx_export
+from opcarve.vendors.executorch.checkout import built_runners, cmake_list, require_checkout
 from opcarve.vendors.pytorch import torchgen, torchscript
 from opcarve.vendors.pytorch.selection import GIVEN
 from opcarve.vendors.pytorch.variants import SETTINGS, Inputs
@@ -37,6 +42,12 @@ _LIMITS = {
     "executorch": "the list holds for this lowering; a delegate's kernels belong to its backend and are not listed",
     "onnxruntime": "the list holds for the CPU provider of this version of ONNX Runtime",
 }
+_NOT_BUILT = {
+    "pytorch": "opcarve does not build PyTorch",
+    "executorch": "--prove CHECKOUT builds one",
+    "onnxruntime": "ONNX Runtime's build fetches its dependencies itself, so no checkout is enough",
+}
+_ALL_DTYPES = "every dtype is kept: only an instrumented PyTorch can tell which a kernel needs; --traced takes its file"
 
 
 def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_options: bool) -> Stamp:
@@ -87,10 +98,18 @@ def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
     return found
 
 
+@dataclass(frozen=True)
+class _Read:
+    label: str
+    requirements: Requirements
+    captured: Captured | None = None
+    """None for a vendor's own file, which has no eager model to be compared with."""
+
+
 def _requirements(
     given: tuple[Any, ...], stamp: Stamp, shapes: Shapes, dynamic: Dynamic, batches: Sequence[int]
-) -> list[tuple[str, Requirements]]:
-    """With its label: one for a model, or one for each of its entries."""
+) -> list[_Read]:
+    """One for a model, or one for each of its entries."""
     model, (args, kwargs) = given[0], (*given[1:], None, None)[:2]
     if isinstance(model, str | os.PathLike):
         label, path = os.fspath(model), user_path(model)
@@ -106,12 +125,13 @@ def _requirements(
         if runtime == "pytorch":
             args = (args,) if isinstance(args, torch.Tensor) else args
             inputs = Inputs(GIVEN, tuple(args or ()), kwargs or {}) if args or kwargs else None
-            return [(label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches))]
+            return [_Read(label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches))]
         if runtime:
-            return [(label, _vendor_file(path, stamp))]
-    entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, to_run=False)
+            return [_Read(label, _vendor_file(path, stamp))]
+    with in_onnx_export(stamp.runtime == "onnxruntime"):
+        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, to_run=False)
     log.info("finding what %s needs of %s", entries.label, stamp.runtime)
-    return [(each.label, runtimes.requirements(each, stamp, batches)) for each in entries.captured.values()]
+    return [_Read(each.label, runtimes.requirements(each, stamp, batches), each) for each in entries.captured.values()]
 
 
 def _check_destinations(models: Sequence[Any], out: Path | None, generate: Path | None) -> None:
@@ -123,6 +143,29 @@ def _check_destinations(models: Sequence[Any], out: Path | None, generate: Path 
         raise InputError(f"{out} is one of the models; give -o another name")
     if generate and generate.exists() and not generate.is_dir():
         raise InputError(f"{generate} is a file; give --generate a folder")
+
+
+def _check_proof(models: Sequence[Any], runtime: str, checkout: Path) -> None:
+    if runtime != "executorch":
+        raise InputError("--prove goes with --for executorch only; leave it out")
+    for model in models:
+        if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pte":
+            raise InputError(f"--prove compares with eager PyTorch, and {model} is a .pte; give the PyTorch model")
+    require_checkout(checkout)
+
+
+def _prove(checkout: Path, selection: str, models: Sequence[_Read]) -> ProvedRunner:
+    from opcarve.vendors.executorch.proof import mismatch
+
+    with built_runners(checkout, selection) as runners:
+        for model in models:
+            assert model.captured is not None
+            log.info("running %s", model.label)
+            if problem := mismatch(runners.reduced, model.captured):
+                whose = "so does the full one" if mismatch(runners.full, model.captured) else "the full one is right"
+                remedy = "`opcarve check -t executorch` names the calls"
+                raise OpcarveError(f"the reduced runner fails on {model.label}: {problem}; {whose}, and {remedy}")
+        return ProvedRunner(bytes=runners.reduced.stat().st_size, full_bytes=runners.full.stat().st_size)
 
 
 def select(
@@ -138,10 +181,13 @@ def select(
     batches: Sequence[int] = (),
     shapes: Shapes = None,
     dynamic: Dynamic = None,
+    prove: str | os.PathLike[str] | None = None,
+    traced: str | os.PathLike[str] | None = None,
 ) -> Selection:
     """The operators that `runtime` needs for one model, or for a list of models, in its own list format.
 
-    In a list, a module comes as `(module, args)` or `(module, args, kwargs)`.
+    In a list, a module comes as `(module, args)` or `(module, args, kwargs)`. `prove` is a checkout of ExecuTorch,
+    from which a runner is built and run. `traced` is a file from PyTorch's `model_tracer`, whose dtypes are kept.
     """
     stamp = _stamp(runtime.lower(), platform, opset, generate is not None or bool(batches))
     if any(not 1 <= size <= MAX_BATCH for size in batches):
@@ -152,25 +198,40 @@ def select(
         raise InputError("there is no model to select for; give at least one")
     out, generate = (None if each is None else user_path(each) for each in (out, generate))
     _check_destinations([each[0] for each in models], out, generate)
+    checkout = None if prove is None else user_path(prove)
+    if checkout:
+        _check_proof([each[0] for each in models], stamp.runtime, checkout)
+    if traced is not None and stamp.runtime != "pytorch":
+        raise InputError("--traced goes with --for pytorch only; leave it out")
+    trace = None if traced is None else read_list(traced)
     shapes, dynamic = (
         parse_shapes(shapes),
         {f"{name}:{axis}": each for (name, axis), each in parse_dynamic(dynamic).items()},
     )
 
+    read = [each for given in models for each in _requirements(given, stamp, shapes, dynamic, batches)]
     found: dict[str, Requirements] = {}
-    for label, requirements in (
-        each for given in models for each in _requirements(given, stamp, shapes, dynamic, batches)
-    ):
-        found[label if found.get(label, requirements) == requirements else f"{label} #{len(found) + 1}"] = requirements
+    for each in read:
+        is_new = found.get(each.label, each.requirements) == each.requirements
+        found[each.label if is_new else f"{each.label} #{len(found) + 1}"] = each.requirements
     found = dict(sorted(found.items()))
-    oplist = unite(stamp, found)
+    oplist = unite(stamp, found) if trace is None else with_traced(unite(stamp, found), trace, str(traced))
     text, proved = runtimes.write_checked(oplist)
+    not_proved = [] if checkout else ["no reduced runtime was built or run", _NOT_BUILT[stamp.runtime]]
+    if stamp.runtime == "pytorch":
+        not_proved.append(_ALL_DTYPES if trace is None else f"the dtypes hold for the runs that {traced} traced")
+    for_cmake = cmake_list(kernel_names(oplist), str(stamp)) if stamp.runtime == "executorch" else ""
+    runner = _prove(checkout, for_cmake, read) if checkout else None
+    if runner:
+        proved.append("a runner built from it by ExecuTorch's CMake gives eager's answers on the examples")
     if generate:
         log.info("running torchgen, with and without the list")
         proved.append(f"torchgen generated ATen's sources from it, in {generate}")
     generated = torchgen.generate(text, generate) if generate else ()
     if out:
         write_text(out, text)
+        if for_cmake:
+            write_text(cmake_path(out), for_cmake)
     caveats = [f"{label}: {caveat}" for label, each in found.items() for caveat in each.caveats]
     return Selection(
         runtime=stamp.runtime,
@@ -182,8 +243,10 @@ def select(
         ),
         covered={label: each.covered for label, each in found.items()},
         proved=tuple(proved),
-        not_proved=("no reduced runtime was built or run", _LIMITS[stamp.runtime], *caveats),
+        not_proved=(*not_proved, _LIMITS[stamp.runtime], *caveats),
         output=None if out is None else str(out),
         generated=generated,
         text=text,
+        settings=build_settings(oplist, out),
+        runner=runner,
     )

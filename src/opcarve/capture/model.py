@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from opcarve.capture import huggingface
 from opcarve.capture.archive import open_archive
 from opcarve.capture.calls import Call, calls_of
+from opcarve.capture.devices import modules_on_cpu, on_cpu, program_on_cpu
 from opcarve.capture.export import FixedAxisError, export, quiet_torch, spread_ranges, with_sizes
 from opcarve.capture.factory import Graph, as_entries, call_factory
 from opcarve.capture.overlap import shared_state
@@ -26,8 +27,9 @@ from opcarve.capture.source import Source, named_leaves
 from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
 from opcarve.records.manifest import chosen_entry
-from opcarve.torch_private.archives import load_pt2
+from opcarve.torch_private.archives import load_pt2, loading_on_cpu
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.onnx_flag import in_onnx_export
 from opcarve.torch_private.quantisation import decomposed_operators
 
 log = logging.getLogger(__name__)
@@ -97,7 +99,7 @@ def _load_archive(path: Path) -> Graph | dict[str, Graph]:
     archive.check_members()
     names = archive.programs
     try:
-        with quiet_torch(), path.open("rb") as stream:
+        with quiet_torch(), loading_on_cpu(), path.open("rb") as stream:
             # A transformers output type is known to the loader only once its module has been imported.
             text = b"".join(map(archive.read_graph, names))
             for module in set(re.findall(rb'"(transformers(?:\.\w+)+)\.\w+Output\w*\\"', text)):
@@ -167,6 +169,20 @@ def _given_examples(program: ExportedProgram, args: tuple[Any, ...], kwargs: Map
 
 
 def find_model(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> Found:
+    """On the CPU, wherever the user has it."""
+    found = _find(model, sizes)
+    graphs = found.graphs if isinstance(found.graphs, dict) else {"": found.graphs}
+    modules = iter(modules_on_cpu([each.module for each in graphs.values() if isinstance(each, Source)]))
+    moved: dict[str, Graph] = {
+        name: replace(each, module=next(modules), args=on_cpu(each.args), kwargs=on_cpu(each.kwargs))
+        if isinstance(each, Source)
+        else program_on_cpu(each)
+        for name, each in graphs.items()
+    }
+    return replace(found, graphs=moved if found.entries else moved[""])
+
+
+def _find(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> Found:
     if isinstance(model, str | os.PathLike):
         return _resolve(os.fspath(model), sizes)
     if isinstance(model, ExportedProgram):
@@ -197,6 +213,7 @@ def capture_found(
     if len(model.entries) > 1:
         label = f"{label} ({entry})"
     given = args is not None or kwargs is not None
+    args, kwargs = on_cpu((args, kwargs))
     positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     if model.needs_examples and not given:
         raise InputError("a module needs example inputs; give them as a tuple after the module")
@@ -256,3 +273,15 @@ def capture(
     if captured.problem:
         raise InputError(captured.problem)
     return captured
+
+
+def as_onnx_exports(captured: Captured) -> Captured:
+    """The model as the ONNX exporter captures it. That is `captured` itself, unless its code asks who is exporting."""
+    if captured.module is None:
+        return captured
+    with in_onnx_export():
+        ((program, problem),) = export([(Source(captured.module, captured.args, captured.kwargs), captured.ranges)])
+    if problem:
+        raise InputError(problem)
+    same = program.graph_module.print_readable(False) == captured.program.graph_module.print_readable(False)
+    return captured if same else replace(captured, program=program)

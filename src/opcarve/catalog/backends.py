@@ -1,13 +1,21 @@
-"""Which operators have a kernel on a device, as torchgen's native_functions.yaml declares."""
+"""Which calls have a kernel on a device: by name as native_functions.yaml declares, and by dtype as OpInfo does."""
 
-from functools import cache
+from contextlib import suppress
+from functools import cache, reduce
 from pathlib import Path
 
+import torch
 import torchgen
 from torchgen.gen import parse_native_yaml
 from torchgen.model import DispatchKey
 
+from opcarve.capture.calls import Call
+from opcarve.capture.core import dtypes_of
 from opcarve.catalog.declared import Declared
+from opcarve.catalog.opinfo import lacks_dtype
+from opcarve.compare import dtype_name
+from opcarve.records.verdicts import Verdict
+from opcarve.torch_private.graphs import OpOverload, pytree
 
 _EVERY_DEVICE = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
 
@@ -30,3 +38,26 @@ def backend(key: str) -> Declared:
         return op in names or op.startswith("higher_order::")
 
     return Declared(has, {}, f"no {key} kernel is declared for {{}}", device="meta", functional=False)
+
+
+def _computed_dtype(call: Call, op: OpOverload) -> str | None:
+    """OpInfo's dtypes are those of the first tensor. A pointwise operator promotes its tensors to one dtype first."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in call.node.all_input_nodes])
+    dtypes = [each.dtype for each in values if isinstance(each, torch.Tensor)]
+    if torch.Tag.pointwise in op.tags and dtypes:
+        with suppress(RuntimeError):  # 8-bit floats take no part in promotion.
+            return dtype_name(torch.empty(0, dtype=reduce(torch.promote_types, dtypes)))
+    return dtype_name(torch.empty(0, dtype=dtypes[0])) if dtypes else None
+
+
+def device_verdict(key: str, call: Call) -> Verdict:
+    verdict, op = backend(key).of_call(call), call.node.target
+    if not verdict.ok or not isinstance(op, OpOverload) or (dtype := _computed_dtype(call, op)) is None:
+        return verdict
+    # The parts' dtypes are not traced, but a call that sees only one dtype gives them that one.
+    parts = verdict.into if dtypes_of(call) == [dtype] else ()
+    for name in (call.op, *parts):
+        if lacks_dtype(name, key.lower(), dtype):
+            reason = f"PyTorch's OpInfo declares no {dtype} kernel of {name.partition('.')[0]} for {key}"
+            return Verdict("unsupported", reason=reason, stage="run")
+    return verdict

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, mutates, op_name
+from opcarve.catalog.opinfo import TensorOutline, sample_arguments
 from opcarve.errors import first_line
 from opcarve.records.verdicts import Verdict
 from opcarve.torch_private.decompositions import Decompositions, fake_mode, is_composite, is_dispatched, trace
@@ -48,12 +49,6 @@ def _functional_form(op: OpOverload) -> str | None:
     return next(map(op_name, same), None)
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
 def _outline(node: Node) -> Any:
     """A value without its data, and with a number for each symbolic size."""
 
@@ -63,7 +58,11 @@ def _outline(node: Node) -> Any:
         return 2 if value.node.hint is None else value.node.hint
 
     value = node.meta.get("val")
-    return _Tensor(tuple(map(number, value.shape)), value.dtype) if isinstance(value, torch.Tensor) else number(value)
+    return (
+        TensorOutline(tuple(map(number, value.shape)), value.dtype)
+        if isinstance(value, torch.Tensor)
+        else number(value)
+    )
 
 
 def plain_arguments(op: OpOverload) -> dict[str, Any] | None:
@@ -71,7 +70,7 @@ def plain_arguments(op: OpOverload) -> dict[str, Any] | None:
     # TorchScript's own operators and some in-place ones crash on fake tensors of the wrong kind.
     if not is_dispatched(op) or any(aliased_arguments(op).values()):
         return None
-    usual = {"Tensor": _Tensor((2, 2), torch.float32), "number": 1, "float": 1.0, "bool": False}
+    usual = {"Tensor": TensorOutline((2, 2), torch.float32), "number": 1, "float": 1.0, "bool": False}
     found = {}
     for argument in schema(op).arguments:
         if not argument.has_default_value():
@@ -79,7 +78,7 @@ def plain_arguments(op: OpOverload) -> dict[str, Any] | None:
             if kind not in usual and (argument.name, kind) != ("dim", "int"):
                 return None
             found[argument.name] = usual.get(kind, 0)
-    return found if any(isinstance(value, _Tensor) for value in found.values()) else None
+    return found if any(isinstance(value, TensorOutline) for value in found.values()) else None
 
 
 def plain_call(op: OpOverload) -> Node | None:
@@ -92,7 +91,7 @@ def plain_call(op: OpOverload) -> Node | None:
         with fake_mode():
             for name, value in arguments.items():
                 values[name] = nodes[name] = value
-                if isinstance(value, _Tensor):
+                if isinstance(value, TensorOutline):
                     nodes[name] = graph.placeholder(f"given_{name}")
                     values[name] = nodes[name].meta["val"] = torch.empty(value.shape, dtype=value.dtype)
             result = op(**values)
@@ -141,17 +140,20 @@ class Declared:
         if self.has(name) or name.startswith("higher_order::wrap"):
             return Verdict("supported")
         op = overload_named(name)
+        if op is not None and not is_dispatched(op):
+            return Verdict("unknown", reason="it is TorchScript's own, for Python values; export computes it away")
         if op is None or not self._can_decompose(op):
             return Verdict("unsupported", reason=self.lack.format(name))
+        if (functional := _functional_form(op)) and (self.functional or is_composite(op)):
+            verdict = self.of_operator(functional)
+            return Verdict("decomposed", into=verdict.into or (functional,)) if verdict.ok else verdict
         with suppress(Exception):  # The guessed arguments may not suit it.
             if arguments := plain_arguments(op):
                 return self._of_parts(self._decompose(op, (), arguments))
-        if self.functional and (functional := _functional_form(op)):
-            verdict = self.of_operator(functional)
-            return Verdict("decomposed", into=verdict.into or (functional,)) if verdict.ok else verdict
-        if op in self.decompositions or is_composite(op):
-            return Verdict("decomposed", reason="what it becomes depends on its arguments")
-        return Verdict("unknown", reason="it writes to an argument, and what that becomes depends on the call")
+        if sample := sample_arguments(name):
+            with suppress(Exception):  # Its parts may depend on a tensor's values.
+                return self._of_parts(self._decompose(op, *sample))
+        return Verdict("unknown", reason="what it becomes depends on its arguments; check a model that calls it")
 
     def _can_decompose(self, op: OpOverload) -> bool:
         writes = self.functional and any(aliased_arguments(op).values())
@@ -171,12 +173,12 @@ class Declared:
 
             def call(*tensors: torch.Tensor) -> Any:
                 given = iter([tensor.clone() for tensor in tensors] if writes else tensors)
-                filled = [next(given) if isinstance(leaf, _Tensor) else leaf for leaf in leaves]
+                filled = [next(given) if isinstance(leaf, TensorOutline) else leaf for leaf in leaves]
                 args, kwargs = pytree.tree_unflatten(filled, structure)
                 return op(*args, **kwargs)
 
             with fake_mode():
-                outlines = [leaf for leaf in leaves if isinstance(leaf, _Tensor)]
+                outlines = [leaf for leaf in leaves if isinstance(leaf, TensorOutline)]
                 fakes = [torch.empty(each.shape, dtype=each.dtype, device=self.device) for each in outlines]
             module = trace(call, fakes, self.decompositions)
             if self.functional and mutates(module):

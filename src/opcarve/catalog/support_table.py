@@ -14,6 +14,7 @@ from opcarve.plan import Handler, Options
 from opcarve.probe import Declares
 from opcarve.records.ops import SupportRow
 from opcarve.records.verdicts import Site, Verdict
+from opcarve.torch_private.decompositions import is_dispatched
 from opcarve.torch_private.onnx_registries import legacy_names
 from opcarve.torch_private.schemas import registered_schemas
 
@@ -90,10 +91,17 @@ def rows(
             )
 
 
+def _is_on_tensors(op: str) -> bool:
+    """`aten::add`, with no overload's name, is TorchScript's sum of two numbers."""
+    overload = overload_named(op)
+    return overload is not None and is_dispatched(overload)
+
+
 def table_names(schemas: Iterable[str]) -> list[str]:
-    """The overloads, and the legacy exporter's names that have no schema."""
+    """The overloads, and the legacy exporter's names that have no schema. Of one name, those on tensors are first."""
     overloads = set(schemas)
-    return sorted(overloads | (legacy_names() - {op.partition(".")[0] for op in overloads}))
+    names = overloads | (legacy_names() - {op.partition(".")[0] for op in overloads})
+    return sorted(names, key=lambda op: (op.partition(".")[0], not _is_on_tensors(op), op))
 
 
 class Lookup:

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from opcarve.capture.calls import Call
+from opcarve.capture.model import Captured
+from opcarve.catalog.declared import is_bookkeeping
 from opcarve.checking.attempts import Attempts
 from opcarve.checking.prober import Part, declared
-from opcarve.plan import group_gaps
-from opcarve.probe import ExportsAgain, JudgesModel, Probes
+from opcarve.checking.settings import Settings
+from opcarve.errors import OpcarveError, UnservedError
+from opcarve.plan import Handler, group_gaps
+from opcarve.probe import ExportsAgain, JudgesModel, Probes, RunsOnDevice
 from opcarve.records.check import WHOLE_MODEL, TargetResult
 from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
+from opcarve.vendors.devices import try_calls
 from opcarve.worker import WorkerError
 
 log = logging.getLogger(__name__)
@@ -55,15 +60,31 @@ def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remark
     return FoundGaps(TargetResult(_ok(verdicts), _weakest(verdicts) or "declared", gaps, noted))
 
 
+def _by_handler(handler: Handler, model: Captured, settings: Settings) -> FoundGaps:
+    """For a target with no tool to try."""
+    verdicts = declared(model, handler)
+    if isinstance(handler, RunsOnDevice) and not settings.quick and (device := handler.device()):
+        tried = dict(try_calls(model, device, settings.timeout))
+        # Assertions and arithmetic on sizes are not run, and must not weaken the evidence of the rest.
+        judged = [(call, tried.get(call, each)) for call, each in zip(model.calls, verdicts, strict=True)]
+        judged = [(call, each) for call, each in judged if call in tried or not is_bookkeeping(call.op)]
+        return _from_verdicts([call for call, _ in judged], [each for _, each in judged], remarks=True)
+    listed = _from_verdicts(model.calls, verdicts, remarks=False)
+    if not isinstance(handler, ExportsAgain) or not listed.result.ok:
+        return listed
+    try:
+        holes = [Verdict("supported", reason=f"a hole at {hole}") for hole in handler.holes(model)]
+    except OpcarveError as error:
+        whole = (_model_gap(Verdict("unsupported", reason=str(error))),)
+        return FoundGaps(TargetResult(False, "declared", error.gaps if isinstance(error, UnservedError) else whole))
+    return FoundGaps(replace(listed.result, remarks=tuple(map(_model_gap, holes))))
+
+
 def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
     handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
     try:
         if not isinstance(handler, Probes | JudgesModel):
-            listed = _from_verdicts(model.calls, declared(model, handler), remarks=False)
-            if not isinstance(handler, ExportsAgain) or not listed.result.ok:
-                return listed
-            holes = (Verdict("supported", reason=f"a hole at {hole}") for hole in handler.holes(model))
-            return FoundGaps(replace(listed.result, remarks=tuple(map(_model_gap, holes))))
+            return _by_handler(handler, model, settings)
         if settings.quick:
             verdicts = attempts.worker.call("declared", target, timeout=settings.timeout)
             return _from_verdicts(model.calls, verdicts, remarks=True)

@@ -78,6 +78,7 @@ class Prober:
             module=model.module,
             rtol=settings.rtol,
             atol=settings.atol,
+            is_whole=True,
         )
 
     @cached_property

@@ -14,7 +14,7 @@ from opcarve.capture.hub import commit_of
 from opcarve.checking.settings import Settings
 from opcarve.files import user_path
 from opcarve.plan import Handler, TakesArgument
-from opcarve.probe import Cacheable
+from opcarve.probe import Cacheable, RunsOnDevice
 from opcarve.records.check import TargetResult
 from opcarve.records.verdicts import Gap, Site
 
@@ -22,6 +22,8 @@ from opcarve.records.verdicts import Gap, Site
 def target_key(handler: Handler, settings: Settings) -> str | None:
     """A key for all that the handler's verdicts depend on besides the model, or None if that is not known."""
     ours = type(handler).__module__.startswith("opcarve.") and not isinstance(handler, TakesArgument)
+    if isinstance(handler, RunsOnDevice):  # A GPU may come or go.
+        return None
     if not settings.cache or not (ours or isinstance(handler, Cacheable)):
         return None
     identity = list(handler.identity()) if isinstance(handler, Cacheable) else []

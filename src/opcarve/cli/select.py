@@ -21,6 +21,12 @@ def command(
         str | None, typer.Option(metavar="amd64|arm", help="onnxruntime: the device's CPU. Default: this machine's.")
     ] = None,
     opset: Annotated[int | None, typer.Option(metavar="N", help="onnxruntime: export at this opset, not 20.")] = None,
+    prove: Annotated[
+        str | None, typer.Option(metavar="CHECKOUT", help="executorch: build a runner from the list, and run it.")
+    ] = None,
+    traced: Annotated[
+        str | None, typer.Option(metavar="FILE", help="pytorch: keep only the dtypes that model_tracer found.")
+    ] = None,
     shapes: Shapes = None,
     dynamic: Dynamic = None,
     as_json: Json = False,
@@ -38,6 +44,8 @@ def command(
             platform=platform,
             opset=opset,
             batches=batches or (),
+            prove=prove,
+            traced=traced,
             shapes=shapes,
             dynamic=dynamic,
         )

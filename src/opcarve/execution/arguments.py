@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcarve.capture.devices import is_elsewhere
 from opcarve.capture.failures import readable_guard
 from opcarve.capture.model import Captured
 from opcarve.capture.overlap import first_overlap
@@ -59,8 +60,10 @@ class Arguments:
         self._names_by_node = {node.name: name for node, name in zip(nodes, self.names, strict=True)}
         self._check_sizes = size_checker(captured.program, nodes)
         self._accepted: set[Any] = set()
+        self.has_met_others = False
+        """Whether an input was ever on an accelerator, though the program is on the CPU."""
         changed = changed_placeholders(captured.program)
-        self._written = [name for name, node in zip(self.names, nodes, strict=True) if node in changed]
+        self.written = [name for name, node in zip(self.names, nodes, strict=True) if node in changed]
         self._not_at_one = [(axes, str(size_one_error(captured, axes))) for axes in wrong_at_size_one(captured)]
         if self._not_at_one and captured.ranges:  # A program's own range does not say whether size 1 is wanted.
             raise InputError(self._not_at_one[0][1])
@@ -122,7 +125,7 @@ class Arguments:
         return leaves
 
     def require_separate(self, leaves: Sequence[Any]) -> None:
-        if self._written and (pair := first_overlap(dict(zip(self.names, leaves, strict=True)), self._written)):
+        if self.written and (pair := first_overlap(dict(zip(self.names, leaves, strict=True)), self.written)):
             raise SharedMemoryError(
                 f"the model writes to the input {pair[0]}, which shares memory with {pair[1]}; pass a copy of one"
             )
@@ -130,7 +133,9 @@ class Arguments:
     def _check(self, leaves: Sequence[Any]) -> None:
         for name, value, traced in zip(self.names, leaves, self._traced, strict=True):
             if isinstance(traced, torch.Tensor):
-                for trait in ("dtype", "device", "layout"):
+                is_moved = is_elsewhere(value) and traced.device.type == "cpu"
+                self.has_met_others |= is_moved
+                for trait in ("dtype", "layout") if is_moved else ("dtype", "device", "layout"):
                     if (own := getattr(value, trait)) != (wanted := getattr(traced, trait)):
                         raise InputError(f"the input {name} has {trait} {own}, not {wanted}; convert it")
                 sizes = zip(value.shape, traced.shape, strict=False)

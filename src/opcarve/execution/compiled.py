@@ -11,6 +11,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from opcarve.capture.devices import is_elsewhere, on_cpu
 from opcarve.capture.layouts import axis_order, in_order, is_strided
 from opcarve.capture.signature import user_inputs, user_outputs
 from opcarve.errors import OpcarveError
@@ -128,7 +129,20 @@ class Compiled:
                     runner.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.structure(self.run(self.arguments.leaves(args, kwargs)))
+        leaves = self.arguments.leaves(args, kwargs)
+        if self.arguments.has_met_others and any(map(is_elsewhere, leaves)):
+            return self.structure(self._run_for_device(leaves))
+        return self.structure(self.run(leaves))
+
+    def _run_for_device(self, leaves: list[Any]) -> list[Any]:
+        """The work is done on the CPU, and results and writes go back to where the inputs are."""
+        device = next(each.device for each in leaves if is_elsewhere(each))
+        copies = on_cpu(leaves)
+        results = self.run(copies)
+        for name, leaf, copy in zip(self.arguments.names, leaves, copies, strict=True):
+            if name in self.arguments.written and copy is not leaf:
+                leaf.detach().copy_(copy)
+        return [each.to(device) if torch.is_tensor(each) else each for each in results]
 
     def structure(self, leaves: list[Any]) -> Any:
         return leaves[0] if self._single else pytree.tree_unflatten(leaves, self._result_spec)

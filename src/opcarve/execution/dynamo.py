@@ -10,6 +10,7 @@ import torch
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
+from opcarve.capture.devices import is_elsewhere
 from opcarve.capture.export import quiet_torch
 from opcarve.capture.layouts import is_strided
 from opcarve.capture.model import Captured, capture
@@ -114,9 +115,11 @@ class DynamoGraph:
         examples = apart(tuple(pytree.tree_map_only(torch.Tensor, torch.detach, arguments[place]) for place in inputs))
         model: Any = _WithConstants(self._graph, constants)
         axes = tuple(_dynamic_axes(self._traced[place]) for place in inputs)
-        if symbolic and any(axes):
+        dynamic = (axes,) if symbolic and any(axes) else None
+        # Dynamo writes a device's name into its graph, and only a program can be moved off it.
+        if dynamic or any(map(is_elsewhere, arguments)):
             with torch.no_grad(), quiet_torch():
-                model = torch.export.export(model, examples, dynamic_shapes=(axes,), strict=False)
+                model = torch.export.export(model, examples, dynamic_shapes=dynamic, strict=False)
         return capture(model, examples)
 
     def _most_general(self, arguments: Sequence[Any], constants: dict[int, Any]) -> tuple[Captured, dict[int, Any]]:

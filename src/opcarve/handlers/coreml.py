@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from opcarve.cache import versions
+from opcarve.errors import InputError
 from opcarve.plan import Options
 from opcarve.probe import Trial
 from opcarve.records.verdicts import Verdict
@@ -14,12 +16,29 @@ if TYPE_CHECKING:
     from opcarve.capture.calls import Call
 
 
+TARGETS = (15, 16, 17, 18, 26)
+"""Versions of iOS. The first is the oldest that takes an ML program, and the converter's default."""
+
+
+@dataclass(frozen=True)
 class CoreML:
+    ios: int = TARGETS[0]
     name = "coreml"
     extra = "coreml"
 
+    def with_argument(self, argument: str) -> CoreML:
+        version = argument.strip().lower().removeprefix("ios")
+        if version not in map(str, TARGETS):
+            choices = ", ".join(f"iOS{each}" for each in TARGETS)
+            raise InputError(f"coreml has no deployment target {argument!r}; choose from {choices}")
+        return CoreML(int(version))
+
     def identity(self) -> Sequence[str]:
-        return versions("coremltools")
+        return str(self.ios), *versions("coremltools")
+
+    def alternatives(self) -> Sequence[str]:
+        """The oldest first, since it serves the most devices."""
+        return [f"{self.name}:iOS{each}" for each in TARGETS if each > self.ios]
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.catalog.declared import is_bookkeeping
@@ -36,7 +55,7 @@ class CoreML:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors.coreml import convert
 
-        convert(trial.sampled.program, trial.folder)
+        convert(trial.sampled.program, trial.folder, self.ios)
         return Verdict("supported", "converted")
 
 

@@ -1,4 +1,4 @@
-"""CUDA, as native_functions.yaml declares it. No GPU is needed, and none is used."""
+"""CUDA, as PyTorch declares it. No GPU is needed; where there is one, `check` runs the calls on it."""
 
 from __future__ import annotations
 
@@ -15,9 +15,14 @@ class Cuda:
     name = "cuda"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.catalog.backends import backend
+        from opcarve.catalog.backends import device_verdict
 
-        return backend("CUDA").of_call(call)
+        return device_verdict("CUDA", call)
+
+    def device(self) -> str | None:
+        import torch
+
+        return "cuda" if torch.cuda.is_available() else None
 
     def declares(self, op: str) -> Verdict:
         from opcarve.catalog.backends import backend

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from opcarve.cache import versions
 from opcarve.errors import OpcarveError
 from opcarve.plan import Options
-from opcarve.probe import Trial
+from opcarve.probe import Run, Trial
 from opcarve.records.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -39,15 +39,21 @@ class ExecuTorch:
         sampled = trial.sampled
         buffer, count = programs.lower(sampled.program).buffer, len(user_outputs(sampled.program))
 
-        def run(leaves: list[Any]) -> list[Any]:
-            # Loaded anew, so that a model with state starts each sample where eager does.
-            outputs = programs.run(unused.pop() if unused else programs.load(buffer), leaves)
-            return sampled.computed(outputs[len(outputs) - count :])
+        def start() -> Run:
+            method = unused.pop() if unused else programs.load(buffer)
+
+            def run(leaves: list[Any]) -> list[Any]:
+                outputs = programs.run(method, leaves)
+                for place, value in zip(sampled.written_inputs, outputs[: len(outputs) - count], strict=False):
+                    leaves[place].copy_(value)
+                return sampled.computed(outputs[len(outputs) - count :])
+
+            return run
 
         try:
             trial.reach("load")
             unused = [programs.load(buffer)]
-            return trial.execute(run)
+            return trial.execute(lambda leaves: start()(leaves), start)
         except RuntimeError as error:
             raise OpcarveError(programs.explain(error, trial.printed())) from error
 

@@ -1,4 +1,4 @@
-"""Apple's Metal backend, as native_functions.yaml declares it. No GPU is needed, and none is used."""
+"""Apple's Metal backend, as PyTorch declares it. No GPU is needed, and none is used."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ class Mps:
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.capture.core import dtypes_of
-        from opcarve.catalog.backends import backend
+        from opcarve.catalog.backends import device_verdict
 
         if missing := [dtype for dtype in dtypes_of(call) if dtype in ("float64", "complex128")]:
             return Verdict("unsupported", reason=f"MPS has no {missing[0]} tensors")
-        return backend("MPS").of_call(call)
+        return device_verdict("MPS", call)
 
     def declares(self, op: str) -> Verdict:
         from opcarve.catalog.backends import backend

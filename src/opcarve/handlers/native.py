@@ -26,9 +26,10 @@ class Native:
         return support.verdict(call)
 
     def holes(self, model: Captured) -> Sequence[str]:
-        from opcarve.native.frontend.variants import coverage_of
+        from opcarve.native.compiler import lower_whole
+        from opcarve.records.manifest import UNNAMED
 
-        return coverage_of(model).holes
+        return lower_whole({UNNAMED: model}, self)[UNNAMED].holes
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
         from opcarve.native.pieces import prepare

@@ -21,6 +21,7 @@ class Onnx:
     opset: int = DEFAULT_OPSET
     name = "onnx"
     extra = "onnx"
+    sets_onnx_flag = True
 
     def with_argument(self, argument: str) -> Onnx:
         return Onnx(parse_opset(self.name, argument, OPSETS))

@@ -21,6 +21,7 @@ class OnnxLegacy:
     opset: int = DEFAULT_OPSET
     name = "onnx-legacy"
     extra = "onnx"
+    sets_onnx_flag = True
 
     def with_argument(self, argument: str) -> OnnxLegacy:
         return OnnxLegacy(parse_opset(self.name, argument, LEGACY_OPSETS))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from opcarve.cache import versions
 from opcarve.catalog.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
+from opcarve.errors import listed
 from opcarve.plan import Declined, Options, Runner
 from opcarve.probe import Trial
 from opcarve.records.verdicts import Verdict
@@ -22,6 +23,7 @@ class OnnxRuntime:
     opset: int = DEFAULT_OPSET
     name = "onnxruntime"
     extra = "onnx"
+    sets_onnx_flag = True
 
     def with_argument(self, argument: str) -> OnnxRuntime:
         return OnnxRuntime(parse_opset(self.name, argument, OPSETS))
@@ -43,6 +45,7 @@ class OnnxRuntime:
         return exporter(self.opset).of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
+        from opcarve.reference.lasting import lasting_state
         from opcarve.vendors.onnx import exporters, runtime
 
         sampled = trial.sampled
@@ -54,7 +57,12 @@ class OnnxRuntime:
             outputs = runtime.run(session, sampled.variable(leaves))
             return [*map(runtime.like_eager, outputs, sampled.expected[0]), *outputs[len(sampled.expected[0]) :]]
 
-        return trial.execute(run)
+        # An ONNX file holds no state, so one session serves as many as are asked for.
+        verdict = trial.execute(run, lambda: run)
+        if verdict.ok and sampled.is_whole and (names := lasting_state(sampled.program)):
+            reason = f"the file freezes {listed(names)}, which later calls read; make that state an input and an output"
+            return Verdict("unsupported", "executed", reason, stage="wrong")
+        return verdict
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
         import torch

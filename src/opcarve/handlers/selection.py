@@ -26,6 +26,10 @@ class Selection:
 
         return Selection(f"selection:{argument}", read_list(argument))
 
+    @property
+    def sets_onnx_flag(self) -> bool:
+        return self._oplist is not None and self._oplist.runtime == "onnxruntime"
+
     def _list(self) -> OpList:
         if self._oplist is None:
             raise InputError("the target selection needs an operator list; write it as selection:FILE")

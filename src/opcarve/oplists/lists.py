@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opcarve.errors import InputError
 from opcarve.records.select import Requirements
@@ -46,6 +46,9 @@ class OpList:
     """Every operator is kept, listed or not."""
     global_types: frozenset[str] | None = None
     """The only types that any kernel keeps; None where the list sets no such limit."""
+    custom_classes: tuple[str, ...] = ()
+    build_features: tuple[str, ...] = ()
+    """With `custom_classes`, what a PyTorch list keeps besides kernels if it has `global_types`."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
     def find(self, name: str) -> Entry | None:
@@ -72,3 +75,14 @@ def unite(stamp: Stamp, models: Mapping[str, Requirements]) -> OpList:
             users = old.models if label in old.models else (*old.models, label)
             entries[need.name] = Entry(old.root or need.root, types=old.types | need.types, models=users)
     return OpList(stamp.runtime, dict(sorted(entries.items())), stamp)
+
+
+def with_traced(oplist: OpList, traced: OpList, path: str) -> OpList:
+    """A PyTorch list, joined with what an instrumented build saw: more operators, and each kernel's dtypes."""
+    if traced.runtime != "pytorch" or not traced.global_types:
+        raise InputError(f"{path} has no kernel_metadata that limits dtypes; give the file that model_tracer wrote")
+    entries = dict(oplist.entries)
+    for name, entry in traced.entries.items():
+        own = entries.get(name, Entry(root=False))
+        entries[name] = replace(own, root=own.root or entry.root, all_overloads=entry.all_overloads)
+    return replace(traced, entries=dict(sorted(entries.items())), stamp=oplist.stamp, warnings=())

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 MAX_CHARACTERS = 8 << 20
 
 _CONTENT = re.compile(r"^[ \t]*(?!#|---|%)(\S.*)", re.MULTILINE)
+_FOR_CMAKE = re.compile(r"- +op *:\s")
 _YAML_MAPPING = re.compile(r"""[{?&]|!!|["']?[\w ]+["']?:(?:\s|$)""")
 
 
@@ -23,6 +24,8 @@ def parse_list(text: str, path: str) -> OpList:
         raise InputError(f"{path} is past the limit of {MAX_CHARACTERS >> 20} MiB for an operator list; check the file")
     content = _CONTENT.search(text)
     first = content[1] if content else ""
+    if _FOR_CMAKE.match(first):
+        return selective_yaml.read_for_cmake(*load_yaml(text, path), path)
     if first.startswith("[") or _YAML_MAPPING.match(first):
         document, lines = load_yaml(text, path)
         if isinstance(document, dict):

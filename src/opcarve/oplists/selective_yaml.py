@@ -38,16 +38,20 @@ def write(oplist: OpList) -> str:
         }
         for name, entry in oplist.entries.items()
     }
+    dtypes_by_tag: dict[str, list[str]] = {}
+    for kept in sorted(oplist.global_types or ()):
+        tag, _, dtype = kept.rpartition(": ")
+        dtypes_by_tag.setdefault(tag, []).append(dtype)
     document = {
         "debug_info": [str(oplist.stamp)],
         "include_all_operators": False,
-        # Only an instrumented build of PyTorch can trace dtypes and custom classes, so all of them stay.
-        "include_all_non_op_selectives": not executorch,
+        # Only an instrumented build of PyTorch can trace dtypes and custom classes. Without its trace, all stay.
+        "include_all_non_op_selectives": not executorch and oplist.global_types is None,
         "operators": operators,
-        "kernel_metadata": {},
+        "kernel_metadata": dtypes_by_tag,
         "et_kernel_metadata": {name: sorted(entry.types) for name, entry in oplist.entries.items() if executorch},
-        "custom_classes": [],
-        "build_features": [],
+        "custom_classes": list(oplist.custom_classes),
+        "build_features": list(oplist.build_features),
     }
     return yaml.safe_dump(document, sort_keys=False, width=1 << 20)
 
@@ -124,5 +128,20 @@ def read(document: dict[Any, Any], lines: dict[str, int], path: str) -> OpList:
         stamp=stamp,
         everything=everything,
         global_types=None if all_types else kept,
+        custom_classes=tuple(map(str, _value(document, "custom_classes", list[Any](), path))),
+        build_features=tuple(map(str, _value(document, "build_features", list[Any](), path))),
         warnings=tuple(warnings),
     )
+
+
+def read_for_cmake(document: Any, lines: dict[str, int], path: str) -> OpList:
+    """The `- op: NAME` entries that ExecuTorch's CMake takes. Each keeps all its dtypes, and every primitive stays."""
+    if not all(isinstance(each, dict) and isinstance(each.get("op"), str) for each in document):
+        raise InputError(f"{path} has an entry that is not `- op: NAME`; correct it")
+    names = _names_for(True, path)
+    from opcarve.vendors.executorch.programs import kernels
+    from opcarve.vendors.executorch.selection import is_primitive
+
+    listed = [names.resolve(each["op"], f"{path}:{lines.get(each['op'], 1)}") for each in document]
+    kept = Entry(types=frozenset(["default"]))
+    return OpList("executorch", dict.fromkeys([*listed, *filter(is_primitive, sorted(kernels()))], kept))

@@ -44,6 +44,15 @@ class GeneratedFile:
 
 
 @dataclass(frozen=True)
+class ProvedRunner:
+    """A runner that was built from the list, and that gave eager's answers. Both are stripped, and built for size."""
+
+    bytes: int
+    full_bytes: int
+    """Of the same runner with every portable kernel."""
+
+
+@dataclass(frozen=True)
 class Selection(Tabular):
     runtime: str
     platform: str | None
@@ -59,3 +68,7 @@ class Selection(Tabular):
     """Empty without `--generate`."""
     text: str = field(repr=False)
     """The list as it is written."""
+    settings: tuple[str, ...] = ()
+    """What makes the runtime's build use the list: arguments for `cmake`, or for ONNX Runtime's `build.sh`."""
+    runner: ProvedRunner | None = None
+    """None without `--prove`."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcarve.capture.devices import on_cpu
 from opcarve.capture.model import Captured
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.source import named_leaves
@@ -109,7 +110,7 @@ def _from_list(source: Any, entry: str, captured: Captured) -> list[_Raw]:
 
 def _tensor(name: str, value: Any, traced: torch.Tensor) -> torch.Tensor:
     """Cast as the built model casts its inputs. The dynamic axes are checked later, against the build's ranges."""
-    array = readable(name, value, as_array(torch.empty(0, dtype=traced.dtype)).dtype)
+    array = readable(name, on_cpu(value), as_array(torch.empty(0, dtype=traced.dtype)).dtype)
     wanted = [size if isinstance(size, int) else "any" for size in traced.shape]
     if array.ndim != len(wanted) or any(size not in ("any", n) for size, n in zip(wanted, array.shape, strict=True)):
         shapes = f"{list(array.shape)}, not [{', '.join(map(str, wanted))}]"

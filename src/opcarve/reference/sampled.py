@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from opcarve.capture.recording import is_uninitialised
-from opcarve.capture.runs import copied
-from opcarve.capture.signature import user_inputs, user_outputs
+from opcarve.capture.runs import copied, disturbed
+from opcarve.capture.signature import changed_placeholders, state_of, user_inputs, user_outputs
 from opcarve.compare import RTOL, compare, dtype_name
 from opcarve.records.manifest import UNNAMED
 from opcarve.reference.judge import Judge
@@ -36,6 +36,8 @@ class SampledProgram:
     """The user's own module, for a tool that traces it."""
     rtol: float | None = None
     atol: float | None = None
+    is_whole: bool = False
+    """It is the user's model. What a part of one writes in place is the business of that model alone."""
 
     def _oracle(self, eager: torch.nn.Module) -> Oracle:
         names = [
@@ -101,6 +103,37 @@ class SampledProgram:
             if (problem := self.difference(actual, expected)) and not self._only_rounds(actual, sample):
                 shapes = ("x".join(map(str, leaf.shape)) for leaf in self.samples[sample] if hasattr(leaf, "shape"))
                 return f"on inputs of size {', '.join(shapes)}, {problem}" if sample else problem
+        return None
+
+    @cached_property
+    def written_inputs(self) -> list[int]:
+        """The places of the leaves that a call writes to."""
+        changed = changed_placeholders(self.program) if self.is_whole else set()
+        return [place for place, node in enumerate(user_inputs(self.program)) if node in changed]
+
+    def mismatch_in_turn(self, start: Callable[[], Callable[[Leaves], Sequence[Any]]]) -> str | None:
+        """How a runtime that keeps state differs from eager over several calls, in outputs or in what they write."""
+        if not self.is_whole or not (self.written_inputs or state_of(self.program)):
+            return None
+        examples = pytree.tree_unflatten(self.samples[0], self.program.call_spec.in_spec)
+        others = [pytree.tree_leaves(disturbed(examples, direction, integers=False)) for direction in (1, -1)]
+        calls = [
+            [Sample(inputs={str(n): leaf for n, leaf in enumerate(leaves)}, origin="invented", label=EXAMPLES)]
+            for leaves in (self.samples[0], *others, self.samples[0])
+        ]
+        written = [str(place) for place in self.written_inputs]
+        subject = self._oracle(self.reference).subjects[UNNAMED]
+        outputs = [name and f"output {name}" for name in subject.outputs]
+        answers, _ = Oracle({UNNAMED: replace(subject, outputs=outputs, written=written)}).answers(calls)
+        run = start()
+        for number, answer in enumerate(answers, 1):
+            leaves = copied(list(answer.sample.inputs.values()))
+            expected = [value for name, value in answer.values.items() if name not in written]
+            if problem := self.difference(run(leaves), expected):
+                return f"in call {number} of the same model, {problem}"
+            for place, name in zip(self.written_inputs, written, strict=True):
+                if problem := self._output_difference(leaves[place], answer.values[name], RTOL["float16"]):
+                    return f"in what the model writes to its input {user_inputs(self.program)[place].name}, {problem}"
         return None
 
     def _only_rounds(self, actual: Sequence[Any], sample: int) -> bool:

@@ -2,7 +2,7 @@
 
 from opcarve.oplists.kernel_keys import dtype_names, kernel_dtypes
 from opcarve.records.select import SelectedOperator, Selection
-from opcarve.render.terminal import console, printable, table
+from opcarve.render.terminal import byte_size, console, printable, table
 
 
 def _detail(operator: SelectedOperator, runtime: str) -> str:
@@ -26,8 +26,16 @@ def print_selection(selection: Selection) -> None:
         out.print()
         counts = ((each.name, f"{each.kept:,}", f"{each.total:,}") for each in selection.generated)
         out.print(table(counts, ("Generated file", "Kept", "Total"), right=(1, 2)))
+    if runner := selection.runner:
+        out.print(f"\nThe runner is {byte_size(runner.bytes)}, and {byte_size(runner.full_bytes)} with every kernel.")
     covered = [f"{model}: {'; '.join(runs)}" for model, runs in selection.covered.items() if runs]
-    for title, lines in (("Covered", covered), ("Proved", selection.proved), ("Not proved", selection.not_proved)):
+    sections = {
+        "Covered": covered,
+        "Proved": selection.proved,
+        "Not proved": selection.not_proved,
+        "Build with": selection.settings,
+    }
+    for title, lines in sections.items():
         if lines:
             out.print(f"\n{title}", style="bold")
             out.print(printable("\n".join(f"  {line}" for line in lines)), soft_wrap=True)

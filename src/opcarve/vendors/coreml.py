@@ -10,11 +10,16 @@ from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_O
 from torch.export import ExportedProgram
 
 
-def convert(program: ExportedProgram, folder: Path) -> Any:
+def convert(program: ExportedProgram, folder: Path, ios: int) -> Any:
     """An ML program. The converter refuses the training dialect, which an empty decomposition leaves."""
     # Its temporary folders are removed only at exit, which a worker never reaches.
     with patch.object(tempfile, "tempdir", str(folder)):
-        return coremltools.convert(program.run_decompositions({}), convert_to="mlprogram", skip_model_load=True)
+        return coremltools.convert(
+            program.run_decompositions({}),
+            convert_to="mlprogram",
+            minimum_deployment_target=coremltools.target[f"iOS{ios}"],
+            skip_model_load=True,
+        )
 
 
 def translates(op: str) -> bool:

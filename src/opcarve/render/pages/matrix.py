@@ -27,6 +27,18 @@ _FAILURES = {
     "run": "It loads, and does not run",
     "wrong": "It runs, and differs from eager PyTorch",
 }
+_MEANINGS = {
+    **_EVIDENCE,
+    **{_STAGES[stage]: text[0].lower() + text[1:] for stage, text in _FAILURES.items()},
+    "supported": "the target lists it",
+    "decomposed": "it becomes operators that the target lists",
+    "unsupported": "the target lists neither it nor all of its parts",
+    "unknown": "nothing shows whether the target takes it",
+    "fine": "the target has no fault with the model as a whole",
+    "kernel": "one is registered for this key",
+    "none": "no kernel is registered for this key, which a composite kernel or a fallback may still serve",
+    "missing": "a call with this key would find no kernel at all",
+}
 _FAMILIES = ("Composite", "Autograd")
 """Each stands for all the dispatch keys that begin so."""
 _CENSUS_COLUMNS = ("CPU", "Meta", *_FAMILIES)
@@ -73,6 +85,12 @@ class Matrix:
     counted: str | None = None
     """The heading over the rows' counts."""
 
+    @property
+    def legend(self) -> dict[str, str]:
+        """What each label that occurs means."""
+        used = {cell.label for row in self.rows for cell in row.cells}
+        return {label: meaning for label, meaning in _MEANINGS.items() if label in used}
+
 
 def _facts(**facts: str | None) -> dict[str, str]:
     return {name.replace("_", " "): text for name, text in facts.items() if text}
@@ -114,7 +132,7 @@ def _checked_cell(op: str, target: TargetResult, quotes: Quotes) -> Cell:
             "note", "note", tuple(Finding({"Note": each.reason}, _lines(each.sites, quotes)) for each in remarks)
         )
     if op == WHOLE_MODEL:
-        return Cell("none", "none")
+        return Cell("none", "fine")
     if target.evidence is None:
         return Cell("unknown", "unknown", (Finding({"Verdict": "Nothing shows whether the target takes it"}),))
     return Cell("ok", target.evidence, (Finding({"Verdict": f"Taken: {_EVIDENCE[target.evidence]}"}),))
@@ -152,8 +170,13 @@ def _schema_finding(row: SupportRow) -> Finding:
 
 
 def _public_first(rows: Iterable[Row]) -> list[Row]:
-    """By name alone, a page would open on hundreds of internal operators."""
-    return sorted(rows, key=lambda row: (not row.op.startswith("aten::"), "::_" in row.op or row.op.startswith("_")))
+    """By name alone, a page would open on hundreds of internal operators, and on TorchScript's for Python values."""
+
+    def rank(row: Row) -> tuple[bool, bool]:
+        is_internal = "::_" in row.op or row.op.startswith("_") or "Tensor" not in row.about.facts.get("Schema", "")
+        return not row.op.startswith("aten::"), is_internal
+
+    return sorted(rows, key=rank)
 
 
 def of_ops(result: ModelOperators | SupportTable) -> Matrix:

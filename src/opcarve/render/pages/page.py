@@ -34,6 +34,10 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.5 else f"{value:.2g}"
 
 
+def _ratio(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
+
+
 def _percent(share: float) -> str:
     return "<1%" if share < 0.005 else f"{share:.0%}"
 
@@ -65,6 +69,7 @@ def _environment() -> jinja2.Environment:
         counted=counted,
         brief=brief,
         figure=_figure,
+        ratio=_ratio,
         number="{:,}".format,
         percent=_percent,
         flops=_flops,

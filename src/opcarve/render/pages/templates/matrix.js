@@ -3,6 +3,7 @@
   const table = document.getElementById("matrix");
   const search = document.getElementById("search");
   const onlyGaps = document.getElementById("only-gaps");
+  const gapTarget = document.getElementById("gap-target");
   const showAll = document.getElementById("show-all");
   const headings = table.tHead.rows[0].cells;
   const rows = [...table.tBodies[0].rows];
@@ -45,20 +46,58 @@
     opened = { button, detail };
   }
 
+  // Code is searched by any part of it, and a verdict by the start of a word: "supported" is not in "unsupported".
   function textOf(row) {
     if (!texts.has(row)) {
-      const inside = [...row.querySelectorAll("template")].flatMap((each) => [...each.content.querySelectorAll("dd")]);
-      texts.set(row, [...buttonsOf(row), ...inside].map((each) => each.textContent).join(" ").toLowerCase());
+      const [name, ...cells] = buttonsOf(row);
+      const about = [...row.querySelector("template").content.querySelectorAll("dd")];
+      const lower = (elements) => elements.map((each) => each.textContent).join(" ").toLowerCase();
+      texts.set(row, { code: lower([name, ...about]), verdicts: lower(cells).split(" ") });
     }
     return texts.get(row);
+  }
+
+  // As Python spells an operator: torch.linalg.inv, F.relu, torch.ops.aten.add.Tensor, aten.relu.default.
+  function spellings(word) {
+    const bare = word.replace(/^torch\.ops\./, "").replace(/\.default$/, "");
+    const name = bare.replace(/^(torch\.nn\.functional|torch\.tensor|torch|f)\./, "");
+    return [word, bare.replace(".", "::"), ...(name === bare ? [] : [`::${name.replaceAll(".", "_")}`])];
+  }
+
+  function matches(row, word) {
+    const { code, verdicts } = textOf(row);
+    return verdicts.some((each) => each.startsWith(word)) || spellings(word).some((each) => code.includes(each));
+  }
+
+  function hasGap(row) {
+    const cells = [...row.querySelectorAll(".cell")];
+    const chosen = gapTarget?.value ? [cells[gapTarget.selectedIndex - 1]] : cells;
+    return chosen.some((cell) => cell.matches(".gap, .unknown"));
+  }
+
+  // The search belongs to this entry of the browser's history, so Back and Reload find it again.
+  function remember() {
+    history.replaceState({ search: search.value, onlyGaps: onlyGaps?.checked, target: gapTarget?.value }, "");
+  }
+
+  function restore() {
+    if (!history.state) return remember();
+    search.value = history.state.search;
+    if (onlyGaps) onlyGaps.checked = history.state.onlyGaps;
+    if (gapTarget) gapTarget.value = history.state.target;
+  }
+
+  function changed() {
+    filter();
+    remember();
   }
 
   // Laying out thousands of rows takes seconds, so those past `most` wait until they are asked for.
   function filter(most = Number(table.dataset.atOnce)) {
     close();
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const candidates = onlyGaps?.checked ? rows.filter((row) => row.hasAttribute("data-gap")) : rows;
-    const found = candidates.filter((row) => words.every((word) => textOf(row).includes(word)));
+    const candidates = onlyGaps?.checked ? rows.filter(hasGap) : rows;
+    const found = candidates.filter((row) => words.every((word) => matches(row, word)));
     const shown = new Set(found.slice(0, most));
     for (const row of rows) row.hidden = !shown.has(row);
     const count = found.length.toLocaleString("en");
@@ -88,10 +127,19 @@
     button.tabIndex = -1;
     button.setAttribute("aria-expanded", "false");
   }
+  restore();
   filter();
 
-  search.addEventListener("input", () => filter());
-  onlyGaps?.addEventListener("change", () => filter());
+  window.addEventListener("popstate", () => {
+    restore();
+    filter();
+  });
+  search.addEventListener("input", changed);
+  onlyGaps?.addEventListener("change", changed);
+  gapTarget?.addEventListener("change", () => {
+    onlyGaps.checked = true;
+    changed();
+  });
   showAll.addEventListener("click", () => {
     const last = shownRows().at(-1);
     filter(Infinity);
@@ -102,7 +150,13 @@
     event.preventDefault();
     stop?.focus();
   });
-  table.addEventListener("focusin", (event) => event.target.matches("button") && stopAt(event.target));
+  table.addEventListener("focusin", (event) => {
+    if (!event.target.matches("button")) return;
+    stopAt(event.target);
+    // A browser counts what lies under the sticky heading as in view.
+    const covered = headings[0].getBoundingClientRect().bottom + 4 - event.target.getBoundingClientRect().top;
+    if (covered > 0) window.scrollBy(0, -covered);
+  });
   table.addEventListener("click", (event) => {
     const button = event.target.closest("button");
     if (button) button === opened?.button ? close() : open(button);
