@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # A script may import ONNX Runtime before opcarve, which would have turned its telemetry off.
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
-.PHONY: demo test lint docs generate translate programs zig-libraries bytecode
+.PHONY: demo test lint docs generate keywords search translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green prove selections
 .PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
 
@@ -35,6 +35,13 @@ generate: $(VENV)/.installed-dev
 	$(BIN)/opcarve build hf:HuggingFaceTB/SmolLM2-135M-Instruct --task generate -o out/chat
 	$(CC) -O2 -Iout/chat examples/generate/generate.c out/chat/libmodel.a -lm -pthread -o out/chat/generate
 	$(BIN)/python examples/generate/ask.py "Why is the sky blue?" --compare
+
+keywords: $(VENV)/.installed-zig programs
+	$(SCRIPT) examples/keywords/spot.py
+
+search: $(VENV)/.installed-dev programs
+	$(SCRIPT) examples/search/make_page.py
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory out/search/site
 
 translate: $(VENV)/.installed-dev
 	$(BIN)/opcarve build examples/translate/t5.py:t5_small -o out/t5 --dynamic encode.tokens:0=1..128
@@ -127,6 +134,7 @@ zig-libraries: $(VENV)/.installed-zig
 	for target in wasm32-wasi aarch64-linux-musl aarch64-linux-gnu.2.28 x86_64-linux-gnu.2.28 aarch64-macos.11.0; do \
 	    $(BIN)/python -m ziglang cc -target $$target -O2 -s $(VENV)/empty.c -o $(VENV)/empty || exit; \
 	done
+	$(BIN)/python -m ziglang cc -target thumb-linux-musleabihf -mcpu=cortex_m4+vfp4d16sp -O2 -s -static $(VENV)/empty.c -o $(VENV)/empty
 
 $(VENV)/.created:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -23,6 +23,7 @@ DEBIAN = {
     "g++": ("g++", "usr/bin/g++"),
     "qemu-x86_64": ("qemu-user", "usr/bin/qemu-x86_64"),
     "qemu-aarch64": ("qemu-user", "usr/bin/qemu-aarch64"),
+    "qemu-system-arm": ("qemu-system-arm", "usr/bin/qemu-system-arm"),
     "chromium": ("chromium", "usr/lib/chromium/chromium"),  # /usr/bin/chromium is a script full of absolute paths.
 }
 """Each program's package, and its file there."""

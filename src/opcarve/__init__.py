@@ -37,6 +37,7 @@ _HOMES = {
     "explain": "api.explain",
     "metrics": "api.metrics",
     "ops": "api.ops",
+    "package": "api.package",
     "record_metrics": "api.metrics",
     "register_handler": "handlers",
     "report": "render.publish",

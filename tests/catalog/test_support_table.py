@@ -90,7 +90,7 @@ def test_name_filter(pattern, kept):
 
 def test_a_decomposed_operator_is_green_only_with_all_its_parts(table, rows):
     verdicts = [row.support["onnx:20"] for row in table]
-    assert all(each.into for each in verdicts if each.status == "decomposed")
+    assert all(each.into or "needs no kernel" in each.reason for each in verdicts if each.status == "decomposed")
     inverse = rows["aten::linalg_tensorinv"].support["onnx:20"]
     assert inverse.status == "unsupported" and "aten::linalg_inv_ex" in inverse.reason
 

@@ -9,7 +9,22 @@ from collections.abc import Mapping
 from itertools import pairwise
 from types import NoneType, UnionType
 
-from opcarve.records import bench, build, cache, census, check, diff, explain, metrics, ops, report, run, select, verify
+from opcarve.records import (
+    bench,
+    build,
+    cache,
+    census,
+    check,
+    diff,
+    explain,
+    metrics,
+    ops,
+    package,
+    report,
+    run,
+    select,
+    verify,
+)
 
 INTRODUCTION = """\
 # JSON fields
@@ -27,6 +42,7 @@ COMMANDS = {
     "explain": [explain.Explanation],
     "metrics": [metrics.MetricsResult],
     "ops": [ops.ModelOperators, ops.SupportTable],
+    "package": [package.PackageResult],
     "report": [report.Report],
     "run": [run.RunResult],
     "select": [select.Selection],

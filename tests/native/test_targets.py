@@ -212,11 +212,12 @@ def test_the_c_compiles_without_warnings_for_every_target(fleet, tmp_path, targe
     for path in headers.paths().values():
         shutil.copy(path, tmp_path / "opcarve")
     model = ["#define _GNU_SOURCE", f'#include "{fleet[0] / "model.h"}"', "#define OC_MODEL(suffix) model_##suffix"]
-    (tmp_path / "every.c").write_text(
-        "\n".join([*model, *(f'#include "opcarve/{name}"' for name in headers.paths()), ""])
-    )
+    # Two headers need the types of a build that generates; a board has its own runtime, and none of the others.
+    names = ["bare.h", "small_convolution.h", "vector_math.h"] if target.board else headers.paths()
+    included = (f'#include "opcarve/{name}"' for name in names if name not in ("choice.h", "generate.h"))
+    (tmp_path / "every.c").write_text("\n".join([*model, *included, ""]))
     flags = "-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS
-    machine = "-target", target.triple, *cpu_flags(target.default_cpu, zig=True)
+    machine = "-target", target.triple, *target.compile_flags, *cpu_flags(target.default_cpu, zig=True)
     command = [sys.executable, "-m", "ziglang", "cc", *machine, *flags, "-c", "every.c"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -75,9 +75,10 @@ def test_an_encoder_with_a_padding_mask_builds_and_says_how_padded_rows_differ(t
 
 
 def test_a_model_in_bfloat16_is_held_against_float64_too(tmp_path, capsys):
-    """Eager's transposed convolution rounds each partial sum to 16 bits, and the build rounds once."""
+    """Eager's own transposed convolution rounds each partial sum to 16 bits, and the build rounds once."""
     layer = nn.ConvTranspose1d(1, 1, 512, bias=False).bfloat16()
-    result = opcarve.build(layer, (torch.randn(1, 1, 512).bfloat16(),), out=tmp_path)
+    with torch.backends.mkldnn.flags(enabled=False):  # On a CPU with bfloat16, oneDNN would round once too.
+        result = opcarve.build(layer, (torch.randn(1, 1, 512).bfloat16(),), out=tmp_path)
     (rounding,) = result.verification.rounding
     assert rounding.float64_error < rounding.eager_float64_error
     print_build(result)
@@ -100,18 +101,14 @@ def test_bags_get_sorted_offsets_at_every_size(tmp_path):
     assert {1, 4096} <= {count for count, _ in seen} and {1, 256} <= {len(offsets) for _, offsets in seen}
 
 
-@pytest.mark.parametrize(
-    ("function", "finding"),
-    [
-        (lambda x: x.squeeze(0) * 2, "shape [1, 4], but eager gives [4]"),
-        (lambda x: x.squeeze(0).softmax(0).reshape(x.shape), "4 of 4 elements differ"),
-    ],
-)
-def test_another_shape_is_named_with_its_size_and_line_and_no_traceback(tmp_path, capfd, function, finding):
+@pytest.mark.parametrize("function", [lambda x: x.squeeze(0) * 2, lambda x: x.squeeze(0).softmax(0).reshape(x.shape)])
+def test_a_size_at_which_a_program_has_another_shape_is_a_hole(tmp_path, function):
     axes = (({0: torch.export.Dim.DYNAMIC},),)
-    cause, message = refused(torch.export.export(Fn(function), (torch.randn(3, 4),), dynamic_shapes=axes), out=tmp_path)
-    assert cause == "shape" and finding in message and "aten::squeeze.dim at edge_cases.py:" in message
-    assert "start the range of inputs_0:0 at 2" in message and "Traceback" not in "".join(capfd.readouterr())
+    program = torch.export.export(Fn(function), (torch.randn(3, 4),), dynamic_shapes=axes)
+    (hole,) = opcarve.build(program, out=tmp_path).holes
+    assert "inputs_0:0=1" in hole and "build from the module" in hole
+    with pytest.raises(opcarve.InputError, match="inputs_0:0 is above 1"):
+        opcarve.load(tmp_path)(torch.randn(1, 4))
 
 
 def test_a_model_that_differs_from_its_exported_program_is_not_blamed_on_a_kernel(tmp_path):

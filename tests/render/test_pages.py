@@ -140,7 +140,7 @@ def test_the_matrix_needs_no_mouse(visit, native_gaps):
     with visit(native_gaps) as page:
         page.keyboard.type("/native_gaps.py:21")
         assert operators(page) == ["aten::linalg_eigvalsh", "aten::sub.Tensor"]
-        for key in ("Tab", "Tab", "ArrowDown", "End", "ArrowUp", "Enter"):
+        for key in ("Tab", "Tab", "Tab", "ArrowDown", "End", "ArrowUp", "Enter"):
             page.keyboard.press(key)
         expect(page.locator(".detail h3")).to_have_text("aten::linalg_eigvalsh on native: refused")
         expect(page.locator(":focus")).to_have_attribute("aria-expanded", "true")

@@ -4,7 +4,7 @@ import torch
 from torch.export import Dim
 
 from cases.edge_cases import Fn
-from opcarve.torch_private import archives, decompositions, symbolic_sizes, graphs, tracing
+from opcarve.torch_private import archives, decompositions, graphs, symbolic_sizes, tracing
 
 aten = torch.ops.aten
 

@@ -33,12 +33,17 @@ def check_precision(precision: str) -> None:
         raise InputError(f"unknown --precision {precision!r}; choose from {', '.join(PRECISIONS)}")
 
 
+def _bytes(flag: str, size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    if (count := parse_size(str(size))) is None:
+        raise InputError(f"{flag} {size} is not a size; write it as 90MB, 1.5GiB or a number of bytes")
+    return int(count)
+
+
 def arithmetic_of(precision: str, max_weights: int | str | None, winograd: bool = True) -> Arithmetic:
     check_precision(precision)
-    limit = None if max_weights is None else parse_size(str(max_weights))
-    if max_weights is not None and limit is None:
-        raise InputError(f"--max-weights {max_weights} is not a size; write it as 90MB, 1.5GiB or a number of bytes")
-    return Arithmetic(precision=precision, winograd=winograd, max_weights=None if limit is None else int(limit))
+    return Arithmetic(precision=precision, winograd=winograd, max_weights=_bytes("--max-weights", max_weights))
 
 
 def _tolerance(arithmetic: Arithmetic, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
@@ -74,6 +79,7 @@ def build(
     task: str | None = None,
     max_length: int | None = None,
     max_weights: int | str | None = None,
+    max_memory: int | str | None = None,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
@@ -88,7 +94,7 @@ def build(
     pictures or audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
 
     `precision` names the weights' format. `max_weights`, in bytes, chooses each weight's for the least error within
-    that size. Both are calibrated on `samples`.
+    that size. Both are calibrated on `samples`. A build whose run needs more than `max_memory` bytes is refused.
 
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
@@ -98,7 +104,9 @@ def build(
     tolerance = _tolerance(arithmetic, rtol, atol, error_bound)
     if error_bound is not None and arithmetic.error_bound:  # Harm goes with the square of the error.
         arithmetic = dataclasses.replace(arithmetic, most_harm=min(error_bound / arithmetic.error_bound, 1e9) ** 2)
-    machine = resolve_target(target, static)
+    machine, memory_limit = resolve_target(target, static), _bytes("--max-memory", max_memory)
+    if machine.board and task is not None:
+        raise InputError(f"a task needs an operating system, and {machine.name} has none; build without --task")
     cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
     if task is None:
         if max_length is not None:
@@ -122,6 +130,7 @@ def build(
         tolerance=tolerance,
         samples=given,
         task=prepared,
+        max_memory=memory_limit,
     )
     result = compile_build(entries.captured, folder, settings, registry.get("native"))
     return dataclasses.replace(result, folder=os.fspath(out))

@@ -147,12 +147,15 @@ class Declared:
         if (functional := _functional_form(op)) and (self.functional or is_composite(op)):
             verdict = self.of_operator(functional)
             return Verdict("decomposed", into=verdict.into or (functional,)) if verdict.ok else verdict
+        parts = None
         with suppress(Exception):  # The guessed arguments may not suit it.
             if arguments := plain_arguments(op):
-                return self._of_parts(self._decompose(op, (), arguments))
-        if sample := sample_arguments(name):
+                parts = self._decompose(op, (), arguments)
+        if not parts and (sample := sample_arguments(name)):
             with suppress(Exception):  # Its parts may depend on a tensor's values.
-                return self._of_parts(self._decompose(op, *sample))
+                parts = self._decompose(op, *sample)
+        if parts is not None:
+            return self._of_parts(parts)
         return Verdict("unknown", reason="what it becomes depends on its arguments; check a model that calls it")
 
     def _can_decompose(self, op: OpOverload) -> bool:
@@ -162,7 +165,7 @@ class Declared:
     def _of_parts(self, parts: tuple[str, ...]) -> Verdict:
         if missing := [part for part in parts if not self.has(part) and not is_bookkeeping(part)]:
             return Verdict("unsupported", reason=self.lack.format(", ".join(missing)), into=parts)
-        return Verdict("decomposed", into=parts)
+        return Verdict("decomposed", reason="" if parts else "on these arguments it needs no kernel", into=parts)
 
     def _decompose(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
         key = repr((op, args, kwargs))
@@ -185,5 +188,7 @@ class Declared:
                 module = trace(torch.func.functionalize(module), fakes, self.decompositions)
             module.graph.eliminate_dead_code()
             parts = (op_name(node.target) for node in module.graph.nodes if isinstance(node.target, OpOverload))
-            self._parts[key] = tuple(dict.fromkeys(parts))
+            # Such a target makes what is written back into an argument an output of the graph.
+            written_back = "aten::copy_" if self.functional else None
+            self._parts[key] = tuple(dict.fromkeys(part for part in parts if part != written_back))
         return self._parts[key]

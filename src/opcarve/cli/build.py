@@ -40,7 +40,8 @@ def command(
         typer.Option(
             "--target",
             metavar="TARGET",
-            help="Another machine: aarch64-linux, x86_64-linux, wasm32, aarch64-macos or x86_64-windows.",
+            help="Another machine: aarch64-linux, x86_64-linux, wasm32, aarch64-macos, x86_64-windows, "
+            "cortex-m4, cortex-m7 or cortex-m55.",
         ),
     ] = None,
     static: Annotated[bool, typer.Option("--static", help="Link a Linux runner that needs no C library.")] = False,
@@ -52,6 +53,9 @@ def command(
     ] = None,
     precision: Precision = "float32",
     max_weights: MaxWeights = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Refuse a build whose run needs more memory, such as 64KiB.")
+    ] = None,
     error_bound: Annotated[
         float | None,
         typer.Option(help="For narrow weights, the relative error allowed. Default: 0.25, or 0.5 with 4 bits."),
@@ -90,6 +94,7 @@ def command(
                 atol=atol,
                 precision=precision,
                 max_weights=max_weights,
+                max_memory=max_memory,
                 error_bound=error_bound,
                 samples=samples,
                 winograd=winograd,

@@ -9,14 +9,15 @@ from typing import Protocol
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
-from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.emit.folder import Written, write_manifest, write_sources
+from opcarve.native.emit.footprint import largest_buffers
 from opcarve.native.emit.sources import Addition
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.kernels.formats import PRECISIONS
 from opcarve.native.passes.formats import Arithmetic
-from opcarve.native.precision.allocation import allocator_for
+from opcarve.native.precision.allocation import allocator_for, over_budget
 from opcarve.native.precision.convolutions import advice_without_samples
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.install import installing
@@ -71,6 +72,8 @@ class Settings:
     samples: Sequence[Sample] = ()
     """The user's own inputs, in the order in which they run."""
     task: TaskPart | None = None
+    max_memory: int | None = None
+    """In bytes, for one thread."""
 
 
 def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
@@ -105,6 +108,27 @@ def _with_task(verification: Verification, task: TaskPart, verifier: Verifier) -
     raise VerificationError(f"the build differs from {compared.reference}: {problem}; {remedy}", failed)
 
 
+def _require_budgets(written: Written, settings: Settings) -> None:
+    if (limit := settings.arithmetic.max_weights) is not None and written.weight_bytes > limit:
+        raise over_budget(limit, written.weight_bytes, written.weights)
+    if (limit := settings.max_memory) is not None and written.memory_bytes > limit:
+        raise InputError(
+            f"--max-memory is {limit:,} bytes, and a run needs {written.memory_bytes:,}; the largest buffers are "
+            f"{largest_buffers(written.tables)}; use smaller inputs, or --precision int8 with --samples"
+        )
+
+
+def _require_fixed_sizes(entries: Mapping[str, Lowered], target: str) -> None:
+    """A board's memory is stated exactly, and cannot grow."""
+    for lowered in entries.values():
+        if lowered.axes:
+            cause = f"{lowered.axes[0].name} is dynamic"
+            raise InputError(f"a build for {target} has fixed sizes, and {cause}; build each size as an entry")
+        if lowered.program.size_slots:
+            cause = "the model has one that depends on its data"
+            raise InputError(f"a build for {target} has fixed sizes, and {cause}; use a mask or topk there")
+
+
 def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
     name, cpu, toolchain, target = settings.name, settings.cpu, settings.toolchain, settings.toolchain.target
     precision = settings.arithmetic.precision
@@ -114,6 +138,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         allocator = allocator_for(entries, settings.arithmetic, settings.samples)
         addition = settings.task.addition if settings.task else None
         written = write_sources(entries, folder, name, cpu, target, settings.arithmetic, allocator, addition)
+        _require_budgets(written, settings)
         for file, content in settings.task.files.items() if settings.task else ():
             (folder / file).write_bytes(content)
             written = replace(written, files=(*written.files, file))
@@ -124,7 +149,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
         if target.triple:
             log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
-        toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if measured else "")
+        code_bytes = toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if measured else "")
         costs.announce_build(folder, written)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
@@ -146,7 +171,6 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification = verifier.run()
         if verification.ok is False:
             raise refusal(verification)
-        code_bytes = (folder / target.library(name)).stat().st_size
         facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
         if settings.task:
             verification = _with_task(verification, settings.task, verifier)
@@ -173,12 +197,16 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         entries=tuple(entry for entry in written.signatures if entry != UNNAMED),
         variants=len(entries) - len(written.signatures),
         holes=written.holes,
+        memory_bytes=written.memory_bytes,
     )
 
 
 def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, native: Handler) -> BuildResult:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
     lowered = lower_whole(entries, native)
+    if settings.toolchain.target.board:
+        _require_fixed_sizes(lowered, settings.toolchain.target.name)
+        settings = replace(settings, arithmetic=replace(settings.arithmetic, small=True, winograd=False))
     try:
         return _install(lowered, out, settings)
     except VerificationError as error:

@@ -124,7 +124,7 @@ class BuildResult(Tabular):
     verification: Verification
     target: str
     library: str
-    """The name of the file that `code_bytes` measures."""
+    """The name of the file that `code_bytes` measures. For a Cortex-M, those are its code and constants alone."""
     entries: tuple[str, ...] = ()
     """Empty for a model that was given alone."""
     weights: tuple[WeightInfo, ...] = ()
@@ -132,6 +132,8 @@ class BuildResult(Tabular):
     """How many times the model was exported again, for sizes that the first export does not hold at."""
     holes: tuple[str, ...] = ()
     """The sizes within the dynamic ranges that the build refuses, with the reasons."""
+    memory_bytes: int = 0
+    """The header's `NAME_MEMORY_BYTES`: all that a context on one thread needs, with its state and its arena."""
 
 
 @dataclass(frozen=True)

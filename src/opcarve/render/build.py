@@ -50,6 +50,11 @@ def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tupl
         yield from (("note", line) for line in task.notes)
 
 
+def _board_rows(result: BuildResult) -> Iterator[tuple[str, str]]:
+    yield "flash", f"{result.code_bytes + result.weight_bytes:,} bytes, code and weights together"
+    yield "RAM", f"{result.memory_bytes:,} bytes, besides the stack, the inputs and the outputs"
+
+
 def print_build(result: BuildResult) -> None:
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in result.kernels).most_common())
     names = ", ".join(op.removeprefix("aten::") for op in result.operators)
@@ -61,6 +66,7 @@ def print_build(result: BuildResult) -> None:
         ("weights", byte_size(result.weight_bytes)),
         *(format_rows(result.weights) if result.verification.error_bound is not None else ()),
         ("arena", byte_size(result.arena_bytes)),
+        *(_board_rows(result) if result.library.endswith(".a") else ()),
         *([("variants", f"{result.variants} more, for other sizes")] if result.variants else []),
         *(("hole", line) for line in result.holes),
         *_verification_rows(result.verification, "," in result.cpu),

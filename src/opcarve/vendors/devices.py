@@ -1,5 +1,6 @@
 """Runs single calls on an accelerator, in an interpreter of its own: a failed kernel can spoil a device's context."""
 
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +22,9 @@ _TOLERANCE = 3e-2
 """A GPU may multiply float32 in TF32, which has the precision of float16."""
 
 
-def run_call(op: str, args: Any, kwargs: Any, device: str) -> bool:
+def run_call(op: str, pickled_arguments: bytes, device: str) -> bool:
     """Whether the call gives on the device what it gives on the CPU. It raises what the device does."""
+    args, kwargs = pickle.loads(pickled_arguments)
     name, _, overload = op.removeprefix("aten::").partition(".")
     function = getattr(getattr(torch.ops.aten, name), overload or "default")
 
@@ -42,7 +44,8 @@ def run_call(op: str, args: Any, kwargs: Any, device: str) -> bool:
 
 def _verdict(worker: Worker, call: Call, arguments: Any, device: str, timeout: float) -> Verdict:
     try:
-        agrees = worker.call(f"{__name__}:run_call", call.op, *arguments, device, timeout=timeout)
+        # The connection's own pickler would offer a tensor's memory by a handle, which only a fork can take.
+        agrees = worker.call(f"{__name__}:run_call", call.op, pickle.dumps(arguments), device, timeout=timeout)
     except WorkerError as error:
         worker.close()
         status = "unknown" if error.kind == "timeout" else "unsupported"

@@ -40,7 +40,11 @@ OC_FUNCTION void oc_file_close(oc_file *file) {}
 #elif defined(_WIN32)
 
 OC_FUNCTION int oc_file_open(oc_file *file, const char *path) {
-    HANDLE handle = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
+    /* A path is UTF-8, unless it cannot be: main's arguments come in the system's own code page. */
+    wchar_t wide[4096];
+    if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, 4096) && !MultiByteToWideChar(CP_ACP, 0, path, -1, wide, 4096))
+        return OC_WEIGHTS_UNREADABLE;
+    HANDLE handle = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
     if (handle == INVALID_HANDLE_VALUE) return OC_WEIGHTS_UNREADABLE;
     LARGE_INTEGER size;
     int status = !GetFileSizeEx(handle, &size) ? OC_WEIGHTS_UNREADABLE : size.QuadPart == 0 ? OC_WEIGHTS_DAMAGED : OC_OK;

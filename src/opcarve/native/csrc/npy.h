@@ -18,6 +18,14 @@ OC_INLINE bool oc_replace(const char *from, const char *to) { return MoveFileExA
 OC_INLINE bool oc_replace(const char *from, const char *to) { return rename(from, to) == 0; }
 #endif
 
+#ifdef _WIN32 /* There a long has 32 bits, and ftell would stop at 2 GiB. */
+#define oc_tell _ftelli64
+#define oc_seek _fseeki64
+#else
+#define oc_tell ftell
+#define oc_seek fseek
+#endif
+
 enum { OC_NPY_RANK = 64, OC_NPY_HEADER = 65535 };
 
 typedef struct {
@@ -83,8 +91,8 @@ OC_FUNCTION const char *oc_npy_read_from(FILE *file, oc_array *array) {
     const size_t length = start[8] | (size_t)start[9] << 8;
     if (start[10] || start[11] || fread(header, 1, length, file) != length || !oc_npy_parse(header, array, &swapped, &fortran))
         return "has a header that is damaged or not of plain numbers; write it with numpy.save";
-    const int64_t bytes = oc_array_bytes(array), begin = ftell(file);
-    if (bytes < 0 || fseek(file, 0, SEEK_END) != 0 || ftell(file) - begin < bytes || fseek(file, (long)begin, SEEK_SET) != 0)
+    const int64_t bytes = oc_array_bytes(array), begin = oc_tell(file);
+    if (bytes < 0 || oc_seek(file, 0, SEEK_END) != 0 || oc_tell(file) - begin < bytes || oc_seek(file, begin, SEEK_SET) != 0)
         return "is truncated; write it again";
     char *raw = malloc((size_t)bytes + 1);
     array->data = malloc((size_t)bytes + 1);

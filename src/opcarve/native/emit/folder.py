@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import opcarve
+from opcarve.errors import InputError
 from opcarve.native.emit import footprint, sources, tables
 from opcarve.native.emit.tables import Layout, Row, Tables
 from opcarve.native.emit.weight_owners import weights_by_kernel
@@ -24,6 +25,8 @@ from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
 from opcarve.runtime import answers, checksums
 
+MOST_BYTES_IN_FLASH = 64 << 20
+"""They are compiled as a C array."""
 _RECORDS = manifest.FILE, answers.FILE, checksums.FILE
 """The files that are written once a build is verified."""
 
@@ -98,10 +101,26 @@ def write_sources(
     layouts = {key: _layout(key, lowered, signatures) for key, lowered in entries.items()}
     program = tables.tabulate(programs)
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
-    code = sources.kernels_source(name, layouts, program, weights)
+    code = sources.kernels_source(name, layouts, program, weights, bare=target.board is not None)
     identity = weights.seal(code, manifest.interface_digest(as_json(signatures)))
-    memory_bytes = footprint.memory_bytes(layouts.values(), program)
-    texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes, entries.values(), addition)
+    arena_bytes = tables.arena_bytes(layouts.values())
+    if target.board:
+        memory_bytes = footprint.bare_memory_bytes(layouts.values(), program)
+        scratch_bytes = arena_bytes - max(each.arena.bytes for each in layouts.values())
+        if weights.size > MOST_BYTES_IN_FLASH:
+            limit = f"the limit of {MOST_BYTES_IN_FLASH >> 20} MiB for {target.name}"
+            raise InputError(f"the weights take {weights.size:,} bytes, past {limit}; use --precision or --max-weights")
+        texts = sources.bare_sources(
+            name,
+            signatures,
+            cpu,
+            memory_bytes=memory_bytes,
+            scratch_bytes=scratch_bytes,
+            weights=weights.path.read_bytes(),
+        )
+    else:
+        memory_bytes = footprint.memory_bytes(layouts.values(), program)
+        texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes, entries.values(), addition)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
     texts |= sources.shipped_headers(texts.values())
     (folder / sources.HEADERS).mkdir()
@@ -130,7 +149,7 @@ def write_sources(
         kernels=kernels,
         nodes_before_fusion=optimised.kernels_before_fusion,
         weight_bytes=weights.size,
-        arena_bytes=tables.arena_bytes(layouts.values()),
+        arena_bytes=arena_bytes,
         memory_bytes=memory_bytes,
         kernel_weights=weights_by_kernel(program, weights, optimised.modules),
         arithmetic=arithmetic,

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from opcarve.native import headers
 from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.tables import Layout, Tables, arena_bytes, late_count, scratch_floats, size_counts, slot_counts
 from opcarve.native.ir.index import UNBOUNDED, Index, Size, interval
@@ -10,6 +11,7 @@ from opcarve.native.passes.memory import aligned, byte_count
 
 _CONTEXT_BYTES, _TABLE_ITEM_BYTES, _OWN_BLOCKS = 768, 8, 3
 """OC_CONTEXT_BYTES, OC_TABLE_ITEM_BYTES and OC_PORTS. A model's header stands alone, so it cannot name them."""
+_BARE = headers.constants("bare.h")
 
 
 def _largest(index: Index) -> int:
@@ -39,6 +41,26 @@ def memory_bytes(layouts: Collection[Layout], program: Tables) -> int:
     table_bytes = aligned(_TABLE_ITEM_BYTES * (sizes + slots + 1 + blocks + buffers))
     state_bytes = sum(aligned(byte_count(buffer)) for buffer in program.buffers("state"))
     return _CONTEXT_BYTES + table_bytes + state_bytes + arena_bytes(layouts, _largest) + _late_bytes(layouts)
+
+
+def bare_memory_bytes(layouts: Collection[Layout], program: Tables) -> int:
+    """NAME_MEMORY_BYTES as csrc/bare.h lays it out."""
+    buffers = max((len(row.buffers) for row in program.rows), default=0)
+    pointers = _OWN_BLOCKS + max(len(layout.ports) for layout in layouts) + buffers
+    own = _BARE["OC_BARE_CONTEXT_BYTES"] + aligned(_BARE["OC_BARE_POINTER_BYTES"] * pointers)
+    return own + sum(aligned(byte_count(buffer)) for buffer in program.buffers("state")) + arena_bytes(layouts)
+
+
+def largest_buffers(program: Tables, count: int = 4) -> str:
+    """For a message: the buffers that take the most memory, each by the call that fills it."""
+    named = dict.fromkeys(program.buffers("state"), "state")
+    for row in program.rows:
+        if row.kernel and row.kernel.out.storage.role == "temporary" and row.kernel.origins:
+            origin = row.kernel.origins[-1]
+            named[row.kernel.out.storage] = f"{origin.op} in {origin.site.module or origin.site}"
+    sizes = {buffer: _largest(buffer.count) * buffer.dtype.itemsize for buffer in named}
+    largest = sorted(named, key=lambda buffer: -sizes[buffer])[:count]
+    return ", ".join(f"{named[buffer]} ({sizes[buffer]:,})" for buffer in largest) or "none but scratch"
 
 
 def place_bytes_body(layouts: Collection[Layout], program: Tables) -> str:

@@ -50,11 +50,11 @@ def _map(nest: Nest, bindings: Bindings) -> tuple[str, bool]:
     return task + _function(f"void {NAME}(oc_frame *frame)", entry), body.vectorised
 
 
-def _serial(nest: Nest, bindings: Bindings) -> tuple[str, bool]:
+def _on_one_thread(nest: Nest, bindings: Bindings, *, in_order: bool) -> tuple[str, bool]:
     body = Body(bindings, nest.out)
     with ExitStack() as stack:
         for each in nest.loops:
-            stack.enter_context(body.loop(each.variable, sealed=each is nest.loops[-1]))
+            stack.enter_context(body.loop(each.variable, sealed=in_order and each is nest.loops[-1]))
         body.store(nest.out, nest.index, nest.value, None)
     return _function(f"void {NAME}(oc_frame *frame)", body), body.vectorised
 
@@ -109,8 +109,8 @@ def emit_kernel(kernel: Kernel) -> KernelCode:
         return KernelCode(kernel.kind, _template(kernel, bindings), bindings, vectorised=kernel.flops != 0)
     (nest,) = kernel.nests.values()
     if isinstance(kernel, Serial):
-        text, vectorised = _serial(nest, bindings)
+        text, vectorised = _on_one_thread(nest, bindings, in_order=True)
         return KernelCode("serial", text, bindings, vectorised)
-    text, vectorised = _map(nest, bindings)
+    text, vectorised = _map(nest, bindings) if nest.tasks else _on_one_thread(nest, bindings, in_order=False)
     plain_kind = "reduction" if any(isinstance(term, Reduce) for term in walk(nest.value)) else "pointwise"
     return KernelCode(kernel.kind or plain_kind, text, bindings, vectorised)

@@ -13,6 +13,7 @@ import torch
 from opcarve.capture.source import unique
 from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text
+from opcarve.native.emit.body import VALUE_MARK
 from opcarve.native.emit.choosing import choose_body
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
@@ -22,7 +23,7 @@ from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Template
 from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
-from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS, SMALL_KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
 from opcarve.records.manifest import FROM_DATA, UNNAMED, interface_digest, qualified
 
@@ -67,8 +68,11 @@ def _render(template: str, **values: Any) -> str:
 
 def api_suffixes() -> set[str]:
     """What follows `NAME_` in the functions, types and constants of every model's header, in lower case."""
-    template = files("opcarve.native.emit").joinpath("templates", "model.h.jinja").read_text(encoding="utf-8")
-    return set(re.findall(r"\{\{ name \}\}_(\w+)", template.lower()))
+    folder = files("opcarve.native.emit").joinpath("templates")
+    parts = (
+        folder.joinpath(f"{each}.h.jinja").read_text(encoding="utf-8") for each in ("preamble", "entries", "model")
+    )
+    return set(re.findall(r"\{\{ name \}\}_(\w+)", "".join(parts).lower()))
 
 
 def _starts(counts: Mapping[str, int]) -> dict[str, int]:
@@ -109,8 +113,8 @@ def _in_slots(slots: list[list[Buffer]], first_block: int) -> dict[Buffer, tuple
     return {buffer: (block, 0) for block, slot in enumerate(slots, first_block) for buffer in slot}
 
 
-def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, weights: WeightsFile) -> str:
-    """NAME_kernels.c, with `@IDENTITY@` where the build's identity goes."""
+def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, weights: WeightsFile, bare: bool) -> str:
+    """NAME_kernels.c, with `@IDENTITY@` where the build's identity goes. A `bare` runtime cannot print a number."""
     most_ports = max(len(layout.ports) for layout in layouts.values())
     slot_counts, faults = tables.slot_counts(layouts.values()), list(program.faults)
     slot_count = sum(slot_counts.values())
@@ -138,7 +142,7 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         program=program,
         places={buffer: f"{{{block}, {offset // ALIGNMENT}}}" for buffer, (block, offset) in places.items()} | cells,
         entries=_entry_tables(layouts, program, faults),
-        faults=faults,
+        faults=[each.replace(f"index {VALUE_MARK}", "an index") for each in faults] if bare else faults,
         size_count=sum(tables.size_counts(layouts.values()).values()),
         late_count=tables.late_count(layouts.values()),
         most_ports=most_ports,
@@ -206,9 +210,9 @@ def interface_sources(
 ) -> dict[str, str]:
     """Every source but NAME_kernels.c."""
     units = kernel_units(cpu)
-    flags = {level: " ".join([*KERNEL_FLAGS, *cpu_flags(level)]) for level in units}
+    flags = {level: " ".join(cpu_flags(level)) for level in units}
     values = _interface(name, signatures) | {"units": units, "flags": flags, "memory_bytes": memory_bytes}
-    values["addition"] = addition
+    values |= {"addition": addition, "kernel_flags": " ".join(KERNEL_FLAGS)}
     values["chooses"] = any(each.domain.conditions for each in graphs)
     values["sizes_from_data"] = any(each.program.size_slots for each in graphs)
     templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}
@@ -223,9 +227,23 @@ def interface_sources(
     }
 
 
+def bare_sources(
+    name: str, signatures: Mapping[str, Signature], cpu: str, *, memory_bytes: int, scratch_bytes: int, weights: bytes
+) -> dict[str, str]:
+    """Every source but NAME_kernels.c, for a core with no operating system."""
+    lines = (",".join(map(str, weights[start : start + 32])) for start in range(0, len(weights), 32))
+    values = _interface(name, signatures) | {"units": kernel_units(cpu), "kernel_flags": " ".join(SMALL_KERNEL_FLAGS)}
+    values |= {"memory_bytes": memory_bytes, "scratch_bytes": scratch_bytes, "weight_bytes": len(weights)}
+    templates = {f"{name}.h": "bare.h", f"{name}.c": "bare.c", "CMakeLists.txt": "bare_CMakeLists.txt"}
+    texts = {file: _render(template, **values) for file, template in templates.items()}
+    return texts | {f"{name}_weights.c": _render("bare_weights.c", name=name, lines=lines)}
+
+
 def replay_source(name: str, signatures: Mapping[str, Signature], target: Target) -> str:
     """The program through which a build for another machine is verified. It is not shipped."""
-    return _render("replay.mjs" if target.system == "wasm" else "replay.c", **_interface(name, signatures))
+    return _render(
+        {"wasm": "replay.mjs", "none": "bare_replay.c"}.get(target.system, "replay.c"), **_interface(name, signatures)
+    )
 
 
 def shipped_headers(sources: Iterable[str]) -> dict[str, str]:

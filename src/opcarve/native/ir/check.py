@@ -28,7 +28,7 @@ def _check_kernel(kernel: Kernel) -> None:
         _check_store(store)
     if isinstance(kernel, Map):
         _require(tuple(each.extent for each in kernel.store.variables) == kernel.out.shape, "it misses elements")
-    if isinstance(kernel, Serial):
+    if isinstance(kernel, Serial) or (isinstance(kernel, Template) and kernel.accumulates):
         _require(kernel.out.pinned, "it updates a buffer that is not pinned")
     else:
         _require(kernel.out not in kernel.reads(), "it reads what its other tasks write")

@@ -111,6 +111,8 @@ class Template(Kernel):
     """How many floats each thread needs."""
     flops: Index
     """The driver's own arithmetic, without its tail's."""
+    accumulates: bool = False
+    """Its tail adds to what is already in its result, which only a driver without threads may do."""
 
     def pointers(self) -> dict[str, Pointer]:
         return {name: each for name, each in self.job.items() if isinstance(each, Pointer)}

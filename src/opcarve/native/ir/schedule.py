@@ -10,6 +10,8 @@ from opcarve.native.ir.values import Reduce, Value
 
 LONG_SUM = 256
 """A sum of more terms than this accumulates in float64, to stay as accurate as eager's pairwise sums."""
+LONG_SUM_WITHOUT_DOUBLES = 16384
+"""The same for a core that has float64 only in software."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,10 @@ class Nest:
 class ScheduledReduce(Reduce):
     vector: bool
     """Whether its last loop goes by vectors. Inside a vector loop it never does: each lane has a reduction."""
+    longest: int
+    """The most terms that one float32 sum may have."""
 
     def needs_float64(self, by_vectors: bool) -> bool:
         """By vectors, the terms are spread over at least four sums."""
         terms = interval(product(each.extent for each in self.variables))[1]
-        return self.combine == "add" and self.dtype == torch.float32 and terms > LONG_SUM * (4 if by_vectors else 1)
+        return self.combine == "add" and self.dtype == torch.float32 and terms > self.longest * (4 if by_vectors else 1)

@@ -17,6 +17,7 @@ from opcarve.native.kernels import (
     recurrent,
     routed,
     rows,
+    small_convolution,
     sort,
     winograd,
 )
@@ -41,3 +42,15 @@ DRIVERS: tuple[Driver[Any], ...] = (
     *loops.DRIVERS,
 )
 """Each step goes to the first that suits it. Plain loops suit every step, and are last."""
+
+SMALL_DRIVERS: tuple[Driver[Any], ...] = (
+    small_convolution.DRIVER,
+    *recurrent.DRIVERS,
+    sort.DRIVER,
+    *routed.DRIVERS,
+    *boxes.DRIVERS,
+    elimination.DRIVER,
+    *levels.DRIVERS,
+    *loops.DRIVERS,
+)
+"""For a core with little memory. Wherever plain loops can do a step, they do: they need no scratch and no copies."""

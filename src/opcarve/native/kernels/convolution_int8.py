@@ -1,6 +1,6 @@
 """Convolutions of levels by int8 filters, dense (convolution_int8.h) and depthwise (depthwise_int8.h)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -26,19 +26,21 @@ FEWEST_IN_A_BLOCK = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Call:
-    """What differs between the two drivers."""
+class Call:
+    """What differs between the drivers."""
 
     driver: str
+    header: str
     image: Buffer
     """[batch, height, width, channels]"""
     window: Window
     words: Index
     scratch: Index
-    block: int = 0
+    more: dict[str, Setting] = field(default_factory=dict)
+    """Fields that only its job has."""
 
 
-def _two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
+def two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
     """The image channels last, the window and the result's area. One spatial axis is a single row."""
     image, window = views.move_axis(step.image, 1, -1), step.window
     if len(step.area) == 2:
@@ -47,8 +49,8 @@ def _two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
     return views.reshape(image, (image.shape[0], 1, *image.shape[1:])), row, (1, *step.area)
 
 
-def _dense(step: LevelConvolution, stored_as: Int8Filters) -> _Call:
-    image, window, area = _two_axes(step)
+def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
+    image, window, area = two_axes(step)
     run = example(step.filters.shape[1] * (window.size[1] if stored_as.run == "line" else 1))
     if stored_as.run == "line" or run % 4:
         # A run is read in whole words and has no edges, so the image gets its padding, and room for the last word.
@@ -61,20 +63,41 @@ def _dense(step: LevelConvolution, stored_as: Int8Filters) -> _Call:
     words = -(-run // 4)
     tile, pointers = _C["OC_LEVEL_COLUMNS"], 2 * product(window.size)  # A pointer takes the room of two floats.
     scratch = _C["OC_LEVEL_ROWS"] * (tile + pointers) + words
-    return _Call(driver="convolution_int8", image=image, window=window, words=words, scratch=scratch)
+    return Call(
+        driver="convolution_int8",
+        header="convolution_int8.h",
+        image=image,
+        window=window,
+        words=words,
+        scratch=scratch,
+        more={"block": 0},
+    )
 
 
-def _depthwise(step: LevelConvolution) -> _Call:
-    x, window, area = _two_axes(step)
+def channels_for_each_output(x: Buffer, outputs: int) -> Buffer:
+    """A depthwise filter may make several outputs of each channel."""
+    return compute((*x.shape[:3], outputs), lambda n, h, w, c: x[n, h, w, c // (outputs // x.shape[3])])
+
+
+def _depthwise(step: LevelConvolution) -> Call:
+    x, window, area = two_axes(step)
     channels, stacks = example(step.filters.shape[0]), -(-example(window.size[0]) // 4)
-    image = compute((*x.shape[:3], channels), lambda n, h, w, c: x[n, h, w, c // (channels // x.shape[3])])
+    image = channels_for_each_output(x, channels)
     stride, reach = window.stride[1], (window.size[1] - 1) * window.dilation[1] + 1
     block = max(FEWEST_IN_A_BLOCK, (STACKED_WORDS // (stacks * channels) - example(reach)) // example(stride) + 1)
     if isinstance(width := area[1], int):
         block = -(-width // -(-width // block))  # Blocks of equal size.
     stacked = stacks * (((block - 1) * stride + reach) * channels + PANEL)
     tile = 0 if step.rounding else block * padded(channels)
-    return _Call(driver="depthwise_int8", image=image, window=window, words=stacks, scratch=stacked + tile, block=block)
+    return Call(
+        driver="depthwise_int8",
+        header="depthwise_int8.h",
+        image=image,
+        window=window,
+        words=stacks,
+        scratch=stacked + tile,
+        more={"block": block},
+    )
 
 
 def _levels_operand(x: Buffer) -> Buffer:
@@ -85,8 +108,8 @@ def _start_of(buffer: Buffer) -> Pointer:
     return pointer((1,), buffer, lambda _: (0,) * buffer.rank)
 
 
-def _terms(step: LevelConvolution, stored_as: Int8Filters) -> Buffer:
-    """As requantize.h reads them. Where the result is levels, they are in steps of those."""
+def terms_of(step: LevelConvolution, stored_as: Int8Filters) -> torch.Tensor:
+    """Each output's sum of weights, scale and shift, as bits. Where the result is levels, they are in steps of those."""
     scale = stored_as.scales.double() * step.grid.scale
     shift = torch.zeros_like(scale)
     if step.tail and step.rounding:
@@ -96,8 +119,7 @@ def _terms(step: LevelConvolution, stored_as: Int8Filters) -> Buffer:
         scale = scale * step.tail.scale.reshape(scale.shape) * inverse
         shift = (step.tail.shift.reshape(scale.shape) - of_addend) * inverse
     sums = stored_as.levels.flatten(2).sum(2, dtype=torch.int32)
-    terms = in_panels(torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1))
-    return Buffer(tuple(terms.shape), torch.int32, "weight", data=lambda: terms)
+    return torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1)
 
 
 def _ending(step: LevelConvolution, out: Buffer) -> dict[str, Setting]:
@@ -117,8 +139,15 @@ def _ending(step: LevelConvolution, out: Buffer) -> dict[str, Setting]:
 
 def _expand(step: LevelConvolution) -> Buffer:
     stored_as = step.format
-    assert isinstance(stored_as, Int8Filters) and step.weight and step.packed
+    assert isinstance(stored_as, Int8Filters)
     call = _depthwise(step) if step.is_depthwise else _dense(step, stored_as)
+    panels = in_panels(terms_of(step, stored_as))
+    terms = Buffer(tuple(panels.shape), torch.int32, "weight", data=lambda: panels)
+    return launch(step, replace(call, more={**call.more, "wide": int(stored_as.is_wide)}), terms)
+
+
+def launch(step: LevelConvolution, call: Call, terms: Buffer) -> Buffer:
+    assert step.weight and step.packed
     groups, columns = len(step.weight.tensor), step.weight.columns
     out = Buffer(step.shape(), step.dtype(), order=(0, *range(2, 2 + len(step.area)), 1))
     window = call.window
@@ -136,12 +165,11 @@ def _expand(step: LevelConvolution) -> Buffer:
         ),
         "channels": call.image.shape[3],
         "words": call.words,
-        "block": call.block,
         "zero": step.grid.zero,
-        "wide": int(stored_as.is_wide),
+        **call.more,
         "image": _start_of(_levels_operand(call.image)),
         "filters": matrix_pointer(groups, step.packed),
-        "terms": matrix_pointer(groups, _terms(step, stored_as)),
+        "terms": matrix_pointer(groups, terms),
     }
     if step.rounding:
         job |= _ending(step, out)
@@ -155,7 +183,7 @@ def _expand(step: LevelConvolution) -> Buffer:
             Store(variables, out, (item, group * columns + column, *position), tile),
             kind=call.driver,
             driver=call.driver,
-            headers=(f"{call.driver}.h",),
+            headers=(call.header,),
             job=job,
             scratch=call.scratch,
             flops=2 * product(out.shape) * step.weight.depth,

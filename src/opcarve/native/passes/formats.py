@@ -12,7 +12,8 @@ from opcarve.native.ir.terms import rewrite
 from opcarve.native.ir.weights import ByElement, Format, Weight, Weights
 from opcarve.native.kernels.formats import EXACT, PRECISIONS
 from opcarve.native.kernels.formats.halves import halves_of, obstacle_to
-from opcarve.native.kernels.formats.int8 import SMALLEST
+from opcarve.native.kernels.formats.int8 import SMALLEST, Int8Panels
+from opcarve.native.kernels.formats.small import Int8RowsForLoops
 from opcarve.native.kernels.formats.winograd import Winograd
 
 
@@ -26,6 +27,14 @@ class Arithmetic:
     """In bytes."""
     most_harm: float = 1.0
     """What int8 convolutions may cost the outputs, in the units of precision/sensitivity.py."""
+    small: bool = False
+    """For a core with little memory, one thread and no vectors of floats."""
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """Those that a weight is offered first."""
+        offered = PRECISIONS[self.precision].formats
+        return tuple(Int8RowsForLoops() if self.small and isinstance(each, Int8Panels) else each for each in offered)
 
     @property
     def is_narrow(self) -> bool:
@@ -84,7 +93,7 @@ def first_suiting(weight: Weight, formats: Sequence[Format], arithmetic: Arithme
 
 def choose_formats(weights: Weights, arithmetic: Arithmetic) -> None:
     for weight in weights:
-        weight.format = first_suiting(weight, PRECISIONS[arithmetic.precision].formats, arithmetic)
+        weight.format = first_suiting(weight, arithmetic.formats, arithmetic)
 
 
 def is_narrowed(constant: torch.Tensor, dtype: torch.dtype | None) -> bool:

@@ -22,7 +22,7 @@ def _reduces(value: Value) -> bool:
     return any(isinstance(term, Reduce) for term in walk(value))
 
 
-def _readers(program: Program) -> defaultdict[Buffer, dict[Kernel, None]]:
+def readers_of(program: Program) -> defaultdict[Buffer, dict[Kernel, None]]:
     readers: defaultdict[Buffer, dict[Kernel, None]] = defaultdict(dict)
     for kernel in program.kernels:
         for load in kernel.loads():
@@ -102,7 +102,7 @@ def _is_padded(consumer: Kernel, load: Load) -> bool:
 
 def inline_producers(program: Program) -> None:
     """Inline each buffer that is read at one place. Going backwards, the branches of a diamond have met by then."""
-    readers = _readers(program)
+    readers = readers_of(program)
     for producer in reversed(program.kernels):
         out = producer.store.out
         if not _movable(producer) or len(readers[out]) != 1:
@@ -122,7 +122,7 @@ def inline_producers(program: Program) -> None:
     remove_dead(program)
 
 
-def _invert(tail: Store, load: Load, offset: Index) -> dict[Var, Index] | None:
+def reader_variables(tail: Store, load: Load, offset: Index) -> dict[Var, Index] | None:
     """The tail's variables at which it reads `offset`, if it reads each element of the buffer exactly once."""
     address = load.buffer.locate(load.index)[1]
     steps = {each: stride(address, each) for each in tail.variables if each.extent != 1}
@@ -137,7 +137,7 @@ def _invert(tail: Store, load: Load, offset: Index) -> dict[Var, Index] | None:
 
 def fuse_epilogues(program: Program) -> None:
     """Let a template write its only reader's result, while each tile is still in the first-level cache."""
-    readers = _readers(program)
+    readers = readers_of(program)
     tails: dict[object, Template] = {}
     # The latest template goes first, so that the others' results have the shortest wait in memory.
     for template in reversed(program.kernels):
@@ -150,7 +150,7 @@ def fuse_epilogues(program: Program) -> None:
             continue
         if len(loads) != 1 or _reduces(tail.store.value):
             continue
-        variables = _invert(tail.store, loads[0], head.out.locate(head.index)[1])
+        variables = reader_variables(tail.store, loads[0], head.out.locate(head.index)[1])
         if variables is None:
             continue
         fused = rewrite(tail.store.value, lambda term, read=loads[0], tile=head.value: tile if term is read else term)  # type: ignore[misc]

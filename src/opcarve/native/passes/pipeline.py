@@ -8,7 +8,7 @@ from functools import partial
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.weights import Weights
-from opcarve.native.passes import formats, fuse, in_place
+from opcarve.native.passes import formats, fuse, in_place, small
 from opcarve.native.passes.attention import simplify_attention
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.passes.layouts import choose_layouts
@@ -65,9 +65,11 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
     if revise:
         revise(weights)
     keep_own_levels(programs, weights)
+    if arithmetic.small:
+        small.unpack_weights(weights)
     run("formats")
     run("levels", multiply_levels)
-    select = partial(select_drivers, winograd=arithmetic.winograd)
+    select = partial(select_drivers, winograd=arithmetic.winograd, small=arithmetic.small)
     share = partial(formats.share_constants, weights=weights, narrow=arithmetic.constants)
     run("select", select, fuse.remove_dead, share)
     modules = _reading_modules(programs)
@@ -77,5 +79,7 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
     run("layouts", choose_layouts)
     run("epilogues", fuse.fuse_epilogues)
     run("in place", in_place.update_in_place)
-    run("schedule", schedule_loops)
+    if arithmetic.small:
+        run("sums", small.fuse_sums)
+    run("schedule", partial(schedule_loops, small=arithmetic.small))
     return Optimised(weights=weights, modules=modules, kernels_before_fusion=before_fusion)

@@ -1,13 +1,14 @@
 """Decide every kernel's loops: their order, which are joined, which go by vectors, and how threads share them."""
 
 from dataclasses import replace
+from functools import partial
 
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.index import Var, example, loop, product
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Program, Serial, Store, Template
-from opcarve.native.ir.schedule import Loop, Nest, ScheduledReduce, Tasks
+from opcarve.native.ir.schedule import LONG_SUM, LONG_SUM_WITHOUT_DOUBLES, Loop, Nest, ScheduledReduce, Tasks
 from opcarve.native.ir.terms import Term, rewrite, walk
 from opcarve.native.ir.values import Apply, Reduce, Value
 
@@ -80,22 +81,36 @@ def _tile(store: Store) -> Nest:
     return replace(nest, loops=(Loop(row), Loop(column, lanes.worth_vectorising(nest.value, column))))
 
 
-def _reduction(term: Term) -> Term:
+def _plain(store: Store) -> Nest:
+    """With no tasks and no vectors, in the order of the result in memory."""
+    nest, order = _by_offsets(store), store.out.order or range(len(store.variables))
+    variables, (index, value) = lanes.joined([store.variables[axis] for axis in order], (nest.index, nest.value))
+    return replace(nest, index=index, value=value, loops=tuple(map(Loop, variables)))
+
+
+def _plain_tile(store: Store) -> Nest:
+    return replace(_by_offsets(store), loops=tuple(map(Loop, store.variables[1:])))
+
+
+def _reduction(term: Term, small: bool) -> Term:
     if type(term) is not Reduce:
         return term
     variables, body = lanes.joined(term.variables, term.body)
-    return ScheduledReduce(term.combine, tuple(variables), body, lanes.worth_vectorising(body, variables[-1]))
+    if small:
+        return ScheduledReduce(term.combine, tuple(variables), body, False, LONG_SUM_WITHOUT_DOUBLES)
+    return ScheduledReduce(term.combine, tuple(variables), body, lanes.worth_vectorising(body, variables[-1]), LONG_SUM)
 
 
-def schedule_loops(program: Program) -> None:
+def schedule_loops(program: Program, small: bool = False) -> None:
+    """A `small` core has one thread, and would run a vector lane by lane in four times the code."""
     for kernel in program.kernels:
         if isinstance(kernel, Template):
-            arrange = _tile
+            arrange = _plain_tile if small else _tile
         elif isinstance(kernel, Serial):
             arrange = _serial
         else:
-            arrange = _map
+            arrange = _plain if small else _map
         for name, store in kernel.stores().items():
             nest = arrange(store)
-            index, value = rewrite((nest.index, nest.value), _reduction)
+            index, value = rewrite((nest.index, nest.value), partial(_reduction, small=small))
             kernel.nests[name] = replace(nest, index=index, value=value)

@@ -3,12 +3,12 @@
 from opcarve.native.ir.building import assign, building
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.steps import TypedStep
-from opcarve.native.kernels import DRIVERS
+from opcarve.native.kernels import DRIVERS, SMALL_DRIVERS
 from opcarve.native.kernels.winograd import DRIVER as WINOGRAD
 
 
-def select_drivers(program: Program, winograd: bool) -> None:
-    drivers = [each for each in DRIVERS if winograd or each is not WINOGRAD]
+def select_drivers(program: Program, winograd: bool, small: bool) -> None:
+    drivers = [each for each in (SMALL_DRIVERS if small else DRIVERS) if winograd or each is not WINOGRAD]
     # A driver may give typed steps of its own, as attention in plain loops does.
     while any(isinstance(step, TypedStep) for step in program.steps):
         steps, program.steps = program.steps, []

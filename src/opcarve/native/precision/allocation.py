@@ -125,11 +125,17 @@ class Allocator:
         programs = [lowered.program for lowered in self.entries.values()]
         least = bytes_besides(programs, weights, self.arithmetic) + sum(each[0].bytes for each in ladders.values())
         if least > limit:
-            raise InputError(
-                f"--max-weights is {limit:,} bytes, and the least that these weights take is {least:,}; "
-                "give that or more"
-            )
+            raise over_budget(limit, least, weights)
         _spend(ladders, limit - least)
+
+
+def over_budget(limit: int, least: int, weights: Weights) -> InputError:
+    sizes = {weight: weight.bytes_as(weight.format) for weight in weights}
+    largest = ", ".join(f"{each.name} ({sizes[each]:,})" for each in sorted(sizes, key=lambda each: -sizes[each])[:4])
+    return InputError(
+        f"--max-weights is {limit:,} bytes, and the least that these weights take is {least:,}; "
+        + (f"give that or more, or shrink the largest: {largest}" if largest else "give that or more")
+    )
 
 
 def allocator_for(

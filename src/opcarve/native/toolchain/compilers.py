@@ -18,7 +18,8 @@ import numpy
 
 from opcarve import extras
 from opcarve.errors import InputError
-from opcarve.native.toolchain.targets import HOST, X86_LEVELS, Target, kernel_units
+from opcarve.native.toolchain import boards
+from opcarve.native.toolchain.targets import HOST, TARGETS, X86_LEVELS, Target, kernel_units
 
 _LEVEL_FEATURES = (
     ("SSE42", "POPCNT"),
@@ -28,6 +29,7 @@ _LEVEL_FEATURES = (
 
 KERNEL_FLAGS = ("-O2", "-fno-fast-math", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 """Integers wrap and floats round as in eager. In CMake these come after a parent project's flags, and undo them."""
+SMALL_KERNEL_FLAGS = (*KERNEL_FLAGS, "-fno-unroll-loops", "-fno-tree-vectorize")
 _COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
 _NO_ROOM = re.compile(
     r"No ?space ?left( on device)?|Disk ?quota( exceeded)?|File (too large|size limit exceeded)", re.IGNORECASE
@@ -146,8 +148,36 @@ class Toolchain:
         packing = () if self.target.triple else _packing_flags(self.compiler)
         return "-shared", naming.get(self.target.system, f"-Wl,-soname,{library}"), *packing
 
-    def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False, symbols: str = "") -> None:
-        """Make the target's library, and unless `library_only` the rest. `symbols` names an unstripped twin."""
+    def _compile_for_board(self, folder: Path, name: str) -> int:
+        units = {name: ("-Os",), f"{name}_kernels": SMALL_KERNEL_FLAGS, f"{name}_weights": ("-Os",)}
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda unit: self._compile_unit(folder, f"{unit}.c", f"{unit}.o", units[unit]), units))
+        objects = [folder / f"{unit}.o" for unit in units]
+        self._run(folder, self.archiver, "rcs", self.target.library(name), *(each.name for each in objects))
+        code_bytes = boards.flash_bytes(objects[:-1])
+        for each in objects:
+            each.unlink()
+        return code_bytes
+
+    def link_for_board(self, folder: Path, name: str, main: Path) -> Path:
+        """A program for QEMU's board, beside `main`, which defines `start` and the section `.vectors`."""
+        assert self.target.board
+        script, program = main.with_suffix(".ld"), main.with_suffix(".elf")
+        script.write_text(boards.linker_script(self.target.board), encoding="utf-8")
+        self._compile_unit(folder, str(main), str(main.with_suffix(".o")), ("-Os", "-iquote", "."))
+        # The other cores run the Cortex-M4's code too, so zig compiles one C library for all three.
+        oldest = TARGETS["cortex-m4"].compile_flags[0]
+        inputs = str(main.with_suffix(".o")), self.target.library(name), "-T", str(script)
+        self._link(folder, str(program), oldest, "-static", "-Wl,-e,start,--gc-sections", *inputs)
+        return program
+
+    def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False, symbols: str = "") -> int:
+        """Make the target's library, and unless `library_only` the rest. Returns the bytes of its code.
+
+        `symbols` names an unstripped twin.
+        """
+        if self.target.board:
+            return self._compile_for_board(folder, name)
         zig = any(Path(word).name.startswith("zig") for word in self.compiler)
         baseline = cpu_flags("x86-64" if cpu.startswith("x86-64") else cpu, zig)
         units = {
@@ -172,6 +202,7 @@ class Toolchain:
                 self._link(folder, runner, f"{name}_run.o", *objects)
         for unit in units:
             (folder / f"{unit}.o").unlink()
+        return (folder / self.target.library(name)).stat().st_size
 
     def link_static(self, folder: Path, name: str, main: str, out: str) -> None:
         """A Linux program that needs no C library. Its kernels are the very objects of libNAME.a."""

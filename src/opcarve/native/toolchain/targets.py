@@ -10,6 +10,16 @@ from opcarve.runtime.folder import this_machine
 X86_LEVELS = tuple(manifest.X86_LEVELS)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Board:
+    """A core with no operating system, and the machine of QEMU's that has one."""
+
+    zig_cpu: str
+    machine: str
+    ram_start: int
+    ram_bytes: int
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -23,17 +33,18 @@ class Target:
     """The programs, any one of which runs its code on another machine."""
     static: bool = False
     """Whether the runner holds its own C library."""
+    board: Board | None = None
 
     @property
     def static_triple(self) -> str:
         return f"{self.name}-musl"
 
     def library(self, name: str) -> str:
-        names = {"macos": f"lib{name}.dylib", "windows": f"{name}.dll", "wasm": f"{name}.wasm"}
+        names = {"macos": f"lib{name}.dylib", "windows": f"{name}.dll", "wasm": f"{name}.wasm", "none": f"lib{name}.a"}
         return names.get(self.system, f"lib{name}.so")
 
     def runner(self, name: str) -> str | None:
-        return {"windows": f"{name}_run.exe", "wasm": None}.get(self.system, f"{name}_run")
+        return {"windows": f"{name}_run.exe", "wasm": None, "none": None}.get(self.system, f"{name}_run")
 
     def products(self, name: str) -> tuple[str, ...]:
         """Everything that compiling makes."""
@@ -54,7 +65,24 @@ _CROSS = (
     Target("aarch64-macos", "macos", "aarch64-macos.11.0", "armv8-a", (), ("-Wl,-dead_strip",)),
     Target("x86_64-windows", "windows", "x86_64-windows-gnu", "x86-64-v3", (), ("-Wl,--gc-sections",)),
 )
-TARGETS = {target.name: target for target in _CROSS}
+_BOARDS = {
+    # Some Cortex-M7 have no float64, so none is assumed.
+    "cortex-m4": Board(zig_cpu="cortex_m4+vfp4d16sp", machine="mps2-an386", ram_start=0x2100_0000, ram_bytes=16 << 20),
+    "cortex-m7": Board(
+        zig_cpu="cortex_m7+fp_armv8d16sp", machine="mps2-an500", ram_start=0x6000_0000, ram_bytes=16 << 20
+    ),
+    "cortex-m55": Board(zig_cpu="cortex_m55+mve_fp", machine="mps3-an547", ram_start=0x6000_0000, ram_bytes=128 << 20),
+}
+
+
+def _bare_metal(name: str, board: Board) -> Target:
+    """musl lends only its headers: the library calls memcpy and <math.h>, and takes them from the firmware."""
+    flags = f"-mcpu={board.zig_cpu}", "-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-stack-protector"
+    flags += "-fno-asynchronous-unwind-tables", "-fomit-frame-pointer"
+    return Target(name, "none", "thumb-linux-musleabihf", name, flags, (), ("qemu-system-arm",), board=board)
+
+
+TARGETS = {target.name: target for target in (*_CROSS, *(_bare_metal(*each) for each in _BOARDS.items()))}
 
 
 def resolve_target(name: str | None, static: bool = False) -> Target:

@@ -12,7 +12,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,10 +23,14 @@ from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.emit.sources import replay_source
 from opcarve.native.frontend.signature import Signature
+from opcarve.native.toolchain import boards
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.targets import Target
 from opcarve.reference.oracle import Outcome
 from opcarve.reference.samples import Inputs
+
+Exchange = Callable[[bytes], subprocess.CompletedProcess[bytes]]
+"""Runs the program on its input."""
 
 
 def find_emulator(target: Target) -> str | None:
@@ -45,6 +49,29 @@ def replayer(folder: Path, written: Written, toolchain: Toolchain) -> Iterator[t
         else:
             toolchain.link_static(folder, name, str(source), program := str(source.with_suffix("")))
             yield program, str(folder / f"{name}.weights")
+
+
+def through_pipes(command: Sequence[str], requests: bytes) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command, input=requests, capture_output=True, check=False)
+
+
+@contextmanager
+def board_replayer(folder: Path, written: Written, toolchain: Toolchain, emulator: str) -> Iterator[Exchange]:
+    """A board has no pipes, so the samples and the answers go through files."""
+    board = written.target.board
+    assert board
+    with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
+        source, answers = Path(spare, "replay.c").absolute(), Path(spare, "answers")
+        source.write_text(replay_source(written.name, written.signatures, written.target), encoding="utf-8")
+        program = toolchain.link_for_board(folder, written.name, source)
+
+        def exchange(requests: bytes) -> subprocess.CompletedProcess[bytes]:
+            Path(spare, "requests").write_bytes(requests)
+            answers.write_bytes(b"")
+            done = boards.emulate(emulator, board, program)
+            return subprocess.CompletedProcess(done.args, done.returncode, answers.read_bytes(), b"the core faulted")
+
+        yield exchange
 
 
 def _request(signature: Signature, inputs: Inputs) -> bytes:
@@ -80,20 +107,20 @@ def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome
 
 
 def replay(
-    command: Sequence[str], signatures: Mapping[str, Signature], calls: Sequence[tuple[str, Inputs]]
+    exchange: Exchange, signatures: Mapping[str, Signature], calls: Sequence[tuple[str, Inputs]]
 ) -> Iterator[Outcome]:
     """For each call of an entry, in one context: its outputs and the inputs that it wrote to, or why it failed."""
     numbers = {entry: struct.pack("<q", number) for number, entry in enumerate(signatures)}
     samples = [numbers[entry] + _request(signatures[entry], inputs) for entry, inputs in calls]
     requests = struct.pack("<q", len(samples)) + b"".join(samples)
     try:
-        done = subprocess.run(command, input=requests, capture_output=True, check=False)
+        done = exchange(requests)
     except OSError as error:
-        raise InputError(f"cannot run {command[0]} to verify the build: {error.strerror}; reinstall it") from error
+        raise InputError(f"cannot run {error.filename} to verify the build: {error.strerror}; reinstall it") from error
     stream = io.BytesIO(done.stdout)
     for entry, inputs in calls:
         try:
             yield _answer(stream, signatures[entry], inputs)
         except EOFError:
             said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-            yield f"{Path(command[0]).name} stopped with code {done.returncode}: {said}".removesuffix(": ")
+            yield f"{Path(done.args[0]).name} stopped with code {done.returncode}: {said}".removesuffix(": ")

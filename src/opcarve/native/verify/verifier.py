@@ -7,21 +7,24 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 
 from opcarve.capture.runs import copied
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written, write_manifest
-from opcarve.native.emit.sources import interface_sources
+from opcarve.native.emit.sources import interface_sources, shipped_headers
+from opcarve.native.frontend.signature import ports_of
+from opcarve.native.passes.memory import byte_count
+from opcarve.native.toolchain import boards
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
 from opcarve.native.toolchain.targets import HOST, X86_LEVELS
 from opcarve.native.verify.diverge import first_divergence
 from opcarve.native.verify.narrow import NarrowJudge
 from opcarve.native.verify.questions import Questions
 from opcarve.native.verify.remedies import remedy_for
-from opcarve.native.verify.replay import find_emulator, replay, replayer
+from opcarve.native.verify.replay import Exchange, board_replayer, find_emulator, replay, replayer, through_pipes
 from opcarve.records.build import Quality, Verification
 from opcarve.reference.judge import Fault, Judge, Judgement
 from opcarve.reference.oracle import Outcome
@@ -94,13 +97,25 @@ class Verifier:
         if target.name == HOST.name:
             runnable = [cpu for cpu in cpus if cpu not in X86_LEVELS or cpu in runnable_cpus()]
             return runnable, None, "this machine cannot run {} code"
+        if target.board and not boards.holds(target.board, self._bytes_on_board):
+            return [], None, f"QEMU's {target.board.machine} has too little memory to run this {{}} build"
         if emulator := find_emulator(target):
             return [cpu for cpu in cpus if cpu != _NOT_EMULATED], emulator, "qemu cannot run {} code"
         if target.emulators:
             return [], None, f"{target.emulators[0]} is not on PATH"
         return [], None, f"{target.name} code is compiled and not run"
 
+    @property
+    def _bytes_on_board(self) -> int:
+        ports = (port for each in self.written.entries.values() for port in ports_of(each).values())
+        return self.written.weight_bytes + self.written.memory_bytes + sum(map(byte_count, ports))
+
     def _results(self, cpus: list[str], emulator: str | None) -> Iterator[Verification]:
+        if emulator and self.written.target.board:
+            with board_replayer(self.folder, self.written, self.toolchain, emulator) as exchange:
+                log.info("running the samples under %s", Path(emulator).name)
+                yield self._verify_replayed(exchange, cpus[0])
+            return
         if not emulator:
             for cpu in cpus:
                 with load(self.folder, cpu=cpu if cpu in X86_LEVELS else None) as network:
@@ -111,7 +126,9 @@ class Verifier:
                     if emulator:
                         log.info("running the samples under %s", Path(emulator).name)
                     level = cpu[-1] if cpu in X86_LEVELS else "0"
-                    yield self._verify_replayed([*filter(None, [emulator]), *program, level], cpu)
+                    yield self._verify_replayed(
+                        partial(through_pipes, [*filter(None, [emulator]), *program, level]), cpu
+                    )
 
     def verify_loaded(self, network: Network) -> Verification:
         def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
@@ -125,9 +142,9 @@ class Verifier:
 
         return self._verify(run, lambda: nullcontext(network), network.cpu, network)
 
-    def _verify_replayed(self, command: list[str], cpu: str) -> Verification:
+    def _verify_replayed(self, exchange: Exchange, cpu: str) -> Verification:
         def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
-            return replay(command, self.written.signatures, [(sample.entry, sample.inputs) for sample in samples])
+            return replay(exchange, self.written.signatures, [(sample.entry, sample.inputs) for sample in samples])
 
         # Steps can be watched only in this process, where a fault that is not the target's own shows too.
         return self._verify(run, self._twin, cpu)
@@ -224,9 +241,14 @@ class Verifier:
             built = shutil.ignore_patterns(weights.name, *self.written.target.products(twin.name))
             folder = shutil.copytree(self.folder, Path(spare, "build"), ignore=built)
             (folder / weights.name).symlink_to(weights)
-            for file, text in interface_sources(
+            texts = interface_sources(
                 twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes, twin.entries.values(), twin.addition
-            ).items():
+            )
+            # A board's build has none of the host's runtime.
+            missing = {
+                file: text for file, text in shipped_headers(texts.values()).items() if not (folder / file).exists()
+            }
+            for file, text in (texts | missing).items():
                 (folder / file).write_text(text, encoding="utf-8")
             find_toolchain().compile(folder, twin.name, twin.cpu, library_only=True)
             write_manifest(folder, twin)

@@ -1,0 +1,125 @@
+"""A WebAssembly build as an npm package. With a task, its texts go through Hugging Face's JavaScript tokenizer."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcarve import extras
+from opcarve.errors import InputError
+from opcarve.records import task as task_file
+from opcarve.shipping.contents import Contents, render
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+TOKENIZERS = {"@huggingface/tokenizers": "^0.2.0"}
+JINJA = {"@huggingface/jinja": "^0.5.13"}
+PROBES = ("The quick brown fox, 12345 times!", "Ça coûte 3,50 € à Zürich.", "two  spaces\nand a line", "東京 привет")
+"""The JavaScript tokenizer is another program than the one that the build was verified with. It must agree on these."""
+
+_SCRIPTS = Path(__file__).parent / "scripts"
+_MARK = "opcarve"
+"""The field of package.json by which a folder is known to be an earlier package, and so to be ours to replace."""
+
+
+def _layout(encoding: "Encoding") -> list[dict[str, int]]:
+    """Where the tokenizer puts its own tokens around one text or two, and the type of each part."""
+    parts: list[dict[str, int]] = []
+    for token, kind, owner in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
+        part = {"id": token, "type": kind} if owner is None else {"text": owner, "type": kind}
+        if owner is None or part not in parts:
+            parts.append(part)
+    return parts
+
+
+def _task_settings(contents: Contents) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads((contents.folder / task_file.FILE).read_bytes())["settings"]
+    if contents.task == "transcribe" or "pictures" in settings:
+        raise InputError("an npm package does tasks on text alone; build without --task, or use --format wheel")
+    if settings.get("splits_special_tokens"):
+        raise InputError("the model's tokenizer splits special tokens, which JavaScript's cannot; use --format wheel")
+    extras.require("text", "packaging a task for npm")
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(contents.folder / "tokenizer.json"))
+    return settings | {
+        "layouts": [_layout(tokenizer.encode("a")), _layout(tokenizer.encode("a", "a"))],
+        "probes": [[text, tokenizer.encode(text, add_special_tokens=False).ids] for text in PROBES],
+    }
+
+
+def _description(contents: Contents, files: list[str], dependencies: dict[str, str]) -> dict[str, Any]:
+    main = "index" if contents.task else contents.prefix
+    data = [name for name in files if name.endswith((".wasm", ".weights", ".json"))]
+    return {
+        "name": contents.name,
+        "version": contents.version,
+        "description": contents.summary,
+        "type": "module",
+        "sideEffects": False,
+        "types": f"./{main}.d.ts",
+        "exports": {
+            ".": {"types": f"./{main}.d.ts", "default": f"./{main}.js"},
+            **{f"./{name}": f"./{name}" for name in (*data, "package.json")},
+        },
+        "files": files,
+        "engines": {"node": ">=20"},
+        "dependencies": dependencies,
+        _MARK: {"format": 1, "identity": contents.manifest["identity"]},
+    }
+
+
+def _task_files(contents: Contents, settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    values = {"contents": contents, "settings": settings, "chats": bool(settings.get("chat"))}
+    yield from ((f"index.{suffix}", render(f"index.{suffix}", **values)) for suffix in ("js", "d.ts"))
+    for script in ("text", str(contents.task), *(() if contents.task == "generate" else ("batches",))):
+        yield f"task/{script}.js", (_SCRIPTS / f"{script}.js").read_text(encoding="utf-8")
+
+
+def _earlier_files(out: Path) -> list[str]:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return []
+    try:
+        earlier = json.loads((out / "package.json").read_bytes())
+        if _MARK in earlier:
+            return [name for name in earlier["files"] if (out / name).resolve().is_relative_to(out.resolve())]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{out} holds something else than an earlier package; choose a new or empty folder for -o")
+
+
+def write_npm(contents: Contents, out: Path) -> tuple[Path, list[str]]:
+    """`out` becomes the package's folder, ready for `npm pack`. Returns it, and what it requires."""
+    if (target := contents.manifest["target"]) != "wasm32":
+        raise InputError(f"{contents.folder} is for {target}, and npm needs WebAssembly; build with --target wasm32")
+    if b"export async function read" not in (contents.folder / f"{contents.prefix}.js").read_bytes():
+        raise InputError(f"the module in {contents.folder} is from a release that bundlers refuse; build it again")
+    if contents.task and contents.prefix == "index":
+        raise InputError("the package needs index.js for its task; build again with another --name")
+    settings = _task_settings(contents) if contents.task else {}
+    texts = dict(_task_files(contents, settings)) if contents.task else {}
+    dependencies = (TOKENIZERS if contents.task else {}) | (JINJA if settings.get("chat") else {})
+    copied = [name for name in contents.needed_to_run() if name != task_file.FILE]
+    texts["README.md"] = render("README.md", contents=contents)
+    texts["package.json"] = json.dumps(_description(contents, [*copied, *texts], dependencies), indent=2) + "\n"
+    earlier = _earlier_files(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        # All is written before anything is moved, so a full disk leaves `out` as it was.
+        with tempfile.TemporaryDirectory(prefix=".opcarve-", dir=out.parent) as place:
+            drafts = {name: Path(place, str(number)) for number, name in enumerate([*copied, *texts])}
+            for name in copied:
+                shutil.copyfile(contents.folder / name, drafts[name])
+            for name, text in texts.items():
+                drafts[name].write_text(text, encoding="utf-8")
+            for name, draft in drafts.items():
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(out / name)
+        for name in set(earlier) - drafts.keys():
+            (out / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}; choose another place") from error
+    return out, [f"{name}@{versions}" for name, versions in dependencies.items()]
