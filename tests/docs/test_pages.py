@@ -79,3 +79,10 @@ def test_the_json_page_is_current_and_has_every_command():
 
 def test_the_readme_links_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_each_message_on_the_page_of_failures_is_one_that_opcarve_has():
+    files = [path for suffix in ("py", "h") for path in (ROOT / "src").rglob(f"*.{suffix}")]
+    source = re.sub(r'"\s*\n\s*f?"', "", "".join(path.read_text() for path in files))
+    quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/failures.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 15 and [each for each in quoted if each not in source] == []

@@ -145,3 +145,14 @@ def test_javascript_gets_them_too(tmp_path):
     """
     done = subprocess.run(["node", "--input-type=module", "-e", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["[[1,3,4],[3]]", "[[],[0]]"], done.stderr
+
+
+def test_a_mask_that_broadcasts_and_runs_along_a_negative_axis(tmp_path):
+    class Net(torch.nn.Module):
+        def forward(self, x, mask):
+            return x.masked_select(mask), *torch.unique_consecutive(mask.long(), return_counts=True, dim=-1)
+
+    x, mask = torch.arange(4.0), torch.tensor([[1, 1, 0, 1], [1, 1, 1, 1], [1, 1, 0, 0]]).bool()
+    opcarve.build(Net(), (x, mask), out=tmp_path)
+    for got, expected in zip(opcarve.load(tmp_path)(x, mask), Net()(x, mask), strict=True):
+        torch.testing.assert_close(torch.from_numpy(got), expected)

@@ -38,6 +38,7 @@ def every_distribution(x, weights):
         "randperm": torch.randperm(x.shape[0]).diff(),
         "bernoulli": torch.bernoulli(x * 0.6) + 2 * x.clone().bernoulli_(0.8),
         "dropout": functional.dropout(x, 0.3, training=True),
+        "the default chance": functional.dropout(x, training=True) + 4 * x.clone().bernoulli_(),
         "dropout of channels": functional.dropout1d(x[:, None], 0.6, training=True),
         "one choice": torch.multinomial(rows, 1),
         "second choice": torch.multinomial(rows, 2)[:, 1],

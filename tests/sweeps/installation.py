@@ -9,6 +9,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 WAYS = ("wheel", "git")
+COMMANDS = (
+    "build demo -o built",
+    "run built",
+    "report demo -o report.html",
+    "build hf:sentence-transformers/all-MiniLM-L6-v2 --task embed -o embedder",
+    "run embedder --text Hello",
+    "package embedder --format wheel -o dist",
+)
 
 
 def requirement(way, pip, scratch):
@@ -16,7 +24,7 @@ def requirement(way, pip, scratch):
         return f"git+{ROOT.as_uri()}"
     subprocess.run(["git", "clone", "--quiet", ROOT, scratch / "source"], check=True)
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, scratch / "source"], check=True)
-    return next(scratch.glob("opcarve-*.whl"))
+    return next(scratch.glob("opcarve-*.whl")).as_uri()
 
 
 def try_out(way, torch, scratch):
@@ -25,10 +33,10 @@ def try_out(way, torch, scratch):
     subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
     pip = [programs / "pip", "--quiet"]
     # torch goes in first and pinned, so that no other package chooses its version.
-    subprocess.run([*pip, "install", torch], check=True)
-    subprocess.run([*pip, "install", requirement(way, pip, scratch)], check=True)
+    subprocess.run([*pip, "install", "--no-compile", torch], check=True)
+    subprocess.run([*pip, "install", "--no-compile", f"opcarve[hf] @ {requirement(way, pip, scratch)}"], check=True)
     environment = {**os.environ, "PYTHONPATH": "", "OPCARVE_CACHE_DIR": str(scratch / "cache")}
-    for arguments in ("build demo -o built", "run built", "check demo", "report demo -o report.html"):
+    for arguments in COMMANDS:
         subprocess.run([programs / "opcarve", *arguments.split()], cwd=empty, env=environment, check=True)
 
 

@@ -19,7 +19,7 @@ _WRITERS = {"wheel": write_wheel, "npm": write_npm}
 
 
 def _verified_manifest(folder: Path) -> dict[str, Any]:
-    document = {"target": this_machine()} | read_manifest(folder)
+    document: dict[str, Any] = {"target": this_machine()} | read_manifest(folder)
     if (found := verify(folder)).ok is False:
         raise damaged(folder, found.problems[0].partition("; ")[0])
     if (verification := document.get("verification") or {}).get("ok") is not True:

@@ -32,5 +32,5 @@ def loading_on_cpu() -> Iterator[None]:
         yield
 
 
-def _cpu_storage(storage: torch.UntypedStorage, _location: str) -> torch.UntypedStorage:
+def _cpu_storage(storage: Any, _location: str) -> Any:
     return storage

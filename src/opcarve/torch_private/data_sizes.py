@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch._library.fake_impl import FakeImplCtx
+from torch._subclasses.fake_impls import op_implementations_dict
 
 from opcarve.torch_private.symbolic_sizes import depends_on_data
 from opcarve.torch_private.tracing import exporting
@@ -34,6 +35,24 @@ def _any_size(context: FakeImplCtx, *, min: int = 0, max: int | None = None) -> 
     return context.new_dynamic_size(min=min, max=max)
 
 
+def _traced_sizes_put_right() -> dict[Any, Any]:
+    """torch bounds a selection by the tensor before it is broadcast, and takes a negative axis of runs as it comes."""
+    select, runs = torch.ops.aten.masked_select.default, torch.ops.aten.unique_consecutive.default
+    theirs = {op: op_implementations_dict[op] for op in (select, runs)}
+
+    def masked_select(mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
+        with mode:
+            x, mask = torch.broadcast_tensors(x, mask)
+        return theirs[select](mode, op, x, mask)
+
+    def unique_consecutive(
+        mode: Any, op: Any, x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+    ) -> Any:
+        return theirs[runs](mode, op, x, inverse, counts, dim and dim % max(x.dim(), 1))
+
+    return {select: masked_select, runs: unique_consecutive}
+
+
 @contextmanager
 def batches_may_be_empty() -> Iterator[None]:
     with exporting, ExitStack() as stack:
@@ -41,6 +60,7 @@ def batches_may_be_empty() -> Iterator[None]:
         stack.enter_context(patch.dict(_BATCH_NORM.py_kernels, {_COMPOSITE: _batch_norm}))
         _BATCH_NORM._dispatch_cache.clear()
         stack.enter_context(patch.object(FakeImplCtx, "create_unbacked_symint", _any_size))
+        stack.enter_context(patch.dict(op_implementations_dict, _traced_sizes_put_right()))
         if module := sys.modules.get("torchvision.ops.boxes"):
             # Models import the function by name, so only a change to the function itself reaches them all.
             function = module.batched_nms

@@ -109,7 +109,7 @@ def _start_of(buffer: Buffer) -> Pointer:
 
 
 def terms_of(step: LevelConvolution, stored_as: Int8Filters) -> torch.Tensor:
-    """Each output's sum of weights, scale and shift, as bits. Where the result is levels, they are in steps of those."""
+    """Each output's sum of weights, scale and shift, as bits. For a result in levels, they are in steps of those."""
     scale = stored_as.scales.double() * step.grid.scale
     shift = torch.zeros_like(scale)
     if step.tail and step.rounding:

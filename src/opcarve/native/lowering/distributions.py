@@ -51,6 +51,8 @@ def _distribution(*names: str) -> Callable[[Function], Function]:
 
 def distribution_of(op: OpOverload) -> Callable[..., Any] | None:
     """For any overload, in place or not. A call for which it gives NotImplemented is refused."""
+    if op in (aten.bernoulli_.float, aten.bernoulli.float_out):  # The dispatcher leaves out a default, here the chance.
+        return lambda x, p=0.5, **others: _BY_NAME["bernoulli"](x, p, **others)
     name = schema(op).name.removeprefix("aten::")
     return _BY_NAME.get("normal_functional" if name == "normal_" else name.removesuffix("_"))
 

@@ -78,8 +78,10 @@ _BOARDS = {
 def _bare_metal(name: str, board: Board) -> Target:
     """musl lends only its headers: the library calls memcpy and <math.h>, and takes them from the firmware."""
     flags = f"-mcpu={board.zig_cpu}", "-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-stack-protector"
-    flags += "-fno-asynchronous-unwind-tables", "-fomit-frame-pointer"
-    return Target(name, "none", "thumb-linux-musleabihf", name, flags, (), ("qemu-system-arm",), board=board)
+    smaller = "-fno-asynchronous-unwind-tables", "-fomit-frame-pointer"
+    return Target(
+        name, "none", "thumb-linux-musleabihf", name, (*flags, *smaller), (), ("qemu-system-arm",), board=board
+    )
 
 
 TARGETS = {target.name: target for target in (*_CROSS, *(_bare_metal(*each) for each in _BOARDS.items()))}
