@@ -148,7 +148,8 @@ static __attribute__((noinline)) bool all_hold(void) {
         && started(memory, MODEL_MEMORY_BYTES, MODEL_WEIGHT_BYTES, &context) == MODEL_OK
         && model_verify_weights(context) == MODEL_OK && model_run(context, NULL, row) == MODEL_BAD_ARGUMENT
         && model_run(context, (int64_t[]){9}, row) == MODEL_BAD_VALUE
-        && strstr(model_last_error(context), "an index is out of range") && model_run(context, (int64_t[]){2}, row) == 0;
+        && strstr(model_last_error(context), "an index is out of range")
+        && model_run(context, (int64_t[]){2}, row) == 0;
 }
 void start(void) {
     *(volatile uint32_t *)0xE000ED88 |= 0xF << 20;

@@ -16,7 +16,7 @@
 #include <arm_acle.h>
 #endif
 
-enum { OC_MOST_PATCHES = 4 }; /* Pixels that share each load of the weights. The scratch has room for this many. */
+enum { OC_ROOM_FOR_PATCHES = 4 }; /* Pixels that share each load of the weights. The scratch has room for this many. */
 
 typedef struct {
     int input, output, taps, stride, before, dilation;
@@ -228,14 +228,14 @@ OC_SHARED void oc_small_products(const oc_small_group *group, uint8_t *patches, 
 }
 #endif
 
-/* The scratch is OC_MOST_PATCHES lines of sums, and then OC_PATCH_WORDS words for each word of a filter. */
+/* The scratch is OC_ROOM_FOR_PATCHES lines of sums, and then OC_PATCH_WORDS words for each word of a filter. */
 enum { OC_PATCH_WORDS = 6 };
 
 OC_FUNCTION void oc_small_convolution_task(oc_frame *frame, const void *given, int64_t task, float *scratch) {
     const oc_small_job *job = given;
     const oc_small_group group = oc_small_group_of(frame, job, (int)task);
     int32_t *sums = (int32_t *)(void *)scratch;
-    uint8_t *patches = (uint8_t *)(sums + OC_MOST_PATCHES * group.line);
+    uint8_t *patches = (uint8_t *)(sums + OC_ROOM_FOR_PATCHES * group.line);
     for (int first = 0; first < job->rows; first += OC_PATCHES) {
         /* Whatever else lies in the patches meets weights of zero, or gives sums that are not used. */
         const int count = job->rows - first < OC_PATCHES ? job->rows - first : OC_PATCHES;

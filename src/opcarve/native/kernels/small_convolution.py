@@ -24,7 +24,7 @@ def _expand(step: LevelConvolution) -> Buffer:
         driver, image = "small_depthwise", channels_for_each_output(image, example(step.filters.shape[0]))
         scratch = line + _C["OC_TAP_WORDS"] * product(window.size)
     else:
-        driver, scratch = "small_convolution", _C["OC_MOST_PATCHES"] * line + _C["OC_PATCH_WORDS"] * words
+        driver, scratch = "small_convolution", _C["OC_ROOM_FOR_PATCHES"] * line + _C["OC_PATCH_WORDS"] * words
     lines = pad(terms_of(step, stored_as).mT, (0, line - step.weight.columns))
     terms = Buffer(tuple(lines.shape), torch.int32, "weight", data=lambda: lines)
     call = Call(driver=driver, header=_HEADER, image=image, window=window, words=words, scratch=scratch)
