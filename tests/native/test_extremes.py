@@ -87,7 +87,7 @@ def test_norms_take_rows_that_hold_the_lowest_float():
         assert_equal(actual[answered], expected[answered])
 
 
-@pytest.mark.parametrize("size", [8, 18])
+@pytest.mark.parametrize("size", [8, 18, 26])
 def test_winograd_keeps_an_outlier_inside_its_window(size):
     layer, x = nn.Conv2d(32, 32, 3, padding=1), R(2, 32, size, size)
     network = built(layer, x)
@@ -101,9 +101,15 @@ def test_winograd_keeps_an_outlier_inside_its_window(size):
             assert_equal(network(spiked)[outside], layer(spiked)[outside], rtol=5e-4, atol=2e-4)
 
 
-def test_winograd_can_be_switched_off(cli, tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_winograd_can_be_switched_off(cli, tmp_path, precision):
     torch.export.save(torch.export.export(nn.Conv2d(32, 32, 3), (R(1, 32, 18, 18),)), tmp_path / "conv.pt2")
-    assert cli("build", tmp_path / "conv.pt2", "-o", tmp_path / "out", "--no-winograd").returncode == 0
+    assert (
+        cli(
+            "build", tmp_path / "conv.pt2", "-o", tmp_path / "out", "--no-winograd", "--precision", precision
+        ).returncode
+        == 0
+    )
     assert kinds(opcarve.load(tmp_path / "out")) == ["pointwise", "convolution"]
 
 

@@ -159,7 +159,7 @@ def test_every_16_bit_float_converts_as_in_eager():
         np.testing.assert_array_equal(got, want.numpy())
 
 
-@pytest.mark.parametrize("size", [8, 18])
+@pytest.mark.parametrize("size", [8, 10, 18, 26])
 def test_winograd_keeps_a_nan_or_an_infinity_where_eager_does(size):
     layer, x = nn.Conv2d(32, 40, 3, padding=1), R(1, 32, size, size)
     network = built(layer, x)

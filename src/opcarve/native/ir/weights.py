@@ -76,6 +76,7 @@ class Weight:
     """None leaves it a plain constant."""
     is_exact: bool = False
     """Whether a reader needs it unrounded."""
+    allows_winograd: bool = True
     importance: torch.Tensor | None = None
     """How much an error at each step of the depth matters, once that has been measured."""
     harm: float = 0.0

@@ -12,7 +12,7 @@ enum {
     OC_LARGEST_PATCH = 16,    /* Outputs. */
     OC_PROBED_PIXELS = 12,    /* Enough for a quartile that a few outliers do not move. */
     OC_OUTLIER_ENERGY = 128,  /* Past this multiple of the usual energy, a patch rounds some 11 times as much as others. */
-    OC_WINOGRAD_CHANNELS = 128, /* Of narrow filters, transformed at once: on AVX2 they fill half the second-level cache. */
+    OC_WINOGRAD_CHANNELS = 128, /* Of filters, transformed at once: on AVX2 they fill half the second-level cache. */
     OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
 };
 
@@ -32,6 +32,11 @@ typedef struct {
 typedef struct {
     int64_t item, y, x; /* Of the first output. */
 } oc_patch;
+
+OC_INLINE oc_vector oc_float32_weights(const void *panel, int64_t step, int lane) {
+    return oc_load((const float *)panel + step * OC_PANEL + lane, OC_LANES);
+}
+OC_LOADER(float32)
 
 OC_INLINE oc_patch oc_patch_at(const oc_winograd_job *job, int64_t number, const int side) {
     const int64_t wide = oc_ceil_divide(job->across.output, side), tall = oc_ceil_divide(job->down.output, side);
@@ -170,7 +175,7 @@ OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *in
         }
 }
 
-/* For every point of a patch, `product` by some columns of narrow filters, which are transformed a part at a time. */
+/* For every point of a patch, `product` by some columns of filters, which are transformed a part at a time. */
 OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
                                         int64_t spread_step, int64_t sums_step, const int side) {
     const int span = side + 2;

@@ -1,7 +1,7 @@
 """3×3 convolutions with fewer multiplications.
 
-Float32 filters are stored transformed. Narrow ones are transformed as they are read: rounded after the transform,
-they would lose several more bits.
+Float32 filters that meet many patches are stored transformed. The others are transformed as they are read, and so are
+narrow ones: rounded after the transform, they would lose several more bits.
 """
 
 from opcarve.native import headers
@@ -12,7 +12,7 @@ from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.convolution import by_axis, without_padding
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
-from opcarve.native.kernels.formats.panels import loader_of
+from opcarve.native.kernels.formats.panels import Float32, Loader, loader_of
 from opcarve.native.kernels.formats.winograd import Winograd, patches, paying_side
 
 _C = headers.constants("winograd.h")
@@ -22,8 +22,15 @@ FEWEST_IN_A_BLOCK = 30
 """Each block reads all the filters, and needs this many patches to repay that."""
 
 
+def _loader(step: Convolution) -> Loader | None:
+    """What reads filters that are stored as a direct convolution's."""
+    if step.weight and isinstance(step.format, Float32):
+        return Loader("winograd.h", {"loader": "&oc_float32_loader", "panel_bytes": 4 * step.weight.depth * PANEL})
+    return loader_of(step.weight)
+
+
 def _expand(step: Convolution) -> Buffer:
-    side, loader = step.weight and paying_side(step.weight), loader_of(step.weight)
+    side, loader = step.weight and paying_side(step.weight), _loader(step)
     assert step.packed and side
     x, before = without_padding(step.image, step.window)
     (batch, channels, *sizes), outputs = x.shape, step.filters.shape[0]
@@ -58,9 +65,7 @@ def _expand(step: Convolution) -> Buffer:
 
 
 def _suits(step: Convolution) -> bool:
-    return isinstance(step.format, Winograd) or bool(
-        step.weight and loader_of(step.weight) and paying_side(step.weight)
-    )
+    return isinstance(step.format, Winograd) or bool(step.weight and _loader(step) and paying_side(step.weight))
 
 
 DRIVER = Driver(Convolution, _expand, _suits)

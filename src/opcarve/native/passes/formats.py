@@ -14,7 +14,6 @@ from opcarve.native.kernels.formats import EXACT, PRECISIONS
 from opcarve.native.kernels.formats.halves import halves_of, obstacle_to
 from opcarve.native.kernels.formats.int8 import SMALLEST, Int8Panels
 from opcarve.native.kernels.formats.small import Int8RowsForLoops
-from opcarve.native.kernels.formats.winograd import Winograd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +82,9 @@ def find_weights(programs: Sequence[Program]) -> Weights:
 
 def first_suiting(weight: Weight, formats: Sequence[Format], arithmetic: Arithmetic) -> Format | None:
     """Of `formats`, and after them of the exact ones. What stood in the way of an earlier one is noted."""
+    weight.allows_winograd = arithmetic.winograd
     for each in EXACT if weight.is_exact else (*formats, *EXACT):
-        if (arithmetic.winograd or not isinstance(each, Winograd)) and each.suits(weight):
+        if each.suits(weight):
             if not (obstacle := each.obstacle(weight)):
                 return each
             weight.note = obstacle

@@ -14,8 +14,10 @@ _FILTER_TRANSFORMS = {
     4: [[1 / 4, 0, 0], [-1 / 6, -1 / 6, -1 / 6], [-1 / 6, 1 / 6, -1 / 6],
         [1 / 24, 1 / 12, 1 / 6], [1 / 24, -1 / 12, 1 / 6], [0, 0, 1]],
 }  # fmt: skip
-FEWEST_PATCHES = 12
-"""With fewer, reading the filters, which the transform makes up to four times as large, takes longer than it saves."""
+FEWEST_PATCHES = 4
+"""With fewer, transforming the filters takes longer than it saves."""
+FEWEST_TO_STORE = 32
+"""Transformed filters are up to four times as large. For fewer patches, the driver transforms them as it reads."""
 FEWEST_CHANNELS = 32
 """With fewer, in or out, transforming the image takes longer than it saves."""
 MOST_MULTIPLICATIONS = 0.7
@@ -49,7 +51,7 @@ def paying_side(weight: Weight) -> int | None:
     channels = weight.tensor.shape[-1]
     if steps != weight.readers or channels % PANEL or min(channels, weight.columns) < FEWEST_CHANNELS:
         return None
-    return _best_side(steps) if weight.is_finite else None
+    return _best_side(steps) if weight.allows_winograd and weight.is_finite else None
 
 
 class Winograd(Format):
@@ -62,7 +64,9 @@ class Winograd(Format):
         self.name, self.side, self.points = f"winograd{side}", side, (side + 2) ** 2
 
     def suits(self, weight: Weight) -> bool:
-        return paying_side(weight) == self.side
+        steps = (step for step in weight.readers if isinstance(step, Convolution))
+        repaid = any(example(patches(step, self.side)) >= FEWEST_TO_STORE for step in steps)
+        return paying_side(weight) == self.side and repaid
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
         return self.points, -(-weight.columns // PANEL), weight.tensor.shape[-1], PANEL
