@@ -93,6 +93,8 @@ def test_a_decomposed_operator_is_green_only_with_all_its_parts(table, rows):
     assert all(each.into or "needs no kernel" in each.reason for each in verdicts if each.status == "decomposed")
     inverse = rows["aten::linalg_tensorinv"].support["onnx:20"]
     assert inverse.status == "unsupported" and "aten::linalg_inv_ex" in inverse.reason
+    assert "aten::constant_pad_nd on complex tensors" in rows["aten::fft_ifft2"].support["onnx:20"].reason
+    assert rows["aten::is_nonzero"].support["onnx:20"].status == "unknown"
 
 
 def test_torchscripts_arithmetic_on_numbers_does_not_lead_its_name(table):

@@ -105,6 +105,15 @@ def plain_call(op: OpOverload) -> Node | None:
     return node
 
 
+Parts = dict[str, bool]
+"""The operators of a decomposition, each with whether it is given a complex tensor."""
+
+
+def _is_given_complex(node: Node) -> bool:
+    values = (each.meta.get("val") for each in node.all_input_nodes)
+    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
+
+
 @dataclass(frozen=True, eq=False)
 class Declared:
     """What one target says that it has."""
@@ -117,7 +126,9 @@ class Declared:
     """Some composite operators choose their parts by device; `meta` gives the general ones."""
     functional: bool = True
     """Whether the target rewrites in-place calls before it looks them up."""
-    _parts: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    has_complex: Callable[[str], bool] = lambda _: True
+    """Whether an operator that it has also takes complex tensors."""
+    _parts: dict[str, Parts] = field(default_factory=dict)
     _operators: dict[str, Verdict] = field(default_factory=dict)
 
     def of_call(self, call: Call) -> Verdict:
@@ -137,9 +148,11 @@ class Declared:
         return self._operators[name]
 
     def _look_up(self, name: str) -> Verdict:
+        op = overload_named(name)
+        if self.functional and op is not None and [str(each.type) for each in schema(op).returns] == ["bool"]:
+            return Verdict("unknown", reason="it gives a Python bool, which export computes away or cannot capture")
         if self.has(name) or name.startswith("higher_order::wrap"):
             return Verdict("supported")
-        op = overload_named(name)
         if op is not None and not is_dispatched(op):
             return Verdict("unknown", reason="it is TorchScript's own, for Python values; export computes it away")
         if op is None or not self._can_decompose(op):
@@ -147,27 +160,33 @@ class Declared:
         if (functional := _functional_form(op)) and (self.functional or is_composite(op)):
             verdict = self.of_operator(functional)
             return Verdict("decomposed", into=verdict.into or (functional,)) if verdict.ok else verdict
-        parts = None
+        traced = []
         with suppress(Exception):  # The guessed arguments may not suit it.
             if arguments := plain_arguments(op):
-                parts = self._decompose(op, (), arguments)
-        if not parts and (sample := sample_arguments(name)):
-            with suppress(Exception):  # Its parts may depend on a tensor's values.
-                parts = self._decompose(op, *sample)
-        if parts is not None:
-            return self._of_parts(parts)
+                traced.append(self._decompose(op, (), arguments))
+        with suppress(Exception):  # Its parts may depend on a tensor's values.
+            if sample := sample_arguments(name):
+                traced.append(self._decompose(op, *sample))
+        if traced:
+            parts = (part for each in traced for part in each)
+            return self._of_parts({part: any(each.get(part) for each in traced) for part in parts})
         return Verdict("unknown", reason="what it becomes depends on its arguments; check a model that calls it")
 
     def _can_decompose(self, op: OpOverload) -> bool:
         writes = self.functional and any(aliased_arguments(op).values())
         return writes or op in self.decompositions or is_composite(op)
 
-    def _of_parts(self, parts: tuple[str, ...]) -> Verdict:
-        if missing := [part for part in parts if not self.has(part) and not is_bookkeeping(part)]:
-            return Verdict("unsupported", reason=self.lack.format(", ".join(missing)), into=parts)
-        return Verdict("decomposed", reason="" if parts else "on these arguments it needs no kernel", into=parts)
+    def _of_parts(self, parts: Parts) -> Verdict:
+        missing = [
+            f"{part} on complex tensors" if self.has(part) else part
+            for part, is_complex in parts.items()
+            if not is_bookkeeping(part) and (not self.has(part) or (is_complex and not self.has_complex(part)))
+        ]
+        if missing:
+            return Verdict("unsupported", reason=self.lack.format(", ".join(missing)), into=tuple(parts))
+        return Verdict("decomposed", reason="" if parts else "on these arguments it needs no kernel", into=tuple(parts))
 
-    def _decompose(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    def _decompose(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> Parts:
         key = repr((op, args, kwargs))
         if key not in self._parts:
             leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -187,8 +206,11 @@ class Declared:
             if self.functional and mutates(module):
                 module = trace(torch.func.functionalize(module), fakes, self.decompositions)
             module.graph.eliminate_dead_code()
-            parts = (op_name(node.target) for node in module.graph.nodes if isinstance(node.target, OpOverload))
             # Such a target makes what is written back into an argument an output of the graph.
             written_back = "aten::copy_" if self.functional else None
-            self._parts[key] = tuple(dict.fromkeys(part for part in parts if part != written_back))
+            parts: Parts = {}
+            for node in module.graph.nodes:
+                if isinstance(node.target, OpOverload) and (part := op_name(node.target)) != written_back:
+                    parts[part] = parts.get(part, False) or _is_given_complex(node)
+            self._parts[key] = parts
         return self._parts[key]

@@ -43,7 +43,10 @@ def exporter(opset: int) -> Declared:
     names = frozenset(op_name(op) for op, found in functions.items() if not all(map(is_stub, found)))
     if names not in _BY_NAMES:  # Most opsets list the same operators, and can share what was traced.
         _BY_NAMES[names] = Declared(
-            names.__contains__, onnx_registries.exporter_decompositions(opset), "no ONNX function for {}"
+            names.__contains__,
+            onnx_registries.exporter_decompositions(opset),
+            "no ONNX function for {}",
+            has_complex=frozenset(map(op_name, onnx_registries.complex_operators(opset))).__contains__,
         )
     return _BY_NAMES[names]
 

@@ -43,6 +43,12 @@ def exporter_functions(opset: int) -> dict[Any, list[Callable[..., Any]]]:
     }
 
 
+def complex_operators(opset: int) -> list[Any]:
+    """Those for which the default exporter has a function on complex tensors."""
+    functions = _registry(opset).functions.values()
+    return [found[0].fx_target for found in functions if any(each.is_complex for each in found)]
+
+
 def exporter_decompositions(opset: int) -> Decompositions:
     from torch.onnx._internal.exporter._decomp import create_onnx_friendly_decomposition_table
 
