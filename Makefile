@@ -98,7 +98,7 @@ selections: $(VENV)/.installed-dev
 
 # Benchmarks. Run them on an idle machine.
 
-bench: bytecode
+bench: bytecode $(VENV)/timm
 	$(BIN)/python benchmarks/latency.py $(MODELS) $(ARGS)
 
 bench-int8: $(VENV)/.installed-dev

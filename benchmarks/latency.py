@@ -7,14 +7,12 @@ from pathlib import Path
 
 from latency_chart import chart
 from latency_results import Results, markdown, summary
-from models import EXTRA_CASES, MODELS
+from models import CASES
 
 import opcarve
 from opcarve.files import write_text
 from opcarve.render.bench import print_bench
 from opcarve.render.document import plain
-
-CASES = MODELS | EXTRA_CASES
 
 
 def thread_counts(text):
@@ -30,7 +28,7 @@ def parse_arguments():
     parser.add_argument("--threads", type=thread_counts, default=[1, 2], metavar="1,2")
     parser.add_argument("--against", default="all", metavar="P,Q", help="default: all five peers")
     parser.add_argument("--rounds", type=int, default=6, metavar="N")
-    parser.add_argument("--precision", default="float32", choices=["float32", "int8"])
+    parser.add_argument("--precision", default="float32", choices=["float32", "float16", "bfloat16", "int8"])
     parser.add_argument("--json", type=Path, metavar="FILE", help="merge the results into this file after each model")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the peers' artifacts here, and reuse them")
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="write the tables of all that the JSON holds")

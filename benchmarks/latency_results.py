@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from models import EXTRA_CASES, MODELS
+from models import CASES, TIMED, UNTUNED
 
 from opcarve.benchmarking.peer import PEERS
 from opcarve.errors import InputError, first_line
@@ -20,9 +20,8 @@ FORMAT = 1
 KIND = "opcarve-latency"
 FOLDER = Path(__file__).parent
 KEY = """\
-A ratio is the peer's latency over opcarve's, so below 1 is a loss. The fastest runtime is in bold. Where the range by
-round crosses 1, the rounds do not agree on which is faster. ‡ marks a run that beat its roofline, which is then no
-limit to take a share of: Winograd multiplies less than is counted, and a shared machine's peak drifts.
+A ratio is the peer's latency over opcarve's, so below 1 is a loss. The fastest runtime is in bold. The range of six
+rounds is a 97% confidence interval for the median ratio: where it crosses 1, the rounds disagree on which is faster.
 """
 
 
@@ -66,15 +65,15 @@ class Group:
     def title(self):
         return f"{self.precision}, {counted(self.threads, 'thread')}"
 
-    def mean(self, peer=None):
+    def mean(self, peer=None, models=TIMED):
         """The geometric mean against a peer, or against each model's fastest, and the number of models in it."""
-        ratios = [ratio for row in self.rows if row.name in MODELS and (ratio := row.speedup(peer or row.fastest))]
+        ratios = [ratio for row in self.rows if row.name in models and (ratio := row.speedup(peer or row.fastest))]
         return (statistics.geometric_mean(ratios) if ratios else None), len(ratios)
 
     @property
     def undecided(self):
         """How many models of the mean against the fastest peer led in one round and lost in another."""
-        measured = [row for row in self.rows if row.name in MODELS and row.speedup(row.fastest)]
+        measured = [row for row in self.rows if row.name in TIMED and row.speedup(row.fastest)]
         ranges = [row.speedup_range(row.fastest) for row in measured]
         return sum(round(low, 2) < 1 < round(high, 2) for low, high in ranges)
 
@@ -109,7 +108,7 @@ class Results:
             write_text(self._path, json.dumps(document, indent=1) + "\n")
 
     def groups(self):
-        places = {name: place for place, name in enumerate(MODELS | EXTRA_CASES)}
+        places = {name: place for place, name in enumerate(CASES)}
         entries = sorted(self._entries, key=lambda each: places.get(each["name"], len(places)))
         return [
             Group(*setting, [Row(each["name"], each["runtimes"]) for each in entries if _setting(each) == setting])
@@ -132,7 +131,9 @@ def _means(group):
         return ""
     means = [f"{times(runtime)} against onnxruntime ({runtime_count} models)"] if runtime_count > 1 else []
     means.append(f"{times(fastest)} against the fastest peer ({count} models)")
-    return f"Geometric mean: {', '.join(means)}. For {group.undecided} of these, the range by round crosses 1."
+    words = f"Geometric mean: {', '.join(means)}. For {group.undecided} of these, the range by round crosses 1."
+    untuned, count = group.mean(models=UNTUNED)
+    return words + (f" Over {count} models that were not tuned on, it is {times(untuned)}." if count > 1 else "")
 
 
 def summary(groups):
@@ -166,9 +167,7 @@ def _latency_cell(row, runtime):
 
 
 def _share_cell(share):
-    if share is None:
-        return "–"
-    return "‡" if round(share, 2) > 1 else f"{share:.0%}"
+    return "–" if share is None else f"{share:.0%}"
 
 
 def _latencies(group):

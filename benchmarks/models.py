@@ -1,5 +1,6 @@
 """The benchmark models: float32, batch 1, real weights where a name is given."""
 
+import timm_models
 import torch
 from torch import nn
 
@@ -15,13 +16,8 @@ def mobilenetv2():
 
     torch.manual_seed(0)
     model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000))
-    # Untrained, each layer shrinks its input and the output underflows. Real statistics keep every layer alive.
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.randn(4, 3, 224, 224))
-    return model.eval(), (), {"pixel_values": torch.randn(1, 3, 224, 224)}
+    timm_models.with_real_statistics(model, torch.randn(4, 3, 224, 224))
+    return model, (), {"pixel_values": torch.randn(1, 3, 224, 224)}
 
 
 def lstm():
@@ -51,15 +47,22 @@ MODELS = {
     "smollm2": ("hf:HuggingFaceTB/SmolLM2-135M-Instruct", ["input_ids=1x64"]),
     "t5": ("hf:google-t5/t5-small", ["input_ids=1x64"]),
     "wav2vec2": ("hf:facebook/wav2vec2-base-960h", []),
+    "lstm": (f"{__file__}:lstm", []),
+    "vocoder": (f"{__file__}:vocoder", []),
 }
 """Each name's MODEL and `--shape` values."""
+
+TIMED = MODELS | {name: (f"{timm_models.__file__}:{function}", []) for name, function in timm_models.TUNED.items()}
+"""The seventeen that the mean latency is taken over."""
+
+UNTUNED = {name: (f"{timm_models.__file__}:{name}", []) for name in timm_models.UNTUNED}
 
 EXTRA_CASES = {
     "minilm-batch8": (MODELS["minilm"][0], ["input_ids=8x128"]),
     "minilm-17tokens": (MODELS["minilm"][0], ["input_ids=1x17"]),
     "resnet50-batch4": (MODELS["resnet50"][0], ["pixel_values=4x3x224x224"]),
     "vit": ("hf:google/vit-base-patch16-224", []),
-    "lstm": (f"{__file__}:lstm", []),
-    "vocoder": (f"{__file__}:vocoder", []),
 }
-"""Other shapes and other architectures, which show whether tuning carries beyond the ten."""
+"""Other shapes and sizes, which are in no mean."""
+
+CASES = TIMED | UNTUNED | EXTRA_CASES

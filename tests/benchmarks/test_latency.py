@@ -48,11 +48,11 @@ def test_the_tables_claim_no_more_than_was_measured():
     from latency_results import Results, markdown
 
     results, noisy = Results(None), result(opcarve=2, onnxruntime=3, aoti=None)
-    noisy["runtimes"]["opcarve"] |= {"round_ms": [1, 4], "roofline_share": 1.2}
+    noisy["runtimes"]["opcarve"] |= {"round_ms": [1, 4], "roofline_share": 0.8}
     noisy["runtimes"]["onnxruntime"]["round_ms"] = [3, 3]
     results.add("mlp", noisy)
     text = markdown(results.groups())
-    assert "| 0.75–3.00 | ‡ |" in text and "- aoti fails on mlp\n" in text
+    assert "| 0.75–3.00 | 80% |" in text and "- aoti fails on mlp\n" in text
     assert "Geometric mean" not in text
     results.add("minilm", result(opcarve=1, onnxruntime=6))
     assert "3.00× against the fastest peer (2 models). For 1 of these" in markdown(results.groups())

@@ -1,28 +1,14 @@
 """One small model from each of timm's families, with seeded weights and without its repeated blocks."""
 
 import re
-import sys
-import types
 from functools import cache
-from pathlib import Path
 
 import torch
+from timm_models import timm
 from torch import nn
 
 SIZES = "zepto atto femto pico nano xxs tiny xs mini micro small t s b0 n 050 base".split()  # noqa: SIM905
 FAMILIES = 100
-PACKAGES = Path(sys.prefix, "timm")
-"""`make zoo` installs timm and torchvision apart, since transformers would import them wherever it finds them."""
-
-
-@cache
-def _timm():
-    sys.path.append(str(PACKAGES))
-    # PyPI's torchvision registers shapes for operators that do not load beside a CPU build of torch. timm calls none.
-    sys.modules["torchvision._meta_registrations"] = types.ModuleType("_meta_registrations")
-    import timm
-
-    return timm
 
 
 def _rank(name):
@@ -36,8 +22,7 @@ def _families():
 
     While there are too few, the files that hold several architectures are split by their models' first word.
     """
-    timm = _timm()
-    found = {module: sorted(timm.list_models(module=module), key=_rank) for module in timm.list_modules()}
+    found = {module: sorted(timm().list_models(module=module), key=_rank) for module in timm().list_modules()}
     for module in sorted(found, key=lambda module: -len(found[module])):
         first_word = {name: re.match(r"(tf_)?([a-z]+)", name)[2] for name in found[module]}
         for word in sorted(set(first_word.values()) - {first_word[name] for name in found[module][:1]}):
@@ -64,7 +49,7 @@ def candidates(family):
     """Functions that each give a model and sets of keyword inputs to try on it."""
 
     def make(shorten, **options):
-        model = _timm().create_model(_families()[family][0], num_classes=10, **options)
+        model = timm().create_model(_families()[family][0], num_classes=10, **options)
         if shorten:
             _drop_repeats(model)
         channels, *area = model.pretrained_cfg["input_size"]

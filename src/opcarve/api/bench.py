@@ -5,6 +5,7 @@ import os
 import pickle
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +17,9 @@ from opcarve.api.build import check_precision
 from opcarve.benchmarking.artifacts import Artifacts
 from opcarve.benchmarking.forked import in_a_copy
 from opcarve.benchmarking.inputs import inputs_of
-from opcarve.benchmarking.machine import Limits, processor, usable_cores
+from opcarve.benchmarking.machine import Limits, floor_ms, processor, usable_cores
 from opcarve.benchmarking.peer import DEFAULT_PEERS, Settings, parse_peers, peer_named
+from opcarve.benchmarking.peers.native import own_flops
 from opcarve.benchmarking.reference import reference
 from opcarve.benchmarking.rounds import compete
 from opcarve.capture.model import Captured, Model, capture
@@ -112,15 +114,14 @@ class Benchmark:
         inputs_file.write_bytes(pickle.dumps(inputs))
         log.info("measuring the machine")
         roofline = self._limits.roofline(work, settings.threads)
-        runtimes = compete(
-            entries,
-            settings,
-            rounds,
-            inputs_file=inputs_file,
-            expected=expected,
-            floor_ms=roofline.floor_ms,
-            verbose=self._verbose,
-        )
+        runtimes = compete(entries, settings, rounds, inputs_file=inputs_file, expected=expected, verbose=self._verbose)
+        roofline = self._limits.roofline(work, settings.threads, earlier=roofline)
+        for peer, artifact in entries.items():
+            latency_ms = runtimes[peer.name].latency_ms
+            if latency_ms and work.flops is not None and not (peer.quantises and self._precision != "float32"):
+                flops = min(work.flops, own_flops(artifact.folder)) if peer.name == OURS else work.flops
+                share = (floor_ms(Work(flops, work.bytes), roofline) or 0) / latency_ms
+                runtimes[peer.name] = replace(runtimes[peer.name], roofline_share=share)
         return BenchResult(
             ok=runtimes[OURS].reason is None,
             model=self._captured.label,

@@ -64,13 +64,8 @@ def _inputs(entries: Entries) -> dict[str, str]:
 
 
 def _measured_build(make: Callable[[], BuildResult]) -> tuple[BuildResult, CompilerMetrics]:
-    libraries: list[CompilerMetrics] = []
-    costs.listeners.append(libraries.append)
-    try:
+    with costs.collected() as libraries:
         built = make()
-    finally:
-        costs.listeners.remove(libraries.append)
-    # An earlier library is one that failed verification and was compiled again.
     return dataclasses.replace(built, folder=""), libraries[-1]
 
 

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from opcarve import native
@@ -53,11 +54,25 @@ class Limits:
         self._flops.restype, self._flops.argtypes = ctypes.c_double, [ctypes.c_int]
         self._bytes.restype, self._bytes.argtypes = ctypes.c_double, [ctypes.c_int, ctypes.c_int64]
 
-    def roofline(self, work: Work, threads: int) -> Roofline:
+    def roofline(self, work: Work, threads: int, earlier: Roofline | None = None) -> Roofline:
+        """Each rate is at least `earlier`'s, since a shared machine's noise only lowers it."""
         memory_bytes = _past_the_caches()
         peak, memory = self._flops(threads), self._bytes(threads, memory_bytes)
         working_set = self._bytes(threads, work.bytes) if work.bytes < memory_bytes else memory
         if not (peak and memory and working_set):
             raise InputError(f"cannot start {threads} threads with their memory; give a smaller --threads")
-        floor_ms = None if work.flops is None else 1000 * max(work.flops / peak, work.bytes / working_set)
-        return Roofline(peak / 1e9, memory / 1e9, working_set / 1e9, floor_ms)
+        rates = Roofline(peak / 1e9, memory / 1e9, working_set / 1e9, None)
+        if earlier:
+            rates = Roofline(
+                max(rates.peak_gflops, earlier.peak_gflops),
+                max(rates.memory_gb_per_s, earlier.memory_gb_per_s),
+                max(rates.working_set_gb_per_s, earlier.working_set_gb_per_s),
+                None,
+            )
+        return replace(rates, floor_ms=floor_ms(work, rates))
+
+
+def floor_ms(work: Work, rates: Roofline) -> float | None:
+    if work.flops is None:
+        return None
+    return max(work.flops / rates.peak_gflops, work.bytes / rates.working_set_gb_per_s) / 1e6

@@ -46,7 +46,7 @@ def _prepared(peer: Peer, artifact: Artifact) -> RuntimeResult:
     )
 
 
-def _measured(contestant: Contestant, expected: Sequence[Any], precision: str, floor_ms: float | None) -> RuntimeResult:
+def _measured(contestant: Contestant, expected: Sequence[Any], precision: str) -> RuntimeResult:
     peer, footprint = contestant.peer, contestant.footprint()
     round_ms = tuple(1000 * statistics.median(times) for times in contestant.rounds)
     latency_ms, times = statistics.median(round_ms), np.concatenate(contestant.rounds)
@@ -59,7 +59,6 @@ def _measured(contestant: Contestant, expected: Sequence[Any], precision: str, f
         round_ms=round_ms,
         runs=len(times),
         contention=contestant.contention,
-        roofline_share=None if floor_ms is None or quantised else floor_ms / latency_ms,
         cold_start_ms=1000 * statistics.median(contestant.cold_starts),
         cold_starts=len(contestant.cold_starts),
         peak_rss_bytes=footprint.peak_rss_bytes,
@@ -77,7 +76,6 @@ def compete(
     *,
     inputs_file: Path,
     expected: Sequence[Any],
-    floor_ms: float | None,
     verbose: bool = False,
 ) -> dict[str, RuntimeResult]:
     """A result for every entry. A runtime that fails on the way gets a reason, and the others go on."""
@@ -101,7 +99,7 @@ def compete(
                 contestant.close()
 
         def finish(contestant: Contestant) -> None:
-            results[contestant.peer.name] = _measured(contestant, expected, settings.precision, floor_ms)
+            results[contestant.peer.name] = _measured(contestant, expected, settings.precision)
 
         for contestant in list(field):
             log.info("starting %s", contestant.peer.name)

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,17 @@ SYMBOLS = "symbols.so"
 """The library before it is stripped."""
 listeners: list[Callable[[CompilerMetrics], None]] = []
 """Each is told of every library that is compiled or taken from the cache."""
+
+
+@contextmanager
+def collected() -> Iterator[list[CompilerMetrics]]:
+    """The libraries of the builds inside. Of one build's, all but the last failed verification."""
+    libraries: list[CompilerMetrics] = []
+    listeners.append(libraries.append)
+    try:
+        yield libraries
+    finally:
+        listeners.remove(libraries.append)
 
 
 def _times(variables: Iterable[Any]) -> int:

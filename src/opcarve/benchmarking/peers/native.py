@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from opcarve.capture.model import Captured
 
 
+_FLOPS = "flops"
+
+
 def _leaves(result: Any) -> list[Any]:
     if isinstance(result, dict | tuple | list):
         return [leaf for child in (result.values() if isinstance(result, dict) else result) for leaf in _leaves(child)]
@@ -23,10 +26,18 @@ def _leaves(result: Any) -> list[Any]:
 
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     import opcarve
+    from opcarve.native import costs
 
     options = {} if settings.precision == "float32" else {"precision": settings.precision}
-    built = opcarve.build(captured, out=folder / "build", cpu=settings.cpu, **options)
+    with costs.collected() as libraries:
+        built = opcarve.build(captured, out=folder / "build", cpu=settings.cpu, **options)
+    (folder / _FLOPS).write_text(str(libraries[-1].flops), encoding="ascii")
     return f"{settings.precision} for {built.cpu}"
+
+
+def own_flops(folder: Path) -> int:
+    """What the prepared build's kernels compute. With Winograd's convolution, that is less than the model states."""
+    return int((folder / _FLOPS).read_bytes())
 
 
 def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
