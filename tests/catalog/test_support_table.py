@@ -94,6 +94,8 @@ def test_a_decomposed_operator_is_green_only_with_all_its_parts(table, rows):
     inverse = rows["aten::linalg_tensorinv"].support["onnx:20"]
     assert inverse.status == "unsupported" and "aten::linalg_inv_ex" in inverse.reason
     assert "aten::constant_pad_nd on complex tensors" in rows["aten::fft_ifft2"].support["onnx:20"].reason
+    assert rows["aten::aminmax"].support["onnx:20"].reason == "only with dim"
+    assert rows["aten::chalf"].support["onnx:20"].status == "unsupported"
     assert rows["aten::is_nonzero"].support["onnx:20"].status == "unknown"
 
 

@@ -162,6 +162,12 @@ def test_verdicts_are_cached_by_call_values_and_tool_version(toy):
     assert check(model, -torch.ones(3)).ok
 
 
+def test_a_python_number_is_said_to_be_fixed(toy):
+    toy()
+    result = check(Fn(lambda x, temperature: x / temperature), torch.ones(3), 0.7)
+    assert result.ok and ["is fixed at 0.7" in remark.reason for remark in result.remarks] == [True]
+
+
 def test_random_outputs_are_neither_blamed_nor_called_executed(toy):
     toy()
     result = check(Fn(lambda x: (x + torch.rand_like(x), x.abs())), -torch.ones(3))

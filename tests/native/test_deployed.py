@@ -13,7 +13,10 @@ from opcarve.capture.sizes import resized
 
 pytestmark = pytest.mark.sweep
 
-REFUSED = {"packed_sequences": r"packed sequences \(at .*deployed\.py:\d+.*padded batch"}
+REFUSED = {
+    "packed_sequences": r"packed sequences \(at .*deployed\.py:\d+.*padded batch",
+    "converted_static_int8": r"enter \(Quantize\).*--precision int8 --samples",
+}
 """What the build says of each case that it does not take."""
 
 

@@ -31,7 +31,11 @@ def builds(case):
 
 
 def runs_on_onnxruntime(case):
-    """As a user would: the module goes to the exporter, and the session gets each call in turn."""
+    """As a user would: the module goes to the exporter, and the session gets each call in turn.
+
+    The file has no input for a Python number, so calls that change one cannot be put to it. `check` notes that.
+    """
+    torch.backends.mha.set_fastpath_enabled(False)  # On it, eager gives zeros at padded positions.
     axes = {name: {} for name in case.model.forward.__code__.co_varnames[1 : 1 + len(case.args)]}
     for key in case.dynamic or ():
         name, axis = key.split(":")
@@ -40,6 +44,8 @@ def runs_on_onnxruntime(case):
         dynamic = tuple(each or None for each in axes.values()) if case.dynamic else None
         program = torch.onnx.export(copy.deepcopy(case.model), case.args, dynamic_shapes=dynamic, verbose=False)
         for args in (case.args, *case.others):
+            if any(not torch.is_tensor(a) and a != b for a, b in zip(args, case.args, strict=True)):
+                continue
             expected = pytree.tree_leaves(case.model(*args))
             tensors = [each for each in args if torch.is_tensor(each)]
             torch.testing.assert_close(list(program(*tensors)), expected, rtol=1e-3, atol=1e-4)

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 import opcarve
 from opcarve.capture.export import quiet_torch
 from opcarve.catalog.declared import overload_named
+from opcarve.catalog.onnx_support import LIMITS
 from opcarve.catalog.opinfo import TensorOutline, sample_arguments
 from opcarve.vendors.onnx import exporters
 from opcarve.vendors.reasons import reason_for
@@ -39,16 +40,17 @@ def refusal(op, arguments):
 
 
 def main(count=100, seed=0):
-    green = sorted({row.op for row in opcarve.ops(targets="onnx:20", supported=True).operators})
+    rows = {row.op: row.support["onnx:20"] for row in opcarve.ops(targets="onnx:20", supported=True).operators}
+    green = sorted(rows)
     drawn = random.Random(seed).sample(green, min(count, len(green)))
     sampled = {op: arguments for op in drawn if (arguments := sample_arguments(op))}
     refused = {op: reason for op, arguments in sampled.items() if (reason := refusal(op, arguments))}
+    unforetold = [op for op in refused if rows[op].reason not in LIMITS.values()]
     for op, reason in refused.items():
-        print(f"{op}: {reason}")
-    print(
-        f"Of {len(drawn)} of {len(green)} green rows, {len(sampled)} have a sample; the exporter refuses {len(refused)}"
-    )
-    return int(bool(refused))
+        print(f"{op} ({rows[op].reason}): {reason}")
+    print(f"Of {len(drawn)} of {len(green)} green rows, {len(sampled)} have a sample.")
+    print(f"The exporter refuses {len(refused)}, and {len(unforetold)} of those rows state no limit.")
+    return int(bool(unforetold))
 
 
 if __name__ == "__main__":

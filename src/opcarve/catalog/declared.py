@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -128,6 +128,10 @@ class Declared:
     """Whether the target rewrites in-place calls before it looks them up."""
     has_complex: Callable[[str], bool] = lambda _: True
     """Whether an operator that it has also takes complex tensors."""
+    limits: Mapping[str, str] = field(default_factory=dict)
+    """Operators of which it takes only some calls, with which those are."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Operators that it does not take whatever it lists, with why."""
     _parts: dict[str, Parts] = field(default_factory=dict)
     _operators: dict[str, Verdict] = field(default_factory=dict)
 
@@ -144,10 +148,14 @@ class Declared:
 
     def of_operator(self, name: str) -> Verdict:
         if name not in self._operators:
-            self._operators[name] = self._look_up(name)
+            verdict = self._look_up(name)
+            limits = [self.limits[each] for each in (name, *verdict.into) if each in self.limits]
+            self._operators[name] = replace(verdict, reason=limits[0]) if verdict.ok and limits else verdict
         return self._operators[name]
 
     def _look_up(self, name: str) -> Verdict:
+        if name in self.refused:
+            return Verdict("unsupported", reason=self.refused[name])
         op = overload_named(name)
         if self.functional and op is not None and [str(each.type) for each in schema(op).returns] == ["bool"]:
             return Verdict("unknown", reason="it gives a Python bool, which export computes away or cannot capture")

@@ -15,6 +15,18 @@ from opcarve.records.verdicts import Verdict
 from opcarve.torch_private import onnx_registries
 
 _REFUSALS = {"_unimplemented", "_onnx_unsupported", "_onnx_opset_unsupported", "_onnx_opset_unsupported_detailed"}
+LIMITS = {
+    "aten::amax": "only with dim",
+    "aten::amin": "only with dim",
+    "aten::scaled_dot_product_attention": "only with four axes",
+    "aten::unique_consecutive": "only on int32 and int64",
+}
+"""What the default exporter lists, and yet refuses on a sample of OpInfo's. `make green` finds them."""
+REFUSED = {
+    "aten::chalf": "ONNX has no complex32",
+    "aten::narrow.Tensor": "export cannot take the start from a tensor",
+}
+"""What it refuses although it lists all the parts."""
 
 
 @cache
@@ -47,6 +59,8 @@ def exporter(opset: int) -> Declared:
             onnx_registries.exporter_decompositions(opset),
             "no ONNX function for {}",
             has_complex=frozenset(map(op_name, onnx_registries.complex_operators(opset))).__contains__,
+            limits=LIMITS,
+            refused=REFUSED,
         )
     return _BY_NAMES[names]
 

@@ -80,6 +80,15 @@ def _by_handler(handler: Handler, model: Captured, settings: Settings) -> FoundG
     return FoundGaps(replace(listed.result, remarks=tuple(map(_model_gap, holes))))
 
 
+def _fixed_numbers(model: Captured) -> list[Gap]:
+    """An exported file has no input for a Python number, so a caller cannot see that it is ignored."""
+    return [
+        _model_gap(Verdict("supported", reason=f"{name} is fixed at {value!r}; pass a tensor to let it change"))
+        for name, value in model.inputs.items()
+        if type(value) in (int, float)
+    ]
+
+
 def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
     handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
     try:
@@ -92,7 +101,9 @@ def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
             found = attempts.worker.call("judge", target, timeout=settings.timeout)
             attempts.worker.close()  # It may have changed the worker's copy of the model.
             return FoundGaps(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
-        return _Search(attempts, target).run()
+        searched = _Search(attempts, target).run()
+        remarks = *searched.result.remarks, *_fixed_numbers(model)
+        return replace(searched, result=replace(searched.result, remarks=remarks))
     except WorkerError as error:
         gap = _model_gap(Verdict("unknown", reason=str(error)))
         return FoundGaps(TargetResult(None, None, (gap,)), settled=False)
