@@ -12,7 +12,7 @@ enum {
     OC_LARGEST_PATCH = 16,    /* Outputs. */
     OC_PROBED_PIXELS = 12,    /* Enough for a quartile that a few outliers do not move. */
     OC_OUTLIER_ENERGY = 128,  /* Past this multiple of the usual energy, a patch rounds some 11 times as much as others. */
-    OC_WINOGRAD_CHANNELS = 128, /* Of filters, transformed at once: on AVX2 they fill half the second-level cache. */
+    OC_WINOGRAD_CHANNELS = 128, /* Of one panel of filters, transformed at once: they fill 295 kB of the second-level cache. */
     OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
 };
 
@@ -178,12 +178,12 @@ OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *in
 /* For every point of a patch, `product` by some columns of filters, which are transformed a part at a time. */
 OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
                                         int64_t spread_step, int64_t sums_step, const int side) {
-    const int span = side + 2;
+    const int span = side + 2, most_depth = OC_WINOGRAD_CHANNELS / OC_TILE_PANELS;
     float *const sums = product.sums, *taps = sums + span * span * sums_step;
     for (int64_t column = 0; column < columns; column += OC_TILE_PANELS * OC_PANEL)
-        for (int64_t start = 0; start < job->channels; start += OC_WINOGRAD_CHANNELS) {
+        for (int64_t start = 0; start < job->channels; start += most_depth) {
             const int64_t panels = oc_min(OC_TILE_PANELS, oc_padded(columns - column) / OC_PANEL);
-            product.depth = oc_min(OC_WINOGRAD_CHANNELS, job->channels - start);
+            product.depth = oc_min(most_depth, job->channels - start);
             product.panel_stride = product.depth * OC_PANEL;
             product.accumulate = start > 0;
             const int64_t floats = panels * product.panel_stride, step = floats + OC_PANEL;
@@ -194,7 +194,13 @@ OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product p
             for (int64_t at = 0; at < floats; at += OC_LANES)
                 OC_BOTH_WAYS(oc_spread_taps, 3, span, oc_load(taps + (i * 3 + j) * step + at, OC_LANES),
                              oc_store(points + (i * span + j) * step + at, done[j], OC_LANES));
-            for (int point = 0; point < span * span; point++) {
+            /* While this part is multiplied, the next one's taps are fetched, a few runs of them for each point. */
+            const int64_t tap_bytes = job->panel_bytes / 9, run_bytes = tap_bytes * most_depth / job->channels;
+            const bool is_last = start + most_depth >= job->channels;
+            const uintptr_t next = (uintptr_t)first + (uintptr_t)(is_last ? panels * job->panel_bytes : tap_bytes * (start + most_depth) / job->channels);
+            for (int point = 0, run = 0; point < span * span; point++) {
+                for (; run * span * span < (point + 1) * 9 * panels; run++)
+                    for (int64_t at = 0; at < run_bytes; at += OC_LINE_BYTES) oc_prefetch((const float *)(next + (uintptr_t)(run * tap_bytes + at)), 0);
                 product.offset = point * spread_step + start;
                 product.panels = points + point * step;
                 product.sums = sums + point * sums_step + column;

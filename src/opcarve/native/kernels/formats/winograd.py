@@ -14,7 +14,7 @@ _FILTER_TRANSFORMS = {
     4: [[1 / 4, 0, 0], [-1 / 6, -1 / 6, -1 / 6], [-1 / 6, 1 / 6, -1 / 6],
         [1 / 24, 1 / 12, 1 / 6], [1 / 24, -1 / 12, 1 / 6], [0, 0, 1]],
 }  # fmt: skip
-FEWEST_PATCHES = 4
+FEWEST_PATCHES = 12
 """With fewer, transforming the filters takes longer than it saves."""
 FEWEST_TO_STORE = 32
 """Transformed filters are up to four times as large. For fewer patches, the driver transforms them as it reads."""
