@@ -34,6 +34,7 @@ def test_every_dependency_is_imported():
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     owners = packages_distributions()
     imported = {name.lower() for module in modules for name in owners.get(module.partition(".")[0], ())}
+    imported.add("expecttest")  # torch's OpInfo imports it without declaring it.
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {re.match(r"[\w-]+", each)[0] for each in declared} <= imported
 

@@ -46,7 +46,7 @@ def test_the_kernel_for_each_key_and_the_tags():
     [
         ("aten.silu.default", "core", ("aten::sigmoid", "aten::mul.Tensor")),
         ("aten.linear.default", "composite", ("aten::t", "aten::mm")),
-        ("aten.conv2d.default", "composite", ()),
+        ("aten.conv2d.default", "composite", ("aten::convolution",)),
     ],
 )
 def test_decomposition(op, kind, into):

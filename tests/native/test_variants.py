@@ -70,8 +70,9 @@ def test_a_hole_says_why_it_is_one():
 
 def test_a_python_loop_over_an_axis_gets_a_variant_a_length_up_to_the_limit():
     assert holes_of(lambda x: sum(x[i] * i for i in range(len(x))), "2..5") == []
-    with pytest.raises(opcarve.InputError, match=r"holds only where inputs_0.shape\[0\] is 4"):
-        holes_of(lambda x: sum(x[i] * i for i in range(len(x))), "2..50")
+    model = Fn(lambda x: sum(x[i] * i for i in range(len(x))))
+    found = opcarve.check(model, (torch.randn(4),), dynamic=["inputs_0:0=2..50"], targets="native")
+    assert not found.ok and "holds only where inputs_0.shape[0] is 4" in found.targets["native"].gaps[0].reason
 
 
 GUARDS = [

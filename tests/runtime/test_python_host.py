@@ -175,6 +175,7 @@ def test_workers_leave_the_core_to_which_openmp_binds_the_main_thread(small):
     openmp = next(line.split()[-1] for line in MAPS.read_text().splitlines() if "libgomp" in line)
     script = f"""
 import ctypes, os, opcarve
+import numpy  # Its own threads must not count as workers.
 given = os.sched_getaffinity(0)
 def workers_cores(threads):
     before = set(os.listdir("/proc/self/task"))

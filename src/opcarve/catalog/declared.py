@@ -176,8 +176,8 @@ class Declared:
             if sample := sample_arguments(name):
                 traced.append(self._decompose(op, *sample))
         if traced:
-            parts = (part for each in traced for part in each)
-            return self._of_parts({part: any(each.get(part) for each in traced) for part in parts})
+            verdicts = [self._of_parts(parts) for parts in traced]
+            return min(verdicts, key=lambda each: (each.ok, not each.into))
         return Verdict("unknown", reason="what it becomes depends on its arguments; check a model that calls it")
 
     def _can_decompose(self, op: OpOverload) -> bool:

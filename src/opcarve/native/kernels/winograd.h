@@ -16,7 +16,11 @@ enum {
     OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
 };
 
-typedef struct {
+struct oc_winograd_job;
+typedef void oc_transforming(const struct oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
+                             int64_t spread_step, int64_t sums_step);
+
+typedef struct oc_winograd_job {
     int64_t batches, rows, columns, channels;
     int64_t patch, patches_per_block; /* Outputs along a patch's side; a multiple of OC_PATCH_ROWS. */
     struct {
@@ -26,7 +30,9 @@ typedef struct {
     oc_finish *finish;
     const oc_loader *loader; /* For oc_widening_winograd, whose filters are the panels of a direct convolution. */
     int64_t panel_bytes;
-    int64_t patches, block, groups; /* Set by the driver. */
+    /* Set by the driver. */
+    int64_t patches, block, groups;
+    oc_transforming *transforming; /* Null if the filters are stored transformed. */
 } oc_winograd_job, oc_widening_winograd_job;
 
 typedef struct {
@@ -36,7 +42,8 @@ typedef struct {
 OC_INLINE oc_vector oc_float32_weights(const void *panel, int64_t step, int lane) {
     return oc_load((const float *)panel + step * OC_PANEL + lane, OC_LANES);
 }
-OC_LOADER(float32)
+OC_FUNCTION void oc_float32_widen(const oc_stored_block *block, float *to) { oc_widen_with(oc_float32_weights, block, to); }
+OC_FUNCTION const oc_loader oc_float32_loader = {oc_float32_widen, NULL};
 
 OC_INLINE oc_patch oc_patch_at(const oc_winograd_job *job, int64_t number, const int side) {
     const int64_t wide = oc_ceil_divide(job->across.output, side), tall = oc_ceil_divide(job->down.output, side);
@@ -175,10 +182,17 @@ OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *in
         }
 }
 
+OC_INLINE void oc_transform_taps(const float *taps, float *points, int64_t floats, int64_t step, const int side) {
+    const int span = side + 2;
+    for (int64_t at = 0; at < floats; at += OC_LANES)
+        OC_BOTH_WAYS(oc_spread_taps, 3, span, oc_load(taps + (i * 3 + j) * step + at, OC_LANES),
+                     oc_store(points + (i * span + j) * step + at, done[j], OC_LANES));
+}
+
 /* For every point of a patch, `product` by some columns of filters, which are transformed a part at a time. */
-OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
-                                        int64_t spread_step, int64_t sums_step, const int side) {
-    const int span = side + 2, most_depth = OC_WINOGRAD_CHANNELS / OC_TILE_PANELS;
+OC_FUNCTION void oc_multiply_transforming(const oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
+                                          int64_t spread_step, int64_t sums_step) {
+    const int span = (int)job->patch + 2, most_depth = OC_WINOGRAD_CHANNELS / OC_TILE_PANELS;
     float *const sums = product.sums, *taps = sums + span * span * sums_step;
     for (int64_t column = 0; column < columns; column += OC_TILE_PANELS * OC_PANEL)
         for (int64_t start = 0; start < job->channels; start += most_depth) {
@@ -191,9 +205,8 @@ OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product p
             float *points = taps + 9 * step;
             for (int tap = 0; tap < 9; tap++)
                 job->loader->widen(&(oc_stored_block){first, job->panel_bytes, panels, tap * job->channels + start, product.depth}, taps + tap * step);
-            for (int64_t at = 0; at < floats; at += OC_LANES)
-                OC_BOTH_WAYS(oc_spread_taps, 3, span, oc_load(taps + (i * 3 + j) * step + at, OC_LANES),
-                             oc_store(points + (i * span + j) * step + at, done[j], OC_LANES));
+            if (job->patch == 4) oc_transform_taps(taps, points, floats, step, 4);
+            else oc_transform_taps(taps, points, floats, step, 2);
             /* While this part is multiplied, the next one's taps are fetched, a few runs of them for each point. */
             const int64_t tap_bytes = job->panel_bytes / 9, run_bytes = tap_bytes * most_depth / job->channels;
             const bool is_last = start + most_depth >= job->channels;
@@ -209,7 +222,7 @@ OC_INLINE void oc_multiply_transforming(const oc_winograd_job *job, oc_product p
         }
 }
 
-OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, int64_t task, float *scratch, const int side, const bool widening) {
+OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, int64_t task, float *scratch, const int side) {
     const int span = side + 2;
     const int64_t channels = job->channels, first = task / job->groups * job->block;
     const int64_t count = oc_min(job->block, job->patches - first), point_step = oc_padded(job->columns) * channels;
@@ -239,9 +252,9 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
     for (int64_t block = blocks * group / job->groups; block < blocks * (group + 1) / job->groups; block++) {
         const int64_t column = block * OC_WINOGRAD_COLUMNS, columns = oc_min(OC_WINOGRAD_COLUMNS, job->columns - column);
         oc_product product = {.rows = rows, .depth = channels, .panel_stride = channels * OC_PANEL, .sums = sums, .sums_stride = OC_WINOGRAD_COLUMNS};
-        if (widening) {
+        if (job->transforming) {
             const char *stored = (const char *)filters + column / OC_PANEL * job->panel_bytes;
-            oc_multiply_transforming(job, product, count, stored, columns, spread_step, sums_step, side);
+            job->transforming(job, product, count, stored, columns, spread_step, sums_step);
         } else {
             const float *next = block + 1 < blocks ? filters + (column + OC_WINOGRAD_COLUMNS) * channels : filters;
             for (int point = 0; point < span * span; point++, product.offset += spread_step, product.sums += sums_step) {
@@ -269,12 +282,8 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
     }
 }
 
-#define OC_WINOGRAD_TASK(name, side, widening)                                                                         \
-    OC_FUNCTION void name(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, side, widening); }
-OC_WINOGRAD_TASK(oc_winograd_2, 2, false)
-OC_WINOGRAD_TASK(oc_winograd_4, 4, false)
-OC_WINOGRAD_TASK(oc_widening_winograd_2, 2, true)
-OC_WINOGRAD_TASK(oc_widening_winograd_4, 4, true)
+OC_FUNCTION void oc_winograd_2(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, 2); }
+OC_FUNCTION void oc_winograd_4(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_winograd_block(frame, job, task, scratch, 4); }
 
 OC_SHARED int64_t oc_winograd_tasks(oc_winograd_job *job, int threads) {
     if (job->rows <= 0) return 0;
@@ -297,8 +306,8 @@ OC_INLINE void oc_winograd(oc_frame *frame, oc_winograd_job *job) {
 }
 
 OC_INLINE void oc_widening_winograd(oc_frame *frame, oc_winograd_job *job) {
-    oc_task *task = job->patch == 4 ? oc_widening_winograd_4 : oc_widening_winograd_2;
-    frame->run(frame, task, job, oc_winograd_tasks(job, frame->threads), true);
+    job->transforming = oc_multiply_transforming;
+    oc_winograd(frame, job);
 }
 
 #endif
