@@ -39,10 +39,11 @@ typedef struct {
     int64_t item, y, x; /* Of the first output. */
 } oc_patch;
 
-OC_INLINE oc_vector oc_float32_weights(const void *panel, int64_t step, int lane) {
-    return oc_load((const float *)panel + step * OC_PANEL + lane, OC_LANES);
+OC_FUNCTION void oc_float32_widen(const oc_stored_block *block, float *to) {
+    for (int64_t panel = 0; panel < block->panels; panel++)
+        memcpy(to + panel * block->steps * OC_PANEL, block->first + panel * block->panel_bytes + block->start * OC_LINE_BYTES,
+               (size_t)block->steps * OC_LINE_BYTES);
 }
-OC_FUNCTION void oc_float32_widen(const oc_stored_block *block, float *to) { oc_widen_with(oc_float32_weights, block, to); }
 OC_FUNCTION const oc_loader oc_float32_loader = {oc_float32_widen, NULL};
 
 OC_INLINE oc_patch oc_patch_at(const oc_winograd_job *job, int64_t number, const int side) {
