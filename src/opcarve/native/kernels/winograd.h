@@ -195,6 +195,7 @@ OC_FUNCTION void oc_multiply_transforming(const oc_winograd_job *job, oc_product
                                           int64_t spread_step, int64_t sums_step) {
     const int span = (int)job->patch + 2, most_depth = OC_WINOGRAD_CHANNELS / OC_TILE_PANELS;
     float *const sums = product.sums, *taps = sums + span * span * sums_step;
+    uintptr_t ahead = (uintptr_t)stored + (uintptr_t)(OC_TILE_PANELS * job->panel_bytes);
     for (int64_t column = 0; column < columns; column += OC_TILE_PANELS * OC_PANEL)
         for (int64_t start = 0; start < job->channels; start += most_depth) {
             const int64_t panels = oc_min(OC_TILE_PANELS, oc_padded(columns - column) / OC_PANEL);
@@ -208,13 +209,10 @@ OC_FUNCTION void oc_multiply_transforming(const oc_winograd_job *job, oc_product
                 job->loader->widen(&(oc_stored_block){first, job->panel_bytes, panels, tap * job->channels + start, product.depth}, taps + tap * step);
             if (job->patch == 4) oc_transform_taps(taps, points, floats, step, 4);
             else oc_transform_taps(taps, points, floats, step, 2);
-            /* While this part is multiplied, the next one's taps are fetched, a few runs of them for each point. */
-            const int64_t tap_bytes = job->panel_bytes / 9, run_bytes = tap_bytes * most_depth / job->channels;
-            const bool is_last = start + most_depth >= job->channels;
-            const uintptr_t next = (uintptr_t)first + (uintptr_t)(is_last ? panels * job->panel_bytes : tap_bytes * (start + most_depth) / job->channels);
-            for (int point = 0, run = 0; point < span * span; point++) {
-                for (; run * span * span < (point + 1) * 9 * panels; run++)
-                    for (int64_t at = 0; at < run_bytes; at += OC_LINE_BYTES) oc_prefetch((const float *)(next + (uintptr_t)(run * tap_bytes + at)), 0);
+            for (int point = 0; point < span * span; point++) {
+                /* The points share out the prefetching of the next columns' filters. */
+                product.ahead = ahead;
+                ahead += (uintptr_t)(panels * job->panel_bytes * product.depth / (job->channels * span * span));
                 product.offset = point * spread_step + start;
                 product.panels = points + point * step;
                 product.sums = sums + point * sums_step + column;

@@ -16,8 +16,8 @@ _FILTER_TRANSFORMS = {
 }  # fmt: skip
 FEWEST_PATCHES = 12
 """With fewer, transforming the filters takes longer than it saves."""
-FEWEST_TO_STORE = 32
-"""Transformed filters are up to four times as large. For fewer patches, the driver transforms them as it reads."""
+FEWEST_TO_STORE = {2: FEWEST_PATCHES, 4: 32}
+"""By a patch's side. Transformed filters are 1.8 or 4 times as large; for fewer patches, the driver transforms them."""
 FEWEST_CHANNELS = 32
 """With fewer, in or out, transforming the image takes longer than it saves."""
 MOST_MULTIPLICATIONS = 0.7
@@ -65,7 +65,7 @@ class Winograd(Format):
 
     def suits(self, weight: Weight) -> bool:
         steps = (step for step in weight.readers if isinstance(step, Convolution))
-        repaid = any(example(patches(step, self.side)) >= FEWEST_TO_STORE for step in steps)
+        repaid = any(example(patches(step, self.side)) >= FEWEST_TO_STORE[self.side] for step in steps)
         return paying_side(weight) == self.side and repaid
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
