@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from operator import methodcaller
 
 import numpy as np
 import pytest
@@ -131,21 +132,22 @@ def test_identical_layers_share_their_code():
 
 
 ULPS = {"exp": 2, "erf": 6, "tanh": 6}
-"""The bounds that docs/building.md states."""
+"""The bounds that docs/verification.md states."""
+BOUNDED = [(methodcaller(name), bound) for name, bound in ULPS.items()] + [(lambda x: 1 + x.exp(), ULPS["exp"])]
 
 
 @pytest.mark.parametrize("cpu", CPUS)
 def test_vector_math_stays_within_its_bound(cpu):
     bits = np.arange(0, 2**32, 2039, dtype=np.uint64).astype(np.uint32)
     x = torch.from_numpy(np.concatenate([bits.view(np.float32), np.float32([0, -0.0, np.inf, -np.inf, 88.7, -103.9])]))
-    results = built(lambda x: [getattr(x, name)() for name in ULPS], torch.zeros_like(x), cpu=cpu)(x)
-    for (name, bound), result in zip(ULPS.items(), results, strict=True):
-        exact = getattr(x.double(), name)()
+    results = built(lambda x: [function(x) for function, _ in BOUNDED], torch.zeros_like(x), cpu=cpu)(x)
+    for (function, bound), result in zip(BOUNDED, results, strict=True):
+        exact = function(x.double())
         rounded = exact.float().numpy()
         finite = np.isfinite(rounded)
         np.testing.assert_array_equal(result[~finite], rounded[~finite])
         error = np.abs(result[finite] - exact.numpy()[finite]) / np.spacing(np.abs(rounded[finite]))
-        assert error.max() <= bound, name
+        assert error.max() <= bound, function
 
 
 def test_every_16_bit_float_converts_as_in_eager():

@@ -49,6 +49,18 @@ OC_INLINE oc_vector oc_exp(oc_vector x) {
     return oc_select(zero, oc_splat(0), fraction * oc_power_of_two(power >> 1) * oc_power_of_two(power - (power >> 1)));
 }
 
+/* The divisor of a sigmoid, in half of oc_exp's time. Beside 1, exp(x) counts for nothing below -20, so half of
+ * its power of two is always a normal number. */
+OC_INLINE oc_vector oc_one_plus_exp(oc_vector x) {
+    static const float series[] = OC_EXP_SERIES;
+    x = oc_clamp(x, -20.0f, 89.0f);
+    const oc_vector shift = oc_splat(0x1.8p23f + 126), shifted = oc_fma(x, oc_splat(1.442695041f), shift), whole = shifted - shift;
+    const oc_vector rest = oc_fma(whole, oc_splat(2.12194440e-4f), oc_fma(whole, oc_splat(-0.693359375f), x));
+    /* Two short chains of operations overlap where one long one would wait. */
+    const oc_vector fraction = oc_fma(oc_polynomial(rest, series, 4), rest * rest * rest, oc_polynomial(rest, series + 4, 3));
+    return oc_fma(fraction + fraction, (oc_vector)((oc_bits)shifted << 23), oc_splat(1));
+}
+
 /* For x <= 0 that is itself a rounded difference, which one part of ln 2 matches in accuracy. From -88 down the
  * exponent's bits are all zero, and so is the result. */
 OC_INLINE void oc_exp_negative(oc_vector *x, const int count) {

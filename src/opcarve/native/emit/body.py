@@ -260,6 +260,8 @@ class Body:
                 isinstance(stored := levels_in(value), Load) and lanes.step(stored.index[-1], variable) == 1
             ):
                 return self.let(kind, f"oc_load_uint8(&{self.element(stored.buffer, stored.index)}, {within.count})")
+            case Apply() if (power := primitives.power_beside_one(value)) is not None:
+                return self.let(kind, f"oc_one_plus_exp({self.vector(power, within)})")
             case Apply(operands=operands) if all(vector_type(each.dtype) for each in operands):
                 vectors = [self.vector(each, within) for each in operands]
                 if (text := primitives.vector(value, vectors)) is not None:

@@ -7,7 +7,7 @@ import torch
 
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.lanes import VECTOR_FUNCTIONS
-from opcarve.native.ir.values import Apply, Constant
+from opcarve.native.ir.values import Apply, Constant, Value
 
 _INFIX = {
     "add": "+",
@@ -110,6 +110,15 @@ def scalar(node: Apply, operands: Sequence[str]) -> str:
 
 def vector_combination(name: str, a: str, b: str) -> str:
     return f"{a} {_INFIX[name]} {b}" if name in _INFIX else f"oc_{name}({a}, {b})"
+
+
+def power_beside_one(node: Apply) -> Value | None:
+    """`x`, if the node is `1 + exp(x)` in float32, which has a faster function of its own."""
+    if node.name == "add" and node.dtype == torch.float32:
+        for one, other in (node.operands, node.operands[::-1]):
+            if isinstance(one, Constant) and one.number == 1 and isinstance(other, Apply) and other.name == "exp":
+                return other.operands[0]
+    return None
 
 
 def vector(node: Apply, operands: Sequence[str]) -> str | None:

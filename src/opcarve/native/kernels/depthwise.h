@@ -87,6 +87,7 @@ OC_INLINE void oc_depthwise_row(oc_frame *frame, const oc_depthwise_job *job, in
 OC_DEPTHWISE(3_by_1, 3, 1, 1)
 OC_DEPTHWISE(3_by_2, 3, 2, 1)
 OC_DEPTHWISE(5_by_1, 5, 1, 1)
+OC_DEPTHWISE(5_by_2, 5, 2, 1)
 OC_DEPTHWISE(7_by_1, 7, 1, 1)
 OC_DEPTHWISE(any, job->across.taps, job->across.stride, job->across.dilation)
 
@@ -97,6 +98,7 @@ OC_INLINE void oc_depthwise(oc_frame *frame, oc_depthwise_job *job) {
     if (taps == 3 && stride == 1) row = oc_depthwise_3_by_1;
     if (taps == 3 && stride == 2) row = oc_depthwise_3_by_2;
     if (taps == 5 && stride == 1) row = oc_depthwise_5_by_1;
+    if (taps == 5 && stride == 2) row = oc_depthwise_5_by_2;
     if (taps == 7 && stride == 1) row = oc_depthwise_7_by_1;
     if (job->rows > 0) frame->run(frame, row, job, job->rows / job->across.output, job->rows * job->columns > OC_WORTH_SHARING);
 }

@@ -60,7 +60,7 @@ OC_FUNCTION void oc_recurrence_slice(oc_frame *frame, const void *argument, int6
     }
 }
 
-OC_INLINE oc_vector oc_sigmoid(oc_vector x) { return 1.0f / (1.0f + oc_exp(-x)); }
+OC_INLINE oc_vector oc_sigmoid(oc_vector x) { return 1.0f / oc_one_plus_exp(-x); }
 
 /* One sequence's next state, from the inputs' and the recurrence's shares of its gates, which lie in torch's order. */
 OC_FUNCTION void oc_advance_cell(oc_cell kind, int64_t units, const float *inputs, const float *sums, const float *bias, float *hidden,
