@@ -135,7 +135,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
     # Costs are read from one CPU's machine code, as this machine's compiler leaves it.
     measured = costs.listeners and target is HOST and "," not in cpu
     with installing(out) as folder:
-        allocator = allocator_for(entries, settings.arithmetic, settings.samples)
+        users_samples = settings.samples if settings.task is None or settings.task.has_users_samples else ()
+        allocator = allocator_for(entries, settings.arithmetic, settings.samples, calibrates=bool(users_samples))
         addition = settings.task.addition if settings.task else None
         written = write_sources(entries, folder, name, cpu, target, settings.arithmetic, allocator, addition)
         _require_budgets(written, settings)
@@ -145,7 +146,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         log.info("running eager PyTorch")
         questions = questions_for(written, settings.samples)
         if PRECISIONS[precision].calibrates:
-            questions = replace(questions, notes=questions.notes + advice_without_samples(entries, settings.samples))
+            questions = replace(questions, notes=questions.notes + advice_without_samples(entries, users_samples))
         log.info("compiling %d kernels for %s", len(written.kernels), cpu)
         if target.triple:
             log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)

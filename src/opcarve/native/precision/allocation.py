@@ -79,6 +79,8 @@ class Allocator:
     entries: Mapping[str, Lowered]
     arithmetic: Arithmetic
     samples: Sequence[Sample]
+    calibrates: bool
+    """Whether the samples show the ranges of real inputs, which a task's own made-up ones do not."""
 
     def __call__(self, weights: Weights) -> None:
         precision = PRECISIONS[self.arithmetic.precision]
@@ -91,7 +93,7 @@ class Allocator:
                 weight.format = first_suiting(weight, by_element, self.arithmetic)
         quantisable = [each for each in weights if each not in opaque and BLOCKS[4].takes(each)]
 
-        calibration = Calibration(self.entries, self.samples if precision.calibrates else ())
+        calibration = Calibration(self.entries, self.samples if precision.calibrates and self.calibrates else ())
         sensitivity = measure_sensitivity(self.entries, self.samples, calibration.watched, calibration.patched)
         calibrated = calibration.apply(sensitivity, self.arithmetic.most_harm)
         for weight in weights:
@@ -139,7 +141,8 @@ def over_budget(limit: int, least: int, weights: Weights) -> InputError:
 
 
 def allocator_for(
-    entries: Mapping[str, Lowered], arithmetic: Arithmetic, samples: Sequence[Sample]
+    entries: Mapping[str, Lowered], arithmetic: Arithmetic, samples: Sequence[Sample], *, calibrates: bool = True
 ) -> Allocator | None:
     """None in full precision, where there is nothing to measure."""
-    return Allocator(entries=entries, arithmetic=arithmetic, samples=samples) if arithmetic.is_narrow else None
+    allocator = Allocator(entries=entries, arithmetic=arithmetic, samples=samples, calibrates=calibrates)
+    return allocator if arithmetic.is_narrow else None

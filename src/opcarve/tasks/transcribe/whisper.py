@@ -192,7 +192,8 @@ def prepare(request: Request) -> Recipe:
             yield from texts_compared(label, network.transcribe(samples, language=language), expected, ties)
 
     # The entries run in turn, so each call of `decode` reads the audio that was encoded before it.
-    heard = {label: samples[: extractor.n_samples] for label, samples in given.items() if label in written}
+    sounds = given or {"made-up speech": speech}
+    heard = {label: samples[: extractor.n_samples] for label, samples in sounds.items() if label in written}
     prompt = [token for token in settings["prompt"] if token is not None]
     said = [[*prompt, *written[label][0]][: decoding.settings["chunk"]] for label in heard]
     return Recipe(
