@@ -73,6 +73,14 @@ def test_the_build_counts_the_samples_and_names_a_setting_that_it_does_not_honou
     assert task.notes == ("num_beams=3 in the generation config is not honoured",)
 
 
+def test_a_narrow_whisper_is_judged_on_made_up_speech_and_not_calibrated_on_it(tmp_path):
+    saved = saved_models.whisper(tmp_path / "saved")
+    result = opcarve.build(saved, task="transcribe", precision="int8", out=tmp_path / "out")
+    assert {(each.entry, each.samples) for each in result.verification.quality} == {("encode", 1), ("decode", 1)}
+    assert result.verification.given_samples == 0
+    assert not any(kernel.kind == "convolution_int8" for kernel in result.kernels)
+
+
 def test_long_audio_reports_its_progress_and_its_text_as_they_come(whisper):
     pieces, shares = [], []
     text = whisper[1].transcribe(
