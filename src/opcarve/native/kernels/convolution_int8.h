@@ -19,6 +19,7 @@ typedef struct {
     oc_mask first_sums[4];
     const oc_levels_job *job;
     int64_t group, column, columns, words, lines, outputs;
+    int size; /* The tile is `1 << size` vectors wide. */
     const uint8_t *image, *zeros;
     const float *filters, *terms; /* From `column` on. */
     float *tile;
@@ -84,7 +85,7 @@ OC_INLINE void oc_point_strip(oc_level_block *block, int64_t first, const int ro
     if (to.ending == OC_PLUS_LEVELS) OC_PLUS(OC_PLUS_LEVELS);
     if (to.ending == OC_PLUS_FLOATS) OC_PLUS(OC_PLUS_FLOATS);
 #undef OC_PLUS
-    OC_EACH_ROW oc_write_run(&to, at + row * outputs, x[row], block->columns, vectors);
+    OC_UNROLL for (int row = 0; row < rows; row += 2) oc_write_two_runs(&to, at + row * outputs, outputs, x + row, block->columns, vectors);
 }
 
 /* The register tiles of one way to multiply. Each table has them one, two and four vectors wide. */
@@ -168,8 +169,9 @@ OC_INLINE void oc_end_strip(oc_frame *frame, const oc_level_block *block, int64_
 #undef OC_EACH_ROW
 #undef OC_EACH_VECTOR
 
-/* Pixels `first` to `end`, by tiles of `1 << size` vectors. */
-OC_SHARED void oc_level_rows(oc_frame *frame, oc_level_block *block, const oc_level_tiles *tiles, int size, int64_t first, int64_t end) {
+/* Pixels `first` to `end`, by `count` neighbouring tiles. They share each strip's table, and write whole cache lines. */
+OC_SHARED void oc_level_rows(oc_frame *frame, oc_level_block *blocks, int count, const oc_level_tiles *tiles, int64_t first, int64_t end) {
+    oc_level_block *block = blocks;
     const oc_sweep down = block->job->down, across = block->job->across;
     const int height = tiles->rows;
     const bool is_point = block->lines == block->words && down.stride * across.stride == 1 && down.before == 0 && across.before == 0 &&
@@ -181,16 +183,18 @@ OC_SHARED void oc_level_rows(oc_frame *frame, oc_level_block *block, const oc_le
         const int64_t start = at.number;
         const int rows = end - start >= height ? height : 1;
         if (is_point && rows == height) {
-            tiles->point[size](block, start);
+            for (block = blocks; block < blocks + count; block++) tiles->point[block->size](block, start);
             at.number += height;
             continue;
         }
-        if (!is_placed) at = oc_cursor_at(block->job, start), is_placed = true;
-        oc_point_at_taps(block, &at, rows);
-        (rows == height ? tiles->tall : tiles->single)[size](block);
-        if (size == 2) oc_end_strip(frame, block, start, rows, 4);
-        else if (size == 1) oc_end_strip(frame, block, start, rows, 2);
-        else oc_end_strip(frame, block, start, rows, 1);
+        if (!is_placed) at = oc_cursor_at(blocks->job, start), is_placed = true;
+        oc_point_at_taps(blocks, &at, rows);
+        for (block = blocks; block < blocks + count; block++) {
+            (rows == height ? tiles->tall : tiles->single)[block->size](block);
+            if (block->size == 2) oc_end_strip(frame, block, start, rows, 4);
+            else if (block->size == 1) oc_end_strip(frame, block, start, rows, 2);
+            else oc_end_strip(frame, block, start, rows, 1);
+        }
     }
 }
 
@@ -218,15 +222,21 @@ OC_FUNCTION void oc_level_task(oc_frame *frame, const void *argument, int64_t ta
     block.pixels = (const uint8_t **)(void *)(scratch + OC_LEVEL_ROWS * OC_LEVEL_COLUMNS);
     block.zeros = memset(block.pixels + taps * OC_LEVEL_ROWS, job->zero, 4 * (size_t)job->words);
     block.ahead_step = (uintptr_t)oc_min(OC_LINE_BYTES, oc_ceil_divide(4 * tiles->vectors * OC_LANES, oc_max(rows / tiles->rows, 1)));
+    oc_level_block together[OC_LEVEL_COLUMNS / OC_PANEL];
+    const int most = OC_LEVEL_COLUMNS / (tiles->vectors * OC_LANES);
+    int count = 0;
     for (block.column = start; block.column < end; block.column += block.columns) {
-        const int size = (int)oc_min(tiles->vectors, oc_ceil_divide(end - block.column, OC_LANES)) / 2;
-        block.columns = oc_min(OC_LANES << size, end - block.column);
+        block.size = (int)oc_min(tiles->vectors, oc_ceil_divide(end - block.column, OC_LANES)) / 2;
+        block.columns = oc_min(OC_LANES << block.size, end - block.column);
         block.filters = filters + oc_in_panels(block.column, lines);
         block.terms = terms + oc_in_panels(block.column, OC_TERM_LINES);
-        block.ahead = (uintptr_t)block.filters + (uintptr_t)(4 * lines * oc_padded(block.columns));
-        for (int each = 0; each < 1 << size; each++)
+        block.ahead = (uintptr_t)block.filters + (uintptr_t)(4 * lines * most * oc_padded(block.columns));
+        for (int each = 0; each < 1 << block.size; each++)
             block.first_sums[each] = oc_first_sum(block.terms + oc_in_panels(each * OC_LANES, OC_TERM_LINES), job->zero, OC_HAS_DOT_PRODUCTS(frame));
-        oc_level_rows(frame, &block, tiles, size, first, first + rows);
+        together[count++] = block;
+        if (count < most && block.column + block.columns < end) continue;
+        oc_level_rows(frame, together, count, tiles, first, first + rows);
+        count = 0;
     }
 }
 

@@ -16,13 +16,13 @@ OC_INLINE void oc_stack_vector(const uint8_t *const lines[4], int64_t at, int64_
     oc_store(to + at, (oc_vector)((words & keep) | fill), OC_LANES);
 }
 
-#if OC_LANES == 16 && !OC_SANITIZED
-/* The same for four vectors. Unpacking works within quarters, so each line's words are first put where it wants them. */
-OC_INLINE void oc_stack_64(const uint8_t *const lines[4], int64_t at, uint32_t keep, uint32_t zeros, float *to, const int height) {
+#ifdef OC_PACKS_LEVELS
+/* The same for four vectors. Unpacking works within parts, so each line's words are first put where it wants them. */
+OC_INLINE void oc_stack_four(const uint8_t *const lines[4], int64_t at, uint32_t keep, uint32_t zeros, float *to, const int height) {
     oc_mask x[4], pairs[4], words;
     OC_UNROLL for (int line = 0; line < 4; line++) {
         x[line] = (oc_mask)((oc_bits){0} + zeros);
-        if (line < height && keep >> 8 * line & 1) memcpy(&words, lines[line] + at, sizeof words), x[line] = OC_QUARTERS_IN_TURN(words);
+        if (line < height && keep >> 8 * line & 1) memcpy(&words, lines[line] + at, sizeof words), x[line] = OC_DEALT_TO_PARTS(words);
     }
     OC_UNROLL for (int line = 0; line < 4; line += 2)
         __asm__("vpunpcklbw %3, %2, %0; vpunpckhbw %3, %2, %1" : "=&v"(pairs[line]), "=v"(pairs[line + 1]) : "v"(x[line]), "v"(x[line + 1]));
@@ -54,8 +54,8 @@ OC_INLINE void oc_stack_lines(const oc_levels_job *job, const uint8_t *image, in
     to += before * channels;
     const int64_t length = inside * channels;
     int64_t at = 0;
-#if OC_LANES == 16 && !OC_SANITIZED
-    for (; at + 64 <= length; at += 64) oc_stack_64(lines, at, keep, zeros, to, height);
+#ifdef OC_PACKS_LEVELS
+    for (; at + 4 * OC_LANES <= length; at += 4 * OC_LANES) oc_stack_four(lines, at, keep, zeros, to, height);
 #endif
     for (; at + OC_LANES <= length; at += OC_LANES) oc_stack_vector(lines, at, OC_LANES, keep, zeros & ~keep, to, height);
     if (at < length) oc_stack_vector(lines, at, length - at, keep, zeros & ~keep, to, height);

@@ -69,18 +69,26 @@ OC_INLINE void oc_write_levels(const oc_destination *to, int64_t at, oc_vector x
     oc_store_bytes(to->out + at, oc_low_bits_of_nearest(oc_smaller(oc_larger(x, oc_splat(to->low)), oc_splat(to->high))) + to->zero, count);
 }
 
-#if OC_LANES == 16 && !OC_SANITIZED
-/* The first word of each quarter, then the second of each, and so on. Twice over, it changes nothing. */
-#define OC_QUARTERS_IN_TURN(x) OC_SHUFFLE(x, x, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
+#if defined(__AVX2__) && OC_LANES >= 8 && !OC_SANITIZED
+#define OC_PACKS_LEVELS
+/* x86 packs and unpacks within parts of four words. The first shuffle takes the first word of each part, then the second
+ * of each, and so on; the other undoes that. */
+#if OC_LANES == 16
+#define OC_PARTS_IN_TURN(x) OC_SHUFFLE(x, x, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)
+#define OC_DEALT_TO_PARTS(x) OC_PARTS_IN_TURN(x)
+#else
+#define OC_PARTS_IN_TURN(x) OC_SHUFFLE(x, x, 0, 4, 1, 5, 2, 6, 3, 7)
+#define OC_DEALT_TO_PARTS(x) OC_SHUFFLE(x, x, 0, 2, 4, 6, 1, 3, 5, 7)
+#endif
 
-/* Four vectors as 64 levels, in about half the operations. Each quarter holds that quarter of one vector after another. */
+/* Four vectors as one of levels, in about half the operations. */
 OC_INLINE oc_mask oc_packed_levels(const oc_destination *to, const oc_vector x[4]) {
     oc_mask whole[4];
     OC_UNROLL for (int each = 0; each < 4; each++) __asm__("vcvtps2dq %1, %0" : "=v"(whole[each]) : "v"(oc_smaller(oc_splat(to->high), x[each])));
     OC_UNROLL for (int each = 0; each < 4; each += 2)
         __asm__("vpackssdw %1, %0, %0; vpaddsw %2, %0, %0" : "+&v"(whole[each]) : "v"(whole[each + 1]), "v"((oc_mask){0} + to->zeros));
     __asm__("vpackuswb %1, %0, %0; vpmaxub %2, %0, %0" : "+&v"(whole[0]) : "v"(whole[2]), "v"((oc_bits){0} + to->lowest));
-    return whole[0];
+    return OC_PARTS_IN_TURN(whole[0]);
 }
 #endif
 
@@ -88,13 +96,33 @@ OC_INLINE oc_mask oc_packed_levels(const oc_destination *to, const oc_vector x[4
 OC_INLINE void oc_write_run(const oc_destination *to, int64_t at, const oc_vector x[4], int64_t count, const int vectors) {
 #if OC_LANES == 16 && !OC_SANITIZED
     if (vectors > 1) {
-        const oc_mask packed = oc_packed_levels(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
-        const oc_mask levels = OC_QUARTERS_IN_TURN(packed);
+        const oc_mask levels = oc_packed_levels(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
         __asm__("vmovdqu8 %1, %0%{%2%}" : "+m"(*(uint8_t(*)[64])(to->out + at)) : "v"(levels), "Yk"(~(uint64_t)0 >> (64 - count)));
+        return;
+    }
+#elif defined(OC_PACKS_LEVELS)
+    if (vectors > 1 && __builtin_expect(count == vectors * OC_LANES, 1)) {
+        const oc_mask levels = oc_packed_levels(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
+        memcpy(to->out + at, &levels, (size_t)vectors * OC_LANES);
         return;
     }
 #endif
     OC_UNROLL for (int each = 0; each < vectors; each++) oc_write_levels(to, at + each * OC_LANES, x[each], each == vectors - 1 ? count - each * OC_LANES : OC_LANES);
+}
+
+/* The same for two rows that lie `step` apart. Where a tile is two vectors wide, they are packed together. */
+OC_INLINE void oc_write_two_runs(const oc_destination *to, int64_t at, int64_t step, oc_vector x[2][4], int64_t count, const int vectors) {
+#if defined(OC_PACKS_LEVELS) && OC_LANES == 8
+    if (vectors == 2 && __builtin_expect(count == OC_PANEL, 1)) {
+        const oc_mask levels = oc_packed_levels(to, (oc_vector[4]){x[0][0], x[0][1], x[1][0], x[1][1]});
+        __asm__("vmovdqu %x2, %0; vextracti128 $1, %2, %1"
+                : "=m"(*(uint8_t(*)[OC_PANEL])(to->out + at)), "=m"(*(uint8_t(*)[OC_PANEL])(to->out + at + step))
+                : "x"(levels));
+        return;
+    }
+#endif
+    oc_write_run(to, at, x[0], count, vectors);
+    oc_write_run(to, at + step, x[1], count, vectors);
 }
 
 /* Without dot products, two products share 16 bits. Wide weights therefore meet only one byte of each pair at a time. */
