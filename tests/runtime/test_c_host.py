@@ -42,6 +42,31 @@ def quota_counter(tmp_path_factory):
     return program
 
 
+@pytest.mark.parametrize("most_cores", [1, 2])
+def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_cores, tmp_path):
+    source = """
+        #define _GNU_SOURCE
+        #include "cores.h"
+        int main(void) {
+            cpu_set_t before, after;
+            sched_getaffinity(0, sizeof before, &before);
+            int moves = 0;
+            for (int turn = 0; turn < 100; turn++) {
+                const int core = oc_own_core();
+                oc_leave_core(core);
+                moves += oc_own_core() != core;
+            }
+            sched_getaffinity(0, sizeof after, &after);
+            return printf("%d", moves) < 0 || !CPU_EQUAL(&before, &after);
+        }
+    """
+    program, headers = tmp_path / "leave", files("opcarve.native") / "csrc"
+    subprocess.run(["cc", "-I", headers, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
+    cores = sorted(os.sched_getaffinity(0))[:most_cores]
+    moves = int(subprocess.check_output(["taskset", "--cpu-list", ",".join(map(str, cores)), program]))
+    assert moves > 50 if len(cores) > 1 else moves == 0  # The system may move it back at once, and seldom does.
+
+
 def version_1(group, cores):
     return {f"cpu/{group}/cpu.cfs_quota_us": cores * 50000 or -1, f"cpu/{group}/cpu.cfs_period_us": 50000}
 

@@ -4,10 +4,15 @@
 
 #include "thread.h"
 
+#if defined(__wasm__) || !defined(__linux__)
+OC_FUNCTION void oc_unbind(oc_thread thread) {}
+OC_FUNCTION int oc_own_core(void) { return -1; }
+OC_FUNCTION void oc_leave_core(int core) {}
+#endif
+
 #if defined(__wasm__)
 
 OC_FUNCTION int oc_usable_cores(void) { return 1; }
-OC_FUNCTION void oc_unbind(oc_thread thread) {}
 
 #elif defined(_WIN32)
 
@@ -16,16 +21,12 @@ OC_FUNCTION int oc_usable_cores(void) {
     return GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed ? __builtin_popcountll(allowed) : 1;
 }
 
-OC_FUNCTION void oc_unbind(oc_thread thread) {}
-
 #elif !defined(__linux__)
 
 OC_FUNCTION int oc_usable_cores(void) {
     const long cores = sysconf(_SC_NPROCESSORS_ONLN);
     return cores < 1 ? 1 : (int)cores;
 }
-
-OC_FUNCTION void oc_unbind(oc_thread thread) {}
 
 #else
 
@@ -59,6 +60,19 @@ OC_FUNCTION bool oc_allowed_cores(cpu_set_t *allowed) {
 OC_FUNCTION void oc_unbind(oc_thread thread) {
     cpu_set_t allowed;
     if (oc_allowed_cores(&allowed)) pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+}
+
+OC_FUNCTION int oc_own_core(void) { return sched_getcpu(); }
+
+/* Moves the calling thread off this core, if it is there and may use another. It stays free to come back.
+ * Linux often wakes a thread on its waker's core, and in a virtual machine can leave both there for seconds. */
+OC_FUNCTION void oc_leave_core(int core) {
+    cpu_set_t allowed;
+    if (core != oc_own_core() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    CPU_CLR((size_t)core, &allowed);
+    if (sched_setaffinity(0, sizeof allowed, &allowed) != 0) return;
+    CPU_SET((size_t)core, &allowed);
+    sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 enum { OC_LONGEST_PATH = 4096 };

@@ -32,7 +32,7 @@ typedef struct {
     size_t stride;
 } oc_scratch;
 
-enum { OC_POOL_VERSION = 1 }; /* Another library reads these fields too, so it changes whenever they do. */
+enum { OC_POOL_VERSION = 2 }; /* Another library reads these fields too, so it changes whenever they do. */
 
 struct oc_pool {
     int version;
@@ -40,6 +40,7 @@ struct oc_pool {
     atomic_long claimed; /* The process in which a context is running on the pool, or 0. */
     atomic_uint epoch;   /* Odd while a job is open. */
     atomic_int inside, sleepers;
+    atomic_int core; /* The caller's. */
     atomic_bool stopping;
     oc_frame *frame;
     oc_task *task;
@@ -80,6 +81,7 @@ OC_FUNCTION oc_thread_result oc_serve(void *argument) {
     for (int polls = 0; !pool->stopping; polls++) {
         unsigned epoch = pool->epoch;
         if (epoch != seen) {
+            oc_leave_core(atomic_load_explicit(&pool->core, memory_order_relaxed));
             if (epoch & 1) {
                 pool->inside++;
                 if (pool->epoch == epoch) oc_take_tasks(pool, (int)(self - pool->workers));
@@ -109,6 +111,7 @@ OC_FUNCTION void oc_wake(oc_pool *pool) {
 
 /* The caller has claimed the pool. */
 OC_FUNCTION void oc_pool_run(oc_pool *pool, oc_frame *frame, oc_task *task, const void *job, int64_t count, oc_scratch scratch) {
+    atomic_store_explicit(&pool->core, oc_own_core(), memory_order_relaxed);
     pool->frame = frame;
     pool->task = task;
     pool->job = job;
