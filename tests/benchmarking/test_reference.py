@@ -21,3 +21,8 @@ def test_attention_counts_as_its_two_products():
             return torch.nn.functional.scaled_dot_product_attention(x, x, x)
 
     assert reference(capture(Attention(), (torch.randn(1, 2, 8, 4),)))[1].flops == 2 * 2 * (2 * 8 * 8 * 4)
+
+
+def test_an_lstm_counts_its_two_products_at_each_time():
+    model = torch.nn.LSTM(8, 16).eval()
+    assert reference(capture(model, (torch.randn(5, 1, 8),)))[1].flops == 5 * 2 * (8 + 16) * 4 * 16

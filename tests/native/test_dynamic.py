@@ -176,3 +176,13 @@ def test_numbers_read_from_tensors():
     assert_equal(network(torch.ones(5, 3), torch.tensor(4)), torch.full((3,), 19.0))
     with pytest.raises(opcarve.InputError):
         network(torch.ones(5, 3), torch.tensor(5))
+
+
+def test_a_check_of_every_element_is_made_on_each_run():
+    def forward(x):
+        torch._check_tensor_all(x.abs() < 100)
+        return x * 2
+
+    network = assert_matches_eager(forward, torch.randn(5, 3))
+    with pytest.raises(opcarve.InputError):
+        network(torch.eye(5, 3) * 100)

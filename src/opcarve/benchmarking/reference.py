@@ -29,8 +29,9 @@ def _answer(captured: Captured, eager: torch.nn.Module) -> list[Any]:
 
 def _flops(captured: Captured) -> int | None:
     try:
-        # The counter has no formula for the CPU's fused attention, so it is given the two products.
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        # The counter has no formula for the CPU's fused attention or oneDNN's LSTM, so it is given their products.
+        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with plain, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             _answer(captured, captured.program.module(check_guards=False))
     except Exception:  # It cannot follow every higher-order operator.
         return None

@@ -59,16 +59,21 @@ def _on_one_thread(nest: Nest, bindings: Bindings, *, in_order: bool) -> tuple[s
     return _function(f"void {NAME}(oc_frame *frame)", body), body.vectorised
 
 
-def _tile_loop(name: str, batch: Var, nest: Nest, bindings: Bindings) -> str:
-    rows, columns = nest.loops
+def _tile_loop(name: str, grid: tuple[Var, ...], nest: Nest, bindings: Bindings) -> str:
+    batch, row, _ = grid
     tiles = (term.buffer for term in walk(nest.value) if isinstance(term, Load) and term.buffer.role == "tile")
     body, kind = Body(bindings, nest.out), dtypes.C_TYPES[next(tiles, nest.out).dtype]
     body.line("const oc_tile tile = *handed;")
     body.bind(batch, "tile.batch")
-    with body.loop(rows.variable, "tile.row", "tile.row + tile.rows"):
-        body.line(f"{kind} *tile_row = ({kind} *)tile.values + ({body.index(rows.variable)} - tile.row) * tile.stride;")
-        with body.loop(columns.variable, "tile.column", "tile.column + tile.columns", vector=columns.vector) as within:
-            body.store(nest.out, nest.index, nest.value, within)
+    with ExitStack() as stack:
+        for each in nest.loops:
+            if each.variable is row:
+                stack.enter_context(body.loop(row, "tile.row", "tile.row + tile.rows"))
+                body.line(f"{kind} *tile_row = ({kind} *)tile.values + ({body.index(row)} - tile.row) * tile.stride;")
+            else:
+                columns = body.loop(each.variable, "tile.column", "tile.column + tile.columns", vector=each.vector)
+                within = stack.enter_context(columns)
+        body.store(nest.out, nest.index, nest.value, within)
     return _function(f"void {NAME}_{name}(oc_frame *frame, const oc_tile *handed)", body)
 
 
@@ -89,7 +94,7 @@ def _template(kernel: Template, bindings: Bindings) -> str:
         if isinstance(setting, Pointer):
             functions.append(_pointer(name, setting, bindings))
         elif isinstance(setting, Store):
-            functions.append(_tile_loop(name, setting.variables[0], kernel.nests[name], bindings))
+            functions.append(_tile_loop(name, setting.variables, kernel.nests[name], bindings))
         elif isinstance(setting, float):
             text = literal(Constant(setting, dtypes.DOUBLE))
         else:

@@ -12,7 +12,7 @@ from opcarve.native.ir.steps import Elimination, Method
 from opcarve.native.ir.values import Checked, Value, apply, branch, constant, count, equal, ordered, reduce, where
 from opcarve.native.lowering.arithmetic import sign
 from opcarve.native.lowering.indexing import checked
-from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.lowering.registry import Result, aten, lowers, lowers_foreign
 
 DOUBLE = torch.float64
 REAL = torch.float32, DOUBLE
@@ -227,7 +227,7 @@ def cholesky_with_info(a: Buffer, upper: bool, checks: bool) -> list[Buffer]:
     return [_transposed(_lower(factor, a.shape), upper), info]
 
 
-@lowers(aten.cholesky.default, dtypes=REAL)
+@lowers_foreign("aten::cholesky", dtypes=REAL)
 def cholesky(a: Buffer, upper: bool) -> Buffer:
     return cholesky_with_info(a, upper, True)[0]
 

@@ -45,6 +45,17 @@ def any_(x: Buffer, dims: Dims = None, _keepdim: bool = False, *, out: Result) -
     return _as(over(views.convert(x, torch.bool), [] if dims == [] else axes_of(x, dims), "maximum"), out)
 
 
+@lowers(aten._is_any_true)
+def is_any_true(x: Buffer, *, out: Result) -> Buffer:
+    return any_(x, None, out=out)
+
+
+@lowers(aten._is_all_true)
+def is_all_true(x: Buffer, *, out: Result) -> Buffer:
+    """What `torch._check_tensor_all` asks."""
+    return _as(over(x, axes_of(x, None), "minimum"), out)
+
+
 @lowers(aten.mean.default, aten.mean.dim, dtypes=dtypes.FLOATS)
 def mean(x: Buffer, dims: Dims | torch.dtype = None, _keepdim: bool = False, *, out: Result) -> Buffer:
     return _as(mean_over(views.convert(x, out.dtype), axes_of(x, None if isinstance(dims, torch.dtype) else dims)), out)

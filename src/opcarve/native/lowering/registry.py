@@ -119,7 +119,7 @@ def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[F
 
 
 def lowers_foreign(name: str, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
-    """As `lowers`, for `library::operator`, which exists only once a model has imported its library."""
+    """As `lowers`, for a `library::operator` that may not exist: a model imports its library, or torch dropped it."""
 
     def register(function: Function) -> Function:
         _FOREIGN[name] = function, dtypes

@@ -5,7 +5,7 @@ from functools import partial
 
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Load
-from opcarve.native.ir.index import Var, example, loop, product
+from opcarve.native.ir.index import Var, example, free, loop, product
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Program, Serial, Store, Template
 from opcarve.native.ir.schedule import LONG_SUM, LONG_SUM_WITHOUT_DOUBLES, Loop, Nest, ScheduledReduce, Tasks
@@ -78,7 +78,10 @@ def _serial(store: Store) -> Nest:
 def _tile(store: Store) -> Nest:
     """The driver gives the batch, and the ranges of the other two."""
     nest, (_, row, column) = _by_offsets(store), store.variables
-    return replace(nest, loops=(Loop(row), Loop(column, lanes.worth_vectorising(nest.value, column))))
+    loops = Loop(row), Loop(column, lanes.worth_vectorising(nest.value, column))
+    # Where each column of the result has cache lines of its own, a whole row of them would evict one another.
+    is_transposed = store.out.role != "tile" and lanes.step(nest.index[-1], row) == 1 and column in free(nest.index[-1])
+    return replace(nest, loops=loops[::-1] if is_transposed else loops)
 
 
 def _plain(store: Store) -> Nest:
