@@ -114,8 +114,9 @@ bench-language: $(VENV)/.installed-dev programs
 bench-int8-convolutions: $(VENV)/.installed-dev
 	$(SCRIPT) benchmarks/int8_convolutions.py $(MODELS) $(ARGS)
 
-bench-wasm: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/wasm.py
+bench-wasm: $(VENV)/.installed-dev programs
+	$(SCRIPT) benchmarks/wasm.py
+	$(SCRIPT) benchmarks/search_page.py
 
 bench-tools: bytecode
 	for each in scaling run_overhead check_speed census_time help_time; do $(SCRIPT) benchmarks/$$each.py || exit; done
@@ -124,7 +125,7 @@ bench-tools: bytecode
 bytecode: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src
 
-# cmake, g++, qemu, node and chromium, where this machine lacks them.
+# cmake, g++, qemu, node, npm and chromium, where this machine lacks them.
 programs: $(VENV)/.created
 	$(BIN)/python tests/programs.py
 

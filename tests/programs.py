@@ -4,18 +4,25 @@ Debian's packages are unpacked there with those of their dependencies that the s
 root and changes nothing outside the environment. Each program gets a launcher beside the environment's Python.
 """
 
+import hashlib
+import io
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tempfile
+import urllib.request
 from pathlib import Path
 
 BIN = Path(sysconfig.get_path("scripts"))
 ROOT = Path(sys.prefix, "debian")
 CHROMIUMS = ("chromium", "chromium-browser", "google-chrome")
+
+NPM = "https://registry.npmjs.org/npm/-/npm-10.9.2.tgz"
+NPM_SHA256 = "5cd1e5ab971ea6333f910bc2d50700167c5ef4e66da279b2a3efc874c6b116e4"
 
 DEBIAN = {
     "cmake": ("cmake", "usr/bin/cmake"),
@@ -87,12 +94,26 @@ def write_launcher(program, file, variables):
     (BIN / program).chmod(0o755)
 
 
+def install_npm():
+    """From its own registry: Debian's is spread over hundreds of packages that run only from /usr."""
+    with urllib.request.urlopen(NPM, timeout=300) as answer:
+        data = answer.read()
+    if hashlib.sha256(data).hexdigest() != NPM_SHA256:
+        sys.exit(f"{NPM} is not the expected file; install npm with the system's package manager")
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        archive.extractall(Path(sys.prefix, "npm"), filter="data")
+    (script := Path(sys.prefix, "npm/package/bin/npm-cli.js")).chmod(0o755)
+    write_launcher("npm", script, {})
+
+
 def main():
     if sys.prefix == sys.base_prefix:
         sys.exit("run this with the Python of a virtual environment, as `make test` does")
     if is_missing("node"):
         # Debian's Node.js runs only from /usr. Playwright, which the tests install and run anyway, comes with one.
         write_launcher("node", Path(sysconfig.get_path("platlib"), "playwright/driver/node"), {})
+    if is_missing("npm"):
+        install_npm()
     if not (missing := list(filter(is_missing, DEBIAN))):
         return
     remedy = f"the tests need {', '.join(missing)}; install them with the system's package manager"

@@ -95,7 +95,7 @@ def test_two_models_of_one_name_both_count():
 @pytest.mark.parametrize("name", ["script.pt", "zip.ptl", "flatbuffer.ptl"])
 def test_torchscript_files(tmp_path, name):
     (model, args), path = cnn(), tmp_path / name
-    script = torch.jit.script(model)
+    script = torch.jit._script.script(model)
     if path.suffix == ".pt":
         script.save(path)
     else:

@@ -180,7 +180,7 @@ def _compiled_only(saved, path):
         (lambda saved, path: path.write_text("hello"), "not a .pt2 archive"),
         (_flip_a_weight, "weight_0 fails its checksum"),
         (lambda saved, path: torch.save(nn.Linear(2, 2).state_dict(), path), "state dict"),
-        (lambda saved, path: torch.jit.script(nn.Linear(2, 2)).save(path), "TorchScript"),
+        (lambda saved, path: torch.jit._script.script(nn.Linear(2, 2)).save(path), "TorchScript"),
         (_compiled_only, "AOTInductor package with no graph"),
     ],
 )

@@ -15,7 +15,7 @@ from opcarve.capture.sizes import require_input
 from opcarve.errors import InputError, first_line
 from opcarve.records.select import Need, Requirements
 from opcarve.torch_private.profiling import called_operators
-from opcarve.torch_private.torchscript import mobile_operators
+from opcarve.torch_private.torchscript import load_script, mobile_operators
 from opcarve.vendors.pytorch.selection import GIVEN, Tracer
 from opcarve.vendors.pytorch.variants import BATCHES, Inputs, input_variants
 
@@ -38,12 +38,6 @@ def _container(path: Path) -> Literal["flatbuffer", "bytecode", "script"] | None
 
 def is_torchscript(path: Path) -> bool:
     return path.suffix.lower() == ".ptl" or (os.path.isfile(path) and _container(path) is not None)  # noqa: PTH113
-
-
-def _load(path: Path, *, flatbuffer: bool) -> Any:
-    if flatbuffer:
-        return torch.jit.jit_module_from_flatbuffer(path)  # type: ignore[attr-defined, no-untyped-call]
-    return torch.jit.load(path, map_location="cpu")
 
 
 def _inputs_of_shape(module: Any, shapes: Mapping[str, tuple[int, ...]]) -> Inputs:
@@ -76,7 +70,7 @@ def requirements(
     tracer, container = Tracer(), _container(path)
     try:
         with called_operators() as loading:
-            module = _load(path, flatbuffer=container == "flatbuffer")
+            module = load_script(path, flatbuffer=container == "flatbuffer")
         names = torch.jit.export_opnames(module) if container == "script" else mobile_operators(path)
     except Exception as error:
         raise InputError(f"torch cannot load {path} as TorchScript: {first_line(error, 120)}; save it again") from error
