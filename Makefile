@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # A script may import ONNX Runtime before opcarve, which would have turned its telemetry off.
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
-.PHONY: demo test lint docs generate keywords search translate programs zig-libraries bytecode
+.PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green prove selections
 .PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
 
@@ -20,6 +20,11 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev programs zig-libraries
 	$(PYTEST) $(ARGS)
+
+# The tests again, with each other supported torch ahead of the installed one. PyPI's builds take 5 GB each.
+TORCHES ?= 2.12.1 2.14.1 2.15.0 2.16.0
+torches: $(VENV)/.installed-dev programs zig-libraries $(TORCHES:%=$(VENV)/torch-%)
+	for each in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$each $(PYTEST) $(ARGS) || exit; done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -146,6 +151,9 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 	$(BIN)/pip install --quiet $(PIP_FLAGS) torch==2.13.0
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable .
 	touch $@
+
+$(VENV)/torch-%: | $(VENV)/.created
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ torch==$*
 
 $(VENV)/timm: | $(VENV)/.created
 	$(BIN)/pip install --quiet --no-deps --target $@ timm torchvision==0.28.0

@@ -10,6 +10,7 @@ import opcarve
 from opcarve.catalog.snapshots import read_snapshot, runs_on_cpu
 from opcarve.render.census import Folding, folded, print_census
 from opcarve.render.document import to_json
+from torches import on_recorded_torch
 
 EXTENSION = """
 import torch
@@ -59,9 +60,13 @@ def moved(before, after):
     return {key: change for key in before | after if (change := after.get(key, 0) - before.get(key, 0))}
 
 
+@on_recorded_torch
 def test_a_bare_torch_whatever_this_process_has_imported(bare):
     assert (bare.schemas, bare.implementations, len(bare.by_dispatch_key)) == (3598, 16532, 45)
     assert (bare.python_implementations, bare.python_schemas, bare.inactive_implementations) == (1774, 131, 636)
+
+
+def test_the_counts_add_up(bare):
     assert sum(bare.by_dispatch_key.values()) == bare.implementations
     assert sum(bare.by_namespace.values()) == bare.schemas
     assert bare.versions["torch"] == torch.__version__
@@ -120,7 +125,7 @@ def test_the_terminal_folds_and_json_does_not(bare, capsys):
     printed = capsys.readouterr().out
     assert "The Rest" not in printed and all(key in printed for key in bare.by_dispatch_key)
     document = json.loads(to_json(bare))
-    assert len(document["by_dispatch_key"]) == 45 and "snapshot" not in document
+    assert document["by_dispatch_key"] == bare.by_dispatch_key and "snapshot" not in document
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def test_the_kernel_for_each_key_and_the_tags():
     assert add.schema == "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"
     assert {"core", "pointwise"} <= set(add.tags)
     routes = {key: add.dispatch[key].route for key in ("CPU", "CUDA", "AutogradCPU", "Python", "BackendSelect")}
-    assert list(routes.values()) == ["kernel", "composite", "autograd", "fallback", "fallthrough"]
+    on_a_gpu = "kernel" if torch.version.cuda else "composite"
+    assert list(routes.values()) == ["kernel", on_a_gpu, "autograd", "fallback", "fallthrough"]
     assert "RegisterCPU" in add.dispatch["CPU"].source
     assert add.dispatch["Meta"].python
 

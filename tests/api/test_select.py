@@ -14,6 +14,7 @@ from opcarve.capture.model import capture
 from opcarve.torch_private.profiling import called_operators
 from opcarve.vendors.executorch import programs
 from opcarve.vendors.onnx import exporters
+from torches import IS_RECORDED
 
 
 def names(selection):
@@ -127,8 +128,9 @@ def test_generated_sources_register_exactly_the_selection(cli, tmp_path):
     kernels = re.findall(r'm\.impl\("aten::([\w.]+)"', (tmp_path / "out/RegisterBackendSelect.cpp").read_text())
     assert set(kernels) == set(filter(chooses_a_backend, selected)) >= {"empty.memory_format"}
     counts = {each["name"]: (each["kept"], each["total"]) for each in document["generated"]}
-    assert counts["RegisterBackendSelect.cpp"] == (len(kernels), 81)
-    assert counts["RegisterSchema.cpp"] == (len(schemas), 3102)
+    kept, totals = zip(counts["RegisterBackendSelect.cpp"], counts["RegisterSchema.cpp"], strict=True)
+    assert kept == (len(kernels), len(schemas))
+    assert totals == (81, 3102) if IS_RECORDED else totals[0] > kept[0] and totals[1] > 3000
 
 
 def test_executorch_dtypes_include_scalars_and_promoted_operands(tmp_path):

@@ -12,6 +12,7 @@ import opcarve
 import speedups
 from cases import edge_cases, five_gaps, target_cases
 from cases.edge_cases import Fn
+from torches import on_recorded_torch
 
 TRUTH = json.loads(Path(target_cases.__file__).with_name("target_truth.json").read_text())["cases"]
 FIVE = [("linalg_inv", 11), ("cummax", 16), ("kthvalue", 21), ("digamma", 26), ("erfinv", 31)]
@@ -161,6 +162,7 @@ def test_inductor_notes_its_fallbacks():
     assert "aten::linalg_inv_ex" in result.remarks[0].reason
 
 
+@on_recorded_torch
 def test_devices_are_judged_by_their_declared_kernels():
     def model(x, wide):
         return functional.scaled_dot_product_attention(x, x, x).relu_(), wide.sin(), torch.linalg.eig(x)[0]

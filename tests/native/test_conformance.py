@@ -7,6 +7,7 @@ import pytest
 
 from native.conformance import entries, run_entry
 from native.operator_page import page
+from torches import on_recorded_torch
 
 ALWAYS = [
     "div.floor_rounding",
@@ -35,5 +36,6 @@ def test_a_seeded_slice_has_nothing_wrong(count):
     assert sum(each[1] == "match" for each in found) > len(found) / 2
 
 
+@on_recorded_torch
 def test_the_operator_page_is_current():
     assert (Path(__file__).parents[2] / "docs/operators.md").read_text() == page(), "run `make docs`"
