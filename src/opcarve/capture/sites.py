@@ -5,11 +5,11 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from opcarve.records.verdicts import TORCHS_FILE, Site
+from opcarve.records.verdicts import Site, is_torchs
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _QUOTED = re.compile(rf"{_FRAME.pattern}.*\n    (?!\s*File \")(.+)", re.MULTILINE)
-_FRAMEWORK = re.compile(rf"{TORCHS_FILE.pattern}|^<(?:eval_with_key|frozen)")
+_FILELESS = "<eval_with_key", "<frozen"
 GENERATED = "<string>"
 _OWN = str(PurePath(__file__).parents[1] / "_")[:-1]
 _STANDARD = sysconfig.get_path("stdlib")
@@ -18,7 +18,8 @@ _STANDARD = sysconfig.get_path("stdlib")
 def is_model_code(file: str) -> bool:
     if file.startswith(_OWN):
         return PurePath(file).name == "demo.py"
-    return not _FRAMEWORK.search(file) and not (file.startswith(_STANDARD) and "-packages" not in file)
+    is_standard = file.startswith(_STANDARD) and "-packages" not in file
+    return not (is_standard or is_torchs(file) or file.startswith(_FILELESS))
 
 
 def is_installed(file: str) -> bool:

@@ -1,7 +1,10 @@
 """Where a call is in the model, and what a target says of it."""
 
+import os
 import re
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from pathlib import PurePath
 from typing import Literal
 
@@ -9,7 +12,18 @@ Status = Literal["supported", "decomposed", "unsupported", "unknown"]
 Evidence = Literal["declared", "converted", "executed"]
 Stage = Literal["convert", "load", "run", "wrong"]
 
-TORCHS_FILE = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]")
+_TORCH_IN_ANY_ENVIRONMENT = re.compile(r"(?:site|dist)-packages[/\\]torch[/\\]")
+
+
+@cache
+def _torchs_folders() -> tuple[str, ...]:
+    found = find_spec("torch")
+    return tuple(f"{folder}{os.sep}" for folder in (found and found.submodule_search_locations) or ())
+
+
+def is_torchs(file: str) -> bool:
+    """Of this torch wherever it lies, or of that on the machine that saved a `.pt2`."""
+    return bool(_TORCH_IN_ANY_ENVIRONMENT.search(file)) or file.startswith(_torchs_folders())
 
 
 @dataclass(frozen=True)
@@ -23,7 +37,7 @@ class Site:
     def __str__(self) -> str:
         if not self.file:
             return "(no source line)"
-        whose = " (in torch)" if TORCHS_FILE.search(self.file) else ""
+        whose = " (in torch)" if is_torchs(self.file) else ""
         return f"{PurePath(self.file).name}:{self.line}{whose}"
 
 
