@@ -39,7 +39,7 @@ def test_the_kernel_for_each_key_and_the_tags():
     on_a_gpu = "kernel" if torch.version.cuda else "composite"
     assert list(routes.values()) == ["kernel", on_a_gpu, "autograd", "fallback", "fallthrough"]
     assert "RegisterCPU" in add.dispatch["CPU"].source
-    assert add.dispatch["Meta"].python
+    assert opcarve.explain("prims::sin", targets=[]).overloads[0].dispatch["Meta"].python
 
 
 @pytest.mark.parametrize(

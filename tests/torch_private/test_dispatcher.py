@@ -1,6 +1,7 @@
 import torch
 
 from opcarve.torch_private import dispatcher
+from torches import on_recorded_torch
 
 
 def test_every_line_of_every_dump_is_parsed():
@@ -14,6 +15,7 @@ def test_every_line_of_a_computed_table_is_parsed():
         assert len(dispatcher.computed_table(name)) == torch._C._dispatch_dump_table(name).count("\n"), name
 
 
+@on_recorded_torch
 def test_a_kernel_knows_its_language_and_whether_it_was_overridden():
     meta = [kernel for kernel in dispatcher.registrations("aten::add.Tensor").kernels if kernel.key == "Meta"]
     assert [(kernel.python, kernel.active) for kernel in meta] == [(True, True), (False, False)]
