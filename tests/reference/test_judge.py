@@ -79,6 +79,15 @@ def test_values_within_rounding_tie_but_a_wrong_choice_among_equal_ones_is_a_fau
     assert (eager, equal(torch.tensor(1))) == (0, "divergence")
 
 
+@pytest.mark.parametrize("gap", [1e-7, 0.1])
+def test_a_divergence_names_the_near_ties_that_may_explain_it(gap):
+    x = 1 + gap * torch.arange(4.0)
+    oracle = Oracle({"run": subject(Fn(lambda x: (x / 3).topk(4).indices), x)})
+    answers, _ = oracle.answers([[sample(x)]])
+    fault = Judge(oracle, answers, Tolerance()).judge([{"y": np.array([1, 3, 0, 2])}]).fault
+    assert fault.cause == "divergence" and ("several ties in aten::topk" in fault.problem) == (gap < 1e-6)
+
+
 def test_a_threshold_that_an_input_meets_exactly_is_no_tie():
     x = torch.tensor([0.25, 0.5, 0.75])
     assert judge_of(lambda x: x > 0.5, x)[0](x >= 0.5) == "divergence"

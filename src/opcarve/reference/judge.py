@@ -177,7 +177,11 @@ class Judge:
         if isinstance(exact := self._exact.outcomes[place], str):
             return f"the model cannot be run in float64 to see which is nearer ({exact})"
         if excess > _STILL_ROUNDING:
-            return "a run in float64 bears eager out"
+            ties = self._nudged[1].ties | self._nudged[0].ties
+            doubt = (
+                f", though the build may have broken several ties in {ties[place]} its own way" if place in ties else ""
+            )
+            return f"a run in float64 bears eager out{doubt}"
         return f"it is {excess:.1f} times as far from a run in float64 as eager, and {ROUNDING_FACTOR} is the limit"
 
     def _export_fault(self, output: _Output, places: Sequence[int]) -> Fault | None:
