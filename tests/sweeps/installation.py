@@ -21,7 +21,7 @@ COMMANDS = (
 
 def requirement(way, pip, scratch):
     if way == "git":
-        return f"git+{ROOT.as_uri()}"
+        return "git+" + ROOT.as_uri().replace("://", "://localhost")  # pip 23.2 wants a host.
     subprocess.run(["git", "clone", "--quiet", ROOT, scratch / "source"], check=True)
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", scratch, scratch / "source"], check=True)
     return next(scratch.glob("opcarve-*.whl")).as_uri()
