@@ -22,7 +22,7 @@ test: $(VENV)/.installed-dev programs zig-libraries
 	$(PYTEST) $(ARGS)
 
 # The tests again, with each other supported torch ahead of the installed one. PyPI's builds take 5 GB each.
-TORCHES ?= 2.12.1 2.14.1 2.15.0 2.16.0
+TORCHES ?= 2.14.1 2.15.0 2.16.0
 torches: $(VENV)/.installed-dev programs zig-libraries $(TORCHES:%=$(VENV)/torch-%)
 	for each in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$each $(PYTEST) $(ARGS) || exit; done
 

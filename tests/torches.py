@@ -2,11 +2,8 @@
 
 import pytest
 import torch
-from packaging.version import Version
 
-RELEASE = Version(torch.__version__).release[:2]
 IS_RECORDED = torch.__version__ == "2.13.0+cpu"
 """The build of torch whose counts and tables some tests hold."""
 
 on_recorded_torch = pytest.mark.skipif(not IS_RECORDED, reason="it holds figures of torch 2.13.0+cpu")
-with_executorch = pytest.mark.skipif(RELEASE < (2, 13), reason="ExecuTorch 1.4 has no build for this torch")

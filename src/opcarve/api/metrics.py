@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from opcarve.api import budgets
 from opcarve.api.build import arithmetic_of
@@ -132,14 +131,6 @@ def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples
     return _completed(measured, "native")
 
 
-def _compiled_anew(module: Any, dynamic: bool | None) -> Any:
-    """Code that Dynamo has kept from an earlier compilation would leave nothing to count."""
-    if Version(torch.__version__).release < (2, 13):
-        torch.compiler.reset()
-        return torch.compile(module, dynamic=dynamic)
-    return torch.compile(module, dynamic=dynamic, isolate_recompiles=True)  # type: ignore[call-overload]
-
-
 def _compile_with_inductor(captured: Captured) -> None:
     examples = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (captured.args, captured.kwargs))
     marked = [
@@ -155,7 +146,7 @@ def _compile_with_inductor(captured: Captured) -> None:
             # Compiling runs the model, which may change its buffers. The copy shares its parameters.
             module: Any = captured.eager
             module = copy.deepcopy(module, {id(each): each for each in module.parameters()})
-            compiled = _compiled_anew(module, dynamic=None if marked else False)
+            compiled = torch.compile(module, dynamic=None if marked else False, isolate_recompiles=True)  # type: ignore[call-overload]
             compiled(*examples[0], **examples[1])
     except Exception as error:
         raise InputError(f"Inductor cannot compile the model: {cause_of(error)}; -v shows torch's log") from error
