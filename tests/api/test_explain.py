@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opcarve
+from torches import IS_RECORDED
 
 
 def overloads(op):
@@ -39,6 +40,8 @@ def test_the_kernel_for_each_key_and_the_tags():
     on_a_gpu = "kernel" if torch.version.cuda else "composite"
     assert list(routes.values()) == ["kernel", on_a_gpu, "autograd", "fallback", "fallthrough"]
     assert "RegisterCPU" in add.dispatch["CPU"].source
+    if IS_RECORDED:
+        assert add.dispatch["Meta"].python
     assert opcarve.explain("prims::sin", targets=[]).overloads[0].dispatch["Meta"].python
 
 

@@ -1,9 +1,6 @@
 """The page in examples/browser, in real Chromium."""
 
 import shutil
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +8,7 @@ import pytest
 import torch
 
 import opcarve
-from browser import open_page
+from browser import open_page, served
 from opcarve.capture import demo
 
 EXAMPLE = Path(__file__).parents[2] / "examples/browser"
@@ -21,10 +18,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples/browser"
 def site(tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("build"))
     opcarve.build("demo", out=tmp_path / "build", target="wasm32")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
+    with served(tmp_path) as address:
+        yield address
 
 
 def scores_that_match_eager(page):

@@ -84,6 +84,11 @@ class Judge:
     def _nudged(self) -> list[ExportedRun]:
         return [ExportedRun(self._oracle, self.samples, in_float64=True, nudge=nudge) for nudge in (1, -1)]
 
+    @cached_property
+    def _ties_met(self) -> dict[int, str]:
+        """By place, the call that met a tie."""
+        return self._nudged[1].ties | self._nudged[0].ties
+
     def judge(self, outcomes: Sequence[Outcome]) -> Judgement:
         if fault := next(self._misfits(outcomes), None):
             return Judgement(fault=fault, max_error=np.inf)
@@ -177,10 +182,8 @@ class Judge:
         if isinstance(exact := self._exact.outcomes[place], str):
             return f"the model cannot be run in float64 to see which is nearer ({exact})"
         if excess > _STILL_ROUNDING:
-            ties = self._nudged[1].ties | self._nudged[0].ties
-            doubt = (
-                f", though the build may have broken several ties in {ties[place]} its own way" if place in ties else ""
-            )
+            tie = self._ties_met.get(place)
+            doubt = f", though the build may have broken several ties in {tie} its own way" if tie else ""
             return f"a run in float64 bears eager out{doubt}"
         return f"it is {excess:.1f} times as far from a run in float64 as eager, and {ROUNDING_FACTOR} is the limit"
 
@@ -211,7 +214,7 @@ class Judge:
 
     def _ties(self, output: _Output, band: Band, places: Sequence[int]) -> Iterator[tuple[int, str]]:
         """The places at which every element is as eager has it, or as it is with ties broken another way."""
-        ties = self._nudged[1].ties | self._nudged[0].ties
+        ties = self._ties_met
         alternatives = [output.eager, *map(output.within, self._nudged)]
         for place in places:
             units = [band.units(output.actual[place], each[place]) for each in alternatives if place in each]
