@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
 .PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
-.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green prove selections
+.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green gpu prove selections
 .PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
@@ -22,8 +22,9 @@ test: $(VENV)/.installed-dev programs zig-libraries
 	$(PYTEST) $(ARGS)
 
 # The tests again, with each other supported torch ahead of the installed one. PyPI's builds take 5 GB each.
-TORCHES ?= 2.14.1 2.15.0 2.16.0
+TORCHES ?= 2.12.1 2.14.1 2.15.0 2.16.0
 torches: $(VENV)/.installed-dev programs zig-libraries $(TORCHES:%=$(VENV)/torch-%)
+torches: $(if $(filter 2.12.1,$(TORCHES)),$(VENV)/torch-2.12.1/sitecustomize.py)
 	for each in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$each $(PYTEST) $(ARGS) || exit; done
 
 lint: $(VENV)/.installed-dev
@@ -95,6 +96,11 @@ check-cases: $(VENV)/.installed-dev
 green: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/green_rows.py $(ARGS)
 
+# It needs a GPU, and a torch that was built for it.
+gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m sweep tests/capture/test_gpu.py
+	$(SCRIPT) -m sweeps.cuda_verdicts
+
 prove: $(VENV)/.installed-dev programs
 	EXECUTORCH_CHECKOUT=$(abspath $(CHECKOUT)) $(SCRIPT) -m pytest -q -s -m sweep tests/api/test_select_builds.py
 
@@ -154,6 +160,10 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 
 $(VENV)/torch-%: | $(VENV)/.created
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $@ torch==$*
+
+# ExecuTorch has no build for 2.12, so a user of 2.12 does not have it.
+$(VENV)/torch-2.12.1/sitecustomize.py: | $(VENV)/torch-2.12.1
+	echo 'import sys; sys.modules["executorch"] = None' > $@
 
 $(VENV)/timm: | $(VENV)/.created
 	$(BIN)/pip install --quiet --no-deps --target $@ timm torchvision==0.28.0

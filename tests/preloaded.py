@@ -5,12 +5,14 @@ import warnings
 from importlib import import_module
 
 import speedups
+from torches import available
 
 speedups.collect_garbage_rarely()
 for name in ("build", "check", "metrics", "run_model", "select"):
     import_module(f"opcarve.api.{name}")
-for name in ("cli.app", "vendors.executorch.programs", "vendors.onnx.exporters", "vendors.onnx.runtime"):
-    import_module(f"opcarve.{name}")
+import_module("opcarve.cli.app")
+for name in available("executorch.programs", "onnx.exporters", "onnx.runtime"):
+    import_module(f"opcarve.vendors.{name}")
 speedups.apply()
 with warnings.catch_warnings(action="ignore"):
     speedups.warm_up()

@@ -2,8 +2,22 @@
 
 import pytest
 import torch
+from packaging.version import Version
 
 IS_RECORDED = torch.__version__ == "2.13.0+cpu"
 """The build of torch whose counts and tables some tests hold."""
 
 on_recorded_torch = pytest.mark.skipif(not IS_RECORDED, reason="it holds figures of torch 2.13.0+cpu")
+
+HAS_EXECUTORCH = Version(torch.__version__).release >= (2, 13)
+"""ExecuTorch has no build for an older torch, and `make torches` hides it there."""
+
+with_executorch = pytest.mark.skipif(not HAS_EXECUTORCH, reason="ExecuTorch has no build for this torch")
+
+
+def executorch_case(*values):
+    return pytest.param(*values, marks=with_executorch)
+
+
+def available(*vendors):
+    return [each for each in vendors if HAS_EXECUTORCH or not each.startswith("executorch")]

@@ -15,6 +15,7 @@ from cases import bench_cases
 from opcarve.benchmarking.contestant import Contestant
 from opcarve.benchmarking.peer import PEERS
 from opcarve.render.bench import print_bench
+from torches import available, with_executorch
 
 BALLAST_BYTES = 600 << 20
 
@@ -42,7 +43,7 @@ def watched():
     return result, processes, states, args
 
 
-@pytest.mark.parametrize("name", ["opcarve", *PEERS])
+@pytest.mark.parametrize("name", available("opcarve", *PEERS))
 def test_every_runtime_gives_eagers_answer_and_all_figures(watched, name):
     runtime = watched[0].runtimes[name]
     assert (runtime.reason, runtime.mismatch) == (None, None)
@@ -54,6 +55,7 @@ def test_every_runtime_gives_eagers_answer_and_all_figures(watched, name):
     assert runtime.version and runtime.settings
 
 
+@with_executorch
 def test_each_has_its_own_process_which_is_stopped_outside_its_turn(watched):
     _, processes, states, _ = watched
     assert len({*processes.values(), os.getpid()}) == 7
@@ -61,6 +63,7 @@ def test_each_has_its_own_process_which_is_stopped_outside_its_turn(watched):
     assert not any(Path(f"/proc/{each}").exists() for each in processes.values())
 
 
+@with_executorch
 def test_only_the_runtimes_that_need_torch_import_it(watched):
     assert {name for name, each in watched[0].runtimes.items() if each.imports_torch} == {"eager", "aoti", "executorch"}
 
@@ -69,6 +72,7 @@ def test_peak_memory_is_not_the_parents(watched):
     assert 5e6 < watched[0].runtimes["opcarve"].peak_rss_bytes < BALLAST_BYTES / 4
 
 
+@with_executorch
 def test_code_is_the_runtimes_own(watched):
     code = {name: each.code_bytes for name, each in watched[0].runtimes.items()}
     assert code["opcarve"] < 200e3 < code["executorch"] < code["eager"] < code["aoti"]
@@ -84,6 +88,7 @@ def test_work_counts_products_and_only_the_rows_that_are_looked_up(watched):
     assert (work.flops, work.bytes) == (2 * 4 * 16 * 8, weights + inputs + outputs)
 
 
+@with_executorch
 def test_the_table_has_a_row_for_each_runtime(watched, capsys):
     print_bench(watched[0])
     lines = capsys.readouterr().out.splitlines()

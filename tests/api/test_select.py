@@ -12,9 +12,8 @@ import opcarve
 from cases.edge_cases import CASES
 from opcarve.capture.model import capture
 from opcarve.torch_private.profiling import called_operators
-from opcarve.vendors.executorch import programs
 from opcarve.vendors.onnx import exporters
-from torches import IS_RECORDED
+from torches import IS_RECORDED, executorch_case, with_executorch
 
 
 def names(selection):
@@ -133,6 +132,7 @@ def test_generated_sources_register_exactly_the_selection(cli, tmp_path):
     assert totals == (81, 3102) if IS_RECORDED else totals[0] > kept[0] and totals[1] > 3000
 
 
+@with_executorch
 def test_executorch_dtypes_include_scalars_and_promoted_operands(tmp_path):
     from executorch.codegen.tools.gen_selected_op_variants import write_selected_op_variants
 
@@ -148,7 +148,10 @@ def test_executorch_dtypes_include_scalars_and_promoted_operands(tmp_path):
     assert {"Int", "Float"} <= kept["dim_order_ops::_to_dim_order_copy.out"]
 
 
+@with_executorch
 def test_executorch_primitives_come_with_dynamic_shapes_and_a_pte_reads_the_same(tmp_path):
+    from opcarve.vendors.executorch import programs
+
     model, args = CASES["oplist_view_becomes_prim"]()
     fixed = opcarve.select(model, args, runtime="executorch")
     assert names(fixed) == {"aten::relu.out", "aten::permute_copy.out", "aten::addmm.out"}
@@ -180,7 +183,7 @@ def test_onnxruntime_covers_what_the_optimiser_adds_for_the_platform(tmp_path):
         (["demo", "--for", "onnxruntime", "--platform", "mips"], "choose from amd64, arm"),
         (["demo", "--for", "executorch", "--generate", "out"], "pytorch only"),
         (["junk.pte", "--for", "pytorch"], "use --for executorch"),
-        (["junk.pte", "--for", "executorch"], "is not an ExecuTorch program"),
+        executorch_case(["junk.pte", "--for", "executorch"], "is not an ExecuTorch program"),
         (["junk.onnx", "--for", "onnxruntime"], "onnxruntime cannot read junk.onnx"),
         (["junk.ptl", "--for", "pytorch"], "cannot load junk.ptl as TorchScript"),
         (["absent.onnx", "--for", "onnxruntime"], "is not a file"),

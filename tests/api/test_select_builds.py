@@ -7,14 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from executorch.codegen.tools import gen_oplist
 
 import opcarve
 from cases import tiny
 from opcarve.capture.model import capture
-from opcarve.vendors.executorch import proof
 from opcarve.vendors.executorch.checkout import SUBMODULES, built_runners
 from opcarve.vendors.pytorch import torchgen
+from torches import with_executorch
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +22,10 @@ def selected(tmp_path_factory):
     return opcarve.select(*tiny.model(), runtime="executorch", out=out), out.with_name("ops.cmake.yaml")
 
 
+@with_executorch
 def test_executorchs_cmake_step_reads_the_second_file(selected, tmp_path):
+    from executorch.codegen.tools import gen_oplist
+
     selection, for_cmake = selected
     assert selection.settings == (f"-DEXECUTORCH_SELECT_OPS_YAML='{for_cmake}'",)
     gen_oplist.gen_oplist(tmp_path / "read.yaml", ops_schema_yaml_path=str(for_cmake))
@@ -31,6 +33,7 @@ def test_executorchs_cmake_step_reads_the_second_file(selected, tmp_path):
     assert set(read["operators"]) == {each.name for each in selection.operators}
 
 
+@with_executorch
 def test_check_reads_it_too_and_misses_what_was_taken_off(selected, tmp_path):
     _, for_cmake = selected
     assert opcarve.check(*tiny.model(), targets=f"selection:{for_cmake}").ok
@@ -47,6 +50,7 @@ def laid_out(folder, release, submodules):
     return folder
 
 
+@with_executorch
 def test_a_checkout_that_cannot_build_is_refused_with_what_to_fetch(tmp_path, monkeypatch):
     installed = version("executorch").partition("+")[0]
 
@@ -82,7 +86,10 @@ def test_a_tracers_dtypes_go_into_pytorchs_list(tmp_path):
 
 
 @pytest.mark.parametrize("value", [torch.arange(6).view(2, 3), torch.ones(0, 2), torch.tensor(1.5).bfloat16()])
+@with_executorch
 def test_a_tensor_survives_the_runners_files(value):
+    from opcarve.vendors.executorch import proof
+
     line, _, elements = proof._encoded(value).partition(b"\n")
     order = "".join(f" {axis}" for axis in range(value.dim())).encode()
     torch.testing.assert_close(proof._decoded(line + order + b"\n" + elements), value)
@@ -91,8 +98,11 @@ def test_a_tensor_survives_the_runners_files(value):
 @pytest.mark.sweep
 @pytest.mark.skipif("EXECUTORCH_CHECKOUT" not in os.environ, reason="make prove CHECKOUT=... runs it")
 @pytest.mark.parametrize("name", ["minilm", "mobilenetv2"])
+@with_executorch
 def test_a_reduced_runner_equals_eager_and_fails_without_one_operator(name, tmp_path, monkeypatch):
     from models import MODELS
+
+    from opcarve.vendors.executorch import proof
 
     checkout = Path(os.environ["EXECUTORCH_CHECKOUT"])
     monkeypatch.setenv("OPCARVE_CACHE_DIR", str(checkout.parent / "opcarve-cache"))

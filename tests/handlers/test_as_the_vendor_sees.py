@@ -8,6 +8,7 @@ from torch.nn import functional
 import opcarve
 from cases import deployed
 from cases.edge_cases import Fn
+from torches import with_executorch
 
 WHOLE = torch.ones(1, 2, 4, 4, dtype=torch.int64)
 
@@ -73,7 +74,6 @@ def test_onnxruntime_is_wrong_from_the_second_call_of_a_model_with_state():
     (gap,) = verdict(Sum(0.0, True), (torch.ones(3),), "onnxruntime").gaps
     assert gap.stage == "wrong" and "call 2" in gap.reason
     assert verdict(Sum(0.0, False), (torch.ones(3),), "onnxruntime").ok
-    assert verdict(Sum(0.0, True), (torch.ones(3),), "executorch").ok
 
 
 def test_a_cache_that_the_examples_do_not_read_back_is_still_state():
@@ -85,7 +85,12 @@ def test_a_cache_that_the_examples_do_not_read_back_is_still_state():
 def test_what_a_model_writes_to_an_input_is_compared():
     model, x = Fn(lambda x: x.add_(1) * 2), torch.ones(3)
     assert any("writes to its input" in gap.reason for gap in verdict(model, (x,), "onnxruntime").gaps)
-    assert verdict(model, (x,), "executorch").ok
+
+
+@with_executorch
+def test_executorch_keeps_state_and_writes_to_an_input():
+    assert verdict(Sum(0.0, True), (torch.ones(3),), "executorch").ok
+    assert verdict(Fn(lambda x: x.add_(1) * 2), (torch.ones(3),), "executorch").ok
 
 
 def test_core_ml_takes_a_deployment_target():

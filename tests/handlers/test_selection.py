@@ -13,8 +13,9 @@ from opcarve.oplists import ort_config, runtimes, selective_yaml
 from opcarve.oplists.read import parse_list, read_list
 from opcarve.oplists.shortfall import shortfall
 from opcarve.records.select import Need
+from torches import available, executorch_case, with_executorch
 
-RUNTIMES = ("pytorch", "executorch", "onnxruntime")
+RUNTIMES = available("pytorch", "executorch", "onnxruntime")
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,7 @@ def judged(model, tmp_path, text):
     return registry.get(f"selection:{tmp_path / 'list'}").judge(model)
 
 
+@with_executorch
 def test_check_passes_a_list_of_its_own_and_names_a_removed_entry(model, lists, tmp_path):
     torch.ones(1 << 20).sin()  # The worker is forked from a process that has OpenMP threads.
     removed = {"pytorch": "aten::clamp_min", "executorch": "aten::relu.out", "onnxruntime": "ai.onnx;12;MaxPool"}
@@ -92,10 +94,10 @@ ADD = Need("ai.onnx;14;Add", "", types=frozenset({"inputs 0: int64_t"}))
 @pytest.mark.parametrize(
     ("text", "need", "problem"),
     [
-        (EDGE % "default", RELU, None),
-        (EDGE % "'v1/6;'", RELU, None),
-        (EDGE % "'v1/3;0|3;0'", RELU, "without the dtype Float"),
-        ("operators:\n  aten::relu.out: {}\n", RELU, "no et_kernel_metadata"),
+        executorch_case(EDGE % "default", RELU, None),
+        executorch_case(EDGE % "'v1/6;'", RELU, None),
+        executorch_case(EDGE % "'v1/3;0|3;0'", RELU, "without the dtype Float"),
+        executorch_case("operators:\n  aten::relu.out: {}\n", RELU, "no et_kernel_metadata"),
         ("operators:\n  aten::sum: {}\n", Need("aten::sum.dim_IntList", ""), None),
         (
             "operators:\n  aten::sum: {include_all_overloads: false}\n",
@@ -117,6 +119,7 @@ def test_each_build_s_own_rules(text, need, problem):
     assert found is None if problem is None else problem in found
 
 
+@with_executorch
 def test_quick_knows_root_operators_and_admits_the_rest(cli, lists):
     targets = [f"selection:{lists[runtime]}" for runtime in ("pytorch", "executorch")]
     document = json.loads(cli("check", "demo", "--quick", "--json", "-t", targets[0], "-t", targets[1]).stdout)

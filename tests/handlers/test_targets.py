@@ -12,7 +12,7 @@ import opcarve
 import speedups
 from cases import edge_cases, five_gaps, target_cases
 from cases.edge_cases import Fn
-from torches import on_recorded_torch
+from torches import available, executorch_case, on_recorded_torch, with_executorch
 
 TRUTH = json.loads(Path(target_cases.__file__).with_name("target_truth.json").read_text())["cases"]
 FIVE = [("linalg_inv", 11), ("cummax", 16), ("kthvalue", 21), ("digamma", 26), ("erfinv", 31)]
@@ -21,7 +21,7 @@ FIVE = [("linalg_inv", 11), ("cummax", 16), ("kthvalue", 21), ("digamma", 26), (
 @pytest.fixture(scope="module", autouse=True)
 def vendors_imported():
     """Once here, and not in each test's worker."""
-    for vendor in ("onnxscript.function_libs.torch_lib.ops", "onnxruntime", "executorch.exir"):
+    for vendor in available("onnxscript.function_libs.torch_lib.ops", "onnxruntime", "executorch.exir"):
         import_module(vendor)
     speedups.warm_up()
 
@@ -37,11 +37,11 @@ def found(result):
 @pytest.mark.parametrize(
     ("name", "targets"),
     [
-        ("add_bf16", ["onnx:20", "onnxruntime:20", "executorch"]),
+        ("add_bf16", available("onnx:20", "onnxruntime:20", "executorch")),
         ("grid_sample_5d", ["onnx-legacy:17"]),
-        ("sort", ["executorch"]),
+        executorch_case("sort", ["executorch"]),
         # A tool leaves marks on a program with a data-dependent size, which must not reach the next tool.
-        ("nonzero", ["onnx:18", "onnxruntime:20", "executorch"]),
+        ("nonzero", available("onnx:18", "onnxruntime:20", "executorch")),
     ],
 )
 def test_recorded_verdicts(name, targets):
@@ -52,6 +52,7 @@ def test_recorded_verdicts(name, targets):
     assert stages == {target: [TRUTH[name][target]] for target in targets}
 
 
+@with_executorch
 def test_every_gap_is_named_with_its_line():
     gaps = check(five_gaps.model(), "executorch").gaps
     assert [(gap.op.removeprefix("aten::"), gap.sites[0].line) for gap in gaps] == FIVE
@@ -59,7 +60,7 @@ def test_every_gap_is_named_with_its_line():
     assert (gaps[-1].written, gaps[-1].evidence, gaps[-1].fix) == ("torch.erfinv", "converted", None)
 
 
-@pytest.mark.parametrize("target", ["onnx:20", "onnx-legacy:17", "executorch", "core-aten"])
+@pytest.mark.parametrize("target", ["onnx:20", "onnx-legacy:17", executorch_case("executorch"), "core-aten"])
 def test_quick_finds_the_same_from_the_registries(target):
     result = check(five_gaps.model(), target, quick=True)
     assert [(gap.op.removeprefix("aten::"), gap.sites[0].line) for gap in result.gaps] == FIVE
@@ -69,7 +70,7 @@ def test_quick_finds_the_same_from_the_registries(target):
 def test_quick_follows_decompositions_and_in_place_calls():
     layers = torch.nn.Conv2d(2, 2, 1), torch.nn.BatchNorm2d(2), torch.nn.Hardswish(inplace=True), torch.nn.Flatten()
     case = torch.nn.Sequential(*layers).eval(), (torch.randn(1, 2, 3, 3),)
-    result = opcarve.check(*case, targets=["onnx", "onnx-legacy", "executorch", "core-aten"], quick=True)
+    result = opcarve.check(*case, targets=available("onnx", "onnx-legacy", "executorch", "core-aten"), quick=True)
     assert {name: each.gaps for name, each in result.targets.items() if not each.ok} == {}
 
 
@@ -82,6 +83,7 @@ def test_a_masked_row_is_wrong_until_opset_23():
 @pytest.mark.parametrize(
     ("name", "op"), [("floor_div_mixed_signs", "aten::remainder.Tensor"), ("layer_norm_large_mean", "aten::layer_norm")]
 )
+@with_executorch
 def test_wrong_numbers_are_caught_and_the_fixed_program_is_right(name, op, tmp_path):
     from opcarve.vendors.executorch import programs
 
@@ -93,13 +95,16 @@ def test_wrong_numbers_are_caught_and_the_fixed_program_is_right(name, op, tmp_p
     torch.testing.assert_close(programs.run(method, args), list(model(*args)), rtol=1e-4, atol=1e-4)
 
 
+@with_executorch
 def test_an_abort_of_the_runtime_is_a_gap():
     result = check(edge_cases.CASES["zero_rows"](), "executorch")
     assert found(result) == [("aten::amax", "run")]
     assert "SIGABRT" in result.gaps[0].reason
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("onnxruntime", torch.complex64), ("executorch", torch.float16)])
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("onnxruntime", torch.complex64), executorch_case("executorch", torch.float16)]
+)
 def test_odd_inputs_and_outputs_raise_no_false_alarm(target, dtype):
     def model(x, scale, nothing, z):
         return {"sum": x.bfloat16().float() * scale, "none": None, "twice": z + z, "wide": x.exp().double()}
@@ -108,6 +113,7 @@ def test_odd_inputs_and_outputs_raise_no_false_alarm(target, dtype):
     assert (result.evidence, result.gaps) == ("executed", ())
 
 
+@with_executorch
 def test_a_view_of_a_weight_raises_no_false_alarm_beside_a_real_gap():
     model = Fn(
         lambda layer, x: (layer.weight.permute(0, 3, 1, 2).permute(0, 1, 3, 2).contiguous() + x).cummax(0)[0],
@@ -142,6 +148,7 @@ def test_the_legacy_exporter_is_not_blamed_for_what_export_adds():
     assert found(result) == [("aten::erfinv", "convert")]
 
 
+@with_executorch
 def test_a_custom_operator_defined_in_this_process_is_a_gap():
     with torch.library._scoped_library("checked", "DEF") as library:
         library.define("twice(Tensor x) -> Tensor")

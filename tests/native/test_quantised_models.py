@@ -11,28 +11,30 @@ from native.harness import assert_each_matches_eager, assert_matches_eager, kind
 from native.quantised_layers import pt2e, through
 from native.test_int8_convolutions import Blocks, pictures
 from opcarve.errors import InputError, UnservedError
+from torches import executorch_case
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def recipes():
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+def x86_recipe():
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    per_channel = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-    return {
-        "x86": x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config()),
-        "xnnpack": xnnpack.XNNPACKQuantizer().set_global(per_channel),
-    }
+    return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
 
 
-@pytest.mark.parametrize("recipe", ["x86", "xnnpack"])
+def xnnpack_recipe():
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+    return xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(is_per_channel=True))
+
+
+@pytest.mark.parametrize("recipe", [x86_recipe, executorch_case(xnnpack_recipe)])
 def test_a_pt2e_model_runs_on_int8_kernels(recipe, tmp_path):
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     torch.manual_seed(0)
     model, (example, *samples) = nn.Sequential(Blocks(), nn.Linear(33, 10)).eval(), pictures(5)
-    prepared = prepare_pt2e(torch.export.export(model, example).module(), recipes()[recipe])
+    prepared = prepare_pt2e(torch.export.export(model, example).module(), recipe())
     for sample in samples:
         prepared(*sample)
     converted = convert_pt2e(prepared)

@@ -9,6 +9,7 @@ from opcarve.errors import InputError
 from opcarve.oplists import ort_config, selective_yaml
 from opcarve.oplists.lists import Entry, OpList, Stamp
 from opcarve.oplists.read import parse_list, read_list
+from torches import HAS_EXECUTORCH, executorch_case
 
 FLAT = "aten::relu\naten::add.Tensor\nmine::relu\n"
 YAML = "operators:\n  aten::relu:\n    is_root_operator: false\n  aten::add.Tensor: {}\n"
@@ -31,7 +32,7 @@ SAVINGS = {
 @pytest.mark.parametrize("saving", SAVINGS)
 @pytest.mark.parametrize(
     ("text", "runtime", "count"),
-    [(FLAT, "names", 3), (YAML, "pytorch", 2), (EDGE, "executorch", 1), (CONFIG, "onnxruntime", 5)],
+    [(FLAT, "names", 3), (YAML, "pytorch", 2), executorch_case(EDGE, "executorch", 1), (CONFIG, "onnxruntime", 5)],
 )
 def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text, runtime, count, saving):
     (tmp_path / "list").write_bytes(SAVINGS[saving](text))
@@ -76,8 +77,10 @@ def test_a_spelling_that_the_build_would_ignore_is_warned_of():
         ("rleu.default\n", "did you mean aten::relu?"),
         ("atne::relu\n", "did you mean aten::relu?"),
         (YAML + "  aten::conv2: {}\n", "list:5: there is no operator aten::conv2; did you mean aten::conv2d?"),
-        (EDGE.replace("relu.out: {}", "relu.otu: {}"), "list:2: there is no operator aten::relu.otu; did you mean"),
-        (EDGE + "  - Float\n", "list:6: 'Float' is not a kernel key"),
+        executorch_case(
+            EDGE.replace("relu.out: {}", "relu.otu: {}"), "list:2: there is no operator aten::relu.otu; did you mean"
+        ),
+        executorch_case(EDGE + "  - Float\n", "list:6: 'Float' is not a kernel key"),
         (CONFIG + "ai.onnx;12;Maxpool\n", "list:3: ai.onnx has no operator Maxpool; did you mean MaxPool?"),
         (CONFIG + "ai.onxx;14;Relu\n", "list:3: there is no domain ai.onxx; did you mean ai.onnx?"),
         (CONFIG + "ai.onnx;Relu\n", "list:3: 'ai.onnx;Relu' is not DOMAIN;OPSET;OPERATORS"),
@@ -114,7 +117,7 @@ def test_a_model_name_stays_text(models):
 
 
 @given(
-    st.sampled_from([FLAT, YAML, EDGE, CONFIG]),
+    st.sampled_from([FLAT, YAML, EDGE, CONFIG] if HAS_EXECUTORCH else [FLAT, YAML, CONFIG]),
     st.integers(0, 90),
     st.integers(0, 4),
     st.text('{}[]:;,-*&!? \n"0a', max_size=3),

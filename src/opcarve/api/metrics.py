@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from opcarve.api import budgets
 from opcarve.api.build import arithmetic_of
@@ -131,6 +132,14 @@ def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples
     return _completed(measured, "native")
 
 
+def _compiled_afresh(module: Any, dynamic: bool | None) -> Any:
+    """Code that an earlier `torch.compile` left would be reused, and Inductor would count nothing."""
+    if Version(torch.__version__).release < (2, 13):
+        torch.compiler.reset()
+        return torch.compile(module, dynamic=dynamic)
+    return torch.compile(module, dynamic=dynamic, isolate_recompiles=True)  # type: ignore[call-overload]
+
+
 def _compile_with_inductor(captured: Captured) -> None:
     examples = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (captured.args, captured.kwargs))
     marked = [
@@ -146,8 +155,7 @@ def _compile_with_inductor(captured: Captured) -> None:
             # Compiling runs the model, which may change its buffers. The copy shares its parameters.
             module: Any = captured.eager
             module = copy.deepcopy(module, {id(each): each for each in module.parameters()})
-            compiled = torch.compile(module, dynamic=None if marked else False, isolate_recompiles=True)  # type: ignore[call-overload]
-            compiled(*examples[0], **examples[1])
+            _compiled_afresh(module, dynamic=None if marked else False)(*examples[0], **examples[1])
     except Exception as error:
         raise InputError(f"Inductor cannot compile the model: {cause_of(error)}; -v shows torch's log") from error
 

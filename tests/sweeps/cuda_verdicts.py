@@ -1,0 +1,82 @@
+"""The declared verdicts of `check -t cuda` against a real GPU, for each operator and dtype: make gpu."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+import torch
+from torch.utils import _pytree as pytree
+
+import opcarve
+from opcarve.capture.model import capture
+from opcarve.catalog.backends import device_verdict
+from opcarve.catalog.opinfo import TensorOutline, sample_arguments
+from opcarve.worker import Worker, WorkerError
+from sweeps.green_rows import OneCall
+
+DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
+worker = cache(Worker)
+
+
+def refusal(op, arguments, device):
+    try:
+        worker().call("opcarve.vendors.devices:run_call", op, pickle.dumps(arguments), device, timeout=120)
+    except WorkerError as error:
+        if "CUDA error" in str(error):  # The device's context is spoilt.
+            worker().close()
+        return str(error).splitlines()[0]
+    return None
+
+
+def judge(op, dtype, device):
+    """Whether the call is declared to run, and the device's refusal. None if the CPU or export does not take it."""
+    warnings.simplefilter("ignore")
+    outlined = sample_arguments(op)
+    outlines = [each for each in pytree.tree_leaves(outlined) if isinstance(each, TensorOutline)]
+
+    def filled(outline):
+        return torch.ones(outline.shape, dtype=dtype if outline.dtype == outlines[0].dtype else outline.dtype)
+
+    if not outlines or refusal(op, arguments := pytree.tree_map_only(TensorOutline, filled, outlined), "cpu"):
+        return None
+    try:
+        calls = capture(OneCall(op, outlined), tuple(map(filled, outlines))).calls
+    except opcarve.OpcarveError:
+        return None
+    return all(device_verdict("CUDA", call).ok for call in calls), refusal(op, arguments, device)
+
+
+def judge_each_dtype(op, device):
+    return {(op, dtype): found for dtype in DTYPES if (found := judge(op, dtype, device))}
+
+
+def main(device="cuda"):
+    ops = [row.op for row in opcarve.ops().operators if row.op.startswith("aten::") and sample_arguments(row.op)]
+    with ProcessPoolExecutor(min(os.cpu_count(), 12), multiprocessing.get_context("spawn")) as pool:
+        judged = {
+            key: each for part in pool.map(judge_each_dtype, ops, [device] * len(ops)) for key, each in part.items()
+        }
+    wrong = {key: reason for key, (declared, reason) in judged.items() if declared == bool(reason)}
+    for (op, dtype), reason in wrong.items():
+        print(f"{op} {dtype}: {reason or 'it runs, and was declared not to'}")
+    refused, missed = sum(bool(reason) for _, reason in judged.values()), sum(map(bool, wrong.values()))
+    print(f"Of {len(judged)} calls that the CPU takes, the device refuses {refused}; {missed} of those were passed.")
+    print(f"{len(wrong) - missed} that it takes were declared gaps.")
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
