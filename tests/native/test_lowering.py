@@ -122,6 +122,20 @@ def test_resampling():
     assert_each_matches_eager(cases)
 
 
+def test_bytes_are_resized_to_eager_s_very_levels():
+    picture = torch.randint(256, (1, 3, 23, 37), dtype=torch.uint8, generator=torch.manual_seed(0))
+    sizes = [{"size": (9, 50)}, {"size": (23, 20), "align_corners": True}, {"scale_factor": (1.02, 0.3)}]
+    cases = [
+        (lambda x, mode=mode, size=size: F.interpolate(x, mode=mode, **size), x)
+        for mode in ("bilinear", "bicubic")
+        for size, x in (
+            *((each, picture) for each in sizes),
+            ({"size": (7, 5)}, picture[:, :, :2, :1].repeat(1, 2, 1, 1)),
+        )
+    ]
+    assert_each_matches_eager(cases)
+
+
 def test_layers():
     ids, offsets = torch.tensor([3, 1, 0, 1, 5, 2, 1]), torch.tensor([0, 2, 2, 6])
 
