@@ -118,7 +118,7 @@ def test_a_cache_is_updated_in_place():
             return self.rows.sum(0)
 
     network = built(Cache(), torch.tensor([3]), torch.randn(1, 64))
-    assert kinds(network) == ["serial", "reduction"]
+    assert kinds(network) == ["serial", "reduction", "reduction"]
     assert network.manifest["weight_bytes"] < 1000
     for position in (0, 999, 0):
         total = network(torch.tensor([position]), torch.ones(1, 64))

@@ -110,7 +110,7 @@ def test_winograd_can_be_switched_off(cli, tmp_path, precision):
         ).returncode
         == 0
     )
-    assert kinds(opcarve.load(tmp_path / "out")) == ["pointwise", "convolution"]
+    assert kinds(opcarve.load(tmp_path / "out")) == ["transpose", "convolution", "transpose"]
 
 
 def test_a_decomposition_that_fails_costs_only_its_own_call_and_says_why(monkeypatch, tmp_path):

@@ -55,6 +55,8 @@ def convolutions():
         (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), R(1, 4, 5, 6)),
         (nn.ConvTranspose1d(4, 3, 2, 3, 4, dilation=2), R(2, 4, 9)),
         *((nn.Conv2d(c, c, k, s, k // 2, groups=c), R(2, c, 9, w)) for c, k, s, w in DEPTHWISE),
+        *((nn.Conv2d(c, c, k, s, k // 2, groups=c // each), R(2, c, 5, 9)) for c, each, k, s in NARROW_GROUPS),
+        (nn.Conv1d(12, 12, 3, dilation=2, groups=3), R(1, 12, 11)),
         (nn.Conv2d(5, 10, 3, dilation=2, groups=5), R(1, 5, 9, 9)),
         (nn.Conv1d(20, 20, 4, padding=3, groups=20), R(1, 20, 11)),
         (nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(8, 8, 3, 2, groups=8), nn.ReLU6()), R(1, 8, 8, 8)),
@@ -64,6 +66,7 @@ def convolutions():
 
 
 DEPTHWISE = [(16, 3, 1, 4), (33, 3, 2, 9), (7, 5, 1, 3), (24, 7, 1, 13), (1100, 3, 1, 6), (48, 3, 1, 100), (9, 5, 2, 8)]
+NARROW_GROUPS = [(22, 2, 3, 1), (44, 4, 3, 1), (24, 8, 3, 2), (8, 4, 1, 1)]
 
 
 def attentions():
@@ -148,6 +151,23 @@ def test_vector_math_stays_within_its_bound(cpu):
         np.testing.assert_array_equal(result[~finite], rounded[~finite])
         error = np.abs(result[finite] - exact.numpy()[finite]) / np.spacing(np.abs(rounded[finite]))
         assert error.max() <= bound, function
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_gelu_stays_within_its_bound(cpu):
+    x = torch.cat([torch.linspace(-9, 9, 400_000), torch.tensor([1e-30, -1e-30, 1e30, -1e30, 3e38, -3e38])])
+    network = built(F.gelu, x, cpu=cpu)
+    assert ((torch.from_numpy(network(x)) - F.gelu(x.double())) / x).abs().max() <= 3e-7
+    assert np.isnan(network(x * math.nan)).all() and (network(x.abs() * math.inf) == math.inf).all()
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_nan_stays_in_its_narrow_group(precision):
+    layer, x = nn.Conv2d(32, 32, 3, padding=1, groups=8), R(1, 32, 6, 6)
+    network = built(layer, x, precision=precision)
+    x[0, 5, 2, 2] = math.nan
+    assert "depthwise" in kinds(network)
+    assert_equal(network(x), layer(x))
 
 
 def test_every_16_bit_float_converts_as_in_eager():

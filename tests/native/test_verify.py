@@ -36,13 +36,13 @@ def sabotage(monkeypatch):
         ("layer_norm.h", "+ job->epsilon", "+ 1e-2f", "layer_norm", "aten::layer_norm", "self.norm("),
         (
             "attention_rows.h",
-            "* job->scale",
-            "* job->scale * 1.5f",
+            "job->scale,",
+            "job->scale * 1.5f,",
             "attention",
             "aten::scaled_dot_product_attention",
             "attended =",
         ),
-        ("vector_math.h", "1.128379107e+00f", "1.428379107e+00f", "matmul", "aten::gelu", "self.mix("),
+        ("vector_math.h", "x * 0.5f", "x * 0.6f", "matmul", "aten::gelu", "self.mix("),
         ("matmul.h", ".step - job->depth", ".step - job->depth - 1", "convolution", "aten::conv2d", "self.stem("),
     ],
 )

@@ -39,12 +39,14 @@ typedef float oc_unaligned __attribute__((vector_size(4 * OC_LANES), aligned(4))
 OC_INLINE oc_vector oc_splat(float x) { return x - (oc_vector){0}; }
 OC_INLINE oc_mask oc_splat_mask(bool x) { return (oc_mask){0} - (int32_t)x; }
 
-OC_INLINE oc_mask oc_first_lanes(int64_t count) {
+OC_INLINE oc_mask oc_lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     oc_mask lanes;
     memcpy(&lanes, numbers, sizeof lanes);
-    return lanes < (int32_t)count;
+    return lanes;
 }
+
+OC_INLINE oc_mask oc_first_lanes(int64_t count) { return oc_lane_numbers() < (int32_t)count; }
 
 OC_INLINE oc_vector oc_select(oc_mask which, oc_vector a, oc_vector b) {
     return (oc_vector)((which & (oc_mask)a) | (~which & (oc_mask)b));
@@ -201,6 +203,18 @@ OC_INLINE oc_vector oc_sqrt(oc_vector x) {
 #else
 #define OC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (oc_mask){__VA_ARGS__})
 #endif
+
+/* In each group of `size` lanes, a power of two, all take the value of its `member`. */
+OC_INLINE oc_vector oc_lane_of_each_group(oc_vector x, const int size, const int member) {
+    const oc_mask from = (oc_lane_numbers() & -size) + member;
+#ifdef __clang__
+    oc_vector spread = x;
+    OC_UNROLL for (int lane = 0; lane < OC_LANES; lane++) spread[lane] = x[from[lane]];
+    return spread;
+#else
+    return __builtin_shuffle(x, from);
+#endif
+}
 
 /* Lanes of the first halves of a and b in turn, and of their second halves. */
 #if OC_LANES == 16

@@ -80,11 +80,11 @@ OC_INLINE void oc_exp_negative(oc_vector *x, const int count) {
 #undef OC_EACH
 }
 
-/* x P(x^2) / Q(x^2), and exactly 1 or -1 from `limit` on. */
+/* x P(x^2) / Q(x^2), up to 1 or -1. The quotient stays as it is at `limit`, where the product reaches 1. */
 OC_INLINE oc_vector oc_odd_rational(oc_vector x, float limit, const float *above, const float *below, int count) {
-    const oc_vector clamped = oc_clamp(x, -limit, limit), square = clamped * clamped;
-    const oc_vector ratio = clamped * oc_polynomial(square, above, count) / oc_polynomial(square, below, count);
-    return oc_clamp(oc_select(oc_abs(x) >= limit, clamped, ratio), -1.0f, 1.0f);
+    const oc_vector size = oc_abs(x), square = oc_smaller(oc_splat(limit * limit), x * x);
+    const oc_vector ratio = size * oc_polynomial(square, above, count) / oc_polynomial(square, below, count);
+    return (oc_vector)((oc_mask)oc_smaller(oc_splat(1), ratio) | ((oc_mask)x ^ (oc_mask)size));
 }
 
 OC_INLINE oc_vector oc_erf(oc_vector x) {
@@ -93,6 +93,17 @@ OC_INLINE oc_vector oc_erf(oc_vector x) {
     static const float below[] = {3.809174086e-05f, 1.162542379e-03f, 1.496926975e-02f,
                                   1.141093597e-01f, 5.020766258e-01f, 1.0f};
     return oc_odd_rational(x, 3.92f, above, below, 6);
+}
+
+/* x (1 + erf(x / sqrt 2)) / 2 in a quarter fewer operations: oc_erf's fit, with the factors moved into it. */
+OC_INLINE oc_vector oc_gelu(oc_vector x) {
+    static const float above[] = {1.902813348e-02f, 5.288366467e+00f, 1.398052201e+02f,
+                                  3.916758659e+03f, 2.827660066e+04f, 3.351422646e+05f};
+    static const float below[] = {6.103907843e+01f, 1.571917630e+03f, 2.396516560e+04f, 2.108915432e+05f, 8.400771211e+05f};
+    const oc_vector size = oc_abs(x), square = oc_smaller(oc_splat(30.7328f), x * x);
+    oc_vector divisor = square + below[0];
+    OC_UNROLL for (int each = 1; each < 5; each++) divisor = oc_fma(divisor, square, oc_splat(below[each]));
+    return oc_fma(size, oc_smaller(oc_splat(0.5f), size * oc_polynomial(square, above, 6) / divisor), x * 0.5f);
 }
 
 OC_INLINE oc_vector oc_tanh(oc_vector x) {

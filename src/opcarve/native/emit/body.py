@@ -262,6 +262,8 @@ class Body:
                 return self.let(kind, f"oc_load_uint8(&{self.element(stored.buffer, stored.index)}, {within.count})")
             case Apply() if (power := primitives.power_beside_one(value)) is not None:
                 return self.let(kind, f"oc_one_plus_exp({self.vector(power, within)})")
+            case Apply() if (argument := primitives.argument_of_gelu(value)) is not None:
+                return self.let(kind, f"oc_gelu({self.vector(argument, within)})")
             case Apply(operands=operands) if all(vector_type(each.dtype) for each in operands):
                 vectors = [self.vector(each, within) for each in operands]
                 if (text := primitives.vector(value, vectors)) is not None:
@@ -307,7 +309,10 @@ class Body:
         with ExitStack() as stack:
             own = None
             for variable in variables:
-                own = stack.enter_context(self.loop(variable, vector=across and variable is variables[-1]))
+                by_vectors = across and variable is variables[-1]
+                own = stack.enter_context(
+                    self.loop(variable, vector=by_vectors, unrolled=value.unrolled and not across)
+                )
             if active := own or within:
                 term = self.vector(body, active)
                 if own and own.count != "OC_LANES":
@@ -332,7 +337,8 @@ class Body:
         vector = self.vector(value if levels is None else levels, within)
         if (out.dtype in _VECTOR_STORES or levels is not None) and lanes.step(index[-1], within.variable) == 1:
             function = _VECTOR_STORES[out.dtype] if levels is None else "oc_store_level"
-            self.line(f"{function}(&{self.element(out, index)}, {vector}, {within.count});")
+            count = "OC_LANES" if out.role == "tile" else within.count
+            self.line(f"{function}(&{self.element(out, index)}, {vector}, {count});")
             return
         with self.each_lane(within) as lane:
             place = substitute(tuple(index), {within.variable: within.variable + lane})

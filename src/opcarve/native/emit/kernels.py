@@ -111,7 +111,12 @@ def _template(kernel: Template, bindings: Bindings) -> str:
 def emit_kernel(kernel: Kernel) -> KernelCode:
     bindings = Bindings()
     if isinstance(kernel, Template):
-        return KernelCode(kernel.kind, _template(kernel, bindings), bindings, vectorised=kernel.flops != 0)
+        return KernelCode(
+            kernel.kind,
+            _template(kernel, bindings),
+            bindings,
+            vectorised=kernel.flops != 0 or kernel.kind == "transpose",
+        )
     (nest,) = kernel.nests.values()
     if isinstance(kernel, Serial):
         text, vectorised = _on_one_thread(nest, bindings, in_order=True)

@@ -8,6 +8,7 @@ import torch
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.lanes import VECTOR_FUNCTIONS
 from opcarve.native.ir.values import Apply, Constant, Value
+from opcarve.native.lowering.functions import gelu
 
 _INFIX = {
     "add": "+",
@@ -118,6 +119,14 @@ def power_beside_one(node: Apply) -> Value | None:
         for one, other in (node.operands, node.operands[::-1]):
             if isinstance(one, Constant) and one.number == 1 and isinstance(other, Apply) and other.name == "exp":
                 return other.operands[0]
+    return None
+
+
+def argument_of_gelu(node: Apply) -> Value | None:
+    """`x`, if the node is GELU of `x` in float32, which has a faster function of its own."""
+    half = node.operands[0]
+    if node.dtype == torch.float32 and isinstance(half, Apply) and (node.name, half.name) == ("mul", "mul"):
+        return next((x for x in half.operands if not isinstance(x, Constant) and node is gelu(x, "none")), None)
     return None
 
 

@@ -38,7 +38,7 @@ def mean_over(x: Buffer, axes: Sequence[int]) -> Buffer:
     return compute(sums.shape, lambda *index: sums[index] / product(x.shape[axis] for axis in axes))
 
 
-def _mean_without_overflow(x: Buffer, axes: Sequence[int]) -> Buffer:
+def mean_without_overflow(x: Buffer, axes: Sequence[int]) -> Buffer:
     """Masks put the lowest float in a row, and two of those have no sum. Scaling by a power of two rounds nothing."""
     terms, dtype = product(x.shape[axis] for axis in axes), dtypes.computed_in(x.dtype)
     scale = 2.0 ** -min(interval(terms)[1].bit_length(), 32)
@@ -48,7 +48,7 @@ def _mean_without_overflow(x: Buffer, axes: Sequence[int]) -> Buffer:
 
 def moments(x: Buffer, axes: Sequence[int], correction: float = 0) -> tuple[Buffer, Buffer]:
     """The mean and the variance, in two passes so that a large mean costs no precision."""
-    mean = _mean_without_overflow(x, axes)
+    mean = mean_without_overflow(x, axes)
 
     def squared(index: Sequence[Index]) -> Value:
         deviation = x[index].to(mean.dtype) - views.broadcast(mean, index)

@@ -53,6 +53,8 @@ class Nest:
 class ScheduledReduce(Reduce):
     vector: bool
     """Whether its last loop goes by vectors. Inside a vector loop it never does: each lane has a reduction."""
+    unrolled: bool
+    """Whether its loops are written out, so that a window's tests for the edges move out of the loop over channels."""
     longest: int
     """The most terms that one float32 sum may have."""
 

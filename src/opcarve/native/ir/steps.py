@@ -188,6 +188,8 @@ class Attention(TypedStep):
     earliest: Index | None = field(default=None, kw_only=True)
     latest: Index | None = field(default=None, kw_only=True)
     """Row r sees only the keys from r + earliest to r + latest. Causal attention without a past has `latest=0`."""
+    of_no_keys: float = field(default=0.0, kw_only=True)
+    """The result for a query from which every key is hidden. A plain softmax gives NaN."""
     adjacent_rows: bool = field(default=False, kw_only=True)
     """A head's keys already lie one after another in memory, and so do its values."""
 

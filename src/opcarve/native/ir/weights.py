@@ -37,6 +37,10 @@ class Format(ABC):
     def takes(self, weight: Weight) -> bool:
         return (self.exact or not weight.is_exact) and self.suits(weight) and not self.obstacle(weight)
 
+    def matrices(self, weight: Weight) -> int:
+        """How many it is packed as."""
+        return len(weight.tensor)
+
     @abstractmethod
     def shape(self, weight: Weight) -> tuple[int, ...]:
         """Of one packed matrix."""
@@ -105,13 +109,15 @@ class Weight:
     def bytes_as(self, stored_as: Format | None) -> int:
         if stored_as is None:
             return self.tensor.nbytes
-        return len(self.tensor) * math.prod(stored_as.shape(self)) * stored_as.dtype.itemsize
+        return stored_as.matrices(self) * math.prod(stored_as.shape(self)) * stored_as.dtype.itemsize
 
     @cached_property
     def stored(self) -> Buffer:
         chosen = self.format
         assert chosen is not None
-        return Buffer((len(self.tensor), *chosen.shape(self)), chosen.dtype, "weight", data=lambda: chosen.pack(self))
+        return Buffer(
+            (chosen.matrices(self), *chosen.shape(self)), chosen.dtype, "weight", data=lambda: chosen.pack(self)
+        )
 
 
 class Weights:

@@ -85,6 +85,7 @@ def _expand(step: Attention) -> Buffer:
         "depth": depth,
         "group": group,
         "scale": float(step.scale),
+        "of_no_keys": step.of_no_keys,
         "earliest": -rows if step.earliest is None else step.earliest,
         "latest": keys if step.latest is None else step.latest,
         "adjacent_rows": int(step.adjacent_rows),

@@ -15,7 +15,7 @@ typedef struct {
     int64_t batches, rows, columns, keys, depth;
     int64_t group;            /* So many neighbouring batches share their keys and values, which are counted by group. */
     int64_t earliest, latest; /* Row r sees the keys from r + earliest to r + latest. */
-    float scale;
+    float scale, of_no_keys; /* The second is the result for a query from which every key is hidden. */
     bool adjacent_rows; /* Each key follows the one before it in memory, and so does each value. */
     oc_row_at *query, *key, *value;
     oc_finish *adjust, *finish; /* `adjust` adds the mask to a tile of scores, and may be null. */
@@ -35,13 +35,16 @@ OC_INLINE oc_vector oc_load_cached(const void *row, int64_t at, int64_t count, c
     return half ? oc_load_float16((const uint16_t *)row + at, count) : oc_load((const float *)row + at, count);
 }
 
-/* The scores of a row become weights that do not yet sum to 1: those from `first` to `end`, among zeros from `start`
- * to `stop`. `start` is a multiple of a panel. The result is their sum, and `largest` what they are relative to. */
-OC_INLINE float oc_weigh(float *scores, int64_t start, int64_t first, int64_t end, int64_t stop, float *largest) {
+/* A row has scores from `start`, a multiple of a panel, and sees those from `first` to `end`. The others are hidden. */
+OC_INLINE float oc_largest_seen(float *scores, int64_t start, int64_t first, int64_t end) {
     for (int64_t at = start; at < first; at++) scores[at] = -INFINITY;
-    *largest = oc_row_maximum(scores + start, end - start);
-    /* A query that may attend to nothing gives zeros. */
-    const float sum = oc_row_exp(scores + start, end - start, *largest == -INFINITY ? 0 : *largest, true);
+    return oc_row_maximum(scores + start, end - start);
+}
+
+/* After that, the scores become weights relative to the `largest`, with zeros up to `stop`. The result is their sum. */
+OC_INLINE float oc_weigh(float *scores, int64_t start, int64_t end, int64_t stop, float largest) {
+    /* A query that may attend to nothing has weights of zero. */
+    const float sum = oc_row_exp(scores + start, end - start, largest == -INFINITY ? 0 : largest, true);
     for (int64_t at = oc_ceil_divide(end, OC_LANES) * OC_LANES; at < stop; at += OC_LANES) oc_store(scores + at, oc_splat(0), OC_LANES);
     return sum;
 }

@@ -6,6 +6,15 @@
 #include "attention_job.h"
 #include "multiply.h"
 
+/* `count` steps of the depth from `at`, of a vector of keys. */
+OC_INLINE void oc_pack_square(const void *const *rows, int64_t at, int64_t count, float scale, float *panel, const bool half) {
+    oc_vector square[OC_LANES];
+    OC_UNROLL for (int row = 0; row < OC_LANES; row++) square[row] = oc_load_cached(rows[row], at, count, half) * scale;
+    oc_transpose(square);
+    OC_UNROLL for (int row = 0; row < OC_LANES; row++)
+        if (row < count) oc_store(panel + (at + row) * OC_PANEL, square[row], OC_LANES);
+}
+
 OC_INLINE void oc_pack_keys(oc_frame *frame, const oc_attention_job *job, int64_t group, int64_t start, int64_t end, float *packed,
                             const bool half) {
     const int64_t depth = job->depth;
@@ -13,13 +22,9 @@ OC_INLINE void oc_pack_keys(oc_frame *frame, const oc_attention_job *job, int64_
         const void *rows[OC_LANES];
         for (int row = 0; row < OC_LANES; row++) rows[row] = job->key(frame, group, oc_min(first + row, end - 1));
         float *to = packed + first / OC_PANEL * depth * OC_PANEL + first % OC_PANEL;
-        for (int64_t at = 0; at < depth; at += OC_LANES) {
-            const int64_t count = oc_min(OC_LANES, depth - at);
-            oc_vector block[OC_LANES];
-            for (int row = 0; row < OC_LANES; row++) block[row] = oc_load_cached(rows[row], at, count, half) * job->scale;
-            oc_transpose(block);
-            for (int row = 0; row < count; row++) oc_store(to + (at + row) * OC_PANEL, block[row], OC_LANES);
-        }
+        int64_t at = 0;
+        for (; at + OC_LANES <= depth; at += OC_LANES) oc_pack_square(rows, at, OC_LANES, job->scale, to, half);
+        if (at < depth) oc_pack_square(rows, at, (depth - at) & (OC_LANES - 1), job->scale, to, half);
     }
 }
 
@@ -53,9 +58,12 @@ OC_SHARED void oc_attend_block(oc_frame *frame, const oc_attention_job *job, int
     }
     if (job->adjust) job->adjust(frame, &(oc_tile){scores + start, wide, batch, first, count, start, oc_min(keys, oc_padded(stop)) - start});
 
-    float totals[OC_ATTENTION_ROWS], largest;
+    float totals[OC_ATTENTION_ROWS], largest[OC_ATTENTION_ROWS];
+    /* A short row's exponentials would wait for its maximum. */
+    for (int64_t row = 0; row < count; row++)
+        largest[row] = oc_largest_seen(scores + row * wide, start, oc_first_seen(job, first + row), oc_end_of_seen(job, first + row));
     for (int64_t row = 0; row < count; row++) {
-        totals[row] = oc_weigh(scores + row * wide, start, oc_first_seen(job, first + row), oc_end_of_seen(job, first + row), stop, &largest);
+        totals[row] = oc_weigh(scores + row * wide, start, oc_end_of_seen(job, first + row), stop, largest[row]);
         rows[row] = scores + row * wide;
     }
     oc_pad_rows(rows, count);
@@ -66,7 +74,7 @@ OC_SHARED void oc_attend_block(oc_frame *frame, const oc_attention_job *job, int
         oc_multiply(&product, count, columns, NULL);
     }
     if (start == stop) memset(sums, 0, (size_t)(count * columns) * sizeof(float));
-    for (int64_t row = 0; row < count; row++) oc_scale_row(sums + row * columns, columns, 0, totals[row] == 0 ? 0 : 1 / totals[row]);
+    for (int64_t row = 0; row < count; row++) oc_scale_row(sums + row * columns, columns, 0, totals[row] == 0 ? job->of_no_keys : 1 / totals[row]);
     job->finish(frame, &(oc_tile){sums, columns, batch, first, count, 0, job->columns});
 }
 

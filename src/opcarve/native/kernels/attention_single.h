@@ -100,7 +100,7 @@ OC_SHARED void oc_finish_single(oc_frame *frame, const oc_attention_job *job, in
     for (int64_t at = 0; at < columns; at += OC_LANES) {
         oc_vector sum = {0};
         for (int64_t part = 0; part < job->parts; part++) sum = oc_fma(oc_splat(factors[part]), oc_load(sums + part * stride + at, OC_LANES), sum);
-        oc_store(sums + at, sum * (total == 0 ? 0 : 1 / total), OC_LANES);
+        oc_store(sums + at, sum * (total == 0 ? job->of_no_keys : 1 / total), OC_LANES);
     }
     job->finish(frame, &(oc_tile){sums, 0, batch, 0, 1, 0, columns});
 }
@@ -129,7 +129,8 @@ OC_INLINE void oc_attend_single(oc_frame *frame, const oc_single_job *single, in
         float *own = scores + head * wide;
         if (job->adjust) job->adjust(frame, &(oc_tile){own + start, 0, group * heads + head, 0, 1, start, oc_min(job->keys, oc_padded(end)) - start});
         memset(sums + head * partial, 0, (size_t)partial * sizeof(float));
-        sums[head * partial + columns] = oc_weigh(own, start, single->first, end, end, &sums[head * partial + columns + 1]);
+        const float largest = sums[head * partial + columns + 1] = oc_largest_seen(own, start, single->first, end);
+        sums[head * partial + columns] = oc_weigh(own, start, end, end, largest);
     }
     for (int64_t first = start; first < end; first += OC_SINGLE_BLOCK) {
         oc_find_rows(frame, job, job->value, group, first, end, row_bytes, rows);

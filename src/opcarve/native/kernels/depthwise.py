@@ -1,4 +1,4 @@
-"""Convolutions over one or two axes in which each output reads one input channel."""
+"""Convolutions over one or two axes in which each output reads one input channel, or the few of a narrow group."""
 
 import dataclasses
 
@@ -11,6 +11,7 @@ from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.steps import Convolution, Window
 from opcarve.native.kernels.convolution import by_axis, packed_filters, without_padding
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded
+from opcarve.native.kernels.formats.narrow_groups import NarrowGroups
 from opcarve.native.kernels.formats.panels import loader_of
 
 _C = headers.constants("depthwise.h")
@@ -36,7 +37,7 @@ def _float32_filters(step: Convolution) -> Buffer:
 def _expand(step: Convolution) -> Buffer:
     if len(step.area) == 1:
         return views.reshape(_expand(_as_one_row(step)), step.shape())
-    window, channels = step.window, step.filters.shape[0]
+    window, (channels, members, *_) = step.window, step.filters.shape
     x, before = without_padding(step.image, window)
     batch, inputs, height, width = x.shape
     image = operand(
@@ -60,11 +61,20 @@ def _expand(step: Convolution) -> Buffer:
         grid=(1, step.pixels, channels),
         shape=(*pixels, channels),
         place=lambda _, pixel, channel: (*unflatten(pixel, pixels), channel),
-        job={"image": matrix_pointer(batch, image), "filters": matrix_pointer(1, _float32_filters(step)), **axes},
+        job={
+            "members": members,
+            "image": matrix_pointer(batch, image),
+            "filters": matrix_pointer(1, _float32_filters(step)),
+            **axes,
+        },
         scratch=zeros + tile + pointers,
-        flops=2 * step.pixels * channels * product(window.size),
+        flops=2 * step.pixels * channels * members * product(window.size),
     )
     return views.move_axis(result, -1, 1)
 
 
-DRIVER = Driver(Convolution, _expand, lambda step: step.is_depthwise and fit_float32(step.image, step.filters))
+def _suits(step: Convolution) -> bool:
+    return isinstance(step.format, NarrowGroups) or (step.is_depthwise and fit_float32(step.image, step.filters))
+
+
+DRIVER = Driver(Convolution, _expand, _suits)

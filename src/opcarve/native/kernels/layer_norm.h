@@ -20,12 +20,17 @@ OC_SHARED __attribute__((cold)) float oc_mean_in_float64(const float *row, int64
 
 /* The variance is taken about the mean, so a large offset costs it no precision. A mean taken about the first
  * element is exact for a constant row, which must give zeros and not rounding error over a tiny deviation. */
-OC_INLINE void oc_layer_norm_row(const oc_layer_norm_job *job, float *row) {
-    float mean = row[0] + oc_row_mean(row, job->columns, row[0], false);
-    if (__builtin_expect(!isfinite(mean), 0)) mean = oc_mean_in_float64(row, job->columns);
-    oc_scale_row(row, job->columns, mean, 1 / sqrtf(oc_row_mean(row, job->columns, mean, true) + job->epsilon));
+OC_INLINE void oc_layer_norm_block(const oc_layer_norm_job *job, const oc_tile *tile) {
+    float means[OC_BLOCK_OF_ROWS], scales[OC_BLOCK_OF_ROWS];
+    OC_ROWS_OF(tile) {
+        float *row = oc_row_of(tile, at);
+        means[at] = row[0] + oc_row_mean(row, tile->columns, row[0], false);
+        if (__builtin_expect(!isfinite(means[at]), 0)) means[at] = oc_mean_in_float64(row, tile->columns);
+    }
+    OC_ROWS_OF(tile) scales[at] = 1 / sqrtf(oc_row_mean(oc_row_of(tile, at), tile->columns, means[at], true) + job->epsilon);
+    OC_ROWS_OF(tile) oc_scale_row(oc_row_of(tile, at), tile->columns, means[at], scales[at]);
 }
 
-OC_ROW_DRIVER(layer_norm, oc_layer_norm_row)
+OC_ROW_DRIVER(layer_norm, oc_layer_norm_block)
 
 #endif

@@ -64,8 +64,7 @@ def _attention(step: Attention) -> Buffer:
 
     scores = compute(products.shape, score)
     best, weights = over(scores, [scores.rank - 1], "maximum"), result_of(Softmax(scores, -1))
-    # A query that may attend to nothing gives zeros.
-    safe = compute(scores.shape, lambda *i: where(equal(broadcast(best, i), -math.inf), 0, weights[i]))
+    safe = compute(scores.shape, lambda *i: where(equal(broadcast(best, i), -math.inf), step.of_no_keys, weights[i]))
     return result_of(MatMul(safe, views.convert(value, step.dtype()), step.batch))
 
 

@@ -5,8 +5,11 @@
 #include "tile.h"
 #include "vector_math.h"
 
-/* Sums restart after this many elements, which keeps the rounding of a long row near that of a short one. */
-enum { OC_SUM_RUN = 1024 };
+enum {
+    OC_SUM_RUN = 1024,     /* Sums restart after this many elements, which keeps a long row's rounding near a short one's. */
+    OC_BLOCK_OF_ROWS = 16, /* The most that are worked on together, */
+    OC_ROW_FLOATS = 2048,  /* as long as they take no more than this. */
+};
 
 OC_INLINE void oc_fill_tail(float *row, int64_t count, float value) {
     float *last = row + count / OC_LANES * OC_LANES;
@@ -89,18 +92,28 @@ OC_INLINE float oc_row_mean(float *row, int64_t count, float centre, bool square
     return oc_add_lanes(total) / (float)count;
 }
 
-/* Defines oc_NAME, which copies each row to scratch, lets `change` work on it there, and finishes it. */
+/* A block of rows in scratch. Each pass over a short row waits for the one before it, so every row of a block has one
+ * pass before any has the next. */
+#define OC_ROWS_OF(tile) for (int64_t at = 0; at < (tile)->rows; at++)
+OC_INLINE float *oc_row_of(const oc_tile *tile, int64_t at) { return (float *)tile->values + at * tile->stride; }
+
+OC_INLINE int64_t oc_rows_per_block(int64_t columns) { return oc_min(OC_BLOCK_OF_ROWS, oc_max(1, OC_ROW_FLOATS / oc_padded(columns))); }
+
+/* Defines oc_NAME, which copies each block of rows to scratch, lets `change` work on it there, and finishes it. */
 #define OC_ROW_DRIVER(name, change)                                                                                    \
     OC_FUNCTION void oc_##name##_rows(oc_frame *frame, const void *argument, int64_t task, float *scratch) {           \
         const oc_##name##_job *job = argument;                                                                         \
         const int64_t step = oc_rows_per_task(job->columns), end = oc_min(job->rows, (task + 1) * step);               \
-        for (int64_t row = task * step; row < end; row++) {                                                            \
-            oc_copy_row(scratch, job->row(frame, 0, row), job->columns);                                               \
-            change(job, scratch);                                                                                      \
-            job->finish(frame, &(oc_tile){scratch, 0, 0, row, 1, 0, job->columns});                                    \
+        const int64_t most = oc_rows_per_block(job->columns);                                                          \
+        for (int64_t row = task * step; row < end; row += most) {                                                      \
+            const oc_tile tile = {scratch, oc_padded(job->columns), 0, row, oc_min(most, end - row), 0, job->columns}; \
+            OC_ROWS_OF(&tile) oc_copy_row(oc_row_of(&tile, at), job->row(frame, 0, row + at), job->columns);           \
+            change(job, &tile);                                                                                        \
+            job->finish(frame, &tile);                                                                                 \
         }                                                                                                              \
     }                                                                                                                  \
     OC_SHARED void oc_##name(oc_frame *frame, oc_##name##_job *job) {                                                  \
+        if (job->columns <= 0) return;                                                                                 \
         frame->run(frame, oc_##name##_rows, job, oc_ceil_divide(job->rows, oc_rows_per_task(job->columns)),            \
                    job->rows * job->columns > 2 * OC_WORTH_SHARING);                                                   \
     }

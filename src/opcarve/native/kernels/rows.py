@@ -1,12 +1,14 @@
 """Steps that normalise each row (softmax.h, layer_norm.h, rms_norm.h). A scale or a shift after one fuses as a tail."""
 
+from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import product, unflatten
+from opcarve.native.ir.index import maximum, product, unflatten
 from opcarve.native.ir.program import Setting
 from opcarve.native.ir.steps import LayerNorm, RmsNorm, Softmax
 from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, operand, padded, pointer
 
+_C = headers.constants("row_statistics.h")
 SOFTMAX_FLOPS = 5
 """For each element: maximum, subtract, exp, sum, scale."""
 
@@ -21,7 +23,7 @@ def _by_rows(driver: str, x: Buffer, *, axes: int = 1, flops_each: int, job: dic
         shape=x.shape,
         place=lambda _, row, column: (*unflatten(row, outer), *unflatten(column, inner)),
         job={"row": rows, **job},
-        scratch=padded(grid[2]),
+        scratch=maximum(padded(grid[2]), _C["OC_ROW_FLOATS"]),
         flops=flops_each * x.count,
     )
 

@@ -11,14 +11,18 @@ typedef struct {
     oc_finish *finish;
 } oc_softmax_job;
 
-OC_INLINE void oc_softmax_row(const oc_softmax_job *job, float *row) {
-    const float largest = oc_row_maximum(row, job->columns);
-    const float sum = oc_row_exp(row, job->columns, largest, !job->logarithm);
-    /* The two shifts stay apart: added first, a large maximum would swallow the logarithm. */
-    if (job->logarithm) oc_scale_row(row, job->columns, largest, 1);
-    oc_scale_row(row, job->columns, job->logarithm ? logf(sum) : 0, job->logarithm ? 1 : 1 / sum);
+OC_INLINE void oc_softmax_block(const oc_softmax_job *job, const oc_tile *tile) {
+    float largest[OC_BLOCK_OF_ROWS], sums[OC_BLOCK_OF_ROWS];
+    OC_ROWS_OF(tile) largest[at] = oc_row_maximum(oc_row_of(tile, at), tile->columns);
+    OC_ROWS_OF(tile) sums[at] = oc_row_exp(oc_row_of(tile, at), tile->columns, largest[at], !job->logarithm);
+    OC_ROWS_OF(tile) {
+        float *row = oc_row_of(tile, at);
+        /* The two shifts stay apart: added first, a large maximum would swallow the logarithm. */
+        if (job->logarithm) oc_scale_row(row, tile->columns, largest[at], 1);
+        oc_scale_row(row, tile->columns, job->logarithm ? logf(sums[at]) : 0, job->logarithm ? 1 : 1 / sums[at]);
+    }
 }
 
-OC_ROW_DRIVER(softmax, oc_softmax_row)
+OC_ROW_DRIVER(softmax, oc_softmax_block)
 
 #endif

@@ -12,7 +12,8 @@ enum {
     OC_LARGEST_PATCH = 16,    /* Outputs. */
     OC_PROBED_PIXELS = 12,    /* Enough for a quartile that a few outliers do not move. */
     OC_OUTLIER_ENERGY = 128,  /* Past this multiple of the usual energy, a patch rounds some 11 times as much as others. */
-    OC_WINOGRAD_CHANNELS = 128, /* Of one panel of filters, transformed at once: they fill 295 kB of the second-level cache. */
+    OC_WINOGRAD_CHANNELS = 256, /* Of one panel of filters, transformed at once: a row of points takes 98 kB. */
+    OC_POINT_STEP = 4112,     /* Floats from one of those points to the next: a line more than their size. */
     OC_WINOGRAD_COLUMNS = 64, /* Output channels whose sums are gathered together. */
 };
 
@@ -39,12 +40,14 @@ typedef struct {
     int64_t item, y, x; /* Of the first output. */
 } oc_patch;
 
-OC_FUNCTION void oc_float32_widen(const oc_stored_block *block, float *to) {
-    for (int64_t panel = 0; panel < block->panels; panel++)
-        memcpy(to + panel * block->steps * OC_PANEL, block->first + panel * block->panel_bytes + block->start * OC_LINE_BYTES,
-               (size_t)block->steps * OC_LINE_BYTES);
+OC_FUNCTION const oc_loader oc_float32_loader = {NULL, NULL};
+
+/* Whole panels, or a part of one. Float32 is read where it lies, and the rest widened into `room`. */
+OC_INLINE const float *oc_as_floats(const oc_winograd_job *job, const oc_stored_block *block, float *room) {
+    if (!job->loader->widen) return (const float *)(const void *)block->first + block->start * OC_PANEL;
+    job->loader->widen(block, room);
+    return room;
 }
-OC_FUNCTION const oc_loader oc_float32_loader = {oc_float32_widen, NULL};
 
 OC_INLINE oc_patch oc_patch_at(const oc_winograd_job *job, int64_t number, const int side) {
     const int64_t wide = oc_ceil_divide(job->across.output, side), tall = oc_ceil_divide(job->down.output, side);
@@ -145,8 +148,9 @@ OC_SHARED float oc_usual_energy(const oc_winograd_job *job, const float *image) 
 /* One tap's weights for sixteen channels from `start`, and a vector of columns from `column`. */
 OC_INLINE void oc_tap_weights(const oc_winograd_job *job, const float *filters, int64_t column, int64_t start, int tap, oc_vector *weights) {
     if (job->loader) {
-        float panel[OC_PANEL * OC_PANEL];
-        job->loader->widen(&(oc_stored_block){(const char *)filters + column / OC_PANEL * job->panel_bytes, 0, 1, tap * job->channels + start, OC_PANEL}, panel);
+        const oc_stored_block block = {(const char *)filters + column / OC_PANEL * job->panel_bytes, 0, 1, tap * job->channels + start, OC_PANEL};
+        float room[OC_PANEL * OC_PANEL];
+        const float *panel = oc_as_floats(job, &block, room);
         for (int channel = 0; channel < OC_PANEL; channel++) weights[channel] = oc_load(panel + channel * OC_PANEL + column % OC_PANEL, OC_LANES);
         return;
     }
@@ -183,42 +187,69 @@ OC_SHARED void oc_plain_patch(const oc_winograd_job *job, const float *const *in
         }
 }
 
-OC_INLINE void oc_transform_taps(const float *taps, float *points, int64_t floats, int64_t step, const int side) {
-    const int span = side + 2;
-    for (int64_t at = 0; at < floats; at += OC_LANES)
-        OC_BOTH_WAYS(oc_spread_taps, 3, span, oc_load(taps + (i * 3 + j) * step + at, OC_LANES),
-                     oc_store(points + (i * span + j) * step + at, done[j], OC_LANES));
+/* One row of a patch's points, from `floats` of each of nine taps. */
+OC_INLINE void oc_transform_taps(const float *taps, int64_t tap_step, float *points, int64_t floats, const int row, const int side) {
+    for (int64_t at = 0; at < floats; at += OC_LANES) {
+        oc_vector column[3], line[3], done[6];
+        OC_UNROLL for (int j = 0; j < 3; j++) {
+            OC_UNROLL for (int i = 0; i < 3; i++) column[i] = oc_load(taps + (i * 3 + j) * tap_step + at, OC_LANES);
+            oc_spread_taps(column, done, side);
+            line[j] = done[row];
+        }
+        oc_spread_taps(line, done, side);
+        OC_UNROLL for (int j = 0; j < side + 2; j++) oc_store(points + j * OC_POINT_STEP + at, done[j], OC_LANES);
+    }
 }
 
-/* For every point of a patch, `product` by some columns of filters, which are transformed a part at a time. */
+OC_SHARED void oc_transform_row(const float *taps, int64_t tap_step, float *points, int64_t floats, int row, int side) {
+    OC_UNROLL for (int each = 0; each < 6; each++) {
+        if (side == 4 && row == each) oc_transform_taps(taps, tap_step, points, floats, each, 4);
+        if (side == 2 && row == each && each < 4) oc_transform_taps(taps, tap_step, points, floats, each, 2);
+    }
+}
+
+/* For one row of a patch's points, `product` by up to OC_TILE_PANELS panels of filters, transformed into `points`. */
+OC_INLINE void oc_multiply_row_of_points(const oc_winograd_job *job, oc_product *product, int64_t rows, const float *taps, int64_t panels,
+                                         int row, float *points, int64_t spread_step, int64_t sums_step) {
+    const int span = (int)job->patch + 2;
+    const int64_t most_depth = OC_WINOGRAD_CHANNELS / OC_TILE_PANELS, tap_step = job->channels * OC_PANEL;
+    for (int64_t start = 0; start < job->channels; start += most_depth) {
+        oc_product part = *product;
+        part.depth = oc_min(most_depth, job->channels - start);
+        part.panel_stride = part.depth * OC_PANEL;
+        part.accumulate = start > 0;
+        for (int64_t panel = 0; panel < panels; panel++)
+            oc_transform_row(taps + panel * 9 * tap_step + start * OC_PANEL, tap_step, points + panel * part.panel_stride, part.panel_stride, row, span - 2);
+        for (int point = row * span; point < (row + 1) * span; point++) {
+            /* The points share out the prefetching of the next columns' filters. */
+            part.ahead = product->ahead;
+            product->ahead += (uintptr_t)(panels * job->panel_bytes * part.depth / (job->channels * span * span));
+            part.offset = point * spread_step + start;
+            part.panels = points + (point - row * span) * OC_POINT_STEP;
+            part.sums = product->sums + point * sums_step;
+            oc_multiply(&part, rows, panels * OC_PANEL, NULL);
+        }
+    }
+}
+
+/* For every point of a patch, `product` by some columns of filters. Float32 filters are read once for each row of
+ * points, whose inputs then stay in the second-level cache. Widened ones take that place themselves, a tile at a time. */
 OC_FUNCTION void oc_multiply_transforming(const oc_winograd_job *job, oc_product product, int64_t rows, const char *stored, int64_t columns,
                                           int64_t spread_step, int64_t sums_step) {
-    const int span = (int)job->patch + 2, most_depth = OC_WINOGRAD_CHANNELS / OC_TILE_PANELS;
-    float *const sums = product.sums, *taps = sums + span * span * sums_step;
-    uintptr_t ahead = (uintptr_t)stored + (uintptr_t)(OC_TILE_PANELS * job->panel_bytes);
-    for (int64_t column = 0; column < columns; column += OC_TILE_PANELS * OC_PANEL)
-        for (int64_t start = 0; start < job->channels; start += most_depth) {
-            const int64_t panels = oc_min(OC_TILE_PANELS, oc_padded(columns - column) / OC_PANEL);
-            product.depth = oc_min(most_depth, job->channels - start);
-            product.panel_stride = product.depth * OC_PANEL;
-            product.accumulate = start > 0;
-            const int64_t floats = panels * product.panel_stride, step = floats + OC_PANEL;
-            const char *first = stored + column / OC_PANEL * job->panel_bytes;
-            float *points = taps + 9 * step;
-            for (int tap = 0; tap < 9; tap++)
-                job->loader->widen(&(oc_stored_block){first, job->panel_bytes, panels, tap * job->channels + start, product.depth}, taps + tap * step);
-            if (job->patch == 4) oc_transform_taps(taps, points, floats, step, 4);
-            else oc_transform_taps(taps, points, floats, step, 2);
-            for (int point = 0; point < span * span; point++) {
-                /* The points share out the prefetching of the next columns' filters. */
-                product.ahead = ahead;
-                ahead += (uintptr_t)(panels * job->panel_bytes * product.depth / (job->channels * span * span));
-                product.offset = point * spread_step + start;
-                product.panels = points + point * step;
-                product.sums = sums + point * sums_step + column;
-                oc_multiply(&product, rows, panels * OC_PANEL, NULL);
+    const int span = (int)job->patch + 2;
+    const int64_t panels = oc_padded(columns) / OC_PANEL, together = job->loader->widen ? OC_TILE_PANELS : panels, steps = 9 * job->channels;
+    float *const sums = product.sums, *points = sums + span * span * sums_step;
+    product.ahead = (uintptr_t)stored + (uintptr_t)(together * job->panel_bytes);
+    for (int64_t first = 0; first < panels; first += together) {
+        const oc_stored_block block = {stored + first * job->panel_bytes, job->panel_bytes, oc_min(together, panels - first), 0, steps};
+        const float *taps = oc_as_floats(job, &block, points + span * OC_POINT_STEP);
+        for (int row = 0; row < span; row++)
+            for (int64_t panel = 0; panel < block.panels; panel += OC_TILE_PANELS) {
+                product.sums = sums + (first + panel) * OC_PANEL;
+                oc_multiply_row_of_points(job, &product, rows, taps + panel * steps * OC_PANEL, oc_min(OC_TILE_PANELS, block.panels - panel),
+                                          row, points, spread_step, sums_step);
             }
-        }
+    }
 }
 
 OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, int64_t task, float *scratch, const int side) {

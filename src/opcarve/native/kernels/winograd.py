@@ -40,7 +40,8 @@ def _expand(step: Convolution) -> Buffer:
     block = min(max(fitting, FEWEST_IN_A_BLOCK), _C["OC_MOST_PATCHES"])
     zeros, one_patch = padded(channels), _C["OC_LARGEST_PATCH"] * columns
     inputs_and_sums = points * (block * (channels + columns) + 2 * PANEL)
-    filters = (points + 9) * (_C["OC_WINOGRAD_CHANNELS"] * columns + PANEL) if loader else 0
+    row_of_points = (side + 2) * _C["OC_POINT_STEP"] if loader else 0
+    widened = 9 * channels * columns if loader_of(step.weight) else 0
     pixels = batch, *step.area
     result = launch(
         "widening_winograd" if loader else "winograd",
@@ -58,7 +59,7 @@ def _expand(step: Convolution) -> Buffer:
             **by_axis(input=sizes, output=step.area, before=before),
             **(loader.job if loader else {}),
         },
-        scratch=zeros + one_patch + inputs_and_sums + filters,
+        scratch=zeros + one_patch + inputs_and_sums + row_of_points + widened,
         flops=2 * patches(step, side) * points * channels * outputs,  # The transforms' few additions are left out.
     )
     return move_axis(result, -1, 1)

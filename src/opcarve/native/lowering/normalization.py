@@ -6,11 +6,11 @@ import torch
 
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import Unsupported, compute, result_of
+from opcarve.native.ir.building import Unsupported, compute, pinned_copy, result_of
 from opcarve.native.ir.constants import known
 from opcarve.native.ir.dtypes import FLOATS
 from opcarve.native.ir.index import Index, product
-from opcarve.native.ir.reductions import standardized
+from opcarve.native.ir.reductions import mean_without_overflow, over, standardized
 from opcarve.native.ir.steps import LayerNorm, Softmax
 from opcarve.native.ir.values import Value, apply
 from opcarve.native.lowering.registry import aten, lowers
@@ -48,6 +48,31 @@ def layer_norm(
     return [_affine(result, weight, bias, x.dtype, slice(first, None)), mean, inverse]
 
 
+def _standardized_by_channel(x: Buffer, groups: int, eps: float) -> tuple[Buffer, Buffer, Buffer]:
+    """As `standardized` for groups of channels. Every pass over `x` takes whole channels, which go by vectors
+    however they lie and however few a group has."""
+    (batch, channels, *_), area = x.shape, range(2, x.rank)
+    members = channels // groups
+
+    def of_groups(of_channels: Buffer) -> Buffer:
+        return mean_without_overflow(views.reshape(pinned_copy(of_channels), (batch, groups, members)), [2])
+
+    def for_channels(of_groups: Buffer) -> Buffer:
+        return compute((batch, channels), lambda item, channel: of_groups[item, channel // members, 0], pinned=True)
+
+    mean = of_groups(mean_without_overflow(x, area))
+    centres = for_channels(mean)
+
+    def deviation(index: Sequence[Index]) -> Value:
+        return x[index].to(mean.dtype) - centres[index[:2]]
+
+    squares = over(x, area, "add", lambda index: deviation(index) * deviation(index))
+    variance = of_groups(compute(squares.shape, lambda *index: squares[index] / product(x.shape[2:])))
+    inverse = compute(mean.shape, lambda *index: 1 / apply("sqrt", variance[index] + eps))
+    scales = for_channels(inverse)
+    return compute(x.shape, lambda *index: deviation(index) * scales[index[:2]]), mean, inverse
+
+
 @lowers(aten.native_group_norm.default, dtypes=FLOATS)
 def group_norm(
     x: Buffer,
@@ -59,10 +84,15 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> list[Buffer]:
-    grouped = views.reshape(x, (batch, groups, channels // groups, product(x.shape[2:])))
-    result, mean, inverse = standardized(grouped, (2, 3), eps)
+    members = channels // groups
+    grouped = views.reshape(x, (batch, groups, members, product(x.shape[2:])))
+    if groups == 1 or members == 1 or x.rank == 2:
+        result, mean, inverse = standardized(grouped, (2, 3), eps)
+        result = views.reshape(result, x.shape)
+    else:
+        result, mean, inverse = _standardized_by_channel(x, groups, eps)
     statistics = [views.reshape(each, (batch, groups)) for each in (mean, inverse)]
-    return [_affine(views.reshape(result, x.shape), weight, bias, x.dtype, _CHANNELS), *statistics]
+    return [_affine(result, weight, bias, x.dtype, _CHANNELS), *statistics]
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default, dtypes=FLOATS)

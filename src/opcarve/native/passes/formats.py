@@ -13,6 +13,7 @@ from opcarve.native.ir.weights import ByElement, Format, Weight, Weights
 from opcarve.native.kernels.formats import EXACT, PRECISIONS
 from opcarve.native.kernels.formats.halves import halves_of, obstacle_to
 from opcarve.native.kernels.formats.int8 import SMALLEST, Int8Panels
+from opcarve.native.kernels.formats.narrow_groups import NarrowGroups
 from opcarve.native.kernels.formats.small import Int8RowsForLoops
 
 
@@ -83,7 +84,7 @@ def find_weights(programs: Sequence[Program]) -> Weights:
 def first_suiting(weight: Weight, formats: Sequence[Format], arithmetic: Arithmetic) -> Format | None:
     """Of `formats`, and after them of the exact ones. What stood in the way of an earlier one is noted."""
     weight.allows_winograd = arithmetic.winograd
-    for each in EXACT if weight.is_exact else (*formats, *EXACT):
+    for each in EXACT if weight.is_exact else (NarrowGroups(), *formats, *EXACT):
         if each.suits(weight):
             if not (obstacle := each.obstacle(weight)):
                 return each

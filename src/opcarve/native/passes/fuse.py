@@ -9,6 +9,7 @@ from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import Computation, Kernel, Map, Program, Step, Store, Template
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Apply, Branch, Checked, Lookup, Reduce, Value
+from opcarve.native.passes.transposes import transposing
 
 MAX_OPERATIONS = 64
 """Fusion stops here: past it registers spill, and the C compiler's time grows faster than the gain."""
@@ -135,7 +136,7 @@ def reader_variables(tail: Store, load: Load, offset: Index) -> dict[Var, Index]
     return dict(zip(order, unflatten(offset, extents), strict=True))
 
 
-def fuse_epilogues(program: Program) -> None:
+def fuse_epilogues(program: Program, small: bool = False) -> None:
     """Let a template write its only reader's result, while each tile is still in the first-level cache."""
     readers = readers_of(program)
     tails: dict[object, Template] = {}
@@ -148,7 +149,7 @@ def fuse_epilogues(program: Program) -> None:
         loads = [load for load in tail.loads() if load.buffer.storage is head.out]
         if not isinstance(tail, Map) or tail in tails or tail.region != template.region:
             continue
-        if len(loads) != 1 or _reduces(tail.store.value):
+        if len(loads) != 1 or _reduces(tail.store.value) or (not small and transposing(tail)):
             continue
         variables = reader_variables(tail.store, loads[0], head.out.locate(head.index)[1])
         if variables is None:

@@ -10,12 +10,16 @@ from opcarve.native.ir.program import Program
 from opcarve.native.ir.weights import Weights
 from opcarve.native.passes import formats, fuse, in_place, small
 from opcarve.native.passes.attention import simplify_attention
+from opcarve.native.passes.column_sums import sum_by_bands
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.passes.layouts import choose_layouts
 from opcarve.native.passes.levels import keep_own_levels, multiply_levels
+from opcarve.native.passes.parts import write_in_parts
 from opcarve.native.passes.recognise import recognise_steps
 from opcarve.native.passes.schedule import schedule_loops
 from opcarve.native.passes.select import select_drivers
+from opcarve.native.passes.spelled_attention import join_attention
+from opcarve.native.passes.transposes import transpose_by_tiles
 
 Watcher = Callable[[str, Program], None]
 Reviser = Callable[[Weights], None]
@@ -59,7 +63,7 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
 
     run("lower")
     run("patches", in_place.write_patches)
-    run("recognise", recognise_steps, simplify_attention, fuse.remove_dead)
+    run("recognise", recognise_steps, fuse.remove_dead, join_attention, simplify_attention, fuse.remove_dead)
     weights = formats.find_weights(programs)
     formats.choose_formats(weights, arithmetic)
     if revise:
@@ -77,9 +81,13 @@ def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Revise
     before_fusion = sum(len(program.kernels) for program in programs)
     run("producers", fuse.inline_producers)
     run("layouts", choose_layouts)
-    run("epilogues", fuse.fuse_epilogues)
+    if not arithmetic.small:
+        run("parts", write_in_parts, sum_by_bands)
+    run("epilogues", partial(fuse.fuse_epilogues, small=arithmetic.small))
     run("in place", in_place.update_in_place)
     if arithmetic.small:
         run("sums", small.fuse_sums)
+    else:
+        run("transposes", transpose_by_tiles)
     run("schedule", partial(schedule_loops, small=arithmetic.small))
     return Optimised(weights=weights, modules=modules, kernels_before_fusion=before_fusion)

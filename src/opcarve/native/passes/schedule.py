@@ -5,7 +5,7 @@ from functools import partial
 
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Load
-from opcarve.native.ir.index import Var, example, free, loop, product
+from opcarve.native.ir.index import Var, example, free, loop, product, stride
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Program, Serial, Store, Template
 from opcarve.native.ir.schedule import LONG_SUM, LONG_SUM_WITHOUT_DOUBLES, Loop, Nest, ScheduledReduce, Tasks
@@ -15,6 +15,7 @@ from opcarve.native.ir.values import Apply, Reduce, Value
 TASK_COST = 16384
 """Scalar operations in a task: a few microseconds, against the tens of nanoseconds that claiming it takes."""
 _ONE_TASK = 2**40
+_MOST_UNROLLED = 9
 
 
 def _by_offsets(store: Store) -> Nest:
@@ -95,13 +96,30 @@ def _plain_tile(store: Store) -> Nest:
     return replace(_by_offsets(store), loops=tuple(map(Loop, store.variables[1:])))
 
 
+def _in_memory_order(term: Reduce) -> list[Var]:
+    """The reduction's variables, the one that moves least through its widest operand last."""
+    moving = {each for each in term.variables if each.extent != 1}
+    for load in walk(term.body):
+        if isinstance(load, Load) and load.free >= moving:
+            steps = {each: stride(load.index[-1], each) for each in term.variables}
+            if None not in steps.values():
+                return sorted(term.variables, key=lambda each: -abs(example(steps[each] or 0)))
+    return list(term.variables)
+
+
 def _reduction(term: Term, small: bool) -> Term:
     if type(term) is not Reduce:
         return term
-    variables, body = lanes.joined(term.variables, term.body)
+    variables, body = lanes.joined(_in_memory_order(term), term.body)
     if small:
-        return ScheduledReduce(term.combine, tuple(variables), body, False, LONG_SUM_WITHOUT_DOUBLES)
-    return ScheduledReduce(term.combine, tuple(variables), body, lanes.worth_vectorising(body, variables[-1]), LONG_SUM)
+        return ScheduledReduce(term.combine, tuple(variables), body, False, False, LONG_SUM_WITHOUT_DOUBLES)
+    vector, is_window = (
+        lanes.worth_vectorising(body, variables[-1]),
+        len(variables) > 1 and all(isinstance(each.extent, int) for each in variables),
+    )
+    return ScheduledReduce(
+        term.combine, tuple(variables), body, vector, is_window and _turns(variables) <= _MOST_UNROLLED, LONG_SUM
+    )
 
 
 def schedule_loops(program: Program, small: bool = False) -> None:

@@ -1,0 +1,149 @@
+"""The passes that change how loops go through memory, and attention that a model spells out."""
+
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from cases.edge_cases import Fn
+from native.harness import assert_each_matches_eager, assert_equal, assert_matches_eager, built, kinds
+from native.test_sanitizers import assert_cases_are_clean
+
+R = torch.randn
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Branches(nn.Module):
+    def __init__(self, *widths):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(2, 16, 1), nn.Conv2d(sum(widths), 3, 3, 2, 1)
+        self.branches = nn.ModuleList(nn.Conv2d(16, width, 1) for width in widths)
+        self.mix = nn.Conv2d(sum(widths), sum(widths), 1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(self.mix(torch.cat([each(x).relu() for each in self.branches], 1)))
+
+
+def test_branches_are_written_straight_into_their_concatenation():
+    model = Branches(5, 16, 27).eval()
+    network = built(model, R(2, 2, 12, 11), dynamic=["x:0=1..4"])
+    copies = [each for each in network.manifest["kernels"] if each["kind"] != "convolution"]
+    assert not [each for each in copies if "aten::cat" in each["operators"]]
+    for batch in (1, 3):
+        x = R(batch, 2, 12, 11)
+        assert_equal(network(x), model(x))
+
+
+def joins(count):
+    """Concatenations and paddings, of parts that drivers compute or that others read too, in any order of axes."""
+    rng = random.Random(0)
+
+    def case():
+        axis, order, before = rng.randrange(3), rng.sample(range(3), 3), rng.choice([0, 2, -1])
+        layer, width = nn.Linear(21, 21), rng.choice([1, 7, 16])
+
+        def joined(layer, x):
+            y = layer(x)
+            whole = torch.cat([y.tanh(), x.narrow(axis, 1, width), layer(y)], axis).permute(order)
+            whole = F.pad(whole, (before, 1), value=0.5)
+            return whole.softmax(-1), whole.amax(0)
+
+        return Fn(joined, layer), R(17, 18, 21)
+
+    return [case() for _ in range(count)]
+
+
+def transposes(count):
+    rng = random.Random(0)
+
+    def case():
+        shape = [rng.choice(sizes) for sizes in ([2, 3], [8, 9, 17], [1, 5, 16], [15, 31, 300])]
+        order, bias = rng.sample(range(3), 3), R(1)
+        order.insert(rng.randrange(3), 3)
+        return (lambda x, y: (x.permute(order) * 2 + y + bias).exp()), R(shape), R([shape[axis] for axis in order])
+
+    return [case() for _ in range(count)]
+
+
+def long_sums():
+    last = R(2, 23, 25, 20)
+    return [
+        (lambda x: x.permute(0, 3, 1, 2).mean((2, 3)), last + 100),
+        (lambda x: x.var(0), R(1024, 9)),
+        (lambda x: torch.cat([x.sum(0), x.sum(1)]), R(513, 40)),
+        *((nn.Sequential(nn.Conv2d(3, 24, 1), nn.GroupNorm(groups, 24)), R(2, 3, 23, 25) + 3) for groups in (1, 4, 24)),
+        (nn.GroupNorm(2, 6), R(3, 6, 5) * 9 + 50),
+    ]
+
+
+def test_rearranged_loops_match_eager():
+    network = assert_each_matches_eager(joins(6) + transposes(8) + long_sums())
+    assert kinds(network).count("transpose") >= 4
+
+
+def test_they_stay_within_their_buffers(tmp_path):
+    assert_cases_are_clean(joins(1) + transposes(4) + long_sums()[:1], tmp_path, "address,undefined")
+
+
+def test_a_transpose_and_a_long_sum_of_any_size():
+    def model(x):
+        return x.mT.relu(), x.sum(1)
+
+    network = built(model, R(2, 600, 30), dynamic=["inputs_0:1=2..700", "inputs_0:2=2..300"])
+    assert kinds(network) == ["transpose", "reduction", "reduction"]
+    for shape in [(2, 2, 2), (2, 700, 300), (2, 17, 257), (2, 256, 16)]:
+        x = R(shape)
+        assert_equal(network(x), model(x), atol=1e-4)
+
+
+def spelled(q, k, v, bias):
+    return ((q @ k.mT / 4 + bias) * 0.5).softmax(-1) @ v
+
+
+def test_spelled_out_attention_never_stores_its_scores():
+    def windows(q, k, v, bias):
+        scores = (q @ k.mT).view(2, 3, 2, 9, 11) + bias[None, :, None]
+        return F.dropout(scores.view(6, 2, 9, 11).softmax(-1), training=False) @ v
+
+    hidden = R(7, 33)
+    hidden[2], hidden[3, 5:] = -math.inf, -math.inf
+    cases = [
+        (spelled, R(2, 3, 7, 16), R(2, 3, 33, 16), R(2, 3, 33, 5), hidden),
+        (spelled, R(2, 3, 1, 8), R(2, 1, 70, 8), R(70, 20), R(3, 1, 70)),
+        (spelled, R(1, 8), R(9, 8), R(9, 4), torch.full((9,), -math.inf)),
+        (windows, R(6, 2, 9, 8), R(6, 2, 11, 8), R(6, 2, 11, 8), R(3, 9, 11)),
+    ]
+    found = kinds(assert_each_matches_eager(cases))
+    assert found.count("attention") == len(cases) and not {"softmax", "matmul"} & set(found)
+
+
+def test_what_only_resembles_attention_is_left_as_it_is():
+    models = [
+        lambda q, k, v: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
+        lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: (q @ k.mT).log_softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+        lambda q, k, v: (q @ k.mT).mT.softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v,
+    ]
+    network = assert_each_matches_eager([(model, R(2, 9, 9), R(2, 9, 9), R(2, 9, 9)) for model in models])
+    assert "attention" not in kinds(network)
+
+
+def test_spelled_out_attention_of_any_length():
+    def model(x):
+        return spelled(x, x * 2, x + 1, torch.arange(x.shape[1]) / 9)
+
+    network = assert_matches_eager(model, R(2, 9, 16), dynamic=["inputs_0:1=1..80"])
+    assert "attention" in kinds(network)
+    for length in (1, 80):
+        x = R(2, length, 16)
+        assert_equal(network(x), model(x))
