@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import Index, at_most, product, unflatten
+from opcarve.native.ir.index import Index, at_most, example, product, unflatten
 from opcarve.native.ir.steps import Convolution, Window
 from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
 from opcarve.native.kernels.matmul import multiply, pack_at_run_time
@@ -70,6 +70,7 @@ def _expand(step: Convolution) -> Buffer:
         place=lambda group, pixel, column: (*unflatten(pixel, pixels), group * outputs + column),
         taps=taps,
         kind="convolution",
+        side_by_side=step.groups > 1 and example(step.pixels) > example(step.filters.shape[0]),
     )
     return views.move_axis(result, -1, 1)
 

@@ -32,7 +32,7 @@ OC_INLINE void oc_depthwise_pixels(const float *const *table, int64_t width, int
                                    const int members, const int64_t taps, const int64_t stride, const int64_t dilation) {
     oc_vector sums[2][OC_PIXELS];
 #define OC_EACH_SUM OC_UNROLL for (int each = 0; each < vectors; each++) OC_UNROLL for (int pixel = 0; pixel < OC_PIXELS; pixel++)
-    OC_EACH_SUM sums[each][pixel] = oc_splat(0);
+    OC_UNROLL for (int pixel = 0; pixel < OC_PIXELS; pixel++) sums[0][pixel] = sums[1][pixel] = oc_splat(0);
     for (int64_t line = 0; line < lines; line++, table += width, filter += taps * members * OC_PANEL) {
         OC_UNROLL for (int member = 0; member < members; member++) OC_UNROLL for (int each = 0; each < vectors; each++) {
             _Pragma("GCC unroll 7")
@@ -40,10 +40,14 @@ OC_INLINE void oc_depthwise_pixels(const float *const *table, int64_t width, int
                 const oc_vector weight = oc_load(filter + (tap * members + member) * OC_PANEL + each * OC_LANES, OC_LANES);
                 OC_UNROLL for (int pixel = 0; pixel < OC_PIXELS; pixel++) {
                     const oc_vector x = oc_load_member(table[pixel * stride + tap * dilation], channel + each * OC_LANES, count, members, member);
-                    sums[each][pixel] = oc_fma(x, weight, sums[each][pixel]);
+                    const int chain = vectors == 1 ? member % 2 : each; /* One vector's members make up the eight sums. */
+                    sums[chain][pixel] = oc_fma(x, weight, sums[chain][pixel]);
                 }
             }
         }
+    }
+    if (vectors == 1 && members > 1) {
+        OC_EACH_SUM sums[0][pixel] += sums[1][pixel];
     }
     OC_EACH_SUM oc_store(out + pixel * out_stride + channel + each * OC_LANES, sums[each][pixel], OC_LANES);
 #undef OC_EACH_SUM

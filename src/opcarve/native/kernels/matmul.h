@@ -18,6 +18,7 @@ typedef struct {
     struct {
         int64_t count, step;
     } taps[3]; /* A row is `depth` floats at each of these nested offsets. */
+    bool side_by_side; /* The batches are groups of channels, which share cache lines: a thread takes all for its rows. */
     oc_row_at *left;
     oc_matrix_at *right;
     oc_finish *finish;
@@ -48,12 +49,13 @@ OC_FUNCTION void oc_multiply_stored(const oc_matmul_job *job, oc_product product
 }
 
 OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_t task, float *scratch, const bool widening) {
-    const int64_t blocks = job->row_blocks * job->column_blocks, block = task % blocks, width = job->block_columns;
+    const int64_t blocks = job->row_blocks * job->column_blocks, width = job->block_columns;
+    const int64_t batch = job->side_by_side ? task % job->batches : task / blocks, block = job->side_by_side ? task / job->batches : task % blocks;
     /* Neighbouring tasks share the larger operand, which is then read from memory once. */
     const bool tall = job->rows > job->columns;
     const int64_t down = tall ? block / job->column_blocks : block % job->row_blocks;
     const int64_t across = tall ? block % job->column_blocks : block / job->row_blocks;
-    oc_tile tile = {scratch, width, task / blocks, down * job->block_rows, 0, across * width, 0};
+    oc_tile tile = {scratch, width, batch, down * job->block_rows, 0, across * width, 0};
     tile.rows = oc_min(job->block_rows, job->rows - tile.row);
     tile.columns = oc_min(width, job->columns - tile.column);
 
@@ -64,8 +66,9 @@ OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_
     const char *right = job->right(frame, tile.batch), *panels = right + tile.column / OC_PANEL * panel_bytes;
     /* Past the last columns lie the weights of the next layer. */
     const char *next = panels + oc_padded(tile.columns) / OC_PANEL * panel_bytes;
-    if (down + 1 < job->row_blocks && !tall) next = panels;
-    if (down + 1 < job->row_blocks && tall && across + 1 == job->column_blocks) next = right;
+    if (job->side_by_side) next = batch + 1 < job->batches ? next : job->right(frame, 0);
+    else if (down + 1 < job->row_blocks && !tall) next = panels;
+    else if (down + 1 < job->row_blocks && tall && across + 1 == job->column_blocks) next = right;
     const oc_handover handover = {frame, job->finish, tile};
     oc_product product = {.rows = rows, .panel_stride = job->total_depth * OC_PANEL, .sums = scratch, .sums_stride = width,
                           .gap = job->taps[2].step - job->depth};
@@ -119,7 +122,7 @@ OC_SHARED void oc_run_blocks(oc_frame *frame, oc_matmul_job *job, oc_task *block
     /* Threads need several tasks each to finish together, but a block needs rows enough to repay its weights. */
     if (frame->threads > 1) {
         const int64_t wanted = oc_ceil_divide(4 * frame->threads, job->batches * job->column_blocks);
-        row_blocks = oc_max(row_blocks, oc_min(wanted, job->rows / (4 * OC_TILE_ROWS)));
+        row_blocks = oc_max(row_blocks, oc_min(job->side_by_side ? oc_max(wanted, frame->threads) : wanted, job->rows / (4 * OC_TILE_ROWS)));
     }
     job->block_rows = oc_ceil_divide(oc_ceil_divide(job->rows, row_blocks), OC_TILE_ROWS) * OC_TILE_ROWS;
     job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);

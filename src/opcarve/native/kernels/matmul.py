@@ -36,12 +36,16 @@ def multiply(
     place: Callable[[Index, Index, Index], Sequence[Index]],
     taps: Sequence[tuple[Index, Index]] = (),
     kind: str = "matmul",
+    side_by_side: bool = False,
 ) -> Buffer:
     """Each row is `depth` floats at `left`, repeated at up to three nested `taps` of (count, distance).
 
-    `right` points into `weight`, or without one into float32 panels.
+    `right` points into `weight`, or without one into float32 panels. Batches that lie `side_by_side` in each row are
+    shared among threads by rows.
     """
     job: dict[str, Setting] = {"depth": depth, "left": left, "right": right}
+    if side_by_side:
+        job["side_by_side"] = 1
     for level, (count, distance) in enumerate([(1, 0)] * (3 - len(taps)) + list(taps)):
         job |= {f"taps[{level}].count": count, f"taps[{level}].step": distance}
     driver, included, scratch = "matmul", ["matmul.h"], _C["OC_BLOCK_ROWS"] * _C["OC_BLOCK_COLUMNS"]
