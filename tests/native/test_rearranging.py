@@ -104,6 +104,24 @@ def test_a_transpose_and_a_long_sum_of_any_size():
         assert_equal(network(x), model(x), atol=1e-4)
 
 
+def test_sums_over_all_pairs_store_no_partial_sums():
+    network = built(lambda a, b: (a[:, :, None] - b[:, None]).abs().sum(0), R(512, 40), R(512, 40))
+    assert kinds(network) == ["reduction"]
+
+
+def test_parts_and_transposes_of_a_size_that_the_data_decide():
+    def model(layer, x):
+        rows = x[x[:, 0] > 0]
+        return torch.cat([layer(rows), rows], 1).softmax(-1), rows.T.relu(), rows.sum(0)
+
+    net = Fn(model, nn.Linear(20, 37))
+    network = built(net, R(2000, 20))
+    assert "transpose" in kinds(network)
+    for shift in (-9, -2, 9):
+        x = R(2000, 20) + shift
+        assert_equal(network(x), net(x), atol=1e-4)
+
+
 def spelled(q, k, v, bias):
     return ((q @ k.mT / 4 + bias) * 0.5).softmax(-1) @ v
 

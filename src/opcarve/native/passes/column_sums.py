@@ -28,8 +28,11 @@ def _column(total: Reduce, variables: tuple[Var, ...]) -> Var | None:
     is_long = total.combine == "add" and total.dtype == torch.float32 and example(_rows(total)) >= FEWEST_ROWS
     if not is_long or not total.free.issubset(variables):
         return None
+    moving = {each for each in (*total.variables, *total.free) if each.extent != 1}
+    terms = example(product(each.extent for each in moving))
     for load in walk(total.body):
-        if isinstance(load, Load) and load.free.issuperset(each for each in total.variables if each.extent != 1):
+        # The bands' sums are stored, so there must be no more terms than a tensor has elements.
+        if isinstance(load, Load) and load.free >= moving and terms <= example(load.buffer.count):
             address = recombined(load.buffer.locate(load.index)[1])
             wide = (each for each in variables if example(each.extent) >= FEWEST_COLUMNS)
             return next((each for each in wide if stride(address, each) == 1), None)
