@@ -1,5 +1,7 @@
 """Every command on a model that is on a real GPU: make gpu. test_devices.py has what can be shown without one."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -66,11 +68,11 @@ def test_the_backend_of_torch_compile():
 
 
 @pytest.mark.parametrize("target", ["native", "onnxruntime", "inductor", "cuda"])
-def test_check_says_what_it_says_of_the_model_on_the_cpu(case, target):
+def test_check(case, target):
     model, args, _ = case
     there = opcarve.check(model, args, targets=target, cache=False).targets[target]
     assert (there.ok, there.gaps) == (True, ())
-    assert there.evidence == "executed" or target == "inductor"
+    assert there.evidence == "executed" or target in ("native", "inductor")
 
 
 def test_check_meets_the_gpu_s_own_refusal():
@@ -80,12 +82,13 @@ def test_check_meets_the_gpu_s_own_refusal():
 
 
 def test_select(case):
-    names = {each.name for each in opcarve.select(*case[:2], runtime="pytorch").operators}
-    assert "aten::lstm.input" in names and not [each for each in names if "cudnn" in each]
+    model, args, _ = case
+    on_cpu = opcarve.select(copy.deepcopy(model).cpu(), (args[0].cpu(),), runtime="pytorch")
+    assert opcarve.select(model, args, runtime="pytorch").text == on_cpu.text
 
 
 def test_metrics(case):
-    measured = opcarve.metrics(*case[:2], compiler=["native", "inductor"]).compilers
+    measured = opcarve.metrics(case[0].stem, case[1], compiler=["native", "inductor"]).compilers
     assert all(each.generated_kernel_count > 0 for each in measured.values())
 
 

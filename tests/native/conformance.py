@@ -42,6 +42,8 @@ TOLERANCE = {
 }
 """Both rtol and atol, for every operator. Integers and bools must be equal."""
 BATCH = 96
+PICKS = {"topk": 1, "kthvalue": 1, "mode": 0}
+"""Operators that pick values along an axis, and the place of that axis among their further arguments."""
 KINDS = "match", "drawn", "refused", "unrounded", "wrong", "crash"
 """A sample of a random operator is `drawn` if it equals eager's given the build's numbers. That is not a match."""
 
@@ -60,7 +62,8 @@ class Sample(torch.nn.Module):
         leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         self.held = op.op, leaves, structure
         self.text = sample.summary()
-        self.top_axis = (*sample.args, -1)[1] if op.name == "topk" else None
+        place = PICKS.get(op.name)
+        self.top_axis = None if place is None else (*sample.args, -1)[place]
 
     @property
     def tensors(self):
@@ -93,8 +96,10 @@ class Mark(torch.nn.Module):
 
 
 def picks_the_same_values(sample, positions, values):
-    """torch leaves open which of several equal values `topk` points at, but it points at none twice."""
+    """torch leaves open which of several equal values is pointed at, but it points at none twice."""
     x, positions, values = map(torch.atleast_1d, (sample.tensors[0], torch.tensor(positions), values))
+    if positions.dim() < x.dim():
+        positions, values = positions.unsqueeze(sample.top_axis), values.unsqueeze(sample.top_axis)
     distinct = positions.sort(sample.top_axis).values.diff(dim=sample.top_axis).all()
     return distinct and torch.equal(x.gather(sample.top_axis, positions), values)
 
