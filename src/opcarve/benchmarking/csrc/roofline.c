@@ -1,13 +1,14 @@
 /* Runs a loop on several threads at once. A rate is the best of several tries, since noise only lowers it. */
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 #include "roofline.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-#define TRIES 5
+#define TRIES 6
 #define STEPS 4000000
 #define BYTES_A_TRY (256 << 20)
 
@@ -15,6 +16,7 @@ typedef struct {
     pthread_t thread;
     float *data; /* NULL to multiply. */
     int64_t bytes;
+    int core; /* Its place among those that the process may use, or -1 for wherever Linux puts it. */
     double done;
     volatile float result;
 } share;
@@ -25,8 +27,21 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
+static void bind_to(int place) {
+#ifdef __linux__
+    cpu_set_t allowed, one;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    place %= CPU_COUNT(&allowed);
+    CPU_ZERO(&one);
+    for (size_t core = 0; core < CPU_SETSIZE; core++)
+        if (CPU_ISSET(core, &allowed) && place-- == 0) CPU_SET(core, &one);
+    sched_setaffinity(0, sizeof one, &one);
+#endif
+}
+
 static void *work(void *argument) {
     share *own = argument;
+    if (own->core >= 0) bind_to(own->core);
     own->done = own->data ? roofline_read(own->data, own->bytes, (BYTES_A_TRY - 1) / own->bytes + 1, &own->result)
                           : roofline_multiply(STEPS, 0.5f, &own->result);
     return NULL;
@@ -42,6 +57,8 @@ static double best_rate(int threads, float *data, int64_t bytes_each) {
         for (started = 0; started < threads; started++) {
             shares[started].data = data ? data + started * (bytes_each / (int64_t)sizeof(float)) : NULL;
             shares[started].bytes = bytes_each;
+            /* Linux can leave all threads on one core, and numbered cores can be halves of one, so both are tried. */
+            shares[started].core = attempt % 2 ? started : -1;
             if (pthread_create(&shares[started].thread, NULL, work, &shares[started])) break;
         }
         for (int each = 0; each < started; each++) {
