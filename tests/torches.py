@@ -2,15 +2,16 @@
 
 import pytest
 import torch
-from packaging.version import Version
+
+from opcarve.torch_private.oldest import IS_2_12
 
 IS_RECORDED = torch.__version__ == "2.13.0+cpu"
 """The build of torch whose counts and tables some tests hold."""
 
 on_recorded_torch = pytest.mark.skipif(not IS_RECORDED, reason="it holds figures of torch 2.13.0+cpu")
 
-HAS_EXECUTORCH = Version(torch.__version__).release >= (2, 13)
-"""ExecuTorch has no build for an older torch, and `make torches` hides it there."""
+HAS_EXECUTORCH = not IS_2_12
+"""ExecuTorch has no build for torch 2.12, and `make torches` hides it there."""
 
 with_executorch = pytest.mark.skipif(not HAS_EXECUTORCH, reason="ExecuTorch has no build for this torch")
 

@@ -15,7 +15,7 @@ from cases import bench_cases
 from opcarve.benchmarking.contestant import Contestant
 from opcarve.benchmarking.peer import PEERS
 from opcarve.render.bench import print_bench
-from torches import available, with_executorch
+from torches import HAS_EXECUTORCH, available, with_executorch
 
 BALLAST_BYTES = 600 << 20
 
@@ -36,9 +36,10 @@ def watched():
         states.extend(map(state_of, processes.values()))
         take_turn(self)
 
+    against = "all" if HAS_EXECUTORCH else available(*PEERS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Contestant, "take_turn", watching)
-        result = opcarve.bench(module, args, kwargs, against="all", threads=2, rounds=2)
+        result = opcarve.bench(module, args, kwargs, against=against, threads=2, rounds=2)
     del ballast
     return result, processes, states, args
 

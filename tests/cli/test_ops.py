@@ -11,6 +11,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
+from opcarve.torch_private.oldest import IS_2_12
 
 
 class Mixed(nn.Module):
@@ -64,7 +65,8 @@ def test_a_damaged_graph_is_bad_input(cli, tmp_path, graph):
 def test_core_lists_what_really_runs_with_the_models_lines():
     model = Fn(lambda layer, x: torch.linalg.inv(layer(x)), nn.Linear(3, 3))
     uses = {use.op: use for use in opcarve.ops(model, (torch.rand(3, 3),), core=True).operators}
-    assert set(uses) == {"aten::permute", "aten::addmm", "aten::linalg_inv_ex", "aten::_linalg_check_errors"}
+    checks = set() if IS_2_12 else {"aten::_linalg_check_errors"}
+    assert set(uses) == {"aten::permute", "aten::addmm", "aten::linalg_inv_ex", *checks}
     assert uses["aten::addmm"].sites[0].file == __file__
 
 

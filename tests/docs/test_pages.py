@@ -13,6 +13,7 @@ from docs.pages import PAGES, ROOT, blocks, opcarve_arguments, prose, words
 from docs.reader import follow
 from opcarve.cli.app import app
 from processes import Process
+from torches import HAS_EXECUTORCH
 
 
 def pages(chosen=PAGES):
@@ -25,6 +26,8 @@ def _has_code(page):
 
 @pages(list(filter(_has_code, PAGES)))
 def test_commands_and_snippets_run(page, tmp_path):
+    if not HAS_EXECUTORCH and any(block.runs and "executorch" in block.text for block in blocks(page)):
+        pytest.skip("ExecuTorch has no build for this torch")
     done = Process(partial(follow, page), cwd=tmp_path).wait()
     assert done.returncode == 0, done.stderr[-4000:]
 

@@ -12,6 +12,7 @@ import opcarve
 import speedups
 from cases import edge_cases, five_gaps, target_cases
 from cases.edge_cases import Fn
+from opcarve.torch_private.oldest import IS_2_12
 from torches import available, executorch_case, on_recorded_torch, with_executorch
 
 TRUTH = json.loads(Path(target_cases.__file__).with_name("target_truth.json").read_text())["cases"]
@@ -133,6 +134,7 @@ class BiasedAttention(torch.nn.Module):
         return attended.transpose(1, 2).contiguous().view(1, 3, 8).sin()
 
 
+@pytest.mark.skipif(IS_2_12, reason="its exporter fails on one of these calls alone")
 def test_calls_that_fail_only_together_get_a_line_and_a_fix():
     (gap,) = check((BiasedAttention().eval(), (torch.randn(1, 3, 8),)), "onnx:20").gaps
     assert (gap.op, gap.stage, gap.fix) == ("(whole model)", "convert", "run the tool under torch.no_grad()")

@@ -1,6 +1,7 @@
 """Sizes that depend on the data."""
 
 import subprocess
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal, assert_matches_eager, built
 from native.test_sanitizers import assert_clean, compile_sanitized
+from opcarve.errors import UnservedError
+from opcarve.torch_private.oldest import IS_2_12
 
 WEIGHT = torch.linspace(-1, 1, 60).view(3, 20)
 
@@ -31,7 +34,8 @@ def counts(x):
     whole = x.long().abs()
     return (
         x.unique(return_inverse=True, return_counts=True), whole.unique(dim=0, return_counts=True),
-        x[:, 0].unique_consecutive(return_inverse=True), whole[:, 0].bincount(x[:, 1]), x.histc(4, -1, 2),
+        x[:, 0].unique_consecutive(return_inverse=True), x.histc(4, -1, 2),
+        whole[:, 0].bincount(None if IS_2_12 else x[:, 1]),
         x.repeat_interleave(whole[:, 2], dim=0), x[: x[0, 0].long().item()], torch.arange(whole[1, 1].item()),
     )  # fmt: skip
 
@@ -51,6 +55,12 @@ def network():
 def test_sizes_follow_the_data(network, values):
     x = torch.tensor(values, dtype=torch.float32).view(5, 3)
     assert_equal(network(x), everything(x))
+
+
+def test_weighted_counts_are_refused_where_torch_traces_them_as_integers():
+    arguments = torch.tensor([0, 2, 2]), torch.tensor([0.5, 0.25, 1.0])
+    with pytest.raises(UnservedError, match=r"torch 2\.12") if IS_2_12 else nullcontext():
+        assert_matches_eager(torch.bincount, *arguments)
 
 
 def test_a_constant_mask_is_folded():

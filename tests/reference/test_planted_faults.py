@@ -71,11 +71,11 @@ FAULTS = {
     ),
     "an edge tile's column off by one": Fault("linear", "aten::linear", r"tile_row\[(i\d+) -", r"\1 - (\1 >= 16)"),
     "a wrong epsilon": Fault("norm", "layer_norm.h", r"\+ (job->epsilon)", "1e-2f"),
-    "an unbiased variance": Fault("norm", "layer_norm.h", r"sqrtf\((oc_row_mean\(.*?\))", r"\1 * 19 / 18"),
+    "an unbiased variance": Fault("norm", "layer_norm.h", r"sqrtf\((oc_row_mean\(.*?true\))", r"\1 * 19 / 18"),
     "a norm without its weight": Fault("norm", "aten::layer_norm", rf"= (({V}) \* {V});", r"\2"),
     "a softmax off by 1e-3": Fault("softmax", "softmax.h", r"(1) / sum", "1.001f"),
     "a softmax that misses its last term": Fault(
-        "softmax", "softmax.h", r"oc_row_exp\(row, (job->columns)", "job->columns - 3"
+        "softmax", "softmax.h", r"oc_row_exp\(oc_row_of\(tile, at\), (tile->columns)", "tile->columns - 3"
     ),
     "a logarithm for a softmax": Fault("softmax", "aten::softmax", r"\.logarithm = (0)", "1"),
     "a NaN": Fault("softmax", "aten::softmax", rf"oc_store\(.*\], ({V}),", r"\1 * NAN"),

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from opcarve.api import budgets
 from opcarve.api.build import arithmetic_of
@@ -35,6 +34,7 @@ from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
 from opcarve.reference.given import Samples, load_samples
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic
+from opcarve.torch_private.oldest import IS_2_12
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples
 
 def _compiled_afresh(module: Any, dynamic: bool | None) -> Any:
     """Code that an earlier `torch.compile` left would be reused, and Inductor would count nothing."""
-    if Version(torch.__version__).release < (2, 13):
+    if IS_2_12:
         torch.compiler.reset()
         return torch.compile(module, dynamic=dynamic)
     return torch.compile(module, dynamic=dynamic, isolate_recompiles=True)  # type: ignore[call-overload]

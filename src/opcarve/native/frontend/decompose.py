@@ -19,6 +19,7 @@ from opcarve.native.lowering import LOWERINGS, REWRITES
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, REPLACEMENTS, adopt_foreign_operators
 from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
+from opcarve.torch_private.oldest import keeping_linalg_checks
 from opcarve.torch_private.programs import storage_of
 from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
 
@@ -135,6 +136,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                     quiet_torch(),
                     _unused_views_apart(program),
                     batches_may_be_empty(),
+                    keeping_linalg_checks(),
                     _replaced(calls),
                 ):
                     _done[program] = _run(program, calls)

@@ -14,6 +14,7 @@ from opcarve.native.lowering.indexing import checked, index_select, scatter
 from opcarve.native.lowering.masks import true_places
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.torch_private.oldest import IS_2_12
 
 MAX_COMPARED = 64
 """`unique` along an axis sorts once for each element of a slice."""
@@ -119,6 +120,8 @@ def repeat_interleave(repeats: Buffer, size: Index | None) -> Buffer:
 
 @lowers(aten.bincount.default)
 def bincount(x: Buffer, weights: Buffer | None, least: Index) -> Buffer:
+    if weights and IS_2_12:
+        raise Unsupported("with weights, torch 2.12 traces its result as integers; use torch 2.13 or later")
     bins = _as_counts(x, "a value to count")
     length = counted(apply("maximum", reduce("maximum", bins.shape, lambda i: bins[i] + 1), count(least)))
     dtype = torch.int64 if weights is None else torch.float32 if weights.dtype == torch.float32 else torch.float64
