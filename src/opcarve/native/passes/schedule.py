@@ -113,13 +113,10 @@ def _reduction(term: Term, small: bool) -> Term:
     variables, body = lanes.joined(_in_memory_order(term), term.body)
     if small:
         return ScheduledReduce(term.combine, tuple(variables), body, False, False, LONG_SUM_WITHOUT_DOUBLES)
-    vector, is_window = (
-        lanes.worth_vectorising(body, variables[-1]),
-        len(variables) > 1 and all(isinstance(each.extent, int) for each in variables),
-    )
-    return ScheduledReduce(
-        term.combine, tuple(variables), body, vector, is_window and _turns(variables) <= _MOST_UNROLLED, LONG_SUM
-    )
+    vector = lanes.worth_vectorising(body, variables[-1])
+    is_window = len(variables) > 1 and all(isinstance(each.extent, int) for each in variables)
+    unrolled = is_window and _turns(variables) <= _MOST_UNROLLED
+    return ScheduledReduce(term.combine, tuple(variables), body, vector, unrolled, LONG_SUM)
 
 
 def schedule_loops(program: Program, small: bool = False) -> None:
