@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from opcarve.native.ir.index import Index, Var, flatten, product
+from opcarve.native.ir.index import Index, Var, flatten, product, recombined
 from opcarve.native.ir.terms import substitute
 from opcarve.native.ir.values import Value, branch, constant, lookups_in_empty, ordered
 
@@ -119,3 +119,8 @@ class Load(Value):
     @property
     def dtype(self) -> torch.dtype:
         return self.buffer.dtype
+
+    @property
+    def address(self) -> Index:
+        """The element's offset in the buffer that stores it."""
+        return recombined(self.buffer.locate(self.index)[1])

@@ -16,7 +16,7 @@ from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.index import Index, Var
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.schedule import Nest
-from opcarve.native.ir.terms import walk
+from opcarve.native.ir.terms import substitute, walk
 from opcarve.native.ir.values import Value
 
 
@@ -28,6 +28,10 @@ class Store:
     out: Buffer
     index: Shape
     value: Value
+
+    def value_at(self, index: Shape) -> Value:
+        """The value where the variables are `index`."""
+        return substitute(self.value, dict(zip(self.variables, index, strict=True)))
 
 
 @dataclass(frozen=True)

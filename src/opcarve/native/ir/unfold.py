@@ -5,7 +5,6 @@ from collections.abc import Callable
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import positions
 from opcarve.native.ir.program import Map, Program, Step
-from opcarve.native.ir.terms import substitute
 from opcarve.native.ir.values import Value
 
 
@@ -28,7 +27,7 @@ class Definitions:
     def unfolded(self, value: Value, through: Callable[[Value], bool] = lambda _: True) -> Value:
         """What a load reads, for as long as `through` accepts the definition."""
         while isinstance(value, Load) and (step := self.loops.get(value.buffer)) and through(step.store.value):
-            value = substitute(step.store.value, dict(zip(step.store.variables, value.index, strict=True)))
+            value = step.store.value_at(value.index)
         return value
 
     def behind_views(self, value: Value) -> Value:

@@ -9,7 +9,7 @@ import torch
 
 from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.building import building, compute
-from opcarve.native.ir.index import Index, Var, ceil_divide, example, product, recombined, stride, unflatten
+from opcarve.native.ir.index import Index, Var, ceil_divide, example, product, stride, unflatten
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Branch, Reduce, Value, branch, ordered, reduce
@@ -33,9 +33,8 @@ def _column(total: Reduce, variables: tuple[Var, ...]) -> Var | None:
     for load in walk(total.body):
         # The bands' sums are stored, so there must be no more terms than a tensor has elements.
         if isinstance(load, Load) and load.free >= moving and terms <= example(load.buffer.count):
-            address = recombined(load.buffer.locate(load.index)[1])
             wide = (each for each in variables if example(each.extent) >= FEWEST_COLUMNS)
-            return next((each for each in wide if stride(address, each) == 1), None)
+            return next((each for each in wide if stride(load.address, each) == 1), None)
     return None
 
 

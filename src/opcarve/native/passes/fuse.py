@@ -44,7 +44,7 @@ def _inline(producers: dict[Buffer, Kernel], consumer: Kernel) -> None:
             return term
         producer = producers[term.buffer]
         origins.extend(producer.origins)
-        return substitute(producer.store.value, dict(zip(producer.store.variables, term.index, strict=True)))
+        return producer.store.value_at(term.index)
 
     consumer.rewrite(lambda root: rewrite(root, rule))
     consumer.origins = tuple(dict.fromkeys((*origins, *consumer.origins)))

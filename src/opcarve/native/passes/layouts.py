@@ -1,7 +1,7 @@
 """Choose how each buffer lies in memory, and drop the copies that this makes needless."""
 
 from opcarve.native.ir.buffers import Load
-from opcarve.native.ir.index import example, flatten, free, positions, recombined, stride
+from opcarve.native.ir.index import example, flatten, free, positions, stride
 from opcarve.native.ir.program import Kernel, Map, Program, Store
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Lookup, Reduce
@@ -30,7 +30,7 @@ def _already_in_place(store: Store) -> bool:
     if dense is None or not isinstance(store.value, Load) or any(isinstance(t, Lookup) for t in walk(store.value)):
         return False
     inner = store.variables[-dense:]
-    address = recombined(store.value.buffer.locate(store.value.index)[1])
+    address = store.value.address
     start = address - flatten(positions(inner), store.out.shape[-dense:])
     return free(start).isdisjoint(inner)
 

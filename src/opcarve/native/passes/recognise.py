@@ -29,7 +29,7 @@ class _Match:
         while True:
             if isinstance(value, Load) and (producer := self.producers.get(value.buffer)):
                 through.append(producer)
-                value = substitute(producer.store.value, dict(zip(producer.store.variables, value.index, strict=True)))
+                value = producer.store.value_at(value.index)
             elif isinstance(value, Apply) and value.name == "cast" and self._loses_nothing(value):
                 value = value.operands[0]
             else:

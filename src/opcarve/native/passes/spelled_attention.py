@@ -44,7 +44,7 @@ class _Finder:
         passed: tuple[Computation, ...] = ()
         while isinstance(value, Load) and isinstance(step := self._private.get(value.buffer), Map):
             passed = step, *passed
-            value = substitute(step.store.value, dict(zip(step.store.variables, value.index, strict=True)))
+            value = step.store.value_at(value.index)
         return value, passed
 
     def _score(self, value: Value) -> _Score | None:

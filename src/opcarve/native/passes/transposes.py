@@ -8,7 +8,7 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import Index, Var, example, loops, positions, product, recombined, stride, unflatten
+from opcarve.native.ir.index import Index, Var, example, loops, positions, product, stride, unflatten
 from opcarve.native.ir.program import Map, Pointer, Program, Store, Template
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Branch, Lookup, Reduce
@@ -16,10 +16,6 @@ from opcarve.native.ir.values import Branch, Lookup, Reduce
 _C = headers.constants("transpose.h")
 SHORTEST_SIDE = 8
 FEWEST_ELEMENTS = 2048
-
-
-def _address(load: Load) -> Index:
-    return recombined(load.buffer.locate(load.index)[1])
 
 
 def _contiguous(variables: Sequence[Var], address: Index) -> list[Var]:
@@ -40,8 +36,8 @@ def _through_tiles(step: Map, load: Load, groups: Sequence[Sequence[Var]]) -> Te
     tile, source = Load(Buffer((), torch.float32, "tile"), grid[1:]), substitute(load, places)
     index, value = substitute((store.index, rewrite(store.value, lambda term: tile if term is load else term)), places)
     others = [Load(store.out, index), *(term for term in walk(value) if isinstance(term, Load) and term is not tile)]
-    distance = stride(_address(source), column)
-    if distance is None or any(lanes.step(_address(each), column) is None for each in others):
+    distance = stride(source.address, column)
+    if distance is None or any(lanes.step(each.address, column) is None for each in others):
         return None
     first = Pointer((batch,), substitute(source, {row: 0, column: 0}))
     return Template(
@@ -62,7 +58,7 @@ def _crossing_load(store: Store, inner: Var) -> Load | None:
     terms = list(walk(store.value))
     if any(isinstance(term, Reduce | Branch | Lookup) for term in terms):
         return None
-    crossing = [term for term in terms if isinstance(term, Load) and lanes.step(_address(term), inner) is None]
+    crossing = [term for term in terms if isinstance(term, Load) and lanes.step(term.address, inner) is None]
     return crossing[0] if len(crossing) == 1 and crossing[0].dtype == torch.float32 else None
 
 
@@ -73,7 +69,7 @@ def transposing(step: Map) -> Template | None:
     variables = [each for each in ordered if each.extent != 1]
     if example(store.out.count) < FEWEST_ELEMENTS or (load := _crossing_load(store, variables[-1])) is None:
         return None
-    if not (rows := _contiguous(variables[:-1], _address(load))):
+    if not (rows := _contiguous(variables[:-1], load.address)):
         return None
     for start in range(max(map(variables.index, rows)) + 1, len(variables)):
         columns = variables[start:]
