@@ -2,6 +2,7 @@
 #ifndef OC_CPU_H
 #define OC_CPU_H
 
+#include "cpu_features.h"
 #include "program.h"
 
 #ifdef __x86_64__
@@ -24,19 +25,31 @@ OC_FUNCTION int oc_cpu_level(void) {
     return oc_has(structured, avx512) && oc_has(saved, 0xE6) ? 4 : 3;
 }
 
-OC_FUNCTION bool oc_cpu_has_dot_products(void) {
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c & bit_AVX512VNNI);
+OC_FUNCTION unsigned oc_cpu_features(void) {
+    unsigned a, b, c, d, vendor = 0, structured = 0, more_structured = 0;
+    const int level = oc_cpu_level();
+    __get_cpuid(0, &a, &vendor, &c, &d);
+    if (__get_cpuid_count(7, 0, &a, &b, &structured, &d) && a >= 1) __get_cpuid_count(7, 1, &more_structured, &b, &c, &d);
+    unsigned features = 0;
+    if (level >= 3 && more_structured >> 4 & 1) features |= OC_AVX_VNNI;
+    if (level >= 4 && structured >> 11 & 1) features |= OC_AVX512_VNNI;
+    /* Intel's cores take longer over vdpbf16ps than over the two multiply-adds that it stands for. */
+    if (level >= 4 && more_structured >> 5 & 1 && vendor == signature_AMD_ebx) features |= OC_AVX512_BF16;
+    return features;
 }
 #else
 OC_FUNCTION int oc_cpu_level(void) { return 0; }
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-OC_FUNCTION bool oc_cpu_has_dot_products(void) { return getauxval(AT_HWCAP) >> 20 & 1; /* HWCAP_ASIMDDP */ }
+OC_FUNCTION unsigned oc_cpu_features(void) {
+    const bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+    return (dotprod ? OC_ARM_DOTPROD : 0) | (dotprod && i8mm ? OC_ARM_I8MM : 0);
+}
 #elif defined(__aarch64__) && defined(__APPLE__)
-OC_FUNCTION bool oc_cpu_has_dot_products(void) { return true; }
+/* Every Apple core that runs macOS has the dot product. */
+OC_FUNCTION unsigned oc_cpu_features(void) { return OC_ARM_DOTPROD; }
 #else
-OC_FUNCTION bool oc_cpu_has_dot_products(void) { return false; }
+OC_FUNCTION unsigned oc_cpu_features(void) { return 0; }
 #endif
 #endif
 

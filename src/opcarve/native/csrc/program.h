@@ -41,7 +41,7 @@ struct oc_frame {
     void **buffers;
     int64_t *sizes;
     int threads;
-    bool has_dot_products;
+    unsigned features; /* A mask of those in cpu_features.h that this CPU has, and is fast at. */
     /* Runs tasks 0 to count - 1 and returns when all are done. Unless `shared`, all run on the calling thread. */
     void (*run)(oc_frame *frame, oc_task *task, const void *job, int64_t count, bool shared);
     atomic_int fault; /* 0, or which of the step's checks failed first, counted from 1. */

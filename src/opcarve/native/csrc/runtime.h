@@ -80,7 +80,7 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     context->blocks[OC_WEIGHTS] = (char *)weights;
     context->blocks[OC_STATE] = memory + parts.state;
     context->frame.buffers = (void **)(memory + parts.buffers);
-    context->frame.has_dot_products = oc_cpu_has_dot_products();
+    context->frame.features = oc_cpu_features();
     context->frame.run = oc_run_tasks;
     context->on_heap = on_heap;
     context->memory = on_heap ? NULL : memory + parts.arena;

@@ -2,11 +2,12 @@
 #ifndef OC_INTEGERS_H
 #define OC_INTEGERS_H
 
+#include "cpu_features.h"
 #include "tile.h"
 
 /* AVX-512's VNNI, or Arm's dot product. Not every CPU of either kind has them, so they are chosen at run time. */
 #if (OC_LANES == 16 || defined(__aarch64__)) && !defined(OC_WITHOUT_VNNI)
-#define OC_HAS_DOT_PRODUCTS(frame) ((frame)->has_dot_products)
+#define OC_HAS_DOT_PRODUCTS(frame) ((frame)->features & (OC_AVX512_VNNI | OC_ARM_DOTPROD))
 #else
 #define OC_HAS_DOT_PRODUCTS(frame) false
 #endif
