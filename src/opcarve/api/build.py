@@ -80,6 +80,7 @@ def build(
     max_length: int | None = None,
     max_weights: int | str | None = None,
     max_memory: int | str | None = None,
+    allow_holes: bool = False,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
@@ -89,6 +90,7 @@ def build(
     `target` names another machine. `cpu` is by default this machine's, or the target's usual one; several x86-64
     levels, with commas between them, go into one library. `samples` are real inputs to verify on as well: a path, or
     a list of argument tuples or of strings. Without `winograd`, every convolution is computed directly.
+    A range with sizes that eager takes and the build does not is refused, unless `allow_holes`.
 
     With a `task` (embed, classify, generate, transcribe or auto), a Hugging Face model's build takes text,
     pictures or audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
@@ -131,6 +133,7 @@ def build(
         samples=given,
         task=prepared,
         max_memory=memory_limit,
+        allow_holes=allow_holes,
     )
     result = compile_build(entries.captured, folder, settings, registry.get("native"))
     return dataclasses.replace(result, folder=os.fspath(out))

@@ -47,6 +47,9 @@ def command(
     static: Annotated[bool, typer.Option("--static", help="Link a Linux runner that needs no C library.")] = False,
     shape: Shapes = None,
     dynamic: Dynamic = None,
+    allow_holes: Annotated[
+        bool, typer.Option("--allow-holes", help="Accept a range with sizes that eager takes and the build does not.")
+    ] = False,
     rtol: Annotated[float | None, typer.Option(help="Relative tolerance. Default: 1e-4 for float32.")] = None,
     atol: Annotated[
         float | None, typer.Option(help="Absolute tolerance. Default: 1e-4 of the output's typical size.")
@@ -90,6 +93,7 @@ def command(
                 static=static,
                 shapes=shape,
                 dynamic=dynamic,
+                allow_holes=allow_holes,
                 rtol=rtol,
                 atol=atol,
                 precision=precision,

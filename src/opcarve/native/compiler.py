@@ -13,6 +13,7 @@ from opcarve.native.emit.folder import Written, write_manifest, write_sources
 from opcarve.native.emit.footprint import largest_buffers
 from opcarve.native.emit.sources import Addition
 from opcarve.native.emit.weight_summary import describe_weights
+from opcarve.native.frontend.holes import refuse_holes
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.kernels.formats import PRECISIONS
@@ -74,6 +75,8 @@ class Settings:
     task: TaskPart | None = None
     max_memory: int | None = None
     """In bytes, for one thread."""
+    allow_holes: bool = False
+    """Whether a range may have sizes that eager takes and the build does not."""
 
 
 def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
@@ -205,6 +208,8 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
 def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, native: Handler) -> BuildResult:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
     lowered = lower_whole(entries, native)
+    if not settings.allow_holes:
+        refuse_holes(lowered)
     if settings.toolchain.target.board:
         _require_fixed_sizes(lowered, settings.toolchain.target.name)
         settings = replace(settings, arithmetic=replace(settings.arithmetic, small=True, winograd=False))
