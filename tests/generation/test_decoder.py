@@ -34,7 +34,13 @@ def built(tmp_path_factory):
     sizes = SIZES | {"sliding_window": 40, "max_position_embeddings": CONTEXT}
     generation = {"eos_token_id": [2, 61], "num_beams": 3}
     model, result = checkpoints.build(
-        folder, "mistral", sizes, generation=generation, chat_template=CHAT_TEMPLATE, samples=["A sample.", QUESTION]
+        folder,
+        "mistral",
+        sizes,
+        generation=generation,
+        chat_template=CHAT_TEMPLATE,
+        samples=["A sample.", QUESTION],
+        ignore=["num_beams"],
     )
     model.generation_config.num_beams = 1
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
@@ -66,7 +72,7 @@ def counting_fed_tokens(network):
 def test_the_build_is_compared_with_generate_and_names_what_it_does_not_honour(built):
     compared = built.result.verification.task
     assert compared.equal == compared.samples >= 7
-    assert compared.notes == ("num_beams=3 in the generation config is not honoured",)
+    assert (compared.ignored, compared.reference) == (("num_beams",), "transformers' generate without num_beams")
     assert built.result.arena_bytes < CONTEXT * 2 * 8 * 4 + 60_000  # Beside the scratch, less than one cache.
 
 

@@ -81,6 +81,8 @@ def build(
     max_weights: int | str | None = None,
     max_memory: int | str | None = None,
     allow_holes: bool = False,
+    ignore: Sequence[str] = (),
+    task_bound: float | None = None,
 ) -> BuildResult:
     """Compile a model into the folder `out`, and verify it against eager PyTorch.
 
@@ -94,6 +96,8 @@ def build(
 
     With a `task` (embed, classify, generate, transcribe or auto), a Hugging Face model's build takes text,
     pictures or audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
+    A setting in the model's files that would change an answer is honoured or refused; `ignore` names those to go on
+    without. A quantised task is refused if its answers are worse than `task_bound`, by the task's own measure.
 
     `precision` names the weights' format. `max_weights`, in bytes, chooses each weight's for the least error within
     that size. Both are calibrated on `samples`. A build whose run needs more than `max_memory` bytes is refused.
@@ -113,6 +117,8 @@ def build(
     if task is None:
         if max_length is not None:
             raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")
+        if ignore or task_bound is not None:
+            raise InputError(f"{'--ignore' if ignore else '--task-bound'} goes with --task; give one, or leave it out")
         prepared = None
         entries = capture_entries(
             model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names, may_fix=True
@@ -121,7 +127,15 @@ def build(
     else:
         if args is not None or kwargs is not None or shapes or dynamic:
             raise InputError("a task chooses its own inputs and sizes; give --max-length, not --shape or --dynamic")
-        prepared = prepare_task(model, task, samples=samples, max_length=max_length, precision=precision)
+        prepared = prepare_task(
+            model,
+            task,
+            samples=samples,
+            max_length=max_length,
+            arithmetic=arithmetic,
+            ignore=ignore or (),
+            bound=task_bound,
+        )
         entries, given = prepared.entries, prepared.samples
     settings = Settings(
         model=entries.label,

@@ -23,6 +23,16 @@ def command(
     max_length: Annotated[
         int | None, typer.Option(metavar="TOKENS", help="With --task, the most tokens that the build takes.")
     ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SETTING", help="With --task, go on without this setting of the model's files. May be repeated."
+        ),
+    ] = None,
+    task_bound: Annotated[
+        float | None,
+        typer.Option(help="For a quantised task, the worst figure allowed by its measure, such as KL divergence."),
+    ] = None,
     name: Annotated[
         str, typer.Option("--name", metavar="NAME", help="The prefix of the files and the C symbols.")
     ] = "model",
@@ -104,6 +114,8 @@ def command(
                 winograd=winograd,
                 task=task,
                 max_length=max_length,
+                ignore=ignore or (),
+                task_bound=task_bound,
             )
     except UnservedError as error:
         show(BuildRefusal(False, model, error.gaps, None), as_json, print_refusal)

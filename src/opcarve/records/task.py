@@ -10,6 +10,17 @@ TASKS = ("embed", "classify", "generate", "transcribe")
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskQuality:
+    """How near a quantised build's answers are to the reference's, by the measure that suits its task."""
+
+    measure: str
+    figure: float
+    bound: float
+    """The worst figure that passes: `--task-bound`, or the measure's default."""
+    ok: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskVerification:
     """The finished folder against the task's reference, on the same raw inputs."""
 
@@ -22,4 +33,8 @@ class TaskVerification:
     max_error: float | None
     """The largest absolute difference of an embedding's element or a score. None where answers are text."""
     notes: tuple[str, ...] = ()
-    """Each setting in the model's files that is not honoured, and each limit that the reference does not have."""
+    """Each limit that the reference does not have."""
+    ignored: tuple[str, ...] = ()
+    """The settings that `--ignore` took out of both the build and the reference."""
+    quality: TaskQuality | None = None
+    """None in float32, where every answer must be equal."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from opcarve.records.build import BuildRefusal, BuildResult, Quality, Verification
 from opcarve.records.manifest import qualified
+from opcarve.records.task import TaskVerification
 from opcarve.render.terminal import byte_size, console, printable, table
 from opcarve.render.weights import format_rows
 from opcarve.runtime.folder import this_machine
@@ -44,10 +45,20 @@ def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tupl
         )
     yield from (("skipped", line) for line in verification.skipped)
     yield from (("note", line) for line in verification.notes)
-    if task := verification.task:
+    if verification.task:
+        yield from _task_rows(verification.task)
+
+
+def _task_rows(task: TaskVerification) -> Iterator[tuple[str, str]]:
+    if quality := task.quality:
+        figure = f"{quality.measure} {quality.figure:.4g} against {task.reference}"
+        yield task.task, f"{figure}, on {task.samples} answers; the bound is {quality.bound:g}"
+    else:
         largest = "" if task.max_error is None else f"; largest error {task.max_error:.2g}"
         yield task.task, f"{task.equal} of {task.samples} answers equal those of {task.reference}{largest}"
-        yield from (("note", line) for line in task.notes)
+    if task.ignored:
+        yield "ignored", f"{', '.join(task.ignored)}, so answers may differ from those of the model as it was saved"
+    yield from (("note", line) for line in task.notes)
 
 
 def _board_rows(result: BuildResult) -> Iterator[tuple[str, str]]:

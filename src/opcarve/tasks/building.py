@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,13 +16,14 @@ from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.native.emit.sources import Addition
+from opcarve.native.passes.formats import Arithmetic
 from opcarve.records import task as task_file
-from opcarve.records.task import TASKS, TaskVerification
+from opcarve.records.task import TASKS, TaskQuality, TaskVerification
 from opcarve.reference.given import load_samples
 from opcarve.reference.samples import Sample
 from opcarve.runtime.tasks import open_task
 from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.recipe import Recipe, Request, Task
+from opcarve.tasks.recipe import Comparison, Recipe, Request, Task
 from opcarve.tasks.samples import read_samples
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,10 @@ class PreparedTask:
     entries: Entries
     samples: Sequence[Sample]
     has_users_samples: bool
+    ignored: tuple[str, ...]
+    has_4_bits: bool
+    bound: float | None
+    """The user's own, in place of the measure's default."""
 
     @property
     def files(self) -> Mapping[str, bytes]:
@@ -79,8 +85,9 @@ class PreparedTask:
         return self.recipe.addition
 
     def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
-        """`narrow` weights may change an answer. That is counted here, and bounded where entries are verified."""
-        log.info("comparing the finished folder with %s", self.recipe.reference)
+        """Compare the folder with the reference. With `narrow` weights answers may differ, within the task's bound."""
+        reference = self.recipe.reference + (f" without {', '.join(self.ignored)}" if self.ignored else "")
+        log.info("comparing the finished folder with %s", reference)
         answers, problem = [], None
         with open_task(self.name, folder) as network, torch.no_grad(), quiet_transformers():
             for comparison in self.recipe.compare(network):
@@ -89,27 +96,67 @@ class PreparedTask:
                 if comparison.difference and (comparison.exact or not narrow):
                     problem = f"on {comparison.label}, {comparison.difference}"
                     break
+        quality = self._quality(answers) if narrow and not problem else None
+        if quality and not quality.ok:
+            problem = f"its {quality.measure} is {quality.figure:.4g}, and the bound is {quality.bound:g}"
         verification = TaskVerification(
             task=self.name,
-            reference=self.recipe.reference,
+            reference=reference,
             samples=len(answers),
-            equal=sum(each.difference is None for each in answers),
-            max_error=max((each.error for each in answers if each.error is not None), default=None),
+            equal=sum(answer.difference is None for answer in answers),
+            max_error=max((answer.error for answer in answers if answer.error is not None), default=None),
             notes=tuple(self.recipe.notes),
+            ignored=self.ignored,
+            quality=quality,
         )
         return verification, problem
 
+    def _quality(self, answers: Sequence[Comparison]) -> TaskQuality | None:
+        if (measure := self.recipe.measure) is None:
+            return None
+        figures = [answer.figure for answer in answers if answer.figure is not None]
+        weights = [answer.weight for answer in answers if answer.figure is not None]
+        default = measure.bound_with_4_bits if self.has_4_bits else measure.bound
+        return measure.judge(figures, weights, default if self.bound is None else self.bound)
 
-def prepare_task(model: object, task: str, *, samples: Any, max_length: int | None, precision: str) -> PreparedTask:
+
+def _names_to_ignore(ignore: str | Iterable[str]) -> list[str]:
+    names = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"ignore is {ignore!r:.60}; give the names of settings, such as ['num_beams']")
+    return names
+
+
+def prepare_task(
+    model: object,
+    task: str,
+    *,
+    samples: Any,
+    max_length: int | None,
+    arithmetic: Arithmetic,
+    ignore: str | Iterable[str] = (),
+    bound: float | None = None,
+) -> PreparedTask:
     check_task(task)
     if max_length is not None and (not isinstance(max_length, int) or max_length < 4):
         raise InputError(f"--max-length is {max_length!r}; give a number of tokens that is 4 or more")
+    if bound is not None and not arithmetic.is_narrow:
+        raise InputError("--task-bound goes with a narrow --precision or --max-weights; give one, or drop it")
+    if bound is not None and not math.isfinite(bound):
+        raise InputError(f"--task-bound is {bound}; give a finite number")
     raw_samples = read_samples(samples)
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, _names_to_ignore(ignore))
     name = choose_task(task, checkpoint)
-    request = Request(checkpoint=checkpoint, samples=raw_samples, max_length=max_length, precision=precision)
+    request = Request(
+        checkpoint=checkpoint,
+        samples=raw_samples,
+        max_length=max_length,
+        precision=arithmetic.precision,
+        is_quantised=arithmetic.is_narrow,
+    )
     with torch.no_grad():
         recipe = _task(name).prepare(request)
+    checkpoint.audit.close()
     sources = {entry: replace(source, untrained=checkpoint.untrained) for entry, source in recipe.entries.items()}
     entries = replace(capture_entries(sources, dynamic=recipe.dynamic), label=checkpoint.label)
     given = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
@@ -117,6 +164,9 @@ def prepare_task(model: object, task: str, *, samples: Any, max_length: int | No
         name=name,
         recipe=recipe,
         has_users_samples=bool(raw_samples),
+        ignored=checkpoint.audit.ignored,
+        has_4_bits=arithmetic.precision == "int4" or arithmetic.max_weights is not None,
+        bound=bound,
         entries=entries,
         samples=load_samples(given, entries.captured) if given else (),
     )

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ from opcarve import extras
 from opcarve.capture import hub, huggingface
 from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
+from opcarve.tasks.audit import Audit
 
 log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, ignore: Iterable[str] = ()) -> None:
         self.label = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         """The model as the user named it."""
+        self.audit = Audit(self.label, ignore)
         self.location = os.fspath(user_path(self.label.removeprefix("hf:")))
         self._is_local = os.path.isdir(self.location)  # noqa: PTH112 - Path.is_dir raises on a long name.
         if not (Path(self.location, "config.json").is_file() if self._is_local else self.label.startswith("hf:")):
@@ -83,6 +86,7 @@ class Checkpoint:
 
     def model(self, loader: str | None = None) -> Any:
         """The model in float32: as the class that it was saved from, or as the class called `loader`."""
+        self.audit.settle()
         log.info("loading %s", self.location)
         model, missing = huggingface.load_model(self.location, huggingface.weights_folder(self.location), loader)
         self.untrained |= {name: weight for name, weight in model.named_parameters() if name in missing}

@@ -50,12 +50,12 @@ def make_lower_case(tokenizer: Any) -> None:
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *present])
 
 
-def numbers_compared(label: str, actual: Array, expected: Array) -> Comparison:
+def numbers_compared(label: str, actual: Array, expected: Array, figure: float) -> Comparison:
     """Equal is within 2e-4, or within that share of the largest value if it is above 1."""
     error = float(np.abs(actual - expected).max())
     allowed = 2e-4 * max(1.0, float(np.abs(expected).max()))
     difference = None if error <= allowed else f"a value is off by {error:.2g}, where {allowed:.2g} is allowed"
-    return Comparison(label=label, difference=difference, error=error)
+    return Comparison(label=label, difference=difference, error=error, figure=figure)
 
 
 @dataclass(frozen=True, kw_only=True)

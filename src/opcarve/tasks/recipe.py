@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from opcarve.capture.source import Source
 from opcarve.native.emit.sources import Addition
 from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.measures import Measure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,8 @@ class Request:
     max_length: int | None
     """The most tokens that the build is to take, if the user said."""
     precision: str
+    is_quantised: bool = False
+    """Whether weights are rounded, by the precision or to fit a size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +33,10 @@ class Comparison:
     """The largest absolute difference, where the answer is numbers."""
     exact: bool = False
     """No weight has a part in it, as in tokenizing, so it must be equal at every precision. It counts as no sample."""
+    figure: float | None = None
+    """This answer by the recipe's measure."""
+    weight: float = 1
+    """The figure's weight in a mean, such as the number of words or tokens that it is over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +56,10 @@ class Recipe:
     """What the folder is compared with, as the build's summary names it."""
     compare: Callable[[Any], Iterable[Comparison]]
     """Gets the loaded folder."""
+    measure: Measure | None = None
+    """What bounds a quantised build. Some of the comparisons must give a figure by it."""
     notes: Sequence[str] = ()
-    """Each setting in the model's files that is not honoured, and each limit that the reference does not have."""
+    """Each limit that the reference does not have. A setting that is not honoured goes to `Checkpoint.audit`."""
 
 
 class Task(Protocol):

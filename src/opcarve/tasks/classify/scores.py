@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from opcarve.tasks.encoder import numbers_compared
+from opcarve.tasks.measures import label_agreement
 from opcarve.tasks.recipe import Comparison
 
 
@@ -26,4 +27,5 @@ def scores_compared(
     scores = {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(-1), "tanh": logits.tanh()}
     expected = sorted(zip(labels, scores[activation].tolist(), strict=True))
     actual = sorted((each["label"], each["score"]) for each in answer)
-    return numbers_compared(label, np.array([score for _, score in actual]), np.array([score for _, score in expected]))
+    ours, theirs = np.array([score for _, score in actual]), np.array([score for _, score in expected])
+    return numbers_compared(label, ours, theirs, label_agreement(ours, theirs))

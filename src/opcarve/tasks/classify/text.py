@@ -13,6 +13,7 @@ from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.classify.scores import labels_of, pipeline_activation, scores_compared
 from opcarve.tasks.embed.files import SETTINGS, transformer_settings
 from opcarve.tasks.encoder import TextEncoder, choose_lengths, make_lower_case, token_inputs
+from opcarve.tasks.measures import LABEL_AGREEMENT
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import TEXTS, only_texts, texts_among
 
@@ -100,5 +101,6 @@ def prepare(request: Request) -> Recipe:
         files={text_file.FILE: checkpoint.tokenizer_file()},
         reference="the model under CrossEncoder's rules" if saved_activation else "transformers",
         compare=compare,
+        measure=LABEL_AGREEMENT,
         notes=encoder.lengths.notes,
     )

@@ -11,6 +11,7 @@ from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.embed.files import Stages, read_stages
 from opcarve.tasks.embed.pooling import pool_batch, pool_one
 from opcarve.tasks.encoder import TextEncoder, choose_lengths, make_lower_case, numbers_compared, token_inputs
+from opcarve.tasks.measures import COSINE, cosine
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import TEXTS, texts_among
 
@@ -83,13 +84,12 @@ def prepare(request: Request) -> Recipe:
         yield from encoder.compare_tokens(network.batches, texts)
         for (label, text), actual in zip(texts.items(), network.embed(texts.values()), strict=True):
             expected = _expected(module, encoder, stages, stages.default_prompt, text)
-            yield numbers_compared(label, actual, expected.numpy())
+            yield numbers_compared(label, actual, expected.numpy(), cosine(actual, expected.numpy()))
         for name, prompt in stages.prompts.items():
             if prompt:
                 expected = _expected(module, encoder, stages, prompt, TEXTS[0])
-                yield numbers_compared(
-                    f"the prompt {name}", network.embed(TEXTS[0], prompt_name=name), expected.numpy()
-                )
+                actual = network.embed(TEXTS[0], prompt_name=name)
+                yield numbers_compared(f"the prompt {name}", actual, expected.numpy(), cosine(actual, expected.numpy()))
 
     return Recipe(
         entries={ENTRY: encoder.source()},
@@ -105,5 +105,6 @@ def prepare(request: Request) -> Recipe:
         files={text_file.FILE: checkpoint.tokenizer_file()},
         reference="the model under sentence-transformers' rules",
         compare=compare,
+        measure=COSINE,
         notes=[*stages.notes, *lengths.notes],
     )

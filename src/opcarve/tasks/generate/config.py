@@ -1,10 +1,7 @@
-"""A model's generation config: what the build reproduces of it, and a note for the rest."""
+"""What a build honours of a model's generation config, as options for a caller and rules for its C."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
-
-from transformers import GenerationConfig
 
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.options import NOT_SET, checked_option
@@ -28,17 +25,11 @@ _TOKEN_LISTS = {
     "suppressed": "suppress_tokens",
     "suppressed_first": "begin_suppress_tokens",
 }
-_HONOURED = {
+HONOURED = {
     *_DEFAULTS,
     *_TOKEN_LISTS.values(),
     *("bos_token_id", "pad_token_id", "decoder_start_token_id", "bad_words_ids", "min_length", "max_length"),
 }
-_WITHOUT_EFFECT = {
-    *("transformers_version", "_from_model_config", "use_cache", "cache_implementation", "renormalize_logits"),
-    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
-    *("length_penalty", "early_stopping"),  # These go with beams, which are named.
-}
-_NEUTRAL_AT_ONE = ("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "encoder_repetition_penalty")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +39,6 @@ class Generation:
     rules: dict[str, Any]
     """The rest, by the names in csrc/choice.h."""
     states_length: bool
-    notes: list[str]
-    honoured: Any
-    """transformers' GenerationConfig, with only what the build reproduces."""
 
 
 def _tokens(name: str, value: Any, vocabulary: int) -> list[int]:
@@ -80,21 +68,13 @@ def _rules(stated: dict[str, Any], vocabulary: int, has_encoder: bool) -> dict[s
     return rules
 
 
-def read_generation(model: Any, vocabulary: int, label: str) -> Generation:
-    stated = {name: value for name, value in model.generation_config.to_diff_dict().items() if value is not None}
+def read_generation(stated: dict[str, Any], vocabulary: int, has_encoder: bool, label: str) -> Generation:
     try:
         defaults = _DEFAULTS | {name: checked_option(name, stated[name]) for name in _DEFAULTS if name in stated}
-        rules = _rules(stated, vocabulary, model.config.is_encoder_decoder)
+        rules = _rules(stated, vocabulary, has_encoder)
     except InputError as error:
         raise InputError(f"in the generation config of {label}, {error}") from None
     states_length = "max_new_tokens" in stated or "max_length" in stated
     if not states_length:
         defaults["max_new_tokens"] = _USUAL_NEW_TOKENS
-    honoured = GenerationConfig()
-    vars(honoured).update({name: copy.deepcopy(value) for name, value in stated.items() if name in _HONOURED})
-    notes = [
-        f"{name}={value!r:.40} in the generation config is not honoured"
-        for name, value in sorted(stated.items())
-        if name not in _HONOURED | _WITHOUT_EFFECT and value and not (name in _NEUTRAL_AT_ONE and value == 1)
-    ]
-    return Generation(defaults=defaults, rules=rules, states_length=states_length, notes=notes, honoured=honoured)
+    return Generation(defaults=defaults, rules=rules, states_length=states_length)

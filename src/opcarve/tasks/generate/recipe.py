@@ -14,9 +14,10 @@ from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.generate import Generator, Prompt
 from opcarve.runtime.tasks.generate.chat import render_chat
 from opcarve.tasks.encoder import model_limit
-from opcarve.tasks.generate.config import read_generation
+from opcarve.tasks.generate.config import HONOURED, read_generation
 from opcarve.tasks.generate.entries import Decoding, decoder_only, encoder_decoder
 from opcarve.tasks.generate.reference import NEW_TOKENS, Reference
+from opcarve.tasks.generation_config import audit_generation_config, drop_ignored
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import TEXTS, texts_among
 
@@ -122,7 +123,11 @@ def recipe_for(request: Request) -> Recipe:
     tokenizer_file = checkpoint.tokenizer_file()
     chat, conversations, chat_notes = _chat(tokenizer)
     given = _given_prompts(request.samples, chat is not None)
+    has_encoder = checkpoint.config.is_encoder_decoder
+    model_class = checkpoint.classes_for("AutoModelForSeq2SeqLM" if has_encoder else "AutoModelForCausalLM")[0]
+    stated = audit_generation_config(checkpoint, model_class, HONOURED)
     model = checkpoint.model()
+    drop_ignored(checkpoint, model.generation_config)
     context, context_notes = _context(request, model)
     reference = Reference(model=model, tokenizer=tokenizer, context=context)
     special = f"Both {' and '.join(tokenizer.all_special_tokens[:3])} are words"
@@ -131,8 +136,8 @@ def recipe_for(request: Request) -> Recipe:
         tokens = {label: reference.tokenize(prompt) for label, prompt in prompts.items()}
         long = reference.tokenize(" ".join(TEXTS * 8))
     trial = _decoding(model, min(context, _TRIAL_CONTEXT), "float32", long[:7])
-    generation = read_generation(model, trial.settings["vocabulary"], checkpoint.label)
-    model.generation_config, start = generation.honoured, generation.rules["start_token"]
+    generation = read_generation(stated, trial.settings["vocabulary"], has_encoder, checkpoint.label)
+    start = generation.rules["start_token"]
 
     def fitted(prompt: list[int], room: int = context) -> list[int]:
         return prompt[: max(room - NEW_TOKENS, room // 2)]
@@ -151,7 +156,6 @@ def recipe_for(request: Request) -> Recipe:
         for label, prompt in asked.items():
             yield reference.compare_reply(network, label, reference.reply(prompt))
 
-    has_encoder = model.config.is_encoder_decoder
     constants = {"decoder": decoding.settings, "defaults": generation.defaults}
     with quiet_transformers():
         cleans_spaces = _cleans_spaces(tokenizer)
@@ -173,5 +177,5 @@ def recipe_for(request: Request) -> Recipe:
         ),
         reference="transformers' generate",
         compare=compare,
-        notes=[*context_notes, *generation.notes, *chat_notes],
+        notes=[*context_notes, *chat_notes],
     )

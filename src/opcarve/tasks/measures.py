@@ -1,0 +1,63 @@
+"""How near a quantised build's answers must be to the reference's: a measure for each kind of answer, and its bound."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opcarve.records.task import TaskQuality
+from opcarve.runtime.arrays import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure:
+    name: str
+    """As the summary says it, before the figure."""
+    bound: float
+    """The default for weights of 8 bits or more."""
+    bound_with_4_bits: float
+    higher_is_better: bool = False
+    takes_worst: bool = False
+    """The build's figure is that of its worst answer. Otherwise it is the weighted mean."""
+
+    def judge(self, figures: Sequence[float], weights: Sequence[float], bound: float) -> TaskQuality:
+        if self.takes_worst:
+            figure = np.min(figures) if self.higher_is_better else np.max(figures)
+        else:
+            figure = np.average(figures, weights=weights)
+        ok = figure >= bound if self.higher_is_better else figure <= bound  # NaN fails both.
+        return TaskQuality(measure=self.name, figure=float(figure), bound=bound, ok=bool(ok))
+
+
+KL_DIVERGENCE = Measure(name="mean KL divergence", bound=0.05, bound_with_4_bits=0.5)
+COSINE = Measure(name="lowest cosine", bound=0.98, bound_with_4_bits=0.9, higher_is_better=True, takes_worst=True)
+LABEL_AGREEMENT = Measure(name="mean agreement of labels", bound=0.9, bound_with_4_bits=0.75, higher_is_better=True)
+WORD_ERRORS = Measure(name="word error rate", bound=0.15, bound_with_4_bits=0.3)
+
+
+def _log_softmax(logits: Array) -> Array:
+    logits = np.asarray(logits, np.float64)
+    return np.asarray(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+
+
+def kl_divergence(actual_logits: Array, expected_logits: Array) -> float:
+    """The mean over rows of the divergence of the build's distribution from the reference's, in nats."""
+    actual, expected = _log_softmax(actual_logits), _log_softmax(expected_logits)
+    possible = expected > -np.inf
+    total = np.sum(np.exp(expected[possible]) * (expected[possible] - actual[possible]))
+    return float(total) / (expected.size // expected.shape[-1])
+
+
+def cosine(actual: Array, expected: Array) -> float:
+    if not (actual.any() or expected.any()):
+        return 1.0
+    lengths = float(np.linalg.norm(actual)) * float(np.linalg.norm(expected))
+    return float(np.dot(actual, expected)) / lengths if lengths else 0.0
+
+
+def label_agreement(actual: Array, expected: Array) -> float:
+    """One less the largest change in a score. A raw score above 1 counts by its share.
+
+    A count of changed winners would blame a sound build for a near tie, and says nothing where there is one label.
+    """
+    return 1 - float(np.abs(actual - expected).max()) / max(1.0, float(np.abs(expected).max()))
