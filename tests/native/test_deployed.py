@@ -45,7 +45,7 @@ def test_matches_eager(name, tmp_path):
     case = CASES[name]()
     result = opcarve.build(case.model, case.args, dynamic=case.dynamic, out=tmp_path)
     network, eager = opcarve.load(tmp_path), CASES[name]().model
-    assert not [hole for hole in result.holes if "eager fails too" not in hole]
+    assert not result.holes
     for args in [case.args, *case.others]:
         assert_equal(network(*copied(args)), eager(*copied(args)))
     for args in _every_size(case, [name for name, _ in network.manifest["parameters"]]) if case.dynamic else ():

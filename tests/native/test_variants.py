@@ -47,7 +47,7 @@ def test_variants_serve_the_whole_range_over_one_state(tmp_path):
 def test_an_exported_programs_holes_are_listed_and_refused(tmp_path):
     model = Fn(lambda x: x * 2 if x.shape[0] % 3 else x - 1)
     program = torch.export.export(model, (torch.randn(7),), dynamic_shapes=(({0: Dim.DYNAMIC(max=30)},),))
-    (hole,) = opcarve.build(program, out=tmp_path).holes
+    (hole,) = opcarve.build(program, out=tmp_path, allow_holes=True).holes
     assert hole.startswith("inputs_0:0=3; inputs_0:0=6; inputs_0:0=9 and 7 more: the program was exported for sizes")
     (remark,) = opcarve.check(program, targets="native").targets["native"].remarks
     assert hole in remark.reason
@@ -63,7 +63,7 @@ def holes_of(function, limits):
 
 
 def test_a_hole_says_why_it_is_one():
-    assert all("eager fails too" in hole for hole in holes_of(lambda x: x.view(-1, 2), "2..9"))
+    assert holes_of(lambda x: x.view(-1, 2), "2..9") == []
     (hole,) = holes_of(lambda x: x if x.shape[0] < 8 else x.long(), "2..9")
     assert "inputs_0:0=8; inputs_0:0=9: the model returns other types" in hole
 

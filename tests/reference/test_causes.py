@@ -105,7 +105,7 @@ def test_bags_get_sorted_offsets_at_every_size(tmp_path):
 def test_a_size_at_which_a_program_has_another_shape_is_a_hole(tmp_path, function):
     axes = (({0: torch.export.Dim.DYNAMIC},),)
     program = torch.export.export(Fn(function), (torch.randn(3, 4),), dynamic_shapes=axes)
-    (hole,) = opcarve.build(program, out=tmp_path).holes
+    (hole,) = opcarve.build(program, out=tmp_path, allow_holes=True).holes
     assert "inputs_0:0=1" in hole and "build from the module" in hole
     with pytest.raises(opcarve.InputError, match="inputs_0:0 is above 1"):
         opcarve.load(tmp_path)(torch.randn(1, 4))

@@ -155,9 +155,11 @@ class _Search:
             # Eager may have refused the examples' values and not the sizes, so export is tried in any case.
             variant, domain = self._variant(taken or tries[0])
         except _NoVariant as cause:
-            self._lacks_what_eager_takes |= taken is not None
-            refusal = None if taken else eager_refusal(self._captured, tries[0])
-            self._give_up(hole, f"eager fails too, at {lengths_text(tries[0])}: {refusal}" if refusal else str(cause))
+            if taken:
+                self._lacks_what_eager_takes = True
+                self._give_up(hole, str(cause))
+            else:
+                self._open = np.setdiff1d(self._open, hole)
             return
         self._others.append(variant)
         self._add(domain)
