@@ -51,6 +51,12 @@ class DynamicAxis:
     high: int
     example: int
 
+    def length_at(self, size: int) -> int:
+        return self.scale * size + self.offset
+
+    def size_at(self, length: int) -> int:
+        return (length - self.offset) // self.scale
+
 
 Signatures = Mapping[str, Mapping[str, Any]]
 """How each entry is called, as JSON has it."""

@@ -1,7 +1,9 @@
 """One entry of a loaded build as a Python callable."""
 
 import ctypes
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,15 +19,33 @@ def _ports(listed: Any) -> tuple[Port, ...]:
     return tuple(Port(**{**port, "shape": tuple(port["shape"])}) for port in listed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Layout:
+    """An entry's sizes and all that follows from them, in one record so that an interrupt cannot split them."""
+
+    sizes: dict[int, int]
+    """The value of each size that axes share, by slot."""
+    size_arguments: list[tuple[bytes, int]]
+    """The arguments of `set_size` for each slot."""
+    input_shapes: dict[str, tuple[int, ...]]
+    outputs: list[tuple[int, str, tuple[int, ...], np.dtype[Any]]]
+    """The place among the buffers, the name, the shape and the dtype of each output that the caller provides."""
+
+
 class Entry:
-    """A graph with its own inputs, outputs and axes. The entries of a network share its weights, state and threads."""
+    """A graph with its own inputs, outputs and axes. The entries of a network share its weights, state and threads.
+
+    The sizes are kept here alone. Every run gives them to the library afresh, and assumes nothing of those it had.
+    """
 
     def __init__(self, name: str, signature: Mapping[str, Any], context: Context) -> None:
         self.name = name
         self.inputs, self.outputs = _ports(signature["inputs"]), _ports(signature["outputs"])
-        self.axes = {each["name"]: DynamicAxis(**each) for each in signature["axes"]}
-        self.sizes = {axis.slot: (axis.example - axis.offset) // axis.scale for axis in self.axes.values()}
-        """The present value of each size that axes share, by slot."""
+        self.axes = {fields["name"]: DynamicAxis(**fields) for fields in signature["axes"]}
+        self._leading_axes: dict[int, DynamicAxis] = {}
+        """The first axis of each slot. The library is told of a size by that name alone."""
+        for axis in self.axes.values():
+            self._leading_axes.setdefault(axis.slot, axis)
         self._signature, self._context = signature, context
         self._parameters, self._result = dict(signature["parameters"]), signature["result"]
         self._numbers = [name for name in self.axes if ":" not in name]
@@ -41,9 +61,12 @@ class Entry:
         self._buffers = (ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1))()
         # The libraries of the first release have run_buffers alone.
         self._invocation = ("run_buffers",) if name == UNNAMED else ("run_entry", name.encode())
-        self._input_shapes: dict[str, tuple[int, ...]] | None = None
-        """None while the outputs' shapes are not known for the present sizes."""
-        self._note_shapes()
+        self._layout = self._lay_out({slot: axis.example for slot, axis in self._leading_axes.items()})
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        """The value of each size that axes share, by slot, as the last call had them."""
+        return self._layout.sizes
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy's context starts at the example sizes."""
@@ -63,85 +86,121 @@ class Entry:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run on buffers by name, and return the outputs by name."""
-        arrays, shapes, outputs, buffers = {}, {}, {}, self._buffers
+        arrays, shapes, context = {}, {}, self._context
         for name, dtype in self._dtypes.items():
             if (value := inputs.get(name)) is not None:
                 arrays[name] = array = readable(name, value, dtype)
                 shapes[name] = array.shape
         for name in self._written:
             if name in arrays:
-                require_writable(name, {each: inputs[each] for each in arrays}, self._dtypes[name])
+                require_writable(name, {given: inputs[given] for given in arrays}, self._dtypes[name])
                 arrays[name] = arrays[name].copy()  # A failed run must leave the caller's whole.
-        with self._context.lock:
-            if shapes != self._input_shapes or self._numbers:
-                arrays = self._fit(arrays, inputs)
-            for place, array in enumerate(arrays.values()):
-                buffers[place] = address(array)
-            for place, name, shape, dtype in self._output_layouts:
-                outputs[name] = array = np.empty(shape, dtype)
-                buffers[place] = address(array)
-            self._context.call(*self._invocation, buffers)
-            if self._owned:
-                outputs |= {port.name: self._fetch(port) for port in self._owned}
-                outputs = {port.name: outputs[port.name] for port in self.outputs}
+        with context.lock:
+            if context.running_in == (process := os.getpid()):
+                raise InputError(
+                    "the network was called from a signal handler or an observer during its own run; "
+                    "load the build once more for such calls"
+                )
+            try:
+                context.running_in = process
+                if shapes != self._layout.input_shapes or self._numbers:
+                    arrays = self._fit(arrays, inputs)
+                else:
+                    self._set_sizes(self._layout.size_arguments)
+                outputs = self._invoke(arrays)
+            finally:
+                context.running_in = None
         for name in self._written:
             write_back(inputs.get(name), arrays[name])
         return outputs
 
     def shape_of(self, port: Port) -> tuple[int, ...]:
         """An input's shape at the present sizes."""
-        return tuple(self._length(size) if isinstance(size, str) else size or 0 for size in port.shape)
+        return self._shape_at(port, self.sizes)
 
-    def _length(self, name: str) -> int:
-        axis = self.axes[name]
-        return axis.scale * self.sizes[axis.slot] + axis.offset
+    def _shape_at(self, port: Port, sizes: Mapping[int, int]) -> tuple[int, ...]:
+        return tuple(
+            self.axes[size].length_at(sizes[self.axes[size].slot]) if isinstance(size, str) else size or 0
+            for size in port.shape
+        )
+
+    def _invoke(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        outputs, buffers = {}, self._buffers
+        for place, array in enumerate(arrays.values()):
+            buffers[place] = address(array)
+        for place, name, shape, dtype in self._layout.outputs:
+            outputs[name] = array = np.empty(shape, dtype)
+            buffers[place] = address(array)
+        self._context.call(*self._invocation, buffers)
+        if not self._owned:
+            return outputs
+        return {port.name: self._fetch(port) if port in self._owned else outputs[port.name] for port in self.outputs}
 
     def _fit(self, arrays: Mapping[str, Array], inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Take the sizes from these inputs, and return them with the ones that were left out filled in."""
-        lengths = {name: inputs[name] for name in self._numbers if name in inputs}
+        lengths = {name: int(inputs[name]) for name in self._numbers if name in inputs}
         for port in self.inputs:
             if port.name in arrays:
                 lengths |= _dynamic_lengths(port, arrays[port.name].shape)
             elif port.default is None:
                 raise InputError(f"the input {port.name} is missing; the model's inputs are {', '.join(self._names)}")
         self._resize(lengths)
-        fitted = {}
-        for port in self.inputs:
-            shape = self.shape_of(port)
-            array = arrays[port.name] if port.name in arrays else np.full(shape, port.default, port.dtype)
-            if array.shape != shape:
-                raise InputError(
-                    f"the input {port.name} has shape {list(array.shape)}, not {list(shape)}; "
-                    "axes that share a size must agree"
-                )
-            fitted[port.name] = array
-        return fitted
-
-    def _resize(self, lengths: Mapping[str, int]) -> None:
-        """The first axis of a slot sets its size."""
-        settled = set()
         for name, length in lengths.items():
             axis = self.axes[name]
-            if axis.slot not in settled and length != self._length(name):
-                self._context.call("set_size", qualified(self.name, name).encode(), min(int(length), 2**62))
-                self.sizes[axis.slot] = (int(length) - axis.offset) // axis.scale
-                self._input_shapes = None
-            settled.add(axis.slot)
-        if self._input_shapes is None:  # Not before all are set, since the sizes on the way may be a hole.
-            self._note_shapes()
+            if length != (wanted := axis.length_at(self.sizes[axis.slot])):
+                sharing = next(other for other in lengths if self.axes[other].slot == axis.slot)
+                raise InputError(
+                    f"{name} is {length}, not {wanted} as {sharing} makes it; axes that share a size must agree, "
+                    "so expand an axis that eager would broadcast"
+                )
+        shapes = self._layout.input_shapes
+        return {
+            port.name: arrays[port.name]
+            if port.name in arrays
+            else np.full(shapes[port.name], port.default, port.dtype)
+            for port in self.inputs
+        }
+
+    def _resize(self, lengths: Mapping[str, int]) -> None:
+        """The first of these axes in each slot sets its size. A slot that has none of them keeps the size it had."""
+        sizes = dict(self.sizes)
+        for name, length in reversed(list(lengths.items())):
+            sizes[self.axes[name].slot] = self.axes[name].size_at(length)
+        leading = {
+            slot: lengths.get(axis.name, axis.length_at(sizes[slot])) for slot, axis in self._leading_axes.items()
+        }
+        if leading == {slot: axis.length_at(self.sizes[slot]) for slot, axis in self._leading_axes.items()}:
+            self._set_sizes(self._layout.size_arguments)
+        else:
+            self._layout = self._lay_out(leading)
+
+    def _set_sizes(self, size_arguments: list[tuple[bytes, int]]) -> None:
+        for name, length in size_arguments:
+            self._context.call("set_size", name, length)
+
+    def _lay_out(self, lengths: Mapping[int, int]) -> _Layout:
+        """Give the library the length of each slot's leading axis, and ask it for the outputs' shapes."""
+        size_arguments = [
+            (qualified(self.name, self._leading_axes[slot].name).encode(), min(length, 2**62))
+            for slot, length in lengths.items()
+        ]
+        self._set_sizes(size_arguments)
+        sizes = {slot: self._leading_axes[slot].size_at(length) for slot, length in lengths.items()}
+        return _Layout(
+            sizes=sizes,
+            size_arguments=size_arguments,
+            input_shapes={port.name: self._shape_at(port, sizes) for port in self.inputs},
+            outputs=[
+                (place, port.name, self._shape_from("output_shape", port), np.dtype(port.dtype))
+                for place, port in enumerate(self.outputs, len(self.inputs))
+                if port not in self._owned
+            ],
+        )
 
     def _shape_from(self, function: str, port: Port, *more: Any) -> tuple[int, ...]:
         shape, rank = (ctypes.c_int64 * len(port.shape))(), ctypes.c_int()
         self._context.call(function, qualified(self.name, port.name).encode(), *more, shape, ctypes.byref(rank))
         return tuple(max(size, 0) for size in shape[: rank.value])
-
-    def _note_shapes(self) -> None:
-        self._output_layouts = [
-            (place, port.name, self._shape_from("output_shape", port), np.dtype(port.dtype))
-            for place, port in enumerate(self.outputs, len(self.inputs))
-            if port not in self._owned
-        ]
-        self._input_shapes = {port.name: self.shape_of(port) for port in self.inputs}
 
     def _fetch(self, port: Port) -> Array:
         data = ctypes.c_void_p()

@@ -12,7 +12,7 @@ from opcarve.files import user_path
 from opcarve.records.manifest import X86_LEVELS, DynamicAxis, Port, interface_digest, signatures_of
 from opcarve.records.task import TASKS
 from opcarve.runtime.arrays import Array
-from opcarve.runtime.context import Context
+from opcarve.runtime.context import Context, OpenOptions
 from opcarve.runtime.entry import Entry
 from opcarve.runtime.folder import damaged, read_manifest, this_machine
 from opcarve.runtime.library import Observer, open_library
@@ -30,7 +30,9 @@ class Network:
     manifest: dict[str, Any]
     entries: dict[str, Entry]
 
-    def __init__(self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
+    ) -> None:
         if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
             raise InputError(f"threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
         if cpu is not None and cpu not in X86_LEVELS:
@@ -49,7 +51,9 @@ class Network:
             raise damaged(self.folder, "its manifest does not describe its library")
 
         highest = X86_LEVELS[cpu] if cpu else max(X86_LEVELS.values())
-        self._context = Context(functions, self.folder / f"{document['name']}.weights", threads, highest)
+        weights = self.folder.absolute() / f"{document['name']}.weights"
+        options = OpenOptions(weights=weights, threads=threads, highest_level=highest, check_weights=check_weights)
+        self._context = Context(functions, options)
         self.entries = {name: Entry(name, signature, self._context) for name, signature in signatures.items()}
         self._only = next(iter(self.entries.values())) if len(self.entries) == 1 else None
 
