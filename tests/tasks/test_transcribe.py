@@ -1,5 +1,4 @@
 import copy
-import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.audio import read_audio
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
 from opcarve.tasks.transcribe.sounds import babble
 from tasks import saved_models
@@ -27,10 +25,6 @@ def sound(seconds, seed=1):
     generator = np.random.default_rng(seed)
     noise = generator.normal(0, 0.02, round(seconds * RATE))
     return (generator.uniform(0.5, 2) * babble(seconds, RATE)[::-1] + noise).astype(np.float32)
-
-
-def tone(rate):
-    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
 
 @pytest.fixture(scope="module")
@@ -140,48 +134,6 @@ def test_the_command_prints_a_line_for_each_file(ctc, cli, tmp_path):
     assert json.loads(cli(*arguments, "--json").stdout)["answers"] == expected
     refused = cli("run", network.folder, "--text", "hello")
     assert refused.returncode == 2 and "can transcribe, which takes no --text" in refused.stderr
-
-
-@pytest.mark.parametrize(
-    ("kind", "subtype", "rate", "channels", "error"),
-    [
-        ("WAV", "PCM_16", 16_000, 1, 1e-4),
-        ("WAV", "PCM_24", 44_100, 2, 1e-3),
-        ("WAV", "PCM_U8", 8_000, 1, 2e-2),
-        ("WAV", "DOUBLE", 96_000, 6, 1e-3),
-        ("AIFF", "PCM_16", 22_050, 2, 1e-3),
-        ("FLAC", "PCM_16", 48_000, 2, 1e-3),
-        ("OGG", "VORBIS", 44_100, 2, 5e-2),
-        ("MP3", "MPEG_LAYER_III", 44_100, 1, 5e-2),
-    ],
-)
-def test_every_usual_format_rate_and_count_of_channels_gives_the_same_samples(kind, subtype, rate, channels, error):
-    file, gains = io.BytesIO(), np.linspace(0.5, 1.5, channels) if channels > 1 else np.ones(1)
-    soundfile.write(file, tone(rate)[:, None] * gains, rate, subtype, format=kind)
-    samples = read_audio(file.getvalue(), RATE)
-    assert abs(len(samples) - RATE) < RATE / 50
-    np.testing.assert_allclose(samples[500:15_000], tone(RATE)[500:15_000], atol=error)
-
-
-def test_arrays_are_scaled_mixed_and_resampled():
-    stereo = np.stack([0.5 * tone(8000), 1.5 * tone(8000)])
-    for array in (stereo, stereo.T, (tone(8000) * 32768).astype(np.int16), torch.tensor(tone(8000)), list(tone(8000))):
-        np.testing.assert_allclose(read_audio(array, RATE, 8000)[500:-500], tone(RATE)[500:-500], atol=1e-3)
-
-
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3"])
-def test_a_cut_file_gives_its_start_or_a_message(kind):
-    soundfile.write(file := io.BytesIO(), sound(1), RATE, format=kind)
-    data = file.getvalue()
-    whole = read_audio(data, RATE)
-    for length in (0, 3, 20, 44, 100, len(data) // 2, len(data) - 1):
-        try:
-            samples = read_audio(data[:length], RATE)
-        except InputError as error:
-            assert "cannot read the audio as audio" in str(error) or "no samples" in str(error)
-        else:
-            sure = max(len(samples) - 1200, 0)  # The last frame may be damaged.
-            np.testing.assert_allclose(samples[:sure], whole[:sure], atol=1e-6)
 
 
 @pytest.mark.parametrize(

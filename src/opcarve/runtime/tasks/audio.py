@@ -1,9 +1,15 @@
-"""A file or an array to the samples that a model of speech takes: one channel of float32, at the model's rate."""
+"""A file or an array as the samples that a speech model takes: one channel of float32, at the model's rate.
+
+Audio is read in blocks of a second, so its length does not decide how much memory it takes.
+"""
 
 import io
 import os
-from collections.abc import Iterable
-from itertools import chain
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -12,93 +18,157 @@ from opcarve import extras
 from opcarve.errors import InputError, first_line
 from opcarve.files import user_path
 from opcarve.runtime.arrays import Array
+from opcarve.runtime.tasks import ffmpeg
+from opcarve.runtime.tasks.windows import BlockReader
 
 MAX_HOURS = 6
 MAX_CHANNELS = 8
 RATES = range(1000, 768_001)
+MAX_PEAK = 32
+"""Floats may overshoot 1. Those that pass this, by 30 dB, are integer samples that were never scaled."""
 
 
-def _check_length(samples: int, rate: int, label: str) -> None:
-    if samples > MAX_HOURS * 3600 * rate:
-        raise InputError(f"{label} is past the limit of {MAX_HOURS} hours; split it")
+def _mono(channels: Array) -> Array:
+    """The mean of [samples, channels], or one channel alone if they have opposite polarity and would cancel."""
+    if channels.shape[1] == 1:
+        return channels[:, 0]
+    rows = np.ascontiguousarray(channels.T)
+    mean, powers = rows.mean(axis=0), rows.var(axis=1)
+    # The sum of unrelated channels has the sum of their powers, and that of like channels has more.
+    if mean.var() * len(rows) ** 2 < powers.sum() / 2:
+        return np.asarray(rows[np.argmax(powers >= powers.max() / 2)])
+    return np.asarray(mean)
 
 
-def _resampled(frames: Iterable[Any], rate: int, label: str) -> Array:
-    """The mean of the channels. FFmpeg's own mix would be louder than either."""
-    import av
-
-    resampler, parts, count = av.AudioResampler(format="flt", rate=rate), [np.empty(0, np.float32)], 0
-    for frame in chain(frames, [None]):  # None asks for what the resampler still holds.
-        for each in resampler.resample(frame):
-            parts.append(each.to_ndarray().reshape(each.samples, -1).mean(axis=1))
-            _check_length(count := count + each.samples, rate, label)
-    return np.concatenate(parts)
+def _too_long(label: str) -> InputError:
+    return InputError(f"{label} is past the limit of {MAX_HOURS} hours; split it")
 
 
-def _decoded(stream: IO[bytes], rate: int, label: str) -> Array:
-    import av
-
-    # Some formats are lists of other files or addresses, which must not be opened.
-    with av.open(stream, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
-        if not container.streams.audio:
-            raise InputError(f"{label} has no sound track; give a recording")
-        return _resampled(container.decode(audio=0), rate, label)
+def _file_blocks(stream: IO[bytes], rate: int, label: str) -> Iterator[Array]:
+    stream.seek(0)
+    return map(_mono, ffmpeg.decode(stream, rate, label))
 
 
-def _from_file(source: str | os.PathLike[str] | bytes, rate: int, label: str) -> Array:
-    extras.require("speech", "reading audio")
-    import av
-
+def _seekable(source: Any, label: str, stack: ExitStack) -> IO[bytes]:
+    """The file as a stream that can be read twice. A pipe is copied to a temporary file."""
+    if isinstance(source, bytes | bytearray):
+        return io.BytesIO(source)
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else user_path(source).open("rb") as stream:
-            return _decoded(stream, rate, label)
+        is_path = isinstance(source, str | os.PathLike)
+        stream = stack.enter_context(user_path(source).open("rb")) if is_path else source
+        # FFmpeg takes a Ctrl-C inside a `read` that is written in Python for the end of the file.
+        if isinstance(stream, io.BufferedReader | io.BytesIO) and stream.seekable():
+            return stream
+        if isinstance(stream, io.TextIOBase):
+            raise InputError(f"{label} is open as text; open it with 'rb'")
+        if hasattr(stream, "seekable") and stream.seekable():
+            stream.seek(0)
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 - The stack closes it.
+        shutil.copyfileobj(stream, copy)
+        return copy
     except InputError:
         raise
-    except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise InputError(f"cannot read {label} as audio: {cause}; give a whole WAV, FLAC, MP3 or the like") from error
+    except (OSError, ValueError) as error:
+        raise ffmpeg.unreadable(label, error) from error
 
 
-def _one_channel(source: Any, label: str) -> Array:
+def _as_channels(source: Any, label: str) -> Array:
+    """The array as [samples, channels], without a copy."""
     try:
         samples = np.asarray(source)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{label} is no array of samples ({first_line(error)}); give a path or an array") from error
-    if samples.dtype.kind != "f" and samples.dtype not in (np.int16, np.int32):
+    if samples.dtype.kind != "f" and samples.dtype.name not in ("int16", "int32"):
         raise InputError(f"{label} holds {samples.dtype.name}; give one path, or floats from -1 to 1, int16 or int32")
-    if samples.ndim != 1 and (samples.ndim != 2 or not 1 <= min(samples.shape) <= MAX_CHANNELS):
+    if samples.ndim == 1:
+        return samples[:, None]
+    if samples.ndim != 2 or not 1 <= min(samples.shape) <= MAX_CHANNELS:
         raise InputError(f"{label} has shape {list(samples.shape)}; give [samples] or [samples, channels]")
-    full_scale = 1 if samples.dtype.kind == "f" else -float(np.iinfo(samples.dtype).min)
-    floats = samples.astype(np.float32) / np.float32(full_scale)
-    return np.asarray(floats if floats.ndim == 1 else floats.mean(axis=int(np.argmin(floats.shape))))
+    return samples if samples.shape[0] > samples.shape[1] else samples.T
 
 
-def _from_array(source: Any, own_rate: int, rate: int, label: str) -> Array:
+def _full_scale(samples: Array, label: str) -> int:
+    """The value that stands for 1. An array of int32 may hold samples of 16, 24 or 32 bits."""
+    if samples.dtype.kind == "f":
+        return 1
+    peak = max(-int(samples.min(initial=0)), int(samples.max(initial=0)))
+    if peak <= 2**15:
+        return 2**15
+    # Samples of 16 or 24 bits that were scaled up to 32 have an empty low byte.
+    if peak <= 2**23 and np.bitwise_or.reduce(samples, axis=None) & 0xFF:
+        raise InputError(
+            f"{label} is int32 with a peak of {peak:,}, which may be 24-bit samples or very quiet 32-bit ones; "
+            "divide it by 2**23 or 2**31, to give floats from -1 to 1"
+        )
+    return 2**31
+
+
+def _array_blocks(samples: Array, full_scale: int, own_rate: int, rate: int) -> Iterator[Array]:
+    seconds = (samples[start : start + own_rate] for start in range(0, len(samples), own_rate))
+    blocks = (_mono(second.astype(np.float32) / np.float32(full_scale)) for second in seconds)
+    return blocks if own_rate == rate else ffmpeg.resample(blocks, own_rate, rate)
+
+
+def _array_reader(source: Any, own_rate: int, rate: int, label: str) -> BlockReader:
     if not isinstance(own_rate, int | np.integer) or int(own_rate) not in RATES:
         raise InputError(f"sampling_rate is {own_rate!r}; give a whole number from {RATES[0]:,} to {RATES[-1]:,}")
-    samples = _one_channel(source, label)
-    _check_length(len(samples), own_rate, label)
-    if own_rate == rate or not len(samples):
-        return samples
-    extras.require("speech", "resampling audio")
-    import av
-
-    frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-    frame.sample_rate = int(own_rate)
-    return _resampled([frame], rate, label)
+    samples = _as_channels(source, label)
+    if len(samples) > MAX_HOURS * 3600 * int(own_rate):
+        raise _too_long(label)
+    if own_rate != rate:
+        extras.require("speech", "resampling audio")
+    return partial(_array_blocks, samples, _full_scale(samples, label), int(own_rate), rate)
 
 
-def read_audio(source: Any, rate: int, own_rate: int | None = None) -> Array:
-    """`source` is a path, a file's bytes, or samples. Those are at `own_rate`, or else at the model's `rate`."""
-    label = os.fspath(source) if isinstance(source, str | os.PathLike) else "the audio"
-    if not isinstance(source, str | os.PathLike | bytes):
-        samples = _from_array(source, rate if own_rate is None else own_rate, rate, label)
-    elif own_rate is None:
-        samples = _from_file(source, rate, label)
-    else:
-        raise InputError("sampling_rate goes with an array, since a file says its own; leave it out")
-    if not len(samples):
-        raise InputError(f"{label} has no samples; give a recording")
-    if not np.isfinite(samples).all():
-        raise InputError(f"{label} has samples that are NaN or infinite; correct them")
-    return samples
+class Recording:
+    """Audio at a model's rate, which can be read from its start any number of times."""
+
+    def __init__(self, read: BlockReader, rate: int, label: str, any_scale: bool) -> None:
+        self._read, self._rate, self._label, self._any_scale = read, rate, label, any_scale
+        self.seconds = 0.0
+        """Its length, which is known once it has been read to its end."""
+
+    def blocks(self) -> Iterator[Array]:
+        length = 0
+        for block in self._read():
+            length += len(block)
+            if length > MAX_HOURS * 3600 * self._rate:
+                raise _too_long(self._label)
+            if not np.isfinite(peak := np.abs(block).max()):
+                raise InputError(f"{self._label} has samples that are NaN or infinite; correct them")
+            if peak > MAX_PEAK and not self._any_scale:
+                raise InputError(
+                    f"{self._label} has floats as large as {peak:,.0f}, and the model takes -1 to 1; divide them by "
+                    "their full scale, which is 32768 for 16-bit samples"
+                )
+            yield block
+        if not length:
+            raise InputError(f"{self._label} has no samples; give a recording")
+        self.seconds = length / self._rate
+
+
+@contextmanager
+def open_audio(
+    source: Any, rate: int, own_rate: int | None = None, *, any_scale: bool = False, label: str = "the audio"
+) -> Iterator[Recording]:
+    """Opens audio to be read at `rate`.
+
+    `source` is a path, a file's bytes, an open file, or samples. Those are at `own_rate`, or else at `rate`.
+    `any_scale` is for a model that normalises its input, so that floats need not lie between -1 and 1.
+    """
+    label = os.fspath(source) if isinstance(source, str | os.PathLike) else label
+    with ExitStack() as stack:
+        if not (isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")):
+            read = _array_reader(source, rate if own_rate is None else own_rate, rate, label)
+        elif own_rate is None:
+            extras.require("speech", "reading audio")
+            read = partial(_file_blocks, _seekable(source, label, stack), rate, label)
+        else:
+            raise InputError("sampling_rate goes with an array, since a file says its own; leave it out")
+        yield Recording(read, rate, label, any_scale)
+
+
+def read_audio(source: Any, rate: int, own_rate: int | None = None, *, label: str = "the audio") -> Array:
+    """All the samples of what `open_audio` takes."""
+    with open_audio(source, rate, own_rate, label=label) as recording:
+        return np.concatenate(list(recording.blocks()))

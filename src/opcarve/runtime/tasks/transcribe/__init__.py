@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks.audio import read_audio
+from opcarve.runtime.tasks.audio import Recording, open_audio
 from opcarve.runtime.tasks.base import Listener, Progress, TaskNetwork
 from opcarve.runtime.tasks.transcribe.ctc import Ctc
 from opcarve.runtime.tasks.transcribe.whisper import Whisper
 
 
 class Method(Protocol):
-    def transcripts(self, samples: Array, language: str | None) -> Iterator[tuple[float, str]]:
-        """After each window of the audio, the share of it that has been heard, and all the text so far."""
+    normalizes: bool
+    """Whether the loudness of the audio makes no difference to the model."""
+
+    def transcripts(self, recording: Recording, language: str | None) -> Iterator[tuple[float, float, str]]:
+        """After each window: the seconds that are done, their total, and the text so far, which only grows."""
 
 
 class Transcriber(TaskNetwork):
@@ -31,19 +33,19 @@ class Transcriber(TaskNetwork):
         progress: Progress | None = None,
         on_text: Callable[[str], None] | None = None,
     ) -> str:
-        """The text of a path, a file's bytes, or samples at the model's rate or at `sampling_rate`.
+        """The text of a path, a file's bytes, an open file, or samples at the model's rate or at `sampling_rate`.
 
         `language` is a code or an English name; without it Whisper detects the language. Of long audio,
         `progress(done, total)` gets the seconds, and `on_text` each new part of the text.
         """
-        samples = read_audio(audio, self.sampling_rate, sampling_rate)
-        seconds, text = len(samples) / self.sampling_rate, ""
-        for share, longer in self.method.transcripts(samples, language):
-            if on_text:
-                on_text(longer[len(text) :])
-            if progress:
-                progress(share * seconds, seconds)
-            text = longer
+        text = ""
+        with open_audio(audio, self.sampling_rate, sampling_rate, any_scale=self.method.normalizes) as recording:
+            for done, total, longer in self.method.transcripts(recording, language):
+                if on_text:
+                    on_text(longer[len(text) :])
+                if progress:
+                    progress(done, total)
+                text = longer
         return text
 
     def answer(self, listener: Listener, *, audio: list[str], language: str | None = None) -> list[Any]:

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from opcarve.errors import InputError, listed
-from opcarve.runtime.arrays import Array
+from opcarve.runtime.tasks.audio import Recording
 from opcarve.runtime.tasks.base import TaskNetwork
 from opcarve.runtime.tasks.decoder import Decoder
 from opcarve.runtime.tasks.text import load_tokenizer
-from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram
+from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram, scaled
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
+from opcarve.runtime.tasks.windows import Signal
 
 
 class Whisper:
+    normalizes = False
+
     def __init__(self, network: TaskNetwork) -> None:
         settings = network.settings["whisper"]
         self._network, self._tokenizer = network, load_tokenizer(network)
@@ -67,9 +70,10 @@ class Whisper:
             written.append(token)
         return written
 
-    def transcripts(self, samples: Array, language: str | None) -> Iterator[tuple[float, str]]:
-        asked, mels, size = self._prompt_for(language), self.spectrogram.of(samples), self.spectrogram.window_frames
-        total, timestamps = mels.shape[1], self._timestamps
+    def transcripts(self, recording: Recording, language: str | None) -> Iterator[tuple[float, float, str]]:
+        asked, size = self._prompt_for(language), self.spectrogram.window_frames
+        mels = Signal(lambda: self.spectrogram.log_mels(recording.blocks()))
+        total, timestamps, seconds = mels.length, self._timestamps, recording.seconds
         is_timed = total > size or self._always_timestamps
         if is_timed and not timestamps:
             raise InputError(
@@ -80,7 +84,7 @@ class Whisper:
             asked = [*asked, timestamps.first - 1]
         start, tokens = 0, list[int]()
         while start < total:
-            window = mels[:, start : start + size]
+            window = scaled(mels.take(start, start + size), mels.peak)
             with self._network.turn:
                 self._decoder.encode(np.pad(window, ((0, 0), (0, size - window.shape[1])))[None])
                 prompt = self._with_language(asked)
@@ -90,4 +94,6 @@ class Whisper:
                 settled, covered = timestamps.settled(written, covered)
                 written = [token for token in settled if token < timestamps.first]
             start, tokens = start + covered, tokens + written
-            yield min(start / total, 1), self._tokenizer.decode(tokens, skip_special_tokens=True)
+            text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+            # A window may end inside a character, whose other bytes the next one brings.
+            yield min(start / total, 1) * seconds, seconds, text if start >= total else text.rstrip("\ufffd")
