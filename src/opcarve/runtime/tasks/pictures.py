@@ -16,36 +16,89 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_RESIZED_PIXELS = 100_000_000
+_CHANNELS = (1, 3, 4)
+_FORMS = "a path, a file's bytes, an open file, a PIL image, or uint8 [height, width, 3]"
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike | bytes | bytearray) or hasattr(value, "read")
 
 
 def is_picture(value: Any) -> bool:
     """Whether this is one picture, not several. Pillow's images are known by their method, to spare its import."""
-    is_array = isinstance(value, np.ndarray) and value.ndim <= 3 and value.dtype.kind not in "OU"
-    return is_array or isinstance(value, str | os.PathLike | bytes) or hasattr(value, "getexif")
+    if _is_file(value) or hasattr(value, "getexif"):
+        return True
+    if isinstance(value, np.ndarray):
+        return value.ndim <= 3 and value.dtype.kind not in "OU"
+    return hasattr(value, "__dlpack__") and value.ndim <= 3  # A tensor, as torchvision reads a picture.
+
+
+def _from_array(source: Any, label: str) -> "Image":
+    """The channels are the last axis, or the first if the last is too long for them."""
+    from PIL import Image
+
+    pixels = np.asarray(source)
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNELS and pixels.shape[2] > max(_CHANNELS):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    if pixels.dtype != np.uint8 and (pixels.dtype.name, pixels.ndim) != ("uint16", 2):
+        raise InputError(f"{label} is an array of {pixels.dtype}; give {_FORMS}")
+    if pixels.ndim < 2 or (pixels.ndim == 3 and pixels.shape[2] > max(_CHANNELS)):
+        raise InputError(f"{label} has shape {list(pixels.shape)}; give [height, width, 3] or [3, height, width]")
+    return Image.fromarray(pixels)
+
+
+def _eight_bit(picture: "Image", label: str) -> "Image":
+    """A grey picture of 16 or 32 bits, or of floats, in 8 bits. Pillow's own conversion would clip it at 255.
+
+    Such a picture does not say which value is white. It is taken to be the usual one next above the brightest pixel,
+    unless the picture would then be nearly black, as one of 12 bits would be among 16.
+    """
+    from PIL import Image
+
+    levels = np.asarray(picture)
+    darkest, brightest = levels.min(), levels.max()
+    whites = (1, 255) if picture.mode == "F" else (255, 65_535)
+    white = next((white for white in whites if brightest <= white), None)
+    if white is None or darkest < 0 or whites[0] < brightest < whites[1] / 16:
+        raise InputError(
+            f"{label} has grey levels from {darkest:g} to {brightest:g}, so it is not clear which are black and white; "
+            f"scale them to run from 0 to {whites[0]} or to {whites[1]}"
+        )
+    return Image.fromarray((levels * np.float32(255 / white)).round().astype(np.uint8))
+
+
+def _upright(source: Any, label: str) -> "Image":
+    from PIL import Image, ImageOps
+
+    if not _is_file(source):
+        return ImageOps.exif_transpose(source) if isinstance(source, Image.Image) else _from_array(source, label)
+    if isinstance(source, io.TextIOBase):
+        raise InputError(f"{label} is open as text; open it with 'rb'")
+    if isinstance(source, bytes | bytearray):
+        source = io.BytesIO(source)
+    with Image.open(user_path(source) if isinstance(source, str | os.PathLike) else source) as opened:
+        return ImageOps.exif_transpose(opened)
 
 
 def read_picture(source: Any, mode: str, label: str) -> "Image":
     """Upright, as its EXIF data says, and in Pillow's `mode`. Transparency is dropped, as transformers drops it."""
     extras.require("pictures", "reading a picture")
-    from PIL import Image, ImageOps
-
-    if not is_picture(source) or (isinstance(source, np.ndarray) and source.dtype != np.uint8):
-        kind = f"an array of {source.dtype}" if isinstance(source, np.ndarray) else f"of type {type(source).__name__}"
-        raise InputError(f"{label} is {kind}; give a path, a file's bytes, a PIL image, or uint8 [height, width, 3]")
+    if not is_picture(source):
+        raise InputError(f"{label} is of type {type(source).__name__}; give {_FORMS}")
+    label = os.fspath(source) if isinstance(source, str | os.PathLike) else label
     try:
-        if isinstance(source, str | os.PathLike | bytes):
-            label = label if isinstance(source, bytes) else os.fspath(source)
-            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else user_path(source)) as opened:
-                picture = ImageOps.exif_transpose(opened).convert(mode)
-        else:
-            given = Image.fromarray(source) if isinstance(source, np.ndarray) else source
-            picture = ImageOps.exif_transpose(given).convert(mode)
+        picture = _upright(source, label)
+        if 0 in picture.size:
+            raise InputError(f"{label} has no pixels; leave it out")
+        is_wide = picture.mode.startswith(("I", "F"))
+        return (_eight_bit(picture, label) if is_wide else picture).convert(mode)
+    except InputError:
+        raise
     except Exception as error:  # Each of Pillow's formats has errors of its own.
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"cannot read {label} as a picture: {cause}; give a whole JPEG, PNG or the like") from error
-    if 0 in picture.size:
-        raise InputError(f"{label} has no pixels; leave it out")
-    return picture
 
 
 @dataclass(frozen=True, kw_only=True)
