@@ -16,6 +16,8 @@ from cases.edge_cases import Fn
 from opcarve.capture.model import capture
 from opcarve.native.lowering import LOWERINGS
 from opcarve.reference.given import load_samples
+from opcarve.reference.media import IMAGES, SOUNDS
+from opcarve.tasks.samples import media_among, read_samples
 
 
 class Scaled(nn.Module):
@@ -62,6 +64,24 @@ def test_numbered_files_run_in_their_numbers_order(scaled, tmp_path):
     assert [inputs["scale"][0] for inputs in loaded(tmp_path, scaled)] == [1, 2, 10]
 
 
+def test_the_folders_of_classes_take_turns(tmp_path):
+    names = ["cover.jpg", "cats/1.jpg", "dogs/old/1.PNG", "cats/2.jpg", "cats/10.jpg"]
+    for name in (*names, ".thumbnails/1.jpg", "cats/notes.txt", "out/manifest.json", "out/answers.npz"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).touch()
+    (tmp_path / "dogs/all").symlink_to(tmp_path)
+    assert list(read_samples(tmp_path).values()) == [tmp_path / name for name in names]
+
+
+def test_a_task_takes_videos_and_what_is_in_memory_and_drops_only_the_other_medium(tmp_path):
+    (video := tmp_path / "talk.mp4").write_bytes(b"\0\xff\xfe")
+    (cover := tmp_path / "cover.jpg").touch()
+    assert list(media_among(read_samples(tmp_path), SOUNDS, "audio").values()) == [video]
+    assert list(media_among(read_samples([str(cover), b"bytes"]), IMAGES, "a picture").values()) == [cover, b"bytes"]
+    with pytest.raises(opcarve.InputError, match=r"samples\[1\] is not audio"):
+        media_among(read_samples([video, "some words"]), SOUNDS, "audio")
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
@@ -72,6 +92,7 @@ def test_numbered_files_run_in_their_numbers_order(scaled, tmp_path):
         ({"ids": IDS.astype(np.float32), "scale": SCALE}, "ids has dtype float32, not int64"),
         ({"ids": IDS, "scale": SCALE.astype(str)}, "scale has dtype <U"),
         ({"ids": np.array([{}], dtype=object), "scale": SCALE}, "more than plain arrays"),
+        ({"ids": IDS, "scale": SCALE, "powr": 3}, "no input powr, and the sample lacks power"),
         ({"ids": IDS, "scale": SCALE, "power": 3}, "power was 2 in the examples"),
     ],
 )
@@ -121,7 +142,9 @@ def test_samples_say_which_entry_takes_them(scaled, tmp_path):
     in_python = {"decode": [torch.tensor([1.0, 0]), torch.tensor([2.0, 0])], "encode": [(IDS, SCALE)]}
     for source in (tmp_path / "flat", tmp_path / "nested", in_python):
         assert order(source) == [("encode", 9), ("decode", 1), ("decode", 2)]
-    for source in (tmp_path / "nested/encode", [(IDS, SCALE)], {"other": []}):
+    np.savez(tmp_path / "flat/3.npz", **{"decode.input": [2.0, 0], "encod.ids": IDS})
+    (tmp_path / "nested/decode").rename(tmp_path / "nested/decoder")
+    for source in (tmp_path / "flat", tmp_path / "nested", tmp_path / "nested/encode", [(IDS, SCALE)], {"other": []}):
         with pytest.raises(opcarve.InputError, match="The entries are encode, decode"):
             order(source)
 
@@ -187,6 +210,18 @@ def test_texts_are_padded_and_cut_to_fit(tokenizer_folder):
     for encoding, line_end in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", " \r\n\r\n"), ("utf-8", "\r")):
         (path := tokenizer_folder / "lines.txt").write_bytes(line_end.join(texts).encode(encoding))
         assert [each["input_ids"].tolist() for each in loaded(path, dynamic)] == expected
+
+
+def test_a_misspelt_mask_is_not_taken_for_one_that_was_left_out(tmp_path):
+    captured = dataclasses.replace(
+        stand_in(tmp_path, tokens(1, 3)), defaults={"attention_mask": 1}, linked=list(tokens())
+    )
+    ids, mask = np.int64([[5, 6, 0]]), np.int64([[1, 1, 0]])
+    assert loaded([{"input_ids": ids, "label": [1]}], captured)[0]["attention_mask"].tolist() == [[1, 1, 1]]
+    assert loaded([{"input_ids": ids, "attention_mask": mask, "labels": ids}], captured)[0]["attention_mask"].sum() == 2
+    for name, value in (("atention_mask", mask[0]), ("padding", mask)):
+        with pytest.raises(opcarve.InputError, match=f"no input {name}, and the sample lacks attention_mask"):
+            loaded([{"input_ids": ids, name: value}], captured)
 
 
 def test_a_model_without_its_tokenizer_says_so(tmp_path):

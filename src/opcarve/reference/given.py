@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from opcarve.capture.source import named_leaves
 from opcarve.compare import as_array
 from opcarve.errors import InputError
 from opcarve.files import user_path
+from opcarve.records import manifest
 from opcarve.records.manifest import UNNAMED, qualified
 from opcarve.reference import media
 from opcarve.reference.samples import MAX_SAMPLES, Inputs, Sample, in_turn, too_many
+from opcarve.runtime import answers
 from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_arrays
 
@@ -28,30 +31,55 @@ Samples = Source | Mapping[str, Source]
 """For a build with several entries, a source for each."""
 
 _ARRAYS = (".npz", ".npy")
+_SUFFIXES = (*_ARRAYS, *media.IMAGES, *media.SOUNDS)
 
 _Raw = tuple[str, Mapping[str, Any]]
 """A sample's label, and its inputs by name as they were given."""
 
 
 def files_at(path: Path) -> list[Path]:
-    """A file itself, or those in a folder that hold samples, with `2.npz` before `10.npz`."""
-    return _in_folder(path) if os.path.isdir(path) else [path]  # noqa: PTH112 - Path.is_dir raises on a long name.
+    """A file itself, or those that hold samples in a folder and the folders under it.
 
-
-def _in_folder(folder: Path) -> list[Path]:
-
-    def natural(path: Path) -> list[int | str]:
-        return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", path.name))]
-
-    suffixes = (*_ARRAYS, *media.IMAGES, *media.SOUNDS)
-    files = [path for path in folder.iterdir() if path.suffix.lower() in suffixes and not path.name.startswith(".")]
-    if not files:
+    The folders take turns, so that the first samples, on which a build is calibrated, come from every class.
+    """
+    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
+        return [path]
+    by_folder, count = [], 0
+    for files in _by_folder(path):
+        by_folder.append(files)
+        if (count := count + len(files)) > MAX_SAMPLES:
+            raise too_many(str(path))
+    if not count:
         raise InputError(
-            f"{folder} holds no samples; put .npz files in it, or images or audio for a Hugging Face model"
+            f"{path} holds no samples; put .npz files in it, or images or audio for a Hugging Face model. "
+            "Texts go in one file, a sample a line"
         )
-    if len(files) > MAX_SAMPLES:
-        raise too_many(str(folder))
-    return sorted(files, key=natural)
+    return in_turn(by_folder)
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """The names that are not hidden, with `2.npz` before `10.npz`."""
+
+    def natural(name: str) -> list[int | str]:
+        return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
+
+    return sorted((name for name in names if not name.startswith(".")), key=natural)
+
+
+def _by_folder(root: Path) -> Iterator[list[Path]]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"--samples: cannot read {error.filename}: {error.strerror}; check its permissions")
+
+    seen: set[str] = set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        real = os.path.realpath(folder)
+        # A build that was written among the samples has arrays of its own, and a link may lead back up.
+        if real in seen or (seen and {manifest.FILE, answers.FILE} <= set(names)):
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = _in_order(subfolders)
+        yield [Path(folder, name) for name in _in_order(names) if Path(name).suffix.lower() in _SUFFIXES]
 
 
 def _variable_inputs(captured: Captured) -> dict[str, Any]:
@@ -118,12 +146,27 @@ def _tensor(name: str, value: Any, traced: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(array.copy()).to(traced.dtype)
 
 
+def _refuse_misspellings(given: Mapping[str, Any], captured: Captured) -> None:
+    """An unknown array may be meant for an input that was left out, if it has a like name or a mask's shape."""
+    left_out = [name for name in captured.inputs if name not in given]
+    defaulted = [name for name in left_out if name in captured.defaults]
+    for name in (name for name in given if name not in captured.inputs):
+        meant = get_close_matches(name, left_out, n=1)
+        if not meant and defaulted and np.shape(given[name]) == np.shape(given[captured.linked[0]]):
+            meant = defaulted
+        if meant:
+            raise InputError(
+                f"the model has no input {name}, and the sample lacks {' and '.join(meant)}; rename it, or remove it"
+            )
+
+
 def _fitted(given: Mapping[str, Any], captured: Captured) -> Inputs:
     """Every input of the model. Arrays that it does not take are ignored."""
     variable, inputs = _variable_inputs(captured), dict(captured.inputs)
     if missing := [name for name in variable if name not in given and name not in captured.defaults]:
         held = f"holds {', '.join(given)}" if given else "is empty"
         raise InputError(f"the input {missing[0]} is missing, and the sample {held}; give {', '.join(variable)}")
+    _refuse_misspellings(given, captured)
     for name, example in captured.inputs.items():
         if name not in given:
             continue
@@ -169,9 +212,17 @@ def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]
         own = {entry: {key: arrays[key] for key in arrays if key.startswith(f"{entry}.")} for entry in entries}
         if not any(own.values()):
             raise _unnamed(file, entries)
+        if strays := [key for key in arrays if "." in key and not any(key in inputs for inputs in own.values())]:
+            raise _unnamed(f"{strays[0]} in {file}", entries)
         named = {entry: _of_entry(entry, inputs) for entry, inputs in own.items() if inputs}
         samples += [_sample(entry, (f"the sample {file}", inputs), entries[entry]) for entry, inputs in named.items()]
     return samples
+
+
+def _outside(root: Path, folders: Iterable[Path]) -> list[Path]:
+    """The samples under `root` that are in none of these folders, as those of a misspelt entry are."""
+    taken = set(folders)
+    return [file for files in _by_folder(root) for file in files if taken.isdisjoint(file.parents)]
 
 
 def load_samples(source: Samples, entries: Mapping[str, Captured]) -> list[Sample]:
@@ -179,6 +230,8 @@ def load_samples(source: Samples, entries: Mapping[str, Captured]) -> list[Sampl
     if isinstance(source, str | os.PathLike):
         path = user_path(source)
         if folders := {entry: path / entry for entry in entries if entry != UNNAMED and (path / entry).is_dir()}:
+            if strays := _outside(path, folders.values()):
+                raise _unnamed(strays[0], entries)
             source = folders
         elif len(entries) > 1:
             return _by_array_names(path, entries)

@@ -16,9 +16,18 @@ from opcarve.capture.model import Captured
 from opcarve.errors import InputError, cause_of
 from opcarve.reference.samples import MAX_SAMPLES, too_many
 from opcarve.runtime.tasks.audio import read_audio
+from opcarve.runtime.tasks.pictures import read_picture
 
-IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
-SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".aif", ".aiff", ".webm")
+IMAGES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),
+    *(".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga"),
+)
+SOUNDS = (
+    *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mp2", ".m4a", ".m4b", ".aac", ".ac3", ".aif", ".aiff"),
+    *(".aifc", ".amr", ".au", ".caf", ".mka", ".sph", ".wma", ".wv"),
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".ogv", ".wmv", ".flv", ".3gp"),
+)
+"""Those of videos are among them, for their sound tracks."""
 MAX_TEXT_BYTES = 64 << 20
 
 _Batch = tuple[str, Mapping[str, Any]]
@@ -34,7 +43,10 @@ def read_lines(path: Path) -> dict[str, str]:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB; give a part of it")
-    not_text = InputError(f"{path} is neither an .npz nor Unicode text; give an .npz, or save the text as UTF-8")
+    not_text = InputError(
+        f"{path} is neither an .npz nor Unicode text, and is not named as an image or audio is; give an .npz, save the "
+        "text as UTF-8, or give the file its format's usual suffix"
+    )
     try:
         text = data.decode(json.detect_encoding(data)).rstrip("\x1a")
     except UnicodeDecodeError:
@@ -88,7 +100,9 @@ def _batches(items: Mapping[str, Any], size: int, encode: Callable[[list[Any]], 
         label = labels[start] if size == 1 else f"the batch from {labels[start]}"
         try:
             batches.append((label, encode([items[labels[(start + row) % len(labels)]] for row in range(size)])))
-        except Exception as error:  # Each reader of a file format, and each processor, has errors of its own.
+        except InputError:
+            raise
+        except Exception as error:  # Each processor has errors of its own.
             raise InputError(f"cannot make inputs of {label}: {cause_of(error)}; correct it or leave it out") from error
     return batches
 
@@ -111,14 +125,12 @@ def from_texts(texts: Mapping[str, str], captured: Captured) -> list[_Batch]:
 
 def _from_images(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
     """If the model does not take the size that its processor gives, that is scaled to the nearest that it takes."""
-    from PIL import Image, ImageOps
-
     processor, main = _processor(captured, "AutoImageProcessor", "an image", next(iter(files)), ["pixel_values"])
     mode = "L" if captured.inputs[main].shape[1] == 1 else "RGB"
     limits = [_limits(captured, main, axis) for axis in (2, 3)]
 
     def encode(batch: list[Path]) -> Mapping[str, Any]:
-        images = [ImageOps.exif_transpose(Image.open(file)).convert(mode) for file in batch]
+        images = [read_picture(file, mode, str(file)) for file in batch]
         pixels = processor(images=images, return_tensors="pt")[main]
         size = [min(max(length, low), high) for length, (low, high) in zip(pixels.shape[2:], limits, strict=True)]
         return {main: torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)}

@@ -58,10 +58,31 @@ def texts_among(samples: Mapping[str, Any]) -> dict[str, str]:
     return {f"the text {text[:24]!r}": text for text in TEXTS} | only_texts(samples)
 
 
+def media_among(samples: Mapping[str, Any], suffixes: tuple[str, ...], kind: str) -> dict[str, Any]:
+    """The samples for a model of pictures or audio: files with one of `suffixes`, and whatever is held in memory.
+
+    Files of the other medium are left out, as an album's cover is. Any other text is refused.
+    """
+    found = {}
+    for label, sample in samples.items():
+        if not isinstance(sample, str | os.PathLike):
+            found[label] = sample
+        elif (suffix := Path(sample).suffix.lower()) in suffixes:
+            found[label] = user_path(sample)
+        elif suffix not in MEDIA:
+            raise _wrong_kind(label, kind)
+    if samples and not found:
+        raise _wrong_kind(next(iter(samples)), kind)
+    return found
+
+
 def files_among(samples: Mapping[str, Any], suffixes: tuple[str, ...], kind: str) -> dict[str, Path]:
-    """The samples that are files of this kind. There must be some, if any were given."""
-    paths = {label: user_path(sample) for label, sample in samples.items() if isinstance(sample, str | os.PathLike)}
-    files = {label: path for label, path in paths.items() if path.suffix.lower() in suffixes}
-    if samples and not files:
-        raise InputError(f"{next(iter(samples))} is not {kind}, which this model takes; give a folder of such files")
-    return files
+    """As `media_among`, for work that another process does, which needs files."""
+    found = media_among(samples, suffixes, kind)
+    if held := [label for label, sample in found.items() if not isinstance(sample, Path)]:
+        raise InputError(f"{held[0]} is not a file; save it, and give its path")
+    return found
+
+
+def _wrong_kind(label: str, kind: str) -> InputError:
+    return InputError(f"{label} is not {kind}, which this model takes; give a folder of such files")

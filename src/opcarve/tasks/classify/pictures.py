@@ -21,7 +21,7 @@ from opcarve.runtime.tasks.classify import ENTRY, Classifier
 from opcarve.runtime.tasks.pictures import Preparation, read_picture
 from opcarve.tasks.classify.scores import labels_of, pipeline_activation, scores_compared
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import files_among
+from opcarve.tasks.samples import media_among
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -108,7 +108,7 @@ def prepare(request: Request) -> Recipe:
     mode = "L" if getattr(checkpoint.config, "num_channels", 3) == 1 else "RGB"
     given = {
         label: read_picture(file, mode, label)
-        for label, file in files_among(request.samples, IMAGES, "a picture").items()
+        for label, file in media_among(request.samples, IMAGES, "a picture").items()
     }
     processor = checkpoint.load("AutoImageProcessor", backend="pil")
     preparation = _find_preparation(processor, mode, checkpoint.label)

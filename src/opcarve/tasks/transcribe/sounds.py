@@ -10,7 +10,7 @@ from opcarve.reference.media import SOUNDS
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import read_audio
 from opcarve.tasks.recipe import Comparison
-from opcarve.tasks.samples import files_among
+from opcarve.tasks.samples import media_among
 
 _VOWELS = ((730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410))
 """The resonances of each, in Hz."""
@@ -33,9 +33,8 @@ def babble(seconds: float, rate: int) -> Array:
 
 
 def given_sounds(samples: Mapping[str, Any], rate: int) -> dict[str, Array]:
-    arrays = {label: sample for label, sample in samples.items() if isinstance(sample, np.ndarray)}
-    files = files_among({label: samples[label] for label in samples if label not in arrays}, SOUNDS, "audio")
-    return {label: read_audio(source, rate) for label, source in (arrays | files).items()}
+    sources = media_among(samples, SOUNDS, "audio")
+    return {label: read_audio(source, rate, label=label) for label, source in sources.items()}
 
 
 def has_tie(logits: Tensor) -> bool:
