@@ -64,8 +64,8 @@ def test_a_failed_export_names_the_line(function, message):
 def test_a_failed_guard_names_the_input(tmp_path):
     model, example = Fn(lambda batch: batch["x"] * (batch["x"].shape[0] % 3 == 0 or 2)), ({"x": torch.ones(6)},)
     captured = capture(model, example, dynamic=["inputs_0_x:0=2..30"])
-    opcarve.build(captured.program, out=tmp_path)
-    for network in (opcarve.load(tmp_path), opcarve.compile(captured, handlers="aten")):
+    opcarve.build(captured.program, out=tmp_path, allow_holes=True)
+    for network in (opcarve.load(tmp_path), opcarve.compile(captured.program, handlers="aten")):
         assert "where inputs_0_x.shape[0] % 3 == 0;" in refusal(network, {"x": torch.ones(7)})
 
 
@@ -111,6 +111,16 @@ def test_spellings_of_a_shape(given):
 )
 def test_spellings_of_a_range(given):
     assert parse_dynamic(given) == {("x", 0): (1, 8)}
+
+
+@pytest.mark.parametrize("given", ["x:2=64..640/32", "x:2=50-650 / 32", {"x:2": (64, 640, 32)}, {"x:2": "64..640/32"}])
+def test_spellings_of_multiples(given):
+    assert str(parse_dynamic(given)["x", 2]) == "64..640/32"
+
+
+@pytest.mark.parametrize("given", ["x:2=64..640/0", "x:2=64..90/32"])
+def test_a_range_needs_two_multiples(given):
+    assert "fewer than two multiples" in refusal(parse_dynamic, given)
 
 
 def test_several_in_one_flag_and_axes_from_the_end():

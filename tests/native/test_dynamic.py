@@ -63,7 +63,7 @@ def test_a_programs_own_dims_with_derived_and_unbounded_sizes(tmp_path):
     torch.export.save(
         torch.export.export(model, examples, dynamic_shapes=(({0: n}, {0: n + 1}, {0: 2 * n}),)), tmp_path / "m.pt2"
     )
-    opcarve.build(tmp_path / "m.pt2", out=tmp_path / "out", allow_holes=True)
+    opcarve.build(tmp_path / "m.pt2", out=tmp_path / "out")
     network = opcarve.load(tmp_path / "out")
     inputs = torch.randn(1000), torch.randn(1001), torch.randn(2000)
     assert_equal(network(*inputs), model(*inputs))

@@ -47,6 +47,14 @@ def test_guards_hints_and_derived_ranges_survive_saving(tmp_path):
     assert symbolic_sizes.example_size(last.meta["val"].shape[0]) == 7
 
 
+def test_a_guard_keeps_the_location_that_it_is_given():
+    model = Fn(lambda x: x * 2 if x.shape[0] % 2 else x + 1)
+    with symbolic_sizes.locating_guards(lambda: "here") as guards_so_far:
+        program = torch.export.export(model, (torch.ones(7),), dynamic_shapes=(({0: Dim.AUTO},),))
+    assert guards_so_far() == symbolic_sizes.size_guards(program)
+    assert symbolic_sizes.guard_locations(program) == dict.fromkeys(guards_so_far(), "here") != {}
+
+
 def test_there_are_decompositions_beyond_the_core_set():
     further = decompositions.further_decompositions()
     assert aten.bucketize.Tensor in further and aten.add_.Tensor not in further

@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.utils.rnn import PackedSequence
 
-from opcarve.capture.failures import failed_at, failure, in_input_names, location
+from opcarve.capture.failures import current_location, failed_at, failure, in_input_names, location
 from opcarve.capture.influence import frozen_state
 from opcarve.capture.overlap import apart, shared_state
 from opcarve.capture.quantised import quantisation_route
@@ -27,6 +27,7 @@ from opcarve.errors import InputError, listed
 from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.recurrent import recurrent_layers_whole
+from opcarve.torch_private.symbolic_sizes import locating_guards
 from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting, fixed_sizes, full_stack_traces
 
 log = logging.getLogger(__name__)
@@ -66,15 +67,15 @@ def spread_ranges(source: Source, ranges: Ranges) -> Ranges:
 
 
 def with_sizes(source: Source, shapes: Mapping[str, tuple[int, ...]], ranges: Ranges) -> Source:
-    """Resize the examples. A dynamic axis needs a size of two or more, since export takes 0 and 1 as fixed."""
+    """Resize the examples to the shapes, and then into the ranges."""
     tensors = _tensors(source)
     wanted = {name: list(tensor.shape) for name, tensor in tensors.items()}
     for name, shape in shapes.items():
         require_input("--shape", name, tensors)
         require_rank(name, shape, wanted[name])
         wanted[name] = list(shape)
-    for (name, axis), (low, high) in ranges.items():
-        wanted[name][axis] = min(max(wanted[name][axis], low, 2), high)
+    for (name, axis), limits in ranges.items():
+        wanted[name][axis] = limits.traceable(wanted[name][axis])
     sizes = iter(wanted.values())
     examples = apart((source.args, source.kwargs), (*source.module.parameters(), *source.module.buffers()))
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda example: resized(example, next(sizes)), examples)
@@ -94,7 +95,15 @@ def _holds_packed_sequence(error: Exception) -> bool:
     return any(isinstance(value, PackedSequence) for frame in frames for value in frame.f_locals.values())
 
 
-class FixedAxisError(InputError):
+class ExportError(InputError):
+    """`torch.export` failed. It fails in the same way at all sizes that meet the `guards`."""
+
+    def __init__(self, message: str, guards: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.guards = guards
+
+
+class FixedAxisError(ExportError):
     """Tracing fixed an axis that was to be dynamic."""
 
 
@@ -126,13 +135,21 @@ def _export_once(source: Source, ranges: Ranges, may_fix: bool) -> ExportedProgr
         asked = {axis: (low, max(high, 3)) for (key, axis), (low, high) in ranges.items() if key == name}
         if asked:
             dynamic[tensor] = {axis: hint(min=max(low, 1), max=high) for axis, (low, high) in asked.items()}
-    with torch.no_grad(), full_stack_traces(), buffer_assignments_ignored(), fixed_sizes() as fixed, quiet_torch():
+    with (
+        torch.no_grad(),
+        full_stack_traces(),
+        buffer_assignments_ignored(),
+        fixed_sizes() as fixed,
+        locating_guards(current_location) as guards_so_far,
+        quiet_torch(),
+    ):
         try:
             return torch.export.export(source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False)
         except Exception as error:
             cause = quantisation_route(source.module, error) or _why_not(error, fixed)
-            kind = FixedAxisError if _SPECIALISED in str(error) else InputError
-            raise kind(f"torch.export cannot capture the model: {cause}; -v shows torch's log") from error
+            kind = FixedAxisError if _SPECIALISED in str(error) else ExportError
+            message = f"torch.export cannot capture the model: {cause}; -v shows torch's log"
+            raise kind(message, guards_so_far()) from error
 
 
 def _problem(state: PythonState, place: int, sources: Sequence[tuple[Source, Ranges]]) -> str | None:

@@ -3,15 +3,18 @@
 import ast
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from opcarve.capture.sites import GENERATED, is_installed, model_frame
+import torch.fx.traceback
+
+from opcarve.capture.sites import GENERATED, frames_in, is_installed, model_frame
 from opcarve.errors import cause_of
 
 _INPUT = re.compile(r"\bL((?:\[(?:'[^']*'|\"[^\"]*\"|-?\d+)\]|\.(?!size\(|stride\(|storage_offset\()\w+)+)")
 _KEY = re.compile(r"\['([^']*)'\]|\[\"([^\"]*)\"\]|\[(-?\d+)\]|\.(\w+)")
+_FIXED_AXIS = re.compile(r"^(\w+\.shape\[\d+\]) == (\d+)$")
 
 
 def in_input_names(text: str) -> str:
@@ -23,16 +26,31 @@ def in_input_names(text: str) -> str:
 def readable_guard(guard: str) -> str:
     with suppress(SyntaxError):
         guard = ast.unparse(ast.parse(guard, mode="eval"))  # Without the brackets that it does not need.
-    return in_input_names(guard)
+    return _FIXED_AXIS.sub(r"\1 is \2", in_input_names(guard))
+
+
+def _lines(frames: Sequence[tuple[str, int]]) -> str:
+    written = [frame for frame in frames if frame[0] != GENERATED]
+    found = model_frame(written), model_frame(frame for frame in written if not is_installed(frame[0]))
+    lines = [f"{frame[0]}:{frame[1]}" for frame in dict.fromkeys(found) if frame]
+    return f" (at {', called from '.join(lines)})" if lines else ""
 
 
 def location(stack: Iterable[traceback.FrameSummary]) -> str:
     """The innermost line of the model, and if that is in a library, the user's own line that led there."""
-    frames = [(each.filename, each.lineno or 0) for each in stack if each.filename != GENERATED]
-    inside = frames[next((place for place, frame in enumerate(frames) if "opcarve" in Path(frame[0]).parts), 0) :]
-    found = model_frame(inside), model_frame(frame for frame in inside if not is_installed(frame[0]))
-    lines = [f"{frame[0]}:{frame[1]}" for frame in dict.fromkeys(found) if frame]
-    return f" (at {', called from '.join(lines)})" if lines else ""
+    frames = [(frame.filename, frame.lineno or 0) for frame in stack]
+    first = next((place for place, (file, _) in enumerate(frames) if "opcarve" in Path(file).parts), 0)
+    return _lines(frames[first:])
+
+
+def current_location() -> str:
+    """The `location` of the model's code that is being traced now, or whose graph is."""
+    if stack_trace := torch.fx.traceback.get_current_meta().get("stack_trace"):
+        return _lines(frames_in(stack_trace))
+    stack = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1]
+    # The frames before the model's are those of opcarve's caller.
+    first = next((place for place, frame in enumerate(stack) if frame.name == "forward"), len(stack))
+    return _lines([(frame.filename, frame.lineno or 0) for frame in stack[first:]])
 
 
 def failed_at(error: BaseException) -> str:

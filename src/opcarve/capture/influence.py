@@ -200,7 +200,7 @@ def _other_sizes(source: Source, ranges: Ranges) -> Iterator[Inputs]:
     if ranges:
         leaves = source.leaves()
         sizes = {(name, axis): leaves[name].shape[axis] for name, axis in ranges}
-        others = {key: size + 1 if size < ranges[key][1] else size - 1 for key, size in sizes.items()}
+        others = {key: ranges[key].neighbours(size)[0] for key, size in sizes.items()}
         yield with_axes((source.args, source.kwargs), leaves, others)
 
 

@@ -15,8 +15,10 @@ from opcarve.errors import InputError
 
 
 def _inputs_at(model: Captured, lengths: Mapping[str, int]) -> Inputs:
-    sizes = {(name, axis): lengths[key] for name, axis in model.ranges if (key := f"{name}:{axis}") in lengths}
-    return with_axes((model.args, model.kwargs), model.inputs, sizes)
+    axes = {key: key.rpartition(":") for key in lengths if key not in model.inputs}
+    sizes = {(name, int(axis)): lengths[key] for key, (name, _, axis) in axes.items()}
+    leaves = {name: lengths.get(name, leaf) for name, leaf in model.inputs.items()}
+    return with_axes((model.args, model.kwargs), leaves, sizes)
 
 
 def eager_refusal(model: Captured, lengths: Mapping[str, int]) -> str | None:

@@ -32,9 +32,13 @@ def model_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     return next((frame for frame in reversed(list(frames)) if is_model_code(frame[0])), None)
 
 
+def frames_in(stack_trace: str | None) -> list[tuple[str, int]]:
+    return [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
+
+
 def site_of(stack_trace: str | None, module: str) -> Site:
     """A model made only of torch's own layers has no line of its own, and gets the layer's."""
-    frames = [(file, int(line)) for file, line in _FRAME.findall(stack_trace or "")]
+    frames = frames_in(stack_trace)
     written = [frame for frame in frames if frame[0] != GENERATED]
     frame = model_frame(written) or model_frame(frames) or (frames[-1] if frames else None)
     return Site(frame[0], frame[1], module) if frame else Site(None, None, module)

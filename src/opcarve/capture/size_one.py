@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.calls import Call, op_name
 from opcarve.capture.holders import Snapshot
 from opcarve.capture.model import Captured
 from opcarve.capture.runs import Inputs, agree, call_repeatably, disturbed, with_axes
@@ -109,10 +109,17 @@ def wrong_at_size_one(model: Captured, *, or_untried: bool = False) -> list[Axes
     return list(filter(is_wrong, groups)) or ([every] if len(groups) > 1 and is_wrong(every) else [])
 
 
+def dynamic_squeeze(model: Captured) -> Call | None:
+    """The first `squeeze` that keeps a dynamic axis, which it would drop at size 1."""
+    for call in model.calls:
+        if call.op in _SQUEEZES and not all(isinstance(size, int) for size in call.node.meta["val"].shape):
+            return call
+    return None
+
+
 def size_one_error(model: Captured, axes: Axes) -> InputError:
-    squeezes = [call for call in model.calls if call.op in _SQUEEZES]
-    sized = (call for call in squeezes if not all(isinstance(each, int) for each in call.node.meta["val"].shape))
-    cause = next((f"the squeeze at {call.site}" for call in sized), "a branch on the size")
+    squeeze = dynamic_squeeze(model)
+    cause = f"the squeeze at {squeeze.site}" if squeeze else "a branch on the size"
     names = " and ".join(f"{name}:{axis}" for name, axis in axes)
     return InputError(
         f"the model computes something else at size 1 of {names} than at the sizes that were traced, as {cause} "

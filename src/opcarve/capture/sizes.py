@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 
@@ -13,25 +13,63 @@ MAX_ELEMENTS = 1 << 31
 
 Shapes = Mapping[str, Sequence[int]] | Iterable[str] | None
 """`{"x": (1, 128)}` or `["x=1x128"]`."""
-Dynamic = Mapping[str, tuple[int, int]] | Iterable[str] | None
-"""`{"x:0": (1, 32)}` or `["x:0=1..32"]`."""
-Ranges = dict[tuple[str, int], tuple[int, int]]
+Dynamic = Mapping[str, tuple[int, ...] | str] | Iterable[str] | None
+"""`{"x:0": (1, 32), "x:2": (64, 640, 32)}` or `["x:0=1..32", "x:2=64..640/32"]`."""
+
+
+class AxisRange(tuple[int, int]):
+    """The least and the greatest length of a dynamic axis. Every length is a multiple of `step`."""
+
+    step: int
+
+    def __new__(cls, ends: tuple[int, int], step: int = 1) -> Self:
+        made = super().__new__(cls, ends)
+        made.step = step
+        return made
+
+    def __str__(self) -> str:
+        return f"{self[0]}..{self[1]}" + (f"/{self.step}" if self.step > 1 else "")
+
+    def takes(self, length: int) -> bool:
+        return self[0] <= length <= self[1] and length % self.step == 0
+
+    def traceable(self, length: int) -> int:
+        """A length in the range near this one, and above 1 if there is one, since export takes 0 and 1 as fixed."""
+        return min(math.ceil(max(length, self[0], 2) / self.step) * self.step, self[1])
+
+    def neighbours(self, length: int) -> list[int]:
+        """The next length above this one and the next below it, where the range has them."""
+        return [other for other in (length + self.step, length - self.step) if self.takes(other)]
+
+
+Ranges = dict[tuple[str, int], AxisRange]
 
 _NEXT_ITEM = re.compile(r"(?<=[\d\])])\s*[,; ]\s*(?=[^\W\d][^=,;]*=)")
 _BRACKETS = re.compile(r"(?:torch\.Size)?\(?\[(.*)\]\)?|\((.*?),?\s*\)")
 _SIZES = re.compile(r"\d{1,18}(?:(?:\s*[xX×*,]\s*|\s+)\d{1,18})*")
 _AXIS = re.compile(r"(.+?)\s*(?::\s*(-?\d{1,2})|(?:\.shape)?\[(-?\d{1,2})\])")
-_LIMITS = re.compile(r"(\d{1,9})\s*(?:\.\.\.?|[-–…:,]|to)\s*(\d{1,9})")
+_LIMITS = re.compile(r"(\d{1,9})\s*(?:\.\.\.?|[-–…:,]|to)\s*(\d{1,9})(?:\s*/\s*(\d{1,9}))?")
 
 
 def _is_several(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
 
 
-def _items(given: Mapping[str, Any] | Iterable[str] | None, between: str) -> Iterator[tuple[str, str, str]]:
+def _shape_text(sizes: Iterable[Any]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _range_text(numbers: Iterable[Any]) -> str:
+    texts = [str(number) for number in numbers]
+    return "/".join(["..".join(texts[:2]), *texts[2:]])
+
+
+def _items(
+    given: Mapping[str, Any] | Iterable[str] | None, as_text: Callable[[Iterable[Any]], str]
+) -> Iterator[tuple[str, str, str]]:
     """Each `NAME=VALUE` as it was written, its name, and its value without brackets. One text may hold several."""
     if isinstance(given, Mapping):
-        values = (between.join(map(str, each)) if _is_several(each) else each for each in given.values())
+        values = (as_text(value) if _is_several(value) else value for value in given.values())
         given = [f"{name}={value}" for name, value in zip(given, values, strict=True)]
     for text in [given] if isinstance(given, str) else given or ():
         for item in _NEXT_ITEM.split(str(text).strip()):
@@ -42,7 +80,7 @@ def _items(given: Mapping[str, Any] | Iterable[str] | None, between: str) -> Ite
 
 def parse_shapes(given: Shapes) -> dict[str, tuple[int, ...]]:
     shapes = {}
-    for text, name, sizes in _items(given, "x"):
+    for text, name, sizes in _items(given, _shape_text):
         if not name or not _SIZES.fullmatch(sizes):
             raise InputError(f"--shape {text} is not NAME=SIZES; write it like input_ids=1x128")
         shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
@@ -54,11 +92,20 @@ def parse_shapes(given: Shapes) -> dict[str, tuple[int, ...]]:
 def parse_dynamic(given: Dynamic) -> Ranges:
     """An axis may count from the end."""
     ranges = {}
-    for text, name, value in _items(given, ".."):
+    for text, name, value in _items(given, _range_text):
         axis, limits = _AXIS.fullmatch(name), _LIMITS.fullmatch(value)
         if not axis or not limits or not int(limits[1]) < int(limits[2]):
-            raise InputError(f"--dynamic {text} is not NAME:AXIS=MIN..MAX with 0 <= MIN < MAX; write it like x:0=1..32")
-        ranges[axis[1], int(axis[2] or axis[3])] = int(limits[1]), int(limits[2])
+            raise InputError(
+                f"--dynamic {text} is not NAME:AXIS=MIN..MAX with 0 <= MIN < MAX; "
+                "write it like x:0=1..32, or x:2=64..640/32 for multiples of 32"
+            )
+        low, high, step = (int(number) for number in limits.groups("1"))
+        multiples = range(math.ceil(low / step) * step, high + 1, step) if step else range(0)
+        if len(multiples) < 2:
+            raise InputError(
+                f"--dynamic {text} has fewer than two multiples of {step}; widen it, or give one size with --shape"
+            )
+        ranges[axis[1], int(axis[2] or axis[3])] = AxisRange((multiples[0], multiples[-1]), step)
     return ranges
 
 
@@ -94,7 +141,7 @@ def require_input(flag: str, name: str, inputs: Iterable[str]) -> None:
 
 def require_rank(name: str, shape: Sequence[int], example: Sequence[int]) -> None:
     if len(shape) != len(example):
-        like = "x".join(map(str, example))
+        like = _shape_text(example)
         raise InputError(f"--shape: {name} has {len(example)} axes, not {len(shape)}; write it like {name}={like}")
 
 

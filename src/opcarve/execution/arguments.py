@@ -144,9 +144,14 @@ class Arguments:
                     raise InputError(f"the input {name} has shape {shapes}; resize it, or use --shape or --dynamic")
             elif not isinstance(traced, torch.SymInt) and repr(value) != repr(traced) and (value == traced) is not True:
                 raise InputError(f"{name} was fixed at {traced!r} when the model was exported; pass that")
-        for (name, axis), (low, high) in self._ranges.items():
-            if not low <= (size := leaves[self.names.index(name)].shape[axis]) <= high:
-                raise InputError(f"axis {axis} of {name} has size {size}; keep it in {low}..{high}, or widen --dynamic")
+        for (name, axis), limits in self._ranges.items():
+            size = leaves[self.names.index(name)].shape[axis]
+            if not limits[0] <= size <= limits[1]:
+                raise InputError(f"axis {axis} of {name} has size {size}; keep it in {limits}, or widen --dynamic")
+            if size % limits.step:
+                raise InputError(
+                    f"axis {axis} of {name} has size {size}; pad or resize it to a multiple of {limits.step}"
+                )
         for axes, problem in self._not_at_one:
             if all(leaves[self.names.index(name)].shape[axis] == 1 for name, axis in axes):
                 raise InputError(problem)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from opcarve.capture.sizes import Ranges
 from opcarve.reference.patterns import Inventor
 from opcarve.reference.samples import EXAMPLES, Inputs, Sample
 from opcarve.reference.sizes import Lengths, lengths_text, nearby_lengths
@@ -42,9 +43,9 @@ def candidates(entry: str, examples: Inputs, sizes: Sequence[Lengths]) -> list[l
     return found
 
 
-def samples_of(program: ExportedProgram, examples: Inputs) -> list[list[Any]]:
+def samples_of(program: ExportedProgram, examples: Inputs, ranges: Ranges | None = None) -> list[list[Any]]:
     """The leaves of the examples, and of one more sample with every dynamic axis resized."""
     samples = [examples]
-    if lengths := nearby_lengths(program, examples):
+    if lengths := nearby_lengths(program, examples, ranges or {}):
         samples.append(_invented(examples, lengths, torch.Generator().manual_seed(0), floats=False, others=False))
     return [list(inputs.values()) for inputs in samples]

@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opcarve.capture.signature import user_inputs
+from opcarve.capture.sizes import Ranges
 from opcarve.records.manifest import DynamicAxis
 
 UNBOUNDED_ABOVE = 1 << 20
@@ -92,12 +93,13 @@ class SizeRange:
         return chosen, list(dict.fromkeys(excluded))
 
 
-def _other_size(example: int, low: int, high: float, step: int) -> int:
+def _other_size(example: int, low: int, high: float, step: int, steps: int) -> int:
     """A size near the example's. Export assumes two or more, whatever the range says."""
-    return next((size for size in (example + step, example + 1, example - 1) if max(low, 2) <= size <= high), example)
+    nearby = example + steps * step, example + step, example - step
+    return next((size for size in nearby if max(low, 2) <= size <= high), example)
 
 
-def nearby_lengths(program: ExportedProgram, examples: Mapping[str, Any]) -> Lengths:
+def nearby_lengths(program: ExportedProgram, examples: Mapping[str, Any], ranges: Ranges) -> Lengths:
     """For every dynamic axis a length near the example's, which any runtime that takes the program must serve."""
     traced = {
         f"{name}:{axis}": (size.node.expr, example.shape[axis])
@@ -105,12 +107,13 @@ def nearby_lengths(program: ExportedProgram, examples: Mapping[str, Any]) -> Len
         for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
         if isinstance(size, torch.SymInt)
     }
+    steps = {f"{name}:{axis}": limits.step for (name, axis), limits in ranges.items()}
     sizes: dict[Any, int] = {}
-    for symbol, length in traced.values():
+    for name, (symbol, length) in traced.items():
         if symbol.is_Symbol and symbol not in sizes:
             limits = program.range_constraints.get(symbol)
             low, high = (int(limits.lower), float(limits.upper)) if limits else (2, float("inf"))
-            # Different steps keep apart two axes that are equal in the examples by chance.
-            sizes[symbol] = _other_size(length, low, high, step=len(sizes) + 1)
+            # Different distances keep apart two axes that are equal in the examples by chance.
+            sizes[symbol] = _other_size(length, low, high, steps.get(name, 1), steps=len(sizes) + 1)
     lengths = {name: expression.subs(sizes) for name, (expression, _) in traced.items()} if sizes else {}
     return {name: int(length) for name, length in lengths.items() if not length.free_symbols}

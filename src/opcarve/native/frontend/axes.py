@@ -1,5 +1,6 @@
 """The dynamic axes of an entry, as its callers see them."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,9 @@ from torch.export import ExportedProgram
 from opcarve.capture.model import Captured
 from opcarve.capture.signature import user_inputs
 from opcarve.native.ir.index import UNBOUNDED, Index, Size
+
+Line = tuple[Any, int, int]
+"""A length as `(size, scale, offset)`, where the size is one of torch's symbols or an axis's name."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def expression_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else sympy.sympify(size)
 
 
-def as_line(expression: Any) -> tuple[Any, int, int] | None:
+def as_line(expression: Any) -> Line | None:
     """The symbol, the scale and the offset, if the expression is `scale * symbol + offset` with a positive scale."""
     if len(expression.free_symbols) != 1:
         return None
@@ -81,16 +85,31 @@ def _own_range(program: ExportedProgram, symbol: Any) -> tuple[int, int]:
     return (2 if limits is not None and limits.lower == 2 and high < UNBOUNDED else low), high
 
 
+def _in_steps(lines: Mapping[str, Line], steps: Mapping[str, int], examples: Mapping[str, int]) -> dict[str, Line]:
+    """The lines in terms of sizes that count whole steps, so that every size gives each axis a multiple of its step."""
+    periods: dict[Any, int] = {}
+    for name, (key, scale, _) in lines.items():
+        step = steps.get(name, 1)
+        periods[key] = math.lcm(periods.get(key, 1), step // math.gcd(step, scale))
+    return {
+        name: (key, scale * periods[key], offset + (examples[name] - offset) % (scale * periods[key]))
+        for name, (key, scale, offset) in lines.items()
+    }
+
+
 def declare_axes(captured: Captured, program: ExportedProgram, apart: Collection[str] = ()) -> list[Axis]:
     """Axes share a size if tracing tied them or the model links them, unless they are named in `apart`."""
     asked = {f"{name}:{axis}": limits for (name, axis), limits in captured.ranges.items()}
     examples = lengths_in(captured.inputs)
     axes: dict[str, Axis] = {}
     sizes: dict[object, Size] = {}
-    for name, expression in traced_lengths(captured, program).items():
-        if name not in asked and not expression.free_symbols:
-            continue
-        key, scale, offset = (name not in apart and as_line(expression)) or (name, 1, 0)
+    lines = {
+        name: (name not in apart and as_line(expression)) or (name, 1, 0)
+        for name, expression in traced_lengths(captured, program).items()
+        if name in asked or expression.free_symbols
+    }
+    steps = {name: limits.step for name, limits in asked.items()}
+    for name, (key, scale, offset) in _in_steps(lines, steps, examples).items():
         twin = axes.get(_linked_axis(name, captured.linked))
         if twin and (twin.scale, twin.offset) == (scale, offset):
             sizes.setdefault(key, twin.size)

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from opcarve.capture.calls import Call, is_random
 from opcarve.capture.export import quiet_torch
+from opcarve.capture.failures import current_location
 from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
 from opcarve.errors import first_line
@@ -21,7 +22,7 @@ from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.torch_private.oldest import keeping_linalg_checks
 from opcarve.torch_private.programs import storage_of
-from opcarve.torch_private.symbolic_sizes import forget_derived_ranges
+from opcarve.torch_private.symbolic_sizes import forget_derived_ranges, locating_guards
 
 _TAG = "opcarve_call"
 _FAILURE = "opcarve_decomposition_failure"
@@ -138,6 +139,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
                     batches_may_be_empty(),
                     keeping_linalg_checks(),
                     _replaced(calls),
+                    locating_guards(current_location),
                 ):
                     _done[program] = _run(program, calls)
             finally:

@@ -1,6 +1,7 @@
 """The sizes at which one exported program is right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -18,7 +19,7 @@ from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir.formulas import evaluate
 from opcarve.native.ir.index import Index, Size, interval
 from opcarve.native.ir.values import Value, constant, is_constant, ordered
-from opcarve.torch_private.symbolic_sizes import size_guards
+from opcarve.torch_private.symbolic_sizes import guard_locations, size_guards
 
 _FURTHEST_MOVE = 65
 
@@ -28,6 +29,10 @@ class Condition:
     holds: Value
     text: str
     """As a user reads it, such as `x.shape[0] % 3 == 0`."""
+    location: str = ""
+    """The model's line that it comes from, as ` (at net.py:12)`, if that is known."""
+    remedy: str = "use such sizes"
+    """For a caller whose sizes break it."""
 
     def at(self, sizes: Any) -> Any:
         """`sizes` has a number for each slot, or an array for each."""
@@ -60,12 +65,12 @@ class Domain:
         )
         return [traced, *islice((each for each in nearby if each != traced and not self.unmet(each)), 1)]
 
-    def without_ones(self, names: Sequence[str]) -> "Domain":
+    def without_ones(self, names: Sequence[str], location: str) -> "Domain":
         """Less the sizes at which all these axes are 1."""
         all_one = constant(True, torch.bool)
         for axis in self.axes:
             all_one &= same(axis.symbolic_length, 1) if axis.name in names else True
-        excluded = Condition(~all_one, f"{' or '.join(names)} is above 1")
+        excluded = Condition(~all_one, f"{' or '.join(names)} is above 1", location)
         return replace(self, conditions=(*self.conditions, excluded))
 
 
@@ -95,19 +100,34 @@ def _traced_lengths(program: ExportedProgram, expression: Any) -> tuple[int, int
     return scale * low + offset, scale * high + offset
 
 
+def failed_path(
+    captured: Captured, axes: Sequence[Axis], lengths: Mapping[str, int], guards: Sequence[str]
+) -> list[Condition]:
+    """What holds of all sizes that take the path of a trace at `lengths`, which met these guards and then failed."""
+    symbolic = lengths_in(captured.inputs) | {axis.name: axis.symbolic_length for axis in axes}
+    path = [
+        same(symbolic[name], length) if length < 2 else ordered(2, symbolic[name]) for name, length in lengths.items()
+    ]
+    for guard in guards:
+        with suppress(UnreadableGuard):
+            path.append(guard_condition(guard, symbolic))
+    return [Condition(holds, "") for holds in path]
+
+
 def _guards(captured: Captured, program: ExportedProgram, axes: Sequence[Axis]) -> Iterator[Condition]:
     lengths = lengths_in(captured.inputs) | {axis.name: axis.symbolic_length for axis in axes}
-    of_export = size_guards(captured.program)
+    of_export, locations = size_guards(captured.program), guard_locations(program) | guard_locations(captured.program)
     # Decomposing assumes more. Its guards name the inputs of the first trace, which are known only for a module.
     for guard in dict.fromkeys([*of_export, *(size_guards(program) if captured.module is not None else ())]):
         # Callers' buffers are contiguous, so what tracing assumed of strides is not theirs to meet.
         if ".stride()" in guard or ".storage_offset()" in guard:
             continue
         try:
-            yield Condition(guard_condition(guard, lengths), readable_guard(guard))
+            yield Condition(guard_condition(guard, lengths), readable_guard(guard), locations.get(guard, ""))
         except UnreadableGuard as error:
             raise InputError(
-                f"the model's sizes must satisfy {readable_guard(guard)}, which a build cannot check; use fixed sizes"
+                f"the model's sizes must satisfy {readable_guard(guard)}{locations.get(guard, '')}, "
+                "which a build cannot check; leave those axes out of --dynamic"
             ) from error
 
 

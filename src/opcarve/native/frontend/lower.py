@@ -12,6 +12,7 @@ from torch.fx import Node
 from opcarve.capture.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.capture.signature import user_inputs
+from opcarve.capture.sizes import AxisRange
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import Axis, declare_axes, lengths_in, traced_lengths
 from opcarve.native.frontend.decompose import decompose
@@ -39,7 +40,9 @@ class Lowered:
     variant_of: str | None = None
     """The entry that this is a further variant of. Callers never see it."""
     holes: Sequence[str] = ()
-    """The sizes in the entry's range that no variant serves, with the reasons."""
+    """The sizes in the entry's range that eager takes and no variant serves, with the reasons."""
+    whole_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
+    """If there are holes, narrower ranges without any, by axis."""
     inputs: dict[str, Buffer] = field(default_factory=dict)
     """The tensors among the inputs."""
     outputs: list[Any] = field(default_factory=list)

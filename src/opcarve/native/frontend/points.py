@@ -28,7 +28,8 @@ def _lines(lows: NDArray[np.int64], highs: NDArray[np.int64], examples: NDArray[
     steps = np.arange(_ALONG_A_LINE)
     lines = [np.minimum(lows + steps, highs)]
     for slot in range(len(lows)):
-        own = np.unique(np.clip([lows[slot] + steps, highs[slot] - steps], lows[slot], highs[slot]))
+        stretches = [lows[slot] + steps, highs[slot] - steps, examples[slot] + steps - _ALONG_A_LINE // 2]
+        own = np.unique(np.clip(stretches, lows[slot], highs[slot]))
         lines.append(examples.repeat(len(own), axis=1))
         lines[-1][slot] = own
     return lines

@@ -1,26 +1,30 @@
 """Serve every size in a range: where tracing assumed a size away, export the model again at that size.
 
 Each export is a *variant* of its entry. The build holds them all, and a run takes the first whose domain has its sizes.
-The sizes that are left over are *holes*.
+The sizes that are left over, and that eager takes, are *holes*.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opcarve.capture.entries import sharing_state
+from opcarve.capture.export import ExportError
 from opcarve.capture.model import Captured
 from opcarve.capture.other_sizes import capture_at, eager_refusal
-from opcarve.capture.size_one import wrong_at_size_one
+from opcarve.capture.size_one import dynamic_squeeze, wrong_at_size_one
+from opcarve.capture.sizes import AxisRange
 from opcarve.errors import InputError, OpcarveError, cause_of
 from opcarve.native.frontend.axes import Axis, declare_axes
 from opcarve.native.frontend.decompose import decompose
-from opcarve.native.frontend.domain import Domain, domain_of
+from opcarve.native.frontend.domain import Condition, Domain, domain_of, failed_path
 from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.frontend.narrowing import multiples_served, ranges_without_holes
 from opcarve.native.frontend.points import points_in
 from opcarve.native.frontend.results import mismatch, varying_results
 from opcarve.native.frontend.state import State
@@ -30,11 +34,14 @@ log = logging.getLogger(__name__)
 
 MAX_VARIANTS = 16
 """Of one entry, the first export included."""
-_MAX_FAILURES = 16
-_EAGER_TRIES = 6
-"""At how many sizes of a hole eager is tried."""
+_MAX_FAILED_EXPORTS = 16
+_NEAREST_TRIES = 4
+_ROUND_TRIES = 3
+_ROUND_AMONG = 1 << 14
+"""Of the sizes that take one path, eager is tried at the nearest to the examples, and at the roundest of this many."""
 _SHOWN = 3
-_FIXED_TWICE = 2
+
+PointNumbers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -45,16 +52,23 @@ class Coverage:
     """That of the entry's own program, and then one for each of `others`."""
     others: Sequence[Captured] = ()
     holes: Sequence[str] = ()
+    whole_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
 
 
 class _NoVariant(Exception):
-    """The text says why a hole stays one."""
+    """An export is of no use, for the reason in the text. So is one at any other sizes that meet the `path`."""
+
+    def __init__(self, reason: str, path: Sequence[Condition] = ()) -> None:
+        super().__init__(reason)
+        self.path = path
 
 
 def _domain(captured: Captured, axes: Sequence[Axis]) -> Domain:
     domain = domain_of(captured, decompose(captured.program, captured.calls), axes)
     for ones in wrong_at_size_one(captured, or_untried=True):
-        domain = domain.without_ones([f"{name}:{axis}" for name, axis in ones])
+        squeeze = dynamic_squeeze(captured)
+        names = [f"{name}:{axis}" for name, axis in ones]
+        domain = domain.without_ones(names, f" (at {squeeze.site})" if squeeze else "")
     return domain
 
 
@@ -66,8 +80,7 @@ def _axes(captured: Captured) -> list[Axis]:
     apart = []
     for axis in axes:
         if axis.name in limits and sum(other.size is axis.size for other in axes) > 1:
-            (low, high), length = limits[axis.name], axis.length(axis.size.example)
-            nearby = [each for each in (length + 1, length - 1) if max(low, 2) <= each <= high]
+            nearby = [length for length in limits[axis.name].neighbours(axis.length(axis.size.example)) if length > 1]
             if any(eager_refusal(captured, {axis.name: each}) is None for each in nearby):
                 apart.append(axis.name)
     return declare_axes(captured, program, apart)
@@ -80,13 +93,16 @@ class _Search:
         self._points = points_in(self._whole)
         self._domains: list[Domain] = []
         self._others: list[Captured] = []
-        self._holes: list[str] = []
+        self._failed_exports: Counter[bool] = Counter()
+        """By whether eager took the sizes."""
+        self._holes: dict[str, PointNumbers] = {}
+        """The points that eager takes and the build does not, by the reason."""
         self._open = np.arange(self._points.sizes.shape[1])
         """The points that are neither served nor given up."""
+        self._served = np.zeros(len(self._open), bool)
         self._paths = np.zeros_like(self._open)
         """Equal for two open points that break the same condition first in every variant. They take one path through
         the model up to there, and are likely to be served by one export."""
-        self._lacks_what_eager_takes = False
 
     def _add(self, domain: Domain) -> None:
         broken = np.zeros(self._points.sizes.shape[1], np.int64)
@@ -97,11 +113,12 @@ class _Search:
                 needed.append(condition)
             broken[newly] = len(needed)
         self._domains.append(replace(domain, conditions=needed))
+        self._served |= broken == 0
         self._open = self._open[broken[self._open] != 0]
         self._paths = np.unique(self._paths * (len(needed) + 1) + broken, return_inverse=True)[1]
 
-    def _next_hole(self) -> NDArray[np.int64]:
-        """The one with the lowest sizes, such as an empty past, and after that the largest."""
+    def _next_path(self) -> PointNumbers:
+        """The open points of one path: that of the lowest sizes, such as an empty past, and then the commonest."""
         paths = self._paths[self._open]
         path = paths[0] if self._open[0] == 0 else np.bincount(paths).argmax()
         return self._open[np.flatnonzero(paths == path)]
@@ -109,11 +126,15 @@ class _Search:
     def _lengths(self, point: int) -> dict[str, int]:
         return self._domains[0].lengths_at(self._points.sizes[:, point].tolist())
 
-    def _to_try(self, hole: NDArray[np.int64]) -> list[dict[str, int]]:
-        """Near the examples, where eager is quick and the examples' values are likeliest to fit."""
+    def _to_try(self, points: PointNumbers) -> list[int]:
+        """Near the examples eager is quick and their values are likeliest to fit. Round sizes suit strides best."""
         examples = np.array([[size.example] for size in self._whole])
-        distances = np.abs(self._points.sizes[:, hole] - examples).sum(axis=0)
-        return [self._lengths(point) for point in hole[np.argsort(distances, kind="stable")[:_EAGER_TRIES]]]
+        distances = np.abs(self._points.sizes[:, points] - examples).sum(axis=0)
+        nearest = points[np.argsort(distances, kind="stable")[:_ROUND_AMONG]]
+        lengths = np.array([axis.length(self._points.sizes[axis.size.slot, nearest]) for axis in self._axes])
+        roundness = np.log(np.gcd(lengths, 64)).sum(axis=0)
+        roundest = nearest[np.argsort(-roundness, kind="stable")[:_ROUND_TRIES]]
+        return list(dict.fromkeys([*nearest[:_NEAREST_TRIES].tolist(), *roundest.tolist()]))
 
     def _variant(self, lengths: dict[str, int]) -> tuple[Captured, Domain]:
         log.info("exporting again for %s", lengths_text(lengths))
@@ -121,70 +142,92 @@ class _Search:
             variant = capture_at(self._captured, lengths)
             domain = _domain(variant, self._axes)
             lowered = lower(variant, domain=domain)
+        except ExportError as error:
+            raise _NoVariant(str(error), failed_path(self._captured, self._axes, lengths, error.guards)) from error
         except OpcarveError as error:
             raise _NoVariant(str(error)) from error
         except Exception as error:
             raise _NoVariant(f"the model cannot be decomposed and lowered there: {cause_of(error)}") from error
-        for call, reason in lowered.refusals.items():
-            raise _NoVariant(f"{call.op} at {call.site}: {reason}" if call else reason)
-        if difference := mismatch(self._captured, variant):
-            raise _NoVariant(difference)
         if unmet := domain.unmet(lengths):
-            raise _NoVariant(f"an export there holds only where {unmet.text}")
+            raise _NoVariant(f"an export there holds only where {unmet.text}{unmet.location}")
+        for call, reason in lowered.refusals.items():
+            raise _NoVariant(f"{call.op} at {call.site}: {reason}" if call else reason, domain.conditions)
+        if difference := mismatch(self._captured, variant):
+            raise _NoVariant(
+                f"{difference}, whose export holds only {self._where(lengths, variant)}", domain.conditions
+            )
         return variant, domain
 
-    def _give_up(self, hole: NDArray[np.int64], reason: str) -> None:
-        distinct = np.unique(self._points.sizes[:, hole], axis=1).T
-        shown = "; ".join(lengths_text(self._domains[0].lengths_at(each)) for each in distinct[:_SHOWN].tolist())
-        if not self._points.complete:
-            shown = f"sizes such as {shown}"
-        elif len(distinct) > _SHOWN:
-            shown += f" and {len(distinct) - _SHOWN:,} more"
-        self._holes.append(f"{shown}: {reason}")
-        self._open = np.setdiff1d(self._open, hole)
+    def _where(self, lengths: dict[str, int], variant: Captured | None = None) -> str:
+        """The condition, and its line, at which these lengths leave the path of the examples."""
+        unmet = self._domains[0].unmet(lengths)
+        assert unmet
+        # A branch on size 1 leaves no guard, and shows only in the lines that the other side of it runs.
+        known = {call.site for call in self._captured.calls}
+        new_lines = [f" (at {call.site})" for call in variant.calls if call.site not in known] if variant else []
+        return f"where {unmet.text}{unmet.location or ''.join(new_lines[:1])}"
 
-    def _fill(self, hole: NDArray[np.int64]) -> None:
-        tries = self._to_try(hole)
+    def _export_for(self, point: int, *, eager_takes: bool) -> None:
+        lengths = self._lengths(point)
         if self._captured.module is None:
-            unmet = self._domains[0].unmet(tries[0])
-            assert unmet
-            self._give_up(hole, f"the program was exported for sizes where {unmet.text}; build from the module")
-            return
-        taken = next((each for each in tries if eager_refusal(self._captured, each) is None), None)
+            raise _NoVariant(f"the program was exported for sizes {self._where(lengths)}")
+        if len(self._domains) >= MAX_VARIANTS or self._failed_exports[eager_takes] >= _MAX_FAILED_EXPORTS:
+            raise _NoVariant(
+                f"the model needs more than {MAX_VARIANTS} exports, as the first holds only {self._where(lengths)}"
+            )
         try:
-            # Eager may have refused the examples' values and not the sizes, so export is tried in any case.
-            variant, domain = self._variant(taken or tries[0])
-        except _NoVariant as cause:
-            if taken:
-                self._lacks_what_eager_takes = True
-                self._give_up(hole, str(cause))
-            else:
-                self._open = np.setdiff1d(self._open, hole)
-            return
+            variant, domain = self._variant(lengths)
+        except _NoVariant:
+            self._failed_exports[eager_takes] += 1
+            raise
         self._others.append(variant)
         self._add(domain)
 
-    def _is_hopeless(self) -> bool:
-        """Whether every export so far has fixed an axis that has more lengths than an entry may have variants."""
-        above_one = [domain for domain in self._domains if all(size.high > 1 for size in domain.sizes)]
-        return len(above_one) >= _FIXED_TWICE and any(
-            size.high - size.low >= MAX_VARIANTS
-            and all(each.sizes[size.slot].low == each.sizes[size.slot].high for each in above_one)
-            for size in self._whole
-        )
+    def _fill(self, points: PointNumbers) -> None:
+        tries = self._to_try(points)
+        taken = next((point for point in tries if eager_refusal(self._captured, self._lengths(point)) is None), None)
+        # Eager may have refused the examples' values and not the sizes, so export is tried in any case.
+        chosen = tries[0] if taken is None else taken
+        try:
+            self._export_for(chosen, eager_takes=taken is not None)
+        except _NoVariant as failure:
+            for condition in failure.path:
+                points = points[condition.at(self._points.sizes[:, points]) | (points == chosen)]
+            self._open = np.setdiff1d(self._open, points)
+            if taken is not None:
+                self._holes[str(failure)] = np.union1d(self._holes.get(str(failure), points), points)
+
+    def _pass_over_sizes_below_two(self) -> None:
+        """A `Dim` that nobody bounded reaches down to 1, though its program's own guards may start it at 2."""
+        captured, sizes = self._captured, self._points.sizes[:, self._open]
+        own = domain_of(captured, decompose(captured.program, captured.calls), self._axes)
+        for condition in own.conditions:
+            kept = condition.at(sizes) | (sizes.min(axis=0) > 1)
+            self._open, sizes = self._open[kept], sizes[:, kept]
+
+    def _describe(self, points: PointNumbers) -> str:
+        distinct = np.unique(self._points.sizes[:, points], axis=1).T
+        shown = "; ".join(lengths_text(self._domains[0].lengths_at(sizes)) for sizes in distinct[:_SHOWN].tolist())
+        if not self._points.complete:
+            return f"sizes such as {shown}"
+        return f"{shown} and {len(distinct) - _SHOWN:,} more" if len(distinct) > _SHOWN else shown
 
     def run(self) -> Coverage:
         self._add(_domain(self._captured, self._axes))
+        if self._captured.module is None:
+            self._pass_over_sizes_below_two()
         while len(self._open):
-            exhausted = len(self._domains) >= MAX_VARIANTS or len(self._holes) >= _MAX_FAILURES
-            if exhausted or (self._captured.narrowed and self._is_hopeless()):
-                self._lacks_what_eager_takes = True
-                self._give_up(self._open, f"past the limit of {MAX_VARIANTS} exports; narrow --dynamic")
-            else:
-                self._fill(self._next_hole())
-        if self._captured.narrowed and (self._lacks_what_eager_takes or not self._others):
+            self._fill(self._next_path())
+        if self._captured.narrowed and not (self._others or self._holes):
             raise InputError(self._captured.narrowed)
-        return Coverage(self._domains, self._others, self._holes)
+        served = self._points.sizes[:, self._served]
+        multiples = multiples_served(self._axes, served)
+        domains = [replace(domain, conditions=[*multiples, *domain.conditions]) for domain in self._domains]
+        if not self._holes:
+            return Coverage(domains, self._others)
+        holes = [f"{self._describe(points)}: {reason}" for reason, points in self._holes.items()]
+        unserved = self._points.sizes[:, np.concatenate(list(self._holes.values()))]
+        return Coverage(domains, self._others, holes, ranges_without_holes(self._axes, served, unserved))
 
 
 _found: WeakKeyDictionary[Captured, Coverage] = WeakKeyDictionary()
@@ -214,19 +257,25 @@ def lower_entries(entries: Mapping[str, Captured]) -> dict[str, Lowered]:
         return lowered
     coverages = {name: coverage_of(captured) for name, captured in entries.items()}
     if not any(coverage.others for coverage in coverages.values()):
-        return {
-            name: replace(each, domain=coverages[name].domains[0], holes=coverages[name].holes)
-            for name, each in lowered.items()
-        }
+        for name, coverage in coverages.items():
+            lowered[name].domain = coverage.domains[0]
+    else:
+        lowered = _lower_variants(entries, coverages)
+    for name, coverage in coverages.items():
+        lowered[name].holes, lowered[name].whole_ranges = coverage.holes, coverage.whole_ranges
+    return lowered
+
+
+def _lower_variants(entries: Mapping[str, Captured], coverages: Mapping[str, Coverage]) -> dict[str, Lowered]:
     graphs = dict(entries)
     for name, coverage in coverages.items():
         graphs |= zip(_keys(name, coverage), [entries[name], *coverage.others], strict=True)
     graphs = sharing_state(graphs)
     state = _state_of(graphs)
+    lowered = {}
     for name, coverage in coverages.items():
         varying = varying_results([graphs[key] for key in _keys(name, coverage)])
         for key, domain in zip(_keys(name, coverage), coverage.domains, strict=True):
             lowered[key] = lower(graphs[key], state, domain, varying)
             lowered[key].variant_of = None if key == name else name
-        lowered[name].holes = coverage.holes
-    return lowered
+    return {key: lowered[key] for key in graphs}
