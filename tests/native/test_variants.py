@@ -75,14 +75,13 @@ def refusal_of(function, example, *dynamic):
 
 
 def padded_unless_a_multiple(x):
-    return x if x.shape[1] % 32 == 0 else torch.nn.functional.pad(x, (0, 1)).long()
+    return x if x.shape[1] % 32 == 0 else nn.functional.pad(x, (0, 1)).long()
 
 
 @pytest.mark.parametrize(
     ("function", "dynamic", "cause", "remedy"),
     [
         (lambda x: x[:, : int(x.shape[1] * 0.7)] + 1, ["1=8..400"], "needs more than 16 exports", ["1=53..75"]),
-        (lambda x: sum(x[row] * row for row in range(len(x))), ["0=2..50"], "inputs_0.shape[0] is 4", ["0=2..17"]),
         (lambda x: x if x.shape[0] < 8 else x.long(), ["0=2..9"], "0=9: the model returns other types", ["0=2..7"]),
         # Eager refuses the sizes that are nearest to the example's, and takes some further on.
         (lambda x: x.view(4, -1, 37).long() if x.shape[1] > 120 else x, ["1=2..400"], "1=148", ["1=2..120"]),
@@ -96,6 +95,10 @@ def test_a_hole_is_refused_with_its_line_and_a_range_that_does(function, dynamic
     offered = re.findall(r"--dynamic (\S+\d)", refusal)
     assert offered == [f"inputs_0:{limits}" for limits in remedy]
     assert refusal_of(function, example, *offered) is None
+
+
+def test_a_python_loop_over_an_axis_gets_a_variant_a_length():
+    assert refusal_of(lambda x: sum(x[row] * row for row in range(len(x))), torch.randn(4), "inputs_0:0=2..5") is None
 
 
 def test_a_refused_range_leaves_an_earlier_build_and_exits_with_2(tmp_path, cli):
@@ -115,7 +118,7 @@ def test_a_refused_range_leaves_an_earlier_build_and_exits_with_2(tmp_path, cli)
 
 
 def u_net(x):
-    coarse = torch.nn.functional.max_pool1d(torch.nn.functional.max_pool1d(x, 2), 2)
+    coarse = nn.functional.avg_pool1d(nn.functional.avg_pool1d(x, 2), 2)
     return torch.cat([coarse.repeat_interleave(4, -1), x], 1)
 
 

@@ -19,7 +19,7 @@ from opcarve.execution.arguments import Arguments
 from opcarve.execution.planner import Planner, Prepared, handler_failure
 from opcarve.plan import HasOwnThreads, HasState, Runner
 from opcarve.records.profile import Span
-from opcarve.runtime.turns import Turns
+from opcarve.runtime.locks import ForkSafeLock
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.openmp import limited_threads
 from opcarve.torch_private.symbolic_sizes import example_size
@@ -76,7 +76,7 @@ class Compiled:
         for slot, result in zip(results, user_outputs(program), strict=True):
             value = planner.known.get(result) if isinstance(result, Node) else result
             self._values[slot] = value.detach().clone() if torch.is_tensor(value) else value
-        self._lock: AbstractContextManager[Any] = Turns() if self._initial else nullcontext()
+        self._lock: AbstractContextManager[Any] = ForkSafeLock() if self._initial else nullcontext()
         self.reset()
         del self._slots  # Its nodes would keep the graph and the original weights alive.
 

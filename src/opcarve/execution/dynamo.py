@@ -20,7 +20,7 @@ from opcarve.errors import InputError, OpcarveError
 from opcarve.execution.arguments import SharedMemoryError
 from opcarve.execution.compiled import Compiled
 from opcarve.execution.frozen import FrozenWeights
-from opcarve.runtime.turns import Turns
+from opcarve.runtime.locks import ForkSafeLock
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.programs import grad_mode_left_by
 
@@ -108,7 +108,7 @@ class DynamoGraph:
         self._differentiable = [isinstance(each, torch.Tensor) and each.requires_grad for each in results]
         self._grad_mode = grad_mode_left_by(graph)
         self._versions: list[_Version] = []
-        self._lock = Turns()
+        self._lock = ForkSafeLock()
 
     def _capture(self, arguments: Sequence[Any], constants: Mapping[int, Any], *, symbolic: bool) -> Captured:
         inputs = [place for place in range(len(arguments)) if place not in constants]

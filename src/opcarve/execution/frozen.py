@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from opcarve.runtime.turns import Turns
+from opcarve.runtime.locks import ForkSafeLock
 from opcarve.torch_private.memory import is_marked, mark
 
-_lock = Turns()
+_lock = ForkSafeLock()
 _copies: WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = WeakKeyDictionary()
 """One for the process: a mark that one graph has set again must not hide a write from another."""
 

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import sympy
 import torch
+from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
 from opcarve.capture.model import Captured
 from opcarve.capture.signature import user_inputs
 from opcarve.native.ir.index import UNBOUNDED, Index, Size
 
+Sized = TypeVar("Sized", int, NDArray[np.int64])
 Line = tuple[Any, int, int]
 """A length as `(size, scale, offset)`, where the size is one of torch's symbols or an axis's name."""
 
@@ -26,7 +29,7 @@ class Axis:
     scale: int
     offset: int
 
-    def length(self, size: int) -> int:
+    def length(self, size: Sized) -> Sized:
         return self.scale * size + self.offset
 
     @property

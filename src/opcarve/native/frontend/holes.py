@@ -19,7 +19,7 @@ def _remedy(entry: str, lowered: Lowered) -> str:
     fixed = " and ".join(name for name, (low, high) in ranges.items() if low == high)
     if lowered.captured.module is None:
         exported = [*dynamic, *([f"{fixed} fixed"] if fixed else [])]
-        return f"build from the module, or export it again with {', '.join(exported)}"
+        return f"export it again with {', '.join(exported)}"
     parts = [
         f"give --dynamic {' --dynamic '.join(dynamic)}" if dynamic else "",
         fixed and f"leave {fixed} out of --dynamic",

@@ -55,6 +55,13 @@ class Coverage:
     whole_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
 
 
+@dataclass
+class _Hole:
+    points: PointNumbers
+    taken: int
+    """One of them at which eager was run, and did not fail."""
+
+
 class _NoVariant(Exception):
     """An export is of no use, for the reason in the text. So is one at any other sizes that meet the `path`."""
 
@@ -95,8 +102,8 @@ class _Search:
         self._others: list[Captured] = []
         self._failed_exports: Counter[bool] = Counter()
         """By whether eager took the sizes."""
-        self._holes: dict[str, PointNumbers] = {}
-        """The points that eager takes and the build does not, by the reason."""
+        self._holes: dict[str, _Hole] = {}
+        """By their reasons."""
         self._open = np.arange(self._points.sizes.shape[1])
         """The points that are neither served nor given up."""
         self._served = np.zeros(len(self._open), bool)
@@ -170,7 +177,7 @@ class _Search:
     def _export_for(self, point: int, *, eager_takes: bool) -> None:
         lengths = self._lengths(point)
         if self._captured.module is None:
-            raise _NoVariant(f"the program was exported for sizes {self._where(lengths)}")
+            raise _NoVariant(f"the program was exported for sizes {self._where(lengths)}; build from the module")
         if len(self._domains) >= MAX_VARIANTS or self._failed_exports[eager_takes] >= _MAX_FAILED_EXPORTS:
             raise _NoVariant(
                 f"the model needs more than {MAX_VARIANTS} exports, as the first holds only {self._where(lengths)}"
@@ -195,7 +202,8 @@ class _Search:
                 points = points[condition.at(self._points.sizes[:, points]) | (points == chosen)]
             self._open = np.setdiff1d(self._open, points)
             if taken is not None:
-                self._holes[str(failure)] = np.union1d(self._holes.get(str(failure), points), points)
+                hole = self._holes.setdefault(str(failure), _Hole(points, taken))
+                hole.points = np.union1d(hole.points, points)
 
     def _pass_over_sizes_below_two(self) -> None:
         """A `Dim` that nobody bounded reaches down to 1, though its program's own guards may start it at 2."""
@@ -205,11 +213,14 @@ class _Search:
             kept = condition.at(sizes) | (sizes.min(axis=0) > 1)
             self._open, sizes = self._open[kept], sizes[:, kept]
 
-    def _describe(self, points: PointNumbers) -> str:
-        distinct = np.unique(self._points.sizes[:, points], axis=1).T
-        shown = "; ".join(lengths_text(self._domains[0].lengths_at(sizes)) for sizes in distinct[:_SHOWN].tolist())
-        if not self._points.complete:
-            return f"sizes such as {shown}"
+    def _describe(self, hole: _Hole) -> str:
+        """The lowest sizes of a hole. Where its path was not traced, eager may refuse some of them."""
+        distinct = hole.points[np.unique(self._points.sizes[:, hole.points], axis=1, return_index=True)[1]]
+        lowest = [self._lengths(point) for point in distinct[:_SHOWN]]
+        is_exact = self._points.complete and not any(eager_refusal(self._captured, lengths) for lengths in lowest)
+        if not is_exact:
+            return f"sizes such as {lengths_text(self._lengths(hole.taken))}"
+        shown = "; ".join(map(lengths_text, lowest))
         return f"{shown} and {len(distinct) - _SHOWN:,} more" if len(distinct) > _SHOWN else shown
 
     def run(self) -> Coverage:
@@ -225,8 +236,8 @@ class _Search:
         domains = [replace(domain, conditions=[*multiples, *domain.conditions]) for domain in self._domains]
         if not self._holes:
             return Coverage(domains, self._others)
-        holes = [f"{self._describe(points)}: {reason}" for reason, points in self._holes.items()]
-        unserved = self._points.sizes[:, np.concatenate(list(self._holes.values()))]
+        holes = [f"{self._describe(hole)}: {reason}" for reason, hole in self._holes.items()]
+        unserved = self._points.sizes[:, np.concatenate([hole.points for hole in self._holes.values()])]
         return Coverage(domains, self._others, holes, ranges_without_holes(self._axes, served, unserved))
 
 
