@@ -130,7 +130,7 @@ def test_sizes_that_eager_refuses_are_no_hole(tmp_path):
 
 
 def test_declared_multiples_hold_for_tied_axes_too(tmp_path):
-    model, examples = Fn(lambda x, y: u_net(torch.cat([x, y], 1))), (torch.randn(1, 2, 10), torch.randn(1, 1, 10))
+    model, examples = Fn(lambda x, y: u_net(torch.cat([x, y], 1))), (torch.randn(1, 2, 16), torch.randn(1, 1, 16))
     dynamic = {"inputs_0:2": (5, 90, 8), "inputs_1:2": (5, 90)}
     result = opcarve.build(model, examples, dynamic=dynamic, out=tmp_path)
     assert not result.variants and not result.verification.skipped
