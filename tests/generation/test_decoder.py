@@ -57,8 +57,10 @@ def expected_text(built, prompt, **options):
     if isinstance(prompt, str):
         tokens = built.tokenizer(prompt)["input_ids"]
     else:
-        tokens = built.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-    written = reply(built.model, tokens, **{"max_new_tokens": 20} | options)
+        tokens = built.tokenizer.apply_chat_template(
+            prompt, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
+        )
+    written = reply(built.model, tokens, **{"max_new_tokens": CONTEXT - len(tokens)} | options)
     return built.tokenizer.decode(written, skip_special_tokens=True)
 
 
@@ -134,7 +136,9 @@ def test_tokens_are_drawn_by_their_probabilities(network):
 
 def test_a_seed_repeats_a_reply(network):
     def sampled(seed):
-        return network.generate("The ferry leaves at six.", do_sample=True, temperature=2, min_new_tokens=20, seed=seed)
+        return network.generate(
+            "The ferry leaves at six.", temperature=2, min_new_tokens=20, max_new_tokens=20, seed=seed
+        )
 
     assert sampled(1) == sampled(1) != sampled(2)
     assert sampled(None) != sampled(None)
@@ -219,7 +223,9 @@ def test_a_reply_that_fills_the_context_ends_there_and_says_so(built, network, c
         ("Hi", {"top_k": 2.5}, "whole number"),
         ("Hi", {"top_p": 1.5}, "from 0 to 1"),
         ("Hi", {"top_p": float("nan")}, "finite"),
-        ("Hi", {"do_sample": True, "temperature": 0}, "turn do_sample off"),
+        ("Hi", {"temperature": -1}, "not negative"),
+        ("Hi", {"top_p": 0.5}, "applies only to sampling"),
+        ("Hi", {"template_variables": {"tools": []}}, "give messages"),
         ("Hi", {"num_beams": 2}, "no option num_beams"),
     ],
 )
@@ -239,7 +245,7 @@ def test_the_command_line_replies_through_the_template(built, network, cli):
     done = cli("run", built.folder, "--text", question, "--max-new-tokens", 9, "--json")
     assert json.loads(done.stdout)["answers"] == [expected_text(built, QUESTION, max_new_tokens=9)]
     done = cli("run", built.folder, "--text", question, "--no-chat", "--temperature", 0.8, "--seed", 3)
-    assert done.stdout == network.generate(question, max_new_tokens=256, do_sample=True, temperature=0.8, seed=3) + "\n"
+    assert done.stdout == network.generate(question, temperature=0.8, seed=3) + "\n"
     done = cli("run", built.folder, "--text", "\x01" * 400)
     assert (done.returncode, done.stdout) == (2, "") and "shorten it" in done.stderr
 

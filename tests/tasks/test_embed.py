@@ -151,7 +151,7 @@ def test_a_task_that_the_model_cannot_do_names_those_that_it_can(saved, network,
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("sentence_bert_config.json", {"tokenizer_args": {"a": 1}}, "sets tokenizer_args"),
+        ("sentence_bert_config.json", {"tokenizer_args": {"a": 1}}, "--ignore tokenizer_args"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pools by 'median'"),
         ("2_Dense/config.json", {"activation_function": "my.Own"}, "has the activation my.Own"),
         ("2_Dense/config.json", {"in_features": 5}, "cannot read the stages"),

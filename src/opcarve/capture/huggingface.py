@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 TOKENS = 64
 AUDIO_SAMPLES = 16_000
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 @contextmanager
@@ -48,9 +51,9 @@ def quiet_transformers() -> Iterator[None]:
 def weights_folder(location: str) -> str:
     if os.path.isdir(location):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return location
-    commit = hub.commit_of(location)  # Not quietly: it warns when it falls back on the cache.
+    hub.commit_of(location)  # Not quietly: it warns when it falls back on the cache.
     with quiet_transformers():
-        return str(hub.download(location, commit))
+        return str(hub.download(location))
 
 
 def _remote_classes(folder: str) -> list[str]:
@@ -68,21 +71,64 @@ def _remote_code_error(location: str, classes: list[str]) -> InputError:
     )
 
 
+def quantisation_of(config: Any) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
+    )
+
+
+def unknown_quantisation(config: Any) -> str | None:
+    """The name of a method that transformers would pass over, taking the stored integers for the weights."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    if not isinstance(stated := quantisation_of(config), dict):
+        return None
+    with suppress(ValueError), quiet_transformers():  # It raises where no method is named.
+        if AutoHfQuantizer.supports_quant_method(stated):
+            return None
+    return str(stated.get("quant_method") or "unnamed")
+
+
+def has_unapplied_adapter(folder: str | Path) -> bool:
+    """Whether there is a PEFT adapter, which transformers passes over in silence unless peft is installed."""
+    return Path(folder, hub.ADAPTER_CONFIG).is_file() and find_spec("peft") is None
+
+
+def require_config(location: str, folder: str | Path) -> None:
+    if Path(folder, "config.json").is_file():
+        return
+    if Path(folder, hub.ADAPTER_CONFIG).is_file():
+        raise InputError(
+            f"{location} is an adapter without its base model; merge the two with peft's merge_and_unload, "
+            "and give the folder that save_pretrained then writes"
+        )
+    raise InputError(
+        f"{location} has no config.json, so it is no model of transformers; give a folder written by "
+        "save_pretrained, or load it in a factory and give that as file.py:factory"
+    )
+
+
 @contextmanager
-def _loading(location: str) -> Iterator[None]:
+def _loading(location: str, is_quantised: bool = False) -> Iterator[None]:
+    """The files are on this machine by now, so a failure is never the network's."""
     try:
         with quiet_transformers():
             yield
     except InputError:
         raise
     except Exception as error:
-        remedy = "check the name and the network, or give a folder written by save_pretrained"
+        remedy = "correct its files, or save it again with save_pretrained"
+        if is_quantised:
+            remedy = "install what its quantisation needs, or give the unquantised model with --precision int8 or int4"
+        elif isinstance(error, ImportError):
+            remedy = "install the package that it needs"
         raise InputError(f"cannot load the Hugging Face model {location}: {cause_of(error)}; {remedy}") from error
 
 
 def load_config(location: str, folder: str) -> Any:
     import transformers
 
+    require_config(location, folder)
     with _loading(location):
         remote = _remote_classes(folder)
         # Models that transformers has since taken in still name their own copy of its classes.
@@ -91,12 +137,21 @@ def load_config(location: str, folder: str) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def load_model(location: str, folder: str, loader: str | None = None) -> tuple[Any, list[str]]:
-    """The model, and the names of its weights that the checkpoint lacks. `loader` names another class than its own."""
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    missing: list[str]
+    """The names of the model's weights that the checkpoint lacks."""
+    unexpected: list[str]
+    """The names of the checkpoint's weights for which the model has no place."""
+
+
+def load_model(location: str, folder: str, loader: str | None = None) -> Loaded:
+    """The model in float32. `loader` names another class than the one that it was saved from."""
     import transformers
 
     config = load_config(location, folder)
-    with _loading(location):
+    with _loading(location, is_quantised=bool(quantisation_of(config))):
         remote = _remote_classes(folder)
         known = [name for name in config.architectures or () if hasattr(transformers, name)]
         model, report = getattr(transformers, loader or next(iter(known), "AutoModel")).from_pretrained(
@@ -116,9 +171,7 @@ def load_model(location: str, folder: str, loader: str | None = None) -> tuple[A
         log.warning(
             "%s has no place for these weights, which are left out: %s", type(model).__name__, listed(unexpected, 12)
         )
-    if missing:
-        log.warning("the checkpoint lacks these weights, which are random: %s", listed(missing, 12))
-    return model, missing
+    return Loaded(model, missing, unexpected)
 
 
 def _for_inference(model: Any, location: str) -> Any:
@@ -169,15 +222,39 @@ def _default_shapes(model: Any, location: str) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def _require_whole_weights(location: str, folder: str) -> None:
+    if method := unknown_quantisation(load_config(location, folder)):
+        raise InputError(
+            f"{location} is quantised by the method {method!r}, which transformers does not know, so its integers "
+            "would be taken for the weights; give the unquantised model, with --precision int8 or int4"
+        )
+    if has_unapplied_adapter(folder):
+        raise InputError(
+            f"{location} has an adapter, which transformers applies only with peft; run pip install peft, "
+            f"or remove {hub.ADAPTER_CONFIG} for the base model"
+        )
+
+
 def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
     folder = weights_folder(location)
-    whole, missing = load_model(location, folder)
-    untrained = {name: weight for name, weight in whole.named_parameters() if name in missing}
-    model = _for_inference(whole, location)
+    _require_whole_weights(location, folder)
+    loaded = load_model(location, folder)
+    if loaded.missing:
+        log.warning("the checkpoint lacks these weights, which are random: %s", listed(loaded.missing, 12))
+    untrained = {name: weight for name, weight in loaded.model.named_parameters() if name in loaded.missing}
+    model = _for_inference(loaded.model, location)
+    inputs = example_inputs(model, folder, shapes)
+    linked = [name for name in _TEXT_INPUTS if name in inputs]
+    defaults = {name: value for name, value in (("attention_mask", 1), ("token_type_ids", 0)) if name in inputs}
+    return Source(model, (), inputs, defaults, linked, untrained)
+
+
+def example_inputs(model: Any, folder: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
+    """Seeded inputs, of the usual sizes unless `shapes` gives others."""
     sizes = _default_shapes(model, folder)
-    linked = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in sizes]
+    linked = [name for name in _TEXT_INPUTS if name in sizes]
     for name in sizes.keys() & shapes.keys():
         require_rank(name, shapes[name], sizes[name])
         sizes.update(dict.fromkeys(linked if name in linked else [name], shapes[name]))
@@ -191,8 +268,7 @@ def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> Source:
             inputs[name] = torch.randint(count, shape, generator=generator)
         else:
             inputs[name] = torch.randn(shape, generator=generator)
-    defaults = {name: value for name, value in (("attention_mask", 1), ("token_type_ids", 0)) if name in inputs}
-    return Source(model, (), inputs, defaults, linked, untrained)
+    return inputs
 
 
 def random_result(program: ExportedProgram, untrained: Mapping[str, torch.Tensor]) -> str | None:

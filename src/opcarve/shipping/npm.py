@@ -36,7 +36,7 @@ def _layout(encoding: "Encoding") -> list[dict[str, int]]:
 
 
 def _task_settings(contents: Contents) -> dict[str, Any]:
-    settings: dict[str, Any] = json.loads((contents.folder / task_file.FILE).read_bytes())["settings"]
+    settings = task_file.settings_of(json.loads((contents.folder / task_file.FILE).read_bytes()))
     if contents.task == "transcribe" or "pictures" in settings:
         raise InputError("an npm package does tasks on text alone; build without --task, or use --format wheel")
     if settings.get("splits_special_tokens"):

@@ -2,11 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from opcarve.errors import InputError, listed
+
+
+class _RefusalError(InputError):
+    """Names every cause that the audit has."""
 
 
 class Audit:
@@ -38,19 +42,34 @@ class Audit:
         """The settings that the model has and the user chose to go on without."""
         return tuple(name for name in self._unhonoured if self.ignores(name))
 
+    @property
+    def refuses(self) -> bool:
+        return bool(self._obstacles) or not all(map(self.ignores, self._unhonoured))
+
     def settle(self) -> None:
         """Raise if there is any cause for refusal so far."""
+        if not self.refuses:
+            return
         refused = {name: description for name, description in self._unhonoured.items() if not self.ignores(name)}
         lines = [*self._obstacles, *(f"{description} is not honoured" for description in refused.values())]
-        if not lines:
-            return
         message = f"the task would not give the answers of {self._label}:" + "".join(f"\n  {line}" for line in lines)
         if refused:
             flags = " ".join(f"--ignore {name}" for name in refused)
             message += (
                 f"\nto build without {'that' if len(refused) == 1 else 'those'}, and get other answers, pass {flags}"
             )
-        raise InputError(message)
+        raise _RefusalError(message)
+
+    @contextmanager
+    def naming_all(self) -> Iterator[None]:
+        """If the work inside is refused for any other cause, name the ones noted so far along with it."""
+        try:
+            yield
+        except InputError as error:
+            if self.refuses and not isinstance(error, _RefusalError):
+                self._obstacles.append(str(error))
+                self.settle()
+            raise
 
     def close(self) -> None:
         """Settle for the last time. By now a name in `--ignore` that matched nothing is known to be a mistake."""

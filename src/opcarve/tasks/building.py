@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from opcarve.runtime.tasks import open_task
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Comparison, Recipe, Request, Task
 from opcarve.tasks.samples import read_samples
+from opcarve.tasks.weights import WITHOUT_TASK_HEAD
 
 log = logging.getLogger(__name__)
 
@@ -44,19 +44,32 @@ def check_task(task: str) -> None:
         raise InputError(f"unknown --task {task!r}; choose from {', '.join(TASKS)} or {AUTO}")
 
 
+def _chosen_by_auto(able: Sequence[str], checkpoint: Checkpoint) -> str:
+    if "embed" not in able or "classify" in able:
+        return able[0]
+    if checkpoint.has_file("modules.json"):
+        return "embed"
+    has_head = checkpoint.saved_class is not None and not checkpoint.was_saved_as(*WITHOUT_TASK_HEAD)
+    if able[0] == "embed" and has_head:
+        head = f"the head of {checkpoint.saved_class.__name__}, which no task has and embedding would drop,"
+        checkpoint.audit.unhonoured("head", head)
+    return able[0]
+
+
 def choose_task(asked: str, checkpoint: Checkpoint) -> str:
-    present = [name for name in _BY_PREFERENCE if find_spec(f"opcarve.tasks.{name}")]
-    able = [name for name in present if _task(name).suits(checkpoint)]
+    able = [name for name in _BY_PREFERENCE if _task(name).suits(checkpoint)]
     if asked in able:
         return asked
     if asked == AUTO and able:
-        is_for_embedding = "embed" in able and "classify" not in able and checkpoint.read_json("modules.json")
-        chosen = "embed" if is_for_embedding else able[0]
+        chosen = _chosen_by_auto(able, checkpoint)
         log.info("the task is %s", chosen)
         return chosen
     kind = ", ".join(checkpoint.config.architectures or [checkpoint.config.model_type])
     if not able:
-        raise InputError(f"{checkpoint.label} ({kind}) can do none of {', '.join(TASKS)}; build it without --task")
+        raise InputError(
+            f"{checkpoint.label} ({kind}) can do none of {', '.join(TASKS)}; build it without --task, "
+            "and give that build arrays that you have prepared, with --input"
+        )
     raise InputError(f"{checkpoint.label} ({kind}) cannot {asked}; choose --task {' or '.join(able)}")
 
 
@@ -154,11 +167,10 @@ def prepare_task(
         precision=arithmetic.precision,
         is_quantised=arithmetic.is_narrow,
     )
-    with torch.no_grad():
+    with torch.no_grad(), checkpoint.audit.naming_all():
         recipe = _task(name).prepare(request)
     checkpoint.audit.close()
-    sources = {entry: replace(source, untrained=checkpoint.untrained) for entry, source in recipe.entries.items()}
-    entries = replace(capture_entries(sources, dynamic=recipe.dynamic), label=checkpoint.label)
+    entries = replace(capture_entries(recipe.entries, dynamic=recipe.dynamic), label=checkpoint.label)
     given = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
     return PreparedTask(
         name=name,

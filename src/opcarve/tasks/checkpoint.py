@@ -3,20 +3,26 @@
 import json
 import logging
 import os
-from collections.abc import Iterable
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from opcarve import extras
 from opcarve.capture import hub, huggingface
-from opcarve.errors import InputError, cause_of
+from opcarve.errors import InputError, cause_of, listed
 from opcarve.files import user_path
 from opcarve.tasks.audit import Audit
+from opcarve.tasks.weights import needed_weights
 
 log = logging.getLogger(__name__)
+
+CHAT_TEMPLATE = "chat_template"
+_ADAPTER = "adapter"
+"""Names for `--ignore`."""
 
 
 class Checkpoint:
@@ -26,7 +32,7 @@ class Checkpoint:
         self.audit = Audit(self.label, ignore)
         self.location = os.fspath(user_path(self.label.removeprefix("hf:")))
         self._is_local = os.path.isdir(self.location)  # noqa: PTH112 - Path.is_dir raises on a long name.
-        if not (Path(self.location, "config.json").is_file() if self._is_local else self.label.startswith("hf:")):
+        if not (self._is_local or self.label.startswith("hf:")):
             raise InputError(
                 "--task needs a Hugging Face model, whose files say how to prepare its inputs; "
                 "give hf:ID, or a folder written by save_pretrained"
@@ -37,23 +43,51 @@ class Checkpoint:
             hub.commit_of(self.location)  # Not quietly: it warns when it falls back on the cache.
             with huggingface.quiet_transformers():
                 self.folder = hub.download_processors(self.location)
-        self.untrained: dict[str, torch.Tensor] = {}
-        """The loaded weights that the checkpoint lacked."""
+        self._ignorable_keys: dict[str, list[str]] = {}
+
+    def has_file(self, name: str) -> bool:
+        if (self.folder / name).is_file():
+            return True
+        with huggingface.quiet_transformers():
+            return not self._is_local and hub.has_file(self.location, name)
+
+    def fetch(self, name: str) -> Path:
+        """Where one more file of the model is, if it has that file."""
+        if not (self.folder / name).is_file() and self.has_file(name):
+            with huggingface.quiet_transformers():
+                hub.download_files(self.location, [name])
+        return self.folder / name
 
     def read_json(self, name: str, default: Any = None) -> Any:
+        path = self.fetch(name)
         try:
-            return json.loads((self.folder / name).read_bytes())
+            return json.loads(path.read_bytes())
         except FileNotFoundError:
             return default
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot read {name} of {self.label}: {cause_of(error)}; correct it") from error
 
-    def fetch(self, name: str) -> Path:
-        """Where one more file of the model is, if it has that file."""
-        if not self._is_local:
-            with huggingface.quiet_transformers():
-                hub.download_files(self.location, [name])
-        return self.folder / name
+    def unhonoured_key(self, file: str, key: str, value: Any) -> None:
+        """Note a key of a JSON file that is not honoured. If it is ignored, `reference_folder` leaves it out."""
+        self.audit.unhonoured_value(key, value, file)
+        self._ignorable_keys.setdefault(file, []).append(key)
+
+    @contextmanager
+    def reference_folder(self) -> Iterator[str]:
+        """The model's own folder, or if the user chose to ignore something in it, links to all the rest."""
+        self.audit.settle()
+        if not self._ignorable_keys and _ADAPTER not in self.audit.ignored:
+            yield str(self.folder)
+            return
+        with tempfile.TemporaryDirectory(prefix="opcarve-") as place:
+            view = shutil.copytree(self.folder.absolute(), Path(place, "model"), copy_function=os.symlink)
+            if _ADAPTER in self.audit.ignored:
+                (view / hub.ADAPTER_CONFIG).unlink()
+            for file, keys in self._ignorable_keys.items():
+                kept = {key: value for key, value in self.read_json(file).items() if key not in keys}
+                (view / file).unlink()
+                (view / file).write_text(json.dumps(kept), encoding="utf-8")
+            yield str(view)
 
     def load(self, loader: str, **options: Any) -> Any:
         """What the class of transformers that is called `loader` loads from the files."""
@@ -63,9 +97,10 @@ class Checkpoint:
             with huggingface.quiet_transformers():
                 return getattr(transformers, loader).from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:
-            raise InputError(
-                f"cannot load the {loader} of {self.label}: {cause_of(error)}; save it beside the model"
-            ) from error
+            remedy = (
+                "install the package that it needs" if isinstance(error, ImportError) else "save it beside the model"
+            )
+            raise InputError(f"cannot load the {loader} of {self.label}: {cause_of(error)}; {remedy}") from error
 
     @cached_property
     def config(self) -> Any:
@@ -79,18 +114,53 @@ class Checkpoint:
             found = getattr(transformers, auto_class)._model_mapping.get(type(self.config), ())
         return found if isinstance(found, tuple) else (found,)
 
+    @cached_property
+    def saved_class(self) -> Any:
+        """The class that the weights were saved from, or None if the config names none that transformers has."""
+        import transformers
+
+        with huggingface.quiet_transformers():
+            named = (getattr(transformers, name, None) for name in self.config.architectures or ())
+            return next(filter(None, named), None)
+
     def was_saved_as(self, *auto_classes: str) -> bool:
-        """Whether one of these gives the class that the weights were saved from."""
+        """Whether one of these gives the class that the weights were saved from.
+
+        A name that transformers no longer has, such as LLaMAForCausalLM, counts by its head.
+        """
+        offered = [model_class.__name__ for auto_class in auto_classes for model_class in self.classes_for(auto_class)]
         saved = self.config.architectures or ()
-        return any(each.__name__ in saved for auto_class in auto_classes for each in self.classes_for(auto_class))
+        if self.saved_class is not None:
+            return any(name in saved for name in offered)
+        return any(name.endswith("For" + old.rpartition("For")[2]) for name in offered for old in saved if "For" in old)
+
+    def load_weights(self, loader: str | None = None) -> huggingface.Loaded:
+        """Load the model, and note in the audit whatever in its weights would keep it from giving its answers."""
+        if huggingface.has_unapplied_adapter(self.folder):
+            self.audit.unhonoured(_ADAPTER, f"the adapter in {hub.ADAPTER_CONFIG}, which needs `pip install peft`,")
+        if method := huggingface.unknown_quantisation(self.config):
+            description = f"quantization_config with the method {method!r}, which transformers does not know,"
+            self.audit.unhonoured("quantization_config", description)
+        if not self._is_local:  # A refusal that is already certain does not wait for a download.
+            self.audit.settle()
+        log.info("loading %s", self.location)
+        folder = huggingface.weights_folder(self.location)
+        loaded = huggingface.load_model(self.location, folder, loader)
+        if lacking := needed_weights(loaded.model.eval(), loaded.missing, folder):
+            self.audit.obstacle(
+                f"the checkpoint lacks {listed(lacking)} of {type(loaded.model).__name__}, so answers would be random",
+                "give a checkpoint that was trained for this task",
+            )
+        return loaded
 
     def model(self, loader: str | None = None) -> Any:
-        """The model in float32: as the class that it was saved from, or as the class called `loader`."""
+        """The model in float32: as the class that it was saved from, or as the class called `loader`.
+
+        Every cause for refusal that has been noted is raised here, with those that the weights give.
+        """
+        model = self.load_weights(loader).model
         self.audit.settle()
-        log.info("loading %s", self.location)
-        model, missing = huggingface.load_model(self.location, huggingface.weights_folder(self.location), loader)
-        self.untrained |= {name: weight for name, weight in model.named_parameters() if name in missing}
-        return model.eval()
+        return model
 
     @cached_property
     def tokenizer(self) -> Any:

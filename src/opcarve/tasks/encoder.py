@@ -1,7 +1,8 @@
 """What `embed` and `classify` share: a model that gives one row for each text of a batch."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,9 @@ from opcarve.runtime.tasks.batches import Text, TextBatches
 from opcarve.tasks.recipe import Comparison, Request
 from opcarve.tasks.samples import TEXTS
 
+UNLIKE_LENGTHS = ("Yes, it is", "No, no", "Yes")
+"""These are near enough in length to share a batch, in which two of them are padded."""
+TOO_LONG = "a text that is too long"
 MOST_ROWS = 64
 DEFAULT_LONGEST = 2048
 """A build is verified at its longest text, so a model with a very long context takes this much unless asked."""
@@ -24,7 +28,7 @@ _NO_LIMIT = 1_000_000
 
 def model_limit(model: Any) -> int | None:
     """The most tokens that the model has positions for."""
-    positions = getattr(model.config, "max_position_embeddings", None)
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(positions, int) or positions <= 0:
         return None
     for name, table in model.named_modules():
@@ -33,6 +37,12 @@ def model_limit(model: Any) -> int | None:
         if is_table and table.padding_idx is not None:
             return int(positions - table.padding_idx - 1)
     return positions
+
+
+def _has_position_table(model: Any) -> bool:
+    positions = model.config.get_text_config().max_position_embeddings
+    tables = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    return any(table.num_embeddings >= positions and table is not model.get_input_embeddings() for table in tables)
 
 
 def token_inputs(model: Any, tokenizer: Any) -> list[str]:
@@ -64,6 +74,20 @@ class Lengths:
     """Where the reference cuts a text."""
     longest: int
     """What the build takes."""
+    is_asked: bool
+    """Whether `--max-length` set them."""
+    positions: int | None
+    """Past this many tokens the model fails."""
+
+    def for_reference(self, own_limit: int) -> int:
+        """The reference keeps its own limit, unless the user set another or the model would fail at it."""
+        return self.longest if self.is_asked else min(own_limit, self.positions or own_limit)
+
+    def compare(self, reference_limit: int) -> Comparison:
+        """No text may show this, where the build takes fewer tokens than the model."""
+        theirs = reference_limit if reference_limit < _NO_LIMIT else None
+        difference = None if theirs == self.cut_at else f"texts are cut at {self.cut_at} tokens, not at {theirs}"
+        return Comparison(label="the longest text", difference=difference, exact=True)
 
     @property
     def notes(self) -> list[str]:
@@ -75,14 +99,18 @@ class Lengths:
 def choose_lengths(request: Request, model: Any, stated: int | None) -> Lengths:
     """`stated` is the limit in the model's files, if it is not the tokenizer's."""
     tokenizer, possible, asked = request.checkpoint.tokenizer, model_limit(model), request.max_length
+    if stated and possible and stated > possible and not _has_position_table(model):
+        possible = stated  # Rotary and relative positions go on past the config's number.
     if asked is not None:
         if possible is not None and asked > possible:
             raise InputError(f"--max-length is {asked:,}, and the model has positions for {possible:,}; give no more")
         if asked < (least := tokenizer.num_special_tokens_to_add(pair=True) + 2):
             raise InputError(f"--max-length is {asked}, which the tokenizer's own tokens fill; give {least} or more")
-        return Lengths(cut_at=asked, longest=asked)
+        return Lengths(cut_at=asked, longest=asked, is_asked=True, positions=possible)
     limits = [limit for limit in (stated or tokenizer.model_max_length, possible) if limit and limit < _NO_LIMIT]
-    return Lengths(cut_at=min(limits, default=None), longest=min([*limits, DEFAULT_LONGEST]))
+    return Lengths(
+        cut_at=min(limits, default=None), longest=min([*limits, DEFAULT_LONGEST]), is_asked=False, positions=possible
+    )
 
 
 class TextEncoder:
@@ -147,19 +175,27 @@ class TextEncoder:
             "pad_id": self._pad_id if self._takes_padding else None,
         }
 
-    def edge_texts(self) -> dict[str, str]:
-        """Texts on which a tokenizer that was saved may differ from the one that was loaded."""
+    def edge_texts(self, prompt: str = "") -> dict[str, str]:
+        """Texts on which a saved tokenizer may differ from the loaded one, and one that reaches the last position."""
         texts = {"a text with special tokens": f"Both {' and '.join(self.tokenizer.all_special_tokens[:3])} are words"}
         if self.tokenizer.num_special_tokens_to_add():
             texts["the empty text"] = ""
-        if self.lengths.cut_at == self.lengths.longest:
-            texts["a text that is too long"] = " ".join(TEXTS * (self.lengths.longest // 50 + 1))
-        return texts
+        longest = self.lengths.longest
+        long = " ".join(TEXTS * (longest // 50 + 1))
+        if self.lengths.cut_at == longest:
+            return texts | {TOO_LONG: long}
 
-    def compare_tokens(self, batches: TextBatches, texts: Mapping[str, Text]) -> Iterator[Comparison]:
-        for (label, text), tokens in zip(texts.items(), batches.tokenize(list(texts.values())), strict=True):
-            expected = {name: tensor[0].tolist() for name, tensor in self.tensors(text).items()}
-            is_equal = tokens.ids == expected["input_ids"] and tokens.types == expected.get(
-                "token_type_ids", tokens.types
-            )
-            yield Comparison(label=label, difference=None if is_equal else "the tokens differ", exact=True)
+        def token_count(characters: int) -> int:
+            return len(self.tokenizer(prompt + long[:characters], verbose=False)["input_ids"])
+
+        return texts | {"the longest text": long[: bisect_right(range(len(long)), longest, key=token_count) - 1]}
+
+
+def compare_tokens(
+    batches: TextBatches, texts: Mapping[str, Text], reference_inputs: Callable[[Any], Mapping[str, Any]]
+) -> Iterator[Comparison]:
+    for (label, text), tokens in zip(texts.items(), batches.tokenize(texts.values()), strict=True):
+        expected = reference_inputs(text)
+        ours = {"input_ids": tokens.ids, "token_type_ids": tokens.types}
+        is_equal = all(np.array_equal(ours[name], expected[name][0]) for name in ours if name in expected)
+        yield Comparison(label=label, difference=None if is_equal else "the tokens differ", exact=True)

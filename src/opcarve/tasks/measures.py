@@ -45,7 +45,7 @@ def kl_divergence(actual_logits: Array, expected_logits: Array) -> float:
     actual, expected = _log_softmax(actual_logits), _log_softmax(expected_logits)
     possible = expected > -np.inf
     total = np.sum(np.exp(expected[possible]) * (expected[possible] - actual[possible]))
-    return float(total) / (expected.size // expected.shape[-1])
+    return float(total / (expected.size // expected.shape[-1]))
 
 
 def cosine(actual: Array, expected: Array) -> float:

@@ -89,13 +89,33 @@ OC_FUNCTION int oc_feed(oc_reply *reply, int64_t position, int64_t count) {
     return status == OC_OK ? oc_run_named(reply->context, "decode", ports) : status;
 }
 
-OC_FUNCTION int oc_extend_reply(oc_reply *reply, oc_choice *choice) {
+/* Leaves in `logits` those after all the tokens. */
+OC_FUNCTION int oc_feed_rest(oc_reply *reply) {
     int64_t position;
     int status = oc_resume(reply, &position);
     while (status == OC_OK && position < reply->length) {
         const int64_t rest = reply->length - position, count = rest / oc_ceil_divide(rest, reply->model->chunk);
         status = oc_feed(reply, position, count);
         position += count;
+    }
+    return status;
+}
+
+OC_FUNCTION bool oc_has_overflowed(const oc_reply *reply) {
+    int overflowed = 0;
+    for (int64_t token = 0; token < reply->model->vocabulary; token++) overflowed |= !(reply->logits[token] < INFINITY);
+    return overflowed;
+}
+
+OC_FUNCTION int oc_extend_reply(oc_reply *reply, oc_choice *choice) {
+    int status = oc_feed_rest(reply);
+    /* An overflow spoils its whole chunk of the KV cache, so this one may be left from another prompt. */
+    if (status == OC_OK && oc_has_overflowed(reply)) {
+        status = oc_reset(reply->context);
+        if (status == OC_OK) status = oc_feed_rest(reply);
+        if (status == OC_OK && oc_has_overflowed(reply))
+            return oc_refuse(reply->context, OC_BAD_VALUE,
+                             "the logits are not finite, as when a float16 KV cache overflows; build in float32");
     }
     if (status == OC_OK) status = oc_choose_token(reply->context, reply->model, reply->logits, reply->tokens, reply->length, reply->written, &reply->options, choice);
     if (status != OC_OK) return status;

@@ -38,12 +38,12 @@ class TaskNetwork(Network):
         super().__init__(folder, threads, cpu)
         try:
             document = json.loads(self.read_file(task_file.FILE))
-            if document["format"] != task_file.FORMAT:
+            if document["format"] not in range(1, task_file.FORMAT + 1):
                 raise InputError(
                     f"{self.folder / task_file.FILE} has format {document['format']}, which this release does not "
                     "read; upgrade opcarve"
                 )
-            self.settings = document["settings"]
+            self.settings = task_file.settings_of(document)
             self.set_up()
         except InputError:
             raise

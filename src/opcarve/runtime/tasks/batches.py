@@ -1,7 +1,7 @@
 """Texts through an entry that gives one row for each: tokenized, cut, and run in batches of like length."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,9 +19,17 @@ BATCH_TOKENS = 384
 PADDING_TOKENS = 12
 """Every call reads all the weights, which costs about what this many tokens do. A batch has no more padding."""
 TEXTS_AT_ONCE = 8192
-"""How many are tokenized and sorted together, which bounds the memory that a long list takes."""
+TOKENS_AT_ONCE = 500_000
+"""At most this many texts, and about this many tokens, are sorted into batches together."""
+CHARACTERS_AT_ONCE = 250_000
+"""The tokenizer takes about 27 bytes for each character that it is given at once."""
+_CHARACTERS_A_TOKEN = 8
+"""A generous guess, by which a long text is cut before it is tokenized."""
+_SPARE_WORDS = 32
+"""Cutting a text can change the tokens of its last few words, as when it falls inside a special token."""
 
 Text = str | tuple[str, str]
+Item = TypeVar("Item")
 
 
 class Tokens(NamedTuple):
@@ -53,6 +61,29 @@ def plan_batches(lengths: Sequence[int], most_rows: int, most_padding: int) -> I
         yield batch
 
 
+def _in_groups(items: Iterable[Item], size_of: Callable[[Item], int], most_size: int) -> Iterator[list[Item]]:
+    group: list[Item] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if size >= most_size or len(group) == TEXTS_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _characters(text: Text) -> int:
+    return len(text) if isinstance(text, str) else sum(map(len, text))
+
+
+def _settles(encoding: "Encoding", count: int) -> bool:
+    """Whether the first `count` tokens of a text's beginning are those of the whole. Words are tokenized apart."""
+    words = [word for word in encoding.word_ids if word is not None]
+    return len(words) > count and words[-1] - words[count] >= _SPARE_WORDS
+
+
 def _shares(first: int, second: int, room: int) -> tuple[int, int]:
     """How many tokens each text of a pair keeps: the longer gives way until they are equal, and keeps an odd one."""
     shorter = min(first, second, room // 2)
@@ -81,18 +112,39 @@ class TextBatches:
         self._most_rows: int = settings["most_rows"]
         self._pad_id: int | None = settings["pad_id"]
         """None if padding would change the model's answers."""
+        self._drops_empty_second: bool = settings.get("drops_empty_second", False)
+        """transformers' pipeline takes a pair whose second text is empty for a single text."""
 
-    def tokenize(self, texts: Sequence[Text], cut: bool | None = True, first_place: int = 0) -> list[Tokens]:
-        """With `cut` None, pairs are cut and single texts are not."""
-        found = []
-        for place, encoding in enumerate(self.tokenizer.encode_batch_fast(texts), first_place):
-            may_cut = encoding.n_sequences > 1 if cut is None else cut
-            if may_cut and self._cut_at is not None and len(encoding) > self._cut_at:
-                found.append(_cut(encoding, self._cut_at, self._keep_end))
+    def tokenize(self, texts: Iterable[Text], cut: bool | None = True) -> Iterator[Tokens]:
+        """The tokens of each text, a few texts at a time. With `cut` None, pairs are cut and single texts are not."""
+        groups = _in_groups(texts, _characters, CHARACTERS_AT_ONCE)
+        for place, tokens in enumerate(tokens for group in groups for tokens in self._tokenize_group(group, cut)):
+            self._check_length(len(tokens.ids), place)
+            yield tokens
+
+    def _tokenize_group(self, texts: Sequence[Text], cut: bool | None) -> Iterator[Tokens]:
+        limits = [self._cut_at if cut or (cut is None and not isinstance(text, str)) else None for text in texts]
+        needed = [self._needed_part(text, limit) for text, limit in zip(texts, limits, strict=True)]
+        for encoding, limit in zip(self.tokenizer.encode_batch_fast(needed), limits, strict=True):
+            if limit is not None and len(encoding) > limit:
+                yield _cut(encoding, limit, self._keep_end)
             else:
-                found.append(Tokens(encoding.ids, encoding.type_ids))
-            self._check_length(len(found[-1].ids), place)
-        return found
+                yield Tokens(encoding.ids, encoding.type_ids)
+
+    def _needed_part(self, text: Text, limit: int | None) -> Text:
+        """A beginning of a long text that has the same first `limit` tokens. How a pair is cut depends on all of it."""
+        if not isinstance(text, str):
+            if text[1] or not self._drops_empty_second:
+                return text
+            text = text[0]
+        if limit is None or self._keep_end:
+            return text
+        characters = (limit + _SPARE_WORDS) * _CHARACTERS_A_TOKEN
+        while 3 * characters < len(text):  # A beginning is tokenized twice, so it must be well short of the whole.
+            if _settles(self.tokenizer.encode(text[:characters]), limit):
+                return text[:characters]
+            characters *= 3
+        return text
 
     def _check_length(self, length: int, place: int) -> None:
         if length == 0:
@@ -117,17 +169,23 @@ class TextBatches:
         return inputs
 
     def run(
-        self, texts: Sequence[Text], width: int, *, cut: bool | None, unpooled: int = 0, progress: Progress | None
+        self,
+        texts: Iterable[Text],
+        shape: tuple[int, int],
+        *,
+        cut: bool | None,
+        unpooled: int = 0,
+        progress: Progress | None,
     ) -> Array:
-        """A row of `width` for each text. The first `unpooled` tokens are left out of a `pooling_mask`."""
-        rows, done = np.empty((len(texts), width), np.float32), 0
+        """A row for each text, `shape` in all. The first `unpooled` tokens are left out of a `pooling_mask`."""
+        rows, start, done = np.empty(shape, np.float32), 0, 0
         most_padding = 0 if self._pad_id is None else PADDING_TOKENS
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            tokens = self.tokenize(texts[start : start + TEXTS_AT_ONCE], cut, start)
-            for batch in plan_batches([len(each.ids) for each in tokens], self._most_rows, most_padding):
-                (result,) = self._entry.run(self._inputs([tokens[place] for place in batch], unpooled)).values()
+        for group in _in_groups(self.tokenize(texts, cut), lambda tokens: len(tokens.ids), TOKENS_AT_ONCE):
+            for batch in plan_batches([len(tokens.ids) for tokens in group], self._most_rows, most_padding):
+                (result,) = self._entry.run(self._inputs([group[place] for place in batch], unpooled)).values()
                 rows[start:][batch] = result
                 done += len(batch)
                 if progress:
-                    progress(done, len(texts))
+                    progress(done, len(rows))
+            start += len(group)
         return rows

@@ -84,7 +84,7 @@ class Classifier(TaskNetwork):
         else:
             texts = [as_text(item, f"text {place}") for place, item in enumerate(items)]
             cut = True if truncate is None and self._cuts_single_texts else truncate
-            logits = self.batches.run(texts, len(self.labels), cut=cut, progress=progress)
+            logits = self.batches.run(texts, (len(texts), len(self.labels)), cut=cut, progress=progress)
         answers = []
         for scores in ACTIVATIONS[self._activation](logits):
             best = np.argsort(-scores, kind="stable")[:top_k]

@@ -36,8 +36,8 @@ class Embedder(TaskNetwork):
 
     def _length_of(self, prompt: str) -> int:
         """In tokens, with those that the tokenizer puts before a text and without the one that it puts after."""
-        ids = self.batches.tokenize([prompt])[0].ids
-        return len(ids) - 1 if ids[-1] in self._special_ids else len(ids)
+        ids = self.batches.tokenizer.encode(prompt).ids
+        return len(ids) - 1 if ids and ids[-1] in self._special_ids else len(ids)
 
     def embed(
         self,
@@ -55,9 +55,11 @@ class Embedder(TaskNetwork):
         """
         items, is_single = as_list(texts, lambda each: isinstance(each, str), "texts")
         prompt = self._prompt(prompt, prompt_name)
-        prompted = [prompt + checked_text(text, f"text {place}") for place, text in enumerate(items)]
-        unpooled = self._length_of(prompt) if prompt.strip() else 0
-        rows = self.batches.run(prompted, self.width, cut=True, unpooled=unpooled, progress=progress)
+        items = [checked_text(text, f"text {place}") for place, text in enumerate(items)]
+        unpooled = self._length_of(prompt) if prompt else 0
+        rows = self.batches.run(
+            (prompt + text for text in items), (len(items), self.width), cut=True, unpooled=unpooled, progress=progress
+        )
         if normalize:
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return np.asarray(rows[0]) if is_single else rows

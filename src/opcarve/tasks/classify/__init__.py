@@ -5,7 +5,7 @@ from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.classify import pictures, text
 from opcarve.tasks.recipe import Recipe, Request
 
-_OF_TEXT, _OF_PICTURES = "AutoModelForSequenceClassification", "AutoModelForImageClassification"
+_OF_TEXT, _OF_PICTURES = text.LOADER, "AutoModelForImageClassification"
 
 
 def suits(checkpoint: Checkpoint) -> bool:

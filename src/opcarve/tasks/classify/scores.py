@@ -20,12 +20,18 @@ def pipeline_activation(config: Any) -> str:
     return "sigmoid" if config.problem_type == "multi_label_classification" or config.num_labels == 1 else "softmax"
 
 
+def answers_compared(label: str, actual: list[dict[str, Any]], expected: list[dict[str, Any]]) -> Comparison:
+    """Two labels may have one name, so the scores are compared in the order of the names, and then of their size."""
+    ours, theirs = (sorted((str(item["label"]), item["score"]) for item in answer) for answer in (actual, expected))
+    if [name for name, _ in ours] != [name for name, _ in theirs]:
+        return Comparison(label=label, difference="the labels differ", exact=True)
+    our_scores, their_scores = np.array([score for _, score in ours]), np.array([score for _, score in theirs])
+    return numbers_compared(label, our_scores, their_scores, label_agreement(our_scores, their_scores))
+
+
 def scores_compared(
     label: str, answer: list[dict[str, Any]], logits: Tensor, labels: list[str], activation: str
 ) -> Comparison:
-    """Two labels may have one name, so the scores are compared in the order of the names, and then of their size."""
     scores = {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(-1), "tanh": logits.tanh()}
-    expected = sorted(zip(labels, scores[activation].tolist(), strict=True))
-    actual = sorted((each["label"], each["score"]) for each in answer)
-    ours, theirs = np.array([score for _, score in actual]), np.array([score for _, score in expected])
-    return numbers_compared(label, ours, theirs, label_agreement(ours, theirs))
+    expected = zip(labels, scores[activation].tolist(), strict=True)
+    return answers_compared(label, answer, [{"label": name, "score": score} for name, score in expected])

@@ -10,14 +10,30 @@ from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.batches import Text
 from opcarve.runtime.tasks.classify import ENTRY, Classifier, as_text
 from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.classify.scores import labels_of, pipeline_activation, scores_compared
-from opcarve.tasks.embed.files import SETTINGS, transformer_settings
-from opcarve.tasks.encoder import TextEncoder, choose_lengths, make_lower_case, token_inputs
+from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
+from opcarve.tasks.classify.text_references import CrossEncoderReference, PipelineReference
+from opcarve.tasks.embed.files import SETTINGS, audit_chat_template, transformer_settings
+from opcarve.tasks.encoder import (
+    TOO_LONG,
+    UNLIKE_LENGTHS,
+    TextEncoder,
+    choose_lengths,
+    compare_tokens,
+    make_lower_case,
+    token_inputs,
+)
 from opcarve.tasks.measures import LABEL_AGREEMENT
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import TEXTS, only_texts, texts_among
+from opcarve.tasks.sentence_reference import require_installed
 
+LOADER = "AutoModelForSequenceClassification"
 _SAVED_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
+_PAIRS = {
+    "a pair": (TEXTS[5], TEXTS[0]),
+    "a question and its answer": ("When does the ferry leave?", TEXTS[0]),
+    "a pair whose second text is empty": (TEXTS[0], ""),
+}
 
 
 class Logits(nn.Module):
@@ -31,26 +47,37 @@ class Logits(nn.Module):
         return logits
 
 
-def _cross_encoder_activation(checkpoint: Checkpoint) -> str | None:
-    """None if the model was not saved as a CrossEncoder. Each generation of that saved it in another place."""
-    config, settings = checkpoint.config, checkpoint.read_json(SETTINGS, {})
-    saved = (
-        settings.get("activation_fn")
-        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-        or getattr(config, "sbert_ce_default_activation_function", None)
-    )
-    if not saved and settings.get("model_type") != "CrossEncoder":
-        return None
-    if len(checkpoint.read_json("modules.json", [])) > 1 or settings.get("default_prompt_name"):
-        raise InputError(
-            f"{checkpoint.label} has further stages or a default prompt, which --task classify does not reproduce; "
-            "build it without --task"
-        )
+def _config_activation(config: Any) -> str | None:
+    """Each generation of CrossEncoder saved it in another place."""
+    saved = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+    return saved or getattr(config, "sbert_ce_default_activation_function", None)
+
+
+def _is_cross_encoder(checkpoint: Checkpoint) -> bool:
+    saved_as = checkpoint.read_json(SETTINGS, {}).get("model_type")
+    return saved_as == "CrossEncoder" or bool(_config_activation(checkpoint.config))
+
+
+def _read_cross_encoder(checkpoint: Checkpoint) -> tuple[str, int | None]:
+    """Its activation, and any length that its files state. The tokenizer is made to lower the case if they say so."""
+    config, settings, length = checkpoint.config, checkpoint.read_json(SETTINGS, {}), None
+    saved, stages = _config_activation(config), checkpoint.read_json("modules.json")
+    if stages and settings.get("model_type") == "CrossEncoder":
+        if len(stages) > 1:
+            checkpoint.audit.obstacle("modules.json lists stages after the transformer", "build it without --task")
+        if name := settings.get("default_prompt_name"):
+            checkpoint.unhonoured_key(SETTINGS, "default_prompt_name", name)
+        saved = settings.get("activation_fn") or saved
+        length, lower_case = transformer_settings(checkpoint, "sequence-classification", "logits", "scores")
+        if lower_case:
+            make_lower_case(checkpoint.tokenizer)
+    else:
+        audit_chat_template(checkpoint)
     if not saved:
-        return "sigmoid" if config.num_labels == 1 else "none"
+        return "sigmoid" if config.num_labels == 1 else "none", length
     if not saved.startswith("torch.nn.") or saved.rpartition(".")[2] not in _SAVED_ACTIVATIONS:
         raise InputError(f"{checkpoint.label} has the activation {saved}; save it with {', '.join(_SAVED_ACTIVATIONS)}")
-    return _SAVED_ACTIVATIONS[saved.rpartition(".")[2]]
+    return _SAVED_ACTIVATIONS[saved.rpartition(".")[2]], length
 
 
 def given_texts(samples: Mapping[str, Any]) -> dict[str, Text]:
@@ -66,27 +93,30 @@ def given_texts(samples: Mapping[str, Any]) -> dict[str, Text]:
 def prepare(request: Request) -> Recipe:
     checkpoint, given = request.checkpoint, given_texts(request.samples)
     checkpoint.require_portable_tokenizer()
-    saved_activation, stated_length = _cross_encoder_activation(checkpoint), None
-    if saved_activation:
-        stated_length, lower_case = transformer_settings(checkpoint, "sequence-classification", "logits", "scores")
-        if lower_case:
-            make_lower_case(checkpoint.tokenizer)
-    activation, labels = saved_activation or pipeline_activation(checkpoint.config), labels_of(checkpoint.config)
-    model = checkpoint.model()
+    is_cross_encoder, labels = _is_cross_encoder(checkpoint), labels_of(checkpoint.config)
+    activation, stated_length = pipeline_activation(checkpoint.config), None
+    if is_cross_encoder:
+        require_installed()
+        activation, stated_length = _read_cross_encoder(checkpoint)
+    model = checkpoint.load_weights(LOADER).model
     model.config.use_cache = False
+    lengths = choose_lengths(request, model, stated_length)
+    checkpoint.audit.settle()
     names = token_inputs(model, checkpoint.tokenizer)
-    module = Logits(model, names).eval()
-    encoder = TextEncoder(request, module, names, choose_lengths(request, model, stated_length))
-    texts: dict[str, Text] = {**encoder.edge_texts(), "a pair": (TEXTS[5], TEXTS[0])}
-    if long := texts.get("a text that is too long"):
-        texts["a pair that is too long"] = TEXTS[4], str(long)
-    texts |= {**texts_among({}), **given}
+    encoder = TextEncoder(request, Logits(model, names).eval(), names, lengths)
+    reference = (CrossEncoderReference if is_cross_encoder else PipelineReference)(checkpoint, lengths)
+    texts: dict[str, Text] = {**encoder.edge_texts(), **texts_among({}), **_PAIRS}
+    if TOO_LONG in texts:
+        texts["a pair that is too long"] = TEXTS[4], str(texts[TOO_LONG])
+    padded: dict[str, Text] = {f"{text!r} in a padded batch": text for text in UNLIKE_LENGTHS}
 
     def compare(network: Classifier) -> Iterator[Comparison]:
-        yield from encoder.compare_tokens(network.batches, texts)
-        answers = network.classify(list(texts.values()), truncate=True)
-        for (label, text), answer in zip(texts.items(), answers, strict=True):
-            yield scores_compared(label, answer, module(**encoder.tensors(text))[0], labels, activation)
+        yield lengths.compare(reference.limit)
+        yield from compare_tokens(network.batches, texts | given, reference.inputs)
+        for batch in (texts | given, padded):
+            answers = network.classify(list(batch.values()), truncate=True)
+            for (label, text), answer in zip(batch.items(), answers, strict=True):
+                yield answers_compared(label, answer, reference.answer(text))
 
     return Recipe(
         entries={ENTRY: encoder.source()},
@@ -95,12 +125,12 @@ def prepare(request: Request) -> Recipe:
         settings={
             "labels": labels,
             "activation": activation,
-            "cuts_single_texts": saved_activation is not None or request.max_length is not None,
-            "text": encoder.settings(),
+            "cuts_single_texts": is_cross_encoder or request.max_length is not None,
+            "text": encoder.settings() | {"drops_empty_second": not is_cross_encoder},
         },
         files={text_file.FILE: checkpoint.tokenizer_file()},
-        reference="the model under CrossEncoder's rules" if saved_activation else "transformers",
+        reference=reference.name,
         compare=compare,
         measure=LABEL_AGREEMENT,
-        notes=encoder.lengths.notes,
+        notes=lengths.notes,
     )

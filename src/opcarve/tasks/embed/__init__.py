@@ -1,19 +1,30 @@
 """`--task embed`: a transformer, its pooling and the stages after it, by the rules of sentence-transformers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from opcarve.errors import listed
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.embed import ENTRY, Embedder
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.embed.files import Stages, read_stages
-from opcarve.tasks.embed.pooling import pool_batch, pool_one
-from opcarve.tasks.encoder import TextEncoder, choose_lengths, make_lower_case, numbers_compared, token_inputs
+from opcarve.tasks.embed.pooling import pool_batch
+from opcarve.tasks.encoder import (
+    UNLIKE_LENGTHS,
+    TextEncoder,
+    choose_lengths,
+    compare_tokens,
+    make_lower_case,
+    numbers_compared,
+    token_inputs,
+)
 from opcarve.tasks.measures import COSINE, cosine
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import TEXTS, texts_among
+from opcarve.tasks.sentence_reference import load_reference, require_installed
+from opcarve.tasks.weights import WITHOUT_TASK_HEAD, unexplained_weights
 
 _ENCODER = "AutoModelForTextEncoding"
 
@@ -25,14 +36,6 @@ class Embeddings(nn.Module):
         self.after_pooling = nn.Sequential(*stages.after_pooling)
         self.pooling, self.width = stages.pooling, stages.width
 
-    def token_vectors(self, **inputs: Tensor | None) -> Tensor:
-        vectors: Tensor = self.model(**{name: inputs[name] for name in self.names}, return_dict=True).last_hidden_state
-        return vectors
-
-    def finish(self, pooled: Tensor) -> Tensor:
-        result: Tensor = self.after_pooling(pooled)[..., : self.width]
-        return result
-
     def forward(
         self,
         input_ids: Tensor,
@@ -40,9 +43,11 @@ class Embeddings(nn.Module):
         token_type_ids: Tensor | None = None,
         pooling_mask: Tensor | None = None,
     ) -> Tensor:
-        vectors = self.token_vectors(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        vectors = self.model(**{name: inputs[name] for name in self.names}, return_dict=True).last_hidden_state
         mask = attention_mask if pooling_mask is None else attention_mask * pooling_mask
-        return self.finish(pool_batch(vectors, self.pooling, mask))
+        embeddings: Tensor = self.after_pooling(pool_batch(vectors, self.pooling, mask))
+        return embeddings[..., : self.width]
 
 
 def _loader(checkpoint: Checkpoint) -> str:
@@ -56,40 +61,55 @@ def suits(checkpoint: Checkpoint) -> bool:
     return takes_tokens and hasattr(checkpoint.config, "vocab_size")
 
 
-def _expected(module: Embeddings, encoder: TextEncoder, stages: Stages, prompt: str, text: str) -> Tensor:
-    skipped = 0
-    if prompt and not stages.pools_prompt:
-        ids = encoder.tensors(prompt)["input_ids"][0].tolist()
-        skipped = len(ids) - 1 if ids[-1] in encoder.tokenizer.all_special_ids else len(ids)
-    vectors = module.token_vectors(**encoder.tensors(prompt + text))[0]
-    return module.finish(pool_one(vectors, stages.pooling, skipped))
+def _load(checkpoint: Checkpoint) -> Any:
+    """The bare model. Weights beside it that nothing explains are a head, such as ColBERT's projection."""
+    loaded = checkpoint.load_weights(_loader(checkpoint))
+    if not checkpoint.has_file("modules.json"):
+        classes = [model_class for auto in WITHOUT_TASK_HEAD for model_class in checkpoint.classes_for(auto)]
+        classes += filter(None, [checkpoint.saved_class])
+        if head := unexplained_weights(checkpoint.config, loaded.unexpected, classes):
+            checkpoint.audit.unhonoured("head", f"the head with the weights {listed(head)}")
+    loaded.model.config.use_cache = False
+    return loaded.model
+
+
+def _compare(
+    network: Embedder, reference: Any, texts: Mapping[str, str], prompt_name: str | None = None
+) -> Iterator[Comparison]:
+    """The build gets the texts together, and the reference each one alone."""
+    answers = network.embed(texts.values(), prompt_name=prompt_name)
+    for (label, text), actual in zip(texts.items(), answers, strict=True):
+        expected = reference.encode(text, prompt_name=prompt_name, show_progress_bar=False)
+        if actual.shape == expected.shape:
+            yield numbers_compared(label, actual, expected, cosine(actual, expected))
+        else:
+            yield Comparison(label=label, difference=f"the width is {len(actual)}, not {len(expected)}", exact=True)
 
 
 def prepare(request: Request) -> Recipe:
     checkpoint = request.checkpoint
+    require_installed()
     texts, stages = texts_among(request.samples), read_stages(checkpoint)
     tokenizer = checkpoint.tokenizer
     checkpoint.require_portable_tokenizer()
     if stages.lower_case:
         make_lower_case(tokenizer)
-    model = checkpoint.model(_loader(checkpoint))
-    model.config.use_cache = False
+    model = _load(checkpoint)
+    lengths = choose_lengths(request, model, stages.max_length)
+    checkpoint.audit.settle()
     names = token_inputs(model, tokenizer)
     module = Embeddings(model, names, stages).eval()
-    lengths = choose_lengths(request, model, stages.max_length)
     encoder = TextEncoder(request, module, names if stages.pools_prompt else [*names, "pooling_mask"], lengths)
-    texts = encoder.edge_texts() | texts
+    reference = load_reference(checkpoint, "SentenceTransformer", lengths)
+    texts = encoder.edge_texts(stages.default_prompt) | texts
 
     def compare(network: Embedder) -> Iterator[Comparison]:
-        yield from encoder.compare_tokens(network.batches, texts)
-        for (label, text), actual in zip(texts.items(), network.embed(texts.values()), strict=True):
-            expected = _expected(module, encoder, stages, stages.default_prompt, text)
-            yield numbers_compared(label, actual, expected.numpy(), cosine(actual, expected.numpy()))
-        for name, prompt in stages.prompts.items():
-            if prompt:
-                expected = _expected(module, encoder, stages, prompt, TEXTS[0])
-                actual = network.embed(TEXTS[0], prompt_name=name)
-                yield numbers_compared(f"the prompt {name}", actual, expected.numpy(), cosine(actual, expected.numpy()))
+        yield lengths.compare(reference.max_seq_length)
+        yield from compare_tokens(network.batches, texts, lambda text: reference.preprocess([text]))
+        yield from _compare(network, reference, texts)
+        yield from _compare(network, reference, {f"{text!r} in a padded batch": text for text in UNLIKE_LENGTHS})
+        for name in (name for name, prompt in reference.prompts.items() if prompt):
+            yield from _compare(network, reference, {f"the prompt {name}": TEXTS[0]}, prompt_name=name)
 
     return Recipe(
         entries={ENTRY: encoder.source()},
@@ -103,7 +123,7 @@ def prepare(request: Request) -> Recipe:
             "text": encoder.settings(),
         },
         files={text_file.FILE: checkpoint.tokenizer_file()},
-        reference="the model under sentence-transformers' rules",
+        reference="sentence-transformers",
         compare=compare,
         measure=COSINE,
         notes=[*stages.notes, *lengths.notes],

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint
 from opcarve.tasks.embed.pooling import OLD_FLAGS
 
 SETTINGS = "config_sentence_transformers.json"
@@ -49,15 +49,21 @@ class Normalize(nn.Module):
         return nn.functional.normalize(x, dim=-1)
 
 
-def _unsupported(checkpoint: Checkpoint, what: str) -> InputError:
-    return InputError(f"{checkpoint.label} {what}, which --task does not reproduce; build it without --task")
+def _unsupported(checkpoint: Checkpoint, what: str) -> None:
+    checkpoint.audit.obstacle(f"it {what}, which the task does not reproduce", "build it without --task")
 
 
-def _require_defaults(checkpoint: Checkpoint, file: str, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """What is left in `settings` must be empty, or say what `defaults` does."""
+def _audit_rest(checkpoint: Checkpoint, file: str, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """A stage is made from all that its file says, so what is left must be empty, or say what `defaults` does."""
     for key, value in settings.items():
         if value and value != defaults.get(key):
-            raise _unsupported(checkpoint, f"sets {key} to {value!r} in {file}")
+            checkpoint.unhonoured_key(file, key, value)
+
+
+def audit_chat_template(checkpoint: Checkpoint) -> None:
+    """Unless a model's files say how text goes in, sentence-transformers sends it through any chat template."""
+    if checkpoint.tokenizer.chat_template:
+        checkpoint.audit.unhonoured(CHAT_TEMPLATE, "the chat template, which sentence-transformers would apply,")
 
 
 def transformer_settings(checkpoint: Checkpoint, task: str, output: str, named: str) -> tuple[int | None, bool]:
@@ -70,9 +76,12 @@ def transformer_settings(checkpoint: Checkpoint, task: str, output: str, named: 
     settings = dict(checkpoint.read_json(file, {}))
     found = settings.pop("max_seq_length", None), bool(settings.pop("do_lower_case", False))
     settings.pop("unpad_inputs", None)  # It changes the speed alone.
+    if "message" in (modalities := settings.get("modality_config") or {}):
+        audit_chat_template(checkpoint)
+        settings["modality_config"] = {name: way for name, way in modalities.items() if name != "message"}
     for_text = {"text": {"method": "forward", "method_output_name": output}}
     defaults = {"transformer_task": task, "modality_config": for_text, "module_output_name": named}
-    _require_defaults(checkpoint, file, settings, defaults)
+    _audit_rest(checkpoint, file, settings, defaults)
     return found
 
 
@@ -89,7 +98,8 @@ def _with_weights(checkpoint: Checkpoint, path: str, module: nn.Module) -> nn.Mo
 def _activation(checkpoint: Checkpoint, name: str) -> nn.Module:
     found = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        raise _unsupported(checkpoint, f"has the activation {name}")
+        _unsupported(checkpoint, f"has the activation {name}")
+        return nn.Identity()
     return found()
 
 
@@ -108,9 +118,10 @@ def _after_pooling(checkpoint: Checkpoint, kind: str, path: str) -> nn.Module:
     elif kind == "Dropout":
         return nn.Identity()
     else:
-        raise _unsupported(checkpoint, f"has the stage {kind} after its pooling")
+        _unsupported(checkpoint, f"has the stage {kind} after its pooling")
+        return nn.Identity()
     names = {"module_input_name": _POOLED, "module_output_name": _POOLED}
-    _require_defaults(checkpoint, f"{path}/config.json", settings, names)
+    _audit_rest(checkpoint, f"{path}/config.json", settings, names)
     return _with_weights(checkpoint, path, module) if module.state_dict() else module
 
 
@@ -121,16 +132,17 @@ def _pooling(checkpoint: Checkpoint, path: str) -> Stages:
     modes = settings.get("pooling_mode") or flagged or "mean"
     modes = [modes] if isinstance(modes, str) else modes
     if unknown := [mode for mode in modes if mode not in OLD_FLAGS.values()]:
-        raise _unsupported(checkpoint, f"pools by {unknown[0]!r}")
+        _unsupported(checkpoint, f"pools by {unknown[0]!r}")
     known = {*OLD_FLAGS, "pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"}
-    _require_defaults(checkpoint, f"{path}/config.json", {key: settings[key] for key in settings.keys() - known}, {})
+    _audit_rest(checkpoint, f"{path}/config.json", {key: settings[key] for key in settings.keys() - known}, {})
     return Stages(pooling=modes, pools_prompt=settings.get("include_prompt", True))
 
 
 def _listed_stages(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Stages:
     kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", each["type"]) for each in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or modules[0]["path"]:
-        raise _unsupported(checkpoint, f"has the stages {', '.join(kinds)}")
+        _unsupported(checkpoint, f"has the stages {', '.join(kinds)}")
+        return Stages(pooling=[])
     stages = _pooling(checkpoint, modules[1]["path"])
     stages.max_length, stages.lower_case = transformer_settings(
         checkpoint, "feature-extraction", "last_hidden_state", "token_embeddings"
@@ -139,6 +151,8 @@ def _listed_stages(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Sta
         _after_pooling(checkpoint, kind, each["path"]) for kind, each in zip(kinds[2:], modules[2:], strict=True)
     ]
     settings = checkpoint.read_json(SETTINGS, {})
+    if (kind := settings.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
+        _unsupported(checkpoint, f"was saved as a {kind}")
     stages.prompts |= {name: prompt or "" for name, prompt in (settings.get("prompts") or {}).items()}
     if name := settings.get("default_prompt_name"):
         stages.default_prompt = stages.prompts[name]
@@ -161,6 +175,5 @@ def read_stages(checkpoint: Checkpoint) -> Stages:
     is_causal = (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
     way = "its last token's vector" if is_causal else "the mean of its tokens' vectors"
     notes = [f"the model has no modules.json, so a text's embedding is {way}"]
-    if checkpoint.tokenizer.chat_template:
-        notes.append("the tokenizer's chat template is not applied")
+    audit_chat_template(checkpoint)
     return Stages(pooling=["lasttoken" if is_causal else "mean"], notes=notes)

@@ -1,9 +1,6 @@
-"""From a vector for each token to one for the text, in each of sentence-transformers' ways.
+"""From a vector for each token to one for the text, in each of sentence-transformers' ways."""
 
-Each way is here twice: for a padded batch, which is compiled, and plainly for one text, which that is compared with.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,21 +14,6 @@ OLD_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 """In the order in which their results are joined."""
-
-_OF_ONE_TEXT: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda vectors, _: vectors[0],
-    "max": lambda vectors, _: vectors.amax(0),
-    "mean": lambda vectors, _: vectors.mean(0),
-    "mean_sqrt_len_tokens": lambda vectors, _: vectors.sum(0) / len(vectors) ** 0.5,
-    "weightedmean": lambda vectors, positions: positions @ vectors / positions.sum(),
-    "lasttoken": lambda vectors, _: vectors[-1],
-}
-
-
-def pool_one(vectors: Tensor, modes: Sequence[str], skipped: int) -> Tensor:
-    """[tokens, width], of which the first `skipped` are the prompt's."""
-    positions = torch.arange(1.0, len(vectors) + 1)
-    return torch.cat([_OF_ONE_TEXT[mode](vectors[skipped:], positions[skipped:]) for mode in modes])
 
 
 def _weights(mode: str, mask: Tensor) -> Tensor:

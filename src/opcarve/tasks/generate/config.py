@@ -17,7 +17,6 @@ _DEFAULTS = {
     "min_p": 0.0,
     "do_sample": False,
 }
-_USUAL_NEW_TOKENS = 20
 _TOKEN_LISTS = {
     "end_tokens": "eos_token_id",
     "forced_first": "forced_bos_token_id",
@@ -38,7 +37,6 @@ class Generation:
     """Of the options that a caller may set."""
     rules: dict[str, Any]
     """The rest, by the names in csrc/choice.h."""
-    states_length: bool
 
 
 def _tokens(name: str, value: Any, vocabulary: int) -> list[int]:
@@ -74,7 +72,4 @@ def read_generation(stated: dict[str, Any], vocabulary: int, has_encoder: bool, 
         rules = _rules(stated, vocabulary, has_encoder)
     except InputError as error:
         raise InputError(f"in the generation config of {label}, {error}") from None
-    states_length = "max_new_tokens" in stated or "max_length" in stated
-    if not states_length:
-        defaults["max_new_tokens"] = _USUAL_NEW_TOKENS
-    return Generation(defaults=defaults, rules=rules, states_length=states_length)
+    return Generation(defaults=defaults, rules=rules)

@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Decoding:
     dynamic: dict[str, tuple[int, int]]
     settings: dict[str, Any]
     """For `runtime.tasks.decoder.Decoder`."""
+    has_positions: bool
+    """Whether any layer keeps keys and values by position, and not only a recurrent state."""
 
     def call(self, tokens: Sequence[int], position: int = 0, source_length: int = 0) -> dict[str, Tensor]:
         """The inputs of `decode`, as for `Recipe.entry_samples`."""
@@ -151,6 +153,7 @@ def _decoding(decode: _Decode, context: int, vocabulary: int) -> Decoding:
             "vocabulary": vocabulary,
             "rewinds": not decode.store.is_recurrent,
         },
+        has_positions=any(layer.attends for layer in decode.store.layers),
     )
 
 
@@ -192,4 +195,4 @@ def encoder_decoder(
         decoding.entries["decode"].kwargs["source"] = _span(hidden.shape[1])
         dynamic |= {"encode.source:1": (1, longest), "decode.source:0": (1, longest)}
     entries |= decoding.entries | (ledger.entries() if ledger else {})
-    return Decoding(entries=entries, dynamic=dynamic, settings=decoding.settings)
+    return replace(decoding, entries=entries, dynamic=dynamic)

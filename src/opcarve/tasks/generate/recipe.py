@@ -6,46 +6,30 @@ from itertools import islice
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.native.emit.sources import Addition
 from opcarve.runtime.tasks import text as text_file
-from opcarve.runtime.tasks.generate import Generator, Prompt
-from opcarve.runtime.tasks.generate.chat import render_chat
-from opcarve.tasks.encoder import model_limit
+from opcarve.runtime.tasks.generate import Generator
+from opcarve.runtime.tasks.generate.conversation import Chat
+from opcarve.tasks.generate import comparisons
+from opcarve.tasks.generate.chat import REPLIED_TO, Conversation, read_chat
 from opcarve.tasks.generate.config import HONOURED, read_generation
 from opcarve.tasks.generate.entries import Decoding, decoder_only, encoder_decoder
-from opcarve.tasks.generate.reference import NEW_TOKENS, Reference
+from opcarve.tasks.generate.lengths import audit_context, choose_context
+from opcarve.tasks.generate.reference import Reference
 from opcarve.tasks.generation_config import audit_generation_config, drop_ignored
+from opcarve.tasks.measures import KL_DIVERGENCE
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import TEXTS, texts_among
+from opcarve.tasks.samples import TEXTS, only_texts, texts_among
 
-USUAL_CONTEXT = 4096
-USUAL_SOURCE = 1024
-"""The cache takes memory for its whole length, so a model that could take more gets this much unless asked."""
-MOST_CONTEXT = 1 << 19
 MOST_REPLIES = 8
-"""Of the user's samples, all are tokenized and given to the entries, and so many are replied to."""
+"""The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""
 _TRIAL_CONTEXT = 64
 _CALLS = 64
 """About as many as calibration takes."""
-
-_QUESTION = [{"role": "user", "content": TEXTS[5]}]
-_CONVERSATIONS = {
-    "a question": _QUESTION,
-    "a conversation": [*_QUESTION, {"role": "assistant", "content": TEXTS[1]}, {"role": "user", "content": TEXTS[3]}],
-}
-
-
-def _context(request: Request, model: Any) -> tuple[int, list[str]]:
-    possible, asked = model_limit(model), request.max_length
-    if asked is None:
-        context = min(possible or MOST_CONTEXT, USUAL_SOURCE if model.config.is_encoder_decoder else USUAL_CONTEXT)
-        return context, [] if context == possible else [f"the context is {context:,} tokens; --max-length sets it"]
-    if asked > (most := min(possible or MOST_CONTEXT, MOST_CONTEXT)):
-        raise InputError(f"--max-length is {asked:,}, and this model's build can take {most:,} tokens; give no more")
-    return asked, []
 
 
 def _decoding(model: Any, context: int, precision: str, example: Sequence[int]) -> Decoding:
@@ -55,27 +39,6 @@ def _decoding(model: Any, context: int, precision: str, example: Sequence[int]) 
     return encoder_decoder(
         model, source, context=context, precision=precision, longest_source=context, with_ledger=True
     )
-
-
-def _chat(tokenizer: Any) -> tuple[dict[str, Any] | None, dict[str, Prompt], list[str]]:
-    """The chat template's settings, the conversations that it takes, and notes."""
-    templates = (
-        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
-    )
-    if not (default := templates.get("default")):
-        return None, {}, ["no chat template is named default, so none is used"] if tokenizer.chat_template else []
-    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    taken: dict[str, Prompt] = {}
-    notes = []
-    for label, messages in _CONVERSATIONS.items():
-        try:
-            render_chat(default, messages, special)  # First in our sandbox, which ends a template that runs away.
-            taken[label] = messages
-        except InputError as error:
-            notes.append(f"on {label}, {str(error).rpartition('; ')[0]}")
-    if getattr(tokenizer, "sanitize_control_tokens", False):
-        notes.append("sanitize_control_tokens in tokenizer_config.json is not honoured")
-    return {"default": default, "tool_use": templates.get("tool_use", default), "special_tokens": special}, taken, notes
 
 
 def _cleans_spaces(tokenizer: Any) -> bool:
@@ -112,49 +75,65 @@ def _entry_samples(
     }
 
 
-def _given_prompts(samples: Mapping[str, Any], has_chat: bool) -> dict[str, Prompt]:
-    conversations = {label: sample for label, sample in samples.items() if has_chat and isinstance(sample, list)}
-    texts_among({label: sample for label, sample in samples.items() if label not in conversations})
-    return dict(samples)
+def _given_prompts(samples: Mapping[str, Any], has_chat: bool) -> dict[str, str | Conversation]:
+    return {
+        label: Conversation(sample) if has_chat and isinstance(sample, list) else only_texts({label: sample})[label]
+        for label, sample in samples.items()
+    }
 
 
-def recipe_for(request: Request) -> Recipe:
+def _tokens(
+    prompts: Mapping[str, str | Conversation], tokenizer_file: bytes, chat: Mapping[str, Any] | None
+) -> dict[str, list[int]]:
+    """The tokens of each prompt that has any. That they are transformers' own is verified apart."""
+    tokenizer, tokens = Tokenizer.from_buffer(tokenizer_file), {}
+    for label, prompt in prompts.items():
+        if isinstance(prompt, str):
+            tokens[label] = tokenizer.encode(prompt).ids
+            continue
+        try:
+            tokens[label] = Chat(chat or {}, tokenizer).tokenize(prompt.messages, prompt.variables)
+        except InputError as error:
+            raise InputError(f"in {label}, {error}") from error
+    return {label: ids for label, ids in tokens.items() if ids}
+
+
+def recipe_for(request: Request, loader: str) -> Recipe:
     checkpoint, tokenizer = request.checkpoint, request.checkpoint.tokenizer
-    tokenizer_file = checkpoint.tokenizer_file()
-    chat, conversations, chat_notes = _chat(tokenizer)
+    has_encoder, tokenizer_file = checkpoint.config.is_encoder_decoder, checkpoint.tokenizer_file()
+    stated = audit_generation_config(checkpoint, checkpoint.classes_for(loader)[0], HONOURED)
+    audit_context(request)
+    chat, conversations = read_chat(checkpoint, tokenizer_file)
     given = _given_prompts(request.samples, chat is not None)
-    has_encoder = checkpoint.config.is_encoder_decoder
-    model_class = checkpoint.classes_for("AutoModelForSeq2SeqLM" if has_encoder else "AutoModelForCausalLM")[0]
-    stated = audit_generation_config(checkpoint, model_class, HONOURED)
-    model = checkpoint.model()
-    drop_ignored(checkpoint, model.generation_config)
-    context, context_notes = _context(request, model)
-    reference = Reference(model=model, tokenizer=tokenizer, context=context)
     special = f"Both {' and '.join(tokenizer.all_special_tokens[:3])} are words"
-    prompts = {**texts_among({}), "a text with special tokens": special, **conversations, **given}
-    with quiet_transformers():
-        tokens = {label: reference.tokenize(prompt) for label, prompt in prompts.items()}
-        long = reference.tokenize(" ".join(TEXTS * 8))
+    texts = texts_among({})
+    prompts: dict[str, str | Conversation] = {**texts, "a text with special tokens": special, **conversations, **given}
+    tokens = _tokens(prompts, tokenizer_file, chat)
+
+    model = checkpoint.load_weights(loader).model
+    context, notes = choose_context(request, model)
+    checkpoint.audit.settle()
+    drop_ignored(checkpoint, model.generation_config)
+    reference = Reference(model=model, tokenizer=tokenizer, context=context)
+    long = reference.long_text(_TRIAL_CONTEXT)
     trial = _decoding(model, min(context, _TRIAL_CONTEXT), "float32", long[:7])
     generation = read_generation(stated, trial.settings["vocabulary"], has_encoder, checkpoint.label)
     start = generation.rules["start_token"]
-
-    def fitted(prompt: list[int], room: int = context) -> list[int]:
-        return prompt[: max(room - NEW_TOKENS, room // 2)]
-
-    reference.require_same_logits(trial, reference.reply(fitted(long, trial.settings["context"])), start)
+    reference.require_same_logits(trial, reference.reply(reference.fitted(long, trial.settings["context"])), start)
     decoding = _decoding(model, context, request.precision, long[:7])
-    replied = [*list(prompts)[:4:3], *conversations, *list(given)[:MOST_REPLIES]]
-    asked = {label: fitted(tokens[label]) for label in replied if tokens[label]}
-    asked["a long prompt"] = fitted(long[: decoding.settings["chunk"] + 40])
-    real = [fitted(tokens[label]) for label in given if tokens[label]] or [
-        fitted(each) for each in tokens.values() if each
-    ]
+
+    fitted = {label: reference.fitted(ids) for label, ids in tokens.items()}
+    # A quantised build is judged by a mean, which wants more than two texts.
+    own_texts = [label for label, text in texts.items() if request.is_quantised or text in (TEXTS[0], TEXTS[3])]
+    replied = [*list(given)[:MOST_REPLIES], *own_texts, *REPLIED_TO]
+    asked = {label: fitted[label] for label in replied if label in fitted}
+    real = [fitted[label] for label in given if label in fitted] or list(fitted.values())
 
     def compare(network: Generator) -> Iterator[Comparison]:
-        yield from reference.compare_text(network, prompts)
-        for label, prompt in asked.items():
-            yield reference.compare_reply(network, label, reference.reply(prompt))
+        yield from comparisons.compare_text(network, tokenizer, prompts)
+        yield from comparisons.compare_options(network, reference, reference.fitted(long[:7]))
+        yield from comparisons.compare_replies(network, reference, asked)
+        yield from comparisons.compare_far(network, reference, decoding.has_positions)
 
     constants = {"decoder": decoding.settings, "defaults": generation.defaults}
     with quiet_transformers():
@@ -166,7 +145,6 @@ def recipe_for(request: Request) -> Recipe:
         settings={
             **constants,
             "decoder_start": [start] if has_encoder else None,
-            "states_length": generation.states_length,
             "cleans_spaces": cleans_spaces,
             "splits_special_tokens": bool(tokenizer.split_special_tokens),
             "chat": chat,
@@ -177,5 +155,6 @@ def recipe_for(request: Request) -> Recipe:
         ),
         reference="transformers' generate",
         compare=compare,
-        notes=[*context_notes, *chat_notes],
+        measure=KL_DIVERGENCE,
+        notes=notes,
     )

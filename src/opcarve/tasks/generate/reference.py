@@ -1,33 +1,37 @@
-"""transformers' tokenizer and `generate`, and a build held against them."""
+"""transformers' `generate`, with the model's own generation config, as the reference of a build."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
-from opcarve.runtime.tasks.generate import Generator, Prompt
 from opcarve.tasks.generate.entries import Decoding
-from opcarve.tasks.recipe import Comparison
+from opcarve.tasks.samples import TEXTS
 
 NEW_TOKENS = 12
 """Of each reply that is compared."""
 _LOGIT_ERROR = 1e-3
 """As a share of the largest logit. The entries are held to a tighter bound; this one finds a cache that is misread."""
+_LONGEST_WHOLE_PREFILL = 8192
+"""The mask of a prompt that is read at once takes memory with the square of its length."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     prompt: list[int]
+    said: list[int]
+    """What an encoder-decoder's reply was made to begin with."""
     tokens: list[int]
     logits: Tensor
     """For each token, as the model gave them."""
     scores: Tensor
     """And after the generation config's rules."""
+    options: Mapping[str, Any]
 
     def logit_difference(self, place: int, actual: Any) -> str | None:
         expected = self.logits[place]
@@ -45,36 +49,46 @@ class Reference:
     tokenizer: Any
     context: int
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            return list(self.tokenizer(prompt)["input_ids"])
-        return list(self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False))
+    def long_text(self, length: int) -> list[int]:
+        text = " ".join(TEXTS)
+        repeats = length // len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) + 2
+        return list(self.tokenizer(" ".join([text] * repeats), verbose=False)["input_ids"][:length])
 
-    def _room(self, prompt: Sequence[int]) -> int:
-        return min(NEW_TOKENS, self.context - (1 if self.model.config.is_encoder_decoder else len(prompt)))
+    def fitted(self, prompt: list[int], context: int | None = None) -> list[int]:
+        """As much of the prompt as leaves room for a reply."""
+        room = context or self.context
+        return prompt[: max(room - NEW_TOKENS, room // 2)]
 
-    def reply(self, prompt: Sequence[int]) -> Reply:
-        """The greedy one."""
+    def reply(
+        self, prompt: Sequence[int], *, said: Sequence[int] = (), count: int = NEW_TOKENS, **options: Any
+    ) -> Reply:
+        """Up to `count` tokens, greedy unless the options say otherwise. `said` begins an encoder-decoder's reply."""
         tokens = torch.tensor([prompt])
+        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
+        if said:  # `generate` puts the decoder's first token before these.
+            inputs["decoder_input_ids"] = torch.tensor([said])
+        if len(prompt) > _LONGEST_WHOLE_PREFILL and not self.model.config.is_encoder_decoder:
+            inputs["prefill_chunk_size"] = _LONGEST_WHOLE_PREFILL // 8
+        taken = 1 + len(said) if self.model.config.is_encoder_decoder else len(prompt)
+        options = {"max_new_tokens": min(count, self.context - taken), "do_sample": False, **options}
+        wanted = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
         try:
-            with quiet_transformers():
-                output = self.model.generate(
-                    tokens,
-                    attention_mask=torch.ones_like(tokens),
-                    max_new_tokens=self._room(prompt),
-                    do_sample=False,
-                    return_dict_in_generate=True,
-                    output_logits=True,
-                    output_scores=True,
-                )
+            with quiet_transformers(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+                torch.manual_seed(0)
+                output = self.model.generate(tokens, **inputs, **options, **wanted)
         except Exception as error:
             raise InputError(
                 f"transformers cannot generate with {type(self.model).__name__}: {cause_of(error)}; "
                 "correct the model's files, or build without --task"
             ) from error
-        written = output.sequences[0, -len(output.logits) :].tolist()
+        sequence, written = output.sequences[0].tolist(), len(output.logits)
         return Reply(
-            prompt=list(prompt), tokens=written, logits=torch.cat(output.logits), scores=torch.cat(output.scores)
+            prompt=list(prompt),
+            said=sequence[1:-written] if said else [],
+            tokens=sequence[-written:],
+            logits=torch.cat(output.logits),
+            scores=torch.cat(output.scores),
+            options=options,
         )
 
     def require_same_logits(self, decoding: Decoding, reply: Reply, start_token: int) -> None:
@@ -100,28 +114,3 @@ class Reference:
                 f"{type(self.model).__name__} needs more than transformers' cache interface to generate as it does "
                 f"there: {problem}; build it without --task"
             )
-
-    def compare_text(self, network: Generator, prompts: Mapping[str, Prompt]) -> Iterator[Comparison]:
-        for label, prompt in prompts.items():
-            is_equal = network.tokenize(prompt) == self.tokenize(prompt)
-            yield Comparison(label=label, difference=None if is_equal else "the tokens differ", exact=True)
-        seeded = np.random.default_rng(0).integers(len(self.tokenizer), size=200).tolist()
-        tokens = [*seeded, *self.tokenize("Well , is n't it ? It 's so .")]
-        is_equal = network.detokenize(tokens) == self.tokenizer.decode(tokens, skip_special_tokens=True)
-        yield Comparison(label="seeded tokens", difference=None if is_equal else "their text differs", exact=True)
-
-    def compare_reply(self, network: Generator, label: str, reply: Reply) -> Comparison:
-        """Tokens may differ only from where rounding decides between two."""
-        actual = list(network.generate_tokens(reply.prompt, max_new_tokens=self._room(reply.prompt), do_sample=False))
-        difference = None
-        for place, (token, expected) in enumerate(zip(actual, reply.tokens, strict=False)):
-            if token != expected:
-                gap = float(reply.scores[place, expected] - reply.scores[place, token])
-                if not gap <= reply.allowed_error(place) / 20:
-                    difference = (
-                        f"the reply is {network.detokenize(actual)!r}, not {network.detokenize(reply.tokens)!r}"
-                    )
-                break
-        else:
-            difference = None if actual == reply.tokens else "the reply ends elsewhere"
-        return Comparison(label=label, difference=difference)

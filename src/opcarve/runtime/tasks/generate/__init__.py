@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 Prompt = str | Sequence[Mapping[str, Any]]
 """A text to continue, or the messages of a conversation."""
 
-COMMAND_LINE_TOKENS = 256
-"""The longest reply of `opcarve run` unless the model or the user says, as in transformers' pipeline."""
 _CONTEXT_FULL = 3
 """Of the library's `NAME_ending`."""
 
@@ -44,24 +42,22 @@ class Generator(TaskNetwork):
         self._defaults: dict[str, Any] = self.settings["defaults"]
         self._start: list[int] | None = self.settings["decoder_start"]
         """An encoder-decoder's first tokens. Its prompt goes to the encoder."""
-        self._chat: dict[str, Any] | None = self.settings["chat"]
+        self._chat = None
+        if self.settings["chat"]:
+            from opcarve.runtime.tasks.generate.conversation import Chat  # Only this needs Jinja.
+
+            self._chat = Chat(self.settings["chat"], self._tokenizer)
 
     def tokenize(self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None) -> list[int]:
         """Messages go through the chat template, which also gets `template_variables`, such as `tools`."""
-        if isinstance(prompt, list | tuple):
-            text = self._chat_text(prompt, template_variables or {})
-        else:
-            text = checked_text(prompt, "the prompt")
         self._tokenizer.encode_special_tokens = self.settings["splits_special_tokens"]  # A copy forgets it.
-        return list(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids)
-
-    def _chat_text(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
-        from opcarve.runtime.tasks.generate.chat import render_chat
-
+        if not isinstance(prompt, list | tuple):
+            if template_variables:
+                raise InputError("template_variables go to the chat template, and a text does not; give messages")
+            return list(self._tokenizer.encode(checked_text(prompt, "the prompt")).ids)
         if self._chat is None:
             raise InputError("the model has no chat template, so it takes no list of messages; give one text")
-        source = self._chat["tool_use" if variables.get("tools") is not None else "default"]
-        return render_chat(source, messages, {**self._chat["special_tokens"], **variables})
+        return self._chat.tokenize(prompt, template_variables or {})
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """The text, without special tokens."""
@@ -86,26 +82,42 @@ class Generator(TaskNetwork):
         chosen = options_of(self._defaults, options)
         return self._reply(*self._checked(prompt, chosen), chosen)
 
+    def _choose(self, logits: Array, tokens: Array, written: int, options: Options) -> tuple[int, int]:
+        """The next token, and the library's `NAME_ending`. The logits are filtered in place."""
+        token, ending = ctypes.c_int64(), ctypes.c_int()
+        references = map(ctypes.byref, (options, token, ending))
+        with self._context.lock:
+            self._context.call("choose_token", address(logits), address(tokens), len(tokens), written, *references)
+        return token.value, ending.value
+
+    def filtered_logits(self, logits: Any, prompt: Sequence[int], reply: Sequence[int] = (), **options: Any) -> Array:
+        """What the penalties, the config's rules and the sampling filters make of `next_logits(prompt, reply)`."""
+        chosen, filtered = options_of(self._defaults, options), np.array(logits, np.float32)
+        if filtered.shape != (vocabulary := self.settings["decoder"]["vocabulary"],):
+            raise InputError(f"the logits have the shape {list(filtered.shape)}; give [{vocabulary}]")
+        tokens = np.concatenate([self._checked(prompt, chosen)[0], _token_array(reply)])
+        self._choose(filtered, tokens, len(reply), chosen)
+        return filtered
+
     def _reply(self, start: Array, source: Array | None, options: Options) -> Iterator[int]:
         """The lock is held for one token at a time, so a reply that is left unfinished holds nothing up."""
-        tokens, length = np.resize(start, self._decoder.context), len(start)
-        token, ending = ctypes.c_int64(), ctypes.c_int()
-        references = [ctypes.byref(each) for each in (options, token, ending)]
-        while not ending.value:
+        tokens, length, ending = np.resize(start, self._decoder.context), len(start), 0
+        while not ending:
             written = length - len(start)
             with self._context.lock:
                 logits = self._decoder.logits_after(tokens[:length], source, 1 if written else FEWEST_TOKENS)
-                self._context.call("choose_token", address(logits), address(tokens), length, written, *references)
-            tokens[length], length = token.value, length + 1
-            yield token.value
-        if ending.value == _CONTEXT_FULL:
+                token, ending = self._choose(logits, tokens[:length], written, options)
+            tokens[length], length = token, length + 1
+            yield token
+        if ending == _CONTEXT_FULL:
             log.warning("the reply is cut short: with its prompt it fills the context of %d tokens", length)
 
     def generate(self, prompt: Prompt, *, template_variables: Mapping[str, Any] | None = None, **options: Any) -> str:
         """The new text. Options have transformers' names, and the model's generation config sets their defaults:
 
-        `max_new_tokens`, `min_new_tokens`, `repetition_penalty`, `no_repeat_ngram_size`, and `do_sample` with
-        `temperature`, `top_k`, `top_p`, `min_p` and `seed`.
+        `max_new_tokens`, `min_new_tokens`, `repetition_penalty`, `no_repeat_ngram_size`, and for sampling `do_sample`,
+        `temperature`, `top_k`, `top_p`, `min_p` and `seed`. A temperature alone samples, and 0 is greedy. Unless a
+        length is set, the reply runs to its end token or to the end of the context.
         """
         return self._spelling.text(list(self.generate_tokens(self.tokenize(prompt, template_variables), **options)))
 
@@ -125,13 +137,10 @@ class Generator(TaskNetwork):
         temperature: float | None = None,
         seed: int | None = None,
     ) -> list[Any]:
-        if max_new_tokens is None and not self.settings["states_length"]:
-            max_new_tokens = COMMAND_LINE_TOKENS
-        sampling: dict[str, Any] = (
-            {} if temperature is None else {"do_sample": temperature != 0, "temperature": temperature}
-        )
         prompts = [[{"role": "user", "content": each}] if self._chat and not no_chat else each for each in text]
-        streams = [self.stream(each, max_new_tokens=max_new_tokens, seed=seed, **sampling) for each in prompts]
+        streams = [
+            self.stream(prompt, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed) for prompt in prompts
+        ]
         replies = []
         for stream in streams:
             replies.append("")

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -14,6 +15,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 
 from opcarve.errors import InputError, first_line
+from opcarve.runtime.tasks.generate.messages import checked_messages
 from opcarve.runtime.tasks.text import MAX_CHARACTERS, checked_text
 
 MAX_STEPS = 2_000_000
@@ -64,33 +66,49 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layou
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
-@lru_cache(maxsize=8)
-def _compiled(source: str) -> Template:
+@cache
+def _sandbox() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return sandbox.from_string(source)
+    return sandbox
 
 
-def _checked_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    if not messages:
-        raise InputError("the conversation is empty; give at least one message")
-    for place, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(
-                f"item {place} of the prompt is no message with a role; give one text, or a list of messages "
-                "such as {'role': 'user', 'content': 'Hello'}"
-            )
-        if message.get("tool_calls") is None and not isinstance(message.get("content"), str | list | Mapping):
-            raise InputError(f"message {place} has no text as its content; give it one")
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
+    return _sandbox().from_string(source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    """The names and the texts that a template spells."""
+
+    variables: frozenset[str]
+    fields: frozenset[str]
+    """Whatever may name a field of a message: its attributes and its strings."""
+    literals: str
+    """All its fixed text, with a null character between the pieces."""
+
+
+@lru_cache(maxsize=8)
+def vocabulary_of(source: str) -> Vocabulary:
+    try:
+        tree = _sandbox().parse(source)
+    except (TemplateError, RecursionError) as error:
+        raise InputError(f"the model's chat template is not Jinja: {first_line(error)}; give a plain text") from error
+    strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+    return Vocabulary(
+        variables=frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"),
+        fields=frozenset([*strings, *(node.attr for node in tree.find_all(nodes.Getattr))]),
+        literals="\0".join([*strings, *(node.data for node in tree.find_all(nodes.TemplateData))]),
+    )
 
 
 def render_chat(source: str, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
     """The text up to where the assistant is to speak."""
     usual = {"tools": None, "documents": None, "add_generation_prompt": True}
-    values = {**usual, **variables, "messages": _checked_messages(messages), _STEPS: [0]}
+    values = {**usual, **variables, "messages": checked_messages(messages), _STEPS: [0]}
     pieces, length = [], 0
     try:
         for piece in _compiled(source).generate(values):

@@ -1,0 +1,41 @@
+"""sentence-transformers itself, loaded from a model's files as the reference of an embedder or a CrossEncoder."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from opcarve.capture.huggingface import quiet_transformers
+from opcarve.errors import InputError, cause_of
+from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint
+from opcarve.tasks.encoder import Lengths
+
+
+def require_installed() -> None:
+    if find_spec("sentence_transformers") is None:
+        raise InputError(
+            "this task is verified against sentence-transformers, which is not installed; "
+            "run pip install 'sentence-transformers>=6'"
+        )
+
+
+def load_reference(checkpoint: Checkpoint, class_name: str, lengths: Lengths) -> Any:
+    """A `SentenceTransformer` or a `CrossEncoder` in float32, which is to be given one input at a time."""
+    with checkpoint.reference_folder() as folder, quiet_transformers():
+        try:
+            import sentence_transformers
+
+            reference = getattr(sentence_transformers, class_name)(
+                folder, device="cpu", local_files_only=True, model_kwargs={"dtype": torch.float32}
+            )
+        except Exception as error:
+            raise InputError(
+                f"sentence-transformers cannot load {checkpoint.label} as a {class_name}: {cause_of(error)}; "
+                "correct its files, or build without --task"
+            ) from error
+    if CHAT_TEMPLATE in checkpoint.audit.ignored:
+        reference[0].modality_config = {"text": reference[0].modality_config["text"]}
+    if reference.tokenizer.pad_token is None:  # It asks for one even where, as here, nothing is padded.
+        reference.tokenizer.pad_token = reference.tokenizer.convert_ids_to_tokens(0)
+    reference.max_seq_length = lengths.for_reference(reference.max_seq_length)
+    return reference
