@@ -74,6 +74,12 @@ def test_a_keyword_spotter_is_small_and_equals_the_hosts_build(spotter, on_board
     assert (tmp_path / ANSWERS).exists() and opcarve.verify(tmp_path).problems == ()
 
 
+def test_a_run_rounds_to_nearest_whatever_the_firmware_has_set(on_board, tmp_path):
+    """The program that verifies on a board sets it to round upwards, which would make each sum larger than `x`."""
+    opcarve.build(Fn(lambda x: x + 1e-20), (torch.rand(8) + 1,), out=tmp_path, target="cortex-m55")
+    assert on_board and all(np.array_equal(outcome["output"], *inputs.values()) for inputs, outcome in on_board)
+
+
 class Odd(nn.Module):
     """Sizes that fill no word or vector, groups, dilation, a batch, a multiplier, and both kinds of addend."""
 

@@ -6,6 +6,8 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <fenv.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -13,7 +15,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -124,6 +128,20 @@ static void changed_during_a_run_without_a_lease(void) {
     CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH);
 }
 
+/* A file server holds such a lease for a client, and gives it up when SIGIO tells it of another reader. */
+static void under_a_write_lease(void) {
+    int ready[2];
+    char byte;
+    CHECK(pipe(ready) == 0);
+    if (fork() == 0) {
+        alarm(60);
+        CHECK(fcntl(open(weights_path, O_RDWR), F_SETLEASE, F_WRLCK) == 0 && write(ready[1], "", 1) == 1);
+        pause();
+    }
+    close(ready[1]);
+    CHECK(read(ready[0], &byte, 1) == 1 && answers_as_at_first(opened(1)));
+}
+
 /* Forks, signals and floating point */
 
 static void forked_between_runs(void) {
@@ -174,18 +192,56 @@ static bool flushes(void) {
     return smaller == 0;
 }
 
-static void floating_point_mode_is_changed(void) {
-    for (size_t each = 0; each < sizeof x / sizeof *x; each++) x[each] *= 1e-38f;
-    model_context *alone = opened(1), *before = opened(3);
-    CHECK(run(alone, &first) == MODEL_OK && first.product[0] != 0);
+static void toggle_flush_to_zero(void) {
 #ifdef __x86_64__
-    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() ^ 0x8040);
 #else
-    __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() | 1 << 24);
+    __builtin_aarch64_set_fpcr(__builtin_aarch64_get_fpcr() ^ 1 << 24);
 #endif
+}
+
+/* A worker that is slow to wake takes no task, so one run would not show its mode. */
+static bool always_answers_as_at_first(model_context *context) {
+    for (int turn = 0; turn < 5; turn++)
+        if (!answers_as_at_first(context)) return false;
+    return true;
+}
+
+static void rounding_is_changed(void) {
+    model_context *alone = opened(1), *before = opened(3);
     fesetround(FE_UPWARD);
-    CHECK(answers_as_at_first(alone) && answers_as_at_first(before) && answers_as_at_first(opened(3)));
-    CHECK(flushes() && fegetround() == FE_UPWARD);
+    CHECK(answers_as_at_first(alone) && always_answers_as_at_first(before) && always_answers_as_at_first(opened(3)));
+    CHECK(fegetround() == FE_UPWARD);
+}
+
+static void flush_to_zero_is_kept_on_every_thread(void) {
+    static answer subnormal;
+    for (size_t at = 0; at < sizeof x / sizeof *x; at++) x[at] *= 1e-38f;
+    model_context *alone = opened(1), *before = opened(3);
+    CHECK(run(alone, &subnormal) == MODEL_OK && subnormal.product[0] != 0);
+    toggle_flush_to_zero();
+    model_context *after = opened(3);
+    memset(&first, 0, sizeof first);
+    CHECK(answers_as_at_first(alone) && always_answers_as_at_first(before) && always_answers_as_at_first(after));
+    CHECK(flushes());
+    toggle_flush_to_zero();
+    first = subnormal;
+    CHECK(answers_as_at_first(before) && answers_as_at_first(after) && !flushes());
+}
+
+/* As systemd's SystemCallFilter=~@resources does. The filter is this process's own. */
+static void setting_affinity_is_fatal(void) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sched_setaffinity, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+    };
+    cpu_set_t one_core = {0}; /* So that a worker finds itself on its caller's core, and would like to leave. */
+    CPU_SET(sched_getcpu(), &one_core);
+    CHECK(sched_setaffinity(0, sizeof one_core, &one_core) == 0 && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof rules / sizeof *rules, rules}) == 0);
+    CHECK(always_answers_as_at_first(opened(3)) && answers_as_at_first(opened(0)));
 }
 
 /* Checksums, the caller's memory and shared threads */
@@ -194,6 +250,24 @@ static char *read_weights(size_t *bytes) {
     const int file = open(weights_path, O_RDONLY);
     *bytes = (size_t)lseek(file, 0, SEEK_END);
     return mmap(NULL, *bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+}
+
+static void damaged_weights_do_not_open(void) {
+    static _Alignas(64) char memory[MODEL_MEMORY_BYTES];
+    shell("printf x | dd of=model.weights bs=1 seek=4500000 conv=notrunc status=none");
+    size_t bytes;
+    const char *weights = read_weights(&bytes);
+    model_context *context;
+    CHECK(model_open(&context, weights_path, 3) == MODEL_WEIGHTS_DAMAGED && !context);
+    CHECK(model_open_at_level(&context, weights_path, 1, 4) == MODEL_WEIGHTS_DAMAGED && !context);
+    CHECK(model_open_memory(&context, weights, bytes, 2) == MODEL_WEIGHTS_DAMAGED && !context);
+    CHECK(model_init(&context, memory, sizeof memory, weights, bytes, 1) == MODEL_WEIGHTS_DAMAGED && !context);
+    while (thread_count() != 1) usleep(100);
+    CHECK(model_open_unchecked(&context, weights_path, 2, 0) == MODEL_OK && run(context, &later) == MODEL_OK);
+    CHECK(model_verify_weights(context) == MODEL_WEIGHTS_DAMAGED);
+    CHECK(model_open_memory_unchecked(&context, weights, bytes, 1) == MODEL_OK);
+    CHECK(model_init_unchecked(&context, memory, sizeof memory, weights, bytes, 1) == MODEL_OK);
+    CHECK(model_open_unchecked(&context, "other.weights", 1, 0) == MODEL_WEIGHTS_MISMATCH);
 }
 
 static void weights_are_verified_on_request(void) {
@@ -273,10 +347,14 @@ int main(int argc, char **argv) {
     SCENARIO(cut_during_a_run);
     SCENARIO(cut_under_parent_and_child);
     SCENARIO(changed_during_a_run_without_a_lease);
+    SCENARIO(under_a_write_lease);
     SCENARIO(forked_between_runs);
     SCENARIO(forked_during_a_run);
     SCENARIO(fault_in_a_worker);
-    SCENARIO(floating_point_mode_is_changed);
+    SCENARIO(rounding_is_changed);
+    SCENARIO(flush_to_zero_is_kept_on_every_thread);
+    SCENARIO(setting_affinity_is_fatal);
+    SCENARIO(damaged_weights_do_not_open);
     SCENARIO(weights_are_verified_on_request);
     SCENARIO(memory_is_the_callers);
     SCENARIO(threads_are_shared);

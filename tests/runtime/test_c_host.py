@@ -67,6 +67,33 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
     assert moves > 50 if len(cores) > 1 else moves == 0  # The system may move it back at once, and seldom does.
 
 
+def test_a_pool_can_be_claimed_with_what_windows_gives_as_its_process(tmp_path):
+    """The pool runs on pthreads here, and only that number is taken from the Windows branch of thread.h."""
+    headers = files("opcarve.native") / "csrc"
+    process = re.search(r"_WIN32.*?oc_process\(void\) { return (.*?);", (headers / "thread.h").read_text(), re.DOTALL)
+    source = f"""
+        #define _GNU_SOURCE
+        #include <unistd.h>
+        #define getpid() ({process[1]})
+        #include "pool.h"
+        int main(void) {{
+            oc_pool *pool = oc_pool_create(2);
+            return !oc_pool_claim(pool) || oc_pool_claim(pool);
+        }}
+    """
+    program = tmp_path / "claim"
+    subprocess.run(["cc", "-I", headers, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
+    subprocess.run([program], check=True)
+
+
+def test_the_sources_call_nothing_that_android_gained_only_in_api_36(large_builds, tmp_path):
+    subprocess.run(
+        ["cc", "-D__ANDROID__", "-c", "model.c", "-o", tmp_path / "model.o"], cwd=large_builds[0], check=True
+    )
+    needed = subprocess.check_output(["nm", "-u", tmp_path / "model.o"], text=True)
+    assert "pthread_create" in needed and "pthread_setaffinity_np" not in needed
+
+
 def version_1(group, cores):
     return {f"cpu/{group}/cpu.cfs_quota_us": cores * 50000 or -1, f"cpu/{group}/cpu.cfs_period_us": 50000}
 

@@ -1,5 +1,6 @@
 """Loading and running a build: from Python, from the command, and from the runner."""
 
+import copy
 import dataclasses
 import json
 import multiprocessing
@@ -151,6 +152,10 @@ def test_bad_inputs(case, tmp_path, cli, change, message):
     assert not (tmp_path / "out.npz").exists()
 
 
+def _flip_last_bit(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
 def _edit(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
@@ -159,6 +164,7 @@ def _edit(name, change):
     ("damage", "message"),
     [
         (_edit("model.weights", lambda data: data[:-1]), "weights file is truncated"),
+        (_edit("model.weights", _flip_last_bit), "weights file is truncated, damaged"),
         (_edit("model.weights", lambda data: b""), "weights file is truncated"),
         (_edit("model.weights", lambda data: data[:32] + b"x" + data[33:]), "from another build"),
         (lambda folder: (folder / "model.weights").unlink(), "cannot be read"),
@@ -173,6 +179,21 @@ def test_damaged_builds(case, tmp_path, cli, damage, message):
     damage(shutil.copytree(case[0], tmp_path / "copy"))
     done = cli("run", tmp_path / "copy")
     assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_the_checksum_is_skipped_only_on_request(case, tmp_path, cli):
+    folder = shutil.copytree(case[0], tmp_path / "copy")
+    _edit("model.weights", lambda data: data[:24] + b"sum!" + data[28:])(folder)
+    with pytest.raises(opcarve.InputError, match="damaged"):
+        opcarve.load(folder)
+    assert_equal(copy.copy(opcarve.load(folder, check_weights=False))(**case[1]), case[2])
+    assert cli("run", folder, "--no-check-weights").returncode == 0
+    for name, array in case[1].items():
+        np.save(tmp_path / name, array)
+    files = "ids.npy", "offset.npy", "sum.npy", "file.npy"
+    refused = subprocess.run([folder / "model_run", *files], cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 2 and "damaged" in refused.stderr and not (tmp_path / "sum.npy").exists()
+    subprocess.run([folder / "model_run", "--no-check-weights", "--threads", "1", *files], cwd=tmp_path, check=True)
 
 
 def test_a_manifest_saved_by_an_editor_reads_the_same(case, tmp_path):

@@ -41,14 +41,20 @@ def _is_build(model: str | os.PathLike[str]) -> bool:
 
 
 def _run_build(
-    model: str | os.PathLike[str], name: str | None, args: Any, kwargs: Any, input: File, threads: int
+    model: str | os.PathLike[str],
+    name: str | None,
+    args: Any,
+    kwargs: Any,
+    input: File,
+    threads: int,
+    check_weights: bool,
 ) -> RunResult:
     given = args is not None or kwargs is not None
-    with load(model, threads) as network:
+    with load(model, threads, check_weights=check_weights) as network:
         named = [each for each in network.entries if each != manifest.UNNAMED]
         entry = network.entries[manifest.chosen_entry(os.fspath(model), named, name)]
         if input is not None:
-            source, kwargs = os.fspath(input), read_inputs(input, entry.keywords, entry.required)
+            source, kwargs = os.fspath(input), read_inputs(input, entry.keywords, [port.name for port in entry.inputs])
         elif given:
             source = "arguments"
         else:
@@ -81,20 +87,22 @@ def run(
     imports: Sequence[str] = (),
     profile: bool = False,
     trace: File = None,
+    check_weights: bool = True,
 ) -> RunResult:
     """Run a model or a build folder once: on arguments, on the arrays in the file `input`, or on examples.
 
     `entry` names one of several. The other options from `handlers` on apply to a model.
-    `trace` names a file for the profile, which Perfetto opens.
+    `trace` names a file for the profile, which Perfetto opens. `check_weights` is as for `load`.
     """
     if (args is not None or kwargs is not None) and input is not None:
         raise InputError("inputs were given both as arguments and as a file; give one of the two")
     if isinstance(model, str | os.PathLike) and _is_build(model):
         if handlers is not None or not static_kernels or any((shapes, dynamic, delegates, imports, profile, trace)):
             raise InputError(
-                f"{model} is a build folder, which takes only --entry, --input, --output and --threads; give the model"
+                f"{model} is a build folder, which takes only --entry, --input, --output, --threads and "
+                "--no-check-weights; give the model"
             )
-        result = _run_build(model, entry, args, kwargs, input, threads)
+        result = _run_build(model, entry, args, kwargs, input, threads, check_weights)
     else:
         from opcarve.api import compile, run_model
         from opcarve.catalog.extensions import load_extensions

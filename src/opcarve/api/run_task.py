@@ -40,9 +40,10 @@ def run_task(
     threads: int = 0,
     output: str | os.PathLike[str] | None = None,
     listener: Listener | None = None,
+    check_weights: bool = True,
 ) -> RunResult:
     """`given` has the raw inputs, each kind in a list, and the task's options, by the names of their flags."""
-    with load(folder, threads) as network:
+    with load(folder, threads, check_weights=check_weights) as network:
         if not isinstance(network, TaskNetwork):
             raise InputError(
                 f"the build in {folder} takes arrays, not {_flag(next(iter(given)))}; give --input, "

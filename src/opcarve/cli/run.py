@@ -13,12 +13,14 @@ def _task_option(flag: str, metavar: str | None, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=_TASK, show_default=False)
 
 
-def _run_task(folder: str, given: dict[str, Any], threads: int, output: str | None, as_json: bool) -> None:
+def _run_task(
+    folder: str, given: dict[str, Any], threads: int, output: str | None, as_json: bool, check_weights: bool
+) -> None:
     from opcarve.api.run_task import run_task
     from opcarve.render.task import listening, print_answers
 
     with listening(as_json) as listener:
-        result = run_task(folder, given, threads=threads, output=output, listener=listener)
+        result = run_task(folder, given, threads=threads, output=output, listener=listener, check_weights=check_weights)
     show(result, as_json, print_answers)
 
 
@@ -54,6 +56,9 @@ def command(
     dynamic: Dynamic = None,
     entry: Entry = None,
     threads: Annotated[int, typer.Option(metavar="N", help="0 uses one thread on each core.")] = 0,
+    no_check_weights: Annotated[
+        bool, typer.Option("--no-check-weights", help="Skip a build's checksum, if its weights were checked already.")
+    ] = False,
     text: Annotated[
         list[str] | None, _task_option("--text", "TEXT", "What to embed, classify or reply to. Repeatable.")
     ] = None,
@@ -89,7 +94,7 @@ def command(
     if given := {name: value for name, value in for_task.items() if value is not None}:
         if any((inputs, handlers, no_static_kernels, plan, profile, trace, imports, shape, dynamic, entry)):
             raise InputError("a task's inputs go only with --threads, --output and --json; leave out the other options")
-        _run_task(model, given, threads, output, as_json)
+        _run_task(model, given, threads, output, as_json, check_weights=not no_check_weights)
         return
 
     from opcarve.api.run import run
@@ -109,6 +114,7 @@ def command(
             imports=imports or (),
             profile=profile,
             trace=trace,
+            check_weights=not no_check_weights,
         )
     show(result, as_json, partial(print_run, plan=plan))
     if plan and result.plan is None:

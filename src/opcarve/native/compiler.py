@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
@@ -28,7 +28,7 @@ from opcarve.native.verify.remedies import refusal
 from opcarve.native.verify.stored import calls_to_store
 from opcarve.native.verify.verifier import Verifier
 from opcarve.plan import Handler, make_plan
-from opcarve.records.build import BuildResult, Verification
+from opcarve.records.build import BuildResult, Cause, Verification
 from opcarve.records.manifest import UNNAMED
 from opcarve.records.task import TaskVerification
 from opcarve.reference.samples import Sample
@@ -65,6 +65,8 @@ class Settings:
 
     model: str
     """The model as the user named it."""
+    commit: str | None = None
+    """The hub's commit of an `hf:` model."""
     name: str
     cpu: str
     toolchain: Toolchain
@@ -106,8 +108,15 @@ def _with_task(verification: Verification, task: TaskPart, verifier: Verifier) -
     if problem is None:
         given = verification.given_samples if task.has_users_samples else 0
         return replace(verification, task=compared, given_samples=given)
+    cause: Cause = "task"
     remedy = "the model's files hold something that the task does not reproduce; build without --task"
-    failed = replace(verification, ok=False, task=compared, problem=problem, cause="task", remedy=remedy)
+    if compared.quality is not None and not compared.quality.ok:
+        cause = "quantisation"
+        remedy = (
+            "use a wider --precision or a larger --max-weights, give real inputs with --samples, "
+            "or accept the loss with --task-bound"
+        )
+    failed = replace(verification, ok=False, task=compared, problem=problem, cause=cause, remedy=remedy)
     raise VerificationError(f"the build differs from {compared.reference}: {problem}; {remedy}", failed)
 
 
@@ -130,6 +139,16 @@ def _require_fixed_sizes(entries: Mapping[str, Lowered], target: str) -> None:
         if lowered.program.size_slots:
             cause = "the model has one that depends on its data"
             raise InputError(f"a build for {target} has fixed sizes, and {cause}; use a mask or topk there")
+
+
+def _manifest_facts(settings: Settings, verification: Verification) -> dict[str, Any]:
+    """What a finished build's manifest says of how it was asked for and verified."""
+    facts: dict[str, Any] = {"model": settings.model, "precision": settings.arithmetic.precision}
+    if settings.commit:
+        facts["commit"] = settings.commit
+    if settings.task and verification.task:
+        facts |= {"task": settings.task.name, "ignored": verification.task.ignored}
+    return facts | {"verification": asdict(verification)}
 
 
 def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
@@ -175,11 +194,9 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification = verifier.run()
         if verification.ok is False:
             raise refusal(verification)
-        facts = {"model": settings.model, "precision": precision, "code_bytes": code_bytes}
         if settings.task:
             verification = _with_task(verification, settings.task, verifier)
-            facts["task"] = settings.task.name
-        write_manifest(folder, written, **facts, verification=asdict(verification))
+        write_manifest(folder, written, **_manifest_facts(settings, verification), code_bytes=code_bytes)
         write_answers(folder, calls_to_store(written, questions.sequences[0], verifier.runs))
         write_checksums(folder, written.files)
     return BuildResult(

@@ -11,6 +11,10 @@ from typing import Any
 from opcarve.errors import InputError
 from opcarve.runtime.library import open_library
 from opcarve.runtime.locks import ForkSafeLock
+from opcarve.runtime.old_libraries import weights_match_checksum
+
+_WEIGHTS_DAMAGED = 3
+"""Of the C API's statuses."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +51,22 @@ class Context:
         """C holds only an observer's address, so any that it may have is kept alive here."""
         finalizer = weakref.finalize(self, _close, functions["close"], self.handle)
         finalizer.atexit = False  # A daemon thread may still be inside a run.
-        path = os.fsencode(options.weights)
-        if status := functions["open_at_level"](
-            ctypes.byref(self.handle), path, options.threads, options.highest_level
-        ):
+        if status := self._open():
+            self.close()
             raise InputError(f"cannot open {options.weights}: {functions['status_text'](status).decode()}")
         self.level: int = functions["cpu_level"](self.handle)
+
+    def _open(self) -> int:
+        """Open the C context, and return the status."""
+        functions, options = self.functions, self._options
+        arguments = ctypes.byref(self.handle), os.fsencode(options.weights), options.threads, options.highest_level
+        if "open_unchecked" in functions:
+            return int(functions["open_at_level" if options.check_weights else "open_unchecked"](*arguments))
+        status: int = functions["open_at_level"](*arguments)
+        has_checksum = "verify_weights" in functions  # The first release's weights have none.
+        if not status and options.check_weights and has_checksum and not weights_match_checksum(options.weights):
+            return _WEIGHTS_DAMAGED
+        return status
 
     def _open_handle(self) -> ctypes.c_void_p:
         if not self.handle:

@@ -53,7 +53,6 @@ class Entry:
         self._names = [*(port.name for port in self.inputs), *self._numbers]
         self.keywords = list(dict.fromkeys([*self._names, *self._parameters]))
         """Every name by which an argument can be given, the tensors first."""
-        self.required = [port.name for port in self.inputs if port.default is None]
         self._dtypes = {port.name: np.dtype(port.dtype) for port in self.inputs}
         self._written = [port.name for port in self.inputs if port.mutated]
         self._owned = [port for port in self.outputs if FROM_DATA in port.shape]

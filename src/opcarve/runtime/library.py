@@ -33,6 +33,8 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "identity": (_TEXT,),
 }
 _LATER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "open_unchecked": (_INT, _POINTER, _TEXT, _INT, _INT),
+    "verify_weights": (_INT, _POINTER),
     "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
     "output": (_INT, _POINTER, _TEXT, _POINTER, _POINTER, _POINTER),
     "seed": (_INT, _POINTER, ctypes.c_uint64),
@@ -42,7 +44,7 @@ _LATER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "check_prompt": (_INT, _POINTER, _POINTER, _SIZE, _POINTER),
     "choose_token": (_INT, _POINTER, _POINTER, _POINTER, _SIZE, _SIZE, _POINTER, _POINTER, _POINTER),
 }
-"""What the libraries of the first release lack. Only a build with outputs whose size depends on data has `output`,
+"""What the libraries of earlier releases may lack. Only a build with outputs whose size depends on data has `output`,
 and only one that generates has the last two."""
 
 _LONGEST_MEMORY_FILE_NAME = 249

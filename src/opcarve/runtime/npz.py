@@ -49,11 +49,11 @@ def read_arrays(path: str | os.PathLike[str], names: Sequence[str]) -> dict[str,
     return {key if key in names else unnamed.get(key, key): array for key, array in arrays.items()}
 
 
-def read_inputs(path: str | os.PathLike[str], names: Sequence[str], required: Sequence[str]) -> dict[str, NDArray[Any]]:
-    """The arrays that are among `names`, with a warning of any others."""
+def read_inputs(path: str | os.PathLike[str], names: Sequence[str], tensors: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """The arrays that are among `names`, with a warning of any others if all the model's `tensors` are there too."""
     arrays = read_arrays(path, names)
     # Where an input is missing, an extra array is more likely its misspelling, which the caller then refuses by name.
-    if (extra := [key for key in arrays if key not in names]) and all(name in arrays for name in required):
+    if (extra := [key for key in arrays if key not in names]) and all(name in arrays for name in tensors):
         log.warning("ignoring %s in %s; the model's inputs are %s", ", ".join(extra), path, ", ".join(names))
         return {key: array for key, array in arrays.items() if key in names}
     return arrays

@@ -4,6 +4,7 @@
 #ifndef OC_BARE_H
 #define OC_BARE_H
 
+#include "float_mode.h"
 #include "weights.h"
 
 typedef struct {
@@ -43,6 +44,11 @@ OC_FUNCTION int oc_bare_reset(oc_bare_context *context, const oc_program *progra
     return oc_bare_seed(context, program, seed);
 }
 
+OC_FUNCTION bool oc_bare_checksum_matches(const char *weights, size_t bytes) {
+    const size_t header = sizeof(oc_weights_header);
+    return oc_stored_checksum(weights) == (uint32_t)~oc_crc_of_bytes(UINT32_MAX, weights + header, bytes - header);
+}
+
 /* `needed` is the model's NAME_MEMORY_BYTES, as emit/footprint.py adds it up. */
 OC_FUNCTION int oc_bare_init(oc_bare_context **started, const oc_program *program, size_t needed, char *memory, size_t bytes,
                              const void *weights, size_t weight_bytes) {
@@ -72,14 +78,8 @@ OC_FUNCTION int oc_bare_init(oc_bare_context **started, const oc_program *progra
     return oc_bare_reset(context, program);
 }
 
-OC_SHARED int oc_bare_run(oc_bare_context *context, const oc_program *program, int entry_number, void *const *ports) {
-    if (!context || !ports) return OC_BAD_ARGUMENT;
-    const oc_entry *entry = &program->entries[entry_number];
+OC_FUNCTION int oc_bare_run_steps(oc_bare_context *context, const oc_program *program, const oc_entry *entry) {
     oc_frame *frame = &context->frame;
-    for (int port = 0; port < entry->port_count; port++) {
-        if (!ports[port] && !entry->ports[port].empty) return oc_bare_refuse(context, OC_BAD_ARGUMENT, "a buffer is null");
-        context->blocks[OC_PORTS + port] = ports[port];
-    }
     frame->fault = 0;
     for (int number = entry->first_step; number < entry->end_step; number++) {
         const oc_step *step = &program->steps[number];
@@ -92,6 +92,20 @@ OC_SHARED int oc_bare_run(oc_bare_context *context, const oc_program *program, i
         if (frame->fault) return oc_bare_refuse(context, OC_BAD_VALUE, program->faults[step->detail + (uint32_t)frame->fault - 1]);
     }
     return oc_bare_refuse(context, OC_OK, "");
+}
+
+OC_SHARED int oc_bare_run(oc_bare_context *context, const oc_program *program, int entry_number, void *const *ports) {
+    if (!context || !ports) return OC_BAD_ARGUMENT;
+    const oc_entry *entry = &program->entries[entry_number];
+    for (int port = 0; port < entry->port_count; port++) {
+        if (!ports[port] && !entry->ports[port].empty)
+            return oc_bare_refuse(context, OC_BAD_ARGUMENT, "a buffer is null");
+        context->blocks[OC_PORTS + port] = ports[port];
+    }
+    const oc_float_mode host_mode = oc_enter_float_mode_of_run();
+    const int status = oc_bare_run_steps(context, program, entry);
+    oc_swap_float_mode(host_mode);
+    return status;
 }
 
 /* A null name stands for a program's only entry. */

@@ -6,17 +6,19 @@
 #include <stdio.h>
 
 #include "arena.h"
+#include "checksum.h"
 #include "file.h"
-#include "pool.h"
-#include "weights.h"
 
 typedef void oc_observer(void *user, int step, void *const *buffers);
+
+enum { OC_NOT_STATED = -1 };
 
 typedef struct {
     oc_frame frame; /* First, so that a frame leads back to its context. */
     const oc_program *program;
     char **blocks;
     int64_t *sizes; /* Of all entries. The frame points to those of the one that runs. */
+    int64_t *stated_lengths; /* What the caller last set each axis to, or OC_NOT_STATED. */
     double *slot_starts;
     char *memory; /* The arena, and then the scratch. */
     size_t memory_bytes, arranged_bytes; /* How much there is, and how much of it those two take. */
@@ -89,7 +91,7 @@ OC_FUNCTION int oc_hold_weights(oc_context *context) {
     const oc_stamp now = oc_file_hold(file);
     /* The header is read every time, since a copy can bring the old time along. */
     if (now.length != file->stamp.length || oc_check_weights(context->program, file->bytes, now.length) != OC_OK ||
-        (now.modified != file->stamp.modified && !oc_checksum_matches(file->bytes, now.length)))
+        (now.modified != file->stamp.modified && !oc_checksum_matches(file->bytes, now.length, context->pool)))
         return oc_let_go_weights(context, false, OC_OK);
     file->stamp = now;
     return OC_OK;
@@ -99,7 +101,7 @@ OC_FUNCTION int oc_verify_weights(oc_context *context) {
     if (!context) return OC_BAD_ARGUMENT;
     int status = oc_hold_weights(context);
     if (status != OC_OK) return status;
-    if (!oc_checksum_matches(context->blocks[OC_WEIGHTS], (size_t)context->program->weight_bytes))
+    if (!oc_checksum_matches(context->blocks[OC_WEIGHTS], (size_t)context->program->weight_bytes, context->pool))
         status = oc_refuse(context, OC_WEIGHTS_DAMAGED, "the weights do not match their checksum; copy them again");
     return oc_let_go_weights(context, true, status);
 }
@@ -142,7 +144,7 @@ OC_FUNCTION int oc_begin_run(oc_context *context) {
     context->frame.fault = 0;
     context->has_pool = context->pool && oc_pool_claim(context->pool);
     context->frame.threads = context->has_pool ? context->pool->threads : 1;
-    context->host_mode = oc_swap_float_mode(OC_DEFAULT_FLOAT_MODE);
+    context->host_mode = oc_enter_float_mode_of_run();
     return OC_OK;
 }
 
@@ -153,13 +155,29 @@ OC_FUNCTION int oc_end_run(oc_context *context, int status) {
     return oc_let_go_weights(context, true, status);
 }
 
+typedef struct {
+    oc_task *task;
+    const void *job;
+    oc_float_mode mode;
+} oc_job_in_mode;
+
+/* Workers rest in the default mode, since they may serve other contexts, and a host may change its own between runs. */
+OC_FUNCTION void oc_task_in_mode(oc_frame *frame, const void *job, int64_t task, float *scratch) {
+    const oc_job_in_mode *wrapped = job;
+    const oc_float_mode before = oc_swap_float_mode(wrapped->mode);
+    wrapped->task(frame, wrapped->job, task, scratch);
+    oc_swap_float_mode(before);
+}
+
 OC_FUNCTION void oc_run_tasks(oc_frame *frame, oc_task *task, const void *job, int64_t count, bool shared) {
     oc_context *context = (oc_context *)frame;
     if (shared && count > 1 && frame->threads > 1) {
-        oc_pool_run(context->pool, frame, task, job, count, context->scratch);
+        const oc_job_in_mode wrapped = {task, job, oc_float_mode_of_run(context->host_mode)};
+        if (wrapped.mode == OC_DEFAULT_FLOAT_MODE) oc_pool_run(context->pool, frame, task, job, count, context->scratch);
+        else oc_pool_run(context->pool, frame, oc_task_in_mode, &wrapped, count, context->scratch);
         return;
     }
-    for (int64_t each = 0; each < count; each++) task(frame, job, each, (float *)context->scratch.start);
+    for (int64_t number = 0; number < count; number++) task(frame, job, number, (float *)context->scratch.start);
 }
 
 #endif

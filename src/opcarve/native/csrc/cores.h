@@ -33,6 +33,7 @@ OC_FUNCTION int oc_usable_cores(void) {
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 #pragma weak dlsym /* Before glibc 2.34 it is in libdl, which a program without OpenMP need not link. */
 
@@ -56,19 +57,26 @@ OC_FUNCTION bool oc_allowed_cores(cpu_set_t *allowed) {
     return true;
 }
 
-/* Frees a new thread from the place to which OpenMP bound its creator. */
+/* Frees a new thread from the place to which OpenMP bound its creator. Where it bound none, no call is made that a
+ * seccomp filter might forbid. Android has no such function before API 36. */
 OC_FUNCTION void oc_unbind(oc_thread thread) {
-    cpu_set_t allowed;
-    if (oc_allowed_cores(&allowed)) pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+#ifndef __ANDROID__
+    cpu_set_t own, allowed;
+    if (sched_getaffinity(0, sizeof own, &own) == 0 && oc_allowed_cores(&allowed) && !CPU_EQUAL(&own, &allowed))
+        pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+#endif
 }
 
 OC_FUNCTION int oc_own_core(void) { return sched_getcpu(); }
 
 /* Moves the calling thread off this core, if it is there and may use another. It stays free to come back.
- * Linux often wakes a thread on its waker's core, and in a virtual machine can leave both there for seconds. */
+ * Linux often wakes a thread on its waker's core, and in a virtual machine can leave both there for seconds.
+ * Under a seccomp filter the thread stays: systemd's `~@resources` kills a process that sets its affinity, and nothing
+ * tells what a filter forbids. */
 OC_FUNCTION void oc_leave_core(int core) {
     cpu_set_t allowed;
-    if (core != oc_own_core() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    if (core != oc_own_core() || prctl(PR_GET_SECCOMP) > 0) return;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
     CPU_CLR((size_t)core, &allowed);
     if (sched_setaffinity(0, sizeof allowed, &allowed) != 0) return;
     CPU_SET((size_t)core, &allowed);

@@ -108,7 +108,15 @@ OC_INLINE bool oc_take_lease(int descriptor) { return false; }
 OC_INLINE bool oc_end_lease(int descriptor) { return false; }
 #endif
 
-OC_INLINE int oc_open_to_read(const char *path) { return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); }
+/* Opening a pipe must not wait for a writer. But a regular file under another's write lease, as Samba and NFS servers
+ * take for their clients, is worth waiting for: the system ends the lease within `fs.lease-break-time`. */
+OC_FUNCTION int oc_open_to_read(const char *path) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor >= 0 || errno != EWOULDBLOCK) return descriptor;
+    do descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    while (descriptor < 0 && errno == EINTR);
+    return descriptor;
+}
 
 /* A forked child shares its parent's open file, and so would end the parent's lease with its own. */
 OC_FUNCTION void oc_file_reopen(oc_file *file) {

@@ -1,7 +1,7 @@
 /* A thread's floating-point mode: its rounding, its traps, and whether it flushes subnormals to zero.
  *
- * A host may change its own at any time, and linking with -ffast-math does. Every thread computes in the default
- * mode, in which the build was verified, so results depend neither on the host nor on which thread takes a task. */
+ * A run rounds to nearest and traps nothing, as when the build was verified, whatever its host has set. It keeps the
+ * host's flush-to-zero, as eager PyTorch does: audio hosts set that to keep a decaying signal from slowing them. */
 #ifndef OC_FLOAT_MODE_H
 #define OC_FLOAT_MODE_H
 
@@ -9,35 +9,56 @@
 
 #if defined(__x86_64__)
 
-typedef uint32_t oc_float_mode;
-enum { OC_DEFAULT_FLOAT_MODE = 0x1F80 }; /* MXCSR with every exception masked, and nothing else. */
-
-OC_INLINE oc_float_mode oc_swap_float_mode(oc_float_mode mode) {
-    oc_float_mode before;
-    __asm__ volatile("stmxcsr %0" : "=m"(before));
-    __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory");
-    return before;
-}
+typedef uint32_t oc_float_mode; /* MXCSR */
+enum { OC_DEFAULT_FLOAT_MODE = 0x1F80 }; /* Every exception is masked. */
+enum { OC_HOSTS_FLOAT_BITS = 0x8040 };   /* Flush-to-zero and denormals-are-zero. */
+#define OC_READ_FLOAT_MODE(mode) __asm__ volatile("stmxcsr %0" : "=m"(mode))
+#define OC_WRITE_FLOAT_MODE(mode) __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory")
 
 #elif defined(__aarch64__)
 
-typedef uint64_t oc_float_mode;
-enum { OC_DEFAULT_FLOAT_MODE = 0 };
+typedef uint64_t oc_float_mode; /* FPCR */
+enum { OC_DEFAULT_FLOAT_MODE = 0, OC_HOSTS_FLOAT_BITS = 1 << 24 };
+#define OC_READ_FLOAT_MODE(mode) __asm__ volatile("mrs %0, fpcr" : "=r"(mode))
+#define OC_WRITE_FLOAT_MODE(mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory")
 
-OC_INLINE oc_float_mode oc_swap_float_mode(oc_float_mode mode) {
-    oc_float_mode before;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(before));
-    if (before != mode) __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); /* A write stalls the core. */
-    return before;
-}
+#elif defined(__arm__) && defined(__ARM_FP)
+
+typedef uint32_t oc_float_mode; /* FPSCR. Bits 16 to 18 belong to Helium's loops, and must stay as they are. */
+enum { OC_DEFAULT_FLOAT_MODE = 0, OC_HOSTS_FLOAT_BITS = 1 << 24 | 7 << 16 };
+#define OC_READ_FLOAT_MODE(mode) __asm__ volatile("vmrs %0, fpscr" : "=r"(mode))
+#define OC_WRITE_FLOAT_MODE(mode) __asm__ volatile("vmsr fpscr, %0" : : "r"(mode) : "memory", "cc")
 
 #else /* WebAssembly has one mode. */
 
 typedef int oc_float_mode;
-enum { OC_DEFAULT_FLOAT_MODE = 0 };
-
-OC_INLINE oc_float_mode oc_swap_float_mode(oc_float_mode mode) { return mode; }
+enum { OC_DEFAULT_FLOAT_MODE = 0, OC_HOSTS_FLOAT_BITS = 0 };
+#define OC_READ_FLOAT_MODE(mode) (mode = 0)
+#define OC_WRITE_FLOAT_MODE(mode) ((void)mode)
 
 #endif
+
+OC_INLINE oc_float_mode oc_present_float_mode(void) {
+    oc_float_mode mode;
+    OC_READ_FLOAT_MODE(mode);
+    return mode;
+}
+
+/* The mode that a run computes in, for a host that is in `host_mode`. */
+OC_INLINE oc_float_mode oc_float_mode_of_run(oc_float_mode host_mode) {
+    return OC_DEFAULT_FLOAT_MODE | (host_mode & OC_HOSTS_FLOAT_BITS);
+}
+
+/* Returns the mode that the thread had. */
+OC_INLINE oc_float_mode oc_swap_float_mode(oc_float_mode mode) {
+    const oc_float_mode before = oc_present_float_mode();
+    if (before != mode) OC_WRITE_FLOAT_MODE(mode); /* A write stalls the core. */
+    return before;
+}
+
+/* Returns the host's mode, to be put back when the run ends. */
+OC_INLINE oc_float_mode oc_enter_float_mode_of_run(void) {
+    return oc_swap_float_mode(oc_float_mode_of_run(oc_present_float_mode()));
+}
 
 #endif

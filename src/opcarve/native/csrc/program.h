@@ -28,6 +28,9 @@
 #ifndef OC_CHOOSES
 #define OC_CHOOSES 1 /* Some entry has variants, or refuses sizes within its range. */
 #endif
+#ifndef OC_TIES_AXES
+#define OC_TIES_AXES 1 /* Some axes share a size. */
+#endif
 #ifndef OC_SIZES_FROM_DATA
 #define OC_SIZES_FROM_DATA 1
 #endif

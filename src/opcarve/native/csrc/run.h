@@ -22,8 +22,8 @@ OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t lengt
     if (!context || !name) return OC_BAD_ARGUMENT;
     const char *own_name = name;
     const oc_entry *entry = oc_entry_of(context->program, &own_name);
-    for (int each = 0; entry && each < entry->axis_count; each++) {
-        const oc_axis *axis = &entry->axes[each];
+    for (int number = 0; entry && number < entry->axis_count; number++) {
+        const oc_axis *axis = &entry->axes[number];
         if (strcmp(axis->name, own_name) != 0) continue;
         if (!oc_axis_takes(axis, length))
             return oc_refuse(context, OC_BAD_SIZE,
@@ -32,11 +32,31 @@ OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t lengt
                              name, length, axis->low, axis->high, axis->scale);
         int64_t *size = &context->sizes[entry->first_size + axis->slot], before = *size;
         *size = (length - axis->offset) / axis->scale;
-        int status = oc_arrange(context);
+        const int status = *size == before ? OC_OK : oc_arrange(context);
         if (status != OC_OK) *size = before;
+        else if (OC_TIES_AXES) context->stated_lengths[entry->first_size + number] = length;
         return status;
     }
     return oc_refuse(context, OC_BAD_ARGUMENT, "%s is not a dynamic axis; the model's header lists them", name);
+}
+
+/* Refuses a run if setting one axis has changed another from the length that the caller gave it, since its buffer would
+ * be read past its end. Once a run has agreed with a length, any axis of that size may set the next. But a length of 1
+ * stands until it is set again: eager would broadcast that axis, so its caller has no reason to think it has grown. */
+OC_FUNCTION int oc_check_tied_axes(oc_context *context, const oc_entry *entry) {
+    int64_t *stated = context->stated_lengths + entry->first_size;
+    for (int number = 0; number < entry->axis_count; number++) {
+        const oc_axis *axis = &entry->axes[number];
+        const int64_t length = axis->scale * context->sizes[entry->first_size + axis->slot] + axis->offset;
+        if (stated[number] != OC_NOT_STATED && stated[number] != length)
+            return oc_refuse(context, OC_BAD_SIZE,
+                             "%s was set to %" PRId64 ", and an axis that shares its size has made it %" PRId64
+                             "; they must agree, so expand an axis that eager would broadcast, and set it too",
+                             axis->name, stated[number], length);
+    }
+    for (int number = 0; number < entry->axis_count; number++)
+        if (stated[number] != 1) stated[number] = OC_NOT_STATED;
+    return OC_OK;
 }
 
 /* The variant of an entry that serves the present sizes. If none does, this is null and the context says why. */
@@ -120,6 +140,7 @@ OC_FUNCTION int oc_run_steps(oc_context *context, const oc_entry *entry) {
 OC_SHARED int oc_run(oc_context *context, int entry_number, void *const *ports) {
     if (!context || !ports) return OC_BAD_ARGUMENT;
     context->error[0] = 0;
+    if (OC_TIES_AXES && oc_check_tied_axes(context, &context->program->entries[entry_number]) != OC_OK) return OC_BAD_SIZE;
     const oc_entry *entry = oc_serving(context, &context->program->entries[entry_number]);
     if (!entry) return OC_BAD_VALUE;
     for (int port = 0; port < entry->port_count; port++) {

@@ -40,7 +40,7 @@ OC_FUNCTION int oc_complain(const char *subject, const char *problem) {
 }
 
 OC_FUNCTION int oc_runner_usage(const char *command, const oc_runner_entry *entries, int entry_count) {
-    fprintf(stderr, "usage: %s [--threads N] [--weights FILE]", command);
+    fprintf(stderr, "usage: %s [--threads N] [--weights FILE] [--no-check-weights]", command);
     if (entries->name) fputs(" CALL...\nThe calls run in turn and share the model's state. Each is an entry and its files:", stderr);
     for (const oc_runner_entry *entry = entries; entry < entries + entry_count; entry++) {
         if (entry->name) fprintf(stderr, "\n  %s", entry->name);
@@ -76,7 +76,8 @@ OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_port
             char name[1024];
             int64_t *size = &sizes[-1 - wanted];
             snprintf(name, sizeof name, "%s:%d", port->name, axis);
-            if (*size == OC_UNSET && OC_MODEL(set_size)(context, name, array->shape[axis]) != 0) return oc_complain("", OC_MODEL(last_error)(context));
+            if (*size == OC_UNSET && OC_MODEL(set_size)(context, name, array->shape[axis]) != 0)
+                return oc_complain("", OC_MODEL(last_error)(context));
             if (*size == OC_UNSET) *size = (array->shape[axis] - port->offset[axis]) / port->scale[axis];
             wanted = *size * port->scale[axis] + port->offset[axis];
         }
@@ -142,9 +143,13 @@ OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const
     snprintf(slash ? slash + 1 : beside, 4000, "%s", weights_name);
     const char *weights = beside;
     int threads = 0, next = 1;
-    for (; next + 1 < argc && strncmp(argv[next], "--", 2) == 0; next += 2) {
-        if (strcmp(argv[next], "--weights") == 0) weights = argv[next + 1];
-        else if (strcmp(argv[next], "--threads") != 0 || sscanf(argv[next + 1], "%8d", &threads) != 1) break;
+    bool check_weights = true;
+    for (; next < argc; next++) {
+        const char *option = argv[next], *value = argv[next + 1];
+        if (strcmp(option, "--no-check-weights") == 0) check_weights = false;
+        else if (value && strcmp(option, "--weights") == 0) weights = argv[++next];
+        else if (value && strcmp(option, "--threads") == 0 && sscanf(value, "%8d", &threads) == 1) next++;
+        else break;
     }
     int checked = next; /* Every call is understood before the first one writes a file. */
     do {
@@ -154,7 +159,8 @@ OC_FUNCTION int oc_runner(int argc, char **argv, const char *weights_name, const
     } while (checked < argc);
 
     OC_MODEL(context) *context;
-    OC_MODEL(status) status = OC_MODEL(open)(&context, weights, threads);
+    const OC_MODEL(status) status = check_weights ? OC_MODEL(open)(&context, weights, threads)
+                                                  : OC_MODEL(open_unchecked)(&context, weights, threads, 0);
     if (status != 0) {
         fprintf(stderr, "cannot open the model with %s: %s\n", weights, OC_MODEL(status_text)(status));
         return 2;

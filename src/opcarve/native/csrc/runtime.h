@@ -27,12 +27,13 @@ OC_INLINE bool oc_is_aligned(const void *memory) { return memory && (uintptr_t)m
 
 /* Where each part starts, in bytes from the context. */
 typedef struct {
-    size_t sizes, slot_starts, blocks, buffers, state, arena;
+    size_t sizes, stated_lengths, slot_starts, blocks, buffers, state, arena;
 } oc_parts;
 
 OC_FUNCTION oc_parts oc_parts_of(const oc_program *program) {
     oc_parts parts = {.sizes = OC_CONTEXT_BYTES};
-    parts.slot_starts = parts.sizes + OC_TABLE_ITEM_BYTES * (size_t)program->size_count;
+    parts.stated_lengths = parts.sizes + OC_TABLE_ITEM_BYTES * (size_t)program->size_count;
+    parts.slot_starts = parts.stated_lengths + OC_TABLE_ITEM_BYTES * (size_t)program->size_count;
     const int slots = program->slot_count + (OC_SIZES_FROM_DATA ? program->late_count : 0);
     parts.blocks = parts.slot_starts + OC_TABLE_ITEM_BYTES * ((size_t)slots + 1);
     parts.buffers = parts.blocks + OC_TABLE_ITEM_BYTES * (size_t)(OC_PORTS + program->most_ports + slots);
@@ -60,11 +61,16 @@ OC_FUNCTION size_t oc_memory_bytes(const oc_program *program, int threads, const
     return most < (double)(SIZE_MAX / 2) ? oc_parts_of(program).arena + (size_t)most : 0;
 }
 
+typedef struct {
+    int threads;
+    bool check_weights; /* Against their checksum. Their header and length are always checked. */
+} oc_options;
+
 /* With `on_heap`, `memory` ends where the arena would start. A failure leaves nothing of ours to release. */
 OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *memory, size_t bytes, bool on_heap,
-                        const void *weights, size_t weight_bytes, int threads) {
+                        const void *weights, size_t weight_bytes, oc_options options) {
     *started = NULL;
-    if (!oc_is_aligned(memory) || !oc_is_aligned(weights) || !oc_is_thread_count(threads)) return OC_BAD_ARGUMENT;
+    if (!oc_is_aligned(memory) || !oc_is_aligned(weights) || !oc_is_thread_count(options.threads)) return OC_BAD_ARGUMENT;
     if (!program) return OC_UNSUPPORTED_CPU;
     int status = oc_check_weights(program, weights, weight_bytes);
     if (status != OC_OK) return status;
@@ -74,6 +80,8 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     oc_context *context = memset(memory, 0, parts.state);
     context->program = program;
     context->sizes = (int64_t *)(memory + parts.sizes);
+    context->stated_lengths = (int64_t *)(memory + parts.stated_lengths);
+    for (int axis = 0; OC_TIES_AXES && axis < program->size_count; axis++) context->stated_lengths[axis] = OC_NOT_STATED;
     context->slot_starts = (double *)(memory + parts.slot_starts);
     if (OC_SIZES_FROM_DATA) context->late_bytes = context->slot_starts + program->slot_count + 1;
     context->blocks = (char **)(memory + parts.blocks);
@@ -85,35 +93,41 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     context->on_heap = on_heap;
     context->memory = on_heap ? NULL : memory + parts.arena;
     context->memory_bytes = bytes - parts.arena;
-    context->threads = threads ? threads : oc_usable_cores();
+    context->threads = options.threads ? options.threads : oc_usable_cores();
     oc_example_sizes(program, context->sizes);
     status = oc_arrange(context);
     if (status != OC_OK) return status;
     oc_seed(context, 0);
     oc_reset(context);
     if (context->threads > 1) context->pool = oc_pool_create(context->threads);
+    if (options.check_weights && !oc_checksum_matches(weights, weight_bytes, context->pool)) {
+        oc_pool_leave(context->pool);
+        if (on_heap) oc_release(context->memory);
+        return OC_WEIGHTS_DAMAGED;
+    }
     *started = context;
     return OC_OK;
 }
 
 /* The weights stay the caller's. */
-OC_FUNCTION int oc_open_memory(oc_context **opened, const oc_program *program, const void *weights, size_t weight_bytes, int threads) {
+OC_FUNCTION int oc_open_memory(oc_context **opened, const oc_program *program, const void *weights, size_t weight_bytes,
+                               oc_options options) {
     *opened = NULL;
     const size_t bytes = program ? oc_parts_of(program).arena : 0;
     char *memory = oc_allocate(bytes);
     if (!memory) return OC_OUT_OF_MEMORY;
-    const int status = oc_init(opened, program, memory, bytes, true, weights, weight_bytes, threads);
+    const int status = oc_init(opened, program, memory, bytes, true, weights, weight_bytes, options);
     if (status != OC_OK) oc_release(memory);
     return status;
 }
 
-OC_FUNCTION int oc_open(oc_context **opened, const oc_program *program, const char *path, int threads) {
+OC_FUNCTION int oc_open(oc_context **opened, const oc_program *program, const char *path, oc_options options) {
     *opened = NULL;
-    if (!path || !oc_is_thread_count(threads)) return OC_BAD_ARGUMENT;
+    if (!path || !oc_is_thread_count(options.threads)) return OC_BAD_ARGUMENT;
     if (!program) return OC_UNSUPPORTED_CPU;
     oc_file file = {0};
     int status = oc_file_open(&file, path);
-    if (status == OC_OK) status = oc_open_memory(opened, program, file.bytes, file.stamp.length, threads);
+    if (status == OC_OK) status = oc_open_memory(opened, program, file.bytes, file.stamp.length, options);
     oc_file_let_go(&file); /* The first run sees any change. */
     if (status == OC_OK) (*opened)->file = file;
     else oc_file_close(&file);

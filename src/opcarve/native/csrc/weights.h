@@ -25,17 +25,24 @@ OC_FUNCTION int oc_check_weights(const oc_program *program, const void *weights,
     return header.bytes == program->weight_bytes && header.bytes == bytes ? OC_OK : OC_WEIGHTS_DAMAGED;
 }
 
-/* zlib's CRC-32. It reads every weight, so opening does not ask for it. */
-OC_FUNCTION bool oc_checksum_matches(const char *weights, size_t bytes) {
-    uint32_t table[256], crc = UINT32_MAX;
-    for (uint32_t byte = 0; byte < 256; byte++) {
+OC_INLINE uint64_t oc_stored_checksum(const void *weights) {
+    uint64_t checksum;
+    memcpy(&checksum, (const char *)weights + offsetof(oc_weights_header, checksum), sizeof checksum);
+    return checksum;
+}
+
+/* One step of the register of zlib's CRC-32. */
+OC_INLINE uint32_t oc_crc_times_x(uint32_t crc) { return crc >> 1 ^ (crc & 1) * 0xEDB88320; }
+
+/* The register after these bytes, by a table. checksum.h is faster where there is stack to spare. */
+OC_FUNCTION uint32_t oc_crc_of_bytes(uint32_t crc, const void *bytes, size_t length) {
+    uint32_t table[256];
+    for (uint32_t byte = 0; length > 0 && byte < 256; byte++) {
         table[byte] = byte;
-        for (int bit = 0; bit < 8; bit++) table[byte] = table[byte] >> 1 ^ (table[byte] & 1) * 0xEDB88320;
+        for (int bit = 0; bit < 8; bit++) table[byte] = oc_crc_times_x(table[byte]);
     }
-    oc_weights_header header;
-    memcpy(&header, weights, sizeof header);
-    for (size_t at = sizeof header; at < bytes; at++) crc = crc >> 8 ^ table[(uint8_t)(crc ^ (uint8_t)weights[at])];
-    return header.checksum == (uint32_t)~crc;
+    for (size_t at = 0; at < length; at++) crc = crc >> 8 ^ table[(uint8_t)crc ^ ((const uint8_t *)bytes)[at]];
+    return crc;
 }
 
 #endif

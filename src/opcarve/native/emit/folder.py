@@ -174,6 +174,7 @@ def write_manifest(folder: Path, written: Written, **more: Any) -> None:
         "kernels": [asdict(kernel) for kernel in written.kernels],
         "steps": [row.function.name if row.function else None for row in written.tables.rows],
         "weight_bytes": written.weight_bytes,
+        "checks_weights": True,
         "weights": [asdict(each) for each in describe_weights(written.weights)],
         "arena_bytes": written.arena_bytes,
         "files": written.files,

@@ -38,7 +38,7 @@ def memory_bytes(layouts: Collection[Layout], program: Tables) -> int:
     slots = sum(slot_counts(layouts).values()) + late_count(layouts)
     blocks = _OWN_BLOCKS + max(len(layout.ports) for layout in layouts) + slots
     buffers = max((len(row.buffers) for row in program.rows), default=0)
-    table_bytes = aligned(_TABLE_ITEM_BYTES * (sizes + slots + 1 + blocks + buffers))
+    table_bytes = aligned(_TABLE_ITEM_BYTES * (2 * sizes + slots + 1 + blocks + buffers))
     state_bytes = sum(aligned(byte_count(buffer)) for buffer in program.buffers("state"))
     return _CONTEXT_BYTES + table_bytes + state_bytes + arena_bytes(layouts, _largest) + _late_bytes(layouts)
 

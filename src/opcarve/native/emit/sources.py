@@ -155,6 +155,12 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
     )
 
 
+def _tied_axes(signature: Signature) -> dict[str, str]:
+    """Each axis that shares the size of an earlier one, with the first of those."""
+    leading = {axis.slot: axis.name for axis in reversed(signature.axes)}
+    return {axis.name: leading[axis.slot] for axis in signature.axes if axis.name != leading[axis.slot]}
+
+
 def _entry_interface(entry: str, signature: Signature, *, only: bool) -> dict[str, Any]:
     ports = [*signature.inputs, *signature.outputs]
     types = [dtypes.C_TYPES[getattr(torch, port.dtype)] for port in ports]
@@ -167,6 +173,7 @@ def _entry_interface(entry: str, signature: Signature, *, only: bool) -> dict[st
         "input_count": len(signature.inputs),
         "owned": [number >= len(signature.inputs) and FROM_DATA in port.shape for number, port in enumerate(ports)],
         "axes": {axis.name: axis for axis in signature.axes},
+        "tied": _tied_axes(signature),
         "types": [kind if writes else f"const {kind}" for kind, writes in zip(types, writable, strict=True)],
         "parameters": unique([text.identifier(port.name) for port in ports]),
         "item_bytes": [getattr(torch, port.dtype).itemsize for port in ports],
@@ -214,6 +221,7 @@ def interface_sources(
     values = _interface(name, signatures) | {"units": units, "flags": flags, "memory_bytes": memory_bytes}
     values |= {"addition": addition, "kernel_flags": " ".join(KERNEL_FLAGS)}
     values["chooses"] = any(each.domain.conditions for each in graphs)
+    values["ties_axes"] = any(map(_tied_axes, signatures.values()))
     values["sizes_from_data"] = any(each.program.size_slots for each in graphs)
     templates = {f"{name}.h": "model.h", f"{name}.c": "model.c"}
     if target.system == "wasm":

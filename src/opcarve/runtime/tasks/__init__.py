@@ -12,8 +12,12 @@ from opcarve.records.task import TASKS
 from opcarve.runtime.tasks.base import TaskNetwork
 
 
-def open_task(task: str, folder: Path, threads: int = 0, cpu: str | None = None) -> TaskNetwork:
+def open_task(
+    task: str, folder: Path, threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
+) -> TaskNetwork:
     if task not in TASKS:
         raise InputError(f"the build in {folder} is for the task {task!r}, which this release lacks; upgrade opcarve")
-    network: TaskNetwork = import_module(f"{__name__}.{task}").NETWORK(folder, threads, cpu)
+    network: TaskNetwork = import_module(f"{__name__}.{task}").NETWORK(
+        folder, threads, cpu, check_weights=check_weights
+    )
     return network

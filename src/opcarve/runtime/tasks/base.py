@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from opcarve.errors import InputError, first_line
 from opcarve.records import task as task_file
 from opcarve.runtime.folder import damaged
+from opcarve.runtime.locks import ForkSafeLock
 from opcarve.runtime.network import Network
-from opcarve.runtime.turns import Turns
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -34,8 +34,10 @@ class TaskNetwork(Network):
     settings: dict[str, Any]
     """What the build wrote down for this task in task.json."""
 
-    def __init__(self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None) -> None:
-        super().__init__(folder, threads, cpu)
+    def __init__(
+        self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
+    ) -> None:
+        super().__init__(folder, threads, cpu, check_weights=check_weights)
         try:
             document = json.loads(self.read_file(task_file.FILE))
             if document["format"] not in range(1, task_file.FORMAT + 1):
@@ -54,7 +56,7 @@ class TaskNetwork(Network):
         """Read `settings` and the task's files. What is kept must survive `copy.deepcopy` and pickling."""
 
     @property
-    def turn(self) -> Turns:
+    def turn(self) -> ForkSafeLock:
         """Held over calls of entries that belong together, so that no other thread's come between them."""
         return self._context.lock
 

@@ -1,0 +1,83 @@
+"""Two axes that share a size in the build, of which eager would broadcast one, from Python, C and JavaScript."""
+
+import ctypes
+import json
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import opcarve
+
+OK, BAD_SIZE = 0, 7
+
+
+class Conditioned(nn.Module):
+    def forward(self, sample, timestep):
+        return sample + timestep[:, None]
+
+
+def build(folder, **options):
+    """An exported program states that the two are equal, so the build has no other code for them."""
+    rows = {0: torch.export.Dim("rows", min=1, max=4)}
+    program = torch.export.export(Conditioned(), (torch.randn(2, 4), torch.randn(2)), dynamic_shapes=(rows, rows))
+    opcarve.build(program, out=folder, **options)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("tied"))
+
+
+def test_python_refuses_and_goes_on(folder):
+    network = opcarve.load(folder)
+    with pytest.raises(opcarve.InputError, match="timestep:0 is 1, not 3 as sample:0 makes it"):
+        network(np.zeros((3, 4)), np.ones(1))
+    for rows in (1, 3):
+        np.testing.assert_array_equal(network(np.zeros((rows, 4)), np.ones(rows)), np.ones((rows, 4)))
+
+
+@pytest.mark.parametrize(
+    ("runs", "statuses"),
+    [
+        ([{"timestep": 1, "sample": 3}, {}, {"timestep": 3}], [BAD_SIZE, BAD_SIZE, OK]),
+        ([{"sample": 3, "timestep": 1}], [BAD_SIZE]),
+        ([{"timestep": 2, "sample": 3}], [BAD_SIZE]),
+        ([{"timestep": 1, "sample": 1}, {"sample": 3}], [OK, BAD_SIZE]),
+        ([{"sample": 1}, {"sample": 4}, {"timestep": 3}, {"sample": 1, "timestep": 1}], [OK] * 4),
+    ],
+)
+def test_c_refuses_a_run_whose_axes_were_set_apart(folder, runs, statuses):
+    library, context = ctypes.CDLL(str(folder / "libmodel.so")), ctypes.c_void_p()
+    assert library.model_open(ctypes.byref(context), bytes(folder / "model.weights"), 1) == OK
+    buffers = [(ctypes.c_float * 16)() for _ in range(3)]
+    for lengths, status in zip(runs, statuses, strict=True):
+        for name, length in lengths.items():
+            assert library.model_set_size(context, f"{name}:0".encode(), ctypes.c_int64(length)) == OK
+        assert library.model_run(context, *buffers) == status
+    library.model_close(context)
+    assert '"timestep:0"  1 to 4, at first 2; shares the size of "sample:0"' in (folder / "model.h").read_text()
+
+
+def test_javascript_refuses_them_and_damaged_weights_too(tmp_path):
+    program = """
+        import { load, read } from "./model.js";
+        const failure = async (work) => { try { await work(); } catch (error) { return error.message; } };
+        const ones = (...shape) => ({ data: new Float32Array(shape.reduce((a, b) => a * b)).fill(1), shape });
+        const weights = await read("model.weights");
+        weights[24] ^= 1;
+        const model = await load({ weights, checkWeights: false });
+        console.log(JSON.stringify([
+            await failure(() => load({ weights })),
+            await failure(() => model.run({ sample: ones(3, 4), timestep: ones(1) })),
+            [1, 3].map((rows) => model.run({ sample: ones(rows, 4), timestep: ones(rows) }).output.data.join("")),
+        ]));
+    """
+    printed = subprocess.check_output(
+        ["node", "--input-type=module", "-e", program], cwd=build(tmp_path, target="wasm32")
+    )
+    damaged, broadcast, sums = json.loads(printed)
+    assert "damaged" in damaged and "timestep:0 is 1, not 3" in broadcast and sums == ["2" * 4, "2" * 12]
