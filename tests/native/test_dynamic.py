@@ -67,7 +67,7 @@ def test_a_programs_own_dims_with_derived_and_unbounded_sizes(tmp_path):
     network = opcarve.load(tmp_path / "out")
     inputs = torch.randn(1000), torch.randn(1001), torch.randn(2000)
     assert_equal(network(*inputs), model(*inputs))
-    with pytest.raises(opcarve.InputError, match=r"inputs_1 has shape \[7\], not \[5\]"):
+    with pytest.raises(opcarve.InputError, match="inputs_1:0 is 7, not 5 as inputs_0:0 makes it"):
         network(torch.randn(4), torch.randn(7), torch.randn(8))
 
 

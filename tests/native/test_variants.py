@@ -125,7 +125,7 @@ def u_net(x):
 def test_sizes_that_eager_refuses_are_no_hole(tmp_path):
     result = opcarve.build(Fn(u_net), (torch.randn(1, 2, 16),), dynamic=["inputs_0:2=8..90"], out=tmp_path)
     assert not result.holes
-    with pytest.raises(opcarve.InputError, match=r"inputs_0.shape\[2\] % 4 == 0"):
+    with pytest.raises(opcarve.InputError, match=r"inputs_0.shape\[2\] % 4 == 0; pad or resize .* multiple of 4"):
         opcarve.load(tmp_path)(torch.randn(1, 2, 18))
 
 

@@ -22,7 +22,8 @@ class Conditioned(nn.Module):
 def build(folder, **options):
     """An exported program states that the two are equal, so the build has no other code for them."""
     rows = {0: torch.export.Dim("rows", min=1, max=4)}
-    program = torch.export.export(Conditioned(), (torch.randn(2, 4), torch.randn(2)), dynamic_shapes=(rows, rows))
+    shapes = rows | {1: 4 * torch.export.Dim("quads", min=2, max=8)}, rows
+    program = torch.export.export(Conditioned(), (torch.randn(2, 8), torch.randn(2)), dynamic_shapes=shapes)
     opcarve.build(program, out=folder, **options)
     return folder
 
@@ -35,9 +36,9 @@ def folder(tmp_path_factory):
 def test_python_refuses_and_goes_on(folder):
     network = opcarve.load(folder)
     with pytest.raises(opcarve.InputError, match="timestep:0 is 1, not 3 as sample:0 makes it"):
-        network(np.zeros((3, 4)), np.ones(1))
+        network(np.zeros((3, 8)), np.ones(1))
     for rows in (1, 3):
-        np.testing.assert_array_equal(network(np.zeros((rows, 4)), np.ones(rows)), np.ones((rows, 4)))
+        np.testing.assert_array_equal(network(np.zeros((rows, 8)), np.ones(rows)), np.ones((rows, 8)))
 
 
 @pytest.mark.parametrize(
@@ -53,11 +54,12 @@ def test_python_refuses_and_goes_on(folder):
 def test_c_refuses_a_run_whose_axes_were_set_apart(folder, runs, statuses):
     library, context = ctypes.CDLL(str(folder / "libmodel.so")), ctypes.c_void_p()
     assert library.model_open(ctypes.byref(context), bytes(folder / "model.weights"), 1) == OK
-    buffers = [(ctypes.c_float * 16)() for _ in range(3)]
+    buffers = [(ctypes.c_float * 32)() for _ in range(3)]
     for lengths, status in zip(runs, statuses, strict=True):
         for name, length in lengths.items():
             assert library.model_set_size(context, f"{name}:0".encode(), ctypes.c_int64(length)) == OK
         assert library.model_run(context, *buffers) == status
+    assert library.model_set_size(context, b"sample:1", ctypes.c_int64(10)) == BAD_SIZE
     library.model_close(context)
     assert '"timestep:0"  1 to 4, at first 2; shares the size of "sample:0"' in (folder / "model.h").read_text()
 
@@ -72,12 +74,14 @@ def test_javascript_refuses_them_and_damaged_weights_too(tmp_path):
         const model = await load({ weights, checkWeights: false });
         console.log(JSON.stringify([
             await failure(() => load({ weights })),
-            await failure(() => model.run({ sample: ones(3, 4), timestep: ones(1) })),
-            [1, 3].map((rows) => model.run({ sample: ones(rows, 4), timestep: ones(rows) }).output.data.join("")),
+            await failure(() => model.run({ sample: ones(3, 8), timestep: ones(1) })),
+            await failure(() => model.run({ sample: ones(3, 10), timestep: ones(3) })),
+            [1, 3].map((rows) => model.run({ sample: ones(rows, 8), timestep: ones(rows) }).output.data.join("")),
         ]));
     """
     printed = subprocess.check_output(
         ["node", "--input-type=module", "-e", program], cwd=build(tmp_path, target="wasm32")
     )
-    damaged, broadcast, sums = json.loads(printed)
-    assert "damaged" in damaged and "timestep:0 is 1, not 3" in broadcast and sums == ["2" * 4, "2" * 12]
+    damaged, broadcast, off_step, sums = json.loads(printed)
+    assert "in steps of 4; pad or resize it" in off_step
+    assert "damaged" in damaged and "timestep:0 is 1, not 3" in broadcast and sums == ["2" * 8, "2" * 24]

@@ -226,7 +226,7 @@ def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
     lowered = lower_whole(entries, native)
     if not settings.allow_holes:
-        refuse_holes(lowered)
+        refuse_holes(lowered, for_task=settings.task is not None)
     if settings.toolchain.target.board:
         _require_fixed_sizes(lowered, settings.toolchain.target.name)
         settings = replace(settings, arithmetic=replace(settings.arithmetic, small=True, winograd=False))

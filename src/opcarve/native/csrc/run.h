@@ -18,6 +18,14 @@ OC_FUNCTION const oc_entry *oc_entry_of(const oc_program *program, const char **
     return program->entry_count == 1 ? program->entries : NULL;
 }
 
+OC_FUNCTION int oc_refuse_length(oc_context *context, const oc_axis *axis, const char *name, int64_t length) {
+    const char *remedy = "build it again with a wider --dynamic";
+    if (length >= axis->low && length <= axis->high) remedy = "pad or resize it to one of those";
+    return oc_refuse(context, OC_BAD_SIZE,
+                     "%s is %" PRId64 ", but the build takes %" PRId64 " to %" PRId64 " in steps of %" PRId64 "; %s",
+                     name, length, axis->low, axis->high, axis->scale, remedy);
+}
+
 OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t length) {
     if (!context || !name) return OC_BAD_ARGUMENT;
     const char *own_name = name;
@@ -25,11 +33,7 @@ OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t lengt
     for (int number = 0; entry && number < entry->axis_count; number++) {
         const oc_axis *axis = &entry->axes[number];
         if (strcmp(axis->name, own_name) != 0) continue;
-        if (!oc_axis_takes(axis, length))
-            return oc_refuse(context, OC_BAD_SIZE,
-                             "%s is %" PRId64 ", but the build takes %" PRId64 " to %" PRId64 " in steps of %" PRId64
-                             "; build it again with a wider --dynamic",
-                             name, length, axis->low, axis->high, axis->scale);
+        if (!oc_axis_takes(axis, length)) return oc_refuse_length(context, axis, name, length);
         int64_t *size = &context->sizes[entry->first_size + axis->slot], before = *size;
         *size = (length - axis->offset) / axis->scale;
         const int status = *size == before ? OC_OK : oc_arrange(context);

@@ -10,7 +10,10 @@ from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.frontend.domain import Domain
 from opcarve.native.ir.values import constant
 
-_NO_VARIANT = 'the build has no code for these sizes; "holes" in its manifest.json says why'
+_NO_VARIANT = (
+    "the build has no code for these sizes; "
+    'the model itself refuses them, unless they are among the "holes" in manifest.json'
+)
 
 
 def choose_body(domains: Mapping[int, Domain], faults: list[str]) -> str | None:
@@ -27,10 +30,11 @@ def choose_body(domains: Mapping[int, Domain], faults: list[str]) -> str | None:
         faults.append(message)
         return f"return {-len(faults)};"
 
+    for condition in own.conditions:
+        if all(condition.text in {other.text for other in domain.conditions} for _, domain in others):
+            message = f"the model was traced for sizes where {condition.text}; {condition.remedy}"
+            body.line(f"if (!{body.scalar(condition.holds)}) {refusal(message)}")
     if not others:
-        for each in own.conditions:
-            message = f"the model was traced for sizes where {each.text}; use such sizes"
-            body.line(f"if (!{body.scalar(each.holds)}) {refusal(message)}")
         body.line(f"return {first};")
         return body.text()
     for number, domain in domains.items():
