@@ -1,11 +1,15 @@
 """Paths as users give them, locks on folders, and writing a file so that readers never see a part of it."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from opcarve.errors import InputError
+
+_SCRATCH_PREFIX = ".opcarve-scratch-"
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -13,25 +17,48 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def _remove_abandoned_scratch(parent: Path) -> None:
+    for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError), locked(folder, wait=False) as abandoned:
+            if abandoned:
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield an empty folder in `parent` that is gone afterwards. After a kill, the next one made there clears it."""
+    parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_scratch(parent)
+    while True:
+        with ExitStack() as stack:
+            made = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(made))
+            with suppress(FileNotFoundError):
+                stack.enter_context(locked(folder))
+            if folder.exists():  # Until it was locked, another process could take it for an abandoned one.
+                yield folder
+                return
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path, with the same suffix, that becomes `path` when the block ends well."""
     target = Path(os.path.realpath(user_path(path)))
-    draft = target.parent / f".{os.urandom(6).hex()}{target.suffix}"
     try:
         if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
             raise InputError(f"{path} is not a regular file; name a file to write")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()  # Another library would report a refusal in its own way.
-        yield draft
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
+        with scratch_folder(target.parent) as scratch:
+            draft = scratch / f"draft{target.suffix}"
+            yield draft
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}; choose another place") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+        raise cannot_write(path, error) from error
+
+
+def cannot_write(path: str | os.PathLike[str], error: OSError) -> InputError:
+    return InputError(f"cannot write {path}: {error.strerror or error}; choose another place")
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -42,7 +69,10 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
     """Yield whether the lock on this file or folder is held. Locking a folder leaves no file among the user's."""
-    import fcntl  # Windows has none, and the commands that lock nothing work there.
+    if os.name == "nt":  # It has no such locks, and cannot open a folder.
+        yield False
+        return
+    import fcntl
 
     descriptor = os.open(path, os.O_RDONLY)
     try:

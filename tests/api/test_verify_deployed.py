@@ -4,8 +4,10 @@ import dataclasses
 import json
 import random
 import shutil
+import struct
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -13,8 +15,9 @@ import torch
 from torch import nn
 
 import opcarve
-from opcarve.native.verify import stored
+from cases.edge_cases import Fn
 from opcarve.runtime import answers, checksums, library
+from opcarve.runtime.seeded_inputs import SeededInput
 
 
 class Push(nn.Module):
@@ -70,7 +73,7 @@ def test_a_whole_build_passes_without_torch(folder):
     assert (report["ok"], report["problems"], report["unchecked"]) == (True, [], [])
     assert report["files"] == sum(path.is_file() for path in folder.rglob("*")) - 2
     assert report["samples"] == len(calls) and [call.entry for call in calls[:4]] == ["push", "read"] * 2
-    assert (folder / answers.FILE).stat().st_size < stored.USUAL_BYTES
+    assert (folder / answers.FILE).stat().st_size < 64_000
     subprocess.run(["sha256sum", "--check", "--strict", "--quiet", checksums.FILE], cwd=folder, check=True)
 
 
@@ -122,7 +125,9 @@ def test_whole_files_that_answer_otherwise_fail(folder):
     """Changed weights stand for a machine that computes wrongly."""
     weights = np.memmap(folder / "model.weights", np.float32, offset=64)
     weights *= 1.01
+    checksum = struct.pack("<Q", zlib.crc32(weights))
     del weights
+    rewrite("model.weights", lambda data: data[:24] + checksum + data[32:])(folder)
     seal_again(folder)
     result = opcarve.verify(folder)
     assert result.ok is False and "is wrong on stored call 1" in result.problems[0] and "CPU" in result.remedy
@@ -130,7 +135,9 @@ def test_whole_files_that_answer_otherwise_fail(folder):
 
 def test_the_stored_answers_hold_state_and_written_inputs(folder):
     first, *later = answers.read_answers(folder)
-    unwritten = dataclasses.replace(first, inputs=first.inputs | {"seen": first.inputs["seen"] + 1})
+    unwritten = dataclasses.replace(
+        first, inputs=first.inputs | {"seen": dataclasses.replace(first.inputs["seen"], seed=9)}
+    )
     for calls, wrong in [(later, "read.scaled"), ([unwritten], "push.seen")]:
         answers.write_answers(folder, calls)
         seal_again(folder)
@@ -154,8 +161,31 @@ def test_a_build_without_checksums_is_opened_and_called_unverified(folder, cli):
     assert "truncated" in opcarve.verify(folder).problems[0]
 
 
-def test_inputs_too_large_to_store_are_said_to_be_unchecked(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "MAX_BYTES", 100)
-    opcarve.build(nn.ReLU(), (torch.ones(100),), out=tmp_path)
+def test_seeded_inputs_are_the_same_in_every_release():
+    """Stored answers rest on these values."""
+    seeded = SeededInput(dtype="float32", shape=(2, 2), seed=1, low=1, high=8, divisor=8, diagonal=2)
+    assert seeded.array().tolist() == [[3.0, 0.875], [0.75, 2.375]]
+
+
+def test_a_model_that_refuses_ordinary_noise_still_stores_calls(tmp_path):
+    model = Fn(lambda covariance, steps: torch.linalg.cholesky(covariance) + torch.arange(1.0, 2.0)[steps])
+    opcarve.build(model, (torch.eye(6), torch.zeros(6, dtype=torch.long)), out=tmp_path)
     result = opcarve.verify(tmp_path)
-    assert (result.ok, result.samples) == (True, 0) and "too large" in result.unchecked[0]
+    assert (result.ok, result.samples) == (True, 2)
+
+
+def test_a_loop_that_would_not_end_on_seeded_inputs_is_said_to_be_unchecked(tmp_path):
+    model = Fn(lambda n: torch.while_loop(lambda n: n != 2, lambda n: (n - 1,), (n,))[0])
+    opcarve.build(model, (torch.tensor(5),), out=tmp_path)
+    result = opcarve.verify(tmp_path)
+    assert (result.ok, result.samples) == (True, 0) and "stores no calls" in result.unchecked[0]
+
+
+def test_holes_that_nobody_accepted_fail_verify_and_package(folder, cli, tmp_path):
+    """Earlier releases built such ranges without being asked."""
+    edit_manifest(folder, lambda _: {"holes": ["push.x:0=3"], "cpu_was_given": True})
+    seal_again(folder)
+    for command, code in [(["verify"], 1), (["package", "--format", "wheel", "-o", tmp_path / "dist"], 2)]:
+        done = cli(*command, folder)
+        assert done.returncode == code and "push.x:0=3" in done.stdout + done.stderr
+        assert cli(*command, folder, "--allow-holes").returncode == 0

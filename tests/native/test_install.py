@@ -4,6 +4,7 @@ import fcntl
 
 import pytest
 
+from opcarve.files import scratch_folder
 from opcarve.native.toolchain.install import installing
 
 
@@ -16,6 +17,13 @@ def test_a_draft_is_removed_only_once_nothing_holds_its_lock_file(tmp_path):
             assert theirs.exists()
     with installing(tmp_path / "second"):
         assert not theirs.exists()
+
+
+def test_only_a_scratch_folder_that_nothing_holds_is_cleared(tmp_path):
+    (abandoned := tmp_path / ".opcarve-scratch-killed").mkdir()
+    with scratch_folder(tmp_path) as first, scratch_folder(tmp_path) as second:
+        assert set(tmp_path.iterdir()) == {first, second} and not abandoned.exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_live_draft_holds_its_lock_file(tmp_path):

@@ -1,7 +1,10 @@
 """Wheels, installed by pip into an environment that has nothing of opcarve's."""
 
 import json
+import multiprocessing
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -14,6 +17,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opcarve
+from opcarve.native.toolchain.compilers import runnable_cpus
+from opcarve.shipping import cpu_levels, wheel
 from opcarve.shipping.names import checked_name
 from tasks import saved_models
 
@@ -44,7 +49,7 @@ def built(tmp_path_factory):
 def installed(built):
     """The environment's Python, the wheel of a model on arrays, and the build of one that embeds."""
     place = built.parent
-    opcarve.build(saved_models.bert(place / "bert"), task="embed", out=place / "embed")
+    opcarve.build(saved_models.bert(place / "bert"), task="embed", out=place / "embed", cpu="native")
     plain = opcarve.package(built, format="wheel", name="My.Net", version="1.2", out=place / "dist")
     embedder = opcarve.package(place / "embed", format="wheel", name="embedder", out=place / "dist")
     assert (plain.module, plain.requires) == ("my_net", ("numpy>=1.26",))
@@ -67,12 +72,56 @@ print(json.dumps([y.tolist(), embedder.load().embed(["a text", "Another, 世界"
     np.testing.assert_array_equal(embeddings, opcarve.load(embed).embed(["a text", "Another, 世界"]))
 
 
+def test_a_default_wheel_serves_every_level_up_to_its_builds(built, installed):
+    program = """
+import json, sys, my_net
+models = [my_net.load(cpu=level) for level in (None, *sys.argv[1:])]
+print(json.dumps([(model.cpu, model([[1] * 4] * 2, [1] * 3)[0].tolist()) for model in models]))
+"""
+    levels, expected = runnable_cpus()[1:], opcarve.load(built)(np.ones((2, 4)), np.ones(3))[0]
+    chosen, answers = zip(*json.loads(run(installed[0], "-I", "-c", program, *levels)), strict=True)
+    assert chosen == (levels[-1], *levels)
+    np.testing.assert_allclose(answers, [expected] * len(answers), 1e-5)
+
+
+def test_a_level_that_answers_otherwise_is_refused(built, tmp_path, monkeypatch):
+    def with_a_fault(contents, folder, cpus, write=cpu_levels._write_sources):
+        write(contents, folder, cpus)
+        kernels = (folder / "model_kernels.c").read_text()
+        fault = "\n#ifndef __AVX__\n#define oc_exp(x) (x)\n#define expf(x) (x)\n#endif\n\n"
+        (folder / "model_kernels.c").write_text(kernels.replace("\n\n", fault, 1))
+
+    monkeypatch.setattr(cpu_levels, "_write_sources", with_a_fault)
+    with pytest.raises(opcarve.InputError, match="compiled for x86-64-v2, the build differs from itself"):
+        opcarve.package(built, format="wheel", out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_notes_name_a_level_that_was_chosen_and_pypis_limit(installed, tmp_path, monkeypatch):
+    monkeypatch.setattr(wheel, "_PYPI_FILE_BYTES", 1000)
+    level, size = opcarve.package(installed[2], format="wheel", out=tmp_path).notes
+    assert f"refuses CPUs below {runnable_cpus()[-1]}" in level and "PyPI" in size
+
+
+def test_the_next_package_clears_the_draft_of_one_that_was_killed(installed, tmp_path):
+    def killed_while_writing():
+        wheel._texts = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        opcarve.package(installed[2], format="wheel", out=tmp_path)
+
+    child = multiprocessing.get_context("fork").Process(target=killed_while_writing)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL and list(tmp_path.rglob("*.whl"))
+    written = opcarve.package(installed[2], format="wheel", out=tmp_path).path
+    assert [str(path) for path in tmp_path.iterdir()] == [written]
+
+
 def test_twine_and_auditwheel_accept_it(installed):
-    _, wheel, _ = installed
-    assert "PASSED" in run(sys.executable, "-m", "twine", "check", "--strict", wheel)
-    shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    _, path, _ = installed
+    assert "PASSED" in run(sys.executable, "-m", "twine", "check", "--strict", path)
+    shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", path).split())
     tag = shown.partition('following platform tag: "')[2].partition('"')[0]
-    needed, ours = (int(each.split("_")[2]) for each in (tag, wheel.rpartition("-")[2]))
+    needed, ours = (int(each.split("_")[2]) for each in (tag, path.rpartition("-")[2]))
     assert tag.startswith("manylinux") and needed <= ours + 1  # auditwheel knows only some versions.
 
 

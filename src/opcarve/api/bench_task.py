@@ -16,6 +16,7 @@ from opcarve.benchmarking.tasks.contest import TaskContestant, compete
 from opcarve.benchmarking.tasks.peers import PEERS, Job, choose_peers
 from opcarve.benchmarking.tasks.workload import DIFFERENCES, workload_of
 from opcarve.capture.huggingface import weights_folder
+from opcarve.capture.model_paths import model_of
 from opcarve.errors import InputError
 from opcarve.files import user_path
 from opcarve.records.bench import OURS, TaskBenchResult
@@ -74,7 +75,7 @@ def bench_task(
                 "give --task auto and no --precision, or give its model"
             )
         task, precision = manifest["task"], manifest["precision"]
-    given, checkpoint = read_samples(samples), Checkpoint(manifest["model"] if manifest else model)
+    given, checkpoint = read_samples(samples), Checkpoint(model_of(manifest) if manifest else model)
     task = choose_task(task, checkpoint)
     names = choose_peers(task, against)
     interpreters, kept = _interpreters(python or {}, names), None if keep is None else writable_folder(keep)

@@ -113,7 +113,7 @@ def build(
     machine, memory_limit = resolve_target(target, static), _bytes("--max-memory", max_memory)
     if machine.board and task is not None:
         raise InputError(f"a task needs an operating system, and {machine.name} has none; build without --task")
-    cpu, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
+    cpus, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
     if task is None:
         if max_length is not None:
             raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")
@@ -140,7 +140,8 @@ def build(
     settings = Settings(
         model=entries.label,
         name=name,
-        cpu=cpu,
+        cpu=cpus,
+        cpu_was_given=cpu is not None,
         toolchain=toolchain,
         arithmetic=arithmetic,
         tolerance=tolerance,

@@ -12,6 +12,7 @@ from opcarve.records.verify import VerifyResult
 from opcarve.runtime import answers, checksums, load
 from opcarve.runtime.folder import damaged, read_manifest, this_machine
 
+HOLES_REMEDY = "build it again with a range that has no holes, or accept them with --allow-holes"
 _NO_CHECKSUMS = "contents and answers: this build is from before checksums and stored answers; build it again for those"
 
 
@@ -39,7 +40,7 @@ def _check_files(folder: Path) -> tuple[int, list[str]]:
 def _check_answers(folder: Path, result: VerifyResult) -> VerifyResult:
     calls = answers.read_answers(folder) if result.files else []
     if result.files and not calls:
-        result = replace(result, unchecked=("answers: the example inputs were too large to store",))
+        result = replace(result, unchecked=("answers: the build stores no calls",))
     try:
         with load(folder) as network:
             problems = tuple(answers.answer_problems(network, calls))
@@ -52,8 +53,11 @@ def _check_answers(folder: Path, result: VerifyResult) -> VerifyResult:
     return result
 
 
-def verify(folder: str | os.PathLike[str]) -> VerifyResult:
-    """Compare a build's files with their checksums and, only if all match, repeat its stored calls on this machine."""
+def verify(folder: str | os.PathLike[str], *, allow_holes: bool = False) -> VerifyResult:
+    """Compare a build's files with their checksums and, only if all match, repeat its stored calls on this machine.
+
+    A build with holes in its range fails, unless it was built with `allow_holes` or that is given here.
+    """
     path = user_path(folder)
     count, problems = _check_files(path)
     result = VerifyResult(ok=True, folder=os.fspath(folder), files=count)
@@ -62,7 +66,10 @@ def verify(folder: str | os.PathLike[str]) -> VerifyResult:
         return replace(result, ok=False, problems=tuple(problems), remedy="copy or build it again", unchecked=unchecked)
     if count == 0:
         result = replace(result, ok=None, unchecked=(_NO_CHECKSUMS,))
-    if (target := read_manifest(path).get("target", this_machine())) != this_machine():
+    document = read_manifest(path)
+    if not allow_holes and (holes := manifest.unaccepted_holes(document)):
+        return replace(result, ok=False, problems=(holes,), remedy=HOLES_REMEDY)
+    if (target := document.get("target", this_machine())) != this_machine():
         elsewhere = f"running: the build is for {target}, and this machine is {this_machine()}"
         return replace(result, unchecked=(*result.unchecked, elsewhere))
     return _check_answers(path, result)

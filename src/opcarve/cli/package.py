@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Json, show
+from opcarve.cli.common import Json, Verbose, show, working
 
 
 def command(
@@ -17,10 +17,16 @@ def command(
         str | None, typer.Option("--name", metavar="NAME", help="The package's name. Default: the build's.")
     ] = None,
     version: Annotated[str, typer.Option("--version", metavar="VERSION", help="The package's version.")] = "0.1.0",
+    allow_holes: Annotated[
+        bool, typer.Option("--allow-holes", help="Accept an older build that refuses some sizes within its range.")
+    ] = False,
     as_json: Json = False,
+    verbose: Verbose = False,
 ) -> None:
     """Make a verified build into a wheel or an npm package that needs neither opcarve nor torch."""
     from opcarve.api.package import package
     from opcarve.render.package import print_package
 
-    show(package(folder, format=kind, out=out, name=name, version=version), as_json, print_package)
+    with working(verbose):
+        result = package(folder, format=kind, out=out, name=name, version=version, allow_holes=allow_holes)
+    show(result, as_json, print_package)

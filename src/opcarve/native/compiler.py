@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from opcarve.capture.model import Captured
+from opcarve.capture.model_paths import remember_model
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import Written, write_manifest, write_sources
@@ -30,6 +31,7 @@ from opcarve.native.verify.verifier import Verifier
 from opcarve.plan import Handler, make_plan
 from opcarve.records.build import BuildResult, Cause, Verification
 from opcarve.records.manifest import UNNAMED
+from opcarve.records.redaction import model_name
 from opcarve.records.task import TaskVerification
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
@@ -69,6 +71,8 @@ class Settings:
     """The hub's commit of an `hf:` model."""
     name: str
     cpu: str
+    cpu_was_given: bool = False
+    """Otherwise `cpu` is a default, to which `package` may add the levels below it."""
     toolchain: Toolchain
     arithmetic: Arithmetic
     tolerance: Tolerance
@@ -144,6 +148,7 @@ def _require_fixed_sizes(entries: Mapping[str, Lowered], target: str) -> None:
 def _manifest_facts(settings: Settings, verification: Verification) -> dict[str, Any]:
     """What a finished build's manifest says of how it was asked for and verified."""
     facts: dict[str, Any] = {"model": settings.model, "precision": settings.arithmetic.precision}
+    facts |= {"cpu_was_given": settings.cpu_was_given, "allow_holes": settings.allow_holes}
     if settings.commit:
         facts["commit"] = settings.commit
     if settings.task and verification.task:
@@ -197,8 +202,10 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         if settings.task:
             verification = _with_task(verification, settings.task, verifier)
         write_manifest(folder, written, **_manifest_facts(settings, verification), code_bytes=code_bytes)
-        write_answers(folder, calls_to_store(written, questions.sequences[0], verifier.runs))
+        write_answers(folder, calls_to_store(questions.seeded, verifier.runs))
         write_checksums(folder, written.files)
+    if settings.task and model_name(settings.model) != settings.model:
+        remember_model(written.identity, settings.model)
     return BuildResult(
         ok=True,
         model=settings.model,

@@ -87,6 +87,13 @@ def signature_fields(signatures: Signatures) -> dict[str, Any]:
     return {"format": version, **only, **({} if UNNAMED in signatures else {"entries": signatures})}
 
 
+def unaccepted_holes(document: Mapping[str, Any]) -> str | None:
+    """Why a build from before holes were refused is no whole one, or None."""
+    if not document.get("holes") or document.get("allow_holes"):
+        return None
+    return f"it refuses sizes within its range: {'; '.join(document['holes'])}"
+
+
 def signatures_of(document: Mapping[str, Any]) -> Signatures:
     entries = document["entries"] if "entries" in document or document["format"] == 2 else {UNNAMED: document}
     return {name: {key: fields[key] for key in _SIGNATURE} for name, fields in entries.items()}

@@ -1,7 +1,7 @@
-"""answers.npz: calls that a build was verified on, with what it answered, to be repeated where it is deployed."""
+"""answers.npz: calls on seeded inputs, with what a build answered, to be repeated where it is deployed."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from opcarve.errors import InputError
 from opcarve.records.manifest import qualified
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.network import Network
+from opcarve.runtime.seeded_inputs import SeededInput
 
 FILE = "answers.npz"
-FORMAT = 1
+FORMAT = 2
+"""Format 1 held arrays for inputs, and the first were the user's examples."""
 EXCERPT_ELEMENTS = 1024
 
 
@@ -31,13 +33,16 @@ class StoredOutput:
 @dataclass(frozen=True, kw_only=True)
 class StoredCall:
     entry: str
-    inputs: dict[str, Array]
+    inputs: Mapping[str, SeededInput | Array]
+    """Arrays come only from a file of format 1, and are never written."""
     outputs: dict[str, StoredOutput]
 
-    @property
-    def bytes(self) -> int:
-        arrays = [*self.inputs.values(), *(output.excerpt for output in self.outputs.values())]
-        return sum(array.nbytes for array in arrays)
+    def arrays(self) -> dict[str, Array]:
+        """Fresh inputs, which the model may write to."""
+        return {
+            name: value.array() if isinstance(value, SeededInput) else value.copy()
+            for name, value in self.inputs.items()
+        }
 
 
 def excerpt_of(array: Array) -> Array:
@@ -56,8 +61,10 @@ def write_answers(folder: Path, calls: Sequence[StoredCall]) -> None:
     index = [
         {
             "entry": call.entry,
-            "inputs": {name: member(array) for name, array in call.inputs.items()},
-            "outputs": {name: vars(each) | {"excerpt": member(each.excerpt)} for name, each in call.outputs.items()},
+            "inputs": {name: vars(seeded) for name, seeded in call.inputs.items()},
+            "outputs": {
+                name: vars(output) | {"excerpt": member(output.excerpt)} for name, output in call.outputs.items()
+            },
         }
         for call in calls
     ]
@@ -69,7 +76,7 @@ def read_answers(folder: Path) -> list[StoredCall]:
     with np.load(folder / FILE, allow_pickle=False) as archive:
         arrays = dict(archive)
     index = json.loads(arrays["index"].item())
-    if (version := index["format"]) != FORMAT:
+    if (version := index["format"]) not in range(1, FORMAT + 1):
         raise InputError(f"{folder / FILE} has format {version}, which this release does not read; upgrade opcarve")
 
     def output(fields: dict[str, Any]) -> StoredOutput:
@@ -79,7 +86,9 @@ def read_answers(folder: Path) -> list[StoredCall]:
     return [
         StoredCall(
             entry=call["entry"],
-            inputs={name: arrays[member] for name, member in call["inputs"].items()},
+            inputs={
+                name: arrays[given] if version == 1 else SeededInput(**given) for name, given in call["inputs"].items()
+            },
             outputs={name: output(fields) for name, fields in call["outputs"].items()},
         )
         for call in index["calls"]
@@ -91,7 +100,8 @@ def _difference(actual: Array, stored: StoredOutput) -> str | None:
         return f"its shape is {list(actual.shape)}, not {list(stored.shape)}"
     got, want = excerpt_of(actual), stored.excerpt
     if stored.rtol or stored.atol:
-        wrong = ~np.isclose(got.astype(float), want.astype(float), stored.rtol, stored.atol, equal_nan=True)
+        wide = np.result_type(want, float)
+        wrong = ~np.isclose(got.astype(wide), want.astype(wide), stored.rtol, stored.atol, equal_nan=True)
     else:
         wrong = got != want
     if not wrong.any():
@@ -103,7 +113,7 @@ def _difference(actual: Array, stored: StoredOutput) -> str | None:
 def answer_problems(network: Network, calls: Sequence[StoredCall]) -> Iterator[str]:
     """The calls follow one another from the network's first state."""
     for number, call in enumerate(calls, 1):
-        inputs = {name: array.copy() for name, array in call.inputs.items()}
+        inputs = call.arrays()
         results = inputs | network.entries[call.entry].run(inputs)
         for name, stored in call.outputs.items():
             if difference := _difference(results[name], stored):

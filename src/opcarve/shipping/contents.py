@@ -25,6 +25,15 @@ def render(template: str, **values: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Packaged:
+    """What was written."""
+
+    path: Path
+    requires: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Contents:
     folder: Path
     manifest: dict[str, Any]

@@ -2,15 +2,15 @@
 
 import json
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcarve import extras
 from opcarve.errors import InputError
+from opcarve.files import cannot_write, scratch_folder
 from opcarve.records import task as task_file
-from opcarve.shipping.contents import Contents, render
+from opcarve.shipping.contents import Contents, Packaged, render
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -91,8 +91,27 @@ def _earlier_files(out: Path) -> list[str]:
     raise InputError(f"{out} holds something else than an earlier package; choose a new or empty folder for -o")
 
 
-def write_npm(contents: Contents, out: Path) -> tuple[Path, list[str]]:
-    """`out` becomes the package's folder, ready for `npm pack`. Returns it, and what it requires."""
+def _install(out: Path, copied: Mapping[str, Path], texts: Mapping[str, str]) -> None:
+    """All is written before anything is moved, so a full disk leaves `out` as it was."""
+    earlier, names = _earlier_files(out), [*copied, *texts]
+    with scratch_folder(out.absolute().parent) as scratch:
+        draft = scratch / "package"
+        for name in names:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in copied:
+                shutil.copyfile(copied[name], draft / name)
+            else:
+                (draft / name).write_text(texts[name], encoding="utf-8")
+        # package.json goes first, so that after a kill the folder is still known as ours to replace.
+        for name in sorted(names, key=lambda name: name != "package.json"):
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(out / name)
+    for name in set(earlier) - set(names):
+        (out / name).unlink(missing_ok=True)
+
+
+def write_npm(contents: Contents, out: Path) -> Packaged:
+    """`out` becomes the package's folder, ready for `npm pack`."""
     if (target := contents.manifest["target"]) != "wasm32":
         raise InputError(f"{contents.folder} is for {target}, and npm needs WebAssembly; build with --target wasm32")
     if b"export async function read" not in (contents.folder / f"{contents.prefix}.js").read_bytes():
@@ -102,24 +121,15 @@ def write_npm(contents: Contents, out: Path) -> tuple[Path, list[str]]:
     settings = _task_settings(contents) if contents.task else {}
     texts = dict(_task_files(contents, settings)) if contents.task else {}
     dependencies = (TOKENIZERS if contents.task else {}) | (JINJA if settings.get("chat") else {})
-    copied = [name for name in contents.needed_to_run() if name != task_file.FILE]
+    copied = {name: name for name in contents.needed_to_run() if name != task_file.FILE}
+    if not contents.manifest.get("checks_weights"):
+        module, unchecked = f"{contents.prefix}.js", f"{contents.prefix}.unchecked.js"
+        copied[unchecked] = copied.pop(module)
+        texts[module] = render("checking.js", contents=contents, module=unchecked)
     texts["README.md"] = render("README.md", contents=contents)
     texts["package.json"] = json.dumps(_description(contents, [*copied, *texts], dependencies), indent=2) + "\n"
-    earlier = _earlier_files(out)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        # All is written before anything is moved, so a full disk leaves `out` as it was.
-        with tempfile.TemporaryDirectory(prefix=".opcarve-", dir=out.parent) as place:
-            drafts = {name: Path(place, str(number)) for number, name in enumerate([*copied, *texts])}
-            for name in copied:
-                shutil.copyfile(contents.folder / name, drafts[name])
-            for name, text in texts.items():
-                drafts[name].write_text(text, encoding="utf-8")
-            for name, draft in drafts.items():
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
-                draft.replace(out / name)
-        for name in set(earlier) - drafts.keys():
-            (out / name).unlink(missing_ok=True)
+        _install(out, {name: contents.folder / source for name, source in copied.items()}, texts)
     except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}; choose another place") from error
-    return out, [f"{name}@{versions}" for name, versions in dependencies.items()]
+        raise cannot_write(out, error) from error
+    return Packaged(path=out, requires=tuple(f"{name}@{versions}" for name, versions in dependencies.items()))

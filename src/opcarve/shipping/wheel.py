@@ -12,34 +12,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from elftools.elf.elffile import ELFFile
-from elftools.elf.gnuversions import GNUVerNeedSection
-
 import opcarve
 from opcarve.errors import InputError
-from opcarve.files import replacing
+from opcarve.files import cannot_write, replacing, scratch_folder
 from opcarve.records import manifest
 from opcarve.records import task as task_file
+from opcarve.records.redaction import redacted
 from opcarve.records.task import TASKS
-from opcarve.shipping.contents import Contents, render
+from opcarve.shipping.contents import Contents, Packaged, render
+from opcarve.shipping.cpu_levels import lacks_levels, with_lower_levels
+from opcarve.shipping.glibc import oldest_glibc
 from opcarve.shipping.names import module_name
 
 _SOURCE = Path(opcarve.__file__).parent
 _HELPERS = ("compare.py", "errors.py", "extras.py", "files.py", "records/manifest.py", "records/task.py")
 """All that `runtime/` imports of the rest of opcarve, apart from `verify`'s files."""
-_FOR_VERIFY = ("runtime/answers.py", "runtime/checksums.py", "runtime/npz.py")
+_FOR_VERIFY = ("runtime/answers.py", "runtime/checksums.py", "runtime/npz.py", "runtime/seeded_inputs.py")
 _CLASSES = {"embed": "Embedder", "classify": "Classifier", "generate": "Generator", "transcribe": "Transcriber"}
-_OLDEST_GLIBC = (2, 17)
 _CHUNK = 1 << 20
+_PYPI_FILE_BYTES = 100 << 20
 
 
 def platform_tag(library: Path, target: str) -> str:
-    """By the newest version of glibc that any of the library's symbols needs."""
-    with library.open("rb") as stream:
-        sections = [each for each in ELFFile(stream).iter_sections() if isinstance(each, GNUVerNeedSection)]
-        names = [aux.name for section in sections for _, needed in section.iter_versions() for aux in needed]
-    found = (re.match(r"GLIBC_(\d+)\.(\d+)", name) for name in names)
-    major, minor = max([_OLDEST_GLIBC, *((int(each[1]), int(each[2])) for each in found if each)])
+    major, minor = oldest_glibc(library)
     return f"manylinux_{major}_{minor}_{target.removesuffix('-linux')}"
 
 
@@ -102,7 +97,7 @@ def _texts(contents: Contents, package: str, tag: str, needed: list[str]) -> Ite
     yield f"{package}/py.typed", ""
     # The path that the model was built from, and its source lines, are nobody else's business.
     private = "model", "kernels", "weights"
-    public = {key: value for key, value in contents.manifest.items() if key not in private}
+    public = {key: value for key, value in redacted(contents.manifest).items() if key not in private}
     yield f"{package}/build/{manifest.FILE}", json.dumps(public)
     yield from ((f"{package}/_opcarve/{name}", text) for name, text in _runtime(package, contents.task))
     info = f"{package}-{contents.version}.dist-info"
@@ -124,12 +119,18 @@ def _add(archive: zipfile.ZipFile, name: str, source: io.BufferedIOBase) -> tupl
     return name, f"sha256={base64.urlsafe_b64encode(digest.digest()).rstrip(b'=').decode()}", size
 
 
-def write_wheel(contents: Contents, out: Path) -> tuple[Path, list[str]]:
-    """Into the folder `out`. Returns the wheel, and what it requires."""
+def _notes(wheel: Path, cpus: str) -> Iterator[str]:
+    if (lowest := cpus.partition(",")[0]) in list(manifest.X86_LEVELS)[1:]:
+        yield f"it refuses CPUs below {lowest}; to serve them all, build with --cpu {','.join(manifest.X86_LEVELS)}"
+    if (size := wheel.stat().st_size) > _PYPI_FILE_BYTES:
+        yield (
+            f"it takes {size >> 20} MiB, and PyPI takes files of up to {_PYPI_FILE_BYTES >> 20} MiB unless a project "
+            "asks for more; use another index, or build with --precision or --max-weights"
+        )
+
+
+def _write_archive(contents: Contents, out: Path) -> Packaged:
     target = contents.manifest["target"]
-    if not target.endswith("-linux"):
-        remedy = "use --format npm" if target == "wasm32" else "build again for Linux"
-        raise InputError(f"a wheel holds a build for Linux, and {contents.folder} is for {target}; {remedy}")
     package, needed = module_name(contents.name), requirements(contents)
     tag = platform_tag(contents.folder / f"lib{contents.prefix}.so", target)
     path, record = out / f"{package}-{contents.version}-py3-none-{tag}.whl", io.StringIO()
@@ -142,4 +143,19 @@ def write_wheel(contents: Contents, out: Path) -> tuple[Path, list[str]]:
             rows.writerow(_add(archive, name, io.BytesIO(text.encode())))
         rows.writerow([name := f"{package}-{contents.version}.dist-info/RECORD", "", ""])
         _add(archive, name, io.BytesIO(record.getvalue().encode()))
-    return path, needed
+    return Packaged(path=path, requires=tuple(needed), notes=tuple(_notes(path, contents.manifest["cpu"])))
+
+
+def write_wheel(contents: Contents, out: Path) -> Packaged:
+    """Into the folder `out`."""
+    target = contents.manifest["target"]
+    if not target.endswith("-linux"):
+        remedy = "use --format npm" if target == "wasm32" else "build again for Linux"
+        raise InputError(f"a wheel holds a build for Linux, and {contents.folder} is for {target}; {remedy}")
+    if not lacks_levels(contents):
+        return _write_archive(contents, out)
+    try:
+        with scratch_folder(out) as scratch:
+            return _write_archive(with_lower_levels(contents, scratch), out)
+    except OSError as error:
+        raise cannot_write(out, error) from error

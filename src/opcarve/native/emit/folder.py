@@ -23,6 +23,7 @@ from opcarve.native.passes.pipeline import Reviser, optimise
 from opcarve.native.toolchain.targets import HOST, Target
 from opcarve.records import manifest
 from opcarve.records.build import KernelInfo
+from opcarve.records.redaction import redacted
 from opcarve.runtime import answers, checksums
 
 MOST_BYTES_IN_FLASH = 64 << 20
@@ -180,4 +181,4 @@ def write_manifest(folder: Path, written: Written, **more: Any) -> None:
         "files": written.files,
         **more,
     }
-    (folder / manifest.FILE).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    (folder / manifest.FILE).write_text(json.dumps(redacted(document), indent=1) + "\n", encoding="utf-8")

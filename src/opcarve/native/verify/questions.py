@@ -11,6 +11,7 @@ from opcarve.native.emit.folder import Written
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.verify.same_numbers import SameNumbers
+from opcarve.native.verify.stored import SeededCall, seeded_calls
 from opcarve.records.manifest import UNNAMED
 from opcarve.reference.invent import candidates
 from opcarve.reference.judge import Judge
@@ -33,6 +34,8 @@ class Questions:
     """By entry."""
     sequences: list[list[Answer]]
     """Each starts from the model's first state: the examples with their variations, then the user's samples if any."""
+    seeded: list[SeededCall]
+    """The calls to store for `opcarve verify`. They start from the first state too, and do not judge the build."""
     skipped: tuple[str, ...]
     notes: tuple[str, ...]
 
@@ -92,4 +95,7 @@ def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
         sequences.append(answers)
         skipped += refused
     notes = (_FAST_PATH_NOTE,) if _fast_path_differs(oracle, sequences[0]) else ()
-    return Questions(oracle=oracle, ranges=ranges, sequences=sequences, skipped=tuple(skipped), notes=notes)
+    seeded = seeded_calls(written, oracle, ranges)
+    return Questions(
+        oracle=oracle, ranges=ranges, sequences=sequences, seeded=seeded, skipped=tuple(skipped), notes=notes
+    )

@@ -1,56 +1,110 @@
-"""Choose the calls that a build keeps for `opcarve verify`, and how near their answers must come."""
+"""The calls that a build keeps for `opcarve verify`, and how near their answers must come.
 
-from collections.abc import Sequence
+Their inputs are seeded, and take nothing from the examples but shapes and dtypes: an example is often a real record,
+and the varied inputs of verification are shuffles of it.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from opcarve.compare import as_array
 from opcarve.native.emit.folder import Written
-from opcarve.reference.oracle import Answer, Values
+from opcarve.native.ir.dtypes import HALVES
+from opcarve.reference.oracle import Answer, Oracle, Outcome, Values
+from opcarve.reference.samples import Sample, in_turn
+from opcarve.reference.sizes import Lengths, SizeRange
 from opcarve.reference.tolerance import default_band
 from opcarve.runtime.answers import StoredCall, StoredOutput, excerpt_of
+from opcarve.runtime.seeded_inputs import STYLES, SeededInput, seeded_inputs
 
-USUAL_BYTES = 64 << 10
-MAX_BYTES = 4 << 20
-"""For the calls that say the most: each entry's first, and its second if the model has state."""
+_SEEDS_PER_CALL = 1 << 16
+
+
+@dataclass(frozen=True)
+class SeededCall:
+    inputs: dict[str, SeededInput]
+    answer: Answer
+    """Eager's."""
+
+
+def _has_loop(written: Written) -> bool:
+    return any(row.function is None and row.detail <= number for number, row in enumerate(written.tables.rows))
+
+
+def _lengths_to_store(sizes: SizeRange) -> list[Lengths]:
+    """The examples' lengths, other ones to follow them with, and those of each further variant."""
+    examples = {axis.name: axis.example for axis in sizes.axes}
+    others = [lengths for lengths in sizes.choices()[0] if lengths not in sizes.of_variants]
+    return [examples, others[-1] if others else examples, *sizes.of_variants]
+
+
+def _sample(entry: str, examples: Mapping[str, Any], inputs: Mapping[str, SeededInput]) -> Sample:
+    leaves = dict(examples)
+    for name, seeded in inputs.items():
+        array, example = seeded.array(), examples[name]
+        leaves[name] = torch.from_numpy(array).to(example.dtype) if torch.is_tensor(example) else array.item()
+    return Sample(entry=entry, inputs=leaves, origin="invented", label="seeded inputs")
+
+
+def seeded_calls(written: Written, oracle: Oracle, ranges: Mapping[str, SizeRange]) -> list[SeededCall]:
+    """The calls that eager accepts, with the entries in turn."""
+    if _has_loop(written):  # A `while_loop` might never end on such inputs.
+        return []
+    inputs_of: dict[Sample, dict[str, SeededInput]] = {}
+    seeds = itertools.count(step=_SEEDS_PER_CALL)
+
+    def candidates(entry: str, lengths: Lengths) -> list[Sample]:
+        examples, ports, seed = written.entries[entry].captured.inputs, written.signatures[entry].inputs, next(seeds)
+        halves = [name for name, example in examples.items() if getattr(example, "dtype", None) in HALVES]
+        samples: list[Sample] = []
+        for style in STYLES:
+            inputs = seeded_inputs(ports, lengths, style, seed, halves)
+            if inputs not in [inputs_of[sample] for sample in samples]:
+                samples.append(_sample(entry, examples, inputs))
+                inputs_of[samples[-1]] = inputs
+        return samples
+
+    queues = [[candidates(entry, lengths) for lengths in _lengths_to_store(ranges[entry])] for entry in ranges]
+    answers, _ = oracle.answers(in_turn(queues))
+    return [SeededCall(inputs_of[answer.sample], answer) for answer in answers]
 
 
 def _largest_error(actual: Any, expected: Any) -> float:
+    got, want = as_array(actual), as_array(expected)
+    if got.shape != want.shape:  # A size from data, decided by rounding.
+        return 0.0
     with np.errstate(all="ignore"):
-        errors = np.abs(as_array(actual).astype(float) - as_array(expected))
+        errors = np.abs(got.astype(np.result_type(got, float)) - want)
     return float(errors.max(initial=0.0, where=np.isfinite(errors)))
 
 
-def _stored_output(results: Sequence[Any], expected: Any, on_all_samples: Sequence[Any]) -> StoredOutput:
+def _stored_output(results: Sequence[Any], expected: Any, on_all_calls: Sequence[Any]) -> StoredOutput:
     """Another CPU or C library may round the other way, so twice the build's distance from eager is allowed too."""
-    band, kept = default_band(on_all_samples), as_array(results[0])
+    band, kept = default_band(on_all_calls), as_array(results[0])
     drift = 2 * max(_largest_error(result, expected) for result in results)
     return StoredOutput(shape=kept.shape, excerpt=excerpt_of(kept), rtol=band.rtol, atol=band.atol + drift)
 
 
-def _stored_call(written: Written, answers: Sequence[Answer], place: int, outcomes: Sequence[Values]) -> StoredCall:
-    sample, signature = answers[place].sample, written.signatures[answers[place].sample.entry]
-    passed = {port.name for port in signature.inputs} | {axis.name for axis in signature.axes}
-    of_entry = [answer.values for answer in answers if answer.sample.entry == sample.entry]
-    return StoredCall(
-        entry=sample.entry,
-        inputs={name: as_array(value) for name, value in sample.inputs.items() if name in passed},
-        outputs={
-            name: _stored_output([each[name] for each in outcomes], expected, [each[name] for each in of_entry])
-            for name, expected in answers[place].values.items()
-        },
-    )
+def _stored_call(call: SeededCall, outcomes: Sequence[Values], calls: Sequence[SeededCall]) -> StoredCall:
+    entry = call.answer.sample.entry
+    of_entry = [other.answer.values for other in calls if other.answer.sample.entry == entry]
+    outputs = {
+        name: _stored_output([outcome[name] for outcome in outcomes], expected, [values[name] for values in of_entry])
+        for name, expected in call.answer.values.items()
+    }
+    return StoredCall(entry=entry, inputs=call.inputs, outputs=outputs)
 
 
-def calls_to_store(written: Written, answers: Sequence[Answer], runs: Sequence[Sequence[Any]]) -> list[StoredCall]:
-    """The first calls, as many as are small. `runs` has the build's outcomes of `answers`, on each CPU that ran."""
-    essential = len(written.signatures) * (2 if written.tables.buffers("state") else 1)
-    calls, total = [], 0
-    for place, outcomes in enumerate(zip(*runs, strict=True)):
-        call = _stored_call(written, answers, place, outcomes)
-        total += call.bytes
-        if total > (MAX_BYTES if place < essential else USUAL_BYTES):
+def calls_to_store(calls: Sequence[SeededCall], runs: Sequence[Sequence[Outcome]]) -> list[StoredCall]:
+    """The calls before the first that the build refuses. `runs` has its outcomes of them, on each CPU that ran."""
+    stored = []
+    for call, *outcomes in zip(calls, *runs, strict=True):
+        if any(isinstance(outcome, str) for outcome in outcomes):
             break
-        calls.append(call)
-    return calls
+        stored.append(_stored_call(call, outcomes, calls))
+    return stored

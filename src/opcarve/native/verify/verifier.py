@@ -54,7 +54,7 @@ class Verifier:
     bounds_invented: bool = True
     """Whether the error bound holds on invented inputs too. The kernels are judged on them either way."""
     runs: list[list[Outcome]] = dataclasses.field(default_factory=list)
-    """The build's outcomes of the first sequence of questions, on each CPU that has run."""
+    """The build's outcomes of the seeded calls, on each CPU that has run."""
 
     def run(self) -> Verification:
         """If none of the build's code can run here, its sources are checked on this machine's CPU, and `ok` is None."""
@@ -191,8 +191,6 @@ class Verifier:
         quality: dict[tuple[str, str], Quality] = {}
         for judge, answers in zip(self._judges, self.questions.sequences, strict=True):
             outcomes = list(run(judge.samples))
-            if judge is self._judges[0]:
-                self.runs.append(outcomes)
             judgements.append(judgement := judge.judge(outcomes))
             compared += [sample for place, sample in enumerate(judge.samples) if place not in judgement.undetermined]
             if self._narrow and judgement.relative_error is not None:
@@ -221,6 +219,7 @@ class Verifier:
         )
         if fault := judgement.fault:
             return self._explained(result, fault, judge.samples[: fault.place + 1], watched)
+        self.runs.append(list(run([call.answer.sample for call in self.questions.seeded])))
         return result
 
     def _explained(self, result: Verification, fault: Fault, history: list[Sample], watched: _Watched) -> Verification:
