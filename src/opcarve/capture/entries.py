@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from opcarve.capture.assistant import require_unwritten_constants
 from opcarve.capture.calls import Call
 from opcarve.capture.export import export
 from opcarve.capture.model import Captured, Model, capture_found, find_model
@@ -43,6 +44,7 @@ class Entries:
 
 def sharing_state(entries: dict[str, Captured]) -> dict[str, Captured]:
     """What one entry keeps in Python another may read. So if any keeps something, all are exported again, together."""
+    require_unwritten_constants([entry.program for entry in entries.values()])
     sources = {
         name: (Source(each.module, each.args, each.kwargs), each.ranges)
         for name, each in entries.items()
@@ -50,8 +52,11 @@ def sharing_state(entries: dict[str, Captured]) -> dict[str, Captured]:
     }
     if len(sources) < 2 or not any(changes_python_objects(each.program) for each in entries.values()):
         return entries
-    exported = zip(sources, export(list(sources.values()), may_fix=True), strict=True)
-    return entries | {name: replace(entries[name], program=made, problem=problem) for name, (made, problem) in exported}
+    exported = dict(zip(sources, export(list(sources.values()), may_fix=True), strict=True))
+    require_unwritten_constants([program for program, _ in exported.values()])
+    return entries | {
+        name: replace(entries[name], program=program, problem=problem) for name, (program, problem) in exported.items()
+    }
 
 
 def _reviewed(entries: Entries, to_run: bool) -> Entries:

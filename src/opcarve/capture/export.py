@@ -15,10 +15,14 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.utils.rnn import PackedSequence
 
-from opcarve.capture.failures import current_location, failed_at, failure, in_input_names, location
+from opcarve.capture.assistant import Assistant
+from opcarve.capture.failures import current_location, failed_at, failed_in_library, failure, in_input_names, location
 from opcarve.capture.influence import frozen_state
+from opcarve.capture.known_values import KnownValues
 from opcarve.capture.overlap import apart, shared_state
 from opcarve.capture.quantised import quantisation_route
+from opcarve.capture.rotary import dynamic_rope_as_state
+from opcarve.capture.signature import state_of
 from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
 from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, data_assignment, export_with_state
@@ -26,13 +30,21 @@ from opcarve.capture.unchecked import checking_indices
 from opcarve.errors import InputError, listed
 from opcarve.torch_private.data_sizes import batches_may_be_empty
 from opcarve.torch_private.graphs import pytree
+from opcarve.torch_private.programs import storage_of
 from opcarve.torch_private.recurrent import recurrent_layers_whole
 from opcarve.torch_private.symbolic_sizes import locating_guards
-from opcarve.torch_private.tracing import buffer_assignments_ignored, exporting, fixed_sizes, full_stack_traces
+from opcarve.torch_private.tracing import (
+    DataDependentOutputException,
+    buffer_assignments_ignored,
+    exporting,
+    fixed_sizes,
+    full_stack_traces,
+)
 
 log = logging.getLogger(__name__)
 
 _SPECIALISED = "specialized it to be a constant"
+_ASKS_FOR_VALUES = GuardOnDataDependentSymNode, DataDependentOutputException
 
 
 @contextmanager
@@ -113,11 +125,16 @@ def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> st
             f"it cannot trace packed sequences{failed_at(error)}; run the layer on the padded batch and mask its "
             "output, or if it is bidirectional, on one sequence at a time with a --dynamic length"
         )
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if isinstance(error, DataDependentOutputException):
         return (
-            f"its Python code depends on a tensor's values{failed_at(error)}; "
-            "use torch.where or torch.cond there, or state what holds with torch._check"
+            f"a call needs {error.func}, which makes a Python value of a tensor's values{failed_at(error)}; "
+            "write that line with operators that give tensors"
         )
+    if isinstance(error, GuardOnDataDependentSymNode):
+        remedy = "use torch.where or torch.cond there, or state what holds with torch._check"
+        if failed_in_library(error):
+            remedy = "that line is a library's, so override its method with one that uses torch.where or torch.cond"
+        return f"its Python code depends on a tensor's values{failed_at(error)}; {remedy}"
     if fixed and _SPECIALISED in str(error):
         size, value, stack = fixed[0]
         return (
@@ -127,7 +144,7 @@ def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> st
     return f"{failure(error)}; change the model there, or the example inputs"
 
 
-def _export_once(source: Source, ranges: Ranges, may_fix: bool) -> ExportedProgram:
+def _trace(source: Source, ranges: Ranges, may_fix: bool, assistant: Assistant) -> ExportedProgram:
     hint = Dim.AUTO if may_fix else Dim.DYNAMIC
     dynamic: Any = ShapesCollection() if ranges else None
     for name, tensor in _tensors(source).items():
@@ -144,12 +161,34 @@ def _export_once(source: Source, ranges: Ranges, may_fix: bool) -> ExportedProgr
         quiet_torch(),
     ):
         try:
-            return torch.export.export(source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False)
+            with assistant:
+                return torch.export.export(
+                    source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False
+                )
         except Exception as error:
             cause = quantisation_route(source.module, error) or _why_not(error, fixed)
             kind = FixedAxisError if _SPECIALISED in str(error) else ExportError
             message = f"torch.export cannot capture the model: {cause}; -v shows torch's log"
             raise kind(message, guards_so_far()) from error
+
+
+def _export_once(source: Source, ranges: Ranges, may_fix: bool) -> ExportedProgram:
+    """Values are looked up only for a model that needs them, since `item()` is otherwise better left to the graph."""
+    try:
+        assistant = Assistant()
+        return assistant.noted_on(_trace(source, ranges, may_fix, assistant))
+    except ExportError as error:
+        if not isinstance(error.__cause__, _ASKS_FOR_VALUES):
+            raise
+    changing: set[object] = set()
+    while True:
+        known = KnownValues(source.module, changing)
+        assistant = Assistant(known)
+        program = _trace(source, ranges, may_fix, assistant)
+        # Only the whole trace shows that a weight which was read is written later on, and so is no constant.
+        if not (written := known.read.intersection(map(storage_of, state_of(program)))):
+            return assistant.noted_on(program)
+        changing |= written
 
 
 def _problem(state: PythonState, place: int, sources: Sequence[tuple[Source, Ranges]]) -> str | None:
@@ -175,7 +214,8 @@ def export(
     """
     for source, _ in sources:
         _check_names(source.module)
-    with exporting, recurrent_layers_whole(), batches_may_be_empty():
+    modules = [source.module for source, _ in sources]
+    with exporting, recurrent_layers_whole(), batches_may_be_empty(), dynamic_rope_as_state(modules):
         state = export_with_state(
             [(source.module, partial(_export_once, source, ranges, may_fix)) for source, ranges in sources]
         )

@@ -60,6 +60,12 @@ def failed_at(error: BaseException) -> str:
     return location(each for link in chain for each in traceback.extract_tb(link.__traceback__))
 
 
+def failed_in_library(error: BaseException) -> bool:
+    """Whether the innermost line of the model is one that the user would not edit."""
+    frame = model_frame((frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__))
+    return frame is not None and is_installed(frame[0])
+
+
 def failure(error: BaseException) -> str:
     """An exception's cause, with the last line of the user's own code on the way to it."""
     return in_input_names(cause_of(error)) + failed_at(error)

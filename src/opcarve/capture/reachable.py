@@ -30,7 +30,15 @@ from opcarve.capture.holders import (
 from opcarve.capture.sites import is_installed, is_model_code
 from opcarve.torch_private.modules import member_tables
 
-_PLAIN_OBJECTS = torch.nn.Module, SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList
+_PLAIN_OBJECTS = (
+    torch.nn.Module,
+    torch.distributions.Distribution,
+    torch.distributions.Transform,
+    SimpleNamespace,
+    argparse.Namespace,
+    collections.UserDict,
+    collections.UserList,
+)
 """Other classes of torch and the standard library, such as loggers and locks, are no part of a model."""
 _MEMOISED = type(functools.cache(id))
 

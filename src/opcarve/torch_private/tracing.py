@@ -1,16 +1,20 @@
 """Adjustments to how `torch.export` traces."""
 
+import operator
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
 from unittest.mock import Mock, patch
 
 import torch
-from torch.fx.experimental.proxy_tensor import _ModuleStackTracer
+from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import _ModuleStackTracer, get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 
 _TORCH = str(PurePath(torch.__file__).parent / "_")[:-1]
 exporting = threading.RLock()
@@ -49,3 +53,36 @@ def fixed_sizes() -> Iterator[list[tuple[str, int, traceback.StackSummary]]]:
 
     with exporting, patch.object(ShapeEnv, "_set_replacement", record):
         yield found
+
+
+def traced_node(tensor: torch.Tensor) -> Node | None:
+    """The node that gave a tensor, in the graph that is being traced."""
+    mode: Any = get_proxy_mode()
+    slot = mode and get_proxy_slot(tensor, mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def stored_value(node: Node, weights: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The real tensor behind a node of the graph that is being traced, unless the node is an input.
+
+    `weights` are the module's parameters and then its buffers, with duplicates, which are the graph's first inputs.
+    """
+    if node.op == "get_attr":
+        mode: Any = get_proxy_mode()
+        value = operator.attrgetter(str(node.target))(mode.tracer.root)
+        return value if type(value) in (torch.Tensor, torch.nn.Parameter) else None
+    inputs = dict(zip(node.graph.find_nodes(op="placeholder"), weights, strict=False))
+    if node not in inputs:
+        return None
+    # The body of a loop or a branch has other inputs in those places.
+    traced = node.meta["val"]
+    with untraced():
+        twin = traced.fake_mode.from_tensor(inputs[node], static_shapes=True)
+    return inputs[node] if twin.untyped_storage()._cdata == traced.untyped_storage()._cdata else None
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """In the middle of a trace, operators compute real values and leave nothing in the graph."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
