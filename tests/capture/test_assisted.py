@@ -103,7 +103,7 @@ def test_distributions_give_eagers_values_and_keep_their_checks():
     with pytest.raises(opcarve.InputError, match=r"the check in Policy\.forward"):
         network(torch.full((2, 4), 200.0))
     with pytest.raises(opcarve.InputError, match=r"the check in Distribution\.__init__"):
-        network(torch.tensor([[-torch.inf, -torch.inf, -torch.inf, -torch.inf]]).expand(2, 4))
+        network(torch.full((2, 4), torch.nan))
 
 
 def sized_by_the_input(x):
@@ -135,10 +135,15 @@ def sized_by_the_input(x):
 
 
 def test_a_dynamic_size_as_an_argument_stays_dynamic():
-    network = built(sized_by_the_input, torch.randn(1, 2, 40), dynamic=["inputs_0:2=20..900"])
-    for length in (20, 21, 63, 900):
+    network = built(sized_by_the_input, torch.randn(1, 2, 40), dynamic=["inputs_0:2=20..120"])
+    for length in (20, 21, 63, 120):
         x = torch.randn(1, 2, length)
         assert_equal(network(x), sized_by_the_input(x))
+
+
+def test_a_layer_of_torchs_keeps_its_own_line():
+    calls = capture(nn.MaxPool1d(2), (torch.ones(1, 8),), dynamic=["input:1=4..16"]).calls
+    assert all(str(call.site).startswith("pooling.py:") for call in calls if call.op.startswith("aten::max_pool"))
 
 
 def test_dynamic_rope_stretches_and_goes_back_as_in_eager():

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,6 +75,31 @@ def test_sizes_that_must_be_equal_name_the_input():
     program = torch.export.export(Fn(torch.add), (torch.ones(3), torch.ones(3)), dynamic_shapes=((size, size),))
     compiled = opcarve.compile(program, handlers="aten")
     assert "inputs_1.shape[0] to be equal to 4" in refusal(compiled, torch.ones(4), torch.ones(5))
+
+
+def test_torchscript_and_onnx_are_named(tmp_path):
+    layer, example = nn.Linear(2, 2), (torch.ones(2),)
+    scripted = torch.jit._script.script(layer)
+    assert "is a TorchScript module" in refusal(capture, scripted, example)
+    assert "give 0 as the nn.Module" in refusal(capture, nn.Sequential(scripted), example)
+    (tmp_path / "net.onnx").write_bytes(b"\x08\x0a\x12\x07pytorch")
+    assert "is an ONNX model" in refusal(capture, tmp_path / "net.onnx")
+
+
+def test_carried_state_is_listed_at_the_models_lines():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.newer, self.older = torch.zeros(2), torch.zeros(2)
+
+        def forward(self, x):
+            y = x + self.older + len(list(self.buffers()))
+            self.older, self.newer = self.newer, y.tanh()
+            return y
+
+    captured = capture(Delay(), (torch.ones(2),))
+    assert {Path(call.site.file).name for call in captured.calls} == {"test_messages.py"}
+    assert captured.program.module()(torch.ones(2)).tolist() == [1, 1]
 
 
 def test_a_line_of_torchs_own_says_so():

@@ -43,7 +43,7 @@ def _arrays(value: Any, inputs: list[str]) -> dict[str, Any]:
 def _read_arrays(path: str | os.PathLike[str], captured: Captured) -> dict[str, Any]:
     """A file's arrays in the examples' dtypes, by the same rules as for a build."""
     tensors = {name: example for name, example in captured.inputs.items() if torch.is_tensor(example)}
-    arrays = read_inputs(path, list(captured.inputs), [name for name in tensors if name not in captured.defaults])
+    arrays = read_inputs(path, list(captured.inputs), list(tensors))
     for name in arrays.keys() & tensors.keys():
         arrays[name] = readable(name, arrays[name], as_array(torch.empty(0, dtype=tensors[name].dtype)).dtype)
     return arrays

@@ -79,6 +79,11 @@ def _members(path: Path) -> list[zipfile.ZipInfo]:
         raise InputError(f"{path} is empty; copy or export the model again")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+    if path.suffix.lower() in (".onnx", ".ort") and not start.startswith(b"PK"):
+        raise InputError(
+            f"{path} is an ONNX model, and this command takes PyTorch's; give the model that it was exported from, as "
+            "file.py:factory, hf:ID or a .pt2 file"
+        )
     if start.startswith(b"\x80") or start[8:9] == b"{":
         raise InputError(f"{path} holds weights (a state dict or pickle) but no graph; load the model and {_SAVE}")
     if not b"PK\x03\x04".startswith(start[:4]):

@@ -12,6 +12,7 @@ from torch.fx import Node
 from opcarve.capture.calls import op_name
 from opcarve.capture.holders import Elements, Place, tensors_in
 from opcarve.capture.signature import weights
+from opcarve.capture.sites import frames_in
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.modules import buffer_table
 from opcarve.torch_private.programs import version_of
@@ -26,6 +27,22 @@ def _is_store(node: Node) -> bool:
     return op_name(node.target) == "aten::copy_"
 
 
+def _is_carriers(node: Node) -> bool:
+    """Whether the call was made here, and not by the model."""
+    return [file for file, _ in frames_in(node.meta.get("stack_trace"))[-1:]] == [__file__]
+
+
+def place_in_model(program: ExportedProgram) -> None:
+    """Give each copy of carried state the model's line that reads the old value, or computes the new one."""
+    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    models_own = {node: None for node in calls if not _is_carriers(node)}
+    for node in filter(_is_carriers, calls):
+        neighbours = *node.all_input_nodes, *node.users, *models_own
+        nearest = next((neighbour for neighbour in neighbours if neighbour in models_own), None)
+        if nearest:
+            node.meta |= {key: nearest.meta[key] for key in ("stack_trace", "nn_module_stack") if key in nearest.meta}
+
+
 class Carrier:
     def __init__(self) -> None:
         self.assigned: dict[Place, list[torch.Tensor]] = {}
@@ -33,6 +50,7 @@ class Carrier:
         self.written: list[Elements] = []
         """The tensors that the model writes in place. Each is its own buffer."""
         self._names: dict[torch.Tensor, str] = {}
+        self._added: list[str] = []
 
     def __bool__(self) -> bool:
         return bool(self.assigned or self.written)
@@ -40,6 +58,7 @@ class Carrier:
     def register_on(self, module: torch.nn.Module) -> None:
         """Add those of the buffers that the module lacks. The caller puts the module back."""
         self._names = {tensor: name for name, tensor in module.named_buffers()}
+        self._added = []
         wanted = [(place.name, tensor) for place, tensors in self.assigned.items() for tensor in tensors]
         for origin, tensor in (*wanted, *((each.name, each.tensor) for each in self.written)):
             if tensor not in self._names:
@@ -47,6 +66,7 @@ class Carrier:
                 while hasattr(module, name):
                     name += "_"
                 buffer_table(module)[name], self._names[tensor] = tensor, name
+                self._added.append(name)
 
     @contextmanager
     def standing_in(self, module: torch.nn.Module) -> Iterator[None]:
@@ -61,7 +81,12 @@ class Carrier:
         copies = {place: [traced[each].clone() for each in buffers] for place, buffers in self.assigned.items()}
         for place, tensors in copies.items():
             _replace_tensors(place, tensors)
-        yield
+        # A model that lists its own buffers must not find these among them.
+        hidden = {name: buffer_table(module).pop(name) for name in self._added}
+        try:
+            yield
+        finally:
+            buffer_table(module).update(hidden)
         for place, buffers in self.assigned.items():
             for buffer, given, value in zip(buffers, copies[place], tensors_in(place.get()), strict=True):
                 if value is not given or version_of(given) or given.is_inference():

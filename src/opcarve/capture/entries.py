@@ -106,7 +106,7 @@ def capture_entries(
         try:
             entries[name] = capture_found(found, args, kwargs, sizes, ranges, name, may_fix=may_fix)
         except InputError as error:
-            raise InputError(f"in the entry {name}, {error}") from error
+            raise type(error)(f"in the entry {name}, {error}") from error
     if found.saved:
         reunite({name: each.program for name, each in entries.items()}, found.label)
     return _reviewed(Entries(found.label, sharing_state(entries)), to_run)

@@ -119,7 +119,7 @@ class FixedAxisError(ExportError):
     """Tracing fixed an axis that was to be dynamic."""
 
 
-def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> str:
+def _why_not(module: torch.nn.Module, error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> str:
     if _holds_packed_sequence(error):
         return (
             f"it cannot trace packed sequences{failed_at(error)}; run the layer on the padded batch and mask its "
@@ -141,6 +141,9 @@ def _why_not(error: Exception, fixed: list[tuple[str, int, StackSummary]]) -> st
             f"its code holds only where {in_input_names(size)} is {value}{location(stack)}; "
             "leave that axis out of --dynamic, or change the model"
         )
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            return f"{failure(error)}; if TorchScript is the cause, give {name} as the nn.Module that it was made from"
     return f"{failure(error)}; change the model there, or the example inputs"
 
 
@@ -166,7 +169,7 @@ def _trace(source: Source, ranges: Ranges, may_fix: bool, assistant: Assistant) 
                     source.module, source.args, source.kwargs, dynamic_shapes=dynamic, strict=False
                 )
         except Exception as error:
-            cause = quantisation_route(source.module, error) or _why_not(error, fixed)
+            cause = quantisation_route(source.module, error) or _why_not(source.module, error, fixed)
             kind = FixedAxisError if _SPECIALISED in str(error) else ExportError
             message = f"torch.export cannot capture the model: {cause}; -v shows torch's log"
             raise kind(message, guards_so_far()) from error

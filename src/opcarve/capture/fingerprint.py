@@ -34,7 +34,7 @@ def _content(values: Iterable[Any]) -> str:
         hashed.update(_kind(value).encode())
         if isinstance(value, torch.Tensor):
             dense = value.detach().to_dense().resolve_conj().resolve_neg().contiguous()
-            hashed.update(dense.reshape(-1).clone().view(torch.uint8).numpy().data)
+            hashed.update(dense.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 

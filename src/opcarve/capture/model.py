@@ -19,7 +19,7 @@ from opcarve.capture import huggingface
 from opcarve.capture.archive import open_archive
 from opcarve.capture.calls import Call, calls_of
 from opcarve.capture.devices import modules_on_cpu, on_cpu, program_on_cpu
-from opcarve.capture.export import FixedAxisError, export, quiet_torch, spread_ranges, with_sizes
+from opcarve.capture.export import ExportError, FixedAxisError, export, quiet_torch, spread_ranges, with_sizes
 from opcarve.capture.factory import Graph, as_entries, call_factory
 from opcarve.capture.overlap import shared_state
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
@@ -228,6 +228,11 @@ def capture_found(
         else:
             args, kwargs = _own_examples(found)
         return Captured(label, found, tuple(args), dict(kwargs), problem=shared_state(found))
+    if isinstance(found.module, torch.jit.ScriptModule):
+        raise ExportError(
+            f"{label} is a TorchScript module, which torch.export cannot trace; "
+            "give the nn.Module that torch.jit.script or torch.jit.trace was called on"
+        )
     ranges = spread_ranges(found, ranges)
     source = with_sizes(found, sizes, ranges)
     log.info("exporting")

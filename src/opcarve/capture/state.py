@@ -15,7 +15,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opcarve.capture.calls import calls_of
-from opcarve.capture.carrier import Carrier
+from opcarve.capture.carrier import Carrier, place_in_model
 from opcarve.capture.holders import (
     Changes,
     Elements,
@@ -159,6 +159,8 @@ def export_with_state(exports: Sequence[Export]) -> PythonState:
     if carrier := watcher.carrier_for(programs):
         programs = [watcher.trace(*each, carrier) for each in exports]
         carrier.drop_unread(programs)
+        for program in programs:
+            place_in_model(program)
     holders = *watcher.changed, *watcher.elements_at(*carrier.assigned)
     for (module, _), program in zip(exports, programs, strict=True):
         _effects[program] = _Effects(holders, _beyond_export(module, program, carrier))

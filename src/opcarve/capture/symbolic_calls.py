@@ -225,7 +225,7 @@ def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None 
     if not _is_dynamic(*size):
         return NotImplemented
 
-    def coordinates(length: Any) -> Tensor:
+    def coordinates(length: Any) -> Any:
         from_centre = torch.arange(length, dtype=theta.dtype) * 2 - (length - 1)
         return from_centre / (torch.sym_max(length - 1, 1) if align_corners else length)
 

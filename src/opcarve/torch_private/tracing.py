@@ -21,9 +21,15 @@ exporting = threading.RLock()
 """Held while a module is exported: the adjustments here, and torch's own, are global."""
 
 
+def _is_own_mode(frame: traceback.FrameSummary) -> bool:
+    return frame.name == "__torch_function__" and PurePath(frame.filename).is_relative_to(PurePath(__file__).parents[1])
+
+
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
     first = next((place for place, frame in enumerate(stack) if frame.name == "forward"), len(stack))
-    frames = [frame for frame in stack[first:] if frame.name == "forward" or not frame.filename.startswith(_TORCH)]
+    # What follows a call's entry into a mode is the work of that mode, and not of the model.
+    last = next((place for place, frame in enumerate(stack) if place > first and _is_own_mode(frame)), len(stack))
+    frames = [frame for frame in stack[first:last] if frame.name == "forward" or not frame.filename.startswith(_TORCH)]
     return traceback.StackSummary.from_list(frames)
 
 
