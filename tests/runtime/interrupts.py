@@ -19,15 +19,19 @@ import opcarve
 PATIENCE_SECONDS = 60
 
 
+def _work_until_the_alarm(work, seconds):
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python drops an interrupt that comes during a callback.
+        work()
+
+
 def interrupted(work, count, longest_wait=1e-3):
     """Call `work` over and over, and yield after each of `count` KeyboardInterrupts."""
     moments, before = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for _ in range(count):
             try:
-                signal.setitimer(signal.ITIMER_REAL, moments.uniform(2e-5, longest_wait))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python drops one that comes during a callback.
-                    work()
+                _work_until_the_alarm(work, moments.uniform(2e-5, longest_wait))
             except KeyboardInterrupt:
                 pass
             yield
