@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -19,21 +19,25 @@ import opcarve
 PATIENCE_SECONDS = 60
 
 
-def _work_until_the_alarm(work, seconds):
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python drops an interrupt that comes during a callback.
-        work()
-
-
 def interrupted(work, count, longest_wait=1e-3):
     """Call `work` over and over, and yield after each of `count` KeyboardInterrupts."""
-    moments, before = random.Random(0), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    moments, alarms = random.Random(0), []
+
+    def interrupt(*_):
+        alarms.append(None)
+        raise KeyboardInterrupt
+
+    def work_until_the_alarm():
+        alarms.clear()
+        signal.setitimer(signal.ITIMER_REAL, moments.uniform(2e-5, longest_wait))
+        while not alarms:  # Python drops an exception that is raised in a callback or a finalizer.
+            work()
+
+    before = signal.signal(signal.SIGALRM, interrupt)
     try:
         for _ in range(count):
-            try:
-                _work_until_the_alarm(work, moments.uniform(2e-5, longest_wait))
-            except KeyboardInterrupt:
-                pass
+            with suppress(KeyboardInterrupt):
+                work_until_the_alarm()
             yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
