@@ -1,5 +1,7 @@
 """What tracing, Dynamo and the cache assume of sizes, memory, weights and torch's settings."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -34,11 +36,60 @@ def fresh_dynamo():
         (lambda x: x[None].squeeze().sum(0), "the squeeze"),
     ],
 )
-def test_a_range_that_does_not_hold_at_size_one_is_refused(function, message):
-    for command in (opcarve.compile, opcarve.check):
-        with pytest.raises(opcarve.InputError, match=message):
-            command(Fn(function), (torch.zeros(3, 4),), dynamic=BOTH_AXES)
-    opcarve.compile(Fn(function), (torch.zeros(3, 4),), dynamic=["inputs_0:0=2..8"], handlers="aten")
+def test_size_one_gets_a_graph_of_its_own_and_other_exporters_refuse_it(function, message):
+    with pytest.raises(opcarve.InputError, match=message):
+        opcarve.check(Fn(function), (torch.zeros(3, 4),), dynamic=BOTH_AXES)
+    compiled = opcarve.compile(Fn(function), (torch.zeros(3, 4),), dynamic=BOTH_AXES, handlers="aten")
+    for shape in ((1, 5), (5, 2), (1, 1), (2, 1), (1, 3)):
+        x = torch.randn(shape)
+        assert_close(compiled(x), function(x))
+
+
+def test_compile_serves_the_ends_of_its_range_with_the_weights_that_it_was_given():
+    layer = nn.Linear(4, 4)
+    model, first = nn.Sequential(layer, Fn(lambda x: x[1:].sum(0))), copy.deepcopy(layer)
+    compiled = opcarve.compile(model, (torch.ones(9, 4),), dynamic={"input:0": (0, 50)})
+    trained = layer.weight.detach().mul_(2).clone()
+    for rows in (2, 50, 0, 1, 2):
+        x = torch.randn(rows, 4)
+        assert_close(compiled(x), first(x)[1:].sum(0))
+    assert torch.equal(layer.weight, trained)
+
+
+def test_compile_serves_axes_that_eager_broadcasts():
+    dynamic = ["inputs_0:0=1..4", "inputs_1:0=1..4"]
+    compiled = opcarve.compile(Fn(torch.add), (torch.ones(2), torch.ones(2)), dynamic=dynamic, handlers="aten")
+    assert compiled(torch.arange(3.0), torch.ones(1)).tolist() == [1, 2, 3]
+    with pytest.raises(opcarve.InputError, match="fails in eager PyTorch at inputs_0:0=3, inputs_1:0=2"):
+        compiled(torch.ones(3), torch.ones(2))
+
+
+def test_a_size_that_is_no_multiple_is_told_the_multiple():
+    compiled = opcarve.compile(
+        Fn(lambda x: x.view(-1, 8)), (torch.ones(24),), dynamic="inputs_0:0=20..70", handlers="aten"
+    )
+    with pytest.raises(opcarve.InputError, match=r"multiple of 8, which --dynamic inputs_0:0=24\.\.64/8 declares"):
+        compiled(torch.ones(30))
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total += x.sum() if x.shape[0] % 2 else x.mean()
+        return x * self.total
+
+
+def test_the_graphs_of_one_model_share_its_state():
+    compiled = opcarve.compile(Summing(), (torch.ones(3),), dynamic=["x:0=2..9"])
+    for _ in range(2):
+        model = Summing()
+        for length in (4, 3, 6, 5):
+            x = torch.randn(length)
+            assert_close(compiled(x), model(x))
+        compiled.reset()
 
 
 def test_a_squeeze_or_branch_that_changes_nothing_serves_size_one():

@@ -1,7 +1,9 @@
 """Mixed runs against eager: order, revisions, writes in place, state and sizes."""
 
 import copy
+import gc
 import logging
+import weakref
 
 import numpy as np
 import pytest
@@ -246,11 +248,61 @@ class Negating:
 
 def test_a_registered_handler_takes_its_place(registry):
     opcarve.register_handler(Negating(), before="native")
-    compiled = opcarve.compile(nn.Tanh(), (torch.ones(2),))
+    compiled = opcarve.compile(nn.Tanh(), (torch.ones(2),), verify=False)
     assert compiled.plan.handlers == ("delegate", "negating", "native", "aten")
     assert compiled(torch.ones(2)).tolist() == [-1, -1]
     with pytest.raises(opcarve.InputError, match=r"handler 'negating' raised.*ZeroDivisionError"):
         compiled(torch.zeros(2))
+
+
+def test_a_wrong_first_result_is_refused_every_time(registry):
+    opcarve.register_handler(Negating(), before="native")
+    model, x = nn.Tanh(), torch.ones(2)
+    compiled = opcarve.compile(model, (x,))
+    torch.compiler.reset()
+    for call in (compiled, compiled, torch.compile(model, backend="opcarve"), lambda x: opcarve.run(model, (x,))):
+        with pytest.raises(opcarve.VerificationError, match=r"it is -1.0, but eager gives 0.76.*Leave negating out"):
+            call(x)
+
+
+def test_a_wrong_write_to_an_input_is_refused(registry):
+    opcarve.register_handler(Negating(), before="native")
+    compiled = opcarve.compile(Lambda(lambda x, y: (x.copy_(y.tanh()), y + 1)[1]), (torch.ones(2), torch.ones(2)))
+    with pytest.raises(opcarve.VerificationError, match="inputs_0 on the first inputs"):
+        compiled(torch.ones(2), torch.ones(2))
+
+
+class Noisy(Counter):
+    def __init__(self):
+        super().__init__(nn.Dropout(0.5))
+        self.calls = []
+
+    def forward(self, x):
+        self.calls.append(None)
+        return super().forward(x) + torch.randn(3)
+
+
+def test_the_comparison_leaves_no_trace():
+    model, twin = Noisy(), Noisy()
+    compiled = opcarve.compile(model, (torch.ones(3),))
+    model(torch.ones(3))  # The user's own module goes its own way.
+
+    def outcome(function):
+        torch.manual_seed(3)
+        x = torch.arange(3.0)
+        return function(x), function(x), x, torch.rand(1)
+
+    torch.testing.assert_close(outcome(compiled), outcome(twin))
+    assert model.total.tolist() == [1, 1, 1] and len(model.calls) == 1
+
+
+def test_the_module_is_let_go_after_the_first_call():
+    model = nn.Linear(2, 2)
+    compiled, alive = opcarve.compile(model, (torch.ones(3, 2),), dynamic="input:0=1..8"), weakref.ref(model)
+    compiled(torch.ones(1, 2))
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_handler_may_give_calls_back(registry):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from opcarve import extras
 from opcarve.capture.model import Captured, Model, capture
@@ -15,7 +16,9 @@ from opcarve.execution.arguments import Arguments
 from opcarve.execution.compiled import Compiled
 from opcarve.execution.packages import is_package, load_package
 from opcarve.execution.planner import Planner
+from opcarve.execution.reference import Original, Reference
 from opcarve.execution.revise import revised
+from opcarve.execution.variants import Variants, needs_variants
 from opcarve.handlers import default_order, registry
 from opcarve.native import costs
 from opcarve.native.pieces import NativeRunner
@@ -70,17 +73,46 @@ def with_delegates(
     return captured, dataclasses.replace(options, delegates=code)
 
 
+def _has_eager(captured: Captured) -> bool:
+    """A delegate that was read from a package is only a name, and its compiled code is all there is of it."""
+    return all(
+        isinstance(call.node.args[0], Node) and call.node.args[0].op == "get_attr"
+        for call in captured.calls
+        if call.op == "higher_order::executorch_call_delegate"
+    )
+
+
 def compile_captured(
-    captured: Captured, handlers: Mapping[str, Executes], options: Options, *, escaping: bool = False
-) -> Compiled:
-    """`escaping` keeps an output that is a view of an input, or of another output, a real view."""
-    arguments = Arguments(captured)
-    planner = Planner(revised(captured.program), handlers, options, escaping)
-    compiled = Compiled(planner, arguments, options.threads)
-    for runner in compiled.runners:
-        if isinstance(runner, NativeRunner):
-            costs.announce(runner.metrics)
-    return compiled
+    captured: Captured,
+    handlers: Mapping[str, Executes],
+    options: Options,
+    *,
+    verify: bool = True,
+    escaping: bool = False,
+    is_called_at_once: bool = False,
+) -> Compiled | Variants:
+    """`escaping` keeps an output that is a view of an input, or of another output, a real view.
+
+    Unless it `is_called_at_once`, the weights are copied for as long as eager may be needed.
+    """
+    verify, has_variants = verify and _has_eager(captured), needs_variants(captured)
+    original = Original(captured.eager if (verify or has_variants) and not is_called_at_once else None)
+
+    def compile_graph(graph: Captured) -> Compiled:
+        program = revised(graph.program)
+        planner = Planner(program, handlers, options, escaping, shares_state=has_variants)
+        compiled = Compiled(planner, Arguments(graph, has_variants=has_variants), options.threads)
+        if verify:
+            used = list(dict.fromkeys(piece.handler for piece in compiled.plan.pieces))
+            # torch cannot run some of the calls that are revised, which only an edited program holds.
+            subject = graph if graph.module is not None else dataclasses.replace(graph, program=program)
+            compiled.reference = Reference(subject, original, compiled.arguments.written, used)
+        for runner in compiled.runners:
+            if isinstance(runner, NativeRunner):
+                costs.announce(runner.metrics)
+        return compiled
+
+    return Variants(captured, original, compile_graph) if has_variants else compile_graph(captured)
 
 
 def compile(
@@ -95,12 +127,14 @@ def compile(
     dynamic: Dynamic = None,
     entry: str | None = None,
     delegates: str | os.PathLike[str] | None = None,
-) -> Compiled:
+    verify: bool = True,
+) -> Compiled | Variants:
     """Give each call to the first of `handlers` that takes it, and return a callable with that `plan`.
 
     `delegates` names the package with the compiled code for a program that holds delegate calls.
-    Raises UnservedError if no handler takes some calls.
+    Raises UnservedError if no handler takes some calls. With `verify`, the callable compares the first result of
+    each graph with eager's, and raises VerificationError if they differ.
     """
     chosen, options = ordered_handlers(handlers), make_options(static_kernels, threads)
     captured, options = with_delegates(model, args, kwargs, shapes, dynamic, entry, options, delegates)
-    return compile_captured(captured, chosen, options)
+    return compile_captured(captured, chosen, options, verify=verify)

@@ -11,10 +11,11 @@ import torch
 
 from opcarve.api.compile import compile_captured
 from opcarve.capture.model import Captured
-from opcarve.capture.source import path_name, unique
 from opcarve.compare import as_array
 from opcarve.execution import profile as profiling
 from opcarve.execution.arguments import Arguments
+from opcarve.execution.reference import output_names
+from opcarve.execution.variants import needs_variants
 from opcarve.files import write_text
 from opcarve.plan import Executes, Options
 from opcarve.records.run import RunResult
@@ -30,12 +31,9 @@ def _copies(leaves: list[Any]) -> list[Any]:
 
 def _arrays(value: Any, inputs: list[str]) -> dict[str, Any]:
     """The outputs that hold data, named as a build names them."""
-    pairs = pytree.tree_flatten_with_path(value)[0]
-    names = [path_name(path) for path, _ in pairs]
-    names = [name if name and not name[0].isdigit() else f"output_{name}".rstrip("_") for name in names]
     return {
         name: as_array(leaf.cpu().to_dense()) if torch.is_tensor(leaf) else np.asarray(leaf)
-        for name, (_, leaf) in zip(unique([*inputs, *names])[len(inputs) :], pairs, strict=True)
+        for name, leaf in zip(output_names(value, inputs), pytree.tree_leaves(value), strict=True)
         if isinstance(leaf, int | float) or (torch.is_tensor(leaf) and not leaf.is_meta)
     }
 
@@ -57,13 +55,16 @@ def run_model(
     source: str,
     profile: bool,
     trace: str | os.PathLike[str] | None,
+    *,
+    verify: bool = True,
 ) -> RunResult:
-    arguments = Arguments(captured)
+    arguments = Arguments(captured, has_variants=needs_variants(captured))
     if input is not None:
         source, leaves = os.fspath(input), arguments.by_name(_read_arrays(input, captured))
     else:
         leaves = arguments.checked(list(captured.inputs.values()))
-    compiled = compile_captured(captured, handlers, options)
+    compiled = compile_captured(captured, handlers, options, verify=verify, is_called_at_once=True).graph_for(leaves)
+    compiled.compare_first(leaves)  # Apart from the run that is timed.
     spare = _copies(leaves) if profile or trace else []
     versions = [version_of(each) if torch.is_tensor(each) else None for each in leaves]
     start = time.perf_counter()

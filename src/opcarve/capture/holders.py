@@ -243,9 +243,9 @@ class Snapshot:
     def __init__(self, holders: Iterable[Holder]) -> None:
         self._saved = {holder: holder.save() for holder in holders}
 
-    def restore(self) -> None:
-        for holder, saved in self._saved.items():
-            holder.restore(saved)
+    def restore(self, only: Iterable[Holder] | None = None) -> None:
+        for holder in self._saved if only is None else only:
+            holder.restore(self._saved[holder])
 
     def changed(self) -> Changes:
         found = {holder: holder.changes(saved) for holder, saved in self._saved.items()}

@@ -47,8 +47,44 @@ def _tensor(name: str, value: Any, traced: torch.Tensor) -> torch.Tensor:
     return value
 
 
+class TracedSizes:
+    """What a program assumes of its inputs' sizes. `or_untried` is as for `wrong_at_size_one`."""
+
+    def __init__(self, captured: Captured, *, or_untried: bool = False) -> None:
+        nodes = user_inputs(captured.program)
+        self._names = list(captured.inputs)
+        self._names_by_node = {node.name: name for node, name in zip(nodes, self._names, strict=True)}
+        self._check = size_checker(captured.program, nodes)
+        self._dynamic_axes = list(captured.ranges)
+        wrong = wrong_at_size_one(captured, or_untried=or_untried)
+        self._not_at_one = [(axes, str(size_one_error(captured, axes))) for axes in wrong]
+
+    def refusal(self, leaves: Sequence[Any]) -> str | None:
+        inputs = dict(zip(self._names, leaves, strict=True))
+        for name, axis in self._dynamic_axes:
+            if inputs[name].shape[axis] == 0:
+                return f"the model was not traced for an empty axis {axis} of {name}; resize the inputs"
+        for axes, problem in self._not_at_one:
+            if all(inputs[name].shape[axis] == 1 for name, axis in axes):
+                return problem
+        try:
+            self._check(leaves)
+        except (RuntimeError, AssertionError) as error:
+            return f"{self._in_own_names(str(error))}; resize the inputs, or compile the module and not its program"
+        return None
+
+    def _in_own_names(self, message: str) -> str:
+        """torch writes a guard's inputs without their `L`, and other checks name the graph's placeholders."""
+        if (guard := message.removeprefix("Guard failed: ")) != message:
+            guard = re.sub(r"(?<![\w.'])(\w+)(?=(\[[^]]*\]|\.\w+)*\.size\()", r"L['\1']", guard)
+            return f"the model was traced for sizes where {readable_guard(guard)}"
+        named = re.sub(r"\*args\.(\w+)", lambda found: self._names_by_node[found[1]], message)
+        return f"the model was not exported for these sizes: {named}"
+
+
 class Arguments:
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, *, has_variants: bool = False) -> None:
+        """If the model `has_variants`, any sizes in its ranges pass, whether or not this program holds at them."""
         nodes = user_inputs(captured.program)
         self.names = list(captured.inputs)
         self._traced = [node.meta.get("val") for node in nodes]
@@ -57,16 +93,12 @@ class Arguments:
         self._structure = pytree.tree_structure(self._examples)
         self._flat = all(pytree.tree_structure(each).is_leaf() for each in self._examples.values())
         self._defaults, self._linked, self._ranges = captured.defaults, captured.linked, captured.ranges
-        self._names_by_node = {node.name: name for node, name in zip(nodes, self.names, strict=True)}
-        self._check_sizes = size_checker(captured.program, nodes)
+        self._sizes = None if has_variants else TracedSizes(captured)
         self._accepted: set[Any] = set()
         self.has_met_others = False
         """Whether an input was ever on an accelerator, though the program is on the CPU."""
         changed = changed_placeholders(captured.program)
         self.written = [name for name, node in zip(self.names, nodes, strict=True) if node in changed]
-        self._not_at_one = [(axes, str(size_one_error(captured, axes))) for axes in wrong_at_size_one(captured)]
-        if self._not_at_one and captured.ranges:  # A program's own range does not say whether size 1 is wanted.
-            raise InputError(self._not_at_one[0][1])
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         simple = self._flat and not kwargs and len(args) == len(self.names)
@@ -124,8 +156,12 @@ class Arguments:
                 self._accepted.add(key)
         return leaves
 
+    def overlap(self, leaves: Sequence[Any]) -> tuple[str, str] | None:
+        """An input that the model writes to, and another that shares its memory."""
+        return first_overlap(dict(zip(self.names, leaves, strict=True)), self.written) if self.written else None
+
     def require_separate(self, leaves: Sequence[Any]) -> None:
-        if self.written and (pair := first_overlap(dict(zip(self.names, leaves, strict=True)), self.written)):
+        if pair := self.overlap(leaves):
             raise SharedMemoryError(
                 f"the model writes to the input {pair[0]}, which shares memory with {pair[1]}; pass a copy of one"
             )
@@ -152,18 +188,5 @@ class Arguments:
                 raise InputError(
                     f"axis {axis} of {name} has size {size}; pad or resize it to a multiple of {limits.step}"
                 )
-        for axes, problem in self._not_at_one:
-            if all(leaves[self.names.index(name)].shape[axis] == 1 for name, axis in axes):
-                raise InputError(problem)
-        try:
-            self._check_sizes(leaves)
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(f"{self._in_own_names(str(error))}; resize the inputs") from error
-
-    def _in_own_names(self, message: str) -> str:
-        """torch writes a guard's inputs without their `L`, and other checks name the graph's placeholders."""
-        if (guard := message.removeprefix("Guard failed: ")) != message:
-            guard = re.sub(r"(?<![\w.'])(\w+)(?=(\[[^]]*\]|\.\w+)*\.size\()", r"L['\1']", guard)
-            return f"the model was traced for sizes where {readable_guard(guard)}"
-        named = re.sub(r"\*args\.(\w+)", lambda found: self._names_by_node[found[1]], message)
-        return f"the model was not exported for these sizes: {named}"
+        if self._sizes and (refusal := self._sizes.refusal(leaves)):
+            raise InputError(refusal)

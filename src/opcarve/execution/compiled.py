@@ -1,11 +1,11 @@
 """A planned model as a callable."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.export.graph_signature import OutputKind
@@ -13,10 +13,12 @@ from torch.fx import Node
 
 from opcarve.capture.devices import is_elsewhere, on_cpu
 from opcarve.capture.layouts import axis_order, in_order, is_strided
+from opcarve.capture.runs import copied
 from opcarve.capture.signature import user_inputs, user_outputs
 from opcarve.errors import OpcarveError
 from opcarve.execution.arguments import Arguments
 from opcarve.execution.planner import Planner, Prepared, handler_failure
+from opcarve.execution.reference import Reference
 from opcarve.plan import HasOwnThreads, HasState, Runner
 from opcarve.records.profile import Span
 from opcarve.runtime.locks import ForkSafeLock
@@ -54,6 +56,8 @@ class Compiled:
 
     def __init__(self, planner: Planner, arguments: Arguments, threads: int) -> None:
         self.plan, prepared = planner.settle()
+        self.reference: Reference | None = None
+        """What its next result is compared with. Once one has matched there is none."""
         self.arguments = arguments
         program = planner.program
         whole = any(each.piece.whole for each in prepared)
@@ -72,11 +76,13 @@ class Compiled:
         self._steps = [self._step(each, prepared, planner, kept, threads) for each in prepared]
 
         self._initial = {} if whole else {self._slot(n): v.detach().clone() for n, v in planner.state.items()}
+        self._state_slots = {} if whole else {name: self._slot(node) for node, name in planner.state_names.items()}
         self._values: list[Any] = [None] * len(self._slots)
         for slot, result in zip(results, user_outputs(program), strict=True):
             value = planner.known.get(result) if isinstance(result, Node) else result
             self._values[slot] = value.detach().clone() if torch.is_tensor(value) else value
         self._lock: AbstractContextManager[Any] = ForkSafeLock() if self._initial else nullcontext()
+        self._first_call = ForkSafeLock()
         self.reset()
         del self._slots  # Its nodes would keep the graph and the original weights alive.
 
@@ -119,17 +125,37 @@ class Compiled:
     def runners(self) -> list[Runner]:
         return [step.runner for step in self._steps]
 
+    def _replace(self, values: Mapping[int, Any]) -> None:
+        """In one assignment, so that an interrupt cannot leave some of them old."""
+        self._values = [values.get(slot, value) for slot, value in enumerate(self._values)]
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """The buffers that the model changes, by name, unless a handler keeps them."""
+        return {name: self._values[slot] for name, slot in self._state_slots.items()}
+
+    @state.setter
+    def state(self, buffers: Mapping[str, torch.Tensor]) -> None:
+        self._replace({slot: buffers[name] for name, slot in self._state_slots.items()})
+
     def reset(self) -> None:
         """Put the buffers that the model changes back to their first values."""
         with self._lock:
-            for slot, value in self._initial.items():
-                self._values[slot] = value.clone()
-            for runner in self.runners:
-                if isinstance(runner, HasState):
-                    runner.reset()
+            self._reset()
+
+    def _reset(self) -> None:
+        self._replace({slot: value.clone() for slot, value in self._initial.items()})
+        for runner in self.runners:
+            if isinstance(runner, HasState):
+                runner.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = self.arguments.leaves(args, kwargs)
+        return self.call_checked(self.arguments.leaves(args, kwargs))
+
+    def graph_for(self, leaves: list[Any]) -> Self:
+        return self
+
+    def call_checked(self, leaves: list[Any]) -> Any:
         if self.arguments.has_met_others and any(map(is_elsewhere, leaves)):
             return self.structure(self._run_for_device(leaves))
         return self.structure(self.run(leaves))
@@ -151,35 +177,65 @@ class Compiled:
         """From checked leaves to the result's leaves. `timeline` receives each piece's times."""
         if self._separates_inputs:
             self.arguments.require_separate(leaves)
-        with self._lock:
-            values = self._values.copy()
-            values[: len(leaves)] = leaves
-            for step in self._steps:
-                runner = step.runner if timeline is None else _timed(step, timeline)
-                try:
-                    if step.threads:
-                        with limited_threads(step.threads):
-                            results = runner(*[values[slot] for slot in step.inputs])
-                    else:
+        if self.reference:
+            with self._first_call:
+                if self.arguments.overlap(leaves):  # Eager gets copies, which share no memory.
+                    self.compare_first(leaves)
+                elif self.reference:
+                    return self._run_compared(self.reference, leaves)
+        return self._run(leaves, timeline)
+
+    def _run_compared(self, reference: Reference, leaves: list[Any]) -> list[Any]:
+        try:
+            results = reference.compared(self._run, leaves)
+            self.reference = None
+        except BaseException:
+            self.reset()  # The next call is the first again.
+            raise
+        return results
+
+    def compare_first(self, leaves: list[Any]) -> None:
+        """Make the comparison with eager now, on copies of the inputs. It leaves no trace in the state or the seed."""
+        with self._first_call:
+            if self.reference:
+                self.reset()  # Another graph may have taken over its buffers.
+                with torch.random.fork_rng(devices=[]):
+                    self._run_compared(self.reference, copied(on_cpu(leaves)))
+                self.reset()
+
+    def _run(self, leaves: list[Any], timeline: Timeline | None = None) -> list[Any]:
+        with self._lock:  # An interrupt at a loop's jump can skip a `with` block's exit, so the loop is in a function.
+            return self._run_steps(leaves, timeline)
+
+    def _run_steps(self, leaves: list[Any], timeline: Timeline | None) -> list[Any]:
+        values = self._values.copy()
+        values[: len(leaves)] = leaves
+        for step in self._steps:
+            runner = step.runner if timeline is None else _timed(step, timeline)
+            try:
+                if step.threads:
+                    with limited_threads(step.threads):
                         results = runner(*[values[slot] for slot in step.inputs])
-                    if not isinstance(results, tuple | list) or len(results) != len(step.outputs):
-                        raise TypeError(f"its runner must return a tuple of {len(step.outputs)}")
-                    for (slot, order, is_input), result in zip(step.outputs, results, strict=True):
-                        if is_input:
-                            values[slot].detach().copy_(result)
-                        else:
-                            values[slot] = in_order(result, order) if order else result
-                except OpcarveError:
-                    raise
-                except Exception as error:
-                    raise handler_failure(step.handler, step.where, error) from error
-                for slot in step.released:
-                    values[slot] = None
-            if self._changes:
-                # One new value may be a view of another's target, so all are read before any is written.
-                for target, value in [(values[to], values[source].clone()) for to, source in self._changes]:
-                    target.detach().copy_(value)
-            return [values[slot] for slot in self._results]
+                else:
+                    results = runner(*[values[slot] for slot in step.inputs])
+                if not isinstance(results, tuple | list) or len(results) != len(step.outputs):
+                    raise TypeError(f"its runner must return a tuple of {len(step.outputs)}")
+                for (slot, order, is_input), result in zip(step.outputs, results, strict=True):
+                    if is_input:
+                        values[slot].detach().copy_(result)
+                    else:
+                        values[slot] = in_order(result, order) if order else result
+            except OpcarveError:
+                raise
+            except Exception as error:
+                raise handler_failure(step.handler, step.where, error) from error
+            for slot in step.released:
+                values[slot] = None
+        if self._changes:
+            # One new value may be a view of another's target, so all are read before any is written.
+            for target, value in [(values[to], values[source].clone()) for to, source in self._changes]:
+                target.detach().copy_(value)
+        return [values[slot] for slot in self._results]
 
 
 def _timed(step: _Step, timeline: Timeline) -> Callable[..., Any]:

@@ -145,22 +145,22 @@ class DynamoGraph:
 
     def _select(self, arguments: Sequence[Any]) -> tuple[Compiled, list[Any]]:
         integers = {place: arguments[place] for place in self._integers if arguments[place] not in _SIZES}
-        with self._lock:
-            # Modules of one class share a graph, so other weights do not mean that the earlier ones are gone.
-            weights = FrozenWeights({place: arguments[place] for place in self._frozen})
-            for version in self._versions:
-                numbers = {place: _text(arguments[place]) for place in (*integers, *version.numbers)}
-                if version.weights.stamp == weights.stamp and version.numbers == numbers:
-                    with suppress(InputError):
-                        leaves = version.compiled.arguments.checked([arguments[place] for place in version.inputs])
-                        return version.compiled, leaves
-            version = self._new_version(arguments, integers, weights)
-            current = [each for each in self._versions if not weights.replace(each.weights)]
-            self._versions = [version, *current[: _KEPT - 1]]
+        # Modules of one class share a graph, so other weights do not mean that the earlier ones are gone.
+        weights = FrozenWeights({place: arguments[place] for place in self._frozen})
+        for version in self._versions:
+            numbers = {place: _text(arguments[place]) for place in (*integers, *version.numbers)}
+            if version.weights.stamp == weights.stamp and version.numbers == numbers:
+                with suppress(InputError):
+                    leaves = version.compiled.arguments.checked([arguments[place] for place in version.inputs])
+                    return version.compiled, leaves
+        version = self._new_version(arguments, integers, weights)
+        current = [each for each in self._versions if not weights.replace(each.weights)]
+        self._versions = [version, *current[: _KEPT - 1]]
         return version.compiled, [arguments[place] for place in version.inputs]
 
     def __call__(self, *arguments: Any) -> Any:
-        compiled, leaves = self._select(arguments)
+        with self._lock:
+            compiled, leaves = self._select(arguments)
         try:
             results = compiled.run(leaves)
         except SharedMemoryError:

@@ -48,8 +48,15 @@ def _outermost(call: Call) -> Call:
 
 class Planner:
     def __init__(
-        self, program: ExportedProgram, handlers: Mapping[str, Executes], options: Options, escaping: bool
+        self,
+        program: ExportedProgram,
+        handlers: Mapping[str, Executes],
+        options: Options,
+        escaping: bool,
+        *,
+        shares_state: bool = False,
     ) -> None:
+        """If it `shares_state` with other graphs, no handler may keep the state for itself."""
         self.program, self.handlers, self._options, self._escaping = program, handlers, options, escaping
         self._calls = calls_of(program)
         log_revisions(self._calls)
@@ -69,6 +76,8 @@ class Planner:
         }
         self.state = {n: v for n, v in stored.items() if n in changed}
         """The first values of the buffers that the model changes."""
+        self.state_names = {node: str(specs[node].target) for node in self.state}
+        self._may_be_whole = not (shares_state and self.state)
         self.known = {node: value for node, value in stored.items() if node not in self.state}
 
     def _verdict(self, name: str, node: Node) -> Verdict:
@@ -178,15 +187,16 @@ class Planner:
         groups = partition(owners, self._aliases)
         for name, nodes in groups:
             done.update(nodes)
+            is_whole = len(groups) == 1 and self._may_be_whole and self._has(name, "compiles_weights")
             if (
                 not self._has(name, "keeps_aliases")
                 and (hazards := list(self._aliases.hazards(nodes, done, self._escaping)))
-                and (len(groups) > 1 or self._escaping or not self._has(name, "compiles_weights"))
+                and (self._escaping or not is_whole)
             ):
                 for node, reason in hazards:
                     self._decline(name, [node], reason)
                 return None
-            if len(groups) == 1 and self._has(name, "compiles_weights"):
+            if is_whole:
                 ends = tuple(user_inputs(self.program)), tuple(user_outputs(self.program))
                 return [(name, Piece(self._calls, tuple(nodes), *ends, {}, self.program, whole=True))]
             if not self._is_idle(piece := self._piece(name, nodes, owners, done)):
