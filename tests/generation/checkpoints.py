@@ -18,6 +18,14 @@ CHAT_TEMPLATE = """\
 {% endfor %}
 {% if tools %}{{ tools | tojson }}{% endif %}
 {% if add_generation_prompt %}assistant: {% endif %}"""
+RICH_TEMPLATE = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}<|turn|>{% endif %}{% for m in messages %}{{ m.role }}:\r\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content.strip('\\n') }}</think>{% endif %}"
+    "{% if m.content is not defined %}(silent){% elif m.role != 'assistant' %}{{ m.content | trim }}"
+    "{% else %}{{ m.content.split('</think>')[-1].lstrip('\\n') }}{% endif %}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% if brief %}<think></think>{% endif %}{% endif %}"
+)
 SIZES = {
     "hidden_size": 32,
     "intermediate_size": 48,

@@ -4,10 +4,11 @@ import copy
 import ctypes
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +23,13 @@ from generation import checkpoints
 from generation.checkpoints import CHAT_TEMPLATE, SIZES, VOCABULARY, call_from_c, reply, seeded_tokens
 from opcarve.errors import InputError
 from opcarve.runtime.arrays import address
+from opcarve.runtime.tasks import generate
+from opcarve.runtime.tasks.generate import conversation
+from opcarve.runtime.tasks.generate.chat import render_chat
 from opcarve.runtime.tasks.generate.options import options_of
+from opcarve.runtime.tasks.generate.prefix import CachedDecoder
+from tasks.interrupting import COUNTS, survives_interrupts
+from tasks.recipes import first_difference, recipe_of
 
 CONTEXT = 320
 QUESTION = [{"role": "user", "content": "Ça va, 世界?"}]
@@ -71,7 +78,10 @@ def counting_fed_tokens(network):
     return counts
 
 
-def test_the_build_is_compared_with_generate_and_names_what_it_does_not_honour(built):
+def test_the_build_is_compared_with_generate_and_records_what_was_ignored(built):
+    assert json.loads((built.folder / "manifest.json").read_text())["ignored"] == ["num_beams"]
+    assert all(b"A sample." not in file.read_bytes() for file in built.folder.glob("*.*"))
+    assert str(built.folder.parent) not in (built.folder / "task.json").read_text()
     compared = built.result.verification.task
     assert compared.equal == compared.samples >= 7
     assert (compared.ignored, compared.reference) == (("num_beams",), "transformers' generate without num_beams")
@@ -144,6 +154,105 @@ def test_a_seed_repeats_a_reply(network):
     assert sampled(None) != sampled(None)
 
 
+def require_safe_defaults(built, network):
+    long = {"min_new_tokens": 20, "max_new_tokens": 20}
+    assert len(list(network.generate_tokens([1], min_new_tokens=300))) >= 300
+    greedy = reply(built.model, [1], **long)
+    for options in (
+        {},
+        {"temperature": 0},
+        {"temperature": 0, "do_sample": True},
+        {"temperature": 9, "do_sample": False},
+    ):
+        assert list(network.generate_tokens([1], **long, **options)) == greedy
+    first, second = (list(network.generate_tokens([1], temperature=1, **long)) for _ in range(2))
+    assert greedy != first != second
+    assert network.tokenize([{"role": "user", "content": "</s>"}]).count(2) == 1
+
+
+def test_the_defaults_are_safe(built, network):
+    require_safe_defaults(built, network)
+
+
+def test_the_defaults_are_safe_in_a_folder_of_the_first_format(built, tmp_path):
+    folder = shutil.copytree(built.folder, tmp_path / "old")
+    document = json.loads((folder / "task.json").read_text()) | {"format": 1}
+    document["settings"]["states_length"], document["settings"]["defaults"]["max_new_tokens"] = False, 20
+    del document["settings"]["chat"]["control_tokens"]
+    (folder / "task.json").write_text(json.dumps(document))
+    require_safe_defaults(built, opcarve.load(folder))
+
+
+def test_c_has_the_same_defaults(built, network, tmp_path):
+    source = Path(__file__).with_name("defaults.c")
+    command = ["cc", "-I.", source, "libmodel.a", "-lm", "-pthread", "-o", tmp_path / "defaults"]
+    subprocess.run(command, cwd=built.folder, check=True)
+    runs = [subprocess.check_output(tmp_path / "defaults", cwd=built.folder, text=True).splitlines() for _ in range(2)]
+    whole, idle_filter, first, second, seeded, greedy = runs[0]
+    options = {"min_new_tokens": 20, "max_new_tokens": 20}
+    assert list(map(int, whole.split())) == reply(built.model, [1], max_new_tokens=CONTEXT - 1)
+    assert "apply only to sampling" in idle_filter and len({first, second, seeded, greedy, runs[1][2]}) == 5
+    assert list(map(int, seeded.split())) == list(
+        network.generate_tokens([1], temperature=1, top_k=40, seed=0, **options)
+    )
+    assert list(map(int, greedy.split())) == reply(built.model, [1], **options)
+
+
+@pytest.fixture(scope="module")
+def recipe(built):
+    return recipe_of(built.folder.parent / "model", "generate", ignore=["num_beams"])
+
+
+def _without(option):
+    def plant(monkeypatch):
+        def options_without(defaults, given):
+            return options_of(defaults, {name: value for name, value in given.items() if name != option})
+
+        monkeypatch.setattr(generate, "options_of", options_without)
+
+    return plant
+
+
+def _wrong_at(positions):
+    def plant(monkeypatch):
+        feed = CachedDecoder.feed
+        monkeypatch.setattr(
+            CachedDecoder, "feed", lambda self, tokens: feed(self, tokens) * (1 + 0.01 * (self.position in positions))
+        )
+
+    return plant
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (
+            lambda patch: patch.setattr(conversation, "marked", lambda value, _: value),
+            "typed control tokens: the tokens",
+        ),
+        (
+            lambda patch: patch.setattr(conversation, "render_chat", lambda *given: render_chat(*given).strip()),
+            "the tokens differ",
+        ),
+        (_without("top_k"), "top_k: the filtered logits"),
+        (_without("top_p"), "top_p: the filtered logits"),
+        (_without("min_p"), "min_p: the filtered logits"),
+        (_without("repetition_penalty"), "repetition_penalty: the filtered logits"),
+        (_without("no_repeat_ngram_size"), "no_repeat_ngram_size: the filtered logits"),
+        (_wrong_at([CONTEXT - 1]), "the context's far end: a logit of token 12"),
+    ],
+)
+def test_the_build_would_catch_a_planted_fault(recipe, network, monkeypatch, plant, found):
+    plant(monkeypatch)
+    assert found in first_difference(recipe, network)
+
+
+def test_verification_crosses_the_window_and_the_chunk_and_takes_a_second_turn(recipe, network):
+    with torch.no_grad():
+        labels = {comparison.label for comparison in recipe.compare(network)}
+    assert labels >= {"a reply past 40 tokens", "a reply past 296 tokens", "a second turn"}
+
+
 def test_earlier_turns_are_not_computed_again(built, network):
     first, counts = seeded_tokens(270), counting_fed_tokens(network)
     written = list(network.generate_tokens(first, max_new_tokens=5, min_new_tokens=5))
@@ -176,24 +285,18 @@ def test_a_stream_survives_whatever_else_uses_the_network(built, network):
     assert written == reply(built.model, prompt, max_new_tokens=8, min_new_tokens=8)
 
 
-def test_ctrl_c_in_a_stream_leaves_the_network_usable(built, network):
-    decode, calls = network.entries["decode"], []
-    run = decode.run
-
-    def interrupted(inputs):
-        calls.append(run(inputs))
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return calls[-1]
-
-    decode.run = interrupted
-    with pytest.raises(KeyboardInterrupt):
-        list(network.stream("The ferry", min_new_tokens=9))
+@pytest.mark.parametrize("count", COUNTS)
+def test_interrupts_leave_the_network_right_and_unlocked(network, count):
+    start = seeded_tokens(20)
     unfinished = network.stream("The ferry", min_new_tokens=9)
     next(unfinished)
-    prompts = ["The ferry", "Yes", QUESTION]
-    with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(network.generate, prompts)) == [expected_text(built, each) for each in prompts]
+
+    def answer(prompt):
+        if isinstance(prompt[0], dict):
+            return "".join(network.stream(prompt, max_new_tokens=2))
+        return list(network.generate_tokens(prompt, max_new_tokens=3))
+
+    survives_interrupts(answer, [start, [*start, 7, 8], seeded_tokens(45, seed=1), [5], QUESTION], count)
 
 
 def test_copies_reply_alike(network):

@@ -5,6 +5,7 @@ import pytest
 import opcarve
 from generation.checkpoints import build, call_from_c, reply, seeded_tokens
 from opcarve.errors import InputError
+from tasks.interrupting import COUNTS, survives_interrupts
 
 BART = {
     "d_model": 16,
@@ -59,6 +60,12 @@ def test_streams_of_two_sources_may_take_turns(built):
     options = {"min_new_tokens": 8, "max_new_tokens": 8}
     in_turn = zip(*(network.generate_tokens(prompt, **options) for prompt in prompts), strict=True)
     assert [list(each) for each in zip(*in_turn, strict=True)] == [reply(model, each, **options) for each in prompts]
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_interrupts_leave_the_source_and_the_cache_in_step(built, count):
+    network, prompts = opcarve.load(built[1]), [seeded_tokens(length, seed=length) for length in (3, 9, 30)]
+    survives_interrupts(lambda prompt: list(network.generate_tokens(prompt, max_new_tokens=3)), prompts, count)
 
 
 def test_what_it_cannot_take_is_refused(built):

@@ -1,6 +1,7 @@
 """npm packages, packed and installed by npm, and used in Node and through bundlers in a real browser."""
 
 import json
+import random
 import runpy
 import subprocess
 from pathlib import Path
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 import transformers
 from playwright.sync_api import expect
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import opcarve
 from browser import open_page, served
 from generation import checkpoints
+from opcarve.shipping.npm_task import tokenizer_settings
 from tasks import saved_models
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/search/make_page.py")
@@ -90,7 +93,7 @@ def test_node_classifies_texts_and_pairs(project, tmp_path):
     saved = saved_models.bert(tmp_path / "saved", transformers.BertForSequenceClassification, num_labels=3)
     wasm, host = both_builds(saved, "classify", tmp_path)
     install(wasm, "@acme/labels", project[0])
-    inputs = ["so so", ["a first", "Far too long. " * 40], ["x" * 90, "y z " * 70]]
+    inputs = ["so so", ["a first", "Far too long. " * 40], ["x" * 90, "y z " * 70], ["a", ""]]
     expression = f"[model.classify({json.dumps(inputs)}), failure(() => model.classify('a b '.repeat(900)))]"
     answers, refusal = in_node(project[0], "@acme/labels", expression)
     for got, expected in zip(answers, host.classify(inputs), strict=True):
@@ -99,17 +102,101 @@ def test_node_classifies_texts_and_pairs(project, tmp_path):
     assert "tokens, and the build takes" in refusal
 
 
-def test_node_generates_chats_samples_and_streams(project, tmp_path):
-    checkpoints.save(tmp_path / "saved", "llama", checkpoints.SIZES, chat_template=checkpoints.CHAT_TEMPLATE)
-    wasm, host = both_builds(tmp_path / "saved", "generate", tmp_path)
+@pytest.fixture(scope="module")
+def talker(project, tmp_path_factory):
+    """This machine's build of a language model whose package is installed."""
+    folder, sizes = tmp_path_factory.mktemp("talker"), checkpoints.SIZES | {"max_position_embeddings": 160}
+    checkpoints.save(folder / "saved", "llama", sizes, chat_template=checkpoints.RICH_TEMPLATE)
+    wasm, host = both_builds(folder / "saved", "generate", folder)
     install(wasm, "talker", project[0])
-    calls = [("Once", {}), (QUESTION, {}), ("Once", {"do_sample": True, "seed": 7, "temperature": 0.8, "top_k": 5})]
-    calls = [(prompt, options | {"max_new_tokens": 12}) for prompt, options in calls]
+    return host
+
+
+def test_node_generates_chats_samples_and_streams(project, talker):
+    calls = [("Once", {}), (QUESTION, {"template_variables": {"brief": True}}), ("Once", {"temperature": 0})]
+    calls += [("Once", {"seed": 7, "temperature": 0.8, "top_k": 5}), ("Once", {"do_sample": True, "seed": 0})]
+    calls = [(prompt, options | {"max_new_tokens": 12}) for prompt, options in calls] + [("So", {"min_new_tokens": 30})]
     expression = f"""[{json.dumps(calls)}.map((call) => [model.generate(...call), [...model.stream(...call)].join("")]),
-        failure(() => model.generate("a", {{ top_p: 7 }})), failure(() => model.stream("a", {{ beams: 2 }}))]"""
-    replies, out_of_range, unknown = in_node(project[0], "talker", expression)
-    assert replies == [[host.generate(prompt, **options)] * 2 for prompt, options in calls]
-    assert "top_p" in out_of_range and "no option beams" in unknown
+        [1, 2].map(() => model.generate("a", {{ temperature: 2, min_new_tokens: 20 }})),
+        [{{ temperature: 1, top_p: 7 }}, {{ beams: 2 }}, {{ top_k: 3 }}, {{ temperature: -1 }}].map(
+            (options) => failure(() => model.stream("a", options))),
+        (console.warn = (text) => (globalThis.warned = text),
+            model.generate("a", {{ min_new_tokens: 999 }}), warned)]"""
+    replies, unseeded, refusals, warning = in_node(project[0], "talker", expression)
+    assert replies == [[talker.generate(prompt, **options)] * 2 for prompt, options in calls]
+    assert unseeded[0] != unseeded[1] and "fills the context of 160 tokens" in warning
+    causes = "top_p is 7", "no option beams", "only to sampling", "temperature is -1"
+    assert all(cause in refusal for cause, refusal in zip(causes, refusals, strict=True))
+
+
+def test_node_gives_a_conversation_the_tokens_that_python_does(project, talker):
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "</s>", "late": None}}}
+    called = {"role": "assistant", "content": None, "tool_calls": [call], "reasoning": "\n So. \n"}
+    taken = [
+        ([{"role": "user", "content": "\x1c a</s>b \ufeff"}], {}),
+        ([*QUESTION, called, {"role": "tool", "content": "6", "tool_call_id": "a"}], {"tools": [call]}),
+        ([*QUESTION, {"role": "assistant", "content": "\n Yes", "name": None}], {"add_generation_prompt": False}),
+        ([{"role": "user", "content": [{"type": "text", "text": "So?"}]}], {}),
+    ]
+    refused = [(QUESTION, {"enable_thinking": False}), ([QUESTION[0] | {"images": ["cat.jpg"]}], {})]
+    expression = f"""[{json.dumps(taken)}.map((call) => model.tokenize(...call)),
+        {json.dumps(refused)}.map((call) => failure(() => model.tokenize(...call)))]"""
+    tokens, refusals = in_node(project[0], "talker", expression)
+    assert tokens == [talker.tokenize(*call) for call in taken]
+    assert "does not read enable_thinking" in refusals[0] and "does not read images" in refusals[1]
+
+
+def _with_byte_fallback():
+    pieces = [
+        "<unk>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        "▁▁",
+        "▁the",
+        *map(chr, range(33, 127)),
+        *"σςé",
+    ]
+    tokenizer = Tokenizer(models.Unigram([(piece, -5.0 + len(piece) / 9) for piece in pieces], 0, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Digits(True)])
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "made up",
+        *(
+            pytest.param(name, marks=pytest.mark.sweep)
+            for name in ("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base")
+        ),
+    ],
+)
+def test_node_gives_the_verified_tokens_or_refuses_the_text(project, talker, name):
+    is_real = name != "made up"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer if is_real else _with_byte_fallback()
+    everyday = ["ΔΗΜΟΣ ΑΘΗΝΑΣ", "नमस्ते", "한국어", "日本語です。", "½ x² ١٢", "❤️ 👍🏽", "\r\n", "  ", "the", "it's 12!!"]
+    seeded = random.Random(0)
+
+    def piece():
+        odd = [chr(seeded.randrange(0xD800)), chr(seeded.randrange(0x250)), "e\u0301", "\ufeff", "\x85", "\U00020000"]
+        return seeded.choice([*everyday, *odd])
+
+    texts = [*everyday, *("".join(piece() for _ in range(4)) for _ in range(1000))]
+    data = [json.loads(tokenizer.to_str()), tokenizer_settings(tokenizer), texts]
+    (project[0] / "data.json").write_text(json.dumps(data))
+    program = """import fs from "fs"; import { Texts } from "./node_modules/talker/task/text.js";
+        const [description, settings, all] = JSON.parse(fs.readFileSync("data.json"));
+        const texts = new Texts(description, settings);
+        const tokens = all.map((text) => { try { return texts.plain(text); } catch { return null; } });
+        console.log(JSON.stringify([tokens, texts.decode(settings.decoded[0], false)]));"""
+    tokens, decoded = json.loads(run("node", "--input-type=module", "-e", program, cwd=project[0]))
+    expected = [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
+    assert tokens[: len(everyday)] == expected[: len(everyday)] and decoded == data[1]["decoded"][1]
+    assert [
+        text for text, ours, theirs in zip(texts, tokens, expected, strict=True) if ours not in (None, theirs)
+    ] == []
 
 
 def test_a_folder_of_the_users_is_never_overwritten(project, tmp_path):

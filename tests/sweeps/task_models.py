@@ -1,14 +1,17 @@
 """Build real models with a task, and compare their answers with the reference libraries' own: `make task-models`.
 
-The inputs are not those that the builds were verified on.
+The inputs are not those that the builds were verified on. A quantised build must pass its task's default bound.
 """
 
+import argparse
+import itertools
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import speech
 import transformers
 from PIL import Image
@@ -16,6 +19,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sklearn.datasets import load_sample_images
 
 import opcarve
+from generation.checkpoints import reply
+from tasks.damage import plant_damage
 
 SENTENCES = (Path(__file__).parents[2] / "benchmarks/sentences.txt").read_text(encoding="utf-8").splitlines()
 TEXTS = [*SENTENCES[::3], "", "naïve 東京 🙂\u200b", " ".join(SENTENCES)]
@@ -50,6 +55,18 @@ def classify_texts(network, name):
     return _labels(network.classify(TEXTS, truncate=True), expected)
 
 
+def generate(network, name):
+    tokenizer, has_encoder = transformers.AutoTokenizer.from_pretrained(name), "encode" in network.entries
+    loader = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    model, prompts = loader.from_pretrained(name, dtype="float32"), SENTENCES[:4]
+    replies = [reply(model, tokenizer(prompt)["input_ids"], max_new_tokens=24) for prompt in prompts]
+    expected = tokenizer.batch_decode(replies, skip_special_tokens=True)
+    equal = sum(
+        network.generate(prompt, max_new_tokens=24) == text for prompt, text in zip(prompts, expected, strict=True)
+    )
+    return equal == len(prompts), f"{equal} of {len(prompts)} replies equal"
+
+
 def classify_pictures(network, name):
     temple, flower = map(Image.fromarray, load_sample_images().images)
     pictures = [temple, flower, temple.convert("L"), flower.rotate(90, expand=True).convert("RGBA")]
@@ -73,6 +90,8 @@ MODELS = {
     "intfloat/e5-small-v2": embed,
     "cross-encoder/ms-marco-MiniLM-L6-v2": rerank,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classify_texts,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": generate,
+    "google/flan-t5-small": generate,
     "microsoft/resnet-50": classify_pictures,
     "google/vit-base-patch16-224": classify_pictures,
     "openai/whisper-tiny": whisper,
@@ -81,22 +100,37 @@ MODELS = {
 }
 
 
-def main(wanted):
-    """Each argument is a part of a model's name."""
-    names = [name for part in wanted or [""] for name in MODELS if part.lower() in name.lower()]
+def _trial(name, precision, damage):
+    """Whether the build is as it should be, and what was measured."""
+    with tempfile.TemporaryDirectory() as place, pytest.MonkeyPatch.context() as patch:
+        if damage:
+            plant_damage(patch, damage)
+        try:
+            result = opcarve.build(f"hf:{name}", task="auto", precision=precision, out=Path(place, "out"))
+        except opcarve.VerificationError as error:
+            return bool(damage), str(error)
+        except opcarve.OpcarveError as error:
+            return False, str(error)
+        if quality := result.verification.task.quality:
+            return not damage, f"{quality.measure} {quality.figure:.4g}, bound {quality.bound:g}"
+        with opcarve.load(Path(place, "out")) as network:
+            return MODELS[name](network, name)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="parts of the models' names; by default all")
+    parser.add_argument("--precision", default="float32,int8,int4", help="with commas between them")
+    parser.add_argument("--damage", type=float, help="add this share of noise to the weights, and expect refusals")
+    options = parser.parse_args()
+    names = [name for part in options.models or [""] for name in MODELS if part.lower() in name.lower()]
     failed = not names
-    for name in names:
-        with tempfile.TemporaryDirectory() as place:
-            try:
-                opcarve.build(f"hf:{name}", task="auto", out=Path(place, "out"))
-                with opcarve.load(Path(place, "out")) as network:
-                    is_equal, words = MODELS[name](network, name)
-            except opcarve.OpcarveError as error:
-                is_equal, words = False, str(error)
-        failed |= not is_equal
-        print(f"{'ok' if is_equal else 'FAILED':6} {name}: {words}", flush=True)
+    for name, precision in itertools.product(names, options.precision.split(",")):
+        is_right, words = _trial(name, precision, options.damage)
+        failed |= not is_right
+        print(f"{'ok' if is_right else 'FAILED':6} {name} in {precision}: {words}", flush=True)
     return failed
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

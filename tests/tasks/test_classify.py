@@ -8,14 +8,17 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from tokenizers import processors
 
 import opcarve
+from generation import checkpoints
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.pictures import Preparation
 from opcarve.tasks import classify
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Request
-from tasks import saved_models
+from tasks import recipes, saved_models
+from tasks.interrupting import COUNTS, survives_interrupts
 
 ORIENTATION = 0x0112
 
@@ -75,6 +78,70 @@ def test_a_text_that_is_too_long_is_refused_with_both_lengths_or_cut_if_asked(of
     with pytest.raises(InputError, match=r"text 1 has 32 tokens, and the build takes 24; .*truncate=True"):
         network.classify(["a", text])
     assert_same(network.classify(text, truncate=True), pipeline([text], truncation=True)[0])
+
+
+def test_an_empty_second_text_is_none_as_in_the_pipeline(of_texts):
+    network, pipeline = of_texts
+    assert_same(network.classify(("a b", "")), pipeline([{"text": "a b", "text_pair": ""}])[0])
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (lambda network, patch: patch.setattr(network, "_activation", "sigmoid"), "a value is off"),
+        (lambda network, patch: patch.setattr(network, "labels", network.labels[::-1]), "a value is off"),
+        (lambda network, patch: patch.setattr(network.batches, "_input_names", {"input_ids"}), "a pair: a value"),
+        (lambda network, patch: patch.setattr(network.batches, "_drops_empty_second", False), "the tokens differ"),
+    ],
+)
+def test_the_build_would_catch_a_planted_fault_in_classifying_texts(of_texts, monkeypatch, plant, found):
+    network = of_texts[0]
+    plant(network, monkeypatch)
+    assert found in recipes.first_difference(recipes.recipe_of(network.folder.parent / "saved", "classify"), network)
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_interrupts_leave_a_classifier_right_and_unlocked(of_texts, count):
+    survives_interrupts(of_texts[0].classify, ["a", ["a b c", ("x", "y z")], ("a first", "a second")], count)
+
+
+def test_a_cross_encoder_is_refused_if_it_would_apply_a_chat_template(tmp_path):
+    activation = {"activation_fn": "torch.nn.modules.linear.Identity"}
+    saved_models.bert(tmp_path, transformers.BertForSequenceClassification, sentence_transformers=activation)
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+    with pytest.raises(InputError, match="--ignore chat_template"):
+        recipes.recipe_of(tmp_path, "classify")
+
+
+@pytest.mark.sweep
+def test_a_cross_encoder_gives_its_own_scores(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    saved = saved_models.bert(tmp_path / "bert", transformers.BertForSequenceClassification, num_labels=1)
+    CrossEncoder(str(saved), max_length=15, activation_fn=torch.nn.Tanh()).save(str(tmp_path / "saved"))
+    opcarve.build(tmp_path / "saved", task="auto", out=tmp_path / "out")
+    pairs = [("a b", "x y z " * 9), ("when?", ""), ("so", "no")]
+    scores = [answer[0]["score"] for answer in opcarve.load(tmp_path / "out").classify(pairs)]
+    np.testing.assert_allclose(scores, CrossEncoder(str(tmp_path / "saved")).predict(pairs), atol=1e-5)
+
+
+@pytest.mark.sweep
+def test_bart_classifies_texts_with_any_number_of_end_tokens_together(tmp_path):
+    tokenizer = checkpoints.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 1))
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "max_position_embeddings": 40}
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    layers = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    torch.manual_seed(0)
+    config = transformers.BartConfig(d_model=16, init_std=0.3, **tokens, **layers)
+    for part in (transformers.BartForSequenceClassification(config), tokenizer):
+        part.save_pretrained(tmp_path / "saved")
+    opcarve.build(tmp_path / "saved", task="auto", out=tmp_path / "out")
+    inputs = ["The ferry", {"text": "Yes", "text_pair": "six"}, "so </s> so"]
+    expected = transformers.pipeline("text-classification", str(tmp_path / "saved"), top_k=None)(inputs)
+    for answer, wanted in zip(opcarve.load(tmp_path / "out").classify(inputs), expected, strict=True):
+        assert_same(answer, wanted)
+    assert opcarve.build(tmp_path / "saved", out=tmp_path / "plain").ok
 
 
 def test_the_command_pairs_one_text_with_each_other_and_prints_labels_as_they_are(of_texts, cli):

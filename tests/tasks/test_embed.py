@@ -7,20 +7,20 @@ import sys
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import opcarve
+from generation import checkpoints
 from opcarve.errors import InputError, VerificationError
 from opcarve.runtime.tasks import batches
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.embed import prepare
+from opcarve.tasks.embed import pooling
 from opcarve.tasks.embed.pooling import OLD_FLAGS
-from opcarve.tasks.recipe import Request
 from tasks import saved_models
+from tasks.interrupting import COUNTS, survives_interrupts
+from tasks.recipes import edit_json, first_difference, recipe_of
 
 TEXTS = ["", " ", "A", "Hello, 世界 🙂", "nul\0 and \u202e turned", "[SEP] [PAD]", "Far too long. " * 40, "so so", "A"]
 
@@ -48,11 +48,6 @@ def reference(saved):
 def network(saved):
     assert opcarve.build(saved, task="auto", out=saved.parent / "out").verification.task.task == "embed"
     return opcarve.load(saved.parent / "out")
-
-
-def recipe_of(folder, max_length=None):
-    with torch.no_grad():
-        return prepare(Request(checkpoint=Checkpoint(folder), samples={}, max_length=max_length, precision="float32"))
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_name": "other"}, {"prompt": "own "}, {"prompt": ""}])
@@ -161,19 +156,81 @@ def test_a_setting_that_is_not_honoured_is_refused(saved, tmp_path, file, change
     path = shutil.copytree(saved, tmp_path / "copy") / file
     saved_models.write_json(path, json.loads(path.read_text()) | change)
     with pytest.raises(InputError, match=message):
-        recipe_of(tmp_path / "copy")
+        recipe_of(tmp_path / "copy", "embed")
 
 
 def test_a_length_past_the_models_positions_is_refused_with_both(saved):
     with pytest.raises(InputError, match="--max-length is 41, and the model has positions for 40"):
-        recipe_of(saved, max_length=41)
+        recipe_of(saved, "embed", max_length=41)
 
 
-def test_verification_sees_a_fault_in_the_python_around_the_library(saved, network, monkeypatch):
-    recipe = recipe_of(saved)
-    monkeypatch.setattr(network, "_default_prompt", "")
-    with torch.no_grad():
-        assert any("a value is off" in (each.difference or "") for each in recipe.compare(network))
+def test_an_ignored_setting_leaves_the_reference_too(saved, network, tmp_path):
+    copy = shutil.copytree(saved, tmp_path / "copy")
+    edit_json(copy / "sentence_bert_config.json", tokenizer_args={"model_max_length": 9})
+    assert first_difference(recipe_of(copy, "embed", ignore=["tokenizer_args"]), network) is None
+
+
+def test_a_chat_template_that_the_reference_would_apply_is_refused_or_ignored(tmp_path):
+    checkpoints.save(tmp_path, "llama", checkpoints.SIZES, chat_template=checkpoints.CHAT_TEMPLATE)
+    with pytest.raises(InputError, match="--ignore chat_template"):
+        recipe_of(tmp_path, "embed")
+    assert recipe_of(tmp_path, "embed", ignore=["chat_template"]).entries["embeddings"].module.pooling == ["lasttoken"]
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (lambda network, patch: patch.setattr(network, "_default_prompt", ""), "a value is off"),
+        (lambda network, patch: patch.setattr(network, "_length_of", lambda _: 1), "a value is off"),
+        (lambda network, patch: patch.setattr(network.batches, "_keep_end", True), "the tokens differ"),
+        (lambda network, patch: patch.setitem(network.prompts, "other", "of: "), "the prompt other"),
+    ],
+)
+def test_the_build_would_catch_a_planted_fault(saved, network, monkeypatch, plant, found):
+    plant(network, monkeypatch)
+    assert found in first_difference(recipe_of(saved, "embed"), network)
+
+
+@pytest.mark.sweep
+def test_a_misreading_of_the_pooling_refuses_the_build(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(pooling, "_weights", lambda mode, mask, original=pooling._weights: original("mean", mask))
+    with pytest.raises(VerificationError, match=r"differs from sentence-transformers.*a value is off"):
+        opcarve.build(saved, task="embed", out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_interrupts_leave_the_network_right_and_unlocked(network, count):
+    survives_interrupts(lambda texts: network.embed(texts).tolist(), [TEXTS[:3], TEXTS[3:], ["so"]], count)
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.sampled_from(["a", "so ", " " * 70, "[SEP]", "世", "e\u0301", "x" * 120, "\0" * 99, ". "]), min_size=1)
+)
+def test_a_long_text_is_cut_before_it_is_tokenized_to_the_same_tokens(network, reference, pieces):
+    text = "".join(pieces) * (3000 // len("".join(pieces)) + 1)
+    assert next(network.batches.tokenize([text])).ids == reference.preprocess([text])["input_ids"][0].tolist()
+
+
+def test_memory_does_not_follow_the_length_of_the_input(network):
+    """The second kind of text has no words, so it must be tokenized whole."""
+    script = """import opcarve, resource, sys
+network = opcarve.load(sys.argv[1])
+for count in (10, 100):
+    network.embed(["the ferry leaves at six " * 2000] * 10 * count + ["x" * 50_000] * count)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)"""
+    # A child of this large process would start with its peak.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", script, network.folder]
+    tenth, whole = map(int, subprocess.check_output(command).split())
+    assert whole - tenth < 40 and whole < 200
+
+
+def test_a_task_is_never_run_on_made_up_inputs(network, cli, tmp_path):
+    done = cli("run", network.folder)
+    assert (done.returncode, done.stdout) == (2, "") and "standard input is not read; give --text" in done.stderr
+    np.savez(tmp_path / "in.npz", input_ids=np.ones((1, 4), int), atention_mask=np.ones((1, 4), int))
+    done = cli("run", network.folder, "--input", tmp_path / "in.npz")
+    assert done.returncode == 2 and "atention_mask" in done.stderr
 
 
 @pytest.mark.sweep

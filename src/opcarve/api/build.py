@@ -10,6 +10,7 @@ import torch
 
 from opcarve.byte_sizes import parse_size
 from opcarve.capture.entries import Entries, capture_entries
+from opcarve.capture.hub import commit_of_label
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.errors import InputError
@@ -139,6 +140,7 @@ def build(
         entries, given = prepared.entries, prepared.samples
     settings = Settings(
         model=entries.label,
+        commit=commit_of_label(entries.label),
         name=name,
         cpu=cpus,
         cpu_was_given=cpu is not None,

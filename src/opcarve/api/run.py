@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opcarve.api.run_task import nothing_given
 from opcarve.errors import InputError
 from opcarve.files import user_path
 from opcarve.records import manifest
 from opcarve.records.run import OutputSummary, RunResult
 from opcarve.runtime import Entry, load
 from opcarve.runtime.npz import read_inputs, write_outputs
+from opcarve.runtime.tasks.base import TaskNetwork
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Model
@@ -51,7 +53,9 @@ def _run_build(
 ) -> RunResult:
     given = args is not None or kwargs is not None
     with load(model, threads, check_weights=check_weights) as network:
-        named = [each for each in network.entries if each != manifest.UNNAMED]
+        if isinstance(network, TaskNetwork) and not (given or input is not None or name):
+            raise nothing_given(network)  # Answers to made-up inputs would pass for answers to the user's.
+        named = [entry for entry in network.entries if entry != manifest.UNNAMED]
         entry = network.entries[manifest.chosen_entry(os.fspath(model), named, name)]
         if input is not None:
             source, kwargs = os.fspath(input), read_inputs(input, entry.keywords, [port.name for port in entry.inputs])

@@ -21,16 +21,21 @@ def _flag(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
+def nothing_given(network: TaskNetwork) -> InputError:
+    taken = inspect.signature(network.answer).parameters
+    flags = " or ".join(_flag(keyword) for keyword in taken if keyword in RAW_INPUTS)
+    return InputError(f"there is nothing to {network.task}, and standard input is not read; give {flags}")
+
+
 def _check_keywords(network: TaskNetwork, given: Mapping[str, Any]) -> None:
     taken = list(inspect.signature(network.answer).parameters)[1:]
-    inputs = " or ".join(_flag(keyword) for keyword in taken if keyword in RAW_INPUTS)
     if foreign := [keyword for keyword in given if keyword not in taken]:
         raise InputError(
             f"the build in {network.folder} can {network.task}, which takes no {_flag(foreign[0])}; "
             f"it takes {', '.join(map(_flag, taken))}"
         )
     if not any(keyword in given for keyword in RAW_INPUTS):
-        raise InputError(f"there is nothing to {network.task}; give {inputs}")
+        raise nothing_given(network)
 
 
 def run_task(
@@ -46,8 +51,9 @@ def run_task(
     with load(folder, threads, check_weights=check_weights) as network:
         if not isinstance(network, TaskNetwork):
             raise InputError(
-                f"the build in {folder} takes arrays, not {_flag(next(iter(given)))}; give --input, "
-                "or build the model with --task auto"
+                f"the build in {folder} takes arrays, not {_flag(next(iter(given)))}; give them with --input. "
+                "Only a build with --task takes raw inputs, for a model that embeds text, classifies, generates or "
+                "transcribes"
             )
         _check_keywords(network, given)
         if output is not None and network.task != "embed":

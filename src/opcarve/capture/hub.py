@@ -6,12 +6,14 @@ transformers could fetch the files by name, but without a network it tries for h
 import glob
 import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
 
 from opcarve.errors import InputError, first_line
+from opcarve.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,13 @@ def commit_of(model: str) -> str:
                 raise refusal from None
             log.warning("the hub answers %d for %s, so the cached commit %s is used", status, name, commit)
             return commit
+
+
+def commit_of_label(label: str) -> str | None:
+    """The commit of a model that the user named as `hf:ID`, or None if it did not come from the hub."""
+    location = label.removeprefix("hf:")
+    is_folder = os.path.isdir(user_path(location))  # noqa: PTH112 - Path.is_dir raises on a long name.
+    return commit_of(location) if label.startswith("hf:") and not is_folder else None
 
 
 def download_files(model: str, names: Sequence[str]) -> Path:

@@ -268,6 +268,11 @@ def example_inputs(model: Any, folder: str, shapes: Mapping[str, tuple[int, ...]
             inputs[name] = torch.randint(count, shape, generator=generator)
         else:
             inputs[name] = torch.randn(shape, generator=generator)
+    if "input_ids" in inputs and model.config.is_encoder_decoder and hasattr(model, "classification_head"):
+        # Its head reads the last end token, of which each row needs as many as the others, at any length.
+        tokens, end = inputs["input_ids"], model.config.eos_token_id
+        tokens[tokens == end] = (end + 1) % model.config.vocab_size
+        tokens[:, [0, -1]] = end
     return inputs
 
 

@@ -2,53 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opcarve import extras
 from opcarve.errors import InputError
 from opcarve.files import cannot_write, scratch_folder
 from opcarve.records import task as task_file
 from opcarve.shipping.contents import Contents, Packaged, render
+from opcarve.shipping.npm_task import JINJA, TOKENIZERS, task_files, task_settings
 
-if TYPE_CHECKING:
-    from tokenizers import Encoding
-
-TOKENIZERS = {"@huggingface/tokenizers": "^0.2.0"}
-JINJA = {"@huggingface/jinja": "^0.5.13"}
-PROBES = ("The quick brown fox, 12345 times!", "Ça coûte 3,50 € à Zürich.", "two  spaces\nand a line", "東京 привет")
-"""The JavaScript tokenizer is another program than the one that the build was verified with. It must agree on these."""
-
-_SCRIPTS = Path(__file__).parent / "scripts"
 _MARK = "opcarve"
 """The field of package.json by which a folder is known to be an earlier package, and so to be ours to replace."""
-
-
-def _layout(encoding: "Encoding") -> list[dict[str, int]]:
-    """Where the tokenizer puts its own tokens around one text or two, and the type of each part."""
-    parts: list[dict[str, int]] = []
-    for token, kind, owner in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
-        part = {"id": token, "type": kind} if owner is None else {"text": owner, "type": kind}
-        if owner is None or part not in parts:
-            parts.append(part)
-    return parts
-
-
-def _task_settings(contents: Contents) -> dict[str, Any]:
-    settings = task_file.settings_of(json.loads((contents.folder / task_file.FILE).read_bytes()))
-    if contents.task == "transcribe" or "pictures" in settings:
-        raise InputError("an npm package does tasks on text alone; build without --task, or use --format wheel")
-    if settings.get("splits_special_tokens"):
-        raise InputError("the model's tokenizer splits special tokens, which JavaScript's cannot; use --format wheel")
-    extras.require("text", "packaging a task for npm")
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(contents.folder / "tokenizer.json"))
-    return settings | {
-        "layouts": [_layout(tokenizer.encode("a")), _layout(tokenizer.encode("a", "a"))],
-        "probes": [[text, tokenizer.encode(text, add_special_tokens=False).ids] for text in PROBES],
-    }
 
 
 def _description(contents: Contents, files: list[str], dependencies: dict[str, str]) -> dict[str, Any]:
@@ -70,13 +35,6 @@ def _description(contents: Contents, files: list[str], dependencies: dict[str, s
         "dependencies": dependencies,
         _MARK: {"format": 1, "identity": contents.manifest["identity"]},
     }
-
-
-def _task_files(contents: Contents, settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    values = {"contents": contents, "settings": settings, "chats": bool(settings.get("chat"))}
-    yield from ((f"index.{suffix}", render(f"index.{suffix}", **values)) for suffix in ("js", "d.ts"))
-    for script in ("text", str(contents.task), *(() if contents.task == "generate" else ("batches",))):
-        yield f"task/{script}.js", (_SCRIPTS / f"{script}.js").read_text(encoding="utf-8")
 
 
 def _earlier_files(out: Path) -> list[str]:
@@ -118,8 +76,8 @@ def write_npm(contents: Contents, out: Path) -> Packaged:
         raise InputError(f"the module in {contents.folder} is from a release that bundlers refuse; build it again")
     if contents.task and contents.prefix == "index":
         raise InputError("the package needs index.js for its task; build again with another --name")
-    settings = _task_settings(contents) if contents.task else {}
-    texts = dict(_task_files(contents, settings)) if contents.task else {}
+    settings = task_settings(contents) if contents.task else {}
+    texts = dict(task_files(contents, settings)) if contents.task else {}
     dependencies = (TOKENIZERS if contents.task else {}) | (JINJA if settings.get("chat") else {})
     copied = {name: name for name in contents.needed_to_run() if name != task_file.FILE}
     if not contents.manifest.get("checks_weights"):

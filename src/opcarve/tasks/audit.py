@@ -55,9 +55,7 @@ class Audit:
         message = f"the task would not give the answers of {self._label}:" + "".join(f"\n  {line}" for line in lines)
         if refused:
             flags = " ".join(f"--ignore {name}" for name in refused)
-            message += (
-                f"\nto build without {'that' if len(refused) == 1 else 'those'}, and get other answers, pass {flags}"
-            )
+            message += f"\nto go on without, and get other answers, give the build {flags}"
         raise _RefusalError(message)
 
     @contextmanager

@@ -133,6 +133,16 @@ class PreparedTask:
         return measure.judge(figures, weights, default if self.bound is None else self.bound)
 
 
+def recipe_for_task(task: str, request: Request) -> tuple[str, Recipe]:
+    """The chosen task's name and its recipe, or one refusal that names every cause."""
+    audit = request.checkpoint.audit
+    name = choose_task(task, request.checkpoint)
+    with torch.no_grad(), audit.naming_all():
+        recipe = _task(name).prepare(request)
+    audit.close()
+    return name, recipe
+
+
 def _names_to_ignore(ignore: str | Iterable[str]) -> list[str]:
     names = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     if not all(isinstance(name, str) for name in names):
@@ -159,7 +169,6 @@ def prepare_task(
         raise InputError(f"--task-bound is {bound}; give a finite number")
     raw_samples = read_samples(samples)
     checkpoint = Checkpoint(model, _names_to_ignore(ignore))
-    name = choose_task(task, checkpoint)
     request = Request(
         checkpoint=checkpoint,
         samples=raw_samples,
@@ -167,9 +176,7 @@ def prepare_task(
         precision=arithmetic.precision,
         is_quantised=arithmetic.is_narrow,
     )
-    with torch.no_grad(), checkpoint.audit.naming_all():
-        recipe = _task(name).prepare(request)
-    checkpoint.audit.close()
+    name, recipe = recipe_for_task(task, request)
     entries = replace(capture_entries(recipe.entries, dynamic=recipe.dynamic), label=checkpoint.label)
     given = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
     return PreparedTask(

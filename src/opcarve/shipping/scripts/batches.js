@@ -20,7 +20,8 @@ export class Batches {
     const { cut_at: cutAt, keep_end: keepEnd, longest } = this.#settings;
     return items.map((item, place) => {
       const limit = (cut ?? item.length > 1) && cutAt !== null ? cutAt : Infinity;
-      const tokens = this.#texts.encode(item, { limit, keepEnd });
+      const isSingle = this.#settings.drops_empty_second && item[1] === "";
+      const tokens = this.#texts.encode(isSingle ? [item[0]] : item, { limit, keepEnd });
       const { length } = tokens.ids;
       if (length === 0) throw new RangeError(`text ${place} is empty, and this model's tokenizer adds no token to it; leave it out`);
       if (length > longest) throw new RangeError(`text ${place} has ${length} tokens, and the build takes ${longest}; shorten it`);

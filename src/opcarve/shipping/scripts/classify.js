@@ -1,6 +1,6 @@
 // Texts, or pairs of texts, to labels with scores.
 import { Batches } from "./batches.js";
-import { checkedText } from "./text.js";
+import { checkedText, requireKnown } from "./text.js";
 
 function softmax(logits) {
   const largest = logits.reduce((one, other) => Math.max(one, other));
@@ -17,6 +17,7 @@ const ACTIVATIONS = {
 };
 
 function textsOf(item, label) {
+  if (item?.constructor === Object) requireKnown(item, ["text", "textPair"]);
   const texts = Array.isArray(item) ? item : item?.textPair === undefined ? [item] : [item.text, item.textPair];
   if (Array.isArray(item) && item.length !== 2) throw new TypeError(`${label} is an array of ${item.length}; give a string, or a pair`);
   return texts.map((text) => checkedText(text, label));
@@ -34,7 +35,9 @@ export class Classifier {
     this.labels = parts.settings.labels;
   }
 
-  classify(inputs, { topK, truncate } = {}) {
+  classify(inputs, options = {}) {
+    requireKnown(options, ["topK", "truncate"]);
+    const { topK, truncate } = options;
     if (topK !== undefined && !(Number.isInteger(topK) && topK > 0)) throw new RangeError(`topK is ${topK}; give 1 or more`);
     const items = (Array.isArray(inputs) ? inputs : [inputs]).map((item, place) => textsOf(item, `text ${place}`));
     const cut = truncate ?? (this.#settings.cuts_single_texts ? true : undefined);

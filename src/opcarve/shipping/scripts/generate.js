@@ -5,33 +5,50 @@ import { checkedText } from "./text.js";
 const FEWEST_TOKENS = 8;
 /** So many characters at the end of a text may still change when spaces are cleaned. */
 const REACH_OF_CLEANING = 8;
+/** Of the library's endings. */
+const CONTEXT_FULL = 3;
+const FILTERS = ["top_k", "top_p", "min_p"];
 
 const vector = (data) => ({ data, shape: [data.length] });
 const numbers = (array, count) => Array.from(array.subarray(0, count), Number);
+
+/** Whether to sample and the seed are settled here, so that a library from any release does the same. */
+function optionsOf(defaults, given) {
+  const own = Object.fromEntries(Object.entries(given).filter(([, value]) => value != null));
+  for (const [name, value] of Object.entries(own)) {
+    if (value < 0 || value >= 2n ** 64n - 1n) throw new RangeError(`${name} is ${value}; give a number from 0 to 2 ** 63`);
+  }
+  if ("temperature" in own) own.do_sample ??= true;
+  const options = { seed: Math.floor(Math.random() * 2 ** 53), ...defaults, ...own };
+  const idle = FILTERS.find((name) => options[name] !== defaults[name]);
+  if (idle && !options.do_sample && !("do_sample" in own)) throw new TypeError(`${idle} applies only to sampling; give a temperature or do_sample as well`);
+  return options.do_sample === false || options.temperature === 0 ? { ...options, do_sample: false, temperature: 0 } : options;
+}
 
 export class Generator {
   #network;
   #settings;
   #texts;
   #takesSource;
-  #template;
+  #chat;
 
-  constructor({ network, entries, settings, texts, Template }) {
+  constructor({ network, entries, settings, texts, Chat }) {
     this.#network = network;
     this.#settings = settings;
     this.#texts = texts;
     this.#takesSource = entries.decode.inputs.some(({ name }) => name === "source");
-    this.#template = settings.chat && new Template(settings.chat.default);
+    this.#chat = settings.chat && new Chat(settings.chat, texts);
+    const [seeded, text] = settings.decoded;
+    if (texts.decode(seeded, false) !== text) throw new Error("this tokenizer decodes otherwise than the model's own; use the build from Python");
   }
 
-  tokenize(prompt) {
-    if (!Array.isArray(prompt)) return this.#texts.encode([checkedText(prompt, "the prompt")]).ids;
-    if (!this.#template) throw new TypeError("the model has no chat template, so it takes no list of messages; give one text");
-    if (!prompt.length || !prompt.every((message) => typeof message?.role === "string" && message.content != null)) {
-      throw new TypeError('give one text, or a list of messages such as { role: "user", content: "Hello" }');
+  tokenize(prompt, templateVariables) {
+    if (Array.isArray(prompt)) {
+      if (!this.#chat) throw new TypeError("the model has no chat template, so it takes no list of messages; give one text");
+      return this.#chat.tokenize(prompt, templateVariables ?? {});
     }
-    const usual = { tools: null, documents: null, add_generation_prompt: true, ...this.#settings.chat.special_tokens };
-    return this.#texts.plain(checkedText(this.#template.render({ ...usual, messages: prompt }), "the conversation"));
+    if (Object.keys(templateVariables ?? {}).length) throw new TypeError("template_variables go to the chat template, and a text does not; give messages");
+    return this.#texts.encode([checkedText(prompt, "the prompt")]).ids;
   }
 
   /** Where feeding must start. The cache is asked each time, since another reply may have used it meanwhile. */
@@ -49,7 +66,7 @@ export class Generator {
     return rewinds || common === length ? common : 0;
   }
 
-  #logitsAfter(tokens, source, fewest) {
+  #feedRest(tokens, source, fewest) {
     let logits;
     for (let position = this.#resume(tokens, source, fewest); position < tokens.length; ) {
       const rest = tokens.length - position;
@@ -62,10 +79,19 @@ export class Generator {
     return logits;
   }
 
+  #logitsAfter(tokens, source, fewest) {
+    const isSound = (logits) => logits.every((logit) => logit < Infinity);
+    const logits = this.#feedRest(tokens, source, fewest);
+    if (isSound(logits)) return logits;
+    this.#network.reset(); // An overflow spoils its whole chunk, so this one may be left from another prompt.
+    const fresh = this.#feedRest(tokens, source, fewest);
+    if (isSound(fresh)) return fresh;
+    throw new RangeError("the logits are not finite, as when a float16 KV cache overflows; build in float32");
+  }
+
   /** Bad options and prompts are refused here, before the first token is asked for. */
   generateTokens(prompt, given = {}) {
-    const own = Object.fromEntries(Object.entries(given).filter(([, value]) => value != null));
-    const options = { seed: Math.floor(Math.random() * 2 ** 53), ...this.#settings.defaults, ...own };
+    const options = optionsOf(this.#settings.defaults, given);
     this.#network.checkPrompt(prompt, options);
     const start = this.#settings.decoder_start;
     return this.#reply([...(start ?? prompt)], start && prompt, options);
@@ -77,16 +103,17 @@ export class Generator {
       const choice = this.#network.chooseToken(logits, tokens, written, options);
       tokens.push(choice.token);
       ending = choice.ending;
+      if (ending === CONTEXT_FULL) console.warn(`the reply is cut short: with its prompt it fills the context of ${tokens.length} tokens`);
       yield choice.token;
     }
   }
 
-  generate(prompt, options) {
-    return this.#texts.decode([...this.generateTokens(this.tokenize(prompt), options)], this.#settings.cleans_spaces);
+  generate(prompt, { template_variables: variables, ...options } = {}) {
+    return this.#texts.decode([...this.generateTokens(this.tokenize(prompt, variables), options)], this.#settings.cleans_spaces);
   }
 
-  stream(prompt, options) {
-    return this.#pieces(this.generateTokens(this.tokenize(prompt), options));
+  stream(prompt, { template_variables: variables, ...options } = {}) {
+    return this.#pieces(this.generateTokens(this.tokenize(prompt, variables), options));
   }
 
   /** They join to the whole text, and none ends inside a character. */

@@ -10,6 +10,7 @@ from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.batches import Text
 from opcarve.runtime.tasks.classify import ENTRY, Classifier, as_text
 from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.classify.last_eos import LastEosLogits, reads_last_eos
 from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
 from opcarve.tasks.classify.text_references import CrossEncoderReference, PipelineReference
 from opcarve.tasks.embed.files import SETTINGS, audit_chat_template, transformer_settings
@@ -103,7 +104,8 @@ def prepare(request: Request) -> Recipe:
     lengths = choose_lengths(request, model, stated_length)
     checkpoint.audit.settle()
     names = token_inputs(model, checkpoint.tokenizer)
-    encoder = TextEncoder(request, Logits(model, names).eval(), names, lengths)
+    module = LastEosLogits(model) if reads_last_eos(model) else Logits(model, names)
+    encoder = TextEncoder(request, module.eval(), names, lengths)
     reference = (CrossEncoderReference if is_cross_encoder else PipelineReference)(checkpoint, lengths)
     texts: dict[str, Text] = {**encoder.edge_texts(), **texts_among({}), **_PAIRS}
     if TOO_LONG in texts:

@@ -18,11 +18,12 @@ from opcarve.tasks.samples import TEXTS
 log = logging.getLogger(__name__)
 
 _UNFILTERED = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-_OPTIONS = {
+_OPTIONS: dict[str, Mapping[str, Any]] = {
     "a temperature and top_k": _UNFILTERED | {"temperature": 1.5, "top_k": 5},
     "top_p": _UNFILTERED | {"temperature": 2.0, "top_p": 0.6},
     "min_p": _UNFILTERED | {"temperature": 2.0, "min_p": 0.2},
-    "penalties": {"do_sample": False, "repetition_penalty": 1.3, "no_repeat_ngram_size": 1},
+    "repetition_penalty": {"repetition_penalty": 1.3, "no_repeat_ngram_size": 0},
+    "no_repeat_ngram_size": {"no_repeat_ngram_size": 1},
 }
 """Each filter that a caller can ask for, at a setting where it has something to do."""
 _FILTERED_TOKENS = 3
@@ -70,7 +71,7 @@ def _compare_filters(network: Generator, label: str, reply: Reply) -> Comparison
 def compare_options(network: Generator, reference: Reference, prompt: Sequence[int]) -> Iterator[Comparison]:
     own = reference.model.generation_config
     defaults = {"the model's own sampling": {"do_sample": True}} if own.temperature != 0 else {}
-    for label, options in (defaults | _OPTIONS).items():
+    for label, options in {**defaults, **_OPTIONS}.items():
         yield _compare_filters(network, label, reference.reply(prompt, count=_FILTERED_TOKENS, **options))
 
 

@@ -66,9 +66,10 @@ def _is_bookkeeping(message: Message, field: str) -> bool:
 
 
 def _require_messages_read(source: str, messages: list[Message], variables: Mapping[str, Any], text: str) -> None:
-    """What the template does not name may still be printed with a whole message, so it is tried without."""
+    """What the template does not name may still be printed with a whole message, so it is tried with another value."""
 
-    def changes_text(changed: list[Message]) -> bool:
+    def changes_text(place: int, field: str) -> bool:
+        changed = [*messages[:place], messages[place] | {field: "another value"}, *messages[place + 1 :]]
         try:
             return _render(source, changed, variables) != text
         except InputError:
@@ -81,7 +82,7 @@ def _require_messages_read(source: str, messages: list[Message], variables: Mapp
         for field, value in message.items():
             if field in read or value in _EMPTY or _is_bookkeeping(message, field):
                 continue
-            if not changes_text([{key: item for key, item in other.items() if key != field} for other in messages]):
+            if not changes_text(place, field):
                 raise DroppedError(
                     f"the model's chat template does not read the {field} of message {place}, so the model would "
                     "never see it; leave it out, or put it in the content"
@@ -90,7 +91,7 @@ def _require_messages_read(source: str, messages: list[Message], variables: Mapp
         content = message.get("content")
         # Templates shorten the assistant's earlier turns by design.
         may_be_lost = message["role"] != "assistant" and isinstance(content, str) and content.strip() not in text
-        if may_be_lost and not changes_text([*messages[:place], message | {"content": "?"}, *messages[place + 1 :]]):
+        if may_be_lost and not changes_text(place, "content"):
             raise DroppedError(
                 f"the model's chat template leaves out message {place}, whose role is {message['role']!r}; "
                 "put its content in a message of another role"

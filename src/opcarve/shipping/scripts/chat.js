@@ -1,0 +1,106 @@
+// A conversation to its tokens, by the rules of the Python runtime. What would not reach the prompt is refused.
+import { compiledTemplate } from "./template.js";
+import { checkedText } from "./text.js";
+
+/** These wrap a control token that a user typed, so that it stays text. */
+const [OPEN, CLOSE] = ["\u{f0000}", "\u{f0001}"];
+const MARKS = new RegExp(`[${OPEN}${CLOSE}]`, "gu");
+const REASONING_FIELDS = ["reasoning_content", "thinking", "reasoning"];
+
+const mapValues = (object, change) => Object.fromEntries(Object.entries(object).map(([key, value]) => [key, change(value, key)]));
+const withoutNulls = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value != null));
+const isEmpty = (value) => value === "" || (typeof value === "object" && Object.keys(value).length === 0);
+
+function anyOf(tokens) {
+  const longestFirst = [...tokens].sort((one, other) => other.length - one.length);
+  return longestFirst.map((token) => token.replace(/[$()*+./?[\\\]^{|}]/g, "\\$&")).join("|") || "(?!)";
+}
+
+function marked(value, controlTokens) {
+  if (typeof value === "string") return value.replace(MARKS, "").replace(controlTokens, `${OPEN}$&${CLOSE}`);
+  if (typeof value === "function") throw new TypeError("the conversation holds a function; give a tool's JSON schema");
+  if (Array.isArray(value)) return value.map((item) => marked(item, controlTokens));
+  if (typeof value !== "object" || value === null) return value;
+  const forged = Object.keys(value).find((key) => key.search(controlTokens) >= 0);
+  if (forged) throw new TypeError(`the key ${forged} in the conversation has a control token; rename it`);
+  return mapValues(value, (item) => marked(item, controlTokens));
+}
+
+function checkedMessage(given, place, readsParts) {
+  if (typeof given?.role !== "string") throw new TypeError('give one text, or a list of messages such as { role: "user", content: "Hello" }');
+  const message = withoutNulls(given);
+  const reasoning = REASONING_FIELDS.map((field) => message[field]).find((text) => text !== undefined);
+  const { content } = message;
+  if (Array.isArray(content) && content.every((part) => typeof part?.text === "string")) {
+    if (!readsParts) message.content = content.map((part) => part.text).join("");
+  } else if (typeof content !== "string" && (content !== undefined || (reasoning ?? message.tool_calls) === undefined)) {
+    throw new TypeError(`message ${place} has something else than text as its content; give it text alone`);
+  }
+  return reasoning === undefined ? message : { thinking: reasoning, ...message, reasoning_content: reasoning };
+}
+
+function requireRead({ variables: readVariables, fields }, messages, variables) {
+  const dropped = Object.keys(variables).filter((name) => ![...readVariables, "add_generation_prompt"].includes(name) && !isEmpty(variables[name]));
+  const read = new Set(["role", "content", ...fields]);
+  if (read.has("reasoning_content") || read.has("thinking")) REASONING_FIELDS.forEach((field) => read.add(field));
+  for (const message of messages) {
+    const isBookkeeping = (field) => message.role === "tool" && ["tool_call_id", "name"].includes(field);
+    dropped.push(...Object.keys(message).filter((field) => !read.has(field) && !isEmpty(message[field]) && !isBookkeeping(field)));
+  }
+  if (dropped.length) throw new TypeError(`the model's chat template does not read ${dropped[0]}, which would be lost; leave that out`);
+}
+
+export class Chat {
+  #settings;
+  #texts;
+  #compiled = {};
+  #misrendered;
+
+  constructor(settings, texts) {
+    this.#settings = settings;
+    this.#texts = texts;
+  }
+
+  /** A trial gives `clock` in place of strftime_now, since its text is from another day. */
+  #render(messages, variables, clock) {
+    const name = variables.tools ? "tool_use" : "default";
+    this.#compiled[name] ??= compiledTemplate(this.#settings.templates[name].source);
+    const usual = { tools: null, documents: null, add_generation_prompt: true, ...this.#settings.special_tokens };
+    return this.#compiled[name]({ ...usual, ...variables, messages }, clock);
+  }
+
+  #rendersAsPython({ call, text }) {
+    const [messages, variables] = JSON.parse(call);
+    try {
+      return this.#render(messages, variables, (layout) => layout) === text;
+    } catch {
+      return false;
+    }
+  }
+
+  #requireRenderedAsInPython(messages, variables) {
+    this.#misrendered ??= this.#settings.trials.filter((trial) => !this.#rendersAsPython(trial)).map((trial) => trial.feature);
+    const used = new Set([...Object.keys(variables), ...messages.flatMap((message) => [message.role, ...Object.keys(message)])]);
+    const feature = this.#misrendered.find((name) => used.has(name));
+    if (feature) throw new RangeError(`JavaScript renders this model's chat template otherwise than Python for "${feature}"; use the build from Python`);
+  }
+
+  tokenize(givenMessages, givenVariables) {
+    if (!givenMessages.length) throw new TypeError("the conversation is empty; give at least one message");
+    const template = this.#settings.templates[givenVariables.tools ? "tool_use" : "default"];
+    const pattern = anyOf(template.control_tokens);
+    const checked = givenMessages.map((message, place) => checkedMessage(message, place, template.fields.includes("text")));
+    const [messages, variables] = marked([checked, withoutNulls(givenVariables)], new RegExp(pattern, "gu"));
+    requireRead(template, messages, variables);
+    this.#requireRenderedAsInPython(messages, variables);
+    const text = checkedText(this.#render(messages, variables), "the conversation");
+    messages.forEach(({ role, content }, place) => {
+      if (role === "assistant" || typeof content !== "string" || text.includes(content.trim())) return;
+      if (this.#render(messages.map((other, at) => (at === place ? { ...other, content: "?" } : other)), variables) !== text) return;
+      throw new TypeError(`the model's chat template leaves out message ${place}; put its content in a message of another role`);
+    });
+    // A template may split a wrapping. A lone mark is dropped, and still keeps the texts beside it apart.
+    const [first, ...rest] = text.split(new RegExp(`${OPEN}(${pattern})${CLOSE}|${MARKS.source}`, "u"));
+    return [this.#texts.plain(first), ...rest.map((piece, place) => (piece ? this.#texts.within(piece, place % 2 === 0) : []))].flat();
+  }
+}
