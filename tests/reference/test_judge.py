@@ -54,6 +54,14 @@ def test_where_rounding_decides_the_result_being_as_near_as_eager_proves_nothing
     assert cause(torch.sin(X.double().exp() * 1e9).float()) is None
 
 
+def test_a_sum_that_eager_rounds_luckily_is_judged_by_its_other_roundings():
+    """Eager's sum here is exact, and the model magnifies its last bit, which is 2**-14, to 0.06."""
+    terms = torch.tensor([1000.0, 0.25, 0.5]).expand(4, 3)
+    cause, eager = judge_of(lambda x: (x.sum(1) - 1000.75) * 1024 + 10, terms)
+    last_bit = torch.tensor([2.0**-4, 0, 0, 0])
+    assert [cause(eager + bits * last_bit) for bits in (1, 4, 5)] == [None, None, "divergence"]
+
+
 def test_one_outlier_or_nan_of_eagers_excuses_little():
     band, exact = Band(rtol=0, atol=1), np.zeros(100)
     for outlier in (1e6, np.inf, np.nan):

@@ -1,9 +1,10 @@
-"""Second opinions from a model's exported programs: as they are, in float64, and with ties broken another way.
+"""Second opinions from a model's exported programs: as they are, in float64, and with other roundings or ties.
 
 The programs stand in for the module because a module cannot be put into float64 from outside: its code may cast to
 float32, or take constants from its tensors' dtype. Each run works on its own copy of the weights and state.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from opcarve.capture.calls import op_name
+from opcarve.capture.layouts import is_strided
 from opcarve.capture.sites import site_of
 from opcarve.compare import as_array, typical_magnitude
 from opcarve.errors import first_line
@@ -32,16 +34,30 @@ _ORDER = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min", "median",
 _THRESHOLDS = ("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize", "searchsorted")
 _DECISIONS = frozenset(f"aten::{name}" for name in (*_ORDER, *_THRESHOLDS))
 """Operators whose result jumps when an operand moves by a rounding error."""
+_SUMS = re.compile(
+    r"aten::(linear|bilinear|matmul|einsum|\w*mm|conv\w*|\w*norm|\w*softmax|\w*attention|sum|mean|lstm|gru|rnn_\w+)\b"
+)
+"""Operators whose last bit depends on the order of a sum, which is the kernel's own choice."""
 
 
 class ExportedRun:
     """One pass of the exported programs over a sequence of samples. Its findings are by a sample's place.
 
     With a `nudge` of 1 or -1, the operands of every decision move by a rounding error, one way or the opposite.
+    With a `seed`, sums in float32 move at random by up to their last bit, as they would in another order.
     """
 
-    def __init__(self, oracle: Oracle, samples: Sequence[Sample], *, in_float64: bool = False, nudge: int = 0) -> None:
+    def __init__(
+        self,
+        oracle: Oracle,
+        samples: Sequence[Sample],
+        *,
+        in_float64: bool = False,
+        nudge: int = 0,
+        seed: int | None = None,
+    ) -> None:
         self.in_float64, self.nudge = in_float64, nudge
+        self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.outcomes: list[Outcome] = []
         self.ties: dict[int, str] = {}
         """The first call that the nudge made decide otherwise."""
@@ -127,9 +143,18 @@ class _Walker(Interpreter):
         if torch.is_tensor(result) and torch.is_tensor(traced) and result.dim() != traced.dim():
             finding = f"{_described(node)} gives {result.dim()} axes, where export traced {traced.dim()}"
             self._whole.other_ranks.setdefault(self._place, finding)
+        if self._whole.generator and _SUMS.match(op_name(node.target)):
+            result = pytree.tree_map_only(torch.Tensor, self._rounded_otherwise, result)
         if alter := self._whole.alter:
             return alter.result(node, self.map_nodes_to_values(node.args, node), result)  # type: ignore[arg-type]
         return result
+
+    def _rounded_otherwise(self, sums: torch.Tensor) -> torch.Tensor:
+        if sums.dtype != torch.float32 or not is_strided(sums) or not sums.is_cpu:
+            return sums
+        direction = torch.randint(-1, 2, sums.shape, generator=self._whole.generator)
+        moves = (direction != 0) & (sums != 0) & sums.isfinite()
+        return torch.where(moves, sums.nextafter(direction * torch.finfo(sums.dtype).max), sums)
 
     def _in_float64(self, node: Node) -> Any:
         whole, op = self._whole, op_name(node.target)

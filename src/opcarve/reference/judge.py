@@ -6,13 +6,15 @@ An output within its tolerance is right. For one outside it, these are asked in 
 2. Is the runtime about as near to the float64 result as eager is? Then both only round, and it is right, unless
    rounding has left nothing of the result to compare.
 3. Does it give what the model gives when a tie is broken the other way? Then the answer is not determined.
+4. Is it about as near as eager is when its sums round another way? Where a model magnifies the rounding of a few
+   values, eager's own error is one draw from a wide spread, and may be small by luck. Then it is right, as in 2.
 
 What is left is a divergence.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,13 @@ from opcarve.compare import as_array, compare
 from opcarve.records.build import Cause, Rounding
 from opcarve.reference.exported import ExportedRun
 from opcarve.reference.oracle import Answer, Oracle, Outcome
+from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import ROUNDING_FACTOR, Band, Tolerance, default_band, relative_error, times_as_far
 
 _STILL_ROUNDING = 4 * ROUNDING_FACTOR
 """Up to this many times eager's error, a refused answer is put down to rounding and not to a wrong kernel."""
+_OTHER_ROUNDINGS = 8
+"""The most runs with other roundings. Each makes it a few times less likely that all of eager's draws are lucky."""
 _MOSTLY_NOISE = 0.5
 """Where rounding takes a result this far from float64's, as a share of its length, any answer would be as near."""
 
@@ -65,12 +70,17 @@ class _Output:
         return {place: value for place, value in found.items() if np.shape(value) == np.shape(self.eager[place])}
 
 
+def _rounded_otherwise(oracle: Oracle, samples: Sequence[Sample], seed: int) -> ExportedRun:
+    return ExportedRun(oracle, samples, seed=seed)
+
+
 class Judge:
     """Judges any number of runtimes on one sequence of answers. Second opinions are sought once, and only at need."""
 
     def __init__(self, oracle: Oracle, answers: Sequence[Answer], tolerance: Tolerance) -> None:
         self._oracle, self._answers, self._tolerance = oracle, answers, tolerance
         self.samples = [answer.sample for answer in answers]
+        self._rounded_otherwise = cache(partial(_rounded_otherwise, oracle, self.samples))
 
     @cached_property
     def _exported(self) -> ExportedRun:
@@ -158,7 +168,8 @@ class Judge:
                 places.remove(place)
         if not (missed := [place for place in places if place in problems]):
             return None
-        if (excess := self._excess(output, band, places)) > ROUNDING_FACTOR:
+        baseline = self._baseline(output, band, places)
+        if (excess := self._times_as_far(output, output.actual, baseline, band, places)) > ROUNDING_FACTOR:
             place = next((each for each in missed if self._excess(output, band, [each]) > ROUNDING_FACTOR), missed[0])
             if other_rank := self._exported.other_ranks.get(place):
                 return self._fault("shape", name, place, f"{problems[place]}; {other_rank}")
@@ -169,7 +180,7 @@ class Judge:
             return self._fault("unstable", name, missed[0], f"{problems[missed[0]]}; {evidence}")
         if asked.rtol < default.rtol or asked.atol < default.atol:
             return self._fault("rounding", name, missed[0], problems[missed[0]])
-        judgement.rounding.append(self._rounding(output, missed))
+        judgement.rounding.append(self._rounding(output, baseline, missed))
         return None
 
     def _share_of_noise(self, output: _Output, places: Sequence[int]) -> float:
@@ -212,6 +223,19 @@ class Judge:
         """How many times as far from the result in float64 the runtime is as eager."""
         return self._times_as_far(output, output.actual, output.eager, band, places)
 
+    def _baseline(self, output: _Output, band: Band, places: Sequence[int]) -> dict[int, Any]:
+        """Eager's values, or those of another rounding if only that has errors of the runtime's size."""
+        # At a tie another rounding changes the answer outright, which would excuse any error.
+        if self._excess(output, band, places) <= ROUNDING_FACTOR or self._ties_met:
+            return output.eager
+        others = (output.within(self._rounded_otherwise(seed)) for seed in range(_OTHER_ROUNDINGS))
+        near = (
+            values
+            for values in others
+            if self._times_as_far(output, output.actual, values, band, places) <= ROUNDING_FACTOR
+        )
+        return next(near, output.eager) if set(places) <= output.within(self._exact).keys() else output.eager
+
     def _ties(self, output: _Output, band: Band, places: Sequence[int]) -> Iterator[tuple[int, str]]:
         """The places at which every element is as eager has it, or as it is with ties broken another way."""
         ties = self._ties_met
@@ -222,7 +246,7 @@ class Judge:
             if met and (np.min(units, axis=0) <= 1).all():
                 yield place, ties[max(met)]
 
-    def _rounding(self, output: _Output, places: Sequence[int]) -> Rounding:
+    def _rounding(self, output: _Output, baseline: dict[int, Any], places: Sequence[int]) -> Rounding:
         exact = output.eager | output.within(self._exact)
 
         def largest_error(values: dict[int, Any]) -> float:
@@ -234,6 +258,6 @@ class Judge:
             entry=self.samples[places[0]].entry,
             output=output.name,
             float64_error=largest_error(output.actual),
-            eager_float64_error=largest_error(output.eager),
+            eager_float64_error=largest_error(baseline),
             factor=ROUNDING_FACTOR,
         )
