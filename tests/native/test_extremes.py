@@ -87,6 +87,35 @@ def test_norms_take_rows_that_hold_the_lowest_float():
         assert_equal(actual[answered], expected[answered])
 
 
+def test_std_and_var_take_values_whose_squares_leave_float32():
+    def spreads(x):
+        pairs = torch.complex(x[:2], x[2:])
+        return x.std(-1), x.std(0), x.std(), x.var(-1), torch.var_mean(x, 0), torch.std_mean(pairs, -1), pairs.var(-1)
+
+    x = R(4, 64)
+    network = built(spreads, x)
+    for scale in (1e-25, 1e19, 1e20, 1e35):
+        assert_equal(network(x * scale), spreads(x * scale))
+
+
+def test_attention_gives_nan_wherever_a_query_sees_one():
+    """A NaN among the values that a causal mask hides may be left out, where eager multiplies it by zero."""
+
+    def attend(query, key, value, mask):
+        causal = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return causal, F.scaled_dot_product_attention(query, key, value, mask)
+
+    clean = [R(1, 1, 40, 16), R(1, 1, 40, 16), R(1, 1, 40, 16), torch.arange(40).expand(40, 40) < 30]
+    network = built(attend, *clean)
+    for operand in range(3):
+        inputs = [tensor.clone() for tensor in clean]
+        inputs[operand][0, 0, 35, 0] = math.nan
+        (causal, masked), (eager_causal, eager_masked) = network(*inputs), attend(*inputs)
+        assert_equal((causal[..., 35:, :], masked), (eager_causal[..., 35:, :], eager_masked))
+        finite = torch.from_numpy(causal[..., :35, :]).isfinite()
+        assert_equal(causal[..., :35, :][finite], attend(*clean)[0][..., :35, :][finite])
+
+
 @pytest.mark.parametrize("size", [8, 18, 26])
 def test_winograd_keeps_an_outlier_inside_its_window(size):
     layer, x = nn.Conv2d(32, 32, 3, padding=1), R(2, 32, size, size)

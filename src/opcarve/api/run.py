@@ -92,16 +92,19 @@ def run(
     profile: bool = False,
     trace: File = None,
     check_weights: bool = True,
+    verify: bool = True,
 ) -> RunResult:
     """Run a model or a build folder once: on arguments, on the arrays in the file `input`, or on examples.
 
     `entry` names one of several. The other options from `handlers` on apply to a model.
-    `trace` names a file for the profile, which Perfetto opens. `check_weights` is as for `load`.
+    `trace` names a file for the profile, which Perfetto opens. `check_weights` is as for `load`, and `verify` as
+    for `compile`.
     """
     if (args is not None or kwargs is not None) and input is not None:
         raise InputError("inputs were given both as arguments and as a file; give one of the two")
     if isinstance(model, str | os.PathLike) and _is_build(model):
-        if handlers is not None or not static_kernels or any((shapes, dynamic, delegates, imports, profile, trace)):
+        for_models = shapes, dynamic, delegates, imports, profile, trace, not static_kernels, not verify
+        if handlers is not None or any(for_models):
             raise InputError(
                 f"{model} is a build folder, which takes only --entry, --input, --output, --threads and "
                 "--no-check-weights; give the model"
@@ -115,7 +118,7 @@ def run(
         chosen, options = compile.ordered_handlers(handlers), compile.make_options(static_kernels, threads)
         captured, options = compile.with_delegates(model, args, kwargs, shapes, dynamic, entry, options, delegates)
         source = "arguments" if args is not None or kwargs is not None else "its example inputs"
-        result = run_model.run_model(captured, chosen, options, input, source, profile, trace)
+        result = run_model.run_model(captured, chosen, options, input, source, profile, trace, verify=verify)
     if output is not None:
         write_outputs(output, result.arrays)
     summaries = tuple(

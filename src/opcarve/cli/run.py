@@ -45,6 +45,9 @@ def command(
     no_static_kernels: Annotated[
         bool, typer.Option("--no-static-kernels", help="Make native decline every call.")
     ] = False,
+    no_verify: Annotated[
+        bool, typer.Option("--no-verify", help="Do not compare a model's result with eager PyTorch's.")
+    ] = False,
     plan: Annotated[bool, typer.Option("--plan", help="Show each call's handler, and why others declined.")] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Show the time by piece, kernel and line.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help="Save the profile for Perfetto.")] = None,
@@ -92,7 +95,7 @@ def command(
         "no_chat": no_chat,
     }
     if given := {name: value for name, value in for_task.items() if value is not None}:
-        if any((inputs, handlers, no_static_kernels, plan, profile, trace, imports, shape, dynamic, entry)):
+        if any((inputs, handlers, no_static_kernels, no_verify, plan, profile, trace, imports, shape, dynamic, entry)):
             raise InputError("a task's inputs go only with --threads, --output and --json; leave out the other options")
         _run_task(model, given, threads, output, as_json, check_weights=not no_check_weights)
         return
@@ -115,6 +118,7 @@ def command(
             profile=profile,
             trace=trace,
             check_weights=not no_check_weights,
+            verify=not no_verify,
         )
     show(result, as_json, partial(print_run, plan=plan))
     if plan and result.plan is None:

@@ -277,3 +277,15 @@ def linear(x: Complex, weight: Complex, bias: Complex | None, *, out: Result) ->
 def var(z: Complex, dims: Any, correction: float | None, _keepdim: bool, *, out: Result) -> Buffer:
     parts = z.map(lambda part: LOWERINGS[aten.var.correction].function(part, dims, correction, out=out))
     return compute(out.shape, lambda *at: parts.real[at] + parts.imag[at])
+
+
+@lowers_complex(aten.std.correction)
+def std(z: Complex, dims: Any, correction: float | None, keepdim: bool, *, out: Result) -> Buffer:
+    variance = var(z, dims, correction, keepdim, out=out)
+    return compute(out.shape, lambda *at: apply("sqrt", variance[at]))
+
+
+@lowers_complex(aten.std_mean.correction)
+def std_mean(z: Complex, dims: Any, correction: float | None, keepdim: bool, *, out: Result) -> list[Buffer | Complex]:
+    mean = z.map(lambda part: LOWERINGS[aten.mean.dim].function(part, dims, out=out))
+    return [std(z, dims, correction, keepdim, out=out), mean]

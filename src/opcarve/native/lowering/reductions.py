@@ -1,5 +1,6 @@
 """Reductions and scans."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,9 +11,12 @@ from opcarve.native.ir.building import compute, pinned_copy, update
 from opcarve.native.ir.data_sizes import require_elements
 from opcarve.native.ir.index import Index, flatten, product
 from opcarve.native.ir.reductions import Dims, axes_of, mean_over, moments, over
-from opcarve.native.ir.values import Combine, Value, apply, count, equal, is_nan, where
+from opcarve.native.ir.values import Combine, Value, apply, branch, count, equal, is_nan, reduce, where
 from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
+
+_LEAST_EXACT_VARIANCE = 1e-30
+"""Below it, squares that underflow in float32 may be a part of the sum that matters."""
 
 
 def _as(result: Buffer, out: Result) -> Buffer:
@@ -61,15 +65,51 @@ def mean(x: Buffer, dims: Dims | torch.dtype = None, _keepdim: bool = False, *, 
     return _as(mean_over(views.convert(x, out.dtype), axes_of(x, None if isinstance(dims, torch.dtype) else dims)), out)
 
 
+def _mean_and_variance(x: Buffer, dims: Dims, correction: float | None) -> tuple[Buffer, Buffer]:
+    """The variance is in float64, as eager has it. Only rows whose squares leave float32's range are summed in that."""
+    axes, correction = axes_of(x, dims), 1 if correction is None else correction
+    centre, variance = moments(x, axes, correction)
+    if variance.dtype == torch.float64:
+        return centre, variance
+    sizes, variance = [x.shape[axis] for axis in axes], pinned_copy(variance)
+    freedom = apply("maximum", count(product(sizes)).to(torch.float64) - correction, 0)
+
+    def element(*kept: Index) -> Value:
+        def squared(*inner: Index) -> Value:
+            index = [inner[axes.index(axis)] if axis in axes else kept[axis] for axis in range(x.rank)]
+            deviation = x[index].to(torch.float64) - centre[kept].to(torch.float64)
+            return deviation * deviation
+
+        is_in_range = (variance[kept] > _LEAST_EXACT_VARIANCE) & (variance[kept] < math.inf)
+        return branch(is_in_range, variance[kept].to(torch.float64), reduce("add", sizes, squared) / freedom)
+
+    return centre, compute(variance.shape, element, pinned=True)
+
+
+def _root(variance: Buffer) -> Buffer:
+    return compute(variance.shape, lambda *index: apply("sqrt", variance[index]))
+
+
 @lowers(aten.var_mean.correction, dtypes=dtypes.FLOATS)
 def var_mean(x: Buffer, dims: Dims, correction: float | None, _keepdim: bool = False, *, out: Result) -> list[Buffer]:
-    centre, variance = moments(x, axes_of(x, dims), 1 if correction is None else correction)
+    centre, variance = _mean_and_variance(x, dims, correction)
     return [_as(variance, out), _as(centre, out)]
 
 
 @lowers(aten.var.correction, prims.var, dtypes=dtypes.FLOATS)
 def var(x: Buffer, dims: Dims, correction: float | None, _keepdim: bool = False, *, out: Result) -> Buffer:
     return var_mean(x, dims, correction, out=out)[0]
+
+
+@lowers(aten.std_mean.correction, dtypes=dtypes.FLOATS)
+def std_mean(x: Buffer, dims: Dims, correction: float | None, _keepdim: bool = False, *, out: Result) -> list[Buffer]:
+    centre, variance = _mean_and_variance(x, dims, correction)
+    return [_as(_root(variance), out), _as(centre, out)]
+
+
+@lowers(aten.std.correction, dtypes=dtypes.FLOATS)
+def std(x: Buffer, dims: Dims, correction: float | None, _keepdim: bool = False, *, out: Result) -> Buffer:
+    return std_mean(x, dims, correction, out=out)[0]
 
 
 def _extreme(combine: Combine, with_values: object, positions_only: object) -> None:
