@@ -77,6 +77,16 @@ def test_sizes_that_must_be_equal_name_the_input():
     assert "inputs_1.shape[0] to be equal to 4" in refusal(compiled, torch.ones(4), torch.ones(5))
 
 
+def test_examples_that_eager_refuses_get_eagers_own_words():
+    said = refusal(capture, Fn(lambda x: x.view(-1, 8)), (torch.ones(16),), dynamic="inputs_0:0=20..60")
+    assert "fails in eager PyTorch on the example inputs (inputs_0=20)" in said and "input of size 20" in said
+
+
+def test_a_factorys_missing_package_is_named(tmp_path):
+    (tmp_path / "needy.py").write_text("def model():\n    import no_such_package\n")
+    assert "install the package that provides no_such_package" in refusal(capture, f"{tmp_path}/needy.py:model")
+
+
 def test_torchscript_and_onnx_are_named(tmp_path):
     layer, example = nn.Linear(2, 2), (torch.ones(2),)
     scripted = torch.jit._script.script(layer)

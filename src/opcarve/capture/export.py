@@ -17,11 +17,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from opcarve.capture.assistant import Assistant
 from opcarve.capture.failures import current_location, failed_at, failed_in_library, failure, in_input_names, location
+from opcarve.capture.holders import Snapshot
 from opcarve.capture.influence import frozen_state
 from opcarve.capture.known_values import KnownValues
 from opcarve.capture.overlap import apart, shared_state
 from opcarve.capture.quantised import quantisation_route
+from opcarve.capture.reachable import holders_of
 from opcarve.capture.rotary import dynamic_rope_as_state
+from opcarve.capture.runs import call_repeatably
 from opcarve.capture.signature import state_of
 from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
 from opcarve.capture.source import Source
@@ -223,3 +226,20 @@ def export(
             [(source.module, partial(_export_once, source, ranges, may_fix)) for source, ranges in sources]
         )
         return [(program, _problem(state, place, sources)) for place, program in enumerate(state.programs)]
+
+
+def require_eager_takes(source: Source) -> None:
+    """After a failed export. If the examples are at fault, eager says so in real sizes, where tracing has symbols."""
+    start = Snapshot(holders_of(source.module))
+    try:
+        call_repeatably(source.module, (source.args, source.kwargs))
+    except NotImplementedError:  # An operator may have a kernel only for tracing.
+        pass
+    except Exception as error:
+        shapes = listed([f"{name}={'x'.join(map(str, tensor.shape))}" for name, tensor in _tensors(source).items()])
+        raise InputError(
+            f"the model fails in eager PyTorch on the example inputs ({shapes}): {failure(error)}; "
+            "give inputs that it takes, by the examples, --shape or --dynamic, or change the model there"
+        ) from error
+    finally:
+        start.restore()

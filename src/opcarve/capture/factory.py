@@ -55,6 +55,12 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+def _remedy(error: BaseException, otherwise: str) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"install the package that provides {error.name} in the environment of {sys.executable}"
+    return otherwise
+
+
 def import_user_module(where: str) -> ModuleType:
     if where.endswith(".py") and not user_path(where).is_file():
         raise InputError(f"{where} does not exist; check the path")
@@ -66,7 +72,8 @@ def import_user_module(where: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
             raise InputError(f"there is no module {where}; install it, or give a file as file.py:factory") from error
-        raise InputError(f"importing {where} raised {failure(error)}; make it import on its own") from error
+        remedy = _remedy(error, "make it import on its own")
+        raise InputError(f"importing {where} raised {failure(error)}; {remedy}") from error
 
 
 def _as_graph(made: object, subject: str, verb: str) -> Graph:
@@ -103,9 +110,8 @@ def call_factory(where: str, name: str) -> Graph | dict[str, Graph]:
         with _as_a_script(Path.cwd()):
             made = factory()
     except (Exception, SystemExit) as error:
-        raise InputError(
-            f"the factory {where}:{name} raised {failure(error)}; it must run with no arguments"
-        ) from error
+        remedy = _remedy(error, "it must run with no arguments")
+        raise InputError(f"the factory {where}:{name} raised {failure(error)}; {remedy}") from error
     if isinstance(made, Mapping):
         return as_entries(made)
     return _as_graph(made, f"the factory {where}:{name} returned", "return")

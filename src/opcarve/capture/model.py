@@ -19,7 +19,15 @@ from opcarve.capture import huggingface
 from opcarve.capture.archive import open_archive
 from opcarve.capture.calls import Call, calls_of
 from opcarve.capture.devices import modules_on_cpu, on_cpu, program_on_cpu
-from opcarve.capture.export import ExportError, FixedAxisError, export, quiet_torch, spread_ranges, with_sizes
+from opcarve.capture.export import (
+    ExportError,
+    FixedAxisError,
+    export,
+    quiet_torch,
+    require_eager_takes,
+    spread_ranges,
+    with_sizes,
+)
 from opcarve.capture.factory import Graph, as_entries, call_factory
 from opcarve.capture.overlap import shared_state
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
@@ -244,6 +252,9 @@ def capture_found(
             raise
         narrowed = str(error)
         ((program, problem),) = export([(source, ranges)], may_fix=True)
+    except ExportError:
+        require_eager_takes(source)
+        raise
     return Captured(
         label,
         program,
