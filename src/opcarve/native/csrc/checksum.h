@@ -1,8 +1,8 @@
 /* The weights' CRC-32 at the speed of memory, on all of a context's threads, with no special instruction.
  *
- * The CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, and since squaring is linear over GF(2), it divides the
- * same polynomial in x^128. So a word of 128 bits can be dropped, without changing the CRC, by XORing it into the four
- * words that lie 145, 183, 211 and 300 further on. Only the last 300 words are left for the table. */
+ * The CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, and since squaring is linear over GF(2), it divides
+ * that polynomial in x^128 too. So a word of 128 bits can be dropped, without changing the CRC, by XORing it into the
+ * four words that lie 145, 183, 211 and 300 further on. Only the last 300 words are left for the table. */
 #ifndef OC_CHECKSUM_H
 #define OC_CHECKSUM_H
 

@@ -173,8 +173,11 @@ OC_FUNCTION void oc_run_tasks(oc_frame *frame, oc_task *task, const void *job, i
     oc_context *context = (oc_context *)frame;
     if (shared && count > 1 && frame->threads > 1) {
         const oc_job_in_mode wrapped = {task, job, oc_float_mode_of_run(context->host_mode)};
-        if (wrapped.mode == OC_DEFAULT_FLOAT_MODE) oc_pool_run(context->pool, frame, task, job, count, context->scratch);
-        else oc_pool_run(context->pool, frame, oc_task_in_mode, &wrapped, count, context->scratch);
+        if (wrapped.mode != OC_DEFAULT_FLOAT_MODE) {
+            task = oc_task_in_mode;
+            job = &wrapped;
+        }
+        oc_pool_run(context->pool, frame, task, job, count, context->scratch);
         return;
     }
     for (int64_t number = 0; number < count; number++) task(frame, job, number, (float *)context->scratch.start);

@@ -144,8 +144,9 @@ OC_FUNCTION int oc_run_steps(oc_context *context, const oc_entry *entry) {
 OC_SHARED int oc_run(oc_context *context, int entry_number, void *const *ports) {
     if (!context || !ports) return OC_BAD_ARGUMENT;
     context->error[0] = 0;
-    if (OC_TIES_AXES && oc_check_tied_axes(context, &context->program->entries[entry_number]) != OC_OK) return OC_BAD_SIZE;
-    const oc_entry *entry = oc_serving(context, &context->program->entries[entry_number]);
+    const oc_entry *called = &context->program->entries[entry_number];
+    if (OC_TIES_AXES && oc_check_tied_axes(context, called) != OC_OK) return OC_BAD_SIZE;
+    const oc_entry *entry = oc_serving(context, called);
     if (!entry) return OC_BAD_VALUE;
     for (int port = 0; port < entry->port_count; port++) {
         if (OC_SIZES_FROM_DATA && entry->ports[port].late_slot >= 0) continue;

@@ -70,7 +70,8 @@ typedef struct {
 OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *memory, size_t bytes, bool on_heap,
                         const void *weights, size_t weight_bytes, oc_options options) {
     *started = NULL;
-    if (!oc_is_aligned(memory) || !oc_is_aligned(weights) || !oc_is_thread_count(options.threads)) return OC_BAD_ARGUMENT;
+    if (!oc_is_aligned(memory) || !oc_is_aligned(weights) || !oc_is_thread_count(options.threads))
+        return OC_BAD_ARGUMENT;
     if (!program) return OC_UNSUPPORTED_CPU;
     int status = oc_check_weights(program, weights, weight_bytes);
     if (status != OC_OK) return status;
@@ -81,7 +82,8 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     context->program = program;
     context->sizes = (int64_t *)(memory + parts.sizes);
     context->stated_lengths = (int64_t *)(memory + parts.stated_lengths);
-    for (int axis = 0; OC_TIES_AXES && axis < program->size_count; axis++) context->stated_lengths[axis] = OC_NOT_STATED;
+    for (int axis = 0; OC_TIES_AXES && axis < program->size_count; axis++)
+        context->stated_lengths[axis] = OC_NOT_STATED;
     context->slot_starts = (double *)(memory + parts.slot_starts);
     if (OC_SIZES_FROM_DATA) context->late_bytes = context->slot_starts + program->slot_count + 1;
     context->blocks = (char **)(memory + parts.blocks);

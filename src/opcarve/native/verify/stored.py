@@ -20,7 +20,7 @@ from opcarve.reference.samples import Sample, in_turn
 from opcarve.reference.sizes import Lengths, SizeRange
 from opcarve.reference.tolerance import default_band
 from opcarve.runtime.answers import StoredCall, StoredOutput, excerpt_of
-from opcarve.runtime.seeded_inputs import STYLES, SeededInput, seeded_inputs
+from opcarve.runtime.seeded_inputs import STYLES, SeededInput, Style, seeded_inputs
 
 _SEEDS_PER_CALL = 1 << 16
 
@@ -34,6 +34,12 @@ class SeededCall:
 
 def _has_loop(written: Written) -> bool:
     return any(row.function is None and row.detail <= number for number, row in enumerate(written.tables.rows))
+
+
+def _safe_styles(written: Written) -> Sequence[Style]:
+    """Eager's `embedding_bag` reads stray memory unless its offsets rise from 0."""
+    has_bags = any("embedding_bag" in operator for operator in written.operators)
+    return [style for style in STYLES if style.integers == (0, 0)] if has_bags else STYLES
 
 
 def _lengths_to_store(sizes: SizeRange) -> list[Lengths]:
@@ -62,7 +68,7 @@ def seeded_calls(written: Written, oracle: Oracle, ranges: Mapping[str, SizeRang
         examples, ports, seed = written.entries[entry].captured.inputs, written.signatures[entry].inputs, next(seeds)
         halves = [name for name, example in examples.items() if getattr(example, "dtype", None) in HALVES]
         samples: list[Sample] = []
-        for style in STYLES:
+        for style in _safe_styles(written):
             inputs = seeded_inputs(ports, lengths, style, seed, halves)
             if inputs not in [inputs_of[sample] for sample in samples]:
                 samples.append(_sample(entry, examples, inputs))
