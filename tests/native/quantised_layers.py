@@ -17,6 +17,9 @@ GEOMETRIES = [
     ((2, 15, 23), 51, (3,), "floats", {"groups": 3, "stride": 2, "padding": 4}),
     ((1, 56, 15, 14), 56, (1, 1), "plus levels", {}),
     ((2, 83, 7, 30), 83, (3, 3), "relu", {"padding": 1, "stride": 2, "groups": 83}),
+    ((1, 144, 6, 7), 144, (3, 3), "plus levels", {"padding": 1, "groups": 36}),
+    ((2, 72, 7, 5), 72, (3, 3), "relu", {"padding": 1, "stride": 2, "groups": 3}),
+    ((1, 32, 4, 5), 48, (1, 1), "relu", {"groups": 8}),
 ]
 
 

@@ -30,7 +30,7 @@ def with_rounded_weights(layer, x):
 
 @pytest.mark.parametrize(
     ("cpu", "compiler"),
-    [*((cpu, "cc") for cpu in CPUS), ("native", "cc -DOC_WITHOUT_VNNI"), ("x86-64-v2", "cc -U__SSSE3__")],
+    [*((cpu, "cc") for cpu in CPUS), ("native", "cc -DOC_ALLOWED_FEATURES=0"), ("x86-64-v2", "cc -U__SSSE3__")],
 )
 def test_products_are_exact_on_every_path(cpu, compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)

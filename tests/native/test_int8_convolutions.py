@@ -21,7 +21,7 @@ from opcarve.render.build import print_build
     ("cpu", "compiler", "weights"),
     [
         ("native", "cc", "extreme"),
-        ("native", "cc -DOC_WITHOUT_VNNI", "halved"),
+        ("native", "cc -DOC_ALLOWED_FEATURES=0", "halved"),
         *((cpu, "cc", weights) for cpu in CPUS if cpu == "x86-64-v3" for weights in ("extreme", "halved")),
         ("x86-64-v2", "cc -U__SSSE3__", "extreme"),
     ],
@@ -98,6 +98,16 @@ def test_activations_stay_levels_from_layer_to_layer(tmp_path):
     # Besides the convolutions: rounding the input, padding it, the pooling and the mean.
     assert [kind for kind in kinds(network) if "int8" not in kind] == ["pointwise"] * 2 + ["reduction"] * 2
     assert 1e-4 < relative_error(network, model, torch.randn(3, 3, 32, 32)) < 0.02
+
+
+def test_transposed_convolutions_run_on_levels_phase_by_phase(tmp_path):
+    torch.manual_seed(0)
+    layers = nn.ConvTranspose2d(16, 24, 4, 2, 1), nn.ConvTranspose2d(24, 8, 3, 2, 1, 1, groups=2)
+    model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), nn.ConvTranspose2d(8, 8, (2, 3), 2, groups=8))
+    example, *samples = pictures(5, 1, 16, 5, 6)
+    result = opcarve.build(model.eval(), example, out=tmp_path, precision="int8", samples=samples)
+    assert {weight.format for weight in result.weights} == {"int8"} and result.verification.kernel_error < 1e-5
+    assert 1e-4 < relative_error(opcarve.load(tmp_path), model, *example) < 0.02
 
 
 def test_any_activation_may_lie_between_and_the_image_may_have_any_size(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from native.test_kernels import CPUS
 from native.test_verify import sabotage  # noqa: F401 - a fixture.
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision
+from opcarve.native.precision.equalisation import equalise
 
 R = torch.randn
 
@@ -30,7 +32,7 @@ def formats(result):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "cpu"), [*((torch.float16, cpu) for cpu in CPUS), (torch.bfloat16, CPUS[-1])], ids=str
+    ("dtype", "cpu"), [*((torch.float16, cpu) for cpu in CPUS), (torch.bfloat16, CPUS[0])], ids=str
 )
 def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, cpu):
     cases = [
@@ -81,27 +83,21 @@ def test_a_weight_that_a_format_cannot_hold_is_left_wide_and_named(tmp_path, cli
 
 
 @pytest.mark.parametrize("bits", BLOCKS)
-def test_blocks_round_no_worse_than_an_even_grid(bits):
-    matrix = R(70, 96) * R(70, 1).exp()
-    matrix[0], matrix[1], matrix[2, 40:] = 0, matrix[1].abs(), 0
-    blocks = matrix.view(70, 3, 32)
-    steps = (blocks.amax(-1).clamp(min=0) - blocks.amin(-1).clamp(max=0)) / (2**bits - 1)
-    error = (BLOCKS[bits].rounded(Weight(matrix[None]))[0] - matrix).view(70, 3, 32).square().mean(-1)
-    assert not error[0].any()
-    assert (error.sum(1)[1:] / (steps.square().sum(1)[1:] / 12)).mean() < (0.92 if bits == 4 else 1.05)
+def test_blocks_round_heavy_tails_as_well_as_a_normal_distribution(bits):
+    """An even grid over the range of 64 normal values has 5.1 deviations. One outlier would stretch it to 30."""
+    matrix = R(70, 128) * R(70, 1).exp()
+    matrix[:, 5], matrix[0] = 15 * matrix.std(1), 0
+    error = (BLOCKS[bits].rounded(Weight(matrix[None]))[0] - matrix).square().mean(1)
+    assert error[0] == 0
+    assert (error[1:] / matrix[1:].square().mean(1)).mean() < (5.1 / 2**bits) ** 2 / 12
 
 
-def test_the_search_favours_the_weights_that_matter():
+def test_equalisation_favours_the_channels_that_matter():
     matrix, importance = R(1, 64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 1000)
-    plain, weighted = (BLOCKS[4].rounded(Weight(matrix, importance=each)) - matrix for each in (None, importance))
-    assert weighted[..., [3, 40]].square().mean() < 0.2 * plain[..., [3, 40]].square().mean()
-
-
-def on_levels(rows, depth):
-    """Activations that 16 bits hold exactly, since each block of 32 begins with the highest level."""
-    levels = torch.randint(-32767, 32768, (rows, depth))
-    levels[:, ::32] = 32767
-    return levels / 32767
+    plain, weighted = Weight(matrix), Weight(matrix, importance=importance)
+    equalise([weighted])
+    errors = [(BLOCKS[4].rounded(weight) - matrix)[..., [3, 40]].square().mean() for weight in (plain, weighted)]
+    assert errors[1] < 0.2 * errors[0]
 
 
 class Tied(nn.Module):
@@ -120,7 +116,7 @@ def test_blocks_of_every_width_multiply_as_their_rounded_weights_do(tmp_path, mo
             return weight.columns % 10 == self.bits
 
     monkeypatch.setitem(PRECISIONS, "each", Precision(formats=tuple(map(ByColumns, BLOCKS))))
-    layers = [Tied(columns, depth) for columns, depth in [(64, 64), (75, 300), (136, 33), (68, 97)]]
+    layers = [Tied(columns, depth) for columns, depth in [(64, 64), (75, 1100), (136, 33), (68, 97)]]
     with torch.no_grad():
         layers[3].head.weight[0] = 1  # The largest levels by the largest activations: nothing may saturate.
     inputs = [[R(9, layer.head.in_features)] for layer in layers]
@@ -128,16 +124,18 @@ def test_blocks_of_every_width_multiply_as_their_rounded_weights_do(tmp_path, mo
     opcarve.build(Each(layers), (inputs,), out=tmp_path, precision="each", cpu=cpu, dynamic=dynamic)
     network, alone = opcarve.load(tmp_path, threads=2), opcarve.load(tmp_path, threads=1)
     # The build has held its kernels against the rounded weights. Here the paths are held against one another.
-    identities = network([[torch.eye(200, layer.head.in_features)] for layer in layers])
-    for rows in (1, 2, 3, 5, 6, 7, 11, 197):
-        inputs = [[on_levels(rows, layer.head.in_features)] for layer in layers]
-        inputs[3][0][0] = 1
-        for (actual, gathered), (columns, _), (x,) in zip(network(inputs), identities, inputs, strict=True):
-            if x.shape[1] <= 200:
-                assert_equal(actual, x @ torch.from_numpy(columns[: x.shape[1]]))
-            assert_equal(gathered[:, :33], columns[:33, 60:63].T)
-        first_row = alone([[x[:1]] for (x,) in inputs])
-        assert all(np.array_equal(a[0], b[0][:1]) for a, b in zip(first_row, network(inputs), strict=True))
+    inputs = [[R(197, layer.head.in_features)] for layer in layers]
+    inputs[3][0][0] = 1
+    together = network(inputs)
+    for (product, gathered), layer, (x,) in zip(together, layers, inputs, strict=True):
+        weight = layer.head.weight.detach()
+        assert np.linalg.norm(product - (x @ weight.T).numpy()) < 0.1 * np.linalg.norm(product)
+        assert np.linalg.norm(gathered - weight[60:63].numpy()) < 0.1 * np.linalg.norm(gathered)
+    for rows in (1, 2, 3, 5, 6, 7, 11):
+        fewer = alone([[x[:rows]] for (x,) in inputs])
+        assert all(np.array_equal(few[0], many[0][:rows]) for few, many in zip(fewer, together, strict=True))
+    huge = network([[x * 2.0**120] for (x,) in inputs])
+    assert all(np.array_equal(big[0], many[0] * 2.0**120) for big, many in zip(huge, together, strict=True))
     inputs[0][0][0, 5], inputs[0][0][1, 63] = math.nan, math.inf
     result = network(inputs)[0][0]
     assert np.isnan(result[:2]).all() and np.isfinite(result[2:]).all()
@@ -167,7 +165,8 @@ def test_int8_goes_by_blocks_where_outliers_would_break_it(tmp_path):
     wild = opcarve.build(Language(300).eval(), (IDS,), out=tmp_path / "wild", precision="int8")
     assert set(formats(wild).values()) == {"int8-blocks"}
     (quality,) = wild.verification.quality
-    assert quality.kl_divergence < 1e-4 and quality.cosine > 0.9999 and quality.top1_agreement > 0.9
+    assert quality.kl_divergence < 1e-4 and quality.top1_agreement > 0.9
+    assert quality.cosine > tame.verification.quality[0].cosine > 0.999  # The outlier costs nothing.
     assert wild.verification.kernel_error < 1e-4 < wild.verification.max_error
 
 
@@ -177,7 +176,7 @@ def test_max_weights_spends_its_bytes_where_they_matter(tmp_path, cli):
     assert refused.returncode == 2 and not (tmp_path / "out").exists()
     least = int(refused.stderr.partition("take is ")[2].partition(";")[0].replace(",", ""))
     errors = []
-    for limit in (least, least + 40_000):
+    for limit in (least, least + 33_000):
         result = json.loads(cli("build", path, "-o", tmp_path / "out", "--max-weights", limit, "--json").stdout)
         assert 0.95 * limit < result["weight_bytes"] <= limit
         assert math.isclose(sum(each["error_share"] for each in result["weights"]), 1)
@@ -192,9 +191,11 @@ def test_metrics_and_the_report_show_each_weights_format(tmp_path, cli):
     np.savez(tmp_path / "samples.npz", ids=IDS + 1)
     options = "--precision", "int4", "--samples", tmp_path / "samples.npz"
     rows = [line.split() for line in cli("metrics", path, *options).stdout.splitlines()]
-    assert ["faint", "int4", "2,560", "0.0%"] in rows
+    (faint,) = [row for row in rows if row[:1] == ["faint"]]
+    # A line of factors for each 32 channels, and four panels, each with a line of scales and two lines for each bit.
+    assert faint[2:] == [f"{64 * (2 + 4 * (1 + 2 * int(faint[1][3]))):,}", "0.0%"]
     assert cli("report", path, "-t", "native", "--quick", "-o", tmp_path / "page.html", *options).returncode == 0
-    assert '<th scope="row">faint</th><td>int4</td>' in (tmp_path / "page.html").read_text()
+    assert f'<th scope="row">faint</th><td>{faint[1]}</td>' in (tmp_path / "page.html").read_text()
     assert cli("report", path, "--bench", *options).returncode == 2
 
 
@@ -207,9 +208,10 @@ def test_metrics_and_the_report_show_each_weights_format(tmp_path, cli):
             "lane, OC_LANES);\n}\nOC_LOADER(float16)",
             "lane, OC_LANES) * 1.001f;\n}\nOC_LOADER(float16)",
         ),
-        ("int8", "matmul_int8.h", "zero = left[row][1]", "zero = 0.1f + left[row][1]"),
+        ("int8", "matmul_int8.h", "* scale * weight_scales", "* scale * weight_scales * 1.001f"),
         ("int8", "quantize.h", "oc_splat(inverse), oc_splat(zero)", "oc_splat(inverse), oc_splat(zero + 0.3f)"),
-        ("int4", "matmul_blocks.h", "* units", "* units * 1.001f"),
+        ("int4", "block_tiles.h", "oc_vector) * scales", "oc_vector) * scales * 1.001f"),
+        ("int4", "quantize_blocks.h", "* inverse + 0x1.8p23f", "* inverse + 0.3f + 0x1.8p23f"),
     ],
 )
 def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, sabotage, precision, header, old, new):  # noqa: F811
@@ -218,3 +220,48 @@ def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, sabotage, precisi
     with pytest.raises(opcarve.VerificationError, match="given the build's rounded weights") as caught:
         opcarve.build(model, (R(8, 64),), out=tmp_path, precision=precision)
     assert caught.value.verification.cause == "divergence"
+
+
+@pytest.mark.parametrize(
+    ("header", "old", "new"),
+    [
+        ("multiply_bfloat16.h", "words & 0xFFFF0000)", "words & 0xFFFE0000)"),
+        ("attention_bfloat16.h", "(oc_bits)low + 0x8000", "(oc_bits)low"),
+        ("attention_bfloat16.h", "1 / totals[row]", "1.001f / totals[row]"),
+    ],
+)
+def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, sabotage, header, old, new):  # noqa: F811
+    monkeypatch.setenv("CC", "cc -DOC_ALLOWED_FEATURES=0")
+    monkeypatch.setattr(sys.modules["opcarve.api.build"], "may_have_bfloat16", lambda *_: True)
+    sabotage(header, old, new)
+    model = Fn(lambda layer, x: F.scaled_dot_product_attention(x, x.flip(2), layer(x)), nn.Linear(32, 32))
+    with pytest.raises(opcarve.VerificationError, match="given the build's rounded weights"):
+        opcarve.build(model, (R(1, 2, 40, 32),), out=tmp_path, precision="bfloat16")
+
+
+def test_a_weight_that_is_also_read_otherwise_gives_its_rounded_elements(tmp_path):
+    """Plain loops undo the rotation for each element, and a transposed product keeps the weight from being rotated."""
+
+    def forward(layers, x, ids):
+        return layers[0](x), layers[0].weight[ids], layers[1](x) @ layers[1].weight
+
+    layers = nn.ModuleList(nn.Linear(100, 70) for _ in range(2))
+    result = opcarve.build(Fn(forward, layers), (R(3, 100), torch.tensor([0, 69])), out=tmp_path, precision="int4")
+    assert result.weight_bytes < 0.5 * 2 * 4 * 7000 and result.verification.kernel_error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("failing", "error", "message"),
+    [
+        ("torch.autograd.grad", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "ran out of memory"),
+        ("opcarve.native.precision.sensitivity._account", ValueError("no good"), "calibration failed on .*: no good"),
+    ],
+)
+def test_a_calibration_that_fails_stops_the_build(tmp_path, monkeypatch, failing, error, message):
+    def fail(*_arguments, **_options):
+        raise error
+
+    monkeypatch.setattr(failing, fail)
+    with pytest.raises(opcarve.OpcarveError, match=message) as caught:
+        opcarve.build(nn.Linear(64, 64), (R(2, 64),), out=tmp_path / "out", precision="int4")
+    assert caught.value.exit_code == 2 and not (tmp_path / "out").exists()

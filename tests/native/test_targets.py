@@ -214,6 +214,7 @@ def test_the_c_compiles_without_warnings_for_every_target(fleet, tmp_path, targe
     model = ["#define _GNU_SOURCE", f'#include "{fleet[0] / "model.h"}"', "#define OC_MODEL(suffix) model_##suffix"]
     # Two headers need the types of a build that generates; a board has its own runtime, and none of the others.
     names = ["bare.h", "small_convolution.h", "vector_math.h"] if target.board else headers.paths()
+    names = [name for name in names if not name.startswith("isa_")]  # microkernels.h includes the target's own.
     included = (f'#include "opcarve/{name}"' for name in names if name not in ("choice.h", "generate.h"))
     (tmp_path / "every.c").write_text("\n".join([*model, *included, ""]))
     flags = "-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS

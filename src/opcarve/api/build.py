@@ -19,7 +19,7 @@ from opcarve.native.compiler import Settings, compile_build
 from opcarve.native.emit.names import check_build_name, check_entry_names
 from opcarve.native.kernels.formats import PRECISIONS
 from opcarve.native.passes.formats import Arithmetic
-from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpus
+from opcarve.native.toolchain.compilers import find_toolchain, may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
 from opcarve.records.build import BuildResult
@@ -115,6 +115,7 @@ def build(
     if machine.board and task is not None:
         raise InputError(f"a task needs an operating system, and {machine.name} has none; build without --task")
     cpus, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
+    arithmetic = dataclasses.replace(arithmetic, has_bfloat16=may_have_bfloat16(cpu, cpus))
     if task is None:
         if max_length is not None:
             raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")

@@ -25,7 +25,7 @@ OC_FUNCTION int oc_cpu_level(void) {
     return oc_has(structured, avx512) && oc_has(saved, 0xE6) ? 4 : 3;
 }
 
-OC_FUNCTION unsigned oc_cpu_features(void) {
+OC_FUNCTION unsigned oc_detect_features(void) {
     unsigned a, b, c, d, vendor = 0, structured = 0, more_structured = 0;
     const int level = oc_cpu_level();
     __get_cpuid(0, &a, &vendor, &c, &d);
@@ -41,16 +41,23 @@ OC_FUNCTION unsigned oc_cpu_features(void) {
 OC_FUNCTION int oc_cpu_level(void) { return 0; }
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-OC_FUNCTION unsigned oc_cpu_features(void) {
+OC_FUNCTION unsigned oc_detect_features(void) {
     const bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
     return (dotprod ? OC_ARM_DOTPROD : 0) | (dotprod && i8mm ? OC_ARM_I8MM : 0);
 }
 #elif defined(__aarch64__) && defined(__APPLE__)
 /* Every Apple core that runs macOS has the dot product. */
-OC_FUNCTION unsigned oc_cpu_features(void) { return OC_ARM_DOTPROD; }
+OC_FUNCTION unsigned oc_detect_features(void) { return OC_ARM_DOTPROD; }
 #else
-OC_FUNCTION unsigned oc_cpu_features(void) { return 0; }
+OC_FUNCTION unsigned oc_detect_features(void) { return 0; }
 #endif
 #endif
+
+/* Compile with -DOC_ALLOWED_FEATURES=0 to run the portable microkernels on any CPU. */
+#ifndef OC_ALLOWED_FEATURES
+#define OC_ALLOWED_FEATURES (~0u)
+#endif
+
+OC_INLINE unsigned oc_cpu_features(void) { return oc_detect_features() & (OC_ALLOWED_FEATURES); }
 
 #endif

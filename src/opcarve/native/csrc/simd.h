@@ -160,6 +160,29 @@ OC_INLINE oc_vector oc_round_to_float16(oc_vector x) {
     return oc_load_float16(halves, OC_LANES);
 }
 
+/* To the nearest, ties to even. */
+OC_INLINE oc_vector oc_round_to_bfloat16(oc_vector x) {
+    const oc_bits bits = (oc_bits)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+    return oc_select(x != x, oc_splat(NAN), (oc_vector)rounded);
+}
+
+/* Of floats that bfloat16 holds. */
+OC_INLINE void oc_store_bfloat16(uint16_t *to, oc_vector x, int64_t count) {
+    const oc_bits lanes = (oc_bits)x >> 16;
+#if OC_LANES == 16 && !OC_SANITIZED
+    if (__builtin_constant_p(count) && count == OC_LANES) {
+        __asm__("vpmovdw %1, %0" : "=m"(*(uint16_t(*)[16])to) : "v"(lanes));
+    } else {
+        const uint16_t wanted = (uint16_t)((1u << count) - 1);
+        __asm__("vpmovdw %1, %0%{%2%}" : "+m"(*(uint16_t(*)[16])to) : "v"(lanes), "Yk"(wanted));
+    }
+#else
+    const oc_halves halves = __builtin_convertvector(lanes, oc_halves);
+    if (__builtin_expect(count == OC_LANES, 1)) memcpy(to, &halves, sizeof halves);
+    else memcpy(to, &halves, sizeof *to * ((size_t)count & (OC_LANES - 1)));
+#endif
+}
+
 /* a * b + c, rounded once where the CPU can. Nothing else is contracted: pointwise results stay eager's. */
 OC_INLINE oc_vector oc_fma(oc_vector a, oc_vector b, oc_vector c) {
 #if defined(__clang__)

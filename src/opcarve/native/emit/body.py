@@ -45,7 +45,7 @@ from opcarve.native.ir.values import (
 VALUE_MARK = "\x01"
 """Where the runtime puts the offending value in a fault's message."""
 _KERNEL_SIZES = "frame->sizes"
-_VECTOR_STORES = {torch.float32: "oc_store", torch.float16: "oc_store_float16"}
+_VECTOR_STORES = {torch.float32: "oc_store", torch.float16: "oc_store_float16", torch.bfloat16: "oc_store_bfloat16"}
 _ON_BOOLS: dict[Combine, Combine] = {"add": "maximum", "mul": "minimum"}
 
 

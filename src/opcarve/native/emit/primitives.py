@@ -132,8 +132,8 @@ def argument_of_gelu(node: Apply) -> Value | None:
 
 def vector(node: Apply, operands: Sequence[str]) -> str | None:
     name, last, x = node.name, node.operands[-1], operands[0]
-    if (name, node.dtype, last.dtype) == ("cast", torch.float16, torch.float32):
-        return f"oc_round_to_float16({x})"
+    if name == "cast" and node.dtype in dtypes.HALVES and last.dtype == torch.float32:
+        return f"oc_round_to_{dtypes.name_of(node.dtype)}({x})"
     if node.dtype in dtypes.HALVES and name != "where":
         return None
     if last.dtype == torch.bool:

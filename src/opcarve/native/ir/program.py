@@ -160,6 +160,16 @@ class Jump:
 Step = Computation | Jump | Label
 
 
+@dataclass(eq=False, kw_only=True)
+class AttentionBuffers:
+    """Where attention in bfloat16 keeps what it has rounded, for verification to read. Its driver fills this in."""
+
+    operands: list[Buffer] = field(default_factory=list)
+    """The query, the key and the value."""
+    result: Buffer | None = None
+    """With the rows before the heads."""
+
+
 @dataclass
 class Program:
     steps: list[Step] = field(default_factory=list)
@@ -170,6 +180,8 @@ class Program:
     """The cell of each size that depends on the data, and its place among the sizes, which is after the axes'."""
     dequantised: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     """The constants that the model computes from levels, each with its scales."""
+    bfloat16_attention: dict[int, AttentionBuffers] = field(default_factory=dict)
+    """By the key of the attention's node."""
 
     @property
     def computations(self) -> list[Computation]:

@@ -14,7 +14,7 @@ import torch
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.index import Index, product
-from opcarve.native.ir.program import Computation
+from opcarve.native.ir.program import AttentionBuffers, Computation
 from opcarve.native.ir.weights import Format, Weight
 
 
@@ -41,10 +41,16 @@ class RoundedInput:
 
     buffer: Buffer
     """Where the rounded values lie."""
-    decode: Callable[[torch.Tensor], torch.Tensor]
-    """From that buffer's contents to floats, in the input's order."""
+    decode: Callable[[torch.Tensor, torch.Size], torch.Tensor]
+    """From that buffer's contents, and the input's shape, to floats in the input's order."""
     steps: Callable[[torch.Tensor], torch.Tensor]
     """From the input to how far apart the values are that each element may be rounded to. Zero is one of them."""
+    by_element: bool = False
+    """Otherwise a row's elements share scales, and an infinity or a NaN makes the whole row NaN."""
+    rotate: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
+    """Takes the input to the basis in which it is rounded. `decode` and `steps` work in that basis."""
+    restore: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
+    """The inverse of `rotate`."""
 
 
 @dataclass(eq=False)
@@ -124,6 +130,16 @@ class Window:
         return [at * stride - before + offset * dilation for at, offset, stride, before, dilation in axes]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TransposedPart:
+    """Marks one of the plain convolutions that make up a transposed one."""
+
+    siblings: "list[Convolution]"
+    """All of them, this one included. They read the same image."""
+    arrange: Callable[[torch.Tensor], torch.Tensor]
+    """From the model's filters to this one's."""
+
+
 @dataclass(eq=False)
 class Convolution(WeightedStep):
     """[batch, channels, ...] by [outputs, channels / groups, ...], with zeros around the image."""
@@ -134,6 +150,12 @@ class Convolution(WeightedStep):
     groups: int
     area: Shape
     """The result's spatial sizes."""
+    part: TransposedPart | None = field(default=None, kw_only=True, repr=False)
+
+    @property
+    def siblings(self) -> "list[Convolution]":
+        """The steps that the model's one convolution became."""
+        return self.part.siblings if self.part else [self]
 
     def shape(self) -> Shape:
         return self.image.shape[0], self.filters.shape[0], *self.area
@@ -192,6 +214,8 @@ class Attention(TypedStep):
     """The result for a query from which every key is hidden. A plain softmax gives NaN."""
     adjacent_rows: bool = field(default=False, kw_only=True)
     """A head's keys already lie one after another in memory, and so do its values."""
+    in_bfloat16: AttentionBuffers | None = field(default=None, kw_only=True, repr=False)
+    """Set if it is to multiply in bfloat16."""
 
     def shape(self) -> Shape:
         return *self.batch, self.query.shape[-2], self.value.shape[-1]

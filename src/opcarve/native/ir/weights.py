@@ -53,6 +53,10 @@ class Format(ABC):
         """The first matrix's element `step` along the depth of a column. Only filters' formats may leave it out."""
         raise NotImplementedError
 
+    def element_of(self, weight: Weight, column: Index, step: Index) -> Value:
+        """A format that must know more of a weight than its stored buffer gives this in place of `element`."""
+        return self.element(weight.stored, column, step)
+
     def rounded(self, weight: Weight) -> torch.Tensor:
         """The weight's tensor as the kernels see it. Verification gives the model these numbers."""
         assert self.exact
@@ -81,6 +85,10 @@ class Weight:
     is_exact: bool = False
     """Whether a reader needs it unrounded."""
     allows_winograd: bool = True
+    allows_rotation: bool = True
+    """Whether blocks of its channels may be mixed, which makes reading one element slow."""
+    equalisation: torch.Tensor | None = None
+    """What each step of the depth is multiplied by in a format of blocks, and its input divided by."""
     importance: torch.Tensor | None = None
     """How much an error at each step of the depth matters, once that has been measured."""
     harm: float = 0.0
@@ -103,8 +111,14 @@ class Weight:
         return math.prod(self.tensor.shape[2:])
 
     @cached_property
+    def largest(self) -> float:
+        """The size of its largest element, or NaN if it holds one."""
+        least, most = self.tensor.detach().aminmax()
+        return float(torch.maximum(-least, most))
+
+    @property
     def is_finite(self) -> bool:
-        return all(map(math.isfinite, self.tensor.aminmax()))
+        return math.isfinite(self.largest)
 
     def bytes_as(self, stored_as: Format | None) -> int:
         if stored_as is None:

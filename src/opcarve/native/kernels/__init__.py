@@ -24,7 +24,7 @@ from opcarve.native.kernels import (
 from opcarve.native.kernels.driver import Driver
 
 DRIVERS: tuple[Driver[Any], ...] = (
-    matmul_blocks.DRIVER,
+    *matmul_blocks.DRIVERS,
     matmul_int8.DRIVER,
     matmul.DRIVER,
     convolution_int8.DRIVER,

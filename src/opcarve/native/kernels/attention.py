@@ -8,15 +8,16 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import Index, interval, maximum, product, unflatten
+from opcarve.native.ir.index import Index, ceil_divide, interval, maximum, product, unflatten
 from opcarve.native.ir.program import Pointer, Setting
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.values import Value, constant, where
 from opcarve.native.ir.views import broadcast, move_axis
+from opcarve.native.kernels.bfloat16 import bfloat16_operand, widening_scratch
 from opcarve.native.kernels.driver import Driver, adjustment, fit_float32, launch, operand, padded, pointer
 from opcarve.native.kernels.rows import SOFTMAX_FLOPS
 
-_C = headers.constants("attention_job.h")
+_C = headers.constants("attention_job.h") | headers.constants("attention_bfloat16.h")
 
 
 def for_each_head(x: Buffer, batch: Sequence[Index]) -> Buffer:
@@ -56,24 +57,39 @@ def _scratch(step: Attention, group: int) -> Index:
     return for_single if rows == 1 else maximum(for_rows, for_single)
 
 
+def _bfloat16_scratch(step: Attention) -> Index:
+    """What attention_bfloat16.h lays out."""
+    words, columns = step.query.shape[-1] // 2, padded(step.value.shape[-1])
+    keys, pass_keys = ceil_divide(step.value.shape[-2], _C["OC_KEY_RUN"]) * _C["OC_KEY_RUN"], _C["OC_ATTENTION_KEYS"]
+    packed_head = keys * (words + columns // 2)
+    widening = widening_scratch(maximum(words, pass_keys), pass_keys * maximum(words, columns))
+    return packed_head + _C["OC_ATTENTION_ROWS"] * (keys + columns) + widening
+
+
 def _expand(step: Attention) -> Buffer:
     batch, (rows, depth), (keys, columns) = step.batch, step.query.shape[-2:], step.value.shape[-2:]
     items, group = product(batch), _group_size(step)
     groups = (*batch[:-1], batch[-1] // group) if batch else ()
     is_half = step.key.dtype == step.value.dtype == torch.float16
+    rounded = step.in_bfloat16
+    # Keys in bfloat16 cannot take the scale, so the mask's loop applies it, or else the softmax.
+    scale_with_mask = bool(rounded and step.mask)
 
     def rows_of(heads: Buffer) -> Pointer:
         outer = heads.shape[:-2]
         return pointer((product(outer), heads.shape[-2]), heads, lambda item, row: (*unflatten(item, outer), row, 0))
 
-    def cached(x: Buffer) -> Pointer:
-        heads, dense_axes = for_each_head(x, groups), 2 if step.adjacent_rows else 1
-        if is_half:
-            return rows_of(compute(heads.shape, lambda *index: heads[index], pinned=True, dense_axes=dense_axes))
-        return rows_of(operand(heads, dense_axes))
+    def in_memory(heads: Buffer, is_cached: bool) -> Buffer:
+        dense_axes = 2 if is_cached and step.adjacent_rows else 1
+        if rounded:
+            rounded.operands.append(bfloat16_operand(heads))
+            return rounded.operands[-1]
+        if is_cached and is_half:
+            return compute(heads.shape, lambda *index: heads[index], pinned=True, dense_axes=dense_axes)
+        return operand(heads, dense_axes)
 
     def masked(score: Value, item: Index, row: Index, column: Index) -> Value:
-        return score + bias(step, (*unflatten(item, batch), row, column))
+        return (score * step.scale if scale_with_mask else score) + bias(step, (*unflatten(item, batch), row, column))
 
     def place(item: Index, row: Index, column: Index) -> tuple[Index, ...]:
         """A row's heads lie side by side, as the projection that follows reads them."""
@@ -84,28 +100,30 @@ def _expand(step: Attention) -> Buffer:
         "keys": keys,
         "depth": depth,
         "group": group,
-        "scale": float(step.scale),
+        "scale": 1.0 if scale_with_mask else float(step.scale),
         "of_no_keys": step.of_no_keys,
         "earliest": -rows if step.earliest is None else step.earliest,
         "latest": keys if step.latest is None else step.latest,
         "adjacent_rows": int(step.adjacent_rows),
-        "query": rows_of(operand(for_each_head(step.query, batch))),
-        "key": cached(step.key),
-        "value": cached(step.value),
+        "query": rows_of(in_memory(for_each_head(step.query, batch), is_cached=False)),
+        "key": rows_of(in_memory(for_each_head(step.key, groups), is_cached=True)),
+        "value": rows_of(in_memory(for_each_head(step.value, groups), is_cached=True)),
     }
     if step.mask:
         job["adjust"] = adjustment((items, rows, keys), masked)
     result = launch(
-        "float16_attention" if is_half else "attention",
+        "bfloat16_attention" if rounded else "float16_attention" if is_half else "attention",
         grid=(items, rows, columns),
         shape=(*batch[:-1], rows, *batch[-1:], columns),
         place=place,
         job=job,
-        scratch=_scratch(step, group),
+        scratch=_bfloat16_scratch(step) if rounded else _scratch(step, group),
         flops=items * rows * keys * (2 * depth + 1 + SOFTMAX_FLOPS + 2 * columns),
         kind="attention",
-        headers=["attention.h"],
+        headers=["attention_bfloat16.h" if rounded else "attention.h"],
     )
+    if rounded:
+        rounded.result, result.watched = result, True
     return move_axis(result, len(batch[:-1]), -2)
 
 

@@ -1,12 +1,19 @@
 """Any convolution, channels last, as a matrix product over the padded image (matmul.h)."""
 
+import math
 from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import pad
 
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import Index, at_most, example, product, unflatten
-from opcarve.native.ir.steps import Convolution, Window
+from opcarve.native.ir.steps import Convolution, RoundedInput, Window
+from opcarve.native.kernels.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word
 from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
+from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
 from opcarve.native.kernels.matmul import multiply, pack_at_run_time
 
 
@@ -39,18 +46,45 @@ def packed_filters(step: Convolution, groups: int) -> Buffer:
     return pack_at_run_time(views.permute(views.reshape(views.move_axis(step.filters, 1, -1), shape), (0, 2, 1)))
 
 
-def _expand(step: Convolution) -> Buffer:
-    window, (batch, channels, *sizes) = step.window, step.image.shape
-    outputs, group_channels = step.filters.shape[0] // step.groups, step.filters.shape[1]
+def _padded_image(step: Convolution, channels: Index) -> Buffer:
+    """Channels last, with zeros wherever a window reaches past the image, and up to `channels`."""
+    window, (batch, own_channels, *sizes) = step.window, step.image.shape
     reach = [end + 1 for end in window.source([size - 1 for size in step.area], [size - 1 for size in window.size])]
     image = views.move_axis(step.image, 1, -1)
-    if any(window.before) or not all(map(at_most, reach, sizes)):
-        sizes = [end + before for end, before in zip(reach, window.before, strict=True)]
-        image = views.pad(image, (0, *window.before, 0), (batch, *sizes, channels))
-    image = operand(image, dense_axes=1 if product(window.size) == 1 else image.rank - 1)
+    if not any(window.before) and all(map(at_most, reach, sizes)) and channels == own_channels:
+        return image
+    sizes = [end + before for end, before in zip(reach, window.before, strict=True)]
+    return views.pad(image, (0, *window.before, 0), (batch, *sizes, channels))
 
-    distances = [product((*sizes[axis + 1 :], channels, window.dilation[axis])) for axis in range(len(sizes))]
-    taps, depth = list(zip(window.size, distances, strict=True)), group_channels
+
+def _rounded_image(step: Convolution) -> Buffer:
+    channels, before = step.image.shape[1], [example(count) for count in step.window.before]
+    image = _padded_image(step, channels + channels % 2)
+    key = "bfloat16 image", step.image, image.shape, *step.window.before
+    rounded = shared(key, lambda: bfloat16_operand(image))
+
+    def decode(held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        """What no window reaches is not held, and comes back as NaN."""
+        padded = held.float().movedim(-1, 1)
+        axes = reversed(list(zip((0, *before), shape[1:], padded.shape[1:], strict=True)))
+        cuts = [cut for start, size, whole in axes for cut in (-start, start + size - whole)]
+        return pad(padded, cuts, value=math.nan)
+
+    step.rounded_input = RoundedInput(buffer=rounded, decode=decode, steps=bfloat16_steps, by_element=True)
+    return rounded
+
+
+def _expand(step: Convolution) -> Buffer:
+    window, outputs = step.window, step.filters.shape[0] // step.groups
+    if step.format is BFLOAT16_PAIRS:
+        image = _rounded_image(step)
+    else:
+        dense_axes = 1 if product(window.size) == 1 else step.image.rank - 1
+        image = operand(_padded_image(step, step.image.shape[1]), dense_axes)
+    batch, *sizes, channels = image.shape
+    group_channels, words = channels // step.groups, channels // elements_per_word(image)
+    distances = [product((*sizes[axis + 1 :], words, window.dilation[axis])) for axis in range(len(sizes))]
+    taps, depth = list(zip(window.size, distances, strict=True)), words // step.groups
     if distances[-1] == depth:  # Neighbouring taps are neighbours in memory, and read as one longer run.
         depth *= taps.pop()[0]
     pixels = batch, *step.area

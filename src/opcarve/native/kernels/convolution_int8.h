@@ -8,6 +8,7 @@ enum {
     OC_LEVEL_ROWS = 6,              /* The tallest register tile, */
     OC_LEVEL_COLUMNS = 64,          /* and the widest. */
     OC_LEVEL_BLOCK_ROWS = 96,       /* Pixels in a task, where the filters are small. */
+    OC_GROUPS_TOGETHER = 8,         /* Tiles of narrow groups that share a strip's table of pixels. */
     OC_RESIDENT_FILTERS = 196608,   /* Bytes of filters that stay in the second-level cache while pixels stream past. */
 };
 
@@ -21,6 +22,7 @@ typedef struct {
     int64_t group, column, columns, words, lines, outputs;
     int size; /* The tile is `1 << size` vectors wide. */
     const uint8_t *image, *zeros;
+    int64_t first_channel; /* Of its group. */
     const float *filters, *terms; /* From `column` on. */
     float *tile;
     const uint8_t **pixels;      /* For each tap, where each row of a strip reads. */
@@ -38,15 +40,15 @@ typedef struct {
         OC_EACH_VECTOR weights[each] = (oc_mask)oc_load(filters + oc_in_panels(each * OC_LANES, lines), OC_LANES);     \
         OC_EACH_ROW {                                                                                                  \
             const oc_mask levels = oc_splat_word((pixel) + 4 * word);                                                  \
-            OC_EACH_VECTOR sums[row][each] = oc_add_level_products(sums[row][each], levels, weights[each], products);  \
+            OC_EACH_VECTOR sums[row][each] = isa->dot(sums[row][each], levels, weights[each]);                         \
         }                                                                                                              \
         filters += OC_PANEL, ahead += ahead_step;                                                                      \
         if (++word == words) break;                                                                                    \
     }
 
 /* A strip's sums, into the tile. Nothing else is in this function, since GCC would spill the sums to make room for it. */
-OC_INLINE void oc_window_strip(oc_level_block *block, const int rows, const int vectors, const oc_products products) {
-    const int64_t words = block->words, lines = block->lines;
+OC_INLINE void oc_window_strip(oc_level_block *block, const int rows, const int vectors, const oc_int8_isa *isa) {
+    const int64_t words = block->words, lines = block->lines, first_channel = block->first_channel;
     const uintptr_t ahead_step = block->ahead_step;
     uintptr_t ahead = block->ahead;
     const float *filters = block->filters, *const end = filters + lines * OC_PANEL;
@@ -54,7 +56,7 @@ OC_INLINE void oc_window_strip(oc_level_block *block, const int rows, const int 
     oc_mask sums[OC_LEVEL_ROWS][4];
     OC_EACH_ROW OC_EACH_VECTOR sums[row][each] = block->first_sums[each];
     do {
-        OC_EACH_ROW pixels[row] = table[row];
+        OC_EACH_ROW pixels[row] = table[row] + first_channel;
         table += OC_LEVEL_ROWS;
         OC_ADD_TAP(pixels[row])
     } while (filters < end);
@@ -65,12 +67,12 @@ OC_INLINE void oc_window_strip(oc_level_block *block, const int rows, const int 
 
 /* A strip of a convolution of one tap, from pixel `first` on. Its few products leave no time for a trip through memory,
  * so the sums become levels in their registers. */
-OC_INLINE void oc_point_strip(oc_level_block *block, int64_t first, const int rows, const int vectors, const oc_products products) {
+OC_INLINE void oc_point_strip(oc_level_block *block, int64_t first, const int rows, const int vectors, const oc_int8_isa *isa) {
     const int64_t words = block->words, lines = words, channels = block->job->channels;
     const uintptr_t ahead_step = block->ahead_step;
     uintptr_t ahead = block->ahead;
     const float *filters = block->filters;
-    const uint8_t *const image = block->image + first * channels;
+    const uint8_t *const image = block->image + first * channels + block->first_channel;
     oc_mask sums[OC_LEVEL_ROWS][4];
     OC_EACH_ROW OC_EACH_VECTOR sums[row][each] = block->first_sums[each];
     OC_ADD_TAP(image + row * channels)
@@ -90,26 +92,30 @@ OC_INLINE void oc_point_strip(oc_level_block *block, int64_t first, const int ro
 
 /* The register tiles of one way to multiply. Each table has them one, two and four vectors wide. */
 typedef struct {
-    int rows, vectors;
+    int rows, vectors, bias;
     void (*tall[3])(oc_level_block *block), (*single[3])(oc_level_block *block);
     void (*point[3])(oc_level_block *block, int64_t first);
 } oc_level_tiles;
 
-#define OC_STRIPS(name, rows, vectors, products)                                                                       \
-    OC_FUNCTION void oc_tall_##name##_##vectors(oc_level_block *block) { oc_window_strip(block, rows, vectors, products); } \
-    OC_FUNCTION void oc_single_##name##_##vectors(oc_level_block *block) { oc_window_strip(block, 1, vectors, products); } \
-    OC_FUNCTION void oc_point_##name##_##vectors(oc_level_block *block, int64_t first) { oc_point_strip(block, first, rows, vectors, products); }
-#define OC_WIDTHS(prefix, vectors) {prefix##_1, prefix##_2, vectors == 4 ? prefix##_4 : NULL}
-#define OC_LEVEL_TILES(name, rows, vectors, products)                                                                  \
-    OC_STRIPS(name, rows, 1, products) OC_STRIPS(name, rows, 2, products) OC_STRIPS(name, rows, 4, products)           \
-    OC_FUNCTION const oc_level_tiles oc_##name##_tiles = {                                                             \
-        rows, vectors, OC_WIDTHS(oc_tall_##name, vectors), OC_WIDTHS(oc_single_##name, vectors), OC_WIDTHS(oc_point_##name, vectors)};
-/* Without dot products the products pass through registers of their own, which leaves room for fewer sums. */
-#define OC_FEWER_ROWS (OC_LANES == 4 && OC_REGISTERS == 16 ? 2 : 4)
-#define OC_FEWER_VECTORS (OC_LANES == 8 ? 2 : 4)
-OC_LEVEL_TILES(dots, OC_LEVEL_ROWS, 4, OC_DOTS)
-OC_LEVEL_TILES(pairs, OC_FEWER_ROWS, OC_FEWER_VECTORS, OC_PAIRS)
-OC_LEVEL_TILES(singles, OC_FEWER_ROWS, OC_FEWER_VECTORS, OC_SINGLES)
+#define OC_STRIPS(isa, vectors)                                                                                        \
+    OC_FUNCTION void oc_tall_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, oc_##isa.rows, vectors, &oc_##isa); } \
+    OC_FUNCTION void oc_single_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, 1, vectors, &oc_##isa); } \
+    OC_FUNCTION void oc_point_##isa##_##vectors(oc_level_block *block, int64_t first) { oc_point_strip(block, first, oc_##isa.rows, vectors, &oc_##isa); }
+#define OC_LEVEL_TILES(isa) OC_STRIPS(isa, 1) OC_STRIPS(isa, 2) OC_STRIPS(isa, 4)
+OC_INT8_ISAS(OC_LEVEL_TILES)
+
+/* Inlined where `range` is a constant, so the library keeps only the tiles that the model can use. */
+OC_INLINE oc_level_tiles oc_choose_level_tiles(const oc_frame *frame, oc_int8_range range) {
+#define OC_WIDTHS(kind, isa) {kind##_##isa##_1, kind##_##isa##_2, oc_##isa.vectors == 4 ? kind##_##isa##_4 : NULL}
+#define OC_TRY(isa)                                                                                                    \
+    if (oc_int8_isa_suits(&oc_##isa, frame, range))                                                                    \
+        return (oc_level_tiles){oc_##isa.rows, oc_##isa.vectors, oc_##isa.bias, OC_WIDTHS(oc_tall, isa),               \
+                                OC_WIDTHS(oc_single, isa), OC_WIDTHS(oc_point, isa)};
+    OC_INT8_ISAS(OC_TRY)
+#undef OC_TRY
+#undef OC_WIDTHS
+    __builtin_unreachable();
+}
 
 /* An output pixel, and its number. */
 typedef struct {
@@ -201,7 +207,7 @@ OC_SHARED void oc_level_rows(oc_frame *frame, oc_level_block *blocks, int count,
 typedef struct {
     const oc_levels_job *job;
     const oc_level_tiles *tiles;
-    int64_t block_rows, block_columns, row_blocks, column_blocks;
+    int64_t block_rows, block_columns, block_groups, row_blocks, column_blocks;
 } oc_level_plan;
 
 OC_FUNCTION void oc_level_task(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
@@ -211,33 +217,40 @@ OC_FUNCTION void oc_level_task(oc_frame *frame, const void *argument, int64_t ta
     const int64_t taps = job->down.taps * job->across.taps, lines = taps * job->words;
     const int64_t first = task % plan->row_blocks * plan->block_rows, rows = oc_min(plan->block_rows, job->rows - first);
     const int64_t start = task / plan->row_blocks % plan->column_blocks * plan->block_columns, end = oc_min(start + plan->block_columns, job->columns);
-    const int64_t group = task / plan->row_blocks / plan->column_blocks;
-    const float *filters = job->filters(frame, group), *terms = job->terms(frame, group);
+    const int64_t first_group = task / plan->row_blocks / plan->column_blocks * plan->block_groups;
+    const int64_t end_group = oc_min(first_group + plan->block_groups, job->batches);
 
     oc_level_block block;
     block.to = oc_destination_of(frame, job);
-    block.job = job, block.group = group, block.words = job->words, block.lines = lines, block.outputs = job->batches * job->columns;
-    block.image = (const uint8_t *)job->image(frame, 0) + group * (job->channels / job->batches);
+    block.job = job, block.words = job->words, block.lines = lines, block.outputs = job->batches * job->columns;
+    block.image = job->image(frame, 0);
     block.tile = scratch;
     block.pixels = (const uint8_t **)(void *)(scratch + OC_LEVEL_ROWS * OC_LEVEL_COLUMNS);
-    block.zeros = memset(block.pixels + taps * OC_LEVEL_ROWS, job->zero, 4 * (size_t)job->words);
+    block.zeros = memset(block.pixels + taps * OC_LEVEL_ROWS, job->zero, (size_t)(job->channels + 4 * job->words));
     block.ahead_step = (uintptr_t)oc_min(OC_LINE_BYTES, oc_ceil_divide(4 * tiles->vectors * OC_LANES, oc_max(rows / tiles->rows, 1)));
-    oc_level_block together[OC_LEVEL_COLUMNS / OC_PANEL];
-    const int most = OC_LEVEL_COLUMNS / (tiles->vectors * OC_LANES);
+    oc_level_block together[OC_GROUPS_TOGETHER];
+    const int most = plan->block_groups > 1 ? OC_GROUPS_TOGETHER : OC_LEVEL_COLUMNS / (tiles->vectors * OC_LANES);
     int count = 0;
-    for (block.column = start; block.column < end; block.column += block.columns) {
-        block.size = (int)oc_min(tiles->vectors, oc_ceil_divide(end - block.column, OC_LANES)) / 2;
-        block.columns = oc_min(OC_LANES << block.size, end - block.column);
-        block.filters = filters + oc_in_panels(block.column, lines);
-        block.terms = terms + oc_in_panels(block.column, OC_TERM_LINES);
-        block.ahead = (uintptr_t)block.filters + (uintptr_t)(4 * lines * most * oc_padded(block.columns));
-        for (int each = 0; each < 1 << block.size; each++)
-            block.first_sums[each] = oc_first_sum(block.terms + oc_in_panels(each * OC_LANES, OC_TERM_LINES), job->zero, OC_HAS_DOT_PRODUCTS(frame));
-        together[count++] = block;
-        if (count < most && block.column + block.columns < end) continue;
-        oc_level_rows(frame, together, count, tiles, first, first + rows);
-        count = 0;
+    for (block.group = first_group; block.group < end_group; block.group++) {
+        const float *filters = job->filters(frame, block.group), *terms = job->terms(frame, block.group);
+        block.first_channel = block.group * (job->channels / job->batches);
+        for (block.column = start; block.column < end; block.column += block.columns) {
+            block.size = (int)oc_min(tiles->vectors, oc_ceil_divide(end - block.column, OC_LANES)) / 2;
+            block.columns = oc_min(OC_LANES << block.size, end - block.column);
+            block.filters = filters + oc_in_panels(block.column, lines);
+            block.terms = terms + oc_in_panels(block.column, OC_TERM_LINES);
+            block.ahead = (uintptr_t)block.filters + (uintptr_t)(4 * lines * most * oc_padded(block.columns));
+            for (int vector = 0; vector < 1 << block.size; vector++) {
+                const float *own_terms = block.terms + oc_in_panels(vector * OC_LANES, OC_TERM_LINES);
+                block.first_sums[vector] = oc_first_sum(own_terms, job->zero, tiles->bias);
+            }
+            together[count++] = block;
+            if (count < most) continue;
+            oc_level_rows(frame, together, count, tiles, first, first + rows);
+            count = 0;
+        }
     }
+    if (count > 0) oc_level_rows(frame, together, count, tiles, first, first + rows);
 }
 
 OC_SHARED void oc_run_level_tasks(oc_frame *frame, const oc_levels_job *job, const oc_level_tiles *tiles) {
@@ -246,24 +259,26 @@ OC_SHARED void oc_run_level_tasks(oc_frame *frame, const oc_levels_job *job, con
     const bool resident = 4 * lines * job->columns <= OC_RESIDENT_FILTERS && job->rows >= OC_LEVEL_BLOCK_ROWS;
     oc_level_plan plan = {.job = job, .tiles = tiles, .block_columns = resident ? job->columns : OC_LEVEL_COLUMNS};
     plan.column_blocks = oc_ceil_divide(job->columns, plan.block_columns);
+    /* Narrow groups share a task until their pixels fill two cache lines. */
+    plan.block_groups = oc_min(job->batches, oc_max(1, 2 * OC_LEVEL_COLUMNS / job->columns));
+    const int64_t other_blocks = oc_ceil_divide(job->batches, plan.block_groups) * plan.column_blocks;
     /* Few products make a short row, and a task then takes more of them to repay what starting it costs. */
     const int64_t most_rows = resident ? oc_max(OC_LEVEL_BLOCK_ROWS, OC_RESIDENT_FILTERS / (lines * job->columns)) : 4 * OC_LEVEL_BLOCK_ROWS;
     int64_t row_blocks = oc_ceil_divide(job->rows, most_rows);
     /* Threads need several tasks each to finish together, but a block needs rows enough to repay its filters. */
     if (frame->threads > 1) {
-        const int64_t wanted = oc_ceil_divide(4 * frame->threads, job->batches * plan.column_blocks);
+        const int64_t wanted = oc_ceil_divide(4 * frame->threads, other_blocks);
         row_blocks = oc_max(row_blocks, oc_min(wanted, job->rows / (2 * OC_LEVEL_ROWS)));
     }
     plan.block_rows = oc_ceil_divide(job->rows, row_blocks * tiles->rows) * tiles->rows;
     plan.row_blocks = oc_ceil_divide(job->rows, plan.block_rows);
     const double work = (double)job->batches * (double)oc_max(job->rows, 4) * (double)job->columns * (double)lines;
-    frame->run(frame, oc_level_task, &plan, job->batches * plan.row_blocks * plan.column_blocks, work > 2.0 * OC_WORTH_SHARING * OC_LANES);
+    frame->run(frame, oc_level_task, &plan, plan.row_blocks * other_blocks, work > 2.0 * OC_WORTH_SHARING * OC_LANES);
 }
 
-/* Inlined where the job is constant, so the library keeps only the tiles that the model can use. */
 OC_INLINE void oc_convolution_int8(oc_frame *frame, const oc_levels_job *job) {
-    const oc_level_tiles *without_dots = job->wide ? &oc_singles_tiles : &oc_pairs_tiles;
-    oc_run_level_tasks(frame, job, OC_HAS_DOT_PRODUCTS(frame) ? &oc_dots_tiles : without_dots);
+    const oc_level_tiles tiles = oc_choose_level_tiles(frame, job->range);
+    oc_run_level_tasks(frame, job, &tiles);
 }
 
 #endif

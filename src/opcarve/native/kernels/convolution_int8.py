@@ -51,7 +51,7 @@ def two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
 
 def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
     image, window, area = two_axes(step)
-    run = example(step.filters.shape[1] * (window.size[1] if stored_as.run == "line" else 1))
+    run = example(step.filters.shape[1] * stored_as.merged_groups * (window.size[1] if stored_as.run == "line" else 1))
     if stored_as.run == "line" or run % 4:
         # A run is read in whole words and has no edges, so the image gets its padding, and room for the last word.
         ends = window.source([size - 1 for size in area], [size - 1 for size in window.size])
@@ -62,7 +62,7 @@ def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
         window = replace(window, before=[0, 0], size=[window.size[0], 1] if stored_as.run == "line" else window.size)
     words = -(-run // 4)
     tile, pointers = _C["OC_LEVEL_COLUMNS"], 2 * product(window.size)  # A pointer takes the room of two floats.
-    scratch = _C["OC_LEVEL_ROWS"] * (tile + pointers) + words
+    scratch = _C["OC_LEVEL_ROWS"] * (tile + pointers) + image.shape[3] // 4 + words + 1
     return Call(
         driver="convolution_int8",
         header="convolution_int8.h",
@@ -119,7 +119,8 @@ def terms_of(step: LevelConvolution, stored_as: Int8Filters) -> torch.Tensor:
         scale = scale * step.tail.scale.reshape(scale.shape) * inverse
         shift = (step.tail.shift.reshape(scale.shape) - of_addend) * inverse
     sums = stored_as.levels.flatten(2).sum(2, dtype=torch.int32)
-    return torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1)
+    terms = torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1)
+    return terms.view(len(terms) // stored_as.merged_groups, -1, 3)
 
 
 def _ending(step: LevelConvolution, out: Buffer) -> dict[str, Setting]:
@@ -143,12 +144,13 @@ def _expand(step: LevelConvolution) -> Buffer:
     call = _depthwise(step) if step.is_depthwise else _dense(step, stored_as)
     panels = in_panels(terms_of(step, stored_as))
     terms = Buffer(tuple(panels.shape), torch.int32, "weight", data=lambda: panels)
-    return launch(step, replace(call, more={**call.more, "wide": int(stored_as.is_wide)}), terms)
+    return launch(step, replace(call, more={**call.more, "range": stored_as.byte_range}), terms)
 
 
 def launch(step: LevelConvolution, call: Call, terms: Buffer) -> Buffer:
     assert step.weight and step.packed
-    groups, columns = len(step.weight.tensor), step.weight.columns
+    groups = step.packed.shape[0]
+    columns = step.filters.shape[0] // groups
     out = Buffer(step.shape(), step.dtype(), order=(0, *range(2, 2 + len(step.area)), 1))
     window = call.window
     job: dict[str, Setting] = {

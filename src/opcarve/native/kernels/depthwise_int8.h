@@ -73,7 +73,7 @@ typedef struct {
 
 /* All the block's pixels, at `vectors` of channels. The weights of a filter of 3 by 3 stay in registers. */
 OC_INLINE void oc_stacked_channels(const oc_stacked_block *block, int64_t channel, const int64_t stacks, const int64_t taps, const bool is_3_by_3,
-                                   const int vectors, const oc_ending ending, const oc_products products) {
+                                   const int vectors, const oc_ending ending, const oc_int8_isa *isa) {
     const int64_t channels = block->channels, count = oc_min(vectors * OC_LANES, channels - channel);
     const float *filters[4];
     oc_mask first_sums[4], held[4][3];
@@ -82,7 +82,7 @@ OC_INLINE void oc_stacked_channels(const oc_stacked_block *block, int64_t channe
     OC_EACH_VECTOR {
         const float *terms = block->terms + oc_in_panels(channel + each * OC_LANES, OC_TERM_LINES);
         filters[each] = block->filters + oc_in_panels(channel + each * OC_LANES, stacks * taps);
-        first_sums[each] = oc_first_sum(terms, block->zero, products == OC_DOTS);
+        first_sums[each] = oc_first_sum(terms, block->zero, isa->bias);
         scales[each] = oc_load(terms + OC_PANEL, OC_LANES), shifts[each] = oc_load(terms + 2 * OC_PANEL, OC_LANES);
         if (is_3_by_3) OC_UNROLL for (int tap = 0; tap < 3; tap++) held[each][tap] = (oc_mask)oc_load(filters[each] + tap * OC_PANEL, OC_LANES);
     }
@@ -92,7 +92,7 @@ OC_INLINE void oc_stacked_channels(const oc_stacked_block *block, int64_t channe
         oc_vector x[4];
         OC_EACH_VECTOR sums[each] = first_sums[each];
 #define OC_ADD_COLUMN(stack, tap, weights) \
-    OC_EACH_VECTOR sums[each] = oc_add_level_products(sums[each], (oc_mask)oc_load(words + stack * block->stack_words + tap * block->tap_step + each * OC_LANES, OC_LANES), weights, products)
+    OC_EACH_VECTOR sums[each] = isa->dot(sums[each], (oc_mask)oc_load(words + stack * block->stack_words + tap * block->tap_step + each * OC_LANES, OC_LANES), weights)
         if (is_3_by_3)
             OC_UNROLL for (int tap = 0; tap < 3; tap++) OC_ADD_COLUMN(0, tap, held[each][tap]);
         else
@@ -110,7 +110,7 @@ OC_INLINE void oc_stacked_channels(const oc_stacked_block *block, int64_t channe
 #undef OC_EACH_VECTOR
 }
 
-OC_INLINE void oc_depthwise_levels(oc_frame *frame, const oc_levels_job *job, int64_t task, float *scratch, const bool is_3_by_3, const oc_products products) {
+OC_INLINE void oc_depthwise_levels(oc_frame *frame, const oc_levels_job *job, int64_t task, float *scratch, const bool is_3_by_3, const oc_int8_isa *isa) {
     const oc_sweep down = job->down, across = job->across;
     const int64_t stacks = is_3_by_3 ? 1 : job->words, taps = is_3_by_3 ? 3 : across.taps;
     const int64_t channels = job->channels, reach = (taps - 1) * across.dilation + 1;
@@ -127,7 +127,7 @@ OC_INLINE void oc_depthwise_levels(oc_frame *frame, const oc_levels_job *job, in
                            (block.pixels - 1) * across.stride + reach, scratch + stack * stack_words, is_3_by_3 ? 3 : 4);
         int64_t channel = 0;
 #define OC_CHANNELS(vectors, ending) \
-    for (; channel + (vectors - 1) * OC_LANES < channels; channel += vectors * OC_LANES) oc_stacked_channels(&block, channel, stacks, taps, is_3_by_3, vectors, ending, products)
+    for (; channel + (vectors - 1) * OC_LANES < channels; channel += vectors * OC_LANES) oc_stacked_channels(&block, channel, stacks, taps, is_3_by_3, vectors, ending, isa)
         if (block.to.ending == OC_TO_LEVELS) OC_CHANNELS(widest, OC_TO_LEVELS);
         OC_CHANNELS(2, block.to.ending);
         OC_CHANNELS(1, block.to.ending);
@@ -136,24 +136,30 @@ OC_INLINE void oc_depthwise_levels(oc_frame *frame, const oc_levels_job *job, in
     }
 }
 
-#define OC_DEPTHWISE_LEVELS(name, products)                                                                            \
-    OC_FUNCTION void oc_depthwise_##name##_3_by_3(oc_frame *frame, const void *job, int64_t task, float *scratch) {    \
-        oc_depthwise_levels(frame, job, task, scratch, true, products);                                                \
+#define OC_DEPTHWISE_LEVELS(isa)                                                                                       \
+    OC_FUNCTION void oc_depthwise_##isa##_3_by_3(oc_frame *frame, const void *job, int64_t task, float *scratch) {     \
+        oc_depthwise_levels(frame, job, task, scratch, true, &oc_##isa);                                               \
     }                                                                                                                  \
-    OC_FUNCTION void oc_depthwise_##name(oc_frame *frame, const void *job, int64_t task, float *scratch) {             \
-        oc_depthwise_levels(frame, job, task, scratch, false, products);                                               \
+    OC_FUNCTION void oc_depthwise_##isa(oc_frame *frame, const void *job, int64_t task, float *scratch) {              \
+        oc_depthwise_levels(frame, job, task, scratch, false, &oc_##isa);                                              \
     }
-OC_DEPTHWISE_LEVELS(dots, OC_DOTS)
-OC_DEPTHWISE_LEVELS(pairs, OC_PAIRS)
-OC_DEPTHWISE_LEVELS(singles, OC_SINGLES)
+OC_INT8_ISAS(OC_DEPTHWISE_LEVELS)
 
 /* Inlined where the job is constant, so the library keeps only the variants that the model can use. */
+OC_INLINE oc_task *oc_choose_depthwise_row(const oc_frame *frame, const oc_levels_job *job) {
+    const bool is_3_by_3 = job->down.taps == 3 && job->across.taps == 3;
+#define OC_TRY(isa)                                                                                                    \
+    if (oc_int8_isa_suits(&oc_##isa, frame, job->range))                                                               \
+        return is_3_by_3 ? oc_depthwise_##isa##_3_by_3 : oc_depthwise_##isa;
+    OC_INT8_ISAS(OC_TRY)
+#undef OC_TRY
+    __builtin_unreachable();
+}
+
 OC_INLINE void oc_depthwise_int8(oc_frame *frame, const oc_levels_job *job) {
-    const bool usual = job->down.taps == 3 && job->across.taps == 3;
-    oc_task *row = usual ? oc_depthwise_pairs_3_by_3 : oc_depthwise_pairs;
-    if (job->wide) row = usual ? oc_depthwise_singles_3_by_3 : oc_depthwise_singles;
-    if (OC_HAS_DOT_PRODUCTS(frame)) row = usual ? oc_depthwise_dots_3_by_3 : oc_depthwise_dots;
-    if (job->rows > 0) frame->run(frame, row, job, job->rows / job->across.output, job->rows * job->columns > 2 * OC_WORTH_SHARING);
+    if (job->rows <= 0) return;
+    frame->run(frame, oc_choose_depthwise_row(frame, job), job, job->rows / job->across.output,
+               job->rows * job->columns > 2 * OC_WORTH_SHARING);
 }
 
 #endif

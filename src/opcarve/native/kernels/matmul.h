@@ -29,6 +29,15 @@ typedef struct {
     int64_t runs; /* How many of the innermost taps one pass takes. */
 } oc_matmul_job, oc_widening_matmul_job;
 
+/* Multiplies panels that are read where they lie. `scratch` is what the task has beyond its sums. */
+typedef void oc_multiply_panels(const oc_frame *frame, const oc_product *product, int64_t rows, int64_t columns,
+                                const oc_handover *then, float *scratch);
+
+OC_INLINE void oc_multiply_float32(const oc_frame *frame, const oc_product *product, int64_t rows, int64_t columns,
+                                   const oc_handover *then, float *scratch) {
+    oc_multiply(product, rows, columns, then);
+}
+
 /* One pass over stored weights, from step `start`, in place of oc_multiply. `next` is the next task's weights. */
 OC_FUNCTION void oc_multiply_stored(const oc_matmul_job *job, oc_product product, const char *first, const char *next, int64_t start,
                                     const oc_handover *then, bool last) {
@@ -48,7 +57,10 @@ OC_FUNCTION void oc_multiply_stored(const oc_matmul_job *job, oc_product product
     oc_multiply(&product, tile->rows, tile->columns, last ? then : NULL);
 }
 
-OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_t task, float *scratch, const bool widening) {
+/* Without `multiply`, the job's loader widens the panels. */
+OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_t task, float *scratch,
+                               oc_multiply_panels *multiply) {
+    const bool widening = !multiply;
     const int64_t blocks = job->row_blocks * job->column_blocks, width = job->block_columns;
     const int64_t batch = job->side_by_side ? task % job->batches : task / blocks, block = job->side_by_side ? task / job->batches : task % blocks;
     /* Neighbouring tasks share the larger operand, which is then read from memory once. */
@@ -92,7 +104,8 @@ OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_
                     const float *floats = (const float *)(const void *)panels;
                     product.panels = floats + before * OC_PANEL;
                     product.ahead = last ? (uintptr_t)next : (uintptr_t)(floats + done * OC_PANEL);
-                    oc_multiply(&product, tile.rows, tile.columns, last ? &handover : NULL);
+                    multiply(frame, &product, tile.rows, tile.columns, last ? &handover : NULL,
+                             scratch + OC_BLOCK_ROWS * OC_BLOCK_COLUMNS);
                 }
     if (done == 0) {
         memset(scratch, 0, (size_t)width * sizeof(float));
@@ -101,8 +114,8 @@ OC_INLINE void oc_matmul_block(oc_frame *frame, const oc_matmul_job *job, int64_
     }
 }
 
-OC_FUNCTION void oc_float_block(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_matmul_block(frame, job, task, scratch, false); }
-OC_FUNCTION void oc_widening_block(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_matmul_block(frame, job, task, scratch, true); }
+OC_FUNCTION void oc_float_block(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_matmul_block(frame, job, task, scratch, oc_multiply_float32); }
+OC_FUNCTION void oc_widening_block(oc_frame *frame, const void *job, int64_t task, float *scratch) { oc_matmul_block(frame, job, task, scratch, NULL); }
 
 OC_SHARED void oc_run_blocks(oc_frame *frame, oc_matmul_job *job, oc_task *block) {
     if (job->rows <= 0 || job->columns <= 0) return;

@@ -1,40 +1,51 @@
-"""Products of weights in blocks of 4 to 8 bits, and rows that become 16-bit integers at run time."""
+"""Products by weights in blocks of 4 to 8 bits, and embeddings from them. Rows become bytes at run time."""
 
 import torch
-from torch.nn.functional import pad
 
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import example, product, unflatten
-from opcarve.native.ir.steps import MatMul, RoundedInput
-from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, pointer
-from opcarve.native.kernels.formats.blocks import BLOCK, Blocks, blocks_in
+from opcarve.native.ir.building import compute, origin
+from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.program import Setting
+from opcarve.native.ir.steps import Embedding, MatMul, RoundedInput
+from opcarve.native.ir.values import Value, lookup
+from opcarve.native.ir.weights import Weight
+from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, pointer
+from opcarve.native.kernels.formats.blocks import Blocks
+from opcarve.native.kernels.formats.rotation import BLOCK, Rotation, blocks_in, rotated_channels
 from opcarve.native.kernels.matmul_int8 import quantized_rows
 
-_C = headers.constants("matmul_blocks.h") | headers.constants("quantize_blocks.h")
+_C = headers.constants("matmul_blocks.h") | headers.constants("block_tiles.h") | headers.constants("quantize_blocks.h")
 _WORDS = _C["OC_BLOCK_WORDS"]
 
 
-def _steps(x: torch.Tensor) -> torch.Tensor:
-    blocks = torch.unflatten(pad(x, (0, -x.shape[-1] % BLOCK)), -1, (-1, BLOCK))
-    largest = blocks.abs().amax(-1, keepdim=True).expand_as(blocks)
-    return largest.flatten(-2)[..., : x.shape[-1]] / _C["OC_BLOCK_TOP"]
+def _steps(rotated: torch.Tensor) -> torch.Tensor:
+    blocks = torch.unflatten(rotated, -1, (-1, BLOCK))
+    return blocks.abs().amax(-1, keepdim=True).expand_as(blocks).flatten(-2) / _C["OC_BLOCK_LARGEST"]
 
 
-def _decoded(rows: torch.Tensor, depth: int) -> torch.Tensor:
+def _decoded(rows: torch.Tensor, _shape: torch.Size) -> torch.Tensor:
     blocks = torch.unflatten(rows, -1, (-1, _WORDS))
-    pairs = torch.unflatten(blocks[..., : BLOCK // 2].contiguous().view(torch.int16), -1, (-1, 2))
-    return (pairs.mT.flatten(-2) * blocks[..., _C["OC_BLOCK_SCALE"], None]).flatten(-2)[:, :depth]
+    codes = torch.unflatten(blocks[..., :PANEL].contiguous().view(torch.int8), -1, (PANEL, 4)).mT.flatten(-2)
+    return (codes * blocks[..., _C["OC_BLOCK_SCALE"], None]).flatten(-2)
 
 
-def _expand(step: MatMul) -> Buffer:
-    assert step.weight and step.packed and isinstance(step.format, Blocks)
+def _rotation_fields(weight: Weight) -> dict[str, Setting]:
+    return {"rotated": rotated_channels(weight), "factors": matrix_pointer(1, weight.stored)}
+
+
+def _multiply(step: MatMul) -> Buffer:
+    weight, stored_as = step.weight, step.format
+    assert weight and isinstance(stored_as, Blocks)
     *outer, columns = step.shape()
-    depth, grid = step.weight.depth, (1, product(outer), columns)
-    blocks = blocks_in(depth)
-    left = quantized_rows("quantize_blocks", step.left, blocks * _WORDS)
-    step.rounded_input = RoundedInput(buffer=left, decode=lambda rows: _decoded(rows, depth), steps=_steps)
-    sums_and_unpacked = _C["OC_BLOCKS_ROWS"] + _C["OC_BLOCKS_AT_ONCE"] * _WORDS
+    blocks, grid, rotation = blocks_in(weight.depth), (1, product(outer), columns), Rotation.of(weight)
+    basis = rotation.rotated, *rotation.input_factors.tolist()
+    left = quantized_rows("quantize_blocks", step.left, blocks * _WORDS, _rotation_fields(weight), basis)
+    step.rounded_input = RoundedInput(
+        buffer=left, decode=_decoded, steps=_steps, rotate=rotation.rotate_input, restore=rotation.restore_input
+    )
+    unpacked_lines = 0 if stored_as.bits == 8 else _C["OC_BLOCKS_AT_ONCE"] * (PANEL + 1) + 1
     return launch(
         "matmul_blocks",
         grid=grid,
@@ -42,14 +53,41 @@ def _expand(step: MatMul) -> Buffer:
         place=lambda _, row, column: (*unflatten(row, outer), column),
         job={
             "blocks": blocks,
-            "panel_floats": example(product(step.packed.shape[2:])),
-            "reader": f"&oc_blocks_of_{step.format.bits}",
+            "panel_stride": stored_as.panel_lines(weight) * PANEL,
+            "bits": stored_as.bits,
             "left": pointer(grid[:2], left, lambda _, row: (row, 0)),
-            "right": matrix_pointer(1, step.packed),
+            "right": pointer((1,), weight.stored, lambda _: (0, stored_as.first_panel_line(weight), 0)),
         },
-        scratch=sums_and_unpacked * _C["OC_BLOCKS_MOST_COLUMNS"],
+        scratch=(_C["OC_BLOCKS_ROWS"] + unpacked_lines) * _C["OC_BLOCKS_COLUMNS"],
         flops=2 * product(grid) * blocks * BLOCK,
     )
 
 
-DRIVER = Driver(MatMul, _expand, lambda step: isinstance(step.format, Blocks) and step.left.count != 0)
+def _gather(step: Embedding) -> Buffer:
+    weight, stored_as = step.weight, step.format
+    assert weight and isinstance(stored_as, Blocks)
+    outer, length = step.ids.shape, blocks_in(weight.depth) * BLOCK
+    grid = 1, product(outer), weight.depth
+
+    def element(row: Index, channel: Index) -> Value:
+        token = lookup(step.ids[unflatten(row, outer)], weight.columns, False, origin())
+        return stored_as.rotated_element(weight, token, channel)
+
+    rotated = operand(compute((grid[1], length), element))
+    rows = launch(
+        "unrotate",
+        grid=grid,
+        shape=step.shape(),
+        place=lambda _, row, channel: (*unflatten(row, outer), channel),
+        job={"length": length, "row": pointer(grid[:2], rotated, lambda _, row: (row, 0)), **_rotation_fields(weight)},
+        scratch=length,
+        flops=7 * rotated.count,  # Six stages of sums, and the factors.
+        headers=["rotate.h"],
+    )
+    return compute(rows.shape, lambda *index: rows[index].to(step.dtype()))
+
+
+DRIVERS = (
+    Driver(MatMul, _multiply, lambda step: isinstance(step.format, Blocks) and step.left.count != 0),
+    Driver(Embedding, _gather, lambda step: isinstance(step.format, Blocks)),
+)

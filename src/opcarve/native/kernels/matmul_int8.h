@@ -5,14 +5,12 @@
 #ifndef OC_MATMUL_INT8_H
 #define OC_MATMUL_INT8_H
 
-#include "integers.h"
+#include "microkernels.h"
 #include "quantize.h"
 
 enum {
     OC_INT8_BLOCK_ROWS = 192,   /* Rows that share one reading of a block's weights. */
     OC_INT8_BLOCK_COLUMNS = 64, /* The widest register tile. */
-    OC_INT8_MOST_ROWS = 6,      /* The tallest one. */
-    OC_INT8_STEPS = 4,          /* Words between two prefetches. */
 };
 
 typedef struct {
@@ -23,84 +21,100 @@ typedef struct {
     int64_t block_rows, row_blocks; /* Set by the driver. */
 } oc_matmul_int8_job;
 
-OC_INLINE void oc_int8_tile(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out, uintptr_t ahead,
-                            uintptr_t ahead_step, const int rows, const int vectors, const bool dots) {
-    const int64_t words = job->words, panel_stride = (words + 2) * OC_PANEL;
-#define OC_WEIGHTS(line, each) oc_load(right + each * OC_LANES / OC_PANEL * panel_stride + (line) * OC_PANEL + each * OC_LANES % OC_PANEL, OC_LANES)
-    oc_mask sums[OC_INT8_MOST_ROWS][8];
-    const float *a[OC_INT8_MOST_ROWS];
+/* A few rows by the columns of one register tile, over the whole depth. */
+typedef struct {
+    const float *const *rows;
+    const float *panels;
+    int64_t words;
+    float *results;
+    uintptr_t ahead, ahead_step;
+} oc_int8_strip;
+
+OC_INLINE void oc_int8_tile(const oc_int8_isa *isa, oc_int8_strip *strip, int rows, int vectors) {
+    const int64_t panel_stride = (strip->words + 2) * OC_PANEL;
+    const float *const panels = strip->panels;
+    float *const results = strip->results;
+    const float *words[OC_MOST_TILE_ROWS];
+    OC_UNROLL for (int row = 0; row < rows; row++) words[row] = strip->rows[row];
+    const oc_int8_operands operands = {words, OC_PANEL, strip->words, panels + 2 * OC_PANEL, panel_stride, false};
+    oc_int32_tile sums = {{{0}}};
+    uintptr_t ahead = strip->ahead;
+    oc_add_int8_products(isa, sums, operands, &ahead, strip->ahead_step, rows, vectors);
+    strip->ahead = ahead;
     OC_UNROLL for (int row = 0; row < rows; row++) {
-        a[row] = left[row] + OC_PANEL;
-        OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = (oc_mask){0};
-    }
-    for (int64_t first = 0; first < words; first += OC_INT8_STEPS, ahead += ahead_step) {
-        if (rows > 1) __builtin_prefetch((const void *)ahead, 0, 2);
-        OC_UNROLL for (int step = 0; step < OC_INT8_STEPS; step++) {
-            oc_mask weights[8];
-            OC_UNROLL for (int each = 0; each < vectors; each++) weights[each] = (oc_mask)OC_WEIGHTS(first + step + 2, each);
-            OC_UNROLL for (int row = 0; row < rows; row++) {
-                const oc_mask x = oc_splat_word(a[row] + first + step);
-                OC_UNROLL for (int each = 0; each < vectors; each++) sums[row][each] = oc_add_byte_products(sums[row][each], x, weights[each], dots);
-            }
-        }
-    }
-    OC_UNROLL for (int row = 0; row < rows; row++) {
-        OC_UNROLL for (int each = 0; each < vectors; each++)
-            oc_store(out + row * OC_INT8_BLOCK_COLUMNS + each * OC_LANES, (oc_vector)sums[row][each], OC_LANES);
+        OC_UNROLL for (int vector = 0; vector < vectors; vector++)
+            oc_store(results + row * OC_INT8_BLOCK_COLUMNS + vector * OC_LANES, (oc_vector)sums[row][vector], OC_LANES);
     }
     for (int row = 0; row < rows; row++) {
-        const float scale = left[row][0], zero = left[row][1] - OC_BYTE_BIAS(dots);
-        OC_UNROLL for (int each = 0; each < vectors; each++) {
-            float *at = out + row * OC_INT8_BLOCK_COLUMNS + each * OC_LANES;
-            const oc_vector sum = __builtin_convertvector((oc_mask)oc_load(at, OC_LANES), oc_vector);
-            oc_store(at, oc_fma(oc_splat(-zero), OC_WEIGHTS(1, each), sum) * scale * OC_WEIGHTS(0, each), OC_LANES);
+        const float scale = strip->rows[row][0];
+        const int zero_point = (int)strip->rows[row][1] - isa->bias;
+        OC_UNROLL for (int vector = 0; vector < vectors; vector++) {
+            float *result = results + row * OC_INT8_BLOCK_COLUMNS + vector * OC_LANES;
+            const oc_vector weight_scales = (oc_vector)oc_load_columns(panels, panel_stride, vector);
+            const oc_mask weight_sums = oc_load_columns(panels + OC_PANEL, panel_stride, vector);
+            const oc_mask sum = (oc_mask)oc_load(result, OC_LANES) - zero_point * weight_sums;
+            oc_store(result, __builtin_convertvector(sum, oc_vector) * scale * weight_scales, OC_LANES);
         }
     }
-#undef OC_WEIGHTS
 }
 
-typedef void oc_int8_tile_function(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out,
-                                   uintptr_t ahead, uintptr_t step);
-#define OC_INT8_TILE(name, rows, vectors, dots)                                                                        \
-    OC_SHARED void oc_int8_##name(const oc_matmul_int8_job *job, const float *const *left, const float *right, float *out, \
-                                  uintptr_t ahead, uintptr_t step) {                                                   \
-        oc_int8_tile(job, left, right, out, ahead, step, rows, vectors, dots);                                         \
-    }
-/* Without dot products the products pass through registers of their own, which leaves room for fewer sums. */
-#define OC_PAIRS_ROWS (OC_LANES == 4 ? 2 : 4)
-#define OC_PAIRS_VECTORS (OC_LANES == 8 ? 2 : 4)
-OC_INT8_TILE(dots_6, 6, 4, true)
-OC_INT8_TILE(dots_2, 2, 4, true)
-OC_INT8_TILE(dots_1, 1, 4, true)
-OC_INT8_TILE(pairs, OC_PAIRS_ROWS, OC_PAIRS_VECTORS, false)
-OC_INT8_TILE(pairs_1, 1, 4, false)
+typedef struct {
+    int height, width;
+    void (*tall)(oc_int8_strip *strip), (*two_rows)(oc_int8_strip *strip);
+    void (*one_row)(oc_int8_strip *strip); /* It is OC_MOST_TILE_VECTORS wide. */
+} oc_int8_kernels;
+
+#define OC_INT8_TILE(isa, name, rows, vectors)                                                                         \
+    OC_FUNCTION void oc_int8_##isa##_##name(oc_int8_strip *strip) { oc_int8_tile(&oc_##isa, strip, rows, vectors); }
+#define OC_INT8_KERNELS(isa)                                                                                           \
+    OC_INT8_TILE(isa, tall, oc_##isa.rows, oc_##isa.vectors)                                                           \
+    OC_INT8_TILE(isa, two_rows, 2, oc_##isa.vectors)                                                                   \
+    OC_INT8_TILE(isa, one_row, 1, OC_MOST_TILE_VECTORS)
+OC_INT8_ISAS(OC_INT8_KERNELS)
+
+OC_INLINE oc_int8_kernels oc_choose_int8_kernels(const oc_frame *frame) {
+#define OC_TRY(isa)                                                                                                    \
+    if (oc_int8_isa_suits(&oc_##isa, frame, OC_NARROW_PAIRS))                                                          \
+        return (oc_int8_kernels){oc_##isa.rows, oc_##isa.vectors * OC_LANES, oc_int8_##isa##_tall,                     \
+                                 oc_int8_##isa##_two_rows, oc_int8_##isa##_one_row};
+    OC_INT8_ISAS(OC_TRY)
+#undef OC_TRY
+    __builtin_unreachable();
+}
 
 OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
     const oc_matmul_int8_job *job = argument;
-    oc_tile tile = {scratch, OC_INT8_BLOCK_COLUMNS, 0, task % job->row_blocks * job->block_rows, 0, task / job->row_blocks * OC_INT8_BLOCK_COLUMNS, 0};
+    const oc_int8_kernels kernels = oc_choose_int8_kernels(frame);
+    oc_tile tile = {.values = scratch, .stride = OC_INT8_BLOCK_COLUMNS};
+    tile.row = task % job->row_blocks * job->block_rows;
     tile.rows = oc_min(job->block_rows, job->rows - tile.row);
+    tile.column = task / job->row_blocks * OC_INT8_BLOCK_COLUMNS;
     tile.columns = oc_min(OC_INT8_BLOCK_COLUMNS, job->columns - tile.column);
-    const float *rows[OC_INT8_BLOCK_ROWS + OC_INT8_MOST_ROWS];
-    for (int64_t row = 0; row < tile.rows + OC_INT8_MOST_ROWS; row++) rows[row] = row < tile.rows ? job->left(frame, 0, tile.row + row) : rows[row - 1];
+    const float *rows[OC_INT8_BLOCK_ROWS + OC_MOST_TILE_ROWS];
+    for (int64_t row = 0; row < tile.rows + OC_MOST_TILE_ROWS; row++)
+        rows[row] = row < tile.rows ? job->left(frame, 0, tile.row + row) : rows[row - 1];
     const int64_t column_floats = job->words + 2;
-    const float *right = (const float *)job->right(frame, 0) + tile.column * column_floats;
-    /* The tiles share out the prefetching of the next columns' weights. */
-    uintptr_t ahead = (uintptr_t)(right + OC_INT8_BLOCK_COLUMNS * column_floats);
-    const bool dots = OC_HAS_DOT_PRODUCTS(frame);
-    const int64_t height = dots ? 6 : OC_PAIRS_ROWS, width = (dots ? 4 : OC_PAIRS_VECTORS) * OC_LANES;
-    const uintptr_t step = (uintptr_t)oc_min(64, oc_ceil_divide(width * 4 * OC_INT8_STEPS * height, job->rows));
-    const uintptr_t share = step * (uintptr_t)(job->words / OC_INT8_STEPS);
-    ahead += share * (uintptr_t)(tile.row / height * (OC_INT8_BLOCK_COLUMNS / width));
-    const int64_t end = tile.row + tile.rows;
-    for (const float *const *strip = rows; tile.row < end; tile.row += tile.rows, strip += tile.rows) {
+    const float *panels = (const float *)job->right(frame, 0) + tile.column * column_floats;
+
+    /* The tiles of all row blocks share out the prefetching of the next columns' weights. */
+    oc_int8_strip strip = {.rows = rows, .words = job->words};
+    const int64_t turn_bytes = kernels.width * 4 * OC_WORDS_PER_TURN;
+    strip.ahead_step = (uintptr_t)oc_min(OC_LINE_BYTES, oc_ceil_divide(turn_bytes * kernels.height, job->rows));
+    const int64_t earlier_tiles = tile.row / kernels.height * (OC_INT8_BLOCK_COLUMNS / kernels.width);
+    strip.ahead = (uintptr_t)(panels + OC_INT8_BLOCK_COLUMNS * column_floats) +
+                  strip.ahead_step * (uintptr_t)(earlier_tiles * job->words / OC_WORDS_PER_TURN);
+
+    for (const int64_t end = tile.row + tile.rows; tile.row < end; tile.row += tile.rows, strip.rows += tile.rows) {
         const int64_t left = end - tile.row;
-        int64_t taken = height;
-        oc_int8_tile_function *multiply = dots ? oc_int8_dots_6 : oc_int8_pairs;
-        if (dots && left <= 4) taken = 2, multiply = oc_int8_dots_2;
-        if (left == 1) taken = 1, multiply = dots ? oc_int8_dots_1 : oc_int8_pairs_1;
-        for (int64_t column = 0; column < tile.columns; column += taken == 1 ? 4 * OC_LANES : width, ahead += share)
-            multiply(job, strip, right + column * column_floats, scratch + column, ahead, step);
-        tile.rows = oc_min(taken, left);
+        const bool is_tall = left > kernels.height * 2 / 3;
+        void (*multiply)(oc_int8_strip *) = left == 1 ? kernels.one_row : is_tall ? kernels.tall : kernels.two_rows;
+        const int width = left == 1 ? OC_MOST_TILE_VECTORS * OC_LANES : kernels.width;
+        for (int64_t column = 0; column < tile.columns; column += width) {
+            strip.panels = panels + column * column_floats;
+            strip.results = scratch + column;
+            multiply(&strip);
+        }
+        tile.rows = oc_min(is_tall ? kernels.height : 2, left);
         job->finish(frame, &tile);
     }
 }
@@ -108,10 +122,12 @@ OC_FUNCTION void oc_matmul_int8_block(oc_frame *frame, const void *argument, int
 OC_SHARED void oc_matmul_int8(oc_frame *frame, oc_matmul_int8_job *job) {
     if (job->rows <= 0) return;
     const int64_t column_blocks = oc_ceil_divide(job->columns, OC_INT8_BLOCK_COLUMNS);
-    job->block_rows = oc_ceil_divide(oc_ceil_divide(job->rows, oc_ceil_divide(job->rows, OC_INT8_BLOCK_ROWS)), 12) * 12;
+    const int64_t even_rows = oc_ceil_divide(job->rows, oc_ceil_divide(job->rows, OC_INT8_BLOCK_ROWS));
+    job->block_rows = oc_ceil_divide(even_rows, 12) * 12; /* Every tile's height divides 12. */
     job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);
     const double work = (double)oc_max(job->rows, 8) * (double)job->columns * (double)job->words;
-    frame->run(frame, oc_matmul_int8_block, job, job->row_blocks * column_blocks, work > 2.0 * OC_WORTH_SHARING * OC_LANES);
+    frame->run(frame, oc_matmul_int8_block, job, job->row_blocks * column_blocks,
+               work > 2.0 * OC_WORTH_SHARING * OC_LANES);
 }
 
 #endif

@@ -1,5 +1,7 @@
 """Products of 8-bit rows and 8-bit weights. Each row gets its scale at run time (quantize.h), so none is calibrated."""
 
+from collections.abc import Mapping
+
 import torch
 
 from opcarve.native import headers
@@ -7,30 +9,37 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import product, unflatten
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.program import Setting
 from opcarve.native.ir.steps import MatMul, RoundedInput
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.int8 import Int8Panels, words_for
 
-_C = headers.constants("matmul_int8.h")
+_C = headers.constants("matmul_int8.h") | headers.constants("isa.h")
 
 
-def quantized_rows(driver: str, x: Buffer, width: int) -> Buffer:
-    """The rows of `x` as a quantising driver leaves them, each in `width` words. Several products share them."""
+def quantized_rows(
+    driver: str, x: Buffer, width: int, fields: Mapping[str, Setting] | None = None, basis: object = None
+) -> Buffer:
+    """The rows of `x` as a quantising driver leaves them, each in `width` words.
+
+    `fields` are added to the driver's job. Products that give the same `basis` share the rows.
+    """
 
     def make() -> Buffer:
         *outer, length = x.shape
         grid = 1, product(outer), width
+        rows = pointer(grid[:2], operand(x), lambda _, row: (*unflatten(row, outer), 0))
         return launch(
             driver,
             grid=grid,
             shape=grid[1:],
             place=lambda _, row, word: (row, word),
-            job={"length": length, "row": pointer(grid[:2], operand(x), lambda _, row: (*unflatten(row, outer), 0))},
+            job={"length": length, "row": rows, **(fields or {})},
             scratch=padded(width),
             flops=4 * x.count,  # Two to find the range, and two to round.
         )
 
-    return shared((driver, x), make)
+    return shared((driver, x, basis), make)
 
 
 def row_steps(x: torch.Tensor) -> torch.Tensor:
@@ -38,10 +47,10 @@ def row_steps(x: torch.Tensor) -> torch.Tensor:
     return x.amax(-1, keepdim=True).clamp(min=0) / 255 - x.amin(-1, keepdim=True).clamp(max=0) / 255
 
 
-def _decoded(rows: torch.Tensor, depth: int) -> torch.Tensor:
+def _decoded(rows: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     scales, zeros = rows[:, :1], rows[:, 1:2]
     levels = torch.unflatten(rows[:, PANEL:].contiguous().view(torch.uint8), 1, (-1, PANEL, 4)).mT.flatten(1)
-    return (levels[:, :depth] - zeros) * scales
+    return (levels[:, : shape[-1]] - zeros) * scales
 
 
 def _expand(step: MatMul) -> Buffer:
@@ -50,7 +59,7 @@ def _expand(step: MatMul) -> Buffer:
     depth, grid = step.weight.depth, (1, product(outer), columns)
     words = words_for(depth)
     left = quantized_rows("quantize", step.left, PANEL + words)
-    step.rounded_input = RoundedInput(buffer=left, decode=lambda rows: _decoded(rows, depth), steps=row_steps)
+    step.rounded_input = RoundedInput(buffer=left, decode=_decoded, steps=row_steps)
     return launch(
         "matmul_int8",
         grid=grid,
@@ -61,7 +70,7 @@ def _expand(step: MatMul) -> Buffer:
             "left": pointer(grid[:2], left, lambda _, row: (row, 0)),
             "right": matrix_pointer(1, step.packed),
         },
-        scratch=_C["OC_INT8_MOST_ROWS"] * _C["OC_INT8_BLOCK_COLUMNS"],
+        scratch=_C["OC_MOST_TILE_ROWS"] * _C["OC_INT8_BLOCK_COLUMNS"],
         flops=2 * product(grid) * 4 * words,
     )
 

@@ -26,21 +26,22 @@ OC_INLINE oc_vector oc_add_product(oc_vector sum, oc_vector x, oc_vector weights
 #endif
 }
 
+typedef oc_vector oc_multiply_add(oc_vector sum, oc_vector x, oc_vector weights);
 typedef oc_vector oc_sums[OC_TILE_ROWS][OC_ROW_PANELS * OC_PANEL_VECTORS];
 
-OC_INLINE void oc_step_sums(oc_sums sums, const float *const *a, const float *const *b, int64_t k, const int rows,
-                            const int vectors) {
+OC_INLINE void oc_step_sums(oc_multiply_add *multiply_add, oc_sums sums, const float *const *a, const float *const *b,
+                            int64_t k, const int rows, const int vectors) {
     oc_vector weights[OC_ROW_PANELS * OC_PANEL_VECTORS];
     OC_UNROLL for (int each = 0; each < vectors; each++)
         weights[each] = oc_load(b[each / OC_PANEL_VECTORS] + k * OC_PANEL + each % OC_PANEL_VECTORS * OC_LANES, OC_LANES);
     OC_UNROLL for (int row = 0; row < rows; row++) {
-        const oc_vector x = oc_splat(a[row][k]);
+        const oc_vector x = (oc_vector)oc_splat_word(a[row] + k);
         OC_UNROLL for (int each = 0; each < vectors; each++)
-            sums[row][each] = oc_add_product(sums[row][each], x, weights[each]);
+            sums[row][each] = multiply_add(sums[row][each], x, weights[each]);
     }
 }
 
-OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const int vectors) {
+OC_INLINE void oc_tile_product(oc_multiply_add *multiply_add, const oc_product *product, const int rows, const int vectors) {
     const int panels = (vectors + OC_PANEL_VECTORS - 1) / OC_PANEL_VECTORS;
     const int64_t panel_stride = product->panel_stride, stride = product->sums_stride;
     const float *a[OC_TILE_ROWS], *b[OC_ROW_PANELS];
@@ -66,13 +67,13 @@ OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const 
                     OC_UNROLL for (int panel = 0; panel < panels; panel++)
                         __builtin_prefetch((const void *)((uintptr_t)b[panel] + (uintptr_t)ahead), 0, 2);
                 }
-                OC_UNROLL for (int k = 0; k < OC_STEPS; k++) oc_step_sums(sums, a, b, k, rows, vectors);
+                OC_UNROLL for (int k = 0; k < OC_STEPS; k++) oc_step_sums(multiply_add, sums, a, b, k, rows, vectors);
                 OC_UNROLL for (int row = 0; row < rows; row++) OC_ADVANCE(a[row], OC_STEPS);
                 OC_UNROLL for (int panel = 0; panel < panels; panel++) OC_ADVANCE(b[panel], OC_STEPS * OC_PANEL);
             }
             left &= OC_STEPS - 1;
         }
-        for (int64_t k = 0; k < left; k++) oc_step_sums(sums, a, b, k, rows, vectors);
+        for (int64_t k = 0; k < left; k++) oc_step_sums(multiply_add, sums, a, b, k, rows, vectors);
         if (__builtin_expect(runs == 0, 1)) break;
         OC_UNROLL for (int row = 0; row < rows; row++) a[row] += left + product->gap;
         OC_UNROLL for (int panel = 0; panel < panels; panel++) b[panel] += left * OC_PANEL;
@@ -91,18 +92,49 @@ OC_INLINE void oc_tile_product(const oc_product *product, const int rows, const 
     }
 }
 
-#define OC_TILE(rows, panels)                                                                                          \
-    OC_SHARED void oc_tile_##rows##x##panels(const oc_product *product) {                                              \
-        oc_tile_product(product, rows < OC_TILE_ROWS ? rows : OC_TILE_ROWS,                                            \
+/* The register tiles of one instruction set. Number `panels - 1` of each row is that many panels wide. */
+typedef void oc_tile_function(const oc_product *product);
+typedef oc_tile_function *const oc_tiles[OC_TILE_ROWS + 1][4];
+
+#define OC_TILE(isa, multiply_add, rows, panels)                                                                       \
+    OC_FUNCTION void oc_##isa##_tile_##rows##x##panels(const oc_product *product) {                                    \
+        oc_tile_product(multiply_add, product, rows < OC_TILE_ROWS ? rows : OC_TILE_ROWS,                              \
                         (panels < OC_ROW_PANELS ? panels : OC_ROW_PANELS) * OC_PANEL_VECTORS);                         \
     }
-#define OC_TILES(rows) OC_TILE(rows, 1) OC_TILE(rows, 2) OC_TILE(rows, 3) OC_TILE(rows, 4)
-OC_TILES(1) OC_TILES(2) OC_TILES(4) OC_TILES(5) OC_TILES(6)
-/* For a last panel that is at most half full. */
-OC_SHARED void oc_half_tile(const oc_product *product) { oc_tile_product(product, OC_TILE_ROWS, (OC_PANEL_VECTORS + 1) / 2); }
+#define OC_TILE_ROW(isa, multiply_add, rows)                                                                           \
+    OC_TILE(isa, multiply_add, rows, 1)                                                                                \
+    OC_TILE(isa, multiply_add, rows, 2)                                                                                \
+    OC_TILE(isa, multiply_add, rows, 3)                                                                                \
+    OC_TILE(isa, multiply_add, rows, 4)
+#define OC_TILES_UP_TO(widest, isa, rows)                                                                              \
+    {oc_##isa##_tile_##rows##x1, widest >= 2 ? oc_##isa##_tile_##rows##x2 : NULL,                                      \
+     widest >= 4 ? oc_##isa##_tile_##rows##x3 : NULL, widest >= 4 ? oc_##isa##_tile_##rows##x4 : NULL}
+/* Three rows are multiplied as four. */
+#if OC_TILE_ROWS == 6
+#define OC_TALLER_TILES(isa)                                                                                           \
+    OC_TILES_UP_TO(OC_TILE_PANELS, isa, 4), OC_TILES_UP_TO(OC_TILE_PANELS, isa, 4),                                    \
+        OC_TILES_UP_TO(OC_TILE_PANELS, isa, 5), OC_TILES_UP_TO(OC_TILE_PANELS, isa, 6)
+#else
+#define OC_TALLER_TILES(isa)
+#endif
+/* In place of a tile of no rows stands one of full height, for a last panel that is at most half full. */
+#define OC_TILES(isa, multiply_add)                                                                                    \
+    OC_TILE_ROW(isa, multiply_add, 1)                                                                                  \
+    OC_TILE_ROW(isa, multiply_add, 2)                                                                                  \
+    OC_TILE_ROW(isa, multiply_add, 4)                                                                                  \
+    OC_TILE_ROW(isa, multiply_add, 5)                                                                                  \
+    OC_TILE_ROW(isa, multiply_add, 6)                                                                                  \
+    OC_FUNCTION void oc_##isa##_half_tile(const oc_product *product) {                                                 \
+        oc_tile_product(multiply_add, product, OC_TILE_ROWS, (OC_PANEL_VECTORS + 1) / 2);                              \
+    }                                                                                                                  \
+    OC_FUNCTION oc_tiles oc_##isa##_tiles = {{OC_LANES < OC_PANEL ? oc_##isa##_half_tile : NULL},                      \
+                                             OC_TILES_UP_TO(OC_ROW_PANELS, isa, 1),                                    \
+                                             OC_TILES_UP_TO(OC_TILE_PANELS, isa, 2),                                   \
+                                             OC_TALLER_TILES(isa)};
+OC_TILES(float32, oc_add_product)
 
 /* Up to OC_TILE_ROWS rows by all of `columns`. */
-OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns) {
+OC_INLINE void oc_multiply_strip(oc_tiles tiles, oc_product *tile, int64_t rows, int64_t columns) {
     const float *const first_panel = tile->panels;
     float *const first_sum = tile->sums;
     const uintptr_t first_ahead = tile->ahead;
@@ -111,20 +143,7 @@ OC_SHARED void oc_multiply_strip(oc_product *tile, int64_t rows, int64_t columns
     for (int64_t left = (int64_t)((uint64_t)(columns + OC_PANEL - 1) / OC_PANEL), width; left > 0; left -= width) {
         /* Two tiles of middle width beat a wide and a narrow one. */
         width = widest == 4 && (left == 5 || left == 6 || left == 9) ? 3 : oc_min(widest, left);
-#define OC_BY_WIDTH(rows, most)                                                                                        \
-    do {                                                                                                               \
-        if (most >= 4 && width == 4) oc_tile_##rows##x4(tile);                                                         \
-        else if (most >= 4 && width == 3) oc_tile_##rows##x3(tile);                                                    \
-        else if (most >= 2 && width == 2) oc_tile_##rows##x2(tile);                                                    \
-        else oc_tile_##rows##x1(tile);                                                                                 \
-    } while (0)
-        if (half_last && left == 1) oc_half_tile(tile);
-        else if (OC_TILE_ROWS > 5 && rows > 5) OC_BY_WIDTH(6, OC_TILE_PANELS);
-        else if (OC_TILE_ROWS > 4 && rows > 4) OC_BY_WIDTH(5, OC_TILE_PANELS);
-        else if (OC_TILE_ROWS > 2 && rows > 2) OC_BY_WIDTH(4, OC_TILE_PANELS);
-        else if (rows > 1) OC_BY_WIDTH(2, OC_TILE_PANELS);
-        else OC_BY_WIDTH(1, OC_ROW_PANELS);
-#undef OC_BY_WIDTH
+        tiles[half_last && left == 1 ? 0 : rows][width - 1](tile);
         tile->panels += width * tile->panel_stride;
         tile->ahead += (uintptr_t)(width * tile->panel_stride) * sizeof(float);
         tile->sums += width * OC_PANEL;
@@ -148,7 +167,8 @@ typedef struct {
 } oc_handover;
 
 /* The whole of `rows` by `columns`. `whole.ahead`, unless 0, is where the next call's panels begin. */
-OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t columns, const oc_handover *then) {
+OC_SHARED void oc_multiply_with(oc_tiles tiles, const oc_product *whole, int64_t rows, int64_t columns,
+                                const oc_handover *then) {
     oc_product strip = *whole;
     /* The strips share out the prefetching, so that it never asks for more than memory can give. */
     const uint32_t strips = (uint32_t)(rows + OC_TILE_ROWS - 1) / OC_TILE_ROWS;
@@ -156,7 +176,7 @@ OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t column
     strip.ahead = whole->ahead ? whole->ahead : (uintptr_t)whole->panels;
     for (int64_t row = 0, count; row < rows; row += count) {
         count = oc_strip_rows(rows - row);
-        oc_multiply_strip(&strip, count, columns);
+        oc_multiply_strip(tiles, &strip, count, columns);
         if (then) {
             oc_tile tile = then->tile;
             tile.values = strip.sums, tile.row += row, tile.rows = count;
@@ -168,7 +188,11 @@ OC_SHARED void oc_multiply(const oc_product *whole, int64_t rows, int64_t column
     }
 }
 
-/* Three rows are multiplied as four. */
+OC_INLINE void oc_multiply(const oc_product *whole, int64_t rows, int64_t columns, const oc_handover *then) {
+    oc_multiply_with(oc_float32_tiles, whole, rows, columns, then);
+}
+
+/* Repeats the last row, for a tile that is taller than its strip. */
 OC_INLINE void oc_pad_rows(const float **rows, int64_t count) {
     if (count % OC_TILE_ROWS) rows[count] = rows[count - 1];
 }

@@ -26,7 +26,7 @@ OC_INLINE void oc_quantize_row(const float *from, int64_t length, float *to, con
     const float low = oc_minimum_lanes(least), scale = oc_maximum_lanes(most) / 255 - low / 255;
     const float inverse = scale > 0x1p-126f ? 1 / scale : 0, zero = (0x1.8p23f - low * inverse) - 0x1.8p23f;
     /* An infinity or a NaN makes the whole row of results NaN. */
-    to[0] = scale + oc_add_lanes(poison), to[1] = zero;
+    to[0] = scale + oc_add_lanes(poison), to[1] = zero == zero ? zero : 0;
     for (int64_t at = 0; at < length; at += 4 * OC_PANEL) {
         to += OC_PANEL;
         OC_UNROLL for (int lane = 0; lane < OC_PANEL; lane += OC_LANES) {

@@ -1,53 +1,60 @@
-/* A row of floats as 16-bit integers, in blocks that each have their own scale. An outlier then costs only its own
- * block some of fifteen bits, which is what lets a language model's activations be integers at all.
+/* Rotates a row of floats (rotate.h), and quantises it to signed bytes with a scale for each block.
  *
- * A block becomes sixteen words, its scale and its sum. Word n holds floats n and n + 16, so none changes its lane. */
+ * A block becomes sixteen words, its scale, and the sum of its bytes. Word n holds channels n, n + 16, n + 32 and
+ * n + 48, so no byte changes its lane. */
 #ifndef OC_QUANTIZE_BLOCKS_H
 #define OC_QUANTIZE_BLOCKS_H
 
-#include "row_statistics.h"
+#include "rotate.h"
 
-enum { OC_BLOCK = 32, OC_BLOCK_SCALE = 16, OC_BLOCK_SUM = 17, OC_BLOCK_WORDS = 18, OC_BLOCK_TOP = 32767 };
+enum { OC_BLOCK_SCALE = 16, OC_BLOCK_SUM = 17, OC_BLOCK_WORDS = 18, OC_BLOCK_LARGEST = 127 };
 
-typedef struct {
-    int64_t batches, rows, columns, length;
-    oc_row_at *row;
-    oc_finish *finish;
-} oc_quantize_blocks_job;
+typedef oc_rotate_job oc_quantize_blocks_job;
 
-OC_INLINE void oc_quantize_block(const float *from, int64_t length, float *to, const bool whole) {
-    oc_vector x[OC_BLOCK / OC_LANES], largest = {0}, sum = {0};
-    OC_UNROLL for (int each = 0; each < OC_BLOCK / OC_LANES; each++) {
-        x[each] = oc_load_within(from, each * OC_LANES, length, whole);
-        largest = oc_larger(oc_abs(x[each]), largest);
+OC_INLINE void oc_quantize_block(const oc_vector x[OC_BLOCK_VECTORS], float *to) {
+    oc_vector sizes = {0};
+    OC_UNROLL for (int vector = 0; vector < OC_BLOCK_VECTORS; vector++) sizes = oc_larger(oc_abs(x[vector]), sizes);
+    const float scale = oc_largest_lane(sizes) * (1.0f / OC_BLOCK_LARGEST);
+    const float inverse = scale > 0x1p-126f ? 1 / scale : 0;
+    oc_vector sums = {0};
+    OC_UNROLL for (int vector = 0; vector < OC_PANEL / OC_LANES; vector++) {
+        oc_bits words = {0};
+        OC_UNROLL for (int byte = 0; byte < 4; byte++) {
+            /* Beside 1.5 * 2^23, a float's low bits are the nearest integer. */
+            const oc_vector shifted = x[byte * OC_PANEL / OC_LANES + vector] * inverse + 0x1.8p23f;
+            words |= ((oc_bits)shifted & 0xFF) << 8 * byte;
+            sums += shifted - 0x1.8p23f;
+        }
+        oc_store(to + vector * OC_LANES, (oc_vector)words, OC_LANES);
     }
-    const float scale = oc_largest_lane(largest) * (1.0f / OC_BLOCK_TOP), inverse = scale > 0x1p-126f ? 1 / scale : 0;
-    OC_UNROLL for (int each = 0; each < OC_PANEL / OC_LANES; each++) {
-        /* Beside 1.5 * 2^23, a float's low bits are the nearest integer. */
-        const oc_vector low = x[each] * inverse + 0x1.8p23f, high = x[each + OC_PANEL / OC_LANES] * inverse + 0x1.8p23f;
-        oc_store(to + each * OC_LANES, (oc_vector)(((oc_bits)low & 0xFFFF) | (oc_bits)high << 16), OC_LANES);
-        sum += (low - 0x1.8p23f) + (high - 0x1.8p23f);
-    }
-    /* An infinity or a NaN makes the sum NaN, and with it the whole row of results. */
-    to[OC_BLOCK_SCALE] = scale, to[OC_BLOCK_SUM] = oc_add_lanes(sum) * scale;
+    /* An infinity or a NaN makes the sum NaN. The scale takes that on, and passes it to the whole row of results. */
+    const float sum = oc_add_lanes(sums);
+    const int32_t whole_sum = sum == sum ? (int32_t)sum : 0;
+    to[OC_BLOCK_SCALE] = scale + sum * 0;
+    memcpy(to + OC_BLOCK_SUM, &whole_sum, sizeof whole_sum);
 }
 
 OC_FUNCTION void oc_quantize_blocks_rows(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
     const oc_quantize_blocks_job *job = argument;
-    const int64_t step = oc_rows_per_task(job->length);
-    for (int64_t row = task * step; row < oc_min(job->rows, (task + 1) * step); row++) {
+    const uint16_t *factors = job->factors(frame, 0);
+    const int64_t rows_per_task = oc_rows_per_task(job->length), length = job->length, rotated = job->rotated;
+    for (int64_t row = task * rows_per_task; row < oc_min(job->rows, (task + 1) * rows_per_task); row++) {
         const float *from = job->row(frame, 0, row);
-        for (int64_t word = 0, at = 0; word < job->columns; word += OC_BLOCK_WORDS, at += OC_BLOCK) {
-            if (at + OC_BLOCK <= job->length) oc_quantize_block(from + at, OC_BLOCK, scratch + word, true);
-            else oc_quantize_block(from + oc_min(at, job->length), job->length - at, scratch + word, false);
+        for (int64_t first = 0; first < length; first += OC_BLOCK) {
+            oc_vector x[OC_BLOCK_VECTORS];
+            OC_UNROLL for (int vector = 0; vector < OC_BLOCK_VECTORS; vector++)
+                x[vector] = oc_load_within(from, first + vector * OC_LANES, length, first + OC_BLOCK <= length);
+            oc_apply_factors(x, factors + first);
+            if (first < rotated) oc_hadamard(x);
+            oc_quantize_block(x, scratch + first / OC_BLOCK * OC_BLOCK_WORDS);
         }
         job->finish(frame, &(oc_tile){scratch, 0, 0, row, 1, 0, job->columns});
     }
 }
 
 OC_SHARED void oc_quantize_blocks(oc_frame *frame, oc_quantize_blocks_job *job) {
-    frame->run(frame, oc_quantize_blocks_rows, job, oc_ceil_divide(job->rows, oc_rows_per_task(job->length)),
-               job->rows * job->length > OC_WORTH_SHARING);
+    const int64_t tasks = oc_ceil_divide(job->rows, oc_rows_per_task(job->length));
+    frame->run(frame, oc_quantize_blocks_rows, job, tasks, job->rows * job->length > OC_WORTH_SHARING);
 }
 
 #endif

@@ -4,8 +4,8 @@
 #ifndef OC_REQUANTIZE_H
 #define OC_REQUANTIZE_H
 
-#include "integers.h"
 #include "levels.h"
+#include "microkernels.h"
 
 typedef struct {
     int64_t batches, rows, columns; /* Groups, output pixels, and the outputs of one group. */
@@ -14,7 +14,7 @@ typedef struct {
     int64_t words;    /* Of four weights, at each tap. */
     int64_t block;    /* How many pixels a driver takes at once. */
     int zero;         /* The image's level for 0, which is also what lies around it. */
-    bool wide;        /* Whether two neighbouring weights may add up to more than 128 in size. */
+    oc_int8_range range; /* Of the weights. */
     oc_matrix_at *image, *filters;
     oc_matrix_at *terms; /* For each panel of outputs: the sums of their weights, their scales and their shifts. */
     /* Either floats go to `finish`, ... */
@@ -52,7 +52,7 @@ OC_INLINE int64_t oc_in_panels(int64_t column, int64_t lines) { return (column &
 enum { OC_TERM_LINES = 3 };
 
 /* What a sum starts from, so that it ends as the sum of (level - zero) * weight. */
-OC_INLINE oc_mask oc_first_sum(const float *terms, int zero, const bool dots) { return (oc_mask)oc_load(terms, OC_LANES) * (OC_BYTE_BIAS(dots) - zero); }
+OC_INLINE oc_mask oc_first_sum(const float *terms, int zero, int bias) { return (oc_mask)oc_load(terms, OC_LANES) * (bias - zero); }
 
 OC_INLINE oc_vector oc_scaled(oc_mask sum, const float *terms) {
     return oc_fma(__builtin_convertvector(sum, oc_vector), oc_load(terms + OC_PANEL, OC_LANES), oc_load(terms + 2 * OC_PANEL, OC_LANES));
@@ -123,14 +123,6 @@ OC_INLINE void oc_write_two_runs(const oc_destination *to, int64_t at, int64_t s
 #endif
     oc_write_run(to, at, x[0], count, vectors);
     oc_write_run(to, at + step, x[1], count, vectors);
-}
-
-/* Without dot products, two products share 16 bits. Wide weights therefore meet only one byte of each pair at a time. */
-typedef enum { OC_DOTS, OC_PAIRS, OC_SINGLES } oc_products;
-
-OC_INLINE oc_mask oc_add_level_products(oc_mask sum, oc_mask x, oc_mask weights, const oc_products products) {
-    if (products != OC_SINGLES) return oc_add_byte_products(sum, x, weights, products == OC_DOTS);
-    return oc_add_byte_products(oc_add_byte_products(sum, x & 0x00FF00FF, weights, false), x & ~0x00FF00FF, weights, false);
 }
 
 #endif

@@ -22,7 +22,7 @@ typedef struct {
 
 OC_INLINE void oc_block_of_run(oc_frame *frame, const oc_run_of_rows *run, int64_t task, float *scratch, const bool widening) {
     const oc_matmul_job *job = &run->product;
-    oc_matmul_block(frame, job, run->first * job->row_blocks * job->column_blocks + task, scratch, widening);
+    oc_matmul_block(frame, job, run->first * job->row_blocks * job->column_blocks + task, scratch, widening ? NULL : oc_multiply_float32);
 }
 
 OC_FUNCTION void oc_float_run(oc_frame *frame, const void *run, int64_t task, float *scratch) { oc_block_of_run(frame, run, task, scratch, false); }

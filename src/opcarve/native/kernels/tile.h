@@ -27,6 +27,13 @@ typedef const void *oc_row_at(oc_frame *frame, int64_t batch, int64_t row);
 
 OC_INLINE int64_t oc_padded(int64_t count) { return oc_ceil_divide(count, OC_PANEL) * OC_PANEL; }
 
+/* The four bytes at `from` in every lane. No arithmetic touches them, since they need not be a float. */
+OC_INLINE oc_mask oc_splat_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return (oc_mask){0} + word;
+}
+
 /* The line `floats` past `from`, which may lie past the end of its array. */
 OC_INLINE void oc_prefetch(const float *from, int64_t floats) { __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)floats * sizeof(float)), 0, 2); }
 

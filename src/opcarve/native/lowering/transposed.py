@@ -8,6 +8,7 @@ Phases with equally many taps are the channels of one convolution, and no zeros 
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -15,7 +16,7 @@ from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.building import compute, result_of
 from opcarve.native.ir.index import Index, example, flatten, product, unflatten
-from opcarve.native.ir.steps import Convolution, Window
+from opcarve.native.ir.steps import Convolution, TransposedPart, Window
 from opcarve.native.ir.values import Value, branch, constant, inside
 
 
@@ -43,6 +44,16 @@ def _phases_of(size: Index, stride: int) -> list[_Phases]:
     return [each for each in both if each.count and each.taps != 0]
 
 
+def _arranged(weight: torch.Tensor, groups: int, axes: Sequence[_Phases]) -> torch.Tensor:
+    """`_filters` of a tensor that is known."""
+    filters = torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2)
+    for axis in axes:  # Each turn replaces the first axis of taps by a last two, of phases and places.
+        taps = [[axis.tap(phase, place) for place in range(example(axis.taps))] for phase in range(axis.count)]
+        filters = filters.movedim(3, -1)[..., torch.tensor(taps)]
+    filters = filters.permute(0, *range(3, filters.dim(), 2), 1, 2, *range(4, filters.dim(), 2))
+    return filters.flatten(0, len(axes) + 1)
+
+
 def _filters(weight: Buffer, groups: int, axes: Sequence[_Phases]) -> Buffer:
     """From [inputs, outputs of a group, *taps] to [(group, *phases, output), inputs of a group, *places]."""
     inputs, outputs = weight.shape[0] // groups, weight.shape[1]
@@ -53,18 +64,13 @@ def _filters(weight: Buffer, groups: int, axes: Sequence[_Phases]) -> Buffer:
         return group * inputs + input_, output, *map(_Phases.tap, axes, phases, places)
 
     shape = product(channels), inputs, *(axis.taps for axis in axes)
-    known = None
-    if weight.known is not None:
-        known = weight.known.unflatten(0, (groups, -1)).transpose(1, 2)
-        for axis in axes:  # Each turn replaces the first axis of taps by a last two, of phases and places.
-            taps = [[axis.tap(phase, place) for place in range(example(axis.taps))] for phase in range(axis.count)]
-            known = known.movedim(3, -1)[..., torch.tensor(taps)]
-        known = known.permute(0, *range(3, known.dim(), 2), 1, 2, *range(4, known.dim(), 2))
-        known = known.flatten(0, len(channels) - 1)
+    known = None if weight.known is None else _arranged(weight.known, groups, axes)
     return compute(shape, lambda *index: weight[source(*index)], known=known)
 
 
-def _convolve(x: Buffer, weight: Buffer, window: Window, groups: int, area: Shape, axes: Sequence[_Phases]) -> Buffer:
+def _convolve(
+    x: Buffer, weight: Buffer, window: Window, groups: int, area: Shape, axes: Sequence[_Phases]
+) -> Convolution:
     """Those phases, as [batch, (group, *phases, output), *steps]. The steps start at the first output's."""
     skipped = [padding // axis.stride for padding, axis in zip(window.before, axes, strict=True)]
     last = [(size - 1 + p) // axis.stride for size, p, axis in zip(area, window.before, axes, strict=True)]
@@ -75,7 +81,7 @@ def _convolve(x: Buffer, weight: Buffer, window: Window, groups: int, area: Shap
         dilation=window.dilation,
     )
     steps = tuple(end - skip + 1 for end, skip in zip(last, skipped, strict=True))
-    return result_of(Convolution(x, _filters(weight, groups, axes), plain, groups, steps))
+    return Convolution(x, _filters(weight, groups, axes), plain, groups, steps)
 
 
 def _spread(x: Buffer, strides: Sequence[Index]) -> Buffer:
@@ -98,7 +104,13 @@ def transposed_convolution(x: Buffer, weight: Buffer, window: Window, groups: in
         x = _spread(x, [whole // kept for whole, kept in zip(window.stride, strides, strict=True)])
     batch, channels, *area = shape
     choices = [_phases_of(size, stride) for size, stride in zip(window.size, strides, strict=True)]
-    parts = {axes: _convolve(x, weight, window, groups, tuple(area), axes) for axes in itertools.product(*choices)}
+    siblings: list[Convolution] = []
+    parts: dict[tuple[_Phases, ...], Buffer] = {}
+    for axes in itertools.product(*choices):
+        convolution = _convolve(x, weight, window, groups, tuple(area), axes)
+        convolution.part = TransposedPart(siblings=siblings, arrange=partial(_arranged, groups=groups, axes=axes))
+        siblings.append(convolution)
+        parts[axes] = result_of(convolution)
 
     def element(item: Index, *index: Index) -> Value:
         group, output = unflatten(index[-1], (groups, weight.shape[1]))

@@ -27,6 +27,8 @@ class Arithmetic:
     """In bytes."""
     most_harm: float = 1.0
     """What int8 convolutions may cost the outputs, in the units of precision/sensitivity.py."""
+    has_bfloat16: bool = False
+    """Whether a CPU that the build is for may multiply bfloat16 faster than float32."""
     small: bool = False
     """For a core with little memory, one thread and no vectors of floats."""
 
@@ -72,18 +74,20 @@ def find_weights(programs: Sequence[Program]) -> Weights:
         if tensor is None or tensor.numel() == 0:
             continue
         weight = weights.find(tensor)
-        if weight is None and (tensor.dim() != 3 or len(tensor) != 1 or weights.find(tensor.mT) is None):
-            weight = weights.add(tensor)
-        if weight:
-            step.weight = weight
-            weight.readers.append(step)
-            weight.is_exact |= step.exact
+        is_one_matrix = tensor.dim() == 3 and len(tensor) == 1
+        if weight is None and is_one_matrix and (transposed := weights.find(tensor.mT)):
+            transposed.allows_rotation = False
+            continue
+        step.weight = weight or weights.add(tensor)
+        step.weight.readers.append(step)
+        step.weight.is_exact |= step.exact
     return weights
 
 
 def first_suiting(weight: Weight, formats: Sequence[Format], arithmetic: Arithmetic) -> Format | None:
     """Of `formats`, and after them of the exact ones. What stood in the way of an earlier one is noted."""
     weight.allows_winograd = arithmetic.winograd
+    weight.allows_rotation &= not arithmetic.small
     for each in EXACT if weight.is_exact else (NarrowGroups(), *formats, *EXACT):
         if each.suits(weight):
             if not (obstacle := each.obstacle(weight)):
@@ -116,7 +120,7 @@ def share_constants(program: Program, weights: Weights, narrow: torch.dtype | No
             weight, transposed = twin
             column, step = reversed(term.index) if transposed else term.index
             assert weight.format
-            return weight.format.element(weight.stored, column, step).to(term.dtype)
+            return weight.format.element_of(weight, column, step).to(term.dtype)
         if narrow and is_narrowed(constant, narrow):
             rounded = Buffer(term.buffer.shape, narrow, "weight", data=lambda: constant.to(narrow))
             return rounded[term.index].to(term.dtype)

@@ -95,8 +95,8 @@ def _writing(part: _Part, storage: Buffer, like: Map) -> Map:
 
 def _in_parts(step: Map, results: set[Buffer], readers: Mapping[Buffer, Mapping[Kernel, None]]) -> list[Map]:
     store, out = step.store, step.out
-    is_free = (out.role, out.dtype) == ("temporary", torch.float32) and not (out.watched or out.alias)
-    if not is_free or example(out.count) < FEWEST_ELEMENTS:
+    is_free = out.role == "temporary" and not (out.watched or out.alias)
+    if not is_free or out.dtype not in (torch.float32, torch.bfloat16) or example(out.count) < FEWEST_ELEMENTS:
         return [step]
     whole = _Part(tuple(store.variables[axis] for axis in out.order or range(out.rank)), (0,) * out.rank, store.value)
     if sum(len(_cuts(whole.value, each)) for each in whole.variables) >= MOST_PARTS:

@@ -1,6 +1,6 @@
 """What a core with little memory, one thread and no vectors of floats wants done otherwise."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import loops, positions
@@ -20,7 +20,7 @@ def unpack_weights(weights: Weights) -> None:
     for weight in weights:
         by_loops = all(isinstance(step, MatMul | Convolution | Embedding) for step in weight.readers)
         if isinstance(weight.format, Int8Filters):
-            weight.format = RowFilters(**vars(weight.format))
+            weight.format = RowFilters(**{own.name: getattr(weight.format, own.name) for own in fields(RowFilters)})
         elif by_loops and isinstance(weight.format, Panels):
             weight.format = None
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opcarve.errors import InputError
 from opcarve.native.emit.weights import bytes_besides
@@ -14,7 +14,9 @@ from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.kernels.formats.int8 import Int8Panels
 from opcarve.native.passes.formats import Arithmetic, first_suiting
 from opcarve.native.passes.memory import aligned
+from opcarve.native.precision.bfloat16 import multiply_in_bfloat16
 from opcarve.native.precision.convolutions import Calibration
+from opcarve.native.precision.equalisation import equalise
 from opcarve.native.precision.sensitivity import Sensitivity, measure_sensitivity
 from opcarve.reference.samples import Sample
 
@@ -32,7 +34,7 @@ class _Option:
 def _harm(weight: Weight, stored_as: Format | None, sensitivity: Sensitivity) -> float:
     if stored_as is None or stored_as.exact or weight.importance is None:
         return 0.0
-    some = Weight(weight.tensor[:, :: max(1, weight.columns // _JUDGED_COLUMNS)], importance=weight.importance)
+    some = replace(weight, tensor=weight.tensor[:, :: max(1, weight.columns // _JUDGED_COLUMNS)])
     variances = (stored_as.rounded(some).float() - some.tensor.float()).flatten(2).square().mean((0, 1))
     of_rows = sensitivity.row_harm[weight] if isinstance(stored_as, Int8Panels) else 0.0
     return float(variances @ weight.importance) + of_rows
@@ -98,6 +100,7 @@ class Allocator:
         calibrated = calibration.apply(sensitivity, self.arithmetic.most_harm)
         for weight in weights:
             weight.importance = None if weight in calibrated else sensitivity.importance.get(weight)
+        equalise(quantisable)
         if self.arithmetic.max_weights is not None:
             self._within(self.arithmetic.max_weights, weights, quantisable, sensitivity)
         elif precision.bits:
@@ -107,6 +110,8 @@ class Allocator:
         elif precision.careful and sum(_harm(each, each.format, sensitivity) for each in weights) > 1:
             for weight in quantisable:
                 weight.format = precision.careful
+        if self.arithmetic.precision == "bfloat16" and self.arithmetic.has_bfloat16:
+            multiply_in_bfloat16(self.entries, weights)
         for weight in weights:
             weight.harm = calibrated.get(weight, 0.0) + _harm(weight, weight.format, sensitivity)
 

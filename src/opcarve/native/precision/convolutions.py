@@ -100,12 +100,20 @@ def _images(lowered: Lowered) -> list[_Image]:
     images: dict[object, _Image] = {}
     for reading in lowered.readings:
         step = reading.step
-        if isinstance(step, Convolution) and step.weight and reading.input_place == 0 and can_hold(step.weight):
+        if not isinstance(step, Convolution) or reading.input_place != 0:
+            continue
+        if all(part.weight and can_hold(part.weight) for part in step.siblings):
             buffer, taker = _source(reading, step)
             node = taker.all_input_nodes[0]
             image = images.setdefault((node, step.region), _Image(lowered=lowered, buffer=buffer, node=node))
-            image.readers[step] = taker
+            image.readers |= dict.fromkeys(step.siblings, taker)
     return list(images.values())
+
+
+def _with_siblings(weight: Weight) -> list[Weight]:
+    """The weights of a transposed convolution's phases share their rounded image, so all are in int8 or none is."""
+    parts = (part for step in weight.readers if isinstance(step, Convolution) for part in step.siblings)
+    return [part.weight for part in parts if part.weight]
 
 
 def _all_alike(samples: Sequence[Sample]) -> bool:
@@ -191,7 +199,8 @@ class Calibration:
                 found[step.weight].append(image.spread)
         whole = {weight: spreads for weight, spreads in found.items() if len(spreads) == len(weight.readers)}
         for weight, spreads in whole.items():
-            weight.note = not_finite(weight) or next(filter(None, (spread.problem for spread in spreads)), None)
+            problems = *map(not_finite, _with_siblings(weight)), *(spread.problem for spread in spreads)
+            weight.note = next(filter(None, problems), None)
         return {weight: list(dict.fromkeys(spreads)) for weight, spreads in whole.items() if not weight.note}
 
     def _may_even(self, spread: Spread, spreads_of: Mapping[Weight, list[Spread]]) -> bool:

@@ -14,13 +14,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
-from opcarve.errors import first_line
+from opcarve.errors import InputError, first_line
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
 from opcarve.native.frontend.readings import Reading
+from opcarve.native.ir.index import example
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.matmul_int8 import row_steps
@@ -110,6 +112,11 @@ def _probe(output: torch.Tensor, kind: Kind) -> torch.Tensor:
     return (ordinary * noise).sum() / (ordinary.detach().norm().clamp(min=1e-30) * TOLERABLE_ERROR)  # type: ignore[no-any-return]
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
 def _gradients(outputs: Sequence[tuple[Any, Kind]], seen: Sequence[_Seen]) -> Iterator[torch.Tensor]:
     """Where no gradient reaches an output, as through `argmax`, a layer's relative error is taken to arrive whole."""
     probes = [_probe(value, kind) for value, kind in outputs if value.requires_grad and value.numel()]
@@ -119,6 +126,8 @@ def _gradients(outputs: Sequence[tuple[Any, Kind]], seen: Sequence[_Seen]) -> It
             total = torch.stack(probes).sum() / len(probes) ** 0.5
             found = torch.autograd.grad(total, [each.result for each in seen], allow_unused=True)
     except RuntimeError as error:
+        if _is_out_of_memory(error):
+            raise
         log.debug("an operator has no gradient: %s", first_line(error))
     for each, gradient in zip(seen, found, strict=True):
         if gradient is None:
@@ -129,6 +138,21 @@ def _gradients(outputs: Sequence[tuple[Any, Kind]], seen: Sequence[_Seen]) -> It
 
 def _channel_squares(x: torch.Tensor) -> torch.Tensor:
     return x.square().sum((0, *range(2, x.dim())))
+
+
+def _account_convolution(
+    step: Convolution, x: torch.Tensor, gradient: torch.Tensor, share: float, found: Sensitivity
+) -> None:
+    by_group = _channel_squares(x).view(step.groups, -1).sum(1, keepdim=True) * step.groups / x.numel()
+    by_output = (_channel_squares(gradient).view(step.groups, -1) * by_group).nan_to_num(0, 0, 0)
+    # Each phase of a transposed convolution has filters of its own, for its share of the result's pixels.
+    phases = {part: example(part.filters.shape[0]) // by_output.numel() for part in step.siblings}
+    for part, count in phases.items():
+        assert part.weight
+        own = by_output.repeat(1, count).flatten() / sum(phases.values())
+        found.by_output[part.weight] = found.by_output.get(part.weight, 0) + share * own
+    if step.weight in found.patches and not step.part:
+        found.patches[step.weight].add(step, x)
 
 
 def _account(seen: _Seen, gradient: torch.Tensor, share: float, found: Sensitivity) -> None:
@@ -148,12 +172,28 @@ def _account(seen: _Seen, gradient: torch.Tensor, share: float, found: Sensitivi
     else:
         importance = (gradient.square().sum() * (1 if x is None else x.square().mean())).expand(weight.depth)
     if isinstance(step, Convolution) and x is not None:
-        by_group = _channel_squares(x).view(step.groups, -1).sum(1, keepdim=True) * step.groups / x.numel()
-        by_output = (_channel_squares(gradient).view(step.groups, -1) * by_group).flatten()
-        found.by_output[weight] = found.by_output.get(weight, 0) + share * by_output.nan_to_num(0, 0, 0)
-        if weight in found.patches:
-            found.patches[weight].add(step, x)
+        _account_convolution(step, x, gradient, share, found)
     found.importance[weight] = found.importance.get(weight, 0) + share * importance.nan_to_num(0, 0, 0)
+
+
+def _arguments(program: ExportedProgram, sample: Sample, state: Mapping[object, Any]) -> list[Any]:
+    """`state` has what earlier samples wrote, by `_place_of`."""
+    stored, given = {**program.state_dict, **program.constants}, iter(sample.inputs.values())
+    arguments = []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is InputKind.TOKEN:
+            arguments.append(torch.empty(0))
+        elif spec.target:
+            arguments.append(state.get(_place_of(program, spec.target), stored[spec.target]))
+        else:
+            arguments.append(next(given))
+    return list(pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+
+
+def _place_of(program: ExportedProgram, name: str) -> object:
+    """Identifies a stored tensor, which other entries may know by other names."""
+    tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape
 
 
 def _measure_one(
@@ -164,29 +204,36 @@ def _measure_one(
     watched: Watched,
     found: Sensitivity,
 ) -> None:
-    """The graph is functional, so the model's own state stays as it is. `state` has what earlier samples wrote."""
+    """The graph is functional, so the model's own state stays as it is."""
     program = decompose(lowered.captured.program, lowered.captured.calls)
-    stored, given = {**program.state_dict, **program.constants}, iter(sample.inputs.values())
-
-    def place(name: str | None) -> object:
-        tensor = stored[str(name)]
-        return storage_of(tensor), tensor.storage_offset(), tensor.shape
-
-    arguments = []
-    for spec in program.graph_signature.input_specs:
-        if spec.kind is InputKind.TOKEN:
-            arguments.append(torch.empty(0))
-        else:
-            arguments.append(state.get(place(spec.target), stored[spec.target]) if spec.target else next(given))
-    readings = {each.node: each for each in lowered.readings if each.step and each.step.weight}
+    readings = {reading.node: reading for reading in lowered.readings if reading.step and reading.step.weight}
     run = _Run(program.graph_module, readings, watched, seen := list[_Seen]())
-    results = run.run(*pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+    results = run.run(*_arguments(program, sample, state))
     for spec, value in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-            state[place(spec.target)] = value.detach()
+            state[_place_of(program, str(spec.target))] = value.detach()
     outputs = [(run.env[node], kind) for node, kind in output_kinds(lowered).values()]
-    for each, gradient in zip(seen, _gradients(outputs, seen), strict=True):
-        _account(each, gradient, share, found)
+    for layer, gradient in zip(seen, _gradients(outputs, seen), strict=True):
+        _account(layer, gradient, share, found)
+
+
+def _model_refuses(sample: Sample, entries: Mapping[str, Lowered], state: Mapping[object, Any]) -> bool:
+    """Whether the sample fails without calibration too. Verification then says whether it or the model is at fault."""
+    try:
+        lowered = entries[variant_for(sample.entry, sample.inputs, entries)]
+        program = decompose(lowered.captured.program, lowered.captured.calls)
+        with torch.no_grad():
+            _Run(program.graph_module, {}, {}, []).run(*_arguments(program, sample, state))
+    except Exception as error:
+        return not _is_out_of_memory(error)
+    return False
+
+
+def _failure(sample: Sample, error: Exception) -> InputError:
+    if _is_out_of_memory(error):
+        remedy = "free some memory, or calibrate on smaller inputs"
+        return InputError(f"calibration ran out of memory on {sample}; {remedy}")
+    return InputError(f"calibration failed on {sample}: {first_line(error)}; build it with --precision float32")
 
 
 def measure_sensitivity(
@@ -198,13 +245,20 @@ def measure_sensitivity(
     invented = ([choices[-1] for choices in candidates(entry, entries[entry].captured.inputs, [])] for entry in others)
     samples = [*in_turn(invented), *given[:MOST_SAMPLES]]
     found, state = Sensitivity(patches={weight: Patches() for weight in patched}), dict[object, Any]()
-    log.info("measuring what each weight matters, on %d sets of inputs", len(samples))
+    refusals = []
+    log.info("calibrating the weights on %d sets of inputs", len(samples))
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         for sample in samples:
             try:
                 lowered = entries[variant_for(sample.entry, sample.inputs, entries)]
                 _measure_one(lowered, sample, state, 1 / len(samples), watched, found)
-            except Exception as error:  # Verification says whether the model or the sample is at fault.
-                log.debug("%s cannot be measured: %s", sample, first_line(error))
+            except Exception as error:
+                if _is_out_of_memory(error) or not _model_refuses(sample, entries, state):
+                    raise _failure(sample, error) from error
+                refusals.append(f"{sample}: {first_line(error)}")
+    if refusals and len(refusals) == len(samples):
+        raise InputError(
+            f"no input could be calibrated on, since the model fails on {refusals[0]}; give --samples that it takes"
+        )
     return found

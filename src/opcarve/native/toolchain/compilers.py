@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy
+import torch
 
 from opcarve import extras
 from opcarve.errors import InputError
@@ -81,6 +82,18 @@ def resolve_cpus(cpus: str | None, target: Target) -> str:
             raise InputError(f"--cpu {unknown[0]!r} does not go with {target.name}; choose from {', '.join(choices)}")
         return ",".join(sorted(chosen))
     return ",".join(sorted(set(map(resolve_cpu, sorted(chosen)))))
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this machine multiplies bfloat16 faster than float32, as csrc/cpu.h decides it. SSE4a is AMD's alone."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") and capabilities.get("sse4a"))
+
+
+def may_have_bfloat16(asked: str | None, cpus: str) -> bool:
+    """A build that names AVX-512's level may meet such a CPU anywhere. `native` is for this machine."""
+    level = X86_LEVELS[-1]
+    return level in cpus.split(",") and (level in (asked or "") or has_fast_bfloat16())
 
 
 def cpu_flags(cpu: str, zig: bool = False) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +24,11 @@ from opcarve.native.frontend.readings import Reading, key_of
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.constants import without_repeats
 from opcarve.native.ir.index import evaluate
-from opcarve.native.ir.steps import RoundedInput
+from opcarve.native.ir.steps import Convolution, RoundedInput
 from opcarve.native.ir.weights import ByElement, Weight
 from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.passes.formats import is_narrowed
+from opcarve.native.verify.attention import AttentionChanges
 from opcarve.native.verify.levels import LevelChanges
 from opcarve.reference.oracle import Alteration, Oracle
 from opcarve.reference.tolerance import rtol_by_node
@@ -49,24 +51,49 @@ def recording_levels(written: Written, network: Network) -> Iterator[Levels]:
     entries = {rounded.buffer: entry for entry, _, rounded in _rounded_inputs(written)}
     for entry, lowered in written.entries.items():
         entries |= {each.step.held: entry for each in lowered.roundings if each.step.held}
+        for attention in lowered.program.bfloat16_attention.values():
+            entries |= dict.fromkeys(filter(None, (*attention.operands, attention.result)), lowered.variant_of or entry)
     levels: dict[Buffer, list[torch.Tensor]] = defaultdict(list)
     from_data: dict[int, int] = {}
+    unread: set[Buffer] = set()
 
     def after(step: int, addresses: Any) -> None:
         row = written.tables.rows[step]
         from_data.update(written.size_set_by(row, addresses))
-        if row.kernel and (buffer := row.kernel.out) in entries:
-            sizes = {**from_data, **network.entries[entries[buffer]].sizes}
-            shape = [evaluate(size, sizes) for size in buffer.shape]
-            held = torch.empty_permuted(shape, buffer.order or tuple(range(buffer.rank)), dtype=buffer.dtype)
-            ctypes.memmove(held.data_ptr(), addresses[row.buffers.index(buffer)], held.nbytes)
-            levels[buffer].append(held)
+        if row.kernel is None:
+            return
+        unread.difference_update(buffer.storage for buffer in row.kernel.reads())
+        if (buffer := row.kernel.out.storage) not in entries:
+            return
+        sizes = {**from_data, **network.entries[entries[buffer]].sizes}
+        shape = [evaluate(size, sizes) for size in buffer.shape]
+        held = torch.empty_permuted(shape, buffer.order or tuple(range(buffer.rank)), dtype=buffer.dtype)
+        ctypes.memmove(held.data_ptr(), addresses[row.buffers.index(buffer)], held.nbytes)
+        if buffer in unread and row.kernel.out.alias:  # A padded image is written part by part.
+            levels[buffer].pop()
+        levels[buffer].append(held)
+        unread.add(buffer)
 
     network.observe(after)
     try:
         yield levels
     finally:
         network.observe(None)
+
+
+def _filters_of(weight: Weight) -> torch.Tensor:
+    """As a convolution takes them: [outputs, inputs of a group, *taps]."""
+    assert weight.format
+    return weight.format.rounded(weight).movedim(-1, 2).flatten(0, 1)
+
+
+def _transposed_filters(step: Convolution, filters: torch.Tensor) -> torch.Tensor:
+    """Puts each phase's rounded filters back where the model has them."""
+    rounded, places = filters.flatten().clone(), torch.arange(filters.numel()).view(filters.shape)
+    for sibling in step.siblings:
+        assert sibling.part and sibling.weight
+        rounded[sibling.part.arrange(places)] = _filters_of(sibling.weight)
+    return rounded.view(filters.shape)
 
 
 def _as_matrix(weight: Weight, transposed: bool) -> Callable[[torch.Tensor], torch.Tensor] | None:
@@ -76,7 +103,7 @@ def _as_matrix(weight: Weight, transposed: bool) -> Callable[[torch.Tensor], tor
     if isinstance(stored_as, ByElement):
         return stored_as.round
     if isinstance(stored_as, Int8Filters):
-        return lambda _: stored_as.rounded(weight).movedim(-1, 2).flatten(0, 1)
+        return lambda _: _filters_of(weight)
     return lambda _: stored_as.rounded(weight)[0].T if transposed else stored_as.rounded(weight)[0]
 
 
@@ -84,6 +111,8 @@ def _storing(written: Written, reading: Reading, place: int) -> Callable[[torch.
     """What storing does to one of a node's constants, if it changes it. This follows passes/formats.py."""
     constant, step = reading.constants[place], reading.step
     if place == reading.weight_place and step and step.weight and step.format:
+        if isinstance(step, Convolution) and step.part and isinstance(step.format, Int8Filters):
+            return partial(_transposed_filters, step)
         matrices = step.matrices()
         assert matrices is not None
         return _as_matrix(step.weight, transposed=matrices[0].stride() != constant.stride())
@@ -104,18 +133,22 @@ class _Change:
     levels: Iterator[torch.Tensor] | None = None
 
     def _activations(self, x: torch.Tensor, rounded: RoundedInput) -> torch.Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        if self.levels is None and x.dtype == torch.float64:
+            return x
+        wide = rounded.rotate(x.to(torch.promote_types(x.dtype, torch.float32)))
         steps = rounded.steps(wide)
         if self.levels is None:
-            return x if x.dtype == torch.float64 else torch.where(steps > 0, (wide / steps).round() * steps, wide)
+            return rounded.restore(torch.where(steps > 0, (wide / steps).round() * steps, wide))
         # A build that took another branch has none, or those of another size.
         held = next(self.levels, None)
-        if held is None or (taken := rounded.decode(held)).numel() != x.numel():
+        if held is None or (taken := rounded.decode(held, x.shape)).numel() != wide.numel():
             return x
-        taken = taken.reshape(x.shape)
+        taken = taken.reshape(wide.shape)
         allowed = steps / 2 + self.rtol * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt())
-        spoilt = ~wide.isfinite().all(-1, keepdim=True)  # A kernel gives NaN for all of such a row.
-        return torch.where((taken - wide).abs() <= allowed, taken, wide).masked_fill(spoilt, torch.nan)
+        chosen = torch.where((taken - wide).abs() <= allowed, taken, wide)
+        if not rounded.by_element:
+            chosen = chosen.masked_fill(~wide.isfinite().all(-1, keepdim=True), torch.nan)
+        return rounded.restore(chosen)
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
         changed = {place: store(self.reading.constants[place]) for place, store in self.storings.items()}
@@ -151,6 +184,8 @@ def decomposed(oracle: Oracle, written: Written) -> Oracle:
 def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -> Oracle:
     """An oracle whose exported runs use the build's numbers."""
     changes = [change for entry in written.entries for change in _changes(written, entry)]
+    programs = [lowered.program for lowered in written.entries.values()]
+    attention_buffers = {key: own for program in programs for key, own in program.bfloat16_attention.items()}
 
     def start() -> Alteration:
         fresh: dict[int | None, _Change] = {}
@@ -160,10 +195,14 @@ def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -
             fresh[change.reading.key] = replace(change, levels=own)
 
         rounder = LevelChanges([each for lowered in written.entries.values() for each in lowered.roundings], levels)
+        attention = AttentionChanges(attention_buffers, levels)
 
         def alter(node: Node, leaves: list[Any]) -> list[Any]:
             return rounder.arguments(node, fresh[key](leaves) if (key := key_of(node)) in fresh else leaves)
 
-        return Alteration(arguments=alter, result=rounder.result)
+        def result(node: Node, arguments: Sequence[Any], plain: Any) -> Any:
+            return attention.result(node, arguments, rounder.result(node, arguments, plain))
+
+        return Alteration(arguments=alter, result=result)
 
     return replace(decomposed(oracle, written), altering=start)

@@ -1,6 +1,7 @@
 """8-bit filters with one scale for each output, as the convolutions of levels read them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -80,19 +81,39 @@ class Int8Filters(Format):
         return weight.tensor.shape == self.levels.shape and run_of(weight) == self.run
 
     @property
-    def is_wide(self) -> bool:
-        """Whether two neighbouring products could pass the 16 bits in which x86 adds them without dot products."""
-        words = in_words(self.levels, self.run).short()
-        return bool((words[..., ::2] + words[..., 1::2]).abs().max() > MOST_IN_A_PAIR)
+    def merged_groups(self) -> int:
+        """How many neighbouring groups are multiplied as one, so that their outputs fill a panel."""
+        groups, columns = self.levels.shape[:2]
+        counts = [count for count in range(1, groups + 1) if groups % count == 0 and (count - 1) * columns < PANEL]
+        return counts[-1]
+
+    @cached_property
+    def words(self) -> torch.Tensor:
+        """[matrices, columns, words, 4]. Merged groups lie along a matrix's diagonal, with zeros around them."""
+        count = self.merged_groups
+        groups = torch.unflatten(self.levels, 0, (-1, count))
+        diagonal = torch.eye(count, dtype=torch.int8).view(count, *[1] * (groups.dim() - 3), count, 1)
+        return in_words((groups.unsqueeze(-2) * diagonal).flatten(-2).flatten(1, 2), self.run)
+
+    @property
+    def byte_range(self) -> str:
+        """The narrowest `oc_int8_range` (isa.h) that holds the levels."""
+        words = self.words.short()
+        if (words[..., ::2] + words[..., 1::2]).abs().max() <= MOST_IN_A_PAIR:
+            return "OC_NARROW_PAIRS"
+        return "OC_SYMMETRIC_INT8" if words.min() > -128 else "OC_ANY_INT8"
 
     def rounded(self, weight: Weight) -> torch.Tensor:
         return self.levels * by_column(self.scales, self.levels) / self.factors
 
+    def matrices(self, weight: Weight) -> int:
+        return len(self.words)
+
     def shape(self, weight: Weight) -> tuple[int, ...]:
-        return -(-weight.columns // PANEL), in_words(self.levels[:1, :1], self.run).shape[2], PANEL
+        return -(-self.words.shape[1] // PANEL), self.words.shape[2], PANEL
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        return in_panels(in_words(self.levels, self.run).flatten().view(torch.int32).view(*self.scales.shape, -1))
+        return in_panels(self.words.flatten().view(torch.int32).view(self.words.shape[:3]))
 
     def element(self, stored: Buffer, column: Index, step: Index) -> Value:
         """Only a product's matrix is read so."""

@@ -112,7 +112,7 @@ class Int8Panels(Format):
     def pack(self, weight: Weight) -> torch.Tensor:
         by_byte, scales = self._quantised(weight)
         levels = by_byte.mT.flatten(1)
-        sums = levels.sum(1, keepdim=True, dtype=torch.int32).float()
+        sums = levels.sum(1, keepdim=True, dtype=torch.int32)
         words = torch.cat([each.view(torch.int32) for each in (scales, sums, levels)], 1)
         return in_panels(words, _BLOCK_COLUMNS).unsqueeze(0)
 

@@ -22,6 +22,7 @@ class RowFilters(Int8Filters):
     """A line of bytes for each output, or if depthwise, for each tap. A line is padded to four, and outputs to two."""
 
     dtype = torch.int8
+    merged_groups = 1
 
     def _lines(self) -> torch.Tensor:
         filters = self.levels.flatten(2)

@@ -1,0 +1,154 @@
+/* The microkernels for weights in blocks (formats/blocks.py), and rows as quantize_blocks.h leaves them.
+ *
+ * A block's 64 products are summed exactly in integers, and the blocks are added in float32, first to last. So a row's
+ * result is the same in every microkernel, whichever rows are beside it. */
+#ifndef OC_BLOCK_TILES_H
+#define OC_BLOCK_TILES_H
+
+#include "microkernels.h"
+#include "quantize_blocks.h"
+
+enum { OC_BLOCKS_COLUMNS = 64 }; /* The widest tile, and the distance between two rows of sums. */
+
+/* Some rows by some neighbouring panels, over a stretch of blocks that begins with an even one. */
+typedef struct {
+    const float *const *rows;
+    int64_t first_block, blocks;
+    const float *panels; /* At the first block. */
+    int64_t panel_stride;
+    int zero_point; /* The code of a weight of 0. */
+    float *sums;    /* The products are added to these. */
+    uintptr_t ahead, ahead_step;
+} oc_blocks_strip;
+
+/* A pair of blocks is a line of scales, and then 2 * bits lines of codes for either block. */
+OC_INLINE int64_t oc_scales_at(int64_t block, int bits) { return (block >> 1) * (1 + 4 * bits) * OC_PANEL; }
+OC_INLINE int64_t oc_codes_at(int64_t block, int bits) {
+    return oc_scales_at(block, bits) + (1 + (block & 1) * 2 * bits) * OC_PANEL;
+}
+
+/* Word number `word` of a block, with a code in each byte. Each byte of the lines is a stream of sixteen codes. */
+OC_INLINE oc_mask oc_unpack_word(const float *lines, int64_t panel_stride, int vector, int word, int bits) {
+    const int line = word * bits / 8, shift = word * bits % 8, low_bits = 8 - shift < bits ? 8 - shift : bits;
+    const uint32_t low_mask = ((1u << low_bits) - 1) * 0x01010101, mask = ((1u << bits) - 1) * 0x01010101;
+    oc_bits codes = (oc_bits)oc_load_columns(lines + line * OC_PANEL, panel_stride, vector) >> shift & low_mask;
+    if (low_bits < bits)
+        codes |= (oc_bits)oc_load_columns(lines + (line + 1) * OC_PANEL, panel_stride, vector) << low_bits & (mask - low_mask);
+    return (oc_mask)codes;
+}
+
+/* Copies some blocks of one panel into the layout that 8 bits have. The codes keep their values. */
+OC_INLINE void oc_unpack_blocks(const float *from, int64_t blocks, float *restrict to, int bits) {
+    for (int64_t block = 0; block < blocks; block++) {
+        memcpy(to + oc_scales_at(block, 8), from + oc_scales_at(block, bits), OC_LINE_BYTES);
+        for (int lane = 0; lane < OC_PANEL; lane += OC_LANES) {
+            const float *packed = from + oc_codes_at(block, bits) + lane;
+            float *unpacked = to + oc_codes_at(block, 8) + lane;
+            OC_UNROLL for (int word = 0; word < OC_PANEL; word++)
+                oc_store(unpacked + word * OC_PANEL, (oc_vector)oc_unpack_word(packed, 0, 0, word, bits), OC_LANES);
+        }
+    }
+}
+
+OC_INLINE void oc_blocks_tile(const oc_int8_isa *isa, oc_blocks_strip *strip, int bits, int rows, int vectors) {
+    const int64_t panel_stride = strip->panel_stride;
+    const int zero_point = strip->zero_point - isa->bias;
+    const uintptr_t ahead_step = strip->ahead_step;
+    uintptr_t ahead = strip->ahead;
+    const float *words[OC_MOST_TILE_ROWS];
+    OC_UNROLL for (int row = 0; row < rows; row++) words[row] = strip->rows[row] + strip->first_block * OC_BLOCK_WORDS;
+    for (int64_t block = 0; block < strip->blocks; block++) {
+        const float *codes = strip->panels + oc_codes_at(block, bits);
+        oc_int32_tile sums;
+        OC_UNROLL for (int row = 0; row < rows; row++) {
+            int32_t row_sum;
+            memcpy(&row_sum, words[row] + OC_BLOCK_SUM, sizeof row_sum);
+            OC_UNROLL for (int vector = 0; vector < vectors; vector++) sums[row][vector] = (oc_mask){0} - zero_point * row_sum;
+        }
+        if (rows > 1) {
+            const oc_int8_operands operands = {words, 0, OC_PANEL, codes, panel_stride, .unsigned_weights = true};
+            oc_add_int8_products(isa, sums, operands, &ahead, ahead_step, rows, vectors);
+        } else {
+            /* One row waits for memory alone. It asks for the same lines of the panels that come next. */
+            OC_UNROLL for (int panel = 0; panel < vectors * OC_LANES / OC_PANEL; panel++) {
+                OC_UNROLL for (int line = -1; line < 2 * bits; line++)
+                    oc_prefetch(codes, (vectors * OC_LANES / OC_PANEL + panel) * panel_stride + line * OC_PANEL);
+            }
+            OC_UNROLL for (int word = 0; word < OC_PANEL; word++) {
+                oc_mask weights[OC_MOST_TILE_VECTORS];
+                OC_UNROLL for (int vector = 0; vector < vectors; vector++)
+                    weights[vector] = oc_unpack_word(codes, panel_stride, vector, word, bits);
+                oc_add_word_products(isa, sums, words, word, weights, true, rows, vectors);
+            }
+        }
+        OC_UNROLL for (int vector = 0; vector < vectors; vector++) {
+            /* A word holds the bfloat16 scales of both blocks of a pair, the first in its high half. */
+            const oc_bits both = (oc_bits)oc_load_columns(strip->panels + oc_scales_at(block, bits), panel_stride, vector);
+            const oc_vector scales = (oc_vector)(both << (int)(16 * (block & 1)) & 0xFFFF0000);
+            OC_UNROLL for (int row = 0; row < rows; row++) {
+                float *total = strip->sums + row * OC_BLOCKS_COLUMNS + vector * OC_LANES;
+                const oc_vector products = __builtin_convertvector(sums[row][vector], oc_vector) * scales;
+                oc_store(total, oc_fma(products, oc_splat(words[row][OC_BLOCK_SCALE]), oc_load(total, OC_LANES)), OC_LANES);
+            }
+        }
+        OC_UNROLL for (int row = 0; row < rows; row++) words[row] += OC_BLOCK_WORDS;
+    }
+    strip->ahead = ahead;
+}
+
+typedef void oc_blocks_tile_function(oc_blocks_strip *strip);
+
+/* The microkernels for one instruction set and one number of bits. Several rows share one unpacking into 8 bits. */
+typedef struct {
+    int bits, tallest, columns;
+    void (*unpack)(const float *from, int64_t blocks, float *to);
+    oc_blocks_tile_function *one_row;  /* It is OC_MOST_TILE_VECTORS wide, and unpacks as it reads. */
+    oc_blocks_tile_function *tiles[3]; /* Of two, four and six rows, up to `tallest`. */
+} oc_blocks_kernels;
+
+#define OC_BLOCKS_UNPACKER(bits)                                                                                       \
+    OC_FUNCTION void oc_unpack_int##bits(const float *from, int64_t blocks, float *to) {                               \
+        oc_unpack_blocks(from, blocks, to, bits);                                                                      \
+    }
+OC_BLOCKS_UNPACKER(4)
+OC_BLOCKS_UNPACKER(5)
+OC_BLOCKS_UNPACKER(6)
+
+#define OC_BLOCKS_TILE(isa, height)                                                                                    \
+    OC_FUNCTION void oc_blocks_##isa##_##height##_rows(oc_blocks_strip *strip) {                                       \
+        if (height <= oc_##isa.rows) oc_blocks_tile(&oc_##isa, strip, 8, height, oc_##isa.vectors);                    \
+    }
+#define OC_BLOCKS_WIDTH(isa, width, unpacker)                                                                          \
+    OC_FUNCTION void oc_blocks_##isa##_int##width##_row(oc_blocks_strip *strip) {                                      \
+        oc_blocks_tile(&oc_##isa, strip, width, 1, OC_MOST_TILE_VECTORS);                                              \
+    }                                                                                                                  \
+    OC_INLINE oc_blocks_kernels oc_blocks_##isa##_int##width(void) {                                                   \
+        return (oc_blocks_kernels){width, oc_##isa.rows, oc_##isa.vectors * OC_LANES, unpacker,                        \
+                                   oc_blocks_##isa##_int##width##_row,                                                 \
+                                   {oc_blocks_##isa##_2_rows, oc_blocks_##isa##_4_rows, oc_blocks_##isa##_6_rows}};    \
+    }
+#define OC_BLOCKS_KERNELS(isa)                                                                                         \
+    OC_BLOCKS_TILE(isa, 2)                                                                                             \
+    OC_BLOCKS_TILE(isa, 4)                                                                                             \
+    OC_BLOCKS_TILE(isa, 6)                                                                                             \
+    OC_BLOCKS_WIDTH(isa, 4, oc_unpack_int4)                                                                            \
+    OC_BLOCKS_WIDTH(isa, 5, oc_unpack_int5)                                                                            \
+    OC_BLOCKS_WIDTH(isa, 6, oc_unpack_int6)                                                                            \
+    OC_BLOCKS_WIDTH(isa, 8, NULL)
+OC_INT8_ISAS(OC_BLOCKS_KERNELS)
+
+/* Inlined where `bits` is a constant, so a library holds only the microkernels that its weights need. */
+OC_INLINE oc_blocks_kernels oc_choose_blocks_kernels(const oc_frame *frame, int bits) {
+    const oc_int8_range range = bits < 8 ? OC_NARROW_PAIRS : OC_SYMMETRIC_INT8;
+#define OC_TRY(isa)                                                                                                    \
+    if (oc_int8_isa_suits(&oc_##isa, frame, range))                                                                    \
+        return bits == 4   ? oc_blocks_##isa##_int4()                                                                  \
+               : bits == 5 ? oc_blocks_##isa##_int5()                                                                  \
+               : bits == 6 ? oc_blocks_##isa##_int6()                                                                  \
+                           : oc_blocks_##isa##_int8();
+    OC_INT8_ISAS(OC_TRY)
+#undef OC_TRY
+    __builtin_unreachable();
+}
+
+#endif

@@ -1,0 +1,15 @@
+/* AVX-512 VNNI: Cascade Lake, Ice Lake, Zen 4 and later. */
+#ifndef OC_ISA_AVX512_VNNI_H
+#define OC_ISA_AVX512_VNNI_H
+
+#include "isa.h"
+
+OC_INLINE oc_mask oc_avx512_vnni_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sum;
+}
+
+OC_FUNCTION const oc_int8_isa oc_avx512_vnni = {
+    .features = OC_AVX512_VNNI, .range = OC_ANY_INT8, .rows = 6, .vectors = 4, .dot = oc_avx512_vnni_dot};
+
+#endif

@@ -1,0 +1,16 @@
+/* AVX-VNNI, the dot product of CPUs that have no AVX-512: Alder Lake and later. Zen 5 has it too. */
+#ifndef OC_ISA_AVX_VNNI_H
+#define OC_ISA_AVX_VNNI_H
+
+#include "isa.h"
+
+OC_INLINE oc_mask oc_avx_vnni_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
+    /* Without the prefix, the assembler would take AVX-512's encoding. */
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+    return sum;
+}
+
+OC_FUNCTION const oc_int8_isa oc_avx_vnni = {
+    .features = OC_AVX_VNNI, .range = OC_ANY_INT8, .rows = 6, .vectors = 2, .dot = oc_avx_vnni_dot};
+
+#endif

@@ -1,0 +1,48 @@
+"""Choose which steps of a bfloat16 build multiply in bfloat16, and not only store their weights so.
+
+Verification must round what the build rounds. So only a step whose input is an argument of a node qualifies.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch.fx import Node
+
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.frontend.readings import Reading, tag
+from opcarve.native.ir.program import AttentionBuffers
+from opcarve.native.ir.steps import Attention, Embedding
+from opcarve.native.ir.weights import Weights
+from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
+from opcarve.native.kernels.formats.halves import Halves
+
+
+def _is_whole_node(reading: Reading) -> bool:
+    """Whether the step multiplies an argument of its node, and is the node's only product."""
+    if reading.step is None or reading.step.weight is None or reading.input_place is None:
+        return False
+    sizes = [constant.numel() for constant in reading.constants.values() if constant.dim() > 1]
+    return sizes == [reading.step.weight.tensor.numel()]
+
+
+def _gains(step: Attention, node: Node) -> bool:
+    """A KV cache in float16 is read where it lies, and a single query waits for memory alone."""
+    if node.target is not torch.ops.aten.scaled_dot_product_attention.default:
+        return False
+    depth = step.query.shape[-1]
+    is_float32 = all(x.dtype == torch.float32 and x.count != 0 for x in (step.query, step.key, step.value))
+    return is_float32 and step.query.shape[-2] != 1 and isinstance(depth, int) and depth % 2 == 0 and step.scale > 0
+
+
+def multiply_in_bfloat16(entries: Mapping[str, Lowered], weights: Weights) -> None:
+    readings = (reading for lowered in entries.values() for reading in lowered.readings)
+    verifiable = {reading.step for reading in readings if _is_whole_node(reading)}
+    for weight in weights:
+        inputs_are_arguments = all(step in verifiable for step in weight.readers if not isinstance(step, Embedding))
+        if isinstance(weight.format, Halves) and inputs_are_arguments and BFLOAT16_PAIRS.takes(weight):
+            weight.format = BFLOAT16_PAIRS
+    for lowered in entries.values():
+        for step in lowered.program.steps:
+            # Attention that the model spells out in small operators has no node of its own.
+            if isinstance(step, Attention) and (node := lowered.nodes.get(step.out)) and _gains(step, node):
+                step.in_bfloat16 = lowered.program.bfloat16_attention[tag(node)] = AttentionBuffers()

@@ -1,0 +1,51 @@
+"""Channel equalisation for weights in blocks: the factor by which each input channel is divided.
+
+A block's rounding error is spread evenly over its channels, in proportion to the block's size. Dividing an input
+channel by `f` and multiplying the weight's by `f` moves error between the two. The product of both errors is least
+where `f` is the fourth root of the channel's importance over its weights' mean square.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from opcarve.native.ir.steps import MatMul
+from opcarve.native.ir.weights import Weight
+from opcarve.native.kernels.formats.rotation import LARGEST_FACTOR
+
+_IMPORTANCE_FLOOR = 0.5
+"""Of the median importance. A few samples do not show all that a channel is for, so none counts for nothing."""
+_SIZE_FLOOR = 1e-4
+"""Of the weights' mean square. It keeps the factor of a channel of zeros finite."""
+
+
+def _sharing_inputs(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """Weights that multiply the same tensor take the same factors, so that it is quantised once."""
+    groups: dict[object, list[Weight]] = {}
+    for weight in weights:
+        inputs = (step.left for step in weight.readers if isinstance(step, MatMul))
+        groups.setdefault(next(inputs, weight), []).append(weight)
+    return list(groups.values())
+
+
+def _mean_squares(weight: Weight) -> torch.Tensor:
+    return weight.tensor[0].float().square().mean(0).double()
+
+
+def _factors(group: Sequence[Weight]) -> torch.Tensor | None:
+    measured = [(weight, weight.importance.double()) for weight in group if weight.importance is not None]
+    if not measured:
+        return None
+    importance = torch.stack([own for _, own in measured]).sum(0)
+    sizes = torch.stack([own.sum() * _mean_squares(weight) for weight, own in measured]).sum(0)
+    importance += _IMPORTANCE_FLOOR * importance[importance > 0].median()
+    factors = (importance / (sizes + _SIZE_FLOOR * sizes.mean())) ** 0.25
+    factors = (factors / factors.min()).clamp(max=LARGEST_FACTOR).float()
+    return factors if factors.isfinite().all() else None  # No sample reached the weights, or they are all zeros.
+
+
+def equalise(weights: Sequence[Weight]) -> None:
+    for group in _sharing_inputs(weights):
+        factors = _factors(group)
+        for weight in group:
+            weight.equalisation = factors
