@@ -122,7 +122,7 @@ bench-tasks: bytecode
 bench-language: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/language_models.py $(ARGS)
 
-bench-int8-convolutions: $(VENV)/.installed-dev
+bench-int8-convolutions: $(VENV)/.installed-dev $(VENV)/timm
 	$(SCRIPT) benchmarks/int8_convolutions.py $(MODELS) $(ARGS)
 
 bench-wasm: $(VENV)/.installed-dev programs

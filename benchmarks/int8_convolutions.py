@@ -1,8 +1,8 @@
-"""Static int8 resnet50 and mobilenetv2, beside ONNX Runtime's static int8 as it and OpenVINO run it.
+"""Convolutional networks in static int8, beside ONNX Runtime's static int8 as it and OpenVINO run it.
 
 All are calibrated on the same pictures, and their top-1 is compared with float32's on crops of other photographs.
-Without `--pictures` those are scikit-image's. mobilenetv2's weights are random, so only its time means anything.
-Builds are kept, by the pictures and by opcarve's sources, and a second run only measures.
+Without `--pictures` those are scikit-image's. A model with seeded weights is only timed. Builds are kept, by the
+pictures and by opcarve's sources, and a second run only measures.
 """
 
 import argparse
@@ -23,7 +23,14 @@ from PIL import Image
 
 import opcarve
 
-NAMES = "resnet50", "mobilenetv2"
+PRETRAINED = {
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenetv2": "mobilenetv2_100.ra_in1k",
+    "efficientnet-b0": "efficientnet_b0.ra_in1k",
+    "resnext50": "resnext50_32x4d.a1h_in1k",
+}
+SEEDED = "regnety_008", "densenet121"
+BATCHES = 1, 4
 RUNTIMES = "opcarve", "onnxruntime", "openvino"
 CALIBRATING, JUDGED, ROUNDS, SECONDS = 64, 400, 5, 0.7
 PHOTOGRAPHS = (
@@ -32,8 +39,8 @@ PHOTOGRAPHS = (
 )
 """For calibrating, and for judging."""
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-UNBOUNDED = {"mobilenetv2": 100.0}
-"""Random weights magnify any rounding. The peers quantise every layer all the same, and so does opcarve with this."""
+UNBOUNDED = 100.0
+"""Seeded weights magnify any rounding. The peers quantise every layer all the same, and so does opcarve with this."""
 
 
 def crops(paths, count, smallest):
@@ -69,12 +76,21 @@ def kept(folder, make):
     return folder
 
 
-def captured(name):
-    from models import MODELS
+def captured(name, batch):
+    import timm_models
+    import torch
 
     from opcarve.capture.model import capture
 
-    return capture(MODELS[name][0], shapes=MODELS[name][1])
+    if name in PRETRAINED:
+        model = timm_models.timm().create_model(PRETRAINED[name], pretrained=True).eval()
+    else:
+        model, _ = getattr(timm_models, name)()
+    return capture(model, (torch.zeros(batch, 3, 224, 224),))
+
+
+def in_batches(pictures, batch):
+    return [np.concatenate(pictures[first : first + batch]) for first in range(0, len(pictures) - batch + 1, batch)]
 
 
 def quantise_for_peers(name, samples, folder):
@@ -84,12 +100,12 @@ def quantise_for_peers(name, samples, folder):
     from opcarve.vendors.onnx import exporters
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter({"pixel_values": x} for x in samples)
+        feeds = iter({"x": x} for x in samples)
 
         def get_next(self):
             return next(self.feeds, None)
 
-    exporters.export(captured(name).program, folder / "exported.onnx")
+    exporters.export(captured(name, len(samples[0])).program, folder / "exported.onnx")
     quantization.quant_pre_process(folder / "exported.onnx", folder / "float32.onnx", skip_symbolic_shape=True)
     features = np._core._multiarray_umath.__cpu_features__
     quantization.quantize_static(
@@ -108,18 +124,27 @@ def build(name, samples, folder):
     import torch
 
     given = [(torch.from_numpy(x),) for x in samples]
-    options = {"precision": "int8", "samples": given, "error_bound": UNBOUNDED.get(name)}
-    result = opcarve.build(captured(name), out=folder / "build", **options)
-    wide = sum(each.format != "int8" for each in result.weights)
-    summary = f"{result.code_bytes / 1e3:.0f} kB of code, {result.weight_bytes / 1e6:.1f} MB of weights"
-    (folder / "summary").write_text(f"{summary}, {wide} of {len(result.weights)} weights not in int8")
+    options = {"precision": "int8", "samples": given, "error_bound": UNBOUNDED if name in SEEDED else None}
+    result = opcarve.build(captured(name, len(samples[0])), out=folder / "build", **options)
+    wide = sum(weight.format != "int8" for weight in result.weights)
+    facts = {"code_bytes": result.code_bytes, "wide": f"{wide} of {len(result.weights)}"}
+    (folder / "facts.json").write_text(json.dumps(facts))
+
+
+def operations(name):
+    """Of one picture, as the direct convolutions count them."""
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        captured(name, 1).module(torch.zeros(1, 3, 224, 224))
+    return counter.get_total_flops()
 
 
 def opened(runtime, path, threads):
     """A function from a picture to its logits."""
     if runtime == "opcarve":
-        network = opcarve.load(path, threads=threads)
-        return lambda x: network(pixel_values=x)["logits"]
+        return opcarve.load(path, threads=threads)
     if runtime == "openvino":
         from opcarve.vendors.openvino import open_request
 
@@ -130,7 +155,7 @@ def opened(runtime, path, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"pixel_values": x})[0]
+    return lambda x: session.run(None, {"x": x})[0]
 
 
 def best_classes(runtime, path, judged, saved):
@@ -150,50 +175,67 @@ def milliseconds(runtime, path, threads, x):
 
 
 def timed(paths, threads, x):
-    """The median of rounds in which the runtimes take turns, each in a process of its own so that none spins on."""
+    """Each runtime's time in each round. They take turns, each in a process of its own so that none spins on."""
     found = {runtime: [] for runtime in paths}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for number in range(ROUNDS):
             for runtime in np.roll(RUNTIMES, number).tolist():
                 found[runtime].append(pool.submit(milliseconds, runtime, paths[runtime], threads, x).result())
-    return {runtime: statistics.median(times) for runtime, times in found.items()}
+    return found
 
 
 def digest(parts):
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:12]
 
 
-def compare(name, samples, judged, cache):
-    """Whether opcarve meets its targets."""
+def prepared(name, samples, cache):
+    """The path of each runtime's model, and of the float32 one."""
     sources = (Path(opcarve.__file__).parent / "native").rglob("*.*")
     version = digest(path.read_bytes() for path in sorted(sources) if path.suffix != ".pyc")
-    theirs = kept(cache / f"{name}-peers", lambda folder: quantise_for_peers(name, samples, folder))
-    ours = kept(cache / f"{name}-{version}", lambda folder: build(name, samples, folder))
+    stem = f"{name}-{len(samples[0])}"
+    theirs = kept(cache / f"{stem}-peers", lambda folder: quantise_for_peers(name, samples, folder))
+    ours = kept(cache / f"{stem}-{version}", lambda folder: build(name, samples, folder))
     paths = {"opcarve": ours / "build", "onnxruntime": theirs / "int8.onnx", "openvino": theirs / "int8.onnx"}
-    print(f"{name}: {(ours / 'summary').read_text()}")
-    met = []
-    if name not in UNBOUNDED:
-        exact = best_classes("onnxruntime", theirs / "float32.onnx", judged, theirs / "float32.json")
-        shares = {
-            runtime: np.mean(best_classes(runtime, path, judged, path.with_name(f"{runtime}.json")) == exact)
-            for runtime, path in paths.items()
-        }
-        print(f"  top-1 as float32's, of {len(judged)}:", ", ".join(f"{k} {share:.1%}" for k, share in shares.items()))
-        met.append(shares["opcarve"] == max(shares.values()))
-    for threads in (1, 2):
-        times = timed(paths, threads, judged[0])
-        print(f"  threads: {threads};", ", ".join(f"{runtime} {ms:.2f} ms" for runtime, ms in times.items()))
-        met.append(times["opcarve"] == min(times.values()))
-    return all(met)
+    return paths, theirs / "float32.onnx"
+
+
+def agreement(paths, float32, judged):
+    """Each runtime's share of top-1 classes that are float32's."""
+    exact = best_classes("onnxruntime", float32, judged, float32.with_suffix(".json"))
+    classes = (
+        best_classes(runtime, path, judged, path.with_name(f"{runtime}.json")) for runtime, path in paths.items()
+    )
+    return " / ".join(f"{np.mean(own == exact):.1%}" for own in classes)
+
+
+def compare(name, samples, judged, cache, limits):
+    for batch in BATCHES:
+        paths, float32 = prepared(name, in_batches(samples, batch), cache)
+        facts = json.loads(paths["opcarve"].with_name("facts.json").read_text())
+        top1 = agreement(paths, float32, judged) if name in PRETRAINED and batch == 1 else ""
+        for threads in (1, 2):
+            rounds = timed(paths, threads, in_batches(judged, batch)[0])
+            medians = [statistics.median(rounds[runtime]) for runtime in RUNTIMES]
+            ratios = [min(theirs) / ours for ours, *theirs in zip(*map(rounds.get, RUNTIMES), strict=True)]
+            floor_ms = batch * operations(name) / limits.peak_gflops(threads, "int8") / 1e6
+            cells = [name, batch, threads, *(f"{median:.2f}" for median in medians)]
+            cells += [f"{statistics.median(ratios):.2f}×", f"{min(ratios):.2f}–{max(ratios):.2f}"]
+            cells += [f"{floor_ms / medians[0]:.0%}", top1, facts["wide"], f"{facts['code_bytes'] / 1e3:.0f}"]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
+    from opcarve.benchmarking.machine import Limits
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=NAMES)
+    parser.add_argument("models", nargs="*", default=[*PRETRAINED, *SEEDED])
     parser.add_argument("--pictures", type=Path, help="a folder of photographs, such as ImageNet's")
     parser.add_argument("--cache", type=Path, default=Path("out/int8-convolutions"))
     arguments = parser.parse_args()
     samples, judged = pictures(arguments.pictures)
     cache = arguments.cache / digest(x.data for x in (*samples, *judged))
-    results = [compare(name, samples, judged, cache) for name in arguments.models]
-    sys.exit(not all(results))
+    limits = Limits(cache / "roofline")
+    print(f"| Model | Batch | Threads | {' | '.join(RUNTIMES)} | Ratio | By round | Roofline | Top-1 | Wider | kB |")
+    print("|---|" + "--:|" * 11)
+    for name in arguments.models:
+        compare(name, samples, judged, cache, limits)

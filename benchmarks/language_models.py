@@ -1,4 +1,4 @@
-"""SmolLM2-135M with narrow weights beside llama.cpp's: bytes, divergence from float32, and tokens a second.
+"""Quantised SmolLM2 beside llama.cpp and ik_llama.cpp: bytes, KL divergence from float32, and tokens a second.
 
 The text is the prose of Python's language reference, as `pydoc` holds it. Its first part is measured on, and
 calibration sees only its last.
@@ -15,14 +15,15 @@ from pydoc_data.topics import topics
 
 import llama_cpp
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import opcarve
+from opcarve.benchmarking.machine import Limits
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 WINDOW, WINDOWS = 512, 4
 SAMPLES = 32
-PROMPT, NEW, CACHED = 256, 64, 2000
+PROMPT, NEW, CACHED, CONTEXT = 256, 64, 2000, 4096
 RIVALS = {"int8": "Q8_0", "int4": "Q4_0", "int4-samples": "Q4_0", "max-weights": "Q4_K_M"}
 
 
@@ -33,16 +34,20 @@ def paragraphs():
     return list(dict.fromkeys(each for each in prose if len(each) > 300))
 
 
-def built(name, keep):
+def built(size, name, keep):
     """The folder of one of our builds, which an earlier run may have left."""
-    options = {"precision": name}
+    options, folder = {"precision": name}, keep / f"{size}-{name}"
     if name == "int4-samples":
         options = {"precision": "int4", "samples": paragraphs()[-SAMPLES:]}
     elif name == "max-weights":
-        options = {"max_weights": llama_cpp.converted(MODEL, "Q4_K_M").stat().st_size}
-    if not (keep / name).exists():
-        opcarve.build(f"hf:{MODEL}", task="generate", out=keep / name, **options)
-    return keep / name
+        options = {"max_weights": llama_cpp.converted(MODELS[size], "Q4_K_M").stat().st_size}
+    if not folder.exists():
+        opcarve.build(f"hf:{MODELS[size]}", task="generate", out=folder, max_length=CONTEXT, **options)
+    return folder
+
+
+def weight_bytes(folder):
+    return (folder / "model.weights").stat().st_size
 
 
 def mean_kl(folder, windows, expected):
@@ -55,21 +60,21 @@ def mean_kl(folder, windows, expected):
     return statistics.mean(divergences)
 
 
-def accuracy(options):
-    text = "\n\n".join(paragraphs()[:-SAMPLES][:64])
-    windows = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text).input_ids[: WINDOW * WINDOWS]).view(WINDOWS, -1)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def accuracy(size, options):
+    name, text = MODELS[size], "\n\n".join(paragraphs()[:-SAMPLES][:64])
+    windows = torch.tensor(AutoTokenizer.from_pretrained(name)(text).input_ids[: WINDOW * WINDOWS]).view(WINDOWS, -1)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         expected = [model(window[None]).logits[0].log_softmax(-1) for window in windows]
-    (text_file := options.keep / "prose.txt").write_text(text, encoding="utf-8")
-    kinds = dict.fromkeys(RIVALS.values())
-    theirs = {kind: llama_cpp.mean_kl(MODEL, kind, text_file, WINDOW, WINDOWS) for kind in kinds}
-    print("| Build | MB | Mean KL | llama.cpp | MB | Mean KL |\n|---|--:|--:|---|--:|--:|")
-    for name, kind in RIVALS.items():
-        folder = built(name, options.keep)
-        ours = mean_kl(folder, windows.tolist(), expected)
-        size, their_size = (folder / "model.weights").stat().st_size, llama_cpp.converted(MODEL, kind).stat().st_size
-        print(f"| {name} | {size / 1e6:.1f} | {ours:.5f} | {kind} | {their_size / 1e6:.1f} | {theirs[kind]:.5f} |")
+    (text_file := options.keep / f"prose-{size}.txt").write_text(text, encoding="utf-8")
+    print("| Model | Build | MB | Mean KL | Beside it | MB | KL in llama.cpp | KL in ik_llama.cpp |")
+    print("|---|---|--:|--:|---|--:|--:|--:|")
+    for build in options.builds:
+        folder, kind = built(size, build, options.keep), RIVALS[build]
+        ours = f"{weight_bytes(folder) / 1e6:.1f} | {mean_kl(folder, windows.tolist(), expected):.5f}"
+        their_bytes = llama_cpp.converted(name, kind).stat().st_size
+        theirs = " | ".join(f"{fork.mean_kl(name, kind, text_file, WINDOW, WINDOWS):.5f}" for fork in llama_cpp.FORKS)
+        print(f"| {size} | {build} | {ours} | {kind} | {their_bytes / 1e6:.1f} | {theirs} |", flush=True)
 
 
 class Timer:
@@ -100,38 +105,48 @@ class Timer:
         return NEW / (time.perf_counter() - start)
 
 
-def _in_turns(ours, theirs, rounds):
-    """The cells of a row: the two medians, and the median of the rounds' ratios with their range."""
-    pairs = [(ours(), theirs()) for _ in range(rounds)]
-    ratios = [a / b for a, b in pairs]
-    medians = " | ".join(f"{statistics.median(each):.0f}" for each in zip(*pairs, strict=True))
-    return f"{medians} | {statistics.median(ratios):.2f}× | {min(ratios):.2f}–{max(ratios):.2f}"
+def _in_turns(ours, peers, rounds):
+    """Our median speed, and the cells of a row: each median, and the ratios to each round's faster peer."""
+    speeds = [(ours(), *(peer() for peer in peers)) for _ in range(rounds)]
+    ratios = [own / max(theirs) for own, *theirs in speeds]
+    medians = [statistics.median(column) for column in zip(*speeds, strict=True)]
+    cells = " | ".join(f"{median:.0f}" for median in medians)
+    return medians[0], f"{cells} | {statistics.median(ratios):.2f}× | {min(ratios):.2f}–{max(ratios):.2f}"
 
 
-def speed(options):
-    print("| Build | Threads | Tokens a second | opcarve | Beside it | Ratio | By round |")
-    print("|---|--:|---|--:|--:|--:|--:|")
-    for name, threads in itertools.product(("int8", "int4"), options.threads):
-        timer = Timer(built(name, options.keep), threads)
-        peer = partial(llama_cpp.tokens_a_second, MODEL, RIVALS[name], threads=threads)
+def speed(size, options):
+    """The roofline of prefill is the int8 peak over the layers' products. That of decoding is reading the weights."""
+    limits, config = Limits(options.keep / "roofline"), AutoConfig.from_pretrained(MODELS[size])
+    with torch.device("meta"):
+        layers = AutoModelForCausalLM.from_config(config).model.layers
+    operations = 2 * sum(parameter.numel() for parameter in layers.parameters())
+    print("| Model | Build | Threads | Work | opcarve | llama.cpp | ik_llama.cpp | Ratio | By round | Roofline |")
+    print("|---|---|--:|---|--:|--:|--:|--:|--:|--:|")
+    for build, threads in itertools.product(("int8", "int4"), options.threads):
+        folder = built(size, build, options.keep)
+        timer = Timer(folder, threads)
+        most_prefilled = 1e9 * limits.peak_gflops(threads, "int8") / operations
+        most_decoded = 1e9 * limits.read_gb_per_s(threads, weight_bytes(folder)) / weight_bytes(folder)
         jobs = {
-            f"a prompt of {PROMPT}": (timer.prefill, partial(peer, prompt=PROMPT)),
-            "decoding": (partial(timer.decode, 0), partial(peer, new=NEW)),
-            f"decoding after {CACHED:,}": (partial(timer.decode, CACHED), partial(peer, new=NEW, cached=CACHED)),
+            f"prefill of {PROMPT}": (timer.prefill, {"prompt": PROMPT}, most_prefilled),
+            "decoding": (partial(timer.decode, 0), {"new": NEW}, most_decoded),
+            f"decoding after {CACHED:,}": (partial(timer.decode, CACHED), {"new": NEW, "cached": CACHED}, most_decoded),
         }
-        for job, (ours, theirs) in jobs.items():
-            cells = _in_turns(ours, theirs, options.rounds)
-            print(f"| {name} beside {RIVALS[name]} | {threads} | {job} | {cells} |", flush=True)
-    for threads in options.threads:
-        halves, whole = (Timer(built(name, options.keep), threads) for name in ("float16", "float32"))
-        cells = _in_turns(partial(halves.decode, 0), partial(whole.decode, 0), options.rounds)
-        print(f"| float16 beside float32 | {threads} | decoding | {cells} |", flush=True)
+        for job, (ours, sizes, roofline) in jobs.items():
+            peers = [
+                partial(fork.tokens_a_second, MODELS[size], RIVALS[build], threads=threads, **sizes)
+                for fork in llama_cpp.FORKS
+            ]
+            median, cells = _in_turns(ours, peers, options.rounds)
+            print(f"| {size} | {build} | {threads} | {job} | {cells} | {median / roofline:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (accuracy, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
+    parser.add_argument("--sizes", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--builds", nargs="+", choices=RIVALS, default=list(RIVALS), help="those of `accuracy`")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep our builds here, and reuse them")
@@ -140,4 +155,5 @@ if __name__ == "__main__":
         arguments.keep = arguments.keep or Path(scratch)
         arguments.keep.mkdir(parents=True, exist_ok=True)
         for part in [parts[arguments.only]] if arguments.only else parts.values():
-            part(arguments)
+            for size in arguments.sizes:
+                part(size, arguments)

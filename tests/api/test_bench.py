@@ -168,7 +168,7 @@ def test_int8_quantises_both_sides_with_a_dynamic_axis(tmp_path):
     for runtime in result.runtimes.values():
         assert "int8" in runtime.settings
         assert 1e-4 < runtime.max_error < 0.1
-        assert (runtime.mismatch, runtime.roofline_share) == (None, None)
+        assert runtime.mismatch is None and runtime.roofline_share > 0
     assert b"MatMulInteger" in (graph := next(tmp_path.glob("*/model.onnx")).read_bytes()) or b"QuantizeMatMul" in graph
 
 

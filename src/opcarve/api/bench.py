@@ -113,14 +113,16 @@ class Benchmark:
         inputs, inputs_file = inputs_of(self._captured), self._scratch / "inputs.pickle"
         inputs_file.write_bytes(pickle.dumps(inputs))
         log.info("measuring the machine")
-        roofline = self._limits.roofline(work, settings.threads)
+        roofline = self._limits.roofline(work, settings.threads, self._precision)
         runtimes = compete(entries, settings, rounds, inputs_file=inputs_file, expected=expected, verbose=self._verbose)
-        roofline = self._limits.roofline(work, settings.threads, earlier=roofline)
+        roofline = self._limits.roofline(work, settings.threads, self._precision, earlier=roofline)
         for peer, artifact in entries.items():
             latency_ms = runtimes[peer.name].latency_ms
-            if latency_ms and work.flops is not None and not (peer.quantises and self._precision != "float32"):
+            if latency_ms and work.flops is not None:
                 flops = min(work.flops, own_flops(artifact.folder)) if peer.name == OURS else work.flops
-                share = (floor_ms(Work(flops, work.bytes), roofline) or 0) / latency_ms
+                share = (
+                    floor_ms(Work(flops, work.bytes), roofline, peer.precision_for(self._precision)) or 0
+                ) / latency_ms
                 runtimes[peer.name] = replace(runtimes[peer.name], roofline_share=share)
         return BenchResult(
             ok=runtimes[OURS].reason is None,

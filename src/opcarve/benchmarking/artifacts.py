@@ -85,7 +85,7 @@ class Artifacts:
         return model_key(self._captured)
 
     def get(self, peer: Peer, settings: Settings) -> Artifact:
-        precision = settings.precision if peer.quantises else "float32"
+        precision = peer.precision_for(settings.precision)
         name = f"{peer.name}-{precision}" + (f"-{settings.threads}" if peer.compiles_for_threads else "")
         if name not in self._made:
             if self._keep and peer.keepable:

@@ -8,13 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from opcarve import native
 from opcarve.errors import InputError
+from opcarve.native import headers
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.records.bench import Roofline, Work
 
 _LEAST_MEMORY_BYTES = 256 << 20
 _MOST_MEMORY_BYTES = 1 << 30
+_ARITHMETIC = {"float32": 0, "float16": 0, "bfloat16": 1, "int8": 2, "int4": 2}
+"""The `roofline_arithmetic` (roofline.h) in which each precision multiplies."""
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
 
 
 def processor() -> str:
@@ -43,36 +46,46 @@ def _past_the_caches() -> int:
 
 
 class Limits:
-    """Two loops, compiled in `folder` for the widest vectors that this machine has."""
+    """Loops that multiply and that read, compiled in `folder` for the widest vectors that this machine has."""
 
     def __init__(self, folder: Path) -> None:
-        for package in (Path(native.__file__).parent, Path(__file__).parent):
-            shutil.copytree(package / "csrc", folder, dirs_exist_ok=True)
+        shutil.copytree(Path(__file__).parent / "csrc", folder, dirs_exist_ok=True)
+        for header in headers.paths().values():
+            shutil.copy(header, folder)
         find_toolchain().compile(folder, "roofline", resolve_cpu("native"), library_only=True)
         library = ctypes.CDLL(str(folder / "libroofline.so"))
         self._flops, self._bytes = library.roofline_flops_per_second, library.roofline_bytes_per_second
-        self._flops.restype, self._flops.argtypes = ctypes.c_double, [ctypes.c_int]
+        self._flops.restype, self._flops.argtypes = ctypes.c_double, [ctypes.c_int, ctypes.c_int]
         self._bytes.restype, self._bytes.argtypes = ctypes.c_double, [ctypes.c_int, ctypes.c_int64]
 
-    def roofline(self, work: Work, threads: int, earlier: Roofline | None = None) -> Roofline:
+    def peak_gflops(self, threads: int, precision: str = "float32") -> float:
+        """The operations a second, in billions, of the instructions that a precision multiplies with."""
+        return float(self._flops(threads, _ARITHMETIC[precision])) / 1e9
+
+    def read_gb_per_s(self, threads: int, size: int) -> float:
+        """The rate of reading so many bytes again and again."""
+        return float(self._bytes(threads, min(size, _past_the_caches()))) / 1e9
+
+    def roofline(
+        self, work: Work, threads: int, precision: str = "float32", earlier: Roofline | None = None
+    ) -> Roofline:
         """Each rate is at least `earlier`'s, since a shared machine's noise only lowers it."""
-        memory_bytes = _past_the_caches()
-        peak, memory = self._flops(threads), self._bytes(threads, memory_bytes)
-        working_set = self._bytes(threads, work.bytes) if work.bytes < memory_bytes else memory
+        peak, memory = self.peak_gflops(threads), self.read_gb_per_s(threads, _past_the_caches())
+        working_set = self.read_gb_per_s(threads, work.bytes) if work.bytes < _past_the_caches() else memory
         if not (peak and memory and working_set):
             raise InputError(f"cannot start {threads} threads with their memory; give a smaller --threads")
-        rates = Roofline(peak / 1e9, memory / 1e9, working_set / 1e9, None)
+        narrow = None if precision == "float32" else self.peak_gflops(threads, precision)
         if earlier:
-            rates = Roofline(
-                max(rates.peak_gflops, earlier.peak_gflops),
-                max(rates.memory_gb_per_s, earlier.memory_gb_per_s),
-                max(rates.working_set_gb_per_s, earlier.working_set_gb_per_s),
-                None,
-            )
+            peak, memory = max(peak, earlier.peak_gflops), max(memory, earlier.memory_gb_per_s)
+            working_set = max(working_set, earlier.working_set_gb_per_s)
+            narrow = narrow and max(narrow, earlier.precision_peak_gflops or 0)
+        rates = Roofline(peak, memory, working_set, None, narrow)
         return replace(rates, floor_ms=floor_ms(work, rates))
 
 
-def floor_ms(work: Work, rates: Roofline) -> float | None:
+def floor_ms(work: Work, rates: Roofline, precision: str = "float32") -> float | None:
+    """In a narrower precision, the work is taken to be all in that arithmetic, and all its bytes that narrow."""
     if work.flops is None:
         return None
-    return max(work.flops / rates.peak_gflops, work.bytes / rates.working_set_gb_per_s) / 1e6
+    peak = rates.peak_gflops if precision == "float32" else rates.precision_peak_gflops or rates.peak_gflops
+    return max(work.flops / peak, work.bytes * _BITS[precision] / 32 / rates.working_set_gb_per_s) / 1e6

@@ -51,7 +51,7 @@ def _measured(contestant: Contestant, expected: Sequence[Any], precision: str) -
     round_ms = tuple(1000 * statistics.median(times) for times in contestant.rounds)
     latency_ms, times = statistics.median(round_ms), np.concatenate(contestant.rounds)
     error = difference(contestant.outputs(), expected)
-    quantised = peer.quantises and precision != "float32"
+    quantised = peer.precision_for(precision) != "float32"
     return dataclasses.replace(
         _prepared(peer, contestant.artifact),
         latency_ms=latency_ms,

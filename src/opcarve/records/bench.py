@@ -30,6 +30,8 @@ class Roofline:
     """The rate of reading as many bytes as the model does, which may fit in a cache."""
     floor_ms: float | None
     """The model's arithmetic at the peak or its bytes at that rate, whichever takes longer."""
+    precision_peak_gflops: float | None = None
+    """With a narrower `--precision`, the peak of the instructions that it multiplies with."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def print_bench(result: BenchResult) -> None:
     if any(each.preparation_reused and not each.reason for each in runtimes.values()):
         notes.append("* kept from an earlier run")
     limits = f"{roofline.peak_gflops:.0f} GFLOPS at peak, {roofline.memory_gb_per_s:.1f} GB/s from memory"
+    if roofline.precision_peak_gflops is not None:
+        limits += f", {roofline.precision_peak_gflops:.0f} G operations a second in {result.precision}"
     notes.append(f"{result.processor}: {limits}")
     if roofline.floor_ms is not None:
         work = f"{(result.work.flops or 0) / 1e9:.3g} GFLOP and {byte_size(result.work.bytes)}"

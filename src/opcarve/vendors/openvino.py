@@ -18,9 +18,15 @@ def convert(source: Any, path: Path, shapes: Sequence[Sequence[int]] | None = No
     openvino.save_model(model, path, compress_to_fp16=False)
 
 
-def open_request(path: Path, threads: int) -> Any:
-    """An inference request. Left to itself, the plugin computes in bfloat16 on a CPU that has it."""
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+def default_precision() -> str:
+    """Left to itself, the plugin computes in bfloat16 on a CPU that has it."""
+    return str(openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name())
+
+
+def open_request(path: Path, threads: int, in_float32: bool = True) -> Any:
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if in_float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     if threads > 1:
         settings["ENABLE_HYPER_THREADING"] = True  # Or it takes fewer threads than it is given where cores are shared.
     return openvino.Core().compile_model(path, "CPU", settings).create_infer_request()

@@ -2,6 +2,8 @@
 #define _GNU_SOURCE
 #include "roofline.h"
 
+#include "cpu.h"
+
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -16,6 +18,7 @@ typedef struct {
     pthread_t thread;
     float *data; /* NULL to multiply. */
     int64_t bytes;
+    roofline_arithmetic arithmetic;
     int core; /* Its place among those that the process may use, or -1 for wherever Linux puts it. */
     double done;
     volatile float result;
@@ -43,12 +46,12 @@ static void *work(void *argument) {
     share *own = argument;
     if (own->core >= 0) bind_to(own->core);
     own->done = own->data ? roofline_read(own->data, own->bytes, (BYTES_A_TRY - 1) / own->bytes + 1, &own->result)
-                          : roofline_multiply(STEPS, 0.5f, &own->result);
+                          : roofline_multiply(own->arithmetic, oc_cpu_features(), STEPS, &own->result);
     return NULL;
 }
 
 /* Zero if the threads cannot be started. */
-static double best_rate(int threads, float *data, int64_t bytes_each) {
+static double best_rate(int threads, roofline_arithmetic arithmetic, float *data, int64_t bytes_each) {
     share *shares = calloc((size_t)threads, sizeof *shares);
     double best = 0;
     int started = threads;
@@ -57,6 +60,7 @@ static double best_rate(int threads, float *data, int64_t bytes_each) {
         for (started = 0; started < threads; started++) {
             shares[started].data = data ? data + started * (bytes_each / (int64_t)sizeof(float)) : NULL;
             shares[started].bytes = bytes_each;
+            shares[started].arithmetic = arithmetic;
             /* Linux can leave all threads on one core, and numbered cores can be halves of one, so both are tried. */
             shares[started].core = attempt % 2 ? started : -1;
             if (pthread_create(&shares[started].thread, NULL, work, &shares[started])) break;
@@ -72,7 +76,7 @@ static double best_rate(int threads, float *data, int64_t bytes_each) {
     return started == threads ? best : 0;
 }
 
-double roofline_flops_per_second(int threads) { return best_rate(threads, NULL, 0); }
+double roofline_flops_per_second(int threads, int arithmetic) { return best_rate(threads, arithmetic, NULL, 0); }
 
 double roofline_bytes_per_second(int threads, int64_t bytes) {
     /* An odd number of blocks keeps the streams out of one another's cache sets. */
@@ -80,7 +84,7 @@ double roofline_bytes_per_second(int threads, int64_t bytes) {
     float *data = aligned_alloc(ROOFLINE_BLOCK, (size_t)(bytes_each * threads));
     if (!data) return 0;
     memset(data, 0x3c, (size_t)(bytes_each * threads)); /* Pages that were never written are all one page of zeros. */
-    double rate = best_rate(threads, data, bytes_each);
+    double rate = best_rate(threads, ROOFLINE_FLOAT32, data, bytes_each);
     free(data);
     return rate;
 }

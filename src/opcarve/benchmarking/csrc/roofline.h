@@ -1,4 +1,4 @@
-/* The two loops that bound a model's speed. Each returns how much it did, and leaves a result that depends on it all. */
+/* The loops that bound a model's speed. Each returns how much it did, and leaves a result that depends on it all. */
 #ifndef ROOFLINE_H
 #define ROOFLINE_H
 
@@ -6,7 +6,10 @@
 
 #define ROOFLINE_BLOCK 1024 /* `bytes` is a multiple of this. */
 
-double roofline_multiply(int64_t steps, float factor, volatile float *result);
+typedef enum { ROOFLINE_FLOAT32, ROOFLINE_BFLOAT16, ROOFLINE_INT8 } roofline_arithmetic;
+
+/* Uses the fastest instruction for that arithmetic that the CPU's `features` allow. */
+double roofline_multiply(roofline_arithmetic arithmetic, unsigned features, int64_t steps, volatile float *result);
 double roofline_read(const float *data, int64_t bytes, int64_t passes, volatile float *result);
 
 #endif

@@ -48,4 +48,12 @@ def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
     return Session(partial(network.run, feeds), lambda outputs: _leaves(network.structure(outputs)))
 
 
-PEER = Peer(OURS, prepare, load, ("opcarve",), ("*/build/libmodel.so",), quantises=True, keepable=False)
+PEER = Peer(
+    OURS,
+    prepare,
+    load,
+    ("opcarve",),
+    ("*/build/libmodel.so",),
+    narrow_precisions=("float16", "bfloat16", "int8", "int4"),
+    keepable=False,
+)

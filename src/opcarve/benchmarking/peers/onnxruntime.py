@@ -99,5 +99,5 @@ PEER = Peer(
     ("onnxruntime", "onnxscript", "onnx", "torch"),
     ("*/onnxruntime/capi/*",),
     extra="onnx",
-    quantises=True,
+    narrow_precisions=("int8",),
 )

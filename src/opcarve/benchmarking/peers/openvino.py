@@ -1,4 +1,4 @@
-"""OpenVINO's CPU plugin, held to float32 and set for latency."""
+"""OpenVINO's CPU plugin, set for latency. It is held to float32, but beside bfloat16 it keeps its default precision."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from opcarve.capture.model import Captured
 
 
+_AT_DEFAULT = "default-precision"
+"""The file that tells `load` to leave the precision to OpenVINO."""
+
+
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from tempfile import TemporaryDirectory
 
@@ -21,6 +25,8 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from opcarve.vendors import openvino
     from opcarve.vendors.onnx import exporters
 
+    if settings.precision == "bfloat16":
+        (folder / _AT_DEFAULT).touch()
     inputs, path = inputs_of(captured), folder / "model.xml"
     values = [
         node.meta["val"] for node, each in zip(user_inputs(captured.program), inputs, strict=True) if each.variable
@@ -35,13 +41,14 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
             exporters.export(captured.program, Path(scratch, "model.onnx"))
             openvino.convert(Path(scratch, "model.onnx"), path)
         route = "ONNX"
-    return f"float32, latency hint, converted from {route}"
+    precision = f"{openvino.default_precision()}, its default" if settings.precision == "bfloat16" else "float32"
+    return f"{precision}, latency hint, converted from {route}"
 
 
 def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
     from opcarve.vendors import openvino
 
-    request = openvino.open_request(folder / "model.xml", threads)
+    request = openvino.open_request(folder / "model.xml", threads, in_float32=not (folder / _AT_DEFAULT).exists())
     run = partial(request.infer, graph_arrays(inputs), share_inputs=True, share_outputs=True)
     return Session(run, lambda _: [tensor.data for tensor in request.output_tensors])
 
@@ -56,4 +63,5 @@ PEER = Peer(
     ("openvino", "onnxscript", "torch"),
     ("*/openvino/_pyopenvino*", *(f"*/openvino/libs/{pattern}" for pattern in _LIBRARIES)),
     extra="bench",
+    narrow_precisions=("bfloat16",),
 )
