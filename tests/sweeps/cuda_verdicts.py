@@ -6,6 +6,7 @@ import pickle
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -14,9 +15,10 @@ from torch.utils import _pytree as pytree
 import opcarve
 from opcarve.capture.model import capture
 from opcarve.catalog.backends import device_verdict
-from opcarve.catalog.opinfo import TensorOutline, sample_arguments
+from opcarve.catalog.opinfo import sample_calls
+from opcarve.catalog.samples import TensorOutline, outlines_in, with_tensors
 from opcarve.worker import Worker, WorkerError
-from sweeps.green_rows import OneCall
+from sweeps.real_tools import OneCall
 
 DTYPES = (
     torch.bool,
@@ -44,16 +46,20 @@ def refusal(op, arguments, device):
 def judge(op, dtype, device):
     """Whether the call is declared to run, and the device's refusal. None if the CPU or export does not take it."""
     warnings.simplefilter("ignore")
-    outlined = sample_arguments(op)
-    outlines = [each for each in pytree.tree_leaves(outlined) if isinstance(each, TensorOutline)]
-
-    def filled(outline):
-        return torch.ones(outline.shape, dtype=dtype if outline.dtype == outlines[0].dtype else outline.dtype)
-
-    if not outlines or refusal(op, arguments := pytree.tree_map_only(TensorOutline, filled, outlined), "cpu"):
+    sample = sample_calls(op)[0]
+    if not (outlines := outlines_in(sample)):
+        return None
+    sample = pytree.tree_map_only(
+        TensorOutline,
+        lambda outline: replace(outline, dtype=dtype) if outline.dtype == outlines[0].dtype else outline,
+        sample,
+    )
+    arguments = (), with_tensors(sample, [outline.filled() for outline in outlines_in(sample)])
+    if refusal(op, arguments, "cpu"):
         return None
     try:
-        calls = capture(OneCall(op, outlined), tuple(map(filled, outlines))).calls
+        model = OneCall(op, sample)
+        calls = capture(model, model.examples).calls
     except opcarve.OpcarveError:
         return None
     return all(device_verdict("CUDA", call).ok for call in calls), refusal(op, arguments, device)
@@ -64,7 +70,7 @@ def judge_each_dtype(op, device):
 
 
 def main(device="cuda"):
-    ops = [row.op for row in opcarve.ops().operators if row.op.startswith("aten::") and sample_arguments(row.op)]
+    ops = [row.op for row in opcarve.ops().operators if row.op.startswith("aten::") and sample_calls(row.op)]
     with ProcessPoolExecutor(min(os.cpu_count(), 12), multiprocessing.get_context("spawn")) as pool:
         judged = {
             key: each for part in pool.map(judge_each_dtype, ops, [device] * len(ops)) for key, each in part.items()

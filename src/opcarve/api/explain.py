@@ -63,18 +63,19 @@ def explain(
     tables = {each: dispatcher.computed_table(each) for each in registered}
 
     from opcarve.capture.export import quiet_torch
-    from opcarve.catalog.declared import overload_named
     from opcarve.catalog.decompositions import decomposition_of
-    from opcarve.catalog.support_table import declared_support
+    from opcarve.catalog.overloads import overload_named
+    from opcarve.catalog.support_table import support_of
 
     if chosen and registered:
         log.info("consulting %s", ", ".join(chosen))
+    defined = [overload for overload in registered if chosen and overload_named(overload)]
+    support = dict(zip(defined, support_of(defined, chosen, log.isEnabledFor(logging.DEBUG)), strict=True))
     explained = []
     with quiet_torch():
         for each, found in registered.items():
             overload = overload_named(each)
             tags = tuple(sorted({tag.name for tag in overload.tags})) if overload else ()
-            verdicts = {target: declared_support(handler, each) for target, handler in chosen.items() if overload}
             decomposition = decomposition_of(each, found)
             explained.append(
                 Overload(
@@ -85,7 +86,7 @@ def explain(
                     registrations=found.kernels,
                     dispatch=tables[each],
                     decomposition=decomposition,
-                    targets=verdicts,
+                    targets=support.get(each, {}),
                 )
             )
     script_only = tuple(str(schemas[each]) for each in overloads if each not in registered)

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from opcarve.capture.saved_graph import SavedCall, saved_calls
 from opcarve.catalog.filters import name_matches
+from opcarve.checking.table_cache import TableCache
+from opcarve.checking.targets import described_versions, named_handlers
 from opcarve.errors import InputError, cause_of
 from opcarve.files import user_path
-from opcarve.records.ops import ModelOperators, OperatorUse, SupportTable
+from opcarve.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
 from opcarve.records.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -46,11 +48,8 @@ def ops(
     `supported=False` the others. `names` keeps those that contain one of these.
     """
     wanted = [names] if isinstance(names, str) else list(names or ())
-    handlers: dict[str, Handler] = {}
-    if targets:
-        from opcarve.checking.targets import named_handlers
-
-        handlers = named_handlers(targets)
+    handlers = named_handlers(targets or ())
+    versions = described_versions(handlers.values())
     if supported is not None and not handlers:
         raise InputError("--supported and --unsupported need a target; name one with -t")
 
@@ -60,8 +59,8 @@ def ops(
     if model is None:
         if core or shapes or dynamic or entry:
             raise InputError("--core, --entry, --shape and --dynamic apply to a model; name one, or leave them out")
-        rows = _look_up(handlers, verbose, "table", wanted)
-        return SupportTable(tuple(handlers), tuple(row for row in rows if is_kept(row.support)))
+        rows = _table(wanted, handlers, verbose)
+        return SupportTable(tuple(handlers), tuple(row for row in rows if is_kept(row.support)), versions)
 
     if _is_saved(model) and not (core or shapes or dynamic or entry) and args is None and kwargs is None:
         label = os.fspath(model)  # type: ignore[arg-type]
@@ -73,9 +72,9 @@ def ops(
         label, calls = entries.label, [call for each in entries.captured.values() for call in _calls_of(each, core)]
     uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
     if handlers:
-        found = _look_up(handlers, verbose, "support", [use.op for use in uses])
+        found = _support([use.op for use in uses], handlers, verbose)
         uses = [replace(use, support=support) for use, support in zip(uses, found, strict=True) if is_kept(support)]
-    return ModelOperators(label, core, len(calls), tuple(handlers), tuple(uses))
+    return ModelOperators(label, core, len(calls), tuple(handlers), tuple(uses), versions)
 
 
 def _is_saved(model: object) -> bool:
@@ -118,13 +117,21 @@ def _count(calls: Iterable[SavedCall]) -> list[OperatorUse]:
     return sorted(uses, key=lambda use: (-use.count, use.op))
 
 
-def _look_up(handlers: Mapping[str, Handler], verbose: bool, method: str, names: list[str]) -> Any:
-    from opcarve.catalog.support_table import Lookup
-    from opcarve.worker import ForkedWorker, WorkerError
+def _table(wanted: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[SupportRow]:
+    stored = TableCache(wanted, handlers)
+    if (rows := stored.get()) is None:
+        from opcarve.catalog.support_table import table
+
+        log.info("reading the registries")
+        stored.put(rows := table(wanted, handlers, verbose))
+    return rows
+
+
+def _support(ops: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[dict[str, Verdict]]:
+    from opcarve.catalog.declared import is_bookkeeping
+    from opcarve.catalog.support_table import support_of
 
     log.info("reading the registries")
-    try:
-        with ForkedWorker(lambda _: Lookup(handlers), verbose=verbose) as worker:
-            return worker.call(method, names, timeout=600)
-    except WorkerError as error:
-        raise InputError(f"cannot read the targets' registries: {error}; -v shows more") from error
+    asked = [op for op in ops if not is_bookkeeping(op)]
+    found = dict(zip(asked, support_of(asked, handlers, verbose), strict=True))
+    return [found.get(op) or dict.fromkeys(handlers, Verdict("supported")) for op in ops]

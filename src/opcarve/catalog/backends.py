@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cache, reduce
 from pathlib import Path
+from typing import Any
 
 import torch
 import torchgen
@@ -15,17 +16,28 @@ from opcarve.catalog.declared import Declared
 from opcarve.catalog.opinfo import lacks_dtype
 from opcarve.compare import dtype_name
 from opcarve.records.verdicts import Verdict
+from opcarve.torch_private import dispatcher
 from opcarve.torch_private.graphs import OpOverload, pytree
 
 _EVERY_DEVICE = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
+_LAYOUTS = {"Sparse": "sparse", "SparseCsr": "sparse", "Quantized": "quantised", "NestedTensor": "nested"}
+"""The prefixes of a device's other dispatch keys, with the tensors that they serve."""
 
 
 @cache
-def backend(key: str) -> Declared:
+def _native_functions() -> Any:
     folder = Path(torchgen.__file__).parent / "packaged" / "ATen" / "native"
-    parsed = parse_native_yaml(str(folder / "native_functions.yaml"), str(folder / "tags.yaml"))
-    own = parsed.backend_indices[DispatchKey.parse(key)].index
-    general = {name for each in _EVERY_DEVICE for name in parsed.backend_indices[each].index}
+    return parse_native_yaml(str(folder / "native_functions.yaml"), str(folder / "tags.yaml"))
+
+
+@cache
+def _declared_names(key: str) -> frozenset[str]:
+    """ATen's operators that have a kernel for this dispatch key, or one for every device."""
+    parsed = _native_functions()
+    own: dict[Any, Any] = next(
+        (backend.index for name, backend in parsed.backend_indices.items() if str(name) == key), {}
+    )
+    general = {name for every in _EVERY_DEVICE for name in parsed.backend_indices[every].index}
     generated = {str(name): function for function in parsed.native_functions for name in function.autogen}
     served, names = own.keys() | general, set()
     for function in parsed.native_functions:
@@ -33,11 +45,41 @@ def backend(key: str) -> Declared:
         source = generated.get(str(function.func.name), function)
         if source.func.name in own or (source.structured_delegate or source.func.name) in served:
             names.add(f"aten::{function.func.name}")
+    return frozenset(names)
 
+
+def _registered_keys(op: str) -> set[str]:
+    """The keys of an operator from outside ATen, which only the dispatcher knows."""
+    registered = None if op.startswith("aten::") else dispatcher.registrations(op)
+    return registered.keys if registered else set()
+
+
+@cache
+def backend(key: str) -> Declared:
     def has(op: str) -> bool:
-        return op in names or op.startswith("higher_order::")
+        is_registered = not _registered_keys(op).isdisjoint((key, *map(str, _EVERY_DEVICE)))
+        return op in _declared_names(key) or is_registered or op.startswith("higher_order::")
 
-    return Declared(has, {}, f"no {key} kernel is declared for {{}}", device="meta", functional=False)
+    return Declared(has, {}, f"no {key} kernel is declared for {{}}", device="meta", functional=False, exports=False)
+
+
+def operator_verdict(key: str, op: str) -> Verdict:
+    """An operator with no kernel for the device's dense tensors may have one for its other kinds."""
+    verdict = backend(key).of_operator(op)
+    if verdict.status != "unsupported":
+        return verdict
+    kinds = [
+        kind
+        for prefix, kind in _LAYOUTS.items()
+        if op in _declared_names(prefix + key) or prefix + key in _registered_keys(op)
+    ]
+    if kinds:
+        return Verdict("supported", reason=f"only on {' or '.join(dict.fromkeys(kinds))} tensors", partial=True)
+    # Outside ATen nothing declares kernels, and an operator without one for the CPU is there for some other build.
+    keys = _registered_keys(op)
+    if key == "CUDA" and keys <= {"Meta"} and not op.startswith("aten::") and not torch.backends.cuda.is_built():
+        return Verdict("unknown", reason="only a torch that was built for CUDA shows whether it has a kernel")
+    return verdict
 
 
 def _computed_dtype(call: Call, op: OpOverload) -> str | None:

@@ -1,6 +1,7 @@
 """How torch can express one operator through others."""
 
-from opcarve.catalog.declared import Declared, overload_named
+from opcarve.catalog.declared import Declared, plain_call
+from opcarve.catalog.overloads import overload_named
 from opcarve.records.census import Operator
 from opcarve.records.explain import Decomposition
 from opcarve.torch_private.decompositions import core_decompositions, every_decomposition, is_composite
@@ -15,8 +16,11 @@ def decomposition_of(name: str, registered: Operator) -> Decomposition | None:
     if function is None and not is_composite(op):
         return None
     # To a target that has every other operator, this one decomposes by exactly one step.
-    one_step = Declared(lambda other: other != name, {op: function} if function else {}, "{}", functional=False)
-    verdict = one_step.of_operator(name)
+    one_step = Declared(
+        lambda other: other != name, {op: function} if function else {}, "{}", functional=False, exports=False
+    )
+    plain = plain_call(op)
+    verdict = one_step.of_call(plain) if plain else one_step.of_operator(name)
     into = verdict.into if verdict.ok else ()
     for kernel in registered.kernels:
         if kernel.active and kernel.key == "CompositeImplicitAutograd":

@@ -4,9 +4,10 @@ from functools import cache
 
 import torch
 
-from opcarve.catalog.declared import Declared, overload_named
+from opcarve.catalog.declared import Declared
+from opcarve.catalog.overloads import overload_named
 from opcarve.torch_private.decompositions import core_decompositions
-from opcarve.torch_private.graphs import OpOverload
+from opcarve.torch_private.graphs import schema
 
 
 def is_core(op: str) -> bool:
@@ -22,7 +23,7 @@ def core_aten() -> Declared:
 
 @cache
 def executorch() -> Declared:
-    from opcarve.vendors.executorch.programs import decompositions, kernels, out_variant
+    from opcarve.vendors.executorch.programs import decompositions, kernels, out_variant, passes_verifier
 
     registered = kernels()
 
@@ -34,10 +35,9 @@ def executorch() -> Declared:
         found = overload_named(op)
         if found is not None and found.is_view and found not in decompositions():
             found = overload_named(f"{name}_copy{dot}{overload}")
-        return found is not None and _passes_verifier(found) and out_variant(found) in registered
+        if found is None or schema(found).is_mutable:
+            return False
+        is_primitive = op in registered
+        return passes_verifier(found) and (is_primitive or out_variant(found) in registered)
 
     return Declared(has, decompositions(), "no core ATen kernel in the runtime for {}")
-
-
-def _passes_verifier(op: OpOverload) -> bool:
-    return op.namespace != "aten" or torch.Tag.core in op.tags or torch.Tag.view_copy in op.tags

@@ -11,4 +11,4 @@ from opcarve.torch_private import inductor_lowering
 def inductor() -> Declared:
     decompositions = inductor_lowering.decompositions()
     names = frozenset(map(op_name, inductor_lowering.lowered_operators()))
-    return Declared(names.__contains__, decompositions, "{}")
+    return Declared(names.__contains__, decompositions, "{}", exports=False)

@@ -1,26 +1,18 @@
 """Facts from PyTorch's table of tests: the dtypes of an operator on each device, and arguments that suit it."""
 
 import logging
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
-
 from opcarve.cache import Cache, digest, versions
+from opcarve.catalog.samples import Sample, from_json
 from opcarve.errors import InputError
 from opcarve.worker import Worker, WorkerError
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1
+_FORMAT = 2
 _TIME_LIMIT = 600
-
-
-@dataclass(frozen=True)
-class TensorOutline:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
 
 
 @cache
@@ -31,7 +23,7 @@ def _facts() -> dict[str, Any]:
         log.info("reading PyTorch's OpInfo, once for this version")
         try:
             with Worker() as worker:
-                facts = worker.call("opcarve.torch_private.opinfo:survey", timeout=_TIME_LIMIT)
+                facts = worker.call("opcarve.catalog.survey:survey", timeout=_TIME_LIMIT)
         except WorkerError as error:
             raise InputError(f"cannot read PyTorch's OpInfo: {error}; check that torch is installed whole") from error
         stored.put(key, facts)
@@ -45,18 +37,6 @@ def lacks_dtype(op: str, device: str, dtype: str) -> bool:
     return bool(listed and listed[device]) and dtype in listed["cpu"] and dtype not in listed[device]
 
 
-def _decoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decoded(each) for each in value]
-    if isinstance(value, dict):
-        dtype = getattr(torch, value["dtype"])
-        return TensorOutline(tuple(value["shape"]), dtype) if "shape" in value else dtype
-    return value
-
-
-def sample_arguments(op: str) -> tuple[list[Any], dict[str, Any]] | None:
-    """The arguments and keywords of one call of `aten::name.overload`, if a test makes one."""
-    if (found := _facts()["samples"].get(op)) is None:
-        return None
-    args, kwargs = found
-    return _decoded(args), {key: _decoded(value) for key, value in kwargs.items()}
+def sample_calls(op: str) -> list[Sample]:
+    """A few varied calls of `aten::name.overload` that eager accepts. There are none of what the CPU cannot run."""
+    return [{name: from_json(value) for name, value in sample.items()} for sample in _facts()["samples"].get(op, ())]

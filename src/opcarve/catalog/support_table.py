@@ -1,24 +1,37 @@
 """Every forward overload with its arguments, and what each target declares of it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import gc
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opcarve.capture.calls import Call
-from opcarve.catalog import onnx_support
-from opcarve.catalog.declared import is_bookkeeping, overload_named, plain_call
+from opcarve.catalog import legacy_onnx_support, onnx_support
+from opcarve.catalog.declared import plain_call
 from opcarve.catalog.filters import name_matches
-from opcarve.catalog.opsets import DEFAULT_OPSET, OPSETS
+from opcarve.catalog.opsets import DEFAULT_OPSET
+from opcarve.catalog.overloads import overload_named
+from opcarve.errors import InputError
 from opcarve.plan import Handler, Options
 from opcarve.probe import Declares
-from opcarve.records.ops import SupportRow
-from opcarve.records.verdicts import Site, Verdict
+from opcarve.records.ops import SupportRow, Symbolic
+from opcarve.records.verdicts import Verdict
 from opcarve.torch_private.decompositions import is_dispatched
 from opcarve.torch_private.onnx_registries import legacy_names
 from opcarve.torch_private.schemas import registered_schemas
+from opcarve.vendors.reasons import tidy
+from opcarve.worker import ForkedWorker, WorkerError
+
+log = logging.getLogger(__name__)
 
 _ONNX_TARGETS = ("onnx", "onnx-legacy", "onnxruntime")
+_TIME_LIMIT = 600
+_PROGRESS_STEP = 100
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+"""torch and the exporters hold a million objects, which Python's default would scan again and again."""
 
 
 def forward_schemas() -> dict[str, list[torch.FunctionSchema]]:
@@ -35,60 +48,31 @@ def declared_support(handler: Handler, op: str) -> Verdict:
     if isinstance(handler, Declares):
         return handler.declares(op)
     overload = overload_named(op)
-    node = plain_call(overload) if overload is not None else None
-    if node is None:
+    call = plain_call(overload) if overload is not None else None
+    if call is None:
         return Verdict("unknown", reason="it depends on the call; check a model that has one")
-    return handler.accepts(Call(node, op, Site(None, None, ""), None, constant=False), Options())
+    return handler.accepts(call, Options())
 
 
 def _typed(argument: Any) -> str:
     return f"{argument.name}: {argument.real_type}" if argument.name else str(argument.real_type)
 
 
-def _opsets(op: str) -> dict[str, tuple[int, ...]]:
-    return {
-        "onnx": tuple(opset for opset in OPSETS if onnx_support.exporter(opset).of_operator(op).ok),
-        "onnx-legacy": tuple(onnx_support.legacy_opsets(op)),
-    }
-
-
-def rows(
-    schemas: Mapping[str, list[torch.FunctionSchema]], names: Iterable[str], handlers: Mapping[str, Handler]
-) -> Iterator[SupportRow]:
-    for_onnx = any(handler.name in _ONNX_TARGETS for handler in handlers.values())
-    legacy = [getattr(each, "opset", DEFAULT_OPSET) for each in handlers.values() if each.name == "onnx-legacy"]
-    for op in names:
-        support = {target: declared_support(handler, op) for target, handler in handlers.items()}
-        opsets = _opsets(op) if for_onnx else {}
-        symbolic = onnx_support.legacy_symbolic(op, legacy[0] if legacy else DEFAULT_OPSET)
-        if op not in schemas:
-            assert symbolic
-            yield SupportRow(
-                op=op,
-                required=symbolic.required,
-                optional=symbolic.optional,
-                returns=(),
-                schema=None,
-                support=support,
-                opsets=opsets,
-                symbolic=symbolic,
-            )
-        for schema in schemas.get(op, ()):
-            required = tuple(_typed(each) for each in schema.arguments if not each.has_default_value())
-            optional = tuple(
-                f"{_typed(each)} = {each.default_value!r}" for each in schema.arguments if each.has_default_value()
-            )
-            returns = tuple(map(_typed, schema.returns))
-            yield SupportRow(
-                op=op,
-                required=required,
-                optional=optional,
-                returns=returns,
-                schema=str(schema),
-                support=support,
-                opsets=opsets,
-                symbolic=symbolic,
-            )
+def _row(op: str, schema: Any, opsets: Mapping[str, tuple[int, ...]], symbolic: Symbolic | None) -> SupportRow:
+    return SupportRow(
+        op=op,
+        required=tuple(_typed(argument) for argument in schema.arguments if not argument.has_default_value()),
+        optional=tuple(
+            f"{_typed(argument)} = {argument.default_value!r}"
+            for argument in schema.arguments
+            if argument.has_default_value()
+        ),
+        returns=tuple(map(_typed, schema.returns)),
+        schema=str(schema),
+        support={},
+        opsets=opsets,
+        symbolic=symbolic,
+    )
 
 
 def _is_on_tensors(op: str) -> bool:
@@ -104,23 +88,71 @@ def table_names(schemas: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda op: (op.partition(".")[0], not _is_on_tensors(op), op))
 
 
-class Lookup:
-    """The worker's side of `ops`, which keeps the vendors' imports and their noise out of the caller's process."""
+class _Lookup:
+    """The worker's side, which keeps the vendors' imports, noise and crashes out of the caller's process."""
 
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         self._handlers = handlers
+        self._schemas = forward_schemas()  # Before any vendor is imported and registers operators of its own.
 
-    def table(self, wanted: list[str]) -> list[SupportRow]:
-        schemas = forward_schemas()  # Before any vendor is imported and registers operators of its own.
-        names = [op for op in table_names(schemas) if not wanted or any(name_matches(op, each) for each in wanted)]
-        return list(rows(schemas, names, self._handlers))
+    def names(self) -> list[str]:
+        return table_names(self._schemas)
 
-    def support(self, ops: list[str]) -> list[dict[str, Verdict]]:
-        return [
-            {
-                target: Verdict("supported") if is_bookkeeping(op) else declared_support(handler, op)
-                for target, handler in self._handlers.items()
-            }
-            for op in ops
-        ]
+    def rows(self, op: str) -> list[SupportRow]:
+        """The operator's rows, one for each of its schemas, without the targets' verdicts."""
+        handlers = self._handlers.values()
+        opsets = {}
+        if any(handler.name in _ONNX_TARGETS for handler in handlers):
+            opsets = {"onnx": tuple(onnx_support.opsets(op)), "onnx-legacy": tuple(legacy_onnx_support.opsets(op))}
+        legacy = [getattr(handler, "opset", DEFAULT_OPSET) for handler in handlers if handler.name == "onnx-legacy"]
+        symbolic = legacy_onnx_support.symbolic(op, legacy[0] if legacy else DEFAULT_OPSET)
+        if op in self._schemas:
+            return [_row(op, schema, opsets, symbolic) for schema in self._schemas[op]]
+        assert symbolic
+        return [SupportRow(op, symbolic.required, symbolic.optional, (), None, {}, opsets, symbolic)]
+
+    def verdict(self, target: str, op: str) -> Verdict:
+        return declared_support(self._handlers[target], op)
+
+
+@contextmanager
+def _worker(handlers: Mapping[str, Handler], verbose: bool) -> Iterator[ForkedWorker]:
+    try:
+        with ForkedWorker(lambda _: _Lookup(handlers), verbose=verbose) as worker:
+            yield worker
+    except WorkerError as error:
+        raise InputError(f"cannot read the targets' registries: {error}; -v shows more") from error
+
+
+def _verdicts(worker: ForkedWorker, targets: Iterable[str], op: str) -> dict[str, Verdict]:
+    verdicts = {}
+    for target in targets:
+        try:
+            verdicts[target] = worker.call("verdict", target, op, timeout=_TIME_LIMIT)
+        except WorkerError as error:
+            if error.kind != "died":
+                raise
+            verdicts[target] = Verdict("unknown", reason=f"the tool crashed on a sample call: {tidy(str(error))}")
+    return verdicts
+
+
+def support_of(ops: Sequence[str], handlers: Mapping[str, Handler], verbose: bool = False) -> list[dict[str, Verdict]]:
+    """Each target's verdict on each operator."""
+    with _worker(handlers, verbose) as worker:
+        return [_verdicts(worker, handlers, op) for op in ops]
+
+
+def table(wanted: Sequence[str], handlers: Mapping[str, Handler], verbose: bool = False) -> list[SupportRow]:
+    """The rows whose names match one of the `wanted` patterns, or all of them."""
+    rows = []
+    with _worker(handlers, verbose) as worker:
+        names = worker.call("names", timeout=_TIME_LIMIT)
+        names = [op for op in names if not wanted or any(name_matches(op, pattern) for pattern in wanted)]
+        for count, op in enumerate(names):
+            if handlers and count % _PROGRESS_STEP == 0:
+                log.info("trying sample calls of operator %d of %d", count + 1, len(names))
+            support = _verdicts(worker, handlers, op)
+            rows += [replace(row, support=support) for row in worker.call("rows", op, timeout=_TIME_LIMIT)]
+    return rows

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from opcarve import extras
+from opcarve.cache import versions
 from opcarve.handlers import registry
 from opcarve.plan import Handler
-from opcarve.probe import HasAlternatives, NeedsExtra
+from opcarve.probe import Cacheable, HasAlternatives, NeedsExtra
 
 DEFAULT_TARGETS = ("onnx:20", "onnxruntime", "executorch", "native")
 
@@ -29,3 +30,10 @@ def why_skipped(target: str) -> str | None:
 def with_alternatives(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
     others = [name for each in handlers.values() if isinstance(each, HasAlternatives) for name in each.alternatives()]
     return {**{name: registry.get(name) for name in others}, **handlers}
+
+
+def described_versions(handlers: Iterable[Handler]) -> dict[str, str]:
+    """The versions of opcarve, torch and these targets' tools, by package. Nothing is imported to find them."""
+    pins = [pin for handler in handlers if isinstance(handler, Cacheable) for pin in handler.identity()]
+    pairs = (pin.partition("==") for pin in (*versions("opcarve", "torch"), *pins))
+    return {name: version for name, _, version in pairs if version}

@@ -25,7 +25,7 @@ class Format(StrEnum):
 def command(
     model: common.Model,
     targets: Annotated[list[str] | None, typer.Option("--target", "-t", metavar="TARGET", help=_TARGETS)] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Consult registries and decompositions; run no tool.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Consult registries and decompositions only.")] = False,
     fix: Annotated[
         Path | None, typer.Option(metavar="OUT.pt2", help="Write the program with the rewrites that work.")
     ] = None,

@@ -25,6 +25,7 @@ class CoreML:
     ios: int = TARGETS[0]
     name = "coreml"
     extra = "coreml"
+    calls_export = True
 
     def with_argument(self, argument: str) -> CoreML:
         version = argument.strip().lower().removeprefix("ios")
@@ -41,16 +42,14 @@ class CoreML:
         return [f"{self.name}:iOS{each}" for each in TARGETS if each > self.ios]
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.catalog.declared import is_bookkeeping
+        from opcarve.catalog.coreml_support import coreml
 
-        if is_bookkeeping(call.op) or call.op.startswith("higher_order::wrap"):
-            return Verdict("supported")
-        return self.declares(call.op)
+        return coreml().of_call(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.vendors.coreml import translates
+        from opcarve.catalog.coreml_support import coreml
 
-        return Verdict("supported") if translates(op) else Verdict("unsupported", reason="coremltools does not list it")
+        return coreml().of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors.coreml import convert

@@ -25,9 +25,9 @@ class Cuda:
         return "cuda" if torch.cuda.is_available() else None
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.catalog.backends import backend
+        from opcarve.catalog.backends import operator_verdict
 
-        return backend("CUDA").of_operator(op)
+        return operator_verdict("CUDA", op)
 
 
 HANDLER = Cuda()

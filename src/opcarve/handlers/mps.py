@@ -23,9 +23,9 @@ class Mps:
         return device_verdict("MPS", call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.catalog.backends import backend
+        from opcarve.catalog.backends import operator_verdict
 
-        return backend("MPS").of_operator(op)
+        return operator_verdict("MPS", op)
 
 
 HANDLER = Mps()

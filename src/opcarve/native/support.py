@@ -1,22 +1,26 @@
 """What the native compiler takes. A call's verdict comes from lowering it, exactly as `build` does."""
 
 import threading
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from opcarve.capture.calls import Call
 from opcarve.capture.model import capture
 from opcarve.errors import first_line
-from opcarve.native.frontend.decompose import decomposition_table
+from opcarve.native.frontend.draws import Draws, new_generator
+from opcarve.native.frontend.interpret import Interpreter
 from opcarve.native.frontend.lower import Lowered, lower
+from opcarve.native.frontend.sizes import Sizes
+from opcarve.native.ir.building import building
+from opcarve.native.ir.program import Program
 from opcarve.native.lowering import LOWERINGS
-from opcarve.native.lowering.distributions import distribution_of
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, adopt_foreign_operators
 from opcarve.records.verdicts import Verdict
-from opcarve.torch_private.graphs import OpOverload, aliased_arguments, schema
+from opcarve.torch_private.graphs import OpOverload
 
 _lock = threading.Lock()
 _verdicts: WeakKeyDictionary[ExportedProgram, dict[Node, Verdict]] = WeakKeyDictionary()
@@ -37,9 +41,7 @@ def remember(lowered: Lowered) -> None:
 
 
 def verdict(call: Call) -> Verdict:
-    if call.program is None:
-        assert isinstance(call.node.target, OpOverload)
-        return declared(call.node.target)
+    assert call.program is not None
     with _lock:
         if call.node not in _verdicts.get(call.program, ()):
             captured = capture(call.program)
@@ -51,14 +53,19 @@ def verdict(call: Call) -> Verdict:
         return _verdicts[call.program][call.node]
 
 
-def declared(op: OpOverload) -> Verdict:
-    """What can be said of an operator without a call of it."""
+def has_lowering(op: OpOverload) -> bool:
     adopt_foreign_operators()
-    if op in LOWERINGS or op in COMPLEX_LOWERINGS:
-        return Verdict("supported")
-    switched = {"train", "training"} & {each.name for each in schema(op).arguments}
-    if torch.Tag.nondeterministic_seeded in op.tags and not switched and not distribution_of(op):
-        return Verdict("unsupported", reason="this random operator is not supported")
-    if op in decomposition_table() or aliased_arguments(op):
-        return Verdict("unknown", reason="it is rewritten as other operators; check a model that calls it")
-    return Verdict("unsupported", reason="no native kernel")
+    return op in LOWERINGS or op in COMPLEX_LOWERINGS
+
+
+def refusal(module: GraphModule, constants: Mapping[int, torch.Tensor]) -> str | None:
+    """Why a decomposed graph cannot be lowered, or None. Its arguments are inputs, but for those in `constants`."""
+    program = Program(axis_count=0)
+    interpreter = Interpreter(program, Sizes({}), (), Draws(new_generator(), allow_dropout=True))
+    with building(program):
+        arguments = [
+            constants[place] if place in constants else interpreter.stand_in(node.meta["val"])
+            for place, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        ]
+        interpreter.run(module, arguments)
+    return interpreter.refusals.get(None)

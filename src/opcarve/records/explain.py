@@ -25,7 +25,7 @@ class Decomposition:
     """Always applied; applied on the way to core ATen; or there for a compiler that asks."""
     source: str | None
     into: tuple[str, ...]
-    """For float32 matrices and default arguments; empty where the operator takes no such call."""
+    """For float32 matrices and default arguments; for a sample call where the operator takes no such one."""
 
 
 @dataclass(frozen=True)

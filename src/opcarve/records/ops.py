@@ -24,6 +24,8 @@ class ModelOperators(Tabular):
     calls: int
     targets: tuple[str, ...]
     operators: tuple[OperatorUse, ...]
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Of opcarve, torch and the targets' tools."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,5 @@ class SupportRow:
 class SupportTable(Tabular):
     targets: tuple[str, ...]
     operators: tuple[SupportRow, ...]
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Of opcarve, torch and the targets' tools, which are what the table describes."""

@@ -50,6 +50,8 @@ class Verdict:
     """The operators that a `decomposed` call becomes."""
     stage: Stage = "convert"
     """Where an `unsupported` call fails."""
+    partial: bool = False
+    """The target takes only some calls of the operator, and `reason` says which."""
 
     @property
     def ok(self) -> bool:

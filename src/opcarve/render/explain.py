@@ -49,6 +49,10 @@ def _decomposition_line(decomposition: Decomposition | None) -> str:
     return _KINDS[decomposition.kind] + source + into
 
 
+def _status(verdict: Verdict) -> str:
+    return f"{verdict.status} in part" if verdict.ok and verdict.partial else verdict.status
+
+
 def _detail(verdict: Verdict) -> str:
     return verdict.reason or (f"into {', '.join(verdict.into)}" if verdict.into else "")
 
@@ -61,8 +65,8 @@ def _print_overload(out: Console, overload: Overload, everything: bool) -> None:
     out.print("  What runs, by dispatch key:")
     out.print(Padding.indent(table(_kernel_rows(overload, everything)), 4))
     if overload.targets:
-        out.print("  Targets, as their registries declare (`opcarve check` tries a real call):")
-        rows = ((name, verdict.status, _detail(verdict)) for name, verdict in overload.targets.items())
+        out.print("  Targets, by their registries and sample calls (`opcarve check` tries a real call):")
+        rows = ((name, _status(verdict), _detail(verdict)) for name, verdict in overload.targets.items())
         out.print(Padding.indent(table(rows), 4))
     out.print()
 

@@ -19,10 +19,10 @@ Row = dict[str, str]
 
 
 def _support(support: Mapping[str, Verdict]) -> Row:
-    """What qualifies a yes, such as a fallback, is shown with it."""
+    """What qualifies a yes, such as a fallback or a limit on the arguments, is shown with it."""
     return {
-        target: f"supported ({verdict.reason.partition(':')[0]})"
-        if verdict.status == "supported" and verdict.reason
+        target: f"{verdict.status} ({verdict.reason.partition(': ')[0]})"
+        if verdict.reason and (verdict.status == "supported" or (verdict.ok and verdict.partial))
         else verdict.status
         for target, verdict in support.items()
     }
@@ -88,7 +88,11 @@ def _footer(result: ModelOperators | SupportTable) -> str:
     text = f"{count:,} {'operator' if count == 1 else 'operators'}"
     if isinstance(result, ModelOperators):
         text += f", {sum(use.count for use in result.operators):,} of {result.calls:,} calls"
-    return text + ("; support is as declared, and `opcarve check` tries the real tools" if result.targets else "")
+    if result.targets:
+        text += "; support is as declared, and `opcarve check` tries the real tools"
+    if result.targets or isinstance(result, SupportTable):
+        text += "\n" + ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    return text
 
 
 def print_ops(result: ModelOperators | SupportTable, form: str = "terminal") -> None:

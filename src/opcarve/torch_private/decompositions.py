@@ -1,20 +1,24 @@
 """Decomposition tables, and tracing one call through them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _is_preservable_cia_op, _special_op_to_preserve_cia
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.export import exported_program
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments
+from opcarve.torch_private.tracing import exporting
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
@@ -51,7 +55,7 @@ def is_composite(op: OpOverload) -> bool:
 
 @cache
 def fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+    return FakeTensorMode(shape_env=ShapeEnv())
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Decompositions) -> GraphModule:
@@ -61,3 +65,34 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: De
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         return make_fx(function, decomposition_table=decompositions)(*fakes)
+
+
+def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as export traces it, with a new tensor in place of each write to an old one."""
+    return dispatch_functionalize(function, FunctionalTensorMode(export=True, _allow_token_discovery=True))
+
+
+def can_stay_whole(op: OpOverload) -> bool:
+    """Whether export leaves this composite operator as it is, unless a table of decompositions has it."""
+    return bool(_is_preservable_cia_op(op))
+
+
+def composite_overrides(decompositions: Decompositions) -> Decompositions:
+    """The composite operators that export keeps whole with this table, or decomposes otherwise than eager does."""
+    overrides, _ = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(decompositions))
+    return {
+        op: function
+        for op, function in overrides.items()
+        if function is _special_op_to_preserve_cia or not _is_usual_decomposition(op, function)
+    }
+
+
+def _is_usual_decomposition(op: Any, function: Callable[..., Any]) -> bool:
+    own = op.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return function is own or getattr(function, "keywords", {}).get("kernel") is op
+
+
+@contextmanager
+def overriding_composites(overrides: Decompositions) -> Iterator[None]:
+    with exporting, exported_program._override_composite_implicit_decomp(overrides):
+        yield

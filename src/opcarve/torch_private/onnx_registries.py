@@ -8,7 +8,12 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from torch.fx import GraphModule
+from torch.jit._trace import _get_trace_graph
+
 from opcarve.torch_private.decompositions import Decompositions
+from opcarve.torch_private.torchscript import nodes_in
 
 _LEGACY = "torch.onnx._internal.torchscript_exporter"
 
@@ -55,6 +60,19 @@ def exporter_decompositions(opset: int) -> Decompositions:
     return create_onnx_friendly_decomposition_table(set(exporter_functions(opset)))
 
 
+def translate(module: GraphModule, opset: int) -> None:
+    """Give each node of a decomposed graph to the default exporter's function for it. It raises where one refuses."""
+    import onnx_ir
+    from torch.onnx._internal.exporter import _core, _fx_passes
+
+    _fx_passes.insert_type_promotion_nodes(module)
+    _fx_passes.remove_assertion_nodes(module)
+    model = onnx_ir.Model(onnx_ir.Graph([], [], nodes=[]), ir_version=10)
+    _core._translate_fx_graph(
+        module.graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=_registry(opset)
+    )
+
+
 @cache
 def _legacy_registry() -> Any:
     for opset in range(7, 21):  # Each module registers its opset's functions as it is imported.
@@ -70,3 +88,14 @@ def legacy_function(name: str, opset: int) -> Callable[..., Any] | None:
     """The symbolic function that the legacy exporter would call for `aten::name`."""
     group = _legacy_registry().get_function_group(name)
     return group.get(opset) if group else None
+
+
+def traced_nodes(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> list[tuple[str, str]]:
+    """The name and source range of each node that the legacy exporter would get. An alias has its operator's name."""
+    if isinstance(module, torch.jit.ScriptModule):
+        graph = module.inlined_graph
+    else:
+        graph, _ = _get_trace_graph(module, tensors, strict=False)
+        torch._C._jit_pass_inline(graph)
+    torch._C._jit_pass_dce(graph)
+    return [(node.kind(), node.sourceRange()) for node in nodes_in(graph)]

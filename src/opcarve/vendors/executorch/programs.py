@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from executorch import exir
-from executorch.exir.operator.convert import to_out_variant
+from executorch.exir.dialects.edge.op.api import to_variant
 from executorch.exir.tracer import _default_decomposition_table
+from executorch.exir.verification.verifier import EXIRATenDialectVerifier, SpecViolationError
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
+from torchgen.model import SchemaKind
 
 from opcarve.capture.calls import op_name
 from opcarve.vendors.reasons import tidy
@@ -58,9 +60,18 @@ def decompositions() -> dict[Any, Any]:
 def out_variant(op: Any) -> str | None:
     """The name of the kernel that a functional operator is lowered to."""
     try:
-        return op_name(to_out_variant(op)[0])
+        return op_name(to_variant(op, SchemaKind.out))
     except Exception:  # It raises several kinds, for schemas that torchgen cannot parse or that have no out-variant.
         return None
+
+
+def passes_verifier(op: Any) -> bool:
+    """Whether `to_edge` lets the operator through: it is in core ATen, or among the exceptions."""
+    try:
+        EXIRATenDialectVerifier().check_valid_op(op)
+    except SpecViolationError:
+        return False
+    return True
 
 
 def explain(error: Exception, log: str) -> str:

@@ -12,6 +12,8 @@ from torch.fx import Node
 
 from opcarve.capture.calls import op_name
 from opcarve.capture.signature import user_inputs
+from opcarve.capture.sizes import Ranges
+from opcarve.capture.source import Source
 from opcarve.errors import OpcarveError
 from opcarve.torch_private.graphs import pytree
 from opcarve.torch_private.onnx_registries import parsing_once
@@ -120,9 +122,33 @@ def export_legacy(
         node.name: {axis: str(size) for axis, size in enumerate(node.meta["val"].shape) if not isinstance(size, int)}
         for node in examples
     }
+    _write_legacy(wrapper, tuple(examples.values()), dynamic, path, opset)
+
+
+def legacy_form(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[torch.nn.Module, tuple[Any, ...]]:
+    """A module and its arguments as the TorchScript exporter takes them. It does not trace a scripted module."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return module, (*args, kwargs) if kwargs else tuple(args)
+    wrapper = _Positional(module, args, kwargs)
+    return wrapper, tuple(leaf for leaf in wrapper.leaves if isinstance(leaf, torch.Tensor))
+
+
+def export_legacy_module(source: Source, ranges: Ranges, path: Path, opset: int) -> None:
+    """Write the TorchScript exporter's model of a module that has no exported program."""
+    names = [name for name, leaf in source.leaves().items() if isinstance(leaf, torch.Tensor)] if ranges else []
+    dynamic = {name: {axis: f"{name}_{axis}" for key, axis in ranges if key == name} for name in names}
+    _write_legacy(*legacy_form(source.module, source.args, source.kwargs), dynamic, path, opset)
+
+
+def _write_legacy(
+    module: torch.nn.Module, args: tuple[Any, ...], dynamic: dict[str, dict[int, str]], path: Path, opset: int
+) -> None:
+    """`dynamic` has the dynamic axes of each input, in the inputs' order."""
     torch.onnx.export(
-        wrapper,
-        tuple(examples.values()),
+        module,
+        args,
         str(path),
         dynamo=False,
         opset_version=opset,
