@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import re
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ from opcarve.records.check import WHOLE_MODEL, TargetResult
 from opcarve.records.verdicts import Gap
 
 NATIVE_GAPS = f"{Path(__file__).parents[1]}/cases/native_gaps.py:model"
-PHONE = {"width": 360, "height": 740}
+PHONE = {"width": 320, "height": 640}
 HOSTILE = "</script><b>", "<img src=x onerror=alert(1)>", "<!--"
 
 
@@ -175,7 +177,7 @@ def test_peers_are_shown_with_what_casts_doubt_on_them(visit, minilm):
     with visit(dataclasses.replace(minilm, bench=bench)) as page:
         ours, eager = (bar.bounding_box()["width"] for bar in page.locator("#peers .bar i").all()[:2])
         assert eager == pytest.approx(4 * ours, rel=0.02)
-        for text in ("20 ms", "Unreliable", "was not measured: it cannot convert the model"):
+        for text in ("20 ms", "Unreliable", "was not measured: it cannot convert the model", "inputs that were timed"):
             expect(page.locator("#peers")).to_contain_text(text)
 
 
@@ -207,8 +209,12 @@ def test_names_from_a_model_stay_text(visit):
         expect(page.locator("img")).to_have_count(0)
 
 
-def test_the_census_page_finds_what_a_key_lacks(visit):
-    census = opcarve.census(key="CPU")
+@pytest.fixture(scope="module")
+def census():
+    return opcarve.census(key="CPU")
+
+
+def test_the_census_page_finds_what_a_key_lacks(visit, census):
     with visit(census) as page:
         expect(page.locator("#answer")).to_contain_text(f"{census.schemas:,} schemas")
         page.locator("#only-gaps").check()
@@ -230,7 +236,7 @@ def test_the_support_table_opens_to_a_schema(visit):
 
 @pytest.fixture(scope="module")
 def support():
-    return opcarve.ops(targets=["onnx-legacy:17", "native"], names=["linalg_*", "grid_sampler*", "add", "erf*"])
+    return opcarve.ops(targets=["onnx-legacy:17", "native"], names=["linalg_[ein]*", "grid_sampler*", "*::add", "erf*"])
 
 
 def test_search_takes_pythons_spellings_and_only_words_that_are_shown(visit, support):
@@ -279,3 +285,102 @@ def test_a_kernels_operators_and_lines_are_in_view(visit, minilm):
         expect(row.locator("small").first).to_contain_text("linear")
         expect(row.locator(".lines")).to_contain_text(".py:")
         assert row.locator("small").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
+
+
+def chip(page, column, text):
+    return page.get_by_role("group", name=column, exact=True).get_by_role("button", name=re.compile(f"^{text} "))
+
+
+def found(page):
+    return int(page.locator("#found").inner_text().split()[0].replace(",", ""))
+
+
+def test_one_click_keeps_one_status_of_one_target(visit, support):
+    def having(target, status):
+        return {row.op for row in support.operators if row.support[target].status == status}
+
+    with visit(support) as page:
+        chip(page, "native", "unsupported").click()
+        assert set(operators(page)) == having("native", "unsupported") != having("onnx-legacy:17", "unsupported")
+        expect(chip(page, "native", "unsupported")).to_contain_text(str(found(page)))
+        page.locator("#clear").click()
+        chip(page, "native", "decomposed").click()
+        chip(page, "onnx-legacy:17", "unsupported").click()
+        page.reload()
+        assert "aten::linalg_inv" in operators(page)
+        assert set(operators(page)) <= having("native", "decomposed") & having("onnx-legacy:17", "unsupported")
+
+
+def test_one_click_lists_the_operators_with_no_cpu_kernel(visit, census):
+    with visit(dataclasses.replace(census, coverage=None)) as page:
+        chip(page, "CPU", "no CPU kernel").click()
+        assert found(page) == sum("CPU" not in operator.keys for operator in census.snapshot.operators.values())
+        assert "aten::linear" in page.locator("#matrix tbody").text_content()
+        chip(page, "CPU", "no CPU kernel").click()
+        chip(page, "CPU", "missing").click()
+        assert found(page) == len(census.coverage.missing)
+
+
+def test_every_keys_gaps_are_the_dispatchers(visit, census):
+    with visit(census) as page:
+        page.get_by_role("combobox").select_option(label="on Meta")
+        assert found(page) == len(opcarve.census(key="Meta").coverage.missing) > 0
+
+
+def test_a_search_finds_reasons(visit, support, native_gaps):
+    with visit(support) as page:
+        page.get_by_role("searchbox").fill("ord='nuc'")
+        assert "aten::linalg_norm.ord_str" in operators(page) and "aten::linalg_norm" not in operators(page)
+        expect(cell(page, "aten::linalg_norm.ord_str", 0)).to_have_text("partial")
+    with visit(native_gaps) as page:
+        page.get_by_role("searchbox").fill("needs aten::_linalg_eigh")
+        assert operators(page) == ["aten::linalg_eigvalsh"]
+
+
+@pytest.mark.parametrize("viewport", [PHONE, {"width": 1280, "height": 720}])
+def test_an_opened_cell_is_in_view(visit, support, viewport):
+    with visit(support, viewport=viewport) as page:
+        button = page.locator(".cell:visible").nth(40)
+        button.evaluate("button => { button.scrollIntoView({block: 'end'}); button.click(); }")
+        expect(page.locator(".detail")).to_be_in_viewport(ratio=1)
+        expect(button).to_be_in_viewport(ratio=1)
+
+
+def test_pages_name_the_versions_that_they_describe(visit, support, native_gaps, census):
+    for result, packages in ((support, ("torch", "onnx")), (native_gaps, ("opcarve", "onnx")), (census, ("torch",))):
+        with visit(result) as page:
+            expect(page.locator("#versions")).to_be_in_viewport()
+            for package in packages:
+                expect(page.locator("#versions")).to_contain_text(f"{package} {version(package)}")
+
+
+def test_figures_that_differ_say_why(visit, minilm):
+    timing = dataclasses.replace(minilm.timing, milliseconds=minilm.timing.kernels[0].milliseconds)
+    with visit(dataclasses.replace(minilm, timing=timing)) as page:
+        expect(page.locator("#time .hint").first).to_contain_text("stop after every step to read the clock")
+        sets = minilm.build.verification.samples
+        expect(page.locator(".stat", has_text="Largest error")).to_contain_text(f"over {sets} sets of test inputs")
+
+
+_CUT_NAMES = """() => [...document.querySelectorAll("th, td, h1, code, button:not(.tile), .answer")]
+    .filter((element) => element.offsetWidth > 0 && element.textContent.trim())
+    .filter((element) => element.scrollWidth > element.offsetWidth + 1 || element.getBoundingClientRect().right > 320)
+    .map((element) => element.textContent)"""
+
+
+@pytest.mark.parametrize("name", ["minilm", "support", "census"])
+def test_no_name_is_cut_at_320_pixels(visit, request, name):
+    with visit(request.getfixturevalue(name), viewport=PHONE) as page:
+        page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
+        assert page.evaluate(_CUT_NAMES) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+        assert page.locator("#matrix tbody th:visible").first.bounding_box()["width"] > 180
+
+
+def test_a_page_holds_no_folder_of_the_machine_that_wrote_it(visit, native_gaps):
+    folder = str(Path(NATIVE_GAPS).parent)
+    failed = dataclasses.replace(native_gaps.not_built, reason=f"it fails (at {folder}/native_gaps.py:3)")
+    for result in (dataclasses.replace(native_gaps, not_built=failed), opcarve.ops(NATIVE_GAPS)):
+        with visit(result) as page:
+            assert page.title() == "native_gaps.py:model · opcarve"
+            assert folder not in page.content()

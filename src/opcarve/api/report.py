@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import torch
 
-import opcarve
 from opcarve import extras
 from opcarve.api.bench import bench, check_counts
 from opcarve.api.build import arithmetic_of, build
@@ -26,7 +25,7 @@ from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.model import Model
 from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.checking.targets import named_handlers
+from opcarve.checking.targets import described_versions, named_handlers
 from opcarve.compare import dtype_name
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
@@ -166,7 +165,9 @@ def gather(
         ok=checked.ok and built is not None,
         model=entries.label,
         inputs=_inputs(entries),
-        versions={"opcarve": opcarve.__version__, "torch": str(torch.__version__)},
+        versions=described_versions(
+            named_handlers(name for name, result in checked.targets.items() if not result.skipped).values()
+        ),
         check=checked,
         operators=cast(ModelOperators, ops(entries)).operators,
         source=_source(entries),

@@ -1,7 +1,8 @@
 """Operators by targets: what each cell says, and what it opens to."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from opcarve.catalog.opsets import opset_text
@@ -32,16 +33,21 @@ _MEANINGS = {
     **{_STAGES[stage]: text[0].lower() + text[1:] for stage, text in _FAILURES.items()},
     "supported": "the target lists it",
     "decomposed": "it becomes operators that the target lists",
+    "partial": "the target takes only some calls of it; the cell says which",
     "unsupported": "the target lists neither it nor all of its parts",
     "unknown": "nothing shows whether the target takes it",
     "fine": "the target has no fault with the model as a whole",
     "kernel": "one is registered for this key",
-    "none": "no kernel is registered for this key, which a composite kernel or a fallback may still serve",
+    "composite": "none is registered for this key, and a composite kernel serves it through other operators",
+    "fallback": "none is registered for this key, and the key's fallback takes the call",
+    "none": "no such kernel is registered",
     "missing": "a call with this key would find no kernel at all",
 }
 _FAMILIES = ("Composite", "Autograd")
 """Each stands for all the dispatch keys that begin so."""
 _CENSUS_COLUMNS = ("CPU", "Meta", *_FAMILIES)
+_WITHOUT_KERNEL = ("composite", "fallback", "missing")
+_COMPOSITE_KEYS = {"CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,18 @@ class Cell:
     tone: Tone
     label: str
     findings: tuple[Finding, ...] = ()
+    status: str | None = None
+    """The verdict's status where the label is another word. A search finds the cell by either."""
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A button that keeps the rows whose cell in one column has one of the `labels`."""
+
+    text: str
+    tone: Tone
+    labels: tuple[str, ...]
+    count: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,27 @@ class Matrix:
     rows: list[Row]
     counted: str | None = None
     """The heading over the rows' counts."""
+    subject: str | None = None
+    """The column that the page was asked about, whose gaps "Only gaps" shows at first."""
+
+    @property
+    def has_choices(self) -> bool:
+        return any(len(self.filters(column)) > 1 for column in range(len(self.columns)))
+
+    def has_gaps(self, column: int) -> bool:
+        return any(row.cells[column].tone in ("gap", "unknown") for row in self.rows)
+
+    def filters(self, column: int) -> list[Filter]:
+        """One for each label in the column. A dispatch key has one more, for all that lack a kernel of its own."""
+        cells = [row.cells[column] for row in self.rows]
+        counts = Counter(cell.label for cell in cells)
+        # A label has its usual tone, though some of its cells have a note.
+        tones = {cell.label: cell.tone for cell in sorted(cells, key=lambda cell: cell.tone != "note")}
+        labels = [label for label in dict.fromkeys((*_MEANINGS, *counts)) if label in counts]
+        filters = [Filter(label, tones[label], (label,), counts[label]) for label in labels]
+        if lacking := sum(counts[label] for label in _WITHOUT_KERNEL):
+            filters.insert(1, Filter(f"no {self.columns[column]} kernel", "none", _WITHOUT_KERNEL, lacking))
+        return filters
 
     @property
     def legend(self) -> dict[str, str]:
@@ -157,10 +196,11 @@ def of_report(report: Report) -> Matrix:
 
 def _declared_cell(verdict: Verdict) -> Cell:
     facts = _facts(Reason=verdict.reason, Becomes=", ".join(verdict.into))
-    tone = _TONES[verdict.status]
-    if verdict.status == "supported" and verdict.reason:
-        tone = "note"
-    return Cell(tone, verdict.status, (Finding(facts),) if facts else ())
+    findings = (Finding(facts),) if facts else ()
+    if verdict.ok and verdict.partial:
+        return Cell("note", "partial", findings, verdict.status)
+    has_note = verdict.status == "supported" and verdict.reason
+    return Cell("note" if has_note else _TONES[verdict.status], verdict.status, findings)
 
 
 def _schema_finding(row: SupportRow) -> Finding:
@@ -192,23 +232,31 @@ def of_ops(result: ModelOperators | SupportTable) -> Matrix:
     return Matrix(result.targets, rows, "calls")
 
 
-def _registered_row(op: str, operator: Operator, columns: Iterable[str]) -> Row:
+def _key_cell(op: str, operator: Operator, key: str, census: Census, missing: Collection[str]) -> Cell:
+    """What a call with this key finds. `missing` is the dispatcher's own answer, for the key that was asked about."""
     keys = operator.keys
-    facts = _facts(Schema=operator.schema or "none", Defined_at=operator.source, Keys=", ".join(sorted(keys)))
-    cells = []
-    for column in columns:
-        found = any(key.startswith(column) for key in keys) if column in _FAMILIES else column in keys
-        cells.append(Cell("ok", "kernel") if found else Cell("none", "none"))
-    return Row(op, len(keys), Finding(facts), tuple(cells))
+    if key in _FAMILIES:
+        return Cell("ok", "kernel") if any(other.startswith(key) for other in keys) else Cell("none", "none")
+    is_subject = census.coverage is not None and census.coverage.key == key
+    if is_subject and op in missing:
+        return Cell("gap", "missing")
+    if key in keys or (key.startswith("Autograd") and "Autograd" in keys):
+        return Cell("ok", "kernel")
+    if keys & _COMPOSITE_KEYS:
+        return Cell("none", "composite")
+    # Meta's fallback only raises.
+    has_fallback = is_subject or (key != "Meta" and key in census.backend_fallbacks)
+    return Cell("none", "fallback") if has_fallback and operator.schema else Cell("gap", "missing")
 
 
 def of_census(census: Census) -> Matrix:
-    coverage = census.coverage
-    columns = tuple(key for key in _CENSUS_COLUMNS if not coverage or key != coverage.key)
-    columns = (coverage.key, *columns) if coverage else columns
-    missing = set(coverage.missing if coverage else ())
+    subject = census.coverage.key if census.coverage else None
+    columns = tuple(dict.fromkeys(filter(None, (subject, *_CENSUS_COLUMNS))))
+    missing = set(census.coverage.missing if census.coverage else ())
     rows = []
     for op, operator in census.snapshot.operators.items():
-        row = _registered_row(op, operator, columns)
-        rows.append(replace(row, cells=(Cell("gap", "missing"), *row.cells[1:])) if op in missing else row)
-    return Matrix(columns, _public_first(rows), "kernels")
+        keys = operator.keys
+        facts = _facts(Schema=operator.schema or "none", Defined_at=operator.source, Keys=", ".join(sorted(keys)))
+        cells = tuple(_key_cell(op, operator, key, census, missing) for key in columns)
+        rows.append(Row(op, len(keys), Finding(facts), cells))
+    return Matrix(columns, _public_first(rows), "kernels", subject)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import logging
 import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from opcarve.files import user_path, write_text
 from opcarve.records.bench import MAX_CONTENTION, OURS
 from opcarve.records.census import Census
 from opcarve.records.ops import ModelOperators, SupportTable
+from opcarve.records.redaction import model_name, without_folders
 from opcarve.records.report import Report
 from opcarve.render.bench import duration
 from opcarve.render.check import counted
@@ -44,6 +46,12 @@ def _percent(share: float) -> str:
 
 def _flops(count: int) -> str:
     return byte_size(count).removesuffix("B") + "FLOP"
+
+
+def _breakable(name: str) -> Markup:
+    """A name that a narrow screen breaks between its words, and not in the middle of one."""
+    words = re.split(r"(?<=::)|(?<=[a-z0-9])(?=[._A-Z])", printable(name))
+    return Markup("<wbr>").join(words)
 
 
 def _shown(value: Any) -> Any:
@@ -75,6 +83,9 @@ def _environment() -> jinja2.Environment:
         flops=_flops,
         main_first=treemap.main_first,
         family=treemap.family,
+        breakable=_breakable,
+        model_name=model_name,
+        without_folders=without_folders,
     )
     environment.globals.update(OURS=OURS, MAX_CONTENTION=MAX_CONTENTION)
     return environment
@@ -105,7 +116,7 @@ def to_html(result: Result) -> str:
             return _render("census", ("matrix",), census=result, matrix=matrix.of_census(result))
         case ModelOperators() | SupportTable():
             model = result if isinstance(result, ModelOperators) else None
-            return _render("ops", ("matrix",), model=model, matrix=matrix.of_ops(result))
+            return _render("ops", ("matrix",), model=model, versions=result.versions, matrix=matrix.of_ops(result))
     raise InputError(f"a {type(result).__name__} has no page; give the result of report, ops or census")
 
 

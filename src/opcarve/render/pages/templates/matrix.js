@@ -4,6 +4,8 @@
   const search = document.getElementById("search");
   const onlyGaps = document.getElementById("only-gaps");
   const gapTarget = document.getElementById("gap-target");
+  const chips = [...document.querySelectorAll(".chip")];
+  const clear = document.getElementById("clear");
   const showAll = document.getElementById("show-all");
   const headings = table.tHead.rows[0].cells;
   const rows = [...table.tBodies[0].rows];
@@ -12,6 +14,10 @@
   let stop = null;
 
   const buttonsOf = (row) => [...row.querySelectorAll("button")];
+  const cellsOf = (row) => [...row.querySelectorAll(".cell")];
+  const isPressed = (chip) => chip.getAttribute("aria-pressed") === "true";
+  const press = (chip, pressed) => chip.setAttribute("aria-pressed", String(pressed));
+  const labels = new Set([...document.querySelectorAll("#legend b")].map((label) => label.textContent));
   const shownRows = () => rows.filter((row) => !row.hidden);
 
   // Tab stops at one button of the table, and the arrows reach the others.
@@ -34,7 +40,7 @@
     const detail = document.createElement("tr");
     detail.className = "detail";
     const body = detail.insertCell();
-    body.colSpan = [...headings].filter((each) => each.offsetWidth).length;
+    body.colSpan = [...headings].filter((heading) => heading.offsetWidth).length;
     const title = body.appendChild(document.createElement("h3"));
     title.textContent = row.querySelector("button").textContent;
     if (cell.cellIndex) title.append(` on ${headings[cell.cellIndex].textContent}: ${button.textContent}`);
@@ -44,15 +50,23 @@
     row.after(detail);
     button.setAttribute("aria-expanded", "true");
     opened = { button, detail };
+    detail.scrollIntoView({ block: "nearest" });
+    uncover(button);
   }
 
-  // Code is searched by any part of it, and a verdict by the start of a word: "supported" is not in "unsupported".
+  // A browser counts what lies under the sticky heading as in view.
+  function uncover(button) {
+    const covered = headings[0].getBoundingClientRect().bottom + 4 - button.closest("tr").getBoundingClientRect().top;
+    if (covered > 0) window.scrollBy(0, -covered);
+  }
+
   function textOf(row) {
     if (!texts.has(row)) {
       const [name, ...cells] = buttonsOf(row);
-      const about = [...row.querySelector("template").content.querySelectorAll("dd")];
-      const lower = (elements) => elements.map((each) => each.textContent).join(" ").toLowerCase();
-      texts.set(row, { code: lower([name, ...about]), verdicts: lower(cells).split(" ") });
+      const facts = [...row.querySelectorAll("template")].flatMap(({ content }) => [...content.querySelectorAll("dd")]);
+      const lower = (elements) => elements.map((element) => element.textContent).join(" ").toLowerCase();
+      const statuses = cells.flatMap((cell) => cell.dataset.status ?? []);
+      texts.set(row, { text: lower([name, ...facts]), verdicts: [...lower(cells).split(" "), ...statuses] });
     }
     return texts.get(row);
   }
@@ -64,20 +78,33 @@
     return [word, bare.replace(".", "::"), ...(name === bare ? [] : [`::${name.replaceAll(".", "_")}`])];
   }
 
-  function matches(row, word) {
-    const { code, verdicts } = textOf(row);
-    return verdicts.some((each) => each.startsWith(word)) || spellings(word).some((each) => code.includes(each));
+  // Names and reasons are searched by any part, and a verdict by its start: "supported" is not in "unsupported".
+  // A verdict's own word, typed alone, asks for that verdict and not for the reasons that use the word.
+  function matches(row, word, isAlone) {
+    const { text, verdicts } = textOf(row);
+    if (verdicts.some((verdict) => verdict.startsWith(word))) return true;
+    return !(isAlone && labels.has(word)) && spellings(word).some((spelling) => text.includes(spelling));
   }
 
   function hasGap(row) {
-    const cells = [...row.querySelectorAll(".cell")];
-    const chosen = gapTarget?.value ? [cells[gapTarget.selectedIndex - 1]] : cells;
+    const cells = cellsOf(row);
+    const chosen = gapTarget?.value ? [cells[Number(gapTarget.value) - 1]] : cells;
     return chosen.some((cell) => cell.matches(".gap, .unknown"));
+  }
+
+  // A row must meet every column that has a pressed button, and any one of that column's.
+  function chosenLabels() {
+    const chosen = new Map();
+    for (const { dataset } of chips.filter(isPressed)) {
+      chosen.set(dataset.column, [...(chosen.get(dataset.column) ?? []), ...dataset.labels.split(",")]);
+    }
+    return [...chosen];
   }
 
   // The search belongs to this entry of the browser's history, so Back and Reload find it again.
   function remember() {
-    history.replaceState({ search: search.value, onlyGaps: onlyGaps?.checked, target: gapTarget?.value }, "");
+    const pressed = chips.map(isPressed);
+    history.replaceState({ search: search.value, onlyGaps: onlyGaps?.checked, target: gapTarget?.value, pressed }, "");
   }
 
   function restore() {
@@ -85,6 +112,7 @@
     search.value = history.state.search;
     if (onlyGaps) onlyGaps.checked = history.state.onlyGaps;
     if (gapTarget) gapTarget.value = history.state.target;
+    chips.forEach((chip, place) => press(chip, Boolean(history.state.pressed?.[place])));
   }
 
   function changed() {
@@ -97,7 +125,11 @@
     close();
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
     const candidates = onlyGaps?.checked ? rows.filter(hasGap) : rows;
-    const found = candidates.filter((row) => words.every((word) => matches(row, word)));
+    const chosen = chosenLabels();
+    const found = candidates
+      .filter((row) => chosen.every(([column, wanted]) => wanted.includes(cellsOf(row)[column].textContent)))
+      .filter((row) => words.every((word) => matches(row, word, words.length === 1)));
+    clear.hidden = chosen.length === 0;
     const shown = new Set(found.slice(0, most));
     for (const row of rows) row.hidden = !shown.has(row);
     const count = found.length.toLocaleString("en");
@@ -140,6 +172,18 @@
     onlyGaps.checked = true;
     changed();
   });
+  for (const chip of chips) {
+    chip.addEventListener("click", () => {
+      press(chip, !isPressed(chip));
+      changed();
+    });
+  }
+  clear.addEventListener("click", () => {
+    const first = chips.find(isPressed);
+    for (const chip of chips) press(chip, false);
+    changed();
+    first.focus();
+  });
   showAll.addEventListener("click", () => {
     const last = shownRows().at(-1);
     filter(Infinity);
@@ -153,9 +197,7 @@
   table.addEventListener("focusin", (event) => {
     if (!event.target.matches("button")) return;
     stopAt(event.target);
-    // A browser counts what lies under the sticky heading as in view.
-    const covered = headings[0].getBoundingClientRect().bottom + 4 - event.target.getBoundingClientRect().top;
-    if (covered > 0) window.scrollBy(0, -covered);
+    uncover(event.target);
   });
   table.addEventListener("click", (event) => {
     const button = event.target.closest("button");
