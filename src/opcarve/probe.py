@@ -7,13 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from opcarve.errors import OpcarveError, first_line
 from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Captured
+    from opcarve.capture.sizes import Ranges
+    from opcarve.capture.source import Source
+    from opcarve.oplists.lists import Stamp
+    from opcarve.records.select import Requirements
     from opcarve.reference.sampled import SampledProgram
 
 Run = Callable[[list[Any]], Sequence[Any]]
+
+
+def own_fault(doing: str, error: Exception) -> str:
+    """The reason to give when opcarve's own code fails, which says nothing of the model or the target."""
+    return f"opcarve could not {doing}, which is no fault of the model: {first_line(error)}; -v shows more"
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,27 @@ class Trial:
         call, and that writes to the leaves which the model writes to: with it, a model's writes are compared too.
         """
         self.reach("run")
-        if problem := self.sampled.mismatch(run) or (start and self.sampled.mismatch_in_turn(start)):
+        raised: list[Exception] = []
+
+        def watched(function: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                try:
+                    return function(*args)
+                except Exception as error:
+                    raised.append(error)
+                    raise
+
+            return call
+
+        try:
+            problem = self.sampled.mismatch(watched(run))
+            if start and not problem:
+                problem = self.sampled.mismatch_in_turn(lambda: watched(watched(start)()))
+        except Exception as error:
+            if error in raised or isinstance(error, OpcarveError):
+                raise
+            return Verdict("unknown", reason=own_fault("compare the outputs with eager's", error), stage="wrong")
+        if problem:
             return Verdict("unsupported", "executed", problem, stage="wrong")
         if self.sampled.unrepeatable:
             return Verdict("supported", "converted", "it runs, but its random outputs cannot be compared with eager's")
@@ -72,12 +102,21 @@ class JudgesModel(Protocol):
 
 
 @runtime_checkable
-class ExportsAgain(Protocol):
-    def holes(self, model: Captured) -> Sequence[str]:
-        """The sizes in the model's ranges that the target does not serve though it exports again, with the reasons.
+class TracesModule(Protocol):
+    def judge_module(self, source: Source, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
+        """Find every gap of a module that `torch.export` cannot capture, in the worker process."""
 
-        Raise an OpcarveError to refuse a model whose calls were all accepted.
-        """
+
+@runtime_checkable
+class JudgesFile(Protocol):
+    def judge_file(self, runtime: str, read: Callable[[Stamp], Requirements]) -> Findings:
+        """Find every gap of a model in a runtime's own format, such as a `.pte` file. `read` gives what it needs."""
+
+
+@runtime_checkable
+class ExportsAgain(Protocol):
+    def require_whole_ranges(self, model: Captured) -> None:
+        """Raise an OpcarveError if the target, though it exports again, does not serve every size in the ranges."""
 
 
 @runtime_checkable
@@ -89,6 +128,11 @@ class RunsOnDevice(Protocol):
 def sets_onnx_flag(handler: object) -> bool:
     """A handler has this attribute if its tool captures a module with `torch.onnx.is_in_onnx_export()` true."""
     return bool(getattr(handler, "sets_onnx_flag", False))
+
+
+def calls_export(handler: object) -> bool:
+    """A handler has this attribute if those who use its tool capture their module with plain `torch.export`."""
+    return bool(getattr(handler, "calls_export", False))
 
 
 @runtime_checkable

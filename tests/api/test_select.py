@@ -1,5 +1,6 @@
 import json
 import re
+from typing import Any
 
 import pytest
 import torch
@@ -197,3 +198,29 @@ def test_bad_input(cli, tmp_path, monkeypatch, arguments, message):
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr
     assert not (tmp_path / "list").exists()
+
+
+@torch.jit.script
+class Squashing:
+    def __init__(self, x: torch.Tensor):
+        self.x = x
+
+    def __enter__(self):
+        self.x = self.x.erf()
+
+    def __exit__(self, kind: Any, value: Any, traceback: Any):
+        self.x.tanh_()
+
+
+class WithBlocks(nn.Module):
+    def forward(self, x):
+        with torch.no_grad(), Squashing(x):
+            return torch.jit.wait(torch.jit.fork(torch.relu, x)) if x.dim() == 1 else x.cos()
+
+
+def test_a_torchscript_file_with_a_with_block(tmp_path):
+    torch.jit.script(WithBlocks()).save(path := tmp_path / "net.pt")
+    listed = opcarve.select([str(path)], runtime="pytorch").operators
+    roots = {operator.name for operator in listed if operator.root}
+    assert {"aten::relu", "aten::cos", "aten::erf", "aten::tanh_", "aten::set_grad_enabled"} <= roots
+    assert "aten::clamp_min" in names(opcarve.select(path, runtime="pytorch", shapes=["x=3"]))

@@ -213,3 +213,37 @@ def test_a_fixed_program_keeps_its_dynamic_axis_its_branches_and_its_lines(toy, 
     assert [(gap.op, gap.sites) for gap in remaining] == [("aten::erfinv", result.targets["toy"].gaps[-1].sites)]
     x = torch.rand(7)
     torch.testing.assert_close(torch.export.load(path).module()(x), nn.functional.silu(nn.functional.silu(x)))
+
+
+def test_a_one_element_slice_does_not_stop_the_search():
+    model = Fn(lambda x: torch.linalg.eigvalsh(x) * x[:1, 0].exp()).eval()
+    gaps = opcarve.check(model, (torch.eye(2),), targets="core-aten").targets["core-aten"].gaps
+    assert [gap.op for gap in gaps] == ["aten::linalg_eigvalsh"]
+
+
+def _fails(*_):
+    raise ZeroDivisionError("planted")
+
+
+@pytest.mark.parametrize("step", ["call_values", "model_key"])
+def test_a_fault_of_our_own_is_not_blamed_on_the_model(toy, monkeypatch, step):
+    toy(refused=[{"aten::exp"}])
+    monkeypatch.setattr(f"opcarve.capture.fingerprint.{step}", _fails)
+    result = opcarve.check(Fn(lambda x: x.exp() + 1), (torch.ones(2),), targets="toy").targets["toy"]
+    assert (result.ok, [gap.reason for gap in result.gaps]) == (False, ["no aten::exp"])
+    if step == "call_values":
+        assert "no fault of the model: ZeroDivisionError: planted" in result.remarks[0].reason
+
+
+def test_a_fault_in_our_comparison_is_no_gap_of_the_target(toy, monkeypatch):
+    toy()
+    monkeypatch.setattr("opcarve.reference.sampled.compare", _fails)
+    result = opcarve.check(Fn(torch.exp), (torch.ones(2),), targets="toy").targets["toy"]
+    assert result.ok is None
+    assert all("opcarve could not compare" in gap.reason for gap in result.gaps)
+
+
+def test_native_has_a_gap_for_a_range_that_build_would_refuse():
+    model = Fn(lambda x: x if x.shape[0] < 8 else x.long())
+    result = opcarve.check(model, (torch.randn(4),), dynamic=["inputs_0:0=2..9"], targets="native", quick=True)
+    assert "--dynamic inputs_0:0=2..7" in result.targets["native"].gaps[0].reason

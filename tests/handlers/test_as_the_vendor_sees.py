@@ -1,5 +1,7 @@
 """Verdicts that depend on dtypes, on who captures the model, and on what it writes."""
 
+import linecache
+
 import pytest
 import torch
 from torch import nn
@@ -59,6 +61,10 @@ def test_a_gap_that_only_the_exporters_branch_has_is_found():
     assert [gap.op for gap in found["onnx:20"].gaps] == ["aten::erfinv"] and found["native"].ok
 
 
+def quoted(gap):
+    return [linecache.getline(site.file, site.line).strip() for site in gap.sites]
+
+
 class Sum(nn.Module):
     def __init__(self, start, keeps):
         super().__init__()
@@ -72,8 +78,26 @@ class Sum(nn.Module):
 
 def test_onnxruntime_is_wrong_from_the_second_call_of_a_model_with_state():
     (gap,) = verdict(Sum(0.0, True), (torch.ones(3),), "onnxruntime").gaps
-    assert gap.stage == "wrong" and "call 2" in gap.reason
+    assert gap.stage == "wrong" and "freezes total" in gap.reason and "call 2" in gap.reason
+    assert quoted(gap) == ["self.total.add_(x) if self.keeps else self.total.copy_(x)"]
     assert verdict(Sum(0.0, False), (torch.ones(3),), "onnxruntime").ok
+
+
+class Recurrent(nn.Module):
+    def __init__(self, is_buffer):
+        super().__init__()
+        self.register_buffer("hidden", torch.ones(3)) if is_buffer else setattr(self, "hidden", torch.ones(3))
+
+    def forward(self, x):
+        self.hidden = (self.hidden + x).tanh()
+        return self.hidden * 2
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_state_that_is_assigned_is_named_with_its_line(is_buffer):
+    (gap,) = verdict(Recurrent(is_buffer), (torch.ones(3),), "onnxruntime").gaps
+    assert "hidden" in gap.reason
+    assert quoted(gap) == ["self.hidden = (self.hidden + x).tanh()"]
 
 
 def test_a_cache_that_the_examples_do_not_read_back_is_still_state():
@@ -84,13 +108,20 @@ def test_a_cache_that_the_examples_do_not_read_back_is_still_state():
 
 def test_what_a_model_writes_to_an_input_is_compared():
     model, x = Fn(lambda x: x.add_(1) * 2), torch.ones(3)
-    assert any("writes to its input" in gap.reason for gap in verdict(model, (x,), "onnxruntime").gaps)
+    (gap,) = verdict(model, (x,), "onnxruntime").gaps
+    assert "writes to its input" in gap.reason and "x.add_(1)" in quoted(gap)[0]
 
 
 @with_executorch
 def test_executorch_keeps_state_and_writes_to_an_input():
     assert verdict(Sum(0.0, True), (torch.ones(3),), "executorch").ok
     assert verdict(Fn(lambda x: x.add_(1) * 2), (torch.ones(3),), "executorch").ok
+
+
+@with_executorch
+def test_executorch_loses_a_buffers_first_value():
+    (gap,) = verdict(Sum(5.0, True), (torch.ones(3),), "executorch").gaps
+    assert gap.reason.endswith("the model keeps state in total") and "self.total.add_(x)" in quoted(gap)[0]
 
 
 def test_core_ml_takes_a_deployment_target():

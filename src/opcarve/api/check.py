@@ -66,18 +66,36 @@ def check(
         return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
 
     from opcarve.capture.entries import Entries, capture_entries
+    from opcarve.capture.export import ExportError
     from opcarve.capture.model import Captured, as_onnx_exports, capture
     from opcarve.capture.size_one import require_whole_ranges
-    from opcarve.probe import ExportsAgain, sets_onnx_flag
+    from opcarve.checking import runtime_files, unexported
+    from opcarve.probe import ExportsAgain, TracesModule, sets_onnx_flag
     from opcarve.torch_private.onnx_flag import in_onnx_export
+
+    if runtime_files.applies(model, handlers):
+        if fix is not None or entry is not None:
+            raise InputError(f"--fix and --entry do not apply to {model}; leave them out, or give the PyTorch model")
+        label = os.fspath(model)  # type: ignore[arg-type]
+        operators, results = runtime_files.check_file(label, args, kwargs, shapes, dynamic, handlers)
+        return CheckResult(_all_ok(results), label, operators, in_order(results))
 
     pending = {name: handler for name, handler in handlers.items() if name not in cached}
     again = fix is None and all(isinstance(handler, ExportsAgain) for handler in pending.values())
     for_onnx = all(map(sets_onnx_flag, pending.values()))
-    with in_onnx_export(for_onnx):
-        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, may_fix=again)
-        for one in () if again else entries.captured.values():
-            require_whole_ranges(one)
+    try:
+        with in_onnx_export(for_onnx):
+            entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, may_fix=again)
+            for one in () if again else entries.captured.values():
+                require_whole_ranges(one)
+    except ExportError as error:
+        if fix is not None or not any(isinstance(handler, TracesModule) for handler in pending.values()):
+            raise
+        assert not isinstance(model, Captured | Entries)
+        label, traced = unexported.check_modules(
+            model, args, kwargs, shapes, dynamic, entry, handlers=pending, settings=settings, cause=str(error)
+        )
+        return CheckResult(_all_ok(results | traced), label, 0, in_order(results | traced))
     # What `--fix` writes is one program, which every target then gets as it is.
     is_final = fix is not None or (for_onnx and not isinstance(model, Captured | Entries))
 

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +15,20 @@ from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
 from opcarve.errors import InputError, OpcarveError
 from opcarve.files import user_path, write_text
-from opcarve.oplists import runtimes
+from opcarve.oplists import runtimes, vendor_files
 from opcarve.oplists.build_settings import build_settings, cmake_path, kernel_names
 from opcarve.oplists.lists import Stamp, unite, with_traced
 from opcarve.oplists.read import read_list
 from opcarve.records.select import ProvedRunner, Requirements, SelectedOperator, Selection
 from opcarve.torch_private.onnx_flag import in_onnx_export
 from opcarve.vendors.executorch.checkout import built_runners, cmake_list, require_checkout
-from opcarve.vendors.pytorch import torchgen, torchscript
-from opcarve.vendors.pytorch.selection import GIVEN
-from opcarve.vendors.pytorch.variants import SETTINGS, Inputs
-from opcarve.worker import ForkedWorker, WorkerError
+from opcarve.vendors.pytorch import torchgen
+from opcarve.vendors.pytorch.variants import SETTINGS
 
 log = logging.getLogger(__name__)
 
-TIME_LIMIT = 1800
 MAX_BATCH = 4096
 
-_EXTRAS = {"pytorch": None, "executorch": "executorch", "onnxruntime": "onnx"}
-_SUFFIXES = {".pte": "executorch", ".onnx": "onnxruntime"}
 _LIMITS = {
     "pytorch": "a traced list holds for the traced paths: inference on this CPU, with "
     + "; ".join(setting.label for setting in SETTINGS),
@@ -51,8 +44,8 @@ _ALL_DTYPES = "every dtype is kept: only an instrumented PyTorch can tell which 
 
 
 def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_options: bool) -> Stamp:
-    if runtime not in _EXTRAS:
-        raise InputError(f"unknown runtime {runtime!r}; choose from {', '.join(_EXTRAS)}")
+    if runtime not in vendor_files.EXTRAS:
+        raise InputError(f"unknown runtime {runtime!r}; choose from {', '.join(vendor_files.EXTRAS)}")
     if pytorch_options and runtime != "pytorch":
         raise InputError("--generate and --batch go with --for pytorch only; leave them out")
     if (platform or opset is not None) and runtime != "onnxruntime":
@@ -61,41 +54,13 @@ def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_option
         raise InputError(f"unknown platform {platform!r}; choose from amd64, arm")
     if opset is not None and not 18 <= opset <= 23:
         raise InputError(f"the ONNX exporter cannot write opset {opset}; choose from 18 to 23")
-    if extra := _EXTRAS[runtime]:
+    if extra := vendor_files.EXTRAS[runtime]:
         extras.require(extra, f"a list for {runtime}")
     if runtime != "onnxruntime":
         return Stamp(runtime)
     from opcarve.vendors.onnx.selection import host_platform
 
     return Stamp(runtime, platform or host_platform(), opset)
-
-
-def _vendor_file(path: Path, stamp: Stamp) -> Requirements:
-    """In a worker, since these readers are native code that a damaged file can abort."""
-    log.info("reading %s", path)
-    try:
-        with path.open("rb") as stream:
-            start = stream.read(64)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from error
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
-    if stamp.runtime == "executorch" and start[4:6] != b"ET":
-        raise InputError(f"{path} is not an ExecuTorch program; give the .pte file that to_executorch() wrote")
-    vendor = "onnx" if stamp.runtime == "onnxruntime" else "executorch"
-    reader = ForkedWorker(
-        lambda _: import_module(f"opcarve.vendors.{vendor}.selection"), verbose=log.isEnabledFor(logging.DEBUG)
-    )
-    with tempfile.TemporaryDirectory() as folder, reader:
-        job: tuple[Any, ...] = "read_program", path, Path(folder)
-        if vendor == "onnx":
-            job = "read_model", path, Path(folder), stamp.platform
-        try:
-            found: Requirements = reader.call(*job, timeout=TIME_LIMIT)
-        except WorkerError as error:
-            cause = "its reader crashed, so the file is damaged" if error.kind == "died" else error
-            raise InputError(f"{stamp.runtime} cannot read {path}: {cause}; copy or export it again") from error
-    return found
 
 
 @dataclass(frozen=True)
@@ -111,23 +76,13 @@ def _requirements(
 ) -> list[_Read]:
     """One for a model, or one for each of its entries."""
     model, (args, kwargs) = given[0], (*given[1:], None, None)[:2]
-    if isinstance(model, str | os.PathLike):
-        label, path = os.fspath(model), user_path(model)
-        runtime = _SUFFIXES.get(path.suffix.lower()) or ("pytorch" if torchscript.is_torchscript(path) else None)
-        if runtime and not path.is_file():
-            raise InputError(f"{label} is not a file; check the path")
-        if runtime and runtime != stamp.runtime:
+    if runtime := vendor_files.runtime_of(model):
+        label = os.fspath(model)
+        if runtime != stamp.runtime:
             raise InputError(f"{label} is a model for {runtime}; use --for {runtime}, or give the PyTorch model")
-        if runtime and (dynamic or (shapes and runtime != "pytorch")):
-            raise InputError(
-                f"{label} is already exported, so its sizes cannot change; leave out --shape and --dynamic"
-            )
-        if runtime == "pytorch":
-            args = (args,) if isinstance(args, torch.Tensor) else args
-            inputs = Inputs(GIVEN, tuple(args or ()), kwargs or {}) if args or kwargs else None
-            return [_Read(label, torchscript.requirements(path, parse_shapes(shapes), inputs, batches))]
-        if runtime:
-            return [_Read(label, _vendor_file(path, stamp))]
+        sizes = parse_shapes(shapes)
+        found = vendor_files.requirements(model, stamp, args, kwargs, sizes, dynamic=bool(dynamic), batches=batches)
+        return [_Read(label, found)]
     with in_onnx_export(stamp.runtime == "onnxruntime"):
         entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, to_run=False)
     log.info("finding what %s needs of %s", entries.label, stamp.runtime)

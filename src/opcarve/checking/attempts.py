@@ -1,5 +1,6 @@
 """Asking the worker: each question once, from the cache where it can be, with an abort or a hang as a verdict."""
 
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,11 +14,12 @@ from opcarve.capture.model import Captured
 from opcarve.checking.prober import Description, Part, Prober, failure_at
 from opcarve.checking.result_cache import target_key
 from opcarve.checking.settings import DEFAULT_TIMEOUT, Settings
-from opcarve.errors import InputError
 from opcarve.plan import Handler
 from opcarve.records.verdicts import Stage, Verdict
 from opcarve.vendors.reasons import tidy
 from opcarve.worker import ForkedWorker, WorkerError
+
+log = logging.getLogger(__name__)
 
 _TORCH_OWN = ("aten::", "prims::", "python::", "higher_order::")
 
@@ -35,14 +37,16 @@ class Attempts:
 
     def _prepare(self, method: str) -> Any:
         """Our own groundwork, which the time limit for tools does not shorten."""
-        try:
-            return self.worker.call(method, timeout=max(self.settings.timeout, DEFAULT_TIMEOUT))
-        except WorkerError as error:
-            raise InputError(f"cannot run the model in eager PyTorch: {error}; -v shows more") from error
+        return self.worker.call(method, timeout=max(self.settings.timeout, DEFAULT_TIMEOUT))
 
     @cached_property
-    def _model_key(self) -> str:
-        return cast(str, self._prepare("model_key"))
+    def _model_key(self) -> str | None:
+        """None if it cannot be made. That only keeps the verdicts out of the cache."""
+        try:
+            return cast(str, self._prepare("model_key"))
+        except WorkerError as error:
+            log.debug("the model's verdicts are not cached: %s", error)
+            return None
 
     @cached_property
     def descriptions(self) -> Mapping[int, Description]:
@@ -51,7 +55,8 @@ class Attempts:
     def _question(self, part: Part) -> tuple[str, bool]:
         """A key for what is asked, and whether the answer holds beyond this run."""
         if part.call is None:
-            return digest(self._model_key, part.without, part.no_grad), not self.has_custom_operators
+            lasting = self._model_key is not None and not self.has_custom_operators
+            return digest(self._model_key, part.without, part.no_grad), lasting
         op = self.model.calls[part.call].op
         lasting = op.startswith("aten::") or not self.has_custom_operators
         return digest(asdict(self.descriptions[part.call]), repr(part.rewrite)), lasting

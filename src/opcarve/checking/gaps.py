@@ -6,15 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
+from opcarve.capture.assistant import export_obstacles
 from opcarve.capture.calls import Call
+from opcarve.capture.excerpt import live_nodes
 from opcarve.capture.model import Captured
 from opcarve.catalog.declared import is_bookkeeping
 from opcarve.checking.attempts import Attempts
 from opcarve.checking.prober import Part, declared
 from opcarve.checking.settings import Settings
+from opcarve.checking.writes import with_state
 from opcarve.errors import OpcarveError, UnservedError
 from opcarve.plan import Handler, group_gaps
-from opcarve.probe import ExportsAgain, JudgesModel, Probes, RunsOnDevice
+from opcarve.probe import ExportsAgain, JudgesModel, Probes, RunsOnDevice, calls_export, own_fault
 from opcarve.records.check import WHOLE_MODEL, TargetResult
 from opcarve.records.verdicts import Evidence, Gap, Stage, Verdict
 from opcarve.vendors.devices import try_calls
@@ -73,11 +76,11 @@ def _by_handler(handler: Handler, model: Captured, settings: Settings) -> FoundG
     if not isinstance(handler, ExportsAgain) or not listed.result.ok:
         return listed
     try:
-        holes = [Verdict("supported", reason=f"a hole at {hole}") for hole in handler.holes(model)]
+        handler.require_whole_ranges(model)
     except OpcarveError as error:
         whole = (_model_gap(Verdict("unsupported", reason=str(error))),)
         return FoundGaps(TargetResult(False, "declared", error.gaps if isinstance(error, UnservedError) else whole))
-    return FoundGaps(replace(listed.result, remarks=tuple(map(_model_gap, holes))))
+    return listed
 
 
 def _fixed_numbers(model: Captured) -> list[Gap]:
@@ -90,13 +93,26 @@ def _fixed_numbers(model: Captured) -> list[Gap]:
 
 
 def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
+    found = _gaps_of_program(attempts, target)
+    # opcarve's capture gets past some things at which the user's own torch.export would stop.
+    obstacles = export_obstacles(attempts.model.program) if calls_export(attempts.handlers[target]) else []
+    if not obstacles:
+        return found
+    gaps = *(_model_gap(Verdict("unsupported", reason=obstacle)) for obstacle in obstacles), *found.result.gaps
+    return replace(found, result=replace(found.result, ok=False, gaps=gaps))
+
+
+def _gaps_of_program(attempts: Attempts, target: str) -> FoundGaps:
     handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
     try:
         if not isinstance(handler, Probes | JudgesModel):
             return _by_handler(handler, model, settings)
         if settings.quick:
             verdicts = attempts.worker.call("declared", target, timeout=settings.timeout)
-            return _from_verdicts(model.calls, verdicts, remarks=True)
+            live = set().union(*map(live_nodes, {call.node.graph for call in model.calls}))
+            # Every tool drops a call whose result nothing reads.
+            read = [(call, verdict) for call, verdict in zip(model.calls, verdicts, strict=True) if call.node in live]
+            return _from_verdicts([call for call, _ in read], [verdict for _, verdict in read], remarks=True)
         if isinstance(handler, JudgesModel):
             found = attempts.worker.call("judge", target, timeout=settings.timeout)
             attempts.worker.close()  # It may have changed the worker's copy of the model.
@@ -123,8 +139,14 @@ class _Search:
     def run(self) -> FoundGaps:
         if self._whole.ok:
             return FoundGaps(TargetResult(True, self._whole.evidence, remarks=self._remarks(self._whole)))
+        try:
+            descriptions = self._attempts.descriptions
+        except WorkerError as error:
+            note = Verdict("unknown", reason=own_fault("try the calls one by one", error))
+            result = TargetResult(_ok([self._whole]), None, (_model_gap(self._whole),), (_model_gap(note),))
+            return FoundGaps(result, settled=False)
         groups: dict[str, list[int]] = {}
-        for place, description in self._attempts.descriptions.items():
+        for place, description in descriptions.items():
             groups.setdefault(description.signature, []).append(place)
         self._probe([group[0] for group in groups.values()], "distinct calls")
         for first, *others in groups.values():
@@ -134,7 +156,7 @@ class _Search:
             elif not verdict.ok:  # It failed on its values, and the others have their own.
                 self._probe(others, "calls like it")
         rest = self._rest()
-        untried = [place for place in self._attempts.descriptions if place not in self._verdicts]
+        untried = [place for place in descriptions if place not in self._verdicts]
         if rest and rest.status == "unsupported" and rest.stage in ("run", "wrong") and untried:
             self._probe(untried, "repeated calls on their own values")
             rest = self._rest()
@@ -150,9 +172,11 @@ class _Search:
             verdict = self._attempts.verdict(self._target, Part(without=(*left_out, *places[count:])))
             return (verdict.status, verdict.stage, verdict.reason) == (failure.status, failure.stage, failure.reason)
 
-        # Rounding errors add up, so a wrong result has no one call at which it begins.
-        if failure.status == "unknown" or failure.stage == "wrong":
+        if failure.status == "unknown":
             return _model_gap(failure)
+        # Rounding errors add up, so a wrong result has no one call at which it begins.
+        if failure.stage == "wrong":
+            return with_state(_model_gap(failure), self._attempts.model)
         low, high = 0, 1
         while high < len(places) and not fails(high):
             low, high = high, min(4 * high, len(places))

@@ -70,7 +70,7 @@ class Prober:
     @cached_property
     def _whole(self) -> SampledProgram:
         model, settings = self._model, self._settings
-        samples = samples_of(model.program, model.inputs)
+        samples = samples_of(model.program, model.inputs, model.ranges)
         return SampledProgram(
             program=model.program,
             samples=samples,
@@ -88,6 +88,8 @@ class Prober:
             recordings = [record(self._model.program, examples)]
         except RecordingError as error:
             where = "".join(f" (at {call.site})" for call in self._model.calls if call.node is error.node)
+            if self._model.module is not None and self._whole.expected:  # It raises if the module fails too.
+                raise OpcarveError(f"the exported program fails though the model runs: {error}{where}") from error
             raise InputError(
                 f"the model fails in eager PyTorch: {error}{where}; give inputs that it accepts"
             ) from error

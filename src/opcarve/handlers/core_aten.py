@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class CoreAten:
     name = "core-aten"
+    calls_export = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.catalog.edge_support import core_aten

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class ExecuTorch:
     name = "executorch"
     extra = "executorch"
+    calls_export = True
 
     def identity(self) -> Sequence[str]:
         return versions("executorch")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from opcarve.plan import Options, Runner
@@ -25,11 +24,17 @@ class Native:
             return Verdict("unsupported", reason="static kernels are turned off")
         return support.verdict(call)
 
-    def holes(self, model: Captured) -> Sequence[str]:
+    def declares(self, op: str) -> Verdict:
+        from opcarve.catalog.native_support import native
+
+        return native().of_operator(op)
+
+    def require_whole_ranges(self, model: Captured) -> None:
         from opcarve.native.compiler import lower_whole
+        from opcarve.native.frontend.holes import refuse_holes
         from opcarve.records.manifest import UNNAMED
 
-        return lower_whole({UNNAMED: model}, self)[UNNAMED].holes
+        refuse_holes(lower_whole({UNNAMED: model}, self))
 
     def prepare(self, piece: Piece, options: Options) -> Runner:
         from opcarve.native.pieces import prepare

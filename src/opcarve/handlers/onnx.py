@@ -22,6 +22,7 @@ class Onnx:
     name = "onnx"
     extra = "onnx"
     sets_onnx_flag = True
+    calls_export = True
 
     def with_argument(self, argument: str) -> Onnx:
         return Onnx(parse_opset(self.name, argument, OPSETS))

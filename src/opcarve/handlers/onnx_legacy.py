@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opcarve.cache import versions
 from opcarve.catalog.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, parse_opset
 from opcarve.plan import Options
-from opcarve.probe import Trial
+from opcarve.probe import Findings, Trial
 from opcarve.records.verdicts import Verdict
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
+    from opcarve.capture.sizes import Ranges
+    from opcarve.capture.source import Source
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,19 @@ class OnnxLegacy:
         return *newer, f"onnx:{DEFAULT_OPSET}"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.catalog.declared import is_bookkeeping
+        from opcarve.catalog.legacy_onnx_support import of_call
 
-        # The exporter traces the module itself, and never sees what torch.export adds.
-        if is_bookkeeping(call.op) or call.op.startswith(("aten::lift_fresh", "higher_order::wrap")):
-            return Verdict("supported")
-        return self.declares(call.op)
+        return of_call(call, self.opset)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.catalog.onnx_support import legacy_verdict
+        from opcarve.catalog.legacy_onnx_support import of_operator
 
-        return legacy_verdict(op, self.opset)
+        return of_operator(op, self.opset)
+
+    def judge_module(self, source: Source, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
+        from opcarve.catalog.legacy_onnx_modules import judge
+
+        return judge(source, ranges, folder / "model.onnx", self.opset, quick=quick)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors.onnx import exporters

@@ -24,6 +24,7 @@ class OnnxRuntime:
     name = "onnxruntime"
     extra = "onnx"
     sets_onnx_flag = True
+    calls_export = True
 
     def with_argument(self, argument: str) -> OnnxRuntime:
         return OnnxRuntime(parse_opset(self.name, argument, OPSETS))
@@ -59,9 +60,11 @@ class OnnxRuntime:
 
         # An ONNX file holds no state, so one session serves as many as are asked for.
         verdict = trial.execute(run, lambda: run)
-        if verdict.ok and sampled.is_whole and (names := lasting_state(sampled.program)):
+        is_right_at_first = verdict.ok or verdict.reason.startswith("in call ")
+        if is_right_at_first and sampled.is_whole and (names := lasting_state(sampled.program)):
             reason = f"the file freezes {listed(names)}, which later calls read; make that state an input and an output"
-            return Verdict("unsupported", "executed", reason, stage="wrong")
+            seen = "" if verdict.ok else f" ({verdict.reason})"
+            return Verdict("unsupported", "executed", reason + seen, stage="wrong")
         return verdict
 
     def prepare(self, piece: Piece, options: Options) -> Runner:

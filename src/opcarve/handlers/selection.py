@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,8 +13,9 @@ from opcarve.records.verdicts import Verdict
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
     from opcarve.capture.model import Captured
-    from opcarve.oplists.lists import OpList
+    from opcarve.oplists.lists import OpList, Stamp
     from opcarve.probe import Findings
+    from opcarve.records.select import Requirements
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,11 @@ class Selection:
         from opcarve.oplists.compatibility import judge
 
         return judge(model, self._list())
+
+    def judge_file(self, runtime: str, read: Callable[[Stamp], Requirements]) -> Findings:
+        from opcarve.oplists.compatibility import judge_file
+
+        return judge_file(runtime, read, self._list())
 
 
 HANDLER = Selection()

@@ -1,7 +1,7 @@
 """Can a runtime built from this list run this model?"""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -11,10 +11,11 @@ from opcarve.oplists import runtimes
 from opcarve.oplists.lists import OpList, Stamp
 from opcarve.oplists.shortfall import shortfall
 from opcarve.probe import Findings
-from opcarve.records.select import Need
+from opcarve.records.select import Need, Requirements
 from opcarve.records.verdicts import Gap
 from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree
 from opcarve.vendors.pytorch import selection as pytorch_selection
+from opcarve.vendors.pytorch.torchscript import NOT_TRACED
 
 _SCALAR_TYPES = {
     torch.uint8: "Byte",
@@ -58,6 +59,12 @@ def _dropped_dtypes(model: Captured, kept: frozenset[str]) -> list[tuple[Need, s
     return unmet
 
 
+def stamp_of(oplist: OpList) -> Stamp:
+    """What the list was made for. One from elsewhere is for amd64 if it has an operator that only amd64 has."""
+    on_amd64 = any(name.startswith("com.microsoft.nchwc;") for name in oplist.entries)
+    return oplist.stamp or Stamp(oplist.runtime, "amd64" if on_amd64 else "arm")
+
+
 def _needs(model: Captured, oplist: OpList) -> list[Need]:
     if oplist.runtime == "names":
         # A flat list names root operators, and leaves it to the build to add what their kernels call.
@@ -65,9 +72,7 @@ def _needs(model: Captured, oplist: OpList) -> list[Need]:
             *pytorch_selection.own_needs(model),
             *(dataclasses.replace(n, usual=False) for n in pytorch_selection.usual_needs(model)),
         ]
-    on_amd64 = any(name.startswith("com.microsoft.nchwc;") for name in oplist.entries)
-    stamp = oplist.stamp or Stamp(oplist.runtime, "amd64" if on_amd64 else "arm")
-    return sorted(runtimes.requirements(model, stamp).needs, key=lambda need: not need.usual)
+    return list(runtimes.requirements(model, stamp_of(oplist)).needs)
 
 
 def _unjudged_types(oplist: OpList) -> list[Gap]:
@@ -88,12 +93,18 @@ def judge(model: Captured, oplist: OpList) -> Findings:
         raise
     except OpcarveError as error:
         return Findings("converted", (Gap("(whole model)", "convert", str(error), "converted", ()),))
+    found = judge_needs(needs, oplist)
+    if oplist.runtime == "pytorch" and oplist.global_types is not None:
+        return dataclasses.replace(found, gaps=found.gaps + gaps_of(_dropped_dtypes(model, oplist.global_types)))
+    return found
+
+
+def judge_needs(needs: Iterable[Need], oplist: OpList) -> Findings:
+    needs = sorted(needs, key=lambda need: not need.usual)
     unmet = [(need, problem) for need in needs if (problem := shortfall(oplist, need))]
     binding = {(need.name, problem) for need, problem in unmet if need.usual or oplist.stamp}
     gaps = [(need, problem) for need, problem in unmet if (need.name, problem) in binding]
     remarks = [(need, problem) for need, problem in unmet if (need.name, problem) not in binding]
-    if oplist.runtime == "pytorch" and oplist.global_types is not None:
-        gaps += _dropped_dtypes(model, oplist.global_types)
     if oplist.runtime == "executorch":
         from opcarve.vendors.executorch.programs import kernels
 
@@ -101,3 +112,20 @@ def judge(model: Captured, oplist: OpList) -> Findings:
         unserved = {need.name for need in needs if need.name.startswith("aten::")} - kernels()
         gaps += [(need, "ExecuTorch has no kernel for it") for need in needs if need.name in unserved]
     return Findings("declared", gaps_of(gaps), (*gaps_of(remarks), *_unjudged_types(oplist)))
+
+
+def judge_file(runtime: str, read: Callable[[Stamp], Requirements], oplist: OpList) -> Findings:
+    """The findings for a model in a runtime's own format, whose needs `read` gives for a stamp."""
+    is_flat = oplist.runtime == "names" and runtime != "onnxruntime"
+    if oplist.runtime != runtime and not is_flat:
+        remedy = f"give a list that `opcarve select --for {runtime}` writes, or the PyTorch model"
+        raise InputError(f"the model is a file for {runtime}, and the list is not; {remedy}")
+    required = read(Stamp(runtime) if is_flat else stamp_of(oplist))
+    # A flat list leaves it to the build to add what its operators' kernels call.
+    needs = [dataclasses.replace(need, usual=False) if is_flat and not need.root else need for need in required.needs]
+    found = judge_needs(needs, oplist)
+    if not found.gaps and not is_flat and any(caveat.startswith(NOT_TRACED) for caveat in required.caveats):
+        cause = "the list has the model's own operators, but it takes inputs to find those that their kernels call"
+        raise InputError(f"{cause}; give --shape NAME=SIZES for each input")
+    caveats = [Gap("(whole model)", "load", caveat, "declared", ()) for caveat in required.caveats]
+    return dataclasses.replace(found, remarks=(*found.remarks, *caveats))

@@ -63,7 +63,7 @@ class CheckResult(Tabular):
     """Every target that was not skipped takes the model."""
     model: str
     calls: int
-    """The model's number of calls."""
+    """The model's number of calls. It is that of the operators for a runtime's own file, and 0 if export failed."""
     targets: Mapping[str, TargetResult]
     """By name, as it was typed."""
     fixed: FixResult | None = None

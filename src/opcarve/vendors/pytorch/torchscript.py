@@ -15,11 +15,12 @@ from opcarve.capture.sizes import require_input
 from opcarve.errors import InputError, first_line
 from opcarve.records.select import Need, Requirements
 from opcarve.torch_private.profiling import called_operators
-from opcarve.torch_private.torchscript import load_script, mobile_operators
+from opcarve.torch_private.torchscript import load_script, mobile_operators, script_operators
 from opcarve.vendors.pytorch.selection import GIVEN, Tracer
 from opcarve.vendors.pytorch.variants import BATCHES, Inputs, input_variants
 
 MAX_DTYPE_GUESSES = 64
+NOT_TRACED = "NOT TRACED"
 
 
 def _container(path: Path) -> Literal["flatbuffer", "bytecode", "script"] | None:
@@ -71,7 +72,7 @@ def requirements(
     try:
         with called_operators() as loading:
             module = load_script(path, flatbuffer=container == "flatbuffer")
-        names = torch.jit.export_opnames(module) if container == "script" else mobile_operators(path)
+        names = script_operators(path, module) if container == "script" else mobile_operators(path)
     except Exception as error:
         raise InputError(f"torch cannot load {path} as TorchScript: {first_line(error, 120)}; save it again") from error
     tracer.record(loading, "its weights being loaded", usual=True)
@@ -86,7 +87,7 @@ def requirements(
         tracer.trace_all(module, [example, *input_variants(example, (*BATCHES, *batches))])
     if not examples:
         tracer.caveats.append(
-            "NOT TRACED: the file has no example inputs, so the operators that its kernels call are absent and a "
+            f"{NOT_TRACED}: the file has no example inputs, so the operators that its kernels call are absent and a "
             "runtime of this list alone will fail; give --shape NAME=SIZES for each input"
         )
     return tracer.requirements(Need(name, "the model calls it") for name in names)
