@@ -43,6 +43,7 @@ def windows(folder):
     assert build("demo", "demo", folder, target="x86_64-windows", cpu="x86-64-v2,x86-64-v3,x86-64-v4").ok is None
     assert all((folder / name).read_bytes().startswith(b"MZ") for name in ("model.dll", "model_run.exe"))
     assert b"model_run_buffers" in (folder / "model.lib").read_bytes()
+    assert b"zig/tmp" not in (folder / "libmodel.a").read_bytes()
 
 
 def main():

@@ -63,7 +63,8 @@ _CROSS = (
     ),
     Target("wasm32", "wasm", "wasm32-wasi", "simd128", (), ("-Wl,-z,stack-size=1048576",), ("node",)),
     Target("aarch64-macos", "macos", "aarch64-macos.11.0", "armv8-a", (), ("-Wl,-dead_strip",)),
-    Target("x86_64-windows", "windows", "x86_64-windows-gnu", "x86-64-v3", (), ("-Wl,--gc-sections",)),
+    # Without -s, zig writes the path of its own cache into each object, even with -g0.
+    Target("x86_64-windows", "windows", "x86_64-windows-gnu", "x86-64-v3", ("-s",), ("-Wl,--gc-sections",)),
 )
 _BOARDS = {
     # Some Cortex-M7 have no float64, so none is assumed.
