@@ -212,6 +212,11 @@ def test_texts_are_padded_and_cut_to_fit(tokenizer_folder):
         assert [each["input_ids"].tolist() for each in loaded(path, dynamic)] == expected
 
 
+def test_texts_are_padded_to_a_multiple_that_the_build_takes(tokenizer_folder):
+    captured = stand_in(tokenizer_folder, tokens(1, 4), [f"{name}:1=4..12/4" for name in tokens()])
+    assert [inputs["input_ids"].shape[1] for inputs in loaded(["a", "a " * 3, "a " * 20], captured)] == [4, 8, 12]
+
+
 def test_a_misspelt_mask_is_not_taken_for_one_that_was_left_out(tmp_path):
     captured = dataclasses.replace(
         stand_in(tmp_path, tokens(1, 3)), defaults={"attention_mask": 1}, linked=list(tokens())

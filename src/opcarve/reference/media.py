@@ -1,8 +1,10 @@
 """Texts, images and sounds as the inputs of a Hugging Face model, by way of its own tokenizer or processor."""
 
 import json
+import math
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,10 +89,12 @@ def _processor(captured: Captured, loader: str, kind: str, label: str, takes: Se
             raise InputError(f"cannot load the {loader} of {location}: {cause_of(error)}; {remedy}") from error
 
 
-def _limits(captured: Captured, name: str, axis: int) -> tuple[int, int]:
-    """The least and the greatest length of an input's axis."""
-    length = captured.inputs[name].shape[axis]
-    return captured.ranges.get((name, axis), (length, length))
+def _fitting(captured: Captured, name: str, axis: int, length: int = 0) -> int:
+    """The least length from `length` on that an input's axis takes, or else the greatest that it takes."""
+    if (lengths := captured.ranges.get((name, axis))) is None:
+        return int(captured.inputs[name].shape[axis])
+    least, greatest = lengths
+    return min(math.ceil(max(length, least) / lengths.step) * lengths.step, greatest)
 
 
 def _batches(items: Mapping[str, Any], size: int, encode: Callable[[list[Any]], Mapping[str, Any]]) -> list[_Batch]:
@@ -108,34 +112,33 @@ def _batches(items: Mapping[str, Any], size: int, encode: Callable[[list[Any]], 
 
 
 def from_texts(texts: Mapping[str, str], captured: Captured) -> list[_Batch]:
-    """Texts by label, each cut to the longest length that the model takes and padded to the shortest."""
+    """Texts by label, each cut to the longest length that the model takes and padded to the next that it takes."""
     tokenizer, main = _processor(captured, "AutoTokenizer", "text", next(iter(texts)), ["input_ids"])
     if tokenizer.vocab_size <= len(tokenizer.all_special_ids):  # Without its files, a tokenizer is made empty.
         raise InputError(f"{_location(captured)} has no tokenizer; save it beside the model, or give an .npz")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    shortest, longest = _limits(captured, main, 1)
+    longest = _fitting(captured, main, 1, sys.maxsize)
 
     def encode(batch: list[str]) -> Mapping[str, Any]:
-        length = max(shortest, *map(len, tokenizer(batch, truncation=True, max_length=longest)[main]))
+        length = _fitting(captured, main, 1, max(map(len, tokenizer(batch, truncation=True, max_length=longest)[main])))
         return dict(tokenizer(batch, truncation=True, padding="max_length", max_length=length, return_tensors="pt"))
 
-    return _batches(texts, _limits(captured, main, 0)[0], encode)
+    return _batches(texts, _fitting(captured, main, 0), encode)
 
 
 def _from_images(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
     """If the model does not take the size that its processor gives, that is scaled to the nearest that it takes."""
     processor, main = _processor(captured, "AutoImageProcessor", "an image", next(iter(files)), ["pixel_values"])
     mode = "L" if captured.inputs[main].shape[1] == 1 else "RGB"
-    limits = [_limits(captured, main, axis) for axis in (2, 3)]
 
     def encode(batch: list[Path]) -> Mapping[str, Any]:
         images = [read_picture(file, mode, str(file)) for file in batch]
         pixels = processor(images=images, return_tensors="pt")[main]
-        size = [min(max(length, low), high) for length, (low, high) in zip(pixels.shape[2:], limits, strict=True)]
+        size = [_fitting(captured, main, axis, pixels.shape[axis]) for axis in (2, 3)]
         return {main: torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)}
 
-    return _batches(files, _limits(captured, main, 0)[0], encode)
+    return _batches(files, _fitting(captured, main, 0), encode)
 
 
 def _from_sounds(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
@@ -148,12 +151,11 @@ def _from_sounds(files: Mapping[str, Path], captured: Captured) -> list[_Batch]:
         waves = [read_audio(file, rate) for file in batch]
         sizing = {}
         if captured.inputs[main].dim() == 2:  # An extractor of spectrograms pads to its model's length by itself.
-            shortest, longest = _limits(captured, main, 1)
-            length = min(max(shortest, *map(len, waves)), longest)
+            length = _fitting(captured, main, 1, max(map(len, waves)))
             sizing = {"padding": "max_length", "truncation": True, "max_length": length}
         return dict(extractor(waves, sampling_rate=rate, return_tensors="pt", **sizing))
 
-    return _batches(files, _limits(captured, main, 0)[0], encode)
+    return _batches(files, _fitting(captured, main, 0), encode)
 
 
 def from_files(files: Sequence[Path], captured: Captured) -> list[_Batch]:
