@@ -1,20 +1,34 @@
 import copy
+import functools
+import io
 import json
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opcarve
 from opcarve.errors import InputError
+from opcarve.runtime.tasks import windows
+from opcarve.runtime.tasks.transcribe import ctc as ctc_module
+from opcarve.runtime.tasks.transcribe import spectrogram
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
+from opcarve.tasks import transcribe
+from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.measures import WORD_ERRORS
+from opcarve.tasks.recipe import Request
+from opcarve.tasks.transcribe import quality
 from opcarve.tasks.transcribe.sounds import babble
 from tasks import saved_models
+from tasks.damage import plant_damage
+from tasks.interrupting import COUNTS, survives_interrupts
+from tasks.recipes import edit_json, first_difference, recipe_of
 from tasks.saved_models import RATE
 
 CTC_WINDOW_FRAMES = 60
@@ -33,7 +47,7 @@ def whisper(tmp_path_factory):
     saved = saved_models.whisper(folder / "saved", num_beams=3)
     (folder / "samples").mkdir()
     soundfile.write(folder / "samples/first.flac", sound(0.7, seed=7), RATE)
-    result = opcarve.build(saved, task="auto", samples=folder / "samples", out=folder / "out")
+    result = opcarve.build(saved, task="auto", samples=folder / "samples", ignore=["num_beams"], out=folder / "out")
     model, processor = transformers.AutoModelForSpeechSeq2Seq, transformers.AutoProcessor
     return result, opcarve.load(folder / "out"), model.from_pretrained(saved), processor.from_pretrained(saved)
 
@@ -61,18 +75,173 @@ def test_whisper_gives_the_references_text_at_any_length_and_in_any_language(whi
     assert len(texts) > 5
 
 
-def test_the_build_counts_the_samples_and_names_a_setting_that_it_does_not_honour(whisper):
+def test_the_build_counts_the_samples_and_says_what_it_ignored(whisper):
     task = whisper[0].verification.task
-    assert (task.task, task.samples, task.equal) == ("transcribe", 4, 4)
-    assert task.notes == ("num_beams=3 in the generation config is not honoured",)
+    assert (task.task, task.samples, task.equal, task.notes) == ("transcribe", 3, 3, ())
+    assert (task.reference, task.ignored) == ("transformers' generate without num_beams", ("num_beams",))
 
 
 def test_a_narrow_whisper_is_judged_on_made_up_speech_and_not_calibrated_on_it(tmp_path):
     saved = saved_models.whisper(tmp_path / "saved")
     result = opcarve.build(saved, task="transcribe", precision="int8", out=tmp_path / "out")
     assert {(each.entry, each.samples) for each in result.verification.quality} == {("encode", 1), ("decode", 1)}
-    assert result.verification.given_samples == 0
+    assert result.verification.given_samples == 0 and 0 < result.verification.task.quality.figure < 0.1
     assert not any(kernel.kind == "convolution_int8" for kernel in result.kernels)
+
+
+@pytest.mark.parametrize("save", [pytest.param(saved_models.whisper, marks=pytest.mark.sweep), saved_models.wav2vec2])
+def test_a_damaged_quantised_build_is_refused_at_the_default_bound(tmp_path, monkeypatch, save):
+    saved, options = (
+        save(tmp_path / "saved"),
+        {"max_length": CTC_WINDOW_FRAMES} if save is saved_models.wav2vec2 else {},
+    )
+    plant_damage(monkeypatch, 0.5)
+    with pytest.raises(opcarve.VerificationError, match="mean KL divergence is"):
+        opcarve.build(saved, task="transcribe", precision="int8", out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_samples_with_words_enough_are_judged_by_word_errors(ctc, monkeypatch):
+    monkeypatch.setattr(quality, "FEWEST_WORDS", 2)
+    network = copy.deepcopy(ctc[0])
+    checkpoint, samples = Checkpoint(ctc[1].model.name_or_path), {"mine": sound(3)}
+    request = Request(
+        checkpoint=checkpoint, samples=samples, max_length=CTC_WINDOW_FRAMES, precision="int8", is_quantised=True
+    )
+    with torch.no_grad():
+        recipe = transcribe.prepare(request)
+        assert recipe.measure is WORD_ERRORS
+        assert [found.figure for found in recipe.compare(network) if found.figure is not None] == [0]
+        monkeypatch.setattr(network, "transcribe", lambda _: "")
+        assert [found.figure for found in recipe.compare(network) if found.figure is not None] == [1]
+
+
+@settings(max_examples=40)
+@given(*[st.lists(st.sampled_from(["a", "b", "c"]), max_size=6).map(tuple)] * 2)
+def test_word_errors_are_the_edit_distance(first, second):
+    @functools.cache
+    def distance(left, right):
+        if not (left and right):
+            return len(left + right)
+        replaced = distance(left[1:], right[1:]) + (left[0] != right[0])
+        return min(replaced, distance(left[1:], right) + 1, distance(left, right[1:]) + 1)
+
+    assert quality.word_errors(", ".join(first).upper(), " ".join(second)) == distance(first, second)
+
+
+def reconfigured(network, recipe):
+    """The network that this recipe would build, whose weights are the same."""
+    changed = copy.deepcopy(network)
+    changed.settings = json.loads(json.dumps(recipe.settings))
+    changed.set_up()
+    return changed
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"language": "german", "task": "translate", "max_new_tokens": 5, "return_timestamps": True},
+        {"language": "<|fr|>", "max_length": 4, "max_initial_timestamp_index": None, "return_dict_in_generate": True},
+        {"forced_decoder_ids": [[1, 30], [2, 32], [3, 35]], "max_length": None, "begin_suppress_tokens": None},
+        {"is_multilingual": False, "task": "translate", "do_sample": True, "temperature": 5.0, "use_cache": False},
+        {"_from_model_config": True},
+    ],
+)
+def test_whispers_settings_are_honoured(whisper, tmp_path, stated):
+    recipe = recipe_of(saved_models.whisper(tmp_path, **stated), "transcribe")
+    assert first_difference(recipe, reconfigured(whisper[1], recipe)) is None
+    assert first_difference(recipe, whisper[1]), "the settings made no difference"
+
+
+def test_a_ctc_models_settings_are_honoured(ctc, tmp_path):
+    saved = saved_models.wav2vec2(tmp_path)
+    edit_json(saved / "preprocessor_config.json", do_normalize=False, padding_side="left", return_attention_mask=True)
+    spelling = {"do_lower_case": True, "clean_up_tokenization_spaces": True, "word_delimiter_token": "E"}
+    edit_json(saved / "tokenizer_config.json", **spelling)
+    recipe = recipe_of(saved, "transcribe", max_length=CTC_WINDOW_FRAMES - 3)
+    network, pieces = reconfigured(ctc[0], recipe), []
+    assert first_difference(recipe, network) is None and first_difference(recipe, ctc[0])
+    frames = iter(np.random.default_rng(0).choice([0, 5, 10, 10, 24], (50, CTC_WINDOW_FRAMES)))  # Blank, ', E and S.
+    network.method.entry = lambda _: np.eye(32)[next(frames)][None]
+    assert network.transcribe(sound(20), on_text=pieces.append) == "".join(pieces)
+
+
+@pytest.fixture(scope="module")
+def recipes(whisper, ctc):
+    return {
+        "whisper": recipe_of(whisper[2].name_or_path, "transcribe", ignore=["num_beams"]),
+        "ctc": recipe_of(ctc[1].model.name_or_path, "transcribe", max_length=CTC_WINDOW_FRAMES),
+    }
+
+
+def late_by_one(settled):
+    def late(*arguments):
+        tokens, frames = settled(*arguments)
+        return tokens, frames + 1
+
+    return late
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name", "fault", "found"),
+    [
+        ("whisper", spectrogram, "DECADES", lambda _: 7.9, "spectrogram of step"),
+        ("whisper", np, "hanning", lambda _: np.hamming, "spectrogram of step"),
+        ("whisper", Timestamps, "settled", late_by_one, "step"),
+        ("whisper", Timestamps, "restrict", lambda _: lambda *_: None, "rules out other tokens"),
+        ("whisper", None, "_never", lambda tokens: tokens[1:], "rules out other tokens"),
+        ("whisper", None, "_not_first", lambda tokens: tokens[:0], "rules out other tokens"),
+        ("whisper", None, "_after_language", lambda tokens: [tokens[0] - 1], "feeds the tokens"),
+        ("whisper", None, "_max_new_tokens", lambda _: 15, "decoding takes"),
+        ("ctc", None, "normalizes", lambda _: False, "input differs"),
+        ("ctc", ctc_module, "CONTEXT_SHARE", lambda _: 5, "input differs"),
+        ("ctc", ctc_module, "groupby", lambda _: lambda items: ((item, None) for item in items), "transcript differs"),
+        ("ctc", None, "_pieces", lambda pieces: [piece.replace(" ", "") for piece in pieces], "transcript differs"),
+    ],
+)
+def test_a_planted_fault_is_caught_at_any_precision(
+    whisper, ctc, recipes, monkeypatch, kind, owner, name, fault, found
+):
+    network = whisper[1] if kind == "whisper" else ctc[0]
+    owner = owner or network.method
+    monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
+    with torch.no_grad():
+        caught = next(result for result in recipes[kind].compare(network) if result.difference and result.exact)
+    assert found in caught.difference
+
+
+def test_a_recording_that_is_too_long_to_keep_gives_the_same_text(whisper, ctc, monkeypatch, tmp_path):
+    soundfile.write(file := tmp_path / "long.flac", sound(11), RATE)
+    networks = whisper[1], ctc[0]
+    expected = [network.transcribe(file) for network in networks]
+    monkeypatch.setattr(windows, "MAX_KEPT_BYTES", 1000)
+    assert [network.transcribe(file) for network in networks] == expected
+
+
+@pytest.mark.sweep
+def test_an_hour_takes_the_memory_of_six_minutes(whisper, ctc, tmp_path):
+    script = (
+        "import opcarve, sys; opcarve.load(sys.argv[1]).transcribe(sys.argv[2]); "
+        "print(next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1])"
+    )
+    files, minute = [tmp_path / "6.flac", tmp_path / "60.flac"], sound(60)
+    for file in files:
+        soundfile.write(file, np.tile(minute, int(file.stem)), RATE)
+    for network in (whisper[1], ctc[0]):
+        short, long = (int(subprocess.check_output([sys.executable, "-c", script, network.folder, f])) for f in files)
+        assert long - short < 50_000  # In kB.
+
+
+def test_floats_of_any_scale_suit_only_a_model_that_normalises(whisper, ctc):
+    assert ctc[0].transcribe(sound(1) * 32768) == ctc[0].transcribe(sound(1))
+    with pytest.raises(InputError, match="divide them by their full scale"):
+        whisper[1].transcribe(sound(1) * 32768)
+
+
+def test_logits_that_are_nan_give_no_words(ctc, monkeypatch):
+    monkeypatch.setattr(ctc[0].method, "entry", lambda _: np.full((1, 4, 32), np.nan))
+    with pytest.raises(opcarve.OpcarveError, match="logits are NaN"):
+        ctc[0].transcribe(sound(0.1))
 
 
 def test_long_audio_reports_its_progress_and_its_text_as_they_come(whisper):
@@ -83,18 +252,11 @@ def test_long_audio_reports_its_progress_and_its_text_as_they_come(whisper):
     assert "".join(pieces) == text and len(shares) >= 4 and shares == sorted(shares) and shares[-1] == 1
 
 
-def test_an_interrupt_other_threads_and_a_copy_leave_the_transcripts_alone(whisper):
-    network, sounds = whisper[1], [sound(1.5, seed) for seed in range(6)]
-    expected = list(map(network.transcribe, sounds))
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        network.transcribe(sound(3), progress=interrupt)
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(network.transcribe, sounds)) == expected
-    assert copy.deepcopy(network).transcribe(sounds[0]) == expected[0]
+@pytest.mark.parametrize("count", COUNTS)
+def test_interrupts_and_other_threads_leave_the_transcripts_alone(whisper, ctc, count):
+    soundfile.write(file := io.BytesIO(), sound(1.3), RATE, format="FLAC")
+    for network in (whisper[1], ctc[0]):
+        survives_interrupts(network.transcribe, [sound(0.1), sound(1.5), file.getvalue()], count)
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=1, max_size=8))

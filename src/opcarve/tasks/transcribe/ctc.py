@@ -9,12 +9,25 @@ from torch import Tensor, nn
 
 from opcarve.capture.source import Source
 from opcarve.errors import InputError
-from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.ctc import CONTEXT_SHARE, ENTRY, Ctc
+from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.measures import WORD_ERRORS, kl_divergence
+from opcarve.tasks.processors import ProcessorFile, audit_decoding
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.transcribe.sounds import babble, features_compared, given_sounds, has_tie, texts_compared
+from opcarve.tasks.transcribe import quality
+from opcarve.tasks.transcribe.ctc_reference import Reference, compare_scripted
+from opcarve.tasks.transcribe.sounds import babble, given_sounds, texts_compared
 
+EXTRACTOR_KNOWN = {
+    *("sampling_rate", "do_normalize"),
+    # These act only where a batch is padded.
+    *("feature_size", "padding_side", "padding_value", "return_attention_mask", "model_input_names"),
+}
+DECODING_KNOWN = {
+    *("decoder", "all_special_ids", "all_special_tokens", "pad_token", "unk_token"),
+    *("word_delimiter_token", "replace_word_delimiter_char", "do_lower_case", "clean_up_tokenization_spaces"),
+}
 WINDOW_SECONDS = 30
 _JOINED = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
 """Cleaning up drops the space before each of these."""
@@ -31,12 +44,12 @@ class Logits(nn.Module):
 
 
 def _spelling(tokenizer: Any, tokens: int) -> dict[str, Any]:
-    replaced = {tokenizer.pad_token: "", tokenizer.word_delimiter_token: tokenizer.replace_word_delimiter_char}
+    replaced = {tokenizer.word_delimiter_token: tokenizer.replace_word_delimiter_char, tokenizer.pad_token: ""}
     joined = _JOINED if tokenizer.clean_up_tokenization_spaces else ()
     return {
         "pieces": [replaced.get(piece, piece) for piece in tokenizer.convert_ids_to_tokens(list(range(tokens)))],
         "lower_case": bool(tokenizer.do_lower_case),
-        "replacements": [[f" {each}", each.strip()] for each in joined],
+        "replacements": [[f" {ending}", ending.strip()] for ending in joined],
     }
 
 
@@ -46,26 +59,25 @@ def _shortest(model: Any) -> int:
     return int((frames < 2).sum()) + 1
 
 
-def _expected(model: Any, extractor: Any, tokenizer: Any, samples: Array, window: int) -> tuple[str, list[bool]]:
-    from transformers import pipeline
-
-    recognizer = pipeline(
-        "automatic-speech-recognition", model=model, feature_extractor=extractor, tokenizer=tokenizer, device="cpu"
-    )
-    chunking = {"chunk_length_s": window / extractor.sampling_rate} if len(samples) > window else {}
-    ties: list[bool] = []
-    with model.register_forward_hook(lambda _module, _inputs, output: ties.append(has_tie(output.logits))):
-        return recognizer(samples, **chunking)["text"], ties
+def _audit(checkpoint: Checkpoint) -> Any:
+    """Note every setting that is not honoured. Returns the feature extractor."""
+    file, tokenizer = ProcessorFile(checkpoint, "AutoFeatureExtractor"), checkpoint.tokenizer
+    if file.reference().model_input_names[0] != "input_values" or not hasattr(tokenizer, "replace_word_delimiter_char"):
+        raise InputError(
+            f"{checkpoint.label} has a {file.kind.__name__} and a {type(tokenizer).__name__}, and --task "
+            "transcribe takes CTC models from a waveform to characters; build it without --task"
+        )
+    file.audit(EXTRACTOR_KNOWN, {})
+    audit_decoding(checkpoint, DECODING_KNOWN)
+    others = (checkpoint.read_json(name, {}) for name in ("processor_config.json", "tokenizer_config.json"))
+    if any(str(settings.get("processor_class")).endswith("WithLM") for settings in (file.stated, *others)):
+        checkpoint.audit.unhonoured("language_model", "the n-gram language model that its processor decodes with")
+    return file.reference()
 
 
 def prepare(request: Request) -> Recipe:
     checkpoint = request.checkpoint
-    extractor, tokenizer = checkpoint.load("AutoFeatureExtractor"), checkpoint.tokenizer
-    if extractor.model_input_names[0] != "input_values" or not hasattr(tokenizer, "replace_word_delimiter_char"):
-        raise InputError(
-            f"{checkpoint.label} has a {type(extractor).__name__} and a {type(tokenizer).__name__}, and --task "
-            "transcribe takes CTC models from a waveform to characters; build it without --task"
-        )
+    extractor, tokenizer = _audit(checkpoint), checkpoint.tokenizer
     rate, frame = extractor.sampling_rate, checkpoint.config.inputs_to_logits_ratio
     given = given_sounds(request.samples, rate)
     model = checkpoint.model()
@@ -78,25 +90,24 @@ def prepare(request: Request) -> Recipe:
     if short := [label for label, samples in given.items() if len(samples) < shortest]:
         raise InputError(f"{short[0]} is shorter than the model's {shortest} samples; leave it out")
     sounds = {"made-up speech": babble(2.5, rate), "silence": np.zeros(rate // 2, np.float32), **given}
-
-    def values(samples: Array) -> Tensor:
-        tensor: Tensor = extractor(samples[:window], sampling_rate=rate, return_tensors="pt").input_values
-        return tensor
+    reference = Reference(model=model, extractor=extractor, tokenizer=tokenizer, window_frames=window_frames)
+    expected = {label: reference.transcribe(samples) for label, samples in sounds.items()}
+    by_words = quality.has_words_enough(expected[label][0] for label in given)
 
     def compare(network: Transcriber) -> Iterator[Comparison]:
         ctc = network.method
         assert isinstance(ctc, Ctc)
-        frames = np.random.default_rng(0).integers(model.config.vocab_size, size=2000).tolist()
-        is_equal = ctc.text_of(frames) == tokenizer.decode(frames)
-        yield Comparison(label="seeded tokens", difference=None if is_equal else "their text differs", exact=True)
-        for label, samples in sounds.items():
-            yield features_compared(label, ctc.input_values(samples[:window]), values(samples)[0].numpy())
-            expected, ties = _expected(model, extractor, tokenizer, samples, window)
-            yield from texts_compared(label, network.transcribe(samples), expected, ties)
+        yield from compare_scripted(ctc, reference, shortest)
+        for label, (wanted, met_tie) in expected.items():
+            text, figure, weight = network.transcribe(sounds[label]), None, 1
+            if request.is_quantised and not by_words:
+                values = reference.first_window(sounds[label])
+                logits = model(values).logits.numpy()
+                figure, weight = kl_divergence(ctc.entry(values.numpy()), logits), logits.shape[1]
+            elif request.is_quantised and label in given:
+                figure, weight = quality.word_error_rate(text, wanted)
+            yield from texts_compared(label, text, wanted, met_tie, figure, weight)
 
-    notes = [f"audio longer than {window / rate:g} s is heard in windows of that length, which overlap"]
-    if checkpoint.read_json("preprocessor_config.json", {}).get("processor_class", "").endswith("WithLM"):
-        notes.append("the model's language model is not used: each frame gives its likeliest token")
     settings = {
         **_spelling(tokenizer, model.config.vocab_size),
         "normalizes": bool(extractor.do_normalize),
@@ -105,11 +116,12 @@ def prepare(request: Request) -> Recipe:
         "window_frames": window_frames,
     }
     return Recipe(
-        entries={ENTRY: Source(Logits(model).eval(), (values(babble(1, rate)),), {})},
+        entries={ENTRY: Source(Logits(model).eval(), (reference.first_window(babble(1, rate)),), {})},
         dynamic={f"{ENTRY}.input_values:1": (shortest, window)},
-        entry_samples={ENTRY: [{"input_values": values(samples)} for samples in given.values()]},
+        entry_samples={ENTRY: [{"input_values": reference.first_window(samples)} for samples in given.values()]},
         settings={"sampling_rate": rate, "ctc": settings},
         reference="transformers' pipeline",
         compare=compare,
-        notes=notes,
+        measure=WORD_ERRORS if by_words else quality.FRAME_DIVERGENCE,
+        notes=[f"audio longer than {window / rate:g} s is cut into chunks, as by the pipeline's chunk_length_s"],
     )

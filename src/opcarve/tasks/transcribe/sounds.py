@@ -1,6 +1,6 @@
 """What a model of speech is verified on, and how its transcripts are compared."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,11 @@ def babble(seconds: float, rate: int) -> Array:
     return np.resize(np.concatenate(syllables), round(seconds * rate)).astype(np.float32)
 
 
+def swelling_babble(length: int, rate: int) -> Array:
+    """Ever louder, from next to nothing, so that it shows whether a step looks at one window or at all of them."""
+    return np.asarray(np.resize(babble(1, rate), length) * np.geomspace(1e-4, 1, length), np.float32)
+
+
 def given_sounds(samples: Mapping[str, Any], rate: int) -> dict[str, Array]:
     sources = media_among(samples, SOUNDS, "audio")
     return {label: read_audio(source, rate, label=label) for label, source in sources.items()}
@@ -43,14 +48,14 @@ def has_tie(logits: Tensor) -> bool:
     return bool((best[..., 0] - best[..., 1] < _TIE * logits[logits.isfinite()].abs().max()).any())
 
 
-def texts_compared(label: str, actual: str, expected: str, ties: Sequence[bool]) -> Iterator[Comparison]:
-    """Nothing, if they differ after the reference met a tie: neither text is then wrong."""
-    if actual == expected:
-        yield Comparison(label=label, difference=None)
-    elif not any(ties):
-        yield Comparison(label=label, difference=f"the transcript is {actual[:200]!r}, not {expected[:200]!r}")
+def texts_compared(
+    label: str, actual: str, expected: str, met_tie: bool, figure: float | None, weight: int
+) -> Iterator[Comparison]:
+    """Nothing, if they differ after the reference met a tie, so that neither is wrong, and there is no figure."""
+    if actual == expected or not met_tie or figure is not None:
+        difference = None if actual == expected else f"the transcript is {actual[:200]!r}, not {expected[:200]!r}"
+        yield Comparison(label=label, difference=difference, figure=figure, weight=weight)
 
 
-def features_compared(label: str, actual: Array, expected: Array) -> Comparison:
-    is_equal = actual.shape == expected.shape and np.abs(actual - expected).max() <= 1e-3
-    return Comparison(label=label, difference=None if is_equal else "the model's input differs", exact=True)
+def are_close(features: Array, expected: Array) -> bool:
+    return features.shape == expected.shape and bool(np.abs(features - expected).max() <= 1e-3)

@@ -9,6 +9,7 @@ from opcarve.errors import InputError
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import Recording
 from opcarve.runtime.tasks.base import TaskNetwork
+from opcarve.runtime.tasks.transcribe.greedy import likeliest
 from opcarve.runtime.tasks.windows import Signal
 
 ENTRY = "logits"
@@ -19,7 +20,7 @@ CONTEXT_SHARE = 6
 class Ctc:
     def __init__(self, network: TaskNetwork) -> None:
         settings = network.settings["ctc"]
-        self._entry, self._rate = network.entries[ENTRY], network.settings["sampling_rate"]
+        self.entry, self._rate = network.entries[ENTRY], network.settings["sampling_rate"]
         self._pieces: list[str] = settings["pieces"]
         """The text of each token. The blank's is empty."""
         self._replacements: list[list[str]] = settings["replacements"]
@@ -33,7 +34,7 @@ class Ctc:
         return np.asarray((samples - samples.mean()) / np.sqrt(samples.var() + 1e-7) if self.normalizes else samples)
 
     def text_of(self, frames: Iterable[int]) -> str:
-        text = "".join(self._pieces[token] for token, _ in groupby(frames)).strip()
+        text = "".join(piece for piece, _ in groupby(self._pieces[token] for token in frames)).strip()
         text = text.lower() if self._lower_case else text
         for old, new in self._replacements:
             text = text.replace(old, new)
@@ -58,7 +59,7 @@ class Ctc:
         tokens: list[int] = []
         for start in range(0, samples.length, window - 2 * context * self._frame):
             is_last = start + window >= samples.length
-            best = self._entry(self.input_values(samples.take(start, start + window))[None])[0].argmax(axis=-1)
+            best = likeliest(self.entry(self.input_values(samples.take(start, start + window))[None])[0])
             frames = best[context if start else 0 : None if is_last else self._window_frames - context]
             tokens += (token for token, _ in groupby(frames.tolist()))
             if is_last:

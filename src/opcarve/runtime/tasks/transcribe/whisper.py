@@ -1,5 +1,6 @@
 """Whisper: each window of 30 s is encoded, and its text written token by token, always the likeliest."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,9 +10,12 @@ from opcarve.runtime.tasks.audio import Recording
 from opcarve.runtime.tasks.base import TaskNetwork
 from opcarve.runtime.tasks.decoder import Decoder
 from opcarve.runtime.tasks.text import load_tokenizer
+from opcarve.runtime.tasks.transcribe.greedy import likeliest
 from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram, scaled
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
 from opcarve.runtime.tasks.windows import Signal
+
+_SPELT_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
 
 
 class Whisper:
@@ -20,7 +24,7 @@ class Whisper:
     def __init__(self, network: TaskNetwork) -> None:
         settings = network.settings["whisper"]
         self._network, self._tokenizer = network, load_tokenizer(network)
-        self._decoder = Decoder(network, settings["decoder"])
+        self.decoder = Decoder(network, settings["decoder"])
         self.spectrogram = Spectrogram(**settings["spectrogram"])
         self._timestamps = settings["timestamps"] and Timestamps(**settings["timestamps"])
         self._always_timestamps: bool = settings["always_timestamps"]
@@ -34,6 +38,7 @@ class Whisper:
         self._never = np.array(settings["suppressed"], np.intp)
         self._not_first = np.array(settings["suppressed_first"], np.intp)
         self._max_new_tokens: int = settings["max_new_tokens"]
+        self._max_length: int = settings.get("max_length") or self.decoder.context
 
     def _prompt_for(self, language: str | None) -> list[int | None]:
         if language is None:
@@ -43,29 +48,31 @@ class Whisper:
             return [self._prompt[0], self._languages[name], *self._after_language]
         if not self._languages and name in ("en", "english"):
             return self._prompt
-        choices = listed(sorted(each for each in self._languages if len(each) <= 3) or ["en"], 120)
+        choices = listed(sorted(code for code in self._languages if len(code) <= 3) or ["en"], 120)
         raise InputError(f"the model does not know the language {language!r}; choose from {choices}")
 
     def _with_language(self, prompt: list[int | None]) -> list[int]:
         """A language that is not known is the likeliest after the first token, in the window that is encoded."""
         known = [token for token in prompt if token is not None]
         if len(known) < len(prompt):
-            self._decoder.position = 0
+            self.decoder.position = 0
             languages = sorted(set(self._languages.values()))
-            known.insert(1, languages[self._decoder.feed(known[:1])[languages].argmax()])
+            known.insert(1, languages[self.decoder.feed(known[:1])[languages].argmax()])
         return known
 
-    def _write(self, prompt: list[int], timestamps: Timestamps | None) -> list[int]:
-        self._decoder.position = 0
+    def _write(self, prompt: list[int], timestamps: Timestamps | None, windows_before: int) -> list[int]:
+        # transformers adds the prompt's length to `max_length` at every window, and never takes it off again.
+        max_length = min(self._max_length + (windows_before + 1) * len(prompt), self.decoder.context)
+        self.decoder.position = 0
         written: list[int] = []
-        while len(written) < min(self._max_new_tokens, self._decoder.context - len(prompt)):
-            logits = self._decoder.feed(written[-1:] or prompt)
+        while len(written) < min(self._max_new_tokens, max_length - len(prompt)):
+            logits = self.decoder.feed(written[-1:] or prompt)
             logits[self._never] = -np.inf
             if not written:
                 logits[self._not_first] = -np.inf
             if timestamps:
                 timestamps.restrict(logits, written, self._end)
-            if (token := int(logits.argmax())) == self._end:
+            if (token := int(likeliest(logits))) == self._end:
                 break
             written.append(token)
         return written
@@ -82,18 +89,18 @@ class Whisper:
             )
         if timestamps and not is_timed:
             asked = [*asked, timestamps.first - 1]
-        start, tokens = 0, list[int]()
+        start, windows, tokens = 0, 0, list[int]()
         while start < total:
             window = scaled(mels.take(start, start + size), mels.peak)
             with self._network.turn:
-                self._decoder.encode(np.pad(window, ((0, 0), (0, size - window.shape[1])))[None])
+                self.decoder.encode(np.pad(window, ((0, 0), (0, size - window.shape[1])))[None])
                 prompt = self._with_language(asked)
-                written = self._write(prompt, timestamps if is_timed else None)
+                written = self._write(prompt, timestamps if is_timed else None, windows)
             asked, covered = [*prompt], window.shape[1]
             if timestamps:
                 settled, covered = timestamps.settled(written, covered)
                 written = [token for token in settled if token < timestamps.first]
-            start, tokens = start + covered, tokens + written
-            text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+            start, windows, tokens = start + covered, windows + 1, tokens + written
+            text = _SPELT_TIMESTAMP.sub("", self._tokenizer.decode(tokens, skip_special_tokens=True))
             # A window may end inside a character, whose other bytes the next one brings.
             yield min(start / total, 1) * seconds, seconds, text if start >= total else text.rstrip("\ufffd")

@@ -1,0 +1,89 @@
+"""Whisper as its user would have run it: the feature extractor, transformers' `generate`, and the tokenizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcarve.capture.huggingface import quiet_transformers
+from opcarve.errors import InputError, cause_of
+from opcarve.runtime.arrays import Array
+from opcarve.tasks.transcribe.sounds import has_tie
+
+
+class _StalledError(Exception):
+    """transformers decodes one window for ever if its last pair of timestamps is at zero."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcript:
+    text: str
+    prompt: list[int]
+    first_tokens: list[int]
+    """Those that followed the prompt in the first window, but for the last."""
+    has_tie: bool
+    """Whether rounding may have chosen one of the tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference:
+    model: Any
+    extractor: Any
+    tokenizer: Any
+
+    def features(self, samples: Array) -> Tensor:
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > self.extractor.n_samples else {}
+        encoded = self.extractor(samples, sampling_rate=self.extractor.sampling_rate, return_tensors="pt", **whole)
+        features: Tensor = encoded.input_features
+        return features
+
+    def first_window(self, samples: Array) -> Tensor:
+        return self.features(samples)[..., : self.extractor.nb_max_frames].contiguous()
+
+    def _options(self, features: Tensor, language: str | None) -> dict[str, Any]:
+        generation = self.model.generation_config
+        options: dict[str, Any] = {"language": language, "return_dict_in_generate": False}
+        if features.shape[-1] > self.extractor.nb_max_frames:
+            options["return_timestamps"] = True
+        if generation.max_length is None and generation.max_new_tokens is None:
+            options["max_length"] = self.model.config.max_target_positions  # It would stop at 20 tokens.
+        return options
+
+    def transcribe(
+        self, samples: Array, language: str | None = None, on_scores: Callable[[Tensor], None] = lambda _: None
+    ) -> Transcript | None:
+        """None if transformers would never end. `on_scores` gets the filtered logits of each step."""
+        from transformers import LogitsProcessorList
+
+        starts: list[int] = []
+        first_window: list[list[int]] = []
+        ties: list[bool] = []
+
+        def at_window(progress: Tensor) -> None:
+            if (start := int(progress[0, 0])) in starts:
+                raise _StalledError
+            starts.append(start)
+
+        def at_step(tokens: Tensor, scores: Tensor) -> Tensor:
+            if len(starts) == 1:
+                first_window.append(tokens[0].tolist())
+            ties.append(has_tie(scores))
+            on_scores(scores)
+            return scores
+
+        watchers = {"logits_processor": LogitsProcessorList([at_step]), "monitor_progress": at_window}
+        try:
+            with quiet_transformers(), torch.no_grad():
+                features = self.features(samples)
+                (tokens,) = self.model.generate(features, **self._options(features, language), **watchers)
+                text = self.tokenizer.decode(tokens.long(), skip_special_tokens=True)
+        except _StalledError:
+            return None
+        except Exception as error:
+            raise InputError(
+                f"transformers' generate fails with the model's own files: {cause_of(error)}; correct them"
+            ) from error
+        prompt = first_window[0]
+        return Transcript(text=text, prompt=prompt, first_tokens=first_window[-1][len(prompt) :], has_tie=any(ties))
