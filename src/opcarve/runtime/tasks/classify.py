@@ -73,13 +73,15 @@ class Classifier(TaskNetwork):
     ) -> list[Any]:
         """For each input of a list, or for a single one, `[{"label": ..., "score": ...}, ...]` with the best first.
 
-        An input is a text or a pair of texts, or for a model of pictures a path, a file's bytes, a PIL image or a uint8
-        array. A pair that is too long is cut, and a single text is refused, unless `truncate` says otherwise.
+        An input is a text or a pair of texts, or for a model of pictures a path, a file or its bytes, a PIL image or a
+        uint8 array. A pair that is too long is cut, and a single text is refused, unless `truncate` says otherwise.
         """
         if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
             raise InputError(f"top_k is {top_k!r}; give 1 or more, or leave it out for all labels")
         items, is_single = as_list(inputs, is_picture if self.takes_pictures else _is_one_text, "inputs")
         if self.takes_pictures:
+            if truncate:
+                raise InputError("truncate cuts texts, and this model takes pictures; leave it out")
             logits = self._of_pictures(items, progress)
         else:
             texts = [as_text(item, f"text {place}") for place, item in enumerate(items)]

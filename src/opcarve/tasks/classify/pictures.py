@@ -1,11 +1,8 @@
-"""A classifier of pictures, with what its image processor does found out by trying it.
+"""A classifier of pictures, by the rules of transformers' pipeline."""
 
-Processors differ in which of their settings they heed, and in what order. So the map of colours is measured on plain
-pictures, and of the usual ways to resize, the one that gives the processor's result is taken.
-"""
-
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,21 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from opcarve import extras
+from opcarve.capture.huggingface import quiet_transformers
 from opcarve.capture.source import Source
-from opcarve.errors import InputError, cause_of
 from opcarve.reference.media import IMAGES
-from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.classify import ENTRY, Classifier
-from opcarve.runtime.tasks.pictures import Preparation, read_picture
-from opcarve.tasks.classify.scores import labels_of, pipeline_activation, scores_compared
+from opcarve.runtime.tasks.pictures import read_picture
+from opcarve.tasks.classify.preparation import are_equal, find_preparation, processed, trial_pictures
+from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
+from opcarve.tasks.measures import LABEL_AGREEMENT, Measure
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import media_among
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_TRIAL_SIZES = ((347, 230), (201, 415), (37, 41))
-_USUAL_CROP = 224 / 256
+SHARED_PROBABILITY = Measure(name="mean agreement of labels", bound=0.8, bound_with_4_bits=0.6, higher_is_better=True)
+"""For a softmax. Among a thousand labels no one score of an unclear picture is large, so none can change by much."""
+
+_EXIF_ORIENTATION, _TURNED_RIGHT = 0x0112, 6
 
 
 class Logits(nn.Module):
@@ -40,94 +40,77 @@ class Logits(nn.Module):
         return logits
 
 
-def _trial_pictures(mode: str) -> dict[str, "Image"]:
-    """Patches of colour with some grain, so that a shift by one pixel shows."""
-    from PIL import Image
-
-    generator, pictures = np.random.default_rng(0), {}
-    for width, height in _TRIAL_SIZES:
-        patches = Image.fromarray(generator.integers(0, 232, (6, 7, 3), np.uint8)).resize((width, height))
-        grainy = np.asarray(patches).clip(max=231) + generator.integers(0, 24, (height, width, 3), np.uint8)
-        pictures[f"a picture of {width}×{height}"] = Image.fromarray(grainy).convert(mode)
-    return pictures
+def _turned_and_transparent(picture: "Image") -> "Image":
+    odd = picture.convert("RGBA")
+    odd.putalpha(picture.getchannel(0))
+    exif = odd.getexif()
+    exif[_EXIF_ORIENTATION] = _TURNED_RIGHT
+    odd.info["exif"] = exif.tobytes()
+    return odd
 
 
-def _processed(processor: Any, picture: "Image") -> Array:
-    return np.asarray(processor(images=picture, return_tensors="np")["pixel_values"], np.float32)
+def _by_pipeline(pipeline: Any, picture: "Image", mode: str) -> tuple[Any, Any]:
+    """The pixel values and the answer. The pipeline turns every image to RGB, so a grey model gets an array."""
+    given = np.asarray(picture)[None] if mode == "L" else picture
+    pixel_values = pipeline.preprocess(given).pixel_values.numpy()
+    return pixel_values, pipeline(given, top_k=pipeline.model.config.num_labels)
 
 
-def _colour_map(processor: Any, mode: str) -> dict[str, Any]:
-    from PIL import Image
-
-    def centre(colour: tuple[int, ...]) -> Array:
-        values = _processed(processor, Image.new(mode, (64, 64), colour))[0].astype(np.float64)
-        return np.asarray(values[:, values.shape[1] // 2, values.shape[2] // 2])
-
-    black = centre((0,) * len(mode))
-    columns = [(centre(tuple(colour)) - black) / 255 for colour in (255 * np.eye(len(mode), dtype=int)).tolist()]
-    return {"matrix": np.stack(columns, axis=1).tolist(), "offset": black.tolist()}
-
-
-def _ways_to_resize(processor: Any) -> Iterator[int | list[int]]:
-    stated = dict(processor.size or {})
-    for share in (1, getattr(processor, "crop_pct", None) or _USUAL_CROP):
-        if stated.get("height"):
-            yield [int(stated["height"] / share), int(stated["width"] / share)]
-        if edge := stated.get("shortest_edge") or stated.get("height"):
-            yield from (int(edge / share), [int(edge / share)] * 2)
-
-
-def _difference(preparation: Preparation, processor: Any, picture: "Image") -> str | None:
-    actual, expected = preparation.pixel_values(picture), _processed(processor, picture)
-    is_equal = (
-        actual.shape == expected.shape and np.abs(actual - expected).max() <= 1e-5 * np.abs(expected).max() + 1e-6
-    )
-    return None if is_equal else "the pixel values differ"
-
-
-def _find_preparation(processor: Any, mode: str, label: str) -> Preparation:
-    pictures = list(_trial_pictures(mode).values())
-    try:
-        size, colours = list(_processed(processor, pictures[0]).shape[2:]), _colour_map(processor, mode)
-    except Exception as error:
-        raise InputError(f"the image processor of {label} fails: {cause_of(error)}; correct its settings") from error
-    resample = 2 if processor.resample is None else int(processor.resample)  # Pillow's number for bilinear.
-    for resize in _ways_to_resize(processor):
-        preparation = Preparation(mode=mode, resize=resize, resample=resample, size=size, **colours)
-        if not any(_difference(preparation, processor, picture) for picture in pictures):
-            return preparation
-    raise InputError(
-        f"the {type(processor).__name__} of {label} does other things than resize, crop to a fixed size and map "
-        "colours, which --task classify does not reproduce; build the model without --task"
-    )
+def _shared_probability(actual: list[dict[str, Any]], expected: list[dict[str, Any]]) -> float:
+    """The probability that both answers put on the same labels: one less their total variation distance."""
+    differences: dict[str, float] = defaultdict(float)
+    for sign, answer in ((1, actual), (-1, expected)):
+        for item in answer:
+            differences[str(item["label"])] += sign * item["score"]
+    return 1 - sum(map(abs, differences.values())) / 2
 
 
 def prepare(request: Request) -> Recipe:
+    import transformers
+
     extras.require("pictures", "a classifier of pictures")
     checkpoint = request.checkpoint
     mode = "L" if getattr(checkpoint.config, "num_channels", 3) == 1 else "RGB"
-    given = {
-        label: read_picture(file, mode, label)
-        for label, file in media_among(request.samples, IMAGES, "a picture").items()
-    }
-    processor = checkpoint.load("AutoImageProcessor", backend="pil")
-    preparation = _find_preparation(processor, mode, checkpoint.label)
-    activation, labels = pipeline_activation(checkpoint.config), labels_of(checkpoint.config)
-    module = Logits(checkpoint.model()).eval()
-    pictures = _trial_pictures(mode) | given
+    given, made_up = media_among(request.samples, IMAGES, "a picture"), trial_pictures(mode)
+    processor, preparation = find_preparation(checkpoint, made_up.values())
+    first = next(iter(made_up.values()))
+    if mode == "RGB":
+        made_up["a turned and transparent picture"] = _turned_and_transparent(first)
 
     def tensor(picture: "Image") -> Tensor:
-        return torch.from_numpy(_processed(processor, picture)).contiguous()
+        return torch.from_numpy(processed(processor, picture)).contiguous()
+
+    def pictures() -> Iterator[tuple[str, "Image"]]:
+        """The user's are read one at a time, since photographs are large."""
+        yield from made_up.items()
+        yield from ((label, read_picture(source, mode, label)) for label, source in given.items())
+
+    samples = [tensor(picture) for label, picture in pictures() if label in given]
+    model, activation = checkpoint.model(), pipeline_activation(checkpoint.config)
+    with quiet_transformers():
+        pipeline = transformers.pipeline("image-classification", model=model, image_processor=processor, device="cpu")
 
     def compare(network: Classifier) -> Iterator[Comparison]:
-        for label, picture in pictures.items():
-            yield Comparison(label=label, difference=_difference(network.preparation, processor, picture), exact=True)
-            yield scores_compared(label, network.classify(picture), module(tensor(picture))[0], labels, activation)
+        for label, picture in pictures():
+            pixel_values, expected = _by_pipeline(pipeline, picture, mode)
+            is_equal = are_equal(network.preparation.pixel_values(read_picture(picture, mode, label)), pixel_values)
+            yield Comparison(label=label, difference=None if is_equal else "the pixel values differ", exact=True)
+            comparison = answers_compared(label, answer := network.classify(picture), expected)
+            if given and label not in given:  # Made-up pictures lie outside the ranges that were calibrated.
+                comparison = replace(comparison, figure=None)
+            elif activation == "softmax":
+                comparison = replace(comparison, figure=_shared_probability(answer, expected))
+            yield comparison
 
     return Recipe(
-        entries={ENTRY: Source(module, (tensor(next(iter((given or pictures).values()))),), {})},
-        entry_samples={ENTRY: [{"pixel_values": tensor(picture)} for picture in given.values()]},
-        settings={"labels": labels, "activation": activation, "pictures": asdict(preparation)},
-        reference="transformers",
+        entries={ENTRY: Source(Logits(model).eval(), (samples[0] if samples else tensor(first),), {})},
+        entry_samples={ENTRY: [{"pixel_values": sample} for sample in samples]},
+        settings={
+            "labels": labels_of(checkpoint.config),
+            "activation": activation,
+            "pictures": asdict(preparation),
+        },
+        reference="transformers' pipeline",
         compare=compare,
+        measure=SHARED_PROBABILITY if activation == "softmax" else LABEL_AGREEMENT,
     )

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from opcarve.tasks.encoder import numbers_compared
 from opcarve.tasks.measures import label_agreement
@@ -27,11 +26,3 @@ def answers_compared(label: str, actual: list[dict[str, Any]], expected: list[di
         return Comparison(label=label, difference="the labels differ", exact=True)
     our_scores, their_scores = np.array([score for _, score in ours]), np.array([score for _, score in theirs])
     return numbers_compared(label, our_scores, their_scores, label_agreement(our_scores, their_scores))
-
-
-def scores_compared(
-    label: str, answer: list[dict[str, Any]], logits: Tensor, labels: list[str], activation: str
-) -> Comparison:
-    scores = {"none": logits, "sigmoid": logits.sigmoid(), "softmax": logits.softmax(-1), "tanh": logits.tanh()}
-    expected = zip(labels, scores[activation].tolist(), strict=True)
-    return answers_compared(label, answer, [{"label": name, "score": score} for name, score in expected])
