@@ -94,7 +94,8 @@ class Policy(nn.Module):
         )
 
 
-def test_distributions_give_eagers_values_and_keep_their_checks():
+def test_distributions_give_eagers_values_and_keep_their_checks(monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # torch.compile turns it off for good.
     model = Policy()
     network = built(model, torch.randn(2, 4), dynamic=["x:0=2..8"])
     x = torch.randn(5, 4)
