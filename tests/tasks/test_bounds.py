@@ -53,6 +53,12 @@ def test_a_bound_needs_quantised_weights(tmp_path):
         opcarve.build(tmp_path, task="embed", task_bound=0.5, out=tmp_path / "out")
 
 
+def test_agreement_sees_a_change_that_is_spread_over_many_labels():
+    flat, half = np.full(100, 0.01), np.repeat([0.02, 0], 50)
+    assert measures.label_agreement(half, flat) == pytest.approx(0.5)
+    assert measures.label_agreement(np.array([-9.0]), np.array([-10.0])) == pytest.approx(0.9)
+
+
 def test_the_divergence_is_torchs():
     actual, expected = torch.randn(2, 5, 40, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
     wanted = torch.nn.functional.kl_div(actual, expected, log_target=True, reduction="batchmean")

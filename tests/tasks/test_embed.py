@@ -147,6 +147,8 @@ def test_a_task_that_the_model_cannot_do_names_those_that_it_can(saved, network,
     ("file", "change", "message"),
     [
         ("sentence_bert_config.json", {"tokenizer_args": {"a": 1}}, "--ignore tokenizer_args"),
+        ("sentence_bert_config.json", {"max_seq_length": "long"}, "max_seq_length of .* is 'long'"),
+        ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "--ignore module_input_name"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pools by 'median'"),
         ("2_Dense/config.json", {"activation_function": "my.Own"}, "has the activation my.Own"),
         ("2_Dense/config.json", {"in_features": 5}, "cannot read the stages"),
@@ -164,9 +166,10 @@ def test_a_length_past_the_models_positions_is_refused_with_both(saved):
         recipe_of(saved, "embed", max_length=41)
 
 
-def test_an_ignored_setting_leaves_the_reference_too(saved, network, tmp_path):
+def test_an_ignored_setting_leaves_the_reference_too_and_an_unread_key_is_harmless(saved, network, tmp_path):
     copy = shutil.copytree(saved, tmp_path / "copy")
     edit_json(copy / "sentence_bert_config.json", tokenizer_args={"model_max_length": 9})
+    edit_json(copy / "2_Dense/config.json", comment="Nothing reads this.")
     assert first_difference(recipe_of(copy, "embed", ignore=["tokenizer_args"]), network) is None
 
 

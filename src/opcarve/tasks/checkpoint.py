@@ -61,11 +61,14 @@ class Checkpoint:
     def read_json(self, name: str, default: Any = None) -> Any:
         path = self.fetch(name)
         try:
-            return json.loads(path.read_bytes())
+            content = json.loads(path.read_text(encoding="utf-8"))  # As the references read it.
         except FileNotFoundError:
             return default
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot read {name} of {self.label}: {cause_of(error)}; correct it") from error
+        if not isinstance(content, kind := list if name == "modules.json" else dict):
+            raise InputError(f"{name} of {self.label} holds no {kind.__name__} of settings; correct it")
+        return content
 
     def unhonoured_key(self, file: str, key: str, value: Any) -> None:
         """Note a key of a JSON file that is not honoured. If it is ignored, `reference_folder` leaves it out."""
@@ -98,7 +101,9 @@ class Checkpoint:
                 return getattr(transformers, loader).from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:
             remedy = (
-                "install the package that it needs" if isinstance(error, ImportError) else "save it beside the model"
+                "install the package that it needs"
+                if isinstance(error, ImportError)
+                else "correct its files, or save it beside the model"
             )
             raise InputError(f"cannot load the {loader} of {self.label}: {cause_of(error)}; {remedy}") from error
 

@@ -99,12 +99,15 @@ class Lengths:
 def choose_lengths(request: Request, model: Any, stated: int | None) -> Lengths:
     """`stated` is the limit in the model's files, if it is not the tokenizer's."""
     tokenizer, possible, asked = request.checkpoint.tokenizer, model_limit(model), request.max_length
+    least = tokenizer.num_special_tokens_to_add(pair=True) + 2
+    if stated is not None and not (isinstance(stated, int) and stated >= least):
+        raise InputError(f"max_seq_length of {request.checkpoint.label} is {stated!r:.40}; make it {least} or more")
     if stated and possible and stated > possible and not _has_position_table(model):
         possible = stated  # Rotary and relative positions go on past the config's number.
     if asked is not None:
         if possible is not None and asked > possible:
             raise InputError(f"--max-length is {asked:,}, and the model has positions for {possible:,}; give no more")
-        if asked < (least := tokenizer.num_special_tokens_to_add(pair=True) + 2):
+        if asked < least:
             raise InputError(f"--max-length is {asked}, which the tokenizer's own tokens fill; give {least} or more")
         return Lengths(cut_at=asked, longest=asked, is_asked=True, positions=possible)
     limits = [limit for limit in (stated or tokenizer.model_max_length, possible) if limit and limit < _NO_LIMIT]

@@ -56,8 +56,11 @@ def cosine(actual: Array, expected: Array) -> float:
 
 
 def label_agreement(actual: Array, expected: Array) -> float:
-    """One less the largest change in a score. A raw score above 1 counts by its share.
+    """The share of probability that stays with its label, or for other scores one less the largest change.
 
     A count of changed winners would blame a sound build for a near tie, and says nothing where there is one label.
     """
-    return 1 - float(np.abs(actual - expected).max()) / max(1.0, float(np.abs(expected).max()))
+    changes = np.abs(actual - expected)
+    if len(expected) > 1 and expected.min() >= 0 and abs(expected.sum() - 1) < 1e-4:
+        return 1 - float(changes.sum()) / 2
+    return 1 - float(changes.max()) / max(1.0, float(np.abs(expected).max()))

@@ -50,7 +50,8 @@ class Logits(nn.Module):
 
 def _config_activation(config: Any) -> str | None:
     """Each generation of CrossEncoder saved it in another place."""
-    saved = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+    settings = getattr(config, "sentence_transformers", None)
+    saved = settings.get("activation_fn") if isinstance(settings, dict) else None
     return saved or getattr(config, "sbert_ce_default_activation_function", None)
 
 
@@ -76,7 +77,7 @@ def _read_cross_encoder(checkpoint: Checkpoint) -> tuple[str, int | None]:
         audit_chat_template(checkpoint)
     if not saved:
         return "sigmoid" if config.num_labels == 1 else "none", length
-    if not saved.startswith("torch.nn.") or saved.rpartition(".")[2] not in _SAVED_ACTIVATIONS:
+    if not str(saved).startswith("torch.nn.") or saved.rpartition(".")[2] not in _SAVED_ACTIVATIONS:
         raise InputError(f"{checkpoint.label} has the activation {saved}; save it with {', '.join(_SAVED_ACTIVATIONS)}")
     return _SAVED_ACTIVATIONS[saved.rpartition(".")[2]], length
 

@@ -1,5 +1,6 @@
 """What sentence-transformers' files say of a model: its stages, its prompts and its length."""
 
+import inspect
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,7 +77,7 @@ def transformer_settings(checkpoint: Checkpoint, task: str, output: str, named: 
     settings = dict(checkpoint.read_json(file, {}))
     found = settings.pop("max_seq_length", None), bool(settings.pop("do_lower_case", False))
     settings.pop("unpad_inputs", None)  # It changes the speed alone.
-    if "message" in (modalities := settings.get("modality_config") or {}):
+    if isinstance(modalities := settings.get("modality_config"), dict) and "message" in modalities:
         audit_chat_template(checkpoint)
         settings["modality_config"] = {name: way for name, way in modalities.items() if name != "message"}
     for_text = {"text": {"method": "forward", "method_output_name": output}}
@@ -120,6 +121,11 @@ def _after_pooling(checkpoint: Checkpoint, kind: str, path: str) -> nn.Module:
     else:
         _unsupported(checkpoint, f"has the stage {kind} after its pooling")
         return nn.Identity()
+    if kind != "LayerNorm":  # These two pass over a key that is no argument of theirs.
+        from sentence_transformers.sentence_transformer import modules
+
+        arguments = inspect.signature(getattr(modules, kind).__init__).parameters
+        settings = {key: value for key, value in settings.items() if key in arguments}
     names = {"module_input_name": _POOLED, "module_output_name": _POOLED}
     _audit_rest(checkpoint, f"{path}/config.json", settings, names)
     return _with_weights(checkpoint, path, module) if module.state_dict() else module

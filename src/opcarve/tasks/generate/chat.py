@@ -106,5 +106,5 @@ def read_chat(checkpoint: Checkpoint, tokenizer_file: bytes) -> tuple[dict[str, 
     try:
         return settings, _taken(Chat(settings, Tokenizer.from_buffer(tokenizer_file)), tokenizer)
     except InputError as error:
-        checkpoint.audit.unhonoured(CHAT_TEMPLATE, f"the chat template ({str(error).rpartition('; ')[0]})")
+        checkpoint.audit.unhonoured(CHAT_TEMPLATE, f"a chat template that fails ({error.__cause__ or error})")
         return None, {}

@@ -49,9 +49,9 @@ def _tokens(name: str, value: Any, vocabulary: int) -> list[int]:
 
 def _rules(stated: dict[str, Any], vocabulary: int, has_encoder: bool) -> dict[str, Any]:
     rules: dict[str, Any] = {rule: _tokens(name, stated.get(name), vocabulary) for rule, name in _TOKEN_LISTS.items()}
-    words = [
-        word for word in stated.get("bad_words_ids", ()) if word and _tokens("bad_words_ids", word, vocabulary) == word
-    ]
+    if not isinstance(bad_words := stated.get("bad_words_ids", []), list):
+        raise InputError(f"bad_words_ids is {bad_words!r:.40}; give lists of token ids")
+    words = [word for word in bad_words if word and _tokens("bad_words_ids", word, vocabulary) == word]
     rules["bad_words"] = [word for word in words if len(word) > 1 or word[0] not in rules["end_tokens"]]
     start = _tokens(
         "decoder_start_token_id", stated.get("decoder_start_token_id", stated.get("bos_token_id")), vocabulary
