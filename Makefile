@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python
 
 .PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
-.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green gpu prove selections
+.PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green reds gpu prove selections
 .PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
@@ -94,7 +94,10 @@ check-cases: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/check_cases.py $(MODELS)
 
 green: $(VENV)/.installed-dev
-	$(SCRIPT) tests/sweeps/green_rows.py $(ARGS)
+	$(SCRIPT) -m sweeps.support_cells green --count 100 $(ARGS)
+
+reds: $(VENV)/.installed-dev
+	$(SCRIPT) -m sweeps.support_cells red $(ARGS)
 
 # It needs a GPU, and a torch that was built for it.
 gpu: $(VENV)/.installed-dev
