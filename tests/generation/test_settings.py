@@ -162,10 +162,21 @@ def test_an_adapter_alone_is_told_to_be_merged(tmp_path):
         recipe_of(tmp_path, "generate")
 
 
-def test_longrope_ends_the_context_at_its_switch(tmp_path):
+def save_with_longrope(folder):
     first = {"original_max_position_embeddings": 32}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, **first}
-    checkpoints.save(tmp_path, "phi3", SIZES | {"max_position_embeddings": 256, "rope_parameters": rope, **first})
+    return checkpoints.save(folder, "phi3", SIZES | {"max_position_embeddings": 256, "rope_parameters": rope, **first})
+
+
+@pytest.mark.sweep
+def test_longrope_generates_up_to_its_switch(tmp_path):
+    model, prompt = save_with_longrope(tmp_path / "model"), seeded_tokens(24)
+    opcarve.build(tmp_path / "model", task="generate", out=tmp_path / "build")
+    assert list(opcarve.load(tmp_path / "build").generate_tokens(prompt)) == reply(model, prompt, max_new_tokens=8)
+
+
+def test_longrope_ends_the_context_at_its_switch(tmp_path):
+    save_with_longrope(tmp_path)
     assert recipe_of(tmp_path, "generate").settings["decoder"]["context"] == 32
     with pytest.raises(InputError, match=r"longrope.*give --max-length 32 or less"):
         recipe_of(tmp_path, "generate", max_length=33)

@@ -228,6 +228,6 @@ def test_bad_pictures_get_a_message(of_pictures, tmp_path):
 
 def test_samples_of_the_wrong_kind_are_refused(of_texts, of_pictures, tmp_path):
     picture(9, 9).save(tmp_path / "a.png")
-    for network, samples, message in [(of_texts[0], tmp_path, "is not text"), (of_pictures[0], ["a"], "not a picture")]:
+    for (_, pipeline), samples, message in [(of_texts, tmp_path, "is not text"), (of_pictures, ["a"], "not a picture")]:
         with pytest.raises(InputError, match=message):
-            opcarve.build(network.manifest["model"], task="classify", samples=samples, out=tmp_path / "out")
+            opcarve.build(pipeline.model.name_or_path, task="classify", samples=samples, out=tmp_path / "out")

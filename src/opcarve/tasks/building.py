@@ -124,9 +124,8 @@ class PreparedTask:
         )
         return verification, problem
 
-    def _quality(self, answers: Sequence[Comparison]) -> TaskQuality | None:
-        if (measure := self.recipe.measure) is None:
-            return None
+    def _quality(self, answers: Sequence[Comparison]) -> TaskQuality:
+        measure = self.recipe.measure
         figures = [answer.figure for answer in answers if answer.figure is not None]
         weights = [answer.weight for answer in answers if answer.figure is not None]
         default = measure.bound_with_4_bits if self.has_4_bits else measure.bound

@@ -121,6 +121,7 @@ class TextEncoder:
 
     def __init__(self, request: Request, module: torch.nn.Module, names: Sequence[str], lengths: Lengths) -> None:
         self.tokenizer, self.lengths = request.checkpoint.tokenizer, lengths
+        self._vocabulary = getattr(request.checkpoint.config.get_text_config(), "vocab_size", len(self.tokenizer))
         self._module, self._names = module, list(dict.fromkeys([*names, "attention_mask"]))
         padding = (getattr(request.checkpoint.config, "pad_token_id", None), self.tokenizer.pad_token_id, 0)
         self._pad_id = next(each for each in padding if each is not None)
@@ -180,7 +181,10 @@ class TextEncoder:
 
     def edge_texts(self, prompt: str = "") -> dict[str, str]:
         """Texts on which a saved tokenizer may differ from the loaded one, and one that reaches the last position."""
-        texts = {"a text with special tokens": f"Both {' and '.join(self.tokenizer.all_special_tokens[:3])} are words"}
+        # A tokenizer may have special tokens that the model has no row for.
+        ids = [token for token in self.tokenizer.all_special_ids if token < self._vocabulary]
+        special = " and ".join(self.tokenizer.convert_ids_to_tokens(ids[:3]))
+        texts = {"a text with special tokens": f"Both {special} are words"}
         if self.tokenizer.num_special_tokens_to_add():
             texts["the empty text"] = ""
         longest = self.lengths.longest

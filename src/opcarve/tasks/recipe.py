@@ -56,7 +56,7 @@ class Recipe:
     """What the folder is compared with, as the build's summary names it."""
     compare: Callable[[Any], Iterable[Comparison]]
     """Gets the loaded folder."""
-    measure: Measure | None = None
+    measure: Measure
     """What bounds a quantised build. Some of the comparisons must give a figure by it."""
     notes: Sequence[str] = ()
     """Each limit that the reference does not have. A setting that is not honoured goes to `Checkpoint.audit`."""

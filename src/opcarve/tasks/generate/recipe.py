@@ -122,7 +122,9 @@ def recipe_for(request: Request, loader: str) -> Recipe:
     reference.require_same_logits(trial, reference.reply(reference.fitted(long, trial.settings["context"])), start)
     decoding = _decoding(model, context, request.precision, long[:7])
 
-    fitted = {label: reference.fitted(ids) for label, ids in tokens.items()}
+    # A tokenizer may have special tokens that the model has no row for.
+    usable = {label: ids for label, ids in tokens.items() if label in given or max(ids) < trial.settings["vocabulary"]}
+    fitted = {label: reference.fitted(ids) for label, ids in usable.items()}
     # A quantised build is judged by a mean, which wants more than two texts.
     own_texts = [label for label, text in texts.items() if request.is_quantised or text in (TEXTS[0], TEXTS[3])]
     replied = [*list(given)[:MOST_REPLIES], *own_texts, *REPLIED_TO]
