@@ -265,5 +265,7 @@ class Declared:
             outlines = samples.outlines_in(sample)
             fakes = [torch.empty(outline.shape, dtype=outline.dtype, device=self.device) for outline in outlines]
         module = tracing.trace(tracing.functionalised(run) if self.functional else run, fakes, self.decompositions)
-        module.graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is _WITH_EFFECTS)
+        module.graph.eliminate_dead_code(
+            lambda node: node.is_impure(impure_random=False) or node.target is _WITH_EFFECTS
+        )
         return module

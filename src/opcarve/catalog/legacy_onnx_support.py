@@ -34,7 +34,7 @@ from opcarve.vendors.reasons import reason_for
 
 _REFUSED_ARGUMENT = re.compile(r"Unsupported: ONNX export of|ONNX export does NOT support")
 """How a symbolic function says that it will not take an argument's value."""
-_OTHER_OVERLOAD = re.compile(r"positional argument|mismatch between the number of arguments")
+_OTHER_OVERLOAD = re.compile(r"positional argument|mismatch between the number of arguments|alias_analysis")
 """What it raises when it is given an overload that it was not written for."""
 _ERASED = {f"aten::{name}" for name in ("Bool", "Float", "Int", "FloatImplicit", "IntImplicit", "ScalarImplicit")}
 _ERASED.add("prim::NumToTensor")
@@ -128,8 +128,10 @@ def _of_sample(name: str, op: OpOverload, sample: Sample, opset: int) -> Verdict
     if len(tensors) > 1 and _export_error(op, sample, tensors, 1, opset) is None:
         return replace(_taken(name, names, opset), partial=True, reason=ONLY_CONSTANTS)
     reason = reason_for(error)
+    if _OTHER_OVERLOAD.search(reason) or any(parameter.is_out for parameter in schema(op).arguments):
+        return Verdict("unsupported", reason=f"its symbolic function is for another overload: {reason}")
     into = () if by_registry(name, opset).ok else names or ()
-    return Verdict("unsupported", reason=reason, into=into, partial=not _OTHER_OVERLOAD.search(reason))
+    return Verdict("unsupported", reason=reason, into=into, partial=True)
 
 
 @cache

@@ -58,7 +58,9 @@ def combined(op: OpOverload, samples: Sequence[Sample], judge: Judge) -> Verdict
     if not refused:
         return best
     causes = [_cause(op, sample, [sample for sample, _ in taken], judge) for sample, _ in refused]
-    limits = list(dict.fromkeys(cause or "not on some arguments" for cause in causes))
+    limits = list(dict.fromkeys(filter(None, causes)))
+    if None in causes:
+        limits.append("not on some other arguments" if limits else "not on some arguments")
     # A tool's complaint about an argument that was left out adds nothing to its name.
     why = "" if all(limit.startswith("only with") for limit in limits) else f": {refused[0][1].reason}"
     return replace(best, partial=True, reason=", ".join(limits) + why)

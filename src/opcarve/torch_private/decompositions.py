@@ -13,6 +13,7 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import exported_program
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -94,5 +95,6 @@ def _is_usual_decomposition(op: Any, function: Callable[..., Any]) -> bool:
 
 @contextmanager
 def overriding_composites(overrides: Decompositions) -> Iterator[None]:
-    with exporting, exported_program._override_composite_implicit_decomp(overrides):
+    """Composite operators then decompose as in export, which also keeps them from choosing oneDNN's kernels."""
+    with exporting, _ignore_backend_decomps(), exported_program._override_composite_implicit_decomp(overrides):
         yield
