@@ -47,3 +47,18 @@ def test_symbolic_sizes():
 def test_the_file_formats_numbers():
     theirs = {int(number): str(dtype).removeprefix("torch.") for dtype, number in _TORCH_TO_SERIALIZE_DTYPE.items()}
     assert (theirs, SCHEMA_VERSION[0]) == (saved_graph.DTYPES, saved_graph.SCHEMA_MAJOR)
+
+
+def test_a_functional_trace_keeps_whole_the_composites_that_export_keeps():
+    def function(x):
+        return aten.linear(x.relu_(), x)
+
+    overrides, rest = decompositions.split_as_export_does({})
+    with decompositions.fake_mode():
+        x = torch.empty(2, 2)
+    with decompositions.overriding_composites(overrides):
+        module = decompositions.trace(decompositions.functionalised(function), [x], rest)
+    assert [node.target for node in module.graph.nodes][1:-1] == [aten.relu.default, aten.linear.default]
+    assert decompositions.can_stay_whole(aten.linear.default) and not decompositions.can_stay_whole(
+        aten.reshape.default
+    )

@@ -188,7 +188,11 @@ class Declared:
             return Verdict("supported")
         if functional:
             return self._as_functional(name, functional)
-        return verdict if self._can_decompose(op) or self.has(name) else self._lacks(name)
+        if not self._can_decompose(op) and not self.has(name):
+            return self._lacks(name)
+        # Export traces without data too, so it refuses a real call that could not be traced here.
+        is_refused = self.exports and sample_calls(name) and not gives_bool
+        return replace(verdict, status="unsupported") if is_refused else verdict
 
     def _as_functional(self, name: str, functional: str) -> Verdict:
         verdict = self.of_operator(functional)
@@ -213,15 +217,16 @@ class Declared:
             return combined(op, calls, judge)
 
     @cached_property
-    def _composite_overrides(self) -> Decompositions:
-        return tracing.composite_overrides(self.decompositions)
+    def _tables(self) -> tuple[Decompositions, Decompositions]:
+        """The overrides of composite operators, and the decompositions of the others."""
+        return tracing.split_as_export_does(self.decompositions) if self.exports else ({}, self.decompositions)
 
     def _tracing(self, op: OpOverload) -> AbstractContextManager[None]:
         """Overriding takes longer than a trace, so it is left out for an operator that calls no others."""
         calls_others = is_composite(op) or op in self.decompositions or schema(op).is_mutable
         if not self.exports or not calls_others:
             return nullcontext()
-        return tracing.overriding_composites(self._composite_overrides)
+        return tracing.overriding_composites(self._tables[0])
 
     def _of_sample(self, op: OpOverload, sample: Sample, *, closely: bool) -> Verdict:
         try:
@@ -264,7 +269,7 @@ class Declared:
         with fake_mode():
             outlines = samples.outlines_in(sample)
             fakes = [torch.empty(outline.shape, dtype=outline.dtype, device=self.device) for outline in outlines]
-        module = tracing.trace(tracing.functionalised(run) if self.functional else run, fakes, self.decompositions)
+        module = tracing.trace(tracing.functionalised(run) if self.functional else run, fakes, self._tables[1])
         module.graph.eliminate_dead_code(
             lambda node: node.is_impure(impure_random=False) or node.target is _WITH_EFFECTS
         )

@@ -9,6 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ from opcarve.catalog.overloads import overload_named
 from opcarve.catalog.samples import Sample, TensorOutline, outlines_in
 from opcarve.torch_private import dispatcher
 from opcarve.torch_private.decompositions import is_composite
-from opcarve.torch_private.graphs import OpOverload, schema
+from opcarve.torch_private.graphs import OpOverload, pytree, schema
 from opcarve.torch_private.interception import intercepting
 from opcarve.torch_private.opinfo import DEVICES, tested_calls
 from opcarve.worker import ForkedWorker, WorkerError
@@ -235,6 +236,17 @@ def _add_guesses(known: Samples) -> None:
                         family[name] = found
 
 
+def _add_other_dtypes(known: Samples) -> None:
+    """An operator that was seen only on complex numbers or integers may take real ones or booleans more easily."""
+    easier = {torch.complex64: torch.float32, torch.int64: torch.bool}
+    for name, samples in known.items():
+        seen = {outline.dtype for sample in samples for outline in outlines_in(sample)}
+        if len(seen) == 1 and (dtype := easier.get(seen.pop())) and (op := overload_named(name)):
+            other = pytree.tree_map_only(TensorOutline, partial(replace, dtype=dtype), samples[0])
+            if _runs(op, other):
+                samples.append(other)
+
+
 def survey() -> dict[str, Any]:
     """As JSON, `dtypes` has each device's dtypes by `aten::name`, and `samples` the sample calls by overload."""
     warnings.simplefilter("ignore")
@@ -250,6 +262,7 @@ def survey() -> dict[str, Any]:
     known |= {name: samples + known.get(name, []) for name, samples in _kept(_layer_calls()).items()}
     known |= _kept(_inner_calls(known))
     _add_guesses(known)
+    _add_other_dtypes(known)
     return {
         "dtypes": {op: {device: sorted(listed[device]) for device in DEVICES} for op, listed in dtypes.items()},
         "samples": {

@@ -22,6 +22,7 @@ from opcarve.torch_private.graphs import OpOverload, aliased_arguments
 from opcarve.torch_private.tracing import exporting
 
 Decompositions = Mapping[Any, Callable[..., Any]]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @cache
@@ -50,8 +51,7 @@ def is_dispatched(op: OpOverload) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether the operator is defined by other operators on every backend."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return key in op.py_kernels or (is_dispatched(op) and op.has_kernel_for_dispatch_key(key))
+    return _COMPOSITE in op.py_kernels or (is_dispatched(op) and op.has_kernel_for_dispatch_key(_COMPOSITE))
 
 
 @cache
@@ -78,19 +78,20 @@ def can_stay_whole(op: OpOverload) -> bool:
     return bool(_is_preservable_cia_op(op))
 
 
-def composite_overrides(decompositions: Decompositions) -> Decompositions:
-    """The composite operators that export keeps whole with this table, or decomposes otherwise than eager does."""
-    overrides, _ = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(decompositions))
-    return {
-        op: function
-        for op, function in overrides.items()
-        if function is _special_op_to_preserve_cia or not _is_usual_decomposition(op, function)
-    }
+def split_as_export_does(decompositions: Decompositions) -> tuple[Decompositions, Decompositions]:
+    """A table's overrides of composite operators, without those that change nothing, and the rest of the table."""
+    overrides, rest = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(decompositions))
+    changing = {op: function for op, function in overrides.items() if not _is_own_kernel(op, function)}
+    # Export also leaves whole an ATen operator that is composite only in Python, whatever the table says.
+    return changing | dict.fromkeys(filter(_is_composite_only_in_python, overrides), _special_op_to_preserve_cia), rest
 
 
-def _is_usual_decomposition(op: Any, function: Callable[..., Any]) -> bool:
-    own = op.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return function is own or getattr(function, "keywords", {}).get("kernel") is op
+def _is_own_kernel(op: Any, function: Callable[..., Any]) -> bool:
+    return function is op.py_kernels.get(_COMPOSITE) or getattr(function, "keywords", {}).get("kernel") is op
+
+
+def _is_composite_only_in_python(op: Any) -> bool:
+    return op.namespace == "aten" and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
 
 
 @contextmanager
