@@ -111,7 +111,7 @@ class PreparedTask:
                     break
         quality = self._quality(answers) if narrow and not problem else None
         if quality and not quality.ok:
-            problem = f"its {quality.measure} is {quality.figure:.4g}, and the bound is {quality.bound:g}"
+            problem = f"its {quality.measure} is {quality.figure:.6g}, and the bound is {quality.bound:g}"
         verification = TaskVerification(
             task=self.name,
             reference=reference,

@@ -31,7 +31,7 @@ class Measure:
 
 KL_DIVERGENCE = Measure(name="mean KL divergence", bound=0.05, bound_with_4_bits=0.5)
 COSINE = Measure(name="lowest cosine", bound=0.98, bound_with_4_bits=0.9, higher_is_better=True, takes_worst=True)
-LABEL_AGREEMENT = Measure(name="mean agreement of labels", bound=0.9, bound_with_4_bits=0.75, higher_is_better=True)
+LABEL_AGREEMENT = Measure(name="mean agreement of labels", bound=0.93, bound_with_4_bits=0.8, higher_is_better=True)
 WORD_ERRORS = Measure(name="word error rate", bound=0.15, bound_with_4_bits=0.3)
 
 
