@@ -7,6 +7,9 @@ import opcarve
 from generation import checkpoints
 from generation.checkpoints import SIZES, call_from_c, seeded_tokens
 from opcarve.errors import InputError
+from opcarve.render.build import print_build
+
+pytestmark = pytest.mark.sweep
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +39,6 @@ def test_an_overflow_is_refused_and_spoils_no_later_prompt(built):
 
 
 def test_the_summary_gives_the_divergence_and_its_bound(built, capsys):
-    from opcarve.render.build import print_build
-
     quality = built[0].verification.task.quality
     assert quality.ok and 0 < quality.figure < 1e-3
     print_build(built[0])

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from opcarve.errors import InputError, listed
@@ -93,6 +94,7 @@ def attributes_read(reader: type, holder: str) -> set[str]:
     return names
 
 
+@cache
 def _source_of(reader: type) -> str:
     """The methods one by one, because `inspect.getsource` of a class parses its whole module."""
     members = (getattr(member, "fget", member) for member in vars(reader).values())
