@@ -131,3 +131,8 @@ def test_core_ml_takes_a_deployment_target():
     assert verdict(model, (x,), "coreml:ios16").ok
     with pytest.raises(opcarve.InputError, match="choose from iOS15, iOS16"):
         verdict(model, (x,), "coreml:12")
+
+
+def test_core_ml_has_no_gap_for_a_call_that_changes_nothing():
+    model = Fn(lambda x: torch.erfinv(x) * (x > 0).to(device=x.device))
+    assert [gap.op for gap in verdict(model, (torch.rand(3),), "coreml").gaps] == ["aten::erfinv"]

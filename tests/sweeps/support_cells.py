@@ -98,6 +98,9 @@ def sweep(colour, count, seed, targets):
                 untried[target] += 1
                 continue
             tools, job = (fresh, "sweeps.real_tools:") if target in _DEVICES else (forked, "")
+            if all(target != earlier for earlier, _ in tried):  # A tool that refused everything would prove any red.
+                control = _refusal(tools, f"{job}refusal", target, "aten::relu", sample_calls("aten::relu")[0])
+                assert control is None, f"{target} refuses relu: {control}"
             tried[target, op] = (_red_is_wrong if colour == "red" else _green_is_wrong)(tools, job, target, op)
             if len(tried) == count:
                 break

@@ -54,7 +54,12 @@ class CoreML:
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.vendors.coreml import convert
 
-        convert(trial.sampled.program, trial.folder, self.ios)
+        try:
+            convert(trial.sampled.program, trial.folder, self.ios)
+        except ValueError as error:
+            # Apart from its model, a call that changes nothing returns its input, which the converter forbids last.
+            if trial.sampled.is_whole or "both as function's input and output" not in str(error):
+                raise
         return Verdict("supported", "converted")
 
 
