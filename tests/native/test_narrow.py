@@ -239,6 +239,24 @@ def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, sabotag
         opcarve.build(model, (R(1, 2, 40, 32),), out=tmp_path, precision="bfloat16")
 
 
+class Heads(nn.Module):
+    """Like T5's attention, it has a learnt bias, and views a result that eager leaves with its rows before its heads."""
+
+    def __init__(self):
+        super().__init__()
+        self.project, self.bias = nn.Linear(64, 64), nn.Linear(64, 9)
+
+    def forward(self, x):
+        heads = self.project(x).view(1, 9, 4, 16).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, self.bias(x)[:, None]).transpose(1, 2).view(1, 9, 64)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_calibration_and_verification_keep_the_strides_that_views_need(tmp_path, precision):
+    result = opcarve.build(Heads().eval(), (R(1, 9, 64),), out=tmp_path, precision=precision, cpu="x86-64-v4")
+    assert result.verification.kernel_error < 1e-5 < result.verification.relative_error < 0.02
+
+
 def test_a_weight_that_is_also_read_otherwise_gives_its_rounded_elements(tmp_path):
     """Plain loops undo the rotation for each element, and a transposed product keeps the weight from being rotated."""
 

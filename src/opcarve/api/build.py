@@ -28,6 +28,9 @@ from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.tasks.building import prepare_task
 
+_TASK_ERROR_BOUND = 1.0
+"""A task has a bound on its answers. Its tensors may be far off and change none, as when all logits shift together."""
+
 
 def check_precision(precision: str) -> None:
     if precision not in PRECISIONS:
@@ -47,16 +50,19 @@ def arithmetic_of(precision: str, max_weights: int | str | None, winograd: bool 
     return Arithmetic(precision=precision, winograd=winograd, max_weights=_bytes("--max-weights", max_weights))
 
 
-def _tolerance(arithmetic: Arithmetic, rtol: float | None, atol: float | None, error_bound: float | None) -> Tolerance:
-    if (rtol, atol) != (None, None) if arithmetic.is_narrow else error_bound is not None:
-        raise InputError(
-            "--error-bound goes with a narrow --precision or --max-weights, and --rtol and --atol with float32; "
-            "drop the other"
-        )
+def _tolerance(
+    arithmetic: Arithmetic, rtol: float | None, atol: float | None, error_bound: float | None, is_task: bool
+) -> Tolerance:
+    if arithmetic.is_narrow and (rtol, atol) != (None, None):
+        raise InputError("--rtol and --atol go with float32; with a narrow --precision, give --error-bound instead")
+    if not arithmetic.is_narrow and error_bound is not None:
+        raise InputError("--error-bound goes with a narrow --precision or --max-weights; give --rtol or --atol instead")
     for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} is {value}; give a finite number that is not negative")
-    return Tolerance(rtol=rtol, atol=atol, error_bound=arithmetic.error_bound if error_bound is None else error_bound)
+    if error_bound is None and arithmetic.is_narrow:
+        error_bound = _TASK_ERROR_BOUND if is_task else arithmetic.error_bound
+    return Tolerance(rtol=rtol, atol=atol, error_bound=error_bound)
 
 
 def build(
@@ -108,7 +114,7 @@ def build(
     """
     check_build_name(name)
     arithmetic = arithmetic_of(precision, max_weights, winograd)
-    tolerance = _tolerance(arithmetic, rtol, atol, error_bound)
+    tolerance = _tolerance(arithmetic, rtol, atol, error_bound, is_task=task is not None)
     if error_bound is not None and arithmetic.error_bound:  # Harm goes with the square of the error.
         arithmetic = dataclasses.replace(arithmetic, most_harm=min(error_bound / arithmetic.error_bound, 1e9) ** 2)
     machine, memory_limit = resolve_target(target, static), _bytes("--max-memory", max_memory)

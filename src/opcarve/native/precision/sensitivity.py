@@ -45,6 +45,8 @@ SMALLEST_VOCABULARY = 1024
 MOST_SAMPLES = 64
 """More would change the choice of formats very little."""
 
+_VIEWS = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+
 Watched = Mapping[Node, Spread]
 """Nodes whose values are to be added to a spread."""
 
@@ -91,7 +93,8 @@ class _Run(Interpreter):
             while pytree.tree_leaves(self._body(condition, [*carried, *operands]))[0]:
                 carried = self._body(body, [*carried, *operands])
             return carried
-        result = super().run_node(node)
+        # With gradients, attention takes another kernel, whose result has other strides than were traced.
+        result = args[0].reshape(args[1]) if node.target in _VIEWS else super().run_node(node)
         if (reading := self._readings.get(node)) and result.is_floating_point() and result.numel():
             given = None if reading.input_place is None else pytree.tree_leaves((args, kwargs))[reading.input_place]
             self._seen.append(

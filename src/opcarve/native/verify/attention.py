@@ -85,4 +85,4 @@ class AttentionChanges:
         held = [next(values, None) for values in self._held[key_of(node)]]
         if held[-1] is not None and held[-1].numel() != plain.numel():  # The build took another branch.
             return plain
-        return _attention(given, plain, held)
+        return torch.empty_like(plain).copy_(_attention(given, plain, held))  # The views that follow need its strides.

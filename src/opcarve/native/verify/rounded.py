@@ -154,7 +154,9 @@ class _Change:
         changed = {place: store(self.reading.constants[place]) for place, store in self.storings.items()}
         step, source = self.reading.step, self.reading.input_place
         if step and step.rounded_input and source is not None and leaves[source].numel():
-            changed[source] = self._activations(leaves[source], step.rounded_input)
+            # A convolution's result follows its image's strides, and the views after it need those that were traced.
+            rounded = self._activations(leaves[source], step.rounded_input)
+            changed[source] = torch.empty_like(leaves[source]).copy_(rounded)
         return [
             changed[place].to(leaf.dtype).expand(leaf.shape) if place in changed else leaf
             for place, leaf in enumerate(leaves)
