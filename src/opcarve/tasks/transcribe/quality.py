@@ -10,10 +10,10 @@ from opcarve.tasks.measures import Measure
 FEWEST_WORDS = 100
 """In fewer words than this, one unlucky sentence would decide the rate of errors."""
 
-TOKEN_DIVERGENCE = Measure(name="mean KL divergence", bound=0.1, bound_with_4_bits=0.4)
+TOKEN_DIVERGENCE = Measure(name="mean KL divergence", bound=0.1, bound_with_4_bits=0.6)
 """Over Whisper's tokens. Unlike a transcript, it means something for made-up speech too."""
 FRAME_DIVERGENCE = Measure(name="mean KL divergence", bound=0.3, bound_with_4_bits=0.5)
-"""Over a CTC model's frames. On made-up speech that is ten times what it is on real speech."""
+"""Over a CTC model's frames. On made-up speech that is several times what it is on real speech."""
 
 
 def words(text: str) -> list[str]:

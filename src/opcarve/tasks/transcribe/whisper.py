@@ -26,16 +26,19 @@ log = logging.getLogger(__name__)
 _DIVERGENCE_TOKENS = 32
 
 
-def _divergence(whisper: Whisper, reference: Reference, samples: Array, transcript: Transcript) -> float:
-    """Both decoders are fed the same tokens: the reference's own, and then a sentence, since those may be few."""
-    sentence = reference.tokenizer.encode(f" {TEXTS[4]}", add_special_tokens=False)
-    room = min(_DIVERGENCE_TOKENS, whisper.decoder.context - len(transcript.prompt))
-    tokens = [*transcript.first_tokens, *sentence][:room]
+def _divergence(whisper: Whisper, reference: Reference, samples: Array, prompt: list[int], tokens: list[int]) -> float:
+    """The mean KL divergence when both decoders are fed the prompt and then the first of these tokens."""
+    tokens = tokens[: min(_DIVERGENCE_TOKENS, whisper.decoder.context - len(prompt))]
     features = reference.first_window(samples)
-    expected = reference.model(features, decoder_input_ids=torch.tensor([transcript.prompt + tokens])).logits[0]
+    expected = reference.model(features, decoder_input_ids=torch.tensor([prompt + tokens])).logits[0]
     whisper.decoder.encode(features.numpy())
-    actual = [whisper.decoder.feed(fed) for fed in (transcript.prompt, *([token] for token in tokens))]
+    actual = [whisper.decoder.feed(fed) for fed in (prompt, *([token] for token in tokens))]
     return kl_divergence(np.stack(actual), expected[-len(actual) :].numpy())
+
+
+def _halfway(transcript: Transcript) -> list[int]:
+    """The tokens up to the middle of the first window's text. Logits from inside the prompt are never used."""
+    return transcript.prompt + transcript.first_tokens[: len(transcript.first_tokens) // 2]
 
 
 def prepare(request: Request) -> Recipe:
@@ -66,6 +69,8 @@ def prepare(request: Request) -> Recipe:
     if not expected:
         raise InputError(f"transformers never ends on made-up speech with {checkpoint.label}; give real --samples")
     by_words = quality.has_words_enough(expected[label].text for label in given if label in expected)
+    # On made-up speech Whisper repeats a syllable, where even a sound build strays far. A sentence is a fairer test.
+    sentence = checkpoint.tokenizer.encode(f" {TEXTS[4]}", add_special_tokens=False)
 
     def compare(network: Transcriber) -> Iterator[Comparison]:
         whisper = network.method
@@ -74,7 +79,8 @@ def prepare(request: Request) -> Recipe:
         for label, transcript in expected.items():
             text, figure, weight = network.transcribe(sounds[label]), None, 1
             if request.is_quantised and not by_words:
-                figure = _divergence(whisper, reference, sounds[label], transcript)
+                tokens = transcript.first_tokens if label in given else sentence
+                figure = _divergence(whisper, reference, sounds[label], transcript.prompt, tokens)
             elif request.is_quantised and label in given:
                 figure, weight = quality.word_error_rate(text, transcript.text)
             yield from texts_compared(label, text, transcript.text, transcript.has_tie, figure, weight)
@@ -83,13 +89,13 @@ def prepare(request: Request) -> Recipe:
     decoding = encoder_decoder(model, example, context=model.config.max_target_positions, precision=request.precision)
     # The entries run in turn, so each call of `decode` reads the audio that was encoded before it.
     labels = [label for label in given or ["made-up speech"] if label in expected]
-    said = [(expected[label].prompt + expected[label].first_tokens)[: decoding.settings["chunk"]] for label in labels]
+    halfway = [_halfway(expected[label])[: decoding.settings["chunk"]] for label in labels]
     return Recipe(
         entries=decoding.entries,
         dynamic=decoding.dynamic,
         entry_samples={
             "encode": [{"source": reference.first_window(sounds[label])} for label in labels],
-            "decode": [decoding.call(tokens[: max(1, len(tokens) // 2)]) for tokens in said],
+            "decode": [decoding.call(tokens) for tokens in halfway],
         },
         settings={"sampling_rate": rate, "whisper": {**settings, "decoder": decoding.settings}},
         files={text_file.FILE: tokenizer_file},
