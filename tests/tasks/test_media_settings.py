@@ -15,8 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATIO
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.tasks import generation_config
-from opcarve.tasks.audit import attributes_read
+from opcarve.tasks import audit, generation_config
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.classify import preparation
 from opcarve.tasks.processors import decoding_fields, processor_fields
@@ -63,7 +62,7 @@ def refused(*names):
 
 
 def test_every_field_of_whispers_generation_config_is_accounted_for(whisper, tmp_path):
-    read = vars(transformers.GenerationConfig()).keys() | attributes_read(WHISPER, "generation_config")
+    read = vars(transformers.GenerationConfig()).keys() | audit.attributes_read(WHISPER, "generation_config")
     fields = {name for name in read if name[0] != "_" and not callable(getattr(transformers.GenerationConfig, name, 0))}
     known = whisper_settings.GENERATION_HONOURED | generation_config.WITHOUT_EFFECT | {"json"}  # The file's suffix.
     assert fields - known == REFUSED.keys() | WITHOUT_EFFECT.keys()
@@ -116,6 +115,7 @@ def test_a_language_model_and_a_setting_of_a_later_release_are_refused(tmp_path,
         return samples * self.preemphasis
 
     monkeypatch.setattr(transformers.Wav2Vec2FeatureExtractor, "emphasised", emphasised, raising=False)
+    monkeypatch.setattr(audit, "_source_of", audit._source_of.__wrapped__)  # Its cache has the class as it was.
     folder = saved_models.wav2vec2(tmp_path)
     edit_json(folder / "preprocessor_config.json", processor_class="Wav2Vec2ProcessorWithLM", preemphasis=0.97)
     with refused("language_model", "preemphasis"):

@@ -1,6 +1,5 @@
 """A classifier of pictures, by the rules of transformers' pipeline."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -17,15 +16,15 @@ from opcarve.runtime.tasks.classify import ENTRY, Classifier
 from opcarve.runtime.tasks.pictures import read_picture
 from opcarve.tasks.classify.preparation import are_equal, find_preparation, processed, trial_pictures
 from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
-from opcarve.tasks.measures import LABEL_AGREEMENT, Measure
+from opcarve.tasks.measures import LABEL_AGREEMENT
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.samples import media_among
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SHARED_PROBABILITY = Measure(name="mean agreement of labels", bound=0.8, bound_with_4_bits=0.6, higher_is_better=True)
-"""For a softmax. Among a thousand labels no one score of an unclear picture is large, so none can change by much."""
+_SOFTMAX_AGREEMENT = replace(LABEL_AGREEMENT, bound=0.8, bound_with_4_bits=0.6)
+"""Looser than for texts: an unclear picture spreads its probability over many labels, and each of them moves."""
 
 _EXIF_ORIENTATION, _TURNED_RIGHT = 0x0112, 6
 
@@ -54,15 +53,6 @@ def _by_pipeline(pipeline: Any, picture: "Image", mode: str) -> tuple[Any, Any]:
     given = np.asarray(picture)[None] if mode == "L" else picture
     pixel_values = pipeline.preprocess(given).pixel_values.numpy()
     return pixel_values, pipeline(given, top_k=pipeline.model.config.num_labels)
-
-
-def _shared_probability(actual: list[dict[str, Any]], expected: list[dict[str, Any]]) -> float:
-    """The probability that both answers put on the same labels: one less their total variation distance."""
-    differences: dict[str, float] = defaultdict(float)
-    for sign, answer in ((1, actual), (-1, expected)):
-        for item in answer:
-            differences[str(item["label"])] += sign * item["score"]
-    return 1 - sum(map(abs, differences.values())) / 2
 
 
 def prepare(request: Request) -> Recipe:
@@ -95,11 +85,9 @@ def prepare(request: Request) -> Recipe:
             pixel_values, expected = _by_pipeline(pipeline, picture, mode)
             is_equal = are_equal(network.preparation.pixel_values(read_picture(picture, mode, label)), pixel_values)
             yield Comparison(label=label, difference=None if is_equal else "the pixel values differ", exact=True)
-            comparison = answers_compared(label, answer := network.classify(picture), expected)
+            comparison = answers_compared(label, network.classify(picture), expected)
             if given and label not in given:  # Made-up pictures lie outside the ranges that were calibrated.
                 comparison = replace(comparison, figure=None)
-            elif activation == "softmax":
-                comparison = replace(comparison, figure=_shared_probability(answer, expected))
             yield comparison
 
     return Recipe(
@@ -112,5 +100,5 @@ def prepare(request: Request) -> Recipe:
         },
         reference="transformers' pipeline",
         compare=compare,
-        measure=SHARED_PROBABILITY if activation == "softmax" else LABEL_AGREEMENT,
+        measure=_SOFTMAX_AGREEMENT if activation == "softmax" else LABEL_AGREEMENT,
     )
