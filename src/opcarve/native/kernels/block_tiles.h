@@ -8,7 +8,10 @@
 #include "microkernels.h"
 #include "quantize_blocks.h"
 
-enum { OC_BLOCKS_COLUMNS = 64 }; /* The widest tile, and the distance between two rows of sums. */
+enum {
+    OC_BLOCKS_COLUMNS = 64, /* The widest tile, and the distance between two rows of sums. */
+    OC_ROW_AHEAD = 2048,    /* How many words ahead of itself a single row prefetches. */
+};
 
 /* Some rows by some neighbouring panels, over a stretch of blocks that begins with an even one. */
 typedef struct {
@@ -28,12 +31,12 @@ OC_INLINE int64_t oc_codes_at(int64_t block, int bits) {
 }
 
 /* Word number `word` of a block, with a code in each byte. Each byte of the lines is a stream of sixteen codes. */
-OC_INLINE oc_mask oc_unpack_word(const float *lines, int64_t panel_stride, int vector, int word, int bits) {
+OC_INLINE oc_mask oc_unpack_word(const float *lines, int vector, int word, int bits) {
     const int line = word * bits / 8, shift = word * bits % 8, low_bits = 8 - shift < bits ? 8 - shift : bits;
     const uint32_t low_mask = ((1u << low_bits) - 1) * 0x01010101, mask = ((1u << bits) - 1) * 0x01010101;
-    oc_bits codes = (oc_bits)oc_load_columns(lines + line * OC_PANEL, panel_stride, vector) >> shift & low_mask;
+    oc_bits codes = (oc_bits)oc_load_columns(lines + line * OC_PANEL, 0, vector) >> shift & low_mask;
     if (low_bits < bits)
-        codes |= (oc_bits)oc_load_columns(lines + (line + 1) * OC_PANEL, panel_stride, vector) << low_bits & (mask - low_mask);
+        codes |= (oc_bits)oc_load_columns(lines + (line + 1) * OC_PANEL, 0, vector) << low_bits & (mask - low_mask);
     return (oc_mask)codes;
 }
 
@@ -45,12 +48,30 @@ OC_INLINE void oc_unpack_blocks(const float *from, int64_t blocks, float *restri
             const float *packed = from + oc_codes_at(block, bits) + lane;
             float *unpacked = to + oc_codes_at(block, 8) + lane;
             OC_UNROLL for (int word = 0; word < OC_PANEL; word++)
-                oc_store(unpacked + word * OC_PANEL, (oc_vector)oc_unpack_word(packed, 0, 0, word, bits), OC_LANES);
+                oc_store(unpacked + word * OC_PANEL, (oc_vector)oc_unpack_word(packed, 0, word, bits), OC_LANES);
         }
     }
 }
 
-OC_INLINE void oc_blocks_tile(const oc_int8_isa *isa, oc_blocks_strip *strip, int bits, int rows, int vectors) {
+/* What a block's sums start from, so that they end as those of the weights less their zero point. */
+OC_INLINE oc_mask oc_first_block_sum(const float *row_block, int zero_point) {
+    int32_t row_sum;
+    memcpy(&row_sum, row_block + OC_BLOCK_SUM, sizeof row_sum);
+    return (oc_mask){0} - zero_point * row_sum;
+}
+
+/* A word holds the bfloat16 scales of both blocks of a pair, the first in its high half. */
+OC_INLINE oc_vector oc_block_scales(const float *panels, int64_t panel_stride, int vector, int64_t block, int bits) {
+    const oc_bits both = (oc_bits)oc_load_columns(panels + oc_scales_at(block, bits), panel_stride, vector);
+    return (oc_vector)(both << (int)(16 * (block & 1)) & 0xFFFF0000);
+}
+
+OC_INLINE oc_vector oc_add_block(oc_vector total, oc_mask sum, oc_vector scales, const float *row_block) {
+    return oc_fma(__builtin_convertvector(sum, oc_vector) * scales, oc_splat(row_block[OC_BLOCK_SCALE]), total);
+}
+
+/* Several rows by panels in the layout of 8 bits. */
+OC_INLINE void oc_blocks_tile(const oc_int8_isa *isa, oc_blocks_strip *strip, int rows, int vectors) {
     const int64_t panel_stride = strip->panel_stride;
     const int zero_point = strip->zero_point - isa->bias;
     const uintptr_t ahead_step = strip->ahead_step;
@@ -58,42 +79,49 @@ OC_INLINE void oc_blocks_tile(const oc_int8_isa *isa, oc_blocks_strip *strip, in
     const float *words[OC_MOST_TILE_ROWS];
     OC_UNROLL for (int row = 0; row < rows; row++) words[row] = strip->rows[row] + strip->first_block * OC_BLOCK_WORDS;
     for (int64_t block = 0; block < strip->blocks; block++) {
-        const float *codes = strip->panels + oc_codes_at(block, bits);
         oc_int32_tile sums;
         OC_UNROLL for (int row = 0; row < rows; row++) {
-            int32_t row_sum;
-            memcpy(&row_sum, words[row] + OC_BLOCK_SUM, sizeof row_sum);
-            OC_UNROLL for (int vector = 0; vector < vectors; vector++) sums[row][vector] = (oc_mask){0} - zero_point * row_sum;
+            OC_UNROLL for (int vector = 0; vector < vectors; vector++)
+                sums[row][vector] = oc_first_block_sum(words[row], zero_point);
         }
-        if (rows > 1) {
-            const oc_int8_operands operands = {words, 0, OC_PANEL, codes, panel_stride, .unsigned_weights = true};
-            oc_add_int8_products(isa, sums, operands, &ahead, ahead_step, rows, vectors);
-        } else {
-            /* One row waits for memory alone. It asks for the same lines of the panels that come next. */
-            OC_UNROLL for (int panel = 0; panel < vectors * OC_LANES / OC_PANEL; panel++) {
-                OC_UNROLL for (int line = -1; line < 2 * bits; line++)
-                    oc_prefetch(codes, (vectors * OC_LANES / OC_PANEL + panel) * panel_stride + line * OC_PANEL);
-            }
-            OC_UNROLL for (int word = 0; word < OC_PANEL; word++) {
-                oc_mask weights[OC_MOST_TILE_VECTORS];
-                OC_UNROLL for (int vector = 0; vector < vectors; vector++)
-                    weights[vector] = oc_unpack_word(codes, panel_stride, vector, word, bits);
-                oc_add_word_products(isa, sums, words, word, weights, true, rows, vectors);
-            }
-        }
+        const float *codes = strip->panels + oc_codes_at(block, 8);
+        const oc_int8_operands operands = {words, 0, OC_PANEL, codes, panel_stride, .unsigned_weights = true};
+        oc_add_int8_products(isa, sums, operands, &ahead, ahead_step, rows, vectors);
         OC_UNROLL for (int vector = 0; vector < vectors; vector++) {
-            /* A word holds the bfloat16 scales of both blocks of a pair, the first in its high half. */
-            const oc_bits both = (oc_bits)oc_load_columns(strip->panels + oc_scales_at(block, bits), panel_stride, vector);
-            const oc_vector scales = (oc_vector)(both << (int)(16 * (block & 1)) & 0xFFFF0000);
+            const oc_vector scales = oc_block_scales(strip->panels, panel_stride, vector, block, 8);
             OC_UNROLL for (int row = 0; row < rows; row++) {
                 float *total = strip->sums + row * OC_BLOCKS_COLUMNS + vector * OC_LANES;
-                const oc_vector products = __builtin_convertvector(sums[row][vector], oc_vector) * scales;
-                oc_store(total, oc_fma(products, oc_splat(words[row][OC_BLOCK_SCALE]), oc_load(total, OC_LANES)), OC_LANES);
+                oc_store(total, oc_add_block(oc_load(total, OC_LANES), sums[row][vector], scales, words[row]), OC_LANES);
             }
         }
         OC_UNROLL for (int row = 0; row < rows; row++) words[row] += OC_BLOCK_WORDS;
     }
     strip->ahead = ahead;
+}
+
+/* One row by one panel, unpacked as it is read. Memory is the limit, and it gives most to a single stream. */
+OC_INLINE void oc_blocks_row(const oc_int8_isa *isa, const oc_blocks_strip *strip, int bits) {
+    enum { CHAINS = 4 / OC_PANEL_VECTORS }; /* Four sums in flight hide the latency of a dot product. */
+    const float *words = strip->rows[0], *const panel = strip->panels;
+    oc_vector totals[OC_PANEL_VECTORS] = {{0}};
+    for (int64_t block = 0; block < strip->blocks; block++, words += OC_BLOCK_WORDS) {
+        const float *codes = panel + oc_codes_at(block, bits);
+        OC_UNROLL for (int line = -1; line < 2 * bits; line++) oc_prefetch(codes, OC_ROW_AHEAD + line * OC_PANEL);
+        oc_mask sums[CHAINS][OC_PANEL_VECTORS] = {{{0}}};
+        OC_UNROLL for (int word = 0; word < OC_PANEL; word++) {
+            const oc_mask x = oc_splat_word(words + word);
+            OC_UNROLL for (int vector = 0; vector < OC_PANEL_VECTORS; vector++) {
+                oc_mask *sum = &sums[word % CHAINS][vector];
+                *sum = isa->dot(*sum, oc_unpack_word(codes, vector, word, bits), x);
+            }
+        }
+        OC_UNROLL for (int vector = 0; vector < OC_PANEL_VECTORS; vector++) {
+            oc_mask sum = oc_first_block_sum(words, (1 << (bits - 1)) - isa->bias);
+            OC_UNROLL for (int chain = 0; chain < CHAINS; chain++) sum += sums[chain][vector];
+            totals[vector] = oc_add_block(totals[vector], sum, oc_block_scales(panel, 0, vector, block, bits), words);
+        }
+    }
+    memcpy(strip->sums, totals, sizeof totals);
 }
 
 typedef void oc_blocks_tile_function(oc_blocks_strip *strip);
@@ -102,7 +130,7 @@ typedef void oc_blocks_tile_function(oc_blocks_strip *strip);
 typedef struct {
     int bits, tallest, columns;
     void (*unpack)(const float *from, int64_t blocks, float *to);
-    oc_blocks_tile_function *one_row;  /* It is OC_MOST_TILE_VECTORS wide, and unpacks as it reads. */
+    oc_blocks_tile_function *one_row;  /* It is one panel wide, and takes the whole depth. */
     oc_blocks_tile_function *tiles[3]; /* Of two, four and six rows, up to `tallest`. */
 } oc_blocks_kernels;
 
@@ -116,11 +144,11 @@ OC_BLOCKS_UNPACKER(6)
 
 #define OC_BLOCKS_TILE(isa, height)                                                                                    \
     OC_FUNCTION void oc_blocks_##isa##_##height##_rows(oc_blocks_strip *strip) {                                       \
-        if (height <= oc_##isa.rows) oc_blocks_tile(&oc_##isa, strip, 8, height, oc_##isa.vectors);                    \
+        if (height <= oc_##isa.rows) oc_blocks_tile(&oc_##isa, strip, height, oc_##isa.vectors);                       \
     }
 #define OC_BLOCKS_WIDTH(isa, width, unpacker)                                                                          \
     OC_FUNCTION void oc_blocks_##isa##_int##width##_row(oc_blocks_strip *strip) {                                      \
-        oc_blocks_tile(&oc_##isa, strip, width, 1, OC_MOST_TILE_VECTORS);                                              \
+        oc_blocks_row(&oc_##isa, strip, width);                                                                        \
     }                                                                                                                  \
     OC_INLINE oc_blocks_kernels oc_blocks_##isa##_int##width(void) {                                                   \
         return (oc_blocks_kernels){width, oc_##isa.rows, oc_##isa.vectors * OC_LANES, unpacker,                        \

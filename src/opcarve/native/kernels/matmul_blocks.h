@@ -7,6 +7,7 @@
 enum {
     OC_BLOCKS_ROWS = 192,   /* Rows that share one unpacking of their weights. */
     OC_BLOCKS_AT_ONCE = 16, /* Unpacked, this many of a task's blocks take 66 KiB. */
+    OC_ROW_COLUMNS = 32,
 };
 
 typedef struct {
@@ -20,14 +21,16 @@ typedef struct {
     int64_t block_rows, row_blocks;
 } oc_matmul_blocks_job;
 
-OC_INLINE void oc_blocks_one_row(const oc_matmul_blocks_job *job, oc_blocks_strip strip) {
-    const int width = OC_MOST_TILE_VECTORS * OC_LANES;
-    strip.blocks = job->blocks;
-    for (int column = 0; column < OC_BLOCKS_COLUMNS; column += width) {
-        job->kernels.one_row(&strip);
-        strip.panels += width / OC_PANEL * strip.panel_stride;
-        strip.sums += width;
+/* A task of a single row is narrower, so that the threads of a small layer finish together. */
+OC_FUNCTION void oc_blocks_row_task(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
+    const oc_matmul_blocks_job *job = argument;
+    const int64_t first = task * OC_ROW_COLUMNS, columns = oc_min(OC_ROW_COLUMNS, job->columns - first);
+    const float *row = job->left(frame, 0, 0), *panels = job->right(frame, 0);
+    for (int64_t column = 0; column < columns; column += OC_PANEL) {
+        const float *panel = panels + (first + column) / OC_PANEL * job->panel_stride;
+        job->kernels.one_row(&(oc_blocks_strip){&row, .blocks = job->blocks, .panels = panel, .sums = scratch + column});
     }
+    job->finish(frame, &(oc_tile){scratch, 0, 0, 0, 1, first, columns});
 }
 
 /* Multiplies every row of the task by the strip's blocks. Each strip of `last` blocks is finished while in cache. */
@@ -65,12 +68,6 @@ OC_FUNCTION void oc_matmul_blocks_task(oc_frame *frame, const void *argument, in
     const float *stored = (const float *)job->right(frame, 0) + tile.column / OC_PANEL * job->panel_stride;
     oc_blocks_strip strip = {.rows = rows, .panels = stored, .panel_stride = job->panel_stride,
                              .zero_point = 1 << (kernels->bits - 1), .sums = scratch};
-    if (tile.rows == 1) {
-        memset(scratch, 0, OC_BLOCKS_COLUMNS * sizeof(float));
-        oc_blocks_one_row(job, strip);
-        job->finish(frame, &tile);
-        return;
-    }
 
     /* The tiles share out the prefetching of the next columns' weights. */
     const int64_t stored_bytes = OC_BLOCKS_COLUMNS / OC_PANEL * job->panel_stride * (int64_t)sizeof(float);
@@ -95,13 +92,19 @@ OC_FUNCTION void oc_matmul_blocks_task(oc_frame *frame, const void *argument, in
 
 OC_SHARED void oc_run_blocks_tasks(oc_frame *frame, oc_matmul_blocks_job *job) {
     if (job->rows <= 0) return;
-    const int64_t column_blocks = oc_ceil_divide(job->columns, OC_BLOCKS_COLUMNS);
-    const int64_t even_rows = oc_ceil_divide(job->rows, oc_ceil_divide(job->rows, OC_BLOCKS_ROWS));
-    job->block_rows = oc_ceil_divide(even_rows, job->kernels.tallest) * job->kernels.tallest;
-    job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);
     const double work = (double)oc_max(job->rows, 4) * (double)job->columns * (double)(job->blocks * OC_BLOCK);
-    frame->run(frame, oc_matmul_blocks_task, job, job->row_blocks * column_blocks,
-               work > 2.0 * OC_WORTH_SHARING * OC_LANES);
+    const bool shared = work > 2.0 * OC_WORTH_SHARING * OC_LANES;
+    if (job->rows == 1) {
+        frame->run(frame, oc_blocks_row_task, job, oc_ceil_divide(job->columns, OC_ROW_COLUMNS), shared);
+        return;
+    }
+    const int64_t column_blocks = oc_ceil_divide(job->columns, OC_BLOCKS_COLUMNS);
+    /* Threads need several tasks each to finish together, but a block needs rows enough to repay its weights. */
+    const int64_t wanted = frame->threads > 1 ? oc_ceil_divide(8 * frame->threads, column_blocks) : 1;
+    const int64_t row_blocks = oc_max(oc_ceil_divide(job->rows, OC_BLOCKS_ROWS), oc_min(wanted, job->rows / 32));
+    job->block_rows = oc_ceil_divide(job->rows, row_blocks * job->kernels.tallest) * job->kernels.tallest;
+    job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);
+    frame->run(frame, oc_matmul_blocks_task, job, job->row_blocks * column_blocks, shared);
 }
 
 OC_INLINE void oc_matmul_blocks(oc_frame *frame, oc_matmul_blocks_job *job) {

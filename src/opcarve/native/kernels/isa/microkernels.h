@@ -49,8 +49,8 @@ OC_INLINE void oc_add_word_products(const oc_int8_isa *isa, oc_int32_tile sums, 
 
 enum { OC_WORDS_PER_TURN = 4 };
 
-/* The inner loop of an int8 matmul, over a multiple of OC_WORDS_PER_TURN words. Each turn prefetches a line at
- * `*ahead`, and advances that by `ahead_step`. */
+/* The inner loop of an int8 matmul, over a multiple of OC_WORDS_PER_TURN words. Each turn prefetches the next
+ * `ahead_step` bytes at `*ahead`. */
 OC_INLINE void oc_add_int8_products(const oc_int8_isa *isa, oc_int32_tile sums, oc_int8_operands operands,
                                     uintptr_t *ahead, uintptr_t ahead_step, int rows, int vectors) {
     if (isa->matrix_products && rows % 2 == 0) {
@@ -59,6 +59,8 @@ OC_INLINE void oc_add_int8_products(const oc_int8_isa *isa, oc_int32_tile sums, 
     }
     _Pragma("GCC unroll 1") for (int64_t first = 0; first < operands.words; first += OC_WORDS_PER_TURN) {
         __builtin_prefetch((const void *)*ahead, 0, 2);
+        for (uintptr_t more = OC_LINE_BYTES; __builtin_expect(more < ahead_step, 0); more += OC_LINE_BYTES)
+            __builtin_prefetch((const void *)(*ahead + more), 0, 2);
         *ahead += ahead_step;
         OC_UNROLL for (int word = 0; word < OC_WORDS_PER_TURN; word++) {
             const float *line = operands.panels + (first + word) * OC_PANEL;
