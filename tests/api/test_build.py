@@ -79,7 +79,8 @@ def test_the_c_compiles_without_warnings(demo, tmp_path, compiler):
         shutil.copy(path, tmp_path / name)
     every = tmp_path / "every.c"
     need_a_builds_own_types = ("runner.h", "choice.h", "generate.h")
-    includes = [f'#include "{path}"' for path in tmp_path.glob("*.h") if path.name not in need_a_builds_own_types]
+    paths = [path for path in tmp_path.glob("*.h") if not path.name.startswith("isa_")]  # microkernels.h adds those.
+    includes = [f'#include "{path}"' for path in paths if path.name not in need_a_builds_own_types]
     every.write_text("\n".join(["#define _GNU_SOURCE", *includes, ""]))
     flags = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS]
     for source in (every, "model.c", "model_kernels.c", "model_run.c"):

@@ -132,5 +132,5 @@ def test_damaged_weights_are_refused_or_run_within_bounds(folder):
     flipped = [weights[:at] + bytes([weights[at] ^ 0x80]) + weights[at + 1 :] for at in range(len(weights))]
     cut = [weights[:length] for length in (0, 1, 63, 64, 65, len(weights) - 1)]
     _, said = read_all(folder, [*flipped, *cut, weights + b"\0", *(mutated(weights, rng) for _ in range(500))])
-    for message in ("is truncated or is not a weights file", "is from another build", "is out of range"):
+    for message in ("is truncated, damaged or no weights file", "is from another build", "is out of range"):
         assert message in said

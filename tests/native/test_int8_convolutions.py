@@ -13,6 +13,7 @@ from native.quantised_layers import GEOMETRIES, QuantisedConvolution
 from native.test_kernels import CPUS
 from opcarve.errors import VerificationError
 from opcarve.native.kernels import convolution_int8
+from opcarve.native.passes.pipeline import watching
 from opcarve.native.precision.ranges import Spread
 from opcarve.render.build import print_build
 
@@ -98,6 +99,32 @@ def test_activations_stay_levels_from_layer_to_layer(tmp_path):
     # Besides the convolutions: rounding the input, padding it, the pooling and the mean.
     assert [kind for kind in kinds(network) if "int8" not in kind] == ["pointwise"] * 2 + ["reduction"] * 2
     assert 1e-4 < relative_error(network, model, torch.randn(3, 3, 32, 32)) < 0.02
+
+
+class Excited(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = unit(3, 32, 3), unit(32, 16, 1)
+        self.gate = nn.Sequential(nn.Conv2d(32, 8, 1), nn.ReLU(), nn.Conv2d(8, 32, 1), nn.Sigmoid())
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x * self.gate(x.mean((2, 3), keepdim=True))).mean((2, 3))
+
+
+@pytest.mark.parametrize("model", [Blocks, Excited])
+def test_shortcuts_and_squeezed_tensors_stay_levels(tmp_path, model):
+    torch.manual_seed(0)
+    example, *samples = pictures(5)
+    images = []
+
+    def note_floats(name, program):
+        stored = [kernel.out for kernel in program.kernels] if name == "schedule" else []
+        images.extend(out for out in stored if out.dtype == torch.float32 and len(out.shape) == 4 and out.shape[2] > 1)
+
+    with watching(note_floats):
+        opcarve.build(model().eval(), example, out=tmp_path, precision="int8", samples=samples)
+    assert len(images) == 1  # Only the last convolution, which the mean reads, writes an image of floats.
 
 
 def test_transposed_convolutions_run_on_levels_phase_by_phase(tmp_path):

@@ -18,6 +18,7 @@ from native.test_verify import sabotage  # noqa: F401 - a fixture.
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision
 from opcarve.native.precision.equalisation import equalise
+from opcarve.native.toolchain.compilers import has_fast_bfloat16
 
 R = torch.randn
 
@@ -239,8 +240,15 @@ def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, sabotag
         opcarve.build(model, (R(1, 2, 40, 32),), out=tmp_path, precision="bfloat16")
 
 
+def test_a_float32_build_says_what_bfloat16_would_offer_where_it_is_faster(tmp_path):
+    model, example = nn.Linear(1024, 1024).eval(), (torch.randn(4, 1024),)
+    advice = opcarve.build(model, example, out=tmp_path).advice
+    assert ["bfloat16 would use it for 100%" in line for line in advice] == ([True] if has_fast_bfloat16() else [])
+    assert opcarve.build(model, example, out=tmp_path, cpu="x86-64-v2").advice == ()
+
+
 class Heads(nn.Module):
-    """Like T5's attention, it has a learnt bias, and views a result that eager leaves with its rows before its heads."""
+    """Like T5's attention, it has a learnt bias, and views a result that eager lays out with rows before heads."""
 
     def __init__(self):
         super().__init__()

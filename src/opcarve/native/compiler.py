@@ -20,8 +20,9 @@ from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.kernels.formats import PRECISIONS
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.precision.allocation import allocator_for, over_budget
+from opcarve.native.precision.bfloat16 import advice_for_float32
 from opcarve.native.precision.convolutions import advice_without_samples
-from opcarve.native.toolchain.compilers import Toolchain
+from opcarve.native.toolchain.compilers import Toolchain, has_fast_bfloat16
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
 from opcarve.native.verify.questions import questions_for
@@ -206,6 +207,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         write_checksums(folder, written.files)
     if settings.task and model_name(settings.model) != settings.model:
         remember_model(written.identity, settings.model)
+    offers_bfloat16 = settings.arithmetic.has_bfloat16 and has_fast_bfloat16() and not settings.arithmetic.is_narrow
     return BuildResult(
         ok=True,
         model=settings.model,
@@ -226,6 +228,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         variants=len(entries) - len(written.signatures),
         holes=written.holes,
         memory_bytes=written.memory_bytes,
+        advice=advice_for_float32(written.weights) if offers_bfloat16 else (),
     )
 
 

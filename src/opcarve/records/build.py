@@ -134,6 +134,8 @@ class BuildResult(Tabular):
     """The sizes within the dynamic ranges that the build refuses, with the reasons."""
     memory_bytes: int = 0
     """The header's `NAME_MEMORY_BYTES`: all that a context on one thread needs, with its state and its arena."""
+    advice: tuple[str, ...] = ()
+    """Other options that would make this build faster on this machine."""
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ def print_build(result: BuildResult) -> None:
         *([("variants", f"{result.variants} more, for other sizes")] if result.variants else []),
         *(("hole", line) for line in result.holes),
         *_verification_rows(result.verification, "," in result.cpu),
+        *(("advice", textwrap.fill(line, 100)) for line in result.advice),
     ]
     machine = result.cpu if result.target == this_machine() else f"{result.target} ({result.cpu})"
     out = console()

@@ -7,6 +7,7 @@
 
 #include "microkernels.h"
 #include "quantize_blocks.h"
+#include "tile_shapes.h"
 
 enum {
     OC_BLOCKS_COLUMNS = 64, /* The widest tile, and the distance between two rows of sums. */

@@ -32,22 +32,22 @@ typedef struct {
 #define OC_EACH_ROW OC_UNROLL for (int row = 0; row < rows; row++)
 #define OC_EACH_VECTOR OC_UNROLL for (int each = 0; each < vectors; each++)
 
-/* The products of one tap. It leaves `filters` and `ahead` at the next. */
-#define OC_ADD_TAP(pixel)                                                                                              \
+/* The products of one tap. Each panel reads `panel_channels` further on. It leaves `filters` and `ahead` at the next. */
+#define OC_ADD_TAP(pixel, panel_channels)                                                                              \
     for (int64_t word = 0;;) {                                                                                         \
         oc_mask weights[4];                                                                                            \
         __builtin_prefetch((const void *)ahead, 0, 2);                                                                 \
         OC_EACH_VECTOR weights[each] = (oc_mask)oc_load(filters + oc_in_panels(each * OC_LANES, lines), OC_LANES);     \
-        OC_EACH_ROW {                                                                                                  \
-            const oc_mask levels = oc_splat_word((pixel) + 4 * word);                                                  \
-            OC_EACH_VECTOR sums[row][each] = isa->dot(sums[row][each], levels, weights[each]);                         \
+        OC_EACH_ROW OC_EACH_VECTOR {                                                                                   \
+            const oc_mask levels = oc_splat_word((pixel) + each * OC_LANES / OC_PANEL * (panel_channels) + 4 * word);  \
+            sums[row][each] = isa->dot(sums[row][each], levels, weights[each]);                                        \
         }                                                                                                              \
         filters += OC_PANEL, ahead += ahead_step;                                                                      \
         if (++word == words) break;                                                                                    \
     }
 
 /* A strip's sums, into the tile. Nothing else is in this function, since GCC would spill the sums to make room for it. */
-OC_INLINE void oc_window_strip(oc_level_block *block, const int rows, const int vectors, const oc_int8_isa *isa) {
+OC_INLINE void oc_window_strip(oc_level_block *block, int64_t panel_channels, const int rows, const int vectors, const oc_int8_isa *isa) {
     const int64_t words = block->words, lines = block->lines, first_channel = block->first_channel;
     const uintptr_t ahead_step = block->ahead_step;
     uintptr_t ahead = block->ahead;
@@ -58,7 +58,7 @@ OC_INLINE void oc_window_strip(oc_level_block *block, const int rows, const int 
     do {
         OC_EACH_ROW pixels[row] = table[row] + first_channel;
         table += OC_LEVEL_ROWS;
-        OC_ADD_TAP(pixels[row])
+        OC_ADD_TAP(pixels[row], panel_channels)
     } while (filters < end);
     block->ahead = ahead;
     float *const tile = block->tile;
@@ -75,7 +75,7 @@ OC_INLINE void oc_point_strip(oc_level_block *block, int64_t first, const int ro
     const uint8_t *const image = block->image + first * channels + block->first_channel;
     oc_mask sums[OC_LEVEL_ROWS][4];
     OC_EACH_ROW OC_EACH_VECTOR sums[row][each] = block->first_sums[each];
-    OC_ADD_TAP(image + row * channels)
+    OC_ADD_TAP(image + row * channels, 0)
     block->ahead = ahead;
     oc_vector x[OC_LEVEL_ROWS][4];
     OC_EACH_VECTOR OC_EACH_ROW x[row][each] = oc_scaled(sums[row][each], block->terms + oc_in_panels(each * OC_LANES, OC_TERM_LINES));
@@ -98,16 +98,21 @@ typedef struct {
 } oc_level_tiles;
 
 #define OC_STRIPS(isa, vectors)                                                                                        \
-    OC_FUNCTION void oc_tall_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, oc_##isa.rows, vectors, &oc_##isa); } \
-    OC_FUNCTION void oc_single_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, 1, vectors, &oc_##isa); } \
+    OC_FUNCTION void oc_tall_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, 0, oc_##isa.rows, vectors, &oc_##isa); } \
+    OC_FUNCTION void oc_single_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, 0, 1, vectors, &oc_##isa); } \
+    OC_FUNCTION void oc_tall_groups_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, OC_PANEL, oc_##isa.rows, vectors, &oc_##isa); } \
+    OC_FUNCTION void oc_single_groups_##isa##_##vectors(oc_level_block *block) { oc_window_strip(block, OC_PANEL, 1, vectors, &oc_##isa); } \
     OC_FUNCTION void oc_point_##isa##_##vectors(oc_level_block *block, int64_t first) { oc_point_strip(block, first, oc_##isa.rows, vectors, &oc_##isa); }
 #define OC_LEVEL_TILES(isa) OC_STRIPS(isa, 1) OC_STRIPS(isa, 2) OC_STRIPS(isa, 4)
 OC_INT8_ISAS(OC_LEVEL_TILES)
 
 /* Inlined where `range` is a constant, so the library keeps only the tiles that the model can use. */
-OC_INLINE oc_level_tiles oc_choose_level_tiles(const oc_frame *frame, oc_int8_range range) {
+OC_INLINE oc_level_tiles oc_choose_level_tiles(const oc_frame *frame, oc_int8_range range, bool group_per_panel) {
 #define OC_WIDTHS(kind, isa) {kind##_##isa##_1, kind##_##isa##_2, oc_##isa.vectors == 4 ? kind##_##isa##_4 : NULL}
 #define OC_TRY(isa)                                                                                                    \
+    if (group_per_panel && oc_int8_isa_suits(&oc_##isa, frame, range))                                                 \
+        return (oc_level_tiles){oc_##isa.rows, oc_##isa.vectors, oc_##isa.bias, OC_WIDTHS(oc_tall_groups, isa),        \
+                                OC_WIDTHS(oc_single_groups, isa), {NULL}};                                             \
     if (oc_int8_isa_suits(&oc_##isa, frame, range))                                                                    \
         return (oc_level_tiles){oc_##isa.rows, oc_##isa.vectors, oc_##isa.bias, OC_WIDTHS(oc_tall, isa),               \
                                 OC_WIDTHS(oc_single, isa), OC_WIDTHS(oc_point, isa)};
@@ -180,7 +185,7 @@ OC_SHARED void oc_level_rows(oc_frame *frame, oc_level_block *blocks, int count,
     oc_level_block *block = blocks;
     const oc_sweep down = block->job->down, across = block->job->across;
     const int height = tiles->rows;
-    const bool is_point = block->lines == block->words && down.stride * across.stride == 1 && down.before == 0 && across.before == 0 &&
+    const bool is_point = tiles->point[0] && block->lines == block->words && down.stride * across.stride == 1 && down.before == 0 && across.before == 0 &&
                           down.input == down.output && across.input == across.output && block->to.ending != OC_TO_FLOATS;
     oc_cursor at = {first, 0, 0, 0};
     for (bool is_placed = false; at.number < end;) {
@@ -233,10 +238,10 @@ OC_FUNCTION void oc_level_task(oc_frame *frame, const void *argument, int64_t ta
     int count = 0;
     for (block.group = first_group; block.group < end_group; block.group++) {
         const float *filters = job->filters(frame, block.group), *terms = job->terms(frame, block.group);
-        block.first_channel = block.group * (job->channels / job->batches);
         for (block.column = start; block.column < end; block.column += block.columns) {
             block.size = (int)oc_min(tiles->vectors, oc_ceil_divide(end - block.column, OC_LANES)) / 2;
             block.columns = oc_min(OC_LANES << block.size, end - block.column);
+            block.first_channel = job->group_per_panel ? block.column & -OC_PANEL : block.group * (job->channels / job->batches);
             block.filters = filters + oc_in_panels(block.column, lines);
             block.terms = terms + oc_in_panels(block.column, OC_TERM_LINES);
             block.ahead = (uintptr_t)block.filters + (uintptr_t)(4 * lines * most * oc_padded(block.columns));
@@ -277,7 +282,7 @@ OC_SHARED void oc_run_level_tasks(oc_frame *frame, const oc_levels_job *job, con
 }
 
 OC_INLINE void oc_convolution_int8(oc_frame *frame, const oc_levels_job *job) {
-    const oc_level_tiles tiles = oc_choose_level_tiles(frame, job->range);
+    const oc_level_tiles tiles = oc_choose_level_tiles(frame, job->range, job->group_per_panel);
     oc_run_level_tasks(frame, job, &tiles);
 }
 

@@ -61,6 +61,8 @@ def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
         image = views.pad(image, (0, *window.before, 0), (batch, height, width + spare, channels), step.grid.zero)
         window = replace(window, before=[0, 0], size=[window.size[0], 1] if stored_as.run == "line" else window.size)
     words = -(-run // 4)
+    matrices, columns = stored_as.words.shape[:2]
+    group_per_panel = matrices > 1 and columns == run == PANEL
     tile, pointers = _C["OC_LEVEL_COLUMNS"], 2 * product(window.size)  # A pointer takes the room of two floats.
     scratch = _C["OC_LEVEL_ROWS"] * (tile + pointers) + image.shape[3] // 4 + words + 1
     return Call(
@@ -70,7 +72,7 @@ def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
         window=window,
         words=words,
         scratch=scratch,
-        more={"block": 0},
+        more={"block": 0, "group_per_panel": int(group_per_panel)},
     )
 
 
@@ -149,7 +151,7 @@ def _expand(step: LevelConvolution) -> Buffer:
 
 def launch(step: LevelConvolution, call: Call, terms: Buffer) -> Buffer:
     assert step.weight and step.packed
-    groups = step.packed.shape[0]
+    groups = 1 if call.more.get("group_per_panel") else step.packed.shape[0]
     columns = step.filters.shape[0] // groups
     out = Buffer(step.shape(), step.dtype(), order=(0, *range(2, 2 + len(step.area)), 1))
     window = call.window

@@ -14,6 +14,7 @@ typedef struct {
     int64_t words;    /* Of four weights, at each tap. */
     int64_t block;    /* How many pixels a driver takes at once. */
     int zero;         /* The image's level for 0, which is also what lies around it. */
+    bool group_per_panel; /* The groups, of a panel in and out, are taken as one, so that a tile spans several. */
     oc_int8_range range; /* Of the weights. */
     oc_matrix_at *image, *filters;
     oc_matrix_at *terms; /* For each panel of outputs: the sums of their weights, their scales and their shifts. */

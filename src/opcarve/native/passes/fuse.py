@@ -3,6 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
+import torch
+
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, Var, example, flatten, product, stride, total, unflatten
 from opcarve.native.ir.origins import Origin
@@ -71,16 +73,21 @@ def _is_optional(step: Step) -> bool:
     return not (isinstance(step, Kernel) and step.out.pinned and isinstance(step.store.value, Checked))
 
 
+def _is_free_to_repeat(kernel: Kernel) -> bool:
+    """Views and constants are, and so is short arithmetic on indices or on one byte, such as dequantisation."""
+    operations = _operations(kernel.store.value)
+    if operations == 0:
+        return True
+    loaded_dtypes = [load.buffer.dtype for load in kernel.loads()]
+    return operations <= 4 and loaded_dtypes in ([], [torch.uint8]) and not _reduces(kernel.store.value)
+
+
 def inline_views(program: Program) -> None:
-    """Views, constants and short arithmetic on indices cost nothing to repeat, so every reader takes them."""
+    """Give every reader its own copy of each loop that costs less to repeat than to store."""
     views: dict[Buffer, Kernel] = {}
     for kernel in program.kernels:
         _inline(views, kernel)
-        operations = _operations(kernel.store.value)
-        free_to_repeat = operations == 0 or (
-            operations <= 4 and not kernel.loads() and not _reduces(kernel.store.value)
-        )
-        if _movable(kernel) and free_to_repeat:
+        if _movable(kernel) and _is_free_to_repeat(kernel):
             views[kernel.store.out] = kernel
     remove_dead(program)
 

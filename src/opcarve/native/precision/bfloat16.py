@@ -16,6 +16,21 @@ from opcarve.native.ir.weights import Weights
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
 from opcarve.native.kernels.formats.halves import Halves
 
+FEWEST_ADVISED = 1_000_000
+"""A model with fewer weights to multiply than this gains too little from bfloat16 to be told of it."""
+
+
+def advice_for_float32(weights: Weights) -> tuple[str, ...]:
+    """Say what `--precision bfloat16` would offer a float32 build, on a CPU that multiplies it faster."""
+    eligible = sum(weight.tensor.numel() for weight in weights if BFLOAT16_PAIRS.takes(weight))
+    if eligible < FEWEST_ADVISED:
+        return ()
+    share = eligible / sum(weight.tensor.numel() for weight in weights)
+    return (
+        "this CPU multiplies bfloat16 up to twice as fast as float32; --precision bfloat16 would use it for "
+        f"{share:.0%} of the weights and halve their size, with errors of about 1%",
+    )
+
 
 def _is_whole_node(reading: Reading) -> bool:
     """Whether the step multiplies an argument of its node, and is the node's only product."""

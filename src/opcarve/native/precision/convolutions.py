@@ -23,6 +23,7 @@ from opcarve.native.kernels.convolution import without_padding
 from opcarve.native.kernels.formats.filters import Int8Filters, can_hold
 from opcarve.native.kernels.formats.int8 import not_finite
 from opcarve.native.precision.filters import DEEPEST_COMPENSATED, compensated, nearest_levels
+from opcarve.native.precision.junctions import junctions
 from opcarve.native.precision.ranges import Choice, Spread
 from opcarve.native.precision.sensitivity import Sensitivity
 from opcarve.reference.samples import Sample
@@ -35,6 +36,8 @@ EVENING_PAYS_BELOW = 0.6
 """Evening the channels out moves some error into the weights, and must take the harm down to this share."""
 NEGLIGIBLE_SHARE = 0.001
 """Of all the harm. A weight that does less is simply rounded to its nearest levels."""
+JUNCTIONS_SHARE = 0.5
+"""Of the convolutions' harm: what keeping other tensors as levels may add. The error then grows by at most 22%."""
 PRODUCTS_AN_ELEMENT = 32
 """Moving an element as a float and not as a level takes about as long as this many products in float."""
 
@@ -78,6 +81,17 @@ class _Image:
     @property
     def measured(self) -> Node:
         return self.pooled or self.node
+
+
+@dataclass(eq=False, kw_only=True)
+class _Junction:
+    """A convolution's result that may be kept as levels, though no convolution reads it (junctions.py)."""
+
+    lowered: Lowered
+    node: Node
+    weight: Weight
+    elements: int
+    spread: Spread
 
 
 def _producer(lowered: Lowered, node: Node) -> Map | None:
@@ -130,6 +144,7 @@ class Calibration:
 
     def __init__(self, entries: Mapping[str, Lowered], samples: Sequence[Sample]) -> None:
         self._images: list[_Image] = []
+        self._junctions: list[_Junction] = []
         spreads: dict[object, Spread] = defaultdict(Spread)
         for name, lowered in entries.items():
             entry = lowered.variant_of or name
@@ -146,7 +161,21 @@ class Calibration:
                 uses[first := next(iter(image.readers)).weight] += 1
                 image.spread = spreads[entry, first, uses[first]]
             self._images += images
+            for node, step in junctions(lowered) if images else ():
+                if step.weight and _producer(lowered, node):
+                    uses[step.weight] += 1
+                    spread = spreads[entry, step.weight, "result", uses[step.weight]]
+                    self._junctions.append(
+                        _Junction(
+                            lowered=lowered,
+                            node=node,
+                            weight=step.weight,
+                            elements=example(step.out.count),
+                            spread=spread,
+                        )
+                    )
         self.watched = {image.measured: image.spread for image in self._images}
+        self.watched |= {junction.node: junction.spread for junction in self._junctions}
         weights = {weight for image in self._images for weight in image.weights}
         self.patched = [weight for weight in weights if weight.depth <= DEEPEST_COMPENSATED]
 
@@ -188,7 +217,19 @@ class Calibration:
                 weight.format = formats[weight]
             if image.readers:
                 _round(image, choices[image.spread])
+        self._round_junctions(harms, most_harm)
         return harms
+
+    def _round_junctions(self, harms: dict[Weight, float], most_harm: float) -> None:
+        """Takes those with the least harm for their size first, while the allowance lasts. `harms` takes on theirs."""
+        allowance = min(JUNCTIONS_SHARE * sum(harms.values()), most_harm - sum(harms.values()))
+        possible = (junction for junction in self._junctions if junction.weight in harms)
+        choices = {junction: junction.spread.clipped() for junction in possible if not junction.spread.problem}
+        for junction in sorted(choices, key=lambda junction: choices[junction].harm / junction.elements):
+            if (choice := choices[junction]).harm <= allowance:
+                allowance -= choice.harm
+                harms[junction.weight] += choice.harm
+                _round_result(junction.lowered, junction.node, choice)
 
     def _possible(self) -> dict[Weight, list[Spread]]:
         """The weights of which every reader has an image with a range, each with those images' spreads."""
@@ -248,16 +289,23 @@ def _rounded(x: Buffer, choice: Choice) -> tuple[Quantize, Buffer]:
     return step, result_of(Dequantize(result_of(step), choice.grid))
 
 
+def _round_result(lowered: Lowered, node: Node, choice: Choice) -> None:
+    """Everything that reads the node then gets its rounded value."""
+    producer = _producer(lowered, node)
+    assert producer
+    out = producer.out
+    producer.store = replace(producer.store, out=Buffer(out.shape, out.dtype))
+    with inserting(lowered.program, lowered.program.steps.index(producer) + 1, producer):
+        step, rounded = _rounded(producer.out, choice)
+        assign(out, rounded)
+    lowered.roundings.append(Rounding(node=node, step=step, place="result", factors=choice.factors))
+
+
 def _round(image: _Image, choice: Choice) -> None:
-    program, roundings = image.lowered.program, image.lowered.roundings
-    if image.is_shared and (producer := _producer(image.lowered, image.measured)):
-        out = producer.out
-        producer.store = replace(producer.store, out=Buffer(out.shape, out.dtype))
-        with inserting(program, program.steps.index(producer) + 1, producer):
-            step, rounded = _rounded(producer.out, choice)
-            assign(out, rounded)
-        roundings.append(Rounding(node=image.measured, step=step, place="result", factors=choice.factors))
+    if image.is_shared:
+        _round_result(image.lowered, image.measured, choice)
         return
+    program, roundings = image.lowered.program, image.lowered.roundings
     first = next(iter(image.readers))
     with inserting(program, program.steps.index(first), first):
         step, rounded = _rounded(image.buffer, choice)

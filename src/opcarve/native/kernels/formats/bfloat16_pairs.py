@@ -12,6 +12,7 @@ from opcarve.native.ir.values import Value
 from opcarve.native.ir.weights import ByElement, Weight
 from opcarve.native.kernels.driver import fit_float32
 from opcarve.native.kernels.formats.halves import obstacle_to
+from opcarve.native.kernels.formats.winograd import Winograd
 
 
 def _multiplies_pairs(step: Computation) -> bool:
@@ -29,6 +30,9 @@ class Bfloat16Pairs(ByElement):
     dtype = torch.bfloat16
 
     def suits(self, weight: Weight) -> bool:
+        # Winograd's convolution in float32 needs a quarter of the products, where bfloat16 only halves their time.
+        if Winograd(4).suits(weight):
+            return False
         products = [step for step in weight.readers if not isinstance(step, Embedding)]
         return weight.tensor.dtype == torch.float32 and bool(products) and all(map(_multiplies_pairs, products))
 
