@@ -247,6 +247,23 @@ def test_a_float32_build_says_what_bfloat16_would_offer_where_it_is_faster(tmp_p
     assert opcarve.build(model, example, out=tmp_path, cpu="x86-64-v2").advice == ()
 
 
+class ThroughACache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.loud, self.quiet = nn.Linear(64, 64), nn.Linear(64, 64)
+        self.register_buffer("cache", torch.zeros(8, 64, dtype=torch.float16))
+
+    def forward(self, x):
+        self.cache[:4] = self.loud(x) + 0.01 * self.quiet(x)
+        return self.cache.float()
+
+
+def test_calibration_follows_errors_through_a_write_to_state(tmp_path):
+    torch.manual_seed(0)
+    result = opcarve.build(ThroughACache(), (torch.randn(4, 64),), out=tmp_path, precision="int8")
+    assert {weight.name: weight.error_share for weight in result.weights}["quiet"] < 0.001
+
+
 class Heads(nn.Module):
     """Like T5's attention, it has a learnt bias, and views a result that eager lays out with rows before heads."""
 

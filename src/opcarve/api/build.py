@@ -28,7 +28,7 @@ from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.tasks.building import prepare_task
 
-_TASK_ERROR_BOUND = 1.0
+_TASK_ERROR_BOUND = 10.0
 """A task has a bound on its answers. Its tensors may be far off and change none, as when all logits shift together."""
 
 

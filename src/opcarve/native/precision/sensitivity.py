@@ -93,6 +93,8 @@ class _Run(Interpreter):
             while pytree.tree_leaves(self._body(condition, [*carried, *operands]))[0]:
                 carried = self._body(body, [*carried, *operands])
             return carried
+        if node.target is torch.ops.aten.copy.default:  # A write to a KV cache. Only the in-place form has a gradient.
+            return torch.empty_like(args[0]).copy_(args[1])
         # With gradients, attention takes another kernel, whose result has other strides than were traced.
         result = args[0].reshape(args[1]) if node.target in _VIEWS else super().run_node(node)
         if (reading := self._readings.get(node)) and result.is_floating_point() and result.numel():

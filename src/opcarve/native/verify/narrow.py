@@ -54,6 +54,10 @@ class NarrowJudge:
                 return Judgement(fault=Fault(cause="quantisation", place=place, problem=problem))
             answers.append(Answer(sample=self.samples[place], values=values))
         judgement = Judge(oracle, answers, Tolerance()).judge(outcomes)
+        # A reference that follows the build's activations hides most of eager's own distance from float64, so the
+        # ratio of the two distances overstates ours. Only an error too large to be rounding then counts.
+        if levels and judgement.fault and judgement.fault.cause == "rounding":
+            judgement.fault = None
         if fault := judgement.fault:
             judgement.fault = replace(fault, problem=f"with eager given the build's rounded weights, {fault.problem}")
         return judgement

@@ -145,7 +145,9 @@ class _Change:
             return x
         taken = taken.reshape(wide.shape)
         allowed = steps / 2 + self.rtol * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt())
-        chosen = torch.where((taken - wide).abs() <= allowed, taken, wide)
+        # Only what a rounding cannot explain is left as a difference, so a near miss does not grow into a whole step.
+        nearest = taken.to(wide.dtype).clamp(wide - allowed, wide + allowed)
+        chosen = torch.where(nearest.isfinite(), nearest, wide)
         if not rounded.by_element:
             chosen = chosen.masked_fill(~wide.isfinite().all(-1, keepdim=True), torch.nan)
         return rounded.restore(chosen)
