@@ -97,7 +97,7 @@ def quantise_for_peers(name, samples, folder):
     """As ONNX Runtime advises for x86: QDQ, unsigned activations, and signed weights with a scale for each channel."""
     from onnxruntime import quantization
 
-    from opcarve.vendors.onnx import exporters
+    from opcarve.operators.vendors.onnx import exporters
 
     class Reader(quantization.CalibrationDataReader):
         feeds = iter({"x": x} for x in samples)
@@ -146,7 +146,7 @@ def opened(runtime, path, threads):
     if runtime == "opcarve":
         return opcarve.load(path, threads=threads)
     if runtime == "openvino":
-        from opcarve.vendors.openvino import open_request
+        from opcarve.operators.vendors.openvino import open_request
 
         request = open_request(path, threads)
         return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]

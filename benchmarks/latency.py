@@ -10,7 +10,7 @@ from latency_results import Results, markdown, summary
 from models import CASES
 
 import opcarve
-from opcarve.files import write_text
+from opcarve.common.files import write_text
 from opcarve.render.bench import print_bench
 from opcarve.render.document import plain
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from models import CASES, TIMED, UNTUNED
 
 from opcarve.benchmarking.peer import PEERS
+from opcarve.common.files import write_text
+from opcarve.common.records.bench import MAX_CONTENTION, OURS
 from opcarve.errors import InputError, first_line
-from opcarve.files import write_text
-from opcarve.records.bench import MAX_CONTENTION, OURS
 from opcarve.render.bench import duration
 from opcarve.render.check import counted
 from opcarve.render.terminal import byte_size

@@ -14,8 +14,8 @@ import transformers
 from models import MODELS
 
 import opcarve
-from opcarve.compare import compare
-from opcarve.worker import Worker
+from opcarve.common.compare import compare
+from opcarve.common.worker import Worker
 
 MINILM, SHAPES = MODELS["minilm"]
 NAME = MINILM.removeprefix("hf:")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import opcarve
-from opcarve.vendors.pytorch.torchgen import run_generator
+from opcarve.operators.vendors.pytorch.torchgen import run_generator
 
 FILES = ("RegisterBackendSelect.cpp", "RegisterSchema.cpp")
 FLAGS = ("-std=c++20", "-Os", "-DAT_PER_OPERATOR_HEADERS", f"-I{Path(torch.__file__).parent / 'include'}")

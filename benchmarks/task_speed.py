@@ -13,8 +13,8 @@ import speech
 from environments import HOME, python_of
 
 import opcarve
-from opcarve.cache import own_code
 from opcarve.cli.common import working
+from opcarve.common.cache import own_code
 from opcarve.render.bench import print_task_bench
 
 MINILM, WHISPER = "hf:sentence-transformers/all-MiniLM-L6-v2", "hf:openai/whisper-base"

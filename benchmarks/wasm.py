@@ -18,8 +18,8 @@ from models import MODELS
 
 import opcarve
 from opcarve.capture.model import capture
-from opcarve.compare import as_array, dtype_name
-from opcarve.vendors.onnx import exporters
+from opcarve.common.compare import as_array, dtype_name
+from opcarve.operators.vendors.onnx import exporters
 
 PEER = "onnxruntime-web@1.31.1"
 OPSETS = (20, 23)

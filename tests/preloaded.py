@@ -12,7 +12,7 @@ for name in ("build", "check", "metrics", "run_model", "select"):
     import_module(f"opcarve.api.{name}")
 import_module("opcarve.cli.app")
 for name in available("executorch.programs", "onnx.exporters", "onnx.runtime"):
-    import_module(f"opcarve.vendors.{name}")
+    import_module(f"opcarve.operators.vendors.{name}")
 speedups.apply()
 with warnings.catch_warnings(action="ignore"):
     speedups.warm_up()

@@ -61,7 +61,7 @@ def warm_up():
     """A first export imports hundreds of modules and fills tables, which each forked process would do for itself."""
     import torch
 
-    from opcarve.torch_private.onnx_registries import exporter_functions
+    from opcarve.common.torch_private.onnx_registries import exporter_functions
 
     torch.export.export(torch.nn.ReLU(), (torch.ones(2),)).run_decompositions()
     exporter_functions(20)

@@ -23,17 +23,17 @@ import opcarve
 from cases import tiny
 from opcarve.api import budgets
 from opcarve.capture.archive import open_archive
-from opcarve.catalog.snapshots import write_snapshot
+from opcarve.common.records.census import Kernel, Operator, Snapshot
 from opcarve.errors import InputError
-from opcarve.execution.packages import is_package
 from opcarve.native.toolchain.install import check_destination
-from opcarve.oplists.read import read_list
-from opcarve.records.census import Kernel, Operator, Snapshot
+from opcarve.operators.catalog.snapshots import write_snapshot
+from opcarve.operators.execution.packages import is_package
+from opcarve.operators.oplists.read import read_list
+from opcarve.operators.vendors.pytorch.torchscript import is_torchscript
 from opcarve.render.diff import print_diff
 from opcarve.render.document import to_json
 from opcarve.render.ops import print_ops
 from opcarve.runtime.npz import read_inputs
-from opcarve.vendors.pytorch.torchscript import is_torchscript
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 ABSENT = object()

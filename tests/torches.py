@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opcarve.torch_private.oldest import IS_2_12
+from opcarve.common.torch_private.oldest import IS_2_12
 
 IS_RECORDED = torch.__version__ == "2.13.0+cpu"
 """The build of torch whose counts and tables some tests hold."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opcarve.records.build import Verification
-    from opcarve.records.verdicts import Gap
+    from opcarve.common.records.build import Verification
+    from opcarve.common.records.verdicts import Gap
 
 
 class OpcarveError(Exception):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opcarve
-from opcarve.catalog.snapshots import read_snapshot, runs_on_cpu
+from opcarve.operators.catalog.snapshots import read_snapshot, runs_on_cpu
 from opcarve.render.census import Folding, folded, print_census
 from opcarve.render.document import to_json
 from torches import on_recorded_torch

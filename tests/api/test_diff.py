@@ -3,8 +3,8 @@ import json
 import pytest
 
 import opcarve
-from opcarve.catalog.snapshots import write_snapshot
-from opcarve.records.census import Kernel, Operator, Snapshot
+from opcarve.common.records.census import Kernel, Operator, Snapshot
+from opcarve.operators.catalog.snapshots import write_snapshot
 
 
 def saved(path, schema="a::f(Tensor x, int n=1) -> Tensor", keys=("CPU",), line=1):

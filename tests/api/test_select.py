@@ -12,8 +12,8 @@ from torchgen.selective_build.selector import SelectiveBuilder
 import opcarve
 from cases.edge_cases import CASES
 from opcarve.capture.model import capture
-from opcarve.torch_private.profiling import called_operators
-from opcarve.vendors.onnx import exporters
+from opcarve.common.torch_private.profiling import called_operators
+from opcarve.operators.vendors.onnx import exporters
 from torches import IS_RECORDED, executorch_case, with_executorch
 
 
@@ -151,7 +151,7 @@ def test_executorch_dtypes_include_scalars_and_promoted_operands(tmp_path):
 
 @with_executorch
 def test_executorch_primitives_come_with_dynamic_shapes_and_a_pte_reads_the_same(tmp_path):
-    from opcarve.vendors.executorch import programs
+    from opcarve.operators.vendors.executorch import programs
 
     model, args = CASES["oplist_view_becomes_prim"]()
     fixed = opcarve.select(model, args, runtime="executorch")

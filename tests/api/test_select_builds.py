@@ -11,8 +11,8 @@ import yaml
 import opcarve
 from cases import tiny
 from opcarve.capture.model import capture
-from opcarve.vendors.executorch.checkout import SUBMODULES, built_runners
-from opcarve.vendors.pytorch import torchgen
+from opcarve.operators.vendors.executorch.checkout import SUBMODULES, built_runners
+from opcarve.operators.vendors.pytorch import torchgen
 from torches import with_executorch
 
 
@@ -88,7 +88,7 @@ def test_a_tracers_dtypes_go_into_pytorchs_list(tmp_path):
 @pytest.mark.parametrize("value", [torch.arange(6).view(2, 3), torch.ones(0, 2), torch.tensor(1.5).bfloat16()])
 @with_executorch
 def test_a_tensor_survives_the_runners_files(value):
-    from opcarve.vendors.executorch import proof
+    from opcarve.operators.vendors.executorch import proof
 
     line, _, elements = proof._encoded(value).partition(b"\n")
     order = "".join(f" {axis}" for axis in range(value.dim())).encode()
@@ -102,7 +102,7 @@ def test_a_tensor_survives_the_runners_files(value):
 def test_a_reduced_runner_equals_eager_and_fails_without_one_operator(name, tmp_path, monkeypatch):
     from models import MODELS
 
-    from opcarve.vendors.executorch import proof
+    from opcarve.operators.vendors.executorch import proof
 
     checkout = Path(os.environ["EXECUTORCH_CHECKOUT"])
     monkeypatch.setenv("OPCARVE_CACHE_DIR", str(checkout.parent / "opcarve-cache"))

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from opcarve.common.records.bench import RuntimeResult
 from opcarve.errors import InputError
-from opcarve.records.bench import RuntimeResult
 from opcarve.render.document import plain
 
 

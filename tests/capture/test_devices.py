@@ -12,7 +12,7 @@ from torch._lazy import ts_backend
 import opcarve
 from cases.edge_cases import Fn
 from opcarve.capture.model import capture
-from opcarve.vendors.devices import try_calls
+from opcarve.operators.vendors.devices import try_calls
 
 
 @pytest.fixture(scope="module", autouse=True)

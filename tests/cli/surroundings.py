@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from opcarve.files import write_text
-from opcarve.worker import Worker
+from opcarve.common.files import write_text
+from opcarve.common.worker import Worker
 from processes import print_to
 
 _CAPABILITIES_VERSION = 0x20080522

@@ -11,7 +11,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.torch_private.oldest import IS_2_12
+from opcarve.common.torch_private.oldest import IS_2_12
 
 
 class Mixed(nn.Module):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from types import NoneType, UnionType
 
-from opcarve.records import (
+from opcarve.common.records import (
     bench,
     build,
     cache,
@@ -30,7 +30,7 @@ INTRODUCTION = """\
 # JSON fields
 
 What each command prints with `--json`, besides `format`. [formats.md](formats.md) has the conventions and exit codes.
-`make docs` writes this page from the records in `src/opcarve/records`, which the Python functions return.
+`make docs` writes this page from the records in `src/opcarve/common/records`, which the Python functions return.
 """
 COMMANDS = {
     "bench": [bench.BenchResult, bench.TaskBenchResult],

@@ -22,7 +22,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from opcarve.capture.model import capture
-from opcarve.compare import compare
+from opcarve.common.compare import compare
+from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import InputError, first_line
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import lower
@@ -30,7 +31,6 @@ from opcarve.native.ir.dtypes import HALVES
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.runtime import load
-from opcarve.worker import Worker, WorkerError
 
 TOLERANCE = {
     torch.complex128: 1e-8,

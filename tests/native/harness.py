@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.compare import compare
+from opcarve.common.compare import compare
 
 
 def assert_equal(actual, expected, **tolerance):

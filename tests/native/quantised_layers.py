@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from opcarve.torch_private.quantisation import decomposed_operators
+from opcarve.common.torch_private.quantisation import decomposed_operators
 
 pt2e = decomposed_operators()
 

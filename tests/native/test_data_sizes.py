@@ -14,8 +14,8 @@ import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal, assert_matches_eager, built
 from native.test_sanitizers import assert_clean, compile_sanitized
+from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.errors import UnservedError
-from opcarve.torch_private.oldest import IS_2_12
 
 WEIGHT = torch.linspace(-1, 1, 60).view(3, 20)
 

@@ -4,7 +4,7 @@ import fcntl
 
 import pytest
 
-from opcarve.files import scratch_folder
+from opcarve.common.files import scratch_folder
 from opcarve.native.toolchain.install import installing
 
 

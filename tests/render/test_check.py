@@ -3,8 +3,8 @@ from urllib.parse import unquote
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opcarve.records.check import CheckResult, TargetResult
-from opcarve.records.verdicts import Gap, Site
+from opcarve.common.records.check import CheckResult, TargetResult
+from opcarve.common.records.verdicts import Gap, Site
 from opcarve.render.check import annotations, print_check
 
 

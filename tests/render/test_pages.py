@@ -14,9 +14,9 @@ from torch import nn
 
 import opcarve
 from browser import chromium, open_page
-from opcarve.records.bench import BenchResult, RuntimeResult
-from opcarve.records.check import WHOLE_MODEL, TargetResult
-from opcarve.records.verdicts import Gap
+from opcarve.common.records.bench import BenchResult, RuntimeResult
+from opcarve.common.records.check import WHOLE_MODEL, TargetResult
+from opcarve.common.records.verdicts import Gap
 
 NATIVE_GAPS = f"{Path(__file__).parents[1]}/cases/native_gaps.py:model"
 PHONE = {"width": 320, "height": 640}

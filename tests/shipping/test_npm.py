@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import opcarve
 from browser import open_page, served
-from generation import checkpoints
 from opcarve.shipping.npm_task import tokenizer_settings
 from tasks import saved_models
+from tasks.generate import checkpoints
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/search/make_page.py")
 TEXTS = ["", "A", "Hello, 世界 🙂", "Ça va?\tOui.", "[SEP] so", "Far too long. " * 40, "so so", "no no"]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opcarve
-from opcarve.records.redaction import redacted
+from opcarve.common.records.redaction import redacted
 
 MODEL = """
 import torch

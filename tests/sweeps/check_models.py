@@ -11,7 +11,7 @@ from models import MODELS
 
 import opcarve
 from opcarve.capture.model import capture
-from opcarve.compare import compare
+from opcarve.common.compare import compare
 
 TARGETS = ("onnx:20", "onnxruntime:20", "executorch")
 

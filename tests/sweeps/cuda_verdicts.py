@@ -14,10 +14,10 @@ from torch.utils import _pytree as pytree
 
 import opcarve
 from opcarve.capture.model import capture
-from opcarve.catalog.backends import device_verdict
-from opcarve.catalog.opinfo import sample_calls
-from opcarve.catalog.samples import TensorOutline, outlines_in, with_tensors
-from opcarve.worker import Worker, WorkerError
+from opcarve.common.worker import Worker, WorkerError
+from opcarve.operators.catalog.backends import device_verdict
+from opcarve.operators.catalog.opinfo import sample_calls
+from opcarve.operators.catalog.samples import TensorOutline, outlines_in, with_tensors
 from sweeps.real_tools import OneCall
 
 DTYPES = (
@@ -35,7 +35,7 @@ worker = cache(Worker)
 
 def refusal(op, arguments, device):
     try:
-        worker().call("opcarve.vendors.devices:run_call", op, pickle.dumps(arguments), device, timeout=120)
+        worker().call("opcarve.operators.vendors.devices:run_call", op, pickle.dumps(arguments), device, timeout=120)
     except WorkerError as error:
         if "CUDA error" in str(error):  # The device's context is spoilt.
             worker().close()

@@ -11,10 +11,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 import opcarve
-from opcarve.catalog import samples
-from opcarve.catalog.overloads import overload_named
 from opcarve.errors import VerificationError
-from opcarve.vendors.reasons import reason_for
+from opcarve.operators.catalog import samples
+from opcarve.operators.catalog.overloads import overload_named
+from opcarve.operators.vendors.reasons import reason_for
 
 
 class OneCall(torch.nn.Module):

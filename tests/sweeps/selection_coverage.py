@@ -16,8 +16,8 @@ from torchgen.selective_build.selector import SelectiveBuilder
 
 import opcarve
 from opcarve.capture.model import capture
-from opcarve.vendors.executorch import programs
-from opcarve.vendors.onnx import exporters
+from opcarve.operators.vendors.executorch import programs
+from opcarve.operators.vendors.onnx import exporters
 
 UNTRACED_BATCHES = (3, 20)
 

@@ -18,11 +18,11 @@ from types import SimpleNamespace
 import torch
 
 import speedups
-from opcarve.catalog.opinfo import sample_calls
-from opcarve.catalog.samples import outlines_in, sample_text
-from opcarve.catalog.support_table import declared_support, forward_schemas, table_names
-from opcarve.checking.targets import named_handlers
-from opcarve.worker import ForkedWorker, Worker, WorkerError
+from opcarve.common.worker import ForkedWorker, Worker, WorkerError
+from opcarve.operators.catalog.opinfo import sample_calls
+from opcarve.operators.catalog.samples import outlines_in, sample_text
+from opcarve.operators.catalog.support_table import declared_support, forward_schemas, table_names
+from opcarve.operators.checking.targets import named_handlers
 from sweeps import real_tools
 
 TARGETS = (

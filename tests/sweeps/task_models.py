@@ -19,8 +19,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sklearn.datasets import load_sample_images
 
 import opcarve
-from generation.checkpoints import reply
 from tasks.damage import plant_damage
+from tasks.generate.checkpoints import reply
 
 SENTENCES = (Path(__file__).parents[2] / "benchmarks/sentences.txt").read_text(encoding="utf-8").splitlines()
 TEXTS = [*SENTENCES[::3], "", "naïve 東京 🙂\u200b", " ".join(SENTENCES)]

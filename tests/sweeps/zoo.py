@@ -19,8 +19,8 @@ import torch
 
 import opcarve
 from opcarve.capture.model import capture
+from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import first_line
-from opcarve.worker import Worker, WorkerError
 
 LIBRARIES = "transformers", "timm"
 KINDS = {

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 import opcarve
-from generation import checkpoints
 from opcarve.errors import InputError
 from opcarve.tasks import measures
 from tasks import saved_models
 from tasks.damage import plant_damage
+from tasks.generate import checkpoints
 
 MODELS = {
     "embed": saved_models.bert,

@@ -11,13 +11,13 @@ from PIL import Image
 from tokenizers import processors
 
 import opcarve
-from generation import checkpoints
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.pictures import Preparation
 from opcarve.tasks import classify
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Request
 from tasks import recipes, saved_models
+from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts
 
 ORIENTATION = 0x0112

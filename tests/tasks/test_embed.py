@@ -13,12 +13,12 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import opcarve
-from generation import checkpoints
 from opcarve.errors import InputError, VerificationError
 from opcarve.runtime.tasks import batches
 from opcarve.tasks.embed import pooling
 from opcarve.tasks.embed.pooling import OLD_FLAGS
 from tasks import saved_models
+from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import edit_json, first_difference, recipe_of
 

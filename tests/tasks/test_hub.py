@@ -12,11 +12,11 @@ import transformers
 from huggingface_hub import constants, hf_api
 
 import opcarve
-from generation import checkpoints
 from opcarve.capture import hub
 from opcarve.errors import InputError
 from opcarve.tasks.checkpoint import Checkpoint
 from tasks import saved_models
+from tasks.generate import checkpoints
 from tasks.recipes import recipe_of
 
 NAME, COMMIT = "local/model", "c0ffee" * 6 + "0000"

@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 from opcarve.api.compile import compile_captured, make_options, ordered_handlers
 from opcarve.capture.model import Captured
 from opcarve.errors import InputError
-from opcarve.execution.compiled import Compiled
-from opcarve.execution.dynamo import DynamoGraph
+from opcarve.operators.execution.compiled import Compiled
+from opcarve.operators.execution.dynamo import DynamoGraph
 
 _DEFAULTS: dict[str, Any] = {"handlers": None, "static_kernels": True, "threads": 0, "freeze": False, "verify": True}
 

@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import torch
 
-from opcarve import extras
 from opcarve.api.build import check_precision
 from opcarve.benchmarking.artifacts import Artifacts
 from opcarve.benchmarking.forked import in_a_copy
@@ -24,10 +23,11 @@ from opcarve.benchmarking.reference import reference
 from opcarve.benchmarking.rounds import compete
 from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.common import extras
+from opcarve.common.files import user_path
+from opcarve.common.records.bench import OURS, BenchResult, Work
 from opcarve.errors import InputError
-from opcarve.files import user_path
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu, runnable_cpus
-from opcarve.records.bench import OURS, BenchResult, Work
 from opcarve.runtime.network import MAX_THREADS
 
 log = logging.getLogger(__name__)

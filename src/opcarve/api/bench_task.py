@@ -17,9 +17,9 @@ from opcarve.benchmarking.tasks.peers import PEERS, Job, choose_peers
 from opcarve.benchmarking.tasks.workload import DIFFERENCES, workload_of
 from opcarve.capture.huggingface import weights_folder
 from opcarve.capture.model_paths import model_of
+from opcarve.common.files import user_path
+from opcarve.common.records.bench import OURS, TaskBenchResult
 from opcarve.errors import InputError
-from opcarve.files import user_path
-from opcarve.records.bench import OURS, TaskBenchResult
 from opcarve.runtime.folder import read_manifest
 from opcarve.tasks.building import AUTO, check_task, choose_task
 from opcarve.tasks.checkpoint import Checkpoint

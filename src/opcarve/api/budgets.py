@@ -5,11 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from opcarve.byte_sizes import parse_size
-from opcarve.errors import InputError, first_line
-from opcarve.oplists.text import json_object, parse_json, read_text
-from opcarve.records.diff import MetricsDiff
-from opcarve.records.metrics import (
+from opcarve.common.byte_sizes import parse_size
+from opcarve.common.records.diff import MetricsDiff
+from opcarve.common.records.metrics import (
     KIND,
     CompilerMetrics,
     CounterChange,
@@ -19,6 +17,8 @@ from opcarve.records.metrics import (
     MetricsResult,
     from_document,
 )
+from opcarve.errors import InputError, first_line
+from opcarve.operators.oplists.text import json_object, parse_json, read_text
 
 FORMAT = 1
 Limits = Mapping[str, float | str] | Iterable[str] | None

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from opcarve.byte_sizes import parse_size
 from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.hub import commit_of_label
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.common.byte_sizes import parse_size
+from opcarve.common.records.build import BuildResult
 from opcarve.errors import InputError
-from opcarve.handlers import registry
 from opcarve.native.compiler import Settings, compile_build
 from opcarve.native.emit.names import check_build_name, check_entry_names
 from opcarve.native.kernels.formats import PRECISIONS
@@ -22,7 +22,7 @@ from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import find_toolchain, may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
-from opcarve.records.build import BuildResult
+from opcarve.operators.handlers import registry
 from opcarve.reference.given import Samples, load_samples
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance

@@ -1,9 +1,9 @@
 """`cache`: what is stored, and clearing it."""
 
-from opcarve import folder_cache
-from opcarve.cache import MAX_BYTES, Cache, root
+from opcarve.common import folder_cache
+from opcarve.common.cache import MAX_BYTES, Cache, root
+from opcarve.common.records.cache import CacheContents, CacheSection
 from opcarve.errors import InputError
-from opcarve.records.cache import CacheContents, CacheSection
 
 
 def _section(name: str) -> CacheSection:

@@ -4,10 +4,10 @@ import logging
 import os
 from collections.abc import Iterable
 
-from opcarve.catalog.snapshots import write_snapshot
+from opcarve.common.records.census import Census
+from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import InputError
-from opcarve.records.census import Census
-from opcarve.worker import Worker, WorkerError
+from opcarve.operators.catalog.snapshots import write_snapshot
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def census(
     imports, libraries = names_in(imports), names_in(libraries)
     try:
         with Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
-            job = "opcarve.catalog.census:take_census"
+            job = "opcarve.operators.catalog.census:take_census"
             result: Census = worker.call(job, imports, libraries, key, timeout=TIME_LIMIT)
     except WorkerError as error:
         loaded = ", ".join(["torch", *libraries, *imports])

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcarve.cache import digest
-from opcarve.checking.result_cache import ResultCache, source_key
-from opcarve.checking.settings import DEFAULT_TIMEOUT, Settings
-from opcarve.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped, with_alternatives
+from opcarve.common.cache import digest
+from opcarve.common.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult, of_all_entries
 from opcarve.errors import InputError
-from opcarve.plan import Handler
-from opcarve.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult, of_all_entries
+from opcarve.operators.checking.result_cache import ResultCache, source_key
+from opcarve.operators.checking.settings import DEFAULT_TIMEOUT, Settings
+from opcarve.operators.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped, with_alternatives
+from opcarve.operators.plan import Handler
 
 if TYPE_CHECKING:
     import torch
@@ -69,9 +69,9 @@ def check(
     from opcarve.capture.export import ExportError
     from opcarve.capture.model import Captured, as_onnx_exports, capture
     from opcarve.capture.size_one import require_whole_ranges
-    from opcarve.checking import runtime_files, unexported
-    from opcarve.probe import ExportsAgain, TracesModule, sets_onnx_flag
-    from opcarve.torch_private.onnx_flag import in_onnx_export
+    from opcarve.common.torch_private.onnx_flag import in_onnx_export
+    from opcarve.operators.checking import runtime_files, unexported
+    from opcarve.operators.probe import ExportsAgain, TracesModule, sets_onnx_flag
 
     if runtime_files.applies(model, handlers):
         if fix is not None or entry is not None:
@@ -152,9 +152,9 @@ def _try_targets(
     stored: ResultCache | None,
     fix: str | os.PathLike[str] | None,
 ) -> tuple[dict[str, TargetResult], tuple[AppliedRewrite, ...]]:
-    from opcarve.checking.attempts import attempts_on
-    from opcarve.checking.fixes import with_fixes, write_fixed
-    from opcarve.checking.gaps import find_gaps
+    from opcarve.operators.checking.attempts import attempts_on
+    from opcarve.operators.checking.fixes import with_fixes, write_fixed
+    from opcarve.operators.checking.gaps import find_gaps
 
     found, results = {}, {}
     with attempts_on(model, with_alternatives(handlers), settings) as attempts:

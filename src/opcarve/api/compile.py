@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcarve import extras
 from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.common import extras
 from opcarve.errors import InputError
-from opcarve.execution.arguments import Arguments
-from opcarve.execution.compiled import Compiled
-from opcarve.execution.packages import is_package, load_package
-from opcarve.execution.planner import Planner
-from opcarve.execution.reference import Original, Reference
-from opcarve.execution.revise import revised
-from opcarve.execution.variants import Variants, needs_variants
-from opcarve.handlers import default_order, registry
 from opcarve.native import costs
 from opcarve.native.pieces import NativeRunner
-from opcarve.plan import Executes, Options, Runner
-from opcarve.probe import NeedsExtra
+from opcarve.operators.execution.arguments import Arguments
+from opcarve.operators.execution.compiled import Compiled
+from opcarve.operators.execution.packages import is_package, load_package
+from opcarve.operators.execution.planner import Planner
+from opcarve.operators.execution.reference import Original, Reference
+from opcarve.operators.execution.revise import revised
+from opcarve.operators.execution.variants import Variants, needs_variants
+from opcarve.operators.handlers import default_order, registry
+from opcarve.operators.plan import Executes, Options, Runner
+from opcarve.operators.probe import NeedsExtra
 from opcarve.runtime.network import MAX_THREADS
 
 Order = str | Iterable[str] | None

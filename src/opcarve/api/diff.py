@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from opcarve.api import budgets
-from opcarve.catalog import snapshots
-from opcarve.catalog.changes import compare_snapshots
+from opcarve.common.records import metrics
+from opcarve.common.records.diff import Diff
 from opcarve.errors import InputError
-from opcarve.oplists.changes import compare_lists
-from opcarve.oplists.read import read_list
-from opcarve.oplists.text import json_object, parse_json, read_text
-from opcarve.records import metrics
-from opcarve.records.diff import Diff
+from opcarve.operators.catalog import snapshots
+from opcarve.operators.catalog.changes import compare_snapshots
+from opcarve.operators.oplists.changes import compare_lists
+from opcarve.operators.oplists.read import read_list
+from opcarve.operators.oplists.text import json_object, parse_json, read_text
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from opcarve.api.census import Extensions, names_in
-from opcarve.catalog.extensions import load_extensions
-from opcarve.checking.targets import named_handlers, why_skipped
+from opcarve.common.records.explain import Explanation, Overload
+from opcarve.common.torch_private import dispatcher
+from opcarve.common.torch_private.schemas import all_schemas
 from opcarve.errors import InputError
-from opcarve.handlers import registry
-from opcarve.oplists.names import Names, suggestion
-from opcarve.plan import Handler
-from opcarve.probe import JudgesModel
-from opcarve.records.explain import Explanation, Overload
-from opcarve.torch_private import dispatcher
-from opcarve.torch_private.schemas import all_schemas
+from opcarve.operators.catalog.extensions import load_extensions
+from opcarve.operators.checking.targets import named_handlers, why_skipped
+from opcarve.operators.handlers import registry
+from opcarve.operators.oplists.names import Names, suggestion
+from opcarve.operators.plan import Handler
+from opcarve.operators.probe import JudgesModel
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +63,9 @@ def explain(
     tables = {each: dispatcher.computed_table(each) for each in registered}
 
     from opcarve.capture.export import quiet_torch
-    from opcarve.catalog.decompositions import decomposition_of
-    from opcarve.catalog.overloads import overload_named
-    from opcarve.catalog.support_table import support_of
+    from opcarve.operators.catalog.decompositions import decomposition_of
+    from opcarve.operators.catalog.overloads import overload_named
+    from opcarve.operators.catalog.support_table import support_of
 
     if chosen and registered:
         log.info("consulting %s", ", ".join(chosen))

@@ -21,20 +21,20 @@ from opcarve.capture.export import quiet_torch
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.common.files import write_text
+from opcarve.common.records.metrics import KIND, CompilerMetrics, MetricsResult
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.inductor_counters import Tally, counting, mark_dynamic
+from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.errors import InputError, cause_of
-from opcarve.files import write_text
-from opcarve.handlers import registry
 from opcarve.native import costs
 from opcarve.native.compiler import lower_whole
 from opcarve.native.emit.names import check_entry_names
 from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
-from opcarve.records.metrics import KIND, CompilerMetrics, MetricsResult
+from opcarve.operators.handlers import registry
 from opcarve.reference.given import Samples, load_samples
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.inductor_counters import Tally, counting, mark_dynamic
-from opcarve.torch_private.oldest import IS_2_12
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opcarve.capture.saved_graph import SavedCall, saved_calls
-from opcarve.catalog.filters import name_matches
-from opcarve.checking.table_cache import TableCache
-from opcarve.checking.targets import described_versions, named_handlers
+from opcarve.common.files import user_path
+from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
+from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import InputError, cause_of
-from opcarve.files import user_path
-from opcarve.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
-from opcarve.records.verdicts import Verdict
+from opcarve.operators.catalog.filters import name_matches
+from opcarve.operators.checking.table_cache import TableCache
+from opcarve.operators.checking.targets import described_versions, named_handlers
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from opcarve.capture.entries import Entries
     from opcarve.capture.model import Captured, Model
     from opcarve.capture.sizes import Dynamic, Shapes
-    from opcarve.plan import Handler
+    from opcarve.operators.plan import Handler
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ def _count(calls: Iterable[SavedCall]) -> list[OperatorUse]:
 def _table(wanted: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[SupportRow]:
     stored = TableCache(wanted, handlers)
     if (rows := stored.get()) is None:
-        from opcarve.catalog.support_table import table
+        from opcarve.operators.catalog.support_table import table
 
         log.info("reading the registries")
         stored.put(rows := table(wanted, handlers, verbose))
@@ -128,8 +128,8 @@ def _table(wanted: list[str], handlers: Mapping[str, Handler], verbose: bool) ->
 
 
 def _support(ops: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[dict[str, Verdict]]:
-    from opcarve.catalog.declared import is_bookkeeping
-    from opcarve.catalog.support_table import support_of
+    from opcarve.operators.catalog.declared import is_bookkeeping
+    from opcarve.operators.catalog.support_table import support_of
 
     log.info("reading the registries")
     asked = [op for op in ops if not is_bookkeeping(op)]

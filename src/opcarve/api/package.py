@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.api.verify import HOLES_REMEDY, verify
+from opcarve.common.files import user_path
+from opcarve.common.records.manifest import unaccepted_holes
+from opcarve.common.records.package import PackageResult
 from opcarve.errors import InputError
-from opcarve.files import user_path
-from opcarve.records.manifest import unaccepted_holes
-from opcarve.records.package import PackageResult
 from opcarve.runtime.folder import damaged, read_manifest, this_machine
 from opcarve.shipping.contents import Contents
 from opcarve.shipping.names import checked_name, checked_version, module_name

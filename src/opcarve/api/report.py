@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import torch
 
-from opcarve import extras
 from opcarve.api.bench import bench, check_counts
 from opcarve.api.build import arithmetic_of, build
 from opcarve.api.check import check
@@ -25,19 +24,20 @@ from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.model import Model
 from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.checking.targets import described_versions, named_handlers
-from opcarve.compare import dtype_name
+from opcarve.common import extras
+from opcarve.common.compare import dtype_name
+from opcarve.common.records.bench import BenchResult, Work
+from opcarve.common.records.build import BuildResult
+from opcarve.common.records.check import WHOLE_MODEL, CheckResult, TargetResult
+from opcarve.common.records.manifest import qualified
+from opcarve.common.records.metrics import CompilerMetrics, KernelCost
+from opcarve.common.records.ops import ModelOperators
+from opcarve.common.records.report import NotBuilt, Report, SourceLine, Timing
+from opcarve.common.records.verdicts import Gap
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
 from opcarve.native.emit.names import check_entry_names
-from opcarve.records.bench import BenchResult, Work
-from opcarve.records.build import BuildResult
-from opcarve.records.check import WHOLE_MODEL, CheckResult, TargetResult
-from opcarve.records.manifest import qualified
-from opcarve.records.metrics import CompilerMetrics, KernelCost
-from opcarve.records.ops import ModelOperators
-from opcarve.records.report import NotBuilt, Report, SourceLine, Timing
-from opcarve.records.verdicts import Gap
+from opcarve.operators.checking.targets import described_versions, named_handlers
 from opcarve.reference.given import Samples, load_samples
 from opcarve.runtime import load
 

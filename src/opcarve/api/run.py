@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcarve.api.run_task import nothing_given
+from opcarve.common.files import user_path
+from opcarve.common.records import manifest
+from opcarve.common.records.run import OutputSummary, RunResult
 from opcarve.errors import InputError
-from opcarve.files import user_path
-from opcarve.records import manifest
-from opcarve.records.run import OutputSummary, RunResult
 from opcarve.runtime import Entry, load
 from opcarve.runtime.npz import read_inputs, write_outputs
 from opcarve.runtime.tasks.base import TaskNetwork
@@ -112,7 +112,7 @@ def run(
         result = _run_build(model, entry, args, kwargs, input, threads, check_weights)
     else:
         from opcarve.api import compile, run_model
-        from opcarve.catalog.extensions import load_extensions
+        from opcarve.operators.catalog.extensions import load_extensions
 
         load_extensions(imports, ())
         chosen, options = compile.ordered_handlers(handlers), compile.make_options(static_kernels, threads)

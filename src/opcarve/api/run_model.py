@@ -11,18 +11,18 @@ import torch
 
 from opcarve.api.compile import compile_captured
 from opcarve.capture.model import Captured
-from opcarve.compare import as_array
-from opcarve.execution import profile as profiling
-from opcarve.execution.arguments import Arguments
-from opcarve.execution.reference import output_names
-from opcarve.execution.variants import needs_variants
-from opcarve.files import write_text
-from opcarve.plan import Executes, Options
-from opcarve.records.run import RunResult
+from opcarve.common.compare import as_array
+from opcarve.common.files import write_text
+from opcarve.common.records.run import RunResult
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import version_of
+from opcarve.operators.execution import profile as profiling
+from opcarve.operators.execution.arguments import Arguments
+from opcarve.operators.execution.reference import output_names
+from opcarve.operators.execution.variants import needs_variants
+from opcarve.operators.plan import Executes, Options
 from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_inputs
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import version_of
 
 
 def _copies(leaves: list[Any]) -> list[Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opcarve.common.records.run import RunResult
 from opcarve.errors import InputError
-from opcarve.records.run import RunResult
 from opcarve.runtime import load
 from opcarve.runtime.npz import write_outputs
 from opcarve.runtime.tasks.base import Listener, TaskNetwork

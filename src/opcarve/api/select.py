@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from opcarve import extras
 from opcarve.capture.entries import capture_entries
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
+from opcarve.common import extras
+from opcarve.common.files import user_path, write_text
+from opcarve.common.records.select import ProvedRunner, Requirements, SelectedOperator, Selection
+from opcarve.common.torch_private.onnx_flag import in_onnx_export
 from opcarve.errors import InputError, OpcarveError
-from opcarve.files import user_path, write_text
-from opcarve.oplists import runtimes, vendor_files
-from opcarve.oplists.build_settings import build_settings, cmake_path, kernel_names
-from opcarve.oplists.lists import Stamp, unite, with_traced
-from opcarve.oplists.read import read_list
-from opcarve.records.select import ProvedRunner, Requirements, SelectedOperator, Selection
-from opcarve.torch_private.onnx_flag import in_onnx_export
-from opcarve.vendors.executorch.checkout import built_runners, cmake_list, require_checkout
-from opcarve.vendors.pytorch import torchgen
-from opcarve.vendors.pytorch.variants import SETTINGS
+from opcarve.operators.oplists import runtimes, vendor_files
+from opcarve.operators.oplists.build_settings import build_settings, cmake_path, kernel_names
+from opcarve.operators.oplists.lists import Stamp, unite, with_traced
+from opcarve.operators.oplists.read import read_list
+from opcarve.operators.vendors.executorch.checkout import built_runners, cmake_list, require_checkout
+from opcarve.operators.vendors.pytorch import torchgen
+from opcarve.operators.vendors.pytorch.variants import SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def _stamp(runtime: str, platform: str | None, opset: int | None, pytorch_option
         extras.require(extra, f"a list for {runtime}")
     if runtime != "onnxruntime":
         return Stamp(runtime)
-    from opcarve.vendors.onnx.selection import host_platform
+    from opcarve.operators.vendors.onnx.selection import host_platform
 
     return Stamp(runtime, platform or host_platform(), opset)
 
@@ -110,7 +110,7 @@ def _check_proof(models: Sequence[Any], runtime: str, checkout: Path) -> None:
 
 
 def _prove(checkout: Path, selection: str, models: Sequence[_Read]) -> ProvedRunner:
-    from opcarve.vendors.executorch.proof import mismatch
+    from opcarve.operators.vendors.executorch.proof import mismatch
 
     with built_runners(checkout, selection) as runners:
         for model in models:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from opcarve.common.files import user_path
+from opcarve.common.records import manifest
+from opcarve.common.records.verify import VerifyResult
 from opcarve.errors import InputError
-from opcarve.files import user_path
-from opcarve.records import manifest
-from opcarve.records.verify import VerifyResult
 from opcarve.runtime import answers, checksums, load
 from opcarve.runtime.folder import damaged, read_manifest, this_machine
 

@@ -15,13 +15,13 @@ from pathlib import Path
 from opcarve.benchmarking.forked import in_a_copy
 from opcarve.benchmarking.machine import processor
 from opcarve.benchmarking.peer import Peer, Settings
-from opcarve.cache import digest, versions
 from opcarve.capture.fingerprint import model_key
 from opcarve.capture.model import Captured
+from opcarve.common.cache import digest, versions
+from opcarve.common.records.bench import OURS
+from opcarve.common.worker import WorkerError
 from opcarve.errors import InputError, UnservedError
-from opcarve.records.bench import OURS
-from opcarve.vendors.reasons import reason_for
-from opcarve.worker import WorkerError
+from opcarve.operators.vendors.reasons import reason_for
 
 log = logging.getLogger(__name__)
 

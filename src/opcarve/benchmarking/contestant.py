@@ -14,7 +14,7 @@ import numpy as np
 from opcarve.benchmarking.artifacts import Artifact
 from opcarve.benchmarking.measured import Footprint
 from opcarve.benchmarking.peer import Peer
-from opcarve.worker import Worker, WorkerError
+from opcarve.common.worker import Worker, WorkerError
 
 COLD_STARTS = 3
 COLD_START_SECONDS = 1.5

@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from opcarve.worker import ForkedWorker
+from opcarve.common.worker import ForkedWorker
 
 Result = TypeVar("Result")
 

@@ -43,7 +43,7 @@ def inputs_of(captured: Captured) -> list[Input]:
     import torch
 
     from opcarve.capture.signature import user_inputs
-    from opcarve.compare import as_array, dtype_name
+    from opcarve.common.compare import as_array, dtype_name
 
     return [
         Input(name, np.array(as_array(leaf), order="C"), True, dtype_name(leaf), leaf.stride())

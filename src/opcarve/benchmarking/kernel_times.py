@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from opcarve.records.metrics import KernelCost
-from opcarve.records.report import KernelSpeed
+from opcarve.common.records.metrics import KernelCost
+from opcarve.common.records.report import KernelSpeed
 from opcarve.runtime import Entry, Network
 
 SECONDS = 1.0

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from opcarve.common.records.bench import Roofline, Work
 from opcarve.errors import InputError
 from opcarve.native import headers
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
-from opcarve.records.bench import Roofline, Work
 
 _LEAST_MEMORY_BYTES = 256 << 20
 _MOST_MEMORY_BYTES = 1 << 30

@@ -61,7 +61,7 @@ def start(name: str, folder: Path, threads: int, inputs_file: Path, outputs_fold
     result = session.run()
     seconds = time.perf_counter() - started
 
-    from opcarve.compare import as_array  # Part of our own runtime, so not before the clock.
+    from opcarve.common.compare import as_array  # Part of our own runtime, so not before the clock.
 
     # Through the pipe, the outputs would be copied twice and count as the runtime's memory.
     for place, leaf in enumerate(leaf for leaf in session.leaves(result) if not isinstance(leaf, str | None)):

@@ -8,8 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opcarve.common.records.bench import OURS
 from opcarve.errors import InputError
-from opcarve.records.bench import OURS
 
 if TYPE_CHECKING:
     from opcarve.benchmarking.inputs import Input

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from opcarve.capture.calls import op_name
 from opcarve.capture.model import Captured
 from opcarve.capture.signature import user_outputs, weights
-from opcarve.compare import Difference, compare
-from opcarve.records.bench import Work
-from opcarve.records.manifest import UNNAMED
+from opcarve.common.compare import Difference, compare
+from opcarve.common.records.bench import Work
+from opcarve.common.records.manifest import UNNAMED
 from opcarve.reference.oracle import Oracle, Subject
 from opcarve.reference.samples import EXAMPLES, Sample
 

@@ -15,10 +15,10 @@ from opcarve.benchmarking.artifacts import Artifact
 from opcarve.benchmarking.contestant import Contestant
 from opcarve.benchmarking.peer import Peer, Settings
 from opcarve.benchmarking.reference import difference
-from opcarve.cache import versions
+from opcarve.common.cache import versions
+from opcarve.common.records.bench import RuntimeResult
 from opcarve.errors import OpcarveError
-from opcarve.records.bench import RuntimeResult
-from opcarve.vendors.reasons import tidy
+from opcarve.operators.vendors.reasons import tidy
 
 log = logging.getLogger(__name__)
 

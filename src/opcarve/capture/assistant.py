@@ -11,8 +11,8 @@ from opcarve.capture.failures import current_location
 from opcarve.capture.known_values import KnownValues
 from opcarve.capture.signature import state_of
 from opcarve.capture.symbolic_calls import substituted
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError
-from opcarve.torch_private.programs import storage_of
 
 
 class Assistant(TorchFunctionMode):

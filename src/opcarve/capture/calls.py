@@ -11,8 +11,14 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from opcarve.capture.sites import site_of
-from opcarve.records.verdicts import Site
-from opcarve.torch_private.graphs import HigherOrderOperator, OpOverload, aliased_arguments, named_arguments, schema
+from opcarve.common.records.verdicts import Site
+from opcarve.common.torch_private.graphs import (
+    HigherOrderOperator,
+    OpOverload,
+    aliased_arguments,
+    named_arguments,
+    schema,
+)
 
 _NAMESPACES = {"linalg_": "torch.linalg", "fft_": "torch.fft", "special_": "torch.special"}
 

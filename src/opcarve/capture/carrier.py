@@ -13,9 +13,9 @@ from opcarve.capture.calls import op_name
 from opcarve.capture.holders import Elements, Place, tensors_in
 from opcarve.capture.signature import weights
 from opcarve.capture.sites import frames_in
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.modules import buffer_table
-from opcarve.torch_private.programs import version_of
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.modules import buffer_table
+from opcarve.common.torch_private.programs import version_of
 
 
 def _replace_tensors(place: Place, others: Sequence[torch.Tensor]) -> None:

@@ -4,8 +4,8 @@ import torch
 
 from opcarve.capture.calls import Call, op_name
 from opcarve.capture.saved_graph import WRAPPERS
-from opcarve.compare import dtype_name
-from opcarve.torch_private.graphs import OpOverload, pytree
+from opcarve.common.compare import dtype_name
+from opcarve.common.torch_private.graphs import OpOverload, pytree
 
 
 def inner_op(call: Call) -> str:

@@ -11,9 +11,9 @@ from torch.export.passes import move_to_device_pass
 
 from opcarve.capture.holders import Elements
 from opcarve.capture.reachable import holders_of
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, cause_of
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import storage_of
 
 Value = TypeVar("Value")
 

@@ -15,8 +15,8 @@ from opcarve.capture.saved_tensors import reunite
 from opcarve.capture.sizes import Dynamic, Shapes, of_entry, parse_dynamic, parse_shapes
 from opcarve.capture.source import Source
 from opcarve.capture.state import changes_python_objects
+from opcarve.common.records.manifest import UNNAMED
 from opcarve.errors import InputError
-from opcarve.records.manifest import UNNAMED
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from opcarve.capture.calls import overwritten_nodes, written_nodes
 from opcarve.capture.recording import Recording
 from opcarve.capture.signature import user_inputs
-from opcarve.torch_private.symbolic_sizes import depends_on_data, size_limits
+from opcarve.common.torch_private.symbolic_sizes import depends_on_data, size_limits
 
 
 def live_nodes(graph: Graph) -> set[Node]:

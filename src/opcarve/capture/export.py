@@ -30,19 +30,19 @@ from opcarve.capture.sizes import Ranges, require_input, require_rank, resized
 from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, data_assignment, export_with_state
 from opcarve.capture.unchecked import checking_indices
-from opcarve.errors import InputError, listed
-from opcarve.torch_private.data_sizes import batches_may_be_empty
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import storage_of
-from opcarve.torch_private.recurrent import recurrent_layers_whole
-from opcarve.torch_private.symbolic_sizes import locating_guards
-from opcarve.torch_private.tracing import (
+from opcarve.common.torch_private.data_sizes import batches_may_be_empty
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import storage_of
+from opcarve.common.torch_private.recurrent import recurrent_layers_whole
+from opcarve.common.torch_private.symbolic_sizes import locating_guards
+from opcarve.common.torch_private.tracing import (
     DataDependentOutputException,
     buffer_assignments_ignored,
     exporting,
     fixed_sizes,
     full_stack_traces,
 )
+from opcarve.errors import InputError, listed
 
 log = logging.getLogger(__name__)
 

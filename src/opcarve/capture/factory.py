@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.failures import failure
 from opcarve.capture.source import Source
+from opcarve.common.files import user_path
 from opcarve.errors import InputError
-from opcarve.files import user_path
 
 Graph = Source | ExportedProgram
 """One graph, before export or after."""

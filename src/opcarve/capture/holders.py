@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from opcarve.capture.layouts import is_strided
-from opcarve.torch_private.graphs import pytree
+from opcarve.common.torch_private.graphs import pytree
 
 MISSING: Any = object()
 """The value of a place that does not exist."""

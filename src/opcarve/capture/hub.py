@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path, PurePosixPath
 
+from opcarve.common.files import user_path
 from opcarve.errors import InputError, first_line
-from opcarve.files import user_path
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opcarve import extras
 from opcarve.capture import hub
 from opcarve.capture.signature import user_outputs, weights
 from opcarve.capture.sizes import require_rank
 from opcarve.capture.source import Source
+from opcarve.common import extras
 from opcarve.errors import InputError, cause_of, listed
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from opcarve.capture.signature import state_of
 from opcarve.capture.sizes import Ranges
 from opcarve.capture.source import Source
 from opcarve.capture.state import PythonState, changeable_weights
-from opcarve.torch_private.graphs import pytree
+from opcarve.common.torch_private.graphs import pytree
 
 _PATTERNS = list(itertools.product((False, True), repeat=3))
 """The answers that an Unknown gives, each pattern over and over."""

@@ -17,10 +17,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from opcarve.capture.calls import is_random, op_name, written_nodes
 from opcarve.capture.runs import copied
-from opcarve.torch_private.graphs import OpOverload, pytree
-from opcarve.torch_private.programs import storage_of
-from opcarve.torch_private.symbolic_sizes import depends_on_data
-from opcarve.torch_private.tracing import stored_value, traced_node, untraced
+from opcarve.common.torch_private.graphs import OpOverload, pytree
+from opcarve.common.torch_private.programs import storage_of
+from opcarve.common.torch_private.symbolic_sizes import depends_on_data
+from opcarve.common.torch_private.tracing import stored_value, traced_node, untraced
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _TRUTH = torch.Tensor.__bool__

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opcarve.torch_private.symbolic_sizes import example_size
+from opcarve.common.torch_private.symbolic_sizes import example_size
 
 
 def axis_order(traced: torch.Tensor) -> tuple[int, ...]:

@@ -32,13 +32,13 @@ from opcarve.capture.factory import Graph, as_entries, call_factory
 from opcarve.capture.overlap import shared_state
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
 from opcarve.capture.source import Source, named_leaves
+from opcarve.common.files import user_path
+from opcarve.common.records.manifest import chosen_entry
+from opcarve.common.torch_private.archives import load_pt2, loading_on_cpu
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.onnx_flag import in_onnx_export
+from opcarve.common.torch_private.quantisation import decomposed_operators
 from opcarve.errors import InputError, cause_of
-from opcarve.files import user_path
-from opcarve.records.manifest import chosen_entry
-from opcarve.torch_private.archives import load_pt2, loading_on_cpu
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.onnx_flag import in_onnx_export
-from opcarve.torch_private.quantisation import decomposed_operators
 
 log = logging.getLogger(__name__)
 

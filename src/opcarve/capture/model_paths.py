@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from opcarve.cache import Cache, digest
+from opcarve.common.cache import Cache, digest
+from opcarve.common.files import user_path
 from opcarve.errors import InputError
-from opcarve.files import user_path
 
 _SECTION = "models"
 

@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.holders import has_elements
 from opcarve.capture.signature import changed_placeholders, weights
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import storage_of
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import storage_of
 
 
 class _Addresses:

@@ -11,14 +11,14 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.fx import Graph, GraphModule, Node
 
-from opcarve.cache import digest, own_code, versions
 from opcarve.capture.calls import Call
 from opcarve.capture.fingerprint import model_key
 from opcarve.capture.layouts import axis_order, inverse, is_strided
 from opcarve.capture.model import Captured, capture
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import set_size_guards, symbols_of
-from opcarve.torch_private.symbolic_sizes import example_size
+from opcarve.common.cache import digest, own_code, versions
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import set_size_guards, symbols_of
+from opcarve.common.torch_private.symbolic_sizes import example_size
 
 _ARGUMENTS: dict[Any, Any] = {
     torch.Tensor: specs.TensorArgument,

@@ -28,7 +28,7 @@ from opcarve.capture.holders import (
     has_elements,
 )
 from opcarve.capture.sites import is_installed, is_model_code
-from opcarve.torch_private.modules import member_tables
+from opcarve.common.torch_private.modules import member_tables
 
 _PLAIN_OBJECTS = (
     torch.nn.Module,

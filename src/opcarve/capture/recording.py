@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node, map_arg
 from opcarve.capture.calls import bodies, mutates, op_name, overwritten_nodes
 from opcarve.capture.runs import copied
 from opcarve.capture.signature import user_inputs, weights
+from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError, cause_of
-from opcarve.torch_private.graphs import pytree
 
 Recording = dict[Node, dict[Node, Any]]
 """For each node, the value that each of its inputs had when it ran."""

@@ -7,8 +7,8 @@ import torch
 
 from opcarve.capture.layouts import is_strided
 from opcarve.capture.sizes import resized
-from opcarve.compare import RTOL, compare, dtype_name
-from opcarve.torch_private.graphs import pytree
+from opcarve.common.compare import RTOL, compare, dtype_name
+from opcarve.common.torch_private.graphs import pytree
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's arguments and keywords."""

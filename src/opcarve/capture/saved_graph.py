@@ -9,8 +9,8 @@ from typing import Any
 
 from opcarve.capture.archive import open_archive
 from opcarve.capture.sites import site_of
+from opcarve.common.records.verdicts import Site
 from opcarve.errors import InputError, first_line
-from opcarve.records.verdicts import Site
 
 SCHEMA_MAJOR = 8
 DTYPES = {

@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.holders import has_elements
 from opcarve.capture.signature import state_of
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, listed
-from opcarve.torch_private.programs import storage_of
 
 log = logging.getLogger(__name__)
 

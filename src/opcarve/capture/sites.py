@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from opcarve.records.verdicts import Site, is_torchs
+from opcarve.common.records.verdicts import Site, is_torchs
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _QUOTED = re.compile(rf"{_FRAME.pattern}.*\n    (?!\s*File \")(.+)", re.MULTILINE)

@@ -18,9 +18,9 @@ from opcarve.capture.runs import Inputs, agree, call_repeatably, disturbed, with
 from opcarve.capture.signature import user_inputs, user_outputs, weights
 from opcarve.capture.state import changeable
 from opcarve.capture.unchecked import checking_indices
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import size_checker
 from opcarve.errors import InputError
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import size_checker
 
 Axes = list[tuple[str, int]]
 """Axes by input and number."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcarve.torch_private.graphs import pytree
+from opcarve.common.torch_private.graphs import pytree
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ from opcarve.capture.holders import (
 from opcarve.capture.layouts import is_strided
 from opcarve.capture.reachable import holders_of
 from opcarve.capture.signature import state_of, weights
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.modules import buffer_table, calls_inside
-from opcarve.torch_private.programs import storage_of
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.modules import buffer_table, calls_inside
+from opcarve.common.torch_private.programs import storage_of
 
 Export = tuple[torch.nn.Module, Callable[[], ExportedProgram]]
 """A module, and the function that exports it."""

@@ -89,7 +89,7 @@ def command(
 ) -> None:
     """Compile a model to a C library, and verify it against eager PyTorch."""
     from opcarve.api.build import build
-    from opcarve.records.build import BuildRefusal
+    from opcarve.common.records.build import BuildRefusal
     from opcarve.render.build import print_build, print_refusal
 
     try:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from opcarve.checking.settings import DEFAULT_TIMEOUT
 from opcarve.cli import common
 from opcarve.errors import InputError
+from opcarve.operators.checking.settings import DEFAULT_TIMEOUT
 
 _TARGETS = (
     "onnx[:18..23], onnx-legacy[:7..20], onnxruntime[:18..23], executorch, coreml, core-aten, native, inductor, cuda, "

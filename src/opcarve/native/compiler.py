@@ -8,6 +8,10 @@ from typing import Any, Protocol
 
 from opcarve.capture.model import Captured
 from opcarve.capture.model_paths import remember_model
+from opcarve.common.records.build import BuildResult, Cause, Verification
+from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.redaction import model_name
+from opcarve.common.records.task import TaskVerification
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
 from opcarve.native.emit.folder import Written, write_manifest, write_sources
@@ -29,11 +33,7 @@ from opcarve.native.verify.questions import questions_for
 from opcarve.native.verify.remedies import refusal
 from opcarve.native.verify.stored import calls_to_store
 from opcarve.native.verify.verifier import Verifier
-from opcarve.plan import Handler, make_plan
-from opcarve.records.build import BuildResult, Cause, Verification
-from opcarve.records.manifest import UNNAMED
-from opcarve.records.redaction import model_name
-from opcarve.records.task import TaskVerification
+from opcarve.operators.plan import Handler, make_plan
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime.answers import write_answers

@@ -11,6 +11,7 @@ from typing import Any
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
+from opcarve.common.records.metrics import CompilerMetrics, KernelCost
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.emit.weight_summary import describe_weights
@@ -19,7 +20,6 @@ from opcarve.native.ir.index import example
 from opcarve.native.ir.program import Kernel, Template
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Reduce, Value
-from opcarve.records.metrics import CompilerMetrics, KernelCost
 
 SYMBOLS = "symbols.so"
 """The library before it is stripped."""

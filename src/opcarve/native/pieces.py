@@ -14,26 +14,26 @@ from weakref import WeakSet
 import torch
 
 from opcarve import native
-from opcarve.cache import digest
 from opcarve.capture.calls import Call, is_random
 from opcarve.capture.piece import Piece
+from opcarve.common.cache import digest
+from opcarve.common.folder_cache import open_cached
+from opcarve.common.records import manifest
+from opcarve.common.records.metrics import CompilerMetrics, from_document
+from opcarve.common.records.profile import Span
+from opcarve.common.records.verdicts import Site
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line
-from opcarve.folder_cache import open_cached
 from opcarve.native import costs
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
 from opcarve.native.precision.allocation import allocator_for
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity, resolve_cpu
-from opcarve.plan import Declined
-from opcarve.records import manifest
-from opcarve.records.metrics import CompilerMetrics, from_document
-from opcarve.records.profile import Span
-from opcarve.records.verdicts import Site
+from opcarve.operators.plan import Declined
 from opcarve.reference.samples import Sample
 from opcarve.runtime import Network, trees
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.symbolic_sizes import depends_on_data
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,8 @@ from torch.fx import GraphModule, Node
 
 from opcarve.capture.calls import Call
 from opcarve.capture.model import capture
+from opcarve.common.records.verdicts import Verdict
+from opcarve.common.torch_private.graphs import OpOverload
 from opcarve.errors import first_line
 from opcarve.native.frontend.draws import Draws, new_generator
 from opcarve.native.frontend.interpret import Interpreter
@@ -19,8 +21,6 @@ from opcarve.native.ir.building import building
 from opcarve.native.ir.program import Program
 from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, adopt_foreign_operators
-from opcarve.records.verdicts import Verdict
-from opcarve.torch_private.graphs import OpOverload
 
 _lock = threading.Lock()
 _verdicts: WeakKeyDictionary[ExportedProgram, dict[Node, Verdict]] = WeakKeyDictionary()

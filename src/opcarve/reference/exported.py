@@ -15,12 +15,12 @@ from torch.fx import GraphModule, Interpreter, Node
 from opcarve.capture.calls import op_name
 from opcarve.capture.layouts import is_strided
 from opcarve.capture.sites import site_of
-from opcarve.compare import as_array, typical_magnitude
+from opcarve.common.compare import as_array, typical_magnitude
+from opcarve.common.torch_private.graphs import OpOverload, named_arguments, pytree
 from opcarve.errors import first_line
 from opcarve.reference.oracle import Alteration, Oracle, Outcome
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import rtol_by_node
-from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
 
 _WIDER = {
     torch.float16: torch.float64,

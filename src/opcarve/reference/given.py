@@ -14,11 +14,11 @@ from opcarve.capture.devices import on_cpu
 from opcarve.capture.model import Captured
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.source import named_leaves
-from opcarve.compare import as_array
+from opcarve.common.compare import as_array
+from opcarve.common.files import user_path
+from opcarve.common.records import manifest
+from opcarve.common.records.manifest import UNNAMED, qualified
 from opcarve.errors import InputError
-from opcarve.files import user_path
-from opcarve.records import manifest
-from opcarve.records.manifest import UNNAMED, qualified
 from opcarve.reference import media
 from opcarve.reference.samples import MAX_SAMPLES, Inputs, Sample, in_turn, too_many
 from opcarve.runtime import answers

@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.compare import as_array, compare
-from opcarve.records.build import Cause, Rounding
+from opcarve.common.compare import as_array, compare
+from opcarve.common.records.build import Cause, Rounding
 from opcarve.reference.exported import ExportedRun
 from opcarve.reference.oracle import Answer, Oracle, Outcome
 from opcarve.reference.samples import Sample

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from opcarve import extras
 from opcarve.capture import hub
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.capture.model import Captured
+from opcarve.common import extras
 from opcarve.errors import InputError, cause_of
 from opcarve.reference.samples import MAX_SAMPLES, too_many
 from opcarve.runtime.tasks.audio import read_audio

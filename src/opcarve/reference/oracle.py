@@ -12,10 +12,10 @@ from torch.fx import Node
 from opcarve.capture.failures import failure
 from opcarve.capture.runs import copied
 from opcarve.capture.unchecked import checking_indices
+from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError
 from opcarve.reference.samples import Inputs, Sample
 from opcarve.reference.state import checkpoint
-from opcarve.torch_private.graphs import pytree
 
 MAX_ANSWER_BYTES = 2 << 30
 """Answers are kept in memory. Once they pass this, the rest of the user's samples are skipped."""

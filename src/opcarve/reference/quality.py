@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from opcarve.capture.calls import op_name
-from opcarve.compare import as_array
-from opcarve.records.build import Quality
+from opcarve.common.compare import as_array
+from opcarve.common.records.build import Quality
 
 Kind = Literal["features", "logits", "probabilities"]
 

@@ -14,13 +14,13 @@ from torch.fx import Node
 from opcarve.capture.recording import is_uninitialised
 from opcarve.capture.runs import copied, disturbed
 from opcarve.capture.signature import changed_placeholders, state_of, user_inputs, user_outputs
-from opcarve.compare import RTOL, compare, dtype_name
-from opcarve.records.manifest import UNNAMED
+from opcarve.common.compare import RTOL, compare, dtype_name
+from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.torch_private.graphs import pytree
 from opcarve.reference.judge import Judge
 from opcarve.reference.oracle import Answer, Oracle, Subject
 from opcarve.reference.samples import EXAMPLES, Sample
 from opcarve.reference.tolerance import Tolerance, default_band, rtol_by_node
-from opcarve.torch_private.graphs import pytree
 
 Leaves = list[Any]
 

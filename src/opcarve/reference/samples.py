@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Literal, TypeVar
 
+from opcarve.common.records.manifest import UNNAMED
 from opcarve.errors import InputError
-from opcarve.records.manifest import UNNAMED
 
 Inputs = dict[str, Any]
 """Every leaf of an entry's arguments by name, in the order and with the dtypes of `Captured.inputs`."""

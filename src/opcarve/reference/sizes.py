@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.signature import user_inputs
 from opcarve.capture.sizes import Ranges
-from opcarve.records.manifest import DynamicAxis
+from opcarve.common.records.manifest import DynamicAxis
 
 UNBOUNDED_ABOVE = 1 << 20
 """A range that reaches this far is not tried at its upper end."""

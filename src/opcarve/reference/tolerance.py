@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch.fx import Graph, GraphModule, Node
 
 from opcarve.capture.calls import bodies, is_random, written_nodes
-from opcarve.compare import RTOL, Difference, as_array, compare, dtype_name, typical_magnitude
-from opcarve.torch_private.graphs import pytree
+from opcarve.common.compare import RTOL, Difference, as_array, compare, dtype_name, typical_magnitude
+from opcarve.common.torch_private.graphs import pytree
 
 ROUNDING_FACTOR = 4
 """An answer is right if it is at most this many times as far from float64's as eager's own is."""

@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping
 
-from opcarve.records.bench import MAX_CONTENTION, OURS, BenchResult, RuntimeResult, TaskBenchResult, TaskRuntimeResult
+from opcarve.common.records.bench import (
+    MAX_CONTENTION,
+    OURS,
+    BenchResult,
+    RuntimeResult,
+    TaskBenchResult,
+    TaskRuntimeResult,
+)
 from opcarve.render.terminal import byte_size, console, printable, table
 
 _HEADER = ("", "latency", "spread", "vs ours", "roofline", "cold start", "memory", "code", "error", "prepare")

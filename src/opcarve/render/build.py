@@ -4,9 +4,9 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from opcarve.records.build import BuildRefusal, BuildResult, Quality, Verification
-from opcarve.records.manifest import qualified
-from opcarve.records.task import TaskVerification
+from opcarve.common.records.build import BuildRefusal, BuildResult, Quality, Verification
+from opcarve.common.records.manifest import qualified
+from opcarve.common.records.task import TaskVerification
 from opcarve.render.terminal import byte_size, console, printable, table
 from opcarve.render.weights import format_rows
 from opcarve.runtime.folder import this_machine

@@ -1,6 +1,6 @@
 """The cache's contents in the terminal."""
 
-from opcarve.records.cache import CacheContents
+from opcarve.common.records.cache import CacheContents
 from opcarve.render.terminal import byte_size, console, printable, table
 
 

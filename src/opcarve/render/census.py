@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.console import Console
 
-from opcarve.records.census import Census, Coverage
+from opcarve.common.records.census import Census, Coverage
 from opcarve.render.diff import print_snapshot_changes
 from opcarve.render.terminal import console, printable, table
 

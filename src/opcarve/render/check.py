@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rich.padding import Padding
 
-from opcarve.records.check import CheckResult, TargetResult
-from opcarve.records.verdicts import Gap, Site
+from opcarve.common.records.check import CheckResult, TargetResult
+from opcarve.common.records.verdicts import Gap, Site
 from opcarve.render.terminal import console, printable, table
 
 

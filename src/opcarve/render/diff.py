@@ -5,7 +5,7 @@ from functools import singledispatch
 
 from rich.console import Console
 
-from opcarve.records.diff import Diff, KernelChange, ListDiff, MetricsDiff, SchemaChange, SnapshotDiff
+from opcarve.common.records.diff import Diff, KernelChange, ListDiff, MetricsDiff, SchemaChange, SnapshotDiff
 from opcarve.render.metrics import figure, growth_line
 from opcarve.render.terminal import console, printable
 

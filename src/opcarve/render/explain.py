@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.padding import Padding
 
-from opcarve.records.explain import Decomposition, Dispatch, Explanation, Overload
-from opcarve.records.verdicts import Verdict
+from opcarve.common.records.explain import Decomposition, Dispatch, Explanation, Overload
+from opcarve.common.records.verdicts import Verdict
 from opcarve.render.terminal import console, printable, table
 
 KEYS_NAMED = 3

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from opcarve.records.metrics import KernelGrowth, MetricsResult
+from opcarve.common.records.metrics import KernelGrowth, MetricsResult
 from opcarve.render.terminal import console, printable, table
 
 

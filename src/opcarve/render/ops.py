@@ -5,9 +5,9 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from opcarve.catalog.opsets import opset_text
-from opcarve.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
-from opcarve.records.verdicts import Verdict
+from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
+from opcarve.common.records.verdicts import Verdict
+from opcarve.operators.catalog.opsets import opset_text
 from opcarve.render.terminal import printable
 
 _SITES_SHOWN = 3

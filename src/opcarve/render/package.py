@@ -1,6 +1,6 @@
 """What `package` wrote, in the terminal."""
 
-from opcarve.records.package import PackageResult
+from opcarve.common.records.package import PackageResult
 from opcarve.render.terminal import console, printable, table
 
 

@@ -1,6 +1,6 @@
 """A report's answer in the terminal."""
 
-from opcarve.records.report import Report
+from opcarve.common.records.report import Report
 from opcarve.render.bench import duration
 from opcarve.render.check import summary
 from opcarve.render.terminal import byte_size, console, printable, table

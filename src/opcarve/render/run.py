@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
-from opcarve.records.plan import RunPlan
-from opcarve.records.profile import Profile
-from opcarve.records.run import OutputSummary, RunResult
-from opcarve.records.verdicts import Site
+from opcarve.common.records.plan import RunPlan
+from opcarve.common.records.profile import Profile
+from opcarve.common.records.run import OutputSummary, RunResult
+from opcarve.common.records.verdicts import Site
 from opcarve.render.metrics import brief
 from opcarve.render.terminal import console, printable, table
 

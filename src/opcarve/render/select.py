@@ -1,7 +1,7 @@
 """A selection in the terminal."""
 
-from opcarve.oplists.kernel_keys import dtype_names, kernel_dtypes
-from opcarve.records.select import SelectedOperator, Selection
+from opcarve.common.records.select import SelectedOperator, Selection
+from opcarve.operators.oplists.kernel_keys import dtype_names, kernel_dtypes
 from opcarve.render.terminal import byte_size, console, printable, table
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opcarve.records.run import RunResult
+from opcarve.common.records.run import RunResult
 from opcarve.render.terminal import console, printable, table
 from opcarve.runtime.tasks.base import Listener
 

@@ -1,6 +1,6 @@
 """What `verify` found, in the terminal."""
 
-from opcarve.records.verify import VerifyResult
+from opcarve.common.records.verify import VerifyResult
 from opcarve.render.terminal import console, printable, table
 
 _VERDICTS = {True: "passes", False: "fails", None: "is unverified"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from opcarve.records.weights import WeightInfo
+from opcarve.common.records.weights import WeightInfo
 from opcarve.render.terminal import byte_size
 
 _MOST_NAMED = 3

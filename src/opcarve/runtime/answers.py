@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opcarve.common.records.manifest import qualified
 from opcarve.errors import InputError
-from opcarve.records.manifest import qualified
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.network import Network
 from opcarve.runtime.seeded_inputs import SeededInput

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opcarve.compare import as_array, dtype_name
+from opcarve.common.compare import as_array, dtype_name
 from opcarve.errors import InputError, first_line
 
 Array = NDArray[Any]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from opcarve.common.records.manifest import FROM_DATA, UNNAMED, DynamicAxis, Port, qualified
 from opcarve.errors import InputError
-from opcarve.records.manifest import FROM_DATA, UNNAMED, DynamicAxis, Port, qualified
 from opcarve.runtime import trees
 from opcarve.runtime.arrays import Array, address, readable, require_writable, write_back
 from opcarve.runtime.context import Context

@@ -6,8 +6,8 @@ import platform
 from pathlib import Path
 from typing import Any
 
+from opcarve.common.records import manifest
 from opcarve.errors import InputError, first_line
-from opcarve.records import manifest
 
 MAX_MANIFEST_BYTES = 256 << 20
 

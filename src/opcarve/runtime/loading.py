@@ -2,7 +2,7 @@
 
 import os
 
-from opcarve.files import user_path
+from opcarve.common.files import user_path
 from opcarve.runtime.folder import read_manifest
 from opcarve.runtime.network import Network
 from opcarve.runtime.tasks import open_task

@@ -7,10 +7,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+from opcarve.common.files import user_path
+from opcarve.common.records.manifest import X86_LEVELS, DynamicAxis, Port, interface_digest, signatures_of
+from opcarve.common.records.task import TASKS
 from opcarve.errors import InputError, first_line
-from opcarve.files import user_path
-from opcarve.records.manifest import X86_LEVELS, DynamicAxis, Port, interface_digest, signatures_of
-from opcarve.records.task import TASKS
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.context import Context, OpenOptions
 from opcarve.runtime.entry import Entry

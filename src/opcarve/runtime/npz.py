@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from opcarve.common.files import replacing, user_path
 from opcarve.errors import InputError, first_line
-from opcarve.files import replacing, user_path
 
 log = logging.getLogger(__name__)
 

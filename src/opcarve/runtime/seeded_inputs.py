@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opcarve.records.manifest import Port
+from opcarve.common.records.manifest import Port
 from opcarve.runtime.arrays import Array
 
 FLOAT_STEPS = 1 << 20

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from opcarve.common.records.manifest import Tree
 from opcarve.errors import InputError
-from opcarve.records.manifest import Tree
 
 
 def _gather(tree: Tree, value: Any, where: str, found: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from opcarve.records import manifest
+from opcarve.common.records import manifest
 from opcarve.runtime import answers, checksums
 
 _FOR_C = (".c", ".h", ".a")

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opcarve import extras
-from opcarve.compare import RTOL, typical_magnitude
+from opcarve.common import extras
+from opcarve.common.compare import RTOL, typical_magnitude
+from opcarve.common.records import manifest
 from opcarve.errors import InputError
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain
 from opcarve.native.toolchain.targets import HOST, TARGETS, X86_LEVELS, kernel_units
-from opcarve.records import manifest
 from opcarve.runtime import Network, answers
 from opcarve.runtime.answers import StoredCall, StoredOutput
 from opcarve.runtime.arrays import Array

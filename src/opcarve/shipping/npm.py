@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from opcarve.common.files import cannot_write, scratch_folder
+from opcarve.common.records import task as task_file
 from opcarve.errors import InputError
-from opcarve.files import cannot_write, scratch_folder
-from opcarve.records import task as task_file
 from opcarve.shipping.contents import Contents, Packaged, render
 from opcarve.shipping.npm_task import JINJA, TOKENIZERS, task_files, task_settings
 

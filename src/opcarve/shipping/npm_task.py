@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opcarve import extras
+from opcarve.common import extras
+from opcarve.common.records import task as task_file
 from opcarve.errors import InputError
-from opcarve.records import task as task_file
 from opcarve.shipping.contents import Contents, render
 
 if TYPE_CHECKING:

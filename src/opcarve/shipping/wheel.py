@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import opcarve
+from opcarve.common.files import cannot_write, replacing, scratch_folder
+from opcarve.common.records import manifest
+from opcarve.common.records import task as task_file
+from opcarve.common.records.redaction import redacted
+from opcarve.common.records.task import TASKS
 from opcarve.errors import InputError
-from opcarve.files import cannot_write, replacing, scratch_folder
-from opcarve.records import manifest
-from opcarve.records import task as task_file
-from opcarve.records.redaction import redacted
-from opcarve.records.task import TASKS
 from opcarve.shipping.contents import Contents, Packaged, render
 from opcarve.shipping.cpu_levels import lacks_levels, with_lower_levels
 from opcarve.shipping.glibc import oldest_glibc

@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opcarve import extras
 from opcarve.capture import hub, huggingface
+from opcarve.common import extras
+from opcarve.common.files import user_path
 from opcarve.errors import InputError, cause_of, listed
-from opcarve.files import user_path
 from opcarve.tasks.audit import Audit
 from opcarve.tasks.weights import needed_weights
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opcarve.records.task import TaskQuality
+from opcarve.common.records.task import TaskQuality
 from opcarve.runtime.arrays import Array
 
 

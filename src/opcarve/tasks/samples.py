@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from opcarve.common.files import user_path
 from opcarve.errors import InputError
-from opcarve.files import user_path
 from opcarve.reference import given, media
 from opcarve.runtime.tasks.text import checked_text
 

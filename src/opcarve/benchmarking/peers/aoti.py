@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
-    from opcarve.vendors import aoti
+    from opcarve.operators.vendors import aoti
 
     options = {"freezing": True, "cpp.threads": settings.threads}
     aoti.compile_package(captured.program, folder / "model.pt2", options, (captured.args, captured.kwargs))
@@ -27,7 +27,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
 def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
     import torch
 
-    from opcarve.vendors import aoti
+    from opcarve.operators.vendors import aoti
 
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)

@@ -36,7 +36,7 @@ def _save_graph(captured: Captured, path: Path) -> None:
     """The same ATen calls, with plain tuples around them, since the user's own containers cannot be imported."""
     import torch
 
-    from opcarve.torch_private.graphs import pytree
+    from opcarve.common.torch_private.graphs import pytree
 
     leaves, structure = pytree.tree_flatten((captured.args, captured.kwargs))
 
@@ -64,7 +64,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
 def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
     import torch
 
-    from opcarve.torch_private.graphs import pytree
+    from opcarve.common.torch_private.graphs import pytree
 
     torch.set_num_threads(threads)
     import_operators(folder)

@@ -29,7 +29,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from executorch.backends.xnnpack.utils import configs
 
     from opcarve.capture.signature import user_inputs, user_outputs
-    from opcarve.vendors.executorch.programs import explain
+    from opcarve.operators.vendors.executorch.programs import explain
 
     for node in user_inputs(captured.program):  # This process's own copy, lowered for the layout that it will get.
         node.meta["val"] = _dense(node.meta.get("val"))

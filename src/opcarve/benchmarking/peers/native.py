@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from opcarve.benchmarking.inputs import Input
 from opcarve.benchmarking.peer import Peer, Session, Settings
-from opcarve.records.bench import OURS
+from opcarve.common.records.bench import OURS
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Captured

@@ -51,7 +51,7 @@ def _prepare_at(opset: int, captured: Captured, folder: Path, settings: Settings
     import onnxruntime
     import torch
 
-    from opcarve.vendors.onnx import exporters
+    from opcarve.operators.vendors.onnx import exporters
 
     with TemporaryDirectory() as scratch:
         path, precision = Path(scratch, "exported.onnx"), "float32"
@@ -71,7 +71,7 @@ def _prepare_at(opset: int, captured: Captured, folder: Path, settings: Settings
 
 
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
-    from opcarve.catalog.opsets import DEFAULT_OPSET
+    from opcarve.operators.catalog.opsets import DEFAULT_OPSET
 
     try:
         return _prepare_at(_ATTENTION_OPSET, captured, folder, settings)

@@ -22,8 +22,8 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from tempfile import TemporaryDirectory
 
     from opcarve.capture.signature import user_inputs
-    from opcarve.vendors import openvino
-    from opcarve.vendors.onnx import exporters
+    from opcarve.operators.vendors import openvino
+    from opcarve.operators.vendors.onnx import exporters
 
     if settings.precision == "bfloat16":
         (folder / _AT_DEFAULT).touch()
@@ -46,7 +46,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
 
 
 def load(folder: Path, threads: int, inputs: Sequence[Input]) -> Session:
-    from opcarve.vendors import openvino
+    from opcarve.operators.vendors import openvino
 
     request = openvino.open_request(folder / "model.xml", threads, in_float32=not (folder / _AT_DEFAULT).exists())
     run = partial(request.infer, graph_arrays(inputs), share_inputs=True, share_outputs=True)

@@ -19,11 +19,11 @@ from opcarve.benchmarking.rounds import order
 from opcarve.benchmarking.tasks.measured import Turn
 from opcarve.benchmarking.tasks.peers import PEERS, Job, peer_named
 from opcarve.benchmarking.tasks.workload import DIFFERENCES
-from opcarve.cache import digest
+from opcarve.common.cache import digest
+from opcarve.common.records.bench import TaskRuntimeResult
+from opcarve.common.worker import Worker
 from opcarve.errors import OpcarveError
-from opcarve.records.bench import TaskRuntimeResult
-from opcarve.vendors.reasons import tidy
-from opcarve.worker import Worker
+from opcarve.operators.vendors.reasons import tidy
 
 log = logging.getLogger(__name__)
 

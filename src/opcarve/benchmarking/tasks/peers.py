@@ -6,8 +6,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from opcarve.common.records.bench import OURS
 from opcarve.errors import InputError
-from opcarve.records.bench import OURS
 
 PEERS = {
     "embed": ("sentence-transformers", "sentence-transformers-onnx", "sentence-transformers-openvino"),

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import opcarve
+from opcarve.common.records import manifest
+from opcarve.common.records.build import KernelInfo
+from opcarve.common.records.redaction import redacted
 from opcarve.errors import InputError
 from opcarve.native.emit import footprint, sources, tables
 from opcarve.native.emit.tables import Layout, Row, Tables
@@ -21,9 +24,6 @@ from opcarve.native.passes import memory
 from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
 from opcarve.native.passes.pipeline import Reviser, optimise
 from opcarve.native.toolchain.targets import HOST, Target
-from opcarve.records import manifest
-from opcarve.records.build import KernelInfo
-from opcarve.records.redaction import redacted
 from opcarve.runtime import answers, checksums
 
 MOST_BYTES_IN_FLASH = 64 << 20

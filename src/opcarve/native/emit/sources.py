@@ -11,6 +11,7 @@ import jinja2
 import torch
 
 from opcarve.capture.source import unique
+from opcarve.common.records.manifest import FROM_DATA, UNNAMED, interface_digest, qualified
 from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text
 from opcarve.native.emit.body import VALUE_MARK
@@ -25,7 +26,6 @@ from opcarve.native.ir.program import Template
 from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, SMALL_KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
-from opcarve.records.manifest import FROM_DATA, UNNAMED, interface_digest, qualified
 
 HEADERS = "opcarve"
 """The subfolder for the C that ships as written."""

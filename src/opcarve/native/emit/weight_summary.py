@@ -1,8 +1,8 @@
 """Each weight's format, bytes and share of the error, as the user is shown them."""
 
+from opcarve.common.records.weights import WeightInfo
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.weights import Weights
-from opcarve.records.weights import WeightInfo
 
 
 def describe_weights(weights: Weights) -> tuple[WeightInfo, ...]:

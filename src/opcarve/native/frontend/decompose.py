@@ -15,14 +15,14 @@ from opcarve.capture.export import quiet_torch
 from opcarve.capture.failures import current_location
 from opcarve.capture.signature import weights
 from opcarve.capture.sites import site_of
+from opcarve.common.torch_private.data_sizes import batches_may_be_empty
+from opcarve.common.torch_private.decompositions import core_decompositions, further_decompositions
+from opcarve.common.torch_private.oldest import keeping_linalg_checks
+from opcarve.common.torch_private.programs import storage_of
+from opcarve.common.torch_private.symbolic_sizes import forget_derived_ranges, locating_guards
 from opcarve.errors import first_line
 from opcarve.native.lowering import LOWERINGS, REWRITES
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, REPLACEMENTS, adopt_foreign_operators
-from opcarve.torch_private.data_sizes import batches_may_be_empty
-from opcarve.torch_private.decompositions import core_decompositions, further_decompositions
-from opcarve.torch_private.oldest import keeping_linalg_checks
-from opcarve.torch_private.programs import storage_of
-from opcarve.torch_private.symbolic_sizes import forget_derived_ranges, locating_guards
 
 _TAG = "opcarve_call"
 _FAILURE = "opcarve_decomposition_failure"

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.failures import readable_guard
 from opcarve.capture.model import Captured
+from opcarve.common.torch_private.symbolic_sizes import guard_locations, size_guards
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import Axis, as_line, lengths_in, traced_lengths, traced_range
 from opcarve.native.frontend.guards import UnreadableGuard, guard_condition, same
@@ -19,7 +20,6 @@ from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir.formulas import evaluate
 from opcarve.native.ir.index import Index, Size, interval
 from opcarve.native.ir.values import Value, constant, is_constant, ordered
-from opcarve.torch_private.symbolic_sizes import guard_locations, size_guards
 
 _FURTHEST_MOVE = 65
 

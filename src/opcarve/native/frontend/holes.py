@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from opcarve.common.records.manifest import UNNAMED, qualified
 from opcarve.errors import InputError
 from opcarve.native.frontend.lower import Lowered
-from opcarve.records.manifest import UNNAMED, qualified
 
 
 def _remedy(entry: str, lowered: Lowered) -> str:

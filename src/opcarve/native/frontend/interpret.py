@@ -8,6 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opcarve.capture.calls import Call, is_random, op_name
+from opcarve.common.torch_private.graphs import OpOverload, named_arguments, pytree
+from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line
 from opcarve.native.frontend.decompose import call_behind, why_no_kernel
 from opcarve.native.frontend.draws import Draws
@@ -28,8 +30,6 @@ from opcarve.native.lowering import LOWERINGS
 from opcarve.native.lowering.complex_numbers import lowering_for
 from opcarve.native.lowering.distributions import RANDOM_BITS
 from opcarve.native.lowering.registry import Result
-from opcarve.torch_private.graphs import OpOverload, named_arguments, pytree
-from opcarve.torch_private.symbolic_sizes import depends_on_data
 
 aten = torch.ops.aten
 

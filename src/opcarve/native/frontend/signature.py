@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from opcarve.capture.source import unique
+from opcarve.common.records.manifest import FROM_DATA, SOMETIMES, DynamicAxis, Port, Signatures, Tree
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, depends_on_data, example
-from opcarve.records.manifest import FROM_DATA, SOMETIMES, DynamicAxis, Port, Signatures, Tree
 
 
 @dataclass(frozen=True)

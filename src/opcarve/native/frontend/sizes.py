@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from opcarve.common.torch_private.symbolic_sizes import limits_within
 from opcarve.native.frontend.axes import expression_of
 from opcarve.native.ir import index as indices
 from opcarve.native.ir.building import Unsupported
@@ -17,7 +18,6 @@ from opcarve.native.ir.data_sizes import new_size, require, set_size
 from opcarve.native.ir.formulas import rounded
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.values import Value, apply, constant, equal, ordered, where
-from opcarve.torch_private.symbolic_sizes import limits_within
 
 _INDEX_FUNCTIONS: dict[str, Callable[[Index, Index], Index]] = {
     "Add": operator.add,

@@ -14,13 +14,13 @@ from torch.export import ExportedProgram
 from opcarve.capture.holders import has_elements
 from opcarve.capture.overlap import first_overlap
 from opcarve.capture.signature import changed_placeholders, weights
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError
 from opcarve.native.frontend.draws import new_generator
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
 from opcarve.native.ir.index import Index
-from opcarve.torch_private.programs import storage_of
 
 Geometry = tuple[Any, ...]
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from opcarve.common.records.verdicts import Site
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, loops, positions, product
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import Computation, Kernel, Map, Program, Serial, Step, Store
 from opcarve.native.ir.values import Checked, Value, lookups_in_empty, ordered
-from opcarve.records.verdicts import Site
 
 
 class Unsupported(Exception):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opcarve.records.verdicts import Site
+from opcarve.common.records.verdicts import Site
 
 
 @dataclass(frozen=True)

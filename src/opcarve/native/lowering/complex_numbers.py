@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opcarve.common.torch_private.graphs import OpOverload, pytree
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute
@@ -16,7 +17,6 @@ from opcarve.native.ir.pairs import Complex, Pair, compute_pairs, on_unit_circle
 from opcarve.native.ir.values import Value, apply, branch, constant, equal, is_constant, is_nan, ordered, where
 from opcarve.native.lowering.arithmetic import isinf
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, Function, Result, aten, lowers_complex, prims
-from opcarve.torch_private.graphs import OpOverload, pytree
 
 _LINEAR = {
     *("alias", "clone", "detach", "lift_fresh_copy", "view_of", "_to_copy", "convert_element_type", "copy"),

@@ -2,6 +2,7 @@
 
 import torch
 
+from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, origin, result_of
@@ -14,7 +15,6 @@ from opcarve.native.lowering.indexing import checked, index_select, scatter
 from opcarve.native.lowering.masks import true_places
 from opcarve.native.lowering.reductions import scan
 from opcarve.native.lowering.registry import Result, aten, lowers
-from opcarve.torch_private.oldest import IS_2_12
 
 MAX_COMPARED = 64
 """`unique` along an axis sorts once for each element of a slice."""

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcarve.common.torch_private.graphs import OpOverload, schema
 from opcarve.native.lowering.registry import Function, aten, own_operator, rewrites
-from opcarve.torch_private.graphs import OpOverload, schema
 
 BITS_SOURCE: ContextVar[Callable[[Sequence[int]], Tensor]] = ContextVar("bits")
 """Where `random_bits` takes its result from in eager, if not from torch's generator."""

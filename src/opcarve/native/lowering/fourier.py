@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcarve.common.torch_private.decompositions import every_decomposition
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, result_of
@@ -20,7 +21,6 @@ from opcarve.native.ir.pairs import Complex, Pair, compute_pairs, known_pairs, o
 from opcarve.native.ir.steps import MatMul
 from opcarve.native.ir.values import Value, apply, branch, constant, count, inside, ordered, reduce, where
 from opcarve.native.lowering.registry import Result, aten, lowers, lowers_complex, rewrites
-from opcarve.torch_private.decompositions import every_decomposition
 
 LONGEST_PRODUCT = 128
 """Up to this length, the multiplications that splitting saves take less time than the transpositions that it adds."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcarve.common.torch_private.quantisation import affine_grid_per_token, decomposed_operators
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, result_of, shared
@@ -17,7 +18,6 @@ from opcarve.native.ir.levels import HIGHEST_LEVEL, Dequantize, Grid, Quantize
 from opcarve.native.ir.steps import MatMul
 from opcarve.native.ir.views import broadcast
 from opcarve.native.lowering.registry import Result, aten, lowers, own_operator, replaces, rewrites
-from opcarve.torch_private.quantisation import affine_grid_per_token, decomposed_operators
 
 pt2e = decomposed_operators()
 

@@ -15,13 +15,13 @@ from typing import Annotated, Any, TypeVar, get_args
 
 import torch
 
+from opcarve.common.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.building import Unsupported, compute
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.values import Value, constant
 from opcarve.native.ir.views import broadcast
-from opcarve.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
 
 aten = torch.ops.aten
 prims = torch.ops.prims

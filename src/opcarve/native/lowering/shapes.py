@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opcarve.common.torch_private.symbolic_sizes import example_size
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Patch
 from opcarve.native.ir.building import Unsupported, compute, origin
@@ -14,7 +15,6 @@ from opcarve.native.ir.index import Index, at_most, ceil_divide, depends_on_data
 from opcarve.native.ir.values import Operand, Value, branch, constant, inside, lookup, ordered
 from opcarve.native.ir.views import axis_of, with_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
-from opcarve.torch_private.symbolic_sizes import example_size
 
 
 @lowers(aten.alias, aten.clone, aten.detach, aten.lift_fresh_copy, aten._to_copy, prims.view_of)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import assign, building, result_of
@@ -17,7 +18,6 @@ from opcarve.native.kernels.formats.filters import Int8Filters, own_format
 from opcarve.native.passes.fuse import remove_dead
 from opcarve.native.passes.grids import Grids
 from opcarve.native.passes.tails import Chain, chain_after
-from opcarve.torch_private.programs import storage_of
 
 
 def _image_of(step: Computation) -> Buffer:

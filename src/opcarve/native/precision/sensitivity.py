@@ -18,6 +18,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
+from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, first_line
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
@@ -32,8 +34,6 @@ from opcarve.native.precision.ranges import Spread
 from opcarve.reference.invent import candidates
 from opcarve.reference.quality import Kind, log_probabilities
 from opcarve.reference.samples import Sample, in_turn
-from opcarve.torch_private.graphs import pytree
-from opcarve.torch_private.programs import storage_of
 
 log = logging.getLogger(__name__)
 

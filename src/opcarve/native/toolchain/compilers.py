@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy
 import torch
 
-from opcarve import extras
+from opcarve.common import extras
 from opcarve.errors import InputError
 from opcarve.native.toolchain import boards
 from opcarve.native.toolchain.targets import HOST, TARGETS, X86_LEVELS, Target, kernel_units

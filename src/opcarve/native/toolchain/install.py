@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from opcarve.common.files import locked, user_path
 from opcarve.errors import InputError
-from opcarve.files import locked, user_path
 from opcarve.runtime.folder import read_manifest
 
 _HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE

@@ -3,8 +3,8 @@
 import dataclasses
 from dataclasses import dataclass
 
+from opcarve.common.records import manifest
 from opcarve.errors import InputError
-from opcarve.records import manifest
 from opcarve.runtime.folder import this_machine
 
 X86_LEVELS = tuple(manifest.X86_LEVELS)

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcarve.compare import RTOL
+from opcarve.common.compare import RTOL
+from opcarve.common.torch_private.graphs import named_arguments
 from opcarve.native.frontend.readings import key_of
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import AttentionBuffers
 from opcarve.native.kernels.bfloat16 import bfloat16_steps
-from opcarve.torch_private.graphs import named_arguments
 
 _RTOL = RTOL["float32"]
 

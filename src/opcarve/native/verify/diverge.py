@@ -14,7 +14,8 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from opcarve.capture.runs import copied
-from opcarve.compare import compare
+from opcarve.common.compare import compare
+from opcarve.common.records.build import Divergence
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.emit.tables import Row
@@ -27,7 +28,6 @@ from opcarve.native.ir.program import Store
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
 from opcarve.native.verify.same_numbers import SameNumbers
-from opcarve.records.build import Divergence
 from opcarve.reference.samples import Sample
 from opcarve.reference.state import checkpoint
 from opcarve.runtime import Network

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcarve.compare import RTOL
+from opcarve.common.compare import RTOL
 from opcarve.native.frontend.readings import key_of
 from opcarve.native.frontend.roundings import Rounding
 from opcarve.native.ir.buffers import Buffer

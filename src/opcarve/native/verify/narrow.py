@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from opcarve.common.records.build import Quality
 from opcarve.native.emit.folder import Written
 from opcarve.native.precision.outputs import output_kinds
 from opcarve.native.verify.questions import Questions
 from opcarve.native.verify.rounded import decomposed, on_stored_numbers, recording_levels
-from opcarve.records.build import Quality
 from opcarve.reference.exported import ExportedRun
 from opcarve.reference.judge import Fault, Judge, Judgement
 from opcarve.reference.oracle import Answer, Outcome

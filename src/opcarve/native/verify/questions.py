@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from opcarve.common.records.manifest import UNNAMED
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.native.verify.stored import SeededCall, seeded_calls
-from opcarve.records.manifest import UNNAMED
 from opcarve.reference.invent import candidates
 from opcarve.reference.judge import Judge
 from opcarve.reference.oracle import Answer, Oracle, Subject

@@ -1,7 +1,7 @@
 """What to tell a user whose build failed its verification. Only rounding is ever met with a looser tolerance."""
 
+from opcarve.common.records.build import Cause, Verification
 from opcarve.errors import VerificationError
-from opcarve.records.build import Cause, Verification
 from opcarve.reference.sizes import Lengths
 
 _REMEDIES: dict[Cause, str] = {

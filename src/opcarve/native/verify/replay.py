@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opcarve.compare import as_array
+from opcarve.common.compare import as_array
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written
 from opcarve.native.emit.sources import replay_source

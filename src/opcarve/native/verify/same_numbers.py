@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcarve.common.torch_private.graphs import OpOverload, pytree, schema
+from opcarve.common.torch_private.interception import intercepting
 from opcarve.errors import InputError
 from opcarve.native.lowering.distributions import BITS_SOURCE, distribution_of
-from opcarve.torch_private.graphs import OpOverload, pytree, schema
-from opcarve.torch_private.interception import intercepting
 
 _UNTOUCHED = 0x5EED_0F_7012C4
 """The seed of torch's own generator during a run. Any other was set by the model."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcarve.compare import as_array
+from opcarve.common.compare import as_array
 from opcarve.native.emit.folder import Written
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.reference.oracle import Answer, Oracle, Outcome, Values

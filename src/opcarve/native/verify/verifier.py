@@ -12,6 +12,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from opcarve.capture.runs import copied
+from opcarve.common.records.build import Quality, Verification
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written, write_manifest
 from opcarve.native.emit.sources import interface_sources, shipped_headers
@@ -25,7 +26,6 @@ from opcarve.native.verify.narrow import NarrowJudge
 from opcarve.native.verify.questions import Questions
 from opcarve.native.verify.remedies import remedy_for
 from opcarve.native.verify.replay import Exchange, board_replayer, find_emulator, replay, replayer, through_pipes
-from opcarve.records.build import Quality, Verification
 from opcarve.reference.judge import Fault, Judge, Judgement
 from opcarve.reference.oracle import Outcome
 from opcarve.reference.samples import Sample

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from opcarve.catalog.opsets import opset_text
-from opcarve.records.census import Census, Operator
-from opcarve.records.check import WHOLE_MODEL, TargetResult
-from opcarve.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
-from opcarve.records.report import Report
-from opcarve.records.verdicts import Gap, Site, Status, Verdict
+from opcarve.common.records.census import Census, Operator
+from opcarve.common.records.check import WHOLE_MODEL, TargetResult
+from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
+from opcarve.common.records.report import Report
+from opcarve.common.records.verdicts import Gap, Site, Status, Verdict
+from opcarve.operators.catalog.opsets import opset_text
 
 Tone = Literal["ok", "note", "gap", "unknown", "none"]
 _TONES: dict[Status, Tone] = {"supported": "ok", "decomposed": "ok", "unsupported": "gap", "unknown": "unknown"}

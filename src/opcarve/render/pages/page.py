@@ -12,13 +12,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from opcarve.common.files import user_path, write_text
+from opcarve.common.records.bench import MAX_CONTENTION, OURS
+from opcarve.common.records.census import Census
+from opcarve.common.records.ops import ModelOperators, SupportTable
+from opcarve.common.records.redaction import model_name, without_folders
+from opcarve.common.records.report import Report
 from opcarve.errors import InputError
-from opcarve.files import user_path, write_text
-from opcarve.records.bench import MAX_CONTENTION, OURS
-from opcarve.records.census import Census
-from opcarve.records.ops import ModelOperators, SupportTable
-from opcarve.records.redaction import model_name, without_folders
-from opcarve.records.report import Report
 from opcarve.render.bench import duration
 from opcarve.render.check import counted
 from opcarve.render.metrics import brief

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcarve.records.report import KernelSpeed, Timing
+from opcarve.common.records.report import KernelSpeed, Timing
 
 WIDTH, HEIGHT = 420, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, WIDTH - 16, 14, HEIGHT - 42

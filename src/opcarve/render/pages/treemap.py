@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opcarve.records.report import Report
+from opcarve.common.records.report import Report
 
 _FAMILIES = {
     "matmul": ("matmul", "linear", "mm", "quantize", "multiply", "tile"),

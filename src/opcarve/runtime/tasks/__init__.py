@@ -7,8 +7,8 @@ and, where they use them, tokenizers, Jinja, Pillow and the audio reader. They n
 from importlib import import_module
 from pathlib import Path
 
+from opcarve.common.records.task import TASKS
 from opcarve.errors import InputError
-from opcarve.records.task import TASKS
 from opcarve.runtime.tasks.base import TaskNetwork
 
 

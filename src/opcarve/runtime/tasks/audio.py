@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from opcarve import extras
+from opcarve.common import extras
+from opcarve.common.files import user_path
 from opcarve.errors import InputError, first_line
-from opcarve.files import user_path
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks import ffmpeg
 from opcarve.runtime.tasks.windows import BlockReader

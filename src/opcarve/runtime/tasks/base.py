@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from opcarve.common.records import task as task_file
 from opcarve.errors import InputError, first_line
-from opcarve.records import task as task_file
 from opcarve.runtime.folder import damaged
 from opcarve.runtime.locks import ForkSafeLock
 from opcarve.runtime.network import Network

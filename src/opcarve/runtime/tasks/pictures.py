@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opcarve import extras
+from opcarve.common import extras
+from opcarve.common.files import user_path
 from opcarve.errors import InputError, first_line
-from opcarve.files import user_path
 from opcarve.runtime.arrays import Array
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opcarve import extras
+from opcarve.common import extras
 from opcarve.errors import InputError, first_line
 from opcarve.runtime.folder import damaged
 from opcarve.runtime.tasks.base import TaskNetwork

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opcarve import extras
 from opcarve.capture.huggingface import quiet_transformers
 from opcarve.capture.source import Source
+from opcarve.common import extras
 from opcarve.reference.media import IMAGES
 from opcarve.runtime.tasks.classify import ENTRY, Classifier
 from opcarve.runtime.tasks.pictures import read_picture

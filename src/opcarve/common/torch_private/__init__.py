@@ -1,0 +1,1 @@
+"""The only user of private torch API. Each use has a canary in tests/common/torch_private."""

@@ -1,0 +1,54 @@
+"""What the native compiler takes of an operator in general: its sample calls are decomposed and lowered."""
+
+from functools import cache
+
+import torch
+from torch.fx import GraphModule
+
+from opcarve.capture.calls import op_name
+from opcarve.common.records.verdicts import Verdict
+from opcarve.common.torch_private.decompositions import core_decompositions
+from opcarve.common.torch_private.graphs import OpOverload
+from opcarve.errors import first_line
+from opcarve.native import support
+from opcarve.native.frontend.decompose import decomposition_table
+from opcarve.native.lowering import REWRITES
+from opcarve.operators.catalog.declared import Declared, is_bookkeeping
+from opcarve.operators.catalog.overloads import overload_named
+from opcarve.operators.catalog.partial import ONLY_CONSTANTS
+from opcarve.operators.catalog.samples import Sample, outlines_in
+
+
+def _has(name: str) -> bool:
+    op = overload_named(name)
+    return op is not None and support.has_lowering(op)
+
+
+def _lacking(module: GraphModule) -> list[str]:
+    ops = [node.target for node in module.graph.nodes if isinstance(node.target, OpOverload)]
+    return [name for name in dict.fromkeys(map(op_name, ops)) if not _has(name) and not is_bookkeeping(name)]
+
+
+def _objection(module: GraphModule, sample: Sample) -> Verdict | None:
+    constants = {place: outline.filled() for place, outline in enumerate(outlines_in(sample)) if place}
+    try:
+        if (reason := support.refusal(module, {})) is None:
+            return None
+        if constants and support.refusal(module, constants) is None:
+            return Verdict("supported", reason=ONLY_CONSTANTS)
+        if reason == "no native kernel":
+            reason += f" for {', '.join(_lacking(module))}"
+    except Exception as error:
+        reason = f"it cannot be lowered: {first_line(error)}"
+    return Verdict("unsupported", reason=reason, partial=not _lacking(module))
+
+
+@cache
+def native() -> Declared:
+    # As in a build, a random operator is not taken apart further than core ATen or its own rewrite takes it.
+    table = {
+        op: function
+        for op, function in decomposition_table().items()
+        if op in core_decompositions() or op in REWRITES or torch.Tag.nondeterministic_seeded not in op.tags
+    }
+    return Declared(_has, table, "no native kernel for {}", objection=_objection, objection_decides=True)

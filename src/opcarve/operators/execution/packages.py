@@ -1,0 +1,56 @@
+"""Delegate packages: the graph that calls the delegates, and their compiled code."""
+
+import os
+import zipfile
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+from opcarve.capture.archive import open_archive
+from opcarve.capture.export import quiet_torch
+from opcarve.common.files import user_path
+from opcarve.common.torch_private.archives import load_pt2
+from opcarve.errors import InputError, cause_of
+from opcarve.operators.plan import Runner
+from opcarve.runtime.library import library_length
+
+_REMEDY = "package the model again with package_nativert_with_aoti_delegate"
+
+
+def is_package(model: object) -> bool:
+    try:
+        return isinstance(model, str | os.PathLike) and bool(open_archive(user_path(model)).delegating)
+    except InputError:  # It is another form of MODEL, or capturing it reports the damage.
+        return False
+
+
+def _check_libraries(path: Path) -> None:
+    """The loader maps a short library and dies on the first missing page. Section headers come last in one."""
+    with zipfile.ZipFile(path) as package:
+        libraries = [each for each in package.infolist() if each.filename.endswith(".so")]
+        if not libraries:
+            raise InputError(f"the compiled code of the delegate in {path} is missing; {_REMEDY}")
+        for member in libraries:
+            with package.open(member) as stream:
+                length = library_length(stream)
+            if length is None or length > member.file_size:
+                raise InputError(f"the compiled code of the delegate in {path} is damaged; {_REMEDY}")
+
+
+def load_package(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Runner]]:
+    archive = open_archive(path := user_path(path))
+    graphs = archive.delegating
+    if not graphs:
+        raise InputError(f"{path} has no graph that calls a delegate; {_REMEDY}")
+    if len(graphs) > 1:
+        raise InputError(f"{path} has several graphs that call delegates: {', '.join(graphs)}; package each on its own")
+    archive.check_members()
+    _check_libraries(path)
+    try:
+        with quiet_torch(), path.open("rb") as stream:
+            contents = load_pt2(stream)
+    except Exception as error:
+        remedy = "import the code that defines its custom operators and classes (--import), or package it again"
+        cause = cause_of(error.__cause__ or error)
+        raise InputError(f"the delegate in {path} cannot be loaded: {cause}; {remedy}") from error
+    return contents.exported_programs[graphs[0]], dict(contents.aoti_runners)

@@ -1,0 +1,41 @@
+"""The core ATen set: torch's default decompositions leave nothing outside it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opcarve.common.records.verdicts import Verdict
+from opcarve.operators.plan import Options
+from opcarve.operators.probe import Trial
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+class CoreAten:
+    name = "core-aten"
+    calls_export = True
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.operators.catalog.edge_support import core_aten
+
+        return core_aten().of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.operators.catalog.edge_support import core_aten
+
+        return core_aten().of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.capture.calls import calls_of
+        from opcarve.capture.core import inner_op
+        from opcarve.operators.catalog.declared import is_bookkeeping
+        from opcarve.operators.catalog.edge_support import core_aten, is_core
+
+        ops = dict.fromkeys(map(inner_op, calls_of(trial.sampled.program.run_decompositions())))
+        if outside := [op for op in ops if not is_core(op) and not is_bookkeeping(op)]:
+            return Verdict("unsupported", "converted", core_aten().lack.format(", ".join(outside)))
+        return Verdict("supported", "converted")
+
+
+HANDLER = CoreAten()

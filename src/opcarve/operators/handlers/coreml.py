@@ -1,0 +1,66 @@
+"""Core ML: coremltools converts the program. Nothing is run, since only macOS could."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from opcarve.common.cache import versions
+from opcarve.common.records.verdicts import Verdict
+from opcarve.errors import InputError
+from opcarve.operators.plan import Options
+from opcarve.operators.probe import Trial
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+TARGETS = (15, 16, 17, 18, 26)
+"""Versions of iOS. The first is the oldest that takes an ML program, and the converter's default."""
+
+
+@dataclass(frozen=True)
+class CoreML:
+    ios: int = TARGETS[0]
+    name = "coreml"
+    extra = "coreml"
+    calls_export = True
+
+    def with_argument(self, argument: str) -> CoreML:
+        version = argument.strip().lower().removeprefix("ios")
+        if version not in map(str, TARGETS):
+            choices = ", ".join(f"iOS{each}" for each in TARGETS)
+            raise InputError(f"coreml has no deployment target {argument!r}; choose from {choices}")
+        return CoreML(int(version))
+
+    def identity(self) -> Sequence[str]:
+        return str(self.ios), *versions("coremltools")
+
+    def alternatives(self) -> Sequence[str]:
+        """The oldest first, since it serves the most devices."""
+        return [f"{self.name}:iOS{each}" for each in TARGETS if each > self.ios]
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.operators.catalog.coreml_support import coreml
+
+        return coreml().of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.operators.catalog.coreml_support import coreml
+
+        return coreml().of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.operators.vendors.coreml import convert
+
+        try:
+            convert(trial.sampled.program, trial.folder, self.ios)
+        except ValueError as error:
+            # Apart from its model, a call that changes nothing returns its input, which the converter forbids last.
+            if trial.sampled.is_whole or "both as function's input and output" not in str(error):
+                raise
+        return Verdict("supported", "converted")
+
+
+HANDLER = CoreML()

@@ -1,0 +1,31 @@
+"""Apple's Metal backend, as PyTorch declares it. No GPU is needed, and none is used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from opcarve.common.records.verdicts import Verdict
+from opcarve.operators.plan import Options
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+
+
+class Mps:
+    name = "mps"
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.capture.core import dtypes_of
+        from opcarve.operators.catalog.backends import device_verdict
+
+        if missing := [dtype for dtype in dtypes_of(call) if dtype in ("float64", "complex128")]:
+            return Verdict("unsupported", reason=f"MPS has no {missing[0]} tensors")
+        return device_verdict("MPS", call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.operators.catalog.backends import operator_verdict
+
+        return operator_verdict("MPS", op)
+
+
+HANDLER = Mps()

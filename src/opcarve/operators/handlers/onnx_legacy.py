@@ -1,0 +1,64 @@
+"""torch's TorchScript-based ONNX exporter: it writes a valid file at the opset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opcarve.common.cache import versions
+from opcarve.common.records.verdicts import Verdict
+from opcarve.operators.catalog.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, parse_opset
+from opcarve.operators.plan import Options
+from opcarve.operators.probe import Findings, Trial
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+    from opcarve.capture.sizes import Ranges
+    from opcarve.capture.source import Source
+
+
+@dataclass(frozen=True)
+class OnnxLegacy:
+    opset: int = DEFAULT_OPSET
+    name = "onnx-legacy"
+    extra = "onnx"
+    sets_onnx_flag = True
+
+    def with_argument(self, argument: str) -> OnnxLegacy:
+        return OnnxLegacy(parse_opset(self.name, argument, LEGACY_OPSETS))
+
+    def identity(self) -> Sequence[str]:
+        return str(self.opset), *versions(*ONNX_PACKAGES)
+
+    def alternatives(self) -> Sequence[str]:
+        newer = [f"{self.name}:{LEGACY_OPSETS[-1]}"] if self.opset < LEGACY_OPSETS[-1] else []
+        return *newer, f"onnx:{DEFAULT_OPSET}"
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.operators.catalog.legacy_onnx_support import of_call
+
+        return of_call(call, self.opset)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.operators.catalog.legacy_onnx_support import of_operator
+
+        return of_operator(op, self.opset)
+
+    def judge_module(self, source: Source, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
+        from opcarve.operators.catalog.legacy_onnx_modules import judge
+
+        return judge(source, ranges, folder / "model.onnx", self.opset, quick=quick)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.operators.vendors.onnx import exporters
+
+        sampled, path = trial.sampled, trial.folder / f"legacy{self.opset}.onnx"
+        with sampled.inputs() as (args, kwargs):
+            exporters.export_legacy(sampled.program, args, kwargs, path, self.opset, sampled.module)
+        exporters.validate(path)
+        return Verdict("supported", "converted")
+
+
+HANDLER = OnnxLegacy()

@@ -1,0 +1,96 @@
+"""ONNX Runtime on the CPU: the default exporter's file loads, runs and matches eager."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from opcarve.common.cache import versions
+from opcarve.common.records.verdicts import Verdict
+from opcarve.errors import listed
+from opcarve.operators.catalog.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
+from opcarve.operators.plan import Declined, Options, Runner
+from opcarve.operators.probe import Trial
+
+if TYPE_CHECKING:
+    from opcarve.capture.calls import Call
+    from opcarve.capture.piece import Piece
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    opset: int = DEFAULT_OPSET
+    name = "onnxruntime"
+    extra = "onnx"
+    sets_onnx_flag = True
+    calls_export = True
+
+    def with_argument(self, argument: str) -> OnnxRuntime:
+        return OnnxRuntime(parse_opset(self.name, argument, OPSETS))
+
+    def identity(self) -> Sequence[str]:
+        return str(self.opset), *versions(*ONNX_PACKAGES, "onnxruntime", "onnxruntime-gpu")
+
+    def alternatives(self) -> Sequence[str]:
+        return [f"{self.name}:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
+
+    def accepts(self, call: Call, options: Options) -> Verdict:
+        from opcarve.operators.catalog.onnx_support import exporter
+
+        return exporter(self.opset).of_call(call)
+
+    def declares(self, op: str) -> Verdict:
+        from opcarve.operators.catalog.onnx_support import exporter
+
+        return exporter(self.opset).of_operator(op)
+
+    def probe(self, trial: Trial) -> Verdict:
+        from opcarve.operators.vendors.onnx import exporters, runtime
+        from opcarve.reference.lasting import lasting_state
+
+        sampled = trial.sampled
+        path = exporters.export_once(sampled.program, trial.folder, self.opset)
+        trial.reach("load")
+        session = runtime.open_session(path)
+
+        def run(leaves: list[Any]) -> list[Any]:
+            outputs = runtime.run(session, sampled.variable(leaves))
+            return [*map(runtime.like_eager, outputs, sampled.expected[0]), *outputs[len(sampled.expected[0]) :]]
+
+        # An ONNX file holds no state, so one session serves as many as are asked for.
+        verdict = trial.execute(run, lambda: run)
+        is_right_at_first = verdict.ok or verdict.reason.startswith("in call ")
+        if is_right_at_first and sampled.is_whole and (names := lasting_state(sampled.program)):
+            reason = f"the file freezes {listed(names)}, which later calls read; make that state an input and an output"
+            seen = "" if verdict.ok else f" ({verdict.reason})"
+            return Verdict("unsupported", "executed", reason + seen, stage="wrong")
+        return verdict
+
+    def prepare(self, piece: Piece, options: Options) -> Runner:
+        import torch
+
+        from opcarve.capture.export import quiet_torch
+        from opcarve.common.folder_cache import open_cached
+        from opcarve.operators.vendors.onnx import exporters, runtime
+        from opcarve.operators.vendors.reasons import reason_for
+
+        try:
+            with quiet_torch():
+                session = open_cached(
+                    piece.key(self.name, self.identity()),
+                    lambda folder: exporters.export(piece.program, folder / "piece.onnx", self.opset),
+                    lambda folder: runtime.open_session(folder / "piece.onnx", options.threads),
+                )
+        except Exception as error:
+            raise Declined(reason_for(error)) from error
+        traced = [node.meta["val"] for node in piece.outputs]
+
+        def run(*inputs: Any) -> list[Any]:
+            outputs = zip(runtime.run(session, inputs), traced, strict=True)
+            return [runtime.like_eager(got, like) if torch.is_tensor(like) else got.item() for got, like in outputs]
+
+        return run
+
+
+HANDLER = OnnxRuntime()

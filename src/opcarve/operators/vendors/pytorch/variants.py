@@ -1,0 +1,102 @@
+"""The inputs and settings that a model is traced with. Each may send a kernel down another path."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opcarve.capture.sizes import resized
+from opcarve.common.torch_private.graphs import pytree
+
+# Convolution changes kernel above a batch of 1, and again at 16.
+BATCHES = (1, 2, 16)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    label: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def changed(self, label: str, change: Callable[[torch.Tensor], torch.Tensor]) -> "Inputs":
+        return Inputs(label, *pytree.tree_map_only(torch.Tensor, change, (self.args, dict(self.kwargs))))
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+@dataclass(frozen=True)
+class Setting:
+    label: str
+    onednn: bool
+    threads: int
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        onednn, threads = torch.backends.mkldnn.enabled, torch.get_num_threads()
+        try:
+            torch.backends.mkldnn.enabled = self.onednn  # type: ignore[assignment]
+            torch.set_num_threads(self.threads)
+            yield
+        finally:
+            torch.backends.mkldnn.enabled = onednn
+            torch.set_num_threads(threads)
+
+
+# The number of threads decides between convolution kernels, and the profiler does not see into worker threads.
+SETTINGS = (
+    Setting("oneDNN on", True, 2),
+    Setting("oneDNN on, one thread", True, 1),
+    Setting("oneDNN off", False, 1),
+)
+
+
+def _with_axis(inputs: Inputs, label: str, axis: int, old: int, new: int) -> Inputs:
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dim() <= axis or tensor.shape[axis] != old:
+            return tensor
+        return resized(tensor, [new if place == axis else size for place, size in enumerate(tensor.shape)])
+
+    return inputs.changed(label, resize)
+
+
+def _may_be_padded(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() and not tensor.is_complex() and tensor.dim() > 0 and tensor.shape[-1] > 1
+
+
+def _padded(tensor: torch.Tensor) -> torch.Tensor:
+    if not _may_be_padded(tensor):
+        return tensor
+    tensor = tensor.clone()
+    tensor[..., (tensor.shape[-1] + 1) // 2 :] = 0
+    return tensor
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+def input_variants(
+    given: Inputs, batches: Sequence[int], optional: Sequence[str] = (), axes: Sequence[tuple[int, int, int]] = ()
+) -> Iterator[Inputs]:
+    """Other inputs than the given ones. `axes` holds more sizes to try, as (axis, its given size, another size)."""
+    tensors = given.tensors()
+    batch = next((tensor.shape[0] for tensor in tensors if tensor.dim()), None)
+    bases = [given]
+    if batch is not None:
+        yield from (_with_axis(given, f"batch {size}", 0, batch, size) for size in sorted({*batches} - {batch}))
+        other = 2 if batch == 1 else 1
+        bases.append(_with_axis(given, f"batch {other}", 0, batch, other))
+    for axis, old, new in axes:
+        yield _with_axis(given, f"size {new} on axis {axis}", axis, old, new)
+    for base in bases:
+        # Language models skip their mask when it is all ones.
+        if any(map(_may_be_padded, tensors)):
+            yield base.changed(f"{base.label}, padded with zeros", _padded)
+        if any(tensor.dim() == 4 for tensor in tensors):
+            yield base.changed(f"{base.label}, channels last", _channels_last)
+        if optional:
+            required = {name: value for name, value in base.kwargs.items() if name not in optional}
+            yield Inputs(f"{base.label}, without optional inputs", base.args, required)

@@ -1,1 +1,0 @@
-"""The only user of private torch API. Each use has a canary in tests/torch_private."""

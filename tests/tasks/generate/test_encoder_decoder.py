@@ -1,0 +1,84 @@
+"""An encoder-decoder, whose generation config has every rule that a build honours."""
+
+import pytest
+
+import opcarve
+from opcarve.errors import InputError
+from tasks.generate.checkpoints import build, call_from_c, reply, seeded_tokens
+from tasks.interrupting import COUNTS, survives_interrupts
+
+BART = {
+    "d_model": 16,
+    "init_std": 0.4,
+    "max_position_embeddings": 48,
+    **{
+        f"{side}_{size}": count
+        for side in ("encoder", "decoder")
+        for size, count in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
+    },
+}
+RULES = {
+    "forced_bos_token_id": 1,
+    "forced_eos_token_id": 2,
+    "eos_token_id": [2, *range(100, 160)],
+    "min_length": 6,
+    "max_length": 14,
+    "no_repeat_ngram_size": 2,
+    "repetition_penalty": 1.1,
+    "suppress_tokens": list(range(3, 60)),
+    "begin_suppress_tokens": list(range(200, 330)),
+    "bad_words_ids": [
+        [2],
+        [61],
+        *([1, token] for token in range(160, 200)),
+        *([token, token] for token in range(200, 330)),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder_decoder")
+    return build(folder, "bart", BART, generation=RULES)[0], folder / "build"
+
+
+def test_every_rule_is_followed_as_transformers_does(built):
+    model, folder = built
+    network, lengths = opcarve.load(folder), set()
+    for length in (1, 2, 9, 9, 17, 30, 47, 48):
+        prompt = seeded_tokens(length, seed=length)
+        for options in ({}, {"max_new_tokens": 4}, {"min_new_tokens": 1}, {"min_new_tokens": 40, "max_new_tokens": 47}):
+            written = list(network.generate_tokens(prompt, **options))
+            assert written == reply(model, prompt, **options)
+            lengths.add(len(written))
+    assert len(lengths) > 4  # Some replies ended by themselves.
+
+
+def test_streams_of_two_sources_may_take_turns(built):
+    model, folder = built
+    network, prompts = opcarve.load(folder), [seeded_tokens(9), seeded_tokens(9, seed=1)]
+    options = {"min_new_tokens": 8, "max_new_tokens": 8}
+    in_turn = zip(*(network.generate_tokens(prompt, **options) for prompt in prompts), strict=True)
+    assert [list(each) for each in zip(*in_turn, strict=True)] == [reply(model, each, **options) for each in prompts]
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_interrupts_leave_the_source_and_the_cache_in_step(built, count):
+    network, prompts = opcarve.load(built[1]), [seeded_tokens(length, seed=length) for length in (3, 9, 30)]
+    survives_interrupts(lambda prompt: list(network.generate_tokens(prompt, max_new_tokens=3)), prompts, count)
+
+
+def test_what_it_cannot_take_is_refused(built):
+    network = opcarve.load(built[1])
+    with pytest.raises(InputError, match="has 49 tokens, and a context of 48"):
+        network.generate_tokens(seeded_tokens(49))
+    with pytest.raises(InputError, match="no chat template"):
+        network.generate([{"role": "user", "content": "Hi"}])
+    with pytest.raises(InputError, match="can generate, not embed"):
+        network.embed(["Hi"])
+
+
+def test_one_call_from_c_generates_the_same(built):
+    model, folder = built
+    done = call_from_c(folder, 20, *(prompt := seeded_tokens(48)))
+    assert list(map(int, done.stdout.split())) == reply(model, prompt, max_new_tokens=20), done.stderr
