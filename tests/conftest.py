@@ -17,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_SLOW_FOLDERS = ("docs", "handlers", "api", "execution", "native")
+_SLOW_FOLDERS = ("docs", "tasks", "operators/handlers", "api", "operators/execution", "native")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -53,7 +53,7 @@ def versions(*distributions: str) -> tuple[str, ...]:
 def own_code() -> str:
     """A key for opcarve's source, which changes more often than its version does in a checkout."""
     hashed = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         hashed.update(path.read_bytes())
     return hashed.hexdigest()
 

@@ -25,7 +25,14 @@ from opcarve.shipping.glibc import oldest_glibc
 from opcarve.shipping.names import module_name
 
 _SOURCE = Path(opcarve.__file__).parent
-_HELPERS = ("compare.py", "errors.py", "extras.py", "files.py", "records/manifest.py", "records/task.py")
+_HELPERS = (
+    "errors.py",
+    "common/compare.py",
+    "common/extras.py",
+    "common/files.py",
+    "common/records/manifest.py",
+    "common/records/task.py",
+)
 """All that `runtime/` imports of the rest of opcarve, apart from `verify`'s files."""
 _FOR_VERIFY = ("runtime/answers.py", "runtime/checksums.py", "runtime/npz.py", "runtime/seeded_inputs.py")
 _CLASSES = {"embed": "Embedder", "classify": "Classifier", "generate": "Generator", "transcribe": "Transcriber"}
@@ -56,7 +63,7 @@ def _runtime(package: str, task: str | None) -> Iterator[tuple[str, str]]:
     """opcarve's modules as `PACKAGE._opcarve`, less those of other tasks."""
     others = tuple(f"runtime/tasks/{each}" for each in TASKS if each != task)
     own = sorted(path.relative_to(_SOURCE).as_posix() for path in (_SOURCE / "runtime").rglob("*.py"))
-    yield from (("__init__.py", ""), ("records/__init__.py", ""))
+    yield from (("__init__.py", ""), ("common/__init__.py", ""), ("common/records/__init__.py", ""))
     for name in (*_HELPERS, *(each for each in own if not each.startswith(others) and each not in _FOR_VERIFY)):
         text = (_SOURCE / name).read_text(encoding="utf-8")
         yield name, re.sub(r"^(\s*from )opcarve\b", rf"\1{package}._opcarve", text, flags=re.MULTILINE)

@@ -87,7 +87,7 @@ def call_from_c(folder, *arguments):
     if not program.exists():
         strict = ["-std=c11", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
         sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-        sources = [Path(__file__).parents[2] / "examples/generate/generate.c", "model.c", "libmodel.a"]
+        sources = [Path(__file__).parents[3] / "examples/generate/generate.c", "model.c", "libmodel.a"]
         subprocess.run(
             ["cc", *strict, *sanitizers, "-I.", *sources, "-lm", "-pthread", "-o", program], cwd=folder, check=True
         )

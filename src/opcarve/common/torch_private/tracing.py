@@ -22,7 +22,7 @@ exporting = threading.RLock()
 
 
 def _is_own_mode(frame: traceback.FrameSummary) -> bool:
-    return frame.name == "__torch_function__" and PurePath(frame.filename).is_relative_to(PurePath(__file__).parents[1])
+    return frame.name == "__torch_function__" and PurePath(frame.filename).is_relative_to(PurePath(__file__).parents[2])
 
 
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
