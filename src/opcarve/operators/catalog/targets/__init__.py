@@ -1,0 +1,1 @@
+"""What each target declares that it supports, read from its own registries. There is one module for each registry."""
