@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 import opcarve
 from opcarve.capture.model import capture
 from opcarve.common.worker import Worker, WorkerError
-from opcarve.operators.catalog.backends import device_verdict
 from opcarve.operators.catalog.opinfo import sample_calls
 from opcarve.operators.catalog.samples import TensorOutline, outlines_in, with_tensors
+from opcarve.operators.catalog.targets.devices import device_verdict
 from sweeps.real_tools import OneCall
 
 DTYPES = (

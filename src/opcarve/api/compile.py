@@ -18,9 +18,9 @@ from opcarve.operators.execution.arguments import Arguments
 from opcarve.operators.execution.compiled import Compiled
 from opcarve.operators.execution.packages import is_package, load_package
 from opcarve.operators.execution.planner import Planner
-from opcarve.operators.execution.reference import Original, Reference
 from opcarve.operators.execution.revise import revised
 from opcarve.operators.execution.variants import Variants, needs_variants
+from opcarve.operators.execution.verification import FirstCallCheck, OriginalModule
 from opcarve.operators.handlers import default_order, registry
 from opcarve.operators.plan import Executes, Options, Runner
 from opcarve.operators.probe import NeedsExtra
@@ -96,7 +96,7 @@ def compile_captured(
     Unless it `is_called_at_once`, the weights are copied for as long as eager may be needed.
     """
     verify, has_variants = verify and _has_eager(captured), needs_variants(captured)
-    original = Original(captured.eager if (verify or has_variants) and not is_called_at_once else None)
+    original = OriginalModule(captured.eager if (verify or has_variants) and not is_called_at_once else None)
 
     def compile_graph(graph: Captured) -> Compiled:
         program = revised(graph.program)
@@ -106,7 +106,7 @@ def compile_captured(
             used = list(dict.fromkeys(piece.handler for piece in compiled.plan.pieces))
             # torch cannot run some of the calls that are revised, which only an edited program holds.
             subject = graph if graph.module is not None else dataclasses.replace(graph, program=program)
-            compiled.reference = Reference(subject, original, compiled.arguments.written, used)
+            compiled.first_call_check = FirstCallCheck(subject, original, compiled.arguments.written, used)
         for runner in compiled.runners:
             if isinstance(runner, NativeRunner):
                 costs.announce(runner.metrics)

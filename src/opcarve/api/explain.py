@@ -13,7 +13,7 @@ from opcarve.errors import InputError
 from opcarve.operators.catalog.extensions import load_extensions
 from opcarve.operators.checking.targets import named_handlers, why_skipped
 from opcarve.operators.handlers import registry
-from opcarve.operators.oplists.names import Names, suggestion
+from opcarve.operators.oplists.names import OperatorNames, suggestion
 from opcarve.operators.plan import Handler
 from opcarve.operators.probe import JudgesModel
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _PYTHON_PREFIX = re.compile(r"^(?:torch\.(?!ops\.))?(?:nn\.functional\.|F\.|Tensor\.|(linalg|fft|special)\.)?")
 
 
-def _matching(typed: str, names: Names) -> tuple[str, list[str]]:
+def _matching(typed: str, names: OperatorNames) -> tuple[str, list[str]]:
     """The usual spelling, and the overloads that it stands for: all of them unless one is named."""
     name = names.spell(_PYTHON_PREFIX.sub(lambda match: f"{match[1]}_" if match[1] else "", typed.strip()))
     if name is None:
@@ -57,7 +57,7 @@ def explain(
     chosen, skipped = _chosen_targets(targets)
     load_extensions(names_in(imports), names_in(libraries))
     schemas = all_schemas()
-    name, overloads = _matching(str(op), Names([*schemas, *dispatcher.operator_names()]))
+    name, overloads = _matching(str(op), OperatorNames([*schemas, *dispatcher.operator_names()]))
     # Read before the targets' tools are imported, since they register kernels of their own.
     registered = {each: found for each in overloads if (found := dispatcher.registrations(each))}
     tables = {each: dispatcher.computed_table(each) for each in registered}

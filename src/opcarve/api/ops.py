@@ -15,7 +15,7 @@ from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import InputError, cause_of
 from opcarve.operators.catalog.filters import name_matches
 from opcarve.operators.checking.table_cache import TableCache
-from opcarve.operators.checking.targets import described_versions, named_handlers
+from opcarve.operators.checking.targets import named_handlers, tool_versions
 
 if TYPE_CHECKING:
     import torch
@@ -49,7 +49,7 @@ def ops(
     """
     wanted = [names] if isinstance(names, str) else list(names or ())
     handlers = named_handlers(targets or ())
-    versions = described_versions(handlers.values())
+    versions = tool_versions(handlers.values())
     if supported is not None and not handlers:
         raise InputError("--supported and --unsupported need a target; name one with -t")
 

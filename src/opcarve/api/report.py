@@ -37,7 +37,7 @@ from opcarve.common.records.verdicts import Gap
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
 from opcarve.native import costs
 from opcarve.native.emit.names import check_entry_names
-from opcarve.operators.checking.targets import described_versions, named_handlers
+from opcarve.operators.checking.targets import named_handlers, tool_versions
 from opcarve.reference.given import Samples, load_samples
 from opcarve.runtime import load
 
@@ -165,7 +165,7 @@ def gather(
         ok=checked.ok and built is not None,
         model=entries.label,
         inputs=_inputs(entries),
-        versions=described_versions(
+        versions=tool_versions(
             named_handlers(name for name, result in checked.targets.items() if not result.skipped).values()
         ),
         check=checked,

@@ -18,8 +18,8 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import version_of
 from opcarve.operators.execution import profile as profiling
 from opcarve.operators.execution.arguments import Arguments
-from opcarve.operators.execution.reference import output_names
 from opcarve.operators.execution.variants import needs_variants
+from opcarve.operators.execution.verification import output_names
 from opcarve.operators.plan import Executes, Options
 from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_inputs
@@ -64,13 +64,13 @@ def run_model(
     else:
         leaves = arguments.checked(list(captured.inputs.values()))
     compiled = compile_captured(captured, handlers, options, verify=verify, is_called_at_once=True).graph_for(leaves)
-    compiled.compare_first(leaves)  # Apart from the run that is timed.
+    compiled.verify_on_copies(leaves)  # Apart from the run that is timed.
     spare = _copies(leaves) if profile or trace else []
     versions = [version_of(each) if torch.is_tensor(each) else None for each in leaves]
     start = time.perf_counter()
     results = compiled.run(leaves)
     milliseconds = (time.perf_counter() - start) * 1e3
-    value = compiled.structure(results)
+    value = compiled.unflatten(results)
     arrays = _arrays(value, arguments.names)
     for name, leaf, version in zip(arguments.names, leaves, versions, strict=True):
         if version is not None and version_of(leaf) != version and not leaf.is_meta:

@@ -19,11 +19,11 @@ from opcarve.common.torch_private.onnx_flag import in_onnx_export
 from opcarve.errors import InputError, OpcarveError
 from opcarve.operators.oplists import runtimes, vendor_files
 from opcarve.operators.oplists.build_settings import build_settings, cmake_path, kernel_names
-from opcarve.operators.oplists.lists import Stamp, unite, with_traced
+from opcarve.operators.oplists.lists import Stamp, merge_requirements, with_traced
 from opcarve.operators.oplists.read import read_list
 from opcarve.operators.vendors.executorch.checkout import built_runners, cmake_list, require_checkout
 from opcarve.operators.vendors.pytorch import torchgen
-from opcarve.operators.vendors.pytorch.variants import SETTINGS
+from opcarve.operators.vendors.pytorch.scenarios import SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +170,11 @@ def select(
         is_new = found.get(each.label, each.requirements) == each.requirements
         found[each.label if is_new else f"{each.label} #{len(found) + 1}"] = each.requirements
     found = dict(sorted(found.items()))
-    oplist = unite(stamp, found) if trace is None else with_traced(unite(stamp, found), trace, str(traced))
+    oplist = (
+        merge_requirements(stamp, found)
+        if trace is None
+        else with_traced(merge_requirements(stamp, found), trace, str(traced))
+    )
     text, proved = runtimes.write_checked(oplist)
     not_proved = [] if checkout else ["no reduced runtime was built or run", _NOT_BUILT[stamp.runtime]]
     if stamp.runtime == "pytorch":

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
 from opcarve.common.records.verdicts import Verdict
-from opcarve.operators.catalog.opsets import opset_text
+from opcarve.operators.vendors.onnx.opsets import opset_text
 from opcarve.render.terminal import printable
 
 _SITES_SHOWN = 3

@@ -14,7 +14,7 @@ from opcarve.common.records.ops import Symbolic
 from opcarve.common.records.verdicts import Verdict
 from opcarve.operators.catalog.filters import name_matches
 from opcarve.operators.catalog.opinfo import sample_calls
-from opcarve.operators.catalog.opsets import opset_text
+from opcarve.operators.vendors.onnx.opsets import opset_text
 from sweeps import support_cells
 from torches import with_executorch
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from opcarve.errors import InputError
 from opcarve.operators.oplists import ort_config, selective_yaml
-from opcarve.operators.oplists.lists import Entry, OpList, Stamp
+from opcarve.operators.oplists.lists import ListEntry, OpList, Stamp
 from opcarve.operators.oplists.read import parse_list, read_list
 from torches import HAS_EXECUTORCH, executorch_case
 
@@ -109,9 +109,9 @@ def test_a_fault_is_named_with_its_line(text, message):
 @given(st.lists(st.text() | st.sampled_from(["yes", "1.0", "a\nai.onnx;14;Abs", "*x", "- #"]), max_size=3))
 @configured(max_examples=25)
 def test_a_model_name_stays_text(models):
-    oplist = OpList("pytorch", {"aten::relu": Entry(models=tuple(models))}, Stamp("pytorch"))
+    oplist = OpList("pytorch", {"aten::relu": ListEntry(models=tuple(models))}, Stamp("pytorch"))
     assert parse_list(selective_yaml.write(oplist), "list") == oplist
-    oplist = OpList("onnxruntime", {"ai.onnx;14;Relu": Entry(models=tuple(models))}, Stamp("onnxruntime", "arm"))
+    oplist = OpList("onnxruntime", {"ai.onnx;14;Relu": ListEntry(models=tuple(models))}, Stamp("onnxruntime", "arm"))
     found = parse_list(ort_config.write(oplist), "list")
     assert (list(found.entries), found.stamp) == (["ai.onnx;14;Relu"], oplist.stamp)
 
@@ -134,8 +134,8 @@ def test_a_damaged_list_is_read_or_refused_by_name(text, place, cut, inserted):
 
 def test_all_versions_of_an_onnx_operator_get_the_same_types():
     entries = {
-        "ai.onnx;13;Relu": Entry(types=frozenset({"inputs 0: float"})),
-        "ai.onnx;14;Relu": Entry(types=frozenset({"inputs 0: int8_t"})),
+        "ai.onnx;13;Relu": ListEntry(types=frozenset({"inputs 0: float"})),
+        "ai.onnx;14;Relu": ListEntry(types=frozenset({"inputs 0: int8_t"})),
     }
     found = parse_list(ort_config.write(OpList("onnxruntime", entries, Stamp("onnxruntime"))), "list")
     assert found.entries["ai.onnx;13;Relu"].types == {"inputs 0: float", "inputs 0: int8_t"}

@@ -71,7 +71,7 @@ def _prepare_at(opset: int, captured: Captured, folder: Path, settings: Settings
 
 
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
-    from opcarve.operators.catalog.opsets import DEFAULT_OPSET
+    from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET
 
     try:
         return _prepare_at(_ATTENTION_OPSET, captured, folder, settings)

@@ -18,7 +18,7 @@ from opcarve.errors import first_line
 from opcarve.operators.catalog import samples
 from opcarve.operators.catalog.opinfo import sample_calls
 from opcarve.operators.catalog.overloads import functional_form, overload_named
-from opcarve.operators.catalog.partial import combined
+from opcarve.operators.catalog.partial_support import combined
 from opcarve.operators.catalog.samples import Sample, TensorOutline
 
 _BOOKKEEPING = ("python::", "aten::sym_", "aten::_assert_", "prims::_make_token", "prims::_sink_tokens")

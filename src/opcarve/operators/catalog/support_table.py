@@ -16,13 +16,14 @@ from opcarve.common.torch_private.onnx_registries import legacy_names
 from opcarve.common.torch_private.schemas import registered_schemas
 from opcarve.common.worker import ForkedWorker, WorkerError
 from opcarve.errors import InputError
-from opcarve.operators.catalog import legacy_onnx_support, onnx_support
 from opcarve.operators.catalog.declared import plain_call
 from opcarve.operators.catalog.filters import name_matches
-from opcarve.operators.catalog.opsets import DEFAULT_OPSET
 from opcarve.operators.catalog.overloads import overload_named
+from opcarve.operators.catalog.targets import onnx as onnx_support
+from opcarve.operators.catalog.targets import onnx_legacy as legacy_onnx_support
 from opcarve.operators.plan import Handler, Options
 from opcarve.operators.probe import Declares
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET
 from opcarve.operators.vendors.reasons import tidy
 
 log = logging.getLogger(__name__)

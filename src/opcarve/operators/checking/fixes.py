@@ -12,14 +12,14 @@ from opcarve.common.worker import WorkerError
 from opcarve.errors import OpcarveError
 from opcarve.operators.checking import rewrites
 from opcarve.operators.checking.attempts import Attempts
-from opcarve.operators.checking.gaps import FoundGaps
+from opcarve.operators.checking.gaps import TargetGaps
 from opcarve.operators.checking.prober import Part
 from opcarve.operators.probe import HasAlternatives, Probes
 
 log = logging.getLogger(__name__)
 
 
-def _places(attempts: Attempts, found: FoundGaps, gap: Gap) -> list[int]:
+def _places(attempts: Attempts, found: TargetGaps, gap: Gap) -> list[int]:
     return [
         place
         for place, verdict in found.refused.items()
@@ -38,7 +38,7 @@ def _working_rewrite(attempts: Attempts, targets: Iterable[str], places: list[in
     return None
 
 
-def _fix(attempts: Attempts, target: str, found: FoundGaps, gap: Gap) -> str | None:
+def _fix(attempts: Attempts, target: str, found: TargetGaps, gap: Gap) -> str | None:
     places = _places(attempts, found, gap)
     parts = [Part(place) for place in places]
     if gap.op == WHOLE_MODEL and found.left_out is not None and found.settled:
@@ -60,13 +60,13 @@ def _fix(attempts: Attempts, target: str, found: FoundGaps, gap: Gap) -> str | N
     return "; or ".join(fixes) or None
 
 
-def with_fixes(attempts: Attempts, target: str, found: FoundGaps) -> TargetResult:
+def with_fixes(attempts: Attempts, target: str, found: TargetGaps) -> TargetResult:
     gaps = tuple(replace(gap, fix=gap.fix or _fix(attempts, target, found, gap)) for gap in found.result.gaps)
     return replace(found.result, gaps=gaps)
 
 
 def write_fixed(
-    attempts: Attempts, by_target: Mapping[str, FoundGaps], path: str | os.PathLike[str]
+    attempts: Attempts, by_target: Mapping[str, TargetGaps], path: str | os.PathLike[str]
 ) -> tuple[AppliedRewrite, ...]:
     """Write the model with each refused call rewritten, by a rewrite that suits every tool if there is one."""
     tried = [target for target in by_target if isinstance(attempts.handlers[target], Probes)]

@@ -30,7 +30,7 @@ _EVIDENCE: tuple[Evidence, ...] = get_args(Evidence)
 
 
 @dataclass(frozen=True)
-class FoundGaps:
+class TargetGaps:
     result: TargetResult
     refused: Mapping[int, Verdict] = field(default_factory=dict)
     """The calls that the real tool failed on, by their place in the model."""
@@ -56,14 +56,14 @@ def _weakest(verdicts: Iterable[Verdict]) -> Evidence | None:
     return next((evidence for evidence in _EVIDENCE if evidence in found), None)
 
 
-def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remarks: bool) -> FoundGaps:
+def _from_verdicts(calls: Sequence[Call], verdicts: Sequence[Verdict], *, remarks: bool) -> TargetGaps:
     pairs = list(zip(calls, verdicts, strict=True))
     gaps = group_gaps(pair for pair in pairs if not pair[1].ok)
     noted = group_gaps(pair for pair in pairs if remarks and pair[1].ok and pair[1].reason)
-    return FoundGaps(TargetResult(_ok(verdicts), _weakest(verdicts) or "declared", gaps, noted))
+    return TargetGaps(TargetResult(_ok(verdicts), _weakest(verdicts) or "declared", gaps, noted))
 
 
-def _by_handler(handler: Handler, model: Captured, settings: Settings) -> FoundGaps:
+def _by_handler(handler: Handler, model: Captured, settings: Settings) -> TargetGaps:
     """For a target with no tool to try."""
     verdicts = declared(model, handler)
     if isinstance(handler, RunsOnDevice) and not settings.quick and (device := handler.device()):
@@ -79,7 +79,7 @@ def _by_handler(handler: Handler, model: Captured, settings: Settings) -> FoundG
         handler.require_whole_ranges(model)
     except OpcarveError as error:
         whole = (_model_gap(Verdict("unsupported", reason=str(error))),)
-        return FoundGaps(TargetResult(False, "declared", error.gaps if isinstance(error, UnservedError) else whole))
+        return TargetGaps(TargetResult(False, "declared", error.gaps if isinstance(error, UnservedError) else whole))
     return listed
 
 
@@ -92,7 +92,7 @@ def _fixed_numbers(model: Captured) -> list[Gap]:
     ]
 
 
-def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
+def find_gaps(attempts: Attempts, target: str) -> TargetGaps:
     found = _gaps_of_program(attempts, target)
     # opcarve's capture gets past some things at which the user's own torch.export would stop.
     obstacles = export_obstacles(attempts.model.program) if calls_export(attempts.handlers[target]) else []
@@ -102,7 +102,7 @@ def find_gaps(attempts: Attempts, target: str) -> FoundGaps:
     return replace(found, result=replace(found.result, ok=False, gaps=gaps))
 
 
-def _gaps_of_program(attempts: Attempts, target: str) -> FoundGaps:
+def _gaps_of_program(attempts: Attempts, target: str) -> TargetGaps:
     handler, settings, model = attempts.handlers[target], attempts.settings, attempts.model
     try:
         if not isinstance(handler, Probes | JudgesModel):
@@ -116,13 +116,13 @@ def _gaps_of_program(attempts: Attempts, target: str) -> FoundGaps:
         if isinstance(handler, JudgesModel):
             found = attempts.worker.call("judge", target, timeout=settings.timeout)
             attempts.worker.close()  # It may have changed the worker's copy of the model.
-            return FoundGaps(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
+            return TargetGaps(TargetResult(not found.gaps, found.evidence, found.gaps, found.remarks))
         searched = _Search(attempts, target).run()
         remarks = *searched.result.remarks, *_fixed_numbers(model)
         return replace(searched, result=replace(searched.result, remarks=remarks))
     except WorkerError as error:
         gap = _model_gap(Verdict("unknown", reason=str(error)))
-        return FoundGaps(TargetResult(None, None, (gap,)), settled=False)
+        return TargetGaps(TargetResult(None, None, (gap,)), settled=False)
 
 
 class _Search:
@@ -136,15 +136,15 @@ class _Search:
         log.info("%s: trying the whole model", target)
         self._whole = attempts.verdict(target, Part())
 
-    def run(self) -> FoundGaps:
+    def run(self) -> TargetGaps:
         if self._whole.ok:
-            return FoundGaps(TargetResult(True, self._whole.evidence, remarks=self._remarks(self._whole)))
+            return TargetGaps(TargetResult(True, self._whole.evidence, remarks=self._remarks(self._whole)))
         try:
             descriptions = self._attempts.descriptions
         except WorkerError as error:
             note = Verdict("unknown", reason=own_fault("try the calls one by one", error))
             result = TargetResult(_ok([self._whole]), None, (_model_gap(self._whole),), (_model_gap(note),))
-            return FoundGaps(result, settled=False)
+            return TargetGaps(result, settled=False)
         groups: dict[str, list[int]] = {}
         for place, description in descriptions.items():
             groups.setdefault(description.signature, []).append(place)
@@ -223,7 +223,7 @@ class _Search:
         log.info("%s: trying the model without the calls that failed", self._target)
         return self._attempts.verdict(self._target, Part(without=without))
 
-    def _conclude(self, rest: Verdict | None) -> FoundGaps:
+    def _conclude(self, rest: Verdict | None) -> TargetGaps:
         refused = self._refused()
         whole = self._whole
         if whole.status == "unknown":
@@ -240,7 +240,7 @@ class _Search:
         remarks = self._remarks(rest) if rest and rest.ok else ()
         result = TargetResult(_ok(failures), evidence, (*gaps, *map(self._locate, beyond)), remarks)
         definite = {place: verdict for place, verdict in refused.items() if verdict.status == "unsupported"}
-        return FoundGaps(
+        return TargetGaps(
             result, definite, all(each.status != "unknown" for each in (whole, *failures)), self._left_out()
         )
 

@@ -32,7 +32,7 @@ def with_alternatives(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
     return {**{name: registry.get(name) for name in others}, **handlers}
 
 
-def described_versions(handlers: Iterable[Handler]) -> dict[str, str]:
+def tool_versions(handlers: Iterable[Handler]) -> dict[str, str]:
     """The versions of opcarve, torch and these targets' tools, by package. Nothing is imported to find them."""
     pins = [pin for handler in handlers if isinstance(handler, Cacheable) for pin in handler.identity()]
     pairs = (pin.partition("==") for pin in (*versions("opcarve", "torch"), *pins))

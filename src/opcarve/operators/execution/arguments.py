@@ -95,7 +95,7 @@ class Arguments:
         self._defaults, self._linked, self._ranges = captured.defaults, captured.linked, captured.ranges
         self._sizes = None if has_variants else TracedSizes(captured)
         self._accepted: set[Any] = set()
-        self.has_met_others = False
+        self.has_seen_accelerator = False
         """Whether an input was ever on an accelerator, though the program is on the CPU."""
         changed = changed_placeholders(captured.program)
         self.written = [name for name, node in zip(self.names, nodes, strict=True) if node in changed]
@@ -170,7 +170,7 @@ class Arguments:
         for name, value, traced in zip(self.names, leaves, self._traced, strict=True):
             if isinstance(traced, torch.Tensor):
                 is_moved = is_elsewhere(value) and traced.device.type == "cpu"
-                self.has_met_others |= is_moved
+                self.has_seen_accelerator |= is_moved
                 for trait in ("dtype", "layout") if is_moved else ("dtype", "device", "layout"):
                     if (own := getattr(value, trait)) != (wanted := getattr(traced, trait)):
                         raise InputError(f"the input {name} has {trait} {own}, not {wanted}; convert it")

@@ -22,7 +22,7 @@ from opcarve.common.torch_private.symbolic_sizes import example_size
 from opcarve.errors import OpcarveError
 from opcarve.operators.execution.arguments import Arguments
 from opcarve.operators.execution.planner import Planner, Prepared, handler_failure
-from opcarve.operators.execution.reference import Reference
+from opcarve.operators.execution.verification import FirstCallCheck
 from opcarve.operators.plan import HasOwnThreads, HasState, Runner
 from opcarve.runtime.locks import ForkSafeLock
 
@@ -56,7 +56,7 @@ class Compiled:
 
     def __init__(self, planner: Planner, arguments: Arguments, threads: int) -> None:
         self.plan, prepared = planner.settle()
-        self.reference: Reference | None = None
+        self.first_call_check: FirstCallCheck | None = None
         """What its next result is compared with. Once one has matched there is none."""
         self.arguments = arguments
         program = planner.program
@@ -156,9 +156,9 @@ class Compiled:
         return self
 
     def call_checked(self, leaves: list[Any]) -> Any:
-        if self.arguments.has_met_others and any(map(is_elsewhere, leaves)):
-            return self.structure(self._run_for_device(leaves))
-        return self.structure(self.run(leaves))
+        if self.arguments.has_seen_accelerator and any(map(is_elsewhere, leaves)):
+            return self.unflatten(self._run_for_device(leaves))
+        return self.unflatten(self.run(leaves))
 
     def _run_for_device(self, leaves: list[Any]) -> list[Any]:
         """The work is done on the CPU, and results and writes go back to where the inputs are."""
@@ -170,37 +170,37 @@ class Compiled:
                 leaf.detach().copy_(copy)
         return [each.to(device) if torch.is_tensor(each) else each for each in results]
 
-    def structure(self, leaves: list[Any]) -> Any:
+    def unflatten(self, leaves: list[Any]) -> Any:
         return leaves[0] if self._single else pytree.tree_unflatten(leaves, self._result_spec)
 
     def run(self, leaves: list[Any], timeline: Timeline | None = None) -> list[Any]:
         """From checked leaves to the result's leaves. `timeline` receives each piece's times."""
         if self._separates_inputs:
             self.arguments.require_separate(leaves)
-        if self.reference:
+        if self.first_call_check:
             with self._first_call:
                 if self.arguments.overlap(leaves):  # Eager gets copies, which share no memory.
-                    self.compare_first(leaves)
-                elif self.reference:
-                    return self._run_compared(self.reference, leaves)
+                    self.verify_on_copies(leaves)
+                elif self.first_call_check:
+                    return self._run_compared(self.first_call_check, leaves)
         return self._run(leaves, timeline)
 
-    def _run_compared(self, reference: Reference, leaves: list[Any]) -> list[Any]:
+    def _run_compared(self, first_call_check: FirstCallCheck, leaves: list[Any]) -> list[Any]:
         try:
-            results = reference.compared(self._run, leaves)
-            self.reference = None
+            results = first_call_check.compared(self._run, leaves)
+            self.first_call_check = None
         except BaseException:
             self.reset()  # The next call is the first again.
             raise
         return results
 
-    def compare_first(self, leaves: list[Any]) -> None:
+    def verify_on_copies(self, leaves: list[Any]) -> None:
         """Make the comparison with eager now, on copies of the inputs. It leaves no trace in the state or the seed."""
         with self._first_call:
-            if self.reference:
+            if self.first_call_check:
                 self.reset()  # Another graph may have taken over its buffers.
                 with torch.random.fork_rng(devices=[]):
-                    self._run_compared(self.reference, copied(on_cpu(leaves)))
+                    self._run_compared(self.first_call_check, copied(on_cpu(leaves)))
                 self.reset()
 
     def _run(self, leaves: list[Any], timeline: Timeline | None = None) -> list[Any]:

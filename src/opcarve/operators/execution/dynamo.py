@@ -174,4 +174,4 @@ class DynamoGraph:
                 ]
         if self._grad_mode is not None:
             torch.set_grad_enabled(self._grad_mode)
-        return compiled.structure(results)
+        return compiled.unflatten(results)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from torch.fx import Node
 
 from opcarve.capture.calls import bodies, is_random, op_name
-from opcarve.operators.execution.aliases import Aliases
+from opcarve.operators.execution.aliasing import Aliases
 
 
 def has_effects(node: Node) -> bool:

@@ -17,7 +17,7 @@ from opcarve.capture.signature import changed_placeholders, user_inputs, user_ou
 from opcarve.common.records.plan import PlannedCall, PlannedPiece, RunPlan
 from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import InputError, OpcarveError, UnservedError, cause_of
-from opcarve.operators.execution.aliases import Aliases
+from opcarve.operators.execution.aliasing import Aliases
 from opcarve.operators.execution.partition import has_effects, partition
 from opcarve.operators.execution.revise import REVISED_FROM, log_revisions
 from opcarve.operators.plan import Assignment, Declined, Executes, Options, Plan, Runner, make_plan

@@ -19,7 +19,7 @@ from opcarve.native.frontend.narrowing import multiples_served
 from opcarve.native.frontend.points import points_in
 from opcarve.operators.execution.arguments import TracedSizes
 from opcarve.operators.execution.compiled import Compiled
-from opcarve.operators.execution.reference import Original
+from opcarve.operators.execution.verification import OriginalModule
 from opcarve.reference.sizes import lengths_text
 from opcarve.runtime.locks import ForkSafeLock
 
@@ -66,7 +66,7 @@ def _remedy(captured: Captured, lengths: dict[str, int]) -> str:
 class Variants:
     """Called as `Compiled` is. Its `plan` is the first graph's, and any state passes from each graph to the next."""
 
-    def __init__(self, captured: Captured, original: Original, compile: Callable[[Captured], Compiled]) -> None:
+    def __init__(self, captured: Captured, original: OriginalModule, compile: Callable[[Captured], Compiled]) -> None:
         self._captured, self._original, self._compile = captured, original, compile
         self._latest = compile(captured)
         self._lock = ForkSafeLock()
@@ -112,7 +112,7 @@ class Variants:
                 if len(self._by_shapes) < _REMEMBERED:
                     self._by_shapes[shapes] = graph
             if graph is not self._latest and graph.state:
-                graph.compare_first(leaves)
+                graph.verify_on_copies(leaves)
                 graph.state = self._latest.state
             self._latest = graph
             return graph
@@ -121,7 +121,7 @@ class Variants:
         leaves = self.arguments.leaves(args, kwargs)
         with self._lock:
             graph = self.graph_for(leaves)
-            graph.arguments.has_met_others = self.arguments.has_met_others
+            graph.arguments.has_seen_accelerator = self.arguments.has_seen_accelerator
             if graph.state:
                 return graph.call_checked(leaves)
         return graph.call_checked(leaves)

@@ -17,12 +17,12 @@ class CoreAten:
     calls_export = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.edge_support import core_aten
+        from opcarve.operators.catalog.targets.edge import core_aten
 
         return core_aten().of_call(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.edge_support import core_aten
+        from opcarve.operators.catalog.targets.edge import core_aten
 
         return core_aten().of_operator(op)
 
@@ -30,7 +30,7 @@ class CoreAten:
         from opcarve.capture.calls import calls_of
         from opcarve.capture.core import inner_op
         from opcarve.operators.catalog.declared import is_bookkeeping
-        from opcarve.operators.catalog.edge_support import core_aten, is_core
+        from opcarve.operators.catalog.targets.edge import core_aten, is_core
 
         ops = dict.fromkeys(map(inner_op, calls_of(trial.sampled.program.run_decompositions())))
         if outside := [op for op in ops if not is_core(op) and not is_bookkeeping(op)]:

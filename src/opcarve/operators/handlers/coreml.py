@@ -42,12 +42,12 @@ class CoreML:
         return [f"{self.name}:iOS{each}" for each in TARGETS if each > self.ios]
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.coreml_support import coreml
+        from opcarve.operators.catalog.targets.coreml import coreml
 
         return coreml().of_call(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.coreml_support import coreml
+        from opcarve.operators.catalog.targets.coreml import coreml
 
         return coreml().of_operator(op)
 

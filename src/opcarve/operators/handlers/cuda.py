@@ -15,7 +15,7 @@ class Cuda:
     name = "cuda"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.backends import device_verdict
+        from opcarve.operators.catalog.targets.devices import device_verdict
 
         return device_verdict("CUDA", call)
 
@@ -25,7 +25,7 @@ class Cuda:
         return "cuda" if torch.cuda.is_available() else None
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.backends import operator_verdict
+        from opcarve.operators.catalog.targets.devices import operator_verdict
 
         return operator_verdict("CUDA", op)
 

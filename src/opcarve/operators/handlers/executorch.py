@@ -24,12 +24,12 @@ class ExecuTorch:
         return versions("executorch")
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.edge_support import executorch
+        from opcarve.operators.catalog.targets.edge import executorch
 
         return executorch().of_call(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.edge_support import executorch
+        from opcarve.operators.catalog.targets.edge import executorch
 
         return executorch().of_operator(op)
 

@@ -19,12 +19,12 @@ class Inductor:
     name = "inductor"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.inductor_support import inductor
+        from opcarve.operators.catalog.targets.inductor import inductor
 
         return _with_fallback(inductor().of_call(call))
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.inductor_support import inductor
+        from opcarve.operators.catalog.targets.inductor import inductor
 
         return _with_fallback(inductor().of_operator(op))
 

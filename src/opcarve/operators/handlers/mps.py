@@ -16,14 +16,14 @@ class Mps:
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.capture.core import dtypes_of
-        from opcarve.operators.catalog.backends import device_verdict
+        from opcarve.operators.catalog.targets.devices import device_verdict
 
         if missing := [dtype for dtype in dtypes_of(call) if dtype in ("float64", "complex128")]:
             return Verdict("unsupported", reason=f"MPS has no {missing[0]} tensors")
         return device_verdict("MPS", call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.backends import operator_verdict
+        from opcarve.operators.catalog.targets.devices import operator_verdict
 
         return operator_verdict("MPS", op)
 

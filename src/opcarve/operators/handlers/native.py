@@ -25,7 +25,7 @@ class Native:
         return support.verdict(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.native_support import native
+        from opcarve.operators.catalog.targets.native import native
 
         return native().of_operator(op)
 

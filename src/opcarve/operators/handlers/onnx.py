@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from opcarve.common.cache import versions
 from opcarve.common.records.verdicts import Verdict
-from opcarve.operators.catalog.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, OPSETS, parse_opset
 from opcarve.operators.plan import Options
 from opcarve.operators.probe import Trial
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, OPSETS, parse_opset
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
@@ -35,12 +35,12 @@ class Onnx:
         return *others, f"onnx-legacy:{min(self.opset, LEGACY_OPSETS[-1])}"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.onnx_support import exporter
+        from opcarve.operators.catalog.targets.onnx import exporter
 
         return exporter(self.opset).of_call(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.onnx_support import exporter
+        from opcarve.operators.catalog.targets.onnx import exporter
 
         return exporter(self.opset).of_operator(op)
 

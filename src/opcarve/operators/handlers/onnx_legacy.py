@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from opcarve.common.cache import versions
 from opcarve.common.records.verdicts import Verdict
-from opcarve.operators.catalog.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, parse_opset
 from opcarve.operators.plan import Options
 from opcarve.operators.probe import Findings, Trial
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, parse_opset
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
@@ -37,17 +37,17 @@ class OnnxLegacy:
         return *newer, f"onnx:{DEFAULT_OPSET}"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.legacy_onnx_support import of_call
+        from opcarve.operators.catalog.targets.onnx_legacy import of_call
 
         return of_call(call, self.opset)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.legacy_onnx_support import of_operator
+        from opcarve.operators.catalog.targets.onnx_legacy import of_operator
 
         return of_operator(op, self.opset)
 
     def judge_module(self, source: Source, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
-        from opcarve.operators.catalog.legacy_onnx_modules import judge
+        from opcarve.operators.catalog.targets.onnx_legacy_modules import judge
 
         return judge(source, ranges, folder / "model.onnx", self.opset, quick=quick)
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from opcarve.common.cache import versions
 from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import listed
-from opcarve.operators.catalog.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
 from opcarve.operators.plan import Declined, Options, Runner
 from opcarve.operators.probe import Trial
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
 
 if TYPE_CHECKING:
     from opcarve.capture.calls import Call
@@ -36,12 +36,12 @@ class OnnxRuntime:
         return [f"{self.name}:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.onnx_support import exporter
+        from opcarve.operators.catalog.targets.onnx import exporter
 
         return exporter(self.opset).of_call(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.onnx_support import exporter
+        from opcarve.operators.catalog.targets.onnx import exporter
 
         return exporter(self.opset).of_operator(op)
 

@@ -2,10 +2,10 @@
 
 from opcarve.common.records.diff import EntryChange, ListDiff
 from opcarve.errors import InputError
-from opcarve.operators.oplists.lists import Entry, OpList
+from opcarve.operators.oplists.lists import ListEntry, OpList
 
 
-def _properties(entry: Entry, flags: bool) -> set[str]:
+def _properties(entry: ListEntry, flags: bool) -> set[str]:
     named = {"root": entry.root, "training": entry.training, "all overloads": entry.all_overloads}
     return {*entry.types, *(name for name, value in named.items() if value and flags)}
 

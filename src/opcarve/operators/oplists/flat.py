@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from opcarve.errors import InputError
-from opcarve.operators.oplists.lists import Entry, OpList
+from opcarve.operators.oplists.lists import ListEntry, OpList
 from opcarve.operators.oplists.names import torch_names
 
 MAX_NAMES = 100_000
@@ -32,7 +32,7 @@ def read(found: Iterable[tuple[int, str]], path: str) -> OpList:
             raise InputError(f"{path} is past the limit of {MAX_NAMES:,} names; give an operator list")
         if count or typed.lower() not in _HEADINGS:
             name = names.resolve(typed, f"{path}:{line}")
-            entries[name] = Entry(all_overloads=name in families and name not in dispatched)
+            entries[name] = ListEntry(all_overloads=name in families and name not in dispatched)
     if not entries:
         raise InputError(f"{path} names no operator; write one a line, like aten::add.Tensor")
     return OpList("names", entries)

@@ -13,7 +13,7 @@ _STAMP = re.compile(r"opcarve selection, format (\d{1,9}), for (\w+)(?: on (\w+)
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListEntry:
     root: bool = True
     all_overloads: bool = False
     training: bool = False
@@ -40,7 +40,7 @@ class Stamp:
 class OpList:
     runtime: str
     """`pytorch`, `executorch`, `onnxruntime`, or `names` for a flat list."""
-    entries: dict[str, Entry]
+    entries: dict[str, ListEntry]
     stamp: Stamp | None = None
     everything: bool = False
     """Every operator is kept, listed or not."""
@@ -51,7 +51,7 @@ class OpList:
     """With `custom_classes`, what a PyTorch list keeps besides kernels if it has `global_types`."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
-    def find(self, name: str) -> Entry | None:
+    def find(self, name: str) -> ListEntry | None:
         """The entry that selects a PyTorch operator."""
         family = self.entries.get(name.partition(".")[0])
         return self.entries.get(name) or (family if family and family.all_overloads else None)
@@ -66,14 +66,14 @@ def read_stamp(lines: list[str], path: str) -> Stamp | None:
     return Stamp(match[2], match[3], int(match[4]) if match[4] else None)
 
 
-def unite(stamp: Stamp, models: Mapping[str, Requirements]) -> OpList:
+def merge_requirements(stamp: Stamp, models: Mapping[str, Requirements]) -> OpList:
     """One list for all the models. It does not depend on their order."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ListEntry] = {}
     for label, found in sorted(models.items()):
         for need in found.needs:
-            old = entries.get(need.name, Entry(root=False))
+            old = entries.get(need.name, ListEntry(root=False))
             users = old.models if label in old.models else (*old.models, label)
-            entries[need.name] = Entry(old.root or need.root, types=old.types | need.types, models=users)
+            entries[need.name] = ListEntry(old.root or need.root, types=old.types | need.types, models=users)
     return OpList(stamp.runtime, dict(sorted(entries.items())), stamp)
 
 
@@ -83,6 +83,6 @@ def with_traced(oplist: OpList, traced: OpList, path: str) -> OpList:
         raise InputError(f"{path} has no kernel_metadata that limits dtypes; give the file that model_tracer wrote")
     entries = dict(oplist.entries)
     for name, entry in traced.entries.items():
-        own = entries.get(name, Entry(root=False))
+        own = entries.get(name, ListEntry(root=False))
         entries[name] = replace(own, root=own.root or entry.root, all_overloads=entry.all_overloads)
     return replace(traced, entries=dict(sorted(entries.items())), stamp=oplist.stamp, warnings=())

@@ -12,7 +12,7 @@ _MAX_LENGTH = 300
 _CLOSED = ("aten", "prim", "prims", "quantized", "executorch_prim", "dim_order_ops")
 
 
-class Names:
+class OperatorNames:
     """The operators that exist, by their usual spelling: `aten::add.Tensor`, `aten::relu`."""
 
     def __init__(self, known: Iterable[str]) -> None:
@@ -78,7 +78,7 @@ def suggestion(near: list[str]) -> str:
     return f"did you mean {' or '.join(near)}?" if near else "check its spelling"
 
 
-def torch_names(more: Iterable[str] = ()) -> Names:
+def torch_names(more: Iterable[str] = ()) -> OperatorNames:
     from opcarve.common.torch_private.schemas import all_schemas
 
-    return Names([*all_schemas(), *more])
+    return OperatorNames([*all_schemas(), *more])

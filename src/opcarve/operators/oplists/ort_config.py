@@ -7,7 +7,7 @@ from itertools import groupby
 
 from opcarve.common import extras
 from opcarve.errors import InputError
-from opcarve.operators.oplists.lists import Entry, OpList, read_stamp
+from opcarve.operators.oplists.lists import ListEntry, OpList, read_stamp
 from opcarve.operators.oplists.names import closest, suggestion
 
 LINE = re.compile(r"([\w.]+)\s*;\s*(\d{1,9}(?:\s*,\s*\d{1,9}){0,99})\s*;(.*)")
@@ -95,5 +95,5 @@ def read(text: str, path: str) -> OpList:
             raise InputError(f"{where}: {line[:60]!r} is not DOMAIN;OPSET;OPERATORS; write it like ai.onnx;14;Add,Relu")
     if types and global_types is not None:
         raise InputError(f"{path} has both global and per-operator types, which the build refuses; keep one kind")
-    entries = {name: Entry(types=types.get(split_name(name)[::2], frozenset())) for name in names}
+    entries = {name: ListEntry(types=types.get(split_name(name)[::2], frozenset())) for name in names}
     return OpList("onnxruntime", entries, read_stamp(lines, path), all_if_none and not names, global_types)

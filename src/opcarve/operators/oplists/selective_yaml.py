@@ -8,8 +8,8 @@ import yaml
 from opcarve.common import extras
 from opcarve.errors import InputError
 from opcarve.operators.oplists.kernel_keys import KERNEL_KEY
-from opcarve.operators.oplists.lists import Entry, OpList, Stamp, read_stamp
-from opcarve.operators.oplists.names import Names, closest, suggestion, torch_names
+from opcarve.operators.oplists.lists import ListEntry, OpList, Stamp, read_stamp
+from opcarve.operators.oplists.names import OperatorNames, closest, suggestion, torch_names
 
 KEYS = (
     "include_all_operators",
@@ -78,7 +78,7 @@ def _is_for_executorch(document: dict[Any, Any], names: list[str], stamp: Stamp 
     return out_variants or any(name.startswith(own) for name in names)
 
 
-def _names_for(executorch: bool, path: str) -> Names:
+def _names_for(executorch: bool, path: str) -> OperatorNames:
     if not executorch:
         return torch_names()
     extras.require("executorch", f"checking the names in {path}")
@@ -106,7 +106,7 @@ def read(document: dict[Any, Any], lines: dict[str, int], path: str) -> OpList:
         # An absent flag is true for the vendor's parser.
         root, training, overloads = (_value(fields, key, True, where) for key in _ENTRY_KEYS[1:4])
         models = tuple(each for each in _value(fields, "debug_info", list[Any](), where) if isinstance(each, str))
-        entries[name] = Entry(root, overloads, training, models=models)
+        entries[name] = ListEntry(root, overloads, training, models=models)
     metadata: dict[Any, Any] = _value(document, "et_kernel_metadata", {}, path)
     for typed in metadata:
         where = f"{path}:{lines.get(str(typed), 1)}"
@@ -143,5 +143,5 @@ def read_for_cmake(document: Any, lines: dict[str, int], path: str) -> OpList:
     from opcarve.operators.vendors.executorch.selection import is_primitive
 
     listed = [names.resolve(each["op"], f"{path}:{lines.get(each['op'], 1)}") for each in document]
-    kept = Entry(types=frozenset(["default"]))
+    kept = ListEntry(types=frozenset(["default"]))
     return OpList("executorch", dict.fromkeys([*listed, *filter(is_primitive, sorted(kernels()))], kept))

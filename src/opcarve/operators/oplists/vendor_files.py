@@ -16,8 +16,8 @@ from opcarve.common.worker import ForkedWorker, WorkerError
 from opcarve.errors import InputError
 from opcarve.operators.oplists.lists import Stamp
 from opcarve.operators.vendors.pytorch import torchscript
+from opcarve.operators.vendors.pytorch.scenarios import Inputs
 from opcarve.operators.vendors.pytorch.selection import GIVEN
-from opcarve.operators.vendors.pytorch.variants import Inputs
 
 log = logging.getLogger(__name__)
 

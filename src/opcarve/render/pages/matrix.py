@@ -10,7 +10,7 @@ from opcarve.common.records.check import WHOLE_MODEL, TargetResult
 from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
 from opcarve.common.records.report import Report
 from opcarve.common.records.verdicts import Gap, Site, Status, Verdict
-from opcarve.operators.catalog.opsets import opset_text
+from opcarve.operators.vendors.onnx.opsets import opset_text
 
 Tone = Literal["ok", "note", "gap", "unknown", "none"]
 _TONES: dict[Status, Tone] = {"supported": "ok", "decomposed": "ok", "unsupported": "gap", "unknown": "unknown"}

@@ -18,7 +18,7 @@ from opcarve.common.records.select import Need, Requirements
 from opcarve.common.torch_private.graphs import OpOverload, pytree
 from opcarve.common.torch_private.profiling import called_operators
 from opcarve.errors import InputError, first_line
-from opcarve.operators.vendors.pytorch.variants import BATCHES, SETTINGS, Inputs, input_variants
+from opcarve.operators.vendors.pytorch.scenarios import BATCHES, SETTINGS, Inputs, input_variants
 
 log = logging.getLogger(__name__)
 

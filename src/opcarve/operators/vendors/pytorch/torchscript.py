@@ -16,8 +16,8 @@ from opcarve.common.records.select import Need, Requirements
 from opcarve.common.torch_private.profiling import called_operators
 from opcarve.common.torch_private.torchscript import load_script, mobile_operators, script_operators
 from opcarve.errors import InputError, first_line
+from opcarve.operators.vendors.pytorch.scenarios import BATCHES, Inputs, input_variants
 from opcarve.operators.vendors.pytorch.selection import GIVEN, Tracer
-from opcarve.operators.vendors.pytorch.variants import BATCHES, Inputs, input_variants
 
 MAX_DTYPE_GUESSES = 64
 NOT_TRACED = "NOT TRACED"

@@ -24,12 +24,12 @@ from opcarve.common.torch_private.decompositions import is_dispatched
 from opcarve.common.torch_private.graphs import OpOverload, aliased_arguments, pytree, schema
 from opcarve.operators.catalog import samples
 from opcarve.operators.catalog.declared import is_bookkeeping, sample_of
-from opcarve.operators.catalog.onnx_support import is_stub
 from opcarve.operators.catalog.opinfo import sample_calls
-from opcarve.operators.catalog.opsets import LEGACY_OPSETS, opset_text
 from opcarve.operators.catalog.overloads import overload_named
-from opcarve.operators.catalog.partial import ONLY_CONSTANTS, combined
+from opcarve.operators.catalog.partial_support import ONLY_CONSTANTS, combined
 from opcarve.operators.catalog.samples import Sample
+from opcarve.operators.catalog.targets.onnx import is_stub
+from opcarve.operators.vendors.onnx.opsets import LEGACY_OPSETS, opset_text
 from opcarve.operators.vendors.reasons import reason_for
 
 _REFUSED_ARGUMENT = re.compile(r"Unsupported: ONNX export of|ONNX export does NOT support")

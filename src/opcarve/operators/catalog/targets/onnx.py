@@ -13,8 +13,8 @@ from opcarve.capture.calls import op_name
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private import onnx_registries
 from opcarve.operators.catalog.declared import Declared
-from opcarve.operators.catalog.opsets import DEFAULT_OPSET, OPSETS
 from opcarve.operators.catalog.samples import Sample
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, OPSETS
 from opcarve.operators.vendors.reasons import reason_for
 
 _REFUSALS = {"_unimplemented", "_onnx_unsupported", "_onnx_opset_unsupported", "_onnx_opset_unsupported_detailed"}

@@ -15,7 +15,7 @@ from opcarve.native.frontend.decompose import decomposition_table
 from opcarve.native.lowering import REWRITES
 from opcarve.operators.catalog.declared import Declared, is_bookkeeping
 from opcarve.operators.catalog.overloads import overload_named
-from opcarve.operators.catalog.partial import ONLY_CONSTANTS
+from opcarve.operators.catalog.partial_support import ONLY_CONSTANTS
 from opcarve.operators.catalog.samples import Sample, outlines_in
 
 

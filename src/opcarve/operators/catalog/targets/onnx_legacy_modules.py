@@ -12,7 +12,7 @@ from opcarve.common.records.check import WHOLE_MODEL
 from opcarve.common.records.verdicts import Evidence, Gap, Site
 from opcarve.common.torch_private.onnx_flag import in_onnx_export
 from opcarve.common.torch_private.onnx_registries import traced_nodes
-from opcarve.operators.catalog.legacy_onnx_support import by_registry, of_operator
+from opcarve.operators.catalog.targets.onnx_legacy import by_registry, of_operator
 from opcarve.operators.probe import Findings
 from opcarve.operators.vendors.onnx import exporters
 from opcarve.operators.vendors.reasons import reason_for

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _UNVERIFIED = "give verify=False (--no-verify) to go on unchecked"
 
 
-class Original:
+class OriginalModule:
     """The user's module as it was when it was compiled. They may go on to call it, train it or load other weights."""
 
     def __init__(self, module: torch.nn.Module | None) -> None:
@@ -79,10 +79,12 @@ def _drawing_from(state: torch.Tensor) -> Iterator[None]:
         yield
 
 
-class Reference:
+class FirstCallCheck:
     """What one graph must compute from its first state. `written` names the inputs that it writes to."""
 
-    def __init__(self, captured: Captured, original: Original, written: Sequence[str], handlers: Sequence[str]) -> None:
+    def __init__(
+        self, captured: Captured, original: OriginalModule, written: Sequence[str], handlers: Sequence[str]
+    ) -> None:
         self._original, self._names, self._handlers = original, list(captured.inputs), handlers
         program = captured.program
         traced = [result.meta.get("val") if isinstance(result, Node) else None for result in user_outputs(program)]
