@@ -101,7 +101,7 @@ reds: $(VENV)/.installed-dev
 
 # It needs a GPU, and a torch that was built for it.
 gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m sweep tests/capture/test_gpu.py
+	$(BIN)/pytest -q -m sweep tests/capture/sources/test_gpu.py
 	$(SCRIPT) -m sweeps.cuda_verdicts
 
 prove: $(VENV)/.installed-dev programs

@@ -22,7 +22,7 @@ import yaml
 import opcarve
 from cases import tiny
 from opcarve.api import budgets
-from opcarve.capture.archive import open_archive
+from opcarve.capture.sources.archive import open_archive
 from opcarve.common.records.census import Kernel, Operator, Snapshot
 from opcarve.errors import InputError
 from opcarve.native.toolchain.install import check_destination

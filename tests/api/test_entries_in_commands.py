@@ -12,7 +12,7 @@ from torch.export.pt2_archive._package import package_pt2
 import opcarve
 from cases import notebook
 from native.harness import assert_equal
-from opcarve.capture.entries import capture_entries
+from opcarve.capture.pipeline import capture_entries
 
 
 class Tally(nn.Module):

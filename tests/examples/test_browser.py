@@ -9,7 +9,7 @@ import torch
 
 import opcarve
 from browser import open_page, served
-from opcarve.capture import demo
+from opcarve.capture.sources import demo
 
 EXAMPLE = Path(__file__).parents[2] / "examples/browser"
 

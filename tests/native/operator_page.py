@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.native.frontend.decompose import decomposition_table
 from opcarve.native.ir import dtypes
 from opcarve.native.lowering import LOWERINGS, REWRITES

@@ -8,7 +8,7 @@ import torch
 import opcarve
 from cases.deployed import CASES
 from native.harness import assert_equal, built
-from opcarve.capture.runs import copied
+from opcarve.capture.eager.runs import clone_tensors
 from opcarve.capture.sizes import resized
 
 pytestmark = pytest.mark.sweep
@@ -47,7 +47,7 @@ def test_matches_eager(name, tmp_path):
     network, eager = opcarve.load(tmp_path), CASES[name]().model
     assert not result.holes
     for args in [case.args, *case.others]:
-        assert_equal(network(*copied(args)), eager(*copied(args)))
+        assert_equal(network(*clone_tensors(args)), eager(*clone_tensors(args)))
     for args in _every_size(case, [name for name, _ in network.manifest["parameters"]]) if case.dynamic else ():
         try:
             expected = eager(*args)

@@ -14,7 +14,7 @@ from torch import nn
 import opcarve
 from native import test_kernels
 from native.harness import Each
-from opcarve.capture import demo
+from opcarve.capture.sources import demo
 from opcarve.native import headers
 from opcarve.native.emit import sources
 from opcarve.native.kernels.formats import BLOCKS

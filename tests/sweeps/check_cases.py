@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import opcarve
 from cases.deployed import CASES
-from opcarve.capture.export import quiet_torch
+from opcarve.capture.export.tracing import quiet_torch
 from opcarve.errors import first_line
 
 

@@ -15,8 +15,8 @@ from elftools.elf.elffile import ELFFile
 from models import MODELS
 
 import opcarve
-from opcarve.capture import demo
 from opcarve.capture.model import capture
+from opcarve.capture.sources import demo
 
 
 def build(label, model, folder, **options):

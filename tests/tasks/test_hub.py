@@ -12,7 +12,7 @@ import transformers
 from huggingface_hub import constants, hf_api
 
 import opcarve
-from opcarve.capture import hub
+from opcarve.capture.sources import hub
 from opcarve.errors import InputError
 from opcarve.tasks.checkpoint import Checkpoint
 from tasks import saved_models

@@ -15,8 +15,8 @@ from opcarve.benchmarking.machine import processor, usable_cores
 from opcarve.benchmarking.tasks.contest import TaskContestant, compete
 from opcarve.benchmarking.tasks.peers import PEERS, Job, choose_peers
 from opcarve.benchmarking.tasks.workload import DIFFERENCES, workload_of
-from opcarve.capture.huggingface import weights_folder
-from opcarve.capture.model_paths import model_of
+from opcarve.capture.sources.huggingface import weights_folder
+from opcarve.capture.sources.model_paths import model_of
 from opcarve.common.files import user_path
 from opcarve.common.records.bench import OURS, TaskBenchResult
 from opcarve.errors import InputError

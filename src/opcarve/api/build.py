@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.entries import Entries, capture_entries
-from opcarve.capture.hub import commit_of_label
 from opcarve.capture.model import Captured, Model
+from opcarve.capture.pipeline import Entries, capture_entries
 from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.capture.sources.hub import commit_of_label
 from opcarve.common.byte_sizes import parse_size
 from opcarve.common.records.build import BuildResult
 from opcarve.errors import InputError
@@ -23,9 +23,9 @@ from opcarve.native.toolchain.compilers import find_toolchain, may_have_bfloat16
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
 from opcarve.operators.handlers import registry
-from opcarve.reference.given import Samples, load_samples
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
+from opcarve.reference.user_samples import Samples, load_samples
 from opcarve.tasks.building import prepare_task
 
 _TASK_ERROR_BOUND = 10.0
@@ -129,7 +129,7 @@ def build(
             raise InputError(f"{'--ignore' if ignore else '--task-bound'} goes with --task; give one, or leave it out")
         prepared = None
         entries = capture_entries(
-            model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names, may_fix=True
+            model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names, may_specialise=True
         )
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
     else:

@@ -62,7 +62,7 @@ def explain(
     registered = {each: found for each in overloads if (found := dispatcher.registrations(each))}
     tables = {each: dispatcher.computed_table(each) for each in registered}
 
-    from opcarve.capture.export import quiet_torch
+    from opcarve.capture.export.tracing import quiet_torch
     from opcarve.operators.catalog.decompositions import decomposition_of
     from opcarve.operators.catalog.overloads import overload_named
     from opcarve.operators.catalog.support_table import support_of

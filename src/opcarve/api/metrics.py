@@ -16,10 +16,10 @@ import torch
 
 from opcarve.api import budgets
 from opcarve.api.build import arithmetic_of
-from opcarve.capture.entries import Entries, capture_entries
-from opcarve.capture.export import quiet_torch
+from opcarve.capture.export.tracing import quiet_torch
+from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured, Model
-from opcarve.capture.signature import user_inputs
+from opcarve.capture.pipeline import Entries, capture_entries
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common.files import write_text
 from opcarve.common.records.metrics import KIND, CompilerMetrics, MetricsResult
@@ -34,7 +34,7 @@ from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.pieces import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.operators.handlers import registry
-from opcarve.reference.given import Samples, load_samples
+from opcarve.reference.user_samples import Samples, load_samples
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from opcarve.capture.saved_graph import SavedCall, saved_calls
+from opcarve.capture.sources.saved_graph import SavedCall, saved_calls
 from opcarve.common.files import user_path
 from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
 from opcarve.common.records.verdicts import Verdict
@@ -20,8 +20,8 @@ from opcarve.operators.checking.targets import named_handlers, tool_versions
 if TYPE_CHECKING:
     import torch
 
-    from opcarve.capture.entries import Entries
     from opcarve.capture.model import Captured, Model
+    from opcarve.capture.pipeline import Entries
     from opcarve.capture.sizes import Dynamic, Shapes
     from opcarve.operators.plan import Handler
 
@@ -66,7 +66,7 @@ def ops(
         label = os.fspath(model)  # type: ignore[arg-type]
         calls = saved_calls(user_path(label))
     else:
-        from opcarve.capture.entries import capture_entries
+        from opcarve.capture.pipeline import capture_entries
 
         entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, to_run=False)
         label, calls = entries.label, [call for each in entries.captured.values() for call in _calls_of(each, core)]
@@ -85,9 +85,9 @@ def _is_saved(model: object) -> bool:
 
 
 def _calls_of(model: Captured, core: bool) -> list[SavedCall]:
-    from opcarve.capture.calls import calls_of
     from opcarve.capture.core import dtypes_of, inner_op
-    from opcarve.capture.export import quiet_torch
+    from opcarve.capture.export.tracing import quiet_torch
+    from opcarve.capture.graph.calls import calls_of
 
     calls = model.calls
     if core:

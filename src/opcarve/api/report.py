@@ -20,8 +20,8 @@ from opcarve.benchmarking.kernel_times import fastest_run, kernel_speeds
 from opcarve.benchmarking.machine import Limits, processor, usable_cores
 from opcarve.benchmarking.peer import parse_peers
 from opcarve.benchmarking.reference import reference
-from opcarve.capture.entries import Entries, capture_entries
 from opcarve.capture.model import Model
+from opcarve.capture.pipeline import Entries, capture_entries
 from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common import extras
@@ -38,7 +38,7 @@ from opcarve.errors import InputError, OpcarveError, UnservedError, Verification
 from opcarve.native import costs
 from opcarve.native.emit.names import check_entry_names
 from opcarve.operators.checking.targets import named_handlers, tool_versions
-from opcarve.reference.given import Samples, load_samples
+from opcarve.reference.user_samples import Samples, load_samples
 from opcarve.runtime import load
 
 log = logging.getLogger(__name__)

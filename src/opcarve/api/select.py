@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.entries import capture_entries
 from opcarve.capture.model import Captured, Model
+from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
 from opcarve.common import extras
 from opcarve.common.files import user_path, write_text

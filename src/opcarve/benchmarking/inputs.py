@@ -42,7 +42,7 @@ class Input:
 def inputs_of(captured: Captured) -> list[Input]:
     import torch
 
-    from opcarve.capture.signature import user_inputs
+    from opcarve.capture.graph.signature import user_inputs
     from opcarve.common.compare import as_array, dtype_name
 
     return [

@@ -8,13 +8,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
+from opcarve.capture.graph.signature import user_outputs, weights
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import user_outputs, weights
 from opcarve.common.compare import Difference, compare
 from opcarve.common.records.bench import Work
 from opcarve.common.records.manifest import UNNAMED
-from opcarve.reference.oracle import Oracle, Subject
+from opcarve.reference.eager import EagerReference, ReferenceEntry
 from opcarve.reference.samples import EXAMPLES, Sample
 
 _LOOKUPS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten::slice.Tensor", "aten::select.int")
@@ -22,7 +22,7 @@ _LOOKUPS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten
 
 def _answer(captured: Captured, eager: torch.nn.Module) -> list[Any]:
     names = [str(place) for place in range(len(user_outputs(captured.program)))]
-    oracle = Oracle({UNNAMED: Subject(program=captured.program, eager=eager, outputs=names)})
+    oracle = EagerReference({UNNAMED: ReferenceEntry(program=captured.program, eager=eager, outputs=names)})
     (answer,), _ = oracle.answers([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
     return list(answer.values.values())
 

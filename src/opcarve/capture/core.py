@@ -2,8 +2,8 @@
 
 import torch
 
-from opcarve.capture.calls import Call, op_name
-from opcarve.capture.saved_graph import WRAPPERS
+from opcarve.capture.graph.calls import Call, op_name
+from opcarve.capture.sources.saved_graph import WRAPPERS
 from opcarve.common.compare import dtype_name
 from opcarve.common.torch_private.graphs import OpOverload, pytree
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from opcarve.capture.calls import op_name
-from opcarve.capture.excerpt import with_results, with_sizes
+from opcarve.capture.graph.calls import op_name
+from opcarve.capture.graph.excerpt import with_results, with_sizes
+from opcarve.capture.graph.recording import Recording
+from opcarve.capture.graph.signature import weights
 from opcarve.capture.model import Captured
-from opcarve.capture.recording import Recording
-from opcarve.capture.signature import weights
 from opcarve.common.cache import digest
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.symbolic_sizes import size_guards, size_limits

@@ -15,11 +15,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from opcarve.capture import huggingface
-from opcarve.capture.archive import open_archive
-from opcarve.capture.calls import Call, calls_of
-from opcarve.capture.devices import modules_on_cpu, on_cpu, program_on_cpu
-from opcarve.capture.export import (
+from opcarve.capture.eager.model import EagerModel, named_leaves
+from opcarve.capture.export.tracing import (
     ExportError,
     FixedAxisError,
     export,
@@ -28,10 +25,13 @@ from opcarve.capture.export import (
     spread_ranges,
     with_sizes,
 )
-from opcarve.capture.factory import Graph, as_entries, call_factory
-from opcarve.capture.overlap import shared_state
-from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
-from opcarve.capture.source import Source, named_leaves
+from opcarve.capture.graph.calls import Call, calls_of
+from opcarve.capture.graph.overlap import overlapping_state_problem
+from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes, sizes_for_entry
+from opcarve.capture.sources import huggingface
+from opcarve.capture.sources.archive import open_archive
+from opcarve.capture.sources.devices import modules_on_cpu, on_cpu, program_on_cpu
+from opcarve.capture.sources.factory import Graph, as_entries, call_factory
 from opcarve.common.files import user_path
 from opcarve.common.records.manifest import chosen_entry
 from opcarve.common.torch_private.archives import load_pt2, loading_on_cpu
@@ -88,7 +88,7 @@ class Captured:
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class ResolvedModel:
     """A model before it is captured: one graph, or entries by name."""
 
     label: str
@@ -124,24 +124,24 @@ def _load_archive(path: Path) -> Graph | dict[str, Graph]:
         raise InputError(f"torch cannot load {path}: {cause_of(error.__cause__ or error)}; {remedy}") from error
 
 
-def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> Found:
+def _resolve(text: str, shapes: Mapping[str, tuple[int, ...]]) -> ResolvedModel:
     path = user_path(text)
     where, colon, name = text.rpartition(":")
     if text == "demo":
-        return Found(text, call_factory("opcarve.capture.demo", "model"))
+        return ResolvedModel(text, call_factory("opcarve.capture.sources.demo", "model"))
     if text.startswith("hf:"):
-        return Found(text, huggingface.load_source(text.removeprefix("hf:"), shapes))
+        return ResolvedModel(text, huggingface.load_source(text.removeprefix("hf:"), shapes))
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
         if not (path / "config.json").is_file():
             raise InputError(f"{text} is a folder with no config.json; give a Hugging Face folder or a .pt2 file")
-        return Found(text, huggingface.load_source(str(path), shapes))
+        return ResolvedModel(text, huggingface.load_source(str(path), shapes))
     if text.endswith(".py"):
         raise InputError(f"{text} needs the name of a factory; write {text}:FUNCTION")
     if colon and where and name.isidentifier() and not os.path.lexists(path):
-        return Found(text, call_factory(where, name))
+        return ResolvedModel(text, call_factory(where, name))
     if not path.suffix and not os.path.lexists(path):
         raise InputError(f"{text} does not exist; give a .pt2 file, file.py:factory, hf:ID or demo")
-    return Found(text, _load_archive(path), saved=True)
+    return ResolvedModel(text, _load_archive(path), saved=True)
 
 
 def _own_examples(program: ExportedProgram) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -176,48 +176,48 @@ def _given_examples(program: ExportedProgram, args: tuple[Any, ...], kwargs: Map
     return ordered
 
 
-def find_model(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> Found:
+def resolve_model(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> ResolvedModel:
     """On the CPU, wherever the user has it."""
     found = _find(model, sizes)
     graphs = found.graphs if isinstance(found.graphs, dict) else {"": found.graphs}
-    modules = iter(modules_on_cpu([each.module for each in graphs.values() if isinstance(each, Source)]))
+    modules = iter(modules_on_cpu([each.module for each in graphs.values() if isinstance(each, EagerModel)]))
     moved: dict[str, Graph] = {
         name: replace(each, module=next(modules), args=on_cpu(each.args), kwargs=on_cpu(each.kwargs))
-        if isinstance(each, Source)
+        if isinstance(each, EagerModel)
         else program_on_cpu(each)
         for name, each in graphs.items()
     }
     return replace(found, graphs=moved if found.entries else moved[""])
 
 
-def _find(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> Found:
+def _find(model: Model, sizes: Mapping[str, tuple[int, ...]]) -> ResolvedModel:
     if isinstance(model, str | os.PathLike):
         return _resolve(os.fspath(model), sizes)
     if isinstance(model, ExportedProgram):
-        return Found("ExportedProgram", model)
+        return ResolvedModel("ExportedProgram", model)
     if isinstance(model, torch.nn.Module):
-        return Found(type(model).__name__, Source(model, (), {}), needs_examples=True)
+        return ResolvedModel(type(model).__name__, EagerModel(model, (), {}), needs_examples=True)
     if isinstance(model, Mapping):
-        return Found("the model", as_entries(model))
+        return ResolvedModel("the model", as_entries(model))
     kinds = "a module, an ExportedProgram, a dict of entries or a MODEL string"
     raise InputError(f"a {type(model).__name__} is not a model; give {kinds}")
 
 
 def capture_found(
-    model: Found,
+    model: ResolvedModel,
     args: Sequence[Any] | torch.Tensor | None,
     kwargs: Mapping[str, Any] | None,
     sizes: Mapping[str, tuple[int, ...]],
     ranges: Ranges,
     entry: str | None,
     *,
-    may_fix: bool = False,
+    may_specialise: bool = False,
 ) -> Captured:
-    """Capture one graph of a model, which `entry` names if there are several. With `may_fix` it may be `narrowed`."""
+    """Capture one graph of a model, which `entry` names if there are several. With `may_specialise` it may be `narrowed`."""
     label, entry = model.label, chosen_entry(model.label, model.entries, entry)
     found = model.graphs[entry] if isinstance(model.graphs, dict) else model.graphs
     if model.entries:
-        sizes, ranges = of_entry(entry, model.entries, sizes, ranges, bare=True)
+        sizes, ranges = sizes_for_entry(entry, model.entries, sizes, ranges, bare=True)
     if len(model.entries) > 1:
         label = f"{label} ({entry})"
     given = args is not None or kwargs is not None
@@ -225,8 +225,8 @@ def capture_found(
     positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     if model.needs_examples and not given:
         raise InputError("a module needs example inputs; give them as a tuple after the module")
-    if given and isinstance(found, Source):
-        found = Source(found.module, positional, dict(kwargs or {}))
+    if given and isinstance(found, EagerModel):
+        found = EagerModel(found.module, positional, dict(kwargs or {}))
 
     if isinstance(found, ExportedProgram):
         if sizes or ranges:
@@ -235,7 +235,7 @@ def capture_found(
             args, kwargs = positional, _given_examples(found, positional, kwargs or {})
         else:
             args, kwargs = _own_examples(found)
-        return Captured(label, found, tuple(args), dict(kwargs), problem=shared_state(found))
+        return Captured(label, found, tuple(args), dict(kwargs), problem=overlapping_state_problem(found))
     if isinstance(found.module, torch.jit.ScriptModule):
         raise ExportError(
             f"{label} is a TorchScript module, which torch.export cannot trace; "
@@ -248,10 +248,10 @@ def capture_found(
     try:
         ((program, problem),) = export([(source, ranges)])
     except FixedAxisError as error:
-        if not may_fix:
+        if not may_specialise:
             raise
         narrowed = str(error)
-        ((program, problem),) = export([(source, ranges)], may_fix=True)
+        ((program, problem),) = export([(source, ranges)], may_specialise=True)
     except ExportError:
         require_eager_takes(source)
         raise
@@ -285,7 +285,7 @@ def capture(
     if isinstance(model, Captured):
         return model
     sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
-    captured = capture_found(find_model(model, sizes), args, kwargs, sizes, ranges, entry)
+    captured = capture_found(resolve_model(model, sizes), args, kwargs, sizes, ranges, entry)
     if captured.problem:
         raise InputError(captured.problem)
     return captured
@@ -296,7 +296,7 @@ def as_onnx_exports(captured: Captured) -> Captured:
     if captured.module is None:
         return captured
     with in_onnx_export():
-        ((program, problem),) = export([(Source(captured.module, captured.args, captured.kwargs), captured.ranges)])
+        ((program, problem),) = export([(EagerModel(captured.module, captured.args, captured.kwargs), captured.ranges)])
     if problem:
         raise InputError(problem)
     same = program.graph_module.print_readable(False) == captured.program.graph_module.print_readable(False)

@@ -120,7 +120,7 @@ def _own_name(flag: str, name: str, entry: str, entries: Collection[str], bare: 
     return name.removeprefix(f"{entry}.") if owner in (entry, None) else None
 
 
-def of_entry(
+def sizes_for_entry(
     entry: str, entries: Collection[str], shapes: Mapping[str, tuple[int, ...]], ranges: Ranges, *, bare: bool
 ) -> tuple[dict[str, tuple[int, ...]], Ranges]:
     """What the options say of one entry, whose inputs they name as ENTRY.NAME or, if `bare`, also as NAME."""

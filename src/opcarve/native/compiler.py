@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from opcarve.capture.model import Captured
-from opcarve.capture.model_paths import remember_model
+from opcarve.capture.sources.model_paths import remember_model
 from opcarve.common.records.build import BuildResult, Cause, Verification
 from opcarve.common.records.manifest import UNNAMED
 from opcarve.common.records.redaction import model_name

@@ -14,8 +14,8 @@ from weakref import WeakSet
 import torch
 
 from opcarve import native
-from opcarve.capture.calls import Call, is_random
-from opcarve.capture.piece import Piece
+from opcarve.capture.graph.calls import Call, is_random
+from opcarve.capture.partition import Partition
 from opcarve.common.cache import digest
 from opcarve.common.folder_cache import open_cached
 from opcarve.common.records import manifest
@@ -84,7 +84,7 @@ def write_library(
     return metrics
 
 
-def _lowered(piece: Piece) -> Lowered:
+def _lowered(piece: Partition) -> Lowered:
     try:
         lowered = lower(piece.captured)
     except Exception as error:
@@ -102,7 +102,7 @@ def _reads_data_dependent_size(call: Call) -> bool:
     return any(depends_on_data(value) for value in values if isinstance(value, symbolic))
 
 
-def prepare(piece: Piece, threads: int) -> "NativeRunner":
+def prepare(piece: Partition, threads: int) -> "NativeRunner":
     if random := [call for call in piece.calls if is_random(call.node)]:
         raise Declined("beside PyTorch, random numbers come from its generator, so that its seed decides them", random)
     if not piece.whole and (unsized := [call for call in piece.calls if _reads_data_dependent_size(call)]):

@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from opcarve.capture.calls import Call
+from opcarve.capture.graph.calls import Call
 from opcarve.capture.model import capture
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.graphs import OpOverload

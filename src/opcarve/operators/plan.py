@@ -11,8 +11,8 @@ from opcarve.common.records.verdicts import Gap, Verdict
 from opcarve.errors import InputError, OpcarveError, cause_of
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
-    from opcarve.capture.piece import Piece
+    from opcarve.capture.graph.calls import Call
+    from opcarve.capture.partition import Partition
 
 Runner = Callable[..., Sequence[Any]]
 """Takes one value for each of a piece's inputs, and returns one for each of its outputs."""
@@ -47,7 +47,7 @@ class Executes(Handler, Protocol):
     `compiles_weights`, if it computes what follows from weights alone while it prepares, and keeps state itself.
     """
 
-    def prepare(self, piece: Piece, options: Options) -> Runner:
+    def prepare(self, piece: Partition, options: Options) -> Runner:
         """Make a group of accepted calls ready to run, or raise Declined."""
 
 

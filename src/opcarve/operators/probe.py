@@ -11,12 +11,12 @@ from opcarve.common.records.verdicts import Evidence, Gap, Stage, Verdict
 from opcarve.errors import OpcarveError, first_line
 
 if TYPE_CHECKING:
+    from opcarve.capture.eager.model import EagerModel
     from opcarve.capture.model import Captured
     from opcarve.capture.sizes import Ranges
-    from opcarve.capture.source import Source
     from opcarve.common.records.select import Requirements
     from opcarve.operators.oplists.lists import Stamp
-    from opcarve.reference.sampled import SampledProgram
+    from opcarve.reference.sampled_program import SampledProgram
 
 Run = Callable[[list[Any]], Sequence[Any]]
 
@@ -103,7 +103,7 @@ class JudgesModel(Protocol):
 
 @runtime_checkable
 class TracesModule(Protocol):
-    def judge_module(self, source: Source, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
+    def judge_module(self, source: EagerModel, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
         """Find every gap of a module that `torch.export` cannot capture, in the worker process."""
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from opcarve.capture import hub
-from opcarve.capture.huggingface import quiet_transformers
 from opcarve.capture.model import Captured
+from opcarve.capture.sources import hub
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.common import extras
 from opcarve.errors import InputError, cause_of
-from opcarve.reference.samples import MAX_SAMPLES, too_many
+from opcarve.reference.samples import MAX_SAMPLES, too_many_samples
 from opcarve.runtime.tasks.audio import read_audio
 from opcarve.runtime.tasks.pictures import read_picture
 
@@ -60,7 +60,7 @@ def read_lines(path: Path) -> dict[str, str]:
     if not lines:
         raise InputError(f"{path} is empty; write a sample on each line")
     if len(lines) > MAX_SAMPLES:
-        raise too_many(str(path))
+        raise too_many_samples(str(path))
     return lines
 
 

@@ -50,7 +50,7 @@ def _are_numbered_boxes(rows: torch.Tensor) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inventor:
+class ValueGenerator:
     generator: torch.Generator
     lengths: Sequence[tuple[int, int]] = ()
     """Each dynamic axis's length in the examples and in the new sample, since integers may be indices along one."""

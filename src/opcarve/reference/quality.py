@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.compare import as_array
 from opcarve.common.records.build import Quality
 

@@ -30,10 +30,10 @@ class Sample:
         return self.label if self.entry == UNNAMED else f"{self.label} of the entry {self.entry}"
 
 
-def too_many(source: str) -> InputError:
+def too_many_samples(source: str) -> InputError:
     return InputError(f"{source} holds more than the limit of {MAX_SAMPLES:,} samples; give some of them")
 
 
-def in_turn(queues: Iterable[Iterable[Item]]) -> list[Item]:
+def round_robin(queues: Iterable[Iterable[Item]]) -> list[Item]:
     """The first of each queue, then the second of each, and so on, so that each entry reads what the others wrote."""
     return [item for turn in zip_longest(*queues) for item in turn if item is not None]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.signature import user_inputs
+from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.sizes import Ranges
 from opcarve.common.records.manifest import DynamicAxis
 

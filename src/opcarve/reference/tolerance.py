@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.fx import Graph, GraphModule, Node
 
-from opcarve.capture.calls import bodies, is_random, written_nodes
+from opcarve.capture.graph.calls import bodies, is_random, written_nodes
 from opcarve.common.compare import RTOL, Difference, as_array, compare, dtype_name, typical_magnitude
 from opcarve.common.torch_private.graphs import pytree
 
@@ -29,7 +29,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Band:
+class ElementTolerance:
     """The tolerance of one output: an element may be off by `atol + rtol * |expected|`."""
 
     rtol: float
@@ -48,19 +48,19 @@ class Band:
         return np.where(same, 0.0, np.where(np.isnan(share), np.inf, share))
 
 
-def default_band(values: Sequence[Any], rtol: float | None = None) -> Band:
+def default_tolerance(values: Sequence[Any], rtol: float | None = None) -> ElementTolerance:
     """From an output's values on all samples: one small result alone says little of how large its terms were."""
     dtype = dtype_name(values[0] if torch.is_tensor(values[0]) else as_array(values[0]))
     if dtype not in RTOL:
-        return Band(rtol=0, atol=0)
+        return ElementTolerance(rtol=0, atol=0)
     arrays = (as_array(value).ravel() for value in values)
     # An odd stride does not fall into step with rows, whose lengths are mostly even.
     pooled = np.concatenate([array[:: (array.size // 100_000) | 1] for array in arrays])
     rtol = RTOL[dtype] if rtol is None else rtol
-    return Band(rtol=rtol, atol=rtol * typical_magnitude(pooled))
+    return ElementTolerance(rtol=rtol, atol=rtol * typical_magnitude(pooled))
 
 
-def times_as_far(actual: Sequence[Any], baseline: Sequence[Any], exact: Sequence[Any], band: Band) -> float:
+def times_as_far(actual: Sequence[Any], baseline: Sequence[Any], exact: Sequence[Any], band: ElementTolerance) -> float:
     """How many times as far from `exact` the values of `actual` are as those of `baseline`, on the same samples.
 
     Rounding falls on other elements in each, so errors are compared by rank: the largest two of `actual` with the

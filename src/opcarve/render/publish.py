@@ -11,7 +11,7 @@ from opcarve.benchmarking.peer import DEFAULT_PEERS
 from opcarve.capture.model import Model
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common.records.report import Report
-from opcarve.reference.given import Samples
+from opcarve.reference.user_samples import Samples
 from opcarve.render.pages.page import check_destination, write_page
 
 

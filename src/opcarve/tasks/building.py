@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.entries import Entries, capture_entries
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.pipeline import Entries, capture_entries
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.common.records import task as task_file
 from opcarve.common.records.task import TASKS, TaskQuality, TaskVerification
 from opcarve.errors import InputError
 from opcarve.native.emit.sources import Addition
 from opcarve.native.passes.formats import Arithmetic
-from opcarve.reference.given import load_samples
 from opcarve.reference.samples import Sample
+from opcarve.reference.user_samples import load_samples
 from opcarve.runtime.tasks import open_task
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Comparison, Recipe, Request, Task

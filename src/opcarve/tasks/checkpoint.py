@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opcarve.capture import hub, huggingface
+from opcarve.capture.sources import hub, huggingface
 from opcarve.common import extras
 from opcarve.common.files import user_path
 from opcarve.errors import InputError, cause_of, listed

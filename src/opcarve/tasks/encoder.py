@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcarve.capture.source import Source
+from opcarve.capture.eager.model import EagerModel
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.batches import Text, TextBatches
@@ -160,10 +160,10 @@ class TextEncoder:
             return False
         return bool((together - alone).abs().max() <= 2e-5 * alone.abs().max())
 
-    def source(self) -> Source:
+    def source(self) -> EagerModel:
         texts = [TEXTS[0], TEXTS[2], TEXTS[1]] if self._takes_batches else [TEXTS[0]]
         defaults = {name: 0 if name == "token_type_ids" else 1 for name in self._names if name != "input_ids"}
-        return Source(self._module, (), self._padded(texts), defaults=defaults, linked=self._names)
+        return EagerModel(self._module, (), self._padded(texts), defaults=defaults, linked=self._names)
 
     def dynamic(self, entry: str) -> dict[str, tuple[int, int]]:
         rows = {f"{entry}.input_ids:0": (1, MOST_ROWS)} if self._takes_batches else {}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.tasks.audit import attributes_read
 from opcarve.tasks.checkpoint import Checkpoint
 

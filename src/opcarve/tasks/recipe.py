@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from opcarve.capture.source import Source
+from opcarve.capture.eager.model import EagerModel
 from opcarve.native.emit.sources import Addition
 from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.measures import Measure
@@ -41,7 +41,7 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    entries: Mapping[str, Source]
+    entries: Mapping[str, EagerModel]
     dynamic: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """By `ENTRY.NAME:AXIS`."""
     entry_samples: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)

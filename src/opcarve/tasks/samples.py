@@ -7,7 +7,8 @@ from typing import Any
 
 from opcarve.common.files import user_path
 from opcarve.errors import InputError
-from opcarve.reference import given, media
+from opcarve.reference import media
+from opcarve.reference import user_samples as given
 from opcarve.runtime.tasks.text import checked_text
 
 MEDIA = (*media.IMAGES, *media.SOUNDS)

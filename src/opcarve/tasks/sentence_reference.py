@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint
 from opcarve.tasks.encoder import Lengths

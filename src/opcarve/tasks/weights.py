@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.huggingface import example_inputs, quiet_transformers
+from opcarve.capture.sources.huggingface import example_inputs, quiet_transformers
 
 WITHOUT_TASK_HEAD = (
     "AutoModel",

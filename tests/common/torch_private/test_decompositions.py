@@ -5,7 +5,7 @@ from torch._export.serde.schema import SCHEMA_VERSION
 from torch._export.serde.serialize import _TORCH_TO_SERIALIZE_DTYPE
 
 from cases.edge_cases import Fn
-from opcarve.capture import saved_graph
+from opcarve.capture.sources import saved_graph
 from opcarve.common.torch_private import decompositions, schemas, symbolic_sizes
 
 aten = torch.ops.aten

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.export import Dim
 
-from opcarve.capture.signature import user_inputs
+from opcarve.capture.graph.signature import user_inputs
 from opcarve.common.torch_private.programs import set_size_guards, size_checker, storage_of, symbols_of, version_of
 
 

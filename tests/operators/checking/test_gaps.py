@@ -9,7 +9,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import CASES, Fn
-from opcarve.capture.calls import calls_of
+from opcarve.capture.graph.calls import calls_of
 from opcarve.common.records.check import WHOLE_MODEL
 from opcarve.common.records.verdicts import Verdict
 from opcarve.operators.plan import Registry
@@ -237,7 +237,7 @@ def test_a_fault_of_our_own_is_not_blamed_on_the_model(toy, monkeypatch, step):
 
 def test_a_fault_in_our_comparison_is_no_gap_of_the_target(toy, monkeypatch):
     toy()
-    monkeypatch.setattr("opcarve.reference.sampled.compare", _fails)
+    monkeypatch.setattr("opcarve.reference.sampled_program.compare", _fails)
     result = opcarve.check(Fn(torch.exp), (torch.ones(2),), targets="toy").targets["toy"]
     assert result.ok is None
     assert all("opcarve could not compare" in gap.reason for gap in result.gaps)

@@ -28,7 +28,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.backends.xnnpack.utils import configs
 
-    from opcarve.capture.signature import user_inputs, user_outputs
+    from opcarve.capture.graph.signature import user_inputs, user_outputs
     from opcarve.operators.vendors.executorch.programs import explain
 
     for node in user_inputs(captured.program):  # This process's own copy, lowered for the layout that it will get.

@@ -21,7 +21,7 @@ _AT_DEFAULT = "default-precision"
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     from tempfile import TemporaryDirectory
 
-    from opcarve.capture.signature import user_inputs
+    from opcarve.capture.graph.signature import user_inputs
     from opcarve.operators.vendors import openvino
     from opcarve.operators.vendors.onnx import exporters
 

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import torch
 
-from opcarve.capture.source import unique
+from opcarve.capture.eager.model import unique
 from opcarve.common.records.manifest import FROM_DATA, UNNAMED, interface_digest, qualified
 from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
+from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import user_inputs
 from opcarve.native.ir.index import UNBOUNDED, Index, Size
 
 Sized = TypeVar("Sized", int, NDArray[np.int64])

@@ -10,10 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opcarve.capture.calls import Call, is_random
-from opcarve.capture.export import quiet_torch
-from opcarve.capture.failures import current_location
-from opcarve.capture.signature import weights
+from opcarve.capture.eager.failures import current_location
+from opcarve.capture.export.tracing import quiet_torch
+from opcarve.capture.graph.calls import Call, is_random
+from opcarve.capture.graph.signature import weights
 from opcarve.capture.sites import site_of
 from opcarve.common.torch_private.data_sizes import batches_may_be_empty
 from opcarve.common.torch_private.decompositions import core_decompositions, further_decompositions

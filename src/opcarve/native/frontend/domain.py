@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.failures import readable_guard
+from opcarve.capture.eager.failures import readable_guard
 from opcarve.capture.model import Captured
 from opcarve.common.torch_private.symbolic_sizes import guard_locations, size_guards
 from opcarve.errors import InputError

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from opcarve.capture.calls import Call, is_random, op_name
+from opcarve.capture.graph.calls import Call, is_random, op_name
 from opcarve.common.torch_private.graphs import OpOverload, named_arguments, pytree
 from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line

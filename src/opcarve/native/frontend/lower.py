@@ -9,9 +9,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from opcarve.capture.calls import Call
+from opcarve.capture.graph.calls import Call
+from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import user_inputs
 from opcarve.capture.sizes import AxisRange
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import Axis, declare_axes, lengths_in, traced_lengths

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opcarve.capture.graph.signature import user_outputs
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import user_outputs
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool, int: int, float: float, bool: bool}
 

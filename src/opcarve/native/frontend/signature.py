@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from opcarve.capture.source import unique
+from opcarve.capture.eager.model import unique
 from opcarve.common.records.manifest import FROM_DATA, SOMETIMES, DynamicAxis, Port, Signatures, Tree
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.holders import has_elements
-from opcarve.capture.overlap import first_overlap
-from opcarve.capture.signature import changed_placeholders, weights
+from opcarve.capture.graph.overlap import first_overlap
+from opcarve.capture.graph.signature import changed_placeholders, weights
+from opcarve.capture.state.containers import is_dense_tensor
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError
 from opcarve.native.frontend.draws import new_generator
@@ -58,7 +58,7 @@ def _geometry(tensor: torch.Tensor) -> Geometry:
 
 
 def _fits_the_ir(value: Any) -> bool:
-    return has_elements(value) and value.is_cpu and value.dtype in dtypes.C_TYPES
+    return is_dense_tensor(value) and value.is_cpu and value.dtype in dtypes.C_TYPES
 
 
 def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:

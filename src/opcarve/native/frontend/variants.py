@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from opcarve.capture.entries import sharing_state
-from opcarve.capture.export import ExportError
+from opcarve.capture.export.other_sizes import capture_at, eager_refusal
+from opcarve.capture.export.size_one import dynamic_squeeze, wrong_at_size_one
+from opcarve.capture.export.tracing import ExportError
 from opcarve.capture.model import Captured
-from opcarve.capture.other_sizes import capture_at, eager_refusal
-from opcarve.capture.size_one import dynamic_squeeze, wrong_at_size_one
+from opcarve.capture.pipeline import export_with_shared_state
 from opcarve.capture.sizes import AxisRange
 from opcarve.errors import InputError, OpcarveError, cause_of
 from opcarve.native.frontend.axes import Axis, declare_axes
@@ -281,7 +281,7 @@ def _lower_variants(entries: Mapping[str, Captured], coverages: Mapping[str, Cov
     graphs = dict(entries)
     for name, coverage in coverages.items():
         graphs |= zip(_keys(name, coverage), [entries[name], *coverage.others], strict=True)
-    graphs = sharing_state(graphs)
+    graphs = export_with_shared_state(graphs)
     state = _state_of(graphs)
     lowered = {}
     for name, coverage in coverages.items():

@@ -31,9 +31,9 @@ from opcarve.native.kernels.matmul_int8 import row_steps
 from opcarve.native.precision.filters import Patches
 from opcarve.native.precision.outputs import output_kinds
 from opcarve.native.precision.ranges import Spread
-from opcarve.reference.invent import candidates
 from opcarve.reference.quality import Kind, log_probabilities
-from opcarve.reference.samples import Sample, in_turn
+from opcarve.reference.samples import Sample, round_robin
+from opcarve.reference.synthetic import sample_candidates
 
 log = logging.getLogger(__name__)
 
@@ -247,8 +247,10 @@ def measure_sensitivity(
     """On the user's samples. An entry that has none is measured on its examples and variations of them."""
     public = (entry for entry, lowered in entries.items() if lowered.variant_of is None)
     others = (entry for entry in public if all(sample.entry != entry for sample in given))
-    invented = ([choices[-1] for choices in candidates(entry, entries[entry].captured.inputs, [])] for entry in others)
-    samples = [*in_turn(invented), *given[:MOST_SAMPLES]]
+    invented = (
+        [choices[-1] for choices in sample_candidates(entry, entries[entry].captured.inputs, [])] for entry in others
+    )
+    samples = [*round_robin(invented), *given[:MOST_SAMPLES]]
     found, state = Sensitivity(patches={weight: Patches() for weight in patched}), dict[object, Any]()
     refusals = []
     log.info("calibrating the weights on %d sets of inputs", len(samples))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from opcarve.capture.runs import copied
+from opcarve.capture.eager.runs import clone_tensors
 from opcarve.common.compare import compare
 from opcarve.common.records.build import Divergence
 from opcarve.errors import InputError
@@ -29,7 +29,7 @@ from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
 from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.reference.samples import Sample
-from opcarve.reference.state import checkpoint
+from opcarve.reference.snapshot import save_state
 from opcarve.runtime import Network
 
 
@@ -107,11 +107,11 @@ def _eager_nodes(module: GraphModule, sample: Sample) -> dict[str, Any]:
     interpreter = Interpreter(module, garbage_collect_values=False)
     try:
         with torch.no_grad():
-            interpreter.run(*copied(sample.inputs).values(), enable_io_processing=False)
+            interpreter.run(*clone_tensors(sample.inputs).values(), enable_io_processing=False)
     except Exception:
         return {}
     calls = {node: value for node, value in interpreter.env.items() if node.op == "call_function"}
-    return {node.name: copied(value) for node, value in calls.items() if _has_traced_rank(node, value)}
+    return {node.name: clone_tensors(value) for node, value in calls.items() if _has_traced_rank(node, value)}
 
 
 class _Search:
@@ -202,7 +202,7 @@ def _watch(
 
     network.observe(after)
     with suppress(InputError):
-        entry.run(copied(sample.inputs))
+        entry.run(clone_tensors(sample.inputs))
     network.observe(None)
     return found[0] if found else None
 
@@ -217,7 +217,7 @@ def first_divergence(
     entries = written.entries
     programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
-    restore = checkpoint(zip(programs.values(), modules.values(), strict=True))
+    restore = save_state(zip(programs.values(), modules.values(), strict=True))
     watched = _sources(written, ports_of(entries[_variant_for(written, history[-1])])[output])
     network.reset()
     numbers = SameNumbers()

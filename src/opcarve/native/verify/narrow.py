@@ -10,9 +10,9 @@ from opcarve.native.emit.folder import Written
 from opcarve.native.precision.outputs import output_kinds
 from opcarve.native.verify.questions import Questions
 from opcarve.native.verify.rounded import decomposed, on_stored_numbers, recording_levels
-from opcarve.reference.exported import ExportedRun
-from opcarve.reference.judge import Fault, Judge, Judgement
-from opcarve.reference.oracle import Answer, Outcome
+from opcarve.reference.comparison import Comparator, ComparisonResult, Fault
+from opcarve.reference.eager import ReferenceResult, RunResult
+from opcarve.reference.exported_run import ExportedRun
 from opcarve.reference.quality import quality_of
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
@@ -30,18 +30,20 @@ class NarrowJudge:
         return [answer.sample for answer in self.questions.sequences[0]]
 
     @cached_property
-    def _graph_judgement(self) -> Judgement:
+    def _graph_judgement(self) -> ComparisonResult:
         """The kernels are held against the decomposed graph, so first that is held against eager.
 
         Where the model rounds to levels, the last bit can part those two as well. Only the error bound then joins them.
         """
         if self.written.arrived_quantised:
-            return Judgement()
+            return ComparisonResult()
         oracle = self.questions.oracle
         outcomes = ExportedRun(decomposed(oracle, self.written), self.samples).outcomes
-        return Judge(oracle, self.questions.sequences[0], Tolerance()).judge(outcomes)
+        return Comparator(oracle, self.questions.sequences[0], Tolerance()).judge(outcomes)
 
-    def judge_kernels(self, run: Callable[[Sequence[Sample]], Iterator[Outcome]], network: Network | None) -> Judgement:
+    def judge_kernels(
+        self, run: Callable[[Sequence[Sample]], Iterator[RunResult]], network: Network | None
+    ) -> ComparisonResult:
         """At the tolerance of a build in full precision. `network` is what `run` runs, if it can be watched."""
         if self._graph_judgement.fault:
             return self._graph_judgement
@@ -51,9 +53,9 @@ class NarrowJudge:
         for place, values in enumerate(ExportedRun(oracle, self.samples).outcomes):
             if isinstance(values, str):
                 problem = f"with its weights rounded, the model fails on {self.samples[place]}: {values}"
-                return Judgement(fault=Fault(cause="quantisation", place=place, problem=problem))
-            answers.append(Answer(sample=self.samples[place], values=values))
-        judgement = Judge(oracle, answers, Tolerance()).judge(outcomes)
+                return ComparisonResult(fault=Fault(cause="quantisation", place=place, problem=problem))
+            answers.append(ReferenceResult(sample=self.samples[place], values=values))
+        judgement = Comparator(oracle, answers, Tolerance()).judge(outcomes)
         # A reference that follows the build's activations hides most of eager's own distance from float64, so the
         # ratio of the two distances overstates ours. Only an error too large to be rounding then counts.
         if levels and judgement.fault and judgement.fault.cause == "rounding":
@@ -62,7 +64,7 @@ class NarrowJudge:
             judgement.fault = replace(fault, problem=f"with eager given the build's rounded weights, {fault.problem}")
         return judgement
 
-    def quality(self, answers: Sequence[Answer], outcomes: Sequence[Outcome]) -> Iterator[Quality]:
+    def quality(self, answers: Sequence[ReferenceResult], outcomes: Sequence[RunResult]) -> Iterator[Quality]:
         for entry in self.written.signatures:
             for name, (_, kind) in output_kinds(self.written.entries[entry]).items():
                 pairs = [

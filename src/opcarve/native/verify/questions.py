@@ -13,11 +13,11 @@ from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
 from opcarve.native.verify.same_numbers import SameNumbers
 from opcarve.native.verify.stored import SeededCall, seeded_calls
-from opcarve.reference.invent import candidates
-from opcarve.reference.judge import Judge
-from opcarve.reference.oracle import Answer, Oracle, Subject
-from opcarve.reference.samples import Sample, in_turn
+from opcarve.reference.comparison import Comparator
+from opcarve.reference.eager import EagerReference, ReferenceEntry, ReferenceResult
+from opcarve.reference.samples import Sample, round_robin
 from opcarve.reference.sizes import Lengths, SizeRange
+from opcarve.reference.synthetic import sample_candidates
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime import trees
 
@@ -29,10 +29,10 @@ _FAST_PATH_NOTE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Questions:
-    oracle: Oracle
+    oracle: EagerReference
     ranges: Mapping[str, SizeRange]
     """By entry."""
-    sequences: list[list[Answer]]
+    sequences: list[list[ReferenceResult]]
     """Each starts from the model's first state: the examples with their variations, then the user's samples if any."""
     seeded: list[SeededCall]
     """The calls to store for `opcarve verify`. They start from the first state too, and do not judge the build."""
@@ -40,8 +40,8 @@ class Questions:
     notes: tuple[str, ...]
 
 
-def _subject(variants: Sequence[Lowered], signature: Signature) -> Subject:
-    return Subject(
+def _subject(variants: Sequence[Lowered], signature: Signature) -> ReferenceEntry:
+    return ReferenceEntry(
         program=variants[0].captured.program,
         eager=variants[0].captured.eager,
         outputs=[name if kind in ("tensor", "number") else None for kind, name in trees.leaves(signature.result)],
@@ -60,15 +60,17 @@ def _size_range(variants: Sequence[Lowered], signature: Signature) -> SizeRange:
     )
 
 
-def _fast_path_differs(oracle: Oracle, answers: list[Answer]) -> bool:
-    layers = [layer for subject in oracle.subjects.values() for layer in subject.eager.modules()]
+def _fast_path_differs(oracle: EagerReference, answers: list[ReferenceResult]) -> bool:
+    layers = [layer for subject in oracle.entries.values() for layer in subject.eager.modules()]
     if not any(isinstance(layer, torch.nn.TransformerEncoder) and layer.use_nested_tensor for layer in layers):
         return False
     # As invented ones, samples that the fast path refuses are left out rather than raised.
     samples = [[replace(answer.sample, origin="invented")] for answer in answers]
     with warnings.catch_warnings(action="ignore"):  # torch warns that its nested tensors are a prototype.
         fast, refused = replace(oracle, fast_path=True).answers(samples)
-    return not refused and Judge(oracle, answers, Tolerance()).judge([each.values for each in fast]).fault is not None
+    return (
+        not refused and Comparator(oracle, answers, Tolerance()).judge([each.values for each in fast]).fault is not None
+    )
 
 
 def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
@@ -77,9 +79,9 @@ def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
         entry: (list(variants_of(entry, written.entries).values()), signature)
         for entry, signature in written.signatures.items()
     }
-    oracle = Oracle({entry: _subject(*parts) for entry, parts in entries.items()})
+    oracle = EagerReference({entry: _subject(*parts) for entry, parts in entries.items()})
     if any(each.generator for each in written.entries.values()):
-        oracle = replace(oracle, drawing=lambda: SameNumbers().run)
+        oracle = replace(oracle, make_rng_scope=lambda: SameNumbers().run)
     ranges = {entry: _size_range(*parts) for entry, parts in entries.items()}
     for sample in given:
         if reason := ranges[sample.entry].refusal(ranges[sample.entry].lengths_of(sample.inputs)):
@@ -87,10 +89,10 @@ def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
     queues, skipped = [], []
     for entry in entries:
         sizes, excluded = ranges[entry].choices()
-        queues.append(candidates(entry, written.entries[entry].captured.inputs, sizes))
+        queues.append(sample_candidates(entry, written.entries[entry].captured.inputs, sizes))
         skipped += excluded if entry == UNNAMED else [f"{entry}: {line}" for line in excluded]
     sequences = []
-    for samples in filter(None, [in_turn(queues), [[sample] for sample in given]]):
+    for samples in filter(None, [round_robin(queues), [[sample] for sample in given]]):
         answers, refused = oracle.answers(samples)
         sequences.append(answers)
         skipped += refused

@@ -26,7 +26,7 @@ from opcarve.native.frontend.signature import Signature
 from opcarve.native.toolchain import boards
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.targets import Target
-from opcarve.reference.oracle import Outcome
+from opcarve.reference.eager import RunResult
 from opcarve.reference.samples import Inputs
 
 Exchange = Callable[[bytes], subprocess.CompletedProcess[bytes]]
@@ -93,7 +93,7 @@ def _block(stream: io.BytesIO) -> bytes:
     return _read(stream, *struct.unpack("<q", _read(stream, 8)))
 
 
-def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome:
+def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> RunResult:
     if error := _block(stream):
         return error.decode(errors="replace")
     arrays = {}
@@ -108,7 +108,7 @@ def _answer(stream: io.BytesIO, signature: Signature, inputs: Inputs) -> Outcome
 
 def replay(
     exchange: Exchange, signatures: Mapping[str, Signature], calls: Sequence[tuple[str, Inputs]]
-) -> Iterator[Outcome]:
+) -> Iterator[RunResult]:
     """For each call of an entry, in one context: its outputs and the inputs that it wrote to, or why it failed."""
     numbers = {entry: struct.pack("<q", number) for number, entry in enumerate(signatures)}
     samples = [numbers[entry] + _request(signatures[entry], inputs) for entry, inputs in calls]

@@ -30,7 +30,7 @@ from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.passes.formats import is_narrowed
 from opcarve.native.verify.attention import AttentionChanges
 from opcarve.native.verify.levels import LevelChanges
-from opcarve.reference.oracle import Alteration, Oracle
+from opcarve.reference.eager import EagerReference, NodeHooks
 from opcarve.reference.tolerance import rtol_by_node
 from opcarve.runtime import Network
 
@@ -178,20 +178,20 @@ def _changes(written: Written, entry: str) -> list[_Change]:
     return changes
 
 
-def decomposed(oracle: Oracle, written: Written) -> Oracle:
+def decomposed(oracle: EagerReference, written: Written) -> EagerReference:
     """The same oracle, with the graphs that were lowered as its programs."""
     captured = [lowered.captured for lowered in written.entries.values()]
     programs = {each.program: decompose(each.program, each.calls) for each in captured}
-    return replace(oracle, subjects={entry: each.with_programs(programs) for entry, each in oracle.subjects.items()})
+    return replace(oracle, entries={entry: each.with_programs(programs) for entry, each in oracle.entries.items()})
 
 
-def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -> Oracle:
+def on_stored_numbers(oracle: EagerReference, written: Written, levels: Levels | None) -> EagerReference:
     """An oracle whose exported runs use the build's numbers."""
     changes = [change for entry in written.entries for change in _changes(written, entry)]
     programs = [lowered.program for lowered in written.entries.values()]
     attention_buffers = {key: own for program in programs for key, own in program.bfloat16_attention.items()}
 
-    def start() -> Alteration:
+    def start() -> NodeHooks:
         fresh: dict[int | None, _Change] = {}
         for change in changes:
             rounded = change.reading.step and change.reading.step.rounded_input
@@ -207,6 +207,6 @@ def on_stored_numbers(oracle: Oracle, written: Written, levels: Levels | None) -
         def result(node: Node, arguments: Sequence[Any], plain: Any) -> Any:
             return attention.result(node, arguments, rounder.result(node, arguments, plain))
 
-        return Alteration(arguments=alter, result=result)
+        return NodeHooks(arguments=alter, result=result)
 
-    return replace(decomposed(oracle, written), altering=start)
+    return replace(decomposed(oracle, written), make_hooks=start)

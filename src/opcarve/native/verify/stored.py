@@ -15,10 +15,10 @@ import torch
 from opcarve.common.compare import as_array
 from opcarve.native.emit.folder import Written
 from opcarve.native.ir.dtypes import HALVES
-from opcarve.reference.oracle import Answer, Oracle, Outcome, Values
-from opcarve.reference.samples import Sample, in_turn
+from opcarve.reference.eager import EagerReference, NamedOutputs, ReferenceResult, RunResult
+from opcarve.reference.samples import Sample, round_robin
 from opcarve.reference.sizes import Lengths, SizeRange
-from opcarve.reference.tolerance import default_band
+from opcarve.reference.tolerance import default_tolerance
 from opcarve.runtime.answers import StoredCall, StoredOutput, excerpt_of
 from opcarve.runtime.seeded_inputs import STYLES, SeededInput, Style, seeded_inputs
 
@@ -28,7 +28,7 @@ _SEEDS_PER_CALL = 1 << 16
 @dataclass(frozen=True)
 class SeededCall:
     inputs: dict[str, SeededInput]
-    answer: Answer
+    answer: ReferenceResult
     """Eager's."""
 
 
@@ -57,7 +57,7 @@ def _sample(entry: str, examples: Mapping[str, Any], inputs: Mapping[str, Seeded
     return Sample(entry=entry, inputs=leaves, origin="invented", label="seeded inputs")
 
 
-def seeded_calls(written: Written, oracle: Oracle, ranges: Mapping[str, SizeRange]) -> list[SeededCall]:
+def seeded_calls(written: Written, oracle: EagerReference, ranges: Mapping[str, SizeRange]) -> list[SeededCall]:
     """The calls that eager accepts, with the entries in turn."""
     if _has_loop(written):  # A `while_loop` might never end on such inputs.
         return []
@@ -76,7 +76,7 @@ def seeded_calls(written: Written, oracle: Oracle, ranges: Mapping[str, SizeRang
         return samples
 
     queues = [[candidates(entry, lengths) for lengths in _lengths_to_store(ranges[entry])] for entry in ranges]
-    answers, _ = oracle.answers(in_turn(queues))
+    answers, _ = oracle.answers(round_robin(queues))
     return [SeededCall(inputs_of[answer.sample], answer) for answer in answers]
 
 
@@ -91,12 +91,12 @@ def _largest_error(actual: Any, expected: Any) -> float:
 
 def _stored_output(results: Sequence[Any], expected: Any, on_all_calls: Sequence[Any]) -> StoredOutput:
     """Another CPU or C library may round the other way, so twice the build's distance from eager is allowed too."""
-    band, kept = default_band(on_all_calls), as_array(results[0])
+    band, kept = default_tolerance(on_all_calls), as_array(results[0])
     drift = 2 * max(_largest_error(result, expected) for result in results)
     return StoredOutput(shape=kept.shape, excerpt=excerpt_of(kept), rtol=band.rtol, atol=band.atol + drift)
 
 
-def _stored_call(call: SeededCall, outcomes: Sequence[Values], calls: Sequence[SeededCall]) -> StoredCall:
+def _stored_call(call: SeededCall, outcomes: Sequence[NamedOutputs], calls: Sequence[SeededCall]) -> StoredCall:
     entry = call.answer.sample.entry
     of_entry = [other.answer.values for other in calls if other.answer.sample.entry == entry]
     outputs = {
@@ -106,7 +106,7 @@ def _stored_call(call: SeededCall, outcomes: Sequence[Values], calls: Sequence[S
     return StoredCall(entry=entry, inputs=call.inputs, outputs=outputs)
 
 
-def calls_to_store(calls: Sequence[SeededCall], runs: Sequence[Sequence[Outcome]]) -> list[StoredCall]:
+def calls_to_store(calls: Sequence[SeededCall], runs: Sequence[Sequence[RunResult]]) -> list[StoredCall]:
     """The calls before the first that the build refuses. `runs` has its outcomes of them, on each CPU that ran."""
     stored = []
     for call, *outcomes in zip(calls, *runs, strict=True):

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 
-from opcarve.capture.runs import copied
+from opcarve.capture.eager.runs import clone_tensors
 from opcarve.common.records.build import Quality, Verification
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import Written, write_manifest
@@ -26,8 +26,8 @@ from opcarve.native.verify.narrow import NarrowJudge
 from opcarve.native.verify.questions import Questions
 from opcarve.native.verify.remedies import remedy_for
 from opcarve.native.verify.replay import Exchange, board_replayer, find_emulator, replay, replayer, through_pipes
-from opcarve.reference.judge import Fault, Judge, Judgement
-from opcarve.reference.oracle import Outcome
+from opcarve.reference.comparison import Comparator, ComparisonResult, Fault
+from opcarve.reference.eager import RunResult
 from opcarve.reference.samples import Sample
 from opcarve.reference.sizes import Lengths
 from opcarve.reference.tolerance import Tolerance
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 _NOT_EMULATED = "x86-64-v4"
 """qemu has no AVX-512."""
 
-_Run = Callable[[Sequence[Sample]], Iterator[Outcome]]
+_Run = Callable[[Sequence[Sample]], Iterator[RunResult]]
 """Runs the build on a sequence of samples, from its first state."""
 _Watched = Callable[[], AbstractContextManager[Network]]
 """Opens a form of the build whose steps can be watched."""
@@ -53,7 +53,7 @@ class Verifier:
     questions: Questions
     bounds_invented: bool = True
     """Whether the error bound holds on invented inputs too. The kernels are judged on them either way."""
-    runs: list[list[Outcome]] = dataclasses.field(default_factory=list)
+    runs: list[list[RunResult]] = dataclasses.field(default_factory=list)
     """The build's outcomes of the seeded calls, on each CPU that has run."""
 
     def run(self) -> Verification:
@@ -131,10 +131,10 @@ class Verifier:
                     )
 
     def verify_loaded(self, network: Network) -> Verification:
-        def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
+        def run(samples: Sequence[Sample]) -> Iterator[RunResult]:
             network.reset()
             for sample in samples:
-                inputs = copied(sample.inputs)
+                inputs = clone_tensors(sample.inputs)
                 try:
                     yield inputs | network.entries[sample.entry].run(inputs)
                 except InputError as error:
@@ -143,17 +143,20 @@ class Verifier:
         return self._verify(run, lambda: nullcontext(network), network.cpu, network)
 
     def _verify_replayed(self, exchange: Exchange, cpu: str) -> Verification:
-        def run(samples: Sequence[Sample]) -> Iterator[Outcome]:
+        def run(samples: Sequence[Sample]) -> Iterator[RunResult]:
             return replay(exchange, self.written.signatures, [(sample.entry, sample.inputs) for sample in samples])
 
         # Steps can be watched only in this process, where a fault that is not the target's own shows too.
         return self._verify(run, self._twin, cpu)
 
     @cached_property
-    def _judges(self) -> list[Judge]:
+    def _judges(self) -> list[Comparator]:
         oracle, (invented, *given) = self.questions.oracle, self.questions.sequences
         first = self.tolerance if self.bounds_invented else Tolerance(error_bound=math.inf)
-        return [Judge(oracle, invented, first), *(Judge(oracle, answers, self.tolerance) for answers in given)]
+        return [
+            Comparator(oracle, invented, first),
+            *(Comparator(oracle, answers, self.tolerance) for answers in given),
+        ]
 
     @cached_property
     def _narrow(self) -> NarrowJudge | None:
@@ -186,7 +189,7 @@ class Verifier:
         return self.questions.ranges[sample.entry].lengths_of(sample.inputs)
 
     def _against_eager(self, run: _Run, watched: _Watched, cpu: str) -> Verification:
-        judgements: list[Judgement] = []
+        judgements: list[ComparisonResult] = []
         compared: list[Sample] = []
         quality: dict[tuple[str, str], Quality] = {}
         for judge, answers in zip(self._judges, self.questions.sequences, strict=True):

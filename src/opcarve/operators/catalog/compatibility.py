@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcarve.capture.calls import Call
+from opcarve.capture.graph.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.common.records.census import Snapshot
 from opcarve.common.records.verdicts import Verdict

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from opcarve.capture.calls import Call, op_name
+from opcarve.capture.graph.calls import Call, op_name
 from opcarve.common.records.verdicts import Site, Verdict
 from opcarve.common.torch_private import decompositions as tracing
 from opcarve.common.torch_private.decompositions import Decompositions, fake_mode, is_composite, is_dispatched

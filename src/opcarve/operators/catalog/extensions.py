@@ -14,7 +14,7 @@ _loaded: list[ModuleType] = []
 
 def load_extensions(imports: Sequence[str], libraries: Sequence[str]) -> None:
     """Libraries go first, since a module often adds Python kernels to a library's schemas."""
-    from opcarve.capture.factory import import_user_module
+    from opcarve.capture.sources.factory import import_user_module
 
     for library in libraries:
         path = user_path(library)

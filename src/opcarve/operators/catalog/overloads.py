@@ -2,7 +2,7 @@
 
 import torch
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.torch_private.decompositions import is_dispatched
 from opcarve.common.torch_private.graphs import OpOverload, schema
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.torch_private import dispatcher
 from opcarve.common.torch_private.decompositions import is_composite
 from opcarve.common.torch_private.graphs import OpOverload, pytree, schema

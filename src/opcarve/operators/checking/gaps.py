@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from opcarve.capture.assistant import export_obstacles
-from opcarve.capture.calls import Call
-from opcarve.capture.excerpt import live_nodes
+from opcarve.capture.export.tracing_mode import export_obstacles
+from opcarve.capture.graph.calls import Call
+from opcarve.capture.graph.excerpt import live_nodes
 from opcarve.capture.model import Captured
 from opcarve.common.records.check import WHOLE_MODEL, TargetResult
 from opcarve.common.records.verdicts import Evidence, Gap, Stage, Verdict

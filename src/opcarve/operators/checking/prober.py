@@ -12,12 +12,12 @@ import torch
 from torch.fx import Node
 
 from opcarve.capture import fingerprint
-from opcarve.capture.calls import overwritten_nodes
-from opcarve.capture.excerpt import excerpt, live_nodes, with_results
+from opcarve.capture.graph.calls import overwritten_nodes
+from opcarve.capture.graph.excerpt import excerpt, live_nodes, with_results
+from opcarve.capture.graph.recording import Recording, RecordingError, is_uninitialised, record_values
+from opcarve.capture.graph.signature import weights
 from opcarve.capture.model import Captured, capture
-from opcarve.capture.recording import Recording, RecordingError, is_uninitialised, record
-from opcarve.capture.signature import weights
-from opcarve.capture.state import carried_state
+from opcarve.capture.state.tracking import carried_state
 from opcarve.common.cache import digest
 from opcarve.common.records.verdicts import Stage, Verdict
 from opcarve.common.worker import Channel
@@ -27,8 +27,8 @@ from opcarve.operators.checking.settings import Settings
 from opcarve.operators.plan import Handler, make_plan
 from opcarve.operators.probe import Findings, JudgesModel, Probes, Trial
 from opcarve.operators.vendors.reasons import reason_for
-from opcarve.reference.invent import samples_of
-from opcarve.reference.sampled import SampledProgram
+from opcarve.reference.sampled_program import SampledProgram
+from opcarve.reference.synthetic import probe_inputs
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Prober:
     @cached_property
     def _whole(self) -> SampledProgram:
         model, settings = self._model, self._settings
-        samples = samples_of(model.program, model.inputs, model.ranges)
+        samples = probe_inputs(model.program, model.inputs, model.ranges)
         return SampledProgram(
             program=model.program,
             samples=samples,
@@ -85,7 +85,7 @@ class Prober:
     def _recordings(self) -> list[Recording]:
         examples, *others = self._whole.samples
         try:
-            recordings = [record(self._model.program, examples)]
+            recordings = [record_values(self._model.program, examples)]
         except RecordingError as error:
             where = "".join(f" (at {call.site})" for call in self._model.calls if call.node is error.node)
             if self._model.module is not None and self._whole.expected:  # It raises if the module fails too.
@@ -95,7 +95,7 @@ class Prober:
             ) from error
         for sample in others:
             with suppress(RecordingError):
-                recordings.append(record(self._model.program, sample))
+                recordings.append(record_values(self._model.program, sample))
         return recordings
 
     @cached_property

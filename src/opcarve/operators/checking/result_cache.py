@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opcarve.capture.hub import commit_of
+from opcarve.capture.sources.hub import commit_of
 from opcarve.common.cache import Cache, digest, own_code, versions
 from opcarve.common.files import user_path
 from opcarve.common.records.check import TargetResult

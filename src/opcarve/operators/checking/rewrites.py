@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node, map_arg
 
-from opcarve.capture.calls import is_random, written_nodes
+from opcarve.capture.graph.calls import is_random, written_nodes
 from opcarve.common.torch_private.decompositions import Decompositions, core_decompositions, every_decomposition, trace
 from opcarve.common.torch_private.graphs import OpOverload, aliased_arguments, pytree
 from opcarve.errors import OpcarveError

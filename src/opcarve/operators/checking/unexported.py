@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.devices import on_cpu
-from opcarve.capture.export import spread_ranges, with_sizes
-from opcarve.capture.failures import failure
-from opcarve.capture.model import Found, Model, find_model
-from opcarve.capture.runs import copied
-from opcarve.capture.sizes import Dynamic, Ranges, Shapes, of_entry, parse_dynamic, parse_shapes
-from opcarve.capture.source import Source
+from opcarve.capture.eager.failures import failure
+from opcarve.capture.eager.model import EagerModel
+from opcarve.capture.eager.runs import clone_tensors
+from opcarve.capture.export.tracing import spread_ranges, with_sizes
+from opcarve.capture.model import Model, ResolvedModel, resolve_model
+from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes, sizes_for_entry
+from opcarve.capture.sources.devices import on_cpu
 from opcarve.common.records.check import WHOLE_MODEL, TargetResult, of_all_entries
 from opcarve.common.records.manifest import chosen_entry
 from opcarve.common.records.verdicts import Gap
@@ -26,25 +26,25 @@ from opcarve.operators.vendors.reasons import tidy
 
 
 def _sized_source(
-    found: Found,
+    found: ResolvedModel,
     args: Sequence[Any] | torch.Tensor | None,
     kwargs: Mapping[str, Any] | None,
     sizes: Mapping[str, tuple[int, ...]],
     ranges: Ranges,
     entry: str,
     bare: bool,
-) -> tuple[Source, Ranges]:
+) -> tuple[EagerModel, Ranges]:
     """The module and the examples that `torch.export` was given."""
     source = found.graphs[entry] if isinstance(found.graphs, dict) else found.graphs
-    if not isinstance(source, Source):
+    if not isinstance(source, EagerModel):
         raise InputError(
             f"torch.export cannot capture every entry of {found.label}; check them one by one with --entry"
         )
     if found.entries:
-        sizes, ranges = of_entry(entry, found.entries, sizes, ranges, bare=bare)
+        sizes, ranges = sizes_for_entry(entry, found.entries, sizes, ranges, bare=bare)
     if args is not None or kwargs is not None:
         positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-        source = Source(source.module, on_cpu(positional), on_cpu(dict(kwargs or {})))
+        source = EagerModel(source.module, on_cpu(positional), on_cpu(dict(kwargs or {})))
     ranges = spread_ranges(source, ranges)
     return (with_sizes(source, sizes, ranges) if sizes or ranges else source), ranges
 
@@ -52,13 +52,13 @@ def _sized_source(
 class _Tracer:
     """The worker's side, which runs the module and may change it."""
 
-    def __init__(self, source: Source, ranges: Ranges, handler: TracesModule, folder: Path) -> None:
+    def __init__(self, source: EagerModel, ranges: Ranges, handler: TracesModule, folder: Path) -> None:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         self._source, self._ranges, self._handler, self._folder = source, ranges, handler, folder
 
     def judge(self, quick: bool) -> Findings:
         source = self._source
-        args, kwargs = copied((source.args, source.kwargs))
+        args, kwargs = clone_tensors((source.args, source.kwargs))
         try:
             with torch.no_grad():
                 source.module(*args, **kwargs)
@@ -70,7 +70,7 @@ class _Tracer:
 
 
 def _without_a_program(
-    source: Source, ranges: Ranges, handler: TracesModule, settings: Settings, cause: str
+    source: EagerModel, ranges: Ranges, handler: TracesModule, settings: Settings, cause: str
 ) -> TargetResult:
     with (
         tempfile.TemporaryDirectory(prefix="opcarve-check-") as folder,
@@ -98,7 +98,7 @@ def check_modules(
 ) -> tuple[str, dict[str, TargetResult]]:
     """The model's label, and each target's result over its entries. `cause` is why `torch.export` failed."""
     sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
-    found = find_model(model, sizes)
+    found = resolve_model(model, sizes)
     names = found.entries if found.entries and entry is None else [chosen_entry(found.label, found.entries, entry)]
     sources = {name: _sized_source(found, args, kwargs, sizes, ranges, name, len(names) == 1) for name in names}
     results = {}

@@ -5,9 +5,9 @@ from dataclasses import replace
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from opcarve.capture.calls import Call, written_nodes
+from opcarve.capture.graph.calls import Call, written_nodes
+from opcarve.capture.graph.signature import changed_placeholders, user_inputs
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import changed_placeholders, user_inputs
 from opcarve.capture.sites import is_model_code
 from opcarve.common.records.verdicts import Gap, Site
 from opcarve.common.torch_private.graphs import OpOverload, aliased_arguments

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from opcarve.capture.calls import op_name, written_nodes
+from opcarve.capture.graph.calls import op_name, written_nodes
 from opcarve.common.torch_private.graphs import OpOverload, aliased_arguments, named_arguments, pytree
 from opcarve.common.torch_private.programs import storage_of
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcarve.capture.devices import is_elsewhere
-from opcarve.capture.failures import readable_guard
+from opcarve.capture.eager.failures import readable_guard
+from opcarve.capture.export.size_one import size_one_error, wrong_at_size_one
+from opcarve.capture.graph.overlap import first_overlap
+from opcarve.capture.graph.signature import changed_placeholders, user_inputs
 from opcarve.capture.model import Captured
-from opcarve.capture.overlap import first_overlap
-from opcarve.capture.signature import changed_placeholders, user_inputs
-from opcarve.capture.size_one import size_one_error, wrong_at_size_one
+from opcarve.capture.sources.devices import is_elsewhere
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import size_checker
 from opcarve.errors import InputError

@@ -11,10 +11,10 @@ import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from opcarve.capture.devices import is_elsewhere, on_cpu
-from opcarve.capture.layouts import axis_order, in_order, is_strided
-from opcarve.capture.runs import copied
-from opcarve.capture.signature import user_inputs, user_outputs
+from opcarve.capture.eager.layouts import axis_order, in_order, is_strided
+from opcarve.capture.eager.runs import clone_tensors
+from opcarve.capture.graph.signature import user_inputs, user_outputs
+from opcarve.capture.sources.devices import is_elsewhere, on_cpu
 from opcarve.common.records.profile import Span
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.openmp import limited_threads
@@ -200,7 +200,7 @@ class Compiled:
             if self.first_call_check:
                 self.reset()  # Another graph may have taken over its buffers.
                 with torch.random.fork_rng(devices=[]):
-                    self._run_compared(self.first_call_check, copied(on_cpu(leaves)))
+                    self._run_compared(self.first_call_check, clone_tensors(on_cpu(leaves)))
                 self.reset()
 
     def _run(self, leaves: list[Any], timeline: Timeline | None = None) -> list[Any]:

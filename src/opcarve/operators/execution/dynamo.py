@@ -10,12 +10,12 @@ import torch
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
-from opcarve.capture.devices import is_elsewhere
-from opcarve.capture.export import quiet_torch
-from opcarve.capture.layouts import is_strided
+from opcarve.capture.eager.layouts import is_strided
+from opcarve.capture.export.tracing import quiet_torch
+from opcarve.capture.graph.overlap import without_aliasing
+from opcarve.capture.graph.signature import state_of
 from opcarve.capture.model import Captured, capture
-from opcarve.capture.overlap import apart
-from opcarve.capture.signature import state_of
+from opcarve.capture.sources.devices import is_elsewhere
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import grad_mode_left_by
 from opcarve.errors import InputError, OpcarveError
@@ -112,7 +112,9 @@ class DynamoGraph:
 
     def _capture(self, arguments: Sequence[Any], constants: Mapping[int, Any], *, symbolic: bool) -> Captured:
         inputs = [place for place in range(len(arguments)) if place not in constants]
-        examples = apart(tuple(pytree.tree_map_only(torch.Tensor, torch.detach, arguments[place]) for place in inputs))
+        examples = without_aliasing(
+            tuple(pytree.tree_map_only(torch.Tensor, torch.detach, arguments[place]) for place in inputs)
+        )
         model: Any = _WithConstants(self._graph, constants)
         axes = tuple(_dynamic_axes(self._traced[place]) for place in inputs)
         dynamic = (axes,) if symbolic and any(axes) else None

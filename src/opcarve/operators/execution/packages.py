@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from opcarve.capture.archive import open_archive
-from opcarve.capture.export import quiet_torch
+from opcarve.capture.export.tracing import quiet_torch
+from opcarve.capture.sources.archive import open_archive
 from opcarve.common.files import user_path
 from opcarve.common.torch_private.archives import load_pt2
 from opcarve.errors import InputError, cause_of

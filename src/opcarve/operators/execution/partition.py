@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from torch.fx import Node
 
-from opcarve.capture.calls import bodies, is_random, op_name
+from opcarve.capture.graph.calls import bodies, is_random, op_name
 from opcarve.operators.execution.aliasing import Aliases
 
 

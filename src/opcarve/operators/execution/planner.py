@@ -11,9 +11,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node, map_arg
 
-from opcarve.capture.calls import Call, calls_of, op_name
-from opcarve.capture.piece import Piece
-from opcarve.capture.signature import changed_placeholders, user_inputs, user_outputs, weights
+from opcarve.capture.graph.calls import Call, calls_of, op_name
+from opcarve.capture.graph.signature import changed_placeholders, user_inputs, user_outputs, weights
+from opcarve.capture.partition import Partition
 from opcarve.common.records.plan import PlannedCall, PlannedPiece, RunPlan
 from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import InputError, OpcarveError, UnservedError, cause_of
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Prepared:
     handler: str
-    piece: Piece
+    piece: Partition
     runner: Runner
 
 
@@ -142,7 +142,7 @@ class Planner:
                 self.known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         return self.known[node]
 
-    def _piece(self, name: str, nodes: list[Node], owners: Mapping[Node, str], done: set[Node]) -> Piece:
+    def _piece(self, name: str, nodes: list[Node], owners: Mapping[Node, str], done: set[Node]) -> Partition:
         members: dict[Node, None] = {}
         inputs: dict[Node, None] = {}
         held: dict[Node, Any] = {}
@@ -174,14 +174,14 @@ class Planner:
         shielded = [] if self._has(name, "keeps_aliases") else [n for n in inputs if self._aliases.group[n] in written]
         outputs += [n for n in shielded if self._aliases.needed_after(self._aliases.group[n], done).difference(nodes)]
         calls = tuple(call for node in members for call in self._families.get(node, ()))
-        return Piece(calls, tuple(members), tuple(inputs), tuple(outputs), held, self.program, frozenset(shielded))
+        return Partition(calls, tuple(members), tuple(inputs), tuple(outputs), held, self.program, frozenset(shielded))
 
-    def _is_idle(self, piece: Piece) -> bool:
+    def _is_idle(self, piece: Partition) -> bool:
         asserts = any("assert" in call.op and call.op != "aten::_assert_tensor_metadata" for call in piece.calls)
         acts = any(self._aliases.writes.get(node) or has_effects(node) for node in piece.nodes if node.op != "get_attr")
         return not (piece.outputs or asserts or acts)
 
-    def _pieces(self, assignments: Mapping[Node, Assignment]) -> list[tuple[str, Piece]] | None:
+    def _pieces(self, assignments: Mapping[Node, Assignment]) -> list[tuple[str, Partition]] | None:
         """None if some calls had to be taken from their handler."""
         owners, done, pieces = self._owners(assignments), set[Node](), []
         groups = partition(owners, self._aliases)
@@ -198,12 +198,12 @@ class Planner:
                 return None
             if is_whole:
                 ends = tuple(user_inputs(self.program)), tuple(user_outputs(self.program))
-                return [(name, Piece(self._calls, tuple(nodes), *ends, {}, self.program, whole=True))]
+                return [(name, Partition(self._calls, tuple(nodes), *ends, {}, self.program, whole=True))]
             if not self._is_idle(piece := self._piece(name, nodes, owners, done)):
                 pieces.append((name, piece))
         return pieces
 
-    def _prepare(self, name: str, piece: Piece) -> Prepared | None:
+    def _prepare(self, name: str, piece: Partition) -> Prepared | None:
         key = name, piece.nodes, piece.outputs
         if key not in self._prepared:
             try:

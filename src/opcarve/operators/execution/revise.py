@@ -11,9 +11,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from opcarve.capture.calls import Call, bodies, op_name
-from opcarve.capture.piece import blank
-from opcarve.capture.signature import user_inputs
+from opcarve.capture.graph.calls import Call, bodies, op_name
+from opcarve.capture.graph.signature import user_inputs
+from opcarve.capture.partition import example_value
 from opcarve.common.torch_private.decompositions import is_dispatched
 from opcarve.common.torch_private.graphs import OpOverload, named_arguments, pytree, schema
 from opcarve.common.torch_private.programs import set_size_guards
@@ -91,7 +91,7 @@ def revised(program: ExportedProgram) -> ExportedProgram:
         size: type(limits)(1, limits.upper) if limits.lower == 2 else limits
         for size, limits in program.range_constraints.items()
     }
-    examples = [blank(node.meta.get("val")) for node in user_inputs(program)]
+    examples = [example_value(node.meta.get("val")) for node in user_inputs(program)]
     made = ExportedProgram(
         module,
         module.graph,

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from opcarve.capture.export.other_sizes import capture_at, eager_refusal
+from opcarve.capture.export.size_one import wrong_at_size_one
 from opcarve.capture.model import Captured
-from opcarve.capture.other_sizes import capture_at, eager_refusal
-from opcarve.capture.size_one import wrong_at_size_one
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import declare_axes, lengths_in
 from opcarve.native.frontend.domain import Domain, domain_of

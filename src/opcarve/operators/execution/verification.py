@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcarve.capture.failures import failure
-from opcarve.capture.holders import Elements, Holder, Snapshot, has_elements
-from opcarve.capture.layouts import is_strided
+from opcarve.capture.eager.failures import failure
+from opcarve.capture.eager.layouts import is_strided
+from opcarve.capture.eager.model import path_name, unique
+from opcarve.capture.eager.runs import clone_tensors
+from opcarve.capture.graph.signature import user_outputs
 from opcarve.capture.model import Captured
-from opcarve.capture.reachable import holders_of
-from opcarve.capture.runs import copied
-from opcarve.capture.signature import user_outputs
-from opcarve.capture.source import path_name, unique
+from opcarve.capture.state.containers import Snapshot, StateContainer, TensorContents, is_dense_tensor
+from opcarve.capture.state.reachable import reachable_containers
 from opcarve.common.compare import RTOL, dtype_name
 from opcarve.common.records.build import Verification
 from opcarve.common.records.manifest import UNNAMED
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError, VerificationError, first_line
 from opcarve.native.verify.remedies import remedy_for
-from opcarve.reference.judge import Judge, Judgement
-from opcarve.reference.oracle import Oracle, Subject
+from opcarve.reference.comparison import Comparator, ComparisonResult
+from opcarve.reference.eager import EagerReference, ReferenceEntry
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 
@@ -39,11 +39,11 @@ class OriginalModule:
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         """Without a module, nothing is copied: it is used before the user can change it."""
-        holders: list[Holder] = []
+        holders: list[StateContainer] = []
         if module is not None:
             holders = [
-                *holders_of(module),
-                *(Elements("", weight) for weight in module.parameters() if has_elements(weight)),
+                *reachable_containers(module),
+                *(TensorContents("", weight) for weight in module.parameters() if is_dense_tensor(weight)),
             ]
         self._then = Snapshot(holders)
 
@@ -89,7 +89,7 @@ class FirstCallCheck:
         program = captured.program
         traced = [result.meta.get("val") if isinstance(result, Node) else None for result in user_outputs(program)]
         names = output_names(pytree.tree_unflatten([0] * len(traced), program.call_spec.out_spec), self._names)
-        self._subject = Subject(
+        self._subject = ReferenceEntry(
             program=program,
             eager=captured.eager,
             outputs=[name if _is_comparable(value) else None for name, value in zip(names, traced, strict=True)],
@@ -99,8 +99,8 @@ class FirstCallCheck:
     def compared(self, run: Callable[[list[Any]], list[Any]], leaves: list[Any]) -> list[Any]:
         """`run(leaves)`, unless that differs from eager, which gets copies of them and the same random numbers."""
         draws = partial(_drawing_from, torch.get_rng_state())
-        oracle = Oracle({UNNAMED: self._subject}, drawing=lambda: draws)
-        inputs = dict(zip(self._names, copied(leaves), strict=True))
+        oracle = EagerReference({UNNAMED: self._subject}, drawing=lambda: draws)
+        inputs = dict(zip(self._names, clone_tensors(leaves), strict=True))
         sample = Sample(inputs=inputs, origin="given", label="the first inputs")
         try:
             with self._original.restored():
@@ -120,10 +120,10 @@ class FirstCallCheck:
         # As on an invented sample, a tie that is broken the other way is no fault.
         lenient = replace(answer, sample=replace(sample, origin="invented"))
         with self._original.restored():
-            self._require_match(Judge(oracle, [lenient], Tolerance()).judge([outcome]))
+            self._require_match(Comparator(oracle, [lenient], Tolerance()).judge([outcome]))
         return results
 
-    def _require_match(self, judgement: Judgement) -> None:
+    def _require_match(self, judgement: ComparisonResult) -> None:
         if (fault := judgement.fault) is None:
             return
         compilers = " or ".join(name for name in self._handlers if name != "aten")

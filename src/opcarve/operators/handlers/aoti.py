@@ -9,8 +9,8 @@ from opcarve.errors import first_line
 from opcarve.operators.plan import Declined, Options, Runner
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
-    from opcarve.capture.piece import Piece
+    from opcarve.capture.graph.calls import Call
+    from opcarve.capture.partition import Partition
 
 
 class Aoti:
@@ -29,13 +29,13 @@ class Aoti:
             return Verdict("unsupported", reason=f"a tensor is on {others[0]}, not on the CPU")
         return Verdict("supported")
 
-    def prepare(self, piece: Piece, options: Options) -> Runner:
+    def prepare(self, piece: Partition, options: Options) -> Runner:
         import os
 
         import torch
 
-        from opcarve.capture.export import quiet_torch
-        from opcarve.capture.layouts import axis_order, in_order
+        from opcarve.capture.eager.layouts import axis_order, in_order
+        from opcarve.capture.export.tracing import quiet_torch
         from opcarve.common.folder_cache import open_cached
         from opcarve.native.toolchain.compilers import program_identity, runnable_cpus
         from opcarve.operators.vendors import aoti

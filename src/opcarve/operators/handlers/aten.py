@@ -8,8 +8,8 @@ from opcarve.common.records.verdicts import Verdict
 from opcarve.operators.plan import Options, Runner
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
-    from opcarve.capture.piece import Piece
+    from opcarve.capture.graph.calls import Call
+    from opcarve.capture.partition import Partition
 
 
 class Aten:
@@ -22,12 +22,12 @@ class Aten:
             return Verdict("unsupported", reason="it would run the original graph; put `delegate` in the order")
         return Verdict("supported")
 
-    def prepare(self, piece: Piece, options: Options) -> Runner:
+    def prepare(self, piece: Partition, options: Options) -> Runner:
         return _Dispatched(piece)
 
 
 class _Dispatched:
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: Partition) -> None:
         import torch
 
         self._module, self._no_grad = piece.graph_module, torch.no_grad

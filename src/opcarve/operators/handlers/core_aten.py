@@ -9,7 +9,7 @@ from opcarve.operators.plan import Options
 from opcarve.operators.probe import Trial
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
 
 
 class CoreAten:
@@ -27,8 +27,8 @@ class CoreAten:
         return core_aten().of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
-        from opcarve.capture.calls import calls_of
         from opcarve.capture.core import inner_op
+        from opcarve.capture.graph.calls import calls_of
         from opcarve.operators.catalog.declared import is_bookkeeping
         from opcarve.operators.catalog.targets.edge import core_aten, is_core
 

@@ -13,7 +13,7 @@ from opcarve.operators.plan import Options
 from opcarve.operators.probe import Trial
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
 
 
 TARGETS = (15, 16, 17, 18, 26)

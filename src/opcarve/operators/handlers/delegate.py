@@ -11,8 +11,8 @@ from opcarve.operators.plan import Options, Runner
 if TYPE_CHECKING:
     from torch.fx import Node
 
-    from opcarve.capture.calls import Call
-    from opcarve.capture.piece import Piece
+    from opcarve.capture.graph.calls import Call
+    from opcarve.capture.partition import Partition
 
 _OP = "higher_order::executorch_call_delegate"
 
@@ -25,7 +25,7 @@ class Delegate:
     def accepts(self, call: Call, options: Options) -> Verdict:
         return Verdict("supported") if call.op == _OP else Verdict("unsupported", reason="not a delegate call")
 
-    def prepare(self, piece: Piece, options: Options) -> Runner:
+    def prepare(self, piece: Partition, options: Options) -> Runner:
         module = piece.graph_module
         for node in list(module.graph.nodes):
             if getattr(node.target, "__name__", "") == "executorch_call_delegate":
@@ -47,7 +47,7 @@ def _name(node: Node) -> str:
 def _compiled(node: Node, options: Options) -> Runner:
     import torch
 
-    from opcarve.capture.layouts import as_traced
+    from opcarve.capture.eager.layouts import as_traced
 
     if (run := options.delegates.get(name := _name(node))) is None:
         remedy = "give a package made by package_nativert_with_aoti_delegate, as the model or as `delegates`"

@@ -12,7 +12,7 @@ from opcarve.operators.plan import Options
 from opcarve.operators.probe import Run, Trial
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
 
 
 class ExecuTorch:
@@ -34,7 +34,7 @@ class ExecuTorch:
         return executorch().of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
-        from opcarve.capture.signature import user_outputs
+        from opcarve.capture.graph.signature import user_outputs
         from opcarve.operators.vendors.executorch import programs
 
         sampled = trial.sampled

@@ -9,7 +9,7 @@ from opcarve.operators.plan import Options
 from opcarve.operators.probe import Trial
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
 
 
 FALLBACK = "left to an ATen fallback"

@@ -8,7 +8,7 @@ from opcarve.common.records.verdicts import Verdict
 from opcarve.operators.plan import Options
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
 
 
 class Mps:

@@ -8,9 +8,9 @@ from opcarve.common.records.verdicts import Verdict
 from opcarve.operators.plan import Options, Runner
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
     from opcarve.capture.model import Captured
-    from opcarve.capture.piece import Piece
+    from opcarve.capture.partition import Partition
 
 
 class Native:
@@ -36,7 +36,7 @@ class Native:
 
         refuse_holes(lower_whole({UNNAMED: model}, self))
 
-    def prepare(self, piece: Piece, options: Options) -> Runner:
+    def prepare(self, piece: Partition, options: Options) -> Runner:
         from opcarve.native.pieces import prepare
 
         return prepare(piece, options.threads)

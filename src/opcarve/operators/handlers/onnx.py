@@ -13,7 +13,7 @@ from opcarve.operators.probe import Trial
 from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, OPSETS, parse_opset
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
 
 
 @dataclass(frozen=True)

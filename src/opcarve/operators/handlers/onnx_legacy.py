@@ -14,9 +14,9 @@ from opcarve.operators.probe import Findings, Trial
 from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, LEGACY_OPSETS, ONNX_PACKAGES, parse_opset
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.eager.model import EagerModel
+    from opcarve.capture.graph.calls import Call
     from opcarve.capture.sizes import Ranges
-    from opcarve.capture.source import Source
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class OnnxLegacy:
 
         return of_operator(op, self.opset)
 
-    def judge_module(self, source: Source, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
+    def judge_module(self, source: EagerModel, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
         from opcarve.operators.catalog.targets.onnx_legacy_modules import judge
 
         return judge(source, ranges, folder / "model.onnx", self.opset, quick=quick)

@@ -14,8 +14,8 @@ from opcarve.operators.probe import Trial
 from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, ONNX_PACKAGES, OPSETS, parse_opset
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
-    from opcarve.capture.piece import Piece
+    from opcarve.capture.graph.calls import Call
+    from opcarve.capture.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class OnnxRuntime:
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.operators.vendors.onnx import exporters, runtime
-        from opcarve.reference.lasting import lasting_state
+        from opcarve.reference.persistent_state import persistent_state
 
         sampled = trial.sampled
         path = exporters.export_once(sampled.program, trial.folder, self.opset)
@@ -61,16 +61,16 @@ class OnnxRuntime:
         # An ONNX file holds no state, so one session serves as many as are asked for.
         verdict = trial.execute(run, lambda: run)
         is_right_at_first = verdict.ok or verdict.reason.startswith("in call ")
-        if is_right_at_first and sampled.is_whole and (names := lasting_state(sampled.program)):
+        if is_right_at_first and sampled.is_whole and (names := persistent_state(sampled.program)):
             reason = f"the file freezes {listed(names)}, which later calls read; make that state an input and an output"
             seen = "" if verdict.ok else f" ({verdict.reason})"
             return Verdict("unsupported", "executed", reason + seen, stage="wrong")
         return verdict
 
-    def prepare(self, piece: Piece, options: Options) -> Runner:
+    def prepare(self, piece: Partition, options: Options) -> Runner:
         import torch
 
-        from opcarve.capture.export import quiet_torch
+        from opcarve.capture.export.tracing import quiet_torch
         from opcarve.common.folder_cache import open_cached
         from opcarve.operators.vendors.onnx import exporters, runtime
         from opcarve.operators.vendors.reasons import reason_for

@@ -11,7 +11,7 @@ from opcarve.errors import InputError
 from opcarve.operators.plan import Options
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
     from opcarve.capture.model import Captured
     from opcarve.common.records.select import Requirements
     from opcarve.operators.oplists.lists import OpList, Stamp

@@ -10,7 +10,7 @@ from opcarve.errors import InputError
 from opcarve.operators.plan import Options
 
 if TYPE_CHECKING:
-    from opcarve.capture.calls import Call
+    from opcarve.capture.graph.calls import Call
     from opcarve.capture.model import Captured
     from opcarve.common.records.census import Snapshot
     from opcarve.operators.probe import Findings

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcarve.capture.export import quiet_torch
+from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.model import Captured
 from opcarve.common.records.select import Requirements
 from opcarve.common.torch_private.schemas import all_schemas

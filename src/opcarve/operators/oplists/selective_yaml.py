@@ -82,7 +82,7 @@ def _names_for(executorch: bool, path: str) -> OperatorNames:
     if not executorch:
         return torch_names()
     extras.require("executorch", f"checking the names in {path}")
-    from opcarve.capture.export import quiet_torch
+    from opcarve.capture.export.tracing import quiet_torch
 
     with quiet_torch():
         from opcarve.operators.vendors.executorch.programs import kernels

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.fx import map_arg
 
-from opcarve.capture.calls import Call
+from opcarve.capture.eager.runs import clone_tensors
 from opcarve.capture.fingerprint import call_signature
+from opcarve.capture.graph.calls import Call
+from opcarve.capture.graph.recording import is_uninitialised, record_values
 from opcarve.capture.model import Captured
-from opcarve.capture.recording import is_uninitialised, record
-from opcarve.capture.runs import copied
 from opcarve.common.compare import compare
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.graphs import pytree
@@ -34,7 +34,7 @@ def run_call(op: str, pickled_arguments: bytes, device: str) -> bool:
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
     with torch.no_grad():
-        their_args, their_kwargs = pytree.tree_map(moved, copied((args, kwargs)))
+        their_args, their_kwargs = pytree.tree_map(moved, clone_tensors((args, kwargs)))
         results = pytree.tree_leaves(function(*their_args, **their_kwargs))
         expected = pytree.tree_leaves(function(*args, **kwargs))
     # Copying back waits for the kernel, and so meets its error.
@@ -57,7 +57,7 @@ def _verdict(worker: Worker, call: Call, arguments: Any, device: str, timeout: f
 
 def try_calls(model: Captured, device: str, timeout: float) -> Iterator[tuple[Call, Verdict]]:
     """ATen's calls, on the values that the examples give them. Of calls that are alike, the first is run."""
-    recording, known = record(model.program, list(model.inputs.values())), dict[str, Verdict]()
+    recording, known = record_values(model.program, list(model.inputs.values())), dict[str, Verdict]()
     with Worker() as worker:
         for call in model.calls:
             if call.node not in recording or not call.op.startswith("aten::") or call.op.startswith("aten::_assert"):
@@ -65,5 +65,5 @@ def try_calls(model: Captured, device: str, timeout: float) -> Iterator[tuple[Ca
             signature = call_signature(call.node, recording, set())
             if signature not in known:
                 arguments = map_arg((call.node.args, call.node.kwargs), recording[call.node].__getitem__)
-                known[signature] = _verdict(worker, call, copied(arguments), device, timeout)
+                known[signature] = _verdict(worker, call, clone_tensors(arguments), device, timeout)
             yield call, known[signature]

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.torch_private.inductor_lowering import fallbacks_of
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opcarve.capture.huggingface import quiet_transformers
-from opcarve.capture.source import Source
+from opcarve.capture.eager.model import EagerModel
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.common import extras
 from opcarve.reference.media import IMAGES
 from opcarve.runtime.tasks.classify import ENTRY, Classifier
@@ -91,7 +91,7 @@ def prepare(request: Request) -> Recipe:
             yield comparison
 
     return Recipe(
-        entries={ENTRY: Source(Logits(model).eval(), (samples[0] if samples else tensor(first),), {})},
+        entries={ENTRY: EagerModel(Logits(model).eval(), (samples[0] if samples else tensor(first),), {})},
         entry_samples={ENTRY: [{"pixel_values": sample} for sample in samples]},
         settings={
             "labels": labels_of(checkpoint.config),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.tasks.batches import Text
 from opcarve.tasks.checkpoint import Checkpoint

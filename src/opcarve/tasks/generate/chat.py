@@ -7,7 +7,7 @@ from typing import Any
 from jinja2.exceptions import SecurityError
 from tokenizers import Tokenizer
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.conversation import Chat, DroppedError
 from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from opcarve.capture.huggingface import quiet_transformers
-from opcarve.capture.source import Source
+from opcarve.capture.eager.model import EagerModel
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.tasks.generate.cache import Store
 from opcarve.tasks.generate.ledger import Ledger
@@ -31,7 +31,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    entries: dict[str, Source]
+    entries: dict[str, EagerModel]
     dynamic: dict[str, tuple[int, int]]
     settings: dict[str, Any]
     """For `runtime.tasks.decoder.Decoder`."""
@@ -145,7 +145,7 @@ def _decoding(decode: _Decode, context: int, vocabulary: int) -> Decoding:
     chunk = 1 if decode.store.is_recurrent else min(CHUNK, context)
     tokens = torch.arange(1, 1 + min(chunk, context // 2, 5)) % vocabulary
     return Decoding(
-        entries={"decode": Source(decode.eval(), (), {"tokens": tokens, "upto": _span(min(3, context // 2))})},
+        entries={"decode": EagerModel(decode.eval(), (), {"tokens": tokens, "upto": _span(min(3, context // 2))})},
         dynamic={"decode.upto:0": (1, context)} | ({"decode.tokens:0": (1, chunk)} if chunk > 1 else {}),
         settings={
             "context": context,
@@ -189,7 +189,7 @@ def encoder_decoder(
     decode = _Decode(model, Store(seen.self_attention_cache, _capacity(context), dtype), ledger, encoded)
     decoding = _decoding(decode, context, vocabulary)
 
-    entries = {"encode": Source(encode.eval(), (), {"source": source})}
+    entries = {"encode": EagerModel(encode.eval(), (), {"source": source})}
     dynamic = dict(decoding.dynamic)
     if longest_source:
         decoding.entries["decode"].kwargs["source"] = _span(hidden.shape[1])

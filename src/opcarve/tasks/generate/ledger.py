@@ -6,7 +6,7 @@ The record is part of the state. So it stays true through `reset`, a copy, saved
 import torch
 from torch import Tensor, nn
 
-from opcarve.capture.source import Source
+from opcarve.capture.eager.model import EagerModel
 
 
 class Ledger(nn.Module):
@@ -37,5 +37,5 @@ class Ledger(nn.Module):
     def forward(self) -> dict[str, Tensor]:
         return {name: buffer.clone() for name, buffer in self.named_buffers()}
 
-    def entries(self) -> dict[str, Source]:
-        return {"cached": Source(self.eval(), (), {})}
+    def entries(self) -> dict[str, EagerModel]:
+        return {"cached": EagerModel(self.eval(), (), {})}

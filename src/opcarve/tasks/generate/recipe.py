@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.native.emit.sources import Addition
 from opcarve.runtime.tasks import text as text_file

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.tasks.generate.entries import Decoding
 from opcarve.tasks.samples import TEXTS

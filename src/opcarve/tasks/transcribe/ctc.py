@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opcarve.capture.source import Source
+from opcarve.capture.eager.model import EagerModel
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.ctc import CONTEXT_SHARE, ENTRY, Ctc
@@ -116,7 +116,7 @@ def prepare(request: Request) -> Recipe:
         "window_frames": window_frames,
     }
     return Recipe(
-        entries={ENTRY: Source(Logits(model).eval(), (reference.first_window(babble(1, rate)),), {})},
+        entries={ENTRY: EagerModel(Logits(model).eval(), (reference.first_window(babble(1, rate)),), {})},
         dynamic={f"{ENTRY}.input_values:1": (shortest, window)},
         entry_samples={ENTRY: [{"input_values": reference.first_window(samples)} for samples in given.values()]},
         settings={"sampling_rate": rate, "ctc": settings},

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import open_audio
 from opcarve.runtime.tasks.transcribe.ctc import Ctc

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcarve.capture.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
 from opcarve.tasks.transcribe.sounds import has_tie

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.torch_private import inductor_lowering
 from opcarve.operators.catalog.declared import Declared
 

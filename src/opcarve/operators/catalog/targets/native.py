@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch.fx import GraphModule
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.decompositions import core_decompositions
 from opcarve.common.torch_private.graphs import OpOverload

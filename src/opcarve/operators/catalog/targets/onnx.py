@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private import onnx_registries
 from opcarve.operators.catalog.declared import Declared

@@ -16,7 +16,7 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from opcarve.capture.calls import Call, is_random
+from opcarve.capture.graph.calls import Call, is_random
 from opcarve.common.records.ops import Symbolic
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private import onnx_registries

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.sites import is_model_code, model_frame
 from opcarve.capture.sizes import Ranges
-from opcarve.capture.source import Source
 from opcarve.common.records.check import WHOLE_MODEL
 from opcarve.common.records.verdicts import Evidence, Gap, Site
 from opcarve.common.torch_private.onnx_flag import in_onnx_export
@@ -48,7 +48,7 @@ def _frozen_values(caught: Iterable[warnings.WarningMessage], evidence: Evidence
     return (Gap(WHOLE_MODEL, "wrong", _FROZEN, evidence, tuple(dict.fromkeys(sites))),) if sites else ()
 
 
-def judge(source: Source, ranges: Ranges, path: Path, opset: int, *, quick: bool) -> Findings:
+def judge(source: EagerModel, ranges: Ranges, path: Path, opset: int, *, quick: bool) -> Findings:
     """The exporter stops at its first refusal, so the trace is searched for all the operators that it does not list."""
     evidence: Evidence = "declared" if quick else "converted"
     module, tensors = exporters.legacy_form(source.module, source.args, source.kwargs)

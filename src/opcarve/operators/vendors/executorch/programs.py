@@ -14,7 +14,7 @@ from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 from torchgen.model import SchemaKind
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.operators.vendors.reasons import tidy
 
 _CHATTER = re.compile(r"\[(cpuinfo_utils|threadpool|program)\.cpp")

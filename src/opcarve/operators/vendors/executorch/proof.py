@@ -10,13 +10,13 @@ import torch
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
-from opcarve.capture.export import quiet_torch
+from opcarve.capture.export.tracing import quiet_torch
+from opcarve.capture.graph.signature import user_outputs
 from opcarve.capture.model import Captured
-from opcarve.capture.signature import user_outputs
 from opcarve.errors import OpcarveError
 from opcarve.operators.vendors.executorch import programs
-from opcarve.reference.invent import samples_of
-from opcarve.reference.sampled import SampledProgram
+from opcarve.reference.sampled_program import SampledProgram
+from opcarve.reference.synthetic import probe_inputs
 
 TIME_LIMIT = 1800
 
@@ -63,7 +63,7 @@ def _run(runner: Path, program: Path, leaves: Sequence[Any]) -> list[Any]:
 
 def mismatch(runner: Path, model: Captured) -> str | None:
     """Why the runner fails on the model, or how it differs from eager. None if it agrees."""
-    sampled = SampledProgram(model.program, samples_of(model.program, model.inputs, model.ranges), model.eager)
+    sampled = SampledProgram(model.program, probe_inputs(model.program, model.inputs, model.ranges), model.eager)
     count = len(user_outputs(model.program))
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "model.pte")

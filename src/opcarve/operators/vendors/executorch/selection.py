@@ -14,7 +14,7 @@ from executorch.codegen.tools import gen_oplist, selective_build
 from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type, scalar_type_enum
 
-from opcarve.capture.calls import op_name
+from opcarve.capture.graph.calls import op_name
 from opcarve.capture.model import Captured
 from opcarve.capture.sites import site_of
 from opcarve.common.records.select import Need, Requirements

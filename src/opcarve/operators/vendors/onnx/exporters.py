@@ -10,10 +10,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from opcarve.capture.calls import op_name
-from opcarve.capture.signature import user_inputs
+from opcarve.capture.eager.model import EagerModel
+from opcarve.capture.graph.calls import op_name
+from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.sizes import Ranges
-from opcarve.capture.source import Source
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.onnx_registries import parsing_once
 from opcarve.errors import OpcarveError
@@ -135,7 +135,7 @@ def legacy_form(
     return wrapper, tuple(leaf for leaf in wrapper.leaves if isinstance(leaf, torch.Tensor))
 
 
-def export_legacy_module(source: Source, ranges: Ranges, path: Path, opset: int) -> None:
+def export_legacy_module(source: EagerModel, ranges: Ranges, path: Path, opset: int) -> None:
     """Write the TorchScript exporter's model of a module that has no exported program."""
     names = [name for name, leaf in source.leaves().items() if isinstance(leaf, torch.Tensor)] if ranges else []
     dynamic = {name: {axis: f"{name}_{axis}" for key, axis in ranges if key == name} for name in names}

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from opcarve.capture.calls import Call
-from opcarve.capture.export import quiet_torch
-from opcarve.capture.failures import failure
+from opcarve.capture.eager.failures import failure
+from opcarve.capture.export.tracing import quiet_torch
+from opcarve.capture.graph.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.common.records.select import Need, Requirements
 from opcarve.common.torch_private.graphs import OpOverload, pytree

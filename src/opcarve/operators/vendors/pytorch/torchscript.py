@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import torch
 
-from opcarve.capture.archive import ZIP_ERRORS
 from opcarve.capture.sizes import require_input
+from opcarve.capture.sources.archive import ZIP_ERRORS
 from opcarve.common.records.select import Need, Requirements
 from opcarve.common.torch_private.profiling import called_operators
 from opcarve.common.torch_private.torchscript import load_script, mobile_operators, script_operators

@@ -1,0 +1,108 @@
+"""The calls in a `.pt2` file, read from its JSON. Neither torch nor anything in the file is run."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opcarve.capture.sites import site_of
+from opcarve.capture.sources.archive import open_archive
+from opcarve.common.records.verdicts import Site
+from opcarve.errors import InputError, first_line
+
+SCHEMA_MAJOR = 8
+DTYPES = {
+    1: "uint8",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    6: "float16",
+    7: "float32",
+    8: "float64",
+    9: "complex32",
+    10: "complex64",
+    11: "complex128",
+    12: "bool",
+    13: "bfloat16",
+    28: "uint16",
+    29: "float8_e4m3fn",
+    30: "float8_e5m2",
+    31: "float8_e4m3fnuz",
+    32: "float8_e5m2fnuz",
+    33: "float8_e8m0fnu",
+    34: "uint32",
+    35: "uint64",
+}
+"""The file format's own numbers, which are not torch's."""
+
+WRAPPERS = ("higher_order::with_effects", "higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
+"""Decomposing puts an operator that has side effects inside one of these."""
+
+_ENTRY_END = re.compile(r",[\w.<>]+\.\w+;(?!,)")
+"""A class's dotted name and a semicolon. A semicolon alone may be part of a module's name."""
+
+
+@dataclass(frozen=True)
+class SavedCall:
+    op: str
+    dtypes: tuple[str, ...]
+    site: Site
+
+
+def _op_name(target: str) -> str:
+    if not target.startswith("torch.ops."):
+        return f"python::{target.rpartition('.')[2]}"
+    return target.removeprefix("torch.ops.").replace(".", "::", 1).removesuffix(".default")
+
+
+def _module_path(stack: str) -> str:
+    """Entries are `key,path,class`, unescaped. A comma in the path, as in `slice(1, 2)`, is in the key too."""
+    fields = _ENTRY_END.split(stack)[-1].split(",")[:-1]
+    return ",".join(fields[len(fields) // 2 :])
+
+
+def _tensor_names(argument: Any) -> Iterator[str]:
+    if isinstance(argument, list):
+        for each in argument:
+            yield from _tensor_names(each)
+    elif isinstance(argument, dict) and "as_graph" not in argument:
+        yield from [argument["name"]] if argument.keys() == {"name"} else _tensor_names(list(argument.values()))
+
+
+def _walk(graph: Mapping[str, Any], parent: Site | None) -> Iterator[SavedCall]:
+    tensors = graph["tensor_values"]
+    for node in graph["nodes"]:
+        op, arguments = _op_name(node["target"]), [each["arg"] for each in node["inputs"]]
+        if op == "python::getitem":
+            continue
+        if op in WRAPPERS:
+            op = next((_op_name(each["as_operator"]) for each in arguments if "as_operator" in each), op)
+        metadata = node["metadata"]
+        site = site_of(metadata.get("stack_trace"), _module_path(metadata.get("nn_module_stack", "")))
+        site = parent if parent and not site.file else site
+        numbers = {tensors[name]["dtype"] for name in _tensor_names([arguments, node["outputs"]]) if name in tensors}
+        yield SavedCall(op, tuple(sorted(DTYPES.get(number, f"dtype {number}") for number in numbers)), site)
+        for argument in arguments:
+            if "as_graph" in argument:
+                yield from _walk(argument["as_graph"]["graph"], site)
+
+
+def saved_calls(path: Path) -> list[SavedCall]:
+    """Those of every program in the file."""
+    archive = open_archive(path)
+    return [call for name in archive.programs for call in _graph_calls(archive.read_graph(name), path)]
+
+
+def _graph_calls(text: bytes, path: Path) -> list[SavedCall]:
+    try:
+        program = json.loads(text)
+        if (major := program["schema_version"]["major"]) != SCHEMA_MAJOR:
+            raise InputError(f"{path} has graph format {major}, not {SCHEMA_MAJOR}; export it again with this torch")
+        return list(_walk(program["graph_module"]["graph"], None))
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} has a damaged graph ({first_line(error)}); export the model again") from error
