@@ -29,7 +29,7 @@ from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
-from opcarve.native.verify.same_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import SameNumbers
 from opcarve.runtime import load
 
 TOLERANCE = {

@@ -57,7 +57,7 @@ def formats_by_columns(monkeypatch):
         for weight in weights:
             weight.format = FORMATS[(weight.columns - 65) // 17] if weight.tensor.dim() == 3 else None
 
-    monkeypatch.setattr("opcarve.native.passes.formats.choose_formats", choose)
+    monkeypatch.setattr("opcarve.native.arithmetic.choose_formats", choose)
 
 
 def build_integers(folder, **options):

@@ -13,7 +13,7 @@ from torch.nn import functional
 import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal, built
-from opcarve.native.verify.same_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import SameNumbers
 
 COUNT = 20_000
 

@@ -15,10 +15,10 @@ from opcarve.capture.sources.hub import commit_of_label
 from opcarve.common.byte_sizes import parse_size
 from opcarve.common.records.build import BuildResult
 from opcarve.errors import InputError
+from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.compiler import Settings, compile_build
 from opcarve.native.emit.names import check_build_name, check_entry_names
 from opcarve.native.kernels.formats import PRECISIONS
-from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.toolchain.compilers import find_toolchain, may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
@@ -53,14 +53,14 @@ def arithmetic_of(precision: str, max_weights: int | str | None, winograd: bool 
 def _tolerance(
     arithmetic: Arithmetic, rtol: float | None, atol: float | None, error_bound: float | None, is_task: bool
 ) -> Tolerance:
-    if arithmetic.is_narrow and (rtol, atol) != (None, None):
+    if arithmetic.is_quantised and (rtol, atol) != (None, None):
         raise InputError("--rtol and --atol go with float32; with a narrow --precision, give --error-bound instead")
-    if not arithmetic.is_narrow and error_bound is not None:
+    if not arithmetic.is_quantised and error_bound is not None:
         raise InputError("--error-bound goes with a narrow --precision or --max-weights; give --rtol or --atol instead")
     for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} is {value}; give a finite number that is not negative")
-    if error_bound is None and arithmetic.is_narrow:
+    if error_bound is None and arithmetic.is_quantised:
         error_bound = _TASK_ERROR_BOUND if is_task else arithmetic.error_bound
     return Tolerance(rtol=rtol, atol=atol, error_bound=error_bound)
 
@@ -116,9 +116,11 @@ def build(
     arithmetic = arithmetic_of(precision, max_weights, winograd)
     tolerance = _tolerance(arithmetic, rtol, atol, error_bound, is_task=task is not None)
     if error_bound is not None and arithmetic.error_bound:  # Harm goes with the square of the error.
-        arithmetic = dataclasses.replace(arithmetic, most_harm=min(error_bound / arithmetic.error_bound, 1e9) ** 2)
+        arithmetic = dataclasses.replace(
+            arithmetic, error_allowance=min(error_bound / arithmetic.error_bound, 1e9) ** 2
+        )
     machine, memory_limit = resolve_target(target, static), _bytes("--max-memory", max_memory)
-    if machine.board and task is not None:
+    if machine.microcontroller and task is not None:
         raise InputError(f"a task needs an operating system, and {machine.name} has none; build without --task")
     cpus, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
     arithmetic = dataclasses.replace(arithmetic, has_bfloat16=may_have_bfloat16(cpu, cpus))

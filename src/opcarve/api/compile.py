@@ -13,7 +13,7 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common import extras
 from opcarve.errors import InputError
 from opcarve.native import costs
-from opcarve.native.pieces import NativeRunner
+from opcarve.native.partitions import NativeRunner
 from opcarve.operators.execution.arguments import Arguments
 from opcarve.operators.execution.compiled import Compiled
 from opcarve.operators.execution.packages import is_package, load_package

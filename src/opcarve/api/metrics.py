@@ -28,10 +28,10 @@ from opcarve.common.torch_private.inductor_counters import Tally, counting, mark
 from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.errors import InputError, cause_of
 from opcarve.native import costs
-from opcarve.native.compiler import lower_whole
+from opcarve.native.arithmetic import Arithmetic
+from opcarve.native.compiler import lower_or_refuse
 from opcarve.native.emit.names import check_entry_names
-from opcarve.native.passes.formats import Arithmetic
-from opcarve.native.pieces import write_library
+from opcarve.native.partitions import write_library
 from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
 from opcarve.operators.handlers import registry
 from opcarve.reference.user_samples import Samples, load_samples
@@ -125,7 +125,7 @@ def record_metrics() -> Iterator[Recording]:
 
 def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples | None) -> CompilerMetrics:
     given = () if samples is None else load_samples(samples, entries.captured)
-    toolchain, lowered = find_toolchain(), lower_whole(entries.captured, registry.get("native"))
+    toolchain, lowered = find_toolchain(), lower_or_refuse(entries.captured, registry.get("native"))
     with tempfile.TemporaryDirectory() as folder:
         measured = write_library(lowered, Path(folder), toolchain, cpu, arithmetic, given)
     costs.announce(measured)

@@ -123,7 +123,7 @@ def gather(
     """With no peers in `against`, nothing is benchmarked. A model that cannot be built is a finding, not an error."""
     # Mistakes are refused now, and not after minutes of work.
     check_counts(threads)
-    if arithmetic_of(precision, max_weights).is_narrow and against and (max_weights, samples) != (None, None):
+    if arithmetic_of(precision, max_weights).is_quantised and against and (max_weights, samples) != (None, None):
         raise InputError("peers are compared at a --precision alone; drop the peers, or --max-weights and --samples")
     names = list(named_handlers(targets or ()))
     for peer in parse_peers(against) if against else ():

@@ -14,7 +14,8 @@ from opcarve.common.records.redaction import model_name
 from opcarve.common.records.task import TaskVerification
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
 from opcarve.native import costs, support
-from opcarve.native.emit.folder import Written, write_manifest, write_sources
+from opcarve.native.arithmetic import Arithmetic
+from opcarve.native.emit.folder import GeneratedSources, write_manifest, write_sources
 from opcarve.native.emit.footprint import largest_buffers
 from opcarve.native.emit.sources import Addition
 from opcarve.native.emit.weight_summary import describe_weights
@@ -22,16 +23,15 @@ from opcarve.native.frontend.holes import refuse_holes
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.kernels.formats import PRECISIONS
-from opcarve.native.passes.formats import Arithmetic
 from opcarve.native.precision.allocation import allocator_for, over_budget
 from opcarve.native.precision.bfloat16 import advice_for_float32
 from opcarve.native.precision.convolutions import advice_without_samples
 from opcarve.native.toolchain.compilers import Toolchain, has_fast_bfloat16
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
-from opcarve.native.verify.questions import questions_for
+from opcarve.native.verify.cases import questions_for
 from opcarve.native.verify.remedies import refusal
-from opcarve.native.verify.stored import calls_to_store
+from opcarve.native.verify.stored_calls import calls_to_store
 from opcarve.native.verify.verifier import Verifier
 from opcarve.operators.plan import Handler, make_plan
 from opcarve.reference.samples import Sample
@@ -86,7 +86,7 @@ class Settings:
     """Whether a range may have sizes that eager takes and the build does not."""
 
 
-def lower_whole(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
+def lower_or_refuse(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
     """Lower every call, or raise. `native` is this compiler's handler, through which gaps read as `check` has them."""
     calls = [call for captured in entries.values() for call in captured.calls]
     log.info("lowering %d calls", len(calls))
@@ -125,7 +125,7 @@ def _with_task(verification: Verification, task: TaskPart, verifier: Verifier) -
     raise VerificationError(f"the build differs from {compared.reference}: {problem}; {remedy}", failed)
 
 
-def _require_budgets(written: Written, settings: Settings) -> None:
+def _require_budgets(written: GeneratedSources, settings: Settings) -> None:
     if (limit := settings.arithmetic.max_weights) is not None and written.weight_bytes > limit:
         raise over_budget(limit, written.weight_bytes, written.weights)
     if (limit := settings.max_memory) is not None and written.memory_bytes > limit:
@@ -195,7 +195,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
             toolchain=toolchain,
             tolerance=tolerance,
             questions=questions,
-            bounds_invented=not (calibrated or (drives_state and settings.arithmetic.is_narrow)),
+            bounds_invented=not (calibrated or (drives_state and settings.arithmetic.is_quantised)),
         )
         verification = verifier.run()
         if verification.ok is False:
@@ -207,7 +207,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         write_checksums(folder, written.files)
     if settings.task and model_name(settings.model) != settings.model:
         remember_model(written.identity, settings.model)
-    offers_bfloat16 = settings.arithmetic.has_bfloat16 and has_fast_bfloat16() and not settings.arithmetic.is_narrow
+    offers_bfloat16 = settings.arithmetic.has_bfloat16 and has_fast_bfloat16() and not settings.arithmetic.is_quantised
     return BuildResult(
         ok=True,
         model=settings.model,
@@ -234,10 +234,10 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
 
 def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, native: Handler) -> BuildResult:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
-    lowered = lower_whole(entries, native)
+    lowered = lower_or_refuse(entries, native)
     if not settings.allow_holes:
         refuse_holes(lowered, for_task=settings.task is not None)
-    if settings.toolchain.target.board:
+    if settings.toolchain.target.microcontroller:
         _require_fixed_sizes(lowered, settings.toolchain.target.name)
         settings = replace(settings, arithmetic=replace(settings.arithmetic, small=True, winograd=False))
     try:
@@ -248,4 +248,4 @@ def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings
             raise
     log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
     direct = replace(settings, arithmetic=replace(settings.arithmetic, winograd=False))
-    return _install(lower_whole(entries, native), out, direct)
+    return _install(lower_or_refuse(entries, native), out, direct)

@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 from opcarve.common.records.metrics import CompilerMetrics, KernelCost
 from opcarve.errors import InputError
-from opcarve.native.emit.folder import Written
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import example
@@ -69,7 +69,7 @@ def _text_bytes(library: ELFFile) -> int:
     return sum(each["sh_size"] for each in library.iter_sections() if each["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
 
 
-def _machine_code(folder: Path, written: Written) -> tuple[Counter[str], Counter[str], int]:
+def _machine_code(folder: Path, written: GeneratedSources) -> tuple[Counter[str], Counter[str], int]:
     """Bytes by kernel; by function for the rest; and the size of the shipped library's code sections."""
     names = sorted((each.name for each in written.kernels), key=len, reverse=True)
     owner = re.compile(rf"({'|'.join(names)})(?:[_.]|$)")
@@ -90,7 +90,7 @@ def _machine_code(folder: Path, written: Written) -> tuple[Counter[str], Counter
     return sizes, +shared, text
 
 
-def measure(folder: Path, written: Written) -> CompilerMetrics:
+def measure(folder: Path, written: GeneratedSources) -> CompilerMetrics:
     """`folder` holds the library, compiled with `symbols=SYMBOLS`."""
     sizes, shared, text = _machine_code(folder, written)
     moved = {row.kernel: elements_moved(row.kernel) for row in written.tables.rows if row.kernel}
@@ -136,7 +136,7 @@ def announce(metrics: CompilerMetrics) -> None:
         listener(metrics)
 
 
-def announce_build(folder: Path, written: Written) -> None:
+def announce_build(folder: Path, written: GeneratedSources) -> None:
     """A build keeps its symbols only while someone listens, and does not ship them."""
     if (folder / SYMBOLS).exists():
         announce(measure(folder, written))

@@ -16,8 +16,8 @@ from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.common.records import task as task_file
 from opcarve.common.records.task import TASKS, TaskQuality, TaskVerification
 from opcarve.errors import InputError
+from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.emit.sources import Addition
-from opcarve.native.passes.formats import Arithmetic
 from opcarve.reference.samples import Sample
 from opcarve.reference.user_samples import load_samples
 from opcarve.runtime.tasks import open_task
@@ -162,7 +162,7 @@ def prepare_task(
     check_task(task)
     if max_length is not None and (not isinstance(max_length, int) or max_length < 4):
         raise InputError(f"--max-length is {max_length!r}; give a number of tokens that is 4 or more")
-    if bound is not None and not arithmetic.is_narrow:
+    if bound is not None and not arithmetic.is_quantised:
         raise InputError("--task-bound goes with a narrow --precision or --max-weights; give one, or drop it")
     if bound is not None and not math.isfinite(bound):
         raise InputError(f"--task-bound is {bound}; give a finite number")
@@ -173,7 +173,7 @@ def prepare_task(
         samples=raw_samples,
         max_length=max_length,
         precision=arithmetic.precision,
-        is_quantised=arithmetic.is_narrow,
+        is_quantised=arithmetic.is_quantised,
     )
     name, recipe = recipe_for_task(task, request)
     entries = replace(capture_entries(recipe.entries, dynamic=recipe.dynamic), label=checkpoint.label)

@@ -12,6 +12,7 @@ from opcarve.common.records import manifest
 from opcarve.common.records.build import KernelInfo
 from opcarve.common.records.redaction import redacted
 from opcarve.errors import InputError
+from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
 from opcarve.native.emit import footprint, sources, tables
 from opcarve.native.emit.tables import Layout, Row, Tables
 from opcarve.native.emit.weight_owners import weights_by_kernel
@@ -20,8 +21,7 @@ from opcarve.native.emit.weights import write_weights
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature, as_json, describe, ports_of
 from opcarve.native.ir.weights import Weights
-from opcarve.native.passes import memory
-from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
+from opcarve.native.memory import arena as memory
 from opcarve.native.passes.pipeline import Reviser, optimise
 from opcarve.native.toolchain.targets import HOST, Target
 from opcarve.runtime import answers, checksums
@@ -33,7 +33,7 @@ _RECORDS = manifest.FILE, answers.FILE, checksums.FILE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Written:
+class GeneratedSources:
     """A folder of sources and weights that is ready to compile."""
 
     name: str
@@ -94,7 +94,7 @@ def write_sources(
     arithmetic: Arithmetic = FULL_PRECISION,
     revise: Reviser | None = None,
     addition: sources.Addition | None = None,
-) -> Written:
+) -> GeneratedSources:
     programs = {entry: lowered.program for entry, lowered in entries.items()}
     optimised = optimise(list(programs.values()), arithmetic, revise)
     public = [entry for entry, lowered in entries.items() if lowered.variant_of is None]
@@ -102,10 +102,10 @@ def write_sources(
     layouts = {key: _layout(key, lowered, signatures) for key, lowered in entries.items()}
     program = tables.tabulate(programs)
     weights = write_weights(folder / f"{name}.weights", [*program.buffers("weight"), *program.buffers("state")])
-    code = sources.kernels_source(name, layouts, program, weights, bare=target.board is not None)
+    code = sources.kernels_source(name, layouts, program, weights, bare=target.microcontroller is not None)
     identity = weights.seal(code, manifest.interface_digest(as_json(signatures)))
     arena_bytes = tables.arena_bytes(layouts.values())
-    if target.board:
+    if target.microcontroller:
         memory_bytes = footprint.bare_memory_bytes(layouts.values(), program)
         scratch_bytes = arena_bytes - max(each.arena.bytes for each in layouts.values())
         if weights.size > MOST_BYTES_IN_FLASH:
@@ -137,7 +137,7 @@ def write_sources(
         )
         for each in program.functions
     )
-    return Written(
+    return GeneratedSources(
         name=name,
         target=target,
         cpu=cpu,
@@ -159,7 +159,7 @@ def write_sources(
     )
 
 
-def write_manifest(folder: Path, written: Written, **more: Any) -> None:
+def write_manifest(folder: Path, written: GeneratedSources, **more: Any) -> None:
     calling = manifest.signature_fields(as_json(written.signatures))
     document = {
         "format": calling.pop("format"),

@@ -7,7 +7,7 @@ from opcarve.native.emit.body import Bindings, Body
 from opcarve.native.emit.tables import Layout, Tables, arena_bytes, late_count, scratch_floats, size_counts, slot_counts
 from opcarve.native.ir.index import UNBOUNDED, Index, Size, interval
 from opcarve.native.ir.terms import rewrite
-from opcarve.native.passes.memory import aligned, byte_count
+from opcarve.native.memory.arena import aligned, byte_count
 
 _CONTEXT_BYTES, _TABLE_ITEM_BYTES, _OWN_BLOCKS = 768, 8, 3
 """OC_CONTEXT_BYTES, OC_TABLE_ITEM_BYTES and OC_PORTS. A model's header stands alone, so it cannot name them."""

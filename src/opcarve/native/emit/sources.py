@@ -15,7 +15,7 @@ from opcarve.common.records.manifest import FROM_DATA, UNNAMED, interface_digest
 from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text
 from opcarve.native.emit.body import VALUE_MARK
-from opcarve.native.emit.choosing import choose_body
+from opcarve.native.emit.entry_functions import choose_body
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
 from opcarve.native.frontend.lower import Lowered
@@ -23,7 +23,7 @@ from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Template
-from opcarve.native.passes.memory import ALIGNMENT, aligned, byte_count
+from opcarve.native.memory.arena import ALIGNMENT, aligned, byte_count
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, SMALL_KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
 

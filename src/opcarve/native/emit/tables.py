@@ -13,7 +13,7 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, depends_on_data, example
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import Jump, Kernel, Label, Program, Template
-from opcarve.native.passes.memory import Arena, aligned
+from opcarve.native.memory.arena import Arena, aligned
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from opcarve.native.emit.tables import Tables
 from opcarve.native.emit.weights import WeightsFile
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.passes.memory import byte_count
+from opcarve.native.memory.arena import byte_count
 
 
 def weights_by_kernel(tables: Tables, file: WeightsFile, modules: Mapping[Buffer, str]) -> dict[str, Counter[str]]:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
+from opcarve.native.arithmetic import Arithmetic, is_narrowed
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Computation, Program
 from opcarve.native.ir.steps import WeightedStep
 from opcarve.native.ir.weights import Weights
-from opcarve.native.passes.formats import Arithmetic, is_narrowed
-from opcarve.native.passes.memory import aligned, byte_count
+from opcarve.native.memory.arena import aligned, byte_count
 
 FORMAT = 1
 _HEADER = struct.Struct("<8sQQQ32s")

@@ -91,7 +91,7 @@ class Weight:
     """What each step of the depth is multiplied by in a format of blocks, and its input divided by."""
     importance: torch.Tensor | None = None
     """How much an error at each step of the depth matters, once that has been measured."""
-    harm: float = 0.0
+    estimated_error: float = 0.0
     """An estimate of what its format costs the model's outputs."""
     note: str | None = None
     """Why it has a wider format than was asked for."""

@@ -17,7 +17,7 @@ from opcarve.native.ir.program import Kernel, Map, Program, Serial, Step
 from opcarve.native.ir.terms import rewrite, walk
 from opcarve.native.ir.unfold import Definitions, copied
 from opcarve.native.ir.values import Lookup
-from opcarve.native.passes.memory import touched
+from opcarve.native.memory.arena import touched
 
 Place = Callable[[Sequence[Index]], Shape]
 

@@ -5,15 +5,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from opcarve.native import arithmetic as formats
+from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.weights import Weights
-from opcarve.native.passes import formats, fuse, in_place, small
+from opcarve.native.passes import fuse, in_place
+from opcarve.native.passes import running_sums as small
 from opcarve.native.passes.attention import simplify_attention
 from opcarve.native.passes.column_sums import sum_by_bands
-from opcarve.native.passes.formats import Arithmetic
+from opcarve.native.passes.int8_products import keep_own_levels, multiply_levels
 from opcarve.native.passes.layouts import choose_layouts
-from opcarve.native.passes.levels import keep_own_levels, multiply_levels
 from opcarve.native.passes.parts import write_in_parts
 from opcarve.native.passes.recognise import recognise_steps
 from opcarve.native.passes.schedule import schedule_loops

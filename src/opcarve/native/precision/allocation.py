@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opcarve.errors import InputError
+from opcarve.native.arithmetic import Arithmetic, first_suiting
 from opcarve.native.emit.weights import bytes_besides
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.weights import ByElement, Format, Weight, Weights
 from opcarve.native.kernels.formats import BLOCKS, EXACT, PRECISIONS
 from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.kernels.formats.int8 import Int8Panels
-from opcarve.native.passes.formats import Arithmetic, first_suiting
-from opcarve.native.passes.memory import aligned
+from opcarve.native.memory.arena import aligned
 from opcarve.native.precision.bfloat16 import multiply_in_bfloat16
 from opcarve.native.precision.convolutions import Calibration
 from opcarve.native.precision.equalisation import equalise
@@ -27,7 +27,7 @@ _JUDGED_COLUMNS = 48
 @dataclass(frozen=True)
 class _Option:
     bytes: int
-    harm: float
+    estimated_error: float
     format: Format | None
 
 
@@ -47,8 +47,10 @@ def _option(weight: Weight, stored_as: Format | None, sensitivity: Sensitivity) 
 def _ladder(weight: Weight, formats: Sequence[Format | None], sensitivity: Sensitivity) -> list[_Option]:
     """The formats from the smallest up, less those that are larger than another and no better."""
     ladder: list[_Option] = []
-    for option in sorted((_option(weight, each, sensitivity) for each in formats), key=lambda o: (o.bytes, o.harm)):
-        if not ladder or option.harm < ladder[-1].harm:
+    for option in sorted(
+        (_option(weight, each, sensitivity) for each in formats), key=lambda o: (o.bytes, o.estimated_error)
+    ):
+        if not ladder or option.estimated_error < ladder[-1].estimated_error:
             ladder.append(option)
     return ladder
 
@@ -62,7 +64,7 @@ def _spend(ladders: Mapping[Weight, list[_Option]], spare: float) -> None:
         here, *above = ladders[weight][rung:]
         weight.format = here.format
         if above:
-            gain = (here.harm - above[0].harm) / (above[0].bytes - here.bytes)
+            gain = (here.estimated_error - above[0].estimated_error) / (above[0].bytes - here.bytes)
             heapq.heappush(steps, (-gain, next(order), weight, rung + 1))
 
     for weight in ladders:
@@ -97,7 +99,7 @@ class Allocator:
 
         calibration = Calibration(self.entries, self.samples if precision.calibrates and self.calibrates else ())
         sensitivity = measure_sensitivity(self.entries, self.samples, calibration.watched, calibration.patched)
-        calibrated = calibration.apply(sensitivity, self.arithmetic.most_harm)
+        calibrated = calibration.apply(sensitivity, self.arithmetic.error_allowance)
         for weight in weights:
             weight.importance = None if weight in calibrated else sensitivity.importance.get(weight)
         equalise(quantisable)
@@ -107,20 +109,20 @@ class Allocator:
             ladders = {weight: _ladder(weight, list(BLOCKS.values()), sensitivity) for weight in quantisable}
             allowed = sum(weight.tensor.numel() for weight in ladders) * precision.bits / 8
             _spend(ladders, allowed - sum(ladder[0].bytes for ladder in ladders.values()))
-        elif precision.careful and sum(_harm(each, each.format, sensitivity) for each in weights) > 1:
+        elif precision.fallback_format and sum(_harm(each, each.format, sensitivity) for each in weights) > 1:
             for weight in quantisable:
-                weight.format = precision.careful
+                weight.format = precision.fallback_format
         if self.arithmetic.precision == "bfloat16" and self.arithmetic.has_bfloat16:
             multiply_in_bfloat16(self.entries, weights)
         for weight in weights:
-            weight.harm = calibrated.get(weight, 0.0) + _harm(weight, weight.format, sensitivity)
+            weight.estimated_error = calibrated.get(weight, 0.0) + _harm(weight, weight.format, sensitivity)
 
     def _within(self, limit: int, weights: Weights, quantisable: list[Weight], sensitivity: Sensitivity) -> None:
         """No weight gets more bits than `--precision` would give it, except that int4 may reach 8."""
         precision, ladders = PRECISIONS[self.arithmetic.precision], {}
         for weight in weights:
             formats: list[Format | None] = list(BLOCKS.values()) if weight in quantisable else []
-            if not formats or not (precision.bits or precision.careful):
+            if not formats or not (precision.bits or precision.fallback_format):
                 formats += [each for each in self.arithmetic.halves if each.takes(weight)]
             if not formats or not precision.formats:
                 plain = (each for each in EXACT if isinstance(each, ByElement) and each.takes(weight))
@@ -150,4 +152,4 @@ def allocator_for(
 ) -> Allocator | None:
     """None in full precision, where there is nothing to measure."""
     allocator = Allocator(entries=entries, arithmetic=arithmetic, samples=samples, calibrates=calibrates)
-    return allocator if arithmetic.is_narrow else None
+    return allocator if arithmetic.is_quantised else None

@@ -22,7 +22,7 @@ from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.convolution import without_padding
 from opcarve.native.kernels.formats.filters import Int8Filters, can_hold
 from opcarve.native.kernels.formats.int8 import not_finite
-from opcarve.native.precision.filters import DEEPEST_COMPENSATED, compensated, nearest_levels
+from opcarve.native.precision.gptq import DEEPEST_COMPENSATED, compensated, nearest_levels
 from opcarve.native.precision.junctions import junctions
 from opcarve.native.precision.ranges import Choice, Spread
 from opcarve.native.precision.sensitivity import Sensitivity
@@ -179,7 +179,7 @@ class Calibration:
         weights = {weight for image in self._images for weight in image.weights}
         self.patched = [weight for weight in weights if weight.depth <= DEEPEST_COMPENSATED]
 
-    def apply(self, sensitivity: Sensitivity, most_harm: float) -> dict[Weight, float]:
+    def apply(self, sensitivity: Sensitivity, error_allowance: float) -> dict[Weight, float]:
         """Give the chosen weights their format and round their images. Returns the harm of each, with its images'."""
         spreads_of = self._possible()
         readers: dict[Spread, list[Weight]] = defaultdict(list)
@@ -187,24 +187,29 @@ class Calibration:
             for spread in spreads:
                 readers[spread].append(weight)
         choices = {spread: spread.clipped() for spread in readers}
-        notable = NOTABLE_SHARE * sum(choice.harm for choice in choices.values())
+        notable = NOTABLE_SHARE * sum(choice.estimated_error for choice in choices.values())
         for spread, choice in choices.items():
-            pays = choice.harm > notable and spread.evened().harm < EVENING_PAYS_BELOW * choice.harm
+            pays = (
+                choice.estimated_error > notable
+                and spread.evened().estimated_error < EVENING_PAYS_BELOW * choice.estimated_error
+            )
             if pays and self._may_even(spread, spreads_of):
                 choices[spread] = spread.evened()
         formats = {
             weight: nearest_levels(weight, choices[spreads[0]].factors) for weight, spreads in spreads_of.items()
         }
         harms = {weight: _harm(weight, stored_as, sensitivity) for weight, stored_as in formats.items()}
-        negligible = NEGLIGIBLE_SHARE * sum([*harms.values(), *(choice.harm for choice in choices.values())])
-        for weight, harm in harms.items():
-            if harm > negligible and (patches := sensitivity.patches.get(weight)) and patches.count:
+        negligible = NEGLIGIBLE_SHARE * sum([*harms.values(), *(choice.estimated_error for choice in choices.values())])
+        for weight, estimated_error in harms.items():
+            if estimated_error > negligible and (patches := sensitivity.patches.get(weight)) and patches.count:
                 formats[weight], share = compensated(weight, formats[weight], patches)
                 harms[weight] *= share
-            harms[weight] += sum(choices[spread].harm / len(readers[spread]) for spread in spreads_of[weight])
+            harms[weight] += sum(
+                choices[spread].estimated_error / len(readers[spread]) for spread in spreads_of[weight]
+            )
 
         costs = {image.spread: _cost_in_float(image) for image in self._images}
-        while sum(harms.values()) > most_harm:
+        while sum(harms.values()) > error_allowance:
             worst = max(
                 readers, key=lambda spread: sum(harms.get(weight, 0) for weight in readers[spread]) / costs[spread]
             )
@@ -217,18 +222,18 @@ class Calibration:
                 weight.format = formats[weight]
             if image.readers:
                 _round(image, choices[image.spread])
-        self._round_junctions(harms, most_harm)
+        self._round_junctions(harms, error_allowance)
         return harms
 
-    def _round_junctions(self, harms: dict[Weight, float], most_harm: float) -> None:
+    def _round_junctions(self, harms: dict[Weight, float], error_allowance: float) -> None:
         """Takes those with the least harm for their size first, while the allowance lasts. `harms` takes on theirs."""
-        allowance = min(JUNCTIONS_SHARE * sum(harms.values()), most_harm - sum(harms.values()))
+        allowance = min(JUNCTIONS_SHARE * sum(harms.values()), error_allowance - sum(harms.values()))
         possible = (junction for junction in self._junctions if junction.weight in harms)
         choices = {junction: junction.spread.clipped() for junction in possible if not junction.spread.problem}
-        for junction in sorted(choices, key=lambda junction: choices[junction].harm / junction.elements):
-            if (choice := choices[junction]).harm <= allowance:
-                allowance -= choice.harm
-                harms[junction.weight] += choice.harm
+        for junction in sorted(choices, key=lambda junction: choices[junction].estimated_error / junction.elements):
+            if (choice := choices[junction]).estimated_error <= allowance:
+                allowance -= choice.estimated_error
+                harms[junction.weight] += choice.estimated_error
                 _round_result(junction.lowered, junction.node, choice)
 
     def _possible(self) -> dict[Weight, list[Spread]]:

@@ -27,7 +27,7 @@ SMALLEST_FACTOR = 1 / 8
 @dataclass(frozen=True)
 class Choice:
     grid: Grid
-    harm: float
+    estimated_error: float
     factors: torch.Tensor | None = None
     """What each channel is divided by first, and the weights that read it multiplied by."""
 

@@ -19,7 +19,7 @@ import torch
 
 from opcarve.common import extras
 from opcarve.errors import InputError
-from opcarve.native.toolchain import boards
+from opcarve.native.toolchain import bare_metal as boards
 from opcarve.native.toolchain.targets import HOST, TARGETS, X86_LEVELS, Target, kernel_units
 
 _LEVEL_FEATURES = (
@@ -172,11 +172,11 @@ class Toolchain:
             each.unlink()
         return code_bytes
 
-    def link_for_board(self, folder: Path, name: str, main: Path) -> Path:
+    def link_for_emulator(self, folder: Path, name: str, main: Path) -> Path:
         """A program for QEMU's board, beside `main`, which defines `start` and the section `.vectors`."""
-        assert self.target.board
+        assert self.target.microcontroller
         script, program = main.with_suffix(".ld"), main.with_suffix(".elf")
-        script.write_text(boards.linker_script(self.target.board), encoding="utf-8")
+        script.write_text(boards.linker_script(self.target.microcontroller), encoding="utf-8")
         self._compile_unit(folder, str(main), str(main.with_suffix(".o")), ("-Os", "-iquote", "."))
         # The other cores run the Cortex-M4's code too, so zig compiles one C library for all three.
         oldest = TARGETS["cortex-m4"].compile_flags[0]
@@ -189,7 +189,7 @@ class Toolchain:
 
         `symbols` names an unstripped twin.
         """
-        if self.target.board:
+        if self.target.microcontroller:
             return self._compile_for_board(folder, name)
         zig = any(Path(word).name.startswith("zig") for word in self.compiler)
         baseline = cpu_flags("x86-64" if cpu.startswith("x86-64") else cpu, zig)

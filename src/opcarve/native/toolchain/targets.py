@@ -11,7 +11,7 @@ X86_LEVELS = tuple(manifest.X86_LEVELS)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Board:
+class Microcontroller:
     """A core with no operating system, and the machine of QEMU's that has one."""
 
     zig_cpu: str
@@ -33,7 +33,7 @@ class Target:
     """The programs, any one of which runs its code on another machine."""
     static: bool = False
     """Whether the runner holds its own C library."""
-    board: Board | None = None
+    microcontroller: Microcontroller | None = None
 
     @property
     def static_triple(self) -> str:
@@ -68,20 +68,37 @@ _CROSS = (
 )
 _BOARDS = {
     # Some Cortex-M7 have no float64, so none is assumed.
-    "cortex-m4": Board(zig_cpu="cortex_m4+vfp4d16sp", machine="mps2-an386", ram_start=0x2100_0000, ram_bytes=16 << 20),
-    "cortex-m7": Board(
+    "cortex-m4": Microcontroller(
+        zig_cpu="cortex_m4+vfp4d16sp", machine="mps2-an386", ram_start=0x2100_0000, ram_bytes=16 << 20
+    ),
+    "cortex-m7": Microcontroller(
         zig_cpu="cortex_m7+fp_armv8d16sp", machine="mps2-an500", ram_start=0x6000_0000, ram_bytes=16 << 20
     ),
-    "cortex-m55": Board(zig_cpu="cortex_m55+mve_fp", machine="mps3-an547", ram_start=0x6000_0000, ram_bytes=128 << 20),
+    "cortex-m55": Microcontroller(
+        zig_cpu="cortex_m55+mve_fp", machine="mps3-an547", ram_start=0x6000_0000, ram_bytes=128 << 20
+    ),
 }
 
 
-def _bare_metal(name: str, board: Board) -> Target:
+def _bare_metal(name: str, microcontroller: Microcontroller) -> Target:
     """musl lends only its headers: the library calls memcpy and <math.h>, and takes them from the firmware."""
-    flags = f"-mcpu={board.zig_cpu}", "-fno-pic", "-fshort-enums", "-fno-unwind-tables", "-fno-stack-protector"
+    flags = (
+        f"-mcpu={microcontroller.zig_cpu}",
+        "-fno-pic",
+        "-fshort-enums",
+        "-fno-unwind-tables",
+        "-fno-stack-protector",
+    )
     smaller = "-fno-asynchronous-unwind-tables", "-fomit-frame-pointer"
     return Target(
-        name, "none", "thumb-linux-musleabihf", name, (*flags, *smaller), (), ("qemu-system-arm",), board=board
+        name,
+        "none",
+        "thumb-linux-musleabihf",
+        name,
+        (*flags, *smaller),
+        (),
+        ("qemu-system-arm",),
+        microcontroller=microcontroller,
     )
 
 

@@ -20,10 +20,10 @@ import numpy as np
 
 from opcarve.common.compare import as_array
 from opcarve.errors import InputError
-from opcarve.native.emit.folder import Written
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.emit.sources import replay_source
 from opcarve.native.frontend.signature import Signature
-from opcarve.native.toolchain import boards
+from opcarve.native.toolchain import bare_metal as boards
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.targets import Target
 from opcarve.reference.eager import RunResult
@@ -38,7 +38,7 @@ def find_emulator(target: Target) -> str | None:
 
 
 @contextmanager
-def replayer(folder: Path, written: Written, toolchain: Toolchain) -> Iterator[tuple[str, ...]]:
+def replayer(folder: Path, written: GeneratedSources, toolchain: Toolchain) -> Iterator[tuple[str, ...]]:
     """A program for the build's target, and its arguments."""
     name, target = written.name, written.target
     with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
@@ -56,19 +56,19 @@ def through_pipes(command: Sequence[str], requests: bytes) -> subprocess.Complet
 
 
 @contextmanager
-def board_replayer(folder: Path, written: Written, toolchain: Toolchain, emulator: str) -> Iterator[Exchange]:
+def board_replayer(folder: Path, written: GeneratedSources, toolchain: Toolchain, emulator: str) -> Iterator[Exchange]:
     """A board has no pipes, so the samples and the answers go through files."""
-    board = written.target.board
-    assert board
+    microcontroller = written.target.microcontroller
+    assert microcontroller
     with tempfile.TemporaryDirectory(dir=folder.parent) as spare:
         source, answers = Path(spare, "replay.c").absolute(), Path(spare, "answers")
         source.write_text(replay_source(written.name, written.signatures, written.target), encoding="utf-8")
-        program = toolchain.link_for_board(folder, written.name, source)
+        program = toolchain.link_for_emulator(folder, written.name, source)
 
         def exchange(requests: bytes) -> subprocess.CompletedProcess[bytes]:
             Path(spare, "requests").write_bytes(requests)
             answers.write_bytes(b"")
-            done = boards.emulate(emulator, board, program)
+            done = boards.emulate(emulator, microcontroller, program)
             return subprocess.CompletedProcess(done.args, done.returncode, answers.read_bytes(), b"the core faulted")
 
         yield exchange

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from opcarve.native.emit.folder import Written
+from opcarve.native.arithmetic import is_narrowed
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.readings import Reading, key_of
 from opcarve.native.ir.buffers import Buffer
@@ -27,9 +28,8 @@ from opcarve.native.ir.index import evaluate
 from opcarve.native.ir.steps import Convolution, RoundedInput
 from opcarve.native.ir.weights import ByElement, Weight
 from opcarve.native.kernels.formats.filters import Int8Filters
-from opcarve.native.passes.formats import is_narrowed
+from opcarve.native.verify.activations import LevelChanges
 from opcarve.native.verify.attention import AttentionChanges
-from opcarve.native.verify.levels import LevelChanges
 from opcarve.reference.eager import EagerReference, NodeHooks
 from opcarve.reference.tolerance import rtol_by_node
 from opcarve.runtime import Network
@@ -38,7 +38,7 @@ Levels = Mapping[Buffer, Sequence[torch.Tensor]]
 """What each buffer of rounded activations held, every time that it was written."""
 
 
-def _rounded_inputs(written: Written) -> Iterator[tuple[str, Reading, RoundedInput]]:
+def _rounded_inputs(written: GeneratedSources) -> Iterator[tuple[str, Reading, RoundedInput]]:
     for entry, lowered in written.entries.items():
         for reading in lowered.readings:
             if reading.step and reading.step.rounded_input:
@@ -46,7 +46,7 @@ def _rounded_inputs(written: Written) -> Iterator[tuple[str, Reading, RoundedInp
 
 
 @contextmanager
-def recording_levels(written: Written, network: Network) -> Iterator[Levels]:
+def recording_levels(written: GeneratedSources, network: Network) -> Iterator[Levels]:
     """Of the runs inside the block."""
     entries = {rounded.buffer: entry for entry, _, rounded in _rounded_inputs(written)}
     for entry, lowered in written.entries.items():
@@ -107,7 +107,7 @@ def _as_matrix(weight: Weight, transposed: bool) -> Callable[[torch.Tensor], tor
     return lambda _: stored_as.rounded(weight)[0].T if transposed else stored_as.rounded(weight)[0]
 
 
-def _storing(written: Written, reading: Reading, place: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def _storing(written: GeneratedSources, reading: Reading, place: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
     """What storing does to one of a node's constants, if it changes it. This follows passes/formats.py."""
     constant, step = reading.constants[place], reading.step
     if place == reading.weight_place and step and step.weight and step.format:
@@ -165,7 +165,7 @@ class _Change:
         ]
 
 
-def _changes(written: Written, entry: str) -> list[_Change]:
+def _changes(written: GeneratedSources, entry: str) -> list[_Change]:
     lowered = written.entries[entry]
     module = decompose(lowered.captured.program, lowered.captured.calls).graph_module
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
@@ -178,14 +178,14 @@ def _changes(written: Written, entry: str) -> list[_Change]:
     return changes
 
 
-def decomposed(oracle: EagerReference, written: Written) -> EagerReference:
+def decomposed(oracle: EagerReference, written: GeneratedSources) -> EagerReference:
     """The same oracle, with the graphs that were lowered as its programs."""
     captured = [lowered.captured for lowered in written.entries.values()]
     programs = {each.program: decompose(each.program, each.calls) for each in captured}
     return replace(oracle, entries={entry: each.with_programs(programs) for entry, each in oracle.entries.items()})
 
 
-def on_stored_numbers(oracle: EagerReference, written: Written, levels: Levels | None) -> EagerReference:
+def on_stored_numbers(oracle: EagerReference, written: GeneratedSources, levels: Levels | None) -> EagerReference:
     """An oracle whose exported runs use the build's numbers."""
     changes = [change for entry in written.entries for change in _changes(written, entry)]
     programs = [lowered.program for lowered in written.entries.values()]

@@ -14,16 +14,16 @@ from pathlib import Path
 from opcarve.capture.eager.runs import clone_tensors
 from opcarve.common.records.build import Quality, Verification
 from opcarve.errors import InputError
-from opcarve.native.emit.folder import Written, write_manifest
+from opcarve.native.emit.folder import GeneratedSources, write_manifest
 from opcarve.native.emit.sources import interface_sources, shipped_headers
 from opcarve.native.frontend.signature import ports_of
-from opcarve.native.passes.memory import byte_count
-from opcarve.native.toolchain import boards
+from opcarve.native.memory.arena import byte_count
+from opcarve.native.toolchain import bare_metal as boards
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
 from opcarve.native.toolchain.targets import HOST, X86_LEVELS
-from opcarve.native.verify.diverge import first_divergence
-from opcarve.native.verify.narrow import NarrowJudge
-from opcarve.native.verify.questions import Questions
+from opcarve.native.verify.cases import TestCases
+from opcarve.native.verify.divergence import first_divergence
+from opcarve.native.verify.quantised import NarrowJudge
 from opcarve.native.verify.remedies import remedy_for
 from opcarve.native.verify.replay import Exchange, board_replayer, find_emulator, replay, replayer, through_pipes
 from opcarve.reference.comparison import Comparator, ComparisonResult, Fault
@@ -46,11 +46,11 @@ _Watched = Callable[[], AbstractContextManager[Network]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Verifier:
-    written: Written
+    written: GeneratedSources
     folder: Path
     toolchain: Toolchain
     tolerance: Tolerance
-    questions: Questions
+    questions: TestCases
     bounds_invented: bool = True
     """Whether the error bound holds on invented inputs too. The kernels are judged on them either way."""
     runs: list[list[RunResult]] = dataclasses.field(default_factory=list)
@@ -97,8 +97,8 @@ class Verifier:
         if target.name == HOST.name:
             runnable = [cpu for cpu in cpus if cpu not in X86_LEVELS or cpu in runnable_cpus()]
             return runnable, None, "this machine cannot run {} code"
-        if target.board and not boards.holds(target.board, self._bytes_on_board):
-            return [], None, f"QEMU's {target.board.machine} has too little memory to run this {{}} build"
+        if target.microcontroller and not boards.holds(target.microcontroller, self._bytes_on_board):
+            return [], None, f"QEMU's {target.microcontroller.machine} has too little memory to run this {{}} build"
         if emulator := find_emulator(target):
             return [cpu for cpu in cpus if cpu != _NOT_EMULATED], emulator, "qemu cannot run {} code"
         if target.emulators:
@@ -111,7 +111,7 @@ class Verifier:
         return self.written.weight_bytes + self.written.memory_bytes + sum(map(byte_count, ports))
 
     def _results(self, cpus: list[str], emulator: str | None) -> Iterator[Verification]:
-        if emulator and self.written.target.board:
+        if emulator and self.written.target.microcontroller:
             with board_replayer(self.folder, self.written, self.toolchain, emulator) as exchange:
                 log.info("running the samples under %s", Path(emulator).name)
                 yield self._verify_replayed(exchange, cpus[0])
@@ -160,8 +160,8 @@ class Verifier:
 
     @cached_property
     def _narrow(self) -> NarrowJudge | None:
-        is_narrow = self.written.arithmetic.is_narrow or self.written.arrived_quantised
-        return NarrowJudge(self.written, self.questions) if is_narrow else None
+        is_quantised = self.written.arithmetic.is_quantised or self.written.arrived_quantised
+        return NarrowJudge(self.written, self.questions) if is_quantised else None
 
     def _verify(self, run: _Run, watched: _Watched, cpu: str, network: Network | None = None) -> Verification:
         """`network` is what `run` runs, if that is in this process."""

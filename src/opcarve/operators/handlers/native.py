@@ -31,13 +31,13 @@ class Native:
 
     def require_whole_ranges(self, model: Captured) -> None:
         from opcarve.common.records.manifest import UNNAMED
-        from opcarve.native.compiler import lower_whole
+        from opcarve.native.compiler import lower_or_refuse
         from opcarve.native.frontend.holes import refuse_holes
 
-        refuse_holes(lower_whole({UNNAMED: model}, self))
+        refuse_holes(lower_or_refuse({UNNAMED: model}, self))
 
     def prepare(self, piece: Partition, options: Options) -> Runner:
-        from opcarve.native.pieces import prepare
+        from opcarve.native.partitions import prepare
 
         return prepare(piece, options.threads)
 

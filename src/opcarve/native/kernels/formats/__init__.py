@@ -23,7 +23,7 @@ class Precision:
     """What large float32 tensors are rounded to where no format holds them, as a table of positions."""
     error_bound: float | None = 0.25
     """The default of `--error-bound`."""
-    careful: Format | None = None
+    fallback_format: Format | None = None
     """What takes the place of `formats` if those are measured to cost the model too much."""
     bits: float | None = None
     """The mean bits of a weight in blocks, up to which the sensitive ones get more."""
@@ -35,6 +35,6 @@ PRECISIONS = {
     "float32": Precision(formats=(), error_bound=None),
     "float16": Precision(formats=halves_of(torch.float16), constants=torch.float16),
     "bfloat16": Precision(formats=halves_of(torch.bfloat16), constants=torch.bfloat16),
-    "int8": Precision(formats=(Int8Rows(), Int8Panels()), careful=BLOCKS[8], calibrates=True),
+    "int8": Precision(formats=(Int8Rows(), Int8Panels()), fallback_format=BLOCKS[8], calibrates=True),
     "int4": Precision(formats=(BLOCKS[4], *halves_of(torch.float16)), constants=torch.float16, error_bound=0.5, bits=5),
 }

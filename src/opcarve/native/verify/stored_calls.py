@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from opcarve.common.compare import as_array
-from opcarve.native.emit.folder import Written
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.reference.eager import EagerReference, NamedOutputs, ReferenceResult, RunResult
 from opcarve.reference.samples import Sample, round_robin
@@ -32,11 +32,11 @@ class SeededCall:
     """Eager's."""
 
 
-def _has_loop(written: Written) -> bool:
+def _has_loop(written: GeneratedSources) -> bool:
     return any(row.function is None and row.detail <= number for number, row in enumerate(written.tables.rows))
 
 
-def _safe_styles(written: Written) -> Sequence[Style]:
+def _safe_styles(written: GeneratedSources) -> Sequence[Style]:
     """Eager's `embedding_bag` reads stray memory unless its offsets rise from 0."""
     has_bags = any("embedding_bag" in operator for operator in written.operators)
     return [style for style in STYLES if style.integers == (0, 0)] if has_bags else STYLES
@@ -57,7 +57,9 @@ def _sample(entry: str, examples: Mapping[str, Any], inputs: Mapping[str, Seeded
     return Sample(entry=entry, inputs=leaves, origin="invented", label="seeded inputs")
 
 
-def seeded_calls(written: Written, oracle: EagerReference, ranges: Mapping[str, SizeRange]) -> list[SeededCall]:
+def seeded_calls(
+    written: GeneratedSources, oracle: EagerReference, ranges: Mapping[str, SizeRange]
+) -> list[SeededCall]:
     """The calls that eager accepts, with the entries in turn."""
     if _has_loop(written):  # A `while_loop` might never end on such inputs.
         return []

@@ -8,11 +8,11 @@ import torch
 
 from opcarve.common.records.manifest import UNNAMED
 from opcarve.errors import InputError
-from opcarve.native.emit.folder import Written
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
-from opcarve.native.verify.same_numbers import SameNumbers
-from opcarve.native.verify.stored import SeededCall, seeded_calls
+from opcarve.native.verify.random_numbers import SameNumbers
+from opcarve.native.verify.stored_calls import SeededCall, seeded_calls
 from opcarve.reference.comparison import Comparator
 from opcarve.reference.eager import EagerReference, ReferenceEntry, ReferenceResult
 from opcarve.reference.samples import Sample, round_robin
@@ -28,7 +28,7 @@ _FAST_PATH_NOTE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Questions:
+class TestCases:
     oracle: EagerReference
     ranges: Mapping[str, SizeRange]
     """By entry."""
@@ -73,7 +73,7 @@ def _fast_path_differs(oracle: EagerReference, answers: list[ReferenceResult]) -
     )
 
 
-def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
+def questions_for(written: GeneratedSources, given: Sequence[Sample]) -> TestCases:
     """Raises InputError if the build would refuse one of the user's samples, or eager does."""
     entries = {
         entry: (list(variants_of(entry, written.entries).values()), signature)
@@ -98,6 +98,6 @@ def questions_for(written: Written, given: Sequence[Sample]) -> Questions:
         skipped += refused
     notes = (_FAST_PATH_NOTE,) if _fast_path_differs(oracle, sequences[0]) else ()
     seeded = seeded_calls(written, oracle, ranges)
-    return Questions(
+    return TestCases(
         oracle=oracle, ranges=ranges, sequences=sequences, seeded=seeded, skipped=tuple(skipped), notes=notes
     )

@@ -26,9 +26,9 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line
 from opcarve.native import costs
+from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import Lowered, lower
-from opcarve.native.passes.formats import FULL_PRECISION, Arithmetic
 from opcarve.native.precision.allocation import allocator_for
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity, resolve_cpu
 from opcarve.operators.plan import Declined

@@ -6,7 +6,7 @@ from pathlib import Path
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from opcarve.native.toolchain.targets import Board
+from opcarve.native.toolchain.targets import Microcontroller
 
 STACK_BYTES = 1 << 18
 _HARNESS_BYTES = 1 << 18
@@ -23,27 +23,29 @@ def flash_bytes(objects: list[Path]) -> int:
     return total
 
 
-def holds(board: Board, build_bytes: int) -> bool:
-    return build_bytes + STACK_BYTES + _HARNESS_BYTES <= board.ram_bytes
+def holds(microcontroller: Microcontroller, build_bytes: int) -> bool:
+    return build_bytes + STACK_BYTES + _HARNESS_BYTES <= microcontroller.ram_bytes
 
 
-def linker_script(board: Board) -> str:
+def linker_script(microcontroller: Microcontroller) -> str:
     """The core starts from address 0. Everything else goes into the board's largest RAM."""
     return f"""ENTRY(start)
 SECTIONS {{
   .vectors 0 : {{ KEEP(*(.vectors)) }}
   .text : {{ *(.text .text.*) }}
-  .rodata {board.ram_start:#x} : {{ *(.rodata .rodata.*) }}
+  .rodata {microcontroller.ram_start:#x} : {{ *(.rodata .rodata.*) }}
   .data : {{ *(.data .data.* .got .got.*) }}
   .bss : {{ *(.bss .bss.*) }}
-  stack_top = {board.ram_start + board.ram_bytes:#x};
+  stack_top = {microcontroller.ram_start + microcontroller.ram_bytes:#x};
   /DISCARD/ : {{ *(.ARM.exidx*) }}
 }}
 """
 
 
-def emulate(emulator: str, board: Board, program: Path, *options: str) -> subprocess.CompletedProcess[bytes]:
+def emulate(
+    emulator: str, microcontroller: Microcontroller, program: Path, *options: str
+) -> subprocess.CompletedProcess[bytes]:
     """Run a program in its own folder, where it may read and write files by semihosting."""
-    machine = "-machine", board.machine, "-nodefaults", "-display", "none"
+    machine = "-machine", microcontroller.machine, "-nodefaults", "-display", "none"
     command = emulator, *machine, "-semihosting-config", "enable=on,target=native", "-kernel", program.name, *options
     return subprocess.run(command, cwd=program.parent, capture_output=True, check=False, timeout=_TIME_LIMIT)

@@ -14,7 +14,7 @@ from torch import nn
 import opcarve
 from cases.edge_cases import Fn
 from opcarve.native.emit import sources
-from opcarve.native.toolchain import boards
+from opcarve.native.toolchain import bare_metal as boards
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.targets import TARGETS
 from opcarve.native.verify import replay
@@ -171,8 +171,8 @@ def test_bad_memory_and_bad_values_give_a_status(tmp_path):
     opcarve.build(nn.Embedding(3, 4), (torch.tensor([1]),), out=tmp_path / "net", target="cortex-m4")
     (tmp_path / "main.c").write_text(STATUSES)
     target = TARGETS["cortex-m4"]
-    program = find_toolchain(target).link_for_board(tmp_path / "net", "model", tmp_path / "main.c")
-    assert boards.emulate("qemu-system-arm", target.board, program).returncode == 0
+    program = find_toolchain(target).link_for_emulator(tmp_path / "net", "model", tmp_path / "main.c")
+    assert boards.emulate("qemu-system-arm", target.microcontroller, program).returncode == 0
 
 
 def test_without_the_emulator_the_build_says_that_it_was_not_run(tmp_path, monkeypatch):

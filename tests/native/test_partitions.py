@@ -9,7 +9,7 @@ import torch
 import opcarve
 from cases.edge_cases import Fn
 from opcarve import native
-from opcarve.native import pieces
+from opcarve.native import partitions as pieces
 
 
 def test_the_pieces_of_a_mixed_run_share_one_pool_which_ends_with_them():

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opcarve.common.records.build import Quality
-from opcarve.native.emit.folder import Written
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.precision.outputs import output_kinds
-from opcarve.native.verify.questions import Questions
+from opcarve.native.verify.cases import TestCases
 from opcarve.native.verify.rounded import decomposed, on_stored_numbers, recording_levels
 from opcarve.reference.comparison import Comparator, ComparisonResult, Fault
 from opcarve.reference.eager import ReferenceResult, RunResult
@@ -21,8 +21,8 @@ from opcarve.runtime import Network
 
 @dataclass(frozen=True)
 class NarrowJudge:
-    written: Written
-    questions: Questions
+    written: GeneratedSources
+    questions: TestCases
 
     @property
     def samples(self) -> list[Sample]:

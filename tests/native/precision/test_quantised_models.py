@@ -8,8 +8,8 @@ from torch.ao import quantization
 
 import opcarve
 from native.harness import assert_each_matches_eager, assert_matches_eager, kinds
+from native.precision.test_int8_convolutions import Blocks, pictures
 from native.quantised_layers import pt2e, through
-from native.test_int8_convolutions import Blocks, pictures
 from opcarve.errors import InputError, UnservedError
 from torches import executorch_case
 

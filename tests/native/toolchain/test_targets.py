@@ -178,7 +178,7 @@ def test_every_narrow_format_multiplies_there_by_one_row_and_by_many(tmp_path, m
         for weight in weights:
             weight.format = formats[weight.columns - 65]
 
-    monkeypatch.setattr("opcarve.native.passes.formats.choose_formats", in_turn)
+    monkeypatch.setattr("opcarve.native.arithmetic.choose_formats", in_turn)
     torch.manual_seed(0)
     layers = [nn.Linear(100, 65 + number) for number in range(len(formats))]
     inputs = [[torch.randn(rows, 100)] for rows in (1, 9) for _ in layers]
@@ -213,7 +213,7 @@ def test_the_c_compiles_without_warnings_for_every_target(fleet, tmp_path, targe
         shutil.copy(path, tmp_path / "opcarve")
     model = ["#define _GNU_SOURCE", f'#include "{fleet[0] / "model.h"}"', "#define OC_MODEL(suffix) model_##suffix"]
     # Two headers need the types of a build that generates; a board has its own runtime, and none of the others.
-    names = ["bare.h", "small_convolution.h", "vector_math.h"] if target.board else headers.paths()
+    names = ["bare.h", "small_convolution.h", "vector_math.h"] if target.microcontroller else headers.paths()
     names = [name for name in names if not name.startswith("isa_")]  # microkernels.h includes the target's own.
     included = (f'#include "opcarve/{name}"' for name in names if name not in ("choice.h", "generate.h"))
     (tmp_path / "every.c").write_text("\n".join([*model, *included, ""]))

@@ -16,8 +16,8 @@ from opcarve.native.ir.weights import Weights
 from opcarve.native.kernels.convolution import without_padding
 from opcarve.native.kernels.formats.filters import Int8Filters, own_format
 from opcarve.native.passes.fuse import remove_dead
-from opcarve.native.passes.grids import Grids
-from opcarve.native.passes.tails import Chain, chain_after
+from opcarve.native.passes.int8_epilogues import Chain, chain_after
+from opcarve.native.passes.quantised_tensors import Grids
 
 
 def _image_of(step: Computation) -> Buffer:
@@ -32,7 +32,7 @@ def keep_own_levels(programs: Sequence[Program], weights: Weights) -> None:
         known = scales.get(storage_of(weight.tensor))
         on_grids = all(any(grids.of(_image_of(step)) for _, grids in scaled) for step in weight.readers)
         if known is not None and on_grids and (own := own_format(weight, known)):
-            weight.format, weight.harm, weight.note = own, 0.0, None
+            weight.format, weight.estimated_error, weight.note = own, 0.0, None
 
 
 def _as_image(rows: Buffer) -> Buffer:

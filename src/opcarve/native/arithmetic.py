@@ -25,7 +25,7 @@ class Arithmetic:
     winograd: bool = True
     max_weights: int | None = None
     """In bytes."""
-    most_harm: float = 1.0
+    error_allowance: float = 1.0
     """What int8 convolutions may cost the outputs, in the units of precision/sensitivity.py."""
     has_bfloat16: bool = False
     """Whether a CPU that the build is for may multiply bfloat16 faster than float32."""
@@ -39,7 +39,7 @@ class Arithmetic:
         return tuple(Int8RowsForLoops() if self.small and isinstance(each, Int8Panels) else each for each in offered)
 
     @property
-    def is_narrow(self) -> bool:
+    def is_quantised(self) -> bool:
         return self.precision != "float32" or self.max_weights is not None
 
     @property

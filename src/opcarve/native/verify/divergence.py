@@ -17,7 +17,7 @@ from opcarve.capture.eager.runs import clone_tensors
 from opcarve.common.compare import compare
 from opcarve.common.records.build import Divergence
 from opcarve.errors import InputError
-from opcarve.native.emit.folder import Written
+from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.emit.tables import Row
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
@@ -27,7 +27,7 @@ from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
-from opcarve.native.verify.same_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import SameNumbers
 from opcarve.reference.samples import Sample
 from opcarve.reference.snapshot import save_state
 from opcarve.runtime import Network
@@ -150,7 +150,7 @@ def _divergence(rows: Sequence[Row], problem: str) -> Divergence:
     return Divergence(names, tuple(operators), tuple(sites), problem)
 
 
-def _sources(written: Written, result: Buffer) -> set[Buffer]:
+def _sources(written: GeneratedSources, result: Buffer) -> set[Buffer]:
     """The memory that a result is computed from, in this call or, by way of the state, in an earlier one."""
     found, known = {result.storage}, 0
     while len(found) > known:
@@ -161,12 +161,12 @@ def _sources(written: Written, result: Buffer) -> set[Buffer]:
     return found
 
 
-def _variant_for(written: Written, sample: Sample) -> str:
+def _variant_for(written: GeneratedSources, sample: Sample) -> str:
     return variant_for(sample.entry, sample.inputs, written.entries)
 
 
 def _watch(
-    written: Written,
+    written: GeneratedSources,
     network: Network,
     sample: Sample,
     expected: Mapping[Buffer, Any],
@@ -208,7 +208,7 @@ def _watch(
 
 
 def first_divergence(
-    written: Written, network: Network, history: Sequence[Sample], output: str, rtol: float | None
+    written: GeneratedSources, network: Network, history: Sequence[Sample], output: str, rtol: float | None
 ) -> Divergence | None:
     """`history` ends with the sample on which `output` is wrong. An earlier one may have spoiled the state.
 
