@@ -25,7 +25,7 @@ test: $(VENV)/.installed-dev programs zig-libraries
 TORCHES ?= 2.12.1 2.14.1 2.15.0 2.16.0
 torches: $(VENV)/.installed-dev programs zig-libraries $(TORCHES:%=$(VENV)/torch-%)
 torches: $(if $(filter 2.12.1,$(TORCHES)),$(VENV)/torch-2.12.1/sitecustomize.py)
-	for each in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$each $(PYTEST) $(ARGS) || exit; done
+	for release in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$release $(PYTEST) $(ARGS) || exit; done
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -133,13 +133,13 @@ bench-wasm: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/search_page.py
 
 bench-tools: bytecode
-	for each in scaling run_overhead check_speed census_time help_time; do $(SCRIPT) benchmarks/$$each.py || exit; done
+	for script in scaling run_overhead check_speed census_time help_time; do $(SCRIPT) benchmarks/$$script.py || exit; done
 
 # An editable install has no bytecode, and compiling it would count towards a cold start.
 bytecode: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src
 
-# cmake, g++, qemu, node, npm and chromium, where this machine lacks them.
+# cmake, g++, rustc, qemu, node, npm and chromium, where this machine lacks them.
 programs: $(VENV)/.created
 	$(BIN)/python tests/programs.py
 

@@ -28,6 +28,7 @@ DEBIAN = {
     "cmake": ("cmake", "usr/bin/cmake"),
     "gcc": ("gcc", "usr/bin/gcc"),
     "g++": ("g++", "usr/bin/g++"),
+    "rustc": ("rustc", "usr/bin/rustc"),
     "qemu-x86_64": ("qemu-user", "usr/bin/qemu-x86_64"),
     "qemu-aarch64": ("qemu-user", "usr/bin/qemu-aarch64"),
     "qemu-system-arm": ("qemu-system-arm", "usr/bin/qemu-system-arm"),
@@ -79,7 +80,8 @@ def join_with_system():
 def environment():
     """What an unpacked program needs in order to find its libraries and fonts."""
     patterns = "lib/*-linux-gnu", "usr/lib/*-linux-gnu", "usr/lib/*-linux-gnu/pulseaudio"
-    variables = {"LD_LIBRARY_PATH": os.pathsep.join(str(each) for pattern in patterns for each in ROOT.glob(pattern))}
+    library_folders = [str(folder) for pattern in patterns for folder in ROOT.glob(pattern)]
+    variables = {"LD_LIBRARY_PATH": os.pathsep.join(library_folders)}
     if (ROOT / "etc/fonts/fonts.conf").exists():  # The system has none, and this one names the system's folders.
         fonts = ROOT / "fonts.conf"
         folders = f"<dir>{ROOT}/usr/share/fonts</dir><dir>/usr/share/fonts</dir><cachedir>{ROOT}/font-cache</cachedir>"

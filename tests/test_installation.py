@@ -36,7 +36,7 @@ def test_every_dependency_is_imported():
     imported = {name.lower() for module in modules for name in owners.get(module.partition(".")[0], ())}
     imported.add("expecttest")  # torch's OpInfo imports it without declaring it.
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {re.match(r"[\w-]+", each)[0] for each in declared} <= imported
+    assert {re.match(r"[\w-]+", requirement)[0] for requirement in declared} <= imported
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["build", "--help"]], ids=" ".join)

@@ -68,7 +68,7 @@ def odd_documents(document):
 
 
 def odd_json(document):
-    yield from (json.dumps(each).encode() for each in odd_documents(document))
+    yield from (json.dumps(odd).encode() for odd in odd_documents(document))
     yield from (b'{"format": %s}' % value for value in (b"9" * 5000, b"[" * 100_000))
 
 
@@ -144,7 +144,7 @@ def test_graphs(tmp_path, graph):
         print_ops(result)
         to_json(result)
 
-    assert_read_or_refused(path, (zipped({"net/models/model.json": each}) for each in odd_json(document)), read)
+    assert_read_or_refused(path, (zipped({"net/models/model.json": graph}) for graph in odd_json(document)), read)
 
 
 def test_manifests(tmp_path):
@@ -189,7 +189,7 @@ def test_saved_metrics(tmp_path):
 
 def test_lists(tmp_path):
     path = tmp_path / "list"
-    contents = [yaml.safe_dump(each).encode() for each in odd_documents(yaml.safe_load(PYTORCH_LIST))]
+    contents = [yaml.safe_dump(odd).encode() for odd in odd_documents(yaml.safe_load(PYTORCH_LIST))]
     contents += [b"operators: " + value for value in (b"!!timestamp x", b"!!bool x", b"!!int ''", b"{? [1]: 2}")]
     contents += [*odd_bytes(ONNX_LIST), *odd_bytes(PYTORCH_LIST.encode())][::4]
     assert_read_or_refused(path, contents, lambda: read_list(path))

@@ -21,4 +21,4 @@ def executorch_case(*values):
 
 
 def available(*vendors):
-    return [each for each in vendors if HAS_EXECUTORCH or not each.startswith("executorch")]
+    return [vendor for vendor in vendors if HAS_EXECUTORCH or not vendor.startswith("executorch")]

@@ -63,7 +63,7 @@ def main():
     parser.add_argument("--steps", type=int, default=120)
     options = parser.parse_args()
     sounds, labels = recordings(256, seed=0)
-    model, samples = trained(sounds, labels, options.steps), [(each[None],) for each in sounds[:16]]
+    model, samples = trained(sounds, labels, options.steps), [(sound[None],) for sound in sounds[:16]]
     settings = {"name": "spotter", "target": "cortex-m4", "precision": "int8", "samples": samples}
     build = opcarve.build(model, samples[0], out=options.out / "spotter", **settings)
     print(

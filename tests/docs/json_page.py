@@ -60,7 +60,7 @@ def _type(annotation):
     if dataclasses.is_dataclass(annotation):
         return _link(annotation)
     if origin is typing.Literal:
-        return ", ".join(f"`{each}`" for each in arguments)
+        return ", ".join(f"`{value}`" for value in arguments)
     if origin in (UnionType, typing.Union):
         return " or ".join(map(_type, arguments))
     if origin is tuple:
@@ -85,8 +85,8 @@ def _collect(annotation, records):
     else:
         records.append(annotation)
         inner = _fields(annotation).values()
-    for each in inner:
-        _collect(each, records)
+    for annotation in inner:
+        _collect(annotation, records)
 
 
 def _definition(record):
@@ -96,7 +96,7 @@ def _definition(record):
 def _meanings(record):
     """The docstring under each field, which Python does not keep."""
     statements = [
-        each for owner in filter(dataclasses.is_dataclass, record.__mro__) for each in _definition(owner).body
+        statement for owner in filter(dataclasses.is_dataclass, record.__mro__) for statement in _definition(owner).body
     ]
     return {
         field.target.id: " ".join(below.value.value.split())

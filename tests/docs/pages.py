@@ -1,4 +1,4 @@
-"""The manual's pages and their code blocks. docs/extending.md states the convention."""
+"""The manual's pages and their code blocks. docs/testing.md states the convention."""
 
 import re
 import shlex
@@ -39,7 +39,7 @@ def words(command):
 def opcarve_arguments(command):
     """The arguments, if the line is one `opcarve` command that needs no shell."""
     program, *arguments = words(command)
-    plain = not any(re.match(r"[|&<>;]|2>|.*\$", each) for each in arguments)
+    plain = not any(re.match(r"[|&<>;]|2>|.*\$", argument) for argument in arguments)
     return arguments if Path(program).name == "opcarve" and plain else None
 
 

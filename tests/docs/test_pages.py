@@ -88,4 +88,4 @@ def test_each_message_on_the_page_of_failures_is_one_that_opcarve_has():
     files = [path for suffix in ("py", "h") for path in (ROOT / "src").rglob(f"*.{suffix}")]
     source = re.sub(r'"\s*\n\s*f?"', "", "".join(path.read_text() for path in files))
     quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/failures.md").read_text(), re.MULTILINE)
-    assert len(quoted) > 15 and [each for each in quoted if each not in source] == []
+    assert len(quoted) > 15 and [message for message in quoted if message not in source] == []

@@ -16,7 +16,7 @@ EXAMPLES = {"q15": "native/kernels/formats", "dot": "native/kernels"}
 
 
 def test_the_walk_through_shows_real_output(tmp_path, monkeypatch, capsys):
-    _diagram, script, *listings = blocks(ROOT / "docs/architecture.md")
+    script, *listings = blocks(ROOT / "docs/compiler.md")
     monkeypatch.chdir(tmp_path)
     exec(script.text, {"__name__": "__main__", "opcarve": opcarve, "torch": torch})
     real = {"text": capsys.readouterr().out, "c": Path("out/net/model_kernels.c").read_text()}
