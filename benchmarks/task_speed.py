@@ -14,7 +14,7 @@ from environments import HOME, python_of
 
 import opcarve
 from opcarve.cli.common import working
-from opcarve.common.cache import own_code
+from opcarve.common.cache import source_digest
 from opcarve.render.bench import print_task_bench
 
 MINILM, WHISPER = "hf:sentence-transformers/all-MiniLM-L6-v2", "hf:openai/whisper-base"
@@ -30,9 +30,9 @@ ENVIRONMENTS = {
 def built(model, precision):
     """Without samples, so that it is not calibrated on what it is timed on."""
     folder = HOME / "builds" / f"{model.rpartition('/')[2]}-{precision}"
-    if not (stamp := folder.with_suffix(".code")).exists() or stamp.read_text() != own_code():
+    if not (stamp := folder.with_suffix(".code")).exists() or stamp.read_text() != source_digest():
         opcarve.build(model, task="auto", precision=precision, out=folder)
-        stamp.write_text(own_code())
+        stamp.write_text(source_digest())
     return folder
 
 

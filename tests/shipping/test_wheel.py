@@ -18,7 +18,8 @@ from torch import nn
 
 import opcarve
 from opcarve.native.toolchain.compilers import runnable_cpus
-from opcarve.shipping import cpu_levels, wheel
+from opcarve.shipping import isa_levels as cpu_levels
+from opcarve.shipping import wheel
 from opcarve.shipping.names import checked_name
 from tasks import saved_models
 

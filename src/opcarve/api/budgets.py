@@ -15,7 +15,7 @@ from opcarve.common.records.metrics import (
     KernelCost,
     KernelGrowth,
     MetricsResult,
-    from_document,
+    metrics_from_json,
 )
 from opcarve.errors import InputError, first_line
 from opcarve.operators.oplists.text import json_object, parse_json, read_text
@@ -77,7 +77,7 @@ def result_from(document: Any, path: str) -> MetricsResult:
             f"{path} has format {document.get('format')!r}, which this release does not read; upgrade opcarve"
         )
     try:
-        compilers = {name: from_document(each) for name, each in document["compilers"].items()}
+        compilers = {name: metrics_from_json(each) for name, each in document["compilers"].items()}
         for metrics in compilers.values():
             _check_types(metrics)
         return MetricsResult(KIND, bool(document["ok"]), str(document["model"]), compilers, ())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcarve.common.cache import digest
-from opcarve.common.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult, of_all_entries
+from opcarve.common.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult, merge_entry_results
 from opcarve.errors import InputError
 from opcarve.operators.checking.result_cache import ResultCache, source_key
 from opcarve.operators.checking.settings import DEFAULT_TIMEOUT, Settings
@@ -114,7 +114,7 @@ def check(
 
     if fix is None and len(entries.captured) > 1:
         each = {name: try_all(one, None) for name, one in entries.captured.items()}
-        results |= {target: of_all_entries({name: each[name][target] for name in each}) for target in pending}
+        results |= {target: merge_entry_results({name: each[name][target] for name in each}) for target in pending}
         return CheckResult(_all_ok(results), entries.label, len(entries.calls), in_order(results))
     captured = entries.only("--fix")
     tried, rewrites = (

@@ -29,7 +29,7 @@ from opcarve.common.compare import dtype_name
 from opcarve.common.records.bench import BenchResult, Work
 from opcarve.common.records.build import BuildResult
 from opcarve.common.records.check import WHOLE_MODEL, CheckResult, TargetResult
-from opcarve.common.records.manifest import qualified
+from opcarve.common.records.manifest import qualified_name
 from opcarve.common.records.metrics import CompilerMetrics, KernelCost
 from opcarve.common.records.ops import ModelOperators
 from opcarve.common.records.report import NotBuilt, Report, SourceLine, Timing
@@ -55,7 +55,7 @@ def _source(entries: Entries) -> tuple[SourceLine, ...]:
 
 def _inputs(entries: Entries) -> dict[str, str]:
     return {
-        qualified(entry, name): f"{dtype_name(leaf)}{list(leaf.shape)}"
+        qualified_name(entry, name): f"{dtype_name(leaf)}{list(leaf.shape)}"
         for entry, captured in entries.captured.items()
         for name, leaf in captured.inputs.items()
         if isinstance(leaf, torch.Tensor)

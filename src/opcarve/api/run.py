@@ -55,7 +55,7 @@ def _run_build(
     with load(model, threads, check_weights=check_weights) as network:
         if isinstance(network, TaskNetwork) and not (given or input is not None or name):
             raise nothing_given(network)  # Answers to made-up inputs would pass for answers to the user's.
-        named = [entry for entry in network.entries if entry != manifest.UNNAMED]
+        named = [entry for entry in network.entries if entry != manifest.UNNAMED_ENTRY]
         entry = network.entries[manifest.chosen_entry(os.fspath(model), named, name)]
         if input is not None:
             source, kwargs = os.fspath(input), read_inputs(input, entry.keywords, [port.name for port in entry.inputs])

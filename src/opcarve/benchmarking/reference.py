@@ -13,7 +13,7 @@ from opcarve.capture.graph.signature import user_outputs, weights
 from opcarve.capture.model import Captured
 from opcarve.common.compare import Difference, compare
 from opcarve.common.records.bench import Work
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.reference.eager import EagerReference, ReferenceEntry
 from opcarve.reference.samples import EXAMPLES, Sample
 
@@ -22,7 +22,7 @@ _LOOKUPS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten
 
 def _answer(captured: Captured, eager: torch.nn.Module) -> list[Any]:
     names = [str(place) for place in range(len(user_outputs(captured.program)))]
-    oracle = EagerReference({UNNAMED: ReferenceEntry(program=captured.program, eager=eager, outputs=names)})
+    oracle = EagerReference({UNNAMED_ENTRY: ReferenceEntry(program=captured.program, eager=eager, outputs=names)})
     (answer,), _ = oracle.answers([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
     return list(answer.values.values())
 

@@ -15,7 +15,7 @@ from opcarve.capture.eager.layouts import axis_order, inverse, is_strided
 from opcarve.capture.fingerprint import model_key
 from opcarve.capture.graph.calls import Call
 from opcarve.capture.model import Captured, capture
-from opcarve.common.cache import digest, own_code, versions
+from opcarve.common.cache import digest, source_digest, versions
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import set_size_guards, symbols_of
 from opcarve.common.torch_private.symbolic_sizes import example_size
@@ -130,4 +130,4 @@ class Partition:
         """A key for the cache. There is none with a custom operator, whose definition the graph does not hold."""
         if any(not call.op.startswith(("aten::", "prims::", "python::", "higher_order::")) for call in self.calls):
             return None
-        return digest(model_key(self.captured), own_code(), versions("torch"), compiler)
+        return digest(model_key(self.captured), source_digest(), versions("torch"), compiler)

@@ -15,7 +15,7 @@ from opcarve.capture.model import Captured, Model, capture_found, resolve_model
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes, sizes_for_entry
 from opcarve.capture.sources.saved_buffers import reunite
 from opcarve.capture.state.tracking import changes_python_objects
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def export_with_shared_state(entries: dict[str, Captured]) -> dict[str, Captured
 def _reviewed(entries: Entries, to_run: bool) -> Entries:
     for name, each in entries.captured.items():
         if each.problem:
-            problem = each.problem if name == UNNAMED else f"in the entry {name}, {each.problem}"
+            problem = each.problem if name == UNNAMED_ENTRY else f"in the entry {name}, {each.problem}"
             if to_run:
                 raise InputError(problem)
             log.warning("%s", problem)
@@ -89,12 +89,12 @@ def capture_entries(
     if isinstance(model, Entries):
         return model
     if isinstance(model, Captured):
-        return Entries(model.label, {UNNAMED: model})
+        return Entries(model.label, {UNNAMED_ENTRY: model})
     sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
     found = resolve_model(model, sizes)
     if entry is not None or not found.entries:
         captured = capture_found(found, args, kwargs, sizes, ranges, entry, may_specialise=may_specialise)
-        return _reviewed(Entries(captured.label, {UNNAMED: captured}), to_run)
+        return _reviewed(Entries(captured.label, {UNNAMED_ENTRY: captured}), to_run)
     check_names(found.entries)
     if len(found.entries) > 1 and (args is not None or kwargs is not None):
         raise InputError(f"{found.label} has several entries, each with its own example inputs; give none beside it")

@@ -5,7 +5,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from opcarve.common.records.verdicts import Site, is_torchs
+from opcarve.common.records.verdicts import Site, is_torch_file
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _QUOTED = re.compile(rf"{_FRAME.pattern}.*\n    (?!\s*File \")(.+)", re.MULTILINE)
@@ -19,7 +19,7 @@ def is_model_code(file: str) -> bool:
     if file.startswith(_OWN):
         return PurePath(file).name == "demo.py"
     is_standard = file.startswith(_STANDARD) and "-packages" not in file
-    return not (is_standard or is_torchs(file) or file.startswith(_FILELESS))
+    return not (is_standard or is_torch_file(file) or file.startswith(_FILELESS))
 
 
 def is_installed(file: str) -> bool:

@@ -50,7 +50,7 @@ def versions(*distributions: str) -> tuple[str, ...]:
 
 
 @cache
-def own_code() -> str:
+def source_digest() -> str:
     """A key for opcarve's source, which changes more often than its version does in a checkout."""
     hashed = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -118,7 +118,7 @@ class Cache:
                 yield Entry(path, _size(path), path.stat().st_mtime)
 
     @contextmanager
-    def workplace(self) -> Iterator[Path]:
+    def work_folder(self) -> Iterator[Path]:
         """An empty folder beside the entries, which is gone afterwards. After a kill, the next one made clears it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._remove_abandoned()

@@ -108,7 +108,7 @@ def open_cached(key: str | None, fill: Callable[[Path], None], load: Callable[[P
     with ExitStack() as stack:
         place = None
         try:
-            place = stack.enter_context(cache.workplace())
+            place = stack.enter_context(cache.work_folder())
             return _open_in(place, cache, key, fill, load)
         except Exception:  # A compiler or an exporter reports a full disk in its own way.
             if place is not None and _has_room(place):

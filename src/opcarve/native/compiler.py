@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from opcarve.capture.model import Captured
 from opcarve.capture.sources.model_paths import remember_model
 from opcarve.common.records.build import BuildResult, Cause, Verification
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.common.records.redaction import model_name
 from opcarve.common.records.task import TaskVerification
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
@@ -224,7 +224,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         target=target.name,
         library=target.library(name),
         weights=describe_weights(written.weights),
-        entries=tuple(entry for entry in written.signatures if entry != UNNAMED),
+        entries=tuple(entry for entry in written.signatures if entry != UNNAMED_ENTRY),
         variants=len(entries) - len(written.signatures),
         holes=written.holes,
         memory_bytes=written.memory_bytes,

@@ -19,7 +19,7 @@ from opcarve.capture.partition import Partition
 from opcarve.common.cache import digest
 from opcarve.common.folder_cache import open_cached
 from opcarve.common.records import manifest
-from opcarve.common.records.metrics import CompilerMetrics, from_document
+from opcarve.common.records.metrics import CompilerMetrics, metrics_from_json
 from opcarve.common.records.profile import Span
 from opcarve.common.records.verdicts import Site
 from opcarve.common.torch_private.graphs import pytree
@@ -118,7 +118,7 @@ def prepare(piece: Partition, threads: int) -> "NativeRunner":
         raise Declined(f"its piece has no native form: {first_line(error)}") from error
 
     def fill(folder: Path) -> None:
-        write_library({manifest.UNNAMED: _lowered(piece)}, folder, toolchain, cpu)
+        write_library({manifest.UNNAMED_ENTRY: _lowered(piece)}, folder, toolchain, cpu)
 
     network = open_cached(key, fill, lambda folder: _load_on_shared_threads(folder, threads))
     return NativeRunner(network, piece.outputs)
@@ -131,7 +131,7 @@ class NativeRunner:
 
     def __init__(self, network: Network, outputs: Sequence[Any]) -> None:
         self._network = network
-        self.metrics = from_document(network.manifest["metrics"])
+        self.metrics = metrics_from_json(network.manifest["metrics"])
         leaves = [leaf for _, tree in network.manifest["parameters"] for leaf in trees.leaves(tree)]
         self._inputs = [(place, name) for place, (kind, name) in enumerate(leaves) if kind in ("tensor", "size")]
         dtypes = [getattr(getattr(node, "meta", {}).get("val"), "dtype", None) for node in outputs]

@@ -15,7 +15,7 @@ from opcarve.capture.eager.runs import clone_tensors, perturbed
 from opcarve.capture.graph.recording import is_uninitialised
 from opcarve.capture.graph.signature import changed_placeholders, state_of, user_inputs, user_outputs
 from opcarve.common.compare import RTOL, compare, dtype_name
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.reference.comparison import Comparator
 from opcarve.reference.eager import EagerReference, ReferenceEntry, ReferenceResult
@@ -43,7 +43,7 @@ class SampledProgram:
         names = [
             str(place) if isinstance(node, Node) else None for place, node in enumerate(user_outputs(self.program))
         ]
-        return EagerReference({UNNAMED: ReferenceEntry(program=self.program, eager=eager, outputs=names)})
+        return EagerReference({UNNAMED_ENTRY: ReferenceEntry(program=self.program, eager=eager, outputs=names)})
 
     def _answers(self, eager: torch.nn.Module, sample: int) -> list[ReferenceResult]:
         """The answer to one sample from the model's first state, or none if eager refuses that made-up size."""
@@ -122,9 +122,9 @@ class SampledProgram:
             for leaves in (self.samples[0], *others, self.samples[0])
         ]
         written = [str(place) for place in self.written_inputs]
-        subject = self._oracle(self.reference).entries[UNNAMED]
+        subject = self._oracle(self.reference).entries[UNNAMED_ENTRY]
         outputs = [name and f"output {name}" for name in subject.outputs]
-        answers, _ = EagerReference({UNNAMED: replace(subject, outputs=outputs, written=written)}).answers(calls)
+        answers, _ = EagerReference({UNNAMED_ENTRY: replace(subject, outputs=outputs, written=written)}).answers(calls)
         run = start()
         for number, answer in enumerate(answers, 1):
             leaves = clone_tensors(list(answer.sample.inputs.values()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Literal, TypeVar
 
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.errors import InputError
 
 Inputs = dict[str, Any]
@@ -20,14 +20,14 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample:
-    entry: str = UNNAMED
+    entry: str = UNNAMED_ENTRY
     inputs: Inputs
     origin: Literal["example", "given", "invented"]
     label: str
     """What messages call it."""
 
     def __str__(self) -> str:
-        return self.label if self.entry == UNNAMED else f"{self.label} of the entry {self.entry}"
+        return self.label if self.entry == UNNAMED_ENTRY else f"{self.label} of the entry {self.entry}"
 
 
 def too_many_samples(source: str) -> InputError:

@@ -17,7 +17,7 @@ from opcarve.capture.sources.devices import on_cpu
 from opcarve.common.compare import as_array
 from opcarve.common.files import user_path
 from opcarve.common.records import manifest
-from opcarve.common.records.manifest import UNNAMED, qualified
+from opcarve.common.records.manifest import UNNAMED_ENTRY, qualified_name
 from opcarve.errors import InputError
 from opcarve.reference import media
 from opcarve.reference.samples import MAX_SAMPLES, Inputs, Sample, round_robin, too_many_samples
@@ -101,7 +101,7 @@ def _from_files(files: list[Path], entry: str, captured: Captured) -> list[_Raw]
 
 
 def _of_entry(entry: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name.removeprefix(qualified(entry, "")): value for name, value in inputs.items()}
+    return {name.removeprefix(qualified_name(entry, "")): value for name, value in inputs.items()}
 
 
 def _from_item(label: str, item: Any, captured: Captured) -> _Raw:
@@ -229,13 +229,13 @@ def load_samples(source: Samples, entries: Mapping[str, Captured]) -> list[Sampl
     """The samples in the order in which they are to run. Raises InputError, naming the sample, if one does not fit."""
     if isinstance(source, str | os.PathLike):
         path = user_path(source)
-        if folders := {entry: path / entry for entry in entries if entry != UNNAMED and (path / entry).is_dir()}:
+        if folders := {entry: path / entry for entry in entries if entry != UNNAMED_ENTRY and (path / entry).is_dir()}:
             if strays := _outside(path, folders.values()):
                 raise _unnamed(strays[0], entries)
             source = folders
         elif len(entries) > 1:
             return _by_array_names(path, entries)
-    if isinstance(source, Mapping) and UNNAMED not in entries:
+    if isinstance(source, Mapping) and UNNAMED_ENTRY not in entries:
         if not source or source.keys() - entries.keys():
             raise _unnamed(f"the samples under {list(source.keys() - entries.keys())}", entries)
         return round_robin(_for_entry(source[entry], entry, entries[entry]) for entry in entries if entry in source)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from opcarve.common.records.build import BuildRefusal, BuildResult, Quality, Verification
-from opcarve.common.records.manifest import qualified
+from opcarve.common.records.manifest import qualified_name
 from opcarve.common.records.task import TaskVerification
 from opcarve.render.terminal import byte_size, console, printable, table
 from opcarve.render.weights import format_rows
@@ -16,7 +16,7 @@ def _quality_line(quality: Quality) -> str:
     figures = [f"cosine {quality.cosine:.5f}"]
     if quality.top1_agreement is not None:
         figures += [f"top-1 agrees on {quality.top1_agreement:.1%}", f"KL divergence {quality.kl_divergence:.2g}"]
-    return f"{qualified(quality.entry, quality.output)}: {', '.join(figures)}, on {quality.samples} sets of inputs"
+    return f"{qualified_name(quality.entry, quality.output)}: {', '.join(figures)}, on {quality.samples} sets of inputs"
 
 
 def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tuple[str, str]]:
@@ -39,7 +39,7 @@ def _verification_rows(verification: Verification, fleet: bool) -> Iterator[tupl
     for each in verification.rounding:
         yield (
             "rounding",
-            f"{qualified(each.entry, each.output)} is outside the tolerance, and right: its largest error against "
+            f"{qualified_name(each.entry, each.output)} is outside the tolerance, and right: its largest error against "
             f"float64 is {each.float64_error:.2g}, eager's is {each.eager_float64_error:.2g}, and up to {each.factor} "
             "times eager's is allowed",
         )

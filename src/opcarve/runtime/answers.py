@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.common.records.manifest import qualified
+from opcarve.common.records.manifest import qualified_name
 from opcarve.errors import InputError
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.network import Network
@@ -117,4 +117,4 @@ def answer_problems(network: Network, calls: Sequence[StoredCall]) -> Iterator[s
         results = inputs | network.entries[call.entry].run(inputs)
         for name, stored in call.outputs.items():
             if difference := _difference(results[name], stored):
-                yield f"{qualified(call.entry, name)} is wrong on stored call {number}: {difference}"
+                yield f"{qualified_name(call.entry, name)} is wrong on stored call {number}: {difference}"

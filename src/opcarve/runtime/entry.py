@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.common.records.manifest import FROM_DATA, UNNAMED, DynamicAxis, Port, qualified
+from opcarve.common.records.manifest import FROM_DATA, UNNAMED_ENTRY, DynamicAxis, TensorSpec, qualified_name
 from opcarve.errors import InputError
 from opcarve.runtime import trees
 from opcarve.runtime.arrays import Array, address, readable, require_writable, write_back
 from opcarve.runtime.context import Context
 
 
-def _ports(listed: Any) -> tuple[Port, ...]:
-    return tuple(Port(**{**port, "shape": tuple(port["shape"])}) for port in listed)
+def _ports(listed: Any) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(**{**port, "shape": tuple(port["shape"])}) for port in listed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Entry:
         """The outputs that the context holds, since their size is known only after a run."""
         self._buffers = (ctypes.c_void_p * (len(self.inputs) + len(self.outputs) + 1))()
         # The libraries of the first release have run_buffers alone.
-        self._invocation = ("run_buffers",) if name == UNNAMED else ("run_entry", name.encode())
+        self._invocation = ("run_buffers",) if name == UNNAMED_ENTRY else ("run_entry", name.encode())
         self._layout = self._lay_out({slot: axis.example for slot, axis in self._leading_axes.items()})
 
     @property
@@ -113,11 +113,11 @@ class Entry:
             write_back(inputs.get(name), arrays[name])
         return outputs
 
-    def shape_of(self, port: Port) -> tuple[int, ...]:
+    def shape_of(self, port: TensorSpec) -> tuple[int, ...]:
         """An input's shape at the present sizes."""
         return self._shape_at(port, self.sizes)
 
-    def _shape_at(self, port: Port, sizes: Mapping[int, int]) -> tuple[int, ...]:
+    def _shape_at(self, port: TensorSpec, sizes: Mapping[int, int]) -> tuple[int, ...]:
         return tuple(
             self.axes[size].length_at(sizes[self.axes[size].slot]) if isinstance(size, str) else size or 0
             for size in port.shape
@@ -180,7 +180,7 @@ class Entry:
     def _lay_out(self, lengths: Mapping[int, int]) -> _Layout:
         """Give the library the length of each slot's leading axis, and ask it for the outputs' shapes."""
         size_arguments = [
-            (qualified(self.name, self._leading_axes[slot].name).encode(), min(length, 2**62))
+            (qualified_name(self.name, self._leading_axes[slot].name).encode(), min(length, 2**62))
             for slot, length in lengths.items()
         ]
         self._set_sizes(size_arguments)
@@ -196,19 +196,19 @@ class Entry:
             ],
         )
 
-    def _shape_from(self, function: str, port: Port, *more: Any) -> tuple[int, ...]:
+    def _shape_from(self, function: str, port: TensorSpec, *more: Any) -> tuple[int, ...]:
         shape, rank = (ctypes.c_int64 * len(port.shape))(), ctypes.c_int()
-        self._context.call(function, qualified(self.name, port.name).encode(), *more, shape, ctypes.byref(rank))
+        self._context.call(function, qualified_name(self.name, port.name).encode(), *more, shape, ctypes.byref(rank))
         return tuple(max(size, 0) for size in shape[: rank.value])
 
-    def _fetch(self, port: Port) -> Array:
+    def _fetch(self, port: TensorSpec) -> Array:
         data = ctypes.c_void_p()
         array = np.empty(self._shape_from("output", port, ctypes.byref(data)), port.dtype)
         ctypes.memmove(address(array), data, array.nbytes)
         return array
 
 
-def _dynamic_lengths(port: Port, shape: tuple[int, ...]) -> dict[str, int]:
+def _dynamic_lengths(port: TensorSpec, shape: tuple[int, ...]) -> dict[str, int]:
     """The lengths of an input's dynamic axes, once its fixed ones are known to be right."""
     pairs = list(zip(port.shape, shape, strict=False))
     if len(shape) != len(port.shape) or any(size != length for size, length in pairs if isinstance(size, int)):

@@ -52,7 +52,7 @@ _loaded: dict[bytes, ctypes.CDLL] = {}
 """By the hash of the file. None is ever unloaded, since its threads may be serving another's contexts."""
 
 
-def library_length(file: IO[bytes]) -> int | None:
+def expected_elf_size(file: IO[bytes]) -> int | None:
     """How long an ELF file should be, since the loader maps a short one and dies on the first missing page."""
     header = file.read(64)
     if len(header) < 64 or not header.startswith(b"\x7fELF"):
@@ -94,7 +94,7 @@ def open_library(folder: Path, name: str) -> dict[str, Callable[..., Any]]:
     path = folder.absolute() / f"lib{name}.so"
     try:
         code = path.read_bytes()
-        if (library_length(io.BytesIO(code)) or 0) > len(code):
+        if (expected_elf_size(io.BytesIO(code)) or 0) > len(code):
             raise damaged(folder, f"{path.name} is truncated")
         key = hashlib.sha256(code).digest()
         library = _loaded[key] = _loaded.get(key) or _load(path, code)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from opcarve.common.files import user_path
-from opcarve.common.records.manifest import X86_LEVELS, DynamicAxis, Port, interface_digest, signatures_of
+from opcarve.common.records.manifest import X86_LEVELS, DynamicAxis, TensorSpec, interface_digest, signatures_of
 from opcarve.common.records.task import TASKS
 from opcarve.errors import InputError, first_line
 from opcarve.runtime.arrays import Array
@@ -93,7 +93,7 @@ class Network:
         """Outputs by name in the tuples, lists and dicts that the model returns."""
         return self._only_entry().structure(outputs)
 
-    def shape_of(self, port: Port) -> tuple[int, ...]:
+    def shape_of(self, port: TensorSpec) -> tuple[int, ...]:
         """An input's shape at the present sizes."""
         return self._only_entry().shape_of(port)
 
@@ -104,11 +104,11 @@ class Network:
         return names.get(self._context.level, str(self.manifest.get("cpu")))
 
     @property
-    def inputs(self) -> tuple[Port, ...]:
+    def inputs(self) -> tuple[TensorSpec, ...]:
         return self._only_entry().inputs
 
     @property
-    def outputs(self) -> tuple[Port, ...]:
+    def outputs(self) -> tuple[TensorSpec, ...]:
         return self._only_entry().outputs
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opcarve.common.records.manifest import Port
+from opcarve.common.records.manifest import TensorSpec
 from opcarve.runtime.arrays import Array
 
 FLOAT_STEPS = 1 << 20
@@ -37,7 +37,7 @@ class SeededInput:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Style:
+class InputStyle:
     """A kind of seeded values. Floats always lie above 0 and up to 1, where most functions are defined."""
 
     integers: tuple[int, int]
@@ -46,16 +46,18 @@ class Style:
     """Whether square matrices are made invertible and positive definite."""
 
 
-STYLES = (
-    Style(integers=(0, 1)),
-    Style(integers=(1, 1)),
-    Style(integers=(0, 0)),
-    Style(integers=(0, 0), dominant_diagonal=True),
+INPUT_STYLES = (
+    InputStyle(integers=(0, 1)),
+    InputStyle(integers=(1, 1)),
+    InputStyle(integers=(0, 0)),
+    InputStyle(integers=(0, 0), dominant_diagonal=True),
 )
 """In the order in which they are offered to a model."""
 
 
-def _seeded_input(port: Port, shape: tuple[int, ...], seed: int, style: Style, float_steps: int) -> SeededInput:
+def _seeded_input(
+    port: TensorSpec, shape: tuple[int, ...], seed: int, style: InputStyle, float_steps: int
+) -> SeededInput:
     if port.default is not None:
         return SeededInput(dtype=port.dtype, shape=shape, low=port.default, high=port.default)
     if np.dtype(port.dtype).kind not in "fc":
@@ -68,7 +70,11 @@ def _seeded_input(port: Port, shape: tuple[int, ...], seed: int, style: Style, f
 
 
 def seeded_inputs(
-    ports: Sequence[Port], lengths: Mapping[str, int], style: Style, first_seed: int = 0, halves: Sequence[str] = ()
+    ports: Sequence[TensorSpec],
+    lengths: Mapping[str, int],
+    style: InputStyle,
+    first_seed: int = 0,
+    halves: Sequence[str] = (),
 ) -> dict[str, SeededInput]:
     """An entry's inputs at the `lengths` of its dynamic axes. `halves` names those that the model takes in 16 bits."""
     inputs = {

@@ -54,7 +54,7 @@ class Contents:
     def summary(self) -> str:
         return f"A model {f'to {self.task} with, ' if self.task else ''}compiled and verified by opcarve"
 
-    def needed_to_run(self) -> list[str]:
+    def runtime_files(self) -> list[str]:
         """The build's files, less its sources and what only `opcarve verify` reads."""
         others = "CMakeLists.txt", f"{self.prefix}_run", "package.json", answers.FILE, checksums.FILE, manifest.FILE
         return [name for name in self.manifest["files"] if not name.endswith(_FOR_C) and name not in others]

@@ -79,7 +79,7 @@ def write_npm(contents: Contents, out: Path) -> Packaged:
     settings = task_settings(contents) if contents.task else {}
     texts = dict(task_files(contents, settings)) if contents.task else {}
     dependencies = (TOKENIZERS if contents.task else {}) | (JINJA if settings.get("chat") else {})
-    copied = {name: name for name in contents.needed_to_run() if name != task_file.FILE}
+    copied = {name: name for name in contents.runtime_files() if name != task_file.FILE}
     if not contents.manifest.get("checks_weights"):
         module, unchecked = f"{contents.prefix}.js", f"{contents.prefix}.unchecked.js"
         copied[unchecked] = copied.pop(module)

@@ -20,8 +20,8 @@ from opcarve.common.records.redaction import redacted
 from opcarve.common.records.task import TASKS
 from opcarve.errors import InputError
 from opcarve.shipping.contents import Contents, Packaged, render
-from opcarve.shipping.cpu_levels import lacks_levels, with_lower_levels
 from opcarve.shipping.glibc import oldest_glibc
+from opcarve.shipping.isa_levels import lacks_levels, with_lower_levels
 from opcarve.shipping.names import module_name
 
 _SOURCE = Path(opcarve.__file__).parent
@@ -97,7 +97,7 @@ def _method(name: str, signature: Any) -> dict[str, str]:
 
 def _texts(contents: Contents, package: str, tag: str, needed: list[str]) -> Iterator[tuple[str, str]]:
     signatures = manifest.signatures_of(contents.manifest)
-    methods = [_method(name, each) for name, each in signatures.items() if name != manifest.UNNAMED]
+    methods = [_method(name, each) for name, each in signatures.items() if name != manifest.UNNAMED_ENTRY]
     methods += [_method("__call__", each) for each in signatures.values() if len(signatures) == 1]
     values = {"contents": contents, "package": package, "task_class": _CLASSES.get(contents.task or "")}
     yield f"{package}/__init__.py", render("package.py", methods=methods, **values)
@@ -143,7 +143,7 @@ def _write_archive(contents: Contents, out: Path) -> Packaged:
     path, record = out / f"{package}-{contents.version}-py3-none-{tag}.whl", io.StringIO()
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         rows = csv.writer(record, lineterminator="\n")
-        for name in contents.needed_to_run():
+        for name in contents.runtime_files():
             with (contents.folder / name).open("rb") as file:
                 rows.writerow(_add(archive, f"{package}/build/{name}", file))
         for name, text in _texts(contents, package, tag, needed):

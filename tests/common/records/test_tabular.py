@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 from opcarve.common.records.check import CheckResult, TargetResult
 from opcarve.common.records.ops import ModelOperators, OperatorUse
 from opcarve.common.records.run import OutputSummary, RunResult
-from opcarve.common.records.tabular import MOST_ROWS
+from opcarve.common.records.tabular import MAX_ROWS
 from opcarve.common.records.verdicts import Gap, Site, Verdict
 
 
@@ -32,10 +32,10 @@ def test_each_target_is_a_column_and_a_long_table_is_cut():
     support = {"onnx": Verdict("supported"), "native": Verdict("unsupported", reason="no kernel")}
     uses = tuple(OperatorUse(f"op{number}", 1, (), (), support) for number in range(1000))
     rows = tables(ModelOperators("net", False, 1000, tuple(support), uses))[
-        f"operators (the first {MOST_ROWS} of 1,000)"
+        f"operators (the first {MAX_ROWS} of 1,000)"
     ]
     assert rows[:2] == [["op", "count", "onnx", "native"], ["op0", "1", "supported", "unsupported: no kernel"]]
-    assert len(rows) == 1 + MOST_ROWS
+    assert len(rows) == 1 + MAX_ROWS
 
 
 def test_a_run_shows_its_summary_and_not_its_arrays():

@@ -24,7 +24,7 @@ class TargetResult:
     """Why it was skipped."""
 
 
-def of_all_entries(results: Mapping[str, TargetResult]) -> TargetResult:
+def merge_entry_results(results: Mapping[str, TargetResult]) -> TargetResult:
     """One target's results for the entries of a model, as one: the worst verdict, on the weakest evidence."""
     verdicts, evidence = [each.ok for each in results.values()], {each.evidence for each in results.values()}
     # A gap of one call is found by its lines, and one of a whole graph needs the entry's name.

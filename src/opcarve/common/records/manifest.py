@@ -17,7 +17,7 @@ SOMETIMES = "sometimes"
 """An axis that the output has only at some sizes, as after `squeeze()`."""
 FILE = "manifest.json"
 KIND = "opcarve-build"
-UNNAMED = "run"
+UNNAMED_ENTRY = "run"
 """The entry of a model that was given alone. No other entry may have this name."""
 X86_LEVELS = {"x86-64-v2": 2, "x86-64-v3": 3, "x86-64-v4": 4}
 """As `cpu` names them, with the numbers that the C API has for them."""
@@ -29,7 +29,7 @@ Tree = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     name: str
     dtype: str
     shape: tuple[int | str | None, ...]
@@ -62,9 +62,9 @@ Signatures = Mapping[str, Mapping[str, Any]]
 """How each entry is called, as JSON has it."""
 
 
-def qualified(entry: str, name: str) -> str:
+def qualified_name(entry: str, name: str) -> str:
     """An entry's input, output or axis as the whole build knows it: `encode.x:1`."""
-    return name if entry == UNNAMED else f"{entry}.{name}"
+    return name if entry == UNNAMED_ENTRY else f"{entry}.{name}"
 
 
 def chosen_entry(label: str, entries: Collection[str], entry: str | None) -> str:
@@ -76,15 +76,15 @@ def chosen_entry(label: str, entries: Collection[str], entry: str | None) -> str
         raise InputError(
             f"{label} has no entry {entry!r}; " + (f"choose from {names}" if names else "leave out --entry")
         )
-    return next(iter(entries), UNNAMED) if entry is None else entry
+    return next(iter(entries), UNNAMED_ENTRY) if entry is None else entry
 
 
 def signature_fields(signatures: Signatures) -> dict[str, Any]:
     """The fields of a manifest that say how the build is called. An only entry's also stand at the top."""
     only = next(iter(signatures.values())) if len(signatures) == 1 else {}
     sizes = [size for fields in signatures.values() for port in fields["outputs"] for size in port["shape"]]
-    version = 3 if FROM_DATA in sizes or SOMETIMES in sizes else 1 if UNNAMED in signatures else 2
-    return {"format": version, **only, **({} if UNNAMED in signatures else {"entries": signatures})}
+    version = 3 if FROM_DATA in sizes or SOMETIMES in sizes else 1 if UNNAMED_ENTRY in signatures else 2
+    return {"format": version, **only, **({} if UNNAMED_ENTRY in signatures else {"entries": signatures})}
 
 
 def unaccepted_holes(document: Mapping[str, Any]) -> str | None:
@@ -95,12 +95,12 @@ def unaccepted_holes(document: Mapping[str, Any]) -> str | None:
 
 
 def signatures_of(document: Mapping[str, Any]) -> Signatures:
-    entries = document["entries"] if "entries" in document or document["format"] == 2 else {UNNAMED: document}
+    entries = document["entries"] if "entries" in document or document["format"] == 2 else {UNNAMED_ENTRY: document}
     return {name: {key: fields[key] for key in _SIGNATURE} for name, fields in entries.items()}
 
 
 def interface_digest(signatures: Signatures) -> str:
     """A checksum of how a build is called. The library holds it too, so a wrong manifest cannot overrun a buffer."""
     interfaces = {name: [fields[key] for key in _SIGNATURE] for name, fields in signatures.items()}
-    summed = interfaces[UNNAMED] if list(interfaces) == [UNNAMED] else interfaces
+    summed = interfaces[UNNAMED_ENTRY] if list(interfaces) == [UNNAMED_ENTRY] else interfaces
     return f"{zlib.crc32(json.dumps(summed, sort_keys=True).encode()):08x}"

@@ -92,7 +92,7 @@ def _kernel_from(document: dict[str, Any]) -> KernelCost:
     return KernelCost(**known)
 
 
-def from_document(document: dict[str, Any]) -> CompilerMetrics:
+def metrics_from_json(document: dict[str, Any]) -> CompilerMetrics:
     kernels = map(_kernel_from, document["kernels"])
     shared = dict(document.get("shared_code", {}))
     names = [each.name for each in fields(WeightInfo)]

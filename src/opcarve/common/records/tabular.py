@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opcarve.common.records.verdicts import Site, Verdict
 
-MOST_ROWS = 200
+MAX_ROWS = 200
 _MOST_ITEMS = 6
 _ROWS_LEFT_OPEN = 25
 
@@ -69,7 +69,7 @@ def _tables(value: Any, caption: str, prefix: str) -> Iterator[_Table]:
     else:
         # A table for every small mapping of every entry would bury the list, so those stay in their rows.
         yield _listing(caption, [_cells(each, _holds_records) for each in value])
-        for each in value[:MOST_ROWS]:
+        for each in value[:MAX_ROWS]:
             yield from _parts(each, f"{next(iter(_fields(each).values()))}: ", _holds_records)
 
 
@@ -113,8 +113,8 @@ def _cell(tag: str, value: Any) -> str:
 
 def _html(table: _Table) -> str:
     head = f"<thead><tr>{''.join(_cell('th', name) for name in table.header)}</tr></thead>" if table.header else ""
-    body = "".join(f"<tr>{''.join(_cell('td', each) for each in row)}</tr>" for row in table.rows[:MOST_ROWS])
+    body = "".join(f"<tr>{''.join(_cell('td', each) for each in row)}</tr>" for row in table.rows[:MAX_ROWS])
     count = len(table.rows)
-    caption = escape(table.caption) + (f" (the first {MOST_ROWS} of {count:,})" if count > MOST_ROWS else "")
+    caption = escape(table.caption) + (f" (the first {MAX_ROWS} of {count:,})" if count > MAX_ROWS else "")
     state = ' open=""' if count <= _ROWS_LEFT_OPEN else ""
     return f"<details{state}><summary><b>{caption}</b></summary><table>{head}<tbody>{body}</tbody></table></details>"

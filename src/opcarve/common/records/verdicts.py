@@ -21,7 +21,7 @@ def _torchs_folders() -> tuple[str, ...]:
     return tuple(f"{folder}{os.sep}" for folder in (found and found.submodule_search_locations) or ())
 
 
-def is_torchs(file: str) -> bool:
+def is_torch_file(file: str) -> bool:
     """Of this torch wherever it lies, or of that on the machine that saved a `.pt2`."""
     return bool(_TORCH_IN_ANY_ENVIRONMENT.search(file)) or file.startswith(_torchs_folders())
 
@@ -37,7 +37,7 @@ class Site:
     def __str__(self) -> str:
         if not self.file:
             return "(no source line)"
-        whose = " (in torch)" if is_torchs(self.file) else ""
+        whose = " (in torch)" if is_torch_file(self.file) else ""
         return f"{PurePath(self.file).name}:{self.line}{whose}"
 
 

@@ -61,7 +61,7 @@ class GeneratedSources:
     @property
     def holes(self) -> tuple[str, ...]:
         return tuple(
-            hole if entry == manifest.UNNAMED else f"{entry}: {hole}"
+            hole if entry == manifest.UNNAMED_ENTRY else f"{entry}: {hole}"
             for entry, lowered in self.entries.items()
             for hole in lowered.holes
         )

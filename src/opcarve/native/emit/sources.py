@@ -11,7 +11,7 @@ import jinja2
 import torch
 
 from opcarve.capture.eager.model import unique
-from opcarve.common.records.manifest import FROM_DATA, UNNAMED, interface_digest, qualified
+from opcarve.common.records.manifest import FROM_DATA, UNNAMED_ENTRY, interface_digest, qualified_name
 from opcarve.native import headers
 from opcarve.native.emit import footprint, tables, text
 from opcarve.native.emit.body import VALUE_MARK
@@ -91,7 +91,7 @@ def _entry_tables(layouts: Mapping[str, Layout], program: Tables, faults: list[s
         late = {buffer: number for number, slot in enumerate(arena.late) for buffer in slot}
         entries.append(
             {
-                "name": "" if layout.entry == UNNAMED else layout.entry,
+                "name": "" if layout.entry == UNNAMED_ENTRY else layout.entry,
                 "public": layout.entry == key,
                 "steps": program.spans[key],
                 "first_size": first_sizes[layout.entry],
@@ -167,8 +167,8 @@ def _entry_interface(entry: str, signature: Signature, *, only: bool) -> dict[st
     writable = [port.mutated or number >= len(signature.inputs) for number, port in enumerate(ports)]
     return {
         "name": entry,
-        "prefix": qualified(entry, ""),
-        "functions": list(dict.fromkeys([entry, UNNAMED])) if only else [entry],
+        "prefix": qualified_name(entry, ""),
+        "functions": list(dict.fromkeys([entry, UNNAMED_ENTRY])) if only else [entry],
         "ports": ports,
         "input_count": len(signature.inputs),
         "owned": [number >= len(signature.inputs) and FROM_DATA in port.shape for number, port in enumerate(ports)],
@@ -184,7 +184,7 @@ def _entry_interface(entry: str, signature: Signature, *, only: bool) -> dict[st
 def _element_counts(entries: list[dict[str, Any]]) -> dict[str, str]:
     """For each buffer of fixed size, the middle of its macro's name, and the product of its sizes."""
     counts = [
-        (parameter if function == UNNAMED else f"{function}_{parameter}", " * ".join(map(str, port.shape)) or "1")
+        (parameter if function == UNNAMED_ENTRY else f"{function}_{parameter}", " * ".join(map(str, port.shape)) or "1")
         for entry in entries
         for function in entry["functions"]
         for port, parameter in zip(entry["ports"], entry["parameters"], strict=True)
@@ -198,7 +198,7 @@ def _interface(name: str, signatures: Mapping[str, Signature]) -> dict[str, Any]
     return {
         "name": name,
         "entries": entries,
-        "named": UNNAMED not in signatures,
+        "named": UNNAMED_ENTRY not in signatures,
         "owns_outputs": any(any(entry["owned"]) for entry in entries),
         "counts": _element_counts(entries),
         "digest": interface_digest(as_json(signatures)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from opcarve.common.records.manifest import UNNAMED, qualified
+from opcarve.common.records.manifest import UNNAMED_ENTRY, qualified_name
 from opcarve.errors import InputError
 from opcarve.native.frontend.lower import Lowered
 
@@ -11,7 +11,7 @@ def _remedy(entry: str, lowered: Lowered) -> str:
     """Linked inputs, such as tokens and their mask, take their range from the first of them."""
     followers = lowered.captured.linked[1:]
     ranges = {
-        qualified(entry, name): limits
+        qualified_name(entry, name): limits
         for name, limits in lowered.whole_ranges.items()
         if name.rpartition(":")[0] not in followers
     }
@@ -33,7 +33,7 @@ def refuse_holes(entries: Mapping[str, Lowered], *, for_task: bool = False) -> N
     if not holed:
         return
     holes = [
-        f"  {hole}" if entry == UNNAMED else f"  {entry}: {hole}"
+        f"  {hole}" if entry == UNNAMED_ENTRY else f"  {entry}: {hole}"
         for entry, lowered in holed.items()
         for hole in lowered.holes
     ]

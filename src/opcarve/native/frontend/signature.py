@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from opcarve.capture.eager.model import unique
-from opcarve.common.records.manifest import FROM_DATA, SOMETIMES, DynamicAxis, Port, Signatures, Tree
+from opcarve.common.records.manifest import FROM_DATA, SOMETIMES, DynamicAxis, Signatures, TensorSpec, Tree
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
@@ -17,8 +17,8 @@ from opcarve.native.ir.index import Index, depends_on_data, example
 
 @dataclass(frozen=True)
 class Signature:
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
     axes: tuple[DynamicAxis, ...]
     parameters: list[tuple[str, Tree]]
     result: Tree
@@ -92,7 +92,7 @@ def describe(variants: Sequence[Lowered]) -> Signature:
         for a in lowered.axes
     )
     inputs = tuple(
-        Port(
+        TensorSpec(
             name,
             dtypes.name_of(buffer.dtype),
             tuple(
@@ -118,7 +118,7 @@ def describe(variants: Sequence[Lowered]) -> Signature:
 
     names = _result_names(lowered)
     outputs = tuple(
-        Port(
+        TensorSpec(
             name,
             dtypes.name_of(results[0].dtype),
             tuple(map(_output_size, itertools.zip_longest(*(each.shape for each in results)))),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.frontend.lower import Lowered, variants_of
@@ -90,7 +90,7 @@ def questions_for(written: GeneratedSources, given: Sequence[Sample]) -> TestCas
     for entry in entries:
         sizes, excluded = ranges[entry].choices()
         queues.append(sample_candidates(entry, written.entries[entry].captured.inputs, sizes))
-        skipped += excluded if entry == UNNAMED else [f"{entry}: {line}" for line in excluded]
+        skipped += excluded if entry == UNNAMED_ENTRY else [f"{entry}: {line}" for line in excluded]
     sequences = []
     for samples in filter(None, [round_robin(queues), [[sample] for sample in given]]):
         answers, refused = oracle.answers(samples)

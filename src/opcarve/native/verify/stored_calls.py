@@ -20,7 +20,7 @@ from opcarve.reference.samples import Sample, round_robin
 from opcarve.reference.sizes import Lengths, SizeRange
 from opcarve.reference.tolerance import default_tolerance
 from opcarve.runtime.answers import StoredCall, StoredOutput, excerpt_of
-from opcarve.runtime.seeded_inputs import STYLES, SeededInput, Style, seeded_inputs
+from opcarve.runtime.seeded_inputs import INPUT_STYLES, InputStyle, SeededInput, seeded_inputs
 
 _SEEDS_PER_CALL = 1 << 16
 
@@ -36,10 +36,10 @@ def _has_loop(written: GeneratedSources) -> bool:
     return any(row.function is None and row.detail <= number for number, row in enumerate(written.tables.rows))
 
 
-def _safe_styles(written: GeneratedSources) -> Sequence[Style]:
+def _safe_styles(written: GeneratedSources) -> Sequence[InputStyle]:
     """Eager's `embedding_bag` reads stray memory unless its offsets rise from 0."""
     has_bags = any("embedding_bag" in operator for operator in written.operators)
-    return [style for style in STYLES if style.integers == (0, 0)] if has_bags else STYLES
+    return [style for style in INPUT_STYLES if style.integers == (0, 0)] if has_bags else INPUT_STYLES
 
 
 def _lengths_to_store(sizes: SizeRange) -> list[Lengths]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.capture.sources.hub import commit_of
-from opcarve.common.cache import Cache, digest, own_code, versions
+from opcarve.common.cache import Cache, digest, source_digest, versions
 from opcarve.common.files import user_path
 from opcarve.common.records.check import TargetResult
 from opcarve.common.records.verdicts import Gap, Site
@@ -29,7 +29,7 @@ def target_key(handler: Handler, settings: Settings) -> str | None:
     identity = list(handler.identity()) if isinstance(handler, Cacheable) else []
     machine = platform.machine(), platform.node()  # Runtimes choose kernels by CPU, and a home folder may be shared.
     chosen = settings.quick, settings.rtol, settings.atol
-    return digest(handler.name, identity, own_code(), versions("torch", "numpy"), machine, chosen)
+    return digest(handler.name, identity, source_digest(), versions("torch", "numpy"), machine, chosen)
 
 
 def _file_key(path: Path) -> str:

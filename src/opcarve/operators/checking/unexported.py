@@ -14,7 +14,7 @@ from opcarve.capture.export.tracing import spread_ranges, with_sizes
 from opcarve.capture.model import Model, ResolvedModel, resolve_model
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes, sizes_for_entry
 from opcarve.capture.sources.devices import on_cpu
-from opcarve.common.records.check import WHOLE_MODEL, TargetResult, of_all_entries
+from opcarve.common.records.check import WHOLE_MODEL, TargetResult, merge_entry_results
 from opcarve.common.records.manifest import chosen_entry
 from opcarve.common.records.verdicts import Gap
 from opcarve.common.worker import ForkedWorker, WorkerError
@@ -109,5 +109,5 @@ def check_modules(
             results[target] = TargetResult(ok, None, (Gap(WHOLE_MODEL, "convert", cause, "converted", ()),))
             continue
         by_entry = {name: _without_a_program(*sources[name], handler, settings, cause) for name in names}
-        results[target] = of_all_entries(by_entry) if len(names) > 1 else by_entry[names[0]]
+        results[target] = merge_entry_results(by_entry) if len(names) > 1 else by_entry[names[0]]
     return found.label, results

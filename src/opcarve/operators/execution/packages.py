@@ -12,7 +12,7 @@ from opcarve.common.files import user_path
 from opcarve.common.torch_private.archives import load_pt2
 from opcarve.errors import InputError, cause_of
 from opcarve.operators.plan import Runner
-from opcarve.runtime.library import library_length
+from opcarve.runtime.library import expected_elf_size
 
 _REMEDY = "package the model again with package_nativert_with_aoti_delegate"
 
@@ -32,7 +32,7 @@ def _check_libraries(path: Path) -> None:
             raise InputError(f"the compiled code of the delegate in {path} is missing; {_REMEDY}")
         for member in libraries:
             with package.open(member) as stream:
-                length = library_length(stream)
+                length = expected_elf_size(stream)
             if length is None or length > member.file_size:
                 raise InputError(f"the compiled code of the delegate in {path} is damaged; {_REMEDY}")
 

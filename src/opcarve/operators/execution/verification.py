@@ -20,7 +20,7 @@ from opcarve.capture.state.containers import Snapshot, StateContainer, TensorCon
 from opcarve.capture.state.reachable import reachable_containers
 from opcarve.common.compare import RTOL, dtype_name
 from opcarve.common.records.build import Verification
-from opcarve.common.records.manifest import UNNAMED
+from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError, VerificationError, first_line
 from opcarve.native.verify.remedies import remedy_for
@@ -99,7 +99,7 @@ class FirstCallCheck:
     def compared(self, run: Callable[[list[Any]], list[Any]], leaves: list[Any]) -> list[Any]:
         """`run(leaves)`, unless that differs from eager, which gets copies of them and the same random numbers."""
         draws = partial(_drawing_from, torch.get_rng_state())
-        oracle = EagerReference({UNNAMED: self._subject}, drawing=lambda: draws)
+        oracle = EagerReference({UNNAMED_ENTRY: self._subject}, drawing=lambda: draws)
         inputs = dict(zip(self._names, clone_tensors(leaves), strict=True))
         sample = Sample(inputs=inputs, origin="given", label="the first inputs")
         try:

@@ -30,11 +30,11 @@ class Native:
         return native().of_operator(op)
 
     def require_whole_ranges(self, model: Captured) -> None:
-        from opcarve.common.records.manifest import UNNAMED
+        from opcarve.common.records.manifest import UNNAMED_ENTRY
         from opcarve.native.compiler import lower_or_refuse
         from opcarve.native.frontend.holes import refuse_holes
 
-        refuse_holes(lower_or_refuse({UNNAMED: model}, self))
+        refuse_holes(lower_or_refuse({UNNAMED_ENTRY: model}, self))
 
     def prepare(self, piece: Partition, options: Options) -> Runner:
         from opcarve.native.partitions import prepare

@@ -16,7 +16,7 @@ from opcarve.native.toolchain.targets import HOST, TARGETS, X86_LEVELS, kernel_u
 from opcarve.runtime import Network, answers
 from opcarve.runtime.answers import StoredCall, StoredOutput
 from opcarve.runtime.arrays import Array
-from opcarve.runtime.seeded_inputs import STYLES, seeded_inputs
+from opcarve.runtime.seeded_inputs import INPUT_STYLES, seeded_inputs
 from opcarve.shipping.contents import Contents
 from opcarve.shipping.glibc import oldest_glibc
 
@@ -70,7 +70,7 @@ def _answers_of_own_level(contents: Contents) -> list[StoredCall]:
     with Network(contents.folder, check_weights=False) as network:
         for name, entry in network.entries.items():
             lengths = {axis.name: axis.example for axis in entry.axes.values()}
-            for style in STYLES:
+            for style in INPUT_STYLES:
                 call = StoredCall(entry=name, inputs=seeded_inputs(entry.inputs, lengths, style), outputs={})
                 network.reset()
                 try:
@@ -101,7 +101,7 @@ def with_lower_levels(contents: Contents, folder: Path) -> Contents:
     toolchain = _toolchain(contents)
     _write_sources(contents, folder, cpus)
     toolchain.compile(folder, name, cpus, library_only=True)
-    for file in contents.needed_to_run():
+    for file in contents.runtime_files():
         if not (folder / file).exists():
             (folder / file).symlink_to((contents.folder / file).absolute())
     widened = replace(contents, folder=folder, manifest=contents.manifest | {"cpu": cpus})
