@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 import opcarve
 from cases.edge_cases import Fn
+from native.csrc.sanitized import assert_clean, compile_sanitized
 from native.harness import assert_equal, assert_matches_eager, built
-from native.test_sanitizers import assert_clean, compile_sanitized
 from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.errors import UnservedError
 

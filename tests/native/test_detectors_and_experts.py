@@ -9,8 +9,8 @@ from torch.nn import functional as F
 import opcarve
 from cases.boxes import nms, roi_align
 from cases.edge_cases import Fn
+from native.csrc.sanitized import assert_clean, compile_sanitized
 from native.harness import assert_equal, built, kinds
-from native.test_sanitizers import assert_clean, compile_sanitized
 
 
 def detect(features, boxes, scores):

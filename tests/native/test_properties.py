@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from native import test_kernels
 from native.harness import assert_each_matches_eager
+from native.kernels import driver_cases
 from native.random_graphs import random_graph
 from opcarve.native.ir import index
 from opcarve.native.ir.terms import rewrite, substitute
@@ -21,7 +21,7 @@ BATCHES = int(os.environ.get("GRAPH_BATCHES", "3"))
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_graphs_match_eager(batch):
     cases = [random_graph(seed) for seed in range(batch * 20, (batch + 1) * 20)]
-    assert_each_matches_eager(cases, cpu=test_kernels.CPUS[batch % len(test_kernels.CPUS)], atol=2e-5)
+    assert_each_matches_eager(cases, cpu=driver_cases.CPUS[batch % len(driver_cases.CPUS)], atol=2e-5)
 
 
 SIZE = index.Size(0, 1, 5, 3)

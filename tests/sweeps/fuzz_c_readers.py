@@ -2,7 +2,7 @@
 
     make fuzz [ARGS="--seconds N"]
 
-A file that breaks them is saved in the current folder; add it to tests/native/test_c_readers.py.
+A file that breaks them is saved in the current folder; add it to tests/native/csrc/test_readers.py.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from native.test_c_readers import arrays, compile_harness
+from native.csrc.test_readers import arrays, compile_harness
 
 
 def main():

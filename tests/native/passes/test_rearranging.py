@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from cases.edge_cases import Fn
+from native.csrc.sanitized import assert_cases_are_clean
 from native.harness import assert_each_matches_eager, assert_equal, assert_matches_eager, built, kinds
-from native.test_sanitizers import assert_cases_are_clean
 
 R = torch.randn
 

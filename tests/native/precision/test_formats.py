@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import opcarve
 from cases.edge_cases import Fn
 from native.harness import Each, assert_equal, kinds
-from native.test_kernels import CPUS
+from native.kernels.driver_cases import CPUS
 from native.verify.test_verify import sabotage  # noqa: F401 - a fixture.
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision

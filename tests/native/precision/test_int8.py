@@ -10,7 +10,7 @@ from torch import nn
 
 import opcarve
 from native.harness import Each, assert_equal, built, kinds
-from native.test_kernels import CPUS
+from native.kernels.driver_cases import CPUS
 
 
 def on_grid(rows, depth):

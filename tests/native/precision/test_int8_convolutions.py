@@ -9,10 +9,10 @@ from torch import nn
 
 import opcarve
 from native.harness import Each, built, kinds
+from native.kernels.driver_cases import CPUS
 from native.quantised_layers import GEOMETRIES, QuantisedConvolution
-from native.test_kernels import CPUS
 from opcarve.errors import VerificationError
-from opcarve.native.kernels import convolution_int8
+from opcarve.native.kernels.convolution import convolution_int8
 from opcarve.native.passes.pipeline import watching
 from opcarve.native.precision.ranges import Spread
 from opcarve.render.build import print_build

@@ -12,8 +12,8 @@ from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import opcarve
-from native import test_kernels
 from native.harness import Each
+from native.kernels import driver_cases
 from opcarve.capture.sources import demo
 from opcarve.native import headers
 from opcarve.native.emit import sources
@@ -164,7 +164,7 @@ def test_every_kind_of_buffer_crosses_to_the_emulator(tmp_path, target, precisio
 @pytest.mark.parametrize("target", EMULATED)
 def test_the_templates_match_eager_at_their_edges(tmp_path, target):
     torch.manual_seed(0)
-    families = test_kernels.products, test_kernels.convolutions, test_kernels.attentions, test_kernels.rows
+    families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions, driver_cases.rows
     cases = [case for family in families for case in family()[::4]]
     model, inputs = Each([case[0] for case in cases]), [list(case[1:]) for case in cases]
     assert opcarve.build(model, (inputs,), out=tmp_path, target=target).verification.ok

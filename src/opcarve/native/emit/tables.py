@@ -148,7 +148,7 @@ def _product_text(body: Body, factors: Iterable[Index]) -> str:
 
 
 def room_body(rows: Mapping[int, Row], arena: Arena) -> str | None:
-    """For csrc/late.h: what each step needs that depends on the data. `rows` are by number. None if none does."""
+    """For csrc/data_dependent.h: what each step needs that depends on the data. `rows` are by number. None if none does."""
     slots = {buffer: number for number, slot in enumerate(arena.late) for buffer in slot}
     cases: dict[tuple[Buffer, Index], list[str]] = {}
     for number, row in rows.items():

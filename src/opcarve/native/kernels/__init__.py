@@ -2,26 +2,19 @@
 
 from typing import Any
 
-from opcarve.native.kernels import (
-    attention,
-    boxes,
-    convolution,
-    convolution_int8,
-    depthwise,
-    elimination,
-    levels,
-    loops,
-    matmul,
-    matmul_blocks,
-    matmul_int8,
-    recurrent,
-    routed,
-    rows,
-    small_convolution,
-    sort,
-    winograd,
-)
+from opcarve.native.kernels.attention import scaled_dot_product as attention
+from opcarve.native.kernels.convolution import convolution_int8, depthwise, small_convolution, winograd
+from opcarve.native.kernels.convolution import direct as convolution
+from opcarve.native.kernels.detection import boxes
 from opcarve.native.kernels.driver import Driver
+from opcarve.native.kernels.linear_algebra import elimination
+from opcarve.native.kernels.matmul import matmul_blocks, matmul_int8, routed
+from opcarve.native.kernels.matmul import matmul_float as matmul
+from opcarve.native.kernels.normalisation import rows
+from opcarve.native.kernels.plain import loops
+from opcarve.native.kernels.plain import quantization as levels
+from opcarve.native.kernels.recurrent import layer as recurrent
+from opcarve.native.kernels.reordering import sort
 
 DRIVERS: tuple[Driver[Any], ...] = (
     *matmul_blocks.DRIVERS,

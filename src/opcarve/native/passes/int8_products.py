@@ -13,7 +13,7 @@ from opcarve.native.ir.levels import LevelConvolution, Quantize
 from opcarve.native.ir.program import Computation, Program, Step
 from opcarve.native.ir.steps import Convolution, MatMul, Window
 from opcarve.native.ir.weights import Weights
-from opcarve.native.kernels.convolution import without_padding
+from opcarve.native.kernels.convolution.direct import without_padding
 from opcarve.native.kernels.formats.filters import Int8Filters, own_format
 from opcarve.native.passes.fuse import remove_dead
 from opcarve.native.passes.int8_epilogues import Chain, chain_after

@@ -4,7 +4,7 @@ from opcarve.native.ir.building import assign, building
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.steps import TypedStep
 from opcarve.native.kernels import DRIVERS, SMALL_DRIVERS
-from opcarve.native.kernels.winograd import DRIVER as WINOGRAD
+from opcarve.native.kernels.convolution.winograd import DRIVER as WINOGRAD
 
 
 def select_drivers(program: Program, winograd: bool, small: bool) -> None:

@@ -19,7 +19,7 @@ from opcarve.native.ir.levels import Dequantize, Quantize
 from opcarve.native.ir.program import Map
 from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.weights import Weight
-from opcarve.native.kernels.convolution import without_padding
+from opcarve.native.kernels.convolution.direct import without_padding
 from opcarve.native.kernels.formats.filters import Int8Filters, can_hold
 from opcarve.native.kernels.formats.int8 import not_finite
 from opcarve.native.precision.gptq import DEEPEST_COMPENSATED, compensated, nearest_levels

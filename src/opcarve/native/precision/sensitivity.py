@@ -27,7 +27,7 @@ from opcarve.native.frontend.readings import Reading
 from opcarve.native.ir.index import example
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
 from opcarve.native.ir.weights import Weight
-from opcarve.native.kernels.matmul_int8 import row_steps
+from opcarve.native.kernels.matmul.matmul_int8 import row_steps
 from opcarve.native.precision.gptq import Patches
 from opcarve.native.precision.outputs import output_kinds
 from opcarve.native.precision.ranges import Spread

@@ -16,7 +16,7 @@ from opcarve.common.torch_private.graphs import named_arguments
 from opcarve.native.frontend.readings import key_of
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import AttentionBuffers
-from opcarve.native.kernels.bfloat16 import bfloat16_steps
+from opcarve.native.kernels.matmul.bfloat16 import bfloat16_steps
 
 _RTOL = RTOL["float32"]
 

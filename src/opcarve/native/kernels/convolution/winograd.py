@@ -10,7 +10,7 @@ from opcarve.native.ir.index import example, unflatten
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.views import move_axis
-from opcarve.native.kernels.convolution import by_axis, without_padding
+from opcarve.native.kernels.convolution.direct import by_axis, without_padding
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
 from opcarve.native.kernels.formats.panels import Float32, Loader, loader_of
 from opcarve.native.kernels.formats.winograd import Winograd, patches, paying_side

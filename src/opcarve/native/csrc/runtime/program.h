@@ -105,7 +105,7 @@ typedef struct {
     void (*shape)(const int64_t *sizes, int port, int64_t *shape);
     /* The number of the variant that serves these sizes, or -1 less that of a fault. Null if it is always this one. */
     int (*choose)(const int64_t *sizes);
-    /* The late slot that a step fills, or -1; late.h says what `bytes` gets. Null if no step needs one. */
+    /* The late slot that a step fills, or -1; data_dependent.h says what `bytes` gets. Null if no step needs one. */
     int (*room)(const int64_t *sizes, int step, double *bytes);
 } oc_entry;
 

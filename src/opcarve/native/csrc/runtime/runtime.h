@@ -7,7 +7,7 @@
 #define OC_RUNTIME_H
 
 #include "cpu.h"
-#include "late.h"
+#include "data_dependent.h"
 
 enum { OC_MOST_THREADS = 1024 };
 

@@ -9,7 +9,7 @@ from opcarve.native.ir.building import compute
 from opcarve.native.ir.index import ceil_divide, product, unflatten
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.steps import Convolution, Window
-from opcarve.native.kernels.convolution import by_axis, packed_filters, without_padding
+from opcarve.native.kernels.convolution.direct import by_axis, packed_filters, without_padding
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded
 from opcarve.native.kernels.formats.narrow_groups import NarrowGroups
 from opcarve.native.kernels.formats.panels import loader_of

@@ -9,7 +9,7 @@ from opcarve.native.ir.steps import RoutedMatMul
 from opcarve.native.ir.values import Value, lookup, reduce
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.panels import loader_of
-from opcarve.native.kernels.matmul import pack_at_run_time
+from opcarve.native.kernels.matmul.matmul_float import pack_at_run_time
 
 _C = headers.constants("matmul.h")
 

@@ -11,10 +11,10 @@ from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Pointer, Setting
 from opcarve.native.ir.steps import MatMul, RoundedInput
 from opcarve.native.ir.weights import Weight
-from opcarve.native.kernels.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word, widening_scratch
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
 from opcarve.native.kernels.formats.panels import loader_of
+from opcarve.native.kernels.matmul.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word, widening_scratch
 
 _C = headers.constants("matmul.h")
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import opcarve
-from native import test_kernels
 from native.harness import Each, assert_equal
+from native.kernels import driver_cases
 from native.random_graphs import random_graph
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
@@ -49,7 +49,7 @@ def assert_cases_are_clean(cases, folder, sanitizers):
 @pytest.mark.parametrize(("stride", "graphs"), [(12, 4), pytest.param(4, 8, marks=pytest.mark.sweep)])
 def test_generated_code_is_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path, stride, graphs):
     torch.manual_seed(0)
-    families = test_kernels.products, test_kernels.convolutions, test_kernels.attentions, test_kernels.rows
+    families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions, driver_cases.rows
     cases = [case for family in families for case in family()[::stride]]
     cases += [random_graph(1000 + number) for number in range(graphs)]
     cases.append((lambda x: (x.topk(3), (x * 1e30).long(), x.int() << 40), torch.randn(5, 19)))

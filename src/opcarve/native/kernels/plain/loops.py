@@ -10,7 +10,7 @@ from opcarve.native.ir.reductions import axes_of, over, standardized
 from opcarve.native.ir.steps import Attention, Convolution, Embedding, LayerNorm, MatMul, RmsNorm, Rotary, Softmax
 from opcarve.native.ir.values import Value, apply, branch, count, equal, inside, lookup, ordered, reduce, where
 from opcarve.native.ir.views import broadcast
-from opcarve.native.kernels.attention import bias, for_each_head
+from opcarve.native.kernels.attention.scaled_dot_product import bias, for_each_head
 from opcarve.native.kernels.driver import Driver
 
 

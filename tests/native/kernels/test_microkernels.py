@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import opcarve
-from native import test_kernels
 from native.harness import Each, kinds
-from native.test_kernels import CPUS
+from native.kernels import driver_cases
+from native.kernels.driver_cases import CPUS
 from opcarve.native.kernels.formats import BLOCKS
 from opcarve.native.kernels.formats.int8 import Int8Panels
 
@@ -114,7 +114,7 @@ def test_arm_dot_products_and_matrix_products_give_the_portable_sums(tmp_path):
 
 def test_bfloat16_products_are_the_same_with_the_instruction_and_without(tmp_path):
     """The build has held the kernels against eager on the same rounded numbers, at each level that runs here."""
-    families = test_kernels.products, test_kernels.convolutions, test_kernels.attentions
+    families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions
     cases = [case for family in families for case in family()[::2]]
     cases += [(nn.Linear(1301, 70), R(1, 1301)), (nn.Linear(64, 300), R(150, 64)), (nn.Linear(1100, 20), R(30, 1100))]
     model, inputs = Each([case[0] for case in cases]), [list(case[1:]) for case in cases]

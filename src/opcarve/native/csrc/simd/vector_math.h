@@ -2,7 +2,7 @@
 #ifndef OC_VECTOR_MATH_H
 #define OC_VECTOR_MATH_H
 
-#include "levels.h"
+#include "uint8.h"
 
 
 /* Keeps interleaved chains of operations interleaved, where the compiler would emit one after the other. */

@@ -11,10 +11,10 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import Index, at_most, example, product, unflatten
 from opcarve.native.ir.steps import Convolution, RoundedInput, Window
-from opcarve.native.kernels.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word
 from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
-from opcarve.native.kernels.matmul import multiply, pack_at_run_time
+from opcarve.native.kernels.matmul.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word
+from opcarve.native.kernels.matmul.matmul_float import multiply, pack_at_run_time
 
 
 def without_padding(x: Buffer, window: Window) -> tuple[Buffer, Sequence[Index]]:

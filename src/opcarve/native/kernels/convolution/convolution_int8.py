@@ -13,7 +13,7 @@ from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.levels import LevelConvolution
 from opcarve.native.ir.program import Pointer, Setting, Store, Template
 from opcarve.native.ir.steps import Window
-from opcarve.native.kernels.convolution import by_axis
+from opcarve.native.kernels.convolution.direct import by_axis
 from opcarve.native.kernels.driver import Driver, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.kernels.formats.panels import in_panels

@@ -13,7 +13,7 @@ from opcarve.native.ir.steps import Recurrent
 from opcarve.native.ir.values import Value, apply, branch, ordered, reduce
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.panels import loader_of
-from opcarve.native.kernels.matmul import pack_at_run_time
+from opcarve.native.kernels.matmul.matmul_float import pack_at_run_time
 
 _C = headers.constants("recurrent.h")
 

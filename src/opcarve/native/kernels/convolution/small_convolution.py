@@ -7,7 +7,13 @@ from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import example, product
 from opcarve.native.ir.levels import LevelConvolution
-from opcarve.native.kernels.convolution_int8 import Call, channels_for_each_output, launch, terms_of, two_axes
+from opcarve.native.kernels.convolution.convolution_int8 import (
+    Call,
+    channels_for_each_output,
+    launch,
+    terms_of,
+    two_axes,
+)
 from opcarve.native.kernels.driver import Driver
 from opcarve.native.kernels.formats.small import RowFilters
 

@@ -5,7 +5,7 @@
 #ifndef OC_SMALL_CONVOLUTION_H
 #define OC_SMALL_CONVOLUTION_H
 
-#include "levels.h"
+#include "uint8.h"
 #include "tile.h"
 
 #if defined(__ARM_FEATURE_MVE) && __ARM_FEATURE_MVE & 2

@@ -14,7 +14,7 @@ from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.blocks import Blocks
 from opcarve.native.kernels.formats.rotation import BLOCK, Rotation, blocks_in, rotated_channels
-from opcarve.native.kernels.matmul_int8 import quantized_rows
+from opcarve.native.kernels.matmul.matmul_int8 import quantized_rows
 
 _C = headers.constants("matmul_blocks.h") | headers.constants("block_tiles.h") | headers.constants("quantize_blocks.h")
 _WORDS = _C["OC_BLOCK_WORDS"]

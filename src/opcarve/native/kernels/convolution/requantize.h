@@ -4,7 +4,7 @@
 #ifndef OC_REQUANTIZE_H
 #define OC_REQUANTIZE_H
 
-#include "levels.h"
+#include "uint8.h"
 #include "microkernels.h"
 
 typedef struct {

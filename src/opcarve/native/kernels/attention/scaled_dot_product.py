@@ -13,9 +13,9 @@ from opcarve.native.ir.program import Pointer, Setting
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.values import Value, constant, where
 from opcarve.native.ir.views import broadcast, move_axis
-from opcarve.native.kernels.bfloat16 import bfloat16_operand, widening_scratch
 from opcarve.native.kernels.driver import Driver, adjustment, fit_float32, launch, operand, padded, pointer
-from opcarve.native.kernels.rows import SOFTMAX_FLOPS
+from opcarve.native.kernels.matmul.bfloat16 import bfloat16_operand, widening_scratch
+from opcarve.native.kernels.normalisation.rows import SOFTMAX_FLOPS
 
 _C = headers.constants("attention_job.h") | headers.constants("attention_bfloat16.h")
 
