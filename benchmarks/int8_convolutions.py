@@ -225,7 +225,7 @@ def compare(name, samples, judged, cache, limits):
 
 
 if __name__ == "__main__":
-    from opcarve.benchmarking.machine import Limits
+    from opcarve.benchmarking.machine import RooflineProbe
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*PRETRAINED, *SEEDED])
@@ -234,7 +234,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     samples, judged = pictures(arguments.pictures)
     cache = arguments.cache / digest(x.data for x in (*samples, *judged))
-    limits = Limits(cache / "roofline")
+    limits = RooflineProbe(cache / "roofline")
     print(f"| Model | Batch | Threads | {' | '.join(RUNTIMES)} | Ratio | By round | Roofline | Top-1 | Wider | kB |")
     print("|---|" + "--:|" * 11)
     for name in arguments.models:

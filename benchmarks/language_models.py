@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import opcarve
-from opcarve.benchmarking.machine import Limits
+from opcarve.benchmarking.machine import RooflineProbe
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 WINDOW, WINDOWS = 512, 4
@@ -116,7 +116,7 @@ def _in_turns(ours, peers, rounds):
 
 def speed(size, options):
     """The roofline of prefill is the int8 peak over the layers' products. That of decoding is reading the weights."""
-    limits, config = Limits(options.keep / "roofline"), AutoConfig.from_pretrained(MODELS[size])
+    limits, config = RooflineProbe(options.keep / "roofline"), AutoConfig.from_pretrained(MODELS[size])
     with torch.device("meta"):
         layers = AutoModelForCausalLM.from_config(config).model.layers
     operations = 2 * sum(parameter.numel() for parameter in layers.parameters())

@@ -12,8 +12,8 @@ import torch
 
 import opcarve
 from cases import bench_cases
-from opcarve.benchmarking.contestant import Contestant
 from opcarve.benchmarking.peer import PEERS
+from opcarve.benchmarking.processes import RuntimeProcess
 from opcarve.render.bench import print_bench
 from torches import HAS_EXECUTORCH, available, with_executorch
 
@@ -29,7 +29,7 @@ def watched():
     """One benchmark with every peer, and the state of all its processes before each turn."""
     module, args, kwargs = bench_cases.awkward()
     ballast = np.ones(BALLAST_BYTES, np.uint8)
-    processes, states, take_turn = {}, [], Contestant.take_turn
+    processes, states, take_turn = {}, [], RuntimeProcess.take_turn
 
     def watching(self):
         processes[self.peer.name] = self.process_id
@@ -38,7 +38,7 @@ def watched():
 
     against = "all" if HAS_EXECUTORCH else available(*PEERS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Contestant, "take_turn", watching)
+        patch.setattr(RuntimeProcess, "take_turn", watching)
         result = opcarve.bench(module, args, kwargs, against=against, threads=2, rounds=2)
     del ballast
     return result, processes, states, args
@@ -138,7 +138,7 @@ def test_kept_artifacts_are_reused_until_damaged_or_outdated_and_a_crash_is_a_re
     weights.write_bytes(b"")
     assert prepared() == [weights] and weights.stat().st_size
 
-    take_turn = Contestant.take_turn
+    take_turn = RuntimeProcess.take_turn
 
     def crashing(self):
         if self.peer.name == "onnxruntime":
@@ -147,7 +147,7 @@ def test_kept_artifacts_are_reused_until_damaged_or_outdated_and_a_crash_is_a_re
 
     with opcarve.Benchmark(module, examples, against="onnxruntime", keep=tmp_path) as benchmark:
         first = benchmark.measure(1, rounds=1).runtimes
-        monkeypatch.setattr(Contestant, "take_turn", crashing)
+        monkeypatch.setattr(RuntimeProcess, "take_turn", crashing)
         second = benchmark.measure(2, rounds=1).runtimes
     recorded = json.loads(weights.with_name("artifact.json").read_text())["seconds"]
     assert (first["onnxruntime"].preparation_reused, first["onnxruntime"].preparation_s) == (True, recorded)

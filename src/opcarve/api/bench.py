@@ -14,11 +14,11 @@ import torch
 
 from opcarve.api.build import check_precision
 from opcarve.benchmarking.artifacts import Artifacts
-from opcarve.benchmarking.forked import in_a_copy
+from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.inputs import inputs_of
-from opcarve.benchmarking.machine import Limits, floor_ms, processor, usable_cores
+from opcarve.benchmarking.machine import RooflineProbe, floor_ms, processor, usable_cores
 from opcarve.benchmarking.peer import DEFAULT_PEERS, Settings, parse_peers, peer_named
-from opcarve.benchmarking.peers.native import own_flops
+from opcarve.benchmarking.peers.native import kernel_flops
 from opcarve.benchmarking.reference import reference
 from opcarve.benchmarking.rounds import compete
 from opcarve.capture.model import Captured, Model, capture
@@ -94,11 +94,11 @@ class Benchmark:
 
     @cached_property
     def _reference(self) -> tuple[list[Any], Work]:
-        return in_a_copy(partial(reference, self._captured), self._scratch, usable_cores(), verbose=self._verbose)
+        return run_forked(partial(reference, self._captured), self._scratch, usable_cores(), verbose=self._verbose)
 
     @cached_property
-    def _limits(self) -> Limits:
-        return Limits(self._scratch / "roofline")
+    def _limits(self) -> RooflineProbe:
+        return RooflineProbe(self._scratch / "roofline")
 
     def prepare(self, threads: int = 0) -> dict[str, str | None]:
         """Prepare the peers and measure nothing. Each one's name maps to why it cannot take the model, or None."""
@@ -119,7 +119,7 @@ class Benchmark:
         for peer, artifact in entries.items():
             latency_ms = runtimes[peer.name].latency_ms
             if latency_ms and work.flops is not None:
-                flops = min(work.flops, own_flops(artifact.folder)) if peer.name == OURS else work.flops
+                flops = min(work.flops, kernel_flops(artifact.folder)) if peer.name == OURS else work.flops
                 share = (
                     floor_ms(Work(flops, work.bytes), roofline, peer.precision_for(self._precision)) or 0
                 ) / latency_ms

@@ -14,10 +14,10 @@ from opcarve.api.bench import bench, check_counts
 from opcarve.api.build import arithmetic_of, build
 from opcarve.api.check import check
 from opcarve.api.ops import ops
-from opcarve.benchmarking.forked import in_a_copy
+from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.inputs import inputs_of
 from opcarve.benchmarking.kernel_times import fastest_run, kernel_speeds
-from opcarve.benchmarking.machine import Limits, processor, usable_cores
+from opcarve.benchmarking.machine import RooflineProbe, processor, usable_cores
 from opcarve.benchmarking.peer import parse_peers
 from opcarve.benchmarking.reference import reference
 from opcarve.capture.model import Model
@@ -81,10 +81,10 @@ def _timing(
         work, roofline = compared.work, compared.roofline
     else:
         log.info("measuring the machine")
-        works = [in_a_copy(partial(reference, each), folder.parent, threads)[1] for each in entries.captured.values()]
+        works = [run_forked(partial(reference, each), folder.parent, threads)[1] for each in entries.captured.values()]
         flops = [each.flops for each in works]
         work = Work(None if None in flops else sum(filter(None, flops)), sum(each.bytes for each in works))
-        roofline = Limits(folder.parent / "roofline").roofline(work, threads)
+        roofline = RooflineProbe(folder.parent / "roofline").roofline(work, threads)
     log.info("timing the kernels")
     feeds = {
         entry: {each.name: each.value for each in inputs_of(captured) if each.variable}

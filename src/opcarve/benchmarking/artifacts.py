@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from opcarve.benchmarking.forked import in_a_copy
+from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.machine import processor
 from opcarve.benchmarking.peer import Peer, Settings
 from opcarve.capture.fingerprint import model_key
@@ -103,7 +103,7 @@ class Artifacts:
             draft.mkdir()
             job = partial(_prepare, peer, self._captured, draft, settings)
             try:
-                artifact = in_a_copy(job, self._scratch, settings.threads, verbose=self._verbose)
+                artifact = run_forked(job, self._scratch, settings.threads, verbose=self._verbose)
             except WorkerError as error:
                 artifact = Artifact(draft, reason=str(error))
             if artifact.reason is None:

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 TIME_LIMIT = 3600
 
 
-def in_a_copy(job: Callable[[], Result], scratch: Path, threads: int, *, verbose: bool = False) -> Result:
+def run_forked(job: Callable[[], Result], scratch: Path, threads: int, *, verbose: bool = False) -> Result:
     """Run `job` with empty caches. Its temporary files go under `scratch`."""
 
     def with_threads() -> Result:

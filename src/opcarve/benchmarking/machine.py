@@ -45,7 +45,7 @@ def _past_the_caches() -> int:
     return min(max(4 * max(sizes), _LEAST_MEMORY_BYTES), _MOST_MEMORY_BYTES)
 
 
-class Limits:
+class RooflineProbe:
     """Loops that multiply and that read, compiled in `folder` for the widest vectors that this machine has."""
 
     def __init__(self, folder: Path) -> None:

@@ -52,13 +52,13 @@ class Peer:
     library_bytes: Callable[[Path], int] = lambda path: path.stat().st_size
     extra: str | None = None
     compiles_for_threads: bool = False
-    narrow_precisions: tuple[str, ...] = ()
+    reduced_precisions: tuple[str, ...] = ()
     """Those that it has a counterpart of. Under any other it stays in float32."""
     keepable: bool = True
     """Whether an artifact from an earlier run may stand in for a new one."""
 
     def precision_for(self, asked: str) -> str:
-        return asked if asked in self.narrow_precisions else "float32"
+        return asked if asked in self.reduced_precisions else "float32"
 
 
 def peer_named(name: str) -> Peer:

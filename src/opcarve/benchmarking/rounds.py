@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opcarve.benchmarking.artifacts import Artifact
-from opcarve.benchmarking.contestant import Contestant
 from opcarve.benchmarking.peer import Peer, Settings
+from opcarve.benchmarking.processes import RuntimeProcess
 from opcarve.benchmarking.reference import difference
 from opcarve.common.cache import versions
 from opcarve.common.records.bench import RuntimeResult
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 
-def order(items: Sequence[Item], round_number: int) -> list[Item]:
+def round_order(items: Sequence[Item], round_number: int) -> list[Item]:
     """A row of a Williams square: over the rounds, each item takes every place and follows every other equally."""
     count = len(items)
     offsets = [(place + 1) // 2 if place % 2 else -(place // 2) for place in range(count)]
@@ -46,7 +46,7 @@ def _prepared(peer: Peer, artifact: Artifact) -> RuntimeResult:
     )
 
 
-def _measured(contestant: Contestant, expected: Sequence[Any], precision: str) -> RuntimeResult:
+def _measured(contestant: RuntimeProcess, expected: Sequence[Any], precision: str) -> RuntimeResult:
     peer, footprint = contestant.peer, contestant.footprint()
     round_ms = tuple(1000 * statistics.median(times) for times in contestant.rounds)
     latency_ms, times = statistics.median(round_ms), np.concatenate(contestant.rounds)
@@ -83,13 +83,13 @@ def compete(
     with ExitStack() as stack:
         field = [
             stack.enter_context(
-                closing(Contestant(peer, artifact, settings.threads, inputs_file.parent, verbose=verbose))
+                closing(RuntimeProcess(peer, artifact, settings.threads, inputs_file.parent, verbose=verbose))
             )
             for peer, artifact in entries.items()
             if artifact.reason is None
         ]
 
-        def attempt(contestant: Contestant, step: Callable[[], None]) -> None:
+        def attempt(contestant: RuntimeProcess, step: Callable[[], None]) -> None:
             try:
                 step()
             except OpcarveError as error:
@@ -98,7 +98,7 @@ def compete(
                 field.remove(contestant)
                 contestant.close()
 
-        def finish(contestant: Contestant) -> None:
+        def finish(contestant: RuntimeProcess) -> None:
             results[contestant.peer.name] = _measured(contestant, expected, settings.precision)
 
         for contestant in list(field):
@@ -106,7 +106,7 @@ def compete(
             attempt(contestant, partial(contestant.start, inputs_file))
         log.info("timing")
         for round_number in range(rounds):
-            for contestant in order(field, round_number):
+            for contestant in round_order(field, round_number):
                 attempt(contestant, contestant.take_turn)
         for contestant in list(field):
             attempt(contestant, partial(finish, contestant))

@@ -9,7 +9,7 @@ import typer
 
 import opcarve
 from opcarve import cli
-from opcarve.cli.ending import run_to_the_end
+from opcarve.cli.exiting import run_and_exit
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -35,4 +35,4 @@ for _module in pkgutil.iter_modules(cli.__path__):
 
 
 def main() -> None:
-    run_to_the_end(partial(app, prog_name="opcarve"))
+    run_and_exit(partial(app, prog_name="opcarve"))

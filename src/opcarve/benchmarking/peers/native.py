@@ -35,7 +35,7 @@ def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     return f"{settings.precision} for {built.cpu}"
 
 
-def own_flops(folder: Path) -> int:
+def kernel_flops(folder: Path) -> int:
     """What the prepared build's kernels compute. With Winograd's convolution, that is less than the model states."""
     return int((folder / _FLOPS).read_bytes())
 
@@ -54,6 +54,6 @@ PEER = Peer(
     load,
     ("opcarve",),
     ("*/build/libmodel.so",),
-    narrow_precisions=("float16", "bfloat16", "int8", "int4"),
+    reduced_precisions=("float16", "bfloat16", "int8", "int4"),
     keepable=False,
 )

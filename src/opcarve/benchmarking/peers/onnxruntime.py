@@ -99,5 +99,5 @@ PEER = Peer(
     ("onnxruntime", "onnxscript", "onnx", "torch"),
     ("*/onnxruntime/capi/*",),
     extra="onnx",
-    narrow_precisions=("int8",),
+    reduced_precisions=("int8",),
 )

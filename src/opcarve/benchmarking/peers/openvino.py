@@ -63,5 +63,5 @@ PEER = Peer(
     ("openvino", "onnxscript", "torch"),
     ("*/openvino/_pyopenvino*", *(f"*/openvino/libs/{pattern}" for pattern in _LIBRARIES)),
     extra="bench",
-    narrow_precisions=("bfloat16",),
+    reduced_precisions=("bfloat16",),
 )

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import opcarve
-from opcarve.benchmarking.contestant import COLD_STARTS, StoppedProcess, read_into_cache, thread_limits
 from opcarve.benchmarking.machine import processor
-from opcarve.benchmarking.rounds import order
+from opcarve.benchmarking.processes import COLD_STARTS, PausedWorker, thread_limits, warm_page_cache
+from opcarve.benchmarking.rounds import round_order
 from opcarve.benchmarking.tasks.measured import Turn
 from opcarve.benchmarking.tasks.peers import PEERS, Job, peer_named
 from opcarve.benchmarking.tasks.workload import DIFFERENCES
@@ -39,7 +39,7 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-class TaskContestant(StoppedProcess):
+class TaskContestant(PausedWorker):
     def __init__(self, name: str, job: Job, *, python: str | None, scratch: Path, keep: Path | None) -> None:
         """`python` is the interpreter of another environment, to which only opcarve's own package is added."""
         self.name, self._job = name, job
@@ -76,7 +76,7 @@ class TaskContestant(StoppedProcess):
     def start(self) -> None:
         version, settings = self._call("describe", self.name, self._job_file)
         self.result = TaskRuntimeResult(version=version, settings=settings)
-        read_into_cache(_files(folder := self._prepared()))
+        warm_page_cache(_files(folder := self._prepared()))
         log.info("starting %s", self.name)
         times: list[float] = []
         while len(times) < COLD_STARTS and sum(times) < COLD_START_SECONDS:
@@ -126,7 +126,7 @@ def compete(task: str, contestants: Sequence[TaskContestant], rounds: int, amoun
         attempt(contestant, contestant.start)
     for round_number in range(rounds):
         log.info("round %d of %d", round_number + 1, rounds)
-        for contestant in order(field, round_number):
+        for contestant in round_order(field, round_number):
             attempt(contestant, contestant.take_turn)
     expected = next((each.turns[-1].answers for each in field if each.name == PEERS[task][0]), None)
     for contestant in list(field):

@@ -24,7 +24,7 @@ TURN_SECONDS = 0.15
 TIME_LIMIT = 900
 
 
-def read_into_cache(files: Iterable[Path]) -> None:
+def warm_page_cache(files: Iterable[Path]) -> None:
     """A new artifact is in the page cache and a kept one may not be. The disk is not what is measured."""
     for path in files:
         with path.open("rb", buffering=0) as file:
@@ -37,7 +37,7 @@ def thread_limits(threads: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
 
 
-class StoppedProcess:
+class PausedWorker:
     """A worker that is stopped between its jobs, because most thread pools spin for a while after a run.
 
     The jobs are the functions of the module `jobs`. Any method raises WorkerError or InputError if one fails.
@@ -83,7 +83,7 @@ class StoppedProcess:
         return float(waited / (ran + waited)) if ran else None
 
 
-class Contestant(StoppedProcess):
+class RuntimeProcess(PausedWorker):
     def __init__(self, peer: Peer, artifact: Artifact, threads: int, scratch: Path, *, verbose: bool = False) -> None:
         self.peer, self.artifact, self._threads = peer, artifact, threads
         self._folder = tempfile.TemporaryDirectory(dir=scratch)
@@ -95,7 +95,7 @@ class Contestant(StoppedProcess):
         self.rounds: list[list[float]] = []
 
     def start(self, inputs_file: Path) -> None:
-        read_into_cache(self.artifact.files())
+        warm_page_cache(self.artifact.files())
         arguments = self.peer.name, self.artifact.folder, self._threads, inputs_file, self._outputs
         while len(self.cold_starts) < COLD_STARTS and sum(self.cold_starts) < COLD_START_SECONDS:
             self._end_process()

@@ -60,7 +60,7 @@ def _system_failure(error: OSError) -> str:
     return f"{error.strerror or error}; check the current folder, and that stdout and TMPDIR can be written"
 
 
-def run_to_the_end(command: Callable[[], object]) -> None:
+def run_and_exit(command: Callable[[], object]) -> None:
     _prepare_streams()
     received: list[signal.Signals] = []
     try:
