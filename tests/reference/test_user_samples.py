@@ -17,7 +17,7 @@ from opcarve.capture.model import capture
 from opcarve.native.lowering import LOWERINGS
 from opcarve.reference.media import IMAGES, SOUNDS
 from opcarve.reference.user_samples import load_samples
-from opcarve.tasks.samples import media_among, read_samples
+from opcarve.tasks.shared.texts import media_among, read_samples
 
 
 class Scaled(nn.Module):

@@ -3,7 +3,7 @@
 import torch
 
 from opcarve.tasks.building import PreparedTask
-from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.shared.checkpoint import Checkpoint
 
 
 def plant_damage(monkeypatch, share):

@@ -5,8 +5,8 @@ import json
 import torch
 
 from opcarve.tasks.building import recipe_for_task
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
 
 
 def recipe_of(model, task, *, max_length=None, ignore=()):

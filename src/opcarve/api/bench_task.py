@@ -22,8 +22,8 @@ from opcarve.common.records.bench import OURS, TaskBenchResult
 from opcarve.errors import InputError
 from opcarve.runtime.folder import read_manifest
 from opcarve.tasks.building import AUTO, check_task, choose_task
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.samples import read_samples
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.texts import read_samples
 
 
 def _interpreters(python: Mapping[str, str | os.PathLike[str]], names: Sequence[str]) -> dict[str, str]:

@@ -117,7 +117,7 @@ def tokenizer_settings(tokenizer: "Tokenizer") -> dict[str, Any]:
 
 def chat_settings(chat: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
     """What scripts/chat.js needs: each template, what it reads, and how it renders the trial conversations."""
-    from opcarve.runtime.tasks.generate.chat import render_chat, vocabulary_of
+    from opcarve.runtime.tasks.generate.chat_template import render_chat, vocabulary_of
     from opcarve.runtime.tasks.generate.conversation import Chat
 
     templates = {

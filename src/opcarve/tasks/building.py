@@ -21,10 +21,10 @@ from opcarve.native.emit.sources import Addition
 from opcarve.reference.samples import Sample
 from opcarve.reference.user_samples import load_samples
 from opcarve.runtime.tasks import open_task
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Comparison, Recipe, Request, Task
-from opcarve.tasks.samples import read_samples
-from opcarve.tasks.weights import WITHOUT_TASK_HEAD
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.texts import read_samples
+from opcarve.tasks.shared.weights import WITHOUT_TASK_HEAD
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from opcarve.capture.eager.model import EagerModel
 from opcarve.native.emit.sources import Addition
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.measures import Measure
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.measures import Measure
 
 
 @dataclass(frozen=True, kw_only=True)

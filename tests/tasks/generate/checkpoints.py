@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import opcarve
-from opcarve.tasks.samples import TEXTS
+from opcarve.tasks.shared.texts import TEXTS
 
 VOCABULARY = 330
 CHAT_TEMPLATE = """\

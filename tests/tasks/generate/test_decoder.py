@@ -23,9 +23,9 @@ from opcarve.errors import InputError
 from opcarve.runtime.arrays import address
 from opcarve.runtime.tasks import generate
 from opcarve.runtime.tasks.generate import conversation
-from opcarve.runtime.tasks.generate.chat import render_chat
+from opcarve.runtime.tasks.generate.chat_template import render_chat
 from opcarve.runtime.tasks.generate.options import options_of
-from opcarve.runtime.tasks.generate.prefix import CachedDecoder
+from opcarve.runtime.tasks.generate.prefix_cache import CachedDecoder
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import CHAT_TEMPLATE, SIZES, VOCABULARY, call_from_c, reply, seeded_tokens
 from tasks.interrupting import COUNTS, survives_interrupts

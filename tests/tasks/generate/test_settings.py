@@ -10,9 +10,9 @@ import transformers
 import opcarve
 from opcarve.errors import InputError
 from opcarve.tasks.building import choose_task
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.generate.config import HONOURED
-from opcarve.tasks.generation_config import audit_generation_config
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.generation_config import audit_generation_config
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import SIZES, reply, seeded_tokens
 from tasks.recipes import edit_json, recipe_of

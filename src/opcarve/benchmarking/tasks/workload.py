@@ -10,11 +10,11 @@ import numpy as np
 from opcarve.benchmarking.tasks.measured import NEW_TOKENS
 from opcarve.errors import InputError
 from opcarve.reference.media import IMAGES
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.classify import takes_pictures
 from opcarve.tasks.classify.text import given_texts
-from opcarve.tasks.samples import TEXTS, files_among, only_texts
-from opcarve.tasks.transcribe.sounds import given_sounds
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.texts import TEXTS, files_among, only_texts
+from opcarve.tasks.transcribe.speech import given_sounds
 
 DEFAULT_TEXTS = TEXTS * 16
 DEFAULT_PROMPT = TEXTS[4]

@@ -1,9 +1,9 @@
 """`--task classify`: texts, pairs of texts or pictures to the model's labels."""
 
 from opcarve.errors import InputError
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.classify import pictures, text
 from opcarve.tasks.recipe import Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
 
 _OF_TEXT, _OF_PICTURES = text.LOADER, "AutoModelForImageClassification"
 

@@ -14,11 +14,11 @@ from opcarve.common import extras
 from opcarve.reference.media import IMAGES
 from opcarve.runtime.tasks.classify import ENTRY, Classifier
 from opcarve.runtime.tasks.pictures import read_picture
-from opcarve.tasks.classify.preparation import are_equal, find_preparation, processed, trial_pictures
+from opcarve.tasks.classify.preprocessing import are_equal, find_preparation, processed, trial_pictures
 from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
-from opcarve.tasks.measures import LABEL_AGREEMENT
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import media_among
+from opcarve.tasks.shared.measures import LABEL_AGREEMENT
+from opcarve.tasks.shared.texts import media_among
 
 if TYPE_CHECKING:
     from PIL.Image import Image

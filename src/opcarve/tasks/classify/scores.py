@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.tasks.encoder import numbers_compared
-from opcarve.tasks.measures import label_agreement
 from opcarve.tasks.recipe import Comparison
+from opcarve.tasks.shared.measures import label_agreement
+from opcarve.tasks.shared.text_encoder import numbers_compared
 
 
 def labels_of(config: Any) -> list[str]:

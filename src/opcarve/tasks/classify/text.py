@@ -9,12 +9,15 @@ from opcarve.errors import InputError
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.batches import Text
 from opcarve.runtime.tasks.classify import ENTRY, Classifier, as_text
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.classify.last_eos import LastEosLogits, reads_last_eos
 from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
 from opcarve.tasks.classify.text_references import CrossEncoderReference, PipelineReference
-from opcarve.tasks.embed.files import SETTINGS, audit_chat_template, transformer_settings
-from opcarve.tasks.encoder import (
+from opcarve.tasks.embed.stages import SETTINGS, audit_chat_template, transformer_settings
+from opcarve.tasks.recipe import Comparison, Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.measures import LABEL_AGREEMENT
+from opcarve.tasks.shared.sentence_reference import require_installed
+from opcarve.tasks.shared.text_encoder import (
     TOO_LONG,
     UNLIKE_LENGTHS,
     TextEncoder,
@@ -23,10 +26,7 @@ from opcarve.tasks.encoder import (
     make_lower_case,
     token_inputs,
 )
-from opcarve.tasks.measures import LABEL_AGREEMENT
-from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import TEXTS, only_texts, texts_among
-from opcarve.tasks.sentence_reference import require_installed
+from opcarve.tasks.shared.texts import TEXTS, only_texts, texts_among
 
 LOADER = "AutoModelForSequenceClassification"
 _SAVED_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}

@@ -9,10 +9,10 @@ import torch
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.tasks.batches import Text
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.encoder import Lengths
-from opcarve.tasks.samples import TEXTS
-from opcarve.tasks.sentence_reference import load_reference
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.sentence_reference import load_reference
+from opcarve.tasks.shared.text_encoder import Lengths
+from opcarve.tasks.shared.texts import TEXTS
 
 
 class PipelineReference:

@@ -8,10 +8,13 @@ from torch import Tensor, nn
 from opcarve.errors import listed
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.embed import ENTRY, Embedder
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.embed.files import Stages, read_stages
 from opcarve.tasks.embed.pooling import pool_batch
-from opcarve.tasks.encoder import (
+from opcarve.tasks.embed.stages import Stages, read_stages
+from opcarve.tasks.recipe import Comparison, Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.measures import COSINE, cosine
+from opcarve.tasks.shared.sentence_reference import load_reference, require_installed
+from opcarve.tasks.shared.text_encoder import (
     UNLIKE_LENGTHS,
     TextEncoder,
     choose_lengths,
@@ -20,11 +23,8 @@ from opcarve.tasks.encoder import (
     numbers_compared,
     token_inputs,
 )
-from opcarve.tasks.measures import COSINE, cosine
-from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import TEXTS, texts_among
-from opcarve.tasks.sentence_reference import load_reference, require_installed
-from opcarve.tasks.weights import WITHOUT_TASK_HEAD, unexplained_weights
+from opcarve.tasks.shared.texts import TEXTS, texts_among
+from opcarve.tasks.shared.weights import WITHOUT_TASK_HEAD, unexplained_weights
 
 _ENCODER = "AutoModelForTextEncoding"
 

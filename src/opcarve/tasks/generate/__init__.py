@@ -1,7 +1,7 @@
 """`--task generate`: a prompt or a conversation to its reply, by a decoder or by an encoder-decoder."""
 
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
 
 
 def loader_of(checkpoint: Checkpoint) -> str:

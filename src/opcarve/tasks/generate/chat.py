@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.conversation import Chat, DroppedError
-from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint
-from opcarve.tasks.samples import TEXTS
+from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
+from opcarve.tasks.shared.texts import TEXTS
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.generate import Generator
 from opcarve.tasks.generate.chat import Conversation
-from opcarve.tasks.generate.lengths import switches_of
+from opcarve.tasks.generate.context_length import switches_of
 from opcarve.tasks.generate.reference import NEW_TOKENS, Reference, Reply
-from opcarve.tasks.measures import kl_divergence
 from opcarve.tasks.recipe import Comparison
-from opcarve.tasks.samples import TEXTS
+from opcarve.tasks.shared.measures import kl_divergence
+from opcarve.tasks.shared.texts import TEXTS
 
 log = logging.getLogger(__name__)
 

@@ -17,13 +17,13 @@ from opcarve.runtime.tasks.generate.conversation import Chat
 from opcarve.tasks.generate import comparisons
 from opcarve.tasks.generate.chat import REPLIED_TO, Conversation, read_chat
 from opcarve.tasks.generate.config import HONOURED, read_generation
-from opcarve.tasks.generate.entries import Decoding, decoder_only, encoder_decoder
-from opcarve.tasks.generate.lengths import audit_context, choose_context
+from opcarve.tasks.generate.context_length import audit_context, choose_context
 from opcarve.tasks.generate.reference import Reference
-from opcarve.tasks.generation_config import audit_generation_config, drop_ignored
-from opcarve.tasks.measures import KL_DIVERGENCE
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import TEXTS, only_texts, texts_among
+from opcarve.tasks.shared.decoder_entries import Decoding, decoder_only, encoder_decoder
+from opcarve.tasks.shared.generation_config import audit_generation_config, drop_ignored
+from opcarve.tasks.shared.measures import KL_DIVERGENCE
+from opcarve.tasks.shared.texts import TEXTS, only_texts, texts_among
 
 MOST_REPLIES = 8
 """The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""

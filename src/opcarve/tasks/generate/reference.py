@@ -10,8 +10,8 @@ from torch import Tensor
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.generate.entries import Decoding
-from opcarve.tasks.samples import TEXTS
+from opcarve.tasks.shared.decoder_entries import Decoding
+from opcarve.tasks.shared.texts import TEXTS
 
 NEW_TOKENS = 12
 """Of each reply that is compared."""

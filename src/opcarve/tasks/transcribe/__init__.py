@@ -1,7 +1,7 @@
 """`--task transcribe`: speech to text, by Whisper or by a CTC model."""
 
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
 from opcarve.tasks.transcribe import ctc, whisper
 
 

@@ -11,13 +11,13 @@ from opcarve.capture.eager.model import EagerModel
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.ctc import CONTEXT_SHARE, ENTRY, Ctc
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.measures import WORD_ERRORS, kl_divergence
-from opcarve.tasks.processors import ProcessorFile, audit_decoding
 from opcarve.tasks.recipe import Comparison, Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.measures import WORD_ERRORS, kl_divergence
+from opcarve.tasks.shared.processors import ProcessorFile, audit_decoding
 from opcarve.tasks.transcribe import quality
 from opcarve.tasks.transcribe.ctc_reference import Reference, compare_scripted
-from opcarve.tasks.transcribe.sounds import babble, given_sounds, texts_compared
+from opcarve.tasks.transcribe.speech import babble, given_sounds, texts_compared
 
 EXTRACTOR_KNOWN = {
     *("sampling_rate", "do_normalize"),

@@ -15,7 +15,7 @@ from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import open_audio
 from opcarve.runtime.tasks.transcribe.ctc import Ctc
 from opcarve.tasks.recipe import Comparison
-from opcarve.tasks.transcribe.sounds import are_close, has_tie, swelling_babble
+from opcarve.tasks.transcribe.speech import are_close, has_tie, swelling_babble
 
 
 @dataclass(frozen=True, kw_only=True)

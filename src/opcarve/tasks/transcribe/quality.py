@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opcarve.tasks.measures import Measure
+from opcarve.tasks.shared.measures import Measure
 
 FEWEST_WORDS = 100
 """In fewer words than this, one unlucky sentence would decide the rate of errors."""

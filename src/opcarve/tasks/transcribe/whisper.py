@@ -11,13 +11,13 @@ from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.whisper import Whisper
-from opcarve.tasks.generate.entries import encoder_decoder
-from opcarve.tasks.generation_config import drop_ignored
-from opcarve.tasks.measures import WORD_ERRORS, kl_divergence
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.samples import TEXTS
+from opcarve.tasks.shared.decoder_entries import encoder_decoder
+from opcarve.tasks.shared.generation_config import drop_ignored
+from opcarve.tasks.shared.measures import WORD_ERRORS, kl_divergence
+from opcarve.tasks.shared.texts import TEXTS
 from opcarve.tasks.transcribe import quality, whisper_settings
-from opcarve.tasks.transcribe.sounds import babble, given_sounds, texts_compared
+from opcarve.tasks.transcribe.speech import babble, given_sounds, texts_compared
 from opcarve.tasks.transcribe.whisper_reference import Reference, Transcript
 from opcarve.tasks.transcribe.whisper_script import ScriptedCheck
 

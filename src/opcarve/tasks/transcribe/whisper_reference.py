@@ -10,7 +10,7 @@ from torch import Tensor
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
-from opcarve.tasks.transcribe.sounds import has_tie
+from opcarve.tasks.transcribe.speech import has_tie
 
 
 class _StalledError(Exception):

@@ -18,9 +18,9 @@ from torch import Tensor
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import open_audio
 from opcarve.runtime.tasks.transcribe.whisper import Whisper
-from opcarve.tasks.generation_config import WITHOUT_EFFECT
 from opcarve.tasks.recipe import Comparison
-from opcarve.tasks.transcribe.sounds import are_close, swelling_babble
+from opcarve.tasks.shared.generation_config import WITHOUT_EFFECT
+from opcarve.tasks.transcribe.speech import are_close, swelling_babble
 from opcarve.tasks.transcribe.whisper_reference import Reference
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
-from opcarve.tasks import generation_config
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.processors import ProcessorFile, audit_decoding
+from opcarve.tasks.shared import generation_config
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.processors import ProcessorFile, audit_decoding
 
 GENERATION_HONOURED = {
     *("eos_token_id", "decoder_start_token_id", "forced_decoder_ids", "suppress_tokens", "begin_suppress_tokens"),

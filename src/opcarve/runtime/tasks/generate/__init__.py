@@ -10,9 +10,9 @@ import numpy as np
 from opcarve.errors import InputError
 from opcarve.runtime.arrays import Array, address
 from opcarve.runtime.tasks.base import Listener, TaskNetwork
+from opcarve.runtime.tasks.generate.detokenizer import Spelling
 from opcarve.runtime.tasks.generate.options import Options, options_of
-from opcarve.runtime.tasks.generate.prefix import FEWEST_TOKENS, CachedDecoder
-from opcarve.runtime.tasks.generate.spelling import Spelling
+from opcarve.runtime.tasks.generate.prefix_cache import FEWEST_TOKENS, CachedDecoder
 from opcarve.runtime.tasks.text import checked_text, load_tokenizer
 
 log = logging.getLogger(__name__)

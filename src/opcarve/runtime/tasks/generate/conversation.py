@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opcarve.errors import InputError, listed
-from opcarve.runtime.tasks.generate.chat import render_chat, vocabulary_of
+from opcarve.runtime.tasks.generate.chat_template import render_chat, vocabulary_of
 from opcarve.runtime.tasks.generate.control_tokens import control_tokens, encode_marked, marked
 from opcarve.runtime.tasks.generate.messages import (
     REASONING_FIELDS,

@@ -7,8 +7,8 @@ import torch
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint
-from opcarve.tasks.encoder import Lengths
+from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
+from opcarve.tasks.shared.text_encoder import Lengths
 
 
 def require_installed() -> None:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from opcarve.capture.sources.huggingface import quiet_transformers
-from opcarve.tasks.audit import attributes_read
-from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.shared.audit import attributes_read
+from opcarve.tasks.shared.checkpoint import Checkpoint
 
 _DECODING_METHOD = re.compile(r"_?decode|_?convert_ids?_to_tokens?|convert_tokens_to_string|clean_up_tokenization")
 

@@ -21,8 +21,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.generate.cache import Store
-from opcarve.tasks.generate.ledger import Ledger
+from opcarve.tasks.shared.cached_tokens import Ledger
+from opcarve.tasks.shared.kv_cache import Store
 
 CHUNK = 256
 """The most tokens in one call. More would not multiply faster, and working memory grows with it."""

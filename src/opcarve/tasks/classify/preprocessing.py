@@ -12,8 +12,8 @@ import numpy as np
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.pictures import Preparation
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.processors import ProcessorFile, processor_fields
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.processors import ProcessorFile, processor_fields
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -15,12 +15,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATIO
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.tasks import audit, generation_config
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.classify import preparation
-from opcarve.tasks.processors import decoding_fields, processor_fields
+from opcarve.tasks.classify import preprocessing as preparation
+from opcarve.tasks.shared import audit, generation_config
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.processors import decoding_fields, processor_fields
 from opcarve.tasks.transcribe import ctc, whisper_settings
-from opcarve.tasks.transcribe.sounds import babble
+from opcarve.tasks.transcribe.speech import babble
 from opcarve.tasks.transcribe.whisper_reference import Reference
 from tasks import saved_models
 from tasks.recipes import edit_json, recipe_of

@@ -20,11 +20,11 @@ from opcarve.runtime.tasks.transcribe import ctc as ctc_module
 from opcarve.runtime.tasks.transcribe import spectrogram
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
 from opcarve.tasks import transcribe
-from opcarve.tasks.checkpoint import Checkpoint
-from opcarve.tasks.measures import WORD_ERRORS
 from opcarve.tasks.recipe import Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.measures import WORD_ERRORS
 from opcarve.tasks.transcribe import quality
-from opcarve.tasks.transcribe.sounds import babble
+from opcarve.tasks.transcribe.speech import babble
 from tasks import saved_models
 from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts

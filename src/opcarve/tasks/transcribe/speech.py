@@ -10,7 +10,7 @@ from opcarve.reference.media import SOUNDS
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import read_audio
 from opcarve.tasks.recipe import Comparison
-from opcarve.tasks.samples import media_among
+from opcarve.tasks.shared.texts import media_among
 
 _VOWELS = ((730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410))
 """The resonances of each, in Hz."""

@@ -9,7 +9,7 @@ import transformers
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.tasks import measures
+from opcarve.tasks.shared import measures
 from tasks import saved_models
 from tasks.damage import plant_damage
 from tasks.generate import checkpoints

@@ -14,8 +14,8 @@ import opcarve
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.pictures import Preparation
 from opcarve.tasks import classify
-from opcarve.tasks.checkpoint import Checkpoint
 from opcarve.tasks.recipe import Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
 from tasks import recipes, saved_models
 from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from opcarve.tasks.audit import attributes_read
-from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.shared.audit import attributes_read
+from opcarve.tasks.shared.checkpoint import Checkpoint
 
 FILE = "generation_config.json"
 

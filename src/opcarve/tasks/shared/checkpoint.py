@@ -15,8 +15,8 @@ from opcarve.capture.sources import hub, huggingface
 from opcarve.common import extras
 from opcarve.common.files import user_path
 from opcarve.errors import InputError, cause_of, listed
-from opcarve.tasks.audit import Audit
-from opcarve.tasks.weights import needed_weights
+from opcarve.tasks.shared.audit import Audit
+from opcarve.tasks.shared.weights import needed_weights
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.batches import Text, TextBatches
 from opcarve.tasks.recipe import Comparison, Request
-from opcarve.tasks.samples import TEXTS
+from opcarve.tasks.shared.texts import TEXTS
 
 UNLIKE_LENGTHS = ("Yes, it is", "No, no", "Yes")
 """These are near enough in length to share a batch, in which two of them are padded."""

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.generate.chat import render_chat
-from opcarve.runtime.tasks.generate.spelling import Spelling
+from opcarve.runtime.tasks.generate.chat_template import render_chat
+from opcarve.runtime.tasks.generate.detokenizer import Spelling
 from tasks.generate import checkpoints
 
 MESSAGES = [{"role": "user", "content": "<é> & 'so'", "name": None}, {"role": "assistant", "content": " Yes "}]

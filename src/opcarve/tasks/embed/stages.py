@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.checkpoint import CHAT_TEMPLATE, Checkpoint
 from opcarve.tasks.embed.pooling import OLD_FLAGS
+from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
 
 SETTINGS = "config_sentence_transformers.json"
 _OLD_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")

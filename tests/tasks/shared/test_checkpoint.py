@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_api
 import opcarve
 from opcarve.capture.sources import hub
 from opcarve.errors import InputError
-from opcarve.tasks.checkpoint import Checkpoint
+from opcarve.tasks.shared.checkpoint import Checkpoint
 from tasks import saved_models
 from tasks.generate import checkpoints
 from tasks.recipes import recipe_of

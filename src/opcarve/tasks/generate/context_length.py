@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from opcarve.errors import InputError
-from opcarve.tasks.encoder import model_limit
 from opcarve.tasks.recipe import Request
+from opcarve.tasks.shared.text_encoder import model_limit
 
 USUAL_CONTEXT = 4096
 USUAL_SOURCE = 1024
