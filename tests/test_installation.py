@@ -25,7 +25,7 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         packed = {name for name in wheel.namelist() if name.startswith("opcarve/")}
     assert packed == {str(path.relative_to(package.parent)) for path in package.rglob("*") if path.is_file()}
-    assert {"opcarve/py.typed", "opcarve/native/csrc/simd.h"} <= packed
+    assert {"opcarve/py.typed", "opcarve/native/csrc/simd/simd.h"} <= packed
 
 
 def test_every_dependency_is_imported():

@@ -4,10 +4,12 @@ import os
 import re
 import shutil
 import subprocess
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
+
+from native.csrc.includes import INCLUDE_FLAGS
+from opcarve.native import headers
 
 HOST = Path(__file__).with_name("host.c")
 
@@ -37,8 +39,8 @@ def quota_counter(tmp_path_factory):
         #include "cores.h"
         int main(void) { return printf("%ld", oc_quota_cores(64)) < 0; }
     """
-    program, headers = tmp_path_factory.mktemp("cores") / "cores", files("opcarve.native") / "csrc"
-    subprocess.run(["cc", "-I", headers, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
+    program = tmp_path_factory.mktemp("cores") / "cores"
+    subprocess.run(["cc", *INCLUDE_FLAGS, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
     return program
 
 
@@ -60,8 +62,8 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
             return printf("%d", moves) < 0 || !CPU_EQUAL(&before, &after);
         }
     """
-    program, headers = tmp_path / "leave", files("opcarve.native") / "csrc"
-    subprocess.run(["cc", "-I", headers, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
+    program = tmp_path / "leave"
+    subprocess.run(["cc", *INCLUDE_FLAGS, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
     cores = sorted(os.sched_getaffinity(0))[:most_cores]
     moves = int(subprocess.check_output(["taskset", "--cpu-list", ",".join(map(str, cores)), program]))
     assert moves > 50 if len(cores) > 1 else moves == 0  # The system may move it back at once, and seldom does.
@@ -69,8 +71,7 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
 
 def test_a_pool_can_be_claimed_with_what_windows_gives_as_its_process(tmp_path):
     """The pool runs on pthreads here, and only that number is taken from the Windows branch of thread.h."""
-    headers = files("opcarve.native") / "csrc"
-    process = re.search(r"_WIN32.*?oc_process\(void\) { return (.*?);", (headers / "thread.h").read_text(), re.DOTALL)
+    process = re.search(r"_WIN32.*?oc_process\(void\) { return (.*?);", headers.source("thread.h"), re.DOTALL)
     source = f"""
         #define _GNU_SOURCE
         #include <unistd.h>
@@ -82,7 +83,7 @@ def test_a_pool_can_be_claimed_with_what_windows_gives_as_its_process(tmp_path):
         }}
     """
     program = tmp_path / "claim"
-    subprocess.run(["cc", "-I", headers, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
+    subprocess.run(["cc", *INCLUDE_FLAGS, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
     subprocess.run([program], check=True)
 
 

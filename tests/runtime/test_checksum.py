@@ -3,12 +3,13 @@
 import ctypes
 import subprocess
 import zlib
-from importlib.resources import files
 
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+
+from native.csrc.includes import INCLUDE_FLAGS
 
 TASK_BYTES = 4 << 20
 DATA = np.random.default_rng(0).integers(0, 2**63, 3 * TASK_BYTES // 8).view(np.uint8)
@@ -26,8 +27,8 @@ uint32_t checksum(const char *bytes, size_t length, int threads) {
 
 @pytest.fixture(scope="module")
 def checksum(tmp_path_factory):
-    library, headers = tmp_path_factory.mktemp("checksum") / "checksum.so", files("opcarve.native") / "csrc"
-    command = ["cc", "-Os", "-shared", "-fPIC", "-I", headers, "-xc", "-", "-pthread", "-o", library]
+    library = tmp_path_factory.mktemp("checksum") / "checksum.so"
+    command = ["cc", "-Os", "-shared", "-fPIC", *INCLUDE_FLAGS, "-xc", "-", "-pthread", "-o", library]
     subprocess.run(command, input=SOURCE, text=True, check=True)
     function = ctypes.CDLL(str(library)).checksum
     function.restype, function.argtypes = ctypes.c_uint32, (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)

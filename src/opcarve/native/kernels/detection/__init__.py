@@ -1,0 +1,1 @@
+"""Object detection. `boxes` holds the drivers for non-maximum suppression and RoIAlign."""
