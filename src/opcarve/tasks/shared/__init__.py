@@ -1,0 +1,1 @@
+"""What several tasks need to read a model and build its entries."""
