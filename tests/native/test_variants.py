@@ -18,7 +18,7 @@ from opcarve.capture.pipeline import capture_entries
 from opcarve.native.frontend.axes import Axis
 from opcarve.native.frontend.guards import guard_condition
 from opcarve.native.frontend.holes import refuse_holes
-from opcarve.native.frontend.narrowing import ranges_without_holes
+from opcarve.native.frontend.served_ranges import ranges_without_holes
 from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.ir.formulas import evaluate
 from opcarve.native.ir.index import Size

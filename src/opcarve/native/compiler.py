@@ -188,7 +188,7 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         # Invented calls leave a task's cache as no real input could, such as with thousands of positions never written.
         drives_state = bool(settings.task and settings.samples and written.tables.buffers("state"))
         # Calibrated ranges hold for inputs like the samples, and clip others.
-        calibrated = any(each.place != "own" for lowered in entries.values() for each in lowered.roundings)
+        calibrated = any(each.place != "own" for lowered in entries.values() for each in lowered.quantization_points)
         verifier = Verifier(
             written=written,
             folder=folder,

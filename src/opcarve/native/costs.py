@@ -17,7 +17,7 @@ from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import example
-from opcarve.native.ir.program import Kernel, Template
+from opcarve.native.ir.program import DriverCall, Kernel
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Reduce, Value
 
@@ -44,7 +44,7 @@ def _times(variables: Iterable[Any]) -> int:
 
 def flops(kernel: Kernel) -> int:
     """Each floating-point primitive counts once for every value of the loops that it depends on."""
-    count = example(kernel.flops) if isinstance(kernel, Template) else 0
+    count = example(kernel.flops) if isinstance(kernel, DriverCall) else 0
     for term in walk(*(store.value for store in kernel.stores().values())):
         if isinstance(term, Value) and term.dtype.is_floating_point:
             if isinstance(term, Reduce):
@@ -56,7 +56,7 @@ def flops(kernel: Kernel) -> int:
 
 def elements_moved(kernel: Kernel) -> list[tuple[Buffer, int]]:
     """How many elements of each buffer are read, each at most once, and then how many are written."""
-    operands = {each.element for each in kernel.pointers().values()} if isinstance(kernel, Template) else set()
+    operands = {each.element for each in kernel.pointers().values()} if isinstance(kernel, DriverCall) else set()
     read: Counter[Buffer] = Counter()
     for load in kernel.loads():
         whole = example(load.buffer.count)

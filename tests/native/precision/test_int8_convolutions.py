@@ -153,7 +153,7 @@ def test_a_fault_of_one_level_is_found(tmp_path, monkeypatch):
     """It is far inside the error bound."""
     ending = convolution_int8._ending
     monkeypatch.setattr(
-        convolution_int8, "_ending", lambda step, out: ending(step, out) | {"out_zero": step.rounding.zero + 1}
+        convolution_int8, "_ending", lambda step, out: ending(step, out) | {"out_zero": step.requantize.zero_point + 1}
     )
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)).eval()
@@ -208,6 +208,6 @@ def test_an_outlier_is_clipped_only_if_it_hardly_matters(importance, is_kept):
     x[-1], weights[-1] = 12, importance
     spread = Spread()
     spread.add(x[:, None], weights[:, None])
-    grid = spread.clipped().grid
-    assert -grid.zero * grid.scale == pytest.approx(-1, abs=0.1)
-    assert ((255 - grid.zero) * grid.scale > 11.5) == is_kept
+    qparams = spread.clipped().qparams
+    assert -qparams.zero_point * qparams.scale == pytest.approx(-1, abs=0.1)
+    assert ((255 - qparams.zero_point) * qparams.scale > 11.5) == is_kept

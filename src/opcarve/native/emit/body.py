@@ -38,8 +38,8 @@ from opcarve.native.ir.values import (
     Lookup,
     NonNegative,
     Value,
+    codes_in,
     identity,
-    levels_in,
 )
 
 VALUE_MARK = "\x01"
@@ -256,9 +256,7 @@ class Body:
                 count = "OC_LANES" if buffer.role == "tile" else within.count
                 suffix = f"_{dtypes.name_of(value.dtype)}" if value.dtype in dtypes.HALVES else suffix
                 return self.let(kind, f"oc_load{suffix}(&{self.element(buffer, index)}, {count})")
-            case Apply() if (
-                isinstance(stored := levels_in(value), Load) and lanes.step(stored.index[-1], variable) == 1
-            ):
+            case Apply() if isinstance(stored := codes_in(value), Load) and lanes.step(stored.index[-1], variable) == 1:
                 return self.let(kind, f"oc_load_uint8(&{self.element(stored.buffer, stored.index)}, {within.count})")
             case Apply() if (power := primitives.power_beside_one(value)) is not None:
                 return self.let(kind, f"oc_one_plus_exp({self.vector(power, within)})")

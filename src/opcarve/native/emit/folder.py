@@ -19,7 +19,7 @@ from opcarve.native.emit.weight_owners import weights_by_kernel
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.emit.weights import write_weights
 from opcarve.native.frontend.lower import Lowered, variants_of
-from opcarve.native.frontend.signature import Signature, as_json, describe, ports_of
+from opcarve.native.frontend.signature import Signature, as_json, describe, io_buffers
 from opcarve.native.ir.weights import Weights
 from opcarve.native.memory import arena as memory
 from opcarve.native.passes.pipeline import Reviser, optimise
@@ -69,7 +69,7 @@ class GeneratedSources:
     @property
     def arrived_quantised(self) -> bool:
         """Whether the model itself rounds activations to levels."""
-        return any(each.place == "own" for lowered in self.entries.values() for each in lowered.roundings)
+        return any(each.place == "own" for lowered in self.entries.values() for each in lowered.quantization_points)
 
     def size_set_by(self, row: Row, addresses: Sequence[int]) -> dict[int, int]:
         """For one who watches a run: the size from data that a step has just set, by its slot, or nothing."""
@@ -80,7 +80,7 @@ class GeneratedSources:
 
 
 def _layout(key: str, lowered: Lowered, signatures: Mapping[str, Signature]) -> Layout:
-    entry, ports = lowered.variant_of or key, ports_of(lowered)
+    entry, ports = lowered.variant_of or key, io_buffers(lowered)
     owned = [ports[port.name] for port in signatures[entry].outputs if manifest.FROM_DATA in port.shape]
     return Layout(entry=entry, lowered=lowered, ports=ports, arena=memory.plan_arena(lowered.program, owned))
 

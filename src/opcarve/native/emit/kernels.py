@@ -8,7 +8,7 @@ from opcarve.native.emit.primitives import literal
 from opcarve.native.ir import dtypes, lanes
 from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.index import Var, unflatten
-from opcarve.native.ir.program import Kernel, Pointer, Serial, Store, Template
+from opcarve.native.ir.program import DriverCall, Kernel, Pointer, Serial, Store
 from opcarve.native.ir.schedule import Nest
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Constant, Reduce
@@ -45,7 +45,7 @@ def _map(nest: Nest, bindings: Bindings) -> tuple[str, bool]:
 
     entry = Body(bindings)
     count = entry.let("int64_t", entry.index(tasks.count))
-    entry.line(f"frame->run(frame, {NAME}_task, NULL, {count}, {count} > {tasks.most_unshared});")
+    entry.line(f"frame->run(frame, {NAME}_task, NULL, {count}, {count} > {tasks.max_serial_tasks});")
     task = _function(f"void {NAME}_task(oc_frame *frame, const void *job, int64_t task, float *scratch)", body)
     return task + _function(f"void {NAME}(oc_frame *frame)", entry), body.vectorised
 
@@ -87,7 +87,7 @@ def _pointer(name: str, pointer: Pointer, bindings: Bindings) -> str:
     return _function(f"const void *{NAME}_{name}(oc_frame *frame{declared})", body)
 
 
-def _template(kernel: Template, bindings: Bindings) -> str:
+def _template(kernel: DriverCall, bindings: Bindings) -> str:
     functions, fields, entry = [], [], Body(bindings)
     for name, setting in (kernel.job | kernel.stores()).items():
         text = f"{NAME}_{name}"
@@ -110,7 +110,7 @@ def _template(kernel: Template, bindings: Bindings) -> str:
 
 def emit_kernel(kernel: Kernel) -> KernelCode:
     bindings = Bindings()
-    if isinstance(kernel, Template):
+    if isinstance(kernel, DriverCall):
         return KernelCode(
             kernel.kind,
             _template(kernel, bindings),

@@ -22,7 +22,7 @@ from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.program import Template
+from opcarve.native.ir.program import DriverCall
 from opcarve.native.memory.arena import ALIGNMENT, aligned, byte_count
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS, SMALL_KERNEL_FLAGS, cpu_flags
 from opcarve.native.toolchain.targets import Target, kernel_units
@@ -132,7 +132,7 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         states.append((state_bytes, byte_count(buffer), weights.offsets.get(buffer, -1)))
         state_bytes += aligned(byte_count(buffer))
     generators = [each.lowered.generator for each in layouts.values() if each.lowered.generator]
-    included = {name for row in program.rows if isinstance(row.kernel, Template) for name in row.kernel.headers}
+    included = {name for row in program.rows if isinstance(row.kernel, DriverCall) for name in row.kernel.headers}
     if any("oc_special_" in function.source for function in program.functions):
         included.add("special.h")
     return _render(

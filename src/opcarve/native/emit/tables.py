@@ -12,7 +12,7 @@ from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, depends_on_data, example
 from opcarve.native.ir.origins import Origin
-from opcarve.native.ir.program import Jump, Kernel, Label, Program, Template
+from opcarve.native.ir.program import DriverCall, Jump, Kernel, Label, Program
 from opcarve.native.memory.arena import Arena, aligned
 
 
@@ -128,7 +128,7 @@ def late_count(layouts: Collection[Layout]) -> int:
 
 def scratch_floats(program: Program, *, late: bool = False) -> list[Index]:
     """The needs that the caller's sizes decide, or else the `late` ones, which depend on the data."""
-    needs = dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, Template))
+    needs = dict.fromkeys(kernel.scratch for kernel in program.kernels if isinstance(kernel, DriverCall))
     return [floats for floats in needs if depends_on_data(floats) == late]
 
 
@@ -152,7 +152,9 @@ def room_body(rows: Mapping[int, Row], arena: Arena) -> str | None:
     slots = {buffer: number for number, slot in enumerate(arena.late) for buffer in slot}
     cases: dict[tuple[Buffer, Index], list[str]] = {}
     for number, row in rows.items():
-        scratch = row.kernel.scratch if isinstance(row.kernel, Template) and depends_on_data(row.kernel.scratch) else 0
+        scratch = (
+            row.kernel.scratch if isinstance(row.kernel, DriverCall) and depends_on_data(row.kernel.scratch) else 0
+        )
         if row.kernel and (row.kernel.out.storage in slots or scratch != 0):
             cases.setdefault((row.kernel.out.storage, scratch), []).append(f"case {number}:")
     body = Body(Bindings(), sizes="sizes")

@@ -55,7 +55,7 @@ class Domain:
     def lengths_at(self, sizes: Sequence[int]) -> dict[str, int]:
         return {axis.name: axis.length(int(sizes[axis.size.slot])) for axis in self.axes}
 
-    def to_try(self) -> list[dict[str, int]]:
+    def lengths_to_verify(self) -> list[dict[str, int]]:
         """The lengths that the program was traced at, and others nearby in the domain, where there are any."""
         traced = self.lengths_at([size.example for size in self.sizes])
         nearby = (

@@ -12,7 +12,7 @@ def _remedy(entry: str, lowered: Lowered) -> str:
     followers = lowered.captured.linked[1:]
     ranges = {
         qualified_name(entry, name): limits
-        for name, limits in lowered.whole_ranges.items()
+        for name, limits in lowered.hole_free_ranges.items()
         if name.rpartition(":")[0] not in followers
     }
     dynamic = [f"{name}={limits}" for name, limits in ranges.items() if limits[0] < limits[1]]

@@ -11,10 +11,10 @@ from opcarve.capture.graph.calls import Call, is_random, op_name
 from opcarve.common.torch_private.graphs import OpOverload, named_arguments, pytree
 from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line
+from opcarve.native.frontend.constant_uses import ConstantUse, constant_use_of
 from opcarve.native.frontend.decompose import call_behind, why_no_kernel
 from opcarve.native.frontend.draws import Draws
-from opcarve.native.frontend.readings import Reading, reading_of
-from opcarve.native.frontend.roundings import Rounding, own_roundings
+from opcarve.native.frontend.quantization_points import QuantizationPoint, model_quantization_points
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir import dtypes, pairs, views
 from opcarve.native.ir.buffers import Buffer
@@ -65,8 +65,8 @@ class Interpreter:
 
     def __init__(self, program: Program, sizes: Sizes, calls: Sequence[Call], draws: Draws) -> None:
         self.program, self.sizes, self.calls, self.draws = program, sizes, calls, draws
-        self.readings: list[Reading] = []
-        self.roundings: list[Rounding] = []
+        self.constant_uses: list[ConstantUse] = []
+        self.quantization_points: list[QuantizationPoint] = []
         self.derived: dict[Call, dict[str, None]] = {}
         """For each call, the operators that it became and that run at run time."""
         self.refusals: dict[Call | None, str] = {}
@@ -174,9 +174,9 @@ class Interpreter:
         results = [None if self.sizes.open_in(each) else self.result(each, first) for each in expected]
         steps_before = len(self.program.steps)
         made = lowering(arguments, results[0] if results else None)
-        if op is node.target and (reading := reading_of(node, leaves, self.program.steps[steps_before:])):
-            self.readings.append(reading)
-        self.roundings += own_roundings(node, self.program.steps[steps_before:])
+        if op is node.target and (use := constant_use_of(node, leaves, self.program.steps[steps_before:])):
+            self.constant_uses.append(use)
+        self.quantization_points += model_quantization_points(node, self.program.steps[steps_before:])
         if call:
             self.derived.setdefault(call, {})[op_name(op)] = None
         if isinstance(made, Value):
@@ -209,9 +209,11 @@ class Interpreter:
             self.sizes.settle(traced, made)
         result = self.result(traced)
         if isinstance(made, Complex):
-            return made.map(lambda part: views.convert(views.respell(part, result.shape), result.dtype.to_real()))
+            return made.map(
+                lambda part: views.convert(views.with_traced_shape(part, result.shape), result.dtype.to_real())
+            )
         if made.shape != result.shape:
-            made = views.respell(made, result.shape)
+            made = views.with_traced_shape(made, result.shape)
         return views.convert(made, result.dtype)
 
     def _fold(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:

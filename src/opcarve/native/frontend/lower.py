@@ -15,12 +15,12 @@ from opcarve.capture.model import Captured
 from opcarve.capture.sizes import AxisRange
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import Axis, declare_axes, lengths_in, traced_lengths
+from opcarve.native.frontend.constant_uses import ConstantUse
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.domain import Domain, domain_of, symbols_of
 from opcarve.native.frontend.draws import Draws
 from opcarve.native.frontend.interpret import Interpreter, overwrite
-from opcarve.native.frontend.readings import Reading
-from opcarve.native.frontend.roundings import Rounding
+from opcarve.native.frontend.quantization_points import QuantizationPoint
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.frontend.state import State, Window
 from opcarve.native.ir import views
@@ -41,7 +41,7 @@ class Lowered:
     """The entry that this is a further variant of. Callers never see it."""
     holes: Sequence[str] = ()
     """The sizes in the entry's range that eager takes and no variant serves, with the reasons."""
-    whole_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
+    hole_free_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
     """If there are holes, narrower ranges without any, by axis."""
     inputs: dict[str, Buffer] = field(default_factory=dict)
     """The tensors among the inputs."""
@@ -59,8 +59,8 @@ class Lowered:
     refusals: dict[Call | None, str] = field(default_factory=dict)
     nodes: dict[Buffer, Node] = field(default_factory=dict)
     """The node of the decomposed graph whose value a buffer is."""
-    readings: list[Reading] = field(default_factory=list)
-    roundings: list[Rounding] = field(default_factory=list)
+    constant_uses: list[ConstantUse] = field(default_factory=list)
+    quantization_points: list[QuantizationPoint] = field(default_factory=list)
 
     @property
     def axes(self) -> Sequence[Axis]:
@@ -160,7 +160,7 @@ def lower(
     evaluating = captured.module is not None and not any(each.training for each in captured.module.modules())
     walker = Interpreter(lowered.program, sizes, captured.calls, Draws(state.generator, allow_dropout=evaluating))
     lowered.derived, lowered.refusals, lowered.nodes = walker.derived, walker.refusals, walker.nodes
-    lowered.readings, lowered.roundings = walker.readings, walker.roundings
+    lowered.constant_uses, lowered.quantization_points = walker.constant_uses, walker.quantization_points
     with building(lowered.program):
         arguments = _bind_inputs(lowered, program, names, walker, state)
         values = walker.run(program.graph_module, arguments)

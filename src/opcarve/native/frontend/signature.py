@@ -77,7 +77,7 @@ def _result_names(lowered: Lowered) -> list[str]:
     return unique([*lowered.inputs, *("_".join(map(str, path)) for path in paths)])[len(lowered.inputs) :]
 
 
-def ports_of(lowered: Lowered) -> dict[str, Buffer]:
+def io_buffers(lowered: Lowered) -> dict[str, Buffer]:
     """Every input and output by its name, in the order of the C API."""
     results = zip(_result_names(lowered), lowered.outputs, strict=True)
     return lowered.inputs | {name: each for name, each in results if isinstance(each, Buffer)}

@@ -24,9 +24,9 @@ from opcarve.native.frontend.axes import Axis, declare_axes
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.domain import Condition, Domain, domain_of, failed_path
 from opcarve.native.frontend.lower import Lowered, lower
-from opcarve.native.frontend.narrowing import multiples_served, ranges_without_holes
 from opcarve.native.frontend.points import points_in
 from opcarve.native.frontend.results import mismatch, varying_results
+from opcarve.native.frontend.served_ranges import multiples_served, ranges_without_holes
 from opcarve.native.frontend.state import State
 from opcarve.reference.sizes import lengths_text
 
@@ -52,7 +52,7 @@ class Coverage:
     """That of the entry's own program, and then one for each of `others`."""
     others: Sequence[Captured] = ()
     holes: Sequence[str] = ()
-    whole_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
+    hole_free_ranges: Mapping[str, AxisRange] = field(default_factory=dict)
 
 
 @dataclass
@@ -273,7 +273,7 @@ def lower_entries(entries: Mapping[str, Captured]) -> dict[str, Lowered]:
     else:
         lowered = _lower_variants(entries, coverages)
     for name, coverage in coverages.items():
-        lowered[name].holes, lowered[name].whole_ranges = coverage.holes, coverage.whole_ranges
+        lowered[name].holes, lowered[name].hole_free_ranges = coverage.holes, coverage.hole_free_ranges
     return lowered
 
 

@@ -33,7 +33,7 @@ class Buffer:
     | Role          | Lives in                   | Traits                                                   |
     |---------------|----------------------------|----------------------------------------------------------|
     | temporary     | the arena, or nowhere      | `order` or `pinned`; `dense_axes` if pinned; `alias`;    |
-    |               |                            | `known`; `zero_padding`; `patch`; `chosen_from`;         |
+    |               |                            | `known`; `zero_padding`; `patch`; `gathered_from`;         |
     |               |                            | `watched`                                                |
     | input, output | the caller's memory        | none                                                     |
     | weight        | the weights file           | `data` always; `known` unless it is packed               |
@@ -66,7 +66,7 @@ class Buffer:
     """Set when this is another buffer with zeros around it: that buffer, and how many come before it on each axis."""
     patch: Patch | None = field(default=None, repr=False)
     """Set when this is another buffer with a part replaced."""
-    chosen_from: tuple[Buffer, Buffer] | None = field(default=None, repr=False)
+    gathered_from: tuple[Buffer, Buffer] | None = field(default=None, repr=False)
     """Set when this is some matrices of a known stack: the stack, and their numbers."""
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ class Builder:
             step.origins, step.region = self.origins, self.region
         self.program.steps.append(step)
 
-    def take_place_of(self, step: Computation) -> None:
+    def inherit_from(self, step: Computation) -> None:
         self.origins, self.region = step.origins, step.region
 
 
@@ -63,7 +63,7 @@ def inserting(program: Program, place: int, like: Computation) -> Iterator[None]
     """The steps that are added go before `program.steps[place]`, in the region and for the calls of `like`."""
     new = Program()
     with building(new) as builder:
-        builder.take_place_of(like)
+        builder.inherit_from(like)
         yield
     program.steps[place:place] = new.steps
 
@@ -72,7 +72,7 @@ def add(step: Step) -> None:
     _builder.get().add(step)
 
 
-def program_in_hand() -> Program:
+def current_program() -> Program:
     return _builder.get().program
 
 

@@ -2,7 +2,7 @@
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import free
-from opcarve.native.ir.program import Computation, Jump, Kernel, Label, Map, Program, Serial, Store, Template
+from opcarve.native.ir.program import Computation, DriverCall, Jump, Kernel, Label, Map, Program, Serial, Store
 from opcarve.native.ir.terms import walk
 
 
@@ -28,7 +28,7 @@ def _check_kernel(kernel: Kernel) -> None:
         _check_store(store)
     if isinstance(kernel, Map):
         _require(tuple(each.extent for each in kernel.store.variables) == kernel.out.shape, "it misses elements")
-    if isinstance(kernel, Serial) or (isinstance(kernel, Template) and kernel.accumulates):
+    if isinstance(kernel, Serial) or (isinstance(kernel, DriverCall) and kernel.accumulates):
         _require(kernel.out.pinned, "it updates a buffer that is not pinned")
     else:
         _require(kernel.out not in kernel.reads(), "it reads what its other tasks write")
@@ -43,7 +43,7 @@ def _check_write(step: Computation, written: set[Buffer]) -> None:
 def _check_stage(program: Program) -> None:
     """`select` and `schedule` each leave nothing for later."""
     kernels = program.kernels
-    if any(isinstance(kernel, Template) or kernel.nests for kernel in kernels):
+    if any(isinstance(kernel, DriverCall) or kernel.nests for kernel in kernels):
         _require(len(kernels) == len(program.computations), "a typed step has no driver")
     if any(kernel.nests for kernel in kernels):
         _require(all(each.nests.keys() == each.stores().keys() for each in kernels), "a kernel has no schedule")

@@ -3,7 +3,7 @@
 import torch
 
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import add, compute, origin, program_in_hand
+from opcarve.native.ir.building import add, compute, current_program, origin
 from opcarve.native.ir.index import UNBOUNDED, DataSize, Index, depends_on_data, example, interval
 from opcarve.native.ir.program import Map, Store
 from opcarve.native.ir.values import Checked, Value, branch, count, is_constant, ordered
@@ -34,7 +34,7 @@ def require_elements(size: Index) -> None:
 
 def new_size(low: int, high: int, usual: int = _USUAL) -> DataSize:
     """A size that `set_size` must set before anything reads it."""
-    program, cell = program_in_hand(), Buffer((), torch.int64, "size")
+    program, cell = current_program(), Buffer((), torch.int64, "size")
     program.size_slots[cell] = slot = program.axis_count + len(program.size_slots)
     return DataSize(slot, low, high, min(max(usual, low), high), cell)
 

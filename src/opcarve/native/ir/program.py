@@ -1,7 +1,7 @@
 """A program: steps in order, each filling one buffer.
 
 Lowering gives `Map` and `Serial` loops, and the typed steps of `steps.py`. `passes/select.py` replaces every typed
-step by loops and `Template`s, and from then on a program holds only kernels, jumps and labels.
+step by loops and `DriverCall`s, and from then on a program holds only kernels, jumps and labels.
 """
 
 from __future__ import annotations
@@ -96,12 +96,12 @@ class Serial(Kernel):
     """Updates a filled buffer in loop order, and may read what it wrote: scatters and scans."""
 
 
-Setting = Index | float | str | Pointer | Store
+JobField = Index | float | str | Pointer | Store
 """A field of a driver's C struct. A string is the name of something in a header."""
 
 
 @dataclass(eq=False, kw_only=True)
-class Template(Kernel):
+class DriverCall(Kernel):
     """A call of a tuned C driver, which hands tiles of its result to `store`, whose variables are (batch, row, column).
 
     Fusion replaces `store` with the pointwise tail that follows.
@@ -110,7 +110,7 @@ class Template(Kernel):
     driver: str
     """The C function is `oc_DRIVER`, and its argument an `oc_DRIVER_job`."""
     headers: tuple[str, ...]
-    job: dict[str, Setting]
+    job: dict[str, JobField]
     scratch: Index
     """How many floats each thread needs."""
     flops: Index
@@ -122,7 +122,7 @@ class Template(Kernel):
         return {name: each for name, each in self.job.items() if isinstance(each, Pointer)}
 
     @property
-    def writes_itself(self) -> bool:
+    def driver_writes_output(self) -> bool:
         """Whether the driver is given its result's address. `store` then only says where each element goes."""
         return any(each.element.buffer is self.out for each in self.pointers().values())
 
@@ -130,7 +130,7 @@ class Template(Kernel):
         return {name: each for name, each in self.job.items() if isinstance(each, Store)}
 
     def stores(self) -> dict[str, Store]:
-        return self._adjustments() | ({} if self.writes_itself else super().stores())
+        return self._adjustments() | ({} if self.driver_writes_output else super().stores())
 
     def expressions(self) -> tuple[Any, ...]:
         elements = (each.element for each in self.pointers().values() if each.element.buffer is not self.out)

@@ -30,7 +30,7 @@ class Tasks:
     """The variables that it counts through together. With none, the body uses its own."""
     chunk: int
     """Turns of the loop in one task."""
-    most_unshared: int
+    max_serial_tasks: int
     """Up to this many tasks, the calling thread is done before another could help."""
 
     @property

@@ -36,7 +36,7 @@ class TypedStep(Computation):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RoundedInput:
+class QuantizedInput:
     """How a driver rounds what it multiplies by a weight, so that verification can round it alike."""
 
     buffer: Buffer
@@ -61,7 +61,7 @@ class WeightedStep(TypedStep):
     """Set by the `formats` pass."""
     exact: bool = field(default=False, kw_only=True)
     """The weight is part of an algorithm, as a Fourier transform's matrix is, and is never rounded."""
-    rounded_input: RoundedInput | None = field(default=None, kw_only=True)
+    quantized_input: QuantizedInput | None = field(default=None, kw_only=True)
     """Set by its driver."""
 
     @property
@@ -210,7 +210,7 @@ class Attention(TypedStep):
     earliest: Index | None = field(default=None, kw_only=True)
     latest: Index | None = field(default=None, kw_only=True)
     """Row r sees only the keys from r + earliest to r + latest. Causal attention without a past has `latest=0`."""
-    of_no_keys: float = field(default=0.0, kw_only=True)
+    fully_masked_value: float = field(default=0.0, kw_only=True)
     """The result for a query from which every key is hidden. A plain softmax gives NaN."""
     adjacent_rows: bool = field(default=False, kw_only=True)
     """A head's keys already lie one after another in memory, and so do its values."""
@@ -353,7 +353,7 @@ class RoiAlign(TypedStep):
     bins: Shape
     samples: int = field(kw_only=True)
     """Along each side of a bin. If it is not positive, one for each pixel."""
-    least_side: float = field(kw_only=True)
+    min_side: float = field(kw_only=True)
 
     def shape(self) -> Shape:
         return self.boxes.shape[0], self.images.shape[1], *self.bins

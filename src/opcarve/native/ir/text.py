@@ -8,7 +8,18 @@ from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.formulas import Rounded
 from opcarve.native.ir.index import DataSize, Maximum, Quotient, Remainder, Size, Sum, Var
-from opcarve.native.ir.program import Computation, Jump, Kernel, Label, Pointer, Program, Serial, Step, Store, Template
+from opcarve.native.ir.program import (
+    Computation,
+    DriverCall,
+    Jump,
+    Kernel,
+    Label,
+    Pointer,
+    Program,
+    Serial,
+    Step,
+    Store,
+)
 from opcarve.native.ir.schedule import Loop, Nest
 from opcarve.native.ir.steps import Window
 from opcarve.native.ir.terms import substitute
@@ -136,7 +147,7 @@ class _Printer:
         if not isinstance(step, Kernel):
             return [f"{type(step).__name__}({self._fields(step)})"]
         lines = [self._store(step, name) for name in step.stores()]
-        if isinstance(step, Template):
+        if isinstance(step, DriverCall):
             operands = ", ".join(f"{name}={self.text(each)}" for name, each in step.pointers().items())
             return [f"oc_{step.driver}({operands})", *lines]
         return [f"in order, {line}" for line in lines] if isinstance(step, Serial) else lines

@@ -275,14 +275,14 @@ def apply(name: str, *given: Operand) -> Value:
             exact = i + j if name == "add" else i - j if name == "sub" else i * j
             if max(map(abs, interval(exact))) < 2**62:
                 return count(exact)
-    if name == "level" and (stored := levels_in(operands[0])) is not None:
+    if name == "level" and (stored := codes_in(operands[0])) is not None:
         return stored
     if name in ("real", "imag", "complex"):
         return Apply(name, dtype.to_complex() if name == "complex" else dtype.to_real(), operands)
     return Apply(name, _RESULTS.get(name, dtype), operands)
 
 
-def levels_in(value: Value) -> Value | None:
+def codes_in(value: Value) -> Value | None:
     """The bytes, if `value` is bytes as floats. `apply("level", x)` is the way back, for whole numbers that fit."""
     is_cast = isinstance(value, Apply) and value.name == "cast" and value.dtype == torch.float32
     return (

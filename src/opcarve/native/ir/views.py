@@ -77,7 +77,7 @@ def reshape(x: Buffer, shape: Sequence[Index]) -> Buffer:
     return compute(shape, element, known=known)
 
 
-def respell(x: Buffer, shape: Sequence[Index]) -> Buffer:
+def with_traced_shape(x: Buffer, shape: Sequence[Index]) -> Buffer:
     """`x` under a shape whose dynamic sizes are written another way."""
     for own, given in zip_longest(x.shape, shape, fillvalue=-1):
         _require_agreement(own, given, "its sizes do not agree with those that torch traced")

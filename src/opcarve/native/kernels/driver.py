@@ -11,7 +11,7 @@ from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.building import compute, result_of, shared
 from opcarve.native.ir.index import Index, ceil_divide, loops, positions
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Pointer, Setting, Store, Template
+from opcarve.native.ir.program import DriverCall, JobField, Pointer, Store
 from opcarve.native.ir.steps import TypedStep
 from opcarve.native.ir.values import Value
 
@@ -64,7 +64,7 @@ def launch(
     grid: Sequence[Index],
     shape: Sequence[Index],
     place: Callable[[Index, Index, Index], Sequence[Index]],
-    job: Mapping[str, Setting],
+    job: Mapping[str, JobField],
     scratch: Index,
     flops: Index,
     kind: str = "",
@@ -80,7 +80,7 @@ def launch(
     index = tuple(place(*positions(variables)))
     sizes = dict(zip(("batches", "rows", "columns"), grid, strict=True))
     return result_of(
-        Template(
+        DriverCall(
             Store(variables, Buffer(tuple(shape), dtype), index, Load(tile, variables[1:])),
             kind=kind or driver,
             driver=driver,

@@ -43,4 +43,4 @@ def roi_align(
         require(fit, f"a box is not finite, or its side is above {MAX_BOX_SIDE} pixels")
     owners = views.convert(compute(boxes.shape[:1], lambda box: boxes[box, 0]), torch.int64)
     least = -float("inf") if aligned else 1.0
-    return result_of(RoiAlign(images, corners, owners, (height, width), samples=samples, least_side=least))
+    return result_of(RoiAlign(images, corners, owners, (height, width), samples=samples, min_side=least))

@@ -115,7 +115,7 @@ def index(x: Buffer, indices: Sequence[Buffer | None]) -> Buffer:
     result = compute(selection.shape, lambda *position: x[selection.source(position)])
     first, *others = indices
     if x.rank == 3 and x.known is not None and first and first.rank == 1 and not _is_mask(first) and not any(others):
-        result.chosen_from = x, compute(first.shape, lambda i: count(checked(first[i], x.shape[0], wraps=True)))
+        result.gathered_from = x, compute(first.shape, lambda i: count(checked(first[i], x.shape[0], wraps=True)))
     return result
 
 

@@ -24,10 +24,10 @@ def _routed(rows: Buffer, stack: Buffer, chosen: Buffer) -> Buffer:
 def _product(a: Buffer, b: Buffer, shape: Sequence[Index]) -> Buffer:
     """`a @ b` before it is rounded to a 16-bit type."""
     if a.rank == b.rank == 3 and a.shape[0] == b.shape[0]:
-        if b.chosen_from:
-            return _routed(a, *b.chosen_from)
-        if a.chosen_from:
-            stack, chosen = a.chosen_from
+        if b.gathered_from:
+            return _routed(a, *b.gathered_from)
+        if a.gathered_from:
+            stack, chosen = a.gathered_from
             return views.move_axis(_routed(views.move_axis(b, 1, 2), views.move_axis(stack, 1, 2), chosen), 1, 2)
     vectors = (a.rank == 1) + (b.rank == 1)
     batch = shape[: len(shape) - 2 + vectors]

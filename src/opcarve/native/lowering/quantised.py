@@ -14,7 +14,7 @@ from opcarve.common.torch_private.quantisation import affine_grid_per_token, dec
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, result_of, shared
-from opcarve.native.ir.levels import HIGHEST_LEVEL, Dequantize, Grid, Quantize
+from opcarve.native.ir.quantization import MAX_CODE, Dequantize, Quantize, QuantParams
 from opcarve.native.ir.steps import MatMul
 from opcarve.native.ir.views import broadcast
 from opcarve.native.lowering.registry import Result, aten, lowers, own_operator, replaces, rewrites
@@ -62,9 +62,9 @@ def quantize(x: Buffer, inverse: Buffer, zero: Buffer, low: int, high: int, dtyp
 def dequantize(stored: Buffer, scale: Buffer, zero: Buffer, *, out: Result) -> Buffer:
     offset, step, level = _OFFSETS.get(stored.dtype), _number(scale), _number(zero)
     is_plain = scale.dtype == out.dtype == torch.float32 and step is not None and 0 < step < math.inf
-    if is_plain and step and offset is not None and level is not None and level + offset in range(HIGHEST_LEVEL + 1):
+    if is_plain and step and offset is not None and level is not None and level + offset in range(MAX_CODE + 1):
         levels = shared(("as levels", stored), lambda: _shifted(stored, offset, torch.uint8))
-        return result_of(Dequantize(levels, Grid(step, int(level) + offset)))
+        return result_of(Dequantize(levels, QuantParams(step, int(level) + offset)))
     return compute(
         out.shape,
         lambda *i: ((stored[i].to(scale.dtype) - broadcast(zero, i).to(scale.dtype)) * broadcast(scale, i)).to(

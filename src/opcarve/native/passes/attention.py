@@ -145,6 +145,6 @@ def simplify_attention(program: Program) -> None:
     with building(program) as builder:
         for step in steps:
             if isinstance(step, Attention) and all(x.count != 0 for x in step.reads()):
-                builder.take_place_of(step)
+                builder.inherit_from(step)
                 _simplify(step, (step.key, step.value), definitions)
             program.steps.append(step)

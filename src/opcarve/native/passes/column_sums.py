@@ -75,6 +75,6 @@ def sum_by_bands(program: Program) -> None:
     with building(program) as builder:
         for step in steps:
             if isinstance(step, Map) and any(isinstance(term, Reduce) for term in walk(step.store.value)):
-                builder.take_place_of(step)
+                builder.inherit_from(step)
                 _split(step)
             program.steps.append(step)

@@ -8,7 +8,7 @@ import torch
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, Var, example, flatten, product, stride, total, unflatten
 from opcarve.native.ir.origins import Origin
-from opcarve.native.ir.program import Computation, Kernel, Map, Program, Step, Store, Template
+from opcarve.native.ir.program import Computation, DriverCall, Kernel, Map, Program, Step, Store
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Apply, Branch, Checked, Lookup, Reduce, Value
 from opcarve.native.passes.transposes import transposing
@@ -116,7 +116,7 @@ def inline_producers(program: Program) -> None:
         if not _movable(producer) or len(readers[out]) != 1:
             continue
         (consumer,) = readers[out]
-        if isinstance(consumer, Template) or consumer.region != producer.region:
+        if isinstance(consumer, DriverCall) or consumer.region != producer.region:
             continue
         loads = [load for load in consumer.loads() if load.buffer is out]
         if len(loads) != 1 or not _computed_once(producer, consumer, loads[0]):
@@ -146,11 +146,11 @@ def reader_variables(tail: Store, load: Load, offset: Index) -> dict[Var, Index]
 def fuse_epilogues(program: Program, small: bool = False) -> None:
     """Let a template write its only reader's result, while each tile is still in the first-level cache."""
     readers = readers_of(program)
-    tails: dict[object, Template] = {}
+    tails: dict[object, DriverCall] = {}
     # The latest template goes first, so that the others' results have the shortest wait in memory.
     for template in reversed(program.kernels):
         head = template.store
-        if not isinstance(template, Template) or template.writes_itself or len(readers[head.out]) != 1:
+        if not isinstance(template, DriverCall) or template.driver_writes_output or len(readers[head.out]) != 1:
             continue
         (tail,) = readers[head.out]
         loads = [load for load in tail.loads() if load.buffer.storage is head.out]

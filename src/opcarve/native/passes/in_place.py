@@ -87,7 +87,7 @@ def write_patches(program: Program) -> None:
     with building(program) as builder:
         for step in steps:
             if isinstance(step, Map) and step.out in drafts and (patch := step.out.patch):
-                builder.take_place_of(step)
+                builder.inherit_from(step)
                 step.out.pinned, step.out.patch = True, None
                 del patcher.definitions.loops[step.out]
                 assign(step.out, patch.base)

@@ -8,8 +8,8 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, example, positions
-from opcarve.native.ir.levels import Quantize, Tail
 from opcarve.native.ir.program import Map, Step
+from opcarve.native.ir.quantization import ChannelEpilogue, Quantize
 from opcarve.native.ir.steps import Convolution, MatMul
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Constant, Value
@@ -20,9 +20,9 @@ class Chain:
     head: Convolution | MatMul
     parts: list[Map]
     """Each is the only reader of the one before it."""
-    tail: Tail
+    epilogue: ChannelEpilogue
     addend: Buffer | None
-    rounding: Quantize
+    requantize: Quantize
 
 
 class _Mismatch(Exception):
@@ -36,7 +36,9 @@ class _Follower:
         self.result, self.axis = head.out, 1 if isinstance(head, Convolution) else head.out.rank - 1
         channels = example(head.out.shape[self.axis])
         self.ones = torch.ones(channels, dtype=torch.float64)
-        self.tail = Tail(scale=self.ones, shift=self.ones * 0, low=self.ones * -math.inf, high=self.ones * math.inf)
+        self.epilogue = ChannelEpilogue(
+            scale=self.ones, shift=self.ones * 0, low=self.ones * -math.inf, high=self.ones * math.inf
+        )
         self.addend: Buffer | None = None
         self.is_clamped = False
 
@@ -83,13 +85,15 @@ class _Follower:
             raise _Mismatch
         self.is_clamped = True
         choose, limits = torch.maximum if name == "maximum" else torch.minimum, self.ones * limit.number
-        self.tail = replace(self.tail, low=choose(self.tail.low, limits), high=choose(self.tail.high, limits))
+        self.epilogue = replace(
+            self.epilogue, low=choose(self.epilogue.low, limits), high=choose(self.epilogue.high, limits)
+        )
 
     def _add(self, other: Value, index: Sequence[Index]) -> None:
         if self.is_clamped:
             raise _Mismatch
         if (known := self._by_channel(other, index)) is not None and known.isfinite().all():
-            self.tail = replace(self.tail, shift=self.tail.shift + known)
+            self.epilogue = replace(self.epilogue, shift=self.epilogue.shift + known)
         elif (
             not self.addend
             and isinstance(other, Load)
@@ -102,8 +106,10 @@ class _Follower:
     def _multiply(self, known: torch.Tensor) -> None:
         if self.addend or not known.isfinite().all() or (self.is_clamped and not (known > 0).all()):
             raise _Mismatch
-        tail = replace(self.tail, scale=self.tail.scale * known, shift=self.tail.shift * known)
-        self.tail = replace(tail, low=tail.low * known, high=tail.high * known) if self.is_clamped else tail
+        epilogue = replace(self.epilogue, scale=self.epilogue.scale * known, shift=self.epilogue.shift * known)
+        self.epilogue = (
+            replace(epilogue, low=epilogue.low * known, high=epilogue.high * known) if self.is_clamped else epilogue
+        )
 
 
 def _reads(value: Value, buffer: Buffer) -> bool:
@@ -111,17 +117,21 @@ def _reads(value: Value, buffer: Buffer) -> bool:
 
 
 def chain_after(head: Convolution | MatMul, readers: Mapping[Buffer, list[Step]]) -> Chain | None:
-    """None unless all that becomes of the product is a `Tail`, rounded to one grid."""
+    """None unless all that becomes of the product is a `ChannelEpilogue`, rounded to one grid."""
     follower, parts = _Follower(head), list[Map]()
     while len(found := readers.get(follower.result, [])) == 1:
         (step,) = found
         if not isinstance(step, Map | Quantize) or step.region != head.region:
             return None
         if isinstance(step, Quantize):
-            is_plain = isinstance(step.inverse, float) and isinstance(step.zero, int) and step.dtype() == torch.uint8
-            chain = Chain(head=head, parts=parts, tail=follower.tail, addend=follower.addend, rounding=step)
+            is_plain = (
+                isinstance(step.inverse_scale, float)
+                and isinstance(step.zero_point, int)
+                and step.dtype() == torch.uint8
+            )
+            chain = Chain(head=head, parts=parts, epilogue=follower.epilogue, addend=follower.addend, requantize=step)
             # A driver has one clamp for all channels.
-            return chain if is_plain and all(len(each.unique()) == 1 for each in chain.tail.limits(step)) else None
+            return chain if is_plain and all(len(each.unique()) == 1 for each in chain.epilogue.limits(step)) else None
         try:
             follower.follow(step)
         except _Mismatch:

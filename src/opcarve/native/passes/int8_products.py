@@ -9,8 +9,8 @@ from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import assign, building, result_of
 from opcarve.native.ir.index import product
-from opcarve.native.ir.levels import LevelConvolution, Quantize
 from opcarve.native.ir.program import Computation, Program, Step
+from opcarve.native.ir.quantization import Quantize, QuantizedConvolution
 from opcarve.native.ir.steps import Convolution, MatMul, Window
 from opcarve.native.ir.weights import Weights
 from opcarve.native.kernels.convolution.direct import without_padding
@@ -43,23 +43,23 @@ def _as_image(rows: Buffer) -> Buffer:
 def _on_levels(step: Convolution | MatMul, chain: Chain | None, grids: Grids) -> Buffer:
     """Add the step's counterpart, and return its result in the step's shape."""
     source = _image_of(step)
-    grid, image = grids.of(source), grids.levels(source)
-    assert grid
+    qparams, image = grids.of(source), grids.codes(source)
+    assert qparams
     addend = chain.addend if chain else None
-    addend_grid = grids.of(addend) if addend else None
-    if addend and addend_grid:
-        addend = grids.levels(addend)
+    addend_qparams = grids.of(addend) if addend else None
+    if addend and addend_qparams:
+        addend = grids.codes(addend)
     if isinstance(step, Convolution):
         window = replace(step.window, before=without_padding(step.image, step.window)[1])
-        new = LevelConvolution(image, step.filters, window, step.groups, step.area, grid=grid)
+        new = QuantizedConvolution(image, step.filters, window, step.groups, step.area, qparams=qparams)
     else:
         image, addend = _as_image(image), addend and _as_image(addend)
         filters = views.reshape(views.move_axis(step.right, 0, 1), (*step.right.shape[::-1], 1))
-        new = LevelConvolution(image, filters, Window([1], [1], [0], [1]), 1, image.shape[2:], grid=grid)
-    new.weight, new.addend, new.addend_grid = step.weight, addend, addend_grid
+        new = QuantizedConvolution(image, filters, Window([1], [1], [0], [1]), 1, image.shape[2:], qparams=qparams)
+    new.weight, new.addend, new.addend_qparams = step.weight, addend, addend_qparams
     if chain:
-        new.tail, new.rounding = chain.tail, chain.rounding
-        chain.rounding.held_transposed = isinstance(step, MatMul)
+        new.epilogue, new.requantize = chain.epilogue, chain.requantize
+        chain.requantize.codes_transposed = isinstance(step, MatMul)
     result = result_of(new)
     return result if isinstance(step, Convolution) else views.reshape(views.move_axis(result, 1, -1), step.shape())
 
@@ -85,7 +85,7 @@ def multiply_levels(program: Program) -> None:
     grids, readers = Grids(program), _readers(program)
     # Of two products that are added, the later one does the addition.
     chains: dict[Quantize, Chain] = {
-        chain.rounding: chain for step in products if (chain := chain_after(step, readers))
+        chain.requantize: chain for step in products if (chain := chain_after(step, readers))
     }
     moved = {chain.head for chain in chains.values()}
     inside = {part for chain in chains.values() for part in chain.parts}
@@ -93,7 +93,7 @@ def multiply_levels(program: Program) -> None:
     with building(program) as builder:
         for step in steps:
             if isinstance(step, Quantize) and (chain := chains.get(step)):
-                builder.take_place_of(step)
+                builder.inherit_from(step)
                 parts = chain.head, *chain.parts, step
                 builder.origins = tuple(dict.fromkeys(each for part in parts for each in part.origins))
                 assign(step.out, _on_levels(chain.head, chain, grids))
@@ -101,7 +101,7 @@ def multiply_levels(program: Program) -> None:
                 continue
             elif step in products:
                 assert isinstance(step, Convolution | MatMul)
-                builder.take_place_of(step)
+                builder.inherit_from(step)
                 assign(step.out, _on_levels(step, None, grids))
             else:
                 program.steps.append(step)

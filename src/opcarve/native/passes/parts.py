@@ -13,7 +13,7 @@ import torch
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, Var, example, loop, loops, positions, product, stride
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Kernel, Map, Program, Step, Store, Template
+from opcarve.native.ir.program import DriverCall, Kernel, Map, Program, Step, Store
 from opcarve.native.ir.terms import substitute, walk
 from opcarve.native.ir.values import Branch, NonNegative, Value
 from opcarve.native.passes.fuse import readers_of
@@ -110,7 +110,7 @@ def _in_parts(step: Map, results: set[Buffer], readers: Mapping[Buffer, Mapping[
 
 def write_in_parts(program: Program) -> None:
     readers = readers_of(program)
-    results = {each.out for each in program.kernels if isinstance(each, Template) and not each.writes_itself}
+    results = {each.out for each in program.kernels if isinstance(each, DriverCall) and not each.driver_writes_output}
     steps: list[Step] = []
     for step in program.steps:
         steps += _in_parts(step, results, readers) if isinstance(step, Map) else [step]

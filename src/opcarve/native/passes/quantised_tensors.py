@@ -9,8 +9,8 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.building import compute, shared
-from opcarve.native.ir.levels import Dequantize, Grid
 from opcarve.native.ir.program import Map, Program
+from opcarve.native.ir.quantization import Dequantize, QuantParams
 from opcarve.native.ir.terms import substitute
 from opcarve.native.ir.values import Apply, Branch, Constant, Reduce, Value, apply, branch, constant
 
@@ -32,42 +32,42 @@ def _chosen_among(value: Value, in_maximum: bool = False) -> set[Buffer] | None:
 
 class Grids:
     def __init__(self, program: Program) -> None:
-        self._grids: dict[Buffer, Grid] = {}
+        self._grids: dict[Buffer, QuantParams] = {}
         self._producers: dict[Buffer, Dequantize | Map] = {}
         for step in program.steps:
             if isinstance(step, Dequantize):
-                self._grids[step.out], self._producers[step.out] = step.grid, step
+                self._grids[step.out], self._producers[step.out] = step.qparams, step
             elif isinstance(step, Map) and step.out.dtype == torch.float32 and not step.out.pinned:
                 grids = {self.of(source) for source in _chosen_among(step.store.value) or ()}
-                if step.out.role == "temporary" and len(grids) == 1 and (grid := grids.pop()):
-                    self._grids[step.out], self._producers[step.out] = grid, step
+                if step.out.role == "temporary" and len(grids) == 1 and (qparams := grids.pop()):
+                    self._grids[step.out], self._producers[step.out] = qparams, step
 
-    def of(self, buffer: Buffer) -> Grid | None:
+    def of(self, buffer: Buffer) -> QuantParams | None:
         return self._grids.get(buffer)
 
-    def levels(self, buffer: Buffer) -> Buffer:
+    def codes(self, buffer: Buffer) -> Buffer:
         """Of a buffer that is on a grid. It adds the steps that they take."""
         producer = self._producers[buffer]
         if isinstance(producer, Dequantize):
-            return producer.levels
+            return producer.codes
 
         def make() -> Buffer:
             store = producer.store
-            value = apply("level", self._translated(store.value, self._grids[buffer].zero))
+            value = apply("level", self._translated(store.value, self._grids[buffer].zero_point))
             return compute(buffer.shape, lambda *i: substitute(value, dict(zip(store.variables, i, strict=True))))
 
         return shared(("levels of", buffer), make)
 
-    def _translated(self, value: Value, zero: int) -> Value:
+    def _translated(self, value: Value, zero_point: int) -> Value:
         """The level, as a float, so that it goes by vectors."""
         match value:
             case Load(buffer, index):
-                return self.levels(buffer)[index].to(torch.float32)
+                return self.codes(buffer)[index].to(torch.float32)
             case Constant(number):
-                return constant(zero if number == 0 else 0, torch.float32)
+                return constant(zero_point if number == 0 else 0, torch.float32)
             case Reduce(combine, variables, body):
-                return Reduce(combine, variables, self._translated(body, zero))
+                return Reduce(combine, variables, self._translated(body, zero_point))
             case Branch(condition, then, otherwise):
-                return branch(condition, self._translated(then, zero), self._translated(otherwise, zero))
+                return branch(condition, self._translated(then, zero_point), self._translated(otherwise, zero_point))
         assert isinstance(value, Apply)
-        return apply(value.name, *(self._translated(each, zero) for each in value.operands))
+        return apply(value.name, *(self._translated(each, zero_point) for each in value.operands))

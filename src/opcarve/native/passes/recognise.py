@@ -124,7 +124,7 @@ def recognise_steps(program: Program) -> None:
     with building(program) as builder:
         for step in steps:
             if isinstance(step, Map) and step.out.role == "temporary" and not step.out.pinned:
-                builder.take_place_of(step)
+                builder.inherit_from(step)
                 if _is_arithmetic(step) and _replace(step, producers, builder):
                     continue
                 producers[step.out] = step

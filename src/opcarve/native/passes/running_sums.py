@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import loops, positions
-from opcarve.native.ir.program import Map, Program, Store, Template
+from opcarve.native.ir.program import DriverCall, Map, Program, Store
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Reduce, Value, identity
@@ -29,7 +29,7 @@ def _replaced(value: Value, old: Value, new: Value) -> Value:
     return rewrite(value, lambda term: new if term is old else term)
 
 
-def _sum_as_it_comes(template: Template, reader: Map) -> Map | None:
+def _sum_as_it_comes(template: DriverCall, reader: Map) -> Map | None:
     """Let the template add each result into the reader's sums. Returns the step that first clears those."""
     head, tail = template.store, reader.store
     sums = [term for term in walk(tail.value) if isinstance(term, Reduce)]
@@ -60,7 +60,11 @@ def fuse_sums(program: Program) -> None:
     readers = readers_of(program)
     for template in program.kernels:
         # This driver hands over one pixel at a time, on one thread.
-        if not isinstance(template, Template) or not template.driver.startswith("small_") or template.writes_itself:
+        if (
+            not isinstance(template, DriverCall)
+            or not template.driver.startswith("small_")
+            or template.driver_writes_output
+        ):
             continue
         reader, *others = readers[template.out] or [None]
         is_only = isinstance(reader, Map) and not others and reader.region == template.region

@@ -7,7 +7,7 @@ from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.index import Var, example, free, loop, product, stride
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Program, Serial, Store, Template
+from opcarve.native.ir.program import DriverCall, Program, Serial, Store
 from opcarve.native.ir.schedule import LONG_SUM, LONG_SUM_WITHOUT_DOUBLES, Loop, Nest, ScheduledReduce, Tasks
 from opcarve.native.ir.terms import Term, rewrite, walk
 from opcarve.native.ir.values import Apply, Reduce, Value
@@ -45,7 +45,7 @@ def _in_pieces(only: Loop, value: Value) -> Tasks:
     """A task is a piece of the only loop, unless each piece would then repeat a reduction."""
     repeats = any(isinstance(term, Reduce) and only.variable not in term.free for term in walk(value))
     chunk = _ONE_TASK if repeats else -(-max(1, TASK_COST // _cost(value)) // PANEL) * PANEL
-    return Tasks(loop=only, joins=(), chunk=chunk, most_unshared=3 if only.vector else 1)
+    return Tasks(loop=only, joins=(), chunk=chunk, max_serial_tasks=3 if only.vector else 1)
 
 
 def _in_rows(variables: list[Var], value: Value, vector: bool) -> Tasks:
@@ -54,7 +54,7 @@ def _in_rows(variables: list[Var], value: Value, vector: bool) -> Tasks:
     joined = next((count for count in range(1, outer) if cost * _turns(variables[count:]) <= TASK_COST), outer)
     rows = loop(product(each.extent for each in variables[:joined]))
     chunk = max(1, TASK_COST // max(cost * _turns(variables[joined:]), 1))
-    return Tasks(loop=Loop(rows), joins=tuple(variables[:joined]), chunk=chunk, most_unshared=3 if vector else 1)
+    return Tasks(loop=Loop(rows), joins=tuple(variables[:joined]), chunk=chunk, max_serial_tasks=3 if vector else 1)
 
 
 def _map(store: Store) -> Nest:
@@ -122,7 +122,7 @@ def _reduction(term: Term, small: bool) -> Term:
 def schedule_loops(program: Program, small: bool = False) -> None:
     """A `small` core has one thread, and would run a vector lane by lane in four times the code."""
     for kernel in program.kernels:
-        if isinstance(kernel, Template):
+        if isinstance(kernel, DriverCall):
             arrange = _plain_tile if small else _tile
         elif isinstance(kernel, Serial):
             arrange = _serial

@@ -16,7 +16,7 @@ def select_drivers(program: Program, winograd: bool, small: bool) -> None:
             for step in steps:
                 if isinstance(step, TypedStep):
                     driver = next(each for each in drivers if isinstance(step, each.step) and each.suits(step))
-                    builder.take_place_of(step)
+                    builder.inherit_from(step)
                     assign(step.out, driver.expand(step))
                 else:
                     program.steps.append(step)

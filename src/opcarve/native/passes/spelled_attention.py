@@ -106,7 +106,7 @@ def _attention(last: MatMul, score: _Score, variables: Sequence[Index]) -> Atten
             size if each in bias.free else 1 for each, size in zip(variables, (*last.batch, rows, keys), strict=True)
         ]
         mask = compute(shape, lambda *i: substitute(bias, dict(zip(variables, i, strict=True))))
-    return Attention(query, key, value, mask, last.batch, scale=score.scale, of_no_keys=math.nan)
+    return Attention(query, key, value, mask, last.batch, scale=score.scale, fully_masked_value=math.nan)
 
 
 def join_attention(program: Program) -> None:
@@ -118,7 +118,7 @@ def join_attention(program: Program) -> None:
                 variables = loops((*step.batch, *step.left.shape[-2:]))
                 score = finder.scores_of(step, positions(variables))
                 if score and _has_plain_operands(score.product) and score.product.region == step.region:
-                    builder.take_place_of(step)
+                    builder.inherit_from(step)
                     builder.origins = tuple(dict.fromkeys(each for part in score.steps for each in part.origins))
                     assign(step.out, result_of(_attention(step, score, variables)))
                     continue

@@ -9,7 +9,7 @@ from opcarve.native import headers
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, Var, example, loops, positions, product, stride, unflatten
-from opcarve.native.ir.program import Map, Pointer, Program, Store, Template
+from opcarve.native.ir.program import DriverCall, Map, Pointer, Program, Store
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Branch, Lookup, Reduce
 
@@ -26,7 +26,7 @@ def _contiguous(variables: Sequence[Var], address: Index) -> list[Var]:
     return run
 
 
-def _through_tiles(step: Map, load: Load, groups: Sequence[Sequence[Var]]) -> Template | None:
+def _through_tiles(step: Map, load: Load, groups: Sequence[Sequence[Var]]) -> DriverCall | None:
     """With the loop's variables joined in `groups` as batch, row and column, if all else is then read along a row."""
     store, grid = step.store, loops(product(each.extent for each in group) for group in groups)
     batch, row, column = grid
@@ -40,7 +40,7 @@ def _through_tiles(step: Map, load: Load, groups: Sequence[Sequence[Var]]) -> Te
     if distance is None or any(lanes.step(each.address, column) is None for each in others):
         return None
     first = Pointer((batch,), substitute(source, {row: 0, column: 0}))
-    return Template(
+    return DriverCall(
         replace(store, variables=grid, index=index, value=value),
         origins=step.origins,
         region=step.region,
@@ -62,7 +62,7 @@ def _crossing_load(store: Store, inner: Var) -> Load | None:
     return crossing[0] if len(crossing) == 1 and crossing[0].dtype == torch.float32 else None
 
 
-def transposing(step: Map) -> Template | None:
+def transposing(step: Map) -> DriverCall | None:
     """What does the loop's work faster, if it transposes."""
     store = step.store
     ordered = (store.variables[axis] for axis in store.out.order or range(store.out.rank))

@@ -88,9 +88,9 @@ class Allocator:
 
     def __call__(self, weights: Weights) -> None:
         precision = PRECISIONS[self.arithmetic.precision]
-        readings = [each for lowered in self.entries.values() for each in lowered.readings]
+        constant_uses = [each for lowered in self.entries.values() for each in lowered.constant_uses]
         # Verification could not give the model the same rounded numbers as these would hold.
-        opaque = {each.step.weight for each in readings if each.step and not each.is_plain_matrix}
+        opaque = {each.step.weight for each in constant_uses if each.step and not each.is_plain_matrix}
         for weight in weights:
             if weight in opaque:
                 by_element = [each for each in precision.formats if isinstance(each, ByElement)]

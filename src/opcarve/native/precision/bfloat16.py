@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Node
 
+from opcarve.native.frontend.constant_uses import ConstantUse, tag_node
 from opcarve.native.frontend.lower import Lowered
-from opcarve.native.frontend.readings import Reading, tag
 from opcarve.native.ir.program import AttentionBuffers
 from opcarve.native.ir.steps import Attention, Embedding
 from opcarve.native.ir.weights import Weights
@@ -32,12 +32,12 @@ def advice_for_float32(weights: Weights) -> tuple[str, ...]:
     )
 
 
-def _is_whole_node(reading: Reading) -> bool:
+def _is_whole_node(use: ConstantUse) -> bool:
     """Whether the step multiplies an argument of its node, and is the node's only product."""
-    if reading.step is None or reading.step.weight is None or reading.input_place is None:
+    if use.step is None or use.step.weight is None or use.input_position is None:
         return False
-    sizes = [constant.numel() for constant in reading.constants.values() if constant.dim() > 1]
-    return sizes == [reading.step.weight.tensor.numel()]
+    sizes = [constant.numel() for constant in use.constants.values() if constant.dim() > 1]
+    return sizes == [use.step.weight.tensor.numel()]
 
 
 def _gains(step: Attention, node: Node) -> bool:
@@ -50,8 +50,8 @@ def _gains(step: Attention, node: Node) -> bool:
 
 
 def multiply_in_bfloat16(entries: Mapping[str, Lowered], weights: Weights) -> None:
-    readings = (reading for lowered in entries.values() for reading in lowered.readings)
-    verifiable = {reading.step for reading in readings if _is_whole_node(reading)}
+    constant_uses = (use for lowered in entries.values() for use in lowered.constant_uses)
+    verifiable = {use.step for use in constant_uses if _is_whole_node(use)}
     for weight in weights:
         inputs_are_arguments = all(step in verifiable for step in weight.readers if not isinstance(step, Embedding))
         if isinstance(weight.format, Halves) and inputs_are_arguments and BFLOAT16_PAIRS.takes(weight):
@@ -60,4 +60,4 @@ def multiply_in_bfloat16(entries: Mapping[str, Lowered], weights: Weights) -> No
         for step in lowered.program.steps:
             # Attention that the model spells out in small operators has no node of its own.
             if isinstance(step, Attention) and (node := lowered.nodes.get(step.out)) and _gains(step, node):
-                step.in_bfloat16 = lowered.program.bfloat16_attention[tag(node)] = AttentionBuffers()
+                step.in_bfloat16 = lowered.program.bfloat16_attention[tag_node(node)] = AttentionBuffers()

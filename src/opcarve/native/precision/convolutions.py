@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Node
 
+from opcarve.native.frontend.constant_uses import ConstantUse
 from opcarve.native.frontend.lower import Lowered
-from opcarve.native.frontend.readings import Reading
-from opcarve.native.frontend.roundings import Rounding
+from opcarve.native.frontend.quantization_points import QuantizationPoint
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import assign, compute, inserting, result_of
 from opcarve.native.ir.constants import known
 from opcarve.native.ir.index import example
-from opcarve.native.ir.levels import Dequantize, Quantize
 from opcarve.native.ir.program import Map
+from opcarve.native.ir.quantization import Dequantize, Quantize
 from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.convolution.direct import without_padding
@@ -102,22 +102,22 @@ def _producer(lowered: Lowered, node: Node) -> Map | None:
     return next((step for step in lowered.program.steps if isinstance(step, Map) and step.out is buffer), None)
 
 
-def _source(reading: Reading, step: Convolution) -> tuple[Buffer, Node]:
+def _source(use: ConstantUse, step: Convolution) -> tuple[Buffer, Node]:
     """The step's image and the node that takes it. Zeros that only this step reads are left to its driver."""
-    inner, before = without_padding(step.image, step.window)[0], reading.node.all_input_nodes[0]
+    inner, before = without_padding(step.image, step.window)[0], use.node.all_input_nodes[0]
     if inner is not step.image and before.target is aten.constant_pad_nd.default and len(before.users) == 1:
         return inner, before
-    return step.image, reading.node
+    return step.image, use.node
 
 
 def _images(lowered: Lowered) -> list[_Image]:
     images: dict[object, _Image] = {}
-    for reading in lowered.readings:
-        step = reading.step
-        if not isinstance(step, Convolution) or reading.input_place != 0:
+    for use in lowered.constant_uses:
+        step = use.step
+        if not isinstance(step, Convolution) or use.input_position != 0:
             continue
         if all(part.weight and can_hold(part.weight) for part in step.siblings):
-            buffer, taker = _source(reading, step)
+            buffer, taker = _source(use, step)
             node = taker.all_input_nodes[0]
             image = images.setdefault((node, step.region), _Image(lowered=lowered, buffer=buffer, node=node))
             image.readers |= dict.fromkeys(step.siblings, taker)
@@ -150,7 +150,7 @@ class Calibration:
             entry = lowered.variant_of or name
             given = [sample for sample in samples if sample.entry == entry]
             # A model that rounds its own activations has been calibrated by its maker.
-            images = _images(lowered) if given and not lowered.roundings else []
+            images = _images(lowered) if given and not lowered.quantization_points else []
             if images and _all_alike(given):
                 for weight in (weight for image in images for weight in image.weights):
                     weight.note = "the samples hold a single value, which leaves its input with no range"
@@ -263,7 +263,9 @@ def advice_without_samples(entries: Mapping[str, Lowered], samples: Sequence[Sam
     """What samples would bring to the entries that have none."""
     given = {sample.entry for sample in samples}
     bare = (each for name, each in entries.items() if (each.variant_of or name) not in given)
-    weights = {weight for each in bare if not each.roundings for image in _images(each) for weight in image.weights}
+    weights = {
+        weight for each in bare if not each.quantization_points for image in _images(each) for weight in image.weights
+    }
     if not weights:
         return ()
     size = sum(weight.bytes_as(weight.format) for weight in weights)
@@ -290,8 +292,8 @@ def _rounded(x: Buffer, choice: Choice) -> tuple[Quantize, Buffer]:
     if choice.factors is not None:
         plain, inverses = x, known(1 / choice.factors)
         x = compute(x.shape, lambda *index: plain[index] * inverses[index[1]])
-    step = Quantize(x, 1 / choice.grid.scale, choice.grid.zero)
-    return step, result_of(Dequantize(result_of(step), choice.grid))
+    step = Quantize(x, 1 / choice.qparams.scale, choice.qparams.zero_point)
+    return step, result_of(Dequantize(result_of(step), choice.qparams))
 
 
 def _round_result(lowered: Lowered, node: Node, choice: Choice) -> None:
@@ -303,18 +305,20 @@ def _round_result(lowered: Lowered, node: Node, choice: Choice) -> None:
     with inserting(lowered.program, lowered.program.steps.index(producer) + 1, producer):
         step, rounded = _rounded(producer.out, choice)
         assign(out, rounded)
-    lowered.roundings.append(Rounding(node=node, step=step, place="result", factors=choice.factors))
+    lowered.quantization_points.append(QuantizationPoint(node=node, step=step, place="result", factors=choice.factors))
 
 
 def _round(image: _Image, choice: Choice) -> None:
     if image.is_shared:
         _round_result(image.lowered, image.measured, choice)
         return
-    program, roundings = image.lowered.program, image.lowered.roundings
+    program, quantization_points = image.lowered.program, image.lowered.quantization_points
     first = next(iter(image.readers))
     with inserting(program, program.steps.index(first), first):
         step, rounded = _rounded(image.buffer, choice)
         for reader, node in image.readers.items():
             padding = None if reader.image is image.buffer else reader.image.zero_padding
             reader.image = views.pad(rounded, padding[1], reader.image.shape) if padding else rounded
-            roundings.append(Rounding(node=node, step=step, place="argument", factors=choice.factors))
+            quantization_points.append(
+                QuantizationPoint(node=node, step=step, place="argument", factors=choice.factors)
+            )

@@ -50,7 +50,7 @@ def _waits_for_another(node: Node, head: Node, convolutions: Mapping[Node, Convo
 
 def junctions(lowered: Lowered) -> Iterator[tuple[Node, Convolution]]:
     """Each such node, with the convolution that computes it."""
-    convolutions = {reading.node: reading.step for reading in lowered.readings if isinstance(reading.step, Convolution)}
+    convolutions = {use.node: use.step for use in lowered.constant_uses if isinstance(use.step, Convolution)}
     for node in lowered.nodes.values() if convolutions else ():
         head = _head_of(node, convolutions)
         if head and (_is_squeezed(node) or _waits_for_another(node, head, convolutions)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opcarve.native.ir.levels import HIGHEST_LEVEL, Grid
+from opcarve.native.ir.quantization import MAX_CODE, QuantParams
 
 _DROPPED_BITS = 19
 """A float's bin is its sign, its exponent and four more bits. So no range has to be known before counting."""
@@ -26,15 +26,15 @@ SMALLEST_FACTOR = 1 / 8
 
 @dataclass(frozen=True)
 class Choice:
-    grid: Grid
+    qparams: QuantParams
     estimated_error: float
     factors: torch.Tensor | None = None
     """What each channel is divided by first, and the weights that read it multiplied by."""
 
 
-def _grid(low: torch.Tensor, high: torch.Tensor) -> Grid:
-    scale = (high - low) / HIGHEST_LEVEL
-    return Grid(float(scale.float()), int((-low / scale).round()))
+def _grid(low: torch.Tensor, high: torch.Tensor) -> QuantParams:
+    scale = (high - low) / MAX_CODE
+    return QuantParams(float(scale.float()), int((-low / scale).round()))
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ class Spread:
             *((end * shares).unique_consecutive() for end in (min(least, 0), max(most, 0)))
         ).T
         clipped = (values - values.clamp(low[:, None], high[:, None])).square() @ importance
-        rounded = ((high - low) / HIGHEST_LEVEL).square() / 12 * importance.sum()
+        rounded = ((high - low) / MAX_CODE).square() / 12 * importance.sum()
         best = (rounded + CLIPPING_FACTOR * clipped).argmin()
         return Choice(_grid(low[best], high[best]), float(rounded[best] + clipped[best]))
 
@@ -83,7 +83,7 @@ class Spread:
         """Each channel goes half of the way to the widest one's range, as a ratio. The weights go the other half."""
         sizes = self.most.maximum(-self.least)
         factors = (sizes / sizes.max()).sqrt().clamp(min=SMALLEST_FACTOR)
-        grid = _grid(
+        qparams = _grid(
             (self.least / factors).min().clamp(max=0).double(), (self.most / factors).max().clamp(min=0).double()
         )
-        return Choice(grid, float((factors * grid.scale).square() @ self.by_channel) / 12, factors)
+        return Choice(qparams, float((factors * qparams.scale).square() @ self.by_channel) / 12, factors)

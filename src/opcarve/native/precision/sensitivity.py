@@ -21,9 +21,9 @@ from torch.fx import GraphModule, Interpreter, Node
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, first_line
+from opcarve.native.frontend.constant_uses import ConstantUse
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
-from opcarve.native.frontend.readings import Reading
 from opcarve.native.ir.index import example
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
 from opcarve.native.ir.weights import Weight
@@ -65,7 +65,7 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class _Seen:
-    reading: Reading | Spread
+    use: ConstantUse | Spread
     """A spread stands for a node that is watched."""
     input: torch.Tensor | None
     result: torch.Tensor
@@ -75,11 +75,11 @@ class _Run(Interpreter):
     """Runs a graph with gradients, and keeps what goes into and comes out of each weighted step."""
 
     def __init__(
-        self, module: GraphModule, readings: Mapping[Node, Reading], watched: Watched, seen: list[_Seen]
+        self, module: GraphModule, constant_uses: Mapping[Node, ConstantUse], watched: Watched, seen: list[_Seen]
     ) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
-        self._readings, self._watched, self._seen = readings, watched, seen
+        self._readings, self._watched, self._seen = constant_uses, watched, seen
 
     def _body(self, module: GraphModule, operands: Sequence[Any]) -> Any:
         return _Run(module, self._readings, self._watched, self._seen).run(*operands)
@@ -97,11 +97,9 @@ class _Run(Interpreter):
             return torch.empty_like(args[0]).copy_(args[1])
         # With gradients, attention takes another kernel, whose result has other strides than were traced.
         result = args[0].reshape(args[1]) if node.target in _VIEWS else super().run_node(node)
-        if (reading := self._readings.get(node)) and result.is_floating_point() and result.numel():
-            given = None if reading.input_place is None else pytree.tree_leaves((args, kwargs))[reading.input_place]
-            self._seen.append(
-                _Seen(reading, None if given is None else given.detach().float(), result.requires_grad_())
-            )
+        if (use := self._readings.get(node)) and result.is_floating_point() and result.numel():
+            given = None if use.input_position is None else pytree.tree_leaves((args, kwargs))[use.input_position]
+            self._seen.append(_Seen(use, None if given is None else given.detach().float(), result.requires_grad_()))
         if node in self._watched and result.numel():
             self._seen.append(_Seen(self._watched[node], None, result.requires_grad_()))
         return result
@@ -161,15 +159,15 @@ def _account_convolution(
 
 
 def _account(seen: _Seen, gradient: torch.Tensor, share: float, found: Sensitivity) -> None:
-    if isinstance(seen.reading, Spread):
-        seen.reading.add(seen.result.detach(), share * gradient.square())
+    if isinstance(seen.use, Spread):
+        seen.use.add(seen.result.detach(), share * gradient.square())
         return
-    step, x = seen.reading.step, seen.input
+    step, x = seen.use.step, seen.input
     assert step and step.weight
     weight = step.weight
     if isinstance(step, Embedding):
         importance = gradient.square().reshape(-1, weight.depth).sum(0)
-    elif isinstance(step, MatMul) and x is not None and seen.reading.is_plain_matrix:
+    elif isinstance(step, MatMul) and x is not None and seen.use.is_plain_matrix:
         rows, gradient = x.reshape(-1, weight.depth), gradient.reshape(-1, weight.columns)
         importance = gradient.square().sum(1) @ rows.square()
         at_input = (gradient @ weight.tensor[0].float()).square()
@@ -211,8 +209,8 @@ def _measure_one(
 ) -> None:
     """The graph is functional, so the model's own state stays as it is."""
     program = decompose(lowered.captured.program, lowered.captured.calls)
-    readings = {reading.node: reading for reading in lowered.readings if reading.step and reading.step.weight}
-    run = _Run(program.graph_module, readings, watched, seen := list[_Seen]())
+    constant_uses = {use.node: use for use in lowered.constant_uses if use.step and use.step.weight}
+    run = _Run(program.graph_module, constant_uses, watched, seen := list[_Seen]())
     results = run.run(*_arguments(program, sample, state))
     for spec, value in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from opcarve.common.compare import RTOL
 from opcarve.common.torch_private.graphs import named_arguments
-from opcarve.native.frontend.readings import key_of
+from opcarve.native.frontend.constant_uses import node_key
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import AttentionBuffers
 from opcarve.native.kernels.matmul.bfloat16 import bfloat16_steps
@@ -79,10 +79,10 @@ class AttentionChanges:
         }
 
     def result(self, node: Node, arguments: Sequence[Any], plain: Any) -> Any:
-        if key_of(node) not in self._held or (plain.dtype == torch.float64 and not self._is_watched):
+        if node_key(node) not in self._held or (plain.dtype == torch.float64 and not self._is_watched):
             return plain
         given = named_arguments(torch.ops.aten.scaled_dot_product_attention.default, tuple(arguments), node.kwargs)
-        held = [next(values, None) for values in self._held[key_of(node)]]
+        held = [next(values, None) for values in self._held[node_key(node)]]
         if held[-1] is not None and held[-1].numel() != plain.numel():  # The build took another branch.
             return plain
         return torch.empty_like(plain).copy_(_attention(given, plain, held))  # The views that follow need its strides.

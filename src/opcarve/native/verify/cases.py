@@ -56,7 +56,7 @@ def _size_range(variants: Sequence[Lowered], signature: Signature) -> SizeRange:
         return f"the model was traced for sizes where {unmet[0].text}" if unmet[0] and all(unmet) else None
 
     return SizeRange(
-        signature.axes, unmet_guard, [lengths for each in variants[1:] for lengths in each.domain.to_try()]
+        signature.axes, unmet_guard, [lengths for each in variants[1:] for lengths in each.domain.lengths_to_verify()]
     )
 
 

@@ -21,7 +21,7 @@ from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.emit.tables import Row
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
-from opcarve.native.frontend.signature import ports_of
+from opcarve.native.frontend.signature import io_buffers
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
@@ -218,7 +218,7 @@ def first_divergence(
     programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
     restore = save_state(zip(programs.values(), modules.values(), strict=True))
-    watched = _sources(written, ports_of(entries[_variant_for(written, history[-1])])[output])
+    watched = _sources(written, io_buffers(entries[_variant_for(written, history[-1])])[output])
     network.reset()
     numbers = SameNumbers()
     try:

@@ -20,12 +20,12 @@ from torch.fx import GraphModule, Node
 
 from opcarve.native.arithmetic import is_narrowed
 from opcarve.native.emit.folder import GeneratedSources
+from opcarve.native.frontend.constant_uses import ConstantUse, node_key
 from opcarve.native.frontend.decompose import decompose
-from opcarve.native.frontend.readings import Reading, key_of
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.constants import without_repeats
 from opcarve.native.ir.index import evaluate
-from opcarve.native.ir.steps import Convolution, RoundedInput
+from opcarve.native.ir.steps import Convolution, QuantizedInput
 from opcarve.native.ir.weights import ByElement, Weight
 from opcarve.native.kernels.formats.filters import Int8Filters
 from opcarve.native.verify.activations import LevelChanges
@@ -38,11 +38,11 @@ Levels = Mapping[Buffer, Sequence[torch.Tensor]]
 """What each buffer of rounded activations held, every time that it was written."""
 
 
-def _rounded_inputs(written: GeneratedSources) -> Iterator[tuple[str, Reading, RoundedInput]]:
+def _rounded_inputs(written: GeneratedSources) -> Iterator[tuple[str, ConstantUse, QuantizedInput]]:
     for entry, lowered in written.entries.items():
-        for reading in lowered.readings:
-            if reading.step and reading.step.rounded_input:
-                yield lowered.variant_of or entry, reading, reading.step.rounded_input
+        for use in lowered.constant_uses:
+            if use.step and use.step.quantized_input:
+                yield lowered.variant_of or entry, use, use.step.quantized_input
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def recording_levels(written: GeneratedSources, network: Network) -> Iterator[Le
     """Of the runs inside the block."""
     entries = {rounded.buffer: entry for entry, _, rounded in _rounded_inputs(written)}
     for entry, lowered in written.entries.items():
-        entries |= {each.step.held: entry for each in lowered.roundings if each.step.held}
+        entries |= {each.step.stored_codes: entry for each in lowered.quantization_points if each.step.stored_codes}
         for attention in lowered.program.bfloat16_attention.values():
             entries |= dict.fromkeys(filter(None, (*attention.operands, attention.result)), lowered.variant_of or entry)
     levels: dict[Buffer, list[torch.Tensor]] = defaultdict(list)
@@ -67,11 +67,11 @@ def recording_levels(written: GeneratedSources, network: Network) -> Iterator[Le
             return
         sizes = {**from_data, **network.entries[entries[buffer]].sizes}
         shape = [evaluate(size, sizes) for size in buffer.shape]
-        held = torch.empty_permuted(shape, buffer.order or tuple(range(buffer.rank)), dtype=buffer.dtype)
-        ctypes.memmove(held.data_ptr(), addresses[row.buffers.index(buffer)], held.nbytes)
+        stored_codes = torch.empty_permuted(shape, buffer.order or tuple(range(buffer.rank)), dtype=buffer.dtype)
+        ctypes.memmove(stored_codes.data_ptr(), addresses[row.buffers.index(buffer)], stored_codes.nbytes)
         if buffer in unread and row.kernel.out.alias:  # A padded image is written part by part.
             levels[buffer].pop()
-        levels[buffer].append(held)
+        levels[buffer].append(stored_codes)
         unread.add(buffer)
 
     network.observe(after)
@@ -107,10 +107,10 @@ def _as_matrix(weight: Weight, transposed: bool) -> Callable[[torch.Tensor], tor
     return lambda _: stored_as.rounded(weight)[0].T if transposed else stored_as.rounded(weight)[0]
 
 
-def _storing(written: GeneratedSources, reading: Reading, place: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+def _storing(written: GeneratedSources, use: ConstantUse, place: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
     """What storing does to one of a node's constants, if it changes it. This follows passes/formats.py."""
-    constant, step = reading.constants[place], reading.step
-    if place == reading.weight_place and step and step.weight and step.format:
+    constant, step = use.constants[place], use.step
+    if place == use.weight_position and step and step.weight and step.format:
         if isinstance(step, Convolution) and step.part and isinstance(step.format, Int8Filters):
             return partial(_transposed_filters, step)
         matrices = step.matrices()
@@ -127,12 +127,12 @@ def _storing(written: GeneratedSources, reading: Reading, place: int) -> Callabl
 class _Change:
     """What the build does to the arguments of one node."""
 
-    reading: Reading
+    use: ConstantUse
     storings: dict[int, Callable[[torch.Tensor], torch.Tensor]]
     rtol: float
     levels: Iterator[torch.Tensor] | None = None
 
-    def _activations(self, x: torch.Tensor, rounded: RoundedInput) -> torch.Tensor:
+    def _activations(self, x: torch.Tensor, rounded: QuantizedInput) -> torch.Tensor:
         if self.levels is None and x.dtype == torch.float64:
             return x
         wide = rounded.rotate(x.to(torch.promote_types(x.dtype, torch.float32)))
@@ -140,8 +140,8 @@ class _Change:
         if self.levels is None:
             return rounded.restore(torch.where(steps > 0, (wide / steps).round() * steps, wide))
         # A build that took another branch has none, or those of another size.
-        held = next(self.levels, None)
-        if held is None or (taken := rounded.decode(held, x.shape)).numel() != wide.numel():
+        stored_codes = next(self.levels, None)
+        if stored_codes is None or (taken := rounded.decode(stored_codes, x.shape)).numel() != wide.numel():
             return x
         taken = taken.reshape(wide.shape)
         allowed = steps / 2 + self.rtol * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt())
@@ -153,11 +153,11 @@ class _Change:
         return rounded.restore(chosen)
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
-        changed = {place: store(self.reading.constants[place]) for place, store in self.storings.items()}
-        step, source = self.reading.step, self.reading.input_place
-        if step and step.rounded_input and source is not None and leaves[source].numel():
+        changed = {place: store(self.use.constants[place]) for place, store in self.storings.items()}
+        step, source = self.use.step, self.use.input_position
+        if step and step.quantized_input and source is not None and leaves[source].numel():
             # A convolution's result follows its image's strides, and the views after it need those that were traced.
-            rounded = self._activations(leaves[source], step.rounded_input)
+            rounded = self._activations(leaves[source], step.quantized_input)
             changed[source] = torch.empty_like(leaves[source]).copy_(rounded)
         return [
             changed[place].to(leaf.dtype).expand(leaf.shape) if place in changed else leaf
@@ -171,10 +171,10 @@ def _changes(written: GeneratedSources, entry: str) -> list[_Change]:
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
     rtols = {node: rtol for graph in graphs for node, rtol in rtol_by_node(graph).items()}
     changes = []
-    for reading in lowered.readings:
-        storings = {place: store for place in reading.constants if (store := _storing(written, reading, place))}
+    for use in lowered.constant_uses:
+        storings = {place: store for place in use.constants if (store := _storing(written, use, place))}
         if storings:
-            changes.append(_Change(reading=reading, storings=storings, rtol=rtols[reading.node]))
+            changes.append(_Change(use=use, storings=storings, rtol=rtols[use.node]))
     return changes
 
 
@@ -194,15 +194,17 @@ def on_stored_numbers(oracle: EagerReference, written: GeneratedSources, levels:
     def start() -> NodeHooks:
         fresh: dict[int | None, _Change] = {}
         for change in changes:
-            rounded = change.reading.step and change.reading.step.rounded_input
+            rounded = change.use.step and change.use.step.quantized_input
             own = iter(levels.get(rounded.buffer, ())) if rounded and levels is not None else None
-            fresh[change.reading.key] = replace(change, levels=own)
+            fresh[change.use.key] = replace(change, levels=own)
 
-        rounder = LevelChanges([each for lowered in written.entries.values() for each in lowered.roundings], levels)
+        rounder = LevelChanges(
+            [each for lowered in written.entries.values() for each in lowered.quantization_points], levels
+        )
         attention = AttentionChanges(attention_buffers, levels)
 
         def alter(node: Node, leaves: list[Any]) -> list[Any]:
-            return rounder.arguments(node, fresh[key](leaves) if (key := key_of(node)) in fresh else leaves)
+            return rounder.arguments(node, fresh[key](leaves) if (key := node_key(node)) in fresh else leaves)
 
         def result(node: Node, arguments: Sequence[Any], plain: Any) -> Any:
             return attention.result(node, arguments, rounder.result(node, arguments, plain))

@@ -16,7 +16,7 @@ from opcarve.common.records.build import Quality, Verification
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import GeneratedSources, write_manifest
 from opcarve.native.emit.sources import interface_sources, shipped_headers
-from opcarve.native.frontend.signature import ports_of
+from opcarve.native.frontend.signature import io_buffers
 from opcarve.native.memory.arena import byte_count
 from opcarve.native.toolchain import bare_metal as boards
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
@@ -107,7 +107,7 @@ class Verifier:
 
     @property
     def _bytes_on_board(self) -> int:
-        ports = (port for each in self.written.entries.values() for port in ports_of(each).values())
+        ports = (port for each in self.written.entries.values() for port in io_buffers(each).values())
         return self.written.weight_bytes + self.written.memory_bytes + sum(map(byte_count, ports))
 
     def _results(self, cpus: list[str], emulator: str | None) -> Iterator[Verification]:

@@ -15,8 +15,8 @@ from opcarve.capture.model import Captured
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import declare_axes, lengths_in
 from opcarve.native.frontend.domain import Domain, domain_of
-from opcarve.native.frontend.narrowing import multiples_served
 from opcarve.native.frontend.points import points_in
+from opcarve.native.frontend.served_ranges import multiples_served
 from opcarve.operators.execution.arguments import TracedSizes
 from opcarve.operators.execution.compiled import Compiled
 from opcarve.operators.execution.verification import OriginalModule

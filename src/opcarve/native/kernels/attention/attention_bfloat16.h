@@ -124,7 +124,7 @@ OC_SHARED void oc_attend_bfloat16_block(oc_frame *frame, const oc_attention_job 
     }
     if (run_keys == 0) memset(heads->sums, 0, (size_t)(count * heads->columns) * sizeof(float));
     for (int64_t row = 0; row < count; row++) {
-        const float factor = totals[row] == 0 ? job->of_no_keys : 1 / totals[row];
+        const float factor = totals[row] == 0 ? job->fully_masked_value : 1 / totals[row];
         oc_scale_row(heads->sums + row * heads->columns, heads->columns, 0, factor);
     }
     job->finish(frame, &(oc_tile){heads->sums, heads->columns, batch, first, count, 0, job->columns});

@@ -15,7 +15,7 @@ typedef struct {
     int64_t batches, rows, columns, keys, depth;
     int64_t group;            /* So many neighbouring batches share their keys and values, which are counted by group. */
     int64_t earliest, latest; /* Row r sees the keys from r + earliest to r + latest. */
-    float scale, of_no_keys; /* The second is the result for a query from which every key is hidden. */
+    float scale, fully_masked_value; /* The second is the result for a query from which every key is hidden. */
     bool adjacent_rows; /* Each key follows the one before it in memory, and so does each value. */
     oc_row_at *query, *key, *value;
     oc_finish *adjust, *finish; /* `adjust` adds the mask to a tile of scores, and may be null. */

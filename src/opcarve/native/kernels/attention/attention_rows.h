@@ -74,7 +74,7 @@ OC_SHARED void oc_attend_block(oc_frame *frame, const oc_attention_job *job, int
         oc_multiply(&product, count, columns, NULL);
     }
     if (start == stop) memset(sums, 0, (size_t)(count * columns) * sizeof(float));
-    for (int64_t row = 0; row < count; row++) oc_scale_row(sums + row * columns, columns, 0, totals[row] == 0 ? job->of_no_keys : 1 / totals[row]);
+    for (int64_t row = 0; row < count; row++) oc_scale_row(sums + row * columns, columns, 0, totals[row] == 0 ? job->fully_masked_value : 1 / totals[row]);
     job->finish(frame, &(oc_tile){sums, columns, batch, first, count, 0, job->columns});
 }
 

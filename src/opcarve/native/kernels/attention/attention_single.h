@@ -100,7 +100,7 @@ OC_SHARED void oc_finish_single(oc_frame *frame, const oc_attention_job *job, in
     for (int64_t at = 0; at < columns; at += OC_LANES) {
         oc_vector sum = {0};
         for (int64_t part = 0; part < job->parts; part++) sum = oc_fma(oc_splat(factors[part]), oc_load(sums + part * stride + at, OC_LANES), sum);
-        oc_store(sums + at, sum * (total == 0 ? job->of_no_keys : 1 / total), OC_LANES);
+        oc_store(sums + at, sum * (total == 0 ? job->fully_masked_value : 1 / total), OC_LANES);
     }
     job->finish(frame, &(oc_tile){sums, 0, batch, 0, 1, 0, columns});
 }

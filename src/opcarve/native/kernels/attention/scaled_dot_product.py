@@ -9,7 +9,7 @@ from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
 from opcarve.native.ir.index import Index, ceil_divide, interval, maximum, product, unflatten
-from opcarve.native.ir.program import Pointer, Setting
+from opcarve.native.ir.program import JobField, Pointer
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.values import Value, constant, where
 from opcarve.native.ir.views import broadcast, move_axis
@@ -96,12 +96,12 @@ def _expand(step: Attention) -> Buffer:
         index = unflatten(item, batch)
         return *index[:-1], row, *index[-1:], column
 
-    job: dict[str, Setting] = {
+    job: dict[str, JobField] = {
         "keys": keys,
         "depth": depth,
         "group": group,
         "scale": 1.0 if scale_with_mask else float(step.scale),
-        "of_no_keys": step.of_no_keys,
+        "fully_masked_value": step.fully_masked_value,
         "earliest": -rows if step.earliest is None else step.earliest,
         "latest": keys if step.latest is None else step.latest,
         "adjacent_rows": int(step.adjacent_rows),

@@ -10,8 +10,8 @@ from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.building import compute, result_of, shared
 from opcarve.native.ir.index import Index, example, loops, positions, product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.levels import LevelConvolution
-from opcarve.native.ir.program import Pointer, Setting, Store, Template
+from opcarve.native.ir.program import DriverCall, JobField, Pointer, Store
+from opcarve.native.ir.quantization import QuantizedConvolution
 from opcarve.native.ir.steps import Window
 from opcarve.native.kernels.convolution.direct import by_axis
 from opcarve.native.kernels.driver import Driver, matrix_pointer, operand, padded, pointer
@@ -36,11 +36,11 @@ class Call:
     window: Window
     words: Index
     scratch: Index
-    more: dict[str, Setting] = field(default_factory=dict)
+    more: dict[str, JobField] = field(default_factory=dict)
     """Fields that only its job has."""
 
 
-def two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
+def two_axes(step: QuantizedConvolution) -> tuple[Buffer, Window, Shape]:
     """The image channels last, the window and the result's area. One spatial axis is a single row."""
     image, window = views.move_axis(step.image, 1, -1), step.window
     if len(step.area) == 2:
@@ -49,7 +49,7 @@ def two_axes(step: LevelConvolution) -> tuple[Buffer, Window, Shape]:
     return views.reshape(image, (image.shape[0], 1, *image.shape[1:])), row, (1, *step.area)
 
 
-def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
+def _dense(step: QuantizedConvolution, stored_as: Int8Filters) -> Call:
     image, window, area = two_axes(step)
     run = example(step.filters.shape[1] * stored_as.merged_groups * (window.size[1] if stored_as.run == "line" else 1))
     if stored_as.run == "line" or run % 4:
@@ -58,7 +58,9 @@ def _dense(step: LevelConvolution, stored_as: Int8Filters) -> Call:
         height, width = (end + 1 + before for end, before in zip(ends, window.before, strict=True))
         batch, *_, channels = image.shape
         spare = -(-(-run % 4) // example(channels))
-        image = views.pad(image, (0, *window.before, 0), (batch, height, width + spare, channels), step.grid.zero)
+        image = views.pad(
+            image, (0, *window.before, 0), (batch, height, width + spare, channels), step.qparams.zero_point
+        )
         window = replace(window, before=[0, 0], size=[window.size[0], 1] if stored_as.run == "line" else window.size)
     words = -(-run // 4)
     matrices, columns = stored_as.words.shape[:2]
@@ -81,7 +83,7 @@ def channels_for_each_output(x: Buffer, outputs: int) -> Buffer:
     return compute((*x.shape[:3], outputs), lambda n, h, w, c: x[n, h, w, c // (outputs // x.shape[3])])
 
 
-def _depthwise(step: LevelConvolution) -> Call:
+def _depthwise(step: QuantizedConvolution) -> Call:
     x, window, area = two_axes(step)
     channels, stacks = example(step.filters.shape[0]), -(-example(window.size[0]) // 4)
     image = channels_for_each_output(x, channels)
@@ -90,7 +92,7 @@ def _depthwise(step: LevelConvolution) -> Call:
     if isinstance(width := area[1], int):
         block = -(-width // -(-width // block))  # Blocks of equal size.
     stacked = stacks * (((block - 1) * stride + reach) * channels + PANEL)
-    tile = 0 if step.rounding else block * padded(channels)
+    tile = 0 if step.requantize else block * padded(channels)
     return Call(
         driver="depthwise_int8",
         header="depthwise_int8.h",
@@ -110,37 +112,42 @@ def _start_of(buffer: Buffer) -> Pointer:
     return pointer((1,), buffer, lambda _: (0,) * buffer.rank)
 
 
-def terms_of(step: LevelConvolution, stored_as: Int8Filters) -> torch.Tensor:
+def terms_of(step: QuantizedConvolution, stored_as: Int8Filters) -> torch.Tensor:
     """Each output's sum of weights, scale and shift, as bits. For a result in levels, they are in steps of those."""
-    scale = stored_as.scales.double() * step.grid.scale
+    scale = stored_as.scales.double() * step.qparams.scale
     shift = torch.zeros_like(scale)
-    if step.tail and step.rounding:
-        inverse = step.rounding.inverse
-        assert isinstance(inverse, float)
-        of_addend = step.addend_grid.zero * step.addend_grid.scale if step.addend_grid else 0
-        scale = scale * step.tail.scale.reshape(scale.shape) * inverse
-        shift = (step.tail.shift.reshape(scale.shape) - of_addend) * inverse
+    if step.epilogue and step.requantize:
+        inverse_scale = step.requantize.inverse_scale
+        assert isinstance(inverse_scale, float)
+        of_addend = step.addend_qparams.zero_point * step.addend_qparams.scale if step.addend_qparams else 0
+        scale = scale * step.epilogue.scale.reshape(scale.shape) * inverse_scale
+        shift = (step.epilogue.shift.reshape(scale.shape) - of_addend) * inverse_scale
     sums = stored_as.levels.flatten(2).sum(2, dtype=torch.int32)
     terms = torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1)
     return terms.view(len(terms) // stored_as.merged_groups, -1, 3)
 
 
-def _ending(step: LevelConvolution, out: Buffer) -> dict[str, Setting]:
+def _ending(step: QuantizedConvolution, out: Buffer) -> dict[str, JobField]:
     """The job's fields for a result that the driver rounds and writes itself."""
-    rounding, tail = step.rounding, step.tail
-    assert rounding and tail and isinstance(rounding.inverse, float) and isinstance(rounding.zero, int)
-    inverse, (low, high) = rounding.inverse, (float(each.mean()) for each in tail.limits(rounding))
-    job: dict[str, Setting] = {"out": _start_of(out), "low": low, "high": high, "out_zero": rounding.zero}
-    if step.addend and step.addend_grid:
+    requantize, epilogue = step.requantize, step.epilogue
+    assert (
+        requantize
+        and epilogue
+        and isinstance(requantize.inverse_scale, float)
+        and isinstance(requantize.zero_point, int)
+    )
+    inverse_scale, (low, high) = requantize.inverse_scale, (float(each.mean()) for each in epilogue.limits(requantize))
+    job: dict[str, JobField] = {"out": _start_of(out), "low": low, "high": high, "out_zero": requantize.zero_point}
+    if step.addend and step.addend_qparams:
         levels = _levels_operand(views.move_axis(step.addend, 1, -1))
-        job |= {"level_addend": _start_of(levels), "addend_scale": step.addend_grid.scale * inverse}
+        job |= {"level_addend": _start_of(levels), "addend_scale": step.addend_qparams.scale * inverse_scale}
     elif step.addend:
         floats = operand(views.move_axis(step.addend, 1, -1), step.addend.rank)
-        job |= {"float_addend": _start_of(floats), "addend_scale": inverse}
+        job |= {"float_addend": _start_of(floats), "addend_scale": inverse_scale}
     return job
 
 
-def _expand(step: LevelConvolution) -> Buffer:
+def _expand(step: QuantizedConvolution) -> Buffer:
     stored_as = step.format
     assert isinstance(stored_as, Int8Filters)
     call = _depthwise(step) if step.is_depthwise else _dense(step, stored_as)
@@ -149,13 +156,13 @@ def _expand(step: LevelConvolution) -> Buffer:
     return launch(step, replace(call, more={**call.more, "range": stored_as.byte_range}), terms)
 
 
-def launch(step: LevelConvolution, call: Call, terms: Buffer) -> Buffer:
+def launch(step: QuantizedConvolution, call: Call, terms: Buffer) -> Buffer:
     assert step.weight and step.packed
     groups = 1 if call.more.get("group_per_panel") else step.packed.shape[0]
     columns = step.filters.shape[0] // groups
     out = Buffer(step.shape(), step.dtype(), order=(0, *range(2, 2 + len(step.area)), 1))
     window = call.window
-    job: dict[str, Setting] = {
+    job: dict[str, JobField] = {
         "batches": groups,
         "rows": step.pixels,
         "columns": columns,
@@ -169,21 +176,21 @@ def launch(step: LevelConvolution, call: Call, terms: Buffer) -> Buffer:
         ),
         "channels": call.image.shape[3],
         "words": call.words,
-        "zero": step.grid.zero,
+        "zero": step.qparams.zero_point,
         **call.more,
         "image": _start_of(_levels_operand(call.image)),
         "filters": matrix_pointer(groups, step.packed),
         "terms": matrix_pointer(groups, terms),
     }
-    if step.rounding:
+    if step.requantize:
         job |= _ending(step, out)
-        step.rounding.held = out
+        step.requantize.stored_codes = out
     variables = loops((groups, step.pixels, columns))
     group, pixel, column = positions(variables)
     item, *position = unflatten(pixel, (step.image.shape[0], *step.area))
     tile = Load(Buffer((), out.dtype, "tile"), variables[1:])
     return result_of(
-        Template(
+        DriverCall(
             Store(variables, out, (item, group * columns + column, *position), tile),
             kind=call.driver,
             driver=call.driver,
@@ -195,4 +202,4 @@ def launch(step: LevelConvolution, call: Call, terms: Buffer) -> Buffer:
     )
 
 
-DRIVER = Driver(LevelConvolution, _expand)
+DRIVER = Driver(QuantizedConvolution, _expand)

@@ -10,7 +10,7 @@ from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import Index, at_most, example, product, unflatten
-from opcarve.native.ir.steps import Convolution, RoundedInput, Window
+from opcarve.native.ir.steps import Convolution, QuantizedInput, Window
 from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
 from opcarve.native.kernels.matmul.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word
@@ -70,7 +70,7 @@ def _rounded_image(step: Convolution) -> Buffer:
         cuts = [cut for start, size, whole in axes for cut in (-start, start + size - whole)]
         return pad(padded, cuts, value=math.nan)
 
-    step.rounded_input = RoundedInput(buffer=rounded, decode=decode, steps=bfloat16_steps, by_element=True)
+    step.quantized_input = QuantizedInput(buffer=rounded, decode=decode, steps=bfloat16_steps, by_element=True)
     return rounded
 
 

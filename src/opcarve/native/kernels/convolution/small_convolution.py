@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import example, product
-from opcarve.native.ir.levels import LevelConvolution
+from opcarve.native.ir.quantization import QuantizedConvolution
 from opcarve.native.kernels.convolution.convolution_int8 import (
     Call,
     channels_for_each_output,
@@ -21,7 +21,7 @@ _HEADER = "small_convolution.h"
 _C = headers.constants(_HEADER)
 
 
-def _expand(step: LevelConvolution) -> Buffer:
+def _expand(step: QuantizedConvolution) -> Buffer:
     stored_as = step.format
     assert isinstance(stored_as, RowFilters) and step.weight
     image, window, _ = two_axes(step)
@@ -37,4 +37,4 @@ def _expand(step: LevelConvolution) -> Buffer:
     return launch(step, call, terms)
 
 
-DRIVER = Driver(LevelConvolution, _expand, lambda step: isinstance(step.format, RowFilters))
+DRIVER = Driver(QuantizedConvolution, _expand, lambda step: isinstance(step.format, RowFilters))

@@ -53,7 +53,7 @@ OC_SHARED void oc_suppress(oc_frame *frame, oc_suppress_job *job) { frame->run(f
 typedef struct {
     int64_t batches, rows, columns; /* Boxes, the bins of one, and channels. */
     int64_t height, width, bins_across, samples;
-    double least_side;
+    double min_side;
     oc_matrix_at *image, *box; /* The image has its channels last. */
     oc_finish *finish;
 } oc_roi_align_job;
@@ -65,7 +65,7 @@ typedef struct {
 } oc_box_axis;
 
 OC_INLINE oc_box_axis oc_divide_side(const oc_roi_align_job *job, float start, float end, int64_t bins, int64_t pixels) {
-    const float side = end - start < (float)job->least_side ? (float)job->least_side : end - start, bin = side / (float)bins;
+    const float side = end - start < (float)job->min_side ? (float)job->min_side : end - start, bin = side / (float)bins;
     return (oc_box_axis){start, bin, job->samples > 0 ? job->samples : (int64_t)ceilf(bin), pixels};
 }
 

@@ -46,7 +46,7 @@ def _roi_align(step: RoiAlign) -> Buffer:
             "width": width,
             "bins_across": step.bins[1],
             "samples": step.samples,
-            "least_side": step.least_side,
+            "min_side": step.min_side,
             "image": matrix_pointer(boxes, operand(views.move_axis(step.images, 1, -1), dense_axes=3), owner),
             "box": matrix_pointer(boxes, operand(step.boxes)),
         },

@@ -8,7 +8,7 @@ import torch
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Setting
+from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import Convolution, MatMul, Recurrent, RoutedMatMul
 from opcarve.native.ir.values import Value
 from opcarve.native.ir.weights import ByElement, Weight
@@ -61,7 +61,7 @@ class Loader:
     """What a driver's call needs in order to widen a weight."""
 
     header: str
-    job: dict[str, Setting]
+    job: dict[str, JobField]
 
 
 def loader_of(weight: Weight | None) -> Loader | None:

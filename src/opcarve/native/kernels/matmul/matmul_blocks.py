@@ -7,8 +7,8 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, origin
 from opcarve.native.ir.index import Index, product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Setting
-from opcarve.native.ir.steps import Embedding, MatMul, RoundedInput
+from opcarve.native.ir.program import JobField
+from opcarve.native.ir.steps import Embedding, MatMul, QuantizedInput
 from opcarve.native.ir.values import Value, lookup
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, pointer
@@ -31,7 +31,7 @@ def _decoded(rows: torch.Tensor, _shape: torch.Size) -> torch.Tensor:
     return (codes * blocks[..., _C["OC_BLOCK_SCALE"], None]).flatten(-2)
 
 
-def _rotation_fields(weight: Weight) -> dict[str, Setting]:
+def _rotation_fields(weight: Weight) -> dict[str, JobField]:
     return {"rotated": rotated_channels(weight), "factors": matrix_pointer(1, weight.stored)}
 
 
@@ -42,7 +42,7 @@ def _multiply(step: MatMul) -> Buffer:
     blocks, grid, rotation = blocks_in(weight.depth), (1, product(outer), columns), Rotation.of(weight)
     basis = rotation.rotated, *rotation.input_factors.tolist()
     left = quantized_rows("quantize_blocks", step.left, blocks * _WORDS, _rotation_fields(weight), basis)
-    step.rounded_input = RoundedInput(
+    step.quantized_input = QuantizedInput(
         buffer=left, decode=_decoded, steps=_steps, rotate=rotation.rotate_input, restore=rotation.restore_input
     )
     unpacked_lines = 0 if stored_as.bits == 8 else _C["OC_BLOCKS_AT_ONCE"] * (PANEL + 1) + 1

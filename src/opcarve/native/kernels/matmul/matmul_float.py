@@ -8,8 +8,8 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, shared
 from opcarve.native.ir.index import Index, ceil_divide, flatten, product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Pointer, Setting
-from opcarve.native.ir.steps import MatMul, RoundedInput
+from opcarve.native.ir.program import JobField, Pointer
+from opcarve.native.ir.steps import MatMul, QuantizedInput
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
@@ -45,7 +45,7 @@ def multiply(
     `right` points into `weight`, or without one into float32 panels. Batches that lie `side_by_side` in each row are
     shared among threads by rows. For a weight in bfloat16 pairs, depths and distances count pairs.
     """
-    job: dict[str, Setting] = {"depth": depth, "left": left, "right": right}
+    job: dict[str, JobField] = {"depth": depth, "left": left, "right": right}
     if side_by_side:
         job["side_by_side"] = 1
     for level, (count, distance) in enumerate([(1, 0)] * (3 - len(taps)) + list(taps)):
@@ -74,7 +74,7 @@ def _rounded_rows(step: MatMul) -> Buffer:
     x = step.left
     even = *x.shape[:-1], x.shape[-1] + x.shape[-1] % 2
     rows = shared(("bfloat16 rows", x), lambda: bfloat16_operand(views.pad(x, (0,) * x.rank, even)))
-    step.rounded_input = RoundedInput(
+    step.quantized_input = QuantizedInput(
         buffer=rows, decode=lambda held, shape: held[..., : shape[-1]].float(), steps=bfloat16_steps, by_element=True
     )
     return rows

@@ -9,8 +9,8 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Setting
-from opcarve.native.ir.steps import MatMul, RoundedInput
+from opcarve.native.ir.program import JobField
+from opcarve.native.ir.steps import MatMul, QuantizedInput
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.int8 import Int8Panels, words_for
 
@@ -18,7 +18,7 @@ _C = headers.constants("matmul_int8.h") | headers.constants("isa.h")
 
 
 def quantized_rows(
-    driver: str, x: Buffer, width: int, fields: Mapping[str, Setting] | None = None, basis: object = None
+    driver: str, x: Buffer, width: int, fields: Mapping[str, JobField] | None = None, basis: object = None
 ) -> Buffer:
     """The rows of `x` as a quantising driver leaves them, each in `width` words.
 
@@ -59,7 +59,7 @@ def _expand(step: MatMul) -> Buffer:
     depth, grid = step.weight.depth, (1, product(outer), columns)
     words = words_for(depth)
     left = quantized_rows("quantize", step.left, PANEL + words)
-    step.rounded_input = RoundedInput(buffer=left, decode=_decoded, steps=row_steps)
+    step.quantized_input = QuantizedInput(buffer=left, decode=_decoded, steps=row_steps)
     return launch(
         "matmul_int8",
         grid=grid,

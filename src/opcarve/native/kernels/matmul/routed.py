@@ -4,7 +4,7 @@ from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, origin
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.program import Setting
+from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import RoutedMatMul
 from opcarve.native.ir.values import Value, lookup, reduce
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, pointer
@@ -21,7 +21,7 @@ def _route(step: RoutedMatMul, row: Index) -> Index:
 def _by_runs(step: RoutedMatMul) -> Buffer:
     (rows, depth), columns = step.left.shape, step.right.shape[2]
     grid = rows, rows, columns
-    job: dict[str, Setting] = {
+    job: dict[str, JobField] = {
         "depth": depth,
         "left": pointer(grid[:2], operand(step.left), lambda first, row: (first + row, 0)),
         "right": matrix_pointer(rows, step.packed or pack_at_run_time(step.right), lambda row: _route(step, row)),

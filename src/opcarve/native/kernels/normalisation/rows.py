@@ -3,7 +3,7 @@
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import maximum, product, unflatten
-from opcarve.native.ir.program import Setting
+from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import LayerNorm, RmsNorm, Softmax
 from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, operand, padded, pointer
@@ -13,7 +13,7 @@ SOFTMAX_FLOPS = 5
 """For each element: maximum, subtract, exp, sum, scale."""
 
 
-def _by_rows(driver: str, x: Buffer, *, axes: int = 1, flops_each: int, job: dict[str, Setting]) -> Buffer:
+def _by_rows(driver: str, x: Buffer, *, axes: int = 1, flops_each: int, job: dict[str, JobField]) -> Buffer:
     outer, inner = x.shape[:-axes], x.shape[-axes:]
     grid = 1, product(outer), product(inner)
     rows = pointer(grid[:2], operand(x, axes), lambda _, row: (*unflatten(row, outer), *(0,) * axes))

@@ -64,7 +64,9 @@ def _attention(step: Attention) -> Buffer:
 
     scores = compute(products.shape, score)
     best, weights = over(scores, [scores.rank - 1], "maximum"), result_of(Softmax(scores, -1))
-    safe = compute(scores.shape, lambda *i: where(equal(broadcast(best, i), -math.inf), step.of_no_keys, weights[i]))
+    safe = compute(
+        scores.shape, lambda *i: where(equal(broadcast(best, i), -math.inf), step.fully_masked_value, weights[i])
+    )
     return result_of(MatMul(safe, views.convert(value, step.dtype()), step.batch))
 
 

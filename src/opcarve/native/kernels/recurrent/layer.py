@@ -8,7 +8,7 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
 from opcarve.native.ir.index import Index, ceil_divide, example, minimum, product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.program import Setting
+from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import Recurrent
 from opcarve.native.ir.values import Value, apply, branch, ordered, reduce
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded, pointer
@@ -26,11 +26,11 @@ def _tuned(step: Recurrent) -> Buffer:
     def packed(matrices: Buffer) -> Buffer:
         return pack_at_run_time(views.move_axis(matrices, 1, 2))
 
-    def for_each_sequence(first: Buffer) -> Setting:
+    def for_each_sequence(first: Buffer) -> JobField:
         return pointer((directions, sequences), operand(first), lambda direction, sequence: (direction, sequence, 0))
 
     weights, included = step.packed or packed(step.weights), ["recurrent.h"]
-    job: dict[str, Setting] = {
+    job: dict[str, JobField] = {
         "length": length,
         "sequences": sequences,
         "gates": gates,

@@ -7,13 +7,13 @@ from typing import Literal
 import torch
 from torch.fx import Node
 
-from opcarve.native.frontend.readings import tag
-from opcarve.native.ir.levels import Quantize
+from opcarve.native.frontend.constant_uses import tag_node
 from opcarve.native.ir.program import Step
+from opcarve.native.ir.quantization import Quantize
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rounding:
+class QuantizationPoint:
     node: Node
     step: Quantize
     place: Literal["own", "argument", "result"]
@@ -22,9 +22,9 @@ class Rounding:
     """What calibration first divides each channel by."""
 
     def __post_init__(self) -> None:
-        tag(self.node)
+        tag_node(self.node)
 
 
-def own_roundings(node: Node, steps: Sequence[Step]) -> list[Rounding]:
+def model_quantization_points(node: Node, steps: Sequence[Step]) -> list[QuantizationPoint]:
     """`steps` are what the node's lowering added."""
-    return [Rounding(node=node, step=step, place="own") for step in steps if isinstance(step, Quantize)]
+    return [QuantizationPoint(node=node, step=step, place="own") for step in steps if isinstance(step, Quantize)]

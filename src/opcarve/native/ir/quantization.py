@@ -11,15 +11,15 @@ import torch
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.steps import Convolution, TypedStep
 
-HIGHEST_LEVEL = 255
+MAX_CODE = 255
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """A level stands for `(level - zero) * scale`."""
 
     scale: float
-    zero: int
+    zero_point: int
 
 
 @dataclass(eq=False)
@@ -27,33 +27,33 @@ class Quantize(TypedStep):
     """`round(x * inverse) + zero`, ties to even, clamped. A NaN gives `low`. Tensors broadcast against `x`."""
 
     x: Buffer
-    inverse: Buffer | float
-    zero: Buffer | int
+    inverse_scale: Buffer | float
+    zero_point: Buffer | int
     low: int = 0
-    high: int = HIGHEST_LEVEL
-    held: Buffer | None = field(default=None, kw_only=True, repr=False)
+    high: int = MAX_CODE
+    stored_codes: Buffer | None = field(default=None, kw_only=True, repr=False)
     """Set by the driver that writes the levels: where verification finds them."""
-    held_transposed: bool = field(default=False, kw_only=True)
+    codes_transposed: bool = field(default=False, kw_only=True)
     """They are those of a matrix product, as [1, columns, rows]."""
 
     def dtype(self) -> torch.dtype:
-        return torch.uint8 if self.low >= 0 and self.high <= HIGHEST_LEVEL else torch.int32
+        return torch.uint8 if self.low >= 0 and self.high <= MAX_CODE else torch.int32
 
     def reads(self) -> list[Buffer]:
-        return [each for each in (self.x, self.inverse, self.zero) if isinstance(each, Buffer)]
+        return [each for each in (self.x, self.inverse_scale, self.zero_point) if isinstance(each, Buffer)]
 
 
 @dataclass(eq=False)
 class Dequantize(TypedStep):
-    levels: Buffer
-    grid: Grid
+    codes: Buffer
+    qparams: QuantParams
 
     def dtype(self) -> torch.dtype:
         return torch.float32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tail:
+class ChannelEpilogue:
     """`clamp(sums * scale + shift + addend, low, high)`, where each number is one for each channel, in float64."""
 
     scale: torch.Tensor = field(repr=False)
@@ -61,26 +61,26 @@ class Tail:
     low: torch.Tensor = field(repr=False)
     high: torch.Tensor = field(repr=False)
 
-    def limits(self, rounding: Quantize) -> list[torch.Tensor]:
+    def limits(self, requantize: Quantize) -> list[torch.Tensor]:
         """Its clamp and the rounding's together, in steps from the level of zero."""
-        assert isinstance(rounding.inverse, float) and isinstance(rounding.zero, int)
-        least, most = rounding.low - rounding.zero, rounding.high - rounding.zero
-        return [(each * rounding.inverse).clamp(least, most).round() for each in (self.low, self.high)]
+        assert isinstance(requantize.inverse_scale, float) and isinstance(requantize.zero_point, int)
+        least, most = requantize.low - requantize.zero_point, requantize.high - requantize.zero_point
+        return [(each * requantize.inverse_scale).clamp(least, most).round() for each in (self.low, self.high)]
 
 
 @dataclass(eq=False)
-class LevelConvolution(Convolution):
+class QuantizedConvolution(Convolution):
     """Its image is levels, and its weight is in int8. It gives floats, unless it also does a tail and a `Quantize`."""
 
-    grid: Grid = field(kw_only=True)
-    tail: Tail | None = field(default=None, kw_only=True)
-    rounding: Quantize | None = field(default=None, kw_only=True, repr=False)
+    qparams: QuantParams = field(kw_only=True)
+    epilogue: ChannelEpilogue | None = field(default=None, kw_only=True)
+    requantize: Quantize | None = field(default=None, kw_only=True, repr=False)
     addend: Buffer | None = field(default=None, kw_only=True)
-    addend_grid: Grid | None = field(default=None, kw_only=True)
+    addend_qparams: QuantParams | None = field(default=None, kw_only=True)
     """None if the addend is floats."""
 
     def dtype(self) -> torch.dtype:
-        return torch.uint8 if self.rounding else torch.float32
+        return torch.uint8 if self.requantize else torch.float32
 
     def reads(self) -> list[Buffer]:
         return [each for each in (self.image, self.addend) if each]
