@@ -54,9 +54,9 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
             sched_getaffinity(0, sizeof before, &before);
             int moves = 0;
             for (int turn = 0; turn < 100; turn++) {
-                const int core = oc_own_core();
+                const int core = oc_current_core();
                 oc_leave_core(core);
-                moves += oc_own_core() != core;
+                moves += oc_current_core() != core;
             }
             sched_getaffinity(0, sizeof after, &after);
             return printf("%d", moves) < 0 || !CPU_EQUAL(&before, &after);
@@ -71,7 +71,7 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
 
 def test_a_pool_can_be_claimed_with_what_windows_gives_as_its_process(tmp_path):
     """The pool runs on pthreads here, and only that number is taken from the Windows branch of thread.h."""
-    process = re.search(r"_WIN32.*?oc_process\(void\) { return (.*?);", headers.source("thread.h"), re.DOTALL)
+    process = re.search(r"_WIN32.*?oc_process_id\(void\) { return (.*?);", headers.source("thread.h"), re.DOTALL)
     source = f"""
         #define _GNU_SOURCE
         #include <unistd.h>

@@ -19,7 +19,7 @@ SOURCE = """
 uint32_t checksum(const char *bytes, size_t length, int threads) {
     oc_pool *pool = threads > 1 ? oc_pool_create(threads) : NULL;
     const uint32_t crc = oc_crc32(bytes, length, pool);
-    oc_pool_leave(pool);
+    oc_pool_release(pool);
     return crc;
 }
 """

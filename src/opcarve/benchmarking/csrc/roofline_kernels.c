@@ -39,7 +39,7 @@ OC_INT8_ISAS(INT8_STEP)
 double roofline_multiply(roofline_arithmetic arithmetic, unsigned features, int64_t steps, volatile float *result) {
     const oc_frame frame = {.features = features};
 #define TRY_INT8(isa)                                                                                                  \
-    if (arithmetic == ROOFLINE_INT8 && oc_int8_isa_suits(&oc_##isa, &frame, OC_NARROW_PAIRS))                          \
+    if (arithmetic == ROOFLINE_INT8 && oc_int8_isa_suits(&oc_##isa, &frame, OC_INT16_PAIRS))                          \
         return 8 * repeat(isa##_step, steps, result);
 #define TRY_BFLOAT16(isa)                                                                                              \
     if (arithmetic == ROOFLINE_BFLOAT16 && (features & oc_##isa.features) == oc_##isa.features)                        \

@@ -324,7 +324,7 @@ class Body:
         if not within and not across:
             return self.let("float", f"(float){total}") if wide else total
         if wide:
-            total = self.let("oc_vector", f"oc_narrow({total})")
+            total = self.let("oc_vector", f"oc_wide_to_float({total})")
         return self.let("float", f"oc_{combine}_lanes({total})") if across else total
 
     def store(self, out: Buffer, index: Sequence[Index], value: Value, within: Lanes | None) -> None:
@@ -334,7 +334,7 @@ class Body:
         levels = value.operands[0] if isinstance(value, Apply) and value.name == "level" else None
         vector = self.vector(value if levels is None else levels, within)
         if (out.dtype in _VECTOR_STORES or levels is not None) and lanes.step(index[-1], within.variable) == 1:
-            function = _VECTOR_STORES[out.dtype] if levels is None else "oc_store_level"
+            function = _VECTOR_STORES[out.dtype] if levels is None else "oc_store_codes"
             count = "OC_LANES" if out.role == "tile" else within.count
             self.line(f"{function}(&{self.element(out, index)}, {vector}, {count});")
             return

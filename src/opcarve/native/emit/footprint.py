@@ -4,13 +4,21 @@ from collections.abc import Collection
 
 from opcarve.native import headers
 from opcarve.native.emit.body import Bindings, Body
-from opcarve.native.emit.tables import Layout, Tables, arena_bytes, late_count, scratch_floats, size_counts, slot_counts
+from opcarve.native.emit.tables import (
+    Layout,
+    Tables,
+    arena_bytes,
+    data_dependent_count,
+    scratch_floats,
+    size_counts,
+    slot_counts,
+)
 from opcarve.native.ir.index import UNBOUNDED, Index, Size, interval
 from opcarve.native.ir.terms import rewrite
 from opcarve.native.memory.arena import aligned, byte_count
 
 _CONTEXT_BYTES, _TABLE_ITEM_BYTES, _OWN_BLOCKS = 768, 8, 3
-"""OC_CONTEXT_BYTES, OC_TABLE_ITEM_BYTES and OC_PORTS. A model's header stands alone, so it cannot name them."""
+"""OC_CONTEXT_BYTES, OC_TABLE_ITEM_BYTES and OC_FIRST_IO_BLOCK. A model's header stands alone, so it cannot name them."""
 _BARE = headers.constants("bare.h")
 
 
@@ -35,7 +43,7 @@ def _late_bytes(layouts: Collection[Layout]) -> int:
 def memory_bytes(layouts: Collection[Layout], program: Tables) -> int:
     """NAME_MEMORY_BYTES: enough for one thread at every size."""
     sizes = sum(size_counts(layouts).values())
-    slots = sum(slot_counts(layouts).values()) + late_count(layouts)
+    slots = sum(slot_counts(layouts).values()) + data_dependent_count(layouts)
     blocks = _OWN_BLOCKS + max(len(layout.ports) for layout in layouts) + slots
     buffers = max((len(row.buffers) for row in program.rows), default=0)
     table_bytes = aligned(_TABLE_ITEM_BYTES * (2 * sizes + slots + 1 + blocks + buffers))

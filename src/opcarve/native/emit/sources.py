@@ -115,7 +115,7 @@ def _in_slots(slots: list[list[Buffer]], first_block: int) -> dict[Buffer, tuple
 
 def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, weights: WeightsFile, bare: bool) -> str:
     """NAME_kernels.c, with `@IDENTITY@` where the build's identity goes. A `bare` runtime cannot print a number."""
-    most_ports = max(len(layout.ports) for layout in layouts.values())
+    max_io_count = max(len(layout.ports) for layout in layouts.values())
     slot_counts, faults = tables.slot_counts(layouts.values()), list(program.faults)
     slot_count = sum(slot_counts.values())
     places = {buffer: (_WEIGHTS, offset) for buffer, offset in weights.offsets.items()}
@@ -123,9 +123,9 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
     for layout in layouts.values():
         places |= {buffer: (_ARENA, offset) for buffer, offset in layout.arena.offsets.items()}
         places |= {buffer: (_PORTS + number, 0) for number, buffer in enumerate(layout.ports.values())}
-        places |= _in_slots(layout.arena.slots, _PORTS + most_ports + _starts(slot_counts)[layout.entry])
-        places |= _in_slots(layout.arena.late, _PORTS + most_ports + slot_count)
-        cells |= {cell: f"{{OC_A_SIZE, {slot}}}" for cell, slot in layout.lowered.program.size_slots.items()}
+        places |= _in_slots(layout.arena.slots, _PORTS + max_io_count + _starts(slot_counts)[layout.entry])
+        places |= _in_slots(layout.arena.late, _PORTS + max_io_count + slot_count)
+        cells |= {cell: f"{{OC_SIZE_BLOCK, {slot}}}" for cell, slot in layout.lowered.program.size_slots.items()}
     states, state_bytes = [], 0
     for buffer in program.buffers("state"):
         places[buffer] = _STATE, state_bytes
@@ -144,8 +144,8 @@ def kernels_source(name: str, layouts: Mapping[str, Layout], program: Tables, we
         entries=_entry_tables(layouts, program, faults),
         faults=[each.replace(f"index {VALUE_MARK}", "an index") for each in faults] if bare else faults,
         size_count=sum(tables.size_counts(layouts.values()).values()),
-        late_count=tables.late_count(layouts.values()),
-        most_ports=most_ports,
+        data_dependent_count=tables.data_dependent_count(layouts.values()),
+        max_io_count=max_io_count,
         slot_count=slot_count,
         place_bytes=footprint.place_bytes_body(layouts.values(), program),
         states=states,

@@ -119,7 +119,7 @@ def slot_counts(layouts: Collection[Layout]) -> dict[str, int]:
     return by_entry(layouts, lambda each: len(each.arena.slots))
 
 
-def late_count(layouts: Collection[Layout]) -> int:
+def data_dependent_count(layouts: Collection[Layout]) -> int:
     """All entries share the late slots. The last is for scratch."""
     if not any(each.lowered.program.size_slots for each in layouts):
         return 0

@@ -6,7 +6,7 @@
 
 #if defined(__wasm__) || !defined(__linux__)
 OC_FUNCTION void oc_unbind(oc_thread thread) {}
-OC_FUNCTION int oc_own_core(void) { return -1; }
+OC_FUNCTION int oc_current_core(void) { return -1; }
 OC_FUNCTION void oc_leave_core(int core) {}
 #endif
 
@@ -67,7 +67,7 @@ OC_FUNCTION void oc_unbind(oc_thread thread) {
 #endif
 }
 
-OC_FUNCTION int oc_own_core(void) { return sched_getcpu(); }
+OC_FUNCTION int oc_current_core(void) { return sched_getcpu(); }
 
 /* Moves the calling thread off this core, if it is there and may use another. It stays free to come back.
  * Linux often wakes a thread on its waker's core, and in a virtual machine can leave both there for seconds.
@@ -75,7 +75,7 @@ OC_FUNCTION int oc_own_core(void) { return sched_getcpu(); }
  * tells what a filter forbids. */
 OC_FUNCTION void oc_leave_core(int core) {
     cpu_set_t allowed;
-    if (core != oc_own_core() || prctl(PR_GET_SECCOMP) > 0) return;
+    if (core != oc_current_core() || prctl(PR_GET_SECCOMP) > 0) return;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
     CPU_CLR((size_t)core, &allowed);
     if (sched_setaffinity(0, sizeof allowed, &allowed) != 0) return;

@@ -123,7 +123,7 @@ OC_FUNCTION void oc_file_reopen(oc_file *file) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", file->descriptor);
     const int own = oc_open_to_read(path);
-    file->process = oc_process();
+    file->process = oc_process_id();
     file->leasable = own >= 0;
     if (own < 0) return;
     close(file->descriptor);
@@ -132,7 +132,7 @@ OC_FUNCTION void oc_file_reopen(oc_file *file) {
 
 /* Keeps writers out if that can be done, and returns the file's stamp as it is now. */
 OC_FUNCTION oc_stamp oc_file_hold(oc_file *file) {
-    if (file->leasable && file->process != oc_process()) oc_file_reopen(file);
+    if (file->leasable && file->process != oc_process_id()) oc_file_reopen(file);
     for (int waited = 0; file->leasable && !oc_take_lease(file->descriptor); waited++) {
         /* A writer has it open, and may be about to cut it. One that stays is taken to be idle. */
         file->leasable = errno == EAGAIN && waited < OC_MILLISECONDS_FOR_A_WRITER;
@@ -165,7 +165,7 @@ OC_FUNCTION int oc_file_map(oc_file *file) {
 OC_FUNCTION int oc_file_open(oc_file *file, const char *path) {
     file->descriptor = oc_open_to_read(path);
     if (file->descriptor < 0) return OC_WEIGHTS_UNREADABLE;
-    file->process = oc_process();
+    file->process = oc_process_id();
     file->leasable = oc_take_lease(file->descriptor);
     file->stamp = oc_stamp_of(file->descriptor);
     int status = OC_WEIGHTS_UNREADABLE;

@@ -103,7 +103,7 @@ OC_FUNCTION oc_thread_result oc_serve(void *argument) {
 }
 
 OC_FUNCTION void oc_wake(oc_pool *pool) {
-    if (pool->process != oc_process()) return;
+    if (pool->process != oc_process_id()) return;
     oc_gate_lock(&pool->gate);
     oc_gate_open(&pool->gate);
     oc_gate_unlock(&pool->gate);
@@ -111,7 +111,7 @@ OC_FUNCTION void oc_wake(oc_pool *pool) {
 
 /* The caller has claimed the pool. */
 OC_FUNCTION void oc_pool_run(oc_pool *pool, oc_frame *frame, oc_task *task, const void *job, int64_t count, oc_scratch scratch) {
-    atomic_store_explicit(&pool->core, oc_own_core(), memory_order_relaxed);
+    atomic_store_explicit(&pool->core, oc_current_core(), memory_order_relaxed);
     pool->frame = frame;
     pool->task = task;
     pool->job = job;
@@ -125,14 +125,14 @@ OC_FUNCTION void oc_pool_run(oc_pool *pool, oc_frame *frame, oc_task *task, cons
     oc_take_tasks(pool, 0);
     pool->epoch++;
     for (int polls = 0; pool->inside; polls += polls < OC_POLLS_BEFORE_YIELDING) {
-        if (polls == OC_POLLS_BEFORE_YIELDING && pool->process != oc_process()) break;
+        if (polls == OC_POLLS_BEFORE_YIELDING && pool->process != oc_process_id()) break;
         oc_relax(polls);
     }
 }
 
 /* Fewer threads start if the system allows no more; results do not depend on their number. */
 OC_FUNCTION void oc_start_workers(oc_pool *pool) {
-    pool->process = oc_process();
+    pool->process = oc_process_id();
     pool->epoch = 0; /* A fork may have come in the middle of a job. */
     pool->inside = pool->sleepers = 0;
     oc_gate_create(&pool->gate);
@@ -159,7 +159,7 @@ OC_FUNCTION oc_pool *oc_pool_create(int threads) {
 
 /* False while another context runs on the pool. A claim that a child inherits from its parent counts for nothing. */
 OC_FUNCTION bool oc_pool_claim(oc_pool *pool) {
-    const long process = oc_process();
+    const long process = oc_process_id();
     if (atomic_exchange(&pool->claimed, process) == process) return false;
     if (pool->process != process) oc_start_workers(pool);
     return true;
@@ -167,9 +167,9 @@ OC_FUNCTION bool oc_pool_claim(oc_pool *pool) {
 
 OC_INLINE void oc_pool_hand_back(oc_pool *pool) { pool->claimed = 0; }
 
-OC_FUNCTION void oc_pool_leave(oc_pool *pool) {
+OC_FUNCTION void oc_pool_release(oc_pool *pool) {
     if (!pool || --pool->contexts > 0) return;
-    if (pool->process == oc_process()) {
+    if (pool->process == oc_process_id()) {
         pool->stopping = true;
         oc_wake(pool);
         for (int each = 1; each < pool->threads; each++) oc_thread_join(pool->workers[each].thread);

@@ -12,7 +12,7 @@ typedef int oc_thread_result;
 OC_INLINE bool oc_thread_start(oc_thread *thread, oc_thread_result (*work)(void *), void *argument) { return false; }
 OC_INLINE void oc_thread_join(oc_thread thread) {}
 OC_INLINE void oc_thread_yield(void) {}
-OC_INLINE long oc_process(void) { return 1; }
+OC_INLINE long oc_process_id(void) { return 1; }
 OC_INLINE void oc_gate_create(oc_gate *gate) {}
 OC_INLINE void oc_gate_destroy(oc_gate *gate) {}
 OC_INLINE void oc_gate_lock(oc_gate *gate) {}
@@ -43,7 +43,7 @@ OC_INLINE void oc_thread_join(oc_thread thread) {
 }
 
 OC_INLINE void oc_thread_yield(void) { SwitchToThread(); }
-OC_INLINE long oc_process(void) { return 1; } /* Nothing forks, and 0 stands for no process. */
+OC_INLINE long oc_process_id(void) { return 1; } /* Nothing forks, and 0 stands for no process. */
 OC_INLINE void oc_gate_create(oc_gate *gate) { InitializeSRWLock(&gate->lock), InitializeConditionVariable(&gate->opened); }
 OC_INLINE void oc_gate_destroy(oc_gate *gate) {}
 OC_INLINE void oc_gate_lock(oc_gate *gate) { AcquireSRWLockExclusive(&gate->lock); }
@@ -80,7 +80,7 @@ OC_INLINE bool oc_thread_start(oc_thread *thread, oc_thread_result (*work)(void 
 
 OC_INLINE void oc_thread_join(oc_thread thread) { pthread_join(thread, NULL); }
 OC_INLINE void oc_thread_yield(void) { sched_yield(); }
-OC_INLINE long oc_process(void) { return getpid(); }
+OC_INLINE long oc_process_id(void) { return getpid(); }
 OC_INLINE void oc_gate_create(oc_gate *gate) { pthread_mutex_init(&gate->lock, NULL), pthread_cond_init(&gate->opened, NULL); }
 OC_INLINE void oc_gate_destroy(oc_gate *gate) { pthread_mutex_destroy(&gate->lock), pthread_cond_destroy(&gate->opened); }
 OC_INLINE void oc_gate_lock(oc_gate *gate) { pthread_mutex_lock(&gate->lock); }

@@ -24,11 +24,11 @@ typedef struct {
     bool owned;           /* An output whose size depends on the data. */
     const int64_t *shape; /* An input's fixed sizes. A dynamic one is -1 - its slot. */
     const int64_t *scale, *offset;
-} oc_runner_port;
+} oc_runner_io;
 
 typedef struct {
     const char *name; /* Null for a model that was built alone. */
-    const oc_runner_port *ports;
+    const oc_runner_io *ports;
     int inputs, count, slots;
 } oc_runner_entry;
 
@@ -63,7 +63,7 @@ OC_FUNCTION const oc_runner_entry *oc_runner_called(int argc, char **argv, int *
 }
 
 /* `sizes` holds what earlier inputs made each slot, or OC_UNSET. */
-OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_port *port, const char *path, oc_array *array, int64_t *sizes) {
+OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_io *port, const char *path, oc_array *array, int64_t *sizes) {
     const char *problem = oc_npy_read(path, array);
     if (problem) return oc_complain(path, problem);
     if (array->kind != port->kind || array->item_bytes != port->item_bytes || array->rank != port->rank) {
@@ -92,7 +92,7 @@ OC_FUNCTION int oc_runner_input(OC_MODEL(context) *context, const oc_runner_port
 
 OC_FUNCTION int oc_runner_run(OC_MODEL(context) *context, const oc_runner_entry *entry, char **paths, oc_array *arrays, void **buffers,
                               int64_t *sizes) {
-    const oc_runner_port *ports = entry->ports;
+    const oc_runner_io *ports = entry->ports;
     const int inputs = entry->inputs, count = entry->count;
     for (int port = 0; port < count; port++) {
         oc_array *array = &arrays[port];

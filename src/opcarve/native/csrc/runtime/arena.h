@@ -30,13 +30,13 @@ OC_FUNCTION double oc_aligned(double bytes) {
 /* The number of the variant of an entry that serves these sizes, which are all the program's. Negative if none does. */
 OC_INLINE int oc_variant(const oc_program *program, int number, const int64_t *sizes) {
     const oc_entry *entry = &program->entries[number];
-    return OC_CHOOSES && entry->choose ? entry->choose(sizes + entry->first_size) : number;
+    return OC_HAS_VARIANTS && entry->choose ? entry->choose(sizes + entry->first_size) : number;
 }
 
 /* The largest of the entries' needs at these sizes. `starts`, of slot_count + 1, gets each slot's place in the arena. */
 OC_FUNCTION oc_needs oc_lay_out(const oc_program *program, const int64_t *sizes, double *starts) {
     oc_needs most = {0, 0};
-    for (int slot = 0; OC_CHOOSES && slot < program->slot_count; slot++) starts[slot] = 0;
+    for (int slot = 0; OC_HAS_VARIANTS && slot < program->slot_count; slot++) starts[slot] = 0;
     for (int number = 0; number < program->entry_count; number++) {
         const int variant = oc_variant(program, number, sizes);
         if (variant < 0) continue; /* A caller who sets one axis after another may pass through such sizes. */

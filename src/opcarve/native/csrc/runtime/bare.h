@@ -57,7 +57,7 @@ OC_FUNCTION int oc_bare_init(oc_bare_context **started, const oc_program *progra
     if (bytes < needed) return OC_OUT_OF_MEMORY;
     const int status = oc_check_weights(program, weights, weight_bytes);
     if (status != OC_OK) return status;
-    const size_t blocks = (size_t)(OC_PORTS + program->most_ports), pointers = blocks + (size_t)program->most_places;
+    const size_t blocks = (size_t)(OC_FIRST_IO_BLOCK + program->max_io_count), pointers = blocks + (size_t)program->max_places;
     const size_t state = OC_BARE_CONTEXT_BYTES + (pointers * OC_BARE_POINTER_BYTES + OC_ALIGNMENT - 1) / OC_ALIGNMENT * OC_ALIGNMENT;
     size_t arena_bytes = 0;
     for (const oc_entry *entry = program->entries; entry < program->entries + program->entry_count; entry++)
@@ -97,10 +97,10 @@ OC_FUNCTION int oc_bare_run_steps(oc_bare_context *context, const oc_program *pr
 OC_SHARED int oc_bare_run(oc_bare_context *context, const oc_program *program, int entry_number, void *const *ports) {
     if (!context || !ports) return OC_BAD_ARGUMENT;
     const oc_entry *entry = &program->entries[entry_number];
-    for (int port = 0; port < entry->port_count; port++) {
+    for (int port = 0; port < entry->io_count; port++) {
         if (!ports[port] && !entry->ports[port].empty)
             return oc_bare_refuse(context, OC_BAD_ARGUMENT, "a buffer is null");
-        context->blocks[OC_PORTS + port] = ports[port];
+        context->blocks[OC_FIRST_IO_BLOCK + port] = ports[port];
     }
     const oc_float_mode host_mode = oc_enter_float_mode_of_run();
     const int status = oc_bare_run_steps(context, program, entry);

@@ -47,7 +47,7 @@ OC_FUNCTION __attribute__((format(printf, 3, 4))) int oc_refuse(oc_context *cont
 
 /* In the caller's memory each run starts without late slots, so that whether it fits does not depend on earlier runs. */
 OC_INLINE void oc_empty_late_slots(oc_context *context) {
-    for (int slot = 0; !context->on_heap && slot < context->program->late_count; slot++) context->late_bytes[slot] = 0;
+    for (int slot = 0; !context->on_heap && slot < context->program->data_dependent_count; slot++) context->late_bytes[slot] = 0;
 }
 
 /* Lay out the arena, the dynamic slots and each thread's scratch for the present sizes. Memory only grows. */
@@ -67,7 +67,7 @@ OC_FUNCTION int oc_arrange(oc_context *context) {
     }
     context->blocks[OC_ARENA] = context->memory;
     for (int slot = 0; slot < program->slot_count; slot++)
-        context->blocks[OC_PORTS + program->most_ports + slot] = context->memory + (size_t)context->slot_starts[slot];
+        context->blocks[OC_FIRST_IO_BLOCK + program->max_io_count + slot] = context->memory + (size_t)context->slot_starts[slot];
     context->scratch = (oc_scratch){context->memory + (size_t)needs.arena, (size_t)needs.scratch};
     if (OC_SIZES_FROM_DATA) {
         context->arranged_bytes = (size_t)total;

@@ -8,12 +8,12 @@
 #include "context.h"
 
 OC_INLINE char **oc_late_blocks(const oc_context *context) {
-    return context->blocks + OC_PORTS + context->program->most_ports + context->program->slot_count;
+    return context->blocks + OC_FIRST_IO_BLOCK + context->program->max_io_count + context->program->slot_count;
 }
 
 /* In the caller's memory the slots lie in order after the scratch, so those that follow this one move up. */
 OC_FUNCTION bool oc_grow_in_place(oc_context *context, int slot, double bytes) {
-    const int count = context->program->late_count;
+    const int count = context->program->data_dependent_count;
     double before = (double)context->arranged_bytes, after = 0;
     for (int each = 0; each < count; each++) *(each <= slot ? &before : &after) += context->late_bytes[each];
     const double more = bytes - context->late_bytes[slot];
@@ -46,7 +46,7 @@ OC_FUNCTION int oc_reserve(oc_context *context, int slot, double needed) {
 /* Provides for one step's result and scratch. A step whose result `is_empty` is not to be run. */
 OC_FUNCTION int oc_make_room(oc_context *context, const oc_entry *entry, int step, bool *is_empty) {
     double bytes[2] = {1, 0}; /* Of the result, and of one thread's scratch. */
-    const int slot = entry->room(context->frame.sizes, step, bytes), scratch_slot = context->program->late_count - 1;
+    const int slot = entry->room(context->frame.sizes, step, bytes), scratch_slot = context->program->data_dependent_count - 1;
     int status = slot < 0 ? OC_OK : oc_reserve(context, slot, bytes[0]);
     *is_empty = bytes[0] <= 0;
     if (status != OC_OK || *is_empty || bytes[1] <= (double)context->scratch.stride) return status;
@@ -58,7 +58,7 @@ OC_FUNCTION int oc_make_room(oc_context *context, const oc_entry *entry, int ste
 
 /* Whether `buffer` lies in a late slot, as an output that the context owns does. */
 OC_FUNCTION bool oc_is_late(const oc_context *context, const void *buffer) {
-    for (int slot = 0; slot < context->program->late_count; slot++)
+    for (int slot = 0; slot < context->program->data_dependent_count; slot++)
         if ((double)((uintptr_t)buffer - (uintptr_t)oc_late_blocks(context)[slot]) < context->late_bytes[slot]) return true;
     return false;
 }

@@ -25,11 +25,11 @@
 #endif
 
 /* A model's .c file sets these to 0 where it can, which leaves out the code that it does not need. */
-#ifndef OC_CHOOSES
-#define OC_CHOOSES 1 /* Some entry has variants, or refuses sizes within its range. */
+#ifndef OC_HAS_VARIANTS
+#define OC_HAS_VARIANTS 1 /* Some entry has variants, or refuses sizes within its range. */
 #endif
-#ifndef OC_TIES_AXES
-#define OC_TIES_AXES 1 /* Some axes share a size. */
+#ifndef OC_HAS_TIED_AXES
+#define OC_HAS_TIED_AXES 1 /* Some axes share a size. */
 #endif
 #ifndef OC_SIZES_FROM_DATA
 #define OC_SIZES_FROM_DATA 1
@@ -57,14 +57,14 @@ OC_SHARED __attribute__((cold)) void oc_fail(oc_frame *frame, int check, int64_t
 }
 
 /* The blocks of memory. The caller's buffers follow them, the slots whose size is dynamic, and the late slots. */
-enum { OC_WEIGHTS, OC_ARENA, OC_STATE, OC_PORTS };
+enum { OC_WEIGHTS, OC_ARENA, OC_STATE, OC_FIRST_IO_BLOCK };
 enum { OC_ALIGNMENT = 64 };
 
 typedef struct {
     uint32_t block, offset; /* The offset counts units of OC_ALIGNMENT. */
 } oc_place;
 
-enum { OC_A_SIZE = INT32_MAX }; /* In place of a block: the buffer is the size whose number is `offset`. */
+enum { OC_SIZE_BLOCK = INT32_MAX }; /* In place of a block: the buffer is the size whose number is `offset`. */
 enum { OC_JUMP = 0xFFFF }; /* In place of a kernel: go to `detail`, unless the step has a buffer and that is true. */
 
 typedef struct {
@@ -84,8 +84,8 @@ typedef struct {
     const char *name;
     int rank;
     bool empty;
-    int16_t late_slot; /* Where the context keeps an output that it owns, or -1. */
-} oc_port;
+    int16_t data_dependent_slot; /* Where the context keeps an output that it owns, or -1. */
+} oc_io_spec;
 
 typedef struct {
     uint64_t offset, bytes;
@@ -97,9 +97,9 @@ typedef struct {
 typedef struct {
     const char *name;     /* Empty for a model that was built alone. */
     uint64_t arena_bytes; /* Of its buffers of fixed size. */
-    int first_step, end_step, first_size, first_slot, slot_count, axis_count, input_count, port_count;
+    int first_step, end_step, first_size, first_slot, slot_count, axis_count, input_count, io_count;
     const oc_axis *axes;
-    const oc_port *ports;
+    const oc_io_spec *ports;
     /* The bytes of each slot, and then of one thread's scratch. As doubles, they cannot overflow. */
     void (*measure)(const int64_t *sizes, double *bytes);
     void (*shape)(const int64_t *sizes, int port, int64_t *shape);
@@ -114,7 +114,7 @@ typedef struct {
     char identity[33];
     uint64_t weight_bytes, state_bytes;
     int64_t generator; /* Where the random generator lies in the state, or -1. */
-    int entry_count, state_count, size_count, slot_count, late_count, most_ports, most_places;
+    int entry_count, state_count, size_count, slot_count, data_dependent_count, max_io_count, max_places;
     oc_kernel *const *kernels;
     const oc_step *steps;
     const oc_place *places;
@@ -126,7 +126,7 @@ typedef struct {
     const char *entry_names; /* For messages. */
 } oc_program;
 
-enum { OC_HIGHEST_LEVEL = 4 };
+enum { OC_MAX_ISA_LEVEL = 4 };
 
 #if defined(__AVX512F__)
 #define OC_CPU_LEVEL 4

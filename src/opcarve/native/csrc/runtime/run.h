@@ -38,7 +38,7 @@ OC_FUNCTION int oc_set_size(oc_context *context, const char *name, int64_t lengt
         *size = (length - axis->offset) / axis->scale;
         const int status = *size == before ? OC_OK : oc_arrange(context);
         if (status != OC_OK) *size = before;
-        else if (OC_TIES_AXES) context->stated_lengths[entry->first_size + number] = length;
+        else if (OC_HAS_TIED_AXES) context->stated_lengths[entry->first_size + number] = length;
         return status;
     }
     return oc_refuse(context, OC_BAD_ARGUMENT, "%s is not a dynamic axis; the model's header lists them", name);
@@ -66,7 +66,7 @@ OC_FUNCTION int oc_check_tied_axes(oc_context *context, const oc_entry *entry) {
 /* The variant of an entry that serves the present sizes. If none does, this is null and the context says why. */
 OC_INLINE const oc_entry *oc_serving(oc_context *context, const oc_entry *entry) {
     const oc_program *program = context->program;
-    if (!OC_CHOOSES) return entry;
+    if (!OC_HAS_VARIANTS) return entry;
     const int variant = oc_variant(program, (int)(entry - program->entries), context->sizes);
     if (variant >= 0) return &program->entries[variant];
     oc_refuse(context, OC_BAD_VALUE, "%s", program->faults[-1 - variant]);
@@ -78,11 +78,11 @@ OC_INLINE int oc_describe_output(oc_context *context, const char *name, const vo
     if (!context || !name) return OC_BAD_ARGUMENT;
     const char *own_name = name;
     const oc_entry *entry = oc_entry_of(context->program, &own_name);
-    for (int port = entry ? entry->input_count : 0; entry && port < entry->port_count; port++) {
+    for (int port = entry ? entry->input_count : 0; entry && port < entry->io_count; port++) {
         if (strcmp(entry->ports[port].name, own_name) != 0) continue;
         const oc_entry *variant = oc_serving(context, entry);
         if (!variant) return OC_BAD_VALUE;
-        const int slot = OC_SIZES_FROM_DATA ? variant->ports[port].late_slot : -1;
+        const int slot = OC_SIZES_FROM_DATA ? variant->ports[port].data_dependent_slot : -1;
         if (slot >= 0 && context->finished != variant)
             return oc_refuse(context, OC_BAD_ARGUMENT, "the size of %s depends on the data; ask right after a run that succeeds", name);
         if (data && slot < 0) return oc_refuse(context, OC_BAD_ARGUMENT, "%s is written to the caller's buffer; read it there", name);
@@ -127,7 +127,7 @@ OC_FUNCTION int oc_run_steps(oc_context *context, const oc_entry *entry) {
         }
         for (int each = 0; each < step->places; each++) {
             oc_place place = program->places[step->first_place + (uint32_t)each];
-            if (OC_SIZES_FROM_DATA && place.block == OC_A_SIZE) frame->buffers[each] = &frame->sizes[place.offset];
+            if (OC_SIZES_FROM_DATA && place.block == OC_SIZE_BLOCK) frame->buffers[each] = &frame->sizes[place.offset];
             else frame->buffers[each] = context->blocks[place.block] + (size_t)place.offset * OC_ALIGNMENT;
         }
         if (step->kernel == OC_JUMP) {
@@ -145,16 +145,16 @@ OC_SHARED int oc_run(oc_context *context, int entry_number, void *const *ports) 
     if (!context || !ports) return OC_BAD_ARGUMENT;
     context->error[0] = 0;
     const oc_entry *called = &context->program->entries[entry_number];
-    if (OC_TIES_AXES && oc_check_tied_axes(context, called) != OC_OK) return OC_BAD_SIZE;
+    if (OC_HAS_TIED_AXES && oc_check_tied_axes(context, called) != OC_OK) return OC_BAD_SIZE;
     const oc_entry *entry = oc_serving(context, called);
     if (!entry) return OC_BAD_VALUE;
-    for (int port = 0; port < entry->port_count; port++) {
-        if (OC_SIZES_FROM_DATA && entry->ports[port].late_slot >= 0) continue;
+    for (int port = 0; port < entry->io_count; port++) {
+        if (OC_SIZES_FROM_DATA && entry->ports[port].data_dependent_slot >= 0) continue;
         if (OC_SIZES_FROM_DATA && oc_is_late(context, ports[port]))
             return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is the context's own; pass a copy", entry->ports[port].name);
         if (!ports[port] && !entry->ports[port].empty)
             return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is null", entry->ports[port].name);
-        context->blocks[OC_PORTS + port] = ports[port];
+        context->blocks[OC_FIRST_IO_BLOCK + port] = ports[port];
     }
     if (OC_SIZES_FROM_DATA) oc_empty_late_slots(context);
     const oc_scratch scratch = context->scratch;

@@ -16,7 +16,7 @@ enum { OC_CONTEXT_BYTES = 768, OC_TABLE_ITEM_BYTES = 8 };
 _Static_assert(sizeof(oc_context) <= OC_CONTEXT_BYTES, "a context must fit in its share of the memory");
 
 /* `programs` holds one model compiled for several CPUs, the best first, and ends with null. */
-OC_FUNCTION const oc_program *oc_choose(const oc_program *const *programs, int highest_level) {
+OC_FUNCTION const oc_program *oc_choose_program(const oc_program *const *programs, int highest_level) {
     const int level = oc_cpu_level();
     while (*programs && ((*programs)->cpu_level > level || (*programs)->cpu_level > highest_level)) programs++;
     return *programs;
@@ -34,10 +34,10 @@ OC_FUNCTION oc_parts oc_parts_of(const oc_program *program) {
     oc_parts parts = {.sizes = OC_CONTEXT_BYTES};
     parts.stated_lengths = parts.sizes + OC_TABLE_ITEM_BYTES * (size_t)program->size_count;
     parts.slot_starts = parts.stated_lengths + OC_TABLE_ITEM_BYTES * (size_t)program->size_count;
-    const int slots = program->slot_count + (OC_SIZES_FROM_DATA ? program->late_count : 0);
+    const int slots = program->slot_count + (OC_SIZES_FROM_DATA ? program->data_dependent_count : 0);
     parts.blocks = parts.slot_starts + OC_TABLE_ITEM_BYTES * ((size_t)slots + 1);
-    parts.buffers = parts.blocks + OC_TABLE_ITEM_BYTES * (size_t)(OC_PORTS + program->most_ports + slots);
-    parts.state = oc_round_up(parts.buffers + OC_TABLE_ITEM_BYTES * (size_t)program->most_places, OC_ALIGNMENT);
+    parts.buffers = parts.blocks + OC_TABLE_ITEM_BYTES * (size_t)(OC_FIRST_IO_BLOCK + program->max_io_count + slots);
+    parts.state = oc_round_up(parts.buffers + OC_TABLE_ITEM_BYTES * (size_t)program->max_places, OC_ALIGNMENT);
     parts.arena = parts.state + (size_t)program->state_bytes;
     return parts;
 }
@@ -82,7 +82,7 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     context->program = program;
     context->sizes = (int64_t *)(memory + parts.sizes);
     context->stated_lengths = (int64_t *)(memory + parts.stated_lengths);
-    for (int axis = 0; OC_TIES_AXES && axis < program->size_count; axis++)
+    for (int axis = 0; OC_HAS_TIED_AXES && axis < program->size_count; axis++)
         context->stated_lengths[axis] = OC_NOT_STATED;
     context->slot_starts = (double *)(memory + parts.slot_starts);
     if (OC_SIZES_FROM_DATA) context->late_bytes = context->slot_starts + program->slot_count + 1;
@@ -103,7 +103,7 @@ OC_FUNCTION int oc_init(oc_context **started, const oc_program *program, char *m
     oc_reset(context);
     if (context->threads > 1) context->pool = oc_pool_create(context->threads);
     if (options.check_weights && !oc_checksum_matches(weights, weight_bytes, context->pool)) {
-        oc_pool_leave(context->pool);
+        oc_pool_release(context->pool);
         if (on_heap) oc_release(context->memory);
         return OC_WEIGHTS_DAMAGED;
     }
@@ -149,17 +149,17 @@ OC_FUNCTION int oc_use_pool(oc_context *context, oc_pool *pool) {
         return status;
     }
     if (pool) pool->contexts++;
-    oc_pool_leave(context->pool);
+    oc_pool_release(context->pool);
     context->pool = pool;
     return OC_OK;
 }
 
 OC_FUNCTION void oc_close(oc_context *context) {
     if (!context) return;
-    oc_pool_leave(context->pool);
+    oc_pool_release(context->pool);
     if (!context->on_heap) return;
     oc_file_close(&context->file);
-    for (int slot = 0; OC_SIZES_FROM_DATA && slot < context->program->late_count; slot++) oc_release(oc_late_blocks(context)[slot]);
+    for (int slot = 0; OC_SIZES_FROM_DATA && slot < context->program->data_dependent_count; slot++) oc_release(oc_late_blocks(context)[slot]);
     oc_release(context->memory);
     oc_release(context);
 }

@@ -296,7 +296,7 @@ OC_INLINE oc_wide oc_add_wide(oc_wide sum, oc_vector x) {
                      sum.high + __builtin_convertvector(term.halves[1], oc_doubles)};
 }
 
-OC_INLINE oc_vector oc_narrow(oc_wide sum) {
+OC_INLINE oc_vector oc_wide_to_float(oc_wide sum) {
     const oc_half_vector low = __builtin_convertvector(sum.low, oc_half_vector);
     return (oc_halved){.halves = {low, __builtin_convertvector(sum.high, oc_half_vector)}}.whole;
 }

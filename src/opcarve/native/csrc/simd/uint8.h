@@ -56,7 +56,7 @@ OC_INLINE oc_mask oc_low_bits_of_nearest(oc_vector x) { return (oc_mask)(x + 0x1
 OC_INLINE oc_vector oc_load_uint8(const uint8_t *from, int64_t count) { return __builtin_convertvector(oc_load_bytes(from, count), oc_vector); }
 
 /* Of whole numbers from 0 to 255. */
-OC_INLINE void oc_store_level(uint8_t *to, oc_vector x, int64_t count) { oc_store_bytes(to, oc_low_bits_of_nearest(x), count); }
+OC_INLINE void oc_store_codes(uint8_t *to, oc_vector x, int64_t count) { oc_store_bytes(to, oc_low_bits_of_nearest(x), count); }
 OC_INLINE uint8_t oc_level(float x) { return (uint8_t)oc_bits_of(x + 0x1.8p23f); }
 
 #endif

@@ -100,7 +100,7 @@ class Int8Filters(Format):
         """The narrowest `oc_int8_range` (isa.h) that holds the levels."""
         words = self.words.short()
         if (words[..., ::2] + words[..., 1::2]).abs().max() <= MOST_IN_A_PAIR:
-            return "OC_NARROW_PAIRS"
+            return "OC_INT16_PAIRS"
         return "OC_SYMMETRIC_INT8" if words.min() > -128 else "OC_ANY_INT8"
 
     def rounded(self, weight: Weight) -> torch.Tensor:

@@ -13,7 +13,7 @@ typedef oc_mask oc_int32_tile[OC_MOST_TILE_ROWS][OC_MOST_TILE_VECTORS];
 
 /* Which bytes a dot product multiplies exactly. Each range includes those before it. */
 typedef enum {
-    OC_NARROW_PAIRS,   /* The two products in each half of a word add up within 16 bits. */
+    OC_INT16_PAIRS,   /* The two products in each half of a word add up within 16 bits. */
     OC_SYMMETRIC_INT8, /* No signed byte is -128. */
     OC_ANY_INT8,
 } oc_int8_range;

@@ -60,7 +60,7 @@ OC_INLINE oc_mask oc_single_bytes_dot(oc_mask sum, oc_mask unsigned_bytes, oc_ma
     return oc_narrow_pairs_dot(sum, unsigned_bytes & ~0x00FF00FF, signed_bytes);
 }
 
-OC_FUNCTION const oc_int8_isa oc_narrow_pairs = {.range = OC_NARROW_PAIRS, OC_PORTABLE_TILE, .dot = oc_narrow_pairs_dot};
+OC_FUNCTION const oc_int8_isa oc_narrow_pairs = {.range = OC_INT16_PAIRS, OC_PORTABLE_TILE, .dot = oc_narrow_pairs_dot};
 OC_FUNCTION const oc_int8_isa oc_moved_signs = {
     .range = OC_SYMMETRIC_INT8, .bias = 128, OC_PORTABLE_TILE, .dot = oc_moved_signs_dot};
 OC_FUNCTION const oc_int8_isa oc_single_bytes = {.range = OC_ANY_INT8, OC_PORTABLE_TILE, .dot = oc_single_bytes_dot};

@@ -168,7 +168,7 @@ OC_INT8_ISAS(OC_BLOCKS_KERNELS)
 
 /* Inlined where `bits` is a constant, so a library holds only the microkernels that its weights need. */
 OC_INLINE oc_blocks_kernels oc_choose_blocks_kernels(const oc_frame *frame, int bits) {
-    const oc_int8_range range = bits < 8 ? OC_NARROW_PAIRS : OC_SYMMETRIC_INT8;
+    const oc_int8_range range = bits < 8 ? OC_INT16_PAIRS : OC_SYMMETRIC_INT8;
 #define OC_TRY(isa)                                                                                                    \
     if (oc_int8_isa_suits(&oc_##isa, frame, range))                                                                    \
         return bits == 4   ? oc_blocks_##isa##_int4()                                                                  \

@@ -74,7 +74,7 @@ OC_INT8_ISAS(OC_INT8_KERNELS)
 
 OC_INLINE oc_int8_kernels oc_choose_int8_kernels(const oc_frame *frame) {
 #define OC_TRY(isa)                                                                                                    \
-    if (oc_int8_isa_suits(&oc_##isa, frame, OC_NARROW_PAIRS))                                                          \
+    if (oc_int8_isa_suits(&oc_##isa, frame, OC_INT16_PAIRS))                                                          \
         return (oc_int8_kernels){oc_##isa.rows, oc_##isa.vectors * OC_LANES, oc_int8_##isa##_tall,                     \
                                  oc_int8_##isa##_two_rows, oc_int8_##isa##_one_row};
     OC_INT8_ISAS(OC_TRY)
