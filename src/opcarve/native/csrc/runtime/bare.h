@@ -98,7 +98,7 @@ OC_SHARED int oc_bare_run(oc_bare_context *context, const oc_program *program, i
     if (!context || !ports) return OC_BAD_ARGUMENT;
     const oc_entry *entry = &program->entries[entry_number];
     for (int port = 0; port < entry->io_count; port++) {
-        if (!ports[port] && !entry->ports[port].empty)
+        if (!ports[port] && !entry->io[port].empty)
             return oc_bare_refuse(context, OC_BAD_ARGUMENT, "a buffer is null");
         context->blocks[OC_FIRST_IO_BLOCK + port] = ports[port];
     }

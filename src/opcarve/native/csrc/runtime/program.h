@@ -99,7 +99,7 @@ typedef struct {
     uint64_t arena_bytes; /* Of its buffers of fixed size. */
     int first_step, end_step, first_size, first_slot, slot_count, axis_count, input_count, io_count;
     const oc_axis *axes;
-    const oc_io_spec *ports;
+    const oc_io_spec *io;
     /* The bytes of each slot, and then of one thread's scratch. As doubles, they cannot overflow. */
     void (*measure)(const int64_t *sizes, double *bytes);
     void (*shape)(const int64_t *sizes, int port, int64_t *shape);

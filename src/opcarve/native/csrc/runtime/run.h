@@ -79,17 +79,17 @@ OC_INLINE int oc_describe_output(oc_context *context, const char *name, const vo
     const char *own_name = name;
     const oc_entry *entry = oc_entry_of(context->program, &own_name);
     for (int port = entry ? entry->input_count : 0; entry && port < entry->io_count; port++) {
-        if (strcmp(entry->ports[port].name, own_name) != 0) continue;
+        if (strcmp(entry->io[port].name, own_name) != 0) continue;
         const oc_entry *variant = oc_serving(context, entry);
         if (!variant) return OC_BAD_VALUE;
-        const int slot = OC_SIZES_FROM_DATA ? variant->ports[port].data_dependent_slot : -1;
+        const int slot = OC_SIZES_FROM_DATA ? variant->io[port].data_dependent_slot : -1;
         if (slot >= 0 && context->finished != variant)
             return oc_refuse(context, OC_BAD_ARGUMENT, "the size of %s depends on the data; ask right after a run that succeeds", name);
         if (data && slot < 0) return oc_refuse(context, OC_BAD_ARGUMENT, "%s is written to the caller's buffer; read it there", name);
         /* An empty output may have no memory, and memcpy and its like take no null pointer. */
         if (data) *data = oc_late_blocks(context)[slot] ? oc_late_blocks(context)[slot] : (char *)context;
         if (shape) variant->shape(context->sizes + entry->first_size, port, shape);
-        if (rank) *rank = variant->ports[port].rank;
+        if (rank) *rank = variant->io[port].rank;
         return OC_OK;
     }
     return oc_refuse(context, OC_BAD_ARGUMENT, "%s is not an output; the model's header lists them", name);
@@ -149,11 +149,11 @@ OC_SHARED int oc_run(oc_context *context, int entry_number, void *const *ports) 
     const oc_entry *entry = oc_serving(context, called);
     if (!entry) return OC_BAD_VALUE;
     for (int port = 0; port < entry->io_count; port++) {
-        if (OC_SIZES_FROM_DATA && entry->ports[port].data_dependent_slot >= 0) continue;
+        if (OC_SIZES_FROM_DATA && entry->io[port].data_dependent_slot >= 0) continue;
         if (OC_SIZES_FROM_DATA && oc_is_late(context, ports[port]))
-            return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is the context's own; pass a copy", entry->ports[port].name);
-        if (!ports[port] && !entry->ports[port].empty)
-            return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is null", entry->ports[port].name);
+            return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is the context's own; pass a copy", entry->io[port].name);
+        if (!ports[port] && !entry->io[port].empty)
+            return oc_refuse(context, OC_BAD_ARGUMENT, "the buffer %s is null", entry->io[port].name);
         context->blocks[OC_FIRST_IO_BLOCK + port] = ports[port];
     }
     if (OC_SIZES_FROM_DATA) oc_empty_late_slots(context);
