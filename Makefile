@@ -34,7 +34,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed-dev
-	$(SCRIPT) -m native.operator_page > docs/operators.md
+	$(SCRIPT) -m native.lowering.operator_page > docs/operators.md
 	$(SCRIPT) -m docs.json_page > docs/json.md
 
 generate: $(VENV)/.installed-dev
@@ -60,10 +60,10 @@ sweeps: $(VENV)/.installed-dev programs
 	$(PYTEST) -m sweep $(ARGS)
 
 conformance: $(VENV)/.installed-dev
-	$(SCRIPT) -m native.conformance $(ARGS)
+	$(SCRIPT) -m native.lowering.conformance $(ARGS)
 
 graphs: $(VENV)/.installed-dev
-	GRAPH_BATCHES=100 $(BIN)/pytest -q -n 2 tests/native/test_properties.py
+	GRAPH_BATCHES=100 $(BIN)/pytest -q -n 2 tests/native/lowering/test_properties.py
 
 models: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/architectures.py $(MODELS)

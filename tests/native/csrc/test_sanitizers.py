@@ -9,7 +9,7 @@ from torch import nn
 import opcarve
 from native.csrc.sanitized import assert_cases_are_clean, assert_clean, compile_sanitized, run_sanitized
 from native.kernels import driver_cases
-from native.random_graphs import random_graph
+from native.lowering.random_graphs import random_graph
 
 
 @pytest.mark.parametrize(("stride", "graphs"), [(12, 4), pytest.param(4, 8, marks=pytest.mark.sweep)])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from native.harness import assert_each_matches_eager
 from native.kernels import driver_cases
-from native.random_graphs import random_graph
+from native.lowering.random_graphs import random_graph
 from opcarve.native.ir import index
 from opcarve.native.ir.terms import rewrite, substitute
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from native.conformance import entries, run_entry
-from native.operator_page import page
+from native.lowering.conformance import entries, run_entry
+from native.lowering.operator_page import page
 from torches import on_recorded_torch
 
 ALWAYS = [
