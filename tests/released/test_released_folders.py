@@ -17,7 +17,8 @@ import pytest
 import torch
 
 import opcarve
-from opcarve.native.toolchain.compilers import find_toolchain, runnable_cpus
+from opcarve.native.toolchain.compilers import find_toolchain
+from opcarve.native.toolchain.cpus import runnable_cpus
 from opcarve.native.toolchain.targets import HOST, TARGETS
 from opcarve.runtime.checksums import write_checksums
 from released.write_folders import INPUTS

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import opcarve
-from opcarve.native.toolchain.compilers import runnable_cpus
+from opcarve.native.toolchain.cpus import runnable_cpus
 from opcarve.shipping import isa_levels as cpu_levels
 from opcarve.shipping import wheel
 from opcarve.shipping.names import checked_name

@@ -27,7 +27,8 @@ from opcarve.common import extras
 from opcarve.common.files import user_path
 from opcarve.common.records.bench import OURS, BenchResult, Work
 from opcarve.errors import InputError
-from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu, runnable_cpus
+from opcarve.native.toolchain.compilers import find_toolchain
+from opcarve.native.toolchain.cpus import resolve_cpu, runnable_cpus
 from opcarve.runtime.network import MAX_THREADS
 
 log = logging.getLogger(__name__)

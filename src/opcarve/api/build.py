@@ -8,25 +8,30 @@ from typing import Any
 
 import torch
 
+from opcarve.api.recordings import is_recording, record_library
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.pipeline import Entries, capture_entries
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.capture.sources.hub import commit_of_label
+from opcarve.capture.sources.model_paths import remember_model
 from opcarve.common.byte_sizes import parse_size
 from opcarve.common.records.build import BuildResult
+from opcarve.common.records.redaction import model_name
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.compiler import Settings, compile_build
 from opcarve.native.emit.names import check_build_name, check_entry_names
+from opcarve.native.extension import Extension
 from opcarve.native.kernels.formats import PRECISIONS
-from opcarve.native.toolchain.compilers import find_toolchain, may_have_bfloat16, resolve_cpus
+from opcarve.native.toolchain.compilers import find_toolchain
+from opcarve.native.toolchain.cpus import may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
-from opcarve.operators.handlers import registry
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.reference.user_samples import Samples, load_samples
 from opcarve.tasks.building import prepare_task
+from opcarve.tasks.extension import extension_for
 
 _TASK_ERROR_BOUND = 10.0
 """A task has a bound on its answers. Its tensors may be far off and change none, as when all logits shift together."""
@@ -157,9 +162,14 @@ def build(
         arithmetic=arithmetic,
         tolerance=tolerance,
         samples=given,
-        task=prepared,
+        extension=extension_for(prepared) if prepared else Extension(),
+        measures_costs=is_recording(),
         max_memory=memory_limit,
         allow_holes=allow_holes,
     )
-    result = compile_build(entries.captured, folder, settings, registry.get("native"))
-    return dataclasses.replace(result, folder=os.fspath(out))
+    built = compile_build(entries.captured, folder, settings)
+    if prepared and model_name(entries.label) != entries.label:
+        remember_model(built.identity, entries.label)
+    if built.costs:
+        record_library(built.costs)
+    return dataclasses.replace(built.result, folder=os.fspath(out))

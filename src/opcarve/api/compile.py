@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opcarve.api.recordings import record_library
 from opcarve.capture.model import Captured, Model, capture
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common import extras
 from opcarve.errors import InputError
-from opcarve.native import costs
 from opcarve.native.partitions import NativeRunner
 from opcarve.operators.execution.arguments import Arguments
 from opcarve.operators.execution.compiled import Compiled
@@ -109,7 +109,7 @@ def compile_captured(
             compiled.first_call_check = FirstCallCheck(subject, original, compiled.arguments.written, used)
         for runner in compiled.runners:
             if isinstance(runner, NativeRunner):
-                costs.announce(runner.metrics)
+                record_library(runner.metrics)
         return compiled
 
     return Variants(captured, original, compile_graph) if has_variants else compile_graph(captured)

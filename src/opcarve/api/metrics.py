@@ -16,6 +16,7 @@ import torch
 
 from opcarve.api import budgets
 from opcarve.api.build import arithmetic_of
+from opcarve.api.recordings import record_library, recording_libraries
 from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured, Model
@@ -27,13 +28,12 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.inductor_counters import Tally, counting, mark_dynamic
 from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.errors import InputError, cause_of
-from opcarve.native import costs
 from opcarve.native.arithmetic import Arithmetic
-from opcarve.native.compiler import lower_or_refuse
 from opcarve.native.emit.names import check_entry_names
 from opcarve.native.partitions import write_library
-from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
-from opcarve.operators.handlers import registry
+from opcarve.native.support import lower_or_refuse
+from opcarve.native.toolchain.compilers import find_toolchain
+from opcarve.native.toolchain.cpus import resolve_cpu
 from opcarve.reference.user_samples import Samples, load_samples
 
 log = logging.getLogger(__name__)
@@ -116,19 +116,16 @@ def record_metrics() -> Iterator[Recording]:
     """Measure what is compiled inside the block: by `torch.compile`, `opcarve.compile`, `run` or `build`."""
     with counting() as tally:
         recording = Recording(tally)
-        costs.listeners.append(recording.add)
-        try:
+        with recording_libraries(recording.add):
             yield recording
-        finally:
-            costs.listeners.remove(recording.add)
 
 
 def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples | None) -> CompilerMetrics:
     given = () if samples is None else load_samples(samples, entries.captured)
-    toolchain, lowered = find_toolchain(), lower_or_refuse(entries.captured, registry.get("native"))
+    toolchain, lowered = find_toolchain(), lower_or_refuse(entries.captured)
     with tempfile.TemporaryDirectory() as folder:
         measured = write_library(lowered, Path(folder), toolchain, cpu, arithmetic, given)
-    costs.announce(measured)
+    record_library(measured)
     return _completed(measured, "native")
 
 

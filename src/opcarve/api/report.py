@@ -14,6 +14,7 @@ from opcarve.api.bench import bench, check_counts
 from opcarve.api.build import arithmetic_of, build
 from opcarve.api.check import check
 from opcarve.api.ops import ops
+from opcarve.api.recordings import recording_libraries
 from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.inputs import inputs_of
 from opcarve.benchmarking.kernel_times import fastest_run, kernel_speeds
@@ -35,7 +36,6 @@ from opcarve.common.records.ops import ModelOperators
 from opcarve.common.records.report import NotBuilt, Report, SourceLine, Timing
 from opcarve.common.records.verdicts import Gap
 from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError
-from opcarve.native import costs
 from opcarve.native.emit.names import check_entry_names
 from opcarve.operators.checking.targets import named_handlers, tool_versions
 from opcarve.reference.user_samples import Samples, load_samples
@@ -63,7 +63,8 @@ def _inputs(entries: Entries) -> dict[str, str]:
 
 
 def _measured_build(make: Callable[[], BuildResult]) -> tuple[BuildResult, CompilerMetrics]:
-    with costs.collected() as libraries:
+    libraries: list[CompilerMetrics] = []
+    with recording_libraries(libraries.append):
         built = make()
     return dataclasses.replace(built, folder=""), libraries[-1]
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from opcarve.common.records.bench import Roofline, Work
 from opcarve.errors import InputError
 from opcarve.native import headers
-from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
+from opcarve.native.toolchain.compilers import find_toolchain
+from opcarve.native.toolchain.cpus import resolve_cpu
 
 _LEAST_MEMORY_BYTES = 256 << 20
 _MOST_MEMORY_BYTES = 1 << 30

@@ -2,38 +2,36 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from opcarve.capture.model import Captured
-from opcarve.capture.sources.model_paths import remember_model
-from opcarve.common.records.build import BuildResult, Cause, Verification
+from opcarve.common.records.build import BuildResult, Verification
 from opcarve.common.records.manifest import UNNAMED_ENTRY
-from opcarve.common.records.redaction import model_name
-from opcarve.common.records.task import TaskVerification
-from opcarve.errors import InputError, OpcarveError, UnservedError, VerificationError, cause_of
-from opcarve.native import costs, support
+from opcarve.common.records.metrics import CompilerMetrics
+from opcarve.errors import InputError, VerificationError
+from opcarve.native import costs
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.emit.folder import GeneratedSources, write_manifest, write_sources
 from opcarve.native.emit.footprint import largest_buffers
-from opcarve.native.emit.sources import Addition
 from opcarve.native.emit.weight_summary import describe_weights
+from opcarve.native.extension import Extension
 from opcarve.native.frontend.holes import refuse_holes
 from opcarve.native.frontend.lower import Lowered
-from opcarve.native.frontend.variants import lower_entries
 from opcarve.native.kernels.formats import PRECISIONS
 from opcarve.native.precision.allocation import allocator_for, over_budget
 from opcarve.native.precision.bfloat16 import advice_for_float32
 from opcarve.native.precision.convolutions import advice_without_samples
-from opcarve.native.toolchain.compilers import Toolchain, has_fast_bfloat16
+from opcarve.native.support import lower_or_refuse
+from opcarve.native.toolchain.compilers import Toolchain
+from opcarve.native.toolchain.cpus import has_fast_bfloat16
 from opcarve.native.toolchain.install import installing
 from opcarve.native.toolchain.targets import HOST
 from opcarve.native.verify.cases import questions_for
 from opcarve.native.verify.remedies import refusal
 from opcarve.native.verify.stored_calls import calls_to_store
 from opcarve.native.verify.verifier import Verifier
-from opcarve.operators.plan import Handler, make_plan
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime.answers import write_answers
@@ -42,24 +40,11 @@ from opcarve.runtime.checksums import write_checksums
 log = logging.getLogger(__name__)
 
 
-class TaskPart(Protocol):
-    """What a task adds to a build."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def files(self) -> Mapping[str, bytes]: ...
-
-    @property
-    def addition(self) -> Addition | None: ...
-
-    @property
-    def has_users_samples(self) -> bool:
-        """Otherwise any samples are the task's own."""
-
-    def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
-        """The finished folder against the task's reference, and the difference that refuses it, if there is one."""
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    result: BuildResult
+    identity: str
+    costs: CompilerMetrics | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,50 +64,12 @@ class Settings:
     tolerance: Tolerance
     samples: Sequence[Sample] = ()
     """The user's own inputs, in the order in which they run."""
-    task: TaskPart | None = None
+    extension: Extension = field(default_factory=Extension)
+    measures_costs: bool = False
     max_memory: int | None = None
     """In bytes, for one thread."""
     allow_holes: bool = False
     """Whether a range may have sizes that eager takes and the build does not."""
-
-
-def lower_or_refuse(entries: Mapping[str, Captured], native: Handler) -> dict[str, Lowered]:
-    """Lower every call, or raise. `native` is this compiler's handler, through which gaps read as `check` has them."""
-    calls = [call for captured in entries.values() for call in captured.calls]
-    log.info("lowering %d calls", len(calls))
-    try:
-        lowered = lower_entries(entries)
-    except OpcarveError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"the model cannot be decomposed and lowered: {cause_of(error)}; -v shows torch's log"
-        ) from error
-    for entry in lowered.values():
-        support.remember(entry)
-    if gaps := make_plan(calls, [native]).gaps():
-        raise UnservedError(gaps)
-    if refusals := [reason for entry in lowered.values() for reason in entry.refusals.values()]:
-        raise InputError(f"the model cannot be built: {refusals[0]}; change it in the model")
-    return lowered
-
-
-def _with_task(verification: Verification, task: TaskPart, verifier: Verifier) -> Verification:
-    with verifier.runnable_folder() as folder:
-        compared, problem = task.verify(folder, narrow=verifier.tolerance.error_bound is not None)
-    if problem is None:
-        given = verification.given_samples if task.has_users_samples else 0
-        return replace(verification, task=compared, given_samples=given)
-    cause: Cause = "task"
-    remedy = "the model's files hold something that the task does not reproduce; build without --task"
-    if compared.quality is not None and not compared.quality.ok:
-        cause = "quantisation"
-        remedy = (
-            "use a wider --precision or a larger --max-weights, give real inputs with --samples, "
-            "or accept the loss with --task-bound"
-        )
-    failed = replace(verification, ok=False, task=compared, problem=problem, cause=cause, remedy=remedy)
-    raise VerificationError(f"the build differs from {compared.reference}: {problem}; {remedy}", failed)
 
 
 def _require_budgets(written: GeneratedSources, settings: Settings) -> None:
@@ -152,23 +99,22 @@ def _manifest_facts(settings: Settings, verification: Verification) -> dict[str,
     facts |= {"cpu_was_given": settings.cpu_was_given, "allow_holes": settings.allow_holes}
     if settings.commit:
         facts["commit"] = settings.commit
-    if settings.task and verification.task:
-        facts |= {"task": settings.task.name, "ignored": verification.task.ignored}
+    facts |= settings.extension.manifest_fields
     return facts | {"verification": asdict(verification)}
 
 
-def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> BuildResult:
+def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> Build:
     name, cpu, toolchain, target = settings.name, settings.cpu, settings.toolchain, settings.toolchain.target
     precision = settings.arithmetic.precision
     # Costs are read from one CPU's machine code, as this machine's compiler leaves it.
-    measured = costs.listeners and target is HOST and "," not in cpu
+    measured = settings.measures_costs and target is HOST and "," not in cpu
     with installing(out) as folder:
-        users_samples = settings.samples if settings.task is None or settings.task.has_users_samples else ()
+        users_samples = () if settings.extension.has_synthetic_samples else settings.samples
         allocator = allocator_for(entries, settings.arithmetic, settings.samples, calibrates=bool(users_samples))
-        addition = settings.task.addition if settings.task else None
+        addition = settings.extension.c_api
         written = write_sources(entries, folder, name, cpu, target, settings.arithmetic, allocator, addition)
         _require_budgets(written, settings)
-        for file, content in settings.task.files.items() if settings.task else ():
+        for file, content in settings.extension.files.items():
             (folder / file).write_bytes(content)
             written = replace(written, files=(*written.files, file))
         log.info("running eager PyTorch")
@@ -179,14 +125,15 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         if target.triple:
             log.info("the first time, zig also compiles the C library of %s, which can take minutes", target.name)
         code_bytes = toolchain.compile(folder, name, cpu, symbols=costs.SYMBOLS if measured else "")
-        costs.announce_build(folder, written)
+        metrics = costs.measure(folder, written) if measured else None
+        (folder / costs.SYMBOLS).unlink(missing_ok=True)
         write_manifest(folder, written)
         log.info("verifying against eager PyTorch")
         tolerance = settings.tolerance
         if written.arrived_quantised and tolerance == Tolerance():  # A last bit can move a value by a whole level.
             tolerance = Tolerance(error_bound=PRECISIONS["int8"].error_bound)
         # Invented calls leave a task's cache as no real input could, such as with thousands of positions never written.
-        drives_state = bool(settings.task and settings.samples and written.tables.buffers("state"))
+        drives_state = bool(settings.extension.drives_entries and settings.samples and written.tables.buffers("state"))
         # Calibrated ranges hold for inputs like the samples, and clip others.
         calibrated = any(each.place != "own" for lowered in entries.values() for each in lowered.quantization_points)
         verifier = Verifier(
@@ -200,15 +147,14 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         verification = verifier.run()
         if verification.ok is False:
             raise refusal(verification)
-        if settings.task:
-            verification = _with_task(verification, settings.task, verifier)
+        if settings.extension.verify:
+            with verifier.runnable_folder() as runnable:
+                verification = settings.extension.verify(runnable, verification)
         write_manifest(folder, written, **_manifest_facts(settings, verification), code_bytes=code_bytes)
         write_answers(folder, calls_to_store(questions.seeded, verifier.runs))
         write_checksums(folder, written.files)
-    if settings.task and model_name(settings.model) != settings.model:
-        remember_model(written.identity, settings.model)
     offers_bfloat16 = settings.arithmetic.has_bfloat16 and has_fast_bfloat16() and not settings.arithmetic.is_quantised
-    return BuildResult(
+    result = BuildResult(
         ok=True,
         model=settings.model,
         name=name,
@@ -230,13 +176,14 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
         memory_bytes=written.memory_bytes,
         advice=advice_for_float32(written.weights) if offers_bfloat16 else (),
     )
+    return Build(result=result, identity=written.identity, costs=metrics)
 
 
-def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, native: Handler) -> BuildResult:
+def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings) -> Build:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
-    lowered = lower_or_refuse(entries, native)
+    lowered = lower_or_refuse(entries)
     if not settings.allow_holes:
-        refuse_holes(lowered, for_task=settings.task is not None)
+        refuse_holes(lowered, for_task=settings.extension.drives_entries)
     if settings.toolchain.target.microcontroller:
         _require_fixed_sizes(lowered, settings.toolchain.target.name)
         settings = replace(settings, arithmetic=replace(settings.arithmetic, small=True, winograd=False))
@@ -248,4 +195,4 @@ def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings
             raise
     log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
     direct = replace(settings, arithmetic=replace(settings.arithmetic, winograd=False))
-    return _install(lower_or_refuse(entries, native), out, direct)
+    return _install(lower_or_refuse(entries), out, direct)

@@ -3,8 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +22,6 @@ from opcarve.native.ir.values import Apply, Reduce, Value
 
 SYMBOLS = "symbols.so"
 """The library before it is stripped."""
-listeners: list[Callable[[CompilerMetrics], None]] = []
-"""Each is told of every library that is compiled or taken from the cache."""
-
-
-@contextmanager
-def collected() -> Iterator[list[CompilerMetrics]]:
-    """The libraries of the builds inside. Of one build's, all but the last failed verification."""
-    libraries: list[CompilerMetrics] = []
-    listeners.append(libraries.append)
-    try:
-        yield libraries
-    finally:
-        listeners.remove(libraries.append)
 
 
 def _times(variables: Iterable[Any]) -> int:
@@ -129,15 +115,3 @@ def measure(folder: Path, written: GeneratedSources) -> CompilerMetrics:
         "arena_bytes": written.arena_bytes,
     }
     return CompilerMetrics(counters, {}, tuple(kernels), dict(shared.most_common()), describe_weights(written.weights))
-
-
-def announce(metrics: CompilerMetrics) -> None:
-    for listener in list(listeners):
-        listener(metrics)
-
-
-def announce_build(folder: Path, written: GeneratedSources) -> None:
-    """A build keeps its symbols only while someone listens, and does not ship them."""
-    if (folder / SYMBOLS).exists():
-        announce(measure(folder, written))
-        (folder / SYMBOLS).unlink()

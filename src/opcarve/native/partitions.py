@@ -30,8 +30,8 @@ from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.precision.allocation import allocator_for
-from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity, resolve_cpu
-from opcarve.operators.plan import Declined
+from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity
+from opcarve.native.toolchain.cpus import resolve_cpu
 from opcarve.reference.samples import Sample
 from opcarve.runtime import Network, trees
 
@@ -41,6 +41,14 @@ NAME = "model"
 
 _pool_users: "defaultdict[int, WeakSet[Network]]" = defaultdict(WeakSet)
 """The living pieces, by the number of threads that they asked for. Those of one number share their threads."""
+
+
+class PartitionRefused(Exception):
+    """The compiler cannot take these calls of a partition, or if there are none, the partition as a whole."""
+
+    def __init__(self, reason: str, calls: Sequence[Call] = ()) -> None:
+        super().__init__(reason)
+        self.calls = calls
 
 
 @cache
@@ -88,11 +96,11 @@ def _lowered(piece: Partition) -> Lowered:
     try:
         lowered = lower(piece.captured)
     except Exception as error:
-        raise Declined(f"its piece cannot be lowered: {first_line(error)}") from error
+        raise PartitionRefused(f"its piece cannot be lowered: {first_line(error)}") from error
     if lowered.refusals:
         first, reason = next(iter(lowered.refusals.items()))
         refused = {(call.op, call.site) for call, why in lowered.refusals.items() if call and why == reason}
-        raise Declined(reason, [call for call in piece.calls if first and (call.op, call.site) in refused])
+        raise PartitionRefused(reason, [call for call in piece.calls if first and (call.op, call.site) in refused])
     return lowered
 
 
@@ -104,9 +112,11 @@ def _reads_data_dependent_size(call: Call) -> bool:
 
 def prepare(piece: Partition, threads: int) -> "NativeRunner":
     if random := [call for call in piece.calls if is_random(call.node)]:
-        raise Declined("beside PyTorch, random numbers come from its generator, so that its seed decides them", random)
+        raise PartitionRefused(
+            "beside PyTorch, random numbers come from its generator, so that its seed decides them", random
+        )
     if not piece.whole and (unsized := [call for call in piece.calls if _reads_data_dependent_size(call)]):
-        raise Declined(
+        raise PartitionRefused(
             "it takes a size or a number that depends on the data, which may come from another piece", unsized
         )
     toolchain, cpu = find_toolchain(), resolve_cpu("native")
@@ -115,7 +125,7 @@ def prepare(piece: Partition, threads: int) -> "NativeRunner":
     try:
         key = piece.key("native", program_identity(toolchain.compiler), cpu, _shipped_code(), sites)
     except (TypeError, RuntimeError) as error:
-        raise Declined(f"its piece has no native form: {first_line(error)}") from error
+        raise PartitionRefused(f"its piece has no native form: {first_line(error)}") from error
 
     def fill(folder: Path) -> None:
         write_library({manifest.UNNAMED_ENTRY: _lowered(piece)}, folder, toolchain, cpu)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
+from opcarve.capture.graph.gaps import group_gaps
 from opcarve.common.records.verdicts import Gap, Verdict
 from opcarve.errors import InputError, OpcarveError, cause_of
 
@@ -163,28 +164,6 @@ def _refusal(verdicts: Sequence[tuple[str, Verdict]]) -> Verdict:
     if len(verdicts) == 1:
         return verdicts[0][1]
     return Verdict("unsupported", reason="; ".join(f"{name}: {verdict.reason}" for name, verdict in verdicts))
-
-
-def group_gaps(refused: Iterable[tuple[Call, Verdict]]) -> tuple[Gap, ...]:
-    """One gap for each operator, stage and reason, in the model's order."""
-    groups: dict[tuple[str, str, str], list[tuple[Call, Verdict]]] = {}
-    for call, verdict in refused:
-        groups.setdefault((call.op, verdict.stage, verdict.reason), []).append((call, verdict))
-    gaps = []
-    for group in groups.values():
-        call, verdict = group[0]
-        sites = tuple(dict.fromkeys(member.site for member, _ in group))
-        gaps.append(
-            Gap(
-                op=call.op,
-                stage=verdict.stage,
-                reason=verdict.reason,
-                evidence=verdict.evidence,
-                sites=sites,
-                written=call.written,
-            )
-        )
-    return tuple(gaps)
 
 
 def make_plan(calls: Iterable[Call], handlers: Sequence[Handler], options: Options | None = None) -> Plan:

@@ -17,7 +17,7 @@ from opcarve.common.records import task as task_file
 from opcarve.common.records.task import TASKS, TaskQuality, TaskVerification
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
-from opcarve.native.emit.sources import Addition
+from opcarve.native.extension import ExtraCApi
 from opcarve.reference.samples import Sample
 from opcarve.reference.user_samples import load_samples
 from opcarve.runtime.tasks import open_task
@@ -94,7 +94,7 @@ class PreparedTask:
         return {task_file.FILE: text.encode(), **self.recipe.files}
 
     @property
-    def addition(self) -> Addition | None:
+    def addition(self) -> ExtraCApi | None:
         return self.recipe.addition
 
     def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from opcarve.capture.eager.model import EagerModel
-from opcarve.native.emit.sources import Addition
+from opcarve.native.extension import ExtraCApi
 from opcarve.tasks.shared.checkpoint import Checkpoint
 from opcarve.tasks.shared.measures import Measure
 
@@ -50,7 +50,7 @@ class Recipe:
     """Goes into task.json, and is the loaded network's `settings`."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """More files for the folder, by name."""
-    addition: Addition | None = None
+    addition: ExtraCApi | None = None
     """The task's own functions in the C API."""
     reference: str
     """What the folder is compared with, as the build's summary names it."""

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from opcarve.native.toolchain.compilers import runnable_cpus
+from opcarve.native.toolchain.cpus import runnable_cpus
 
 CPUS = runnable_cpus()[1:] or ("native",)
 R = torch.randn

@@ -28,7 +28,8 @@ from opcarve.errors import InputError, first_line
 from opcarve.native.emit.folder import write_manifest, write_sources
 from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
-from opcarve.native.toolchain.compilers import find_toolchain, resolve_cpu
+from opcarve.native.toolchain.compilers import find_toolchain
+from opcarve.native.toolchain.cpus import resolve_cpu
 from opcarve.native.verify.random_numbers import SameNumbers
 from opcarve.runtime import load
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from native.harness import assert_each_matches_eager, assert_equal, built, kinds
 from opcarve.native.ir.steps import Attention
 from opcarve.native.passes.pipeline import watching
-from opcarve.native.toolchain.compilers import runnable_cpus
+from opcarve.native.toolchain.cpus import runnable_cpus
 
 R = torch.randn
 

@@ -18,7 +18,7 @@ from native.verify.test_verify import sabotage  # noqa: F401 - a fixture.
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision
 from opcarve.native.precision.equalisation import equalise
-from opcarve.native.toolchain.compilers import has_fast_bfloat16
+from opcarve.native.toolchain.cpus import has_fast_bfloat16
 
 R = torch.randn
 

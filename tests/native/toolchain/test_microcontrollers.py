@@ -21,7 +21,7 @@ from opcarve.native.verify import replay
 from opcarve.runtime.answers import FILE as ANSWERS
 
 CORES = ["cortex-m4", "cortex-m7", "cortex-m55"]
-EXAMPLE = Path(__file__).parents[2] / "examples" / "keywords"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "keywords"
 
 
 def settled(model, *shape):

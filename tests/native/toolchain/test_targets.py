@@ -20,7 +20,8 @@ from opcarve.native.emit import sources
 from opcarve.native.kernels.formats import BLOCKS
 from opcarve.native.kernels.formats.halves import Halves
 from opcarve.native.kernels.formats.int8 import Int8Panels
-from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags, runnable_cpus
+from opcarve.native.toolchain.compilers import KERNEL_FLAGS, cpu_flags
+from opcarve.native.toolchain.cpus import runnable_cpus
 from opcarve.native.toolchain.targets import TARGETS
 
 SMALL = nn.ReLU(), (torch.ones(3),)

@@ -26,12 +26,11 @@ def _leaves(result: Any) -> list[Any]:
 
 def prepare(captured: Captured, folder: Path, settings: Settings) -> str:
     import opcarve
-    from opcarve.native import costs
 
     options = {} if settings.precision == "float32" else {"precision": settings.precision}
-    with costs.collected() as libraries:
+    with opcarve.record_metrics() as recording:
         built = opcarve.build(captured, out=folder / "build", cpu=settings.cpu, **options)
-    (folder / _FLOPS).write_text(str(libraries[-1].flops), encoding="ascii")
+    (folder / _FLOPS).write_text(str(recording.native.flops), encoding="ascii")
     return f"{settings.precision} for {built.cpu}"
 
 

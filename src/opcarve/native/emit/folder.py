@@ -18,6 +18,7 @@ from opcarve.native.emit.tables import Layout, Row, Tables
 from opcarve.native.emit.weight_owners import weights_by_kernel
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.emit.weights import write_weights
+from opcarve.native.extension import ExtraCApi
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature, as_json, describe, io_buffers
 from opcarve.native.ir.weights import Weights
@@ -56,7 +57,7 @@ class GeneratedSources:
     """Bytes by kernel, then by module."""
     arithmetic: Arithmetic
     weights: Weights
-    addition: sources.Addition | None
+    addition: ExtraCApi | None
 
     @property
     def holes(self) -> tuple[str, ...]:
@@ -93,7 +94,7 @@ def write_sources(
     target: Target = HOST,
     arithmetic: Arithmetic = FULL_PRECISION,
     revise: Reviser | None = None,
-    addition: sources.Addition | None = None,
+    addition: ExtraCApi | None = None,
 ) -> GeneratedSources:
     programs = {entry: lowered.program for entry, lowered in entries.items()}
     optimised = optimise(list(programs.values()), arithmetic, revise)
@@ -123,7 +124,7 @@ def write_sources(
         memory_bytes = footprint.memory_bytes(layouts.values(), program)
         texts = sources.interface_sources(name, signatures, cpu, target, memory_bytes, entries.values(), addition)
     texts[f"{name}_kernels.c"] = identity.join(code.rsplit("@IDENTITY@", 1))
-    texts |= sources.shipped_headers(texts.values())
+    texts |= sources.shipped_headers(texts.values(), addition)
     (folder / sources.HEADERS).mkdir()
     for file, text in texts.items():
         (folder / file).write_text(text, encoding="utf-8")

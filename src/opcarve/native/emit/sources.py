@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
@@ -18,6 +18,7 @@ from opcarve.native.emit.body import VALUE_MARK
 from opcarve.native.emit.entry_functions import choose_body
 from opcarve.native.emit.tables import Layout, Tables
 from opcarve.native.emit.weights import WeightsFile
+from opcarve.native.extension import ExtraCApi
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir import dtypes
@@ -54,16 +55,17 @@ _environment = jinja2.Environment(
 _environment.filters |= {"string": text.string, "comment": text.comment}
 
 
-@dataclass(frozen=True)
-class Addition:
-    """More functions in a build's C API. NAME.h and NAME.c include the templates `template`.h and `template`.c."""
-
-    template: str
-    values: Mapping[str, Any]
-
-
 def _render(template: str, **values: Any) -> str:
     return _environment.get_template(f"{template}.jinja").render(**values)
+
+
+def _extra_texts(name: str, extra: ExtraCApi | None) -> dict[str, str]:
+    parts = ("declarations", "definitions", "js_helpers", "js_methods")
+    texts = dict.fromkeys(parts, "")
+    for part in parts:
+        if extra and (path := getattr(extra, part)):
+            texts[part] = _environment.from_string(path.read_text(encoding="utf-8")).render(extra.values, name=name)
+    return texts
 
 
 def api_suffixes() -> set[str]:
@@ -213,13 +215,13 @@ def interface_sources(
     target: Target,
     memory_bytes: int,
     graphs: Collection[Lowered],
-    addition: Addition | None,
+    addition: ExtraCApi | None,
 ) -> dict[str, str]:
     """Every source but NAME_kernels.c."""
     units = kernel_units(cpu)
     flags = {level: " ".join(cpu_flags(level)) for level in units}
     values = _interface(name, signatures) | {"units": units, "flags": flags, "memory_bytes": memory_bytes}
-    values |= {"addition": addition, "kernel_flags": " ".join(KERNEL_FLAGS)}
+    values |= {"extra": _extra_texts(name, addition), "kernel_flags": " ".join(KERNEL_FLAGS)}
     values["chooses"] = any(each.domain.conditions for each in graphs)
     values["ties_axes"] = any(map(_tied_axes, signatures.values()))
     values["sizes_from_data"] = any(each.program.size_slots for each in graphs)
@@ -254,14 +256,15 @@ def replay_source(name: str, signatures: Mapping[str, Signature], target: Target
     )
 
 
-def shipped_headers(sources: Iterable[str]) -> dict[str, str]:
+def shipped_headers(sources: Iterable[str], extra: ExtraCApi | None = None) -> dict[str, str]:
     """The headers that these sources include, directly or not."""
     found: dict[str, str] = {}
+    paths = headers.paths() | {path.name: path for path in (extra.headers if extra else ())}
     pending = [
         name for source in sources for name in re.findall(rf'^#include "{HEADERS}/(\w+\.h)"$', source, re.MULTILINE)
     ]
     while pending:
         if (path := f"{HEADERS}/{(name := pending.pop())}") not in found:
-            found[path] = headers.source(name)
+            found[path] = paths[name].read_text(encoding="utf-8")
             pending += re.findall(r'^#include "(\w+\.h)"$', found[path], re.MULTILINE)
     return found

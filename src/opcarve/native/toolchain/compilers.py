@@ -1,7 +1,6 @@
 """Find a C compiler, choose the CPU, and turn a folder's sources into libraries."""
 
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -14,19 +13,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import numpy
-import torch
-
 from opcarve.common import extras
 from opcarve.errors import InputError
 from opcarve.native.toolchain import bare_metal as boards
-from opcarve.native.toolchain.targets import HOST, TARGETS, X86_LEVELS, Target, kernel_units
-
-_LEVEL_FEATURES = (
-    ("SSE42", "POPCNT"),
-    ("AVX2", "FMA3", "F16C"),
-    ("AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"),
-)
+from opcarve.native.toolchain.targets import HOST, TARGETS, Target, kernel_units
 
 KERNEL_FLAGS = ("-O2", "-fno-fast-math", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 """Integers wrap and floats round as in eager. In CMake these come after a parent project's flags, and undo them."""
@@ -48,52 +38,6 @@ _WASM_EXPORTS = (
     "status_text",
     "identity",
 )
-
-
-def runnable_cpus() -> tuple[str, ...]:
-    """The CPUs whose code this machine runs, the best last."""
-    if platform.machine() not in ("x86_64", "AMD64"):
-        return (platform.machine(),)
-    features = numpy._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    count = next(
-        (n for n, needed in enumerate(_LEVEL_FEATURES) if not all(features.get(each) for each in needed)),
-        len(X86_LEVELS),
-    )
-    return ("x86-64", *X86_LEVELS[:count])
-
-
-def resolve_cpu(cpu: str) -> str:
-    """`native` is this machine's level. A level, unlike -march=native, is something that the library can check for."""
-    runnable = runnable_cpus()
-    choices = ("native", *(X86_LEVELS if runnable[0] == "x86-64" else ()))
-    if cpu not in choices:
-        raise InputError(f"unknown --cpu {cpu!r}; choose from {', '.join(choices)}")
-    return runnable[-1] if cpu == "native" else cpu
-
-
-def resolve_cpus(cpus: str | None, target: Target) -> str:
-    """A build's `--cpu`: one CPU, or several levels with commas between them, the lowest first."""
-    if cpus is None:
-        return target.default_cpu or resolve_cpu("native")
-    chosen = {each.strip() for each in cpus.split(",")}
-    if target.default_cpu and not (target.name == HOST.name and HOST.name.startswith("x86_64")):
-        choices = X86_LEVELS if target.default_cpu in X86_LEVELS else (target.default_cpu,)
-        if unknown := sorted(chosen - set(choices)):
-            raise InputError(f"--cpu {unknown[0]!r} does not go with {target.name}; choose from {', '.join(choices)}")
-        return ",".join(sorted(chosen))
-    return ",".join(sorted(set(map(resolve_cpu, sorted(chosen)))))
-
-
-def has_fast_bfloat16() -> bool:
-    """Whether this machine multiplies bfloat16 faster than float32, as csrc/cpu.h decides it. SSE4a is AMD's alone."""
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") and capabilities.get("sse4a"))
-
-
-def may_have_bfloat16(asked: str | None, cpus: str) -> bool:
-    """A build that names AVX-512's level may meet such a CPU anywhere. `native` is for this machine."""
-    level = X86_LEVELS[-1]
-    return level in cpus.split(",") and (level in (asked or "") or has_fast_bfloat16())
 
 
 def cpu_flags(cpu: str, zig: bool = False) -> tuple[str, ...]:

@@ -19,7 +19,8 @@ from opcarve.native.emit.sources import interface_sources, shipped_headers
 from opcarve.native.frontend.signature import io_buffers
 from opcarve.native.memory.arena import byte_count
 from opcarve.native.toolchain import bare_metal as boards
-from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, runnable_cpus
+from opcarve.native.toolchain.compilers import Toolchain, find_toolchain
+from opcarve.native.toolchain.cpus import runnable_cpus
 from opcarve.native.toolchain.targets import HOST, X86_LEVELS
 from opcarve.native.verify.cases import TestCases
 from opcarve.native.verify.divergence import first_divergence
@@ -248,7 +249,9 @@ class Verifier:
             )
             # A board's build has none of the host's runtime.
             missing = {
-                file: text for file, text in shipped_headers(texts.values()).items() if not (folder / file).exists()
+                file: text
+                for file, text in shipped_headers(texts.values(), twin.addition).items()
+                if not (folder / file).exists()
             }
             for file, text in (texts | missing).items():
                 (folder / file).write_text(text, encoding="utf-8")

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from opcarve.capture.graph.calls import Call
+from opcarve.capture.graph.gaps import group_gaps
 from opcarve.capture.model import Captured
 from opcarve.common.records.census import Snapshot
 from opcarve.common.records.verdicts import Verdict
@@ -14,7 +15,6 @@ from opcarve.common.torch_private.graphs import OpOverload, named_arguments, sch
 from opcarve.common.torch_private.schemas import parse_schema
 from opcarve.operators.catalog.snapshots import runs_on_cpu
 from opcarve.operators.oplists.compatibility import gaps_of
-from opcarve.operators.plan import group_gaps
 from opcarve.operators.probe import Findings
 from opcarve.operators.vendors.pytorch import selection as pytorch_selection
 

@@ -9,6 +9,7 @@ from typing import get_args
 from opcarve.capture.export.tracing_mode import export_obstacles
 from opcarve.capture.graph.calls import Call
 from opcarve.capture.graph.excerpt import live_nodes
+from opcarve.capture.graph.gaps import group_gaps
 from opcarve.capture.model import Captured
 from opcarve.common.records.check import WHOLE_MODEL, TargetResult
 from opcarve.common.records.verdicts import Evidence, Gap, Stage, Verdict
@@ -19,7 +20,7 @@ from opcarve.operators.checking.attempts import Attempts
 from opcarve.operators.checking.prober import Part, declared
 from opcarve.operators.checking.settings import Settings
 from opcarve.operators.checking.writes import with_state
-from opcarve.operators.plan import Handler, group_gaps
+from opcarve.operators.plan import Handler
 from opcarve.operators.probe import ExportsAgain, JudgesModel, Probes, RunsOnDevice, calls_export, own_fault
 from opcarve.operators.vendors.devices import try_calls
 

@@ -37,7 +37,8 @@ class Aoti:
         from opcarve.capture.eager.layouts import axis_order, in_order
         from opcarve.capture.export.tracing import quiet_torch
         from opcarve.common.folder_cache import open_cached
-        from opcarve.native.toolchain.compilers import program_identity, runnable_cpus
+        from opcarve.native.toolchain.compilers import program_identity
+        from opcarve.native.toolchain.cpus import runnable_cpus
         from opcarve.operators.vendors import aoti
 
         for node in (*piece.inputs, *piece.outputs):

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from opcarve.common.records.verdicts import Verdict
-from opcarve.operators.plan import Options, Runner
+from opcarve.operators.plan import Declined, Options, Runner
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.fx import Node
+
     from opcarve.capture.graph.calls import Call
     from opcarve.capture.model import Captured
     from opcarve.capture.partition import Partition
@@ -17,12 +22,21 @@ class Native:
     name = "native"
     compiles_weights = True
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # A verdict takes a lowering of the whole program, so all of a program's are kept.
+        self._verdicts: WeakKeyDictionary[ExportedProgram, dict[Node, Verdict]] = WeakKeyDictionary()
+
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.native import support
 
         if not options.static_kernels:
             return Verdict("unsupported", reason="static kernels are turned off")
-        return support.verdict(call)
+        assert call.program is not None
+        with self._lock:
+            if call.node not in self._verdicts.get(call.program, ()):
+                self._verdicts[call.program] = support.lower_for_verdicts(call.program)
+            return self._verdicts[call.program][call.node]
 
     def declares(self, op: str) -> Verdict:
         from opcarve.operators.catalog.targets.native import native
@@ -31,15 +45,21 @@ class Native:
 
     def require_whole_ranges(self, model: Captured) -> None:
         from opcarve.common.records.manifest import UNNAMED_ENTRY
-        from opcarve.native.compiler import lower_or_refuse
+        from opcarve.native import support
         from opcarve.native.frontend.holes import refuse_holes
 
-        refuse_holes(lower_or_refuse({UNNAMED_ENTRY: model}, self))
+        graphs = support.lower_or_refuse({UNNAMED_ENTRY: model})
+        for lowered in graphs.values():
+            self._verdicts[lowered.captured.program] = support.verdicts_of(lowered)
+        refuse_holes(graphs)
 
     def prepare(self, piece: Partition, options: Options) -> Runner:
-        from opcarve.native.partitions import prepare
+        from opcarve.native.partitions import PartitionRefused, prepare
 
-        return prepare(piece, options.threads)
+        try:
+            return prepare(piece, options.threads)
+        except PartitionRefused as refusal:
+            raise Declined(str(refusal), refusal.calls) from refusal
 
 
 HANDLER = Native()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
-from opcarve.native.emit.sources import Addition
+from opcarve.native.extension import ExtraCApi
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.generate import Generator
 from opcarve.runtime.tasks.generate.conversation import Chat
@@ -25,6 +26,7 @@ from opcarve.tasks.shared.generation_config import audit_generation_config, drop
 from opcarve.tasks.shared.measures import KL_DIVERGENCE
 from opcarve.tasks.shared.texts import TEXTS, only_texts, texts_among
 
+_TEMPLATES = Path(__file__).parents[2] / "native" / "emit" / "templates"
 MOST_REPLIES = 8
 """The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""
 _TRIAL_CONTEXT = 64
@@ -152,8 +154,12 @@ def recipe_for(request: Request, loader: str) -> Recipe:
             "chat": chat,
         },
         files={text_file.FILE: tokenizer_file},
-        addition=Addition(
-            "generate", {**constants, "rules": generation.rules, "longest_source": context if has_encoder else 0}
+        addition=ExtraCApi(
+            declarations=_TEMPLATES / "generate.h.jinja",
+            definitions=_TEMPLATES / "generate.c.jinja",
+            js_helpers=_TEMPLATES / "generate_helpers.js.jinja",
+            js_methods=_TEMPLATES / "generate.js.jinja",
+            values={**constants, "rules": generation.rules, "longest_source": context if has_encoder else 0},
         ),
         reference="transformers' generate",
         compare=compare,
