@@ -30,7 +30,7 @@ from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import resolve_cpu
-from opcarve.native.verify.random_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import BuildRandomNumbers
 from opcarve.runtime import load
 
 TOLERANCE = {
@@ -172,7 +172,7 @@ def outcomes(samples, expected):
     except Exception as error:
         return halved("crash", first_line(error))
     if lowered.generator:
-        with SameNumbers().run(), mock.patch.object(torch, "manual_seed"):  # OpInfo seeds each call.
+        with BuildRandomNumbers().run(), mock.patch.object(torch, "manual_seed"):  # OpInfo seeds each call.
             found = [judge(each, actual, each(each.tensors)) for each, actual in zip(samples, results, strict=True)]
         return [("drawn" if kind == "match" else kind, detail) for kind, detail in found]
     return [outcome(sample, actual, expected[sample]) for sample, actual in zip(samples, results, strict=True)]

@@ -13,7 +13,7 @@ from torch.nn import functional
 import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal, built
-from opcarve.native.verify.random_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import BuildRandomNumbers
 
 COUNT = 20_000
 
@@ -87,7 +87,7 @@ def test_the_seed_decides_the_numbers_whatever_the_threads_and_the_entry(tmp_pat
     assert np.array_equal(other.sample(x), unseeded) and not np.array_equal(network.sample(x), unseeded)
 
     network.seed(2**64 - 1)
-    numbers, first = SameNumbers(2**64 - 1), []
+    numbers, first = BuildRandomNumbers(2**64 - 1), []
     for name, module in (("sample", model), ("noise", noise), ("noise", noise)):
         first.append(network.entries[name](x))
         with torch.no_grad(), numbers.run():
@@ -110,7 +110,7 @@ def test_javascript_seeds_a_narrow_build_alike(tmp_path):
     model.seed(2n ** 63n + 5n);
     console.log(`[${Object.values(model.run({ inputs_0: new Float32Array(32) }))[0].data}]`);"""
     printed = subprocess.check_output(["node", "--input-type=module", "-e", script], cwd=tmp_path)
-    with torch.no_grad(), SameNumbers(2**63 + 5).run():
+    with torch.no_grad(), BuildRandomNumbers(2**63 + 5).run():
         assert_equal(np.float32(json.loads(printed)), model(x))
 
 

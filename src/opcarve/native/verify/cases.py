@@ -11,7 +11,7 @@ from opcarve.errors import InputError
 from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.frontend.lower import Lowered, variants_of
 from opcarve.native.frontend.signature import Signature
-from opcarve.native.verify.random_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import BuildRandomNumbers
 from opcarve.native.verify.stored_calls import SeededCall, seeded_calls
 from opcarve.reference.comparison import Comparator
 from opcarve.reference.eager import EagerReference, ReferenceEntry, ReferenceResult
@@ -81,7 +81,7 @@ def questions_for(written: GeneratedSources, given: Sequence[Sample]) -> TestCas
     }
     oracle = EagerReference({entry: _subject(*parts) for entry, parts in entries.items()})
     if any(each.generator for each in written.entries.values()):
-        oracle = replace(oracle, make_rng_scope=lambda: SameNumbers().run)
+        oracle = replace(oracle, make_rng_scope=lambda: BuildRandomNumbers().run)
     ranges = {entry: _size_range(*parts) for entry, parts in entries.items()}
     for sample in given:
         if reason := ranges[sample.entry].refusal(ranges[sample.entry].lengths_of(sample.inputs)):

@@ -27,7 +27,7 @@ from opcarve.native.ir.index import Maximum, Quotient, Remainder, Size, Sum, Var
 from opcarve.native.ir.program import Store
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Apply, Branch, Constant, NonNegative
-from opcarve.native.verify.random_numbers import SameNumbers
+from opcarve.native.verify.random_numbers import BuildRandomNumbers
 from opcarve.reference.samples import Sample
 from opcarve.reference.snapshot import save_state
 from opcarve.runtime import Network
@@ -220,7 +220,7 @@ def first_divergence(
     restore = save_state(zip(programs.values(), modules.values(), strict=True))
     watched = _sources(written, io_buffers(entries[_variant_for(written, history[-1])])[output])
     network.reset()
-    numbers = SameNumbers()
+    numbers = BuildRandomNumbers()
     try:
         for sample in history if any(each.state or each.generator for each in entries.values()) else history[-1:]:
             variant = _variant_for(written, sample)

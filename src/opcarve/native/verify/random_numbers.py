@@ -44,7 +44,7 @@ def _with_our_numbers(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return result
 
 
-class SameNumbers:
+class BuildRandomNumbers:
     """Follows one context of a build from the time that it is seeded."""
 
     def __init__(self, seed: int = 0) -> None:

@@ -122,7 +122,7 @@ def terms_of(step: QuantizedConvolution, stored_as: Int8Filters) -> torch.Tensor
         of_addend = step.addend_qparams.zero_point * step.addend_qparams.scale if step.addend_qparams else 0
         scale = scale * step.epilogue.scale.reshape(scale.shape) * inverse_scale
         shift = (step.epilogue.shift.reshape(scale.shape) - of_addend) * inverse_scale
-    sums = stored_as.levels.flatten(2).sum(2, dtype=torch.int32)
+    sums = stored_as.codes.flatten(2).sum(2, dtype=torch.int32)
     terms = torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1)
     return terms.view(len(terms) // stored_as.merged_groups, -1, 3)
 
@@ -139,8 +139,8 @@ def _ending(step: QuantizedConvolution, out: Buffer) -> dict[str, JobField]:
     inverse_scale, (low, high) = requantize.inverse_scale, (float(each.mean()) for each in epilogue.limits(requantize))
     job: dict[str, JobField] = {"out": _start_of(out), "low": low, "high": high, "out_zero": requantize.zero_point}
     if step.addend and step.addend_qparams:
-        levels = _levels_operand(views.move_axis(step.addend, 1, -1))
-        job |= {"level_addend": _start_of(levels), "addend_scale": step.addend_qparams.scale * inverse_scale}
+        codes = _levels_operand(views.move_axis(step.addend, 1, -1))
+        job |= {"level_addend": _start_of(codes), "addend_scale": step.addend_qparams.scale * inverse_scale}
     elif step.addend:
         floats = operand(views.move_axis(step.addend, 1, -1), step.addend.rank)
         job |= {"float_addend": _start_of(floats), "addend_scale": inverse_scale}

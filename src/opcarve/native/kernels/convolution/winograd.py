@@ -13,7 +13,7 @@ from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.convolution.direct import by_axis, without_padding
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
 from opcarve.native.kernels.formats.panels import Float32, Loader, loader_of
-from opcarve.native.kernels.formats.winograd import Winograd, patches, paying_side
+from opcarve.native.kernels.formats.winograd import Winograd, best_patch_side, patches
 
 _C = headers.constants("winograd.h")
 BLOCK_FLOATS = 160_000
@@ -30,7 +30,7 @@ def _loader(step: Convolution) -> Loader | None:
 
 
 def _expand(step: Convolution) -> Buffer:
-    side, loader = step.weight and paying_side(step.weight), _loader(step)
+    side, loader = step.weight and best_patch_side(step.weight), _loader(step)
     assert step.packed and side
     x, before = without_padding(step.image, step.window)
     (batch, channels, *sizes), outputs = x.shape, step.filters.shape[0]
@@ -66,7 +66,7 @@ def _expand(step: Convolution) -> Buffer:
 
 
 def _suits(step: Convolution) -> bool:
-    return isinstance(step.format, Winograd) or bool(step.weight and _loader(step) and paying_side(step.weight))
+    return isinstance(step.format, Winograd) or bool(step.weight and _loader(step) and best_patch_side(step.weight))
 
 
 DRIVER = Driver(Convolution, _expand, _suits)

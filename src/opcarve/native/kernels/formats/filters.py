@@ -65,7 +65,7 @@ class Int8Filters(Format):
     """One weight's levels, stored as [groups, panels, words, PANEL]. A driver folds the scales into its own."""
 
     run: Run
-    levels: torch.Tensor
+    codes: torch.Tensor
     """In the weight's shape."""
     scales: torch.Tensor
     """[groups, columns]"""
@@ -78,12 +78,12 @@ class Int8Filters(Format):
     dtype = torch.int32
 
     def suits(self, weight: Weight) -> bool:
-        return weight.tensor.shape == self.levels.shape and run_of(weight) == self.run
+        return weight.tensor.shape == self.codes.shape and run_of(weight) == self.run
 
     @property
     def merged_groups(self) -> int:
         """How many neighbouring groups are multiplied as one, so that their outputs fill a panel."""
-        groups, columns = self.levels.shape[:2]
+        groups, columns = self.codes.shape[:2]
         counts = [count for count in range(1, groups + 1) if groups % count == 0 and (count - 1) * columns < PANEL]
         return counts[-1]
 
@@ -91,7 +91,7 @@ class Int8Filters(Format):
     def words(self) -> torch.Tensor:
         """[matrices, columns, words, 4]. Merged groups lie along a matrix's diagonal, with zeros around them."""
         count = self.merged_groups
-        groups = torch.unflatten(self.levels, 0, (-1, count))
+        groups = torch.unflatten(self.codes, 0, (-1, count))
         diagonal = torch.eye(count, dtype=torch.int8).view(count, *[1] * (groups.dim() - 3), count, 1)
         return in_words((groups.unsqueeze(-2) * diagonal).flatten(-2).flatten(1, 2), self.run)
 
@@ -104,7 +104,7 @@ class Int8Filters(Format):
         return "OC_SYMMETRIC_INT8" if words.min() > -128 else "OC_ANY_INT8"
 
     def rounded(self, weight: Weight) -> torch.Tensor:
-        return self.levels * by_column(self.scales, self.levels) / self.factors
+        return self.codes * by_column(self.scales, self.codes) / self.factors
 
     def matrices(self, weight: Weight) -> int:
         return len(self.words)
@@ -132,8 +132,8 @@ def own_format(weight: Weight, scales: torch.Tensor) -> Int8Filters | None:
     if run is None or not can_hold(weight) or scales.numel() not in (1, shape.numel()):
         return None
     scales = scales.float().flatten().expand(shape.numel()).reshape(shape)
-    levels = (weight.tensor / by_column(scales, weight.tensor)).round().nan_to_num().clamp(-128, 127).to(torch.int8)
-    own = Int8Filters(run=run, levels=levels, scales=scales, exact=True)
+    codes = (weight.tensor / by_column(scales, weight.tensor)).round().nan_to_num().clamp(-128, 127).to(torch.int8)
+    own = Int8Filters(run=run, codes=codes, scales=scales, exact=True)
     return (
         own if torch.allclose(own.rounded(weight), weight.tensor, rtol=2**-22, atol=0) else None
     )  # Scales may be float64.

@@ -25,7 +25,7 @@ class RowFilters(Int8Filters):
     merged_groups = 1
 
     def _lines(self) -> torch.Tensor:
-        filters = self.levels.flatten(2)
+        filters = self.codes.flatten(2)
         if self.run == "column":
             return pad(filters.mT, (0, -filters.shape[1] % 4))
         return pad(filters, (0, -filters.shape[2] % 4, 0, -filters.shape[1] % 2))

@@ -45,7 +45,7 @@ def _best_side(steps: list[Convolution]) -> int | None:
     return best if best and multiplications[best] < MOST_MULTIPLICATIONS * direct else None
 
 
-def paying_side(weight: Weight) -> int | None:
+def best_patch_side(weight: Weight) -> int | None:
     """The size of patch for all the convolutions by a weight, if Winograd's method pays for them."""
     steps = [step for step in weight.readers if isinstance(step, Convolution) and _is_plain_3x3(step)]
     channels = weight.tensor.shape[-1]
@@ -66,7 +66,7 @@ class Winograd(Format):
     def suits(self, weight: Weight) -> bool:
         steps = (step for step in weight.readers if isinstance(step, Convolution))
         repaid = any(example(patches(step, self.side)) >= FEWEST_TO_STORE[self.side] for step in steps)
-        return paying_side(weight) == self.side and repaid
+        return best_patch_side(weight) == self.side and repaid
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
         return self.points, -(-weight.columns // PANEL), weight.tensor.shape[-1], PANEL
