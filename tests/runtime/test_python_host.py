@@ -121,7 +121,7 @@ def test_a_fork_during_a_call_gives_the_child_whole_state_and_its_threads(live):
 
 
 def test_a_fork_does_not_wait_for_ever_and_then_the_state_must_be_reset(live, monkeypatch):
-    monkeypatch.setattr(locks, "FORK_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(locks, "FORK_TIMEOUT_SECONDS", 0.01)
     network, inside, done = opcarve.load(live), threading.Event(), threading.Event()
     network.observe(lambda step, buffers: (inside.set(), done.wait()))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.api.verify import HOLES_REMEDY, verify
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.records.manifest import unaccepted_holes
 from opcarve.common.records.package import PackageResult
 from opcarve.errors import InputError

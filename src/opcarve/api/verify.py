@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.records import manifest
 from opcarve.common.records.verify import VerifyResult
 from opcarve.errors import InputError

@@ -1,4 +1,4 @@
-"""Paths as users give them, locks on folders, and writing a file so that readers never see a part of it."""
+"""Writing files so that no reader sees a part of one, and no kill leaves litter for good."""
 
 import os
 import shutil
@@ -7,32 +7,51 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from opcarve.common.paths import user_path as user_path
 from opcarve.errors import InputError
 
 _SCRATCH_PREFIX = ".opcarve-scratch-"
 
 
-def user_path(path: str | os.PathLike[str]) -> Path:
-    """The path with `~` expanded. A name that only begins with one stays, where `Path.expanduser` raises."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Lock an existing file or folder against other processes, and yield whether the lock is held.
+
+    It is not held if another process has it and `wait` is false, or if the file system has no locks. The system frees
+    it when its holder dies. Locking a folder itself, unlike `filelock.FileLock`, leaves no lock file among the user's.
+    """
+    if os.name == "nt":  # Windows cannot open a folder.
+        yield False
+        return
+    import filelock  # It is slow to import, and most commands lock nothing.
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        is_held = False
+        with suppress(OSError):
+            is_held = filelock.lock_descriptor(descriptor, blocking=wait)
+        yield is_held
+    finally:
+        os.close(descriptor)
 
 
 def _remove_abandoned_scratch(parent: Path) -> None:
+    """Remove the scratch folders whose processes were killed. A living process holds its folder's lock."""
     for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
-        with suppress(OSError), locked(folder, wait=False) as abandoned:
-            if abandoned:
+        with suppress(OSError), locked(folder, wait=False) as is_abandoned:
+            if is_abandoned:
                 shutil.rmtree(folder)
 
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yield an empty folder in `parent` that is gone afterwards. After a kill, the next one made there clears it."""
+    """Yield an empty folder in `parent` that is gone afterwards. After a kill, the next one made there removes it."""
     parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_scratch(parent)
     while True:
         with ExitStack() as stack:
-            made = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
-            folder = Path(stack.enter_context(made))
+            temporary = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True)
+            folder = Path(stack.enter_context(temporary))
             with suppress(FileNotFoundError):
                 stack.enter_context(locked(folder))
             if folder.exists():  # Until it was locked, another process could take it for an abandoned one.
@@ -42,7 +61,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path, with the same suffix, that becomes `path` when the block ends well."""
+    """Yield a temporary path with the same suffix, which atomically becomes `path` if the block raises nothing."""
     target = Path(os.path.realpath(user_path(path)))
     try:
         if os.fspath(path).endswith(os.sep) or (target.exists() and not target.is_file()):
@@ -58,28 +77,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def cannot_write(path: str | os.PathLike[str], error: OSError) -> InputError:
+    """Return the error to show when the system refuses a write."""
     return InputError(f"cannot write {path}: {error.strerror or error}; choose another place")
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write a UTF-8 file atomically, with the text's own line ends."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-
-
-@contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Yield whether the lock on this file or folder is held. Locking a folder leaves no file among the user's."""
-    if os.name == "nt":  # It has no such locks, and cannot open a folder.
-        yield False
-        return
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        held = False
-        with suppress(OSError):  # Another process holds it, or the file system has no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        yield held
-    finally:
-        os.close(descriptor)

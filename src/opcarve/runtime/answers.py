@@ -1,4 +1,4 @@
-"""answers.npz: calls on seeded inputs, with what a build answered, to be repeated where it is deployed."""
+"""answers.npz: calls on seeded inputs and the build's answers to them, to be repeated where the build is deployed."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,21 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.common.records.manifest import qualified_name
-from opcarve.errors import InputError
-from opcarve.runtime.arrays import Array
-from opcarve.runtime.network import Network
-from opcarve.runtime.seeded_inputs import SeededInput
+from ..common.records.manifest import qualified_name
+from .arrays import Array
+from .network import Network
+from .upgrade import StoredInput, check_format, upgrade_stored_input
 
 FILE = "answers.npz"
 FORMAT = 2
-"""Format 1 held arrays for inputs, and the first were the user's examples."""
 EXCERPT_ELEMENTS = 1024
+"""The most elements that are stored of one output."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredOutput:
-    """An output, or an input that the model writes to. An element may be off by `atol + rtol * |stored|`."""
+    """The expected value of an output, or of an input that the model writes to.
+
+    An element of the excerpt may be off by `atol + rtol * |stored|`.
+    """
 
     shape: tuple[int, ...]
     excerpt: Array
@@ -32,89 +34,87 @@ class StoredOutput:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredCall:
+    """One call of an entry, with the outputs that the verified build gave."""
+
     entry: str
-    inputs: Mapping[str, SeededInput | Array]
-    """Arrays come only from a file of format 1, and are never written."""
+    inputs: Mapping[str, StoredInput]
     outputs: dict[str, StoredOutput]
 
     def arrays(self) -> dict[str, Array]:
-        """Fresh inputs, which the model may write to."""
-        return {
-            name: value.array() if isinstance(value, SeededInput) else value.copy()
-            for name, value in self.inputs.items()
-        }
+        """Return fresh input arrays, which the model may write to."""
+        return {name: stored.array() for name, stored in self.inputs.items()}
 
 
 def excerpt_of(array: Array) -> Array:
-    """Elements spread over the whole. An odd stride does not fall into step with rows, which are mostly even."""
-    return array.flat[:: -(-array.size // EXCERPT_ELEMENTS) | 1]
+    """Return at most `EXCERPT_ELEMENTS` elements, spread evenly over the array."""
+    least_stride = -(-array.size // EXCERPT_ELEMENTS)
+    # Rows mostly have an even length, so an odd stride does not keep landing in the same columns.
+    odd_stride = least_stride | 1
+    return array.flat[::odd_stride]
 
 
 def write_answers(folder: Path, calls: Sequence[StoredCall]) -> None:
-    """The member `index` is JSON, which names the other members. A model's own names might not do for those."""
-    arrays: dict[str, Any] = {}
+    """Write the calls as a JSON member called `index`, and one member for each excerpt.
 
-    def member(array: Array) -> str:
-        arrays[name := str(len(arrays))] = array
-        return name
-
-    index = [
-        {
-            "entry": call.entry,
-            "inputs": {name: vars(seeded) for name, seeded in call.inputs.items()},
-            "outputs": {
-                name: vars(output) | {"excerpt": member(output.excerpt)} for name, output in call.outputs.items()
-            },
-        }
-        for call in calls
-    ]
-    np.savez_compressed(folder / FILE, index=json.dumps({"format": FORMAT, "calls": index}).encode(), **arrays)
+    Those members are numbered, since a model's own names may not be valid in an archive.
+    """
+    members: dict[str, Any] = {}
+    indexed_calls = []
+    for call in calls:
+        inputs = {name: vars(seeded) for name, seeded in call.inputs.items()}
+        outputs = {}
+        for name, output in call.outputs.items():
+            member = str(len(members))
+            members[member] = output.excerpt
+            outputs[name] = vars(output) | {"excerpt": member}
+        indexed_calls.append({"entry": call.entry, "inputs": inputs, "outputs": outputs})
+    index = json.dumps({"format": FORMAT, "calls": indexed_calls})
+    np.savez_compressed(folder / FILE, index=index.encode(), **members)
 
 
 def read_answers(folder: Path) -> list[StoredCall]:
-    """The file has matched its checksum."""
+    """Return a build's stored calls. The caller has checked the file against its checksum, so it is trusted."""
     with np.load(folder / FILE, allow_pickle=False) as archive:
-        arrays = dict(archive)
-    index = json.loads(arrays["index"].item())
-    if (version := index["format"]) not in range(1, FORMAT + 1):
-        raise InputError(f"{folder / FILE} has format {version}, which this release does not read; upgrade opcarve")
-
-    def output(fields: dict[str, Any]) -> StoredOutput:
-        shape, excerpt = tuple(fields["shape"]), arrays[fields["excerpt"]]
-        return StoredOutput(shape=shape, excerpt=excerpt, rtol=fields["rtol"], atol=fields["atol"])
-
-    return [
-        StoredCall(
-            entry=call["entry"],
-            inputs={
-                name: arrays[given] if version == 1 else SeededInput(**given) for name, given in call["inputs"].items()
-            },
-            outputs={name: output(fields) for name, fields in call["outputs"].items()},
-        )
-        for call in index["calls"]
-    ]
+        members = dict(archive)
+    index = json.loads(members["index"].item())
+    check_format(folder / FILE, index["format"], FORMAT)
+    calls = []
+    for call in index["calls"]:
+        inputs = {
+            name: upgrade_stored_input(stored, index["format"], members) for name, stored in call["inputs"].items()
+        }
+        outputs = {name: _stored_output(fields, members) for name, fields in call["outputs"].items()}
+        calls.append(StoredCall(entry=call["entry"], inputs=inputs, outputs=outputs))
+    return calls
 
 
-def _difference(actual: Array, stored: StoredOutput) -> str | None:
-    if actual.shape != stored.shape:
-        return f"its shape is {list(actual.shape)}, not {list(stored.shape)}"
-    got, want = excerpt_of(actual), stored.excerpt
+def _stored_output(fields: Mapping[str, Any], members: Mapping[str, Array]) -> StoredOutput:
+    excerpt = members[fields["excerpt"]]
+    return StoredOutput(shape=tuple(fields["shape"]), excerpt=excerpt, rtol=fields["rtol"], atol=fields["atol"])
+
+
+def _describe_mismatch(output: Array, stored: StoredOutput) -> str | None:
+    """Say how an output differs from the stored one, or return None if it is within the tolerance."""
+    if output.shape != stored.shape:
+        return f"its shape is {list(output.shape)}, not {list(stored.shape)}"
+    actual, expected = excerpt_of(output), stored.excerpt
     if stored.rtol or stored.atol:
-        wide = np.result_type(want, float)
-        wrong = ~np.isclose(got.astype(wide), want.astype(wide), stored.rtol, stored.atol, equal_nan=True)
+        wide = np.result_type(expected, float)
+        wrong = ~np.isclose(actual.astype(wide), expected.astype(wide), stored.rtol, stored.atol, equal_nan=True)
     else:
-        wrong = got != want
+        wrong = actual != expected
     if not wrong.any():
         return None
     first = wrong.argmax()
-    return f"{wrong.sum()} of {want.size} stored elements differ, as {got[first]!s} does from {want[first]!s}"
+    count = f"{wrong.sum()} of {expected.size} stored elements differ"
+    return f"{count}, as {actual[first]!s} does from {expected[first]!s}"
 
 
 def answer_problems(network: Network, calls: Sequence[StoredCall]) -> Iterator[str]:
-    """The calls follow one another from the network's first state."""
+    """Repeat the calls in order, and describe each wrong output. The network must be in its initial state."""
     for number, call in enumerate(calls, 1):
         inputs = call.arrays()
         results = inputs | network.entries[call.entry].run(inputs)
         for name, stored in call.outputs.items():
-            if difference := _difference(results[name], stored):
-                yield f"{qualified_name(call.entry, name)} is wrong on stored call {number}: {difference}"
+            if mismatch := _describe_mismatch(results[name], stored):
+                yield f"{qualified_name(call.entry, name)} is wrong on stored call {number}: {mismatch}"

@@ -1,4 +1,4 @@
-"""A build's shared library, loaded from a private copy.
+"""Loads a build's shared library from a private copy, and declares its C API to ctypes.
 
 No later write to the file reaches the copy, and it runs even where the build's folder is mounted `noexec`.
 """
@@ -9,16 +9,23 @@ import io
 import os
 import struct
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from opcarve.errors import InputError
-from opcarve.runtime.folder import damaged
+from ..errors import InputError
+from .folder import damaged
+
+Functions = Mapping[str, Callable[..., Any]]
+"""The functions of a library's C API, by their names without the build's prefix."""
 
 Observer = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+"""The C type of the callback that `observe` takes: the user's pointer, the step, and the step's buffers."""
 
-_POINTER, _TEXT, _INT, _SIZE = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_size_t
+_POINTER = ctypes.c_void_p
+_TEXT = ctypes.c_char_p
+_INT = ctypes.c_int
+_SIZE = ctypes.c_size_t
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "open_at_level": (_INT, _POINTER, _TEXT, _INT, _INT),
     "cpu_level": (_INT, _POINTER),
@@ -32,78 +39,103 @@ _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "observe": (None, _POINTER, _POINTER, _POINTER),
     "identity": (_TEXT,),
 }
-_LATER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+"""The result type and then the parameter types of each function that every library has."""
+_OPTIONAL_PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    # The libraries of earlier releases may lack these.
     "open_unchecked": (_INT, _POINTER, _TEXT, _INT, _INT),
     "verify_weights": (_INT, _POINTER),
     "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
-    "output": (_INT, _POINTER, _TEXT, _POINTER, _POINTER, _POINTER),
     "seed": (_INT, _POINTER, ctypes.c_uint64),
     "state_buffer": (_POINTER, _POINTER, _POINTER),
     "thread_pool": (_POINTER, _POINTER),
     "use_thread_pool": (_INT, _POINTER, _POINTER),
+    # Only a build with data-dependent outputs has this.
+    "output": (_INT, _POINTER, _TEXT, _POINTER, _POINTER, _POINTER),
+    # Only a build that generates text has these.
     "check_prompt": (_INT, _POINTER, _POINTER, _SIZE, _POINTER),
     "choose_token": (_INT, _POINTER, _POINTER, _POINTER, _SIZE, _SIZE, _POINTER, _POINTER, _POINTER),
 }
-"""What the libraries of earlier releases may lack. Only a build with outputs whose size depends on data has `output`,
-and only one that generates has the last two."""
 
-_LONGEST_MEMORY_FILE_NAME = 249
+_ELF_HEADER = struct.Struct("<4s36xQ10xHH2x")
+"""A 64-bit ELF header, of which the magic, and the offset, size and count of the section headers are read."""
+_MAX_MEMFD_NAME_BYTES = 249
 _loaded: dict[bytes, ctypes.CDLL] = {}
-"""By the hash of the file. None is ever unloaded, since its threads may be serving another's contexts."""
+"""The loaded libraries by SHA-256. None is ever unloaded, since its threads may be serving another library."""
 
 
 def expected_elf_size(file: IO[bytes]) -> int | None:
-    """How long an ELF file should be, since the loader maps a short one and dies on the first missing page."""
-    header = file.read(64)
-    if len(header) < 64 or not header.startswith(b"\x7fELF"):
+    """Return how many bytes an ELF file should have, or None if it is not one.
+
+    The system's loader maps a truncated library, and the process then dies on the first missing page.
+    """
+    header = file.read(_ELF_HEADER.size)
+    if len(header) < _ELF_HEADER.size:
         return None
-    start, entry, count = struct.unpack_from("<Q10xHH", header, 40)  # Section headers come last.
-    return int(start + entry * count)
+    magic, sections_offset, section_header_bytes, section_count = _ELF_HEADER.unpack(header)
+    if magic != b"\x7fELF":
+        return None
+    return int(sections_offset + section_header_bytes * section_count)  # The section headers come last.
 
 
-def _load_through(file: IO[bytes], place: Path, code: bytes) -> ctypes.CDLL:
+def _write_and_load(file: IO[bytes], file_path: Path, code: bytes) -> ctypes.CDLL:
+    """Write the library to an open file, and load it through that file's path."""
     file.write(code)
     file.flush()
-    # dlopen answers a path that it has seen with the library that it loaded then, and descriptors' numbers recur.
-    # Spelling the inode into the path, in separators that mean nothing, gives each copy a path of its own.
-    spelling = "".join("./" if bit == "1" else ".//" for bit in f"{os.fstat(file.fileno()).st_ino:b}")
-    return ctypes.CDLL(f"{place.parent}/{spelling}{place.name}")
+    # dlopen answers a path that it has seen with the library that it loaded then, and descriptor numbers recur.
+    # So each copy gets a path of its own: its inode number, in binary, as separators that change nothing.
+    inode_bits = f"{os.fstat(file.fileno()).st_ino:b}"
+    separators = "".join("./" if bit == "1" else ".//" for bit in inode_bits)
+    return ctypes.CDLL(f"{file_path.parent}/{separators}{file_path.name}")
 
 
 def _load_from_memory(path: Path, code: bytes) -> ctypes.CDLL:
-    """/proc/PID/maps shows the copy under the file's name."""
-    with os.fdopen(os.memfd_create(os.fsdecode(bytes(path)[-_LONGEST_MEMORY_FILE_NAME:])), "wb") as file:
-        # A debugger opens this path too, and would take "self" to be itself.
-        return _load_through(file, Path("/proc/self/fd").resolve() / str(file.fileno()), code)
+    """Load the library from an anonymous file, which /proc/PID/maps shows under the original's path."""
+    label = os.fsdecode(bytes(path)[-_MAX_MEMFD_NAME_BYTES:])
+    with os.fdopen(os.memfd_create(label), "wb") as file:
+        # A debugger opens this path too, and would take "self" to mean itself.
+        descriptors = Path("/proc/self/fd").resolve()
+        return _write_and_load(file, descriptors / str(file.fileno()), code)
 
 
 def _load_from_temporary_file(path: Path, code: bytes) -> ctypes.CDLL:
     with tempfile.NamedTemporaryFile(suffix=f"-{path.name}") as file:
-        return _load_through(file, Path(file.name), code)
+        return _write_and_load(file, Path(file.name), code)
 
 
-def _load(path: Path, code: bytes) -> ctypes.CDLL:
-    try:
-        return _load_from_memory(path, code)
-    except (AttributeError, OSError):  # Not Linux, no /proc, or a policy against running code from memory.
-        return _load_from_temporary_file(path, code)
+def _load_once(path: Path, code: bytes) -> ctypes.CDLL:
+    """Return the library with this machine code, loading it unless this process has done so already."""
+    key = hashlib.sha256(code).digest()
+    if key not in _loaded:
+        try:
+            _loaded[key] = _load_from_memory(path, code)
+        except (AttributeError, OSError):  # Not Linux, no /proc, or a policy against running code from memory.
+            _loaded[key] = _load_from_temporary_file(path, code)
+    return _loaded[key]
 
 
-def open_library(folder: Path, name: str) -> dict[str, Callable[..., Any]]:
-    """The C API's functions, by their names without the prefix."""
+def _declare_functions(library: ctypes.CDLL, prefix: str) -> Functions:
+    """Return the C API with its ctypes prototypes. A missing function that is not optional is an AttributeError."""
+    optional = {name: types for name, types in _OPTIONAL_PROTOTYPES.items() if hasattr(library, f"{prefix}_{name}")}
+    functions = {}
+    for name, (result_type, *parameter_types) in (_PROTOTYPES | optional).items():
+        function = library[f"{prefix}_{name}"]
+        function.restype = result_type
+        function.argtypes = parameter_types
+        functions[name] = function
+    return functions
+
+
+def open_library(folder: Path, name: str) -> Functions:
+    """Load the library of the build called `name`, and return its C API."""
     path = folder.absolute() / f"lib{name}.so"
     try:
         code = path.read_bytes()
-        if (expected_elf_size(io.BytesIO(code)) or 0) > len(code):
+        expected_size = expected_elf_size(io.BytesIO(code))
+        if expected_size is not None and expected_size > len(code):
             raise damaged(folder, f"{path.name} is truncated")
-        key = hashlib.sha256(code).digest()
-        library = _loaded[key] = _loaded.get(key) or _load(path, code)
-        later = {suffix: types for suffix, types in _LATER_PROTOTYPES.items() if hasattr(library, f"{name}_{suffix}")}
-        functions: dict[str, Callable[..., Any]] = {}
-        for suffix, (result, *parameters) in (_PROTOTYPES | later).items():
-            functions[suffix] = function = library[f"{name}_{suffix}"]
-            function.restype, function.argtypes = result, parameters
+        return _declare_functions(_load_once(path, code), name)
     except (OSError, AttributeError) as error:
+        # dlopen's message starts with the private copy's path, which means nothing to the user.
         cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]
         if "failed to map segment" in cause:
             raise InputError(
@@ -111,4 +143,3 @@ def open_library(folder: Path, name: str) -> dict[str, Callable[..., Any]]:
                 "set TMPDIR to a folder that is not mounted noexec"
             ) from error
         raise damaged(folder, f"{path.name} does not load ({cause})") from error
-    return functions

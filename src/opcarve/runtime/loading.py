@@ -1,23 +1,23 @@
-"""`load`: a build folder to the kind of network that it holds."""
+"""`load`, which opens a build folder as a plain network or as that of its task."""
 
 import os
 
-from opcarve.common.files import user_path
-from opcarve.runtime.folder import read_manifest
-from opcarve.runtime.network import Network
-from opcarve.runtime.tasks import open_task
+from ..common.paths import user_path
+from .folder import read_manifest
+from .network import Network
+from .tasks import open_task
 
 
 def load(
     folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
 ) -> Network:
-    """Open a build folder. `threads=0` uses one thread for each core that the process may use.
+    """Open a build folder. A build made with `--task` has that task's methods as well as its entries.
 
-    Of a build for several CPUs, the best that this machine runs is used, but none above `cpu`. A build made with a
-    task has that task's methods: `embed`, `classify`, `generate` and `stream`, or `transcribe`.
-
-    The weights are compared with their checksum, unless `check_weights` is false because they were checked already.
+    `threads=0` uses one thread for each core that the process may use. A build for several ISA levels uses the best
+    that this machine runs, but none above `cpu`. The weights are compared with their checksum; pass
+    `check_weights=False` only if they have been checked already.
     """
-    if task := read_manifest(user_path(folder)).get("task"):
-        return open_task(task, user_path(folder), threads, cpu, check_weights=check_weights)
+    path = user_path(folder)
+    if task := read_manifest(path).get("task"):
+        return open_task(task, path, threads, cpu, check_weights=check_weights)
     return Network(folder, threads, cpu, check_weights=check_weights)

@@ -1,8 +1,8 @@
 """A lock that neither an interrupt nor a fork can leave held.
 
 Python runs a signal's handler, and so raises KeyboardInterrupt, when a Python function starts, when a loop repeats and
-when a call into C returns. So a lock is released by a direct call into C, and whatever takes it undoes that itself if
-the interrupt comes as it returns.
+when a call into C returns. So a lock is released by a direct call into C, and the code that acquires it releases it
+again if the interrupt arrives just as `acquire` returns.
 """
 
 import functools
@@ -13,34 +13,35 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 
-FORK_PATIENCE_SECONDS = 2.0
-_STAND_BACK_SECONDS = 1e-3
+FORK_TIMEOUT_SECONDS = 2.0
+"""How long a fork waits for all the locks together before it goes on without them."""
+_BACK_OFF_SECONDS = 1e-3
 
 _serial_numbers = itertools.count()
-_living: "weakref.WeakValueDictionary[int, ForkSafeLock]" = weakref.WeakValueDictionary()
+_live_locks: "weakref.WeakValueDictionary[int, ForkSafeLock]" = weakref.WeakValueDictionary()
 _forking_thread = threading.local()
 
 
 class ForkSafeLock:
-    """A reentrant lock for the `with` statement. A fork waits for it, so that the child gets what it guards whole.
+    """A reentrant lock for the `with` statement. A fork waits for it, so the child inherits no half-done update.
 
-    Of two that nest, the outer one should be made later. A loop belongs in a function that the block calls: on
-    Python 3.13, an interrupt at a loop's jump can skip the exit of the `with` around it.
+    A fork takes the newest lock first, so of two locks that nest, create the outer one later. Put any loop in a
+    function that the block calls: on Python 3.13, an interrupt at a loop's jump can skip the exit of its `with`.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._waiting_forks = 0
-        _living[next(_serial_numbers)] = self
+        _live_locks[next(_serial_numbers)] = self
 
     def __enter__(self) -> None:
-        # Locks are not fair, so a busy thread would keep a fork waiting if it did not stand back.
+        # Locks are not fair, so a busy thread would keep a fork waiting if it did not back off.
         while self._waiting_forks and not self._lock._is_owned():  # type: ignore[attr-defined]
-            time.sleep(_STAND_BACK_SECONDS)
+            time.sleep(_BACK_OFF_SECONDS)
         try:
             self._lock.acquire()
         except BaseException:
-            try:  # noqa: SIM105 - `suppress` is written in Python.
+            try:  # noqa: SIM105 - `suppress` is Python code, which an interrupt could stop.
                 self._lock.release()
             except RuntimeError:  # The interrupt came while it waited.
                 pass
@@ -48,26 +49,27 @@ class ForkSafeLock:
 
     @property
     def __exit__(self) -> Callable[..., None]:
-        """The statement looks this up before it enters, and so leaves through the lock's own method, in C."""
+        """The inner lock's own `__exit__`. `with` looks it up before entering, so leaving runs no Python code."""
         return self._lock.__exit__
 
     def _held_for_fork(self, deadline: float) -> Iterator[None]:
         """Hold the lock, if it comes free before the deadline, from the first `next` until the generator is dropped."""
-        patience = max(deadline - time.monotonic(), 0)
+        timeout = max(deadline - time.monotonic(), 0)
         try:
             self._waiting_forks += 1
             try:
-                self._lock.acquire(timeout=patience)
+                self._lock.acquire(timeout=timeout)
             finally:
                 self._waiting_forks -= 1
             yield
         finally:
-            try:  # noqa: SIM105 - `suppress` is written in Python.
+            try:  # noqa: SIM105 - `suppress` is Python code, which an interrupt could stop.
                 self._lock.release()
             except RuntimeError:  # It did not come free.
                 pass
 
     def _free_in_child(self) -> None:
+        """Replace the lock if its holder is a thread that the fork left behind."""
         self._waiting_forks = 0
         if self._lock.acquire(blocking=False):
             self._lock.release()
@@ -76,13 +78,16 @@ class ForkSafeLock:
 
 
 def _newest_first() -> list[ForkSafeLock]:
-    return [lock for reference in reversed(_living.valuerefs()) if (lock := reference())]
+    locks = [reference() for reference in reversed(_live_locks.valuerefs())]
+    return [lock for lock in locks if lock is not None]
 
 
 def _hold_all() -> None:
-    deadline = time.monotonic() + FORK_PATIENCE_SECONDS
+    """Take every lock before a fork. Dropping the thread's `holds` releases them."""
+    deadline = time.monotonic() + FORK_TIMEOUT_SECONDS
     _forking_thread.holds = []
     for lock in _newest_first():
+        # A local variable would live on in an interrupt's traceback, and keep the lock held.
         _forking_thread.holds.append(lock._held_for_fork(deadline))
         next(_forking_thread.holds[-1])
 
@@ -93,8 +98,7 @@ def _free_all_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    _release_all = functools.partial(
-        setattr, _forking_thread, "holds", None
-    )  # Unlike a `def`, it cannot be interrupted.
+    # Unlike a `def`, this runs no Python code, so it cannot be interrupted.
+    _release_all = functools.partial(setattr, _forking_thread, "holds", None)
     os.register_at_fork(before=_hold_all, after_in_parent=_release_all, after_in_child=_release_all)
     os.register_at_fork(after_in_child=_free_all_in_child)

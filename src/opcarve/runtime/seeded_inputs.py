@@ -1,4 +1,4 @@
-"""Inputs that follow from a few numbers, so that a build can store calls that owe nothing to the user's data."""
+"""Inputs generated from a seed, so that a build can store calls that hold none of the user's data."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opcarve.common.records.manifest import TensorSpec
-from opcarve.runtime.arrays import Array
+from ..common.records.manifest import TensorSpec, is_size_input
+from .arrays import Array
 
 FLOAT_STEPS = 1 << 20
-"""How many values between 0 and 1 a seeded float can have, unless its dtype has too few bits."""
+"""How many values between 0 and 1 a seeded float can have."""
 HALF_FLOAT_STEPS = 1 << 7
+"""The same for an input that the model takes in 16 bits, where float16 and bfloat16 must hold every value exactly."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeededInput:
-    """An array of whole numbers drawn from `low` to `high`, both included, and divided by `divisor`."""
+    """A recipe for an array: whole numbers drawn from `low` to `high`, both included, and divided by `divisor`."""
 
     dtype: str
     shape: Sequence[int]
@@ -25,11 +26,13 @@ class SeededInput:
     high: int
     divisor: int = 1
     diagonal: int = 0
-    """What is then added to the diagonal of the last two axes, which are of one length."""
+    """A number that is then added to the diagonal of the last two axes, which must be equally long."""
 
     def array(self) -> Array:
+        """Generate the array, which is the same on every machine and in every release."""
         # NumPy promises the raw stream of PCG64 in every release, and not the results of its distributions.
-        draws = np.random.PCG64(self.seed).random_raw(math.prod(self.shape)) % np.uint64(self.high - self.low + 1)
+        raw = np.random.PCG64(self.seed).random_raw(math.prod(self.shape))
+        draws = raw % np.uint64(self.high - self.low + 1)
         values = (draws.astype(np.int64) + self.low).reshape(self.shape) / self.divisor
         if self.diagonal:
             values += self.diagonal * np.eye(self.shape[-1])
@@ -38,10 +41,10 @@ class SeededInput:
 
 @dataclass(frozen=True, kw_only=True)
 class InputStyle:
-    """A kind of seeded values. Floats always lie above 0 and up to 1, where most functions are defined."""
+    """A style says which values seeded inputs take. Floats always lie in (0, 1], where most functions are defined."""
 
     integers: tuple[int, int]
-    """The lowest and the highest. Masks, indices, counts and divisors each accept some of these."""
+    """The lowest and the highest integer. Masks, indices, counts and divisors accept different ranges."""
     dominant_diagonal: bool = False
     """Whether square matrices are made invertible and positive definite."""
 
@@ -52,38 +55,39 @@ INPUT_STYLES = (
     InputStyle(integers=(0, 0)),
     InputStyle(integers=(0, 0), dominant_diagonal=True),
 )
-"""In the order in which they are offered to a model."""
+"""The styles in the order in which they are tried, until the model accepts one."""
 
 
 def _seeded_input(
-    port: TensorSpec, shape: tuple[int, ...], seed: int, style: InputStyle, float_steps: int
+    spec: TensorSpec, shape: tuple[int, ...], seed: int, style: InputStyle, float_steps: int
 ) -> SeededInput:
-    if port.default is not None:
-        return SeededInput(dtype=port.dtype, shape=shape, low=port.default, high=port.default)
-    if np.dtype(port.dtype).kind not in "fc":
-        return SeededInput(dtype=port.dtype, shape=shape, seed=seed, low=style.integers[0], high=style.integers[1])
+    if spec.default is not None:
+        return SeededInput(dtype=spec.dtype, shape=shape, low=spec.default, high=spec.default)
+    if np.dtype(spec.dtype).kind not in "fc":
+        low, high = style.integers
+        return SeededInput(dtype=spec.dtype, shape=shape, seed=seed, low=low, high=high)
     is_square = len(shape) > 1 and shape[-1] == shape[-2]
     diagonal = shape[-1] if style.dominant_diagonal and is_square else 0
     return SeededInput(
-        dtype=port.dtype, shape=shape, seed=seed, low=1, high=float_steps, divisor=float_steps, diagonal=diagonal
+        dtype=spec.dtype, shape=shape, seed=seed, low=1, high=float_steps, divisor=float_steps, diagonal=diagonal
     )
 
 
 def seeded_inputs(
-    ports: Sequence[TensorSpec],
+    specs: Sequence[TensorSpec],
     lengths: Mapping[str, int],
     style: InputStyle,
     first_seed: int = 0,
     halves: Sequence[str] = (),
 ) -> dict[str, SeededInput]:
-    """An entry's inputs at the `lengths` of its dynamic axes. `halves` names those that the model takes in 16 bits."""
+    """Return an entry's inputs at the `lengths` of its dynamic axes. `halves` names those taken as 16-bit floats."""
     inputs = {
         name: SeededInput(dtype="int64", shape=(), low=length, high=length)
         for name, length in lengths.items()
-        if ":" not in name  # An input that is a size itself.
+        if is_size_input(name)
     }
-    for seed, port in enumerate(ports, first_seed):
-        shape = tuple(lengths[size] if isinstance(size, str) else size or 0 for size in port.shape)
-        float_steps = HALF_FLOAT_STEPS if port.name in halves else FLOAT_STEPS
-        inputs[port.name] = _seeded_input(port, shape, seed, style, float_steps)
+    for seed, spec in enumerate(specs, first_seed):
+        shape = spec.shape_at(lengths)
+        float_steps = HALF_FLOAT_STEPS if spec.name in halves else FLOAT_STEPS
+        inputs[spec.name] = _seeded_input(spec, shape, seed, style, float_steps)
     return inputs

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcarve.common import extras
-from opcarve.common.records import task as task_file
 from opcarve.errors import InputError
 from opcarve.shipping.contents import Contents, render
 
@@ -140,7 +139,7 @@ def chat_settings(chat: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any
 
 
 def task_settings(contents: Contents) -> dict[str, Any]:
-    settings = task_file.settings_of(json.loads((contents.folder / task_file.FILE).read_bytes()))
+    settings = contents.task_settings()
     if contents.task == "transcribe" or "pictures" in settings:
         raise InputError("an npm package does tasks on text alone; build without --task, or use --format wheel")
     if settings.get("splits_special_tokens"):

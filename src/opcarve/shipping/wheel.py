@@ -29,12 +29,14 @@ _HELPERS = (
     "errors.py",
     "common/compare.py",
     "common/extras.py",
+    "common/paths.py",
     "common/files.py",
+    "common/task_registry.py",
     "common/records/manifest.py",
     "common/records/task.py",
 )
 """All that `runtime/` imports of the rest of opcarve, apart from `verify`'s files."""
-_FOR_VERIFY = ("runtime/answers.py", "runtime/checksums.py", "runtime/npz.py", "runtime/seeded_inputs.py")
+_FOR_VERIFY = ("runtime/answers.py", "runtime/checksums.py", "runtime/npz.py")
 _CLASSES = {"embed": "Embedder", "classify": "Classifier", "generate": "Generator", "transcribe": "Transcriber"}
 _CHUNK = 1 << 20
 _PYPI_FILE_BYTES = 100 << 20

@@ -1,24 +1,12 @@
 """task.json, which says how a build turns raw inputs into answers, and what is reported of a task."""
 
 from dataclasses import dataclass
-from typing import Any
 
 FORMAT = 2
 FILE = "task.json"
 KIND = "opcarve-task"
 TASKS = ("embed", "classify", "generate", "transcribe")
 """Each has a module of its name in `opcarve.tasks`, which builds it, and in `opcarve.runtime.tasks`, which runs it."""
-
-
-def settings_of(document: dict[str, Any]) -> dict[str, Any]:
-    """The settings of a task.json in any format so far, as the present one has them."""
-    settings: dict[str, Any] = document["settings"]
-    if document["format"] == 1 and "defaults" in settings:
-        if not settings.pop("states_length"):  # It then held a length of 20 that was not the model's.
-            settings["defaults"]["max_new_tokens"] = -1
-        if settings["chat"]:
-            settings["chat"]["control_tokens"] = None
-    return settings
 
 
 @dataclass(frozen=True, kw_only=True)

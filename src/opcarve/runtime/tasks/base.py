@@ -11,6 +11,7 @@ from opcarve.errors import InputError, first_line
 from opcarve.runtime.folder import damaged
 from opcarve.runtime.locks import ForkSafeLock
 from opcarve.runtime.network import Network
+from opcarve.runtime.upgrade import upgrade_task_settings
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -40,12 +41,7 @@ class TaskNetwork(Network):
         super().__init__(folder, threads, cpu, check_weights=check_weights)
         try:
             document = json.loads(self.read_file(task_file.FILE))
-            if document["format"] not in range(1, task_file.FORMAT + 1):
-                raise InputError(
-                    f"{self.folder / task_file.FILE} has format {document['format']}, which this release does not "
-                    "read; upgrade opcarve"
-                )
-            self.settings = task_file.settings_of(document)
+            self.settings = upgrade_task_settings(document, self.folder / task_file.FILE)
             self.set_up()
         except InputError:
             raise
