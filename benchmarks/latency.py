@@ -12,7 +12,7 @@ from models import CASES
 import opcarve
 from opcarve.common.files import write_text
 from opcarve.render.bench import print_bench
-from opcarve.render.document import plain
+from opcarve.render.document import json_value
 
 
 def thread_counts(text):
@@ -62,7 +62,7 @@ def run_case(name, options, results):
                 result = benchmark.measure(threads, options.rounds)
                 print_bench(result)
                 print(flush=True)
-                results.add(name, plain(result))
+                results.add(name, json_value(result))
                 ok &= result.ok
     return ok
 

@@ -12,9 +12,7 @@ from opcarve.benchmarking.peer import PEERS
 from opcarve.common.files import write_text
 from opcarve.common.records.bench import MAX_CONTENTION, OURS
 from opcarve.errors import InputError, first_line
-from opcarve.render.bench import duration
-from opcarve.render.check import counted
-from opcarve.render.terminal import byte_size
+from opcarve.render.formatting import byte_size, counted, duration
 
 FORMAT = 1
 KIND = "opcarve-latency"

@@ -7,7 +7,7 @@ import pytest
 
 from opcarve.common.records.bench import RuntimeResult
 from opcarve.errors import InputError
-from opcarve.render.document import plain
+from opcarve.render.document import json_value
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def result(**latencies):
         name: RuntimeResult("1", latency_ms=ms, round_ms=(ms,)) if ms else RuntimeResult("1", reason="no such kernel")
         for name, ms in latencies.items()
     }
-    return {"model": "m", "precision": "float32", "threads": 1, "processor": "A & B", "runtimes": plain(runtimes)}
+    return {"model": "m", "precision": "float32", "threads": 1, "processor": "A & B", "runtimes": json_value(runtimes)}
 
 
 def test_results_merge_and_losses_show(tmp_path):

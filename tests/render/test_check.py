@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from opcarve.common.records.check import CheckResult, TargetResult
 from opcarve.common.records.verdicts import Gap, Site
-from opcarve.render.check import annotations, print_check
+from opcarve.render.check import print_check
+from opcarve.render.github import annotations
 
 
 def result_with(file, module):
@@ -17,7 +18,7 @@ def result_with(file, module):
 def test_names_cannot_break_out_of_an_annotation(file, module):
     (line,) = annotations(result_with(file, module))
     _, head, message = line.split("::", 2)
-    properties = dict(each.split("=", 1) for each in head.removeprefix("error ").split(","))
+    properties = dict(pair.split("=", 1) for pair in head.removeprefix("error ").split(","))
     assert line.splitlines() == [line]
     assert (unquote(properties["file"]), properties["line"]) == (file, "3")
     assert module in unquote(message)

@@ -42,7 +42,8 @@ def command(
 ) -> None:
     """Name every call of a model that a target cannot convert, load, run or get right."""
     from opcarve.api.check import check
-    from opcarve.render.check import print_annotations, print_check
+    from opcarve.render.check import print_check
+    from opcarve.render.github import print_annotations
 
     if as_json and form is Format.github:
         raise InputError("--json and --format github are two formats; choose one")

@@ -1,1 +1,8 @@
-"""Records as text: terminal, JSON and other formats."""
+"""This package turns the API's records into what users read. Only it and `cli` print.
+
+A module with a command's name prints that command's result in the terminal. The others are:
+
+- `formatting` writes counts, sizes, times and long lists, and `terminal` prints titles and tables;
+- `document` writes any record as the JSON of `--json`;
+- `pages/` writes HTML pages, and `publish` is `opcarve.report`, which gathers a report and writes its page.
+"""

@@ -1,6 +1,6 @@
-"""A benchmark's table in the terminal."""
+"""This module prints the tables of `opcarve bench`, for a model and for a task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from opcarve.common.records.bench import (
     MAX_CONTENTION,
@@ -10,91 +10,97 @@ from opcarve.common.records.bench import (
     TaskBenchResult,
     TaskRuntimeResult,
 )
-from opcarve.render.terminal import byte_size, console, printable, table
+from opcarve.render.formatting import byte_size, counted, duration
+from opcarve.render.terminal import console, print_line, print_title, table
 
-_HEADER = ("", "latency", "spread", "vs ours", "roofline", "cold start", "memory", "code", "error", "prepare")
-
-
-def duration(milliseconds: float) -> str:
-    if milliseconds >= 999.5:
-        return f"{milliseconds / 1000:.1f} s"
-    return f"{milliseconds:.3g} ms" if milliseconds >= 0.9995 else f"{milliseconds * 1000:.3g} µs"
+_Row = dict[str, str]
+"""A row maps the heading of each column to its cell."""
 
 
-def _row(name: str, runtime: RuntimeResult, ours_ms: float | None) -> tuple[str, ...]:
+def _print_table(rows: Sequence[_Row]) -> None:
+    if rows:
+        header = list(rows[0])
+        console().print(table((list(row.values()) for row in rows), header, right=range(1, len(header))))
+
+
+def _warnings(runtimes: Mapping[str, RuntimeResult | TaskRuntimeResult]) -> Iterator[str]:
+    """Say which runtimes have no figures, and whose figures a busy machine has spoilt."""
+    disturbed = []
+    for name, runtime in runtimes.items():
+        if runtime.reason:
+            yield f"{name} was not measured: {runtime.reason}"
+        if (runtime.contention or 0) > MAX_CONTENTION:
+            disturbed.append(f"{name} {runtime.contention:.0%}")
+    if disturbed:
+        shares = ", ".join(disturbed)
+        yield f"unreliable: threads waited for a core ({shares}); stop other work, or give fewer --threads"
+
+
+def _model_row(name: str, runtime: RuntimeResult, our_latency_ms: float | None) -> _Row:
     assert runtime.latency_ms
-    return (
-        name,
-        duration(runtime.latency_ms),
-        f"{(runtime.spread_ms or 0) / runtime.latency_ms:.0%}",
-        f"{runtime.latency_ms / ours_ms:.2f}×" if ours_ms else "",
-        "" if runtime.roofline_share is None else f"{runtime.roofline_share:.0%}",
-        duration(runtime.cold_start_ms or 0),
-        byte_size(runtime.peak_rss_bytes or 0),
-        byte_size(runtime.code_bytes or 0),
-        f"{runtime.max_error:.1e}" if runtime.max_error else "0",
-        duration(1000 * (runtime.preparation_s or 0)) + ("*" if runtime.preparation_reused else ""),
-    )
+    reused_mark = "*" if runtime.preparation_reused else ""
+    return {
+        "": name,
+        "latency": duration(runtime.latency_ms),
+        "spread": f"{(runtime.spread_ms or 0) / runtime.latency_ms:.0%}",
+        "vs ours": f"{runtime.latency_ms / our_latency_ms:.2f}×" if our_latency_ms else "",
+        "roofline": "" if runtime.roofline_share is None else f"{runtime.roofline_share:.0%}",
+        "cold start": duration(runtime.cold_start_ms or 0),
+        "memory": byte_size(runtime.peak_rss_bytes or 0),
+        "code": byte_size(runtime.code_bytes or 0),
+        "error": f"{runtime.max_error:.1e}" if runtime.max_error else "0",
+        "prepare": duration(1000 * (runtime.preparation_s or 0)) + reused_mark,
+    }
 
 
-def _threads(count: int) -> str:
-    return "1 thread" if count == 1 else f"{count} threads"
-
-
-def _warnings(runtimes: Mapping[str, RuntimeResult | TaskRuntimeResult]) -> list[str]:
-    notes = [f"{name} was not measured: {each.reason}" for name, each in runtimes.items() if each.reason]
-    waits = {name: each.contention or 0 for name, each in runtimes.items()}
-    if busy := ", ".join(f"{name} {share:.0%}" for name, share in waits.items() if share > MAX_CONTENTION):
-        notes.append(f"unreliable: threads waited for a core ({busy}); stop other work, or give fewer --threads")
-    return notes
-
-
-def print_bench(result: BenchResult) -> None:
-    out, roofline, runtimes = console(), result.roofline, result.runtimes
-    threads = _threads(result.threads)
-    out.print(printable(f"{result.model}, {result.precision}, {threads}"), style="bold", soft_wrap=True)
-    if rows := [_row(name, each, runtimes[OURS].latency_ms) for name, each in runtimes.items() if not each.reason]:
-        out.print(table(rows, _HEADER, right=range(1, len(_HEADER))))
-    notes = _warnings(runtimes)
-    notes += [f"{name} differs from eager in {each.mismatch}" for name, each in runtimes.items() if each.mismatch]
-    if any(each.preparation_reused and not each.reason for each in runtimes.values()):
-        notes.append("* kept from an earlier run")
+def _model_notes(result: BenchResult) -> Iterator[str]:
+    yield from _warnings(result.runtimes)
+    for name, runtime in result.runtimes.items():
+        if runtime.mismatch:
+            yield f"{name} differs from eager in {runtime.mismatch}"
+    if any(runtime.preparation_reused and not runtime.reason for runtime in result.runtimes.values()):
+        yield "* kept from an earlier run"
+    roofline = result.roofline
     limits = f"{roofline.peak_gflops:.0f} GFLOPS at peak, {roofline.memory_gb_per_s:.1f} GB/s from memory"
     if roofline.precision_peak_gflops is not None:
         limits += f", {roofline.precision_peak_gflops:.0f} G operations a second in {result.precision}"
-    notes.append(f"{result.processor}: {limits}")
+    yield f"{result.processor}: {limits}"
     if roofline.floor_ms is not None:
         work = f"{(result.work.flops or 0) / 1e9:.3g} GFLOP and {byte_size(result.work.bytes)}"
-        notes.append(f"the roofline for this model's {work} is {duration(roofline.floor_ms)}")
-    for note in notes:
-        out.print(printable(note), soft_wrap=True)
+        yield f"the roofline for this model's {work} is {duration(roofline.floor_ms)}"
 
 
-def _task_row(name: str, runtime: TaskRuntimeResult, ours: float | None) -> tuple[str, ...]:
+def print_bench(result: BenchResult) -> None:
+    """Print a row for each runtime that was measured, then what qualifies the figures."""
+    print_title(f"{result.model}, {result.precision}, {counted(result.threads, 'thread')}")
+    our_latency_ms = result.runtimes[OURS].latency_ms
+    measured = {name: runtime for name, runtime in result.runtimes.items() if not runtime.reason}
+    _print_table([_model_row(name, runtime, our_latency_ms) for name, runtime in measured.items()])
+    for note in _model_notes(result):
+        print_line(note)
+
+
+def _task_row(name: str, result: TaskBenchResult) -> _Row:
+    runtime, our_rate = result.runtimes[name], result.runtimes[OURS].per_second
     assert runtime.per_second
-    return (
-        name,
-        f"{runtime.per_second:,.1f}",
-        f"{ours / runtime.per_second:.2f}×" if ours else "",
-        *([] if runtime.first_token_ms is None else [duration(runtime.first_token_ms)]),
-        duration(runtime.cold_start_ms or 0),
-        byte_size(runtime.peak_rss_bytes or 0),
-        "" if runtime.difference is None else f"{runtime.difference:.2g}",
-    )
+    row = {
+        "": name,
+        f"{result.unit}/s": f"{runtime.per_second:,.1f}",
+        "vs ours": f"{our_rate / runtime.per_second:.2f}×" if our_rate else "",
+    }
+    if any(other.first_token_ms is not None for other in result.runtimes.values()):
+        row["first token"] = "" if runtime.first_token_ms is None else duration(runtime.first_token_ms)
+    row["cold start"] = duration(runtime.cold_start_ms or 0)
+    row["memory"] = byte_size(runtime.peak_rss_bytes or 0)
+    row["difference"] = "" if runtime.difference is None else f"{runtime.difference:.2g}"
+    return row
 
 
 def print_task_bench(result: TaskBenchResult) -> None:
-    out, runtimes = console(), result.runtimes
-    title = f"{result.model}, {result.task}, {result.precision}, {_threads(result.threads)}"
-    out.print(printable(title), style="bold", soft_wrap=True)
-    first = ["first token"] if result.task == "generate" else []
-    header = ("", f"{result.unit}/s", "vs ours", *first, "cold start", "memory", "difference")
-    if rows := [_task_row(name, each, runtimes[OURS].per_second) for name, each in runtimes.items() if not each.reason]:
-        out.print(table(rows, header, right=range(1, len(header))))
-    notes = [
-        *_warnings(runtimes),
-        f"the difference is {result.difference}, against {result.reference} in float32",
-        f"{result.processor}: {result.amount:,.0f} {result.unit} in each turn",
-    ]
-    for note in notes:
-        out.print(printable(note), soft_wrap=True)
+    """Print a row for each runtime that did the task, then what the figures mean."""
+    print_title(f"{result.model}, {result.task}, {result.precision}, {counted(result.threads, 'thread')}")
+    _print_table([_task_row(name, result) for name, runtime in result.runtimes.items() if not runtime.reason])
+    for warning in _warnings(result.runtimes):
+        print_line(warning)
+    print_line(f"the difference is {result.difference}, against {result.reference} in float32")
+    print_line(f"{result.processor}: {result.amount:,.0f} {result.unit} in each turn")

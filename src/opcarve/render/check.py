@@ -1,99 +1,67 @@
-"""A check, for a terminal and as GitHub's workflow annotations."""
+"""This module prints the result of `opcarve check` in the terminal."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from rich.padding import Padding
 
-from opcarve.common.records.check import CheckResult, TargetResult
+from opcarve.common.records.check import CheckResult, FixResult, TargetResult
 from opcarve.common.records.verdicts import Gap, Site
-from opcarve.render.terminal import console, printable, table
+from opcarve.render.formatting import counted
+from opcarve.render.terminal import console, print_title, printable, table
+
+_COLOURS = {True: "green", False: "red", None: "yellow"}
+_DETAIL_INDENT = 4
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def summary(result: TargetResult) -> str:
+def target_summary(result: TargetResult) -> str:
+    """Return a target's verdict in a few words, such as `ok (executed)` or `2 gaps`."""
     if result.skipped:
         return f"skipped: {result.skipped}"
     if result.ok:
         return f"ok ({result.evidence})"
     if result.ok is None:
         return "unknown"
-    declared = all(gap.evidence == "declared" for gap in result.gaps)
-    return counted(len(result.gaps), "gap") + (" (declared)" if declared else "")
+    gaps = counted(len(result.gaps), "gap")
+    return f"{gaps} (declared)" if all(gap.evidence == "declared" for gap in result.gaps) else gaps
 
 
-def _print_entry(heading: str, details: Sequence[str], sites: Sequence[Site]) -> None:
+def gap_name(gap: Gap) -> str:
+    """Return a gap's operator, followed by the function that the user wrote if that is known."""
+    return f"{gap.op} ({gap.written})" if gap.written else gap.op
+
+
+def _print_finding(heading: str, details: Sequence[str], sites: Sequence[Site]) -> None:
     out = console()
     out.print(f"  {printable(heading)}")
     for line in details:
-        out.print(Padding(printable(line), (0, 0, 0, 4), expand=False))
+        out.print(Padding.indent(printable(line), _DETAIL_INDENT))
     if sites:
-        out.print(Padding(table((site, site.module) for site in sites), (0, 0, 0, 4), expand=False))
-
-
-def _name(gap: Gap) -> str:
-    return f"{gap.op} ({gap.written})" if gap.written else gap.op
+        out.print(Padding.indent(table((site, site.module) for site in sites), _DETAIL_INDENT))
 
 
 def _print_targets(targets: Mapping[str, TargetResult]) -> None:
     width = max(map(len, targets))
     for name, result in targets.items():
-        style = {True: "green", False: "red", None: "yellow"}[result.ok]
-        console().print(printable(f"{name:{width}}  {summary(result)}"), style=f"bold {style}")
+        console().print(printable(f"{name:{width}}  {target_summary(result)}"), style=f"bold {_COLOURS[result.ok]}")
         for gap in result.gaps:
-            _print_entry(
-                _name(gap), [f"{gap.stage}: {gap.reason}", *([f"fix: {gap.fix}"] if gap.fix else [])], gap.sites
-            )
+            details = [f"{gap.stage}: {gap.reason}"]
+            if gap.fix:
+                details.append(f"fix: {gap.fix}")
+            _print_finding(gap_name(gap), details, gap.sites)
         for remark in result.remarks:
-            _print_entry(_name(remark), [f"note: {remark.reason}"], remark.sites)
+            _print_finding(gap_name(remark), [f"note: {remark.reason}"], remark.sites)
+
+
+def _print_fix(fixed: FixResult) -> None:
+    print_title(f"\nwrote {fixed.path} with {counted(len(fixed.rewrites), 'rewrite')}, verified against eager")
+    for rewrite in fixed.rewrites:
+        _print_finding(rewrite.op, [rewrite.rewrite], rewrite.sites)
+    print_title("\nnothing remains:" if fixed.ok else "\nwhat remains:")
+    _print_targets(fixed.targets)
 
 
 def print_check(result: CheckResult) -> None:
+    """Print each target's verdict and gaps, and after `--fix` the rewrites and the gaps that remain."""
     _print_targets(result.targets)
-    if fixed := result.fixed:
-        rewrites = counted(len(fixed.rewrites), "rewrite")
-        console().print(printable(f"\nwrote {fixed.path} with {rewrites}, verified against eager"), style="bold")
-        for rewrite in fixed.rewrites:
-            _print_entry(rewrite.op, [rewrite.rewrite], rewrite.sites)
-        console().print("\nwhat remains:" if not fixed.ok else "\nnothing remains:", style="bold")
-        _print_targets(fixed.targets)
-
-
-def _escaped(text: str, *, in_property: bool = False) -> str:
-    for character in "%\r\n:," if in_property else "%\r\n":
-        text = text.replace(character, f"%{ord(character):02X}")
-    return printable(text)
-
-
-def _annotation(level: str, title: str, message: str, site: Site | None = None) -> str:
-    properties = {}
-    if site and site.file:
-        # GitHub places an annotation only by a path relative to the checkout.
-        path, checkout = Path(site.file), Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
-        properties = {"file": str(path.relative_to(checkout) if path.is_relative_to(checkout) else path)}
-        properties["line"] = str(site.line)
-    listed = ",".join(
-        f"{key}={_escaped(text, in_property=True)}" for key, text in {**properties, "title": title}.items()
-    )
-    return f"::{level} {listed}::{_escaped(message)}"
-
-
-def annotations(result: CheckResult) -> Iterator[str]:
-    for name, target in (result.fixed or result).targets.items():
-        if not target.gaps:
-            yield _annotation("warning" if target.skipped else "notice", name, summary(target))
-        for level, gaps in (("error", target.gaps), ("notice", target.remarks)):
-            for gap in gaps:
-                for site in gap.sites or (None,):
-                    where = f" in {site.module}" if site and site.module else ""
-                    what = f"{gap.stage}: {gap.reason}" if level == "error" else gap.reason
-                    fix = f"\nfix: {gap.fix}" if gap.fix else ""
-                    yield _annotation(level, f"{name}: {gap.op}", f"{_name(gap)}{where}: {what}{fix}", site)
-
-
-def print_annotations(result: CheckResult) -> None:
-    console().file.writelines(f"{line}\n" for line in annotations(result))
+    if result.fixed:
+        _print_fix(result.fixed)

@@ -1,23 +1,35 @@
-"""A diff in the terminal. Each kind of saved result registers its printer with `_print_changes`."""
+"""This module prints the result of `opcarve diff`, for snapshots, operator lists and metrics."""
 
 from collections.abc import Sequence
-from functools import singledispatch
 
-from rich.console import Console
+from opcarve.common.records.diff import (
+    Diff,
+    EntryChange,
+    KernelChange,
+    ListDiff,
+    MetricsDiff,
+    SchemaChange,
+    SnapshotDiff,
+)
+from opcarve.render.formatting import counter_text
+from opcarve.render.metrics import growth_line
+from opcarve.render.terminal import print_indented, print_line, print_title
 
-from opcarve.common.records.diff import Diff, KernelChange, ListDiff, MetricsDiff, SchemaChange, SnapshotDiff
-from opcarve.render.metrics import figure, growth_line
-from opcarve.render.terminal import console, printable
+_EFFECT_ON_CALLERS = {
+    True: "breaks old callers",
+    False: "old callers still work",
+    None: "effect on old callers unknown",
+}
 
-_CALLERS = {True: "breaks old callers", False: "old callers still work", None: "effect on old callers unknown"}
 
-
-def _print_section(out: Console, title: str, items: Sequence[str], limit: int | None = None) -> None:
-    if items:
-        out.print(f"{title}: {len(items):,}", style="bold")
-        out.print(printable("\n".join(f"  {item}" for item in items[:limit])), soft_wrap=True)
-        if limit is not None and len(items) > limit:
-            out.print(f"  and {len(items) - limit:,} more; --all lists them")
+def _print_section(title: str, items: Sequence[str], limit: int | None = None) -> None:
+    """Print a title with the number of items and the first `limit` of them, or nothing if there are none."""
+    if not items:
+        return
+    print_title(f"{title}: {len(items):,}")
+    print_indented(items[:limit])
+    if limit is not None and len(items) > limit:
+        print_line(f"  and {len(items) - limit:,} more; --all lists them")
 
 
 def _kernel_lines(changes: Sequence[KernelChange]) -> list[str]:
@@ -25,22 +37,23 @@ def _kernel_lines(changes: Sequence[KernelChange]) -> list[str]:
     return [f"{change.op:{width}}  {change.key}  {change.source or ''}".rstrip() for change in changes]
 
 
-def _schema_lines(change: SchemaChange) -> str:
-    verdict = "; ".join([_CALLERS[change.breaks_callers], *change.details])
-    return f"{change.op}  {verdict}\n    - {change.before}\n    + {change.after}"
+def _schema_text(change: SchemaChange) -> str:
+    effect = "; ".join([_EFFECT_ON_CALLERS[change.breaks_callers], *change.details])
+    return f"{change.op}  {effect}\n    - {change.before}\n    + {change.after}"
 
 
-@singledispatch
-def _print_changes(diff: Diff, out: Console) -> None:
-    raise NotImplementedError(type(diff))
+def _entry_text(change: EntryChange) -> str:
+    lost = [f"- {item}" for item in change.lost]
+    gained = [f"+ {item}" for item in change.gained]
+    return "\n    ".join([change.op, *lost, *gained])
 
 
-@_print_changes.register
-def print_snapshot_changes(diff: SnapshotDiff, out: Console, limit: int | None = None) -> None:
+def print_snapshot_changes(diff: SnapshotDiff, limit: int | None = None) -> None:
+    """Print what changed in the dispatcher, with at most `limit` items for each kind of change."""
     sections = {
         "Operators added": diff.added,
         "Operators removed": diff.removed,
-        "Schemas changed": [_schema_lines(change) for change in diff.schemas_changed],
+        "Schemas changed": [_schema_text(change) for change in diff.schemas_changed],
         "Kernels gained": _kernel_lines(diff.kernels_gained),
         "Kernels lost": _kernel_lines(diff.kernels_lost),
         "Kernels overridden": _kernel_lines(diff.kernels_overridden),
@@ -49,31 +62,34 @@ def print_snapshot_changes(diff: SnapshotDiff, out: Console, limit: int | None =
         "Backend fallbacks lost": diff.fallbacks_lost,
     }
     for title, items in sections.items():
-        _print_section(out, title, items, limit)
+        _print_section(title, items, limit)
 
 
-@_print_changes.register
-def _print_list_changes(diff: ListDiff, out: Console) -> None:
-    _print_section(out, "Operators added", diff.added)
-    _print_section(out, "Operators removed", diff.removed)
-    changed = [
-        "\n    ".join([each.op, *(f"- {item}" for item in each.lost), *(f"+ {item}" for item in each.gained)])
-        for each in diff.changed
-    ]
-    _print_section(out, "Entries changed", changed)
+def _print_list_changes(diff: ListDiff) -> None:
+    _print_section("Operators added", diff.added)
+    _print_section("Operators removed", diff.removed)
+    _print_section("Entries changed", [_entry_text(change) for change in diff.changed])
 
 
-@_print_changes.register
-def _print_metrics_changes(diff: MetricsDiff, out: Console) -> None:
+def _print_metrics_changes(diff: MetricsDiff) -> None:
     counters = [
-        f"{each.compiler}  {each.name}  {figure(each.before)} -> {figure(each.after)}" for each in diff.counters
+        f"{change.compiler}  {change.name}  {counter_text(change.before)} -> {counter_text(change.after)}"
+        for change in diff.counters
     ]
-    _print_section(out, "Counters changed", counters)
-    _print_section(out, "Kernels changed", [growth_line(each) for each in diff.kernels])
+    _print_section("Counters changed", counters)
+    _print_section("Kernels changed", [growth_line(growth) for growth in diff.kernels])
 
 
 def print_diff(diff: Diff) -> None:
-    out = console()
+    """Print the names of the two files, and then what changed between them."""
     ending = ": no changes" if diff.same else ""
-    out.print(printable(f"From {diff.before} to {diff.after}{ending}"), soft_wrap=True)
-    _print_changes(diff, out)
+    print_line(f"From {diff.before} to {diff.after}{ending}")
+    match diff:
+        case SnapshotDiff():
+            print_snapshot_changes(diff)
+        case ListDiff():
+            _print_list_changes(diff)
+        case MetricsDiff():
+            _print_metrics_changes(diff)
+        case _:
+            raise NotImplementedError(type(diff))

@@ -1,4 +1,4 @@
-"""A record as the JSON document that `--json` prints."""
+"""This module writes a record as the JSON document that `--json` prints."""
 
 import dataclasses
 import json
@@ -10,18 +10,24 @@ from typing import Any
 FORMAT = 1
 
 
-def plain(value: Any) -> Any:
-    """Records as JSON values. JSON has no NaN or infinity, so those are null; `repr=False` fields are left out."""
+def json_value(value: Any) -> Any:
+    """Return a record, or any part of one, as JSON's own types.
+
+    Fields declared with `repr=False` are left out. NaN and the infinities become null, since JSON has none.
+    """
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+        return {field.name: json_value(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [json_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
 
 
 def to_json(record: Any) -> str:
-    return json.dumps({"format": FORMAT, **plain(record)}, indent=2)
+    """Return the record's document, whose first field is the version of its format."""
+    return json.dumps({"format": FORMAT, **json_value(record)}, indent=2)

@@ -1,25 +1,15 @@
-"""Compilers' figures side by side, and the native kernels."""
+"""This module prints the result of `opcarve metrics`: counters, kernels, weights and exceeded budgets."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from opcarve.common.records.metrics import KernelGrowth, MetricsResult
-from opcarve.render.terminal import console, printable, table
-
-
-def figure(value: Any) -> str:
-    if isinstance(value, list):
-        return f"{len(value):,} listed"
-    return "null" if value is None else f"{value:,}".removesuffix(".0")
-
-
-def brief(items: Iterable[object], most: int = 5) -> str:
-    names = list(dict.fromkeys(str(each).removeprefix("aten::") for each in items))
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+from opcarve.common.records.metrics import CompilerMetrics, Excess, KernelCost, KernelGrowth, MetricsResult
+from opcarve.common.records.weights import WeightInfo
+from opcarve.render.formatting import abridged, counter_text
+from opcarve.render.terminal import console, print_line, print_title, printable, table
 
 
 def growth_line(growth: KernelGrowth) -> str:
+    """Return a line that names a group of kernels, and says by how much each of their costs changed."""
     amounts = {
         "steps": growth.uses,
         "FLOPs": growth.flops,
@@ -27,34 +17,60 @@ def growth_line(growth: KernelGrowth) -> str:
         "code bytes": growth.code_bytes,
     }
     changes = ", ".join(f"{amount:+,} {unit}" for unit, amount in amounts.items() if amount)
-    return f"{brief(growth.names)}  {brief(growth.operators)}  {brief(growth.sites)}  {changes}"
+    return f"{abridged(growth.names)}  {abridged(growth.operators)}  {abridged(growth.sites)}  {changes}"
+
+
+def _print_counters(compilers: Mapping[str, CompilerMetrics]) -> None:
+    """Print a column for each compiler, without the counters that none of them has."""
+    columns = [metrics.counters for metrics in compilers.values()]
+    rows = []
+    for name in columns[0]:
+        values = [counters[name] for counters in columns]
+        if any(value is not None for value in values):
+            rows.append([name, *map(counter_text, values)])
+    console().print(table(rows, ("counter", *compilers), right=range(1, len(columns) + 1)))
+
+
+def _print_reasons_for_nulls(compiler: str, reasons: Mapping[str, str]) -> None:
+    for reason in dict.fromkeys(reasons.values()):
+        names = ", ".join(name for name in reasons if reasons[name] == reason)
+        console().print(printable(f"null for {compiler}, since {reason}: {names}"), style="dim")
+
+
+def _print_kernels(kernels: Sequence[KernelCost]) -> None:
+    rows = []
+    for kernel in kernels:
+        costs = kernel.uses, kernel.flops, kernel.bytes_moved, kernel.code_bytes
+        rows.append([kernel.name, *map(counter_text, costs), abridged(kernel.operators), abridged(kernel.sites)])
+    header = "kernel", "steps", "FLOPs", "bytes moved", "code bytes", "operators", "lines"
+    console().print("", table(rows, header, right=(1, 2, 3, 4)))
+
+
+def _print_weights(weights: Sequence[WeightInfo]) -> None:
+    rows = [
+        (weight.name, weight.format, f"{weight.bytes:,}", f"{weight.error_share:.1%}", weight.note or "")
+        for weight in weights
+    ]
+    console().print("", table(rows, ("weight", "format", "bytes", "share of the error", ""), right=(2, 3)))
+
+
+def _print_excess(excess: Excess) -> None:
+    value, limit = counter_text(excess.value), counter_text(excess.limit)
+    print_line(f"\n{excess.compiler} {excess.name} is {value}, over {limit} ({excess.source})", style="bold red")
+    for growth in excess.kernels:
+        print_line(f"  {growth_line(growth)}")
 
 
 def print_metrics(result: MetricsResult) -> None:
-    out, columns = console(), list(result.compilers.values())
-    out.print(printable(result.model), style="bold", soft_wrap=True)
-    known = [name for name in columns[0].counters if any(each.counters[name] is not None for each in columns)]
-    rows = [(name, *(figure(each.counters[name]) for each in columns)) for name in known]
-    out.print(table(rows, ("counter", *result.compilers), right=range(1, len(columns) + 1)))
+    """Print the compilers' counters side by side, then the details that the native compiler gives."""
+    print_title(result.model)
+    _print_counters(result.compilers)
     for compiler, metrics in result.compilers.items():
-        for reason in dict.fromkeys(metrics.reasons.values()):
-            names = ", ".join(name for name, why in metrics.reasons.items() if why == reason)
-            out.print(printable(f"null for {compiler}, since {reason}: {names}"), style="dim")
-    if kernels := [kernel for each in columns for kernel in each.kernels]:
-        cells = [
-            (k.name, *map(figure, (k.uses, k.flops, k.bytes_moved, k.code_bytes)), brief(k.operators), brief(k.sites))
-            for k in kernels
-        ]
-        header = "kernel", "steps", "FLOPs", "bytes moved", "code bytes", "operators", "lines"
-        out.print("", table(cells, header, right=(1, 2, 3, 4)))
-    weights = [weight for each in columns for weight in each.weights]
-    if any(weight.error_share or weight.note for weight in weights):
-        stored = [(w.name, w.format, figure(w.bytes), f"{w.error_share:.1%}", w.note or "") for w in weights]
-        out.print("", table(stored, ("weight", "format", "bytes", "share of the error", ""), right=(2, 3)))
+        _print_reasons_for_nulls(compiler, metrics.reasons)
+    for metrics in result.compilers.values():
+        if metrics.kernels:
+            _print_kernels(metrics.kernels)
+        if any(weight.error_share or weight.note for weight in metrics.weights):
+            _print_weights(metrics.weights)
     for excess in result.exceeded:
-        passed = (
-            f"{excess.compiler} {excess.name} is {figure(excess.value)}, over {figure(excess.limit)} ({excess.source})"
-        )
-        out.print(printable(f"\n{passed}"), style="bold red", soft_wrap=True)
-        for growth in excess.kernels:
-            out.print(printable(f"  {growth_line(growth)}"), soft_wrap=True)
+        _print_excess(excess)

@@ -1,17 +1,15 @@
-"""What `package` wrote, in the terminal."""
+"""This module prints the result of `opcarve package`."""
 
 from opcarve.common.records.package import PackageResult
-from opcarve.render.terminal import console, printable, table
+from opcarve.render.terminal import print_summary
 
 
 def print_package(result: PackageResult) -> None:
-    is_wheel = result.kind == "wheel"
-    use = f"import {result.module}; {result.module}.load()" if is_wheel else f'import {{ load }} from "{result.module}"'
-    rows = [
-        ("needs", ", ".join(result.requires) or "nothing"),
-        ("use", use),
-        *(("note", each) for each in result.notes),
-    ]
-    out = console()
-    out.print(printable(f"wrote {result.path}"), style="bold", soft_wrap=True)
-    out.print(table((f"  {label}", value) for label, value in rows))
+    """Print where the package is, what it depends on, and how a program loads it."""
+    if result.kind == "wheel":
+        usage = f"import {result.module}; {result.module}.load()"
+    else:
+        usage = f'import {{ load }} from "{result.module}"'
+    fields = [("needs", ", ".join(result.requires) or "nothing"), ("use", usage)]
+    fields += [("note", note) for note in result.notes]
+    print_summary(f"wrote {result.path}", fields)

@@ -1,21 +1,19 @@
-"""A report's answer in the terminal."""
+"""This module prints the short summary that `opcarve report` gives beside its page."""
 
 from opcarve.common.records.report import Report
-from opcarve.render.bench import duration
-from opcarve.render.check import summary
-from opcarve.render.terminal import byte_size, console, printable, table
+from opcarve.render.check import target_summary
+from opcarve.render.formatting import byte_size, duration
+from opcarve.render.terminal import print_summary
 
 
 def print_report(report: Report) -> None:
-    rows = [(name, summary(target)) for name, target in report.check.targets.items()]
-    if report.build:
-        sizes = f"{byte_size(report.build.code_bytes)} of code, {byte_size(report.build.weight_bytes)} of weights"
-        rows.append(("build", sizes))
+    """Print each target's verdict, the size of the build, and the time of one run."""
+    fields = [(name, target_summary(target)) for name, target in report.check.targets.items()]
+    if build := report.build:
+        fields.append(("build", f"{byte_size(build.code_bytes)} of code, {byte_size(build.weight_bytes)} of weights"))
     if report.not_built:
-        rows.append(("build", f"none: {report.not_built.reason}"))
+        fields.append(("build", f"none: {report.not_built.reason}"))
     if report.timing:
-        each = f", a call each of {', '.join(report.build.entries)}" if report.build and report.build.entries else ""
-        rows.append(("one run", duration(report.timing.milliseconds) + each))
-    out = console()
-    out.print(printable(report.model), style="bold", soft_wrap=True)
-    out.print(table((f"  {label}", value) for label, value in rows))
+        entries = f", a call each of {', '.join(build.entries)}" if build and build.entries else ""
+        fields.append(("one run", duration(report.timing.milliseconds) + entries))
+    print_summary(report.model, fields)

@@ -1,70 +1,70 @@
-"""A run's outputs in the terminal."""
+"""This module prints the result of `opcarve run`: the outputs, and on request the plan and the profile."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
-from opcarve.common.records.plan import RunPlan
+from opcarve.common.records.plan import PlannedCall, RunPlan
 from opcarve.common.records.profile import Profile
 from opcarve.common.records.run import OutputSummary, RunResult
 from opcarve.common.records.verdicts import Site
-from opcarve.render.metrics import brief
-from opcarve.render.terminal import console, printable, table
+from opcarve.render.formatting import abridged
+from opcarve.render.terminal import console, print_line, print_title, table
 
 
-def _values(output: OutputSummary) -> str:
-    shown = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in output.first]
-    return " ".join([*shown, "..."] if math.prod(output.shape) > len(shown) else shown)
+def _output_row(output: OutputSummary) -> tuple[str, str, str]:
+    elements = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in output.first]
+    if math.prod(output.shape) > len(elements):
+        elements.append("...")
+    return f"  {output.name}", f"{output.dtype}{list(output.shape)}", " ".join(elements)
+
+
+def _call_row(call: PlannedCall) -> tuple[object, ...]:
+    notes = [f"revised from {call.revised_from}"] if call.revised_from else []
+    notes += [f"{handler}: {reason}" for handler, reason in call.declined.items()]
+    partition = "-" if call.piece is None else call.piece
+    return call.op, call.site, call.site.module, call.handler, partition, "; ".join(notes)
 
 
 def _print_plan(plan: RunPlan) -> None:
-    rows = []
-    for call in plan.calls:
-        notes = [f"revised from {call.revised_from}"] if call.revised_from else []
-        notes += [f"{name}: {reason}" for name, reason in call.declined.items()]
-        rows.append(
-            (
-                call.op,
-                call.site,
-                call.site.module,
-                call.handler,
-                "-" if call.piece is None else call.piece,
-                "; ".join(notes),
-            )
-        )
-    console().print(table(rows, ("call", "line", "module", "handler", "piece", "notes")), "")
+    header = "call", "line", "module", "handler", "partition", "notes"
+    console().print(table(map(_call_row, plan.calls), header), "")
+
+
+def _print_handler_counts(plan: RunPlan) -> None:
+    calls_by_handler = Counter(call.handler for call in plan.calls)
+    counts = ", ".join(f"{count} {handler}" for handler, count in calls_by_handler.items()) or "none"
+    print_line(f"calls: {counts}; partitions: {len(plan.pieces)}")
 
 
 def _print_profile(profile: Profile) -> None:
-    def time(milliseconds: float) -> tuple[str, str]:
+    """Print the time of the run three times over: by partition, by kernel and by source line."""
+
+    def time_cells(milliseconds: float) -> tuple[str, str]:
         return f"{milliseconds:.3f}", f"{milliseconds / profile.milliseconds:.0%}"
 
-    pieces = [(*time(each.milliseconds), each.piece, each.handler) for each in profile.pieces]
-    kernels = [
-        (*time(each.milliseconds), each.piece, each.name, each.calls, brief(each.operators), brief(each.sites))
-        for each in profile.kernels
-    ]
-    lines = [(*time(each.milliseconds), Site(each.file, each.line, "")) for each in profile.lines]
-    for rows, header in (
-        (pieces, ("piece", "handler")),
-        (kernels, ("piece", "kernel", "calls", "operators", "lines")),
-        (lines, ("line",)),
-    ):
+    def print_times(rows: Sequence[Sequence[object]], *header: str) -> None:
         console().print("", table(rows, ("ms", "share", *header), right=(0, 1)))
+
+    partitions = [
+        (*time_cells(partition.milliseconds), partition.piece, partition.handler) for partition in profile.pieces
+    ]
+    print_times(partitions, "partition", "handler")
+    kernels = []
+    for kernel in profile.kernels:
+        origin = abridged(kernel.operators), abridged(kernel.sites)
+        kernels.append((*time_cells(kernel.milliseconds), kernel.piece, kernel.name, kernel.calls, *origin))
+    print_times(kernels, "partition", "kernel", "calls", "operators", "lines")
+    print_times([(*time_cells(line.milliseconds), Site(line.file, line.line, "")) for line in profile.lines], "line")
 
 
 def print_run(result: RunResult, *, plan: bool = False) -> None:
-    out = console()
+    """Print the first elements of each output. With `plan`, first print which handler took each call."""
     if plan and result.plan:
         _print_plan(result.plan)
-    out.print(
-        printable(f"ran {result.model} on {result.inputs} in {result.milliseconds:.3g} ms"),
-        style="bold",
-        soft_wrap=True,
-    )
-    out.print(table((f"  {each.name}", f"{each.dtype}{list(each.shape)}", _values(each)) for each in result.outputs))
+    print_title(f"ran {result.model} on {result.inputs} in {result.milliseconds:.3g} ms")
+    console().print(table(map(_output_row, result.outputs)))
     if result.plan:
-        calls = Counter(call.handler for call in result.plan.calls)
-        shares = ", ".join(f"{count} {name}" for name, count in calls.items()) or "none"
-        out.print(printable(f"calls: {shares}; pieces: {len(result.plan.pieces)}"))
+        _print_handler_counts(result.plan)
     if result.profile:
         _print_profile(result.profile)

@@ -1,42 +1,52 @@
-"""A selection in the terminal."""
+"""This module prints the result of `opcarve select`."""
 
 from opcarve.common.records.select import SelectedOperator, Selection
 from opcarve.operators.oplists.kernel_keys import dtype_names, kernel_dtypes
-from opcarve.render.terminal import byte_size, console, printable, table
+from opcarve.render.formatting import byte_size
+from opcarve.render.terminal import console, print_indented, print_line, print_title, table
 
 
-def _detail(operator: SelectedOperator, runtime: str) -> str:
+def _operator_detail(operator: SelectedOperator, runtime: str) -> str:
+    """Return what the runtime's list says of an operator besides its name: why it is kept, or for which dtypes."""
     if runtime == "pytorch":
         return "root" if operator.root else "called by a kernel"
     if runtime == "executorch":
         return ", ".join(dtype_names(kernel_dtypes(frozenset(operator.types)) or ()))
-    return ", ".join(sorted({each.partition(": ")[2] for each in operator.types}))
+    dtypes = {typed_argument.partition(": ")[2] for typed_argument in operator.types}
+    return ", ".join(sorted(dtypes))
+
+
+def _print_operators(selection: Selection) -> None:
+    title = f"{len(selection.operators)} operators for {selection.runtime}"
+    if selection.platform:
+        title += f" on {selection.platform}"
+    if selection.runtime == "pytorch":
+        title += f", {sum(operator.root for operator in selection.operators)} of them roots"
+    print_title(title)
+    rows = []
+    for operator in selection.operators:
+        models = ", ".join(operator.models) if len(selection.models) > 1 else ""
+        rows.append((operator.name, _operator_detail(operator, selection.runtime), models))
+    console().print(table(rows))
 
 
 def print_selection(selection: Selection) -> None:
-    out, operators = console(), selection.operators
-    runtime = f"{selection.runtime} on {selection.platform}" if selection.platform else selection.runtime
-    roots = f", {sum(each.root for each in operators)} of them roots" if selection.runtime == "pytorch" else ""
-    out.print(f"{len(operators)} operators for {runtime}{roots}", style="bold")
-    several = len(selection.models) > 1
-    out.print(
-        table([each.name, _detail(each, selection.runtime), ", ".join(each.models) * several] for each in operators)
-    )
+    """Print the selected operators, what the list was proved on, and how to build a runtime with it."""
+    _print_operators(selection)
     if selection.generated:
-        out.print()
-        counts = ((each.name, f"{each.kept:,}", f"{each.total:,}") for each in selection.generated)
-        out.print(table(counts, ("Generated file", "Kept", "Total"), right=(1, 2)))
+        rows = [(file.name, f"{file.kept:,}", f"{file.total:,}") for file in selection.generated]
+        console().print()
+        console().print(table(rows, ("Generated file", "Kept", "Total"), right=(1, 2)))
     if runner := selection.runner:
-        out.print(f"\nThe runner is {byte_size(runner.bytes)}, and {byte_size(runner.full_bytes)} with every kernel.")
-    covered = [f"{model}: {'; '.join(runs)}" for model, runs in selection.covered.items() if runs]
+        print_line(f"\nThe runner is {byte_size(runner.bytes)}, and {byte_size(runner.full_bytes)} with every kernel.")
     sections = {
-        "Covered": covered,
+        "Covered": [f"{model}: {'; '.join(runs)}" for model, runs in selection.covered.items() if runs],
         "Proved": selection.proved,
         "Not proved": selection.not_proved,
         "Build with": selection.settings,
     }
     for title, lines in sections.items():
         if lines:
-            out.print(f"\n{title}", style="bold")
-            out.print(printable("\n".join(f"  {line}" for line in lines)), soft_wrap=True)
-    out.print(printable(f"\nWrote {selection.output}" if selection.output else "\nAdd -o FILE to write the list."))
+            print_title(f"\n{title}")
+            print_indented(lines)
+    print_line(f"\nWrote {selection.output}" if selection.output else "\nAdd -o FILE to write the list.")

@@ -1,22 +1,28 @@
-"""What `verify` found, in the terminal."""
+"""This module prints the result of `opcarve verify`."""
+
+from collections.abc import Iterator
 
 from opcarve.common.records.verify import VerifyResult
-from opcarve.render.terminal import console, printable, table
+from opcarve.render.terminal import Field, print_summary
 
 _VERDICTS = {True: "passes", False: "fails", None: "is unverified"}
 
 
-def print_verify(result: VerifyResult) -> None:
-    rows = [("problem", problem) for problem in result.problems]
+def _fields(result: VerifyResult) -> Iterator[Field]:
+    for problem in result.problems:
+        yield "problem", problem
     if result.remedy:
-        rows.append(("remedy", result.remedy))
+        yield "remedy", result.remedy
     if result.ok is not False:
-        rows.append(("files", f"{result.files} match their checksums" if result.files else "all are there"))
+        yield "files", f"{result.files} match their checksums" if result.files else "all are there"
         if result.samples:
-            rows.append(("answers", f"right on {result.samples} of {result.samples} stored calls, as {result.cpu}"))
+            yield "answers", f"right on {result.samples} of {result.samples} stored calls, as {result.cpu}"
         elif result.cpu:
-            rows.append(("library", f"opens its weights, as {result.cpu}"))
-    rows += [("not checked", line) for line in result.unchecked]
-    out = console()
-    out.print(printable(f"{result.folder} {_VERDICTS[result.ok]}"), style="bold", soft_wrap=True)
-    out.print(table((f"  {label}", value) for label, value in rows))
+            yield "library", f"opens its weights, as {result.cpu}"
+    for omission in result.unchecked:
+        yield "not checked", omission
+
+
+def print_verify(result: VerifyResult) -> None:
+    """Print whether the deployed build passes, what was checked, and what was not."""
+    print_summary(f"{result.folder} {_VERDICTS[result.ok]}", _fields(result))

@@ -1,4 +1,4 @@
-"""From a result to its page, and the page to a file."""
+"""This module fills a result's template, and writes the page to a file."""
 
 import base64
 import hashlib
@@ -19,20 +19,20 @@ from opcarve.common.records.ops import ModelOperators, SupportTable
 from opcarve.common.records.redaction import model_name, without_folders
 from opcarve.common.records.report import Report
 from opcarve.errors import InputError
-from opcarve.render.bench import duration
-from opcarve.render.check import counted
-from opcarve.render.metrics import brief
+from opcarve.render.formatting import abridged, byte_size, counted, duration
 from opcarve.render.pages import matrix, roofline, treemap
-from opcarve.render.terminal import byte_size, printable
+from opcarve.render.terminal import printable
 
 log = logging.getLogger(__name__)
 
 Result = Report | Census | ModelOperators | SupportTable
 
 _TEMPLATES = Path(__file__).parent / "templates"
+_WORD_BOUNDARY = re.compile(r"(?<=::)|(?<=[a-z0-9])(?=[._A-Z])")
 
 
-def _figure(value: float) -> str:
+def _rate(value: float) -> str:
+    """Return a rate such as GFLOPS with two significant digits, or as a whole number once it rounds to 100."""
     return f"{value:,.0f}" if value >= 99.5 else f"{value:.2g}"
 
 
@@ -49,16 +49,13 @@ def _flops(count: int) -> str:
 
 
 def _breakable(name: str) -> Markup:
-    """A name that a narrow screen breaks between its words, and not in the middle of one."""
-    words = re.split(r"(?<=::)|(?<=[a-z0-9])(?=[._A-Z])", printable(name))
-    return Markup("<wbr>").join(words)
+    """Return a name that a narrow screen breaks between its words, and not in the middle of one."""
+    return Markup("<wbr>").join(_WORD_BOUNDARY.split(printable(name)))
 
 
-def _shown(value: Any) -> Any:
-    """A file name that is not UTF-8, or a name with control characters, appears with escapes."""
-    if isinstance(value, Markup):
-        return value
-    return printable(str(value))
+def _finalize(value: Any) -> Any:
+    """Escape control characters, and the bytes of a file name that is not UTF-8, in all that a template prints."""
+    return value if isinstance(value, Markup) else printable(str(value))
 
 
 @cache
@@ -66,7 +63,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
-        finalize=_shown,
+        finalize=_finalize,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -75,8 +72,8 @@ def _environment() -> jinja2.Environment:
         bytes=byte_size,
         duration=duration,
         counted=counted,
-        brief=brief,
-        figure=_figure,
+        abridged=abridged,
+        rate=_rate,
         ratio=_ratio,
         number="{:,}".format,
         percent=_percent,
@@ -91,16 +88,17 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _render(template: str, scripts: tuple[str, ...], **context: Any) -> str:
-    """The page's policy lets it run this one script and fetch nothing, whatever a model's names may hold."""
+def _render(template: str, scripts: tuple[str, ...], **variables: Any) -> str:
+    """Fill a template, with the styles and the named scripts inside it."""
     script = "\n".join((_TEMPLATES / f"{name}.js").read_text(encoding="utf-8") for name in scripts)
+    # With this digest, the page's policy lets it run this one script and fetch nothing, whatever a model's names hold.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
     page = _environment().get_template(f"{template}.html.jinja")
-    return page.render(script=Markup(script), script_digest=digest, style=Markup(style), **context)
+    return page.render(script=Markup(script), script_digest=digest, style=Markup(style), **variables)
 
 
-def to_html(result: Result) -> str:
+def _to_html(result: Result) -> str:
     match result:
         case Report():
             return _render(
@@ -109,8 +107,8 @@ def to_html(result: Result) -> str:
                 report=result,
                 matrix=matrix.of_report(result),
                 treemaps=treemap.of_report(result),
-                chart=result.timing and roofline.chart(result.timing),
-                costs={each.name: each for each in result.kernels},
+                chart=roofline.chart(result.timing) if result.timing else None,
+                costs={kernel.name: kernel for kernel in result.kernels},
             )
         case Census():
             return _render("census", ("matrix",), census=result, matrix=matrix.of_census(result))
@@ -121,11 +119,12 @@ def to_html(result: Result) -> str:
 
 
 def is_page(path: str | os.PathLike[str]) -> bool:
+    """Return whether the path has the suffix of an HTML file."""
     return Path(path).suffix.lower() in (".html", ".htm")
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    """Refuse now what would otherwise fail after the work, or write a page over a model."""
+    """Refuse, before any work is done, a path that cannot be written or that might be a model's file."""
     target = user_path(path).absolute()
     if not is_page(path) or os.path.isdir(target):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
         raise InputError(f"{path} is not an .html file; name one to write, such as -o report.html")
@@ -135,7 +134,11 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 
 def write_page(result: Result, path: str | os.PathLike[str]) -> None:
-    """Write the result of `report`, `ops` or `census` as one HTML file that needs no other."""
+    """Write the result of `report`, `ops` or `census` to `path`, as one HTML file that needs no other.
+
+    Missing folders are made, and an earlier file is replaced only once the new one is whole. `InputError` is raised
+    if `path` does not end in `.html` or `.htm`, if it cannot be written, or if the result is of another kind.
+    """
     check_destination(path)
-    write_text(path, to_html(result))
+    write_text(path, _to_html(result))
     log.info("wrote %s", os.fspath(path))

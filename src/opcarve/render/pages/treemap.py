@@ -1,8 +1,9 @@
-"""A build's bytes as the leaves that treemap.js arranges."""
+"""This module divides a build's bytes into the leaves that treemap.js arranges."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from opcarve.common.records.metrics import KernelCost
 from opcarve.common.records.report import Report
 
 _FAMILIES = {
@@ -11,10 +12,14 @@ _FAMILIES = {
     "attention": ("atten",),
     "reduction": ("norm", "softmax", "reduction"),
 }
-"""Parts of the names of kernels, C functions and operators."""
+"""A kernel, a C function or an operator belongs to the first family of which its name holds a fragment."""
+_KERNEL_MARK = "\0"
+"""The script tells a kernel from the modules around it by this character before its name."""
 
 
 class Leaf(NamedTuple):
+    """A leaf is some bytes, with its path from the root in both groupings. The script reads the fields by position."""
+
     by_module: tuple[str, ...]
     by_kernel: tuple[str, ...]
     module: str | None
@@ -24,65 +29,57 @@ class Leaf(NamedTuple):
 
 
 def family(name: str, otherwise: str = "other") -> str:
-    """Kernels of one family share a colour throughout the page."""
-    return next((found for found, parts in _FAMILIES.items() if any(part in name for part in parts)), otherwise)
+    """Return the family that a name belongs to. A family has one colour throughout the page."""
+    for family_name, fragments in _FAMILIES.items():
+        if any(fragment in name for fragment in fragments):
+            return family_name
+    return otherwise
 
 
 def main_first(operators: Iterable[str], kind: str) -> list[str]:
-    """The operators that give a kernel its kind, then those that were fused into it."""
+    """Return the operators that give a kernel its kind, followed by those that were fused into it."""
     return sorted(operators, key=lambda op: family(op) != family(kind))
 
 
-def _module_path(module: str, kernel: str) -> tuple[str, ...]:
-    """The script knows a kernel among modules by the NUL before its name."""
-    return *filter(None, module.split(".")), f"\0{kernel}"
+def _kernel_leaf(kernel: KernelCost, module: str, by_kernel: tuple[str, ...], size: float) -> Leaf:
+    by_module = *filter(None, module.split(".")), _KERNEL_MARK + kernel.name
+    return Leaf(by_module, by_kernel, module, kernel.name, family(kernel.kind), size)
 
 
-def _unowned(path: tuple[str, ...], colour: str, size: float) -> Leaf:
-    return Leaf(by_module=path, by_kernel=path, module=None, kernel=None, family=colour, bytes=size)
+def _shared_leaf(path: tuple[str, ...], family_name: str, size: float) -> Leaf:
+    """Return a leaf for bytes that belong to no kernel and no module."""
+    return Leaf(by_module=path, by_kernel=path, module=None, kernel=None, family=family_name, bytes=size)
 
 
-def _with_rest(leaves: list[Leaf], total: int, name: str) -> list[Leaf]:
-    rest = _unowned((name,), "runtime", round(total - sum(leaf.bytes for leaf in leaves)))
-    return [leaf for leaf in (*leaves, rest) if leaf.bytes > 0]
+def _weight_leaves(report: Report) -> Iterator[Leaf]:
+    for kernel in report.kernels:
+        for module, size in kernel.weight_bytes.items():
+            yield _kernel_leaf(kernel, module, (kernel.name, module or "(top level)"), size)
+
+
+def _code_leaves(report: Report) -> Iterator[Leaf]:
+    """Yield the leaves of the code. A kernel's code is divided evenly among the modules that share it."""
+    for kernel in report.kernels:
+        modules = list(dict.fromkeys(site.module for site in kernel.sites)) or [""]
+        for module in modules:
+            yield _kernel_leaf(kernel, module, (kernel.name,), kernel.code_bytes / len(modules))
+    for function, size in report.shared_code.items():
+        family_name = family(function, otherwise="runtime")
+        group = "runtime" if family_name == "runtime" else "shared by kernels"
+        yield _shared_leaf((group, function.removeprefix("oc_")), family_name, size)
+
+
+def _with_remainder(leaves: list[Leaf], file_bytes: int, name: str) -> list[Leaf]:
+    """Add a leaf for the bytes of the file that no other has, and drop the empty ones."""
+    remainder = _shared_leaf((name,), "runtime", round(file_bytes - sum(leaf.bytes for leaf in leaves)))
+    return [leaf for leaf in (*leaves, remainder) if leaf.bytes > 0]
 
 
 def of_report(report: Report) -> dict[str, list[Leaf]]:
-    """Each list adds up to its file's size. A kernel's code is divided evenly among the modules that share it."""
+    """Return the leaves of the `weights` and of the `code`. Each list adds up to the size of its file."""
     if report.build is None:
         return {}
-    weights, code = [], []
-    for kernel in report.kernels:
-        name, colour = kernel.name, family(kernel.kind)
-        for module, size in kernel.weight_bytes.items():
-            weights.append(
-                Leaf(
-                    by_module=_module_path(module, name),
-                    by_kernel=(name, module or "(top level)"),
-                    module=module,
-                    kernel=name,
-                    family=colour,
-                    bytes=size,
-                )
-            )
-        modules = dict.fromkeys(site.module for site in kernel.sites) or [""]
-        share = kernel.code_bytes / len(modules)
-        code += [
-            Leaf(
-                by_module=_module_path(module, name),
-                by_kernel=(name,),
-                module=module,
-                kernel=name,
-                family=colour,
-                bytes=share,
-            )
-            for module in modules
-        ]
-    for function, size in report.shared_code.items():
-        colour = family(function, "runtime")
-        group = "runtime" if colour == "runtime" else "shared by kernels"
-        code.append(_unowned((group, function.removeprefix("oc_")), colour, size))
     return {
-        "weights": _with_rest(weights, report.build.weight_bytes, "header and padding"),
-        "code": _with_rest(code, report.build.code_bytes, "tables and padding"),
+        "weights": _with_remainder(list(_weight_leaves(report)), report.build.weight_bytes, "header and padding"),
+        "code": _with_remainder(list(_code_leaves(report)), report.build.code_bytes, "tables and padding"),
     }

@@ -1,5 +1,7 @@
-// The operator matrix: searching it, moving through it, and opening its cells.
+// This script searches and filters the operator matrix, moves the focus through it, and opens its cells.
 {
+  const HEADING_MARGIN = 4;
+
   const table = document.getElementById("matrix");
   const search = document.getElementById("search");
   const onlyGaps = document.getElementById("only-gaps");
@@ -9,32 +11,33 @@
   const showAll = document.getElementById("show-all");
   const headings = table.tHead.rows[0].cells;
   const rows = [...table.tBodies[0].rows];
-  const texts = new Map();
+  const searchTexts = new Map();
   let opened = null;
-  let stop = null;
+  let tabStop = null;
 
   const buttonsOf = (row) => [...row.querySelectorAll("button")];
   const cellsOf = (row) => [...row.querySelectorAll(".cell")];
   const isPressed = (chip) => chip.getAttribute("aria-pressed") === "true";
   const press = (chip, pressed) => chip.setAttribute("aria-pressed", String(pressed));
-  const labels = new Set([...document.querySelectorAll("#legend b")].map((label) => label.textContent));
+  const verdictWords = new Set([...document.querySelectorAll("#legend b")].map((label) => label.textContent));
   const shownRows = () => rows.filter((row) => !row.hidden);
 
   // Tab stops at one button of the table, and the arrows reach the others.
-  function stopAt(button) {
-    if (stop) stop.tabIndex = -1;
-    stop = button;
-    if (stop) stop.tabIndex = 0;
+  function setTabStop(button) {
+    if (tabStop) tabStop.tabIndex = -1;
+    tabStop = button;
+    if (tabStop) tabStop.tabIndex = 0;
   }
 
-  function close() {
+  function closeDetail() {
     opened?.detail.remove();
     opened?.button.setAttribute("aria-expanded", "false");
     opened = null;
   }
 
-  function open(button) {
-    close();
+  // Add a row under the button's own, with the findings of its cell. A cell without source lines adds the operator's.
+  function openDetail(button) {
+    closeDetail();
     const cell = button.parentElement;
     const row = cell.parentElement;
     const detail = document.createElement("tr");
@@ -43,10 +46,13 @@
     body.colSpan = [...headings].filter((heading) => heading.offsetWidth).length;
     const title = body.appendChild(document.createElement("h3"));
     title.textContent = row.querySelector("button").textContent;
-    if (cell.cellIndex) title.append(` on ${headings[cell.cellIndex].textContent}: ${button.textContent}`);
-    const own = cell.querySelector("template")?.content;
-    if (own) body.append(own.cloneNode(true));
-    if (cell.cellIndex && !own?.querySelector(".source")) body.append(row.querySelector("template").content.cloneNode(true));
+    const isVerdict = cell.cellIndex > 0;
+    if (isVerdict) title.append(` on ${headings[cell.cellIndex].textContent}: ${button.textContent}`);
+    const findings = cell.querySelector("template")?.content;
+    if (findings) body.append(findings.cloneNode(true));
+    if (isVerdict && !findings?.querySelector(".source")) {
+      body.append(row.querySelector("template").content.cloneNode(true));
+    }
     row.after(detail);
     button.setAttribute("aria-expanded", "true");
     opened = { button, detail };
@@ -54,36 +60,41 @@
     uncover(button);
   }
 
-  // A browser counts what lies under the sticky heading as in view.
+  // Scroll the button's row out from under the sticky heading, where a browser still counts it as in view.
   function uncover(button) {
-    const covered = headings[0].getBoundingClientRect().bottom + 4 - button.closest("tr").getBoundingClientRect().top;
+    const rowTop = button.closest("tr").getBoundingClientRect().top;
+    const covered = headings[0].getBoundingClientRect().bottom + HEADING_MARGIN - rowTop;
     if (covered > 0) window.scrollBy(0, -covered);
   }
 
-  function textOf(row) {
-    if (!texts.has(row)) {
+  // Return what a search looks through: the row's name and facts as one text, and the words of its verdicts.
+  function searchTextOf(row) {
+    if (!searchTexts.has(row)) {
       const [name, ...cells] = buttonsOf(row);
       const facts = [...row.querySelectorAll("template")].flatMap(({ content }) => [...content.querySelectorAll("dd")]);
       const lower = (elements) => elements.map((element) => element.textContent).join(" ").toLowerCase();
       const statuses = cells.flatMap((cell) => cell.dataset.status ?? []);
-      texts.set(row, { text: lower([name, ...facts]), verdicts: [...lower(cells).split(" "), ...statuses] });
+      searchTexts.set(row, { text: lower([name, ...facts]), verdicts: [...lower(cells).split(" "), ...statuses] });
     }
-    return texts.get(row);
+    return searchTexts.get(row);
   }
 
-  // As Python spells an operator: torch.linalg.inv, F.relu, torch.ops.aten.add.Tensor, aten.relu.default.
+  // Return the texts to look for, since a user may type an operator as Python spells it: torch.linalg.inv, F.relu,
+  // torch.ops.aten.add.Tensor or aten.relu.default.
   function spellings(word) {
     const bare = word.replace(/^torch\.ops\./, "").replace(/\.default$/, "");
-    const name = bare.replace(/^(torch\.nn\.functional|torch\.tensor|torch|f)\./, "");
-    return [word, bare.replace(".", "::"), ...(name === bare ? [] : [`::${name.replaceAll(".", "_")}`])];
+    const texts = [word, bare.replace(".", "::")];
+    const functionName = bare.replace(/^(torch\.nn\.functional|torch\.tensor|torch|f)\./, "");
+    if (functionName !== bare) texts.push(`::${functionName.replaceAll(".", "_")}`);
+    return texts;
   }
 
   // Names and reasons are searched by any part, and a verdict by its start: "supported" is not in "unsupported".
   // A verdict's own word, typed alone, asks for that verdict and not for the reasons that use the word.
   function matches(row, word, isAlone) {
-    const { text, verdicts } = textOf(row);
+    const { text, verdicts } = searchTextOf(row);
     if (verdicts.some((verdict) => verdict.startsWith(word))) return true;
-    return !(isAlone && labels.has(word)) && spellings(word).some((spelling) => text.includes(spelling));
+    return !(isAlone && verdictWords.has(word)) && spellings(word).some((spelling) => text.includes(spelling));
   }
 
   function hasGap(row) {
@@ -92,7 +103,7 @@
     return chosen.some((cell) => cell.matches(".gap, .unknown"));
   }
 
-  // A row must meet every column that has a pressed button, and any one of that column's.
+  // Return each column that has a pressed filter, with the labels that its cell may have.
   function chosenLabels() {
     const chosen = new Map();
     for (const { dataset } of chips.filter(isPressed)) {
@@ -112,7 +123,7 @@
     search.value = history.state.search;
     if (onlyGaps) onlyGaps.checked = history.state.onlyGaps;
     if (gapTarget) gapTarget.value = history.state.target;
-    chips.forEach((chip, place) => press(chip, Boolean(history.state.pressed?.[place])));
+    chips.forEach((chip, index) => press(chip, Boolean(history.state.pressed?.[index])));
   }
 
   function changed() {
@@ -120,35 +131,36 @@
     remember();
   }
 
-  // Laying out thousands of rows takes seconds, so those past `most` wait until they are asked for.
-  function filter(most = Number(table.dataset.atOnce)) {
-    close();
+  // Laying out thousands of rows takes seconds, so those past `limit` wait until they are asked for.
+  function filter(limit = Number(table.dataset.atOnce)) {
+    closeDetail();
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
     const candidates = onlyGaps?.checked ? rows.filter(hasGap) : rows;
     const chosen = chosenLabels();
-    const found = candidates
+    const matching = candidates
       .filter((row) => chosen.every(([column, wanted]) => wanted.includes(cellsOf(row)[column].textContent)))
       .filter((row) => words.every((word) => matches(row, word, words.length === 1)));
     clear.hidden = chosen.length === 0;
-    const shown = new Set(found.slice(0, most));
+    const shown = new Set(matching.slice(0, limit));
     for (const row of rows) row.hidden = !shown.has(row);
-    const count = found.length.toLocaleString("en");
+    const count = matching.length.toLocaleString("en");
     const all = `${rows.length.toLocaleString("en")} operator${rows.length === 1 ? "" : "s"}`;
-    document.getElementById("found").textContent = found.length === rows.length ? all : `${count} of ${all}`;
-    document.getElementById("nothing").hidden = found.length > 0;
-    showAll.hidden = found.length === shown.size;
+    document.getElementById("found").textContent = matching.length === rows.length ? all : `${count} of ${all}`;
+    document.getElementById("nothing").hidden = matching.length > 0;
+    showAll.hidden = matching.length === shown.size;
     showAll.textContent = `Show all ${count}`;
-    stopAt(found[0]?.querySelector("button"));
+    setTabStop(matching[0]?.querySelector("button"));
   }
 
+  // Return the button to which a key moves the focus, if there is one.
   function neighbour(button, key) {
     const row = button.closest("tr");
-    const across = buttonsOf(row);
-    const column = across.indexOf(button);
-    if (key === "ArrowLeft") return across[column - 1];
-    if (key === "ArrowRight") return across[column + 1];
-    if (key === "Home") return across[0];
-    if (key === "End") return across.at(-1);
+    const buttons = buttonsOf(row);
+    const column = buttons.indexOf(button);
+    if (key === "ArrowLeft") return buttons[column - 1];
+    if (key === "ArrowRight") return buttons[column + 1];
+    if (key === "Home") return buttons[0];
+    if (key === "End") return buttons.at(-1);
     if (key !== "ArrowUp" && key !== "ArrowDown") return undefined;
     const shown = shownRows();
     const next = shown[shown.indexOf(row) + (key === "ArrowUp" ? -1 : 1)];
@@ -192,19 +204,21 @@
   search.addEventListener("keydown", (event) => {
     if (event.key !== "ArrowDown") return;
     event.preventDefault();
-    stop?.focus();
+    tabStop?.focus();
   });
   table.addEventListener("focusin", (event) => {
     if (!event.target.matches("button")) return;
-    stopAt(event.target);
+    setTabStop(event.target);
     uncover(event.target);
   });
   table.addEventListener("click", (event) => {
     const button = event.target.closest("button");
-    if (button) button === opened?.button ? close() : open(button);
+    if (!button) return;
+    if (button === opened?.button) closeDetail();
+    else openDetail(button);
   });
   table.addEventListener("keydown", (event) => {
-    if (event.key === "Escape") close();
+    if (event.key === "Escape") closeDetail();
     const next = event.target.matches("button") && !event.altKey && neighbour(event.target, event.key);
     if (!next) return;
     event.preventDefault();

@@ -1,112 +1,172 @@
-// Treemaps of a build's bytes. They are laid out here because their tiles depend on the width of the screen.
+// This script draws the treemaps of a build's bytes. It lays them out too, since tiles depend on the screen's width.
 {
-  const HEADING = 20;
-  const INSET = 3;
+  const KERNEL_MARK = "\0"; // treemap.py puts it before the name of a kernel that stands among modules.
+  const BYTE_UNITS = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]];
+
+  // These lengths are in pixels.
+  const GROUP = { heading: 20, inset: 3, minWidth: 96, minHeight: 72 }; // A tile that shows its children inside it.
+  const NAME = { letter: 8, padding: 12, enoughLength: 52, minBreadth: 20 };
+  const SIZE = { minLength: 56, minBreadth: 36 };
+  const UPRIGHT_ASPECT = 1.3;
+
+  const totalBytes = (items) => items.reduce((sum, item) => sum + item.bytes, 0);
 
   function byteSize(count) {
-    const [unit, size] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find(([, size]) => count >= size) ?? ["B", 1];
-    return `${(count / size).toFixed(size > 1 ? 1 : 0)} ${unit}`;
+    for (const [unit, size] of BYTE_UNITS) {
+      if (count >= size) return `${(count / size).toFixed(1)} ${unit}`;
+    }
+    return `${count.toFixed(0)} B`;
   }
 
-  function element(parent, tag, className, text = "") {
+  function addElement(parent, tag, className, text = "") {
     return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
   }
 
-  // A name that begins with NUL is a kernel among modules. A module's only child is merged into it.
-  function grow(name, entries, depth, grouping) {
-    const leaves = entries.map((entry) => entry.leaf);
+  // Return the tree of the leaves whose paths agree up to `depth`. An only child is merged into its parent.
+  function buildTree(name, leaves, depth, grouping) {
     const groups = new Map();
-    for (const entry of entries.filter(({ path }) => depth < path.length)) {
-      if (!groups.has(entry.path[depth])) groups.set(entry.path[depth], []);
-      groups.get(entry.path[depth]).push(entry);
+    for (const leaf of leaves) {
+      const key = leaf.paths[grouping][depth];
+      if (key === undefined) continue;
+      if (!groups.has(key)) groups.set(key, []);
+      groups.get(key).push(leaf);
     }
-    const children = [...groups].map(([key, group]) => grow(key, group, depth + 1, grouping));
+    const children = [...groups].map(([key, group]) => buildTree(key, group, depth + 1, grouping));
     children.sort((a, b) => b.bytes - a.bytes);
-    const node = { name: name.replace("\0", ""), isKernel: name[0] === "\0", leaves, children };
-    node.bytes = leaves.reduce((sum, leaf) => sum + leaf.bytes, 0);
-    node.family = children[0]?.family ?? leaves[0].family;
-    if (depth && children.length === 1) {
-      if (grouping === "module" && !children[0].isKernel) node.name += `.${children[0].name}`;
-      node.children = children[0].children;
+    const node = {
+      name: name.replace(KERNEL_MARK, ""),
+      isKernel: name.startsWith(KERNEL_MARK),
+      bytes: totalBytes(leaves),
+      family: (children[0] ?? leaves[0]).family,
+      leaves,
+      children,
+    };
+    if (depth > 0 && children.length === 1) {
+      const [child] = children;
+      if (grouping === "module" && !child.isKernel) node.name += `.${child.name}`;
+      node.children = child.children;
     }
     for (const child of node.children) child.parent = node;
     return node;
   }
 
-  // Bruls, Huizing and van Wijk's squarified layout: a strip grows while that makes its tiles more nearly square.
-  function squarify(nodes, x, y, width, height) {
-    const scale = (width * height) / nodes.reduce((sum, node) => sum + node.bytes, 0);
-    const placed = [];
-    for (let first = 0; first < nodes.length && Math.min(width, height) >= 1; ) {
-      const side = Math.min(width, height);
-      let end = first;
-      let area = 0;
-      for (let best = Infinity; end < nodes.length; end++) {
-        const squared = ((area + nodes[end].bytes * scale) / side) ** 2;
-        const worst = Math.max((nodes[first].bytes * scale) / squared, squared / (nodes[end].bytes * scale));
-        if (worst > best) break;
-        best = worst;
-        area += nodes[end].bytes * scale;
-      }
-      const thickness = area / side;
-      const upright = width >= height;
-      for (let along = 0; first < end; first++) {
-        const length = (nodes[first].bytes * scale) / thickness;
-        placed.push([nodes[first], ...(upright ? [x, y + along, thickness, length] : [x + along, y, length, thickness])]);
-        along += length;
-      }
-      if (upright) [x, width] = [x + thickness, width - thickness];
-      else [y, height] = [y + thickness, height - thickness];
+  // Return the next strip along a side. It takes areas from `first` on while that makes its tiles more nearly square.
+  function nextStrip(areas, first, side) {
+    let end = first;
+    let area = 0;
+    for (let bestAspect = Infinity; end < areas.length; end++) {
+      const thicknessSquared = ((area + areas[end]) / side) ** 2;
+      const worstAspect = Math.max(areas[first] / thicknessSquared, thicknessSquared / areas[end]);
+      if (worstAspect > bestAspect) break;
+      bestAspect = worstAspect;
+      area += areas[end];
     }
-    return placed;
+    return { end, thickness: area / side };
   }
 
-  function treemap(figure) {
-    const [tiles, trail, readout] = [".tiles", ".trail", ".readout"].map((each) => figure.querySelector(each));
-    const switches = [...figure.querySelectorAll(".switch button")];
-    const leaves = JSON.parse(figure.querySelector("script").textContent).map(
-      ([byModule, byKernel, module, kernel, family, bytes]) => ({ byModule, byKernel, module, kernel, family, bytes }),
-    );
+  // Return a box for each node, by the squarified layout of Bruls, Huizing and van Wijk. The largest node comes first.
+  function squarify(nodes, { x, y, width, height }) {
+    const scale = (width * height) / totalBytes(nodes);
+    const areas = nodes.map((node) => node.bytes * scale);
+    const boxes = [];
+    while (boxes.length < nodes.length && Math.min(width, height) >= 1) {
+      const { end, thickness } = nextStrip(areas, boxes.length, Math.min(width, height));
+      const isColumn = width >= height;
+      let offset = 0;
+      for (const area of areas.slice(boxes.length, end)) {
+        const length = area / thickness;
+        if (isColumn) boxes.push({ x, y: y + offset, width: thickness, height: length });
+        else boxes.push({ x: x + offset, y, width: length, height: thickness });
+        offset += length;
+      }
+      if (isColumn) {
+        x += thickness;
+        width -= thickness;
+      } else {
+        y += thickness;
+        height -= thickness;
+      }
+    }
+    return boxes;
+  }
+
+  // Write a node's name and size on its tile as far as they fit, turned upright in a tall and narrow one.
+  function labelTile(tile, node, { width, height }, isGroup) {
+    const nameLength = NAME.letter * node.name.length;
+    const isUpright = !isGroup && width < nameLength && height > UPRIGHT_ASPECT * width;
+    const [length, breadth] = isUpright ? [height, width] : [width, height];
+    tile.classList.toggle("upright", isUpright);
+    if (length > Math.min(NAME.enoughLength, NAME.padding + nameLength) && breadth > NAME.minBreadth) {
+      addElement(tile, "b", "", node.name);
+    }
+    if (isGroup || (length > SIZE.minLength && breadth > SIZE.minBreadth)) {
+      addElement(tile, "span", "", byteSize(node.bytes));
+    }
+  }
+
+  function insideGroup({ x, y, width, height }) {
+    const { heading, inset } = GROUP;
+    return { x: x + inset, y: y + heading, width: width - 2 * inset, height: height - heading - inset };
+  }
+
+  // Name the modules or the kernels under a node, or count them if they are many.
+  function owners(node, field) {
+    const names = [...new Set(node.leaves.map((leaf) => leaf[field]).filter(Boolean))];
+    return names.length > 2 ? `${names.length} ${field}s` : names.join(", ");
+  }
+
+  function readLeaf([byModule, byKernel, module, kernel, family, bytes]) {
+    return { paths: { module: byModule, kernel: byKernel }, module, kernel, family, bytes };
+  }
+
+  function setUpTreemap(figure) {
+    const tiles = figure.querySelector(".tiles");
+    const trail = figure.querySelector(".trail");
+    const readout = figure.querySelector(".readout");
+    const switches = figure.querySelectorAll(".switch button");
+    const leaves = JSON.parse(figure.querySelector("script").textContent).map(readLeaf);
     let root, shown, drawnWidth;
 
     function describe(node) {
-      const listed = (field) => {
-        const names = [...new Set(node.leaves.map((leaf) => leaf[field]).filter(Boolean))];
-        return names.length > 2 ? `${names.length} ${field}s` : names.join(", ");
-      };
-      const share = (100 * node.bytes) / root.bytes;
-      const parts = [`${byteSize(node.bytes)}, ${share.toFixed(share < 9.5 ? 1 : 0)}%`, listed("module"), listed("kernel")];
-      return [node.name, ...parts.filter((part) => part && part !== node.name)].join(" · ");
+      const percent = (100 * node.bytes) / root.bytes;
+      const size = `${byteSize(node.bytes)}, ${percent.toFixed(percent < 9.5 ? 1 : 0)}%`;
+      const details = [size, owners(node, "module"), owners(node, "kernel")];
+      return [node.name, ...details.filter((detail) => detail && detail !== node.name)].join(" · ");
     }
 
-    function place(parent, area, top) {
-      for (const [node, x, y, width, height] of squarify(parent.children, ...area)) {
-        if (width < 1 || height < 1) continue;
-        const nests = node.children.length > 0 && width > 96 && height > 72;
-        const tile = element(tiles, "button", `tile ${nests ? "group" : node.family}`);
-        Object.assign(tile.style, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` });
-        tile.tabIndex = top ? 0 : -1;
-        tile.setAttribute("aria-label", describe(node));
-        tile.classList.toggle("opens", node.children.length > 0);
-        const upright = !nests && width < 8 * node.name.length && height > 1.3 * width;
-        const [along, across] = upright ? [height, width] : [width, height];
-        tile.classList.toggle("upright", upright);
-        if (along > Math.min(52, 12 + 8 * node.name.length) && across > 20) element(tile, "b", "", node.name);
-        if (nests || (along > 56 && across > 36)) element(tile, "span", "", byteSize(node.bytes));
-        tile.onpointerenter = tile.onfocus = () => (readout.textContent = describe(node));
-        tile.onclick = () => node.children.length && zoom(node);
-        if (nests) place(node, [x + INSET, y + HEADING, width - 2 * INSET, height - HEADING - INSET], false);
+    function drawTile(node, box) {
+      const hasChildren = node.children.length > 0;
+      const isGroup = hasChildren && box.width > GROUP.minWidth && box.height > GROUP.minHeight;
+      const tile = addElement(tiles, "button", `tile ${isGroup ? "group" : node.family}`);
+      const { x, y, width, height } = box;
+      Object.assign(tile.style, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px` });
+      tile.tabIndex = node.parent === shown ? 0 : -1;
+      tile.setAttribute("aria-label", describe(node));
+      tile.classList.toggle("opens", hasChildren);
+      labelTile(tile, node, box, isGroup);
+      tile.onpointerenter = tile.onfocus = () => (readout.textContent = describe(node));
+      if (hasChildren) tile.onclick = () => zoom(node);
+      if (isGroup) drawChildren(node, insideGroup(box));
+    }
+
+    function drawChildren(parent, area) {
+      for (const [index, box] of squarify(parent.children, area).entries()) {
+        if (box.width >= 1 && box.height >= 1) drawTile(parent.children[index], box);
       }
+    }
+
+    function drawTrail() {
+      const ancestors = [];
+      for (let node = shown.parent; node; node = node.parent) ancestors.unshift(node);
+      for (const node of ancestors) addElement(trail, "button", "", node.name).onclick = () => zoom(node);
     }
 
     function draw() {
       drawnWidth = tiles.clientWidth;
       tiles.replaceChildren();
       trail.replaceChildren();
-      place(shown, [0, 0, tiles.clientWidth, tiles.clientHeight], true);
-      const above = [];
-      for (let node = shown.parent; node; node = node.parent) above.unshift(node);
-      for (const node of above) element(trail, "button", "", node.name).onclick = () => zoom(node);
+      drawChildren(shown, { x: 0, y: 0, width: tiles.clientWidth, height: tiles.clientHeight });
+      drawTrail();
       readout.textContent = describe(shown);
     }
 
@@ -114,21 +174,24 @@
       shown = node;
       draw();
       tiles.firstChild?.focus({ preventScroll: true });
-      readout.textContent = describe(shown);
+      readout.textContent = describe(shown); // The focus has just described the first tile instead.
     }
 
     function groupBy(grouping) {
-      for (const each of switches) each.setAttribute("aria-pressed", each.value === grouping);
-      const entries = leaves.map((leaf) => ({ leaf, path: grouping === "module" ? leaf.byModule : leaf.byKernel }));
-      shown = root = grow(`All ${figure.id}`, entries, 0, grouping);
+      for (const button of switches) button.setAttribute("aria-pressed", button.value === grouping);
+      shown = root = buildTree(`All ${figure.id}`, leaves, 0, grouping);
       draw();
     }
 
-    for (const each of switches) each.onclick = () => groupBy(each.value);
-    figure.addEventListener("keydown", (event) => event.key === "Escape" && shown.parent && zoom(shown.parent));
+    for (const button of switches) button.onclick = () => groupBy(button.value);
+    figure.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && shown.parent) zoom(shown.parent);
+    });
     groupBy(figure.querySelector("[aria-pressed=true]").value);
-    new ResizeObserver(() => tiles.clientWidth !== drawnWidth && draw()).observe(tiles);
+    new ResizeObserver(() => {
+      if (tiles.clientWidth !== drawnWidth) draw();
+    }).observe(tiles);
   }
 
-  document.querySelectorAll(".treemap").forEach(treemap);
+  document.querySelectorAll(".treemap").forEach(setUpTreemap);
 }
