@@ -15,9 +15,8 @@ import opcarve
 from cases.edge_cases import Fn
 from opcarve.capture.model import capture
 from opcarve.native.lowering import LOWERINGS
-from opcarve.reference.media import IMAGES, SOUNDS
+from opcarve.reference.raw_samples import as_pictures, as_recordings, read_raw_samples
 from opcarve.reference.user_samples import load_samples
-from opcarve.tasks.shared.texts import media_among, read_samples
 
 
 class Scaled(nn.Module):
@@ -70,16 +69,16 @@ def test_the_folders_of_classes_take_turns(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).touch()
     (tmp_path / "dogs/all").symlink_to(tmp_path)
-    assert list(read_samples(tmp_path).values()) == [tmp_path / name for name in names]
+    assert list(read_raw_samples(tmp_path).values()) == [tmp_path / name for name in names]
 
 
 def test_a_task_takes_videos_and_what_is_in_memory_and_drops_only_the_other_medium(tmp_path):
     (video := tmp_path / "talk.mp4").write_bytes(b"\0\xff\xfe")
     (cover := tmp_path / "cover.jpg").touch()
-    assert list(media_among(read_samples(tmp_path), SOUNDS, "audio").values()) == [video]
-    assert list(media_among(read_samples([str(cover), b"bytes"]), IMAGES, "a picture").values()) == [cover, b"bytes"]
+    assert list(as_recordings(read_raw_samples(tmp_path)).values()) == [video]
+    assert list(as_pictures(read_raw_samples([str(cover), b"bytes"])).values()) == [cover, b"bytes"]
     with pytest.raises(opcarve.InputError, match=r"samples\[1\] is not audio"):
-        media_among(read_samples([video, "some words"]), SOUNDS, "audio")
+        as_recordings(read_raw_samples([video, "some words"]))
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,13 @@ from opcarve.benchmarking.tasks.peers import PEERS, Job, choose_peers
 from opcarve.benchmarking.tasks.workload import DIFFERENCES, workload_of
 from opcarve.capture.sources.huggingface import weights_folder
 from opcarve.capture.sources.model_paths import model_of
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.records.bench import OURS, TaskBenchResult
 from opcarve.errors import InputError
+from opcarve.reference.raw_samples import read_raw_samples
 from opcarve.runtime.folder import read_manifest
 from opcarve.tasks.building import AUTO, check_task, choose_task
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.texts import read_samples
 
 
 def _interpreters(python: Mapping[str, str | os.PathLike[str]], names: Sequence[str]) -> dict[str, str]:
@@ -75,7 +75,7 @@ def bench_task(
                 "give --task auto and no --precision, or give its model"
             )
         task, precision = manifest["task"], manifest["precision"]
-    given, checkpoint = read_samples(samples), Checkpoint(model_of(manifest) if manifest else model)
+    given, checkpoint = read_raw_samples(samples), Checkpoint(model_of(manifest) if manifest else model)
     task = choose_task(task, checkpoint)
     names = choose_peers(task, against)
     interpreters, kept = _interpreters(python or {}, names), None if keep is None else writable_folder(keep)

@@ -1,29 +1,50 @@
+"""`opcarve run`: run a model through ordered handlers, or run a build on arrays or on a task's raw inputs."""
+
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from opcarve.cli.common import MODEL_HELP, Dynamic, Entry, Json, Shapes, Verbose, show, working
+from opcarve.common.task_registry import TASKS, Flag
 from opcarve.errors import InputError
 
-_TASK = "For a build with a task"
+_TASK_FLAGS = {flag.keyword: flag for task in TASKS for flag in task.flags}
 
 
-def _task_option(flag: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=_TASK, show_default=False)
+def _as_parameter(flag: Flag) -> inspect.Parameter:
+    """Return the parameter from which Typer makes a task's flag. Its value is None unless the flag is given."""
+    value_type: Any = list[str] if flag.is_input else flag.value_type
+    option = typer.Option(
+        flag.option, metavar=flag.metavar, help=flag.help, rich_help_panel="For a build with a task", show_default=False
+    )
+    annotation: Any = Annotated[value_type | None, option]
+    return inspect.Parameter(flag.keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _with_task_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the flags of every registered task, in place of the function's `**task_options`."""
+    signature = inspect.signature(function)
+    *named, _task_options = signature.parameters.values()
+    parameters = [*named, *map(_as_parameter, _TASK_FLAGS.values())]
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
 
 
 def _run_task(
-    folder: str, given: dict[str, Any], threads: int, output: str | None, as_json: bool, check_weights: bool
+    folder: str, flags: dict[Flag, Any], threads: int, output: str | None, as_json: bool, check_weights: bool
 ) -> None:
     from opcarve.api.run_task import run_task
     from opcarve.render.task import listening, print_answers
 
     with listening(as_json) as listener:
-        result = run_task(folder, given, threads=threads, output=output, listener=listener, check_weights=check_weights)
+        result = run_task(folder, flags, threads=threads, output=output, listener=listener, check_weights=check_weights)
     show(result, as_json, print_answers)
 
 
+@_with_task_flags
 def command(
     model: Annotated[
         str,
@@ -49,7 +70,7 @@ def command(
         bool, typer.Option("--no-verify", help="Do not compare a model's result with eager PyTorch's.")
     ] = False,
     plan: Annotated[bool, typer.Option("--plan", help="Show each call's handler, and why others declined.")] = False,
-    profile: Annotated[bool, typer.Option("--profile", help="Show the time by piece, kernel and line.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show the time by partition, kernel and line.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help="Save the profile for Perfetto.")] = None,
     imports: Annotated[
         list[str] | None,
@@ -62,42 +83,16 @@ def command(
     no_check_weights: Annotated[
         bool, typer.Option("--no-check-weights", help="Skip a build's checksum, if its weights were checked already.")
     ] = False,
-    text: Annotated[
-        list[str] | None, _task_option("--text", "TEXT", "What to embed, classify or reply to. Repeatable.")
-    ] = None,
-    pair: Annotated[
-        list[str] | None, _task_option("--pair", "TEXT", "A second text, classified with --text. Repeatable.")
-    ] = None,
-    image: Annotated[list[str] | None, _task_option("--image", "FILE", "A picture to classify. Repeatable.")] = None,
-    audio: Annotated[list[str] | None, _task_option("--audio", "FILE", "Speech to transcribe. Repeatable.")] = None,
-    truncate: Annotated[bool | None, _task_option("--truncate", None, "Cut a text that is too long.")] = None,
-    prompt_name: Annotated[str | None, _task_option("--prompt-name", "NAME", "Embed with this prompt.")] = None,
-    language: Annotated[str | None, _task_option("--language", "CODE", "What is spoken. Default: detected.")] = None,
-    max_new_tokens: Annotated[int | None, _task_option("--max-new-tokens", "N", "The longest reply.")] = None,
-    temperature: Annotated[float | None, _task_option("--temperature", "T", "Sample a reply; 0 is greedy.")] = None,
-    seed: Annotated[int | None, _task_option("--seed", "N", "Make a sampled reply repeatable.")] = None,
-    no_chat: Annotated[bool | None, _task_option("--no-chat", None, "Continue --text, without the template.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
+    **task_options: Any,
 ) -> None:
     """Run a model through ordered handlers, or run a build."""
-    for_task = {
-        "text": text,
-        "pair": pair,
-        "image": image,
-        "audio": audio,
-        "truncate": truncate,
-        "prompt_name": prompt_name,
-        "language": language,
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "seed": seed,
-        "no_chat": no_chat,
-    }
-    if given := {name: value for name, value in for_task.items() if value is not None}:
+    task_flags = {_TASK_FLAGS[keyword]: value for keyword, value in task_options.items() if value is not None}
+    if task_flags:
         if any((inputs, handlers, no_static_kernels, no_verify, plan, profile, trace, imports, shape, dynamic, entry)):
             raise InputError("a task's inputs go only with --threads, --output and --json; leave out the other options")
-        _run_task(model, given, threads, output, as_json, check_weights=not no_check_weights)
+        _run_task(model, task_flags, threads, output, as_json, check_weights=not no_check_weights)
         return
 
     from opcarve.api.run import run

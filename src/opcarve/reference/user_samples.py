@@ -1,8 +1,7 @@
 """`--samples`: the user's own inputs, in any of their forms, as samples that fit the model."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,18 @@ from opcarve.capture.model import Captured
 from opcarve.capture.sources.devices import on_cpu
 from opcarve.common.compare import as_array
 from opcarve.common.files import user_path
-from opcarve.common.records import manifest
 from opcarve.common.records.manifest import UNNAMED_ENTRY, qualified_name
 from opcarve.errors import InputError
 from opcarve.reference import media
-from opcarve.reference.samples import MAX_SAMPLES, Inputs, Sample, round_robin, too_many_samples
-from opcarve.runtime import answers
+from opcarve.reference.raw_samples import (
+    ARRAY_SUFFIXES,
+    array_files,
+    files_at,
+    files_by_folder,
+    label_items,
+    list_items,
+)
+from opcarve.reference.samples import Inputs, Sample, round_robin
 from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_arrays
 
@@ -30,74 +35,14 @@ Source = str | os.PathLike[str] | Iterable[Any]
 Samples = Source | Mapping[str, Source]
 """For a build with several entries, a source for each."""
 
-_ARRAYS = (".npz", ".npy")
-_SUFFIXES = (*_ARRAYS, *media.IMAGES, *media.SOUNDS)
-
 _Raw = tuple[str, Mapping[str, Any]]
 """A sample's label, and its inputs by name as they were given."""
-
-
-def files_at(path: Path) -> list[Path]:
-    """A file itself, or those that hold samples in a folder and the folders under it.
-
-    The folders take turns, so that the first samples, on which a build is calibrated, come from every class.
-    """
-    if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
-        return [path]
-    by_folder, count = [], 0
-    for files in _by_folder(path):
-        by_folder.append(files)
-        if (count := count + len(files)) > MAX_SAMPLES:
-            raise too_many_samples(str(path))
-    if not count:
-        raise InputError(
-            f"{path} holds no samples; put .npz files in it, or images or audio for a Hugging Face model. "
-            "Texts go in one file, a sample a line"
-        )
-    return round_robin(by_folder)
-
-
-def _in_order(names: Iterable[str]) -> list[str]:
-    """The names that are not hidden, with `2.npz` before `10.npz`."""
-
-    def natural(name: str) -> list[int | str]:
-        return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
-
-    return sorted((name for name in names if not name.startswith(".")), key=natural)
-
-
-def _by_folder(root: Path) -> Iterator[list[Path]]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"--samples: cannot read {error.filename}: {error.strerror}; check its permissions")
-
-    seen: set[str] = set()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        real = os.path.realpath(folder)
-        # A build that was written among the samples has arrays of its own, and a link may lead back up.
-        if real in seen or (seen and {manifest.FILE, answers.FILE} <= set(names)):
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = _in_order(subfolders)
-        yield [Path(folder, name) for name in _in_order(names) if Path(name).suffix.lower() in _SUFFIXES]
 
 
 def _variable_inputs(captured: Captured) -> dict[str, Any]:
     """The traced value of each input that export did not fix."""
     traced = zip(captured.inputs, (node.meta.get("val") for node in user_inputs(captured.program)), strict=True)
     return {name: value for name, value in traced if isinstance(value, torch.Tensor | torch.SymInt)}
-
-
-def _from_files(files: list[Path], entry: str, captured: Captured) -> list[_Raw]:
-    """Of files of several kinds the arrays are taken, or else the images or sounds."""
-    if missing := [file for file in files if not os.path.lexists(file)]:
-        raise InputError(f"--samples: {missing[0]} does not exist; check the path")
-    if arrays := [file for file in files if file.suffix.lower() in _ARRAYS]:
-        names = list(_variable_inputs(captured))
-        return [(f"the sample {file}", _of_entry(entry, read_arrays(file, names))) for file in arrays]
-    if files[0].suffix.lower() in (*media.IMAGES, *media.SOUNDS):
-        return media.from_files(files, captured)
-    return [raw for file in files for raw in media.from_texts(media.read_lines(file), captured)]
 
 
 def _of_entry(entry: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,25 +60,16 @@ def _from_item(label: str, item: Any, captured: Captured) -> _Raw:
     return label, named_leaves(names, args, {})
 
 
-def listed_items(source: Any) -> list[Any]:
-    if not isinstance(source, Iterable) or isinstance(source, torch.Tensor | np.ndarray | Mapping):
-        raise InputError(f"samples is a {type(source).__name__}; give a path, or a list of argument tuples or strings")
-    items = [item for item, _ in zip(source, range(MAX_SAMPLES + 1), strict=False)]
-    if not items:
-        raise InputError("samples is empty; give at least one, or leave it out")
-    if len(items) > MAX_SAMPLES:
-        raise too_many_samples("samples")
-    return items
-
-
-def _from_list(source: Any, entry: str, captured: Captured) -> list[_Raw]:
-    items = listed_items(source)
-    if all(isinstance(item, os.PathLike) for item in items):
-        return _from_files([user_path(item) for item in items], entry, captured)
-    labelled = {f"samples[{place}]": item for place, item in enumerate(items)}
-    if all(isinstance(item, str) for item in items):
-        return media.from_texts(labelled, captured)
-    return [_from_item(label, item, captured) for label, item in labelled.items()]
+def _named_inputs(source: Any, entry: str, captured: Captured) -> list[_Raw]:
+    """Return each sample's inputs by name. Of files of several kinds, only the arrays are taken."""
+    items = list_items(source)
+    if files := array_files(items):
+        names = list(_variable_inputs(captured))
+        return [(f"the sample {file}", _of_entry(entry, read_arrays(file, names))) for file in files]
+    samples = label_items(items)
+    if all(isinstance(sample, str | Path) for sample in samples.values()):
+        return media.preprocess(samples, captured)
+    return [_from_item(label, item, captured) for label, item in samples.items()]
 
 
 def _tensor(name: str, value: Any, traced: torch.Tensor) -> torch.Tensor:
@@ -190,11 +126,7 @@ def _sample(entry: str, raw: _Raw, captured: Captured) -> Sample:
 
 
 def _for_entry(source: Any, entry: str, captured: Captured) -> list[Sample]:
-    if isinstance(source, str | os.PathLike):
-        found = _from_files(files_at(user_path(source)), entry, captured)
-    else:
-        found = _from_list(source, entry, captured)
-    return [_sample(entry, raw, captured) for raw in found]
+    return [_sample(entry, raw, captured) for raw in _named_inputs(source, entry, captured)]
 
 
 def _unnamed(what: object, entries: Iterable[str]) -> InputError:
@@ -208,7 +140,7 @@ def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]
     """Each file holds a sample for every entry that its arrays name, as `decode.token` does."""
     samples = []
     for file in files_at(path):
-        arrays = read_arrays(file, ()) if file.suffix.lower() in _ARRAYS else {}
+        arrays = read_arrays(file, ()) if file.suffix.lower() in ARRAY_SUFFIXES else {}
         own = {entry: {key: arrays[key] for key in arrays if key.startswith(f"{entry}.")} for entry in entries}
         if not any(own.values()):
             raise _unnamed(file, entries)
@@ -222,7 +154,7 @@ def _by_array_names(path: Path, entries: Mapping[str, Captured]) -> list[Sample]
 def _outside(root: Path, folders: Iterable[Path]) -> list[Path]:
     """The samples under `root` that are in none of these folders, as those of a misspelt entry are."""
     taken = set(folders)
-    return [file for files in _by_folder(root) for file in files if taken.isdisjoint(file.parents)]
+    return [file for files in files_by_folder(root) for file in files if taken.isdisjoint(file.parents)]
 
 
 def load_samples(source: Samples, entries: Mapping[str, Captured]) -> list[Sample]:

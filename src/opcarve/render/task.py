@@ -1,8 +1,10 @@
-"""A task's answers in the terminal, and its progress."""
+"""Printing a task's answers and its progress in the terminal."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from opcarve.common.records.run import RunResult
 from opcarve.render.terminal import console, printable, table
@@ -13,29 +15,30 @@ SHOWN_LABELS = 5
 
 
 def _print_piece(piece: str) -> None:
-    """A model's text may not steer the terminal."""
+    """Print a piece of a model's text, without the control characters by which it could steer a terminal."""
     if sys.stdout.isatty():
-        piece = "".join(each if each in "\n\t" else printable(each) for each in piece)
+        piece = "".join(character if character in "\n\t" else printable(character) for character in piece)
     sys.stdout.write(piece)
     sys.stdout.flush()
 
 
 def _print_progress(share: float) -> None:
-    """It is wiped once the work is whole."""
+    """Show the share that is done, or wipe it once that is all."""
     sys.stderr.write(f"\r{share:4.0%}" if share < 1 else "\r    \r")
     sys.stderr.flush()
 
 
 @contextmanager
 def listening(as_json: bool) -> Iterator[Listener]:
-    """Text prints as it comes, unless JSON is wanted. Progress shows on a terminal where no text does."""
-    last_piece, is_showing = "\n", False
+    """Yield a listener that prints text as it comes, unless JSON is wanted, and progress where no text is showing."""
+    last_piece = "\n"
+    shows_progress = False
 
     def wipe_progress() -> None:
-        nonlocal is_showing
-        if is_showing:
+        nonlocal shows_progress
+        if shows_progress:
             _print_progress(1)
-        is_showing = False
+        shows_progress = False
 
     def on_text(piece: str) -> None:
         nonlocal last_piece
@@ -45,9 +48,10 @@ def listening(as_json: bool) -> Iterator[Listener]:
             _print_piece(piece)
 
     def on_progress(done: float, total: float) -> None:
-        nonlocal is_showing
-        if sys.stderr.isatty() and not (last_piece != "\n" and sys.stdout.isatty()):
-            is_showing = True
+        nonlocal shows_progress
+        would_overwrite_text = last_piece != "\n" and sys.stdout.isatty()
+        if sys.stderr.isatty() and not would_overwrite_text:
+            shows_progress = True
             _print_progress(done / total)
 
     try:
@@ -58,12 +62,26 @@ def listening(as_json: bool) -> Iterator[Listener]:
             _print_piece("\n")
 
 
+def _is_vector(answer: Any) -> bool:
+    return isinstance(answer, list) and all(isinstance(element, float) for element in answer)
+
+
+def _is_ranking(answer: Any) -> bool:
+    return isinstance(answer, list) and all(
+        isinstance(item, dict) and item.keys() == {"label", "score"} for item in answer
+    )
+
+
 def print_answers(result: RunResult) -> None:
-    """The answers that are not text, which has been printed as it came."""
-    for place, answer in enumerate(result.answers):
-        if result.task == "embed":
+    """Print each answer as suits its form. Text is left out, because it has been printed as it came."""
+    for index, answer in enumerate(result.answers):
+        if _is_vector(answer):
             first = " ".join(f"{element:.5g}" for element in answer[:SHOWN_ELEMENTS])
             console().print(f"float32[{len(answer)}]  {first}{' ...' if len(answer) > SHOWN_ELEMENTS else ''}")
-        elif result.task == "classify":
-            rows = [(f"{each['score']:.4f}", each["label"]) for each in answer[:SHOWN_LABELS]]
-            console().print(*([""] if place else []), table(rows, right=(0,)))
+        elif _is_ranking(answer):
+            if index:
+                console().print()
+            rows = [(f"{item['score']:.4f}", item["label"]) for item in answer[:SHOWN_LABELS]]
+            console().print(table(rows, right=(0,)))
+        elif not isinstance(answer, str):
+            _print_piece(json.dumps(answer, ensure_ascii=False) + "\n")

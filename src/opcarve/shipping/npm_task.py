@@ -116,15 +116,15 @@ def tokenizer_settings(tokenizer: "Tokenizer") -> dict[str, Any]:
 
 def chat_settings(chat: dict[str, Any], tokenizer: "Tokenizer") -> dict[str, Any]:
     """What scripts/chat.js needs: each template, what it reads, and how it renders the trial conversations."""
-    from opcarve.runtime.tasks.generate.chat_template import render_chat, vocabulary_of
-    from opcarve.runtime.tasks.generate.conversation import Chat
+    from opcarve.runtime.tasks.generate.chat_template import render_chat, symbols_of
+    from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
 
     templates = {
         name: {
             "source": re.sub(r"\r\n?", "\n", chat[name]),  # As Jinja reads a template's line ends.
-            "variables": sorted(vocabulary_of(chat[name]).variables),
-            "fields": sorted(vocabulary_of(chat[name]).fields),
-            "control_tokens": Chat(chat, tokenizer).control_tokens(name),
+            "variables": sorted(symbols_of(chat[name]).variables),
+            "fields": sorted(symbols_of(chat[name]).fields),
+            "control_tokens": ChatTokenizer(chat, tokenizer).control_tokens(name),
         }
         for name in ("default", "tool_use")
     }

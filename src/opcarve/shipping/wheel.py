@@ -34,6 +34,7 @@ _HELPERS = (
     "common/task_registry.py",
     "common/records/manifest.py",
     "common/records/task.py",
+    "common/task_registry.py",
 )
 """All that `runtime/` imports of the rest of opcarve, apart from `verify`'s files."""
 _FOR_VERIFY = ("runtime/answers.py", "runtime/checksums.py", "runtime/npz.py")

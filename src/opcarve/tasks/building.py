@@ -18,12 +18,12 @@ from opcarve.common.records.task import TASKS, TaskQuality, TaskVerification
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.extension import ExtraCApi
+from opcarve.reference.raw_samples import read_raw_samples
 from opcarve.reference.samples import Sample
 from opcarve.reference.user_samples import load_samples
 from opcarve.runtime.tasks import open_task
 from opcarve.tasks.recipe import Comparison, Recipe, Request, Task
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.texts import read_samples
 from opcarve.tasks.shared.weights import WITHOUT_TASK_HEAD
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ def prepare_task(
         raise InputError("--task-bound goes with a narrow --precision or --max-weights; give one, or drop it")
     if bound is not None and not math.isfinite(bound):
         raise InputError(f"--task-bound is {bound}; give a finite number")
-    raw_samples = read_samples(samples)
+    raw_samples = read_raw_samples(samples)
     checkpoint = Checkpoint(model, _names_to_ignore(ignore))
     request = Request(
         checkpoint=checkpoint,

@@ -106,7 +106,7 @@ def test_a_damaged_quantised_build_is_refused_at_the_default_bound(model, tmp_pa
 
 
 def test_a_planted_fault_in_preprocessing_is_caught_at_any_precision(model, network, monkeypatch):
-    recipe, sound = recipe_of(model, "classify"), network.preparation
+    recipe, sound = recipe_of(model, "classify"), network.preprocessor
     changes = {"resample": 2}, {"resize": 21}, {"resize": [20, 20]}, {"matrix": sound.matrix[::-1]}, {"offset": [0] * 3}
     faults = [(network, "preparation", dataclasses.replace(sound, **change)) for change in changes]
     for fault in (*faults, (pictures, "_upright", lambda source, _: source)):

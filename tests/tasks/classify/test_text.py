@@ -12,7 +12,7 @@ from tokenizers import processors
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.pictures import Preparation
+from opcarve.runtime.tasks.pictures import Preprocessor
 from opcarve.tasks import classify
 from opcarve.tasks.recipe import Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
@@ -90,8 +90,8 @@ def test_an_empty_second_text_is_none_as_in_the_pipeline(of_texts):
     [
         (lambda network, patch: patch.setattr(network, "_activation", "sigmoid"), "a value is off"),
         (lambda network, patch: patch.setattr(network, "labels", network.labels[::-1]), "a value is off"),
-        (lambda network, patch: patch.setattr(network.batches, "_input_names", {"input_ids"}), "a pair: a value"),
-        (lambda network, patch: patch.setattr(network.batches, "_drops_empty_second", False), "the tokens differ"),
+        (lambda network, patch: patch.setattr(network.batcher, "_input_names", {"input_ids"}), "a pair: a value"),
+        (lambda network, patch: patch.setattr(network.batcher, "_drops_empty_second", False), "the tokens differ"),
     ],
 )
 def test_the_build_would_catch_a_planted_fault_in_classifying_texts(of_texts, monkeypatch, plant, found):
@@ -199,7 +199,7 @@ def test_grey_transparent_and_rotated_pictures_get_the_pipelines_answer(
     ids=lambda processor: type(processor).__name__,
 )
 def test_each_processors_pixels_are_reproduced_at_any_size(tmp_path, processor):
-    preparation = Preparation(**recipe_of(saved_models.resnet(tmp_path, processor)).settings["pictures"])
+    preparation = Preprocessor(**recipe_of(saved_models.resnet(tmp_path, processor)).settings["pictures"])
     for size in [(1, 1), (2, 90), *np.random.default_rng(0).integers(4, 300, (12, 2)).tolist()]:
         expected = processor(picture(*size), return_tensors="np").pixel_values
         np.testing.assert_allclose(preparation.pixel_values(picture(*size)), expected, atol=1e-5)

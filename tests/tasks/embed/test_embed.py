@@ -185,7 +185,7 @@ def test_a_chat_template_that_the_reference_would_apply_is_refused_or_ignored(tm
     [
         (lambda network, patch: patch.setattr(network, "_default_prompt", ""), "a value is off"),
         (lambda network, patch: patch.setattr(network, "_length_of", lambda _: 1), "a value is off"),
-        (lambda network, patch: patch.setattr(network.batches, "_keep_end", True), "the tokens differ"),
+        (lambda network, patch: patch.setattr(network.batcher, "_keep_end", True), "the tokens differ"),
         (lambda network, patch: patch.setitem(network.prompts, "other", "of: "), "the prompt other"),
     ],
 )
@@ -212,7 +212,7 @@ def test_interrupts_leave_the_network_right_and_unlocked(network, count):
 )
 def test_a_long_text_is_cut_before_it_is_tokenized_to_the_same_tokens(network, reference, pieces):
     text = "".join(pieces) * (3000 // len("".join(pieces)) + 1)
-    assert next(network.batches.tokenize([text])).ids == reference.preprocess([text])["input_ids"][0].tolist()
+    assert next(network.batcher.tokenize([text])).ids == reference.preprocess([text])["input_ids"][0].tolist()
 
 
 def test_memory_does_not_follow_the_length_of_the_input(network):

@@ -24,8 +24,8 @@ from opcarve.runtime.arrays import address
 from opcarve.runtime.tasks import generate
 from opcarve.runtime.tasks.generate import conversation
 from opcarve.runtime.tasks.generate.chat_template import render_chat
-from opcarve.runtime.tasks.generate.options import options_of
-from opcarve.runtime.tasks.generate.prefix_cache import CachedDecoder
+from opcarve.runtime.tasks.generate.options import resolve_options
+from opcarve.runtime.tasks.generate.prefix_cache import PrefixCachingDecoder
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import CHAT_TEMPLATE, SIZES, VOCABULARY, call_from_c, reply, seeded_tokens
 from tasks.interrupting import COUNTS, survives_interrupts
@@ -109,7 +109,7 @@ def test_greedy_options_equal_the_reference(built, length, least, penalty, ngram
 def choose(network, logits, **given):
     """The library's choice, and the logits as it leaves them."""
     logits, tokens, token, ending = logits.copy(), np.array([5]), ctypes.c_int64(), ctypes.c_int()
-    options = options_of(network.settings["defaults"], {"do_sample": True, **given})
+    options = resolve_options(network.settings["defaults"], {"do_sample": True, **given})
     network._context.call(
         "choose_token", address(logits), address(tokens), 1, 0, *map(ctypes.byref, (options, token, ending))
     )
@@ -206,18 +206,20 @@ def recipe(built):
 def _without(option):
     def plant(monkeypatch):
         def options_without(defaults, given):
-            return options_of(defaults, {name: value for name, value in given.items() if name != option})
+            return resolve_options(defaults, {name: value for name, value in given.items() if name != option})
 
-        monkeypatch.setattr(generate, "options_of", options_without)
+        monkeypatch.setattr(generate, "resolve_options", options_without)
 
     return plant
 
 
 def _wrong_at(positions):
     def plant(monkeypatch):
-        feed = CachedDecoder.feed
+        feed = PrefixCachingDecoder.feed
         monkeypatch.setattr(
-            CachedDecoder, "feed", lambda self, tokens: feed(self, tokens) * (1 + 0.01 * (self.position in positions))
+            PrefixCachingDecoder,
+            "feed",
+            lambda self, tokens: feed(self, tokens) * (1 + 0.01 * (self.position in positions)),
         )
 
     return plant

@@ -162,7 +162,7 @@ def test_a_ctc_models_settings_are_honoured(ctc, tmp_path):
     network, pieces = reconfigured(ctc[0], recipe), []
     assert first_difference(recipe, network) is None and first_difference(recipe, ctc[0])
     frames = iter(np.random.default_rng(0).choice([0, 5, 10, 10, 24], (50, CTC_WINDOW_FRAMES)))  # Blank, ', E and S.
-    network.method.entry = lambda _: np.eye(32)[next(frames)][None]
+    network.speech_model.entry = lambda _: np.eye(32)[next(frames)][None]
     assert network.transcribe(sound(20), on_text=pieces.append) == "".join(pieces)
 
 
@@ -194,7 +194,7 @@ def late_by_one(settled):
         ("whisper", None, "_after_language", lambda tokens: [tokens[0] - 1], "feeds the tokens"),
         ("whisper", None, "_max_new_tokens", lambda _: 15, "decoding takes"),
         ("ctc", None, "normalizes", lambda _: False, "input differs"),
-        ("ctc", ctc_module, "CONTEXT_SHARE", lambda _: 5, "input differs"),
+        ("ctc", ctc_module, "STRIDE_DIVISOR", lambda _: 5, "input differs"),
         ("ctc", ctc_module, "groupby", lambda _: lambda items: ((item, None) for item in items), "transcript differs"),
         ("ctc", None, "_pieces", lambda pieces: [piece.replace(" ", "") for piece in pieces], "transcript differs"),
     ],
@@ -203,7 +203,7 @@ def test_a_planted_fault_is_caught_at_any_precision(
     whisper, ctc, recipes, monkeypatch, kind, owner, name, fault, found
 ):
     network = whisper[1] if kind == "whisper" else ctc[0]
-    owner = owner or network.method
+    owner = owner or network.speech_model
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     with torch.no_grad():
         caught = next(result for result in recipes[kind].compare(network) if result.difference and result.exact)

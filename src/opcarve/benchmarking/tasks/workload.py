@@ -9,11 +9,11 @@ import numpy as np
 
 from opcarve.benchmarking.tasks.measured import NEW_TOKENS
 from opcarve.errors import InputError
-from opcarve.reference.media import IMAGES
+from opcarve.reference.raw_samples import as_pictures, as_texts
 from opcarve.tasks.classify import takes_pictures
 from opcarve.tasks.classify.text import given_texts
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.texts import TEXTS, files_among, only_texts
+from opcarve.tasks.shared.texts import TEXTS
 from opcarve.tasks.transcribe.speech import given_sounds
 
 DEFAULT_TEXTS = TEXTS * 16
@@ -68,13 +68,13 @@ def workload_of(task: str, checkpoint: Checkpoint, samples: Mapping[str, Any]) -
         kind = "pictures" if is_of_pictures else "recordings"
         raise InputError(f"the time that this model takes depends on its inputs; give --samples, a folder of {kind}")
     if is_of_pictures:
-        paths = [path.absolute() for path in files_among(samples, IMAGES, "a picture").values()]
+        paths = [path.absolute() for path in as_pictures(samples).values()]
         return Workload(paths, len(paths), "pictures")
     if task == "transcribe":
         rate = checkpoint.load("AutoFeatureExtractor").sampling_rate
         sounds = list(given_sounds(samples, rate).values())
         return Workload(sounds, sum(map(len, sounds)) / rate, "seconds of audio")
-    texts: list[Any] = list((given_texts(samples) if task == "classify" else only_texts(samples)).values())
+    texts: list[Any] = list((given_texts(samples) if task == "classify" else as_texts(samples)).values())
     if task == "generate":
         return Workload(texts or [DEFAULT_PROMPT], max(len(texts), 1) * (NEW_TOKENS - 1), "tokens")
     return Workload(texts or list(DEFAULT_TEXTS), len(texts or DEFAULT_TEXTS), "texts")

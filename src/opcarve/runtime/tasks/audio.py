@@ -1,4 +1,4 @@
-"""A file or an array as the samples that a speech model takes: one channel of float32, at the model's rate.
+"""Reading a file or an array as the samples that a speech model takes: one channel of float32, at the model's rate.
 
 Audio is read in blocks of a second, so its length does not decide how much memory it takes.
 """
@@ -14,12 +14,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from opcarve.common import extras
-from opcarve.common.files import user_path
-from opcarve.errors import InputError, first_line
-from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks import ffmpeg
-from opcarve.runtime.tasks.windows import BlockReader
+from ...common import extras
+from ...common.paths import user_path
+from ...errors import InputError, first_line
+from ..arrays import Array
+from . import ffmpeg
+from .windows import BlockReader
 
 MAX_HOURS = 6
 MAX_CHANNELS = 8
@@ -29,14 +29,16 @@ MAX_PEAK = 32
 
 
 def _mono(channels: Array) -> Array:
-    """The mean of [samples, channels], or one channel alone if they have opposite polarity and would cancel."""
+    """Mix [samples, channels] down to their mean, or take one channel if they have opposite polarity and cancel."""
     if channels.shape[1] == 1:
         return channels[:, 0]
     rows = np.ascontiguousarray(channels.T)
-    mean, powers = rows.mean(axis=0), rows.var(axis=1)
+    mean = rows.mean(axis=0)
+    powers = rows.var(axis=1)
     # The sum of unrelated channels has the sum of their powers, and that of like channels has more.
     if mean.var() * len(rows) ** 2 < powers.sum() / 2:
-        return np.asarray(rows[np.argmax(powers >= powers.max() / 2)])
+        first_loud_channel = np.argmax(powers >= powers.max() / 2)
+        return np.asarray(rows[first_loud_channel])
     return np.asarray(mean)
 
 
@@ -50,7 +52,7 @@ def _file_blocks(stream: IO[bytes], rate: int, label: str) -> Iterator[Array]:
 
 
 def _seekable(source: Any, label: str, stack: ExitStack) -> IO[bytes]:
-    """The file as a stream that can be read twice. A pipe is copied to a temporary file."""
+    """Return the file as a stream that can be read twice. A pipe is copied to a temporary file."""
     if isinstance(source, bytes | bytearray):
         return io.BytesIO(source)
     try:
@@ -73,7 +75,7 @@ def _seekable(source: Any, label: str, stack: ExitStack) -> IO[bytes]:
 
 
 def _as_channels(source: Any, label: str) -> Array:
-    """The array as [samples, channels], without a copy."""
+    """Return the array as [samples, channels], without a copy."""
     try:
         samples = np.asarray(source)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -88,7 +90,7 @@ def _as_channels(source: Any, label: str) -> Array:
 
 
 def _full_scale(samples: Array, label: str) -> int:
-    """The value that stands for 1. An array of int32 may hold samples of 16, 24 or 32 bits."""
+    """Return the value that stands for 1. An array of int32 may hold samples of 16, 24 or 32 bits."""
     if samples.dtype.kind == "f":
         return 1
     peak = max(-int(samples.min(initial=0)), int(samples.max(initial=0)))
@@ -103,38 +105,44 @@ def _full_scale(samples: Array, label: str) -> int:
     return 2**31
 
 
-def _array_blocks(samples: Array, full_scale: int, own_rate: int, rate: int) -> Iterator[Array]:
-    seconds = (samples[start : start + own_rate] for start in range(0, len(samples), own_rate))
+def _array_blocks(samples: Array, full_scale: int, source_rate: int, rate: int) -> Iterator[Array]:
+    seconds = (samples[start : start + source_rate] for start in range(0, len(samples), source_rate))
     blocks = (_mono(second.astype(np.float32) / np.float32(full_scale)) for second in seconds)
-    return blocks if own_rate == rate else ffmpeg.resample(blocks, own_rate, rate)
+    return blocks if source_rate == rate else ffmpeg.resample(blocks, source_rate, rate)
 
 
-def _array_reader(source: Any, own_rate: int, rate: int, label: str) -> BlockReader:
-    if not isinstance(own_rate, int | np.integer) or int(own_rate) not in RATES:
-        raise InputError(f"sampling_rate is {own_rate!r}; give a whole number from {RATES[0]:,} to {RATES[-1]:,}")
+def _array_reader(source: Any, source_rate: int, rate: int, label: str) -> BlockReader:
+    """Check an array of samples, and return a function that reads it in blocks at `rate`."""
+    if not isinstance(source_rate, int | np.integer) or int(source_rate) not in RATES:
+        raise InputError(f"sampling_rate is {source_rate!r}; give a whole number from {RATES[0]:,} to {RATES[-1]:,}")
     samples = _as_channels(source, label)
-    if len(samples) > MAX_HOURS * 3600 * int(own_rate):
+    if len(samples) > MAX_HOURS * 3600 * int(source_rate):
         raise _too_long(label)
-    if own_rate != rate:
+    if source_rate != rate:
         extras.require("speech", "resampling audio")
-    return partial(_array_blocks, samples, _full_scale(samples, label), int(own_rate), rate)
+    return partial(_array_blocks, samples, _full_scale(samples, label), int(source_rate), rate)
 
 
 class Recording:
-    """Audio at a model's rate, which can be read from its start any number of times."""
+    """A recording is audio at a model's rate, which can be read from its start any number of times."""
 
     def __init__(self, read: BlockReader, rate: int, label: str, any_scale: bool) -> None:
-        self._read, self._rate, self._label, self._any_scale = read, rate, label, any_scale
+        self._read = read
+        self._rate = rate
+        self._label = label
+        self._any_scale = any_scale
         self.seconds = 0.0
         """Its length, which is known once it has been read to its end."""
 
     def blocks(self) -> Iterator[Array]:
+        """Yield the samples in blocks, and refuse audio that is empty, too long, not finite or of the wrong scale."""
         length = 0
         for block in self._read():
             length += len(block)
             if length > MAX_HOURS * 3600 * self._rate:
                 raise _too_long(self._label)
-            if not np.isfinite(peak := np.abs(block).max()):
+            peak = np.abs(block).max()
+            if not np.isfinite(peak):
                 raise InputError(f"{self._label} has samples that are NaN or infinite; correct them")
             if peak > MAX_PEAK and not self._any_scale:
                 raise InputError(
@@ -149,18 +157,19 @@ class Recording:
 
 @contextmanager
 def open_audio(
-    source: Any, rate: int, own_rate: int | None = None, *, any_scale: bool = False, label: str = "the audio"
+    source: Any, rate: int, source_rate: int | None = None, *, any_scale: bool = False, label: str = "the audio"
 ) -> Iterator[Recording]:
-    """Opens audio to be read at `rate`.
+    """Open audio to be read at `rate`.
 
-    `source` is a path, a file's bytes, an open file, or samples. Those are at `own_rate`, or else at `rate`.
+    `source` is a path, a file's bytes, an open file, or samples. Those are at `source_rate`, or else at `rate`.
     `any_scale` is for a model that normalises its input, so that floats need not lie between -1 and 1.
     """
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else label
+    is_file = isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")
     with ExitStack() as stack:
-        if not (isinstance(source, str | os.PathLike | bytes | bytearray) or hasattr(source, "read")):
-            read = _array_reader(source, rate if own_rate is None else own_rate, rate, label)
-        elif own_rate is None:
+        if not is_file:
+            read = _array_reader(source, rate if source_rate is None else source_rate, rate, label)
+        elif source_rate is None:
             extras.require("speech", "reading audio")
             read = partial(_file_blocks, _seekable(source, label, stack), rate, label)
         else:
@@ -168,7 +177,7 @@ def open_audio(
         yield Recording(read, rate, label, any_scale)
 
 
-def read_audio(source: Any, rate: int, own_rate: int | None = None, *, label: str = "the audio") -> Array:
-    """All the samples of what `open_audio` takes."""
-    with open_audio(source, rate, own_rate, label=label) as recording:
+def read_audio(source: Any, rate: int, source_rate: int | None = None, *, label: str = "the audio") -> Array:
+    """Return all the samples of any source that `open_audio` takes."""
+    with open_audio(source, rate, source_rate, label=label) as recording:
         return np.concatenate(list(recording.blocks()))

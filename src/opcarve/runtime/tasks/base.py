@@ -1,30 +1,31 @@
-"""What the loaded builds of all tasks share."""
+"""The base class of every loaded build that does a task."""
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
-from opcarve.common.records import task as task_file
-from opcarve.errors import InputError, first_line
-from opcarve.runtime.folder import damaged
-from opcarve.runtime.locks import ForkSafeLock
-from opcarve.runtime.network import Network
-from opcarve.runtime.upgrade import upgrade_task_settings
+from ...common.records import task as task_file
+from ...common.task_registry import task_with_method
+from ...errors import InputError, first_line
+from ..folder import damaged
+from ..locks import ForkSafeLock
+from ..network import Network
+from ..upgrade import upgrade_task_settings
 
 MAX_FILE_BYTES = 256 << 20
 
 Progress = Callable[[float, float], None]
-"""Gets how much of the work is done, and how much there is."""
+"""A callback that gets how much of the work is done, and how much there is in all."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Listener:
-    """Who hears of a task's work before it has ended."""
+    """The callbacks through which `opcarve run` shows a task's work before it has ended."""
 
     text: Callable[[str], None] = lambda _: None
-    """Gets each piece of a reply or a transcript as it comes."""
+    """This gets each piece of a reply or a transcript as it comes."""
     progress: Progress = lambda _done, _total: None
 
 
@@ -32,8 +33,17 @@ class TaskNetwork(Network):
     """A network that does one task. Its entries can still be called on arrays."""
 
     task: ClassVar[str]
+    """The task's name in the registry."""
+    output_name: ClassVar[str | None] = None
+    """The name of the array in which `opcarve run --output` saves the answers, if they are rows of floats."""
     settings: dict[str, Any]
-    """What the build wrote down for this task in task.json."""
+    """What the task's recipe wrote in task.json."""
+
+    run_from_flags: Callable[..., list[Any]]
+    """`run_from_flags(listener, **flags)` does the work of `opcarve run`, and returns a JSON value for each input.
+
+    Its keywords are those of the task's flags in the registry. Only the flags that the user gave are passed.
+    """
 
     def __init__(
         self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
@@ -49,43 +59,38 @@ class TaskNetwork(Network):
             raise damaged(self.folder, f"{task_file.FILE} cannot be read ({first_line(error)})") from error
 
     def set_up(self) -> None:
-        """Read `settings` and the task's files. What is kept must survive `copy.deepcopy` and pickling."""
+        """Read `settings` and the task's files. Whatever is kept must survive `copy.deepcopy` and pickling."""
+
+    @classmethod
+    def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        """Return the distributions, beside NumPy, that a build with these settings needs in order to run."""
+        return []
 
     @property
-    def turn(self) -> ForkSafeLock:
-        """Held over calls of entries that belong together, so that no other thread's come between them."""
+    def lock(self) -> ForkSafeLock:
+        """The lock to hold over calls of entries that belong together, so that no other thread's come between."""
         return self._context.lock
 
     def read_file(self, name: str) -> bytes:
+        """Return the content of one of the build's files, or report the build as damaged."""
+        path = self.folder / name
         try:
-            if (self.folder / name).stat().st_size > MAX_FILE_BYTES:
+            if path.stat().st_size > MAX_FILE_BYTES:
                 raise damaged(self.folder, f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB")
-            return (self.folder / name).read_bytes()
+            return path.read_bytes()
         except OSError as error:
             raise damaged(self.folder, f"{name} cannot be read ({error.strerror})") from error
 
-    answer: Callable[..., list[Any]]
-    """`answer(listener, **given)` is what `opcarve run` does: it returns one answer for each input, as JSON has it.
+    def __getattr__(self, name: str) -> Any:
+        """Return an entry, or for a method of another task, a function that says which build it needs."""
+        other_task = task_with_method(name)
+        if other_task is None or name in vars(self).get("entries", {}):
+            return super().__getattr__(name)
 
-    Its keywords are named after the flags that the task takes. `text`, `pair`, `image` and `audio` are lists.
-    """
+        def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
+            raise InputError(
+                f"the build in {self.folder} can {self.task}, not {other_task.name}; "
+                f"call {self.task}, or build with --task {other_task.name}"
+            )
 
-    def _other_task(self, asked: str) -> InputError:
-        return InputError(
-            f"the build in {self.folder} can {self.task}, not {asked}; call {self.task}, or build with --task {asked}"
-        )
-
-    def embed(self, *args: Any, **kwargs: Any) -> Any:
-        raise self._other_task("embed")
-
-    def classify(self, *args: Any, **kwargs: Any) -> Any:
-        raise self._other_task("classify")
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        raise self._other_task("generate")
-
-    def stream(self, *args: Any, **kwargs: Any) -> Iterator[str]:
-        raise self._other_task("generate")
-
-    def transcribe(self, *args: Any, **kwargs: Any) -> Any:
-        raise self._other_task("transcribe")
+        return refuse

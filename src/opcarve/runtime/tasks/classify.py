@@ -1,16 +1,16 @@
-"""Texts, pairs of texts or pictures to labels with scores."""
+"""The runtime of `--task classify`: texts, pairs of texts or pictures to labels with scores."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from opcarve.errors import InputError
-from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks.base import Listener, Progress, TaskNetwork
-from opcarve.runtime.tasks.batches import Text, TextBatches, as_list
-from opcarve.runtime.tasks.pictures import Preparation, is_picture, read_picture
-from opcarve.runtime.tasks.text import checked_text
+from ...errors import InputError
+from ..arrays import Array
+from .base import Listener, Progress, TaskNetwork
+from .batches import Text, TextBatcher, as_list
+from .pictures import Preprocessor, is_picture, read_picture
+from .text import checked_text
 
 ENTRY = "logits"
 
@@ -26,15 +26,17 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "softmax": _softmax,
     "tanh": np.tanh,
 }
+"""The functions that turn logits into scores, by their names in task.json."""
 
 
-def _is_one_text(value: Any) -> bool:
-    is_pair = isinstance(value, tuple) and len(value) == 2 and all(isinstance(each, str) for each in value)
+def _is_single_text(value: Any) -> bool:
+    """Return whether the value is one text or one pair. A list of two strings is two texts."""
+    is_pair = isinstance(value, tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
     return is_pair or isinstance(value, str | Mapping)
 
 
 def as_text(item: Any, label: str) -> Text:
-    """A string, or a pair: two strings in a tuple or a list, or under `text` and `text_pair`."""
+    """Return a checked string or pair. A pair is two strings in a tuple or a list, or under `text` and `text_pair`."""
     if isinstance(item, Mapping) and item.keys() == {"text", "text_pair"}:
         item = item["text"], item["text_pair"]
     if not isinstance(item, tuple | list):
@@ -44,7 +46,18 @@ def as_text(item: Any, label: str) -> Text:
     return checked_text(item[0], f"the first of {label}"), checked_text(item[1], f"the second of {label}")
 
 
+def _paired(texts: list[str], second_texts: list[str]) -> list[tuple[str, str]]:
+    """Pair each `--pair` with its `--text`, or with the only one."""
+    if len(texts) == 1:
+        return [(texts[0], second) for second in second_texts]
+    if len(texts) != len(second_texts):
+        raise InputError(f"there are {len(texts)} of --text and {len(second_texts)} of --pair; give as many, or one")
+    return list(zip(texts, second_texts, strict=True))
+
+
 class Classifier(TaskNetwork):
+    """A loaded build that classifies either texts or pictures."""
+
     task = "classify"
 
     def set_up(self) -> None:
@@ -54,64 +67,70 @@ class Classifier(TaskNetwork):
         if self._activation not in ACTIVATIONS:
             raise ValueError(f"unknown activation {self._activation!r}")
         if self.takes_pictures:
-            self.preparation = Preparation(**self.settings["pictures"])
+            self.preprocessor = Preprocessor(**self.settings["pictures"])
         else:
-            self._cuts_single_texts: bool = self.settings["cuts_single_texts"]
-            self.batches = TextBatches(self, self.entries[ENTRY], self.settings["text"])
+            self._truncates_single_texts: bool = self.settings["cuts_single_texts"]
+            self.batcher = TextBatcher(self, self.entries[ENTRY], self.settings["text"])
 
-    def _of_pictures(self, sources: list[Any], progress: Progress | None) -> Array:
+    @classmethod
+    def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        return ["pillow" if "pictures" in settings else "tokenizers"]
+
+    def _picture_logits(self, sources: list[Any], progress: Progress | None) -> Array:
         logits = np.empty((len(sources), len(self.labels)), np.float32)
-        for place, source in enumerate(sources):
-            picture = read_picture(source, self.preparation.mode, f"picture {place}")
-            logits[place] = self.entries[ENTRY](self.preparation.pixel_values(picture))[0]
+        for index, source in enumerate(sources):
+            picture = read_picture(source, self.preprocessor.mode, f"picture {index}")
+            logits[index] = self.entries[ENTRY](self.preprocessor.pixel_values(picture))[0]
             if progress:
-                progress(place + 1, len(sources))
+                progress(index + 1, len(sources))
         return logits
+
+    def _text_logits(self, items: list[Any], truncate: bool | None, progress: Progress | None) -> Array:
+        texts = [as_text(item, f"text {index}") for index, item in enumerate(items)]
+        if truncate is None and self._truncates_single_texts:
+            truncate = True
+        return self.batcher.run(texts, (len(texts), len(self.labels)), truncate=truncate, progress=progress)
+
+    def _ranked_labels(self, scores: Array, top_k: int | None) -> list[dict[str, Any]]:
+        ranking = np.argsort(-scores, kind="stable")[:top_k]
+        return [{"label": self.labels[index], "score": float(scores[index])} for index in ranking]
 
     def classify(
         self, inputs: Any, *, top_k: int | None = None, truncate: bool | None = None, progress: Progress | None = None
     ) -> list[Any]:
-        """For each input of a list, or for a single one, `[{"label": ..., "score": ...}, ...]` with the best first.
+        """Return `[{"label": ..., "score": ...}, ...]`, best first, for a single input or for each one of a list.
 
         An input is a text or a pair of texts, or for a model of pictures a path, a file or its bytes, a PIL image or a
-        uint8 array. A pair that is too long is cut, and a single text is refused, unless `truncate` says otherwise.
+        uint8 array. A pair that is too long is truncated and a single text refused, unless `truncate` says otherwise.
         """
         if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
             raise InputError(f"top_k is {top_k!r}; give 1 or more, or leave it out for all labels")
-        items, is_single = as_list(inputs, is_picture if self.takes_pictures else _is_one_text, "inputs")
+        items, is_single = as_list(inputs, is_picture if self.takes_pictures else _is_single_text, "inputs")
         if self.takes_pictures:
             if truncate:
                 raise InputError("truncate cuts texts, and this model takes pictures; leave it out")
-            logits = self._of_pictures(items, progress)
+            logits = self._picture_logits(items, progress)
         else:
-            texts = [as_text(item, f"text {place}") for place, item in enumerate(items)]
-            cut = True if truncate is None and self._cuts_single_texts else truncate
-            logits = self.batches.run(texts, (len(texts), len(self.labels)), cut=cut, progress=progress)
-        answers = []
-        for scores in ACTIVATIONS[self._activation](logits):
-            best = np.argsort(-scores, kind="stable")[:top_k]
-            answers.append([{"label": self.labels[place], "score": float(scores[place])} for place in best])
+            logits = self._text_logits(items, truncate, progress)
+        answers = [self._ranked_labels(scores, top_k) for scores in ACTIVATIONS[self._activation](logits)]
         return answers[0] if is_single else answers
 
-    def answer(
+    def run_from_flags(
         self,
         listener: Listener,
         *,
         text: list[str] | None = None,
         pair: list[str] | None = None,
         image: list[str] | None = None,
-        top_k: int | None = None,
         truncate: bool | None = None,
     ) -> list[Any]:
-        inputs: list[Any] | None = image if self.takes_pictures else text
-        if not inputs or (text or pair if self.takes_pictures else image):
-            kind, flag = ("pictures", "--image") if self.takes_pictures else ("text", "--text")
-            raise InputError(f"the build in {self.folder} classifies {kind}; give {flag}")
-        if pair:
-            if len(inputs) not in (1, len(pair)):
-                raise InputError(f"there are {len(inputs)} of --text and {len(pair)} of --pair; give as many, or one")
-            inputs = list(zip(inputs * len(pair) if len(inputs) == 1 else inputs, pair, strict=True))
-        return self.classify(inputs, top_k=top_k, truncate=truncate, progress=listener.progress)
-
-
-NETWORK = Classifier
+        inputs: list[Any]
+        if self.takes_pictures:
+            if not image or text or pair:
+                raise InputError(f"the build in {self.folder} classifies pictures; give --image")
+            inputs = image
+        else:
+            if not text or image:
+                raise InputError(f"the build in {self.folder} classifies text; give --text")
+            inputs = _paired(text, pair) if pair else text
+        return self.classify(inputs, truncate=truncate, progress=listener.progress)

@@ -1,21 +1,24 @@
-"""Texts to embeddings."""
+"""The runtime of `--task embed`: texts to embeddings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from opcarve.errors import InputError
-from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks.base import Listener, Progress, TaskNetwork
-from opcarve.runtime.tasks.batches import TextBatches, as_list
-from opcarve.runtime.tasks.text import checked_text
+from ...errors import InputError
+from ..arrays import Array
+from .base import Listener, Progress, TaskNetwork
+from .batches import TextBatcher, as_list
+from .text import checked_text
 
 ENTRY = "embeddings"
 
 
 class Embedder(TaskNetwork):
+    """A loaded build that embeds texts as sentence-transformers does."""
+
     task = "embed"
+    output_name = "embeddings"
 
     def set_up(self) -> None:
         self.width: int = self.settings["width"]
@@ -23,9 +26,13 @@ class Embedder(TaskNetwork):
         """The model's own prompts, by name."""
         self._default_prompt: str = self.settings["default_prompt"]
         self._special_ids = set(self.settings["special_ids"])
-        self.batches = TextBatches(self, self.entries[ENTRY], self.settings["text"])
+        self.batcher = TextBatcher(self, self.entries[ENTRY], self.settings["text"])
 
-    def _prompt(self, prompt: str | None, name: str | None) -> str:
+    @classmethod
+    def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        return ["tokenizers"]
+
+    def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
         if name is None:
             return self._default_prompt if prompt is None else checked_text(prompt, "the prompt")
         if prompt is not None:
@@ -34,9 +41,9 @@ class Embedder(TaskNetwork):
             raise InputError(f"the model has no prompt named {name!r}; choose from {', '.join(self.prompts)}")
         return self.prompts[name]
 
-    def _length_of(self, prompt: str) -> int:
-        """In tokens, with those that the tokenizer puts before a text and without the one that it puts after."""
-        ids = self.batches.tokenizer.encode(prompt).ids
+    def _prompt_length(self, prompt: str) -> int:
+        """Return the prompt's tokens, counting those that the tokenizer puts before a text but not the one after."""
+        ids = self.batcher.tokenizer.encode(prompt).ids
         return len(ids) - 1 if ids and ids[-1] in self._special_ids else len(ids)
 
     def embed(
@@ -48,24 +55,24 @@ class Embedder(TaskNetwork):
         normalize: bool = False,
         progress: Progress | None = None,
     ) -> Array:
-        """float32 [texts, width], or [width] for one string. A text past the model's length is cut.
+        """Return float32 [texts, width], or [width] for one string. A text past the model's length is truncated.
 
         `prompt` goes before each text; `prompt_name` chooses one of the model's `prompts`. With `normalize` each
         embedding has length 1, whether or not the model sees to that. `progress(done, total)` is called as it goes.
         """
-        items, is_single = as_list(texts, lambda each: isinstance(each, str), "texts")
-        prompt = self._prompt(prompt, prompt_name)
-        items = [checked_text(text, f"text {place}") for place, text in enumerate(items)]
-        unpooled = self._length_of(prompt) if prompt else 0
-        rows = self.batches.run(
-            (prompt + text for text in items), (len(items), self.width), cut=True, unpooled=unpooled, progress=progress
+        items, is_single = as_list(texts, lambda value: isinstance(value, str), "texts")
+        prompt = self._choose_prompt(prompt, prompt_name)
+        checked = [checked_text(text, f"text {index}") for index, text in enumerate(items)]
+        embeddings = self.batcher.run(
+            (prompt + text for text in checked),
+            (len(checked), self.width),
+            truncate=True,
+            unpooled=self._prompt_length(prompt) if prompt else 0,
+            progress=progress,
         )
         if normalize:
-            rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-        return np.asarray(rows[0]) if is_single else rows
+            embeddings /= np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-12)
+        return np.asarray(embeddings[0]) if is_single else embeddings
 
-    def answer(self, listener: Listener, *, text: list[str], prompt_name: str | None = None) -> list[Any]:
+    def run_from_flags(self, listener: Listener, *, text: list[str], prompt_name: str | None = None) -> list[Any]:
         return list(self.embed(text, prompt_name=prompt_name, progress=listener.progress).tolist())
-
-
-NETWORK = Embedder

@@ -1,4 +1,4 @@
-"""Decoding and resampling by FFmpeg, through PyAV."""
+"""Decoding and resampling audio with FFmpeg, through PyAV."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,8 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from opcarve.errors import InputError, first_line
-from opcarve.runtime.arrays import Array
+from ...errors import InputError, first_line
+from ..arrays import Array
 
 MAX_LOST_SECONDS = 2
 """Damaged frames are skipped, as a player skips them, unless together they held more than this."""
@@ -22,6 +22,7 @@ _TRAILER_BYTES = 4 << 20
 
 
 def unreadable(label: str, error: Exception) -> InputError:
+    """Return the error for a file that cannot be read as audio."""
     cause = getattr(error, "strerror", None) or first_line(error)
     return InputError(f"cannot read {label} as audio: {cause}; give a whole WAV, FLAC, MP3 or the like")
 
@@ -35,7 +36,7 @@ def _default_track(container: Any, label: str) -> Any:
 
 
 def _packets(container: Any, track: Any, stream: IO[bytes], label: str) -> Iterator[Any]:
-    """The track's packets. A joined file that FFmpeg cannot follow is refused, rather than read in part."""
+    """Yield the track's packets. A joined file that FFmpeg cannot follow is refused, rather than read in part."""
     import av
 
     joined = InputError(f"{label} is joined from files that FFmpeg cannot read as one; give the parts one by one")
@@ -55,25 +56,30 @@ def _packets(container: Any, track: Any, stream: IO[bytes], label: str) -> Itera
 
 
 def _frames(packets: Iterable[Any], label: str) -> Iterator[Any]:
-    """The frames that decode. Tags and padding, which stand where files were joined, are no damage."""
+    """Yield the frames that decode, and refuse a file that has lost too many.
+
+    Tags and padding, which stand where files were joined, do not count as damage.
+    """
     import av
 
-    seconds, good_bytes, lost_bytes = 0.0, 0, 0
-    skipped: list[int] = []
+    seconds = 0.0
+    good_bytes = lost_bytes = 0
+    skipped_sizes: list[int] = []
     is_damage = False
     for packet in packets:
         try:
             frames = packet.decode()
         except av.FFmpegError:
-            if not skipped:
+            if not skipped_sizes:
                 is_damage = not _TAG_OR_PADDING.search(bytes(packet))
-            skipped.append(packet.size)
+            skipped_sizes.append(packet.size)
             continue
         if not frames:
             continue
         # Only what lies between two good frames counts, since anything may trail a file.
-        lost_bytes += sum(skipped) if is_damage and good_bytes else 0
-        skipped.clear()
+        if is_damage and good_bytes:
+            lost_bytes += sum(skipped_sizes)
+        skipped_sizes.clear()
         good_bytes += packet.size
         seconds += sum(frame.samples / frame.sample_rate for frame in frames)
         yield from frames
@@ -85,18 +91,21 @@ def _frames(packets: Iterable[Any], label: str) -> Iterator[Any]:
 
 
 def _resampled(frames: Iterable[Any], rate: int) -> Iterator[Array]:
-    """Blocks of a second, as float32 [samples, channels]. FFmpeg's own mix would be louder than any one channel."""
+    """Yield blocks of a second at `rate`, as float32 [samples, channels].
+
+    The channels stay apart, because FFmpeg's own mix would be louder than any one of them.
+    """
     import av
 
-    for _, alike in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
+    for _, same_format in groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
         resampler = av.AudioResampler(format="flt", rate=rate, frame_size=rate)
-        for frame in chain(alike, [None]):  # None asks for what the resampler still holds.
+        for frame in chain(same_format, [None]):  # None asks for what the resampler still holds.
             for block in resampler.resample(frame):
                 yield block.to_ndarray().reshape(block.samples, -1)
 
 
 def decode(stream: IO[bytes], rate: int, label: str) -> Iterator[Array]:
-    """The default sound track at `rate`, in blocks of [samples, channels]. The number of channels may change."""
+    """Yield the default sound track at `rate`, in blocks of [samples, channels]. The number of channels may change."""
     import av
 
     try:
@@ -105,8 +114,10 @@ def decode(stream: IO[bytes], rate: int, label: str) -> Iterator[Array]:
             track = _default_track(container, label)
             if track.codec_context is None:
                 raise InputError(f"FFmpeg has no decoder for the sound track of {label}; convert it to WAV or FLAC")
-            codec, peak = track.codec_context.name, 0.0
-            for block in _resampled(_frames(_packets(container, track, stream, label), label), rate):
+            codec = track.codec_context.name
+            peak = 0.0
+            packets = _packets(container, track, stream, label)
+            for block in _resampled(_frames(packets, label), rate):
                 peak = max(peak, np.abs(block).max())
                 yield block if codec.startswith("pcm_") else np.nan_to_num(block).clip(-MAX_OVERSHOOT, MAX_OVERSHOOT)
     except InputError:
@@ -117,14 +128,14 @@ def decode(stream: IO[bytes], rate: int, label: str) -> Iterator[Array]:
         raise InputError(f"{label} has 32 bits a sample and uses only the lowest 16, so it is silent; save it as int16")
 
 
-def resample(blocks: Iterable[Array], own_rate: int, rate: int) -> Iterator[Array]:
-    """Blocks of one channel of float32, from `own_rate` to `rate`."""
+def resample(blocks: Iterable[Array], source_rate: int, rate: int) -> Iterator[Array]:
+    """Resample blocks of one channel of float32 from `source_rate` to `rate`."""
     import av
 
     def frames() -> Iterator[Any]:
         for block in blocks:
             frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(block)[None], format="flt", layout="mono")
-            frame.sample_rate = own_rate
+            frame.sample_rate = source_rate
             yield frame
 
     return (block[:, 0] for block in _resampled(frames(), rate))

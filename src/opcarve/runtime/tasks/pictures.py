@@ -1,4 +1,4 @@
-"""A picture to a model's pixel values."""
+"""Reading a picture in any of its forms, and preprocessing it into a model's pixel values."""
 
 import io
 import os
@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opcarve.common import extras
-from opcarve.common.files import user_path
-from opcarve.errors import InputError, first_line
-from opcarve.runtime.arrays import Array
+from ...common import extras
+from ...common.paths import user_path
+from ...errors import InputError, first_line
+from ..arrays import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_RESIZED_PIXELS = 100_000_000
-_CHANNELS = (1, 3, 4)
-_FORMS = "a path, a file's bytes, an open file, a PIL image, or uint8 [height, width, 3]"
+_CHANNEL_COUNTS = (1, 3, 4)
+_ACCEPTED_FORMS = "a path, a file's bytes, an open file, a PIL image, or uint8 [height, width, 3]"
 
 
 def _is_file(value: Any) -> bool:
@@ -25,8 +25,8 @@ def _is_file(value: Any) -> bool:
 
 
 def is_picture(value: Any) -> bool:
-    """Whether this is one picture, not several. Pillow's images are known by their method, to spare its import."""
-    if _is_file(value) or hasattr(value, "getexif"):
+    """Return whether the value is one picture, and not several."""
+    if _is_file(value) or hasattr(value, "getexif"):  # This knows a PIL image without importing Pillow.
         return True
     if isinstance(value, np.ndarray):
         return value.ndim <= 3 and value.dtype.kind not in "OU"
@@ -34,42 +34,45 @@ def is_picture(value: Any) -> bool:
 
 
 def _from_array(source: Any, label: str) -> "Image":
-    """The channels are the last axis, or the first if the last is too long for them."""
+    """Return an array as a picture. Its channels are the last axis, or the first if the last is too long for them."""
     from PIL import Image
 
     pixels = np.asarray(source)
-    if pixels.ndim == 3 and pixels.shape[0] in _CHANNELS and pixels.shape[2] > max(_CHANNELS):
+    if pixels.ndim == 3 and pixels.shape[0] in _CHANNEL_COUNTS and pixels.shape[2] > max(_CHANNEL_COUNTS):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
-    if pixels.dtype != np.uint8 and (pixels.dtype.name, pixels.ndim) != ("uint16", 2):
-        raise InputError(f"{label} is an array of {pixels.dtype}; give {_FORMS}")
-    if pixels.ndim < 2 or (pixels.ndim == 3 and pixels.shape[2] > max(_CHANNELS)):
+    is_16_bit_grey = pixels.dtype.name == "uint16" and pixels.ndim == 2
+    if pixels.dtype != np.uint8 and not is_16_bit_grey:
+        raise InputError(f"{label} is an array of {pixels.dtype}; give {_ACCEPTED_FORMS}")
+    if pixels.ndim < 2 or (pixels.ndim == 3 and pixels.shape[2] > max(_CHANNEL_COUNTS)):
         raise InputError(f"{label} has shape {list(pixels.shape)}; give [height, width, 3] or [3, height, width]")
     return Image.fromarray(pixels)
 
 
 def _eight_bit(picture: "Image", label: str) -> "Image":
-    """A grey picture of 16 or 32 bits, or of floats, in 8 bits. Pillow's own conversion would clip it at 255.
+    """Scale a grey picture of 16 or 32 bits, or of floats, to 8 bits. Pillow's conversion would clip it at 255.
 
     Such a picture does not say which value is white. It is taken to be the usual one next above the brightest pixel,
     unless the picture would then be nearly black, as one of 12 bits would be among 16.
     """
     from PIL import Image
 
-    levels = np.asarray(picture)
-    darkest, brightest = levels.min(), levels.max()
-    whites = (1, 255) if picture.mode == "F" else (255, 65_535)
-    white = next((white for white in whites if brightest <= white), None)
-    if white is None or darkest < 0 or whites[0] < brightest < whites[1] / 16:
+    greys = np.asarray(picture)
+    darkest, brightest = greys.min(), greys.max()
+    low_white, high_white = (1, 255) if picture.mode == "F" else (255, 65_535)
+    would_be_nearly_black = low_white < brightest < high_white / 16
+    if darkest < 0 or would_be_nearly_black or not brightest <= high_white:  # NaN fails the last test.
         raise InputError(
             f"{label} has grey levels from {darkest:g} to {brightest:g}, so it is not clear which are black and white; "
-            f"scale them to run from 0 to {whites[0]} or to {whites[1]}"
+            f"scale them to run from 0 to {low_white} or to {high_white}"
         )
-    return Image.fromarray((levels * np.float32(255 / white)).round().astype(np.uint8))
+    white = low_white if brightest <= low_white else high_white
+    return Image.fromarray((greys * np.float32(255 / white)).round().astype(np.uint8))
 
 
-def _upright(source: Any, label: str) -> "Image":
+def _open_upright(source: Any, label: str) -> "Image":
+    """Open a picture, and turn it as its EXIF data says."""
     from PIL import Image, ImageOps
 
     if not _is_file(source):
@@ -83,17 +86,18 @@ def _upright(source: Any, label: str) -> "Image":
 
 
 def read_picture(source: Any, mode: str, label: str) -> "Image":
-    """Upright, as its EXIF data says, and in Pillow's `mode`. Transparency is dropped, as transformers drops it."""
+    """Return the picture upright and in Pillow's `mode`. Transparency is dropped, as transformers drops it."""
     extras.require("pictures", "reading a picture")
     if not is_picture(source):
-        raise InputError(f"{label} is of type {type(source).__name__}; give {_FORMS}")
+        raise InputError(f"{label} is of type {type(source).__name__}; give {_ACCEPTED_FORMS}")
     label = os.fspath(source) if isinstance(source, str | os.PathLike) else label
     try:
-        picture = _upright(source, label)
+        picture = _open_upright(source, label)
         if 0 in picture.size:
             raise InputError(f"{label} has no pixels; leave it out")
-        is_wide = picture.mode.startswith(("I", "F"))
-        return (_eight_bit(picture, label) if is_wide else picture).convert(mode)
+        if picture.mode.startswith(("I", "F")):
+            picture = _eight_bit(picture, label)
+        return picture.convert(mode)
     except InputError:
         raise
     except Exception as error:  # Each of Pillow's formats has errors of its own.
@@ -102,8 +106,8 @@ def read_picture(source: Any, mode: str, label: str) -> "Image":
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preparation:
-    """A picture is resized, cropped about its centre, and each pixel mapped to `matrix @ pixel + offset`."""
+class Preprocessor:
+    """A preprocessor resizes a picture, crops its centre, and maps each pixel to `matrix @ pixel + offset`."""
 
     mode: str
     resize: int | list[int]
@@ -124,7 +128,7 @@ class Preparation:
         return (self.resize, longer) if width <= height else (longer, self.resize)
 
     def pixel_values(self, picture: "Image") -> Array:
-        """float32 [1, channels, height, width]."""
+        """Return the model's input for the picture, as float32 [1, channels, height, width]."""
         resized = picture.resize(self._resized_size(*picture.size), self.resample)
         height, width = self.size
         left, top = (resized.width - width) // 2, (resized.height - height) // 2

@@ -2,33 +2,34 @@
 
 from typing import TYPE_CHECKING, Any
 
-from opcarve.common import extras
-from opcarve.errors import InputError, first_line
-from opcarve.runtime.folder import damaged
-from opcarve.runtime.tasks.base import TaskNetwork
+from ...common import extras
+from ...errors import InputError, first_line
+from ..folder import damaged
+from .base import TaskNetwork
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-FILE = "tokenizer.json"
+TOKENIZER_FILE = "tokenizer.json"
 MAX_CHARACTERS = 10_000_000
 
 
 def load_tokenizer(network: TaskNetwork) -> "Tokenizer":
-    """The tokenizer as transformers had loaded it. It neither cuts nor pads."""
+    """Return the build's tokenizer as transformers had loaded it. It neither truncates nor pads."""
     extras.require("text", "a task on text")
     from tokenizers import Tokenizer, __version__
 
     if not __version__.startswith("0."):  # 1.0 is another library in all but name, and no build was verified with it.
         raise InputError(f"tokenizers {__version__} is installed, and a task needs 0.x; run pip install 'tokenizers<1'")
-    data = network.read_file(FILE)
+    content = network.read_file(TOKENIZER_FILE)
     try:
-        return Tokenizer.from_buffer(data)
+        return Tokenizer.from_buffer(content)
     except Exception as error:  # tokenizers raises Exception itself.
-        raise damaged(network.folder, f"{FILE} cannot be read ({first_line(error)})") from error
+        raise damaged(network.folder, f"{TOKENIZER_FILE} cannot be read ({first_line(error)})") from error
 
 
 def checked_text(text: Any, label: str) -> str:
+    """Return `text` as a plain string, or refuse it if it is no Unicode text or is too long."""
     if not isinstance(text, str):
         raise InputError(f"{label} is of type {type(text).__name__}; give a string")
     if len(text) > MAX_CHARACTERS:

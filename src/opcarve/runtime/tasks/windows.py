@@ -1,53 +1,58 @@
-"""Overlapping windows of a long signal, of which only the part in hand is held in memory."""
+"""Overlapping windows over a long signal, of which only the part in use is held in memory."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from opcarve.errors import InputError
-from opcarve.runtime.arrays import Array
+from ...errors import InputError
+from ..arrays import Array
 
 BlockReader = Callable[[], Iterator[Array]]
-"""Reads a signal from its start, in one or more blocks whose last axis is time."""
+"""A function that reads a signal from its start, in one or more blocks whose last axis is time."""
 
 MAX_KEPT_BYTES = 16 << 20
 """A signal up to this size is read once and kept: 4 minutes of samples at 16 kHz, or 8 of Whisper's spectrogram."""
 
 
 class SlidingWindow:
-    """Moves forward over a stream of blocks, and drops what it has passed."""
+    """A sliding window moves forward over a stream of blocks, and drops what it has passed."""
 
     def __init__(self, blocks: Iterator[Array]) -> None:
-        self._blocks, self._held, self._start = blocks, next(blocks), 0
+        self._blocks = blocks
+        self._buffer = next(blocks)
+        self._buffer_start = 0
 
     def take(self, start: int, stop: int) -> Array:
-        """The signal from `start`, which never goes back, to `stop` or to its end."""
-        parts, end = [self._held], self._start + self._held.shape[-1]
+        """Return the signal from `start`, which must never go back, to `stop` or to the signal's end."""
+        parts = [self._buffer]
+        end = self._buffer_start + self._buffer.shape[-1]
         while end < stop and (block := next(self._blocks, None)) is not None:
             parts.append(block)
             end += block.shape[-1]
-        joined = np.concatenate(parts, axis=-1) if len(parts) > 1 else self._held
-        self._held = joined[..., start - self._start :]
-        self._start = min(start, end)
-        return self._held[..., : stop - start]
+        joined = np.concatenate(parts, axis=-1) if len(parts) > 1 else self._buffer
+        self._buffer = joined[..., start - self._buffer_start :]
+        self._buffer_start = min(start, end)
+        return self._buffer[..., : stop - start]
 
 
 class Signal:
-    """A signal that is read through once, for its length, its peak and its faults, and then a window at a time."""
+    """A signal is read through once, for its length, its peak and any faults, and after that a window at a time."""
 
     def __init__(self, read: BlockReader) -> None:
-        self.length, self.peak = 0, -np.inf
-        kept, size = [], 0
+        self.length = 0
+        self.peak = -np.inf
+        kept_blocks = []
+        total_bytes = 0
         for block in read():
             self.length += block.shape[-1]
             self.peak = max(self.peak, block.max())
-            size += block.nbytes
-            if size <= MAX_KEPT_BYTES:
-                kept.append(block)
-        self._window = SlidingWindow(iter(kept) if size <= MAX_KEPT_BYTES else read())
+            total_bytes += block.nbytes
+            if total_bytes <= MAX_KEPT_BYTES:
+                kept_blocks.append(block)
+        self._window = SlidingWindow(iter(kept_blocks) if total_bytes <= MAX_KEPT_BYTES else read())
 
     def take(self, start: int, stop: int) -> Array:
-        """The signal from `start`, which never goes back, to `stop` or to its end."""
+        """Return the signal from `start`, which must never go back, to `stop` or to the signal's end."""
         stop = min(stop, self.length)
         window = self._window.take(start, stop)
         if window.shape[-1] != stop - start:

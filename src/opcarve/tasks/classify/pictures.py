@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.common import extras
-from opcarve.reference.media import IMAGES
+from opcarve.reference.raw_samples import as_pictures
 from opcarve.runtime.tasks.classify import ENTRY, Classifier
 from opcarve.runtime.tasks.pictures import read_picture
 from opcarve.tasks.classify.preprocessing import are_equal, find_preparation, processed, trial_pictures
 from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.shared.measures import LABEL_AGREEMENT
-from opcarve.tasks.shared.texts import media_among
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -61,7 +60,7 @@ def prepare(request: Request) -> Recipe:
     extras.require("pictures", "a classifier of pictures")
     checkpoint = request.checkpoint
     mode = "L" if getattr(checkpoint.config, "num_channels", 3) == 1 else "RGB"
-    given, made_up = media_among(request.samples, IMAGES, "a picture"), trial_pictures(mode)
+    given, made_up = as_pictures(request.samples), trial_pictures(mode)
     processor, preparation = find_preparation(checkpoint, made_up.values())
     first = next(iter(made_up.values()))
     if mode == "RGB":
@@ -83,7 +82,7 @@ def prepare(request: Request) -> Recipe:
     def compare(network: Classifier) -> Iterator[Comparison]:
         for label, picture in pictures():
             pixel_values, expected = _by_pipeline(pipeline, picture, mode)
-            is_equal = are_equal(network.preparation.pixel_values(read_picture(picture, mode, label)), pixel_values)
+            is_equal = are_equal(network.preprocessor.pixel_values(read_picture(picture, mode, label)), pixel_values)
             yield Comparison(label=label, difference=None if is_equal else "the pixel values differ", exact=True)
             comparison = answers_compared(label, network.classify(picture), expected)
             if given and label not in given:  # Made-up pictures lie outside the ranges that were calibrated.

@@ -11,7 +11,7 @@ import numpy as np
 
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks.pictures import Preparation
+from opcarve.runtime.tasks.pictures import Preprocessor
 from opcarve.tasks.shared.checkpoint import Checkpoint
 from opcarve.tasks.shared.processors import ProcessorFile, processor_fields
 
@@ -76,7 +76,7 @@ def _ways_to_resize(processor: Any) -> Iterator[int | list[int]]:
             yield from (int(edge / share), [int(edge / share)] * 2)
 
 
-def _reproduce(processor: Any, pictures: Collection["Image"], label: str) -> Preparation | None:
+def _reproduce(processor: Any, pictures: Collection["Image"], label: str) -> Preprocessor | None:
     mode = next(iter(pictures)).mode
     try:
         expected = [processed(processor, picture) for picture in pictures]
@@ -87,7 +87,7 @@ def _reproduce(processor: Any, pictures: Collection["Image"], label: str) -> Pre
         raise InputError(f"the image processor of {label} fails: {cause_of(error)}; correct its settings") from error
     resample = _BILINEAR if processor.resample is None else int(processor.resample)
     for resize in _ways_to_resize(processor):
-        preparation = Preparation(
+        preparation = Preprocessor(
             mode=mode, resize=resize, resample=resample, size=list(expected[0].shape[2:]), **colours
         )
         if all(map(are_equal, map(preparation.pixel_values, pictures), expected)):
@@ -113,7 +113,7 @@ def _at_fault(file: ProcessorFile, pictures: Collection["Image"], label: str) ->
     return suspects
 
 
-def find_preparation(checkpoint: Checkpoint, pictures: Collection["Image"]) -> tuple[Any, Preparation]:
+def find_preparation(checkpoint: Checkpoint, pictures: Collection["Image"]) -> tuple[Any, Preprocessor]:
     """The reference's processor, and the preparation that gives its pixels. Refuses the build if there is none."""
     file, label = ProcessorFile(checkpoint, "AutoImageProcessor", backend="pil"), checkpoint.label
     file.audit(KNOWN, {})

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opcarve.errors import InputError
+from opcarve.reference.raw_samples import as_texts
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.batches import Text
 from opcarve.runtime.tasks.classify import ENTRY, Classifier, as_text
@@ -26,7 +27,7 @@ from opcarve.tasks.shared.text_encoder import (
     make_lower_case,
     token_inputs,
 )
-from opcarve.tasks.shared.texts import TEXTS, only_texts, texts_among
+from opcarve.tasks.shared.texts import STANDARD_TEXTS, TEXTS
 
 LOADER = "AutoModelForSequenceClassification"
 _SAVED_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
@@ -87,7 +88,7 @@ def given_texts(samples: Mapping[str, Any]) -> dict[str, Text]:
     texts: dict[str, Text] = {}
     for label, sample in samples.items():
         is_pair = isinstance(sample, tuple | list | Mapping)
-        text = sample if is_pair else only_texts({label: sample})[label]
+        text = sample if is_pair else as_texts({label: sample})[label]
         texts[label] = as_text(text if is_pair or "\t" not in text else text.split("\t", 1), label)
     return texts
 
@@ -108,14 +109,14 @@ def prepare(request: Request) -> Recipe:
     module = LastEosLogits(model) if reads_last_eos(model) else Logits(model, names)
     encoder = TextEncoder(request, module.eval(), names, lengths)
     reference = (CrossEncoderReference if is_cross_encoder else PipelineReference)(checkpoint, lengths)
-    texts: dict[str, Text] = {**encoder.edge_texts(), **texts_among({}), **_PAIRS}
+    texts: dict[str, Text] = {**encoder.edge_texts(), **STANDARD_TEXTS, **_PAIRS}
     if TOO_LONG in texts:
         texts["a pair that is too long"] = TEXTS[4], str(texts[TOO_LONG])
     padded: dict[str, Text] = {f"{text!r} in a padded batch": text for text in UNLIKE_LENGTHS}
 
     def compare(network: Classifier) -> Iterator[Comparison]:
         yield lengths.compare(reference.limit)
-        yield from compare_tokens(network.batches, texts | given, reference.inputs)
+        yield from compare_tokens(network.batcher, texts | given, reference.inputs)
         for batch in (texts | given, padded):
             answers = network.classify(list(batch.values()), truncate=True)
             for (label, text), answer in zip(batch.items(), answers, strict=True):
@@ -131,7 +132,7 @@ def prepare(request: Request) -> Recipe:
             "cuts_single_texts": is_cross_encoder or request.max_length is not None,
             "text": encoder.settings() | {"drops_empty_second": not is_cross_encoder},
         },
-        files={text_file.FILE: checkpoint.tokenizer_file()},
+        files={text_file.TOKENIZER_FILE: checkpoint.tokenizer_file()},
         reference=reference.name,
         compare=compare,
         measure=LABEL_AGREEMENT,

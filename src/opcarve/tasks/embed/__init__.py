@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opcarve.errors import listed
+from opcarve.reference.raw_samples import as_pictures, as_recordings, as_texts, read_raw_samples
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.embed import ENTRY, Embedder
 from opcarve.tasks.embed.pooling import pool_batch
@@ -23,7 +24,7 @@ from opcarve.tasks.shared.text_encoder import (
     numbers_compared,
     token_inputs,
 )
-from opcarve.tasks.shared.texts import TEXTS, texts_among
+from opcarve.tasks.shared.texts import STANDARD_TEXTS, TEXTS
 from opcarve.tasks.shared.weights import WITHOUT_TASK_HEAD, unexplained_weights
 
 _ENCODER = "AutoModelForTextEncoding"
@@ -89,7 +90,7 @@ def _compare(
 def prepare(request: Request) -> Recipe:
     checkpoint = request.checkpoint
     require_installed()
-    texts, stages = texts_among(request.samples), read_stages(checkpoint)
+    texts, stages = STANDARD_TEXTS | as_texts(request.samples), read_stages(checkpoint)
     tokenizer = checkpoint.tokenizer
     checkpoint.require_portable_tokenizer()
     if stages.lower_case:
@@ -105,7 +106,7 @@ def prepare(request: Request) -> Recipe:
 
     def compare(network: Embedder) -> Iterator[Comparison]:
         yield lengths.compare(reference.max_seq_length)
-        yield from compare_tokens(network.batches, texts, lambda text: reference.preprocess([text]))
+        yield from compare_tokens(network.batcher, texts, lambda text: reference.preprocess([text]))
         yield from _compare(network, reference, texts)
         yield from _compare(network, reference, {f"{text!r} in a padded batch": text for text in UNLIKE_LENGTHS})
         for name in (name for name, prompt in reference.prompts.items() if prompt):
@@ -122,7 +123,7 @@ def prepare(request: Request) -> Recipe:
             "special_ids": sorted(set(tokenizer.all_special_ids)),
             "text": encoder.settings(),
         },
-        files={text_file.FILE: checkpoint.tokenizer_file()},
+        files={text_file.TOKENIZER_FILE: checkpoint.tokenizer_file()},
         reference="sentence-transformers",
         compare=compare,
         measure=COSINE,

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.generate.conversation import Chat, DroppedError
+from opcarve.runtime.tasks.generate.conversation import ChatTokenizer, DroppedError
 from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
 from opcarve.tasks.shared.texts import TEXTS
 
@@ -73,7 +73,7 @@ def _settings(tokenizer: Any, templates: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _taken(chat: Chat, tokenizer: Any) -> dict[str, Conversation]:
+def _taken(chat: ChatTokenizer, tokenizer: Any) -> dict[str, Conversation]:
     """The conversations that the template takes. It may refuse some, where it does so in transformers too."""
     taken = {}
     failure: InputError | None = None
@@ -104,7 +104,7 @@ def read_chat(checkpoint: Checkpoint, tokenizer_file: bytes) -> tuple[dict[str, 
         return None, {}
     settings = _settings(tokenizer, templates)
     try:
-        return settings, _taken(Chat(settings, Tokenizer.from_buffer(tokenizer_file)), tokenizer)
+        return settings, _taken(ChatTokenizer(settings, Tokenizer.from_buffer(tokenizer_file)), tokenizer)
     except InputError as error:
         checkpoint.audit.unhonoured(CHAT_TEMPLATE, f"a chat template that fails ({error.__cause__ or error})")
         return None, {}

@@ -12,9 +12,10 @@ from tokenizers import Tokenizer
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.native.extension import ExtraCApi
+from opcarve.reference.raw_samples import as_texts
 from opcarve.runtime.tasks import text as text_file
 from opcarve.runtime.tasks.generate import Generator
-from opcarve.runtime.tasks.generate.conversation import Chat
+from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
 from opcarve.tasks.generate import comparisons
 from opcarve.tasks.generate.chat import REPLIED_TO, Conversation, read_chat
 from opcarve.tasks.generate.config import HONOURED, read_generation
@@ -24,7 +25,7 @@ from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.shared.decoder_entries import Decoding, decoder_only, encoder_decoder
 from opcarve.tasks.shared.generation_config import audit_generation_config, drop_ignored
 from opcarve.tasks.shared.measures import KL_DIVERGENCE
-from opcarve.tasks.shared.texts import TEXTS, only_texts, texts_among
+from opcarve.tasks.shared.texts import STANDARD_TEXTS, TEXTS
 
 _TEMPLATES = Path(__file__).parents[2] / "native" / "emit" / "templates"
 MOST_REPLIES = 8
@@ -79,7 +80,7 @@ def _entry_samples(
 
 def _given_prompts(samples: Mapping[str, Any], has_chat: bool) -> dict[str, str | Conversation]:
     return {
-        label: Conversation(sample) if has_chat and isinstance(sample, list) else only_texts({label: sample})[label]
+        label: Conversation(sample) if has_chat and isinstance(sample, list) else as_texts({label: sample})[label]
         for label, sample in samples.items()
     }
 
@@ -94,7 +95,7 @@ def _tokens(
             tokens[label] = tokenizer.encode(prompt).ids
             continue
         try:
-            tokens[label] = Chat(chat or {}, tokenizer).tokenize(prompt.messages, prompt.variables)
+            tokens[label] = ChatTokenizer(chat or {}, tokenizer).tokenize(prompt.messages, prompt.variables)
         except InputError as error:
             raise InputError(f"in {label}, {error}") from error
     return {label: ids for label, ids in tokens.items() if ids}
@@ -108,7 +109,7 @@ def recipe_for(request: Request, loader: str) -> Recipe:
     chat, conversations = read_chat(checkpoint, tokenizer_file)
     given = _given_prompts(request.samples, chat is not None)
     special = f"Both {' and '.join(tokenizer.all_special_tokens[:3])} are words"
-    texts = texts_among({})
+    texts = STANDARD_TEXTS
     prompts: dict[str, str | Conversation] = {**texts, "a text with special tokens": special, **conversations, **given}
     tokens = _tokens(prompts, tokenizer_file, chat)
 
@@ -153,7 +154,7 @@ def recipe_for(request: Request, loader: str) -> Recipe:
             "splits_special_tokens": bool(tokenizer.split_special_tokens),
             "chat": chat,
         },
-        files={text_file.FILE: tokenizer_file},
+        files={text_file.TOKENIZER_FILE: tokenizer_file},
         addition=ExtraCApi(
             declarations=_TEMPLATES / "generate.h.jinja",
             definitions=_TEMPLATES / "generate.c.jinja",

@@ -13,7 +13,7 @@ from typing import Any
 
 from opcarve.capture.sources import hub, huggingface
 from opcarve.common import extras
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError, cause_of, listed
 from opcarve.tasks.shared.audit import Audit
 from opcarve.tasks.shared.weights import needed_weights

@@ -12,7 +12,7 @@ import torch
 from opcarve.capture.eager.model import EagerModel
 from opcarve.errors import InputError, cause_of
 from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks.batches import Text, TextBatches
+from opcarve.runtime.tasks.batches import Text, TextBatcher
 from opcarve.tasks.recipe import Comparison, Request
 from opcarve.tasks.shared.texts import TEXTS
 
@@ -199,7 +199,7 @@ class TextEncoder:
 
 
 def compare_tokens(
-    batches: TextBatches, texts: Mapping[str, Text], reference_inputs: Callable[[Any], Mapping[str, Any]]
+    batches: TextBatcher, texts: Mapping[str, Text], reference_inputs: Callable[[Any], Mapping[str, Any]]
 ) -> Iterator[Comparison]:
     for (label, text), tokens in zip(texts.items(), batches.tokenize(texts.values()), strict=True):
         expected = reference_inputs(text)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from opcarve.capture.eager.model import EagerModel
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.transcribe import Transcriber
-from opcarve.runtime.tasks.transcribe.ctc import CONTEXT_SHARE, ENTRY, Ctc
+from opcarve.runtime.tasks.transcribe.ctc import ENTRY, STRIDE_DIVISOR, CtcModel
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
 from opcarve.tasks.shared.measures import WORD_ERRORS, kl_divergence
@@ -83,7 +83,7 @@ def prepare(request: Request) -> Recipe:
     model = checkpoint.model()
     window_frames, shortest = request.max_length or round(WINDOW_SECONDS * rate / frame), _shortest(model)
     window = window_frames * frame
-    if window < (least := CONTEXT_SHARE * (shortest + frame)):
+    if window < (least := STRIDE_DIVISOR * (shortest + frame)):
         raise InputError(
             f"--max-length is {window_frames} frames, too few to overlap; give {least // frame + 1} or more"
         )
@@ -95,8 +95,8 @@ def prepare(request: Request) -> Recipe:
     by_words = quality.has_words_enough(expected[label][0] for label in given)
 
     def compare(network: Transcriber) -> Iterator[Comparison]:
-        ctc = network.method
-        assert isinstance(ctc, Ctc)
+        ctc = network.speech_model
+        assert isinstance(ctc, CtcModel)
         yield from compare_scripted(ctc, reference, shortest)
         for label, (wanted, met_tie) in expected.items():
             text, figure, weight = network.transcribe(sounds[label]), None, 1

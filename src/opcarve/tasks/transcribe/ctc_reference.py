@@ -13,7 +13,7 @@ from torch import Tensor
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import open_audio
-from opcarve.runtime.tasks.transcribe.ctc import Ctc
+from opcarve.runtime.tasks.transcribe.ctc import CtcModel
 from opcarve.tasks.recipe import Comparison
 from opcarve.tasks.transcribe.speech import are_close, has_tie, swelling_babble
 
@@ -79,7 +79,7 @@ class _Script:
         return SimpleNamespace(logits=torch.from_numpy(self.logits(input_values.numpy())))
 
 
-def _difference(ctc: Ctc, reference: Reference, length: int) -> str | None:
+def _difference(ctc: CtcModel, reference: Reference, length: int) -> str | None:
     rate, ours, theirs = reference.extractor.sampling_rate, _Script(reference.model), _Script(reference.model)
     samples = swelling_babble(length, rate)
     model = copy.copy(reference.model)
@@ -88,13 +88,13 @@ def _difference(ctc: Ctc, reference: Reference, length: int) -> str | None:
     scripted: Any = copy.copy(ctc)
     scripted.entry = ours.logits
     with open_audio(samples, rate) as recording:
-        *_, (_, _, text) = scripted.transcripts(recording, None)
+        *_, (_, _, text) = scripted.transcribe(recording, None)
     if len(ours.inputs) != len(theirs.inputs) or not all(map(are_close, ours.inputs, theirs.inputs)):
         return "the model's input differs"
     return None if text == expected else "the transcript differs"
 
 
-def compare_scripted(ctc: Ctc, reference: Reference, shortest: int) -> Iterator[Comparison]:
+def compare_scripted(ctc: CtcModel, reference: Reference, shortest: int) -> Iterator[Comparison]:
     """Both sides of each length at which a window is added, exactly, and without the seconds that a window takes."""
     window, step = reference.window, reference.window - 2 * reference.stride
     for length in (shortest, window, window + 1, window + step, window + step + 1, window + 5 * step // 2):

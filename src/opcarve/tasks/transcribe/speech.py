@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from opcarve.reference.media import SOUNDS
+from opcarve.reference.raw_samples import as_recordings
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import read_audio
 from opcarve.tasks.recipe import Comparison
-from opcarve.tasks.shared.texts import media_among
 
 _VOWELS = ((730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410))
 """The resonances of each, in Hz."""
@@ -38,7 +37,7 @@ def swelling_babble(length: int, rate: int) -> Array:
 
 
 def given_sounds(samples: Mapping[str, Any], rate: int) -> dict[str, Array]:
-    sources = media_among(samples, SOUNDS, "audio")
+    sources = as_recordings(samples)
     return {label: read_audio(source, rate, label=label) for label, source in sources.items()}
 
 

@@ -28,7 +28,7 @@ _DIVERGENCE_TOKENS = 32
 
 def _divergence(whisper: Whisper, reference: Reference, samples: Array, prompt: list[int], tokens: list[int]) -> float:
     """The mean KL divergence when both decoders are fed the prompt and then the first of these tokens."""
-    tokens = tokens[: min(_DIVERGENCE_TOKENS, whisper.decoder.context - len(prompt))]
+    tokens = tokens[: min(_DIVERGENCE_TOKENS, whisper.decoder.context_length - len(prompt))]
     features = reference.first_window(samples)
     expected = reference.model(features, decoder_input_ids=torch.tensor([prompt + tokens])).logits[0]
     whisper.decoder.encode(features.numpy())
@@ -73,7 +73,7 @@ def prepare(request: Request) -> Recipe:
     sentence = checkpoint.tokenizer.encode(f" {TEXTS[4]}", add_special_tokens=False)
 
     def compare(network: Transcriber) -> Iterator[Comparison]:
-        whisper = network.method
+        whisper = network.speech_model
         assert isinstance(whisper, Whisper)
         yield from scripted.compare(whisper)
         for label, transcript in expected.items():
@@ -98,7 +98,7 @@ def prepare(request: Request) -> Recipe:
             "decode": [decoding.call(tokens) for tokens in halfway],
         },
         settings={"sampling_rate": rate, "whisper": {**settings, "decoder": decoding.settings}},
-        files={text_file.FILE: tokenizer_file},
+        files={text_file.TOKENIZER_FILE: tokenizer_file},
         reference="transformers' generate",
         compare=compare,
         measure=WORD_ERRORS if by_words else quality.TOKEN_DIVERGENCE,

@@ -67,7 +67,7 @@ class _ScriptedDecoder:
     """Takes the place of the network's `Decoder`."""
 
     def __init__(self, script: _Script, context: int) -> None:
-        self._script, self.context, self.position = script, context, 0
+        self._script, self.context_length, self.position = script, context, 0
         self._logits: Array | None = None
 
     def encode(self, source: Array) -> None:
@@ -153,9 +153,9 @@ class ScriptedCheck:
     def _by_build(self, whisper: Whisper, case: _Case) -> tuple[list[_Step], str]:
         script = self._script(case)
         scripted: Any = copy.copy(whisper)
-        scripted.decoder = _ScriptedDecoder(script, whisper.decoder.context)
+        scripted.decoder = _ScriptedDecoder(script, whisper.decoder.context_length)
         with open_audio(swelling_babble(case.length, self._rate), self._rate) as recording:
-            *_, (_, _, text) = scripted.transcripts(recording, case.language)
+            *_, (_, _, text) = scripted.transcribe(recording, case.language)
         scripted.decoder.note_filtered()
         return script.steps, text
 

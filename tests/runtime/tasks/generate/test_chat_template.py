@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.chat_template import render_chat
-from opcarve.runtime.tasks.generate.detokenizer import Spelling
+from opcarve.runtime.tasks.generate.detokenizer import Detokenizer
 from tasks.generate import checkpoints
 
 MESSAGES = [{"role": "user", "content": "<é> & 'so'", "name": None}, {"role": "assistant", "content": " Yes "}]
@@ -71,7 +71,7 @@ TOKENIZERS = {
 @given(tokens=st.lists(st.integers(0, 11), max_size=24), cleans=st.booleans())
 def test_pieces_join_to_the_text_of_transformers(kind, tokens, cleans):
     tokenizer = TOKENIZERS[kind]
-    spelling = Spelling(tokenizer.backend_tokenizer, cleans)
+    spelling = Detokenizer(tokenizer.backend_tokenizer, cleans)
     expected = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=cleans)
     assert "".join(spelling.pieces(tokens)) == spelling.text(tokens) == expected
 
@@ -79,5 +79,5 @@ def test_pieces_join_to_the_text_of_transformers(kind, tokens, cleans):
 def test_a_piece_comes_as_soon_as_its_character_is_whole():
     tokenizer = TOKENIZERS["bytes"]
     tokens = iter(tokenizer.convert_tokens_to_ids(["a", "ð", "Ł", "Ļ", "Ĥ", "."]))
-    pieces = Spelling(tokenizer.backend_tokenizer, cleans_spaces=False).pieces(tokens)
+    pieces = Detokenizer(tokenizer.backend_tokenizer, cleans_spaces=False).pieces(tokens)
     assert (next(pieces), next(pieces), len(list(tokens))) == ("a", "🙂", 1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.generate.conversation import Chat
+from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import RICH_TEMPLATE
 
@@ -31,7 +31,7 @@ def chat_of(tokenizer):
     template = tokenizer.chat_template
     chat = {"default": template, "tool_use": template, "special_tokens": tokenizer.special_tokens_map}
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    return Chat(chat | {"control_tokens": tokenizer.chat_control_tokens}, backend)
+    return ChatTokenizer(chat | {"control_tokens": tokenizer.chat_control_tokens}, backend)
 
 
 TOKENIZERS = {"bytes": checkpoints.tokenizer(RICH_TEMPLATE), "pieces": with_sentence_pieces(RICH_TEMPLATE)}

@@ -1,4 +1,12 @@
-"""A prompt or a conversation to its reply. The library chooses each token, so C and Python give the same."""
+"""The runtime of `--task generate`: a prompt or a conversation to its reply.
+
+The loop of prefill and decode is here. The library chooses each token, so C and Python give the same reply.
+
+    prefix_cache.py    feeds the tokens that the KV cache lacks
+    options.py         the options of a reply
+    detokenizer.py     tokens to text
+    conversation.py    messages to tokens, by way of messages.py, chat_template.py and control_tokens.py
+"""
 
 import ctypes
 import logging
@@ -7,49 +15,58 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.errors import InputError
-from opcarve.runtime.arrays import Array, address
-from opcarve.runtime.tasks.base import Listener, TaskNetwork
-from opcarve.runtime.tasks.generate.detokenizer import Spelling
-from opcarve.runtime.tasks.generate.options import Options, options_of
-from opcarve.runtime.tasks.generate.prefix_cache import FEWEST_TOKENS, CachedDecoder
-from opcarve.runtime.tasks.text import checked_text, load_tokenizer
+from ....errors import InputError
+from ...arrays import Array, address
+from ..base import Listener, TaskNetwork
+from ..text import checked_text, load_tokenizer
+from .detokenizer import Detokenizer
+from .options import Options, resolve_options
+from .prefix_cache import MIN_PREFILL_TOKENS, PrefixCachingDecoder
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """A text to continue, or the messages of a conversation."""
 
+# Finish reasons, as in the library's enum `NAME_ending`.
+_GOES_ON = 0
 _CONTEXT_FULL = 3
-"""Of the library's `NAME_ending`."""
 
 
 def _token_array(tokens: Any) -> Array:
-    is_listed = isinstance(tokens, list | tuple) and all(isinstance(each, int | np.integer) for each in tokens)
-    array = np.asarray(tokens if is_listed or hasattr(tokens, "dtype") else None)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InputError("the tokens are no flat list of whole numbers; give one, as `tokenize` does")
-    return array.astype(np.int64)
+    """Return a caller's token ids as an int64 vector."""
+    is_list = isinstance(tokens, list | tuple) and all(isinstance(token, int | np.integer) for token in tokens)
+    if is_list or hasattr(tokens, "dtype"):
+        array = np.asarray(tokens)
+        if array.ndim == 1 and (not array.size or array.dtype.kind in "iu"):
+            return array.astype(np.int64)
+    raise InputError("the tokens are no flat list of whole numbers; give one, as `tokenize` does")
 
 
 class Generator(TaskNetwork):
+    """A loaded build that generates text as transformers' `generate` does."""
+
     task = "generate"
 
     def set_up(self) -> None:
         self._tokenizer = load_tokenizer(self)
-        self._decoder = CachedDecoder(self, self.settings["decoder"])
-        self._spelling = Spelling(self._tokenizer, self.settings["cleans_spaces"])
+        self._decoder = PrefixCachingDecoder(self, self.settings["decoder"])
+        self._detokenizer = Detokenizer(self._tokenizer, self.settings["cleans_spaces"])
         self._defaults: dict[str, Any] = self.settings["defaults"]
-        self._start: list[int] | None = self.settings["decoder_start"]
-        """An encoder-decoder's first tokens. Its prompt goes to the encoder."""
+        self._decoder_start: list[int] | None = self.settings["decoder_start"]
+        """The tokens that an encoder-decoder's reply starts from. Its prompt goes to the encoder."""
         self._chat = None
         if self.settings["chat"]:
-            from opcarve.runtime.tasks.generate.conversation import Chat  # Only this needs Jinja.
+            from .conversation import ChatTokenizer  # Only this needs Jinja.
 
-            self._chat = Chat(self.settings["chat"], self._tokenizer)
+            self._chat = ChatTokenizer(self.settings["chat"], self._tokenizer)
+
+    @classmethod
+    def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        return ["tokenizers", "jinja2"] if settings["chat"] else ["tokenizers"]
 
     def tokenize(self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None) -> list[int]:
-        """Messages go through the chat template, which also gets `template_variables`, such as `tools`."""
+        """Return a prompt's tokens. Messages go through the chat template, with `template_variables` such as tools."""
         self._tokenizer.encode_special_tokens = self.settings["splits_special_tokens"]  # A copy forgets it.
         if not isinstance(prompt, list | tuple):
             if template_variables:
@@ -60,95 +77,104 @@ class Generator(TaskNetwork):
         return self._chat.tokenize(prompt, template_variables or {})
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens."""
-        known = _token_array(tokens)
-        return self._spelling.text(known[(known >= 0) & (known < 2**32)].tolist())
-
-    def _checked(self, prompt: Any, options: Options) -> tuple[Array, Array | None]:
-        """The decoder's tokens, and the encoder's if there is one."""
-        tokens = _token_array(prompt)
-        with self._context.lock:
-            self._context.call("check_prompt", address(tokens), len(tokens), ctypes.byref(options))
-        return (tokens, None) if self._start is None else (np.array(self._start, np.int64), tokens)
-
-    def next_logits(self, prompt: Sequence[int], reply: Sequence[int] = ()) -> Array:
-        """float32 [vocabulary]: the model's own logits of the token that follows `prompt` and the `reply` so far."""
-        tokens, source = self._checked(prompt, options_of(self._defaults, {"max_new_tokens": 1}))
-        with self._context.lock:
-            return self._decoder.logits_after(np.concatenate([tokens, _token_array(reply)]), source)
-
-    def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
-        """The reply to a prompt of token ids, each as it is computed. An end token is among them."""
-        chosen = options_of(self._defaults, options)
-        return self._reply(*self._checked(prompt, chosen), chosen)
-
-    def _choose(self, logits: Array, tokens: Array, written: int, options: Options) -> tuple[int, int]:
-        """The next token, and the library's `NAME_ending`. The logits are filtered in place."""
-        token, ending = ctypes.c_int64(), ctypes.c_int()
-        references = map(ctypes.byref, (options, token, ending))
-        with self._context.lock:
-            self._context.call("choose_token", address(logits), address(tokens), len(tokens), written, *references)
-        return token.value, ending.value
-
-    def filtered_logits(self, logits: Any, prompt: Sequence[int], reply: Sequence[int] = (), **options: Any) -> Array:
-        """What the penalties, the config's rules and the sampling filters make of `next_logits(prompt, reply)`."""
-        chosen, filtered = options_of(self._defaults, options), np.array(logits, np.float32)
-        if filtered.shape != (vocabulary := self.settings["decoder"]["vocabulary"],):
-            raise InputError(f"the logits have the shape {list(filtered.shape)}; give [{vocabulary}]")
-        tokens = np.concatenate([self._checked(prompt, chosen)[0], _token_array(reply)])
-        self._choose(filtered, tokens, len(reply), chosen)
-        return filtered
-
-    def _reply(self, start: Array, source: Array | None, options: Options) -> Iterator[int]:
-        """The lock is held for one token at a time, so a reply that is left unfinished holds nothing up."""
-        tokens, length, ending = np.resize(start, self._decoder.context), len(start), 0
-        while not ending:
-            written = length - len(start)
-            with self._context.lock:
-                logits = self._decoder.logits_after(tokens[:length], source, 1 if written else FEWEST_TOKENS)
-                token, ending = self._choose(logits, tokens[:length], written, options)
-            tokens[length], length = token, length + 1
-            yield token
-        if ending == _CONTEXT_FULL:
-            log.warning("the reply is cut short: with its prompt it fills the context of %d tokens", length)
+        """Return the text of the tokens, without special tokens."""
+        ids = _token_array(tokens)
+        fits_uint32 = (ids >= 0) & (ids < 2**32)  # The tokenizer skips an unknown id, but only one of this type.
+        return self._detokenizer.text(ids[fits_uint32].tolist())
 
     def generate(self, prompt: Prompt, *, template_variables: Mapping[str, Any] | None = None, **options: Any) -> str:
-        """The new text. Options have transformers' names, and the model's generation config sets their defaults:
+        """Return the reply to a text or to a list of messages.
 
-        `max_new_tokens`, `min_new_tokens`, `repetition_penalty`, `no_repeat_ngram_size`, and for sampling `do_sample`,
-        `temperature`, `top_k`, `top_p`, `min_p` and `seed`. A temperature alone samples, and 0 is greedy. Unless a
-        length is set, the reply runs to its end token or to the end of the context.
+        Options have transformers' names, and the model's generation config sets their defaults: `max_new_tokens`,
+        `min_new_tokens`, `repetition_penalty`, `no_repeat_ngram_size`, and for sampling `do_sample`, `temperature`,
+        `top_k`, `top_p`, `min_p` and `seed`. A temperature alone samples, and 0 is greedy. Unless a length is set, the
+        reply runs to its end token or to the end of the context window.
         """
-        return self._spelling.text(list(self.generate_tokens(self.tokenize(prompt, template_variables), **options)))
+        tokens = self.generate_tokens(self.tokenize(prompt, template_variables), **options)
+        return self._detokenizer.text(list(tokens))
 
     def stream(
         self, prompt: Prompt, *, template_variables: Mapping[str, Any] | None = None, **options: Any
     ) -> Iterator[str]:
-        """The text of `generate`, piece by piece."""
-        return self._spelling.pieces(self.generate_tokens(self.tokenize(prompt, template_variables), **options))
+        """Return an iterator over the text of `generate`, which computes each piece when it is asked for."""
+        tokens = self.generate_tokens(self.tokenize(prompt, template_variables), **options)
+        return self._detokenizer.stream(tokens)
 
-    def answer(
-        self,
-        listener: Listener,
-        *,
-        text: list[str],
-        no_chat: bool = False,
-        max_new_tokens: int | None = None,
-        temperature: float | None = None,
-        seed: int | None = None,
+    def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
+        """Return an iterator over the tokens of the reply to a prompt of token ids, its end token included."""
+        resolved = resolve_options(self._defaults, options)
+        tokens, source = self._split_prompt(prompt, resolved)
+        return self._decode_loop(tokens, source, resolved)
+
+    def next_logits(self, prompt: Sequence[int], reply: Sequence[int] = ()) -> Array:
+        """Return the model's unfiltered logits for the token after `prompt` and the `reply` so far, in float32."""
+        tokens, source = self._split_prompt(prompt, resolve_options(self._defaults, {"max_new_tokens": 1}))
+        with self.lock:
+            return self._decoder.logits_after(np.concatenate([tokens, _token_array(reply)]), source)
+
+    def filtered_logits(self, logits: Any, prompt: Sequence[int], reply: Sequence[int] = (), **options: Any) -> Array:
+        """Return `next_logits(prompt, reply)` after the penalties, the config's rules and the sampling filters."""
+        resolved = resolve_options(self._defaults, options)
+        filtered = np.array(logits, np.float32)
+        vocabulary_size = self.settings["decoder"]["vocabulary"]
+        if filtered.shape != (vocabulary_size,):
+            raise InputError(f"the logits have the shape {list(filtered.shape)}; give [{vocabulary_size}]")
+        tokens, _ = self._split_prompt(prompt, resolved)
+        self._choose_token(filtered, np.concatenate([tokens, _token_array(reply)]), len(reply), resolved)
+        return filtered
+
+    def _split_prompt(self, prompt: Any, options: Options) -> tuple[Array, Array | None]:
+        """Check a prompt and its options, and return the decoder's first tokens and the encoder's, if it has one."""
+        tokens = _token_array(prompt)
+        with self.lock:
+            self._context.call("check_prompt", address(tokens), len(tokens), ctypes.byref(options))
+        if self._decoder_start is None:
+            return tokens, None
+        return np.array(self._decoder_start, np.int64), tokens
+
+    def _choose_token(self, logits: Array, tokens: Array, generated: int, options: Options) -> tuple[int, int]:
+        """Filter the logits in place, and return the next token and the finish reason.
+
+        The last `generated` of the decoder's `tokens` are the reply so far.
+        """
+        token, finish_reason = ctypes.c_int64(), ctypes.c_int()
+        pointers = map(ctypes.byref, (options, token, finish_reason))
+        with self.lock:
+            self._context.call("choose_token", address(logits), address(tokens), len(tokens), generated, *pointers)
+        return token.value, finish_reason.value
+
+    def _decode_loop(self, start: Array, source: Array | None, options: Options) -> Iterator[int]:
+        """Prefill, and then decode a token at a time.
+
+        The lock is held for one token at a time, so a reply that is left unfinished holds nothing up.
+        """
+        tokens = np.resize(start, self._decoder.context_length)
+        length = len(start)
+        finish_reason = _GOES_ON
+        while finish_reason == _GOES_ON:
+            generated = length - len(start)
+            with self.lock:
+                logits = self._decoder.logits_after(tokens[:length], source, 1 if generated else MIN_PREFILL_TOKENS)
+                token, finish_reason = self._choose_token(logits, tokens[:length], generated, options)
+            tokens[length] = token
+            length += 1
+            yield token
+        if finish_reason == _CONTEXT_FULL:
+            log.warning("the reply is cut short: with its prompt it fills the context window of %d tokens", length)
+
+    def run_from_flags(
+        self, listener: Listener, *, text: list[str], no_chat: bool = False, **options: Any
     ) -> list[Any]:
-        prompts = [[{"role": "user", "content": each}] if self._chat and not no_chat else each for each in text]
-        streams = [
-            self.stream(prompt, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed) for prompt in prompts
-        ]
+        prompts: Sequence[Prompt] = text
+        if self._chat and not no_chat:
+            prompts = [[{"role": "user", "content": content}] for content in text]
+        streams = [self.stream(prompt, **options) for prompt in prompts]  # A bad prompt is refused before any reply.
         replies = []
         for stream in streams:
-            replies.append("")
+            reply = ""
             for piece in stream:
-                replies[-1] += piece
+                reply += piece
                 listener.text(piece)
             listener.text("\n")
+            replies.append(reply)
         return replies
-
-
-NETWORK = Generator

@@ -1,4 +1,4 @@
-"""A conversation to a prompt, by the model's chat template. That is a stranger's code, so it is sandboxed."""
+"""Rendering a model's chat template. It is a stranger's code, so it runs in a sandbox."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,15 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 
-from opcarve.errors import InputError, first_line
-from opcarve.runtime.tasks.generate.messages import checked_messages
-from opcarve.runtime.tasks.text import MAX_CHARACTERS, checked_text
+from ....errors import InputError, first_line
+from ..text import MAX_CHARACTERS, checked_text
+from .messages import checked_messages
 
 MAX_STEPS = 2_000_000
-"""Of one rendering: its calls, and the numbers in its ranges."""
+"""The most calls and `range` elements that one rendering may take."""
+MAX_INTEGER_BITS = 4096
 _STEPS = "steps so far"
-"""No template can spell this name."""
+"""The variable that counts a rendering's steps. No template can spell this name."""
 
 
 class _GenerationTag(Extension):
@@ -52,7 +53,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 raise SecurityError("it repeats a value too often")
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-            if bits > 4096:
+            if bits > MAX_INTEGER_BITS:
                 raise SecurityError("it computes too large a number")
         return super().call_binop(context, operator, left, right)
 
@@ -62,7 +63,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Return the value as JSON, without the escapes for HTML that Jinja's own filter adds."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
@@ -81,8 +82,8 @@ def _compiled(source: str) -> Template:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Vocabulary:
-    """The names and the texts that a template spells."""
+class TemplateSymbols:
+    """The names and the texts that occur in a template's source."""
 
     variables: frozenset[str]
     fields: frozenset[str]
@@ -92,13 +93,14 @@ class Vocabulary:
 
 
 @lru_cache(maxsize=8)
-def vocabulary_of(source: str) -> Vocabulary:
+def symbols_of(source: str) -> TemplateSymbols:
+    """Parse a template, and return the names and texts in it."""
     try:
         tree = _sandbox().parse(source)
     except (TemplateError, RecursionError) as error:
         raise InputError(f"the model's chat template is not Jinja: {first_line(error)}; give a plain text") from error
     strings = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
-    return Vocabulary(
+    return TemplateSymbols(
         variables=frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"),
         fields=frozenset([*strings, *(node.attr for node in tree.find_all(nodes.Getattr))]),
         literals="\0".join([*strings, *(node.data for node in tree.find_all(nodes.TemplateData))]),
@@ -106,14 +108,16 @@ def vocabulary_of(source: str) -> Vocabulary:
 
 
 def render_chat(source: str, messages: Sequence[Any], variables: Mapping[str, Any]) -> str:
-    """The text up to where the assistant is to speak."""
-    usual = {"tools": None, "documents": None, "add_generation_prompt": True}
-    values = {**usual, **variables, "messages": checked_messages(messages), _STEPS: [0]}
-    pieces, length = [], 0
+    """Return the conversation's text, up to where the assistant is to speak."""
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+    values = {**defaults, **variables, "messages": checked_messages(messages), _STEPS: [0]}
+    pieces = []
+    length = 0
     try:
         for piece in _compiled(source).generate(values):
             pieces.append(piece)
-            if (length := length + len(piece)) > MAX_CHARACTERS:
+            length += len(piece)
+            if length > MAX_CHARACTERS:
                 raise SecurityError(f"its text passes the limit of {MAX_CHARACTERS:,} characters")
     except Exception as error:
         raise InputError(

@@ -1,4 +1,4 @@
-"""A reply's tokens to its text, whole or piece by piece."""
+"""Turning a reply's tokens into text, whole or as a stream."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,41 +7,52 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-"""transformers' clean_up_tokenization_spaces drops the spaces of each."""
-_REACH_OF_CLEANING = 8
-"""So many characters at the end of a text may still change when more follow."""
-_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CLEANED_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+"""transformers' `clean_up_tokenization_spaces` drops the spaces in each of these."""
+_UNSETTLED_CHARACTERS = 8
+"""Cleaning up spaces may still change this many characters at the end of a text when more tokens follow."""
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
-class Spelling:
+class Detokenizer:
+    """A detokenizer gives the text of transformers' `decode` with `skip_special_tokens=True`."""
+
     def __init__(self, tokenizer: "Tokenizer", cleans_spaces: bool) -> None:
-        self._tokenizer, self._cleans_spaces = tokenizer, cleans_spaces
+        self._tokenizer = tokenizer
+        self._cleans_spaces = cleans_spaces
 
-    def _cleaned(self, text: str) -> str:
-        for each in _CLEANED if self._cleans_spaces else ():
-            text = text.replace(each, each.strip())
+    def _clean_spaces(self, text: str) -> str:
+        if self._cleans_spaces:
+            for spaced in _CLEANED_SPACES:
+                text = text.replace(spaced, spaced.strip())
         return text
 
     def text(self, tokens: Sequence[int]) -> str:
-        return self._cleaned(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        """Return the whole text of the tokens."""
+        return self._clean_spaces(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def _is_complete(self, token: int) -> bool:
-        """A run of byte tokens is decoded as one, and a token without text does not end it."""
-        return not _BYTE.fullmatch(self._tokenizer.id_to_token(token) or "<0x00>") and bool(self.text([token]))
+    def _ends_byte_run(self, token: int) -> bool:
+        """Return whether the token ends a run of byte tokens, which is decoded as one. One without text does not."""
+        spelling = self._tokenizer.id_to_token(token)
+        return bool(spelling and not _BYTE_TOKEN.fullmatch(spelling) and self.text([token]))
 
-    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """They join to `text`, and none ends inside a character."""
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Yield pieces of text as the tokens come. They join to `text`, and none ends inside a character."""
         from tokenizers.decoders import DecodeStream
 
-        stream, seen, decoded, raw, sent = DecodeStream(skip_special_tokens=True), [], 0, "", 0
+        decode_stream = DecodeStream(skip_special_tokens=True)
+        seen: list[int] = []
+        raw_text = ""
+        decoded_tokens = sent_characters = 0
         for token in tokens:
             seen.append(token)
-            if self._is_complete(token):
-                raw, decoded = raw + (stream.step(self._tokenizer, seen[decoded:]) or ""), len(seen)
-                settled = self._cleaned(raw)[:-_REACH_OF_CLEANING] if self._cleans_spaces else raw
-                if piece := settled[sent:]:
-                    sent += len(piece)
-                    yield piece
-        if rest := self.text(seen)[sent:]:
+            if not self._ends_byte_run(token):
+                continue
+            raw_text += decode_stream.step(self._tokenizer, seen[decoded_tokens:]) or ""
+            decoded_tokens = len(seen)
+            settled = self._clean_spaces(raw_text)[:-_UNSETTLED_CHARACTERS] if self._cleans_spaces else raw_text
+            if piece := settled[sent_characters:]:
+                sent_characters += len(piece)
+                yield piece
+        if rest := self.text(seen)[sent_characters:]:
             yield rest

@@ -1,28 +1,32 @@
-"""Speech to text."""
+"""The runtime of `--task transcribe`: speech to text.
 
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+speech_model.py   what the two kinds of model share
+ctc.py            CTC models, such as wav2vec 2.0
+whisper.py        Whisper, with its spectrogram.py and timestamps.py
+"""
 
-from opcarve.runtime.tasks.audio import Recording, open_audio
-from opcarve.runtime.tasks.base import Listener, Progress, TaskNetwork
-from opcarve.runtime.tasks.transcribe.ctc import Ctc
-from opcarve.runtime.tasks.transcribe.whisper import Whisper
+from collections.abc import Callable, Mapping
+from typing import Any
 
-
-class Method(Protocol):
-    normalizes: bool
-    """Whether the loudness of the audio makes no difference to the model."""
-
-    def transcripts(self, recording: Recording, language: str | None) -> Iterator[tuple[float, float, str]]:
-        """After each window: the seconds that are done, their total, and the text so far, which only grows."""
+from ..audio import open_audio
+from ..base import Listener, Progress, TaskNetwork
+from .ctc import CtcModel
+from .speech_model import SpeechModel
+from .whisper import Whisper
 
 
 class Transcriber(TaskNetwork):
+    """A loaded build that transcribes speech of any length."""
+
     task = "transcribe"
 
     def set_up(self) -> None:
         self.sampling_rate: int = self.settings["sampling_rate"]
-        self.method: Method = Ctc(self) if "ctc" in self.settings else Whisper(self)
+        self.speech_model: SpeechModel = CtcModel(self) if "ctc" in self.settings else Whisper(self)
+
+    @classmethod
+    def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
+        return ["av"] if "ctc" in settings else ["tokenizers", "av"]
 
     def transcribe(
         self,
@@ -33,27 +37,25 @@ class Transcriber(TaskNetwork):
         progress: Progress | None = None,
         on_text: Callable[[str], None] | None = None,
     ) -> str:
-        """The text of a path, a file's bytes, an open file, or samples at the model's rate or at `sampling_rate`.
+        """Return the text of a path, a file's bytes, an open file, or samples at the model's rate or `sampling_rate`.
 
-        `language` is a code or an English name; without it Whisper detects the language. Of long audio,
-        `progress(done, total)` gets the seconds, and `on_text` each new part of the text.
+        `language` is a code or an English name; without it Whisper detects the language. After each window of audio,
+        `progress(done, total)` gets the seconds, and `on_text` the new part of the text.
         """
         text = ""
-        with open_audio(audio, self.sampling_rate, sampling_rate, any_scale=self.method.normalizes) as recording:
-            for done, total, longer in self.method.transcripts(recording, language):
+        model = self.speech_model
+        with open_audio(audio, self.sampling_rate, sampling_rate, any_scale=model.normalizes) as recording:
+            for transcript in model.transcribe(recording, language):
                 if on_text:
-                    on_text(longer[len(text) :])
+                    on_text(transcript.text[len(text) :])
                 if progress:
-                    progress(done, total)
-                text = longer
+                    progress(transcript.done_seconds, transcript.total_seconds)
+                text = transcript.text
         return text
 
-    def answer(self, listener: Listener, *, audio: list[str], language: str | None = None) -> list[Any]:
+    def run_from_flags(self, listener: Listener, *, audio: list[str], language: str | None = None) -> list[Any]:
         texts = []
         for file in audio:
             texts.append(self.transcribe(file, language=language, progress=listener.progress, on_text=listener.text))
             listener.text("\n")
         return texts
-
-
-NETWORK = Transcriber

@@ -1,4 +1,4 @@
-"""Whisper's log-mel spectrogram."""
+"""Whisper's log-mel spectrogram, computed a block at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,17 +7,17 @@ from itertools import count
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks.windows import SlidingWindow
+from ...arrays import Array
+from ..windows import SlidingWindow
 
-FRAMES_AT_ONCE = 500
-DECADES = 8
-"""How far below the loudest value of the whole recording the quietest may lie."""
+BLOCK_FRAMES = 500
+DYNAMIC_RANGE = 8
+"""The quietest value is clamped to this many powers of ten below the loudest of the whole recording."""
 
 
-def scaled(log_mels: Array, peak: float) -> Array:
-    """The encoder's input for a part of a recording whose largest log-mel value is `peak`."""
-    features: Array = np.maximum(log_mels, peak - DECADES)
+def normalise_log_mels(log_mels: Array, peak: float) -> Array:
+    """Return the encoder's input for a part of a recording whose largest log-mel value is `peak`."""
+    features: Array = np.maximum(log_mels, peak - DYNAMIC_RANGE)
     features += 4
     features /= 4
     return features
@@ -25,12 +25,14 @@ def scaled(log_mels: Array, peak: float) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Spectrogram:
+    """The settings of Whisper's feature extractor, with the methods that apply them."""
+
     frame_length: int
     hop: int
     window_frames: int
     """How many frames the encoder takes. Shorter audio is padded with silence."""
     filters: list[tuple[int, list[float]]]
-    """For each mel, the first frequency that it weighs, and the weights."""
+    """Each mel filter, as the first frequency bin that it weighs and its weights from there on."""
 
     def _padded(self, blocks: Iterator[Array]) -> Iterator[Array]:
         missing = self.window_frames * self.hop
@@ -41,30 +43,28 @@ class Spectrogram:
             yield np.zeros(missing, np.float32)
 
     def _frames(self, blocks: Iterator[Array]) -> Iterator[Array]:
-        """Groups of frames, one centred on every hop but the last. The recording is reflected at both ends."""
-        samples, half = SlidingWindow(self._padded(blocks)), self.frame_length // 2
-        for centre in count(0, FRAMES_AT_ONCE * self.hop):
-            start, stop = max(centre - half, 0), centre - half + FRAMES_AT_ONCE * self.hop + self.frame_length
+        """Yield groups of frames, one centred on every hop but the last. The recording is reflected at both ends."""
+        samples = SlidingWindow(self._padded(blocks))
+        half = self.frame_length // 2
+        for centre in count(0, BLOCK_FRAMES * self.hop):
+            start = max(centre - half, 0)
+            stop = centre - half + BLOCK_FRAMES * self.hop + self.frame_length
             part = samples.take(start, stop)
             is_last = len(part) < stop - start
             part = np.pad(part, (0 if centre else half, half if is_last else 0), "reflect")
-            if len(frames := sliding_window_view(part, self.frame_length)[:: self.hop][:-1]):
+            frames = sliding_window_view(part, self.frame_length)[:: self.hop][:-1]
+            if len(frames):
                 yield frames
             if is_last:
                 return
 
     def log_mels(self, blocks: Iterator[Array]) -> Iterator[Array]:
-        """Blocks of samples to blocks of float32 [mels, frames], which are yet to be `scaled`."""
-        taper = np.hanning(self.frame_length + 1)[:-1].astype(np.float32)
+        """Turn blocks of samples into blocks of float32 [mels, frames], which are yet to be normalised."""
+        hann_window = np.hanning(self.frame_length + 1)[:-1].astype(np.float32)
         filters = [(first, np.array(weights, np.float32)) for first, weights in self.filters]
         for frames in self._frames(blocks):
-            spectrum = np.fft.rfft(frames * taper)
+            spectrum = np.fft.rfft(frames * hann_window)
             power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T, np.float32)
             # Band by band: a matrix product would wake NumPy's own threads, which then spin beside the model's.
             mels = [np.einsum("f,ft->t", weights, power[first : first + len(weights)]) for first, weights in filters]
             yield np.log10(np.maximum(mels, 1e-10))
-
-    def of(self, samples: Array) -> Array:
-        """The encoder's input for a whole recording, as float32 [mels, frames]."""
-        log_mels = np.concatenate(list(self.log_mels(iter([samples]))), axis=1)
-        return scaled(log_mels, log_mels.max())

@@ -1,106 +1,123 @@
-"""Whisper: each window of 30 s is encoded, and its text written token by token, always the likeliest."""
+"""Whisper's decoding loop: each window of 30 s is encoded, and its text is decoded greedily."""
 
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from opcarve.errors import InputError, listed
-from opcarve.runtime.tasks.audio import Recording
-from opcarve.runtime.tasks.base import TaskNetwork
-from opcarve.runtime.tasks.decoder import Decoder
-from opcarve.runtime.tasks.text import load_tokenizer
-from opcarve.runtime.tasks.transcribe.greedy import likeliest
-from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram, scaled
-from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
-from opcarve.runtime.tasks.windows import Signal
+from ....errors import InputError, listed
+from ..audio import Recording
+from ..base import TaskNetwork
+from ..decoder import Decoder
+from ..text import load_tokenizer
+from ..windows import Signal
+from .spectrogram import Spectrogram, normalise_log_mels
+from .speech_model import PartialTranscript, greedy_tokens
+from .timestamps import Timestamps
 
-_SPELT_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")
+_TIMESTAMP_TEXT = re.compile(r"<\|\d+\.\d+\|>")
+_MAX_LANGUAGE_CODE_LENGTH = 3
+
+_Prompt = list[int | None]
+"""The tokens that open a window. None stands for the language, until that has been detected."""
 
 
 class Whisper:
+    """A Whisper model, decoded as by transformers' `generate`."""
+
     normalizes = False
 
     def __init__(self, network: TaskNetwork) -> None:
         settings = network.settings["whisper"]
-        self._network, self._tokenizer = network, load_tokenizer(network)
+        self._network = network
+        self._tokenizer = load_tokenizer(network)
         self.decoder = Decoder(network, settings["decoder"])
-        self.spectrogram = Spectrogram(**settings["spectrogram"])
-        self._timestamps = settings["timestamps"] and Timestamps(**settings["timestamps"])
+        self._spectrogram = Spectrogram(**settings["spectrogram"])
+        self._timestamps = Timestamps(**settings["timestamps"]) if settings["timestamps"] else None
         self._always_timestamps: bool = settings["always_timestamps"]
         self._languages: dict[str, int] = settings["languages"]
-        """Tokens by code and by name. A model of English alone has none."""
-        self._prompt: list[int | None] = settings["prompt"]
-        """None stands for the language that is detected."""
+        """Each language's token, by code and by name. A model of English alone has none."""
+        self._default_prompt: _Prompt = settings["prompt"]
         self._after_language: list[int] = settings["after_language"]
-        """What follows a language that the caller names."""
-        self._end: int = settings["end_token"]
-        self._never = np.array(settings["suppressed"], np.intp)
-        self._not_first = np.array(settings["suppressed_first"], np.intp)
+        """The tokens that follow a language that the caller names."""
+        self._end_token: int = settings["end_token"]
+        self._suppressed = np.array(settings["suppressed"], np.intp)
+        self._suppressed_first = np.array(settings["suppressed_first"], np.intp)
         self._max_new_tokens: int = settings["max_new_tokens"]
-        self._max_length: int = settings.get("max_length") or self.decoder.context
+        self._max_length: int = settings.get("max_length") or self.decoder.context_length
 
-    def _prompt_for(self, language: str | None) -> list[int | None]:
+    def _prompt_for(self, language: str | None) -> _Prompt:
         if language is None:
-            return self._prompt
+            return self._default_prompt
         name = str(language).strip().lower()
         if name in self._languages:
-            return [self._prompt[0], self._languages[name], *self._after_language]
+            return [self._default_prompt[0], self._languages[name], *self._after_language]
         if not self._languages and name in ("en", "english"):
-            return self._prompt
-        choices = listed(sorted(code for code in self._languages if len(code) <= 3) or ["en"], 120)
-        raise InputError(f"the model does not know the language {language!r}; choose from {choices}")
+            return self._default_prompt
+        codes = sorted(code for code in self._languages if len(code) <= _MAX_LANGUAGE_CODE_LENGTH) or ["en"]
+        raise InputError(f"the model does not know the language {language!r}; choose from {listed(codes, 120)}")
 
-    def _with_language(self, prompt: list[int | None]) -> list[int]:
-        """A language that is not known is the likeliest after the first token, in the window that is encoded."""
-        known = [token for token in prompt if token is not None]
-        if len(known) < len(prompt):
+    def _with_detected_language(self, prompt: _Prompt) -> list[int]:
+        """Fill in a missing language with the likeliest one after the first token, in the window that is encoded."""
+        tokens = [token for token in prompt if token is not None]
+        if len(tokens) < len(prompt):
             self.decoder.position = 0
             languages = sorted(set(self._languages.values()))
-            known.insert(1, languages[self.decoder.feed(known[:1])[languages].argmax()])
-        return known
+            logits = self.decoder.feed(tokens[:1])
+            tokens.insert(1, languages[logits[languages].argmax()])
+        return tokens
 
-    def _write(self, prompt: list[int], timestamps: Timestamps | None, windows_before: int) -> list[int]:
+    def _decode_window(self, prompt: list[int], timestamps: Timestamps | None, earlier_windows: int) -> list[int]:
+        """Return the tokens that follow the prompt in the window that is encoded, without the end token."""
         # transformers adds the prompt's length to `max_length` at every window, and never takes it off again.
-        max_length = min(self._max_length + (windows_before + 1) * len(prompt), self.decoder.context)
+        max_length = min(self._max_length + (earlier_windows + 1) * len(prompt), self.decoder.context_length)
         self.decoder.position = 0
-        written: list[int] = []
-        while len(written) < min(self._max_new_tokens, max_length - len(prompt)):
-            logits = self.decoder.feed(written[-1:] or prompt)
-            logits[self._never] = -np.inf
-            if not written:
-                logits[self._not_first] = -np.inf
+        generated: list[int] = []
+        while len(generated) < min(self._max_new_tokens, max_length - len(prompt)):
+            logits = self.decoder.feed([generated[-1]] if generated else prompt)
+            logits[self._suppressed] = -np.inf
+            if not generated:
+                logits[self._suppressed_first] = -np.inf
             if timestamps:
-                timestamps.restrict(logits, written, self._end)
-            if (token := int(likeliest(logits))) == self._end:
+                timestamps.filter_logits(logits, generated, self._end_token)
+            token = int(greedy_tokens(logits))
+            if token == self._end_token:
                 break
-            written.append(token)
-        return written
+            generated.append(token)
+        return generated
 
-    def transcripts(self, recording: Recording, language: str | None) -> Iterator[tuple[float, float, str]]:
-        asked, size = self._prompt_for(language), self.spectrogram.window_frames
-        mels = Signal(lambda: self.spectrogram.log_mels(recording.blocks()))
-        total, timestamps, seconds = mels.length, self._timestamps, recording.seconds
-        is_timed = total > size or self._always_timestamps
-        if is_timed and not timestamps:
+    def transcribe(self, recording: Recording, language: str | None) -> Iterator[PartialTranscript]:
+        """Yield the transcript so far after each window."""
+        prompt = self._prompt_for(language)
+        log_mels = Signal(lambda: self._spectrogram.log_mels(recording.blocks()))
+        total_frames, window_frames = log_mels.length, self._spectrogram.window_frames
+        timestamps = self._timestamps
+        uses_timestamps = total_frames > window_frames or self._always_timestamps
+        if uses_timestamps and not timestamps:
             raise InputError(
-                f"the audio has {total:,} frames, and a model without no_timestamps_token_id in its "
-                f"generation_config.json takes {size:,}; split it"
+                f"the audio has {total_frames:,} frames, and a model without no_timestamps_token_id in its "
+                f"generation_config.json takes {window_frames:,}; split it"
             )
-        if timestamps and not is_timed:
-            asked = [*asked, timestamps.first - 1]
-        start, windows, tokens = 0, 0, list[int]()
-        while start < total:
-            window = scaled(mels.take(start, start + size), mels.peak)
-            with self._network.turn:
-                self.decoder.encode(np.pad(window, ((0, 0), (0, size - window.shape[1])))[None])
-                prompt = self._with_language(asked)
-                written = self._write(prompt, timestamps if is_timed else None, windows)
-            asked, covered = [*prompt], window.shape[1]
+        if timestamps and not uses_timestamps:
+            prompt = [*prompt, timestamps.no_timestamps_token]
+        seconds = recording.seconds
+        text_tokens: list[int] = []
+        start = windows = 0
+        while start < total_frames:
+            features = normalise_log_mels(log_mels.take(start, start + window_frames), log_mels.peak)
+            covered = features.shape[1]
+            with self._network.lock:
+                self.decoder.encode(np.pad(features, ((0, 0), (0, window_frames - covered)))[None])
+                full_prompt = self._with_detected_language(prompt)
+                generated = self._decode_window(full_prompt, timestamps if uses_timestamps else None, windows)
+            prompt = [*full_prompt]  # Later windows keep the first one's language.
             if timestamps:
-                settled, covered = timestamps.settled(written, covered)
-                written = [token for token in settled if token < timestamps.first]
-            start, windows, tokens = start + covered, windows + 1, tokens + written
-            text = _SPELT_TIMESTAMP.sub("", self._tokenizer.decode(tokens, skip_special_tokens=True))
-            # A window may end inside a character, whose other bytes the next one brings.
-            yield min(start / total, 1) * seconds, seconds, text if start >= total else text.rstrip("\ufffd")
+                segments, covered = timestamps.complete_segments(generated, covered)
+                generated = [token for token in segments if token < timestamps.first]
+            text_tokens += generated
+            start += covered
+            windows += 1
+            text = _TIMESTAMP_TEXT.sub("", self._tokenizer.decode(text_tokens, skip_special_tokens=True))
+            if start < total_frames:  # A window may end inside a character, whose other bytes the next one brings.
+                text = text.rstrip("\ufffd")
+            yield PartialTranscript(min(start / total_frames, 1) * seconds, seconds, text)
