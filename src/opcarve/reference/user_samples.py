@@ -67,7 +67,7 @@ def _named_inputs(source: Any, entry: str, captured: Captured) -> list[_Raw]:
         names = list(_variable_inputs(captured))
         return [(f"the sample {file}", _of_entry(entry, read_arrays(file, names))) for file in files]
     samples = label_items(items)
-    if all(isinstance(sample, str | Path) for sample in samples.values()):
+    if all(isinstance(item, Path) for item in items) or all(isinstance(item, str) for item in items):
         return media.preprocess(samples, captured)
     return [_from_item(label, item, captured) for label, item in samples.items()]
 
