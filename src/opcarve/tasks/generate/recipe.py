@@ -27,7 +27,7 @@ from opcarve.tasks.shared.generation_config import audit_generation_config, drop
 from opcarve.tasks.shared.measures import KL_DIVERGENCE
 from opcarve.tasks.shared.texts import STANDARD_TEXTS, TEXTS
 
-_TEMPLATES = Path(__file__).parents[2] / "native" / "emit" / "templates"
+_C, _JS = Path(__file__).parent / "c", Path(__file__).parent / "js"
 MOST_REPLIES = 8
 """The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""
 _TRIAL_CONTEXT = 64
@@ -156,10 +156,11 @@ def recipe_for(request: Request, loader: str) -> Recipe:
         },
         files={text_file.TOKENIZER_FILE: tokenizer_file},
         addition=ExtraCApi(
-            declarations=_TEMPLATES / "generate.h.jinja",
-            definitions=_TEMPLATES / "generate.c.jinja",
-            js_helpers=_TEMPLATES / "generate_helpers.js.jinja",
-            js_methods=_TEMPLATES / "generate.js.jinja",
+            declarations=_C / "generate.h.jinja",
+            definitions=_C / "generate.c.jinja",
+            js_helpers=_JS / "generate_helpers.js.jinja",
+            js_methods=_JS / "generate.js.jinja",
+            headers=sorted(_C.glob("*.h")),
             values={**constants, "rules": generation.rules, "longest_source": context if has_encoder else 0},
         ),
         reference="transformers' generate",
