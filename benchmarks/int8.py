@@ -16,7 +16,7 @@ from transformers import AutoModel, AutoTokenizer
 import opcarve
 from opcarve.benchmarking.peer import Settings
 from opcarve.benchmarking.peers import onnxruntime as peer
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 
 HERE = Path(__file__).parent
 

@@ -80,7 +80,7 @@ def captured(name, batch):
     import timm_models
     import torch
 
-    from opcarve.capture.model import capture
+    from opcarve.capture.pipeline import capture
 
     if name in PRETRAINED:
         model = timm_models.timm().create_model(PRETRAINED[name], pretrained=True).eval()

@@ -8,7 +8,7 @@ import torch
 from models import MODELS
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 
 
 @torch.library.custom_op("benchmark::opaque", mutates_args=())

@@ -17,7 +17,7 @@ import torch
 from models import MODELS
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.compare import as_array, dtype_name
 from opcarve.operators.vendors.onnx import exporters
 

@@ -13,6 +13,7 @@ import opcarve
 from cases import notebook
 from native.harness import assert_equal
 from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 
 
 class Tally(nn.Module):
@@ -68,7 +69,7 @@ def test_saved_programs_share_their_state_again(case, tmp_path, cli):
 
 def test_saved_buffers_of_other_modules_stay_apart(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("opcarve"), "propagate", True)
-    entries = capture_entries(saved(tmp_path / "two.pt2", one=Add(Tally()), other=Add(Tally())))
+    entries = capture_entries(ModelRequest(saved(tmp_path / "two.pt2", one=Add(Tally()), other=Add(Tally()))))
     totals = [each.program.state_dict["tallies.left.total"] for each in entries.captured.values()]
     assert totals[0].data_ptr() != totals[1].data_ptr() and "kept apart" in caplog.text
 
@@ -78,7 +79,9 @@ def test_saved_readers_and_views_all_join_a_later_writer(tmp_path):
     with torch.no_grad():
         programs = {name: torch.export.export(*entries[name[:4]]) for name in ("peek", "peek_again", "mark")}
     package_pt2(str(tmp_path / "three.pt2"), exported_programs=programs)
-    first, second, writer = (each.eager for each in capture_entries(tmp_path / "three.pt2").captured.values())
+    first, second, writer = (
+        each.eager for each in capture_entries(ModelRequest(tmp_path / "three.pt2")).captured.values()
+    )
     writer(torch.ones(2, 4))
     assert first().nonzero().tolist() == second().nonzero().tolist() == [[5], [7]]
 
@@ -87,12 +90,14 @@ def test_a_file_that_cannot_say_what_is_shared_is_refused(tmp_path):
     left, right = Tally(), Tally()
     right.load_state_dict(left.state_dict())
     with pytest.raises(opcarve.InputError, match=r"does not say which of .*left\.total.* are one buffer; give a"):
-        capture_entries(saved(tmp_path / "two.pt2", add=Add(left, right), show=Show(right)))
+        capture_entries(ModelRequest(saved(tmp_path / "two.pt2", add=Add(left, right), show=Show(right))))
 
 
 def test_a_saved_module_with_two_names_is_no_doubt(tmp_path):
     tally = Tally()
-    add, show = capture_entries(saved(tmp_path / "two.pt2", add=Add(tally, tally), show=Show(tally))).captured.values()
+    add, show = capture_entries(
+        ModelRequest(saved(tmp_path / "two.pt2", add=Add(tally, tally), show=Show(tally)))
+    ).captured.values()
     assert add.program.state_dict["tallies.left.total"].is_set_to(show.program.state_dict["shown.total"])
 
 

@@ -11,7 +11,7 @@ from torchgen.selective_build.selector import SelectiveBuilder
 
 import opcarve
 from cases.edge_cases import CASES
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.torch_private.profiling import called_operators
 from opcarve.operators.vendors.onnx import exporters
 from torches import IS_RECORDED, executorch_case, with_executorch

@@ -10,7 +10,7 @@ import yaml
 
 import opcarve
 from cases import tiny
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.operators.vendors.executorch.checkout import SUBMODULES, built_runners
 from opcarve.operators.vendors.pytorch import torchgen
 from torches import with_executorch

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from opcarve.benchmarking.reference import difference, reference
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 
 
 def test_a_wrong_or_missing_output_is_reported():

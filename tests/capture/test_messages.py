@@ -18,7 +18,7 @@ from torch.export import Dim
 import opcarve
 from cases.edge_cases import Fn
 from opcarve.api.budgets import parse_limits
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.capture.sizes import parse_dynamic, parse_shapes
 from opcarve.capture.sources.saved_graph import saved_calls
 from opcarve.errors import InputError, cause_of, first_line

@@ -12,7 +12,7 @@ from torch import nn
 
 from cases import five_gaps
 from cases.edge_cases import Fn
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.errors import InputError
 
 FACTORIES = """

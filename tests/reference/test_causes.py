@@ -11,7 +11,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.native.lowering import LOWERINGS
 from opcarve.render.build import print_build
 

@@ -15,20 +15,20 @@ from opcarve.reference.tolerance import ElementTolerance, Tolerance, times_as_fa
 
 
 def subject(module, x):
-    return ReferenceEntry(program=torch.export.export(module, (x,)), eager=module, outputs=["y"])
+    return ReferenceEntry(program=torch.export.export(module, (x,)), eager=module, python_state=(), outputs=["y"])
 
 
 def sample(x, entry="run"):
-    return Sample(entry=entry, inputs={"x": x}, origin="given", label="the sample")
+    return Sample(entry=entry, inputs={"x": x}, origin="user", label="the sample")
 
 
 def judge_of(function, x):
     """A function from a runtime's output to the cause of its refusal, or None; and eager's output."""
     oracle = EagerReference({"run": subject(Fn(function), x)})
-    answers, _ = oracle.answers([[sample(x)]])
+    answers, _ = oracle.run([[sample(x)]])
 
     def cause(output, **tolerance):
-        fault = Comparator(oracle, answers, Tolerance(**tolerance)).judge([{"y": output.numpy()}]).fault
+        fault = Comparator(oracle, answers, Tolerance(**tolerance)).compare([{"y": output.numpy()}]).fault
         return fault and fault.cause
 
     return cause, answers[0].values["y"]
@@ -91,8 +91,8 @@ def test_values_within_rounding_tie_but_a_wrong_choice_among_equal_ones_is_a_fau
 def test_a_divergence_names_the_near_ties_that_may_explain_it(gap):
     x = 1 + gap * torch.arange(4.0)
     oracle = EagerReference({"run": subject(Fn(lambda x: (x / 3).topk(4).indices), x)})
-    answers, _ = oracle.answers([[sample(x)]])
-    fault = Comparator(oracle, answers, Tolerance()).judge([{"y": np.array([1, 3, 0, 2])}]).fault
+    answers, _ = oracle.run([[sample(x)]])
+    fault = Comparator(oracle, answers, Tolerance()).compare([{"y": np.array([1, 3, 0, 2])}]).fault
     assert fault.cause == "divergence" and ("several ties in aten::topk" in fault.problem) == (gap < 1e-6)
 
 
@@ -129,7 +129,7 @@ def test_entries_run_in_turn_on_shared_state_which_is_put_back():
 
     def everyones():
         runs = [ExportedRun(oracle, samples, in_float64=wide).outcomes for wide in (False, True)]
-        runs.append([answer.values for answer in oracle.answers([[each] for each in samples])[0]])
+        runs.append([answer.values for answer in oracle.run([[each] for each in samples])[0]])
         return [[values["y"].item() for values in run] for run in runs]
 
     assert everyones() == [[1, 10, 2, 20, 3]] * 3

@@ -13,7 +13,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.native.lowering import LOWERINGS
 from opcarve.reference.raw_samples import as_pictures, as_recordings, read_raw_samples
 from opcarve.reference.user_samples import load_samples

@@ -10,7 +10,7 @@ import torch
 from models import MODELS
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.compare import compare
 
 TARGETS = ("onnx:20", "onnxruntime:20", "executorch")

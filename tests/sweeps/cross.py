@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 from models import MODELS
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.capture.sources import demo
 
 

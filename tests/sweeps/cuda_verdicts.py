@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.operators.catalog.opinfo import sample_calls
 from opcarve.operators.catalog.samples import TensorOutline, outlines_in, with_tensors

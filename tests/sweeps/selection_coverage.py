@@ -15,7 +15,7 @@ from torch._C._profiler import _ExperimentalConfig
 from torchgen.selective_build.selector import SelectiveBuilder
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.operators.vendors.executorch import programs
 from opcarve.operators.vendors.onnx import exporters
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import first_line
 

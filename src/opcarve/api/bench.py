@@ -21,7 +21,8 @@ from opcarve.benchmarking.peer import DEFAULT_PEERS, Settings, parse_peers, peer
 from opcarve.benchmarking.peers.native import kernel_flops
 from opcarve.benchmarking.reference import reference
 from opcarve.benchmarking.rounds import compete
-from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.model import Captured, Model
+from opcarve.capture.pipeline import capture
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common import extras
 from opcarve.common.files import user_path

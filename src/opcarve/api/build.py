@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from opcarve.api.recordings import is_recording, record_library
-from opcarve.capture.model import Captured, Model
-from opcarve.capture.pipeline import Entries, capture_entries
+from opcarve.capture.model import Captured, Entries, Model
+from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.capture.sources.hub import commit_of_label
 from opcarve.capture.sources.model_paths import remember_model
@@ -136,7 +137,7 @@ def build(
             raise InputError(f"{'--ignore' if ignore else '--task-bound'} goes with --task; give one, or leave it out")
         prepared = None
         entries = capture_entries(
-            model, args, kwargs, shapes=shapes, dynamic=dynamic, check_names=check_entry_names, may_specialise=True
+            ModelRequest(model, args, kwargs, shapes, dynamic), check_names=check_entry_names, may_specialise=True
         )
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
     else:

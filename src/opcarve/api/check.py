@@ -18,8 +18,7 @@ from opcarve.operators.plan import Handler
 if TYPE_CHECKING:
     import torch
 
-    from opcarve.capture.model import Captured, Model
-    from opcarve.capture.pipeline import Entries
+    from opcarve.capture.model import Captured, Entries, Model
     from opcarve.capture.sizes import Dynamic, Shapes
 
 
@@ -65,10 +64,11 @@ def check(
         calls = next(iter(cached.values()))[0]
         return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
 
+    from opcarve.capture.export.diagnosis import ExportError
     from opcarve.capture.export.size_one import require_whole_ranges
-    from opcarve.capture.export.tracing import ExportError
-    from opcarve.capture.model import Captured, as_onnx_exports, capture
-    from opcarve.capture.pipeline import Entries, capture_entries
+    from opcarve.capture.model import Captured, Entries
+    from opcarve.capture.pipeline import as_onnx_exports, capture, capture_entries
+    from opcarve.capture.request import ModelRequest
     from opcarve.common.torch_private.onnx_flag import in_onnx_export
     from opcarve.operators.checking import runtime_files, unexported
     from opcarve.operators.probe import ExportsAgain, TracesModule, sets_onnx_flag
@@ -85,9 +85,7 @@ def check(
     for_onnx = all(map(sets_onnx_flag, pending.values()))
     try:
         with in_onnx_export(for_onnx):
-            entries = capture_entries(
-                model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, may_specialise=again
-            )
+            entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic, entry), may_specialise=again)
             for one in () if again else entries.captured.values():
                 require_whole_ranges(one)
     except ExportError as error:

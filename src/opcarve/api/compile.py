@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from opcarve.api.recordings import record_library
-from opcarve.capture.model import Captured, Model, capture
+from opcarve.capture.model import Captured, Model
+from opcarve.capture.pipeline import capture
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common import extras
 from opcarve.errors import InputError

@@ -19,8 +19,9 @@ from opcarve.api.build import arithmetic_of
 from opcarve.api.recordings import record_library, recording_libraries
 from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.graph.signature import user_inputs
-from opcarve.capture.model import Captured, Model
-from opcarve.capture.pipeline import Entries, capture_entries
+from opcarve.capture.model import Captured, Entries, Model
+from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common.files import write_text
 from opcarve.common.records.metrics import KIND, CompilerMetrics, MetricsResult
@@ -203,7 +204,7 @@ def metrics(
     if earlier and (absent := [name for name in names if name not in earlier.compilers]):
         raise InputError(f"{baseline} has no figures for {absent[0]}; write it again with the same --compiler")
     entries = capture_entries(
-        model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names, to_run=False
+        ModelRequest(model, args, kwargs, shapes, dynamic, entry), check_names=check_entry_names, to_run=False
     )
     compilers = {
         name: _native(entries, cpu, arithmetic, samples) if name == "native" else _inductor(entries) for name in names

@@ -20,8 +20,7 @@ from opcarve.operators.checking.targets import named_handlers, tool_versions
 if TYPE_CHECKING:
     import torch
 
-    from opcarve.capture.model import Captured, Model
-    from opcarve.capture.pipeline import Entries
+    from opcarve.capture.model import Captured, Entries, Model
     from opcarve.capture.sizes import Dynamic, Shapes
     from opcarve.operators.plan import Handler
 
@@ -67,8 +66,9 @@ def ops(
         calls = saved_calls(user_path(label))
     else:
         from opcarve.capture.pipeline import capture_entries
+        from opcarve.capture.request import ModelRequest
 
-        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, to_run=False)
+        entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic, entry), to_run=False)
         label, calls = entries.label, [call for each in entries.captured.values() for call in _calls_of(each, core)]
     uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
     if handlers:
@@ -85,9 +85,8 @@ def _is_saved(model: object) -> bool:
 
 
 def _calls_of(model: Captured, core: bool) -> list[SavedCall]:
-    from opcarve.capture.core import dtypes_of, inner_op
     from opcarve.capture.export.tracing import quiet_torch
-    from opcarve.capture.graph.calls import calls_of
+    from opcarve.capture.graph.calls import calls_of, dtypes_of, inner_op
 
     calls = model.calls
     if core:

@@ -21,8 +21,9 @@ from opcarve.benchmarking.kernel_times import fastest_run, kernel_speeds
 from opcarve.benchmarking.machine import RooflineProbe, processor, usable_cores
 from opcarve.benchmarking.peer import parse_peers
 from opcarve.benchmarking.reference import reference
-from opcarve.capture.model import Model
-from opcarve.capture.pipeline import Entries, capture_entries
+from opcarve.capture.model import Entries, Model
+from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common import extras
@@ -131,9 +132,7 @@ def gather(
         if peer.extra:
             extras.require(peer.extra, f"the peer {peer.name}")
 
-    entries = capture_entries(
-        model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry, check_names=check_entry_names
-    )
+    entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic, entry), check_names=check_entry_names)
     if samples is not None:
         load_samples(samples, entries.captured)  # A bad file is the user's mistake, and no finding about the model.
     benchmarked = entries.only("a comparison with peers") if against else None

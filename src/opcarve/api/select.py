@@ -11,6 +11,7 @@ import torch
 
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes, parse_dynamic, parse_shapes
 from opcarve.common import extras
 from opcarve.common.files import user_path, write_text
@@ -84,7 +85,7 @@ def _requirements(
         found = vendor_files.requirements(model, stamp, args, kwargs, sizes, dynamic=bool(dynamic), batches=batches)
         return [_Read(label, found)]
     with in_onnx_export(stamp.runtime == "onnxruntime"):
-        entries = capture_entries(model, args, kwargs, shapes=shapes, dynamic=dynamic, to_run=False)
+        entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic), to_run=False)
     log.info("finding what %s needs of %s", entries.label, stamp.runtime)
     return [_Read(each.label, runtimes.requirements(each, stamp, batches), each) for each in entries.captured.values()]
 

@@ -22,8 +22,11 @@ _LOOKUPS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten
 
 def _answer(captured: Captured, eager: torch.nn.Module) -> list[Any]:
     names = [str(place) for place in range(len(user_outputs(captured.program)))]
-    oracle = EagerReference({UNNAMED_ENTRY: ReferenceEntry(program=captured.program, eager=eager, outputs=names)})
-    (answer,), _ = oracle.answers([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
+    entry = ReferenceEntry(
+        program=captured.program, eager=eager, python_state=captured.notes.python_state, outputs=names
+    )
+    oracle = EagerReference({UNNAMED_ENTRY: entry})
+    (answer,), _ = oracle.run([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
     return list(answer.values.values())
 
 

@@ -11,10 +11,11 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.fx import Graph, GraphModule, Node
 
-from opcarve.capture.eager.layouts import axis_order, inverse, is_strided
+from opcarve.capture.eager.layouts import axis_order, inverse_permutation, is_strided
 from opcarve.capture.fingerprint import model_key
 from opcarve.capture.graph.calls import Call
-from opcarve.capture.model import Captured, capture
+from opcarve.capture.model import Captured
+from opcarve.capture.pipeline import capture
 from opcarve.common.cache import digest, source_digest, versions
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import set_size_guards, symbols_of
@@ -44,7 +45,7 @@ def example_value(traced: Any) -> Any:
         return torch.zeros(shape, dtype=traced.dtype, device=traced.device)
     order = axis_order(traced)
     return torch.zeros([shape[axis] for axis in order], dtype=traced.dtype, device=traced.device).permute(
-        inverse(order)
+        inverse_permutation(order)
     )
 
 
@@ -53,7 +54,7 @@ def _dense(traced: Any) -> Any:
         return traced
     order = axis_order(traced)
     with torch.no_grad():
-        return traced.new_empty([traced.shape[axis] for axis in order]).permute(inverse(order))
+        return traced.new_empty([traced.shape[axis] for axis in order]).permute(inverse_permutation(order))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 
 from opcarve.capture.graph.calls import Call
 from opcarve.capture.graph.gaps import group_gaps
-from opcarve.capture.model import Captured, capture
+from opcarve.capture.model import Captured
+from opcarve.capture.pipeline import capture
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.graphs import OpOverload
 from opcarve.errors import InputError, OpcarveError, UnservedError, cause_of, first_line

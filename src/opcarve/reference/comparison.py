@@ -44,7 +44,7 @@ _MOSTLY_NOISE = 0.5
 @dataclass(frozen=True, kw_only=True)
 class Fault:
     cause: Cause
-    place: int
+    sample_index: int
     """Of the sample, in its sequence."""
     output: str = ""
     """Empty if the runtime gave none."""
@@ -106,20 +106,20 @@ class Comparator:
         """By place, the call that met a tie."""
         return self._nudged[1].ties | self._nudged[0].ties
 
-    def judge(self, outcomes: Sequence[RunResult]) -> ComparisonResult:
+    def compare(self, outcomes: Sequence[RunResult]) -> ComparisonResult:
         if fault := next(self._misfits(outcomes), None):
             return ComparisonResult(fault=fault, max_error=np.inf)
         judgement = ComparisonResult()
         judge_output = self._by_element if self._tolerance.error_bound is None else self._as_a_whole
         faults = [fault for output in self._outputs(outcomes) if (fault := judge_output(output, judgement))]
-        judgement.fault = min(faults, key=lambda fault: fault.place, default=None)
+        judgement.fault = min(faults, key=lambda fault: fault.sample_index, default=None)
         return judgement
 
     def _misfits(self, outcomes: Sequence[RunResult]) -> Iterator[Fault]:
         """The outcomes that cannot be compared element by element."""
         for place, (answer, outcome) in enumerate(zip(self._answers, outcomes, strict=True)):
             if isinstance(outcome, str):
-                yield Fault(cause="failure", place=place, problem=f"it fails on {answer.sample}: {outcome}")
+                yield Fault(cause="failure", sample_index=place, problem=f"it fails on {answer.sample}: {outcome}")
                 continue
             for name, expected in answer.values.items():
                 got, want = as_array(outcome[name]), as_array(expected)
@@ -137,7 +137,9 @@ class Comparator:
                 yield _Output(name=name, actual=actual, eager=eager, band=default_tolerance(list(eager.values())))
 
     def _fault(self, cause: Cause, name: str, place: int, problem: str) -> Fault:
-        return Fault(cause=cause, place=place, output=name, problem=f"{name} on {self.samples[place]}: {problem}")
+        return Fault(
+            cause=cause, sample_index=place, output=name, problem=f"{name} on {self.samples[place]}: {problem}"
+        )
 
     def _as_a_whole(self, output: _Output, judgement: ComparisonResult) -> Fault | None:
         bound = self._tolerance.error_bound or 0.0
@@ -175,7 +177,7 @@ class Comparator:
         )
         if problems and self._excess(output, band, places) > ROUNDING_FACTOR:
             for place, tie in self._ties(output, band, list(problems)):
-                if self.samples[place].origin != "invented":
+                if self.samples[place].origin != "synthetic":
                     return self._fault("tie", name, place, f"{problems[place]}; the cause is a tie in {tie}")
                 judgement.undetermined[place] = f"{self.samples[place]}, which hold a tie in {tie}"
                 places.remove(place)

@@ -12,10 +12,11 @@ from torch.fx import Node
 from opcarve.capture.eager.failures import failure
 from opcarve.capture.eager.index_checks import checking_indices
 from opcarve.capture.eager.runs import clone_tensors
+from opcarve.capture.state.containers import StateContainer
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError
 from opcarve.reference.samples import Inputs, Sample
-from opcarve.reference.snapshot import checkpoint
+from opcarve.reference.snapshot import save_state
 
 MAX_ANSWER_BYTES = 2 << 30
 """Answers are kept in memory. Once they pass this, the rest of the user's samples are skipped."""
@@ -41,6 +42,7 @@ class ReferenceEntry:
 
     program: ExportedProgram
     eager: torch.nn.Module
+    python_state: Sequence[StateContainer]
     outputs: Sequence[str | None]
     """A name for each leaf of the result, and None for one that is not compared."""
     written: Sequence[str] = ()
@@ -105,8 +107,11 @@ class EagerReference:
     make_rng_scope: Callable[[], AroundCall] = lambda: nullcontext
     """For one pass from the model's first state, gives what decides the random numbers of each call."""
 
-    def checkpoint(self) -> Callable[[], None]:
-        return checkpoint((program, each.eager) for each in self.entries.values() for program in each.programs)
+    def save_state(self) -> Callable[[], None]:
+        return save_state(
+            [(program, each.eager) for each in self.entries.values() for program in each.programs],
+            [state for each in self.entries.values() for state in each.python_state],
+        )
 
     def _answer(self, sample: Sample, draws: AroundCall) -> ReferenceResult:
         subject = self.entries[sample.entry]
@@ -123,9 +128,9 @@ class EagerReference:
             raise InputError(f"the model fails in eager PyTorch on {sample}: {failure(error)}; {remedy}") from error
 
     def _first_accepted(self, candidates: Sequence[Sample], draws: AroundCall) -> ReferenceResult | str:
-        if candidates[0].origin != "invented":
+        if candidates[0].origin != "synthetic":
             return self._required(candidates[0], draws)
-        restore = self.checkpoint()
+        restore = self.save_state()
         for sample in candidates:
             try:
                 return self._answer(sample, draws)
@@ -134,7 +139,7 @@ class EagerReference:
                 cause = failure(error)
         return f"{sample}, which eager refuses: {cause}"
 
-    def answers(self, samples: Iterable[Sequence[Sample]]) -> tuple[list[ReferenceResult], list[str]]:
+    def run(self, samples: Iterable[Sequence[Sample]]) -> tuple[list[ReferenceResult], list[str]]:
         """Eager's answers, from the model's first state on, and a line for each sample that was skipped.
 
         Each sample is a list of candidates, of which the first that eager accepts is used. Invented values that eager
@@ -142,11 +147,11 @@ class EagerReference:
         """
         answers: list[ReferenceResult] = []
         skipped, held, draws = [], 0, self.make_rng_scope()
-        restore = self.checkpoint()
+        restore = self.save_state()
         try:
             with _attention_fast_path(self.fast_path):
                 for candidates in samples:
-                    if held > MAX_ANSWER_BYTES and candidates[0].origin == "given":
+                    if held > MAX_ANSWER_BYTES and candidates[0].origin == "user":
                         limit = f"{MAX_ANSWER_BYTES >> 30} GiB"
                         skipped.append(f"{candidates[0]} and those after it: the answers before it fill {limit}")
                         break

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opcarve.capture.sizes import resized
+from opcarve.capture.eager.resize import resized
 
 _MASKED_SCORE = -1e4
 """An additive mask holds zero, and this or less."""

@@ -14,6 +14,7 @@ from torch.fx import Node
 from opcarve.capture.eager.runs import clone_tensors, perturbed
 from opcarve.capture.graph.recording import is_uninitialised
 from opcarve.capture.graph.signature import changed_placeholders, state_of, user_inputs, user_outputs
+from opcarve.capture.state.containers import StateContainer
 from opcarve.common.compare import RTOL, compare, dtype_name
 from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.common.torch_private.graphs import pytree
@@ -38,23 +39,30 @@ class SampledProgram:
     atol: float | None = None
     is_whole: bool = False
     """It is the user's model. What a part of one writes in place is the business of that model alone."""
+    python_state: Sequence[StateContainer] = ()
 
     def _oracle(self, eager: torch.nn.Module) -> EagerReference:
         names = [
             str(place) if isinstance(node, Node) else None for place, node in enumerate(user_outputs(self.program))
         ]
-        return EagerReference({UNNAMED_ENTRY: ReferenceEntry(program=self.program, eager=eager, outputs=names)})
+        return EagerReference(
+            {
+                UNNAMED_ENTRY: ReferenceEntry(
+                    program=self.program, eager=eager, python_state=self.python_state, outputs=names
+                )
+            }
+        )
 
     def _answers(self, eager: torch.nn.Module, sample: int) -> list[ReferenceResult]:
         """The answer to one sample from the model's first state, or none if eager refuses that made-up size."""
         inputs = {str(place): leaf for place, leaf in enumerate(self.samples[sample])}
-        asked = Sample(inputs=inputs, origin="invented" if sample else "example", label=EXAMPLES)
-        return self._oracle(eager).answers([[asked]])[0]
+        asked = Sample(inputs=inputs, origin="synthetic" if sample else "example", label=EXAMPLES)
+        return self._oracle(eager).run([[asked]])[0]
 
     @contextmanager
     def inputs(self, sample: int = 0) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
         """Arguments that a run may modify. The model's state is put back afterwards."""
-        restore = self._oracle(self.reference).checkpoint()
+        restore = self._oracle(self.reference).save_state()
         try:
             with torch.no_grad():
                 yield pytree.tree_unflatten(clone_tensors(self.samples[sample]), self.program.call_spec.in_spec)
@@ -118,13 +126,13 @@ class SampledProgram:
         examples = pytree.tree_unflatten(self.samples[0], self.program.call_spec.in_spec)
         others = [pytree.tree_leaves(perturbed(examples, direction, integers=False)) for direction in (1, -1)]
         calls = [
-            [Sample(inputs={str(n): leaf for n, leaf in enumerate(leaves)}, origin="invented", label=EXAMPLES)]
+            [Sample(inputs={str(n): leaf for n, leaf in enumerate(leaves)}, origin="synthetic", label=EXAMPLES)]
             for leaves in (self.samples[0], *others, self.samples[0])
         ]
         written = [str(place) for place in self.written_inputs]
         subject = self._oracle(self.reference).entries[UNNAMED_ENTRY]
         outputs = [name and f"output {name}" for name in subject.outputs]
-        answers, _ = EagerReference({UNNAMED_ENTRY: replace(subject, outputs=outputs, written=written)}).answers(calls)
+        answers, _ = EagerReference({UNNAMED_ENTRY: replace(subject, outputs=outputs, written=written)}).run(calls)
         run = start()
         for number, answer in enumerate(answers, 1):
             leaves = clone_tensors(list(answer.sample.inputs.values()))
@@ -145,7 +153,7 @@ class SampledProgram:
         if len(actual) != len(answer.values) or dtypes[0] != dtypes[1] or any("float8" in each for each in dtypes[0]):
             return False
         judge = Comparator(self._oracle(self.reference), [answer], Tolerance(rtol=self.rtol, atol=self.atol))
-        return judge.judge([dict(zip(answer.values, actual, strict=True))]).fault is None
+        return judge.compare([dict(zip(answer.values, actual, strict=True))]).fault is None
 
     def difference(self, actual: Sequence[Any], expected: Leaves) -> str | None:
         if len(actual) != len(expected):

@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 class Sample:
     entry: str = UNNAMED_ENTRY
     inputs: Inputs
-    origin: Literal["example", "given", "invented"]
+    origin: Literal["example", "user", "synthetic"]
     label: str
     """What messages call it."""
 

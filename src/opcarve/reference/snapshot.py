@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.export import ExportedProgram
 
-from opcarve.capture.state.containers import Snapshot, StateContainer, TensorContents, is_dense_tensor
-from opcarve.capture.state.tracking import changeable
+from opcarve.capture.eager.layouts import is_dense_tensor
+from opcarve.capture.state.containers import Snapshot, StateContainer, TensorContents
+from opcarve.capture.state.tracking import mutable_state
 
 
-def checkpoint(models: Iterable[tuple[ExportedProgram, torch.nn.Module]]) -> Callable[[], None]:
+def save_state(
+    models: Iterable[tuple[ExportedProgram, torch.nn.Module]], python_state: Iterable[StateContainer] = ()
+) -> Callable[[], None]:
     """A function that puts back all that a run of these programs or modules may change."""
-    holders: list[StateContainer] = []
+    holders: list[StateContainer] = list(python_state)
     attributes: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
     for program, module in models:
-        holders += changeable(program)
+        holders += mutable_state(program, ())
         # A module that acts otherwise while it is traced may replace tensors that the trace did not.
         for owner in module.modules():
             held = [*owner.named_buffers(recurse=False), *vars(owner).items()]

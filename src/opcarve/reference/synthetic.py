@@ -28,7 +28,7 @@ def _invented(examples: Inputs, lengths: Lengths, generator: torch.Generator, *,
     return inputs
 
 
-def candidates(entry: str, examples: Inputs, sizes: Sequence[Lengths]) -> list[list[Sample]]:
+def sample_candidates(entry: str, examples: Inputs, sizes: Sequence[Lengths]) -> list[list[Sample]]:
     """An entry's samples: its examples, variations of them, and a variation at each of `sizes`.
 
     Each comes as a list of candidates, from the most varied to the least. The first that eager accepts is to be used.
@@ -39,7 +39,7 @@ def candidates(entry: str, examples: Inputs, sizes: Sequence[Lengths]) -> list[l
         label = f"varied inputs ({lengths_text(lengths)})" if lengths else "varied inputs"
         degrees = [(True, True), (True, False), *([(False, False)] if lengths else [])]
         varied = (_invented(examples, lengths, generator, floats=floats, others=others) for floats, others in degrees)
-        found.append([Sample(entry=entry, inputs=inputs, origin="invented", label=label) for inputs in varied])
+        found.append([Sample(entry=entry, inputs=inputs, origin="synthetic", label=label) for inputs in varied])
     return found
 
 

@@ -120,7 +120,7 @@ def _fitted(given: Mapping[str, Any], captured: Captured) -> Inputs:
 def _sample(entry: str, raw: _Raw, captured: Captured) -> Sample:
     label, given = raw
     try:
-        return Sample(entry=entry, inputs=_fitted(given, captured), origin="given", label=label)
+        return Sample(entry=entry, inputs=_fitted(given, captured), origin="user", label=label)
     except InputError as error:
         raise InputError(f"{label}: {error}") from error
 

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.pipeline import Entries, capture_entries
+from opcarve.capture.model import Entries
+from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.common.records import task as task_file
 from opcarve.common.records.task import TASKS, TaskQuality, TaskVerification
@@ -176,7 +178,7 @@ def prepare_task(
         is_quantised=arithmetic.is_quantised,
     )
     name, recipe = recipe_for_task(task, request)
-    entries = replace(capture_entries(recipe.entries, dynamic=recipe.dynamic), label=checkpoint.label)
+    entries = replace(capture_entries(ModelRequest(recipe.entries, dynamic=recipe.dynamic)), label=checkpoint.label)
     given = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
     return PreparedTask(
         name=name,

@@ -9,8 +9,7 @@ from torch.nn import functional
 import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal, built
-from opcarve.capture.export.tracing_mode import export_obstacles
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 
 
 class Columns(nn.Module):
@@ -39,7 +38,7 @@ def test_branches_on_constants_and_on_sizes():
     for rows in (2, 3, 4):
         x = torch.randn(rows, 3) * 3
         assert_equal(network(x), model(x).detach())
-    assert "test_assisted.py:" in export_obstacles(capture(model, (x,)).program)[0]
+    assert "test_tracing_mode.py:" in capture(model, (x,)).notes.obstacles[0]
 
 
 class Warming(nn.Module):
@@ -58,7 +57,7 @@ class Warming(nn.Module):
 
 @pytest.mark.parametrize("as_buffer", [True, False])
 def test_a_branch_on_state_is_not_taken_for_one_on_a_constant(as_buffer):
-    with pytest.raises(opcarve.InputError, match=r"depends on a tensor's values \(at \S*test_assisted.py:\d+\)"):
+    with pytest.raises(opcarve.InputError, match=r"depends on a tensor's values \(at \S*test_tracing_mode.py:\d+\)"):
         capture(Warming(as_buffer), (torch.ones(2),))
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from cases.edge_cases import Fn
 from opcarve.capture.graph.excerpt import excerpt
 from opcarve.capture.graph.recording import record_values
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.reference.synthetic import probe_inputs
 
 STEPS = [

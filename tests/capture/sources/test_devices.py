@@ -11,7 +11,7 @@ from torch._lazy import ts_backend
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.operators.vendors.devices import try_calls
 
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import opcarve
 from opcarve.capture.graph.signature import state_of
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.capture.state.containers import Snapshot
 from opcarve.capture.state.reachable import reachable_containers
 

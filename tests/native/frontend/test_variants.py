@@ -15,6 +15,7 @@ import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal
 from opcarve.capture.pipeline import capture_entries
+from opcarve.capture.request import ModelRequest
 from opcarve.native.frontend.axes import Axis
 from opcarve.native.frontend.guards import guard_condition
 from opcarve.native.frontend.holes import refuse_holes
@@ -66,7 +67,7 @@ def test_an_exported_programs_holes_are_listed_and_refused(tmp_path):
 
 def refusal_of(function, example, *dynamic):
     """What `build` says of the holes in these ranges, or None. Nothing is compiled."""
-    entries = capture_entries(Fn(function), (example,), dynamic=dynamic, may_specialise=True)
+    entries = capture_entries(ModelRequest(Fn(function), (example,), dynamic=dynamic), may_specialise=True)
     try:
         refuse_holes(lower_entries(entries.captured))
     except opcarve.InputError as error:

@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 from torch.utils import _pytree as pytree
 
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.compare import compare
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import InputError, first_line

@@ -8,8 +8,8 @@ import torch
 import opcarve
 from cases.deployed import CASES
 from native.harness import assert_equal, built
+from opcarve.capture.eager.resize import resized
 from opcarve.capture.eager.runs import clone_tensors
-from opcarve.capture.sizes import resized
 
 pytestmark = pytest.mark.sweep
 

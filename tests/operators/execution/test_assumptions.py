@@ -14,7 +14,7 @@ from cases.edge_cases import Fn
 from opcarve.api import backend
 from opcarve.api.compile import compile_captured
 from opcarve.capture.fingerprint import model_key
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.torch_private.memory import is_marked
 from opcarve.common.torch_private.programs import set_size_guards
 from opcarve.operators.execution.frozen import current_copy

@@ -7,7 +7,7 @@ import yaml
 
 import opcarve
 from cases.edge_cases import CASES
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.common.records.select import Need
 from opcarve.operators.handlers import registry
 from opcarve.operators.oplists import ort_config, runtimes, selective_yaml

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import opcarve
-from opcarve.capture.model import capture
+from opcarve.capture.pipeline import capture
 from opcarve.operators.catalog.census import take_snapshot
 from opcarve.operators.catalog.compatibility import judge
 from opcarve.operators.catalog.snapshots import write_snapshot

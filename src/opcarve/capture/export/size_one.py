@@ -1,7 +1,7 @@
-"""Whether a program is right where a dynamic axis has size 1.
+"""This module tests whether a program is right where a dynamic axis has length 1.
 
 Tracing takes every such axis for 2 or more, and leaves no guard: it passes `if x.shape[0] > 1`, and `squeeze` keeps
-the axis. Most graphs serve 1 all the same, so the graph is run at that size and held against the model.
+the axis. Most graphs serve 1 all the same, so the graph is run at that length and compared with the model.
 """
 
 from collections import defaultdict
@@ -12,58 +12,62 @@ import torch
 from torch.fx import Interpreter, Node
 
 from opcarve.capture.eager.index_checks import checking_indices
-from opcarve.capture.eager.runs import Inputs, call_repeatably, perturbed, results_agree, with_axes
+from opcarve.capture.eager.resize import with_axes
+from opcarve.capture.eager.runs import Inputs, call_repeatably, perturbed, results_agree
 from opcarve.capture.graph.calls import Call, op_name
 from opcarve.capture.graph.signature import user_inputs, user_outputs, weights
 from opcarve.capture.model import Captured
 from opcarve.capture.state.containers import Snapshot
-from opcarve.capture.state.tracking import changeable
+from opcarve.capture.state.tracking import mutable_state
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import size_checker
 from opcarve.errors import InputError
 
 Axes = list[tuple[str, int]]
-"""Axes by input and number."""
+"""An axis is given by its input's name and its number."""
 
 _SQUEEZES = "aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims"
 
 
 class _AsCompiled(Interpreter):
-    """Runs a graph as every compiler reads it: `squeeze` drops the axes that it dropped when it was traced."""
+    """This runs a graph as every compiler reads it: `squeeze` drops the axes that it dropped when it was traced."""
 
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
         if op_name(node.target) not in _SQUEEZES or result.dim() == node.meta["val"].dim():
             return result
-        source = node.all_input_nodes[0]
-        traced = source.meta["val"].shape
-        axes = pytree.tree_leaves((node.args[1:], node.kwargs)) or range(len(traced))
-        return self.env[source].squeeze([axis for axis in axes if isinstance(traced[axis], int)])
+        operand = node.all_input_nodes[0]
+        traced_shape = operand.meta["val"].shape
+        axes = pytree.tree_leaves((node.args[1:], node.kwargs)) or range(len(traced_shape))
+        return self.env[operand].squeeze([axis for axis in axes if isinstance(traced_shape[axis], int)])
 
 
-def _differs(model: Captured, inputs: Inputs) -> bool:
-    """False also where the model itself refuses these inputs."""
+def _graph_differs(model: Captured, inputs: Inputs) -> bool:
+    """Return whether the graph fails or differs from the model on inputs of these sizes, which the model accepts."""
     program = model.program
-    start = Snapshot(changeable(program))
+    snapshot = Snapshot(mutable_state(program, model.notes.python_state))
 
     def run_graph(*args: Any, **kwargs: Any) -> Any:
         values = weights(program) | dict(zip(user_inputs(program), pytree.tree_leaves((args, kwargs)), strict=True))
         results = _AsCompiled(program.graph_module).run(*map(values.get, program.graph.find_nodes(op="placeholder")))
-        return results[len(results) - len(user_outputs(program)) :]
+        updated_count = len(results) - len(user_outputs(program))  # The new values of the state come first.
+        return results[updated_count:]
 
-    def outcome(function: Callable[..., Any], given: Inputs) -> list[Any] | None:
+    def try_call(function: Callable[..., Any], arguments: Inputs) -> list[Any] | None:
         try:
             with checking_indices(program):
-                return call_repeatably(function, given)
+                return call_repeatably(function, arguments)
         except Exception:
             return None
         finally:
-            start.restore()
+            snapshot.restore()
 
     # Examples of zeros or ones would give one result on both sides of many a branch.
-    for given in (perturbed(inputs, 1, integers=False), inputs):
-        if (expected := outcome(model.eager, given)) is not None:
-            return (found := outcome(run_graph, given)) is None or not results_agree(found, expected)
+    for arguments in (perturbed(inputs, 1, integers=False), inputs):
+        expected = try_call(model.eager, arguments)
+        if expected is not None:
+            actual = try_call(run_graph, arguments)
+            return actual is None or not results_agree(actual, expected)
     return False
 
 
@@ -75,42 +79,47 @@ def _passes_guards(model: Captured, inputs: Inputs) -> bool:
     return True
 
 
-def _groups_of_axes(model: Captured) -> list[Axes]:
-    """The dynamic axes that may be 1. Those that always have one size are together."""
+def _axes_that_may_be_one(model: Captured) -> list[Axes]:
+    """Return the dynamic axes whose range includes 1, grouping those that always have the same length."""
     groups: dict[Any, Axes] = defaultdict(list)
-    traced: dict[str, Any] = dict(
-        zip(model.inputs, (node.meta.get("val") for node in user_inputs(model.program)), strict=True)
-    )
+    traced_values = (node.meta.get("val") for node in user_inputs(model.program))
+    traced: dict[str, Any] = dict(zip(model.inputs, traced_values, strict=True))
     for name, value in traced.items():
-        like = traced[model.linked[0]] if name in model.linked else value
-        for axis, size in enumerate(like.shape if isinstance(value, torch.Tensor) else ()):
-            if isinstance(size, torch.SymInt) and model.ranges.get((name, axis), (1, 1))[0] <= 1:
+        if not isinstance(value, torch.Tensor):
+            continue
+        shape = traced[model.linked[0]].shape if name in model.linked else value.shape
+        for axis, size in enumerate(shape):
+            low, _ = model.ranges.get((name, axis), (1, 1))
+            if isinstance(size, torch.SymInt) and low <= 1:
                 groups[size.node.expr].append((name, axis))
     return list(groups.values())
 
 
 def wrong_at_size_one(model: Captured, *, or_untried: bool = False) -> list[Axes]:
-    """Each set of axes for which the program gives a wrong result when they are all 1.
+    """Return every set of axes for which the program gives a wrong result when they are all 1.
 
-    With `or_untried`, also those that a guard excludes there, since at other lengths of the other axes it may not.
+    With `or_untried`, include those that a guard excludes there, since at other lengths of the other axes it may not.
     """
     if model.module is None and not any(call.op in _SQUEEZES for call in model.calls):
         return []
-    examples, groups = (model.args, model.kwargs), _groups_of_axes(model)
+    examples = model.args, model.kwargs
 
     def is_wrong(axes: Axes) -> bool:
         inputs = with_axes(examples, model.inputs, dict.fromkeys(axes, 1))
-        # Where the two differ on the examples as well, the size is not the cause.
-        if not _differs(model, inputs) or not (or_untried or _passes_guards(model, inputs)):
+        if not _graph_differs(model, inputs) or not (or_untried or _passes_guards(model, inputs)):
             return False
-        return not _differs(model, examples)
+        # Where the two differ on the examples as well, the size is not the cause.
+        return not _graph_differs(model, examples)
 
-    every = [axis for group in groups for axis in group]
-    return list(filter(is_wrong, groups)) or ([every] if len(groups) > 1 and is_wrong(every) else [])
+    groups = _axes_that_may_be_one(model)
+    if wrong_groups := list(filter(is_wrong, groups)):
+        return wrong_groups
+    all_axes = [axis for group in groups for axis in group]
+    return [all_axes] if len(groups) > 1 and is_wrong(all_axes) else []
 
 
 def dynamic_squeeze(model: Captured) -> Call | None:
-    """The first `squeeze` that keeps a dynamic axis, which it would drop at size 1."""
+    """Return the first `squeeze` that keeps a dynamic axis, which it would drop at length 1."""
     for call in model.calls:
         if call.op in _SQUEEZES and not all(isinstance(size, int) for size in call.node.meta["val"].shape):
             return call
@@ -118,6 +127,7 @@ def dynamic_squeeze(model: Captured) -> Call | None:
 
 
 def size_one_error(model: Captured, axes: Axes) -> InputError:
+    """Return the user's error for axes that `wrong_at_size_one` found."""
     squeeze = dynamic_squeeze(model)
     cause = f"the squeeze at {squeeze.site}" if squeeze else "a branch on the size"
     names = " and ".join(f"{name}:{axis}" for name, axis in axes)
@@ -129,5 +139,5 @@ def size_one_error(model: Captured, axes: Axes) -> InputError:
 
 def require_whole_ranges(model: Captured) -> None:
     """Refuse a `--dynamic` range that starts at 1 and does not hold there."""
-    for axes in wrong_at_size_one(model) if model.ranges else ():
-        raise size_one_error(model, axes)
+    if model.ranges and (wrong_groups := wrong_at_size_one(model)):
+        raise size_one_error(model, wrong_groups[0])

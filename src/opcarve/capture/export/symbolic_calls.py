@@ -1,6 +1,6 @@
-"""Functions that fix a dynamic size when torch traces them, written with operators that keep it symbolic.
+"""This module rewrites the torch functions that fix a dynamic size when traced, with operators that keep it symbolic.
 
-Each takes the arguments of torch's function, and gives NotImplemented for a call that it leaves to torch.
+A substitute takes the arguments of torch's function, and returns NotImplemented for a call that it leaves to torch.
 """
 
 import math
@@ -16,11 +16,15 @@ from torch.nn import functional
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {}
-_PLACEMENT = {"device", "layout", "pin_memory", "requires_grad"}
-"""The keywords of a function that makes a tensor. The model is on the CPU and records no gradients."""
+_IGNORED_KEYWORDS = {"device", "layout", "pin_memory", "requires_grad", "out"}
+"""Substitutes do not get these: the model is on the CPU, records no gradients, and `out` is None."""
+_LEAST_ENVELOPE = 1e-11
+"""Eager's `istft` raises where the windows' squares sum to less than this."""
 
 
 def _substitutes(*originals: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Register the decorated function as the substitute of these torch functions."""
+
     def register(function: Function) -> Function:
         _SUBSTITUTES.update(dict.fromkeys(originals, function))
         return function
@@ -28,11 +32,12 @@ def _substitutes(*originals: Callable[..., Any]) -> Callable[[Function], Functio
     return register
 
 
-def substituted(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result of a call that would fix a size, or NotImplemented for any other."""
+def call_symbolically(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the result of a call that would fix a size, or NotImplemented for any other call."""
     if function not in _SUBSTITUTES or kwargs.get("out") is not None:
         return NotImplemented
-    result = _SUBSTITUTES[function](*args, **{key: kwargs[key] for key in kwargs.keys() - _PLACEMENT - {"out"}})
+    keywords = {key: value for key, value in kwargs.items() if key not in _IGNORED_KEYWORDS}
+    result = _SUBSTITUTES[function](*args, **keywords)
     return result.to(kwargs["device"]) if kwargs.get("device") and result is not NotImplemented else result
 
 
@@ -46,23 +51,29 @@ def _as_float(values: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @_substitutes(torch.linspace)
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = None) -> Any:
-    """As in eager, the first half counts up from the start, and the second down from the end."""
+    """Count the first half up from the start and the second down from the end, as eager does."""
     dtype = dtype or torch.get_default_dtype()
     if not _is_dynamic(steps) or dtype.is_complex or isinstance(start, complex) or isinstance(end, complex):
         return NotImplemented
-    exact = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
-    first, last = (
-        (limit.to(dtype) if isinstance(limit, Tensor) else torch.full((), limit, dtype=dtype)).to(exact)
-        for limit in (start, end)
-    )
-    places, step = torch.arange(steps), (last - first) / torch.sym_max(steps - 1, 1)
-    rising, falling = first + step * places.to(exact), last - step * (steps - 1 - places).to(exact)
-    return torch.where(places < torch.sym_max(steps // 2, 1), rising, falling).to(dtype)
+    compute_dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+
+    def as_tensor(limit: Any) -> Tensor:
+        rounded = limit.to(dtype) if isinstance(limit, Tensor) else torch.full((), limit, dtype=dtype)
+        return rounded.to(compute_dtype)
+
+    first, last = as_tensor(start), as_tensor(end)
+    indices = torch.arange(steps)
+    step = (last - first) / torch.sym_max(steps - 1, 1)
+    rising = first + step * indices.to(compute_dtype)
+    falling = last - step * (steps - 1 - indices).to(compute_dtype)
+    return torch.where(indices < torch.sym_max(steps // 2, 1), rising, falling).to(dtype)
 
 
 @_substitutes(torch.logspace)
 def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: torch.dtype | None = None) -> Any:
-    exponents = NotImplemented if dtype and dtype.is_complex else _linspace(start, end, steps, dtype=torch.float64)
+    if dtype and dtype.is_complex:
+        return NotImplemented
+    exponents = _linspace(start, end, steps, dtype=torch.float64)
     return exponents if exponents is NotImplemented else _as_float(base**exponents, dtype)
 
 
@@ -70,8 +81,8 @@ def _logspace(start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: to
 def _fftfreq(n: Any, d: float = 1.0, *, dtype: torch.dtype | None = None) -> Any:
     if not _is_dynamic(n):
         return NotImplemented
-    places = torch.arange(n, dtype=torch.float64)
-    return _as_float(torch.where(places < (n + 1) // 2, places, places - n) / n / d, dtype)
+    indices = torch.arange(n, dtype=torch.float64)
+    return _as_float(torch.where(indices < (n + 1) // 2, indices, indices - n) / n / d, dtype)
 
 
 @_substitutes(torch.fft.rfftfreq)
@@ -80,7 +91,7 @@ def _rfftfreq(n: Any, d: float = 1.0, *, dtype: torch.dtype | None = None) -> An
 
 
 def _window(shape: Callable[[Tensor], Tensor], length: Any, periodic: bool, dtype: torch.dtype | None) -> Any:
-    """`shape` gives the window's height at each position from -1 to 1. A window of one element is 1."""
+    """Return a window whose height at positions from -1 to 1 is `shape`. A window of one element is 1."""
     if not _is_dynamic(length):
         return NotImplemented
     span = torch.sym_max(length if periodic else length - 1, 1)
@@ -136,36 +147,41 @@ def _istft(
 ) -> Any:
     if not _is_dynamic(length):
         return NotImplemented
-    hop, width = hop_length or n_fft // 4, win_length or n_fft
+    hop = hop_length or n_fft // 4
+    width = win_length or n_fft
     window = torch.ones(width, dtype=input.dtype.to_real()) if window is None else window
     window = functional.pad(window, ((n_fft - width) // 2, (n_fft - width + 1) // 2))
-    spectra, norm = input.transpose(-1, -2), "ortho" if normalized else "backward"
     inverse = torch.fft.ifft if return_complex else torch.fft.irfft
-    frames = inverse(spectra, n=n_fft, norm=norm) * window
-    start, covered = n_fft // 2 if center else 0, n_fft + hop * (frames.shape[-2] - 1)
+    frames = inverse(input.transpose(-1, -2), n=n_fft, norm="ortho" if normalized else "backward") * window
+    start = n_fft // 2 if center else 0
+    covered = n_fft + hop * (frames.shape[-2] - 1)
 
-    def overlap_add(parts: Tensor, beyond: float) -> Tensor:
+    def overlap_add(parts: Tensor, padding: float) -> Tensor:
         signal = torch.ops.aten.unfold_backward(parts, (*parts.shape[:-2], covered), parts.dim() - 2, n_fft, hop)
         # Padding by the whole length, and not by what is missing, leaves no condition on the sizes.
-        return functional.pad(signal, (0, length), value=beyond).narrow(-1, start, length)
+        return functional.pad(signal, (0, length), value=padding).narrow(-1, start, length)
 
     envelope = overlap_add((window**2).expand(frames.shape[-2:]), 1.0)
-    torch.ops.aten._assert_async.msg((envelope.abs() >= 1e-11).all(), "istft's windows leave a sample uncovered")
+    torch.ops.aten._assert_async.msg(
+        (envelope.abs() >= _LEAST_ENVELOPE).all(), "istft's windows leave a sample uncovered"
+    )
     if return_complex:
         return torch.complex(overlap_add(frames.real, 0.0), overlap_add(frames.imag, 0.0)) / envelope
     return overlap_add(frames, 0.0) / envelope
 
 
-def _each_axis(value: Any, count: int) -> list[Any]:
+def _per_axis(value: Any, count: int) -> list[Any]:
+    """Return a pooling argument with one value for every axis."""
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * count if len(values) == 1 else values
 
 
 def _global_pool(reduce: Callable[..., Tensor], rank: int, input: Tensor, kernel_size: Any, padding: Any) -> Any:
-    """A window that is as large as the input, as in `avg_pool2d(x, x.shape[2:])`, is a reduction."""
-    kernel = _each_axis(kernel_size, rank)
-    is_whole = all(statically_known_true(a == b) for a, b in zip(kernel, input.shape[-rank:], strict=True))
-    if not _is_dynamic(*kernel) or not is_whole or any(_each_axis(padding, rank)):
+    """Turn a window that is as large as the input, as in `avg_pool2d(x, x.shape[2:])`, into a reduction."""
+    kernel = _per_axis(kernel_size, rank)
+    pairs = zip(kernel, input.shape[-rank:], strict=True)
+    is_whole = all(statically_known_true(window == length) for window, length in pairs)
+    if not _is_dynamic(*kernel) or not is_whole or any(_per_axis(padding, rank)):
         return NotImplemented
     return reduce(input, tuple(range(-rank, 0)), keepdim=True)
 
@@ -195,15 +211,21 @@ def _max_pool(
 ) -> Any:
     if return_indices:
         return NotImplemented
-    if _is_dynamic(*_each_axis(kernel_size, rank)):
-        is_dense = set(_each_axis(dilation, rank)) == {1}
+    if _is_dynamic(*_per_axis(kernel_size, rank)):
+        is_dense = set(_per_axis(dilation, rank)) == {1}
         return _global_pool(torch.amax, rank, input, kernel_size, padding) if is_dense else NotImplemented
     if rank > 1 or not _is_dynamic(*input.shape):
         return NotImplemented
     # torch's kernel for one axis reads the input's sizes as plain numbers, and the one for two axes does not.
-    along = [_each_axis(value, 1)[0] for value in (kernel_size, stride or kernel_size, padding, dilation)]
-    settings = zip((1, 1, 0, 1), along, strict=True)
-    return torch.max_pool2d(input.unsqueeze(-2), *settings, ceil_mode).squeeze(-2)  # type: ignore[arg-type,call-arg]
+    pooled = torch.max_pool2d(
+        input.unsqueeze(-2),
+        (1, _per_axis(kernel_size, 1)[0]),
+        (1, _per_axis(stride or kernel_size, 1)[0]),
+        (0, _per_axis(padding, 1)[0]),
+        (1, _per_axis(dilation, 1)[0]),
+        ceil_mode,
+    )
+    return pooled.squeeze(-2)
 
 
 for _rank in (1, 2, 3):
@@ -242,4 +264,4 @@ def _kron(input: Tensor, other: Tensor) -> Any:
     outer, inner = ((1,) * (rank - factor.dim()) + tuple(factor.shape) for factor in (input, other))
     left = input.reshape([length for size in outer for length in (size, 1)])
     right = other.reshape([length for size in inner for length in (1, size)])
-    return (left * right).reshape([a * b for a, b in zip(outer, inner, strict=True)])
+    return (left * right).reshape([blocks * length for blocks, length in zip(outer, inner, strict=True)])

@@ -10,13 +10,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
+from opcarve.capture.graph.wrappers import EFFECT_WRAPPERS
 from opcarve.capture.sites import site_of
+from opcarve.common.compare import dtype_name
 from opcarve.common.records.verdicts import Site
 from opcarve.common.torch_private.graphs import (
     HigherOrderOperator,
     OpOverload,
     aliased_arguments,
     named_arguments,
+    pytree,
     schema,
 )
 
@@ -147,3 +150,18 @@ def calls_of(program: ExportedProgram) -> tuple[Call, ...]:
     return tuple(
         _walk(program, program.graph_module, {node for node in program.graph.nodes if node.name in weights}, None)
     )
+
+
+def inner_op(call: Call) -> str:
+    """Return the operator that really runs in a call, which decomposition may have put inside a wrapper."""
+    if call.op in EFFECT_WRAPPERS:
+        for argument in call.node.args:
+            if isinstance(argument, OpOverload):
+                return op_name(argument)
+    return call.op
+
+
+def dtypes_of(call: Call) -> list[str]:
+    """Return the names of the dtypes of the tensors that a call takes and gives."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in (*call.node.all_input_nodes, call.node)])
+    return sorted({dtype_name(value) for value in values if isinstance(value, torch.Tensor)})

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.graph.signature import changed_placeholders, weights
-from opcarve.capture.state.containers import is_dense_tensor
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import storage_of
 

@@ -19,7 +19,7 @@ from opcarve.capture.eager.model import EagerModel
 from opcarve.common.files import user_path
 from opcarve.errors import InputError
 
-Graph = EagerModel | ExportedProgram
+ModelGraph = EagerModel | ExportedProgram
 """One graph, before export or after."""
 
 
@@ -76,7 +76,7 @@ def import_user_module(where: str) -> ModuleType:
         raise InputError(f"importing {where} raised {failure(error)}; {remedy}") from error
 
 
-def _as_graph(made: object, subject: str, verb: str) -> Graph:
+def _as_graph(made: object, subject: str, verb: str) -> ModelGraph:
     if isinstance(made, EagerModel | ExportedProgram):
         return made
     if isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module):
@@ -87,7 +87,7 @@ def _as_graph(made: object, subject: str, verb: str) -> Graph:
     raise InputError(f"{subject} {kinds}; {verb} (module, args), (module, args, kwargs) or an ExportedProgram")
 
 
-def as_entries(made: Mapping[Any, object]) -> dict[str, Graph]:
+def as_entries(made: Mapping[Any, object]) -> dict[str, ModelGraph]:
     if not made:
         raise InputError("the dict of entries is empty; give at least one, like {'encode': (module, args)}")
     if unnamed := [name for name in made if not isinstance(name, str)]:
@@ -95,7 +95,7 @@ def as_entries(made: Mapping[Any, object]) -> dict[str, Graph]:
     return {name: _as_graph(each, f"the entry {name} is", "give") for name, each in made.items()}
 
 
-def call_factory(where: str, name: str) -> Graph | dict[str, Graph]:
+def call_factory(where: str, name: str) -> ModelGraph | dict[str, ModelGraph]:
     module = import_user_module(where)
     factory = getattr(module, name, None)
     if not callable(factory):

@@ -235,7 +235,7 @@ def _require_whole_weights(location: str, folder: str) -> None:
         )
 
 
-def load_source(location: str, shapes: Mapping[str, tuple[int, ...]]) -> EagerModel:
+def load_with_examples(location: str, shapes: Mapping[str, tuple[int, ...]]) -> EagerModel:
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
     folder = weights_folder(location)
@@ -276,7 +276,7 @@ def example_inputs(model: Any, folder: str, shapes: Mapping[str, tuple[int, ...]
     return inputs
 
 
-def random_result(program: ExportedProgram, untrained: Mapping[str, torch.Tensor]) -> str | None:
+def untrained_weights_problem(program: ExportedProgram, untrained: Mapping[str, torch.Tensor]) -> str | None:
     """Why the model's first output means nothing. Many checkpoints lack a weight that it does not need."""
     if not untrained:
         return None

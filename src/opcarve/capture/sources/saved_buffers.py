@@ -14,8 +14,8 @@ from functools import cached_property
 import torch
 from torch.export import ExportedProgram
 
+from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.graph.signature import state_of
-from opcarve.capture.state.containers import is_dense_tensor
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, listed
 
@@ -111,7 +111,7 @@ def _join(kept: _Saved, other: _Saved, everything: list[torch.Tensor]) -> None:
         tensor.data = tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def reunite(programs: Mapping[str, ExportedProgram], label: str) -> None:
+def share_written_buffers(programs: Mapping[str, ExportedProgram], label: str) -> None:
     """Give the copies of each written buffer one memory again, by which the compiler knows that they are one."""
     saved = [_saved_tensors(entry, program) for entry, program in programs.items()]
     shared: list[Pair] = []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opcarve.capture.graph.wrappers import EFFECT_WRAPPERS
 from opcarve.capture.sites import site_of
 from opcarve.capture.sources.archive import open_archive
 from opcarve.common.records.verdicts import Site
@@ -37,9 +38,6 @@ DTYPES = {
     35: "uint64",
 }
 """The file format's own numbers, which are not torch's."""
-
-WRAPPERS = ("higher_order::with_effects", "higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
-"""Decomposing puts an operator that has side effects inside one of these."""
 
 _ENTRY_END = re.compile(r",[\w.<>]+\.\w+;(?!,)")
 """A class's dotted name and a semicolon. A semicolon alone may be part of a module's name."""
@@ -78,7 +76,7 @@ def _walk(graph: Mapping[str, Any], parent: Site | None) -> Iterator[SavedCall]:
         op, arguments = _op_name(node["target"]), [each["arg"] for each in node["inputs"]]
         if op == "python::getitem":
             continue
-        if op in WRAPPERS:
+        if op in EFFECT_WRAPPERS:
             op = next((_op_name(each["as_operator"]) for each in arguments if "as_operator" in each), op)
         metadata = node["metadata"]
         site = site_of(metadata.get("stack_trace"), _module_path(metadata.get("nn_module_stack", "")))

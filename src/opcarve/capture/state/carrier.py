@@ -1,7 +1,7 @@
-"""Buffers that stand for tensors in Python objects while a module is exported, so that its program carries them."""
+"""This module turns tensors in Python objects into buffers while a module is traced, so its program carries them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,86 +18,97 @@ from opcarve.common.torch_private.modules import buffer_table
 from opcarve.common.torch_private.programs import version_of
 
 
-def _replace_tensors(place: Slot, others: Sequence[torch.Tensor]) -> None:
-    remaining = iter(others)
-    place.set(pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), place.get()))
+def _replace_tensors(slot: Slot, replacements: Sequence[torch.Tensor]) -> None:
+    remaining = iter(replacements)
+    slot.set(pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), slot.get()))
 
 
 def _is_store(node: Node) -> bool:
     return op_name(node.target) == "aten::copy_"
 
 
-def _is_carriers(node: Node) -> bool:
-    """Whether the call was made here, and not by the model."""
-    return [file for file, _ in frames_in(node.meta.get("stack_trace"))[-1:]] == [__file__]
+def _is_made_by_carrier(node: Node) -> bool:
+    """Return whether the innermost frame of a call is in this file, and not in the model."""
+    files = [file for file, _ in frames_in(node.meta.get("stack_trace"))]
+    return bool(files) and files[-1] == __file__
 
 
-def place_in_model(program: ExportedProgram) -> None:
-    """Give each copy of carried state the model's line that reads the old value, or computes the new one."""
+def attribute_copies_to_model(program: ExportedProgram) -> None:
+    """Give every copy of carried state the model's line that reads the old value, or computes the new one."""
     calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    models_own = {node: None for node in calls if not _is_carriers(node)}
-    for node in filter(_is_carriers, calls):
-        neighbours = *node.all_input_nodes, *node.users, *models_own
-        nearest = next((neighbour for neighbour in neighbours if neighbour in models_own), None)
+    model_calls = dict.fromkeys(node for node in calls if not _is_made_by_carrier(node))
+    for node in filter(_is_made_by_carrier, calls):
+        nearest_first = *node.all_input_nodes, *node.users, *model_calls
+        nearest = next((candidate for candidate in nearest_first if candidate in model_calls), None)
         if nearest:
             node.meta |= {key: nearest.meta[key] for key in ("stack_trace", "nn_module_stack") if key in nearest.meta}
 
 
 class Carrier:
+    """A carrier holds the buffers that stand for a model's Python state. It is false if there are none."""
+
     def __init__(self) -> None:
         self.assigned: dict[Slot, list[torch.Tensor]] = {}
-        """The places that the model assigns to, with a buffer for each tensor in them."""
+        """The slots that the model assigns to, with a buffer for every tensor in them."""
         self.written: list[TensorContents] = []
         """The tensors that the model writes in place. Each is its own buffer."""
-        self._names: dict[torch.Tensor, str] = {}
-        self._added: list[str] = []
+        self._buffer_names: dict[torch.Tensor, str] = {}
+        self._added_names: list[str] = []
 
     def __bool__(self) -> bool:
         return bool(self.assigned or self.written)
 
     def register_on(self, module: torch.nn.Module) -> None:
-        """Add those of the buffers that the module lacks. The caller puts the module back."""
-        self._names = {tensor: name for name, tensor in module.named_buffers()}
-        self._added = []
-        wanted = [(place.name, tensor) for place, tensors in self.assigned.items() for tensor in tensors]
-        for origin, tensor in (*wanted, *((each.name, each.tensor) for each in self.written)):
-            if tensor not in self._names:
-                name = "_".join(["state", *re.findall(r"[A-Za-z0-9]+", origin)])
+        """Add those of the buffers that the module lacks. The caller restores the module."""
+        self._buffer_names = {tensor: name for name, tensor in module.named_buffers()}
+        self._added_names = []
+        buffers = [(slot.name, tensor) for slot, tensors in self.assigned.items() for tensor in tensors]
+        buffers += [(contents.name, contents.tensor) for contents in self.written]
+        for path, tensor in buffers:
+            if tensor not in self._buffer_names:
+                name = "_".join(["state", *re.findall(r"[A-Za-z0-9]+", path)])
                 while hasattr(module, name):
                     name += "_"
-                buffer_table(module)[name], self._names[tensor] = tensor, name
-                self._added.append(name)
+                buffer_table(module)[name] = tensor
+                self._buffer_names[tensor] = name
+                self._added_names.append(name)
 
     @contextmanager
-    def standing_in(self, module: torch.nn.Module) -> Iterator[None]:
-        """Around the traced call, in which the module's buffers are the graph's inputs."""
-        inputs = dict(module.named_buffers(remove_duplicate=False))
-        traced: dict[Any, torch.Tensor] = {tensor: inputs[name] for tensor, name in self._names.items()}
-        for elements in self.written:
-            for place in (each for each in elements.places if each not in self.assigned):
-                held = tensors_in(place.get())
-                _replace_tensors(place, [traced[each] if each is elements.tensor else each for each in held])
+    def substituting(self, module: torch.nn.Module) -> Iterator[None]:
+        """Put the traced buffers into the slots for the traced call, and afterwards store what the slots then hold."""
+        graph_inputs = dict(module.named_buffers(remove_duplicate=False))
+        traced: dict[Any, torch.Tensor] = {tensor: graph_inputs[name] for tensor, name in self._buffer_names.items()}
+        self._substitute_written(traced)
         # The model gets copies: it may still hold, or return, the old values when the new ones are stored.
-        copies = {place: [traced[each].clone() for each in buffers] for place, buffers in self.assigned.items()}
-        for place, tensors in copies.items():
-            _replace_tensors(place, tensors)
+        copies = {slot: [traced[buffer].clone() for buffer in buffers] for slot, buffers in self.assigned.items()}
+        for slot, tensors in copies.items():
+            _replace_tensors(slot, tensors)
         # A model that lists its own buffers must not find these among them.
-        hidden = {name: buffer_table(module).pop(name) for name in self._added}
+        hidden = {name: buffer_table(module).pop(name) for name in self._added_names}
         try:
             yield
         finally:
             buffer_table(module).update(hidden)
-        for place, buffers in self.assigned.items():
-            for buffer, given, value in zip(buffers, copies[place], tensors_in(place.get()), strict=True):
-                if value is not given or version_of(given) or given.is_inference():
+        for slot, buffers in self.assigned.items():
+            for buffer, copy, value in zip(buffers, copies[slot], tensors_in(slot.get()), strict=True):
+                # An inference tensor keeps no version, so it may have been written in place.
+                if value is not copy or version_of(copy) or copy.is_inference():
                     traced[buffer].copy_(value)
 
+    def _substitute_written(self, traced: Mapping[Any, torch.Tensor]) -> None:
+        for contents in self.written:
+            for slot in contents.stored_in:
+                if slot not in self.assigned:
+                    held = tensors_in(slot.get())
+                    _replace_tensors(slot, [traced[tensor] if tensor is contents.tensor else tensor for tensor in held])
+
     def drop_unread(self, programs: Sequence[ExportedProgram]) -> None:
-        """A buffer that is only ever stored to is not state."""
+        """Remove the unused copies of the buffers, and the stores to any that no program reads, which is not state."""
         users: dict[Any, list[Node]] = {buffer: [] for buffers in self.assigned.values() for buffer in buffers}
         for program in programs:
             for node, value in weights(program).items():
-                users.get(value, []).extend(node.users)
+                if value in users:
+                    users[value].extend(node.users)
         for nodes in users.values():
             is_read = any(node.users for node in nodes)
             for node in nodes:

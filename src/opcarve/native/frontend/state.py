@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.graph.overlap import first_overlap
 from opcarve.capture.graph.signature import changed_placeholders, weights
-from opcarve.capture.state.containers import is_dense_tensor
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError
 from opcarve.native.frontend.draws import new_generator

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from opcarve.capture.export.diagnosis import ExportError
 from opcarve.capture.export.other_sizes import capture_at, eager_refusal
 from opcarve.capture.export.size_one import dynamic_squeeze, wrong_at_size_one
-from opcarve.capture.export.tracing import ExportError
 from opcarve.capture.model import Captured
 from opcarve.capture.pipeline import export_with_shared_state
 from opcarve.capture.sizes import AxisRange
@@ -229,8 +229,8 @@ class _Search:
             self._pass_over_sizes_below_two()
         while len(self._open):
             self._fill(self._next_path())
-        if self._captured.narrowed and not (self._others or self._holes):
-            raise InputError(self._captured.narrowed)
+        if self._captured.fixed_axis_error and not (self._others or self._holes):
+            raise InputError(self._captured.fixed_axis_error)
         served = self._points.sizes[:, self._served]
         multiples = multiples_served(self._axes, served)
         domains = [replace(domain, conditions=[*multiples, *domain.conditions]) for domain in self._domains]

@@ -44,6 +44,7 @@ def _subject(variants: Sequence[Lowered], signature: Signature) -> ReferenceEntr
     return ReferenceEntry(
         program=variants[0].captured.program,
         eager=variants[0].captured.eager,
+        python_state=[state for variant in variants for state in variant.captured.notes.python_state],
         outputs=[name if kind in ("tensor", "number") else None for kind, name in trees.leaves(signature.result)],
         written=[port.name for port in signature.inputs if port.mutated],
         variants={each.captured.program: each.serves for each in variants[1:]},
@@ -65,11 +66,12 @@ def _fast_path_differs(oracle: EagerReference, answers: list[ReferenceResult]) -
     if not any(isinstance(layer, torch.nn.TransformerEncoder) and layer.use_nested_tensor for layer in layers):
         return False
     # As invented ones, samples that the fast path refuses are left out rather than raised.
-    samples = [[replace(answer.sample, origin="invented")] for answer in answers]
+    samples = [[replace(answer.sample, origin="synthetic")] for answer in answers]
     with warnings.catch_warnings(action="ignore"):  # torch warns that its nested tensors are a prototype.
-        fast, refused = replace(oracle, fast_path=True).answers(samples)
+        fast, refused = replace(oracle, fast_path=True).run(samples)
     return (
-        not refused and Comparator(oracle, answers, Tolerance()).judge([each.values for each in fast]).fault is not None
+        not refused
+        and Comparator(oracle, answers, Tolerance()).compare([each.values for each in fast]).fault is not None
     )
 
 
@@ -93,7 +95,7 @@ def questions_for(written: GeneratedSources, given: Sequence[Sample]) -> TestCas
         skipped += excluded if entry == UNNAMED_ENTRY else [f"{entry}: {line}" for line in excluded]
     sequences = []
     for samples in filter(None, [round_robin(queues), [[sample] for sample in given]]):
-        answers, refused = oracle.answers(samples)
+        answers, refused = oracle.run(samples)
         sequences.append(answers)
         skipped += refused
     notes = (_FAST_PATH_NOTE,) if _fast_path_differs(oracle, sequences[0]) else ()

@@ -39,7 +39,7 @@ class NarrowJudge:
             return ComparisonResult()
         oracle = self.questions.oracle
         outcomes = ExportedRun(decomposed(oracle, self.written), self.samples).outcomes
-        return Comparator(oracle, self.questions.sequences[0], Tolerance()).judge(outcomes)
+        return Comparator(oracle, self.questions.sequences[0], Tolerance()).compare(outcomes)
 
     def judge_kernels(
         self, run: Callable[[Sequence[Sample]], Iterator[RunResult]], network: Network | None
@@ -53,9 +53,9 @@ class NarrowJudge:
         for place, values in enumerate(ExportedRun(oracle, self.samples).outcomes):
             if isinstance(values, str):
                 problem = f"with its weights rounded, the model fails on {self.samples[place]}: {values}"
-                return ComparisonResult(fault=Fault(cause="quantisation", place=place, problem=problem))
+                return ComparisonResult(fault=Fault(cause="quantisation", sample_index=place, problem=problem))
             answers.append(ReferenceResult(sample=self.samples[place], values=values))
-        judgement = Comparator(oracle, answers, Tolerance()).judge(outcomes)
+        judgement = Comparator(oracle, answers, Tolerance()).compare(outcomes)
         # A reference that follows the build's activations hides most of eager's own distance from float64, so the
         # ratio of the two distances overstates ours. Only an error too large to be rounding then counts.
         if levels and judgement.fault and judgement.fault.cause == "rounding":

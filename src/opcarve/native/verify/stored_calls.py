@@ -54,7 +54,7 @@ def _sample(entry: str, examples: Mapping[str, Any], inputs: Mapping[str, Seeded
     for name, seeded in inputs.items():
         array, example = seeded.array(), examples[name]
         leaves[name] = torch.from_numpy(array).to(example.dtype) if torch.is_tensor(example) else array.item()
-    return Sample(entry=entry, inputs=leaves, origin="invented", label="seeded inputs")
+    return Sample(entry=entry, inputs=leaves, origin="synthetic", label="seeded inputs")
 
 
 def seeded_calls(
@@ -78,7 +78,7 @@ def seeded_calls(
         return samples
 
     queues = [[candidates(entry, lengths) for lengths in _lengths_to_store(ranges[entry])] for entry in ranges]
-    answers, _ = oracle.answers(round_robin(queues))
+    answers, _ = oracle.run(round_robin(queues))
     return [SeededCall(inputs_of[answer.sample], answer) for answer in answers]
 
 

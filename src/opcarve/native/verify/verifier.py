@@ -170,10 +170,10 @@ class Verifier:
             return self._against_eager(run, watched, cpu)
         kernels = self._narrow.judge_kernels(run, network)
         if fault := kernels.fault:
-            lengths = self._lengths(self._narrow.samples[fault.place])
+            lengths = self._lengths(self._narrow.samples[fault.sample_index])
             return Verification(
                 ok=False,
-                samples=fault.place + 1,
+                samples=fault.sample_index + 1,
                 max_error=kernels.max_error,
                 rtol=None,
                 atol=None,
@@ -195,7 +195,7 @@ class Verifier:
         quality: dict[tuple[str, str], Quality] = {}
         for judge, answers in zip(self._judges, self.questions.sequences, strict=True):
             outcomes = list(run(judge.samples))
-            judgements.append(judgement := judge.judge(outcomes))
+            judgements.append(judgement := judge.compare(outcomes))
             compared += [sample for place, sample in enumerate(judge.samples) if place not in judgement.undetermined]
             if self._narrow and judgement.relative_error is not None:
                 # The user's samples come last, and so prevail.
@@ -209,7 +209,7 @@ class Verifier:
         result = Verification(
             ok=judgement.fault is None,
             samples=len(compared),
-            given_samples=sum(sample.origin == "given" for sample in compared),
+            given_samples=sum(sample.origin == "user" for sample in compared),
             skipped=(*self.questions.skipped, *(line for each in judgements for line in each.undetermined.values())),
             max_error=max(each.max_error for each in judgements),
             rtol=self.tolerance.rtol,
@@ -222,7 +222,7 @@ class Verifier:
             cpu=cpu,
         )
         if fault := judgement.fault:
-            return self._explained(result, fault, judge.samples[: fault.place + 1], watched)
+            return self._explained(result, fault, judge.samples[: fault.sample_index + 1], watched)
         self.runs.append(list(run([call.answer.sample for call in self.questions.seeded])))
         return result
 

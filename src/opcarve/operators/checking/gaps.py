@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from opcarve.capture.export.tracing_mode import export_obstacles
 from opcarve.capture.graph.calls import Call
 from opcarve.capture.graph.excerpt import live_nodes
 from opcarve.capture.graph.gaps import group_gaps
@@ -96,7 +95,7 @@ def _fixed_numbers(model: Captured) -> list[Gap]:
 def find_gaps(attempts: Attempts, target: str) -> TargetGaps:
     found = _gaps_of_program(attempts, target)
     # opcarve's capture gets past some things at which the user's own torch.export would stop.
-    obstacles = export_obstacles(attempts.model.program) if calls_export(attempts.handlers[target]) else []
+    obstacles = attempts.model.notes.obstacles if calls_export(attempts.handlers[target]) else []
     if not obstacles:
         return found
     gaps = *(_model_gap(Verdict("unsupported", reason=obstacle)) for obstacle in obstacles), *found.result.gaps

@@ -16,8 +16,8 @@ from opcarve.capture.graph.calls import overwritten_nodes
 from opcarve.capture.graph.excerpt import excerpt, live_nodes, with_results
 from opcarve.capture.graph.recording import Recording, RecordingError, is_uninitialised, record_values
 from opcarve.capture.graph.signature import weights
-from opcarve.capture.model import Captured, capture
-from opcarve.capture.state.tracking import carried_state
+from opcarve.capture.model import Captured
+from opcarve.capture.pipeline import capture
 from opcarve.common.cache import digest
 from opcarve.common.records.verdicts import Stage, Verdict
 from opcarve.common.worker import Channel
@@ -76,6 +76,7 @@ class Prober:
             samples=samples,
             reference=model.eager,
             module=model.module,
+            python_state=model.notes.python_state,
             rtol=settings.rtol,
             atol=settings.atol,
             is_whole=True,
@@ -146,7 +147,7 @@ class Prober:
     def attempt(self, target: str, part: Part) -> Verdict:
         handler = self._handlers[target]
         assert isinstance(handler, Probes)
-        if part.is_whole and (names := carried_state(self._model.program)):
+        if part.is_whole and (names := self._model.notes.carried_state):
             # The user will give this tool the module, and not the program in which opcarve carries that state.
             reason = f"an exporter freezes {listed(names)}; make it a buffer, and write to it with copy_"
             return Verdict("unsupported", reason=reason, stage="wrong")

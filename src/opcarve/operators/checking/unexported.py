@@ -10,10 +10,11 @@ import torch
 from opcarve.capture.eager.failures import failure
 from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.eager.runs import clone_tensors
-from opcarve.capture.export.tracing import spread_ranges, with_sizes
-from opcarve.capture.model import Model, ResolvedModel, resolve_model
+from opcarve.capture.export.example_sizes import spread_ranges, with_sizes
+from opcarve.capture.model import Model
 from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes, sizes_for_entry
 from opcarve.capture.sources.devices import on_cpu
+from opcarve.capture.sources.resolve import ResolvedModel, resolve_model
 from opcarve.common.records.check import WHOLE_MODEL, TargetResult, merge_entry_results
 from opcarve.common.records.manifest import chosen_entry
 from opcarve.common.records.verdicts import Gap

@@ -14,7 +14,8 @@ from opcarve.capture.eager.layouts import is_strided
 from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.graph.overlap import without_aliasing
 from opcarve.capture.graph.signature import state_of
-from opcarve.capture.model import Captured, capture
+from opcarve.capture.model import Captured
+from opcarve.capture.pipeline import capture
 from opcarve.capture.sources.devices import is_elsewhere
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import grad_mode_left_by

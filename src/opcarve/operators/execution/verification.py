@@ -11,12 +11,12 @@ import torch
 from torch.fx import Node
 
 from opcarve.capture.eager.failures import failure
-from opcarve.capture.eager.layouts import is_strided
+from opcarve.capture.eager.layouts import is_dense_tensor, is_strided
 from opcarve.capture.eager.model import path_name, unique
 from opcarve.capture.eager.runs import clone_tensors
 from opcarve.capture.graph.signature import user_outputs
 from opcarve.capture.model import Captured
-from opcarve.capture.state.containers import Snapshot, StateContainer, TensorContents, is_dense_tensor
+from opcarve.capture.state.containers import Snapshot, StateContainer, TensorContents
 from opcarve.capture.state.reachable import reachable_containers
 from opcarve.common.compare import RTOL, dtype_name
 from opcarve.common.records.build import Verification
@@ -92,6 +92,7 @@ class FirstCallCheck:
         self._subject = ReferenceEntry(
             program=program,
             eager=captured.eager,
+            python_state=captured.notes.python_state,
             outputs=[name if _is_comparable(value) else None for name, value in zip(names, traced, strict=True)],
             written=[name for name in written if _is_comparable(captured.inputs[name])],
         )
@@ -99,12 +100,12 @@ class FirstCallCheck:
     def compared(self, run: Callable[[list[Any]], list[Any]], leaves: list[Any]) -> list[Any]:
         """`run(leaves)`, unless that differs from eager, which gets copies of them and the same random numbers."""
         draws = partial(_drawing_from, torch.get_rng_state())
-        oracle = EagerReference({UNNAMED_ENTRY: self._subject}, drawing=lambda: draws)
+        oracle = EagerReference({UNNAMED_ENTRY: self._subject}, make_rng_scope=lambda: draws)
         inputs = dict(zip(self._names, clone_tensors(leaves), strict=True))
-        sample = Sample(inputs=inputs, origin="given", label="the first inputs")
+        sample = Sample(inputs=inputs, origin="user", label="the first inputs")
         try:
             with self._original.restored():
-                (answer,), _ = oracle.answers([[sample]])
+                (answer,), _ = oracle.run([[sample]])
         except InputError as refusal:
             results = run(leaves)  # Where it fails too, its own message is the usual one.
             if not isinstance(cause := refusal.__cause__, NotImplementedError):
@@ -118,9 +119,9 @@ class FirstCallCheck:
         named = zip([*self._names, *self._subject.outputs], [*leaves, *results], strict=True)
         outcome = {name: value for name, value in named if name in answer.values}
         # As on an invented sample, a tie that is broken the other way is no fault.
-        lenient = replace(answer, sample=replace(sample, origin="invented"))
+        lenient = replace(answer, sample=replace(sample, origin="synthetic"))
         with self._original.restored():
-            self._require_match(Comparator(oracle, [lenient], Tolerance()).judge([outcome]))
+            self._require_match(Comparator(oracle, [lenient], Tolerance()).compare([outcome]))
         return results
 
     def _require_match(self, judgement: ComparisonResult) -> None:

@@ -27,8 +27,7 @@ class CoreAten:
         return core_aten().of_operator(op)
 
     def probe(self, trial: Trial) -> Verdict:
-        from opcarve.capture.core import inner_op
-        from opcarve.capture.graph.calls import calls_of
+        from opcarve.capture.graph.calls import calls_of, inner_op
         from opcarve.operators.catalog.declared import is_bookkeeping
         from opcarve.operators.catalog.targets.edge import core_aten, is_core
 

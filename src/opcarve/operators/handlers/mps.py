@@ -15,7 +15,7 @@ class Mps:
     name = "mps"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.capture.core import dtypes_of
+        from opcarve.capture.graph.calls import dtypes_of
         from opcarve.operators.catalog.targets.devices import device_verdict
 
         if missing := [dtype for dtype in dtypes_of(call) if dtype in ("float64", "complex128")]:

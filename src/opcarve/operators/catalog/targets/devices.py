@@ -10,8 +10,7 @@ import torchgen
 from torchgen.gen import parse_native_yaml
 from torchgen.model import DispatchKey
 
-from opcarve.capture.core import dtypes_of
-from opcarve.capture.graph.calls import Call
+from opcarve.capture.graph.calls import Call, dtypes_of
 from opcarve.common.compare import dtype_name
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private import dispatcher

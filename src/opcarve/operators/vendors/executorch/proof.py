@@ -63,7 +63,8 @@ def _run(runner: Path, program: Path, leaves: Sequence[Any]) -> list[Any]:
 
 def mismatch(runner: Path, model: Captured) -> str | None:
     """Why the runner fails on the model, or how it differs from eager. None if it agrees."""
-    sampled = SampledProgram(model.program, probe_inputs(model.program, model.inputs, model.ranges), model.eager)
+    samples = probe_inputs(model.program, model.inputs, model.ranges)
+    sampled = SampledProgram(model.program, samples, model.eager, python_state=model.notes.python_state)
     count = len(user_outputs(model.program))
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "model.pte")

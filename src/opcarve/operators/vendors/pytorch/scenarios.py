@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.sizes import resized
+from opcarve.capture.eager.resize import resized
 from opcarve.common.torch_private.graphs import pytree
 
 # Convolution changes kernel above a batch of 1, and again at 16.
