@@ -1,1 +1,13 @@
-"""Small modules that every layer may use: result records, files, the cache, and torch's private API."""
+"""Small modules that every layer may use.
+
+    records/                 the results that commands return and print as JSON, and the manifest
+    task_registry            the list of tasks
+    paths, files             users' paths; atomic writes and locks
+    cache, folder_cache      the cache on disk, of JSON values and of folders
+    worker                   jobs in a child process, with a time limit
+    compare                  the tolerance by which results are compared with eager PyTorch's
+    extras, byte_sizes       optional dependencies; sizes such as `80MB`
+    torch_private/           the only user of torch's private API
+
+Wheels carry unchanged copies of a few of these, which `shipping/wheel.py` lists. Those import opcarve relatively.
+"""

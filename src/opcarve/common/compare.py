@@ -1,4 +1,4 @@
-"""The one rule by which any runtime's result is held against eager PyTorch's."""
+"""The one rule by which any runtime's result is compared with eager PyTorch's."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,41 +7,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "complex64": 1e-4, "complex128": 1e-9}
+"""The default relative tolerance of each dtype."""
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The result of comparing one array with the expected one."""
+
     max_error: float
-    """The largest absolute difference; infinite where shapes, NaNs or infinities disagree."""
+    """The largest absolute difference. It is infinite if shapes, dtypes, NaNs or infinities disagree."""
     problem: str | None
-    """What is outside the tolerance, or None."""
+    """A description of what is outside the tolerance, or None if nothing is."""
 
 
 def dtype_name(value: Any) -> str:
+    """Return the dtype of a tensor or an array by its bare name, such as `float32`."""
     return str(value.dtype).removeprefix("torch.")
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """A tensor, array or number as an array. NumPy has no bfloat16, so that becomes float32."""
-    if hasattr(value, "detach"):
-        value = value.detach().resolve_conj().resolve_neg()
-        value = (value.float() if dtype_name(value) == "bfloat16" else value).numpy()
-    return np.asarray(value)
+    """Return a tensor, an array or a number as an array. NumPy has no bfloat16, so that becomes float32."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    tensor = value.detach().resolve_conj().resolve_neg()
+    if dtype_name(tensor) == "bfloat16":
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy())
 
 
 def typical_magnitude(values: NDArray[Any]) -> float:
-    """The upper quartile of the finite, non-zero magnitudes: neither outliers nor padding move it."""
+    """Return the upper quartile of the finite, non-zero magnitudes, which neither outliers nor padding move."""
     magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
     if values.dtype.kind == "f":
-        magnitudes = magnitudes[magnitudes < np.finfo(values.dtype).max / 4]  # Masks use the lowest float.
+        magnitudes = magnitudes[magnitudes < np.finfo(values.dtype).max / 4]  # Attention masks use the lowest float.
     return float(np.quantile(magnitudes, 0.75, method="lower")) if magnitudes.size else 0.0
 
 
 def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> Difference:
-    """Compare element by element: integers exactly, NaN for NaN, floats within `atol + rtol * |expected|`.
+    """Compare element by element: integers exactly, NaN for NaN, and floats within `atol + rtol * |expected|`.
 
-    `rtol` defaults by dtype. `atol` defaults to the same fraction of the expected values' typical magnitude,
-    since any fixed figure would pass everything in an output of 1e-9 and nothing in one of 1e9.
+    `rtol` defaults by dtype. `atol` defaults to that default times the expected values' typical magnitude, since any
+    fixed figure would pass everything in an output of 1e-9 and nothing in one of 1e9.
     """
     got, want = as_array(actual), as_array(expected)
     if got.shape != want.shape:
@@ -50,18 +56,22 @@ def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: floa
         return Difference(np.inf, f"dtype {got.dtype}, but eager gives {want.dtype}")
     wide = np.complex128 if want.dtype.kind == "c" else np.float64
     with np.errstate(all="ignore"):
-        same = (got == want) | ((got != got) & (want != want))
-        error = np.where(same, 0.0, np.abs(np.subtract(got, want, dtype=wide)))
+        both_nan = (got != got) & (want != want)
+        wrong = ~((got == want) | both_nan)
+        error = np.where(wrong, np.abs(np.subtract(got, want, dtype=wide)), 0.0)
         error = np.where(np.isnan(error), np.inf, error)
-        wrong = ~same
         if want.dtype.kind in "fc":
-            default = RTOL[dtype_name(expected if hasattr(expected, "dtype") else want)]
-            floor = default * typical_magnitude(want) if atol is None else atol
-            allowed = floor + (default if rtol is None else rtol) * np.abs(want.astype(wide))
-            wrong &= np.isinf(error) | (error > allowed)
-    largest = float(error.max(initial=0.0))
+            # `want` has been widened if `expected` is a bfloat16 tensor, so it is `expected` that names the dtype.
+            default_rtol = RTOL[dtype_name(expected if hasattr(expected, "dtype") else want)]
+            if rtol is None:
+                rtol = default_rtol
+            if atol is None:
+                atol = default_rtol * typical_magnitude(want)
+            wrong &= np.isinf(error) | (error > atol + rtol * np.abs(want.astype(wide)))
+    max_error = float(error.max(initial=0.0))
     if not wrong.any():
-        return Difference(largest, None)
-    worst = tuple(int(i) for i in np.unravel_index(np.where(wrong, error, -1).argmax(), want.shape))
+        return Difference(max_error, None)
+    worst_offset = np.where(wrong, error, -1).argmax()
+    worst = tuple(int(index) for index in np.unravel_index(worst_offset, want.shape))
     count = f"{int(wrong.sum())} of {want.size} elements differ"
-    return Difference(largest, f"{count}; at {list(worst)} it is {got[worst]!s}, but eager gives {want[worst]!s}")
+    return Difference(max_error, f"{count}; at {list(worst)} it is {got[worst]!s}, but eager gives {want[worst]!s}")

@@ -1,8 +1,8 @@
-"""Optional dependencies, named in the error when they are missing."""
+"""Checks for optional dependencies, and names the extra to install when one is missing."""
 
 from importlib.util import find_spec
 
-from opcarve.errors import InputError
+from ..errors import InputError
 
 _MODULES = {
     "hf": ("transformers",),
@@ -16,17 +16,20 @@ _MODULES = {
     "cross": ("ziglang",),
     "bench": ("openvino", "onnx", "onnxscript"),
 }
+"""The top-level modules by which each extra of pyproject.toml is known to be installed."""
 
 
 def installed(extra: str) -> bool:
-    """Whether the extra is there. Nothing is imported."""
+    """Return whether an extra is installed, without importing it."""
     return all(find_spec(module) is not None for module in _MODULES[extra])
 
 
 def install_command(extra: str) -> str:
+    """Return the command that installs an extra, worded to follow "run" in a message."""
     return f"pip install '.[{extra}]' in opcarve's source folder"
 
 
 def require(extra: str, purpose: str) -> None:
+    """Refuse to go on without an extra. `purpose` is the subject of the message, such as "reading audio"."""
     if not installed(extra):
         raise InputError(f"{purpose} needs the extra opcarve[{extra}]; run {install_command(extra)}")

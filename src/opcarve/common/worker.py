@@ -27,6 +27,15 @@ from typing import IO, Any, Literal, Protocol, Self
 from opcarve.errors import InputError, OpcarveError, first_line
 
 _PR_SET_PDEATHSIG = 1
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
+_POLL_SECONDS = 0.2
+_LOG_TAIL_BYTES = 2000
+_MAX_LAST_LINE_CHARACTERS = 300
+_MAX_PRINTED_BYTES = 1 << 20
+_RELAY_CHUNK_BYTES = 1 << 16
+
+_Reply = tuple[Literal["returned", "refused", "raised"], Any]
+"""How a job ended, with its pickled result or its message. The child may first send any number of `step` messages."""
 
 
 class WorkerError(OpcarveError):
@@ -38,55 +47,60 @@ class WorkerError(OpcarveError):
 
 
 def _cause_of_death(code: int, log: IO[bytes], since: int) -> str:
+    """Say how the child ended, with the last line that it printed after the offset `since` of its log."""
     cause = f"the process was ended by {signal.Signals(-code).name}" if code < 0 else f"the process exited with {code}"
-    start = max(since, os.fstat(log.fileno()).st_size - 2000)
-    last_words = os.pread(log.fileno(), 2000, start).decode(errors="replace").strip().splitlines()
-    return f"{cause}: {last_words[-1][:300]}" if last_words else cause
+    start = max(since, os.fstat(log.fileno()).st_size - _LOG_TAIL_BYTES)
+    lines = os.pread(log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace").strip().splitlines()
+    return f"{cause}: {lines[-1][:_MAX_LAST_LINE_CHARACTERS]}" if lines else cause
 
 
-def _outcome(job: Callable[[], Any]) -> tuple[str, bytes | str]:
+def _run_job(job: Callable[[], Any]) -> _Reply:
+    """Run a job in the child, and return the reply for the parent."""
     try:
-        return "value", pickle.dumps(job())
+        return "returned", pickle.dumps(job())
     except InputError as error:
-        return "input", str(error)
+        return "refused", str(error)
     except Exception as error:
         traceback.print_exc()
         return "raised", first_line(error)
 
 
-def _value(outcome: str, value: Any) -> Any:
-    if outcome == "input":
-        raise InputError(value)
-    if outcome == "raised":
-        raise WorkerError("raised", value)
-    return pickle.loads(value)
+def _result_of(kind: str, payload: Any) -> Any:
+    """Return the result in a child's reply, or raise its error in the parent."""
+    if kind == "refused":
+        raise InputError(payload)
+    if kind == "raised":
+        raise WorkerError("raised", payload)
+    return pickle.loads(payload)
 
 
 class Channel:
-    """What a forked job can tell its parent, and learn of its own output, before it returns."""
+    """A channel lets a forked job report its progress to the parent, and read back its own output."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._mark = 0
+        self._step_offset = 0
 
     def announce(self, step: str) -> None:
         """Name the step that begins now, so that the parent knows where an abort or a hang happened."""
-        self._mark = os.fstat(2).st_size
-        self._connection.send(("step", (step, self._mark)))
+        self._step_offset = os.fstat(_STDERR).st_size
+        self._connection.send(("step", (step, self._step_offset)))
 
     def printed(self) -> str:
-        """What this process has printed during the step, native code included."""
-        return os.pread(2, 1 << 20, self._mark).decode(errors="replace")
+        """Return what this process has printed during the current step, native code included."""
+        return os.pread(_STDERR, _MAX_PRINTED_BYTES, self._step_offset).decode(errors="replace")
 
 
 class _Process(Protocol):
+    """The part of `subprocess.Popen` that a supervisor uses."""
+
     pid: int
 
     def wait(self) -> int: ...
 
 
 class _Supervisor(ABC):
-    """Gives a child process one job at a time, and starts another after it dies.
+    """A supervisor gives a child process one job at a time, and starts another after it dies.
 
     What a job prints goes to this process's stderr if `verbose`, and is dropped otherwise.
     """
@@ -98,55 +112,66 @@ class _Supervisor(ABC):
         """The step that the latest job announced last."""
 
     @abstractmethod
-    def _launch(self, theirs: Connection) -> _Process:
+    def _launch(self, child_end: Connection) -> _Process:
         """Start a child that leads a session of its own, prints to `_log`, and calls `_serve` with this connection."""
 
     def start(self) -> _Process:
+        """Return the child, starting it if there is none. `call` does this itself."""
         if self._process is None:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process.
-            self._relayed = 0
-            self._connection, theirs = Pipe()
-            with theirs:
-                self._process = self._launch(theirs)
+            self._relayed_bytes = 0
+            self._connection, child_end = Pipe()
+            with child_end:
+                self._process = self._launch(child_end)
         return self._process
 
     def _relay(self) -> None:
-        while self._verbose and (text := os.pread(self._log.fileno(), 1 << 16, self._relayed)):
-            self._relayed += len(text)
+        """Copy what the child has newly printed to this process's stderr, if it is verbose."""
+        if not self._verbose:
+            return
+        while text := os.pread(self._log.fileno(), _RELAY_CHUNK_BYTES, self._relayed_bytes):
+            self._relayed_bytes += len(text)
             sys.stderr.write(text.decode(errors="replace"))
 
     def call(self, job: str, *args: Any, timeout: float | None = None) -> Any:
-        """Run a job on pickled arguments. An InputError in the job stays one here."""
+        """Run a job on pickled arguments, and return its result.
+
+        An InputError in the job is raised here too. Any other failure, or running past `timeout`, is a WorkerError.
+        """
         process = self.start()
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        self.step, since = None, os.fstat(self._log.fileno()).st_size
+        self.step = None
+        step_offset = os.fstat(self._log.fileno()).st_size
         try:
             self._connection.send((job, args))
-            while (left := deadline - time.monotonic()) > 0:
-                ready = self._connection.poll(min(left, 0.2))
+            while (seconds_left := deadline - time.monotonic()) > 0:
+                ready = self._connection.poll(min(seconds_left, _POLL_SECONDS))
                 self._relay()
                 if ready:
-                    outcome, value = self._connection.recv()
-                    if outcome != "step":
-                        return _value(outcome, value)
-                    self.step, since = value
+                    kind, payload = self._connection.recv()
+                    if kind != "step":
+                        return _result_of(kind, payload)
+                    self.step, step_offset = payload
         except (EOFError, ConnectionError):
-            message = _cause_of_death(process.wait(), self._log, since)
+            message = _cause_of_death(process.wait(), self._log, step_offset)
             self._release(process)
             raise WorkerError("died", message) from None
         self.close()
         raise WorkerError("timeout", f"no answer within {timeout:g} s")
 
     def _release(self, ended: _Process) -> None:
+        """Clean up after a child that has ended."""
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(ended.pid, signal.SIGKILL)  # Whatever the job started.
+            os.killpg(ended.pid, signal.SIGKILL)  # End whatever the job started, too.
         self._process = None
         self._relay()
         self._connection.close()
         self._log.close()
 
     def close(self) -> None:
-        if (process := self._process) is not None:
+        """Kill the child, if there is one. The next call starts another."""
+        process = self._process
+        if process is not None:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(process.pid, signal.SIGKILL)
                 process.wait()
@@ -160,24 +185,21 @@ class _Supervisor(ABC):
 
 
 class Worker(_Supervisor):
-    """A fresh interpreter. A job is named `package.module:function`."""
+    """A worker runs jobs in a fresh interpreter. A job is named `package.module:function`."""
 
     def __init__(
         self, *, verbose: bool = False, environment: Mapping[str, str] | None = None, python: str = sys.executable
     ) -> None:
         super().__init__(verbose)
-        self._environment, self._python = dict(environment or {}), python
+        self._environment = dict(environment or {})
+        self._python = python
 
-    def _launch(self, theirs: Connection) -> _Process:
+    def _launch(self, child_end: Connection) -> _Process:
         search_path = os.pathsep.join(entry or "." for entry in sys.path)
+        program = f"from opcarve.common.worker import serve_functions; serve_functions({os.getpid()})"
         return subprocess.Popen(
-            [
-                self._python,
-                "-P",
-                "-c",
-                f"from opcarve.common.worker import serve_functions; serve_functions({os.getpid()})",
-            ],
-            stdin=theirs.fileno(),
+            [self._python, "-P", "-c", program],
+            stdin=child_end.fileno(),
             stdout=self._log,
             stderr=self._log,
             env={**os.environ, "PYTHONPATH": search_path, **self._environment},
@@ -186,14 +208,16 @@ class Worker(_Supervisor):
 
 
 def serve_functions(parent: int) -> None:
-    """Where a `Worker`'s interpreter begins. Its connection comes as stdin."""
-    connection = Connection(os.dup(0))
-    _settle(parent)
+    """Serve a `Worker`'s jobs. Its interpreter begins here, with the connection as its stdin."""
+    connection = Connection(os.dup(_STDIN))
+    _prepare_child(parent)
     _serve(connection, pkgutil.resolve_name)
 
 
 @dataclass
-class _Copy:
+class _ForkedProcess:
+    """A child of `os.fork`, which is waited for as a `Popen` is."""
+
     pid: int
 
     def wait(self) -> int:
@@ -201,7 +225,7 @@ class _Copy:
 
 
 class ForkedWorker(_Supervisor):
-    """A copy of this process. A job is a method of the object that `service` makes there.
+    """A forked worker runs jobs in a copy of this process. A job is a method of the object that `service` makes.
 
     Unlike a fresh interpreter it has the model already, with its custom operators, its output types and the
     handlers that were registered by a call, none of which can be pickled. Whatever it changes stays in the copy.
@@ -211,16 +235,16 @@ class ForkedWorker(_Supervisor):
         super().__init__(verbose)
         self._service = service
 
-    def _launch(self, theirs: Connection) -> _Process:
+    def _launch(self, child_end: Connection) -> _Process:
         parent = os.getpid()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of any thread, and torch keeps some.
             if child := os.fork():
-                return _Copy(child)
+                return _ForkedProcess(child)
         try:
             self._detach()
-            _settle(parent)
-            _serve(theirs, partial(getattr, self._service(Channel(theirs))))
+            _prepare_child(parent)
+            _serve(child_end, partial(getattr, self._service(Channel(child_end))))
         except BaseException:
             traceback.print_exc()
         finally:
@@ -230,8 +254,8 @@ class ForkedWorker(_Supervisor):
         """Drop what the copy has inherited and a fresh interpreter would not have."""
         self._connection.close()
         os.setsid()
-        os.dup2(self._log.fileno(), 1)
-        os.dup2(self._log.fileno(), 2)
+        os.dup2(self._log.fileno(), _STDOUT)
+        os.dup2(self._log.fileno(), _STDERR)
         faulthandler.disable()
         if torch := sys.modules.get("torch"):  # CUDA does not survive a fork, and export would ask it for its seed.
             torch.cuda.is_available = torch.accelerator.is_available = lambda: False
@@ -240,29 +264,29 @@ class ForkedWorker(_Supervisor):
             warnings.simplefilter("ignore")
 
 
-def _settle(parent: int) -> None:
+def _prepare_child(parent: int) -> None:
     """Make this child one that reads nothing, leaves no core file, and ends when its parent does."""
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
+    sys.stdout = sys.stderr = os.fdopen(_STDERR, "w", buffering=1, errors="backslashreplace", closefd=False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    if sys.platform == "linux":  # `bench` stops its workers between turns, and a stopped one would notice nothing.
+    if sys.platform == "linux":  # `bench` pauses its workers, so wake this one to see that its parent has died.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
 
 
 def _die_with(parent: int) -> None:
-    """A job that hangs must not outlive a parent that was killed."""
+    """Kill this process's group once the parent is gone, so that a job that hangs cannot outlive it."""
     while os.getppid() == parent:
         time.sleep(1)
     os.killpg(0, signal.SIGKILL)
 
 
 def _serve(connection: Connection, find: Callable[[str], Callable[..., Any]]) -> None:
-    """The child's loop. `find` gives the function that a job names."""
+    """Answer the parent's requests for ever. `find` gives the function that a job names."""
 
     def run(request: bytes) -> Any:
         job, args = pickle.loads(request)
         return find(job)(*args)
 
     while True:
-        connection.send(_outcome(partial(run, connection.recv_bytes())))
+        connection.send(_run_job(partial(run, connection.recv_bytes())))

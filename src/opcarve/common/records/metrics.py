@@ -1,4 +1,4 @@
-"""What a compiler generated, and what it costs."""
+"""The results of `metrics`: what a compiler generated, and what it costs."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,33 +8,45 @@ from opcarve.common.records.verdicts import Site
 from opcarve.common.records.weights import WeightInfo
 
 KIND = "metrics"
+"""The `kind` of a saved metrics file."""
 
 
 @dataclass(frozen=True)
 class KernelCost:
-    """One generated function. `flops` and `bytes_moved` are summed over its `uses` steps."""
+    """The cost of one generated function."""
 
     name: str
     kind: str
+    """The kind of computation, such as `matmul` or `pointwise`."""
     operators: tuple[str, ...]
+    """The operators that it computes."""
     sites: tuple[Site, ...]
+    """The lines of the model that it comes from."""
     uses: int
+    """The number of steps that share it."""
     flops: int | None
+    """Its floating-point operations, summed over those steps. None if they cannot be counted."""
     bytes_moved: int
+    """The bytes that it reads and writes, summed over those steps."""
     code_bytes: int
+    """The size of its machine code."""
     weight_bytes: dict[str, int] = field(default_factory=dict, hash=False)
-    """By module. A weight that several kernels read counts for the first."""
+    """The bytes of the weights that it reads, by module. A weight that several kernels read counts for the first."""
 
 
 @dataclass(frozen=True)
 class CompilerMetrics(Tabular):
+    """What one compiler generated for a model. In Python, each counter is also an attribute."""
+
     counters: dict[str, Any]
+    """The compiler's figures, by name."""
     reasons: dict[str, str]
-    """Why a counter is None."""
+    """For each counter that is None, the reason."""
     kernels: tuple[KernelCost, ...] = ()
     shared_code: dict[str, int] = field(default_factory=dict)
-    """The bytes of each function that belongs to no one kernel."""
+    """The size in bytes of each function that belongs to no one kernel."""
     weights: tuple[WeightInfo, ...] = ()
+    """How each weight is stored."""
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("counters", ()):
@@ -44,6 +56,8 @@ class CompilerMetrics(Tabular):
 
 @dataclass(frozen=True)
 class CounterChange:
+    """A counter that differs between two results."""
+
     compiler: str
     name: str
     before: float | None
@@ -52,7 +66,7 @@ class CounterChange:
 
 @dataclass(frozen=True)
 class KernelGrowth:
-    """The kernels of one kind that fuse the same operators. Each figure is the later one less the earlier."""
+    """The change in the kernels of one kind that fuse the same operators. A figure is the later minus the earlier."""
 
     names: tuple[str, ...]
     operators: tuple[str, ...]
@@ -65,38 +79,48 @@ class KernelGrowth:
 
 @dataclass(frozen=True)
 class Excess:
+    """A counter that is above its limit."""
+
     compiler: str
     name: str
     value: float
     limit: float
     source: str
-    """`--max`, or the baseline's file."""
+    """Where the limit came from: `--max`, or the baseline's file."""
     kernels: tuple[KernelGrowth, ...]
-    """Those that grew since the baseline; without one, the largest."""
+    """The kernels that grew since the baseline or, without a baseline, the largest."""
 
 
 @dataclass(frozen=True)
 class MetricsResult(Tabular):
+    """The costs of a model's generated code, and the limits that they exceed."""
+
     kind: str
+    """It is always `metrics`."""
     ok: bool
+    """Whether every counter is within its limit."""
     model: str
     compilers: dict[str, CompilerMetrics]
+    """The metrics, by the compiler's name."""
     exceeded: tuple[Excess, ...]
 
 
-def _kernel_from(document: dict[str, Any]) -> KernelCost:
-    """Fields that a later release added are left out."""
-    known = {each.name: document[each.name] for each in fields(KernelCost) if each.name in document}
-    sites = tuple(Site(each["file"], each["line"], each["module"]) for each in document["sites"])
-    known |= {"operators": tuple(document["operators"]), "sites": sites}
-    return KernelCost(**known)
+def _known_fields(record: type[Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the stored fields that the record has, leaving out any that a later release added."""
+    return {known.name: stored[known.name] for known in fields(record) if known.name in stored}
 
 
-def metrics_from_json(document: dict[str, Any]) -> CompilerMetrics:
-    kernels = map(_kernel_from, document["kernels"])
-    shared = dict(document.get("shared_code", {}))
-    names = [each.name for each in fields(WeightInfo)]
-    weights = (WeightInfo(**{name: each[name] for name in names}) for each in document.get("weights", ()))
+def _kernel_from_json(stored: dict[str, Any]) -> KernelCost:
+    sites = tuple(Site(**_known_fields(Site, site)) for site in stored["sites"])
+    return KernelCost(**_known_fields(KernelCost, stored) | {"operators": tuple(stored["operators"]), "sites": sites})
+
+
+def metrics_from_json(stored: dict[str, Any]) -> CompilerMetrics:
+    """Return one compiler's metrics from their JSON form."""
     return CompilerMetrics(
-        dict(document["counters"]), dict(document["reasons"]), tuple(kernels), shared, tuple(weights)
+        counters=dict(stored["counters"]),
+        reasons=dict(stored["reasons"]),
+        kernels=tuple(map(_kernel_from_json, stored["kernels"])),
+        shared_code=dict(stored.get("shared_code", {})),
+        weights=tuple(WeightInfo(**_known_fields(WeightInfo, weight)) for weight in stored.get("weights", ())),
     )

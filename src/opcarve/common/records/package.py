@@ -1,18 +1,22 @@
-"""What `package` wrote."""
+"""The result of `package`."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackageResult:
+    """A package that has been written."""
+
     ok: bool
     kind: str
-    """`wheel` or `npm`."""
+    """It is `wheel` or `npm`."""
     name: str
     version: str
     path: str
-    """The wheel, or the npm package's folder."""
+    """The wheel's file, or the npm package's folder."""
     module: str
-    """What a program imports."""
+    """The name that a program imports."""
     requires: tuple[str, ...]
+    """The package's dependencies."""
     notes: tuple[str, ...] = ()
+    """What to know before publishing it."""

@@ -1,4 +1,4 @@
-"""Where the time of one run went."""
+"""The profile of `run`: where the time of one run went."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from opcarve.common.records.verdicts import Site
 
 @dataclass(frozen=True)
 class Span:
-    """One kernel's turn, by `time.perf_counter_ns`."""
+    """One run of a kernel or a partition, timed by `time.perf_counter_ns`."""
 
     name: str
     operators: tuple[str, ...]
@@ -19,14 +19,20 @@ class Span:
 
 @dataclass(frozen=True)
 class PieceTime:
+    """The time that one partition took."""
+
     piece: int
+    """The index of the partition in the plan's `pieces`."""
     handler: str
     milliseconds: float
 
 
 @dataclass(frozen=True)
 class KernelTime:
+    """The time that one kernel took, over all its calls."""
+
     piece: int
+    """The index of its partition in the plan's `pieces`."""
     name: str
     operators: tuple[str, ...]
     sites: tuple[Site, ...]
@@ -36,6 +42,8 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class LineTime:
+    """The time that is attributed to one line of the model."""
+
     file: str | None
     line: int | None
     milliseconds: float
@@ -43,9 +51,11 @@ class LineTime:
 
 @dataclass(frozen=True)
 class Profile(Tabular):
+    """The time of one run, by partition, by kernel and by line of the model."""
+
     milliseconds: float
     pieces: tuple[PieceTime, ...]
     kernels: tuple[KernelTime, ...]
     lines: tuple[LineTime, ...]
     timeline: tuple[tuple[Span, tuple[Span, ...]], ...] = field(repr=False)
-    """Each piece, with its kernels."""
+    """The span of each partition, with the spans of its kernels."""

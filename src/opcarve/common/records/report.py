@@ -1,4 +1,4 @@
-"""What `report` puts on its page."""
+"""The results that `report` puts on its page."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from opcarve.common.records.verdicts import Gap
 
 @dataclass(frozen=True)
 class SourceLine:
+    """A line of the model's source, with its text."""
+
     file: str
     line: int
     text: str
@@ -21,11 +23,12 @@ class SourceLine:
 
 @dataclass(frozen=True)
 class KernelSpeed:
-    """One kernel over the steps that a run takes, which control flow can make fewer than it serves."""
+    """The measured time and the cost of one kernel, over all its steps in one run."""
 
     name: str
     kind: str
     steps: int
+    """The number of its steps that the run took. Control flow can make that fewer than it serves."""
     milliseconds: float
     flops: int | None
     bytes_moved: int
@@ -33,7 +36,7 @@ class KernelSpeed:
 
 @dataclass(frozen=True)
 class Timing:
-    """Each time is the least of `runs`, since other work on the machine only adds to it."""
+    """The speed of a build. Each time is the least of `runs`, since other work on the machine only adds to it."""
 
     processor: str
     threads: int
@@ -42,31 +45,36 @@ class Timing:
     work: Work
     roofline: Roofline
     kernels: tuple[KernelSpeed, ...]
-    """The slowest first."""
+    """The kernels, with the slowest first."""
 
 
 @dataclass(frozen=True)
 class NotBuilt:
+    """Why a model could not be built."""
+
     reason: str
     gaps: tuple[Gap, ...] = ()
+    """The calls that have no kernel."""
 
 
 @dataclass(frozen=True)
 class Report(Tabular):
+    """Everything on a model's report page."""
+
     ok: bool
-    """The model builds, and every target that was not skipped takes it."""
+    """Whether the model builds, and every target that was not skipped takes it."""
     model: str
     inputs: Mapping[str, str]
-    """Each example tensor's dtype and shape."""
+    """The dtype and the shape of each example tensor."""
     versions: Mapping[str, str]
     check: CheckResult
     operators: tuple[OperatorUse, ...]
     source: tuple[SourceLine, ...]
     build: BuildResult | None
-    """Its folder is not kept."""
+    """The build, whose folder is not kept. None if the model could not be built."""
     not_built: NotBuilt | None
     kernels: tuple[KernelCost, ...]
     shared_code: Mapping[str, int]
-    """The bytes of each function that belongs to no one kernel."""
+    """The size in bytes of each function that belongs to no one kernel."""
     timing: Timing | None
     bench: BenchResult | None

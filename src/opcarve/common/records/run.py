@@ -1,4 +1,4 @@
-"""What `run` reports."""
+"""The results of `run`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,29 +10,34 @@ from opcarve.common.records.tabular import Tabular
 
 @dataclass(frozen=True)
 class OutputSummary:
+    """A summary of one output."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     first: tuple[float, ...]
-    """The first few elements."""
+    """Its first few elements."""
 
 
 @dataclass(frozen=True)
 class RunResult(Tabular):
+    """The result of running a model or a build once."""
+
     model: str
     inputs: str
     """Where the inputs came from."""
     milliseconds: float
-    """Of this one run, cold. `bench` measures latency."""
+    """The time of this one cold run. Use `bench` to measure latency."""
     outputs: tuple[OutputSummary, ...]
     value: Any = field(repr=False)
     """What the model returned."""
     arrays: dict[str, Any] = field(repr=False)
-    """The same by output name."""
+    """The same outputs, by name."""
     plan: RunPlan | None = None
-    """None for a build folder."""
+    """Which handler ran each call. None for a build folder."""
     profile: Profile | None = None
+    """Where the time went, if a profile was asked for."""
     task: str | None = None
     """The build's task, if it was given raw inputs."""
     answers: tuple[Any, ...] = ()
-    """One for each raw input: an embedding, a list of labels with their scores, or text."""
+    """The answer to each raw input: an embedding, a list of labels with their scores, or text."""

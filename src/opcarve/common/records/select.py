@@ -1,4 +1,4 @@
-"""What a model needs of a runtime, and what `select` reports."""
+"""What a model needs of a runtime, and the results of `select`."""
 
 from dataclasses import dataclass, field
 
@@ -8,13 +8,14 @@ from opcarve.common.records.verdicts import Site
 
 @dataclass(frozen=True)
 class Need:
-    """One entry that a runtime's list must hold. A name may have several, one for each reason."""
+    """One operator that a runtime's list must hold, with the reason. An operator may have several needs."""
 
     name: str
     why: str
     root: bool = True
+    """Whether the model calls it directly, and not only through another operator."""
     types: frozenset[str] = frozenset()
-    """In the notation of the runtime's list format."""
+    """The types that it is needed for, in the notation of the runtime's list format."""
     usual: bool = True
     """False if only other inputs, settings or build options than the default ones need it."""
     sites: tuple[Site, ...] = ()
@@ -22,53 +23,70 @@ class Need:
 
 @dataclass(frozen=True)
 class Requirements:
+    """All that one model needs of a runtime."""
+
     needs: tuple[Need, ...]
     covered: tuple[str, ...] = ()
     """The runs or graphs that the needs were read from."""
     caveats: tuple[str, ...] = ()
+    """What the needs may miss."""
 
 
 @dataclass(frozen=True)
 class SelectedOperator:
+    """One operator of the list."""
+
     name: str
     root: bool
+    """Whether a model calls it directly, and not only through another operator."""
     types: tuple[str, ...]
+    """The types that it is selected for, in the notation of the runtime's list format."""
     models: tuple[str, ...]
+    """The models that need it."""
 
 
 @dataclass(frozen=True)
 class GeneratedFile:
+    """A source file that the runtime's code generator wrote from the list."""
+
     name: str
     kept: int
+    """The number of registrations that it holds."""
     total: int
+    """The number that it would hold without the list."""
 
 
 @dataclass(frozen=True)
 class ProvedRunner:
-    """A runner that was built from the list, and that gave eager's answers. Both are stripped, and built for size."""
+    """A runner that was built from the list, and that gave eager PyTorch's answers."""
 
     bytes: int
+    """Its size, stripped and built for size."""
     full_bytes: int
-    """Of the same runner with every portable kernel."""
+    """The size of the same runner with every portable kernel."""
 
 
 @dataclass(frozen=True)
 class Selection(Tabular):
+    """The operators that a runtime must include to run the given models."""
+
     runtime: str
     platform: str | None
     models: tuple[str, ...]
     operators: tuple[SelectedOperator, ...]
     covered: dict[str, tuple[str, ...]]
-    """By model, the traces or graphs that were read."""
+    """The traces or graphs that were read, by model."""
     proved: tuple[str, ...]
+    """What has been shown of the list."""
     not_proved: tuple[str, ...]
+    """What has not."""
     output: str | None
     """The file that was written."""
     generated: tuple[GeneratedFile, ...]
-    """Empty without `--generate`."""
+    """The files that `--generate` wrote."""
     text: str = field(repr=False)
     """The list as it is written."""
     settings: tuple[str, ...] = ()
-    """What makes the runtime's build use the list: arguments for `cmake`, or for ONNX Runtime's `build.sh`."""
+    """The arguments that make the runtime's build use the list, for `cmake` or for ONNX Runtime's `build.sh`."""
     runner: ProvedRunner | None = None
-    """None without `--prove`."""
+    """The runner that `--prove` built, or None without it."""

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class WeightInfo:
-    """A matrix, a convolution's filters or an embedding's table. Biases and other constants are not listed."""
+    """How a matrix, a convolution's filters or an embedding table is stored. Biases and the like are not listed."""
 
     name: str
-    """The module that reads it first, or else that line."""
+    """The name of the module that reads it first, or else that line of the model."""
     format: str
+    """Its storage format, such as `float32` or `int8`."""
     elements: int
     bytes: int
     error_share: float
-    """An estimate of its share, from 0 to 1, of what narrow formats cost the outputs."""
+    """An estimate of its share, from 0 to 1, of the error that quantisation adds to the outputs."""
     note: str | None = None
-    """Why it has a wider format than was asked for."""
+    """Why it has a more precise format than was asked for."""
