@@ -28,6 +28,7 @@ from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
 from opcarve.native.toolchain.targets import resolve_target
+from opcarve.operators.handlers.native import HANDLER as NATIVE
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.reference.user_samples import Samples, load_samples
@@ -168,7 +169,7 @@ def build(
         max_memory=memory_limit,
         allow_holes=allow_holes,
     )
-    built = compile_build(entries.captured, folder, settings)
+    built = compile_build(entries.captured, folder, settings, NATIVE.frontend_cache)
     if prepared and model_name(entries.label) != entries.label:
         remember_model(built.identity, entries.label)
     if built.costs:

@@ -35,6 +35,7 @@ from opcarve.native.partitions import write_library
 from opcarve.native.support import lower_or_refuse
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import resolve_cpu
+from opcarve.operators.handlers.native import HANDLER as NATIVE
 from opcarve.reference.user_samples import Samples, load_samples
 
 log = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ def record_metrics() -> Iterator[Recording]:
 
 def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples | None) -> CompilerMetrics:
     given = () if samples is None else load_samples(samples, entries.captured)
-    toolchain, lowered = find_toolchain(), lower_or_refuse(entries.captured)
+    toolchain, lowered = find_toolchain(), lower_or_refuse(entries.captured, NATIVE.frontend_cache)
     with tempfile.TemporaryDirectory() as folder:
         measured = write_library(lowered, Path(folder), toolchain, cpu, arithmetic, given)
     record_library(measured)

@@ -17,6 +17,7 @@ from opcarve.native.emit.folder import GeneratedSources, write_manifest, write_s
 from opcarve.native.emit.footprint import largest_buffers
 from opcarve.native.emit.weight_summary import describe_weights
 from opcarve.native.extension import Extension
+from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.holes import refuse_holes
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.kernels.formats import PRECISIONS
@@ -179,9 +180,9 @@ def _install(entries: Mapping[str, Lowered], out: Path, settings: Settings) -> B
     return Build(result=result, identity=written.identity, costs=metrics)
 
 
-def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings) -> Build:
+def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, cache: FrontendCache) -> Build:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
-    lowered = lower_or_refuse(entries)
+    lowered = lower_or_refuse(entries, cache)
     if not settings.allow_holes:
         refuse_holes(lowered, for_task=settings.extension.drives_entries)
     if settings.toolchain.target.microcontroller:
@@ -195,4 +196,4 @@ def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings
             raise
     log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")
     direct = replace(settings, arithmetic=replace(settings.arithmetic, winograd=False))
-    return _install(lower_or_refuse(entries), out, direct)
+    return _install(lower_or_refuse(entries, cache), out, direct)

@@ -28,6 +28,7 @@ from opcarve.errors import first_line
 from opcarve.native import costs
 from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
 from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.lower import Lowered, lower
 from opcarve.native.precision.allocation import allocator_for
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity
@@ -92,9 +93,9 @@ def write_library(
     return metrics
 
 
-def _lowered(piece: Partition) -> Lowered:
+def _lowered(piece: Partition, cache: FrontendCache) -> Lowered:
     try:
-        lowered = lower(piece.captured)
+        lowered = lower(piece.captured, cache.decomposed(piece.captured))
     except Exception as error:
         raise PartitionRefused(f"its piece cannot be lowered: {first_line(error)}") from error
     if lowered.refusals:
@@ -110,7 +111,7 @@ def _reads_data_dependent_size(call: Call) -> bool:
     return any(depends_on_data(value) for value in values if isinstance(value, symbolic))
 
 
-def prepare(piece: Partition, threads: int) -> "NativeRunner":
+def prepare(piece: Partition, threads: int, cache: FrontendCache) -> "NativeRunner":
     if random := [call for call in piece.calls if is_random(call.node)]:
         raise PartitionRefused(
             "beside PyTorch, random numbers come from its generator, so that its seed decides them", random
@@ -128,7 +129,7 @@ def prepare(piece: Partition, threads: int) -> "NativeRunner":
         raise PartitionRefused(f"its piece has no native form: {first_line(error)}") from error
 
     def fill(folder: Path) -> None:
-        write_library({manifest.UNNAMED_ENTRY: _lowered(piece)}, folder, toolchain, cpu)
+        write_library({manifest.UNNAMED_ENTRY: _lowered(piece, cache)}, folder, toolchain, cpu)
 
     network = open_cached(key, fill, lambda folder: _load_on_shared_threads(folder, threads))
     return NativeRunner(network, piece.outputs)

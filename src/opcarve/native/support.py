@@ -14,6 +14,7 @@ from opcarve.capture.pipeline import capture
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.graphs import OpOverload
 from opcarve.errors import InputError, OpcarveError, UnservedError, cause_of, first_line
+from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.draws import Draws, new_generator
 from opcarve.native.frontend.interpret import Interpreter
 from opcarve.native.frontend.lower import Lowered, lower
@@ -41,21 +42,21 @@ def verdicts_of(lowered: Lowered) -> dict[Node, Verdict]:
     return {call.node: _verdict(call, lowered) for call in lowered.captured.calls}
 
 
-def lower_for_verdicts(program: ExportedProgram) -> dict[Node, Verdict]:
+def lower_for_verdicts(program: ExportedProgram, cache: FrontendCache) -> dict[Node, Verdict]:
     """Lower a program, and return the verdict on every call. If lowering itself fails, all are `unknown`."""
     captured = capture(program)
     try:
-        return verdicts_of(lower(captured))
+        return verdicts_of(lower(captured, cache.decomposed(captured)))
     except Exception as error:
         unknown = Verdict("unknown", reason=f"the model cannot be lowered: {first_line(error)}")
         return {call.node: unknown for call in captured.calls}
 
 
-def lower_or_refuse(entries: Mapping[str, Captured]) -> dict[str, Lowered]:
+def lower_or_refuse(entries: Mapping[str, Captured], cache: FrontendCache) -> dict[str, Lowered]:
     """Lower every entry and its variants. Calls with no lowering raise UnservedError, with the gaps of `check`."""
     log.info("lowering %d calls", sum(len(captured.calls) for captured in entries.values()))
     try:
-        graphs = lower_entries(entries)
+        graphs = lower_entries(entries, cache)
     except OpcarveError:
         raise
     except Exception as error:

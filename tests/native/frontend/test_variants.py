@@ -17,6 +17,7 @@ from native.harness import assert_equal
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
 from opcarve.native.frontend.axes import Axis
+from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.guards import guard_condition
 from opcarve.native.frontend.holes import refuse_holes
 from opcarve.native.frontend.served_ranges import ranges_without_holes
@@ -69,7 +70,7 @@ def refusal_of(function, example, *dynamic):
     """What `build` says of the holes in these ranges, or None. Nothing is compiled."""
     entries = capture_entries(ModelRequest(Fn(function), (example,), dynamic=dynamic), may_specialise=True)
     try:
-        refuse_holes(lower_entries(entries.captured))
+        refuse_holes(lower_entries(entries.captured, FrontendCache()))
     except opcarve.InputError as error:
         return str(error)
     return None

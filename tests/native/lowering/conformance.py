@@ -26,6 +26,7 @@ from opcarve.common.compare import compare
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import InputError, first_line
 from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.native.toolchain.compilers import find_toolchain
@@ -150,7 +151,7 @@ def outcomes(samples, expected):
     except InputError:
         return halved("refused", "torch.export cannot capture it")
     try:
-        lowered = lower(captured)
+        lowered = lower(captured, decompose(captured.program, captured.calls))
     except InputError as error:
         return halved("refused", first_line(error))
     except Exception as error:

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.export import ExportedProgram
@@ -24,145 +23,181 @@ from opcarve.errors import first_line
 from opcarve.native.lowering import LOWERINGS, REWRITES
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, REPLACEMENTS, adopt_foreign_operators
 
-_TAG = "opcarve_call"
-_FAILURE = "opcarve_decomposition_failure"
+_CALL_TAG = "opcarve_call"
+_FAILURE_TAG = "opcarve_decomposition_failure"
+_BUILT_IN_NAMESPACES = "aten::", "python::", "higher_order::"
 _lock = threading.Lock()
-_done: WeakKeyDictionary[ExportedProgram, ExportedProgram] = WeakKeyDictionary()
+"""Decomposing patches torch and the program for a while, so only one thread may do it."""
 
 Table = dict[Any, Callable[..., Any]]
+"""The decomposition of each operator."""
 
 
 def decomposition_table() -> Table:
+    """Return torch's decompositions of the operators that have no lowering, and opcarve's own rewrites."""
     adopt_foreign_operators()
     table = {**further_decompositions(), **core_decompositions()}
     lowered = LOWERINGS.keys() | COMPLEX_LOWERINGS.keys()
-    return {op: function for op, function in table.items() if op not in lowered} | REWRITES
+    return {op: decomposition for op, decomposition in table.items() if op not in lowered} | REWRITES
 
 
-def _noting_failure(op: Any, decomposition: Callable[..., Any], failed: list[Any]) -> Callable[..., Any]:
-    def watched(*args: Any, **kwargs: Any) -> Any:
+def _custom_composites(calls: Sequence[Call]) -> Table:
+    """Return the definitions of the custom operators, among these calls, that are written in terms of others.
+
+    They are looked up for each model, since a user may define one at any time.
+    """
+    custom_ops = {call.node.target for call in calls if not call.op.startswith(_BUILT_IN_NAMESPACES)}
+    composites = torch.export.default_decompositions() if custom_ops else {}
+    return {op: composites[op] for op in custom_ops if op in composites and op not in LOWERINGS}
+
+
+def _noting_failure(op: Any, decomposition: Callable[..., Any], failed_ops: list[Any]) -> Callable[..., Any]:
+    """Wrap a decomposition so that it adds `op` to `failed_ops` if it raises."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         try:
             return decomposition(*args, **kwargs)
         except Exception:
-            failed.append(op)
+            failed_ops.append(op)
             raise
 
-    return watched
+    return wrapped
 
 
-def _run(program: ExportedProgram, calls: Sequence[Call]) -> Any:
-    table = decomposition_table()
-    # A custom operator may have been defined, in terms of others, since the table was made.
-    custom = {call.node.target for call in calls if not call.op.startswith(("aten::", "python::", "higher_order::"))}
-    composites = torch.export.default_decompositions() if custom else {}
-    own = {op: composites[op] for op in custom if op in composites and op not in LOWERINGS}
-    random = {call.node.target for call in calls if is_random(call.node)}
-
-    table |= own
-    table = {
-        op: function
-        for op, function in table.items()
-        if op in core_decompositions() or op in REWRITES or op not in random
-    }
-    further = table.keys() - core_decompositions().keys() - own.keys()
+def _run_without_failing_decompositions(
+    program: ExportedProgram, table: Table, optional_ops: set[Any]
+) -> tuple[ExportedProgram, dict[Any, str]]:
+    """Decompose, leaving out each optional decomposition that cannot be traced. Return why those failed, too."""
     failures: dict[Any, str] = {}
     while True:
-        failed: list[Any] = []
-        watched = {op: _noting_failure(op, table[op], failed) for op in further}
+        failed_ops: list[Any] = []
+        wrapped = table | {op: _noting_failure(op, table[op], failed_ops) for op in optional_ops}
+        remaining = {op: decomposition for op, decomposition in wrapped.items() if op not in failures}
         try:
-            decomposed = program.run_decompositions(
-                {op: f for op, f in (table | watched).items() if op not in failures}
-            )
-            break
+            return program.run_decompositions(remaining), failures
         except Exception as error:
-            # Some of the further decompositions cannot be traced. With none to blame, all are given up.
-            if not (blamed := (set(failed[:1]) or further) - failures.keys()):
+            # If no single decomposition raised, all the optional ones are given up.
+            blamed = (set(failed_ops[:1]) or optional_ops) - failures.keys()
+            if not blamed:
                 raise
             failures |= dict.fromkeys(blamed, first_line(error))
+
+
+def _run_decompositions(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
+    table = decomposition_table()
+    composites = _custom_composites(calls)
+    core = core_decompositions()
+    random_ops = {call.node.target for call in calls if is_random(call.node)}
+    table = {
+        op: decomposition
+        for op, decomposition in (table | composites).items()
+        if op not in random_ops or op in core or op in REWRITES
+    }
+    optional_ops = table.keys() - core.keys() - composites.keys()
+    decomposed, failures = _run_without_failing_decompositions(program, table, optional_ops)
     for node in decomposed.graph.nodes:
         if node.op == "call_function" and node.target in failures:
-            node.meta[_FAILURE] = failures[node.target]
+            node.meta[_FAILURE_TAG] = failures[node.target]
     return decomposed
 
 
 def why_no_kernel(node: Node) -> str:
-    """For a node of the decomposed graph that has no lowering."""
-    failure = node.meta.get(_FAILURE)
+    """Return the reason to give for a node of the decomposed graph that has no lowering."""
+    failure = node.meta.get(_FAILURE_TAG)
     return f"no native kernel, and torch's decomposition fails: {failure}" if failure else "no native kernel"
 
 
 @contextmanager
-def _unused_views_apart(program: ExportedProgram) -> Iterator[None]:
-    """torch cannot functionalise a write to a buffer of which the module holds another view, even one never used."""
+def _unused_views_cloned(program: ExportedProgram) -> Iterator[None]:
+    """Give a copy of its own to each stored tensor that is never used but shares memory with one that is.
+
+    torch cannot functionalise a write to a buffer of which the module holds another view, even an unused one.
+    """
     stored = weights(program)
-    used = {id(value) for node, value in stored.items() if node.users}
-    memory = {storage_of(value) for value in stored.values() if id(value) in used} - {None}
-    views = [
-        (table, name, value)
+    used_ids = {id(tensor) for node, tensor in stored.items() if node.users}
+    used_storages = {storage_of(tensor) for tensor in stored.values() if id(tensor) in used_ids} - {None}
+    unused_views = [
+        (table, name, tensor)
         for table in (program.state_dict, program.constants)
-        for name, value in table.items()
-        if type(value) is torch.Tensor and id(value) not in used and storage_of(value) in memory
+        for name, tensor in table.items()
+        if type(tensor) is torch.Tensor and id(tensor) not in used_ids and storage_of(tensor) in used_storages
     ]
     try:
-        for table, name, value in views:
-            table[name] = value.clone()
+        for table, name, tensor in unused_views:
+            table[name] = tensor.clone()
         yield
     finally:
-        for table, name, value in views:
-            table[name] = value
+        for table, name, tensor in unused_views:
+            table[name] = tensor
 
 
 @contextmanager
-def _replaced(calls: Sequence[Call]) -> Iterator[None]:
-    targets = {call.node: call.node.target for call in calls if call.node.target in REPLACEMENTS}
+def _targets_replaced(calls: Sequence[Call]) -> Iterator[None]:
+    """Point each call of an operator in `REPLACEMENTS` at its replacement."""
+    originals = {call.node: call.node.target for call in calls if call.node.target in REPLACEMENTS}
     try:
-        for node, target in targets.items():
+        for node, target in originals.items():
             node.target = REPLACEMENTS[target]
         yield
     finally:
-        for node, target in targets.items():
+        for node, target in originals.items():
             node.target = target
 
 
+@contextmanager
+def _calls_numbered(calls: Sequence[Call]) -> Iterator[None]:
+    """Put each call's number in its node's `custom` metadata, which torch copies to all that it derives from it."""
+    originals = [call.node.meta for call in calls]
+    try:
+        for number, call in enumerate(calls):
+            call.node.meta = {**call.node.meta, "custom": {_CALL_TAG: number}}
+        yield
+    finally:
+        for call, meta in zip(calls, originals, strict=True):
+            call.node.meta = meta
+
+
 def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
-    with _lock:
-        if program not in _done:
-            before = [call.node.meta for call in calls]
-            for number, call in enumerate(calls):
-                call.node.meta = {**call.node.meta, "custom": {_TAG: number}}
-            forget_derived_ranges(program)
-            try:
-                with (
-                    torch.no_grad(),
-                    quiet_torch(),
-                    _unused_views_apart(program),
-                    batches_may_be_empty(),
-                    keeping_linalg_checks(),
-                    _replaced(calls),
-                    locating_guards(current_location),
-                ):
-                    _done[program] = _run(program, calls)
-            finally:
-                for call, meta in zip(calls, before, strict=True):
-                    call.node.meta = meta
-        return _done[program]
+    """Return a functional program in which `call_behind` leads from each node to one of `calls`.
+
+    This traces the whole model again. A lowered model has the result as `Lowered.decomposed`.
+    """
+    with _lock, _calls_numbered(calls):
+        forget_derived_ranges(program)
+        with (
+            torch.no_grad(),
+            quiet_torch(),
+            _unused_views_cloned(program),
+            batches_may_be_empty(),
+            keeping_linalg_checks(),
+            _targets_replaced(calls),
+            locating_guards(current_location),
+        ):
+            return _run_decompositions(program, calls)
+
+
+def _call_within_block(node: Node, block: Call, calls: Sequence[Call]) -> Call:
+    """Return the call in a `no_grad` or autocast block that a node was most likely derived from.
+
+    Such a block is traced as one call, so its nodes can be told apart only by their line and their operator.
+    """
+    site = site_of(node.meta.get("stack_trace"), "")
+    inside = [call for call in calls if call.parent is block]
+    on_same_line = [call for call in inside if (call.site.file, call.site.line) == (site.file, site.line)]
+    candidates = on_same_line or inside or [block]
+    target_name = str(node.target)
+    if inside and "." in target_name:
+        for call in reversed(candidates):
+            base_name = call.op.split("::")[1].split(".")[0]
+            if base_name in target_name:
+                return call
+    return candidates[0]
 
 
 def call_behind(node: Node, calls: Sequence[Call]) -> Call | None:
-    """The call that a node of the decomposed graph was derived from."""
-    number = node.meta.get("custom", {}).get(_TAG)
+    """Return the call that a node of the decomposed graph was derived from."""
+    number = node.meta.get("custom", {}).get(_CALL_TAG)
     if number is None:
         return None
     call: Call = calls[number]
-    if not call.op.startswith("higher_order::wrap"):
-        return call
-    # A `no_grad` or autocast block is traced as one call, so its nodes are told apart by operator and line.
-    site = site_of(node.meta.get("stack_trace"), "")
-    inner = [each for each in calls if each.parent is call]
-    on_line = [each for each in inner if (each.site.file, each.site.line) == (site.file, site.line)] or inner
-    related = [
-        each
-        for each in on_line
-        if str(node.target).split(".")[1:2] and each.op.split("::")[1].split(".")[0] in str(node.target)
-    ]
-    return (related or on_line or [call])[-1 if related else 0]
+    return _call_within_block(node, call, calls) if call.op.startswith("higher_order::wrap") else call

@@ -1,4 +1,4 @@
-"""torch's guards, which are Python source, as conditions on the sizes."""
+"""Translate torch's guards, which are Python source, to conditions on the sizes."""
 
 import ast
 import functools
@@ -15,10 +15,11 @@ from opcarve.native.ir.values import Value, apply, constant, equal, ordered, whe
 
 
 class UnreadableGuard(Exception):
-    """It names something that is no input's size, or uses a function that has no form here."""
+    """A guard names something that is no input's size, or uses a function that the IR lacks."""
 
 
 def same(a: Index, b: Index) -> Value:
+    """Return the condition that two indices are equal."""
     return ordered(a, b) & ordered(b, a)
 
 
@@ -69,13 +70,15 @@ _ON_REALS: dict[type | str, Callable[..., Any]] = {
 
 
 def _operate(operation: Any, *operands: Any) -> Any:
-    """Integers are indices, and floats are values."""
-    if not any(isinstance(each, Value) for each in operands) and operation in _ON_EITHER | _ON_INTEGERS:
-        return (_ON_EITHER | _ON_INTEGERS)[operation](*operands)
+    """Apply an `ast` operator, or a function by its name. Integers are indices here, and floats are values."""
+    on_integers = _ON_EITHER | _ON_INTEGERS
+    if operation in on_integers and not any(isinstance(operand, Value) for operand in operands):
+        return on_integers[operation](*operands)
     return (_ON_EITHER | _ON_REALS)[operation](*map(_real, operands))
 
 
 def _input_name(node: ast.expr) -> str:
+    """Return the name of an input that a guard writes as `L['cache'][0].keys`, which is `cache_0_keys`."""
     match node:
         case ast.Subscript(ast.Name("L"), ast.Constant(key)):
             return str(key)
@@ -85,7 +88,7 @@ def _input_name(node: ast.expr) -> str:
 
 
 def guard_condition(guard: str, lengths: Mapping[str, Index]) -> Value:
-    """`lengths` has every axis of every input, as `x:0`, and each input that is a number."""
+    """Translate one guard. `lengths` has every axis of every input, as `x:0`, and each input that is a number."""
 
     def read(node: ast.expr) -> Any:
         match node:
@@ -100,8 +103,8 @@ def guard_condition(guard: str, lengths: Mapping[str, Index]) -> Value:
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return _operate(type(op), read(left), read(right))
             case ast.Compare(left, ops, rights):
-                pairs = zip([left, *rights], ops, rights, strict=False)
-                return functools.reduce(operator.and_, (read(ast.Compare(a, [op], [b])) for a, op, b in pairs))
+                links = zip([left, *rights], ops, rights, strict=False)  # A chain, such as `2 <= n <= 9`.
+                return functools.reduce(operator.and_, (read(ast.Compare(a, [op], [b])) for a, op, b in links))
             case ast.UnaryOp(ast.Not(), operand):
                 return ~read(operand)
             case ast.UnaryOp(op, operand):

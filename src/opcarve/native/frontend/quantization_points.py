@@ -1,4 +1,4 @@
-"""Where in the decomposed graph a build rounds activations to levels. Verification rounds them alike."""
+"""Record where in the decomposed graph a build quantises activations, so that verification can do the same."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,17 +14,20 @@ from opcarve.native.ir.quantization import Quantize
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizationPoint:
+    """A `Quantize` step, and the node of the decomposed graph at which it takes effect."""
+
     node: Node
     step: Quantize
     place: Literal["own", "argument", "result"]
-    """The node is the model's own rounding; or calibration rounds its first argument, or its result."""
+    """With "own", the node is the model's own quantise operator. Otherwise calibration added the step, on the node's
+    first argument or on its result."""
     factors: torch.Tensor | None = None
-    """What calibration first divides each channel by."""
+    """What channel equalisation divides each channel by, before it is quantised."""
 
     def __post_init__(self) -> None:
         tag_node(self.node)
 
 
 def model_quantization_points(node: Node, steps: Sequence[Step]) -> list[QuantizationPoint]:
-    """`steps` are what the node's lowering added."""
+    """Return a point for each `Quantize` among the steps that a node was lowered to."""
     return [QuantizationPoint(node=node, step=step, place="own") for step in steps if isinstance(step, Quantize)]

@@ -1,7 +1,7 @@
 """The state of a build: every stored tensor that shares memory with one that any entry writes.
 
-An entry that only reads such a tensor must not take it for a constant. Tensors that overlap, such as a cache and a
-slice of it, are windows on one buffer.
+An entry that only reads such a tensor must not take it for a constant. Tensors that overlap, such as a KV cache and a
+slice of it, are views of one buffer.
 """
 
 from collections.abc import Iterable, Sequence
@@ -26,8 +26,8 @@ Geometry = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Window:
-    """Where a tensor lies in a buffer of the state."""
+class StateView:
+    """Where one of the model's tensors lies in a buffer of the state."""
 
     buffer: Buffer
     shape: tuple[int, ...]
@@ -35,85 +35,106 @@ class Window:
     strides: tuple[int, ...] | None = None
     """None if the tensor is the whole buffer. Otherwise the buffer is flat."""
 
-    def _place(self, index: Sequence[Index]) -> Index:
-        return self.start + sum(stride * each for stride, each in zip(self.strides or (), index, strict=True))
+    def _offset(self, index: Sequence[Index]) -> Index:
+        return self.start + sum(stride * position for stride, position in zip(self.strides or (), index, strict=True))
 
     def read(self) -> Buffer:
         if self.strides is None:
             return self.buffer
-        return compute(self.shape, lambda *index: self.buffer[self._place(index)])
+        return compute(self.shape, lambda *index: self.buffer[self._offset(index)])
 
     def written(self, before: Buffer, value: Buffer) -> Buffer:
-        """The buffer's next contents: `before`, with `value` in this window."""
+        """Return the buffer's next contents: `before`, with `value` in this view's place."""
         if self.strides is None:
             return value
-        draft = pinned_copy(before)
-        update(draft, self.shape, lambda *index: ((self._place(index),), value[index]))
-        return draft
+        after = pinned_copy(before)
+        update(after, self.shape, lambda *index: ((self._offset(index),), value[index]))
+        return after
 
 
 def _geometry(tensor: torch.Tensor) -> Geometry:
-    """The same for two tensors that are the same elements of the same memory. An empty one has no memory."""
-    return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
+    """Return a key that two tensors share if they are the same elements of the same memory."""
+    address = tensor.data_ptr() or id(tensor)  # An empty tensor has no memory.
+    return address, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _fits_the_ir(value: Any) -> bool:
     return is_dense_tensor(value) and value.is_cpu and value.dtype in dtypes.C_TYPES
 
 
-def _overlapping(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """The tensors in groups, such that no element is in two groups."""
+def _overlapping_groups(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Split tensors into the smallest groups such that no element of memory is in two groups."""
     groups: list[list[torch.Tensor]] = []
     for tensor in tensors:
-        joined, rest = [tensor], []
+        merged = [tensor]
+        untouched = []
         for group in groups:
-            if any(first_overlap({"new": tensor, "old": other}, ["new"]) for other in group):
-                joined += group
+            if any(first_overlap({"new": tensor, "old": member}, ["new"]) for member in group):
+                merged += group
             else:
-                rest.append(group)
-        groups = [*rest, joined]
+                untouched.append(group)
+        groups = [*untouched, merged]
     return groups
 
 
-def _windows(tensors: list[torch.Tensor]) -> list[Window]:
+def _end_offset(tensor: torch.Tensor) -> int:
+    """Return the offset in a tensor's storage that follows its last element."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + span
+
+
+def _views_of_one_buffer(tensors: list[torch.Tensor]) -> list[StateView]:
+    """Make one buffer of the state for a group of overlapping tensors, and return each one's view of it."""
     first, *others = tensors
     if not others:
-        return [Window(Buffer(tuple(first.shape), first.dtype, "state", data=first.detach), tuple(first.shape))]
-    if other := next((each.dtype for each in others if each.dtype != first.dtype), None):
-        raise InputError(f"a buffer that an entry writes is held as {first.dtype} and as {other}; keep one of the two")
-    offsets = [int(each.storage_offset()) for each in tensors]
-    spans = [1 + sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)) for t in tensors]
-    start, end = min(offsets), max(offset + span for offset, span in zip(offsets, spans, strict=True))
-    buffer = Buffer(
-        (end - start,), first.dtype, "state", data=first.detach().as_strided((end - start,), (1,), start).detach
-    )
+        return [StateView(Buffer(tuple(first.shape), first.dtype, "state", data=first.detach), tuple(first.shape))]
+    for other in others:
+        if other.dtype != first.dtype:
+            raise InputError(
+                f"a buffer that an entry writes is held as {first.dtype} and as {other.dtype}; keep one of the two"
+            )
+    start = min(int(tensor.storage_offset()) for tensor in tensors)
+    length = max(map(_end_offset, tensors)) - start
+    memory = first.detach().as_strided((length,), (1,), start)
+    buffer = Buffer((length,), first.dtype, "state", data=memory.detach)
     return [
-        Window(buffer, tuple(each.shape), offset - start, each.stride())
-        for each, offset in zip(tensors, offsets, strict=True)
+        StateView(buffer, tuple(tensor.shape), int(tensor.storage_offset()) - start, tensor.stride())
+        for tensor in tensors
     ]
 
 
-class State:
-    def __init__(self, programs: Iterable[ExportedProgram]) -> None:
-        used: list[torch.Tensor] = []
-        written: list[torch.Tensor] = []
-        for program in programs:
-            changed = changed_placeholders(program)
-            stored = {node: value for node, value in weights(program).items() if _fits_the_ir(value)}
-            used += [value for node, value in stored.items() if node.users or node in changed]
-            written += [value for node, value in stored.items() if node in changed]
-        storages: dict[object, dict[Geometry, torch.Tensor]] = {storage_of(tensor): {} for tensor in written}
-        for tensor in used:
-            if storage_of(tensor) in storages:
-                storages[storage_of(tensor)][_geometry(tensor)] = tensor
-        changing = set(map(_geometry, written))
-        self.generator = new_generator()
-        """For the entries that draw random numbers."""
-        self._windows: dict[Geometry, Window] = {}
-        for group in (group for tensors in storages.values() for group in _overlapping(tensors.values())):
-            if not changing.isdisjoint(geometries := list(map(_geometry, group))):
-                self._windows |= zip(geometries, _windows(group), strict=True)
+def _used_and_written(programs: Iterable[ExportedProgram]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Return the stored tensors that the programs read or write, and those that they write."""
+    used: list[torch.Tensor] = []
+    written: list[torch.Tensor] = []
+    for program in programs:
+        changed = changed_placeholders(program)
+        stored = {node: value for node, value in weights(program).items() if _fits_the_ir(value)}
+        used += [tensor for node, tensor in stored.items() if node.users or node in changed]
+        written += [tensor for node, tensor in stored.items() if node in changed]
+    return used, written
 
-    def window_of(self, value: Any) -> Window | None:
-        """None for what never changes."""
-        return self._windows.get(_geometry(value)) if _fits_the_ir(value) else None
+
+class State:
+    """The buffers that persist from run to run, which all the decomposed programs of a build share."""
+
+    def __init__(self, programs: Iterable[ExportedProgram]) -> None:
+        self.generator = new_generator()
+        """The random number generator, for the entries that draw from it."""
+        self._views: dict[Geometry, StateView] = {}
+
+        used, written = _used_and_written(programs)
+        by_storage: dict[object, dict[Geometry, torch.Tensor]] = {storage_of(tensor): {} for tensor in written}
+        for tensor in used:
+            if storage_of(tensor) in by_storage:
+                by_storage[storage_of(tensor)][_geometry(tensor)] = tensor
+        written_geometries = set(map(_geometry, written))
+        for tensors in by_storage.values():
+            for group in _overlapping_groups(tensors.values()):
+                geometries = list(map(_geometry, group))
+                if not written_geometries.isdisjoint(geometries):
+                    self._views |= zip(geometries, _views_of_one_buffer(group), strict=True)
+
+    def view_of(self, value: Any) -> StateView | None:
+        """Return where a stored tensor lies in the state, or None if it never changes."""
+        return self._views.get(_geometry(value)) if _fits_the_ir(value) else None

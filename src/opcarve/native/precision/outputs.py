@@ -3,7 +3,6 @@
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import describe
 from opcarve.reference.quality import Kind, kind_of
@@ -12,7 +11,7 @@ from opcarve.runtime import trees
 
 def output_kinds(lowered: Lowered) -> dict[str, tuple[Node, Kind]]:
     """By name, each tensor output's node in the decomposed graph, and its kind."""
-    program = decompose(lowered.captured.program, lowered.captured.calls)
+    program = lowered.decomposed
     results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     nodes = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
     leaves = zip(trees.leaves(describe([lowered]).result), nodes, strict=True)

@@ -22,7 +22,6 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, first_line
 from opcarve.native.frontend.constant_uses import ConstantUse
-from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
 from opcarve.native.ir.index import example
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
@@ -208,7 +207,7 @@ def _measure_one(
     found: Sensitivity,
 ) -> None:
     """The graph is functional, so the model's own state stays as it is."""
-    program = decompose(lowered.captured.program, lowered.captured.calls)
+    program = lowered.decomposed
     constant_uses = {use.node: use for use in lowered.constant_uses if use.step and use.step.weight}
     run = _Run(program.graph_module, constant_uses, watched, seen := list[_Seen]())
     results = run.run(*_arguments(program, sample, state))
@@ -224,7 +223,7 @@ def _model_refuses(sample: Sample, entries: Mapping[str, Lowered], state: Mappin
     """Whether the sample fails without calibration too. Verification then says whether it or the model is at fault."""
     try:
         lowered = entries[variant_for(sample.entry, sample.inputs, entries)]
-        program = decompose(lowered.captured.program, lowered.captured.calls)
+        program = lowered.decomposed
         with torch.no_grad():
             _Run(program.graph_module, {}, {}, []).run(*_arguments(program, sample, state))
     except Exception as error:

@@ -19,7 +19,6 @@ from opcarve.common.records.build import Divergence
 from opcarve.errors import InputError
 from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.emit.tables import Row
-from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import Lowered, variant_for
 from opcarve.native.frontend.signature import io_buffers
 from opcarve.native.ir.buffers import Buffer, Load
@@ -215,7 +214,7 @@ def first_divergence(
     None if every kernel agrees with the decomposed graph: then export or a decomposition made the difference.
     """
     entries = written.entries
-    programs = {name: decompose(each.captured.program, each.captured.calls) for name, each in entries.items()}
+    programs = {name: lowered.decomposed for name, lowered in entries.items()}
     modules = {name: program.module(check_guards=False) for name, program in programs.items()}
     restore = save_state(zip(programs.values(), modules.values(), strict=True))
     watched = _sources(written, io_buffers(entries[_variant_for(written, history[-1])])[output])

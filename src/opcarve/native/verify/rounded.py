@@ -21,7 +21,6 @@ from torch.fx import GraphModule, Node
 from opcarve.native.arithmetic import is_narrowed
 from opcarve.native.emit.folder import GeneratedSources
 from opcarve.native.frontend.constant_uses import ConstantUse, node_key
-from opcarve.native.frontend.decompose import decompose
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.constants import without_repeats
 from opcarve.native.ir.index import evaluate
@@ -167,7 +166,7 @@ class _Change:
 
 def _changes(written: GeneratedSources, entry: str) -> list[_Change]:
     lowered = written.entries[entry]
-    module = decompose(lowered.captured.program, lowered.captured.calls).graph_module
+    module = lowered.decomposed.graph_module
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
     rtols = {node: rtol for graph in graphs for node, rtol in rtol_by_node(graph).items()}
     changes = []
@@ -180,8 +179,7 @@ def _changes(written: GeneratedSources, entry: str) -> list[_Change]:
 
 def decomposed(oracle: EagerReference, written: GeneratedSources) -> EagerReference:
     """The same oracle, with the graphs that were lowered as its programs."""
-    captured = [lowered.captured for lowered in written.entries.values()]
-    programs = {each.program: decompose(each.program, each.calls) for each in captured}
+    programs = {lowered.captured.program: lowered.decomposed for lowered in written.entries.values()}
     return replace(oracle, entries={entry: each.with_programs(programs) for entry, each in oracle.entries.items()})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from opcarve.capture.graph.calls import Call
     from opcarve.capture.model import Captured
     from opcarve.capture.partition import Partition
+    from opcarve.native.frontend.cache import FrontendCache
 
 
 class Native:
@@ -27,6 +29,13 @@ class Native:
         # A verdict takes a lowering of the whole program, so all of a program's are kept.
         self._verdicts: WeakKeyDictionary[ExportedProgram, dict[Node, Verdict]] = WeakKeyDictionary()
 
+    @cached_property
+    def frontend_cache(self) -> FrontendCache:
+        """The decompositions and variants that `check`, `run` and `build` share when they work on one model."""
+        from opcarve.native.frontend.cache import FrontendCache
+
+        return FrontendCache()
+
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.native import support
 
@@ -35,7 +44,7 @@ class Native:
         assert call.program is not None
         with self._lock:
             if call.node not in self._verdicts.get(call.program, ()):
-                self._verdicts[call.program] = support.lower_for_verdicts(call.program)
+                self._verdicts[call.program] = support.lower_for_verdicts(call.program, self.frontend_cache)
             return self._verdicts[call.program][call.node]
 
     def declares(self, op: str) -> Verdict:
@@ -48,7 +57,7 @@ class Native:
         from opcarve.native import support
         from opcarve.native.frontend.holes import refuse_holes
 
-        graphs = support.lower_or_refuse({UNNAMED_ENTRY: model})
+        graphs = support.lower_or_refuse({UNNAMED_ENTRY: model}, self.frontend_cache)
         for lowered in graphs.values():
             self._verdicts[lowered.captured.program] = support.verdicts_of(lowered)
         refuse_holes(graphs)
@@ -57,7 +66,7 @@ class Native:
         from opcarve.native.partitions import PartitionRefused, prepare
 
         try:
-            return prepare(piece, options.threads)
+            return prepare(piece, options.threads, self.frontend_cache)
         except PartitionRefused as refusal:
             raise Declined(str(refusal), refusal.calls) from refusal
 
