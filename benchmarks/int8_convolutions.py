@@ -225,7 +225,7 @@ def compare(name, samples, judged, cache, limits):
 
 
 if __name__ == "__main__":
-    from opcarve.benchmarking.machine import RooflineProbe
+    from opcarve.benchmarking.roofline import RooflineProbe
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*PRETRAINED, *SEEDED])

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import opcarve
-from opcarve.benchmarking.machine import RooflineProbe
+from opcarve.benchmarking.roofline import RooflineProbe
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 WINDOW, WINDOWS = 512, 4

@@ -16,15 +16,15 @@ from opcarve.api.build import check_precision
 from opcarve.benchmarking.artifacts import Artifacts
 from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.inputs import inputs_of
-from opcarve.benchmarking.machine import RooflineProbe, floor_ms, processor, usable_cores
-from opcarve.benchmarking.peer import DEFAULT_PEERS, Settings, parse_peers, peer_named
+from opcarve.benchmarking.machine import processor, usable_cores
+from opcarve.benchmarking.peer import DEFAULT_PEERS, Settings, installed_peers, peer_named
 from opcarve.benchmarking.peers.native import kernel_flops
-from opcarve.benchmarking.reference import reference
-from opcarve.benchmarking.rounds import compete
+from opcarve.benchmarking.reference import outputs_and_work
+from opcarve.benchmarking.results import measure_runtimes
+from opcarve.benchmarking.roofline import RooflineProbe, floor_ms
 from opcarve.capture.model import Captured, Model
 from opcarve.capture.pipeline import capture
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.common import extras
 from opcarve.common.files import user_path
 from opcarve.common.records.bench import OURS, BenchResult, Work
 from opcarve.errors import InputError
@@ -75,13 +75,10 @@ class Benchmark:
         precision: str = "float32",
         keep: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._peers, self._cpu, self._precision = parse_peers(against), resolve_cpu(cpu), precision
+        self._peers, self._cpu, self._precision = installed_peers(against), resolve_cpu(cpu), precision
         check_precision(precision)
         if self._cpu not in runnable_cpus():
             raise InputError(f"this machine cannot run {self._cpu} code; give --cpu {runnable_cpus()[-1]} or lower")
-        for peer in self._peers:
-            if peer.extra:
-                extras.require(peer.extra, f"the peer {peer.name}")
         find_toolchain()
         kept = None if keep is None else writable_folder(keep)
         self._captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
@@ -96,7 +93,9 @@ class Benchmark:
 
     @cached_property
     def _reference(self) -> tuple[list[Any], Work]:
-        return run_forked(partial(reference, self._captured), self._scratch, usable_cores(), verbose=self._verbose)
+        return run_forked(
+            partial(outputs_and_work, self._captured), self._scratch, usable_cores(), verbose=self._verbose
+        )
 
     @cached_property
     def _limits(self) -> RooflineProbe:
@@ -116,7 +115,9 @@ class Benchmark:
         inputs_file.write_bytes(pickle.dumps(inputs))
         log.info("measuring the machine")
         roofline = self._limits.roofline(work, settings.threads, self._precision)
-        runtimes = compete(entries, settings, rounds, inputs_file=inputs_file, expected=expected, verbose=self._verbose)
+        runtimes = measure_runtimes(
+            entries, settings, rounds, inputs_file=inputs_file, expected=expected, verbose=self._verbose
+        )
         roofline = self._limits.roofline(work, settings.threads, self._precision, earlier=roofline)
         for peer, artifact in entries.items():
             latency_ms = runtimes[peer.name].latency_ms

@@ -18,15 +18,15 @@ from opcarve.api.recordings import recording_libraries
 from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.inputs import inputs_of
 from opcarve.benchmarking.kernel_times import fastest_run, kernel_speeds
-from opcarve.benchmarking.machine import RooflineProbe, processor, usable_cores
-from opcarve.benchmarking.peer import parse_peers
-from opcarve.benchmarking.reference import reference
+from opcarve.benchmarking.machine import processor, usable_cores
+from opcarve.benchmarking.peer import installed_peers
+from opcarve.benchmarking.reference import outputs_and_work
+from opcarve.benchmarking.roofline import RooflineProbe
 from opcarve.capture.model import Entries, Model
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
 from opcarve.capture.sites import quoted_line
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.common import extras
 from opcarve.common.compare import dtype_name
 from opcarve.common.records.bench import BenchResult, Work
 from opcarve.common.records.build import BuildResult
@@ -83,13 +83,15 @@ def _timing(
         work, roofline = compared.work, compared.roofline
     else:
         log.info("measuring the machine")
-        works = [run_forked(partial(reference, each), folder.parent, threads)[1] for each in entries.captured.values()]
+        works = [
+            run_forked(partial(outputs_and_work, each), folder.parent, threads)[1] for each in entries.captured.values()
+        ]
         flops = [each.flops for each in works]
         work = Work(None if None in flops else sum(filter(None, flops)), sum(each.bytes for each in works))
         roofline = RooflineProbe(folder.parent / "roofline").roofline(work, threads)
     log.info("timing the kernels")
     feeds = {
-        entry: {each.name: each.value for each in inputs_of(captured) if each.variable}
+        entry: {each.name: each.value for each in inputs_of(captured) if each.is_variable}
         for entry, captured in entries.captured.items()
     }
     with load(folder, threads) as network:
@@ -128,9 +130,7 @@ def gather(
     if arithmetic_of(precision, max_weights).is_quantised and against and (max_weights, samples) != (None, None):
         raise InputError("peers are compared at a --precision alone; drop the peers, or --max-weights and --samples")
     names = list(named_handlers(targets or ()))
-    for peer in parse_peers(against) if against else ():
-        if peer.extra:
-            extras.require(peer.extra, f"the peer {peer.name}")
+    installed_peers(against or ())
 
     entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic, entry), check_names=check_entry_names)
     if samples is not None:

@@ -1,4 +1,4 @@
-"""Each runtime's prepared model, with the time that preparing it took."""
+"""This module prepares each runtime's artifact: the model, exported or compiled into the files that it loads."""
 
 import dataclasses
 import json
@@ -26,32 +26,45 @@ from opcarve.operators.vendors.reasons import reason_for
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-"""Raise it when a peer comes to prepare its artifact differently, so that kept ones are not taken for new."""
-_RECORD = "artifact.json"
+"""Raise this when a peer comes to prepare its artifact differently, so that kept artifacts are not reused."""
+_RECORD_FILE = "artifact.json"
+_KEY_LENGTH = 20
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """An artifact is the folder of one runtime's prepared model, with what preparing it cost."""
+
     folder: Path
     settings: str | None = None
+    """This describes, in words, how the model was prepared."""
     reason: str | None = None
-    """Why the runtime cannot take the model."""
+    """This says why the runtime cannot take the model, if it cannot."""
     seconds: float | None = None
     cpu_seconds: float | None = None
     reused: bool = False
+    """This is true if an earlier run prepared the artifact, and measured the times."""
 
     def files(self) -> list[Path]:
-        return [path for path in self.folder.rglob("*") if path.is_file() and path.name != _RECORD]
+        """Return the files that the runtime loads."""
+        return [path for path in self.folder.rglob("*") if path.is_file() and path.name != _RECORD_FILE]
 
 
-def _sizes(artifact: Artifact) -> dict[str, int]:
+def _file_sizes(artifact: Artifact) -> dict[str, int]:
     return {str(path.relative_to(artifact.folder)): path.stat().st_size for path in artifact.files()}
 
 
+def _cpu_seconds() -> float:
+    """Return the CPU time of this process and of the compilers that it has run."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
 def _prepare(peer: Peer, captured: Captured, folder: Path, settings: Settings) -> Artifact:
-    started, cpu_started = time.perf_counter(), sum(os.times()[:4])
+    """Prepare an artifact and time it. A failure becomes the artifact's reason, unless it is the user's mistake."""
+    started, cpu_started = time.perf_counter(), _cpu_seconds()
     try:
-        words = peer.prepare(captured, folder, settings)
+        description = peer.prepare(captured, folder, settings)
     except UnservedError as error:
         operators = ", ".join(dict.fromkeys(gap.op for gap in error.gaps))
         return Artifact(folder, reason=f"no native kernel for {operators}; `opcarve build` lists the calls")
@@ -60,46 +73,69 @@ def _prepare(peer: Peer, captured: Captured, folder: Path, settings: Settings) -
             raise
         log.debug("%s cannot take the model", peer.name, exc_info=True)
         return Artifact(folder, reason=reason_for(error))
-    return Artifact(folder, words, None, time.perf_counter() - started, sum(os.times()[:4]) - cpu_started)
+    seconds, cpu_seconds = time.perf_counter() - started, _cpu_seconds() - cpu_started
+    return Artifact(folder, description, seconds=seconds, cpu_seconds=cpu_seconds)
 
 
-def _read(folder: Path) -> Artifact | None:
-    """The artifact that an earlier run kept, unless it is missing, incomplete or of another format."""
+def _write_record(artifact: Artifact, model: str) -> None:
+    record = {
+        "format": FORMAT,
+        "model": model,
+        "settings": artifact.settings,
+        "seconds": artifact.seconds,
+        "cpu_seconds": artifact.cpu_seconds,
+        "files": _file_sizes(artifact),
+    }
+    (artifact.folder / _RECORD_FILE).write_text(json.dumps(record, indent=2), encoding="utf-8")
+
+
+def _read_kept(folder: Path) -> Artifact | None:
+    """Return the artifact that an earlier run kept, unless it is missing, incomplete or of another format."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads((folder / _RECORD).read_bytes())
-        artifact = Artifact(folder, record["settings"], None, record["seconds"], record["cpu_seconds"], reused=True)
-        if record["format"] == FORMAT and record["files"] == _sizes(artifact):
+        record = json.loads((folder / _RECORD_FILE).read_bytes())
+        artifact = Artifact(
+            folder, record["settings"], seconds=record["seconds"], cpu_seconds=record["cpu_seconds"], reused=True
+        )
+        if record["format"] == FORMAT and record["files"] == _file_sizes(artifact):
             return artifact
     return None
 
 
 class Artifacts:
-    """Prepares each artifact of one model once. With `keep`, the peers' artifacts outlive the run."""
+    """This prepares each artifact of one model once, in `scratch`. Those in the folder `keep` outlive the run."""
 
     def __init__(self, captured: Captured, scratch: Path, keep: Path | None, *, verbose: bool = False) -> None:
-        self._captured, self._scratch, self._keep, self._verbose = captured, scratch, keep, verbose
-        self._made: dict[str, Artifact] = {}
+        self._captured = captured
+        self._scratch = scratch
+        self._keep = keep
+        self._verbose = verbose
+        self._by_name: dict[str, Artifact] = {}
 
     @cached_property
     def _model_key(self) -> str:
         return model_key(self._captured)
 
     def get(self, peer: Peer, settings: Settings) -> Artifact:
-        precision = peer.precision_for(settings.precision)
-        name = f"{peer.name}-{precision}" + (f"-{settings.threads}" if peer.compiles_for_threads else "")
-        if name not in self._made:
-            if self._keep and peer.keepable:
-                key = digest(FORMAT, self._model_key, versions(*peer.distributions), processor())
-                folder = self._keep / f"{name}-{key[:20]}"
-                self._made[name] = _read(folder) or self._make(peer, settings, folder)
-            else:
-                self._made[name] = self._make(peer, settings, self._scratch / name)
-        return self._made[name]
+        """Return a runtime's artifact for these settings, and prepare it if this is the first time."""
+        name = f"{peer.name}-{peer.precision_for(settings.precision)}"
+        if peer.compiles_for_threads:
+            name += f"-{settings.threads}"
+        if name not in self._by_name:
+            self._by_name[name] = self._reuse_or_create(peer, settings, name)
+        return self._by_name[name]
 
-    def _make(self, peer: Peer, settings: Settings, folder: Path) -> Artifact:
-        log.info("preparing %s", peer.name)
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as place:
-            draft = Path(place, "artifact")
+    def _reuse_or_create(self, peer: Peer, settings: Settings, name: str) -> Artifact:
+        if not (self._keep and peer.keepable):
+            return self._create(peer, settings, self._scratch / name)
+        key = digest(FORMAT, self._model_key, versions(*peer.distributions), processor())
+        folder = self._keep / f"{name}-{key[:_KEY_LENGTH]}"
+        return _read_kept(folder) or self._create(peer, settings, folder)
+
+    def _create(self, peer: Peer, settings: Settings, folder: Path) -> Artifact:
+        """Prepare the artifact in a draft beside `folder`, which takes that name only once it is whole."""
+        log.info("preparing the model for %s", peer.name)
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as temporary:
+            draft = Path(temporary, "artifact")
             draft.mkdir()
             job = partial(_prepare, peer, self._captured, draft, settings)
             try:
@@ -107,17 +143,9 @@ class Artifacts:
             except WorkerError as error:
                 artifact = Artifact(draft, reason=str(error))
             if artifact.reason is None:
-                record = {
-                    "format": FORMAT,
-                    "model": self._captured.label,
-                    "settings": artifact.settings,
-                    "seconds": artifact.seconds,
-                    "cpu_seconds": artifact.cpu_seconds,
-                    "files": _sizes(artifact),
-                }
-                (draft / _RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
-                if other := _read(folder):  # Another run kept the same one meanwhile, and may be using it.
-                    return other
+                _write_record(artifact, self._captured.label)
+                if kept := _read_kept(folder):  # Another run has kept the same one meanwhile, and may be using it.
+                    return kept
                 shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
         return dataclasses.replace(artifact, folder=folder)

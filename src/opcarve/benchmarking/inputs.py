@@ -1,4 +1,4 @@
-"""The example inputs, in a form that a process without torch can read."""
+"""This module holds the example inputs in a form that a process without torch can read."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Input:
-    """One leaf of the model's arguments."""
+    """An input is one leaf of the model's arguments."""
 
     name: str
     value: Any
-    """A contiguous array for a tensor, and otherwise the value itself."""
-    variable: bool
-    """False for a constant that export fixed."""
+    """This is a contiguous array for a tensor, and otherwise the value itself."""
+    is_variable: bool
+    """This is false for a constant, which export has fixed in the graph."""
     dtype: str | None = None
+    """This is torch's name for the dtype of a tensor, and None for any other leaf."""
     strides: tuple[int, ...] = ()
 
     def for_torch(self) -> Any:
-        """The leaf as the model was captured with it. Where it can, a tensor shares the array's memory."""
+        """Return the leaf as the model was captured with it. Where it can, a tensor shares the array's memory."""
         import torch
 
         if self.dtype is None:
@@ -34,26 +35,36 @@ class Input:
         if tensor.stride() == self.strides:
             return tensor
         strided = torch.empty_strided(tensor.shape, self.strides, dtype=tensor.dtype)
-        once = tuple(slice(None if stride else 1) for stride in self.strides)  # An expanded axis has one element.
-        strided[once] = tensor[once]
+        # An expanded axis, whose stride is 0, stores only one element.
+        stored = tuple(slice(None) if stride else slice(1) for stride in self.strides)
+        strided[stored] = tensor[stored]
         return strided
 
 
 def inputs_of(captured: Captured) -> list[Input]:
+    """Return copies of the captured model's examples, in the order of its graph's inputs."""
     import torch
 
     from opcarve.capture.graph.signature import user_inputs
     from opcarve.common.compare import as_array, dtype_name
 
-    return [
-        Input(name, np.array(as_array(leaf), order="C"), True, dtype_name(leaf), leaf.stride())
-        if isinstance(leaf, torch.Tensor)
-        else Input(name, leaf, isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool))
-        for (name, leaf), node in zip(captured.inputs.items(), user_inputs(captured.program), strict=True)
-    ]
+    inputs = []
+    for (name, leaf), node in zip(captured.inputs.items(), user_inputs(captured.program), strict=True):
+        if isinstance(leaf, torch.Tensor):
+            array = np.array(as_array(leaf), order="C")
+            inputs.append(Input(name, array, is_variable=True, dtype=dtype_name(leaf), strides=leaf.stride()))
+        else:
+            is_symbolic = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+            inputs.append(Input(name, leaf, is_variable=is_symbolic))
+    return inputs
+
+
+def named_values(inputs: Sequence[Input]) -> dict[str, Any]:
+    """Return the inputs of a build by name. It takes no constants."""
+    return {leaf.name: leaf.value for leaf in inputs if leaf.is_variable}
 
 
 def graph_arrays(inputs: Sequence[Input]) -> list[Any]:
-    """The inputs of an ONNX or OpenVINO graph, which holds no constants and has complex numbers as pairs."""
-    arrays = [np.asarray(each.value) for each in inputs if each.variable]
-    return [each[..., None].view(each.real.dtype) if each.dtype.kind == "c" else each for each in arrays]
+    """Return the inputs of an ONNX or OpenVINO graph, which takes no constants, and complex numbers as pairs."""
+    arrays = [np.asarray(leaf.value) for leaf in inputs if leaf.is_variable]
+    return [array[..., None].view(array.real.dtype) if np.iscomplexobj(array) else array for array in arrays]

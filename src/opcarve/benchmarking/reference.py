@@ -1,4 +1,4 @@
-"""Eager's answer, which every runtime is held against, and the work that it takes."""
+"""This module computes eager's outputs, with which every runtime's are compared, and counts the model's work."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,65 +18,79 @@ from opcarve.reference.eager import EagerReference, ReferenceEntry
 from opcarve.reference.samples import EXAMPLES, Sample
 
 _LOOKUPS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten::slice.Tensor", "aten::select.int")
+"""These operators read only as much of a weight as they return."""
 
 
-def _answer(captured: Captured, eager: torch.nn.Module) -> list[Any]:
-    names = [str(place) for place in range(len(user_outputs(captured.program)))]
+def _run_examples(captured: Captured, module: torch.nn.Module) -> list[Any]:
+    """Return the leaves of what `module` gives for the captured examples, and leave its state as it was."""
+    names = [str(index) for index in range(len(user_outputs(captured.program)))]
     entry = ReferenceEntry(
-        program=captured.program, eager=eager, python_state=captured.notes.python_state, outputs=names
+        program=captured.program, eager=module, python_state=captured.notes.python_state, outputs=names
     )
-    oracle = EagerReference({UNNAMED_ENTRY: entry})
-    (answer,), _ = oracle.run([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
-    return list(answer.values.values())
+    reference = EagerReference({UNNAMED_ENTRY: entry})
+    (result,), _ = reference.run([[Sample(inputs=captured.inputs, origin="example", label=EXAMPLES)]])
+    return list(result.values.values())
 
 
-def _flops(captured: Captured) -> int | None:
+def _count_flops(captured: Captured) -> int | None:
+    """Return the FLOPs of one run by torch's own counter, or None if it cannot follow the model."""
     try:
-        # The counter has no formula for the CPU's fused attention or oneDNN's LSTM, so it is given their products.
-        plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-        with plain, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            _answer(captured, captured.program.module(check_guards=False))
+        # The counter has no formula for the CPU's fused attention or oneDNN's LSTM, so they run as plain matmuls.
+        without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        with without_onednn, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            _run_examples(captured, captured.program.module(check_guards=False))
     except Exception:  # It cannot follow every higher-order operator.
         return None
     return int(counter.get_total_flops())
 
 
-def _bytes(value: Any) -> int:
+def _tensor_bytes(value: Any) -> int:
     return int(value.numel()) * value.element_size() if isinstance(value, torch.Tensor) else 0
 
 
-def _weight_bytes(captured: Captured) -> int:
-    """Of a table, only the rows that are looked up count; tied weights count once."""
-    read: dict[int, int] = {}
+def _weight_bytes_read(captured: Captured) -> int:
+    """Return the bytes of the weights that a run reads. Tied weights count once, and a table only by its rows used."""
+    bytes_by_address: dict[int, int] = {}
     for node, weight in weights(captured.program).items():
-        if isinstance(weight, torch.Tensor) and weight.layout == torch.strided:
-            parts = (user.meta.get("val") if op_name(user.target) in _LOOKUPS else weight for user in node.users)
-            address = weight.data_ptr()
-            read[address] = min(read.get(address, 0) + sum(map(_bytes, parts)), _bytes(weight))
-    return sum(read.values())
+        if not isinstance(weight, torch.Tensor) or weight.layout != torch.strided:
+            continue
+        bytes_read = bytes_by_address.get(weight.data_ptr(), 0)
+        for user in node.users:
+            bytes_read += _tensor_bytes(user.meta.get("val") if op_name(user.target) in _LOOKUPS else weight)
+        bytes_by_address[weight.data_ptr()] = min(bytes_read, _tensor_bytes(weight))
+    return sum(bytes_by_address.values())
 
 
-def reference(captured: Captured) -> tuple[list[Any], Work]:
-    """The tensors and numbers of the oracle's answer to the examples, and the work of that call."""
-    expected = [leaf for leaf in _answer(captured, captured.eager) if isinstance(leaf, torch.Tensor | int | float)]
-    moved = sum(map(_bytes, [*captured.inputs.values(), *expected]))
-    return expected, Work(_flops(captured), _weight_bytes(captured) + moved)
+def outputs_and_work(captured: Captured) -> tuple[list[Any], Work]:
+    """Return the tensors and numbers that eager gives for the examples, and the work of that call."""
+    leaves = _run_examples(captured, captured.eager)
+    outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
+    io_bytes = sum(map(_tensor_bytes, [*captured.inputs.values(), *outputs]))
+    return outputs, Work(_count_flops(captured), _weight_bytes_read(captured) + io_bytes)
 
 
-def _like(actual: Any, expected: torch.Tensor) -> Any:
-    """Graph formats hold a complex number as a pair."""
-    paired = expected.is_complex() and actual.dtype.kind == "f" and actual.shape == (*expected.shape, 2)
-    return actual[..., 0] + 1j * actual[..., 1] if paired else actual
+def _complex_from_pairs(actual: Any, expected: torch.Tensor) -> Any:
+    """Return the array with complex elements if a graph format gave them as pairs of floats."""
+    is_paired = expected.is_complex() and actual.dtype.kind == "f" and actual.shape == (*expected.shape, 2)
+    return actual[..., 0] + 1j * actual[..., 1] if is_paired else actual
 
 
-def difference(actual: Sequence[Any], expected: Sequence[Any]) -> Difference:
-    """Over all tensors. A runtime may leave out the plain numbers, and add the inputs that it wrote to at the end."""
+def compare_outputs(actual: Sequence[Any], expected: Sequence[Any]) -> Difference:
+    """Return the largest error over all tensors, and the first one that is outside the tolerance.
+
+    A runtime may leave out the plain numbers, and may add at the end the inputs that it wrote to.
+    """
     if len(actual) < len(expected):
         expected = [leaf for leaf in expected if torch.is_tensor(leaf)]
     if len(actual) < len(expected):
         return Difference(np.inf, f"{len(actual)} outputs, but eager gives {len(expected)}")
-    found = [
-        compare(_like(got, want), want) for got, want in zip(actual, expected, strict=False) if torch.is_tensor(want)
+    differences = [
+        compare(_complex_from_pairs(array, tensor), tensor)
+        for array, tensor in zip(actual, expected, strict=False)
+        if torch.is_tensor(tensor)
     ]
-    problems = (f"output {place}: {each.problem}" for place, each in enumerate(found) if each.problem)
-    return Difference(max((each.max_error for each in found), default=0.0), next(problems, None))
+    max_error = max((difference.max_error for difference in differences), default=0.0)
+    for index, difference in enumerate(differences):
+        if difference.problem:
+            return Difference(max_error, f"output {index}: {difference.problem}")
+    return Difference(max_error, None)

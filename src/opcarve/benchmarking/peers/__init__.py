@@ -1,1 +1,1 @@
-"""One file a runtime, each with a `PEER`."""
+"""Each module here describes one runtime by a `PEER`, whose `prepare` and `load` are documented in `peer.Peer`."""
