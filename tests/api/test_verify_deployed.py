@@ -43,9 +43,10 @@ class Read(nn.Module):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    """Two entries with state, a dynamic axis, a written input, integers and NaN."""
+    """A build of two entries, with state, a dynamic axis, a written input, integers and NaN."""
     torch.manual_seed(0)
-    push, folder = Push(), tmp_path_factory.mktemp("deployed")
+    push = Push()
+    folder = tmp_path_factory.mktemp("deployed")
     entries = {"push": (push, (torch.randn(4, 16), torch.zeros(2))), "read": (Read(push), (torch.ones(1),))}
     opcarve.build(entries, out=folder, dynamic=["push.x:0=2..9"])
     return folder
@@ -57,11 +58,11 @@ def folder(original, tmp_path):
 
 
 def edit_manifest(folder, change):
-    document = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(document | change(document)))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | change(manifest)))
 
 
-def seal_again(folder):
+def rewrite_checksums(folder):
     checksums.write_checksums(folder, checksums.read_checksums(folder))
 
 
@@ -78,10 +79,12 @@ def test_a_whole_build_passes_without_torch(folder):
 
 
 def test_every_flipped_byte_is_noticed_and_nothing_damaged_is_loaded(folder, monkeypatch):
-    monkeypatch.setattr(library, "_loaded", loaded := {})
+    loaded = {}
+    monkeypatch.setattr(library, "_loaded", loaded)
     rng = random.Random(0)
-    others = [str(path.relative_to(folder)) for path in folder.rglob("*.*") if path.name != checksums.FILE]
-    for name in [*["libmodel.so", "model.weights", "manifest.json"] * 34, *others, *[checksums.FILE] * 30]:
+    vital_files = ["libmodel.so", "model.weights", "manifest.json"]
+    every_file = [str(path.relative_to(folder)) for path in folder.rglob("*.*") if path.name != checksums.FILE]
+    for name in vital_files * 34 + every_file + [checksums.FILE] * 30:
         whole = (folder / name).read_bytes()
         flipped = bytearray(whole)
         flipped[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
@@ -101,7 +104,7 @@ def without_line(word):
 
 
 @pytest.mark.parametrize(
-    ("change", "code", "said"),
+    ("change", "code", "message"),
     [
         (rewrite(checksums.FILE, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b" \r\n\r\n")), 0, "passes"),
         (lambda folder: (folder / "model.weights").unlink(), 1, "model.weights is missing"),
@@ -115,10 +118,10 @@ def without_line(word):
         (shutil.rmtree, 2, "does not exist"),
     ],
 )
-def test_what_the_command_says(folder, cli, change, code, said):
+def test_what_the_command_says(folder, cli, change, code, message):
     change(folder)
     done = cli("verify", folder)
-    assert done.returncode == code and said in (done.stderr if code == 2 else done.stdout)
+    assert done.returncode == code and message in (done.stderr if code == 2 else done.stdout)
 
 
 def test_whole_files_that_answer_otherwise_fail(folder):
@@ -128,7 +131,7 @@ def test_whole_files_that_answer_otherwise_fail(folder):
     checksum = struct.pack("<Q", zlib.crc32(weights))
     del weights
     rewrite("model.weights", lambda data: data[:24] + checksum + data[32:])(folder)
-    seal_again(folder)
+    rewrite_checksums(folder)
     result = opcarve.verify(folder)
     assert result.ok is False and "is wrong on stored call 1" in result.problems[0] and "CPU" in result.remedy
 
@@ -140,21 +143,22 @@ def test_the_stored_answers_hold_state_and_written_inputs(folder):
     )
     for calls, wrong in [(later, "read.scaled"), ([unwritten], "push.seen")]:
         answers.write_answers(folder, calls)
-        seal_again(folder)
+        rewrite_checksums(folder)
         assert opcarve.verify(folder).problems[0].startswith(wrong)
 
 
-def test_of_a_build_for_another_machine_only_the_files_are_checked(folder):
+def test_a_build_for_another_machine_has_only_its_files_checked(folder):
     edit_manifest(folder, lambda _: {"target": "wasm32"})
-    seal_again(folder)
+    rewrite_checksums(folder)
     result = opcarve.verify(folder)
     assert (result.ok, result.samples) == (True, 0) and "the build is for wasm32" in result.unchecked[0]
 
 
 def test_a_build_without_checksums_is_opened_and_called_unverified(folder, cli):
-    for name in (later := [checksums.FILE, answers.FILE]):
+    later = [checksums.FILE, answers.FILE]
+    for name in later:
         (folder / name).unlink()
-    edit_manifest(folder, lambda document: {"files": [name for name in document["files"] if name not in later]})
+    edit_manifest(folder, lambda manifest: {"files": [name for name in manifest["files"] if name not in later]})
     done = cli("verify", folder)
     assert done.returncode == 0 and "is unverified" in done.stdout and opcarve.verify(folder).ok is None
     rewrite("model.weights", lambda data: data[:-1])(folder)
@@ -184,7 +188,7 @@ def test_a_loop_that_would_not_end_on_seeded_inputs_is_said_to_be_unchecked(tmp_
 def test_holes_that_nobody_accepted_fail_verify_and_package(folder, cli, tmp_path):
     """Earlier releases built such ranges without being asked."""
     edit_manifest(folder, lambda _: {"holes": ["push.x:0=3"], "cpu_was_given": True})
-    seal_again(folder)
+    rewrite_checksums(folder)
     for command, code in [(["verify"], 1), (["package", "--format", "wheel", "-o", tmp_path / "dist"], 2)]:
         done = cli(*command, folder)
         assert done.returncode == code and "push.x:0=3" in done.stdout + done.stderr

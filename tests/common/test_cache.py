@@ -1,3 +1,5 @@
+"""The cache of JSON values: damage, eviction and concurrent processes."""
+
 import multiprocessing
 import os
 
@@ -15,7 +17,7 @@ JSON = st.recursive(
 
 
 @pytest.fixture
-def own_folder(tmp_path, monkeypatch):
+def cache_root(tmp_path, monkeypatch):
     monkeypatch.setenv("OPCARVE_CACHE_DIR", str(tmp_path))
     return tmp_path
 
@@ -29,7 +31,7 @@ def test_a_value_comes_back_as_it_went_in(value):
 @pytest.mark.parametrize(
     "damage", [lambda text: text[:-3], lambda text: text.replace("41", "42"), lambda _: "7", lambda _: ""]
 )
-def test_a_damaged_entry_is_a_miss(own_folder, damage):
+def test_a_damaged_entry_is_a_miss(cache_root, damage):
     cache = Cache("test")
     cache.put("key", {"answer": 41})
     path = cache.folder / "key"
@@ -37,7 +39,7 @@ def test_a_damaged_entry_is_a_miss(own_folder, damage):
     assert cache.get("key") is None
 
 
-def test_the_least_recently_used_go_first(own_folder):
+def test_the_least_recently_used_go_first(cache_root):
     cache = Cache("test", max_bytes=3 * 4096)
     for age, key in enumerate("abc"):
         cache.put(key, key)
@@ -60,13 +62,13 @@ def _rewrite_and_read(number):
     cache = Cache("test")
     for _ in range(100):
         cache.put("shared", [number] * 2000)
-        found = cache.get("shared")
-        if found is None or len(found) != 2000 or len(set(found)) != 1:
+        value = cache.get("shared")
+        if value is None or len(value) != 2000 or len(set(value)) != 1:
             return False
     return True
 
 
-def test_concurrent_processes_never_see_a_part_of_an_entry(own_folder):
+def test_concurrent_processes_never_see_a_part_of_an_entry(cache_root):
     with multiprocessing.get_context("fork").Pool(4) as pool:
         assert all(pool.map(_rewrite_and_read, range(4)))
     assert [entry.path.name for entry in Cache("test").entries()] == ["shared"]

@@ -1,3 +1,5 @@
+"""The tolerance by which results are compared with eager PyTorch's."""
+
 import math
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Jobs in a child process that raise, abort, hang or print."""
+
 import os
 import time
 
@@ -23,6 +25,8 @@ def test_a_fresh_worker_answers_and_outlives_failures():
 
 
 class Service:
+    """The jobs of a forked worker."""
+
     def __init__(self, channel):
         self.channel = channel
 

@@ -1,5 +1,6 @@
 """What users wrote and stored with the first release keeps working."""
 
+import json
 import pickle
 import runpy
 import shutil
@@ -52,18 +53,28 @@ def test_a_stored_build_gives_the_same_bytes(stored, printed, capsys):
 
 @pytest.mark.parametrize("printed", [printed_by_python, printed_by_c])
 def test_programs_run_unchanged_on_a_new_build(rebuilt, printed, capsys):
-    """New kernels may round differently."""
+    """The answers need only be close, since new kernels may round differently."""
 
     def floats(line):
         return np.frombuffer(bytes.fromhex(line), ">f4")
 
-    for line, first in zip(printed(rebuilt, capsys).splitlines(), ANSWERS.splitlines(), strict=True):
-        if first.startswith("ids:0 is 9"):
+    for line, first_line in zip(printed(rebuilt, capsys).splitlines(), ANSWERS.splitlines(), strict=True):
+        if first_line.startswith("ids:0 is 9"):
             assert line.startswith("ids:0 is 9")
         else:
-            np.testing.assert_allclose(floats(line), floats(first), rtol=1e-5)
+            np.testing.assert_allclose(floats(line), floats(first_line), rtol=1e-5)
 
 
 def test_a_stored_build_whose_state_cannot_be_read_refuses_to_be_pickled(stored):
     with pytest.raises(opcarve.InputError, match="build it again"):
         pickle.dumps(opcarve.load(stored))
+
+
+def test_a_stored_webassembly_build_is_refused_for_npm(tmp_path):
+    """Only the manifest decides this, so the stored folder stands in for one that was built for wasm32."""
+    folder = shutil.copytree(HERE / "first_build", tmp_path / "build")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    files = [name for name in manifest["files"] if (folder / name).exists()]
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"target": "wasm32", "files": files}))
+    with pytest.raises(opcarve.InputError, match="bundlers refuse; build it again"):
+        opcarve.package(folder, format="npm", out=tmp_path / "npm")

@@ -1,3 +1,5 @@
+"""The builds that the tests of C and Python hosts share."""
+
 import pytest
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ class Counting(nn.Module):
 
 @pytest.fixture(scope="session")
 def large_builds(tmp_path_factory):
-    """Two builds of one model, with other weights."""
+    """Two builds of one model, with different weights."""
     folders = [tmp_path_factory.mktemp("large") for _ in range(2)]
     for seed, folder in enumerate(folders):
         torch.manual_seed(seed)

@@ -16,12 +16,13 @@ import numpy as np
 
 import opcarve
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 def interrupted(work, count, longest_wait=1e-3):
     """Call `work` over and over, and yield after each of `count` KeyboardInterrupts."""
-    moments, alarms = random.Random(0), []
+    rng = random.Random(0)
+    alarms = []
 
     def interrupt(*_):
         alarms.append(None)
@@ -29,11 +30,11 @@ def interrupted(work, count, longest_wait=1e-3):
 
     def work_until_the_alarm():
         alarms.clear()
-        signal.setitimer(signal.ITIMER_REAL, moments.uniform(2e-5, longest_wait))
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, longest_wait))
         while not alarms:  # Python drops an exception that is raised in a callback or a finalizer.
             work()
 
-    before = signal.signal(signal.SIGALRM, interrupt)
+    previous_handler = signal.signal(signal.SIGALRM, interrupt)
     try:
         for _ in range(count):
             with suppress(KeyboardInterrupt):
@@ -41,13 +42,14 @@ def interrupted(work, count, longest_wait=1e-3):
             yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        signal.signal(signal.SIGALRM, previous_handler)
 
 
 @contextmanager
 def other_threads_calling(work, threads=2):
-    """Each thread must finish a call after the block has ended, which it cannot if a lock was left held."""
-    ended, outcomes = threading.Event(), [Future() for _ in range(threads)]
+    """Call `work` in other threads during the block, and once after it, which fails if a lock was left held."""
+    ended = threading.Event()
+    outcomes = [Future() for _ in range(threads)]
 
     def keep_calling(outcome):
         try:
@@ -64,23 +66,28 @@ def other_threads_calling(work, threads=2):
     finally:
         ended.set()
     for outcome in outcomes:
-        outcome.result(PATIENCE_SECONDS)
+        outcome.result(TIMEOUT_SECONDS)
 
 
 def interrupt_network(folder, count):
-    """The model returns its rows doubled, its positive elements if the release can, and two counts of its runs."""
-    network, choices = opcarve.load(folder, threads=2), random.Random(1)
+    """Interrupt a network `count` times, and check every answer that it gives.
+
+    The model returns its rows doubled, its positive elements if the release can, and two counts of its runs.
+    """
+    network = opcarve.load(folder, threads=2)
+    rng = random.Random(1)
     inputs = [np.random.default_rng(rows).standard_normal((rows, 16), np.float32) for rows in (1, 2, 7, 64, 900)]
 
     def checked_call():
-        x = choices.choice(inputs)
+        x = rng.choice(inputs)
         doubled, *selected, runs, twice_the_runs = network(x)
         assert np.array_equal(doubled, 2 * x) and twice_the_runs == 2 * runs
         assert all(np.array_equal(positive, x[x > 0]) for positive in selected)
 
     def varied_work():
         checked_call()
-        if (chance := choices.random()) < 0.1:
+        chance = rng.random()
+        if chance < 0.1:
             network.reset()
         elif chance < 0.2:
             network.observe(lambda step, buffers: None)

@@ -16,7 +16,8 @@ HOST = Path(__file__).with_name("host.c")
 
 @pytest.fixture(scope="module")
 def host(large_builds, tmp_path_factory):
-    program, build = tmp_path_factory.mktemp("host") / "host", large_builds[0]
+    program = tmp_path_factory.mktemp("host") / "host"
+    build = large_builds[0]
     libraries = build / "libmodel.a", "-lm", "-pthread", "-Wl,--wrap=aligned_alloc"
     subprocess.run(["cc", "-I", build, HOST, *libraries, "-o", program], check=True)
     return program
@@ -32,7 +33,7 @@ def test_scenario(host, large_builds, tmp_path, scenario):
 
 @pytest.fixture(scope="module")
 def quota_counter(tmp_path_factory):
-    """Prints how many of 64 cores the quotas leave, reading the system's files from the current folder."""
+    """A program that prints how many of 64 cores the quotas leave. It takes the current folder for the root."""
     source = """
         #define _GNU_SOURCE
         #define OC_SYSTEM_ROOT "."
@@ -44,8 +45,8 @@ def quota_counter(tmp_path_factory):
     return program
 
 
-@pytest.mark.parametrize("most_cores", [1, 2])
-def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_cores, tmp_path):
+@pytest.mark.parametrize("max_cores", [1, 2])
+def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(max_cores, tmp_path):
     source = """
         #define _GNU_SOURCE
         #include "cores.h"
@@ -53,7 +54,7 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
             cpu_set_t before, after;
             sched_getaffinity(0, sizeof before, &before);
             int moves = 0;
-            for (int turn = 0; turn < 100; turn++) {
+            for (int attempt = 0; attempt < 100; attempt++) {
                 const int core = oc_current_core();
                 oc_leave_core(core);
                 moves += oc_current_core() != core;
@@ -64,9 +65,12 @@ def test_a_worker_leaves_its_callers_core_if_it_can_and_keeps_its_affinity(most_
     """
     program = tmp_path / "leave"
     subprocess.run(["cc", *INCLUDE_FLAGS, "-xc", "-", "-pthread", "-o", program], input=source, text=True, check=True)
-    cores = sorted(os.sched_getaffinity(0))[:most_cores]
+    cores = sorted(os.sched_getaffinity(0))[:max_cores]
     moves = int(subprocess.check_output(["taskset", "--cpu-list", ",".join(map(str, cores)), program]))
-    assert moves > 50 if len(cores) > 1 else moves == 0  # The system may move it back at once, and seldom does.
+    if len(cores) == 1:
+        assert moves == 0
+    else:
+        assert moves > 50  # The system may move it back at once, but seldom does.
 
 
 def test_a_pool_can_be_claimed_with_what_windows_gives_as_its_process(tmp_path):
@@ -95,7 +99,8 @@ def test_the_sources_call_nothing_that_android_gained_only_in_api_36(large_build
     assert "pthread_create" in needed and "pthread_setaffinity_np" not in needed
 
 
-def version_1(group, cores):
+def cgroup_v1(group, cores):
+    """Return the files of a cgroup v1 with a quota of so many cores, or with none if that is 0."""
     return {f"cpu/{group}/cpu.cfs_quota_us": cores * 50000 or -1, f"cpu/{group}/cpu.cfs_period_us": 50000}
 
 
@@ -108,10 +113,10 @@ def version_1(group, cores):
         ("0::/a/b/c", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000", "a/b/c/cpu.max": "9 1"}, 4),
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/sibling/cpu.max": "1 1"}, 64),
         ("0::/../outside", {"cpu.max": "5 1"}, 5),
-        ("5:cpuset:/x\n4:cpu,cpuacct:/a/b\n0::/", version_1("a", 6) | version_1("a/b", 0) | version_1("x", 1), 6),
-        ("3:cpuacct:/x\n2:cpuacct,cpu:/a\n1:name=systemd:/x", version_1("a", 7) | version_1("x", 1), 7),
-        ("1:cpu:/docker/f00", version_1("", 8), 8),
-        ("1:cpu:/docker/f00/inner", version_1("", 8) | version_1("inner", 2), 2),
+        ("5:cpuset:/x\n4:cpu,cpuacct:/a/b\n0::/", cgroup_v1("a", 6) | cgroup_v1("a/b", 0) | cgroup_v1("x", 1), 6),
+        ("3:cpuacct:/x\n2:cpuacct,cpu:/a\n1:name=systemd:/x", cgroup_v1("a", 7) | cgroup_v1("x", 1), 7),
+        ("1:cpu:/docker/f00", cgroup_v1("", 8), 8),
+        ("1:cpu:/docker/f00/inner", cgroup_v1("", 8) | cgroup_v1("inner", 2), 2),
         ("", {}, 64),
     ],
 )

@@ -13,10 +13,11 @@ import opcarve
 from runtime.interrupts import interrupt_network, other_threads_calling
 
 X = np.ones((3, 16), np.float32)
+LARGER_X = np.ones((500, 16), np.float32)
 
 
 class Selecting(nn.Module):
-    """It has a dynamic size, a size from data, and state in two buffers that must move together."""
+    """A model with a dynamic size, a size from data, and state in two buffers that must move together."""
 
     def __init__(self):
         super().__init__()
@@ -36,14 +37,14 @@ def folder(tmp_path_factory):
     return out
 
 
-def at_each_moment(work, happen):
-    """Run `work` with `happen` at its first call or return, then at its second, and so on; yield after each."""
+def at_every_moment(work, action):
+    """Run `work` with `action` at its first call or return, then at its second, and so on; yield after each."""
     for moment in itertools.count():
         events = itertools.count()
 
         def on_event(frame, event, argument, events=events, moment=moment):
             if event in ("call", "c_return") and frame.f_code.co_filename != __file__ and next(events) == moment:
-                happen()
+                action()
 
         try:
             sys.setprofile(on_event)
@@ -72,15 +73,15 @@ def test_signals_at_random_moments_with_other_threads_calling(folder, count):
     interrupt_network(folder, count)
 
 
-def test_an_interrupt_at_each_moment_of_a_call_that_changes_the_sizes(folder):
-    network, larger = opcarve.load(folder), np.ones((500, 16), np.float32)
-    for _ in at_each_moment(lambda: network(larger), interrupt):
+def test_an_interrupt_at_every_moment_of_a_call_that_changes_the_sizes(folder):
+    network = opcarve.load(folder)
+    for _ in at_every_moment(lambda: network(LARGER_X), interrupt):
         assert_another_thread_is_served(network)
 
 
-def test_an_interrupt_at_each_moment_of_closing_leaves_it_open_or_closed(folder):
+def test_an_interrupt_at_every_moment_of_closing_leaves_it_open_or_closed(folder):
     networks = [opcarve.load(folder)]
-    for _ in at_each_moment(lambda: networks[-1].close(), interrupt):
+    for _ in at_every_moment(lambda: networks[-1].close(), interrupt):
         try:
             assert_another_thread_is_served(networks[-1])
         except opcarve.InputError as error:
@@ -89,8 +90,9 @@ def test_an_interrupt_at_each_moment_of_closing_leaves_it_open_or_closed(folder)
         networks.append(opcarve.load(folder))
 
 
-def test_an_interrupt_at_each_moment_of_a_fork_leaves_the_parent_unlocked(folder, monkeypatch):
-    network, parent = opcarve.load(folder), os.getpid()
+def test_an_interrupt_at_every_moment_of_a_fork_leaves_the_parent_unlocked(folder, monkeypatch):
+    network = opcarve.load(folder)
+    parent = os.getpid()
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)  # Python reports an exception in a fork's handler.
 
     def fork():
@@ -101,19 +103,23 @@ def test_an_interrupt_at_each_moment_of_a_fork_leaves_the_parent_unlocked(folder
                 os._exit(0)
             os.wait()
 
-    for _ in itertools.islice(at_each_moment(fork, interrupt), 40):  # The newest lock is taken first.
+    for _ in itertools.islice(at_every_moment(fork, interrupt), 40):  # The newest lock is taken first.
         assert_another_thread_is_served(network)
 
 
 def test_a_signal_handler_that_calls_the_network_is_served_or_refused(folder):
-    network, larger, refusals = opcarve.load(folder), np.ones((500, 16), np.float32), []
+    network = opcarve.load(folder)
+    refusals = []
 
     def handler():
         try:
-            assert np.array_equal(network(larger)[0], 2 * larger)
+            assert np.array_equal(network(LARGER_X)[0], 2 * LARGER_X)
         except opcarve.InputError as error:
             refusals.append(str(error))
 
-    for _ in at_each_moment(lambda: np.array_equal(network(X)[0], 2 * X) or pytest.fail("a wrong answer"), handler):
+    def checked_call():
+        assert np.array_equal(network(X)[0], 2 * X)
+
+    for _ in at_every_moment(checked_call, handler):
         pass
     assert refusals and all("during its own run" in refusal for refusal in refusals)

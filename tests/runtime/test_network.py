@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -28,13 +30,20 @@ class Net(nn.Module):
         return {"sum": self.mix(self.embed(ids) + offset).softmax(-1), "file": ids + 1}
 
 
+class Case(NamedTuple):
+    folder: Path
+    inputs: dict
+    expected: dict
+
+
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
     torch.manual_seed(0)
-    folder, model = tmp_path_factory.mktemp("net"), Net()
+    model = Net()
+    folder = tmp_path_factory.mktemp("net")
     inputs = {"ids": torch.randint(10, (2, 50)), "offset": torch.randn(50, 64)}
     opcarve.build(model, tuple(inputs.values()), out=folder, dynamic=["ids:0=1..4"])
-    return folder, {name: value.numpy() for name, value in inputs.items()}, model(**inputs)
+    return Case(folder, {name: value.numpy() for name, value in inputs.items()}, model(**inputs))
 
 
 def test_any_layout_gives_the_same_result(case):
@@ -43,11 +52,12 @@ def test_any_layout_gives_the_same_result(case):
     frozen = offset.copy()
     frozen.flags.writeable = False
     unaligned = np.frombuffer(b"x" + offset.tobytes(), np.float32, offset=1).reshape(offset.shape)
+    strided = np.repeat(offset, 2, 1)[:, ::2]
+    tensor = torch.tensor(offset, requires_grad=True)
     with opcarve.load(folder) as network:
-        stepped, tensor = np.repeat(offset, 2, 1)[:, ::2], torch.tensor(offset, requires_grad=True)
         for variant in (
             np.asfortranarray(offset),
-            stepped,
+            strided,
             frozen,
             unaligned,
             offset.astype(">f4"),
@@ -113,9 +123,9 @@ def test_closing_ends_the_threads_and_the_default_follows_affinity(case):
 import os, opcarve
 count = lambda: len(os.listdir("/proc/self/task"))
 os.sched_setaffinity(0, {{min(os.sched_getaffinity(0))}})
-default, before = opcarve.load({str(case[0])!r}), count()
-assert count() == before == (opcarve.load({str(case[0])!r}), count())[1]
-network = opcarve.load({str(case[0])!r}, threads=4)
+default, before = opcarve.load({str(case.folder)!r}), count()
+assert count() == before == (opcarve.load({str(case.folder)!r}), count())[1]
+network = opcarve.load({str(case.folder)!r}, threads=4)
 assert count() == before + 3
 network.close()
 while count() != before: pass
@@ -129,7 +139,8 @@ def test_the_command_runs_without_torch(case, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from opcarve.cli.app import main; main()"
     command = [sys.executable, "-c", script, "run", folder, "--input", "in.npz", "--output", "out.npz", "--json"]
     report = json.loads(subprocess.check_output(command, cwd=tmp_path))
-    assert [(each["name"], each["shape"]) for each in report["outputs"]] == [("sum", [2, 50, 256]), ("file", [2, 50])]
+    shapes = [(output["name"], output["shape"]) for output in report["outputs"]]
+    assert shapes == [("sum", [2, 50, 256]), ("file", [2, 50])]
     assert_equal(dict(np.load(tmp_path / "out.npz")), expected)
 
 
@@ -146,8 +157,8 @@ def test_the_command_runs_without_torch(case, tmp_path):
     ],
 )
 def test_bad_inputs(case, tmp_path, cli, change, message):
-    np.savez(tmp_path / "in.npz", **change(**case[1]))
-    done = cli("run", case[0], "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz")
+    np.savez(tmp_path / "in.npz", **change(**case.inputs))
+    done = cli("run", case.folder, "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz")
     assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "out.npz").exists()
 
@@ -157,6 +168,7 @@ def _flip_last_bit(data):
 
 
 def _edit(name, change):
+    """Return a function that applies `change` to the bytes of this file in a build."""
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
@@ -176,19 +188,19 @@ def _edit(name, change):
     ],
 )
 def test_damaged_builds(case, tmp_path, cli, damage, message):
-    damage(shutil.copytree(case[0], tmp_path / "copy"))
+    damage(shutil.copytree(case.folder, tmp_path / "copy"))
     done = cli("run", tmp_path / "copy")
     assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
 
 
 def test_the_checksum_is_skipped_only_on_request(case, tmp_path, cli):
-    folder = shutil.copytree(case[0], tmp_path / "copy")
+    folder = shutil.copytree(case.folder, tmp_path / "copy")
     _edit("model.weights", lambda data: data[:24] + b"sum!" + data[28:])(folder)
     with pytest.raises(opcarve.InputError, match="damaged"):
         opcarve.load(folder)
-    assert_equal(copy.copy(opcarve.load(folder, check_weights=False))(**case[1]), case[2])
+    assert_equal(copy.copy(opcarve.load(folder, check_weights=False))(**case.inputs), case.expected)
     assert cli("run", folder, "--no-check-weights").returncode == 0
-    for name, array in case[1].items():
+    for name, array in case.inputs.items():
         np.save(tmp_path / name, array)
     files = "ids.npy", "offset.npy", "sum.npy", "file.npy"
     refused = subprocess.run([folder / "model_run", *files], cwd=tmp_path, capture_output=True, text=True)
@@ -197,10 +209,10 @@ def test_the_checksum_is_skipped_only_on_request(case, tmp_path, cli):
 
 
 def test_a_manifest_saved_by_an_editor_reads_the_same(case, tmp_path):
-    _edit("manifest.json", lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"))(
-        shutil.copytree(case[0], tmp_path / "copy")
-    )
-    assert_equal(opcarve.load(tmp_path / "copy")(**case[1]), case[2])
+    folder = shutil.copytree(case.folder, tmp_path / "copy")
+    manifest = folder / "manifest.json"
+    manifest.write_bytes(b"\xef\xbb\xbf" + manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert_equal(opcarve.load(folder)(**case.inputs), case.expected)
 
 
 def test_the_runner_reads_and_writes_npy(case, tmp_path):
@@ -226,4 +238,5 @@ def test_the_runner_reads_and_writes_npy(case, tmp_path):
         assert bad.returncode == 2 and message in bad.stderr
     assert not (tmp_path / "sum.npy").exists()
     assert run(ids[:1].astype(">i8"), np.asfortranarray(offset)).returncode == 0
-    assert_equal([np.load(tmp_path / f"{name}.npy") for name in expected], [each[:1] for each in expected.values()])
+    for name, output in expected.items():
+        assert_equal(np.load(tmp_path / f"{name}.npy"), output[:1])

@@ -24,6 +24,7 @@ X = np.random.default_rng(0).random((40, 768), np.float32)
 
 
 def in_child(function):
+    """Run a function in a forked process, and require it to succeed."""
     child = multiprocessing.get_context("fork").Process(target=function, daemon=True)
     child.start()
     child.join(60)
@@ -37,14 +38,17 @@ def thread_count():
 
 @pytest.fixture
 def live(large_builds, tmp_path):
+    """A copy of a large build, which a test may overwrite."""
     return shutil.copytree(large_builds[0], tmp_path / "live")
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
+    """A build whose weights are small enough to be read into memory, and not mapped."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(768, 32), nn.Sigmoid(), nn.Linear(32, 32), nn.Softmax(-1)).eval()
-    opcarve.build(model, (torch.from_numpy(X),), out=(folder := tmp_path_factory.mktemp("small")))
+    folder = tmp_path_factory.mktemp("small")
+    opcarve.build(model, (torch.from_numpy(X),), out=folder)
     return folder
 
 
@@ -99,7 +103,8 @@ def test_a_library_loads_where_memory_files_are_refused(small, tmp_path):
 
 
 def test_a_fork_during_a_call_gives_the_child_whole_state_and_its_threads(live):
-    network, done = opcarve.load(live, threads=3), threading.Event()
+    network = opcarve.load(live, threads=3)
+    done = threading.Event()
     expected = network(X)[0]
 
     def keep_busy():
@@ -107,7 +112,8 @@ def test_a_fork_during_a_call_gives_the_child_whole_state_and_its_threads(live):
             network(X)
 
     def child():
-        (product, count), (_, next_count) = network(X), network(X)
+        product, count = network(X)
+        _, next_count = network(X)
         assert np.array_equal(product, expected) and next_count == count + 1 and thread_count() == 3
 
     with ThreadPoolExecutor() as pool:
@@ -122,7 +128,8 @@ def test_a_fork_during_a_call_gives_the_child_whole_state_and_its_threads(live):
 
 def test_a_fork_does_not_wait_for_ever_and_then_the_state_must_be_reset(live, monkeypatch):
     monkeypatch.setattr(locks, "FORK_TIMEOUT_SECONDS", 0.01)
-    network, inside, done = opcarve.load(live), threading.Event(), threading.Event()
+    network = opcarve.load(live)
+    inside, done = threading.Event(), threading.Event()
     network.observe(lambda step, buffers: (inside.set(), done.wait()))
 
     def child():
@@ -142,17 +149,18 @@ def test_a_fork_does_not_wait_for_ever_and_then_the_state_must_be_reset(live, mo
         assert call.result()[1] == 1
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda network: pickle.loads(pickle.dumps(network))])
 def test_a_copy_starts_from_the_same_state_and_goes_its_own_way(live, monkeypatch, duplicate):
     monkeypatch.chdir(live.parent)
     network = opcarve.load(live.name, threads=2)
     monkeypatch.chdir("/")
-    expected, _ = network(X), network(X[:3])
-    twin = duplicate(network)
-    assert [twin(X[:3])[1], twin(X)[1], network(X)[1]] == [3, 4, 3]
+    expected = network(X)
+    network(X[:3])
+    duplicated = duplicate(network)
+    assert [duplicated(X[:3])[1], duplicated(X)[1], network(X)[1]] == [3, 4, 3]
     network.close()
-    twin.reset()
-    np.testing.assert_equal(twin(X), expected)
+    duplicated.reset()
+    np.testing.assert_equal(duplicated(X), expected)
     with pytest.raises(opcarve.InputError, match="closed"):
         duplicate(network)
 
@@ -180,7 +188,7 @@ given = os.sched_getaffinity(0)
 def workers_cores(threads):
     before = set(os.listdir("/proc/self/task"))
     with opcarve.load({str(small)!r}, threads):
-        return [os.sched_getaffinity(int(each)) for each in set(os.listdir("/proc/self/task")) - before]
+        return [os.sched_getaffinity(int(thread)) for thread in set(os.listdir("/proc/self/task")) - before]
 unbound = workers_cores(0)
 ctypes.CDLL({openmp!r}, ctypes.RTLD_GLOBAL)
 assert len(os.sched_getaffinity(0)) == 1

@@ -1,4 +1,4 @@
-"""Two axes that share a size in the build, of which eager would broadcast one, from Python, C and JavaScript."""
+"""Python, C and JavaScript all refuse unequal lengths for two axes that share a size, where eager would broadcast."""
 
 import ctypes
 import json
@@ -11,7 +11,7 @@ from torch import nn
 
 import opcarve
 
-OK, BAD_SIZE = 0, 7
+OK, BAD_SIZE = 0, 7  # Statuses of the C API.
 
 
 class Conditioned(nn.Module):
@@ -20,7 +20,7 @@ class Conditioned(nn.Module):
 
 
 def build(folder, **options):
-    """An exported program states that the two are equal, so the build has no other code for them."""
+    """Build from an exported program, which states that the two axes are equal, so no variant serves other lengths."""
     rows = {0: torch.export.Dim("rows", min=1, max=4)}
     shapes = rows | {1: 4 * torch.export.Dim("quads", min=2, max=8)}, rows
     program = torch.export.export(Conditioned(), (torch.randn(2, 8), torch.randn(2)), dynamic_shapes=shapes)
@@ -51,8 +51,9 @@ def test_python_refuses_and_goes_on(folder):
         ([{"sample": 1}, {"sample": 4}, {"timestep": 3}, {"sample": 1, "timestep": 1}], [OK] * 4),
     ],
 )
-def test_c_refuses_a_run_whose_axes_were_set_apart(folder, runs, statuses):
-    library, context = ctypes.CDLL(str(folder / "libmodel.so")), ctypes.c_void_p()
+def test_c_refuses_a_run_whose_tied_axes_differ(folder, runs, statuses):
+    library = ctypes.CDLL(str(folder / "libmodel.so"))
+    context = ctypes.c_void_p()
     assert library.model_open(ctypes.byref(context), bytes(folder / "model.weights"), 1) == OK
     buffers = [(ctypes.c_float * 32)() for _ in range(3)]
     for lengths, status in zip(runs, statuses, strict=True):

@@ -1,4 +1,4 @@
-"""`package`: a build as something to install. Nothing here imports torch."""
+"""`package`, which turns a build into something to install. Nothing here imports torch."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from opcarve.common.paths import user_path
 from opcarve.common.records.manifest import unaccepted_holes
 from opcarve.common.records.package import PackageResult
 from opcarve.errors import InputError
-from opcarve.runtime.folder import damaged, read_manifest, this_machine
+from opcarve.runtime.folder import damaged, read_manifest
 from opcarve.shipping.contents import Contents
 from opcarve.shipping.names import checked_name, checked_version, module_name
 from opcarve.shipping.npm import write_npm
@@ -18,14 +18,20 @@ from opcarve.shipping.wheel import write_wheel
 _WRITERS = {"wheel": write_wheel, "npm": write_npm}
 
 
-def _verified_manifest(folder: Path) -> dict[str, Any]:
-    document: dict[str, Any] = {"target": this_machine()} | read_manifest(folder)
-    if (found := verify(folder, allow_holes=True)).ok is False:
-        raise damaged(folder, found.problems[0].partition("; ")[0])
-    if (verification := document.get("verification") or {}).get("ok") is not True:
-        why = verification.get("unverified") or "it records no verification"
-        raise InputError(f"the build in {folder} is unverified ({why}); build it again where it can be run")
-    return document
+def _shippable_manifest(folder: Path, *, allow_holes: bool) -> dict[str, Any]:
+    """Return the manifest of a build that is intact and verified, and has no holes but those that were accepted."""
+    manifest = read_manifest(folder)
+    result = verify(folder, allow_holes=True)  # Holes are not damage, and get their own message below.
+    if result.ok is False:
+        cause, _, _remedy = result.problems[0].partition("; ")
+        raise damaged(folder, cause)
+    verification = manifest.get("verification") or {}
+    if verification.get("ok") is not True:
+        reason = verification.get("unverified") or "it records no verification"
+        raise InputError(f"the build in {folder} is unverified ({reason}); build it again where it can be run")
+    if not allow_holes and (holes := unaccepted_holes(manifest)):
+        raise InputError(f"the build in {folder} is not packaged, since {holes}; {HOLES_REMEDY}")
+    return manifest
 
 
 def package(
@@ -44,13 +50,14 @@ def package(
     """
     if format not in _WRITERS:
         raise InputError(f"unknown --format {format!r}; choose from {', '.join(_WRITERS)}")
-    version, source = checked_version(version, format), user_path(folder)
-    name = None if name is None else checked_name(name, format)
-    document = _verified_manifest(source)
-    if not allow_holes and (holes := unaccepted_holes(document)):
-        raise InputError(f"the build in {source} is not packaged, since {holes}; {HOLES_REMEDY}")
-    name = name or checked_name(document["name"].lower(), format)
-    contents = Contents(folder=source, manifest=document, name=name, version=version)
+    version = checked_version(version, format)
+    if name is not None:  # A bad name is refused before the slower check of the build.
+        checked_name(name, format)
+    build_folder = user_path(folder)
+    manifest = _shippable_manifest(build_folder, allow_holes=allow_holes)
+    if name is None:
+        name = checked_name(manifest["name"].lower(), format)
+    contents = Contents(folder=build_folder, manifest=manifest, name=name, version=version)
     packaged = _WRITERS[format](contents, user_path(out))
     return PackageResult(
         ok=True,

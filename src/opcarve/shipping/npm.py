@@ -1,4 +1,4 @@
-"""A WebAssembly build as an npm package. With a task, its texts go through Hugging Face's JavaScript tokenizer."""
+"""Writes a WebAssembly build as the folder of an npm package."""
 
 import json
 import shutil
@@ -9,16 +9,54 @@ from typing import Any
 from opcarve.common.files import cannot_write, scratch_folder
 from opcarve.common.records import task as task_file
 from opcarve.errors import InputError
+from opcarve.runtime import old_libraries
 from opcarve.shipping.contents import Contents, Packaged, render
 from opcarve.shipping.npm_task import JINJA, TOKENIZERS, task_files, task_settings
 
-_MARK = "opcarve"
-"""The field of package.json by which a folder is known to be an earlier package, and so to be ours to replace."""
+FORMAT = 1
+_PACKAGE_JSON = "package.json"
+_MARKER_FIELD = "opcarve"
+"""The field of package.json which shows that opcarve wrote a folder, and so may replace its files."""
 
 
-def _description(contents: Contents, files: list[str], dependencies: dict[str, str]) -> dict[str, Any]:
+def write_npm(contents: Contents, out: Path) -> Packaged:
+    """Make `out` the package's folder, ready for `npm pack`."""
+    _require_packageable(contents)
+    copies = {name: contents.folder / name for name in contents.runtime_files() if name != task_file.FILE}
+    texts: dict[str, str] = {}
+    dependencies: dict[str, str] = {}
+    if contents.task:
+        settings = task_settings(contents)
+        texts |= dict(task_files(contents, settings))
+        dependencies |= TOKENIZERS | (JINJA if settings.get("chat") else {})
+    if not contents.manifest["checks_weights"]:
+        # The module of an earlier release is wrapped in one that does the check for it.
+        module, unchecked_module = f"{contents.prefix}.js", f"{contents.prefix}.unchecked.js"
+        copies[unchecked_module] = copies.pop(module)
+        texts[module] = render("checksum_wrapper.js", contents=contents, module=unchecked_module)
+    texts["README.md"] = render("README.md", contents=contents)
+    texts[_PACKAGE_JSON] = json.dumps(_package_json(contents, [*copies, *texts], dependencies), indent=2) + "\n"
+    try:
+        _install(out, copies, texts)
+    except OSError as error:
+        raise cannot_write(out, error) from error
+    return Packaged(path=out, requires=tuple(f"{name}@{versions}" for name, versions in dependencies.items()))
+
+
+def _require_packageable(contents: Contents) -> None:
+    target = contents.manifest["target"]
+    if target != "wasm32":
+        raise InputError(f"{contents.folder} is for {target}, and npm needs WebAssembly; build with --target wasm32")
+    if old_libraries.breaks_bundlers(contents.manifest):
+        raise InputError(f"the module in {contents.folder} is from a release that bundlers refuse; build it again")
+    if contents.task and contents.prefix == "index":
+        raise InputError("the package needs index.js for its task; build again with another --name")
+
+
+def _package_json(contents: Contents, files: list[str], dependencies: dict[str, str]) -> dict[str, Any]:
     main = "index" if contents.task else contents.prefix
-    data = [name for name in files if name.endswith((".wasm", ".weights", ".json"))]
+    # Some bundlers need the program to import these by name, to get their addresses.
+    assets = [name for name in files if name.endswith((".wasm", ".weights", ".json"))]
     return {
         "name": contents.name,
         "version": contents.version,
@@ -28,66 +66,43 @@ def _description(contents: Contents, files: list[str], dependencies: dict[str, s
         "types": f"./{main}.d.ts",
         "exports": {
             ".": {"types": f"./{main}.d.ts", "default": f"./{main}.js"},
-            **{f"./{name}": f"./{name}" for name in (*data, "package.json")},
+            **{f"./{name}": f"./{name}" for name in (*assets, _PACKAGE_JSON)},
         },
         "files": files,
         "engines": {"node": ">=20"},
         "dependencies": dependencies,
-        _MARK: {"format": 1, "identity": contents.manifest["identity"]},
+        _MARKER_FIELD: {"format": FORMAT, "identity": contents.manifest["identity"]},
     }
 
 
 def _earlier_files(out: Path) -> list[str]:
+    """Return the files of the package that opcarve wrote in `out` before. Refuse a folder that holds anything else."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return []
     try:
-        earlier = json.loads((out / "package.json").read_bytes())
-        if _MARK in earlier:
+        earlier = json.loads((out / _PACKAGE_JSON).read_bytes())
+        if _MARKER_FIELD in earlier:
             return [name for name in earlier["files"] if (out / name).resolve().is_relative_to(out.resolve())]
     except (OSError, ValueError, KeyError, TypeError):
         pass
-    raise InputError(f"{out} holds something else than an earlier package; choose a new or empty folder for -o")
+    raise InputError(f"{out} holds something other than an earlier package; choose a new or empty folder for -o")
 
 
-def _install(out: Path, copied: Mapping[str, Path], texts: Mapping[str, str]) -> None:
-    """All is written before anything is moved, so a full disk leaves `out` as it was."""
-    earlier, names = _earlier_files(out), [*copied, *texts]
+def _install(out: Path, copies: Mapping[str, Path], texts: Mapping[str, str]) -> None:
+    """Replace the package in `out`. All is written before anything is moved, so a full disk leaves it as it was."""
+    earlier_files = _earlier_files(out)
+    names = [*copies, *texts]
     with scratch_folder(out.absolute().parent) as scratch:
         draft = scratch / "package"
         for name in names:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            if name in copied:
-                shutil.copyfile(copied[name], draft / name)
+            if name in copies:
+                shutil.copyfile(copies[name], draft / name)
             else:
                 (draft / name).write_text(texts[name], encoding="utf-8")
-        # package.json goes first, so that after a kill the folder is still known as ours to replace.
-        for name in sorted(names, key=lambda name: name != "package.json"):
+        # package.json moves first, so that the folder can still be replaced after a kill.
+        for name in [_PACKAGE_JSON, *(name for name in names if name != _PACKAGE_JSON)]:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(out / name)
-    for name in set(earlier) - set(names):
+    for name in set(earlier_files) - set(names):
         (out / name).unlink(missing_ok=True)
-
-
-def write_npm(contents: Contents, out: Path) -> Packaged:
-    """`out` becomes the package's folder, ready for `npm pack`."""
-    if (target := contents.manifest["target"]) != "wasm32":
-        raise InputError(f"{contents.folder} is for {target}, and npm needs WebAssembly; build with --target wasm32")
-    if b"export async function read" not in (contents.folder / f"{contents.prefix}.js").read_bytes():
-        raise InputError(f"the module in {contents.folder} is from a release that bundlers refuse; build it again")
-    if contents.task and contents.prefix == "index":
-        raise InputError("the package needs index.js for its task; build again with another --name")
-    settings = task_settings(contents) if contents.task else {}
-    texts = dict(task_files(contents, settings)) if contents.task else {}
-    dependencies = (TOKENIZERS if contents.task else {}) | (JINJA if settings.get("chat") else {})
-    copied = {name: name for name in contents.runtime_files() if name != task_file.FILE}
-    if not contents.manifest.get("checks_weights"):
-        module, unchecked = f"{contents.prefix}.js", f"{contents.prefix}.unchecked.js"
-        copied[unchecked] = copied.pop(module)
-        texts[module] = render("checking.js", contents=contents, module=unchecked)
-    texts["README.md"] = render("README.md", contents=contents)
-    texts["package.json"] = json.dumps(_description(contents, [*copied, *texts], dependencies), indent=2) + "\n"
-    try:
-        _install(out, {name: contents.folder / source for name, source in copied.items()}, texts)
-    except OSError as error:
-        raise cannot_write(out, error) from error
-    return Packaged(path=out, requires=tuple(f"{name}@{versions}" for name, versions in dependencies.items()))

@@ -1,3 +1,5 @@
+"""How a record shows in a notebook."""
+
 from xml.etree import ElementTree
 
 from opcarve.common.records.check import CheckResult, TargetResult
@@ -8,10 +10,10 @@ from opcarve.common.records.verdicts import Gap, Site, Verdict
 
 
 def tables(result):
-    """What a notebook shows, by caption. Parsing it as XML fails on any markup that a name lets in."""
+    """Return the rows of every table by its caption. Parsing as XML fails on any markup that was not escaped."""
     return {
-        each.findtext("summary/b"): [[cell.text or "" for cell in row] for row in each.iter("tr")]
-        for each in ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
+        details.findtext("summary/b"): [[cell.text or "" for cell in row] for row in details.iter("tr")]
+        for details in ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
     }
 
 

@@ -79,7 +79,7 @@ class Selection(Tabular):
     proved: tuple[str, ...]
     """What has been shown of the list."""
     not_proved: tuple[str, ...]
-    """What has not."""
+    """What has not been shown."""
     output: str | None
     """The file that was written."""
     generated: tuple[GeneratedFile, ...]

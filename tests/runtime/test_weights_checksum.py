@@ -1,4 +1,4 @@
-"""The runtime's CRC-32 against zlib's."""
+"""The C runtime's CRC-32, with which it checks the weights, is zlib's."""
 
 import ctypes
 import subprocess

@@ -21,6 +21,7 @@ def folder(tmp_path_factory):
 
 
 def inputs(**changes):
+    """Return the model's arguments in order, with these replaced."""
     given = {"ids": np.int64([1, 2]), "small": np.int32([3, 4]), "x": np.ones((2, 2), "f"), "total": np.zeros(2, "f")}
     return list((given | changes).values())
 
@@ -74,7 +75,7 @@ def test_a_written_input_may_lie_between_the_elements_of_another_but_not_on_them
     assert memory[1].tolist() == [1, 4, 1, 4]
 
 
-def test_an_extra_array_in_a_file_is_passed_over_with_a_word(folder, tmp_path, cli):
+def test_an_extra_array_in_a_file_is_ignored_with_a_warning(folder, tmp_path, cli):
     np.savez(tmp_path / "in.npz", *inputs(), labels=np.arange(5))
     done = cli("run", folder, "--input", tmp_path / "in.npz")
     assert done.returncode == 0 and "ignoring labels" in done.stderr and "4 6" in done.stdout
