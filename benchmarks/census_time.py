@@ -1,4 +1,4 @@
-"""`opcarve census` against a bare `import torch`."""
+"""This script times `opcarve census` against a bare `import torch`."""
 
 import sys
 

@@ -1,24 +1,30 @@
-"""Time `check` and `ops` on minilm against doing the same by hand, each in a fresh process.
+"""This script times `check` and `ops` on minilm against doing the same by hand, each in a fresh process.
 
-python benchmarks/check_speed.py [ROUNDS]. It exits 1 if a ratio of medians misses its target.
+    python benchmarks/check_speed.py [ROUNDS]
+
+It exits with 1 if a ratio of medians misses its target.
 """
 
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
+from collections import defaultdict
+
+from shared import run, seconds_of
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS = 128
+DEFAULT_ROUNDS = 3
 OPCARVE = [sys.executable, "-m", "opcarve"]
 CHECK = [*OPCARVE, "check", f"hf:{MODEL}", "--shape", f"input_ids=1x{TOKENS}"]
 CHECK += ["-t", "onnx:20", "-t", "onnxruntime", "-t", "executorch"]
 TARGETS = [("first check", "by hand", 1.25), ("repeated check", "by hand", 1 / 3), ("ops", "torch load", 1 / 10)]
+"""Each target names our command, its baseline, and the largest ratio of their times that passes."""
 
 
 def export():
+    """Return the exported model, its inputs and eager's outputs."""
     import torch
     from transformers import AutoModel
 
@@ -30,8 +36,8 @@ def export():
         return torch.export.export(model, (), inputs), inputs, model(**inputs).to_tuple()
 
 
-def by_hand(folder: str) -> None:
-    """One export, one ONNX file for both of its targets, and one run on each runtime."""
+def by_hand(folder):
+    """Do the least that answers what `check` does: one export, one ONNX file, and one run on each runtime."""
     import onnxruntime
     import torch
     from executorch.exir import to_edge
@@ -47,8 +53,8 @@ def by_hand(folder: str) -> None:
     torch.testing.assert_close(tuple(outputs), expected, rtol=1e-3, atol=1e-3)
 
 
-def save(path: str) -> None:
-    """With a plain tuple for its result, so that loading it needs torch alone and not transformers."""
+def save(path):
+    """Save the model with a plain tuple for its result, so that loading it needs torch and not transformers."""
     import torch
     from transformers import AutoModel
 
@@ -56,19 +62,12 @@ def save(path: str) -> None:
     torch.export.save(torch.export.export(model, (torch.ones(1, TOKENS, dtype=torch.int64),)), path)
 
 
-def seconds(command: list[str], cache: str) -> float:
-    start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "OPCARVE_CACHE_DIR": cache})
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - start
-
-
-def main(rounds: int) -> int:
-    times: dict[str, list[float]] = {}
+def measure(rounds):
+    """Return each command's seconds in every round. A round begins with an empty cache."""
+    times = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         saved = f"{folder}/minilm.pt2"
-        seconds([sys.executable, __file__, "save", saved], folder)
+        run(sys.executable, __file__, "save", saved)
         commands = {
             "by hand": [sys.executable, __file__, "by_hand", folder],
             "first check": CHECK,
@@ -77,18 +76,34 @@ def main(rounds: int) -> int:
             "ops": [*OPCARVE, "ops", saved],
         }
         for number in range(rounds):
+            environment = {**os.environ, "OPCARVE_CACHE_DIR": f"{folder}/cache{number}"}
             for name, command in commands.items():
-                times.setdefault(name, []).append(seconds(command, f"{folder}/cache{number}"))
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    for name, each in times.items():
-        print(f"{name:15} {medians[name]:7.2f} s  ({min(each):.2f} to {max(each):.2f})")
-    for ours, theirs, limit in TARGETS:
-        print(f"{ours} / {theirs}: {medians[ours] / medians[theirs]:.3f}, at most {limit:.3f} wanted")
-    return int(any(medians[ours] / medians[theirs] > limit for ours, theirs, limit in TARGETS))
+                times[name].append(seconds_of(run, *command, env=environment))
+    return times
+
+
+def main(rounds):
+    times = measure(rounds)
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    for name, seconds in times.items():
+        print(f"{name:15} {medians[name]:7.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
+    missed = False
+    for ours, baseline, limit in TARGETS:
+        ratio = medians[ours] / medians[baseline]
+        print(f"{ours} / {baseline}: {ratio:.3f}, at most {limit:.3f} wanted")
+        missed |= ratio > limit
+    return int(missed)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        {"by_hand": by_hand, "save": save}[sys.argv[1]](sys.argv[2])
-    else:
-        sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 3))
+    match sys.argv[1:]:
+        case ["by_hand", folder]:
+            by_hand(folder)
+        case ["save", path]:
+            save(path)
+        case []:
+            sys.exit(main(DEFAULT_ROUNDS))
+        case [rounds]:
+            sys.exit(main(int(rounds)))
+        case _:
+            sys.exit(__doc__)

@@ -1,11 +1,10 @@
-"""Python environments for the peers whose requirements conflict with opcarve's, made once and kept in the cache."""
+"""This script makes Python environments for the peers whose requirements conflict with opcarve's, and keeps them."""
 
 import subprocess
 import sys
 
-import platformdirs
+from shared import CACHE
 
-HOME = platformdirs.user_cache_path("opcarve-benchmarks")
 REQUIREMENTS = {
     "onnx": ["torch==2.13.0", "sentence-transformers<6", "optimum-onnx[onnxruntime]", "faster-whisper"],
     "openvino": ["torch==2.13.0", "sentence-transformers[openvino]"],
@@ -14,8 +13,11 @@ REQUIREMENTS = {
 
 
 def python_of(name):
-    folder, wanted = HOME / f"python-{name}", "\n".join(REQUIREMENTS[name])
-    python, installed = folder / "bin/python", folder / "requirements.txt"
+    """Return the interpreter of an environment, which is made anew if it lacks the present requirements."""
+    folder = CACHE / f"python-{name}"
+    python = folder / "bin/python"
+    installed = folder / "requirements.txt"
+    wanted = "\n".join(REQUIREMENTS[name])
     if not installed.exists() or installed.read_text() != wanted:
         print(f"installing {', '.join(REQUIREMENTS[name])} into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
@@ -28,5 +30,5 @@ def python_of(name):
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or REQUIREMENTS:
-        python_of(each)
+    for environment in sys.argv[1:] or REQUIREMENTS:
+        python_of(environment)

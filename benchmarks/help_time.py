@@ -1,4 +1,4 @@
-"""`opcarve --help` against a bare `import torch`."""
+"""This script times `opcarve --help` against a bare `import torch`."""
 
 import sys
 

@@ -1,8 +1,8 @@
-"""Convolutional networks in static int8, beside ONNX Runtime's static int8 as it and OpenVINO run it.
+"""This script compares convolutional networks in static int8 with ONNX Runtime's, as it and OpenVINO run them.
 
 All are calibrated on the same pictures, and their top-1 is compared with float32's on crops of other photographs.
 Without `--pictures` those are scikit-image's. A model with seeded weights is only timed. Builds are kept, by the
-pictures and by opcarve's sources, and a second run only measures.
+pictures and by opcarve's sources, so a second run only measures.
 """
 
 import argparse
@@ -15,11 +15,13 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from shared import range_text, ratio_text, seconds_of, table_header, table_row
 
 import opcarve
 
@@ -31,52 +33,72 @@ PRETRAINED = {
 }
 SEEDED = "regnety_008", "densenet121"
 BATCHES = 1, 4
+THREAD_COUNTS = 1, 2
 RUNTIMES = "opcarve", "onnxruntime", "openvino"
-CALIBRATING, JUDGED, ROUNDS, SECONDS = 64, 400, 5, 0.7
-PHOTOGRAPHS = (
-    ("astronaut.png", "coffee.png", "coins.png", "gravel.png", "retina.jpg", "clock_motion.png"),
-    ("chelsea.png", "motorcycle_left.png", "rocket.jpg", "camera.png", "brick.png", "ihc.png"),
-)
-"""For calibrating, and for judging."""
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-UNBOUNDED = 100.0
+HEADINGS = "Model", "Batch", "Threads", *RUNTIMES, "Ratio", "By round", "Roofline", "Top-1", "Not in int8", "kB"
+
+ROUNDS = 5
+TURN_SECONDS = 0.7
+MIN_RUNS = 10
+
+SIDE = 224
+IMAGENET_MEAN = np.float32([0.485, 0.456, 0.406])
+IMAGENET_STD = np.float32([0.229, 0.224, 0.225])
+CALIBRATION_CROPS = 64
+EVALUATION_CROPS = 400
+CALIBRATION_PHOTOGRAPHS = "astronaut.png", "coffee.png", "coins.png", "gravel.png", "retina.jpg", "clock_motion.png"
+EVALUATION_PHOTOGRAPHS = "chelsea.png", "motorcycle_left.png", "rocket.jpg", "camera.png", "brick.png", "ihc.png"
+
+NO_ERROR_BOUND = 100.0
 """Seeded weights magnify any rounding. The peers quantise every layer all the same, and so does opcarve with this."""
 
 
-def crops(paths, count, smallest):
-    """Seeded squares of each picture in turn, of at least the share `smallest` of its shorter side."""
-    choose, made = random.Random(0), []
+def crops(paths, count, min_share):
+    """Return seeded squares of each picture in turn, of at least `min_share` of its shorter side, as model inputs."""
+    generator = random.Random(0)
+    inputs = []
     for number in range(count):
         with Image.open(paths[number % len(paths)]) as picture:
-            side = choose.uniform(smallest, 1) * min(picture.size)
-            left, top = (choose.uniform(0, size - side) for size in picture.size)
-            square = picture.convert("RGB").resize((224, 224), box=(left, top, left + side, top + side))
-        made.append(((np.float32(square) / 255 - MEAN) / DEVIATION).transpose(2, 0, 1)[None].copy())
-    return made
+            side = generator.uniform(min_share, 1) * min(picture.size)
+            left, top = (generator.uniform(0, size - side) for size in picture.size)
+            square = picture.convert("RGB").resize((SIDE, SIDE), box=(left, top, left + side, top + side))
+        normalised = (np.float32(square) / 255 - IMAGENET_MEAN) / IMAGENET_STD
+        inputs.append(normalised.transpose(2, 0, 1)[None].copy())
+    return inputs
 
 
-def pictures(folder):
+def load_pictures(folder):
+    """Return the inputs for calibration and those for evaluation, which come from different photographs."""
     if folder is None:
         data = Path(find_spec("skimage").origin).with_name("data")
-        first, second = ([data / name for name in names] for names in PHOTOGRAPHS)
-        return crops(first, CALIBRATING, 0.3), crops(second, JUDGED, 0.3)
+        return (
+            crops([data / name for name in CALIBRATION_PHOTOGRAPHS], CALIBRATION_CROPS, min_share=0.3),
+            crops([data / name for name in EVALUATION_PHOTOGRAPHS], EVALUATION_CROPS, min_share=0.3),
+        )
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in Image.registered_extensions())
-    if len(paths) <= CALIBRATING:
-        sys.exit(f"{folder} has {len(paths)} pictures; give more than {CALIBRATING}")
+    if len(paths) <= CALIBRATION_CROPS:
+        sys.exit(f"{folder} has {len(paths)} pictures; give more than {CALIBRATION_CROPS}")
     random.Random(0).shuffle(paths)
-    return crops(paths, CALIBRATING, 0.8), crops(paths[CALIBRATING:], len(paths) - CALIBRATING, 0.8)
+    others = paths[CALIBRATION_CROPS:]
+    return crops(paths, CALIBRATION_CROPS, min_share=0.8), crops(others, len(others), min_share=0.8)
 
 
-def kept(folder, make):
+def in_batches(pictures, batch):
+    return [np.concatenate(pictures[first : first + batch]) for first in range(0, len(pictures) - batch + 1, batch)]
+
+
+def cached_folder(folder, fill):
+    """Return the folder, after calling `fill` on it unless an earlier run has finished doing so."""
     if not (folder / "done").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        make(folder)
+        fill(folder)
         (folder / "done").touch()
     return folder
 
 
-def captured(name, batch):
+def capture_model(name, batch):
+    # The timed processes import this file, and must not load torch.
     import timm_models
     import torch
 
@@ -86,34 +108,30 @@ def captured(name, batch):
         model = timm_models.timm().create_model(PRETRAINED[name], pretrained=True).eval()
     else:
         model, _ = getattr(timm_models, name)()
-    return capture(model, (torch.zeros(batch, 3, 224, 224),))
-
-
-def in_batches(pictures, batch):
-    return [np.concatenate(pictures[first : first + batch]) for first in range(0, len(pictures) - batch + 1, batch)]
+    return capture(model, (torch.zeros(batch, 3, SIDE, SIDE),))
 
 
 def quantise_for_peers(name, samples, folder):
-    """As ONNX Runtime advises for x86: QDQ, unsigned activations, and signed weights with a scale for each channel."""
+    """Quantise as ONNX Runtime advises for x86: QDQ, unsigned activations, and signed weights scaled by channel."""
     from onnxruntime import quantization
 
+    from opcarve.benchmarking.peers.onnxruntime import int8_sums_saturate
     from opcarve.operators.vendors.onnx import exporters
 
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter({"x": x} for x in samples)
+        feeds = iter({"x": sample} for sample in samples)
 
         def get_next(self):
             return next(self.feeds, None)
 
-    exporters.export(captured(name, len(samples[0])).program, folder / "exported.onnx")
+    exporters.export(capture_model(name, len(samples[0])).program, folder / "exported.onnx")
     quantization.quant_pre_process(folder / "exported.onnx", folder / "float32.onnx", skip_symbolic_shape=True)
-    features = np._core._multiarray_umath.__cpu_features__
     quantization.quantize_static(
         folder / "float32.onnx",
         folder / "int8.onnx",
         Reader(),
         per_channel=True,
-        reduce_range=bool(features.get("AVX2") and not features.get("AVX512VNNI")),  # Or its sums saturate.
+        reduce_range=int8_sums_saturate(),
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
     )
@@ -121,121 +139,136 @@ def quantise_for_peers(name, samples, folder):
 
 
 def build(name, samples, folder):
+    """Build the model in int8, and save beside it the facts that the table gives of the build."""
     import torch
 
-    given = [(torch.from_numpy(x),) for x in samples]
-    options = {"precision": "int8", "samples": given, "error_bound": UNBOUNDED if name in SEEDED else None}
-    result = opcarve.build(captured(name, len(samples[0])), out=folder / "build", **options)
-    wide = sum(weight.format != "int8" for weight in result.weights)
-    facts = {"code_bytes": result.code_bytes, "wide": f"{wide} of {len(result.weights)}"}
+    result = opcarve.build(
+        capture_model(name, len(samples[0])),
+        out=folder / "build",
+        precision="int8",
+        samples=[(torch.from_numpy(sample),) for sample in samples],
+        error_bound=NO_ERROR_BOUND if name in SEEDED else None,
+    )
+    unquantised = sum(weight.format != "int8" for weight in result.weights)
+    facts = {"code_bytes": result.code_bytes, "unquantised": f"{unquantised} of {len(result.weights)}"}
     (folder / "facts.json").write_text(json.dumps(facts))
-
-
-def operations(name):
-    """Of one picture, as the direct convolutions count them."""
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    with FlopCounterMode(display=False) as counter:
-        captured(name, 1).module(torch.zeros(1, 3, 224, 224))
-    return counter.get_total_flops()
-
-
-def opened(runtime, path, threads):
-    """A function from a picture to its logits."""
-    if runtime == "opcarve":
-        return opcarve.load(path, threads=threads)
-    if runtime == "openvino":
-        from opcarve.operators.vendors.openvino import open_request
-
-        request = open_request(path, threads)
-        return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0]
-
-
-def best_classes(runtime, path, judged, saved):
-    if not saved.exists():
-        run = opened(runtime, path, 1)
-        saved.write_text(json.dumps([int(run(x).argmax()) for x in judged]))
-    return np.array(json.loads(saved.read_text()))
-
-
-def milliseconds(runtime, path, threads, x):
-    run, times = opened(runtime, path, threads), []
-    end = time.perf_counter() + SECONDS
-    while (start := time.perf_counter()) < end or len(times) < 10:
-        run(x)
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[len(times) // 4 :])
-
-
-def timed(paths, threads, x):
-    """Each runtime's time in each round. They take turns, each in a process of its own so that none spins on."""
-    found = {runtime: [] for runtime in paths}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for number in range(ROUNDS):
-            for runtime in np.roll(RUNTIMES, number).tolist():
-                found[runtime].append(pool.submit(milliseconds, runtime, paths[runtime], threads, x).result())
-    return found
 
 
 def digest(parts):
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:12]
 
 
-def prepared(name, samples, cache):
-    """The path of each runtime's model, and of the float32 one."""
+def prepare(name, samples, cache):
+    """Return the path of each runtime's model, and that of the float32 one."""
     sources = (Path(opcarve.__file__).parent / "native").rglob("*.*")
     version = digest(path.read_bytes() for path in sorted(sources) if path.suffix != ".pyc")
     stem = f"{name}-{len(samples[0])}"
-    theirs = kept(cache / f"{stem}-peers", lambda folder: quantise_for_peers(name, samples, folder))
-    ours = kept(cache / f"{stem}-{version}", lambda folder: build(name, samples, folder))
+    theirs = cached_folder(cache / f"{stem}-peers", partial(quantise_for_peers, name, samples))
+    ours = cached_folder(cache / f"{stem}-{version}", partial(build, name, samples))
     paths = {"opcarve": ours / "build", "onnxruntime": theirs / "int8.onnx", "openvino": theirs / "int8.onnx"}
     return paths, theirs / "float32.onnx"
 
 
-def agreement(paths, float32, judged):
-    """Each runtime's share of top-1 classes that are float32's."""
-    exact = best_classes("onnxruntime", float32, judged, float32.with_suffix(".json"))
-    classes = (
-        best_classes(runtime, path, judged, path.with_name(f"{runtime}.json")) for runtime, path in paths.items()
-    )
-    return " / ".join(f"{np.mean(own == exact):.1%}" for own in classes)
+def flops_per_picture(name):
+    """Return the model's FLOPs, with every convolution counted as a direct one."""
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module = capture_model(name, 1).module
+    with FlopCounterMode(display=False) as counter:
+        module(torch.zeros(1, 3, SIDE, SIDE))
+    return counter.get_total_flops()
 
 
-def compare(name, samples, judged, cache, limits):
+def load(runtime, path, threads):
+    """Return a function from a batch of pictures to its logits."""
+    if runtime == "opcarve":
+        return opcarve.load(path, threads=threads)
+    if runtime == "openvino":
+        from opcarve.operators.vendors.openvino import open_request
+
+        request = open_request(path, threads)
+        return lambda pictures: request.infer([pictures], share_inputs=True, share_outputs=True)[0]
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda pictures: session.run(None, {"x": pictures})[0]
+
+
+def top1_classes(runtime, path, pictures, saved):
+    """Return each picture's most likely class. The file `saved` keeps them for the next run."""
+    if not saved.exists():
+        logits_of = load(runtime, path, threads=1)
+        saved.write_text(json.dumps([int(logits_of(picture).argmax()) for picture in pictures]))
+    return np.array(json.loads(saved.read_text()))
+
+
+def top1_agreement(paths, float32, pictures):
+    """Return a cell with each runtime's share of top-1 classes that are float32's."""
+    expected = top1_classes("onnxruntime", float32, pictures, float32.with_suffix(".json"))
+    shares = []
+    for runtime, path in paths.items():
+        classes = top1_classes(runtime, path, pictures, path.with_name(f"{runtime}.json"))
+        shares.append(f"{np.mean(classes == expected):.1%}")
+    return " / ".join(shares)
+
+
+def turn_milliseconds(runtime, path, threads, pictures):
+    """Return the median time of the runs of one turn, of which the first quarter only warm up."""
+    logits_of = load(runtime, path, threads)
+    times = []
+    deadline = time.perf_counter() + TURN_SECONDS
+    while time.perf_counter() < deadline or len(times) < MIN_RUNS:
+        times.append(seconds_of(logits_of, pictures))
+    return 1000 * statistics.median(times[len(times) // 4 :])
+
+
+def time_in_turns(paths, threads, pictures):
+    """Return each runtime's time in every round. A turn has a process of its own, so that no thread spins on."""
+    rounds = {runtime: [] for runtime in RUNTIMES}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for number in range(ROUNDS):
+            for runtime in np.roll(RUNTIMES, number).tolist():
+                turn = pool.submit(turn_milliseconds, runtime, paths[runtime], threads, pictures)
+                rounds[runtime].append(turn.result())
+    return rounds
+
+
+def print_rows(name, calibration, evaluation, cache, probe):
+    """Measure one model, and print a row for each batch size and thread count."""
+    flops = flops_per_picture(name)
     for batch in BATCHES:
-        paths, float32 = prepared(name, in_batches(samples, batch), cache)
+        paths, float32 = prepare(name, in_batches(calibration, batch), cache)
         facts = json.loads(paths["opcarve"].with_name("facts.json").read_text())
-        top1 = agreement(paths, float32, judged) if name in PRETRAINED and batch == 1 else ""
-        for threads in (1, 2):
-            rounds = timed(paths, threads, in_batches(judged, batch)[0])
-            medians = [statistics.median(rounds[runtime]) for runtime in RUNTIMES]
-            ratios = [min(theirs) / ours for ours, *theirs in zip(*map(rounds.get, RUNTIMES), strict=True)]
-            floor_ms = batch * operations(name) / limits.peak_gflops(threads, "int8") / 1e6
-            cells = [name, batch, threads, *(f"{median:.2f}" for median in medians)]
-            cells += [f"{statistics.median(ratios):.2f}×", f"{min(ratios):.2f}–{max(ratios):.2f}"]
-            cells += [f"{floor_ms / medians[0]:.0%}", top1, facts["wide"], f"{facts['code_bytes'] / 1e3:.0f}"]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+        top1 = top1_agreement(paths, float32, evaluation) if name in PRETRAINED and batch == 1 else ""
+        for threads in THREAD_COUNTS:
+            rounds = time_in_turns(paths, threads, np.concatenate(evaluation[:batch]))
+            medians = {runtime: statistics.median(times) for runtime, times in rounds.items()}
+            ratios = [min(theirs) / ours for ours, *theirs in zip(*rounds.values(), strict=True)]
+            floor_ms = batch * flops / probe.peak_gflops(threads, "int8") / 1e6
+            cells = [name, batch, threads, *(f"{median:.2f}" for median in medians.values())]
+            cells += [ratio_text(statistics.median(ratios)), range_text(ratios), f"{floor_ms / medians['opcarve']:.0%}"]
+            cells += [top1, facts["unquantised"], f"{facts['code_bytes'] / 1e3:.0f}"]
+            print(table_row(cells), flush=True)
 
 
-if __name__ == "__main__":
+def main():
     from opcarve.benchmarking.roofline import RooflineProbe
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*PRETRAINED, *SEEDED])
     parser.add_argument("--pictures", type=Path, help="a folder of photographs, such as ImageNet's")
     parser.add_argument("--cache", type=Path, default=Path("out/int8-convolutions"))
-    arguments = parser.parse_args()
-    samples, judged = pictures(arguments.pictures)
-    cache = arguments.cache / digest(x.data for x in (*samples, *judged))
-    limits = RooflineProbe(cache / "roofline")
-    print(f"| Model | Batch | Threads | {' | '.join(RUNTIMES)} | Ratio | By round | Roofline | Top-1 | Wider | kB |")
-    print("|---|" + "--:|" * 11)
-    for name in arguments.models:
-        compare(name, samples, judged, cache, limits)
+    options = parser.parse_args()
+    calibration, evaluation = load_pictures(options.pictures)
+    cache = options.cache / digest(picture.data for picture in (*calibration, *evaluation))
+    probe = RooflineProbe(cache / "roofline")
+    print(table_header(HEADINGS))
+    for name in options.models:
+        print_rows(name, calibration, evaluation, cache, probe)
+
+
+if __name__ == "__main__":
+    main()

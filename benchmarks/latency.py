@@ -1,4 +1,4 @@
-"""opcarve's latency on the benchmark models, as a ratio to ONNX Runtime's and to the fastest peer's."""
+"""This script measures opcarve's latency on the benchmark models, beside ONNX Runtime's and the fastest peer's."""
 
 import argparse
 import logging
@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from latency_chart import chart
-from latency_results import Results, markdown, summary
+from latency_results import Results
+from latency_tables import markdown, summary
 from models import CASES
 
 import opcarve
@@ -47,7 +48,7 @@ def parse_arguments():
 
 
 def run_case(name, options, results):
-    """Whether opcarve was measured, or with --prepare-only whether every peer took the model."""
+    """Return whether opcarve was measured on a model, or with --prepare-only whether every peer took it."""
     model, shapes = CASES[name]
     ok = True
     with opcarve.Benchmark(
@@ -67,20 +68,30 @@ def run_case(name, options, results):
     return ok
 
 
-def main():
-    options = parse_arguments()
-    results = Results(options.json)
+def show_progress():
     log = logging.getLogger("opcarve")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def run_cases(options, results):
+    """Return whether every case succeeded. One that fails does not stop the others."""
     ok = True
-    for name in [] if options.report_only else options.names or CASES:
+    for name in options.names or CASES:
         try:
             ok &= run_case(name, options, results)
         except opcarve.OpcarveError as error:
             print(f"{name}: {error}", file=sys.stderr)
             ok = False
+    return ok
+
+
+def main():
+    options = parse_arguments()
+    results = Results(options.json)
+    show_progress()
+    ok = options.report_only or run_cases(options, results)
     if not options.prepare_only:
         groups = results.groups()
         print(summary(groups))

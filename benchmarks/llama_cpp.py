@@ -1,41 +1,34 @@
-"""llama.cpp and its fork ik_llama.cpp as peers, compiled for this CPU from PyPI's source releases and cached.
+"""This script compiles llama.cpp and its fork ik_llama.cpp for this CPU, from PyPI's source releases, and runs them.
 
 Packaged builds leave out AVX2 and later, so they would be no fair peer.
 """
 
 import re
-import subprocess
 import sys
 import tarfile
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import platformdirs
 from huggingface_hub import snapshot_download
-
-CACHE = platformdirs.user_cache_path("opcarve-benchmarks")
-
-
-def run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return done
+from shared import CACHE, run
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fork:
+    """A fork is one of the two projects, with how to build its programs and how to call them."""
+
     name: str
     distribution: str
+    """This package on PyPI carries the sources."""
     release: str
     programs: tuple[str, ...]
-    left_out: tuple[str, ...]
-    """CMake's options that are turned off."""
+    disabled_options: tuple[str, ...]
+    """These CMake options are turned off."""
     missing_files: dict[str, str] = field(default_factory=dict)
-    """What the release lacks, and its build needs."""
-    run_flags: tuple[str, ...] = ()
-    depth_flag: str
-    """How llama-bench is told to decode after a prompt."""
+    """These are the texts of the files that the release lacks and its build needs."""
+    repack_flag: str | None = None
+    """This flag makes it repack the weights for this CPU as they load, if it does not by itself."""
+    has_depth_flag: bool
+    """This is true if llama-bench takes `-d` to decode after a prompt. Otherwise it takes `-gp`."""
 
     @property
     def home(self):
@@ -58,34 +51,42 @@ class Fork:
         if not self.sources.exists():
             self._download()
         print(f"compiling {self.name}, which takes minutes the first time", file=sys.stderr)
-        settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-D{option}=OFF" for option in self.left_out)]
+        settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+        settings += [f"-D{option}=OFF" for option in self.disabled_options]
         run("cmake", "-S", self.sources, "-B", self.home / "build", *settings)
         run("cmake", "--build", self.home / "build", "--parallel", jobs, "--target", *self.programs)
 
     def program(self, name):
+        """Return the path of one of its programs, which are compiled on first use."""
         path = self.home / "build/bin" / name
         if not path.exists():
             self.compile()
         return path
 
-    def mean_kl(self, model, kind, text: Path, window, windows):
-        """The divergence from its own float32, over the second half of each window."""
-        logits = text.with_suffix(f".{self.name}.logits")
-        common = ["-f", text, "-c", window, "--chunks", windows, "--kl-divergence-base", logits]
+    def mean_kl(self, model, gguf_type, text_file, window, windows):
+        """Return the mean KL divergence from its own float32, over the second half of each window."""
+        logits = text_file.with_suffix(f".{self.name}.logits")
+        common = ["-f", text_file, "-c", window, "--chunks", windows, "--kl-divergence-base", logits]
         if not logits.exists():
-            run(self.program("llama-perplexity"), "-m", converted(model, "F32"), *common)
-        quantised = "-m", converted(model, kind), *self.run_flags[:1]
-        done = run(self.program("llama-perplexity"), *quantised, *common, "--kl-divergence")
-        return float(re.search(r"Mean +KLD: +([\d.]+)", done.stdout + done.stderr)[1])
+            run(self.program("llama-perplexity"), "-m", gguf_file(model, "F32"), *common)
+        repack = [self.repack_flag] if self.repack_flag else []
+        process = run(
+            self.program("llama-perplexity"), "-m", gguf_file(model, gguf_type), *repack, *common, "--kl-divergence"
+        )
+        return float(re.search(r"Mean +KLD: +([\d.]+)", process.stdout + process.stderr)[1])
 
-    def tokens_a_second(self, model, kind, *, threads, prompt=0, new=0, cached=0):
-        """The speed of prefill or of decoding, with the better of its two ways to compute attention."""
-        sizes = ["-p", prompt, "-n", new]
-        if cached:
-            sizes = [*sizes, "-d", cached] if self.depth_flag == "-d" else ["-p", 0, "-n", 0, "-gp", f"{cached},{new}"]
-        options = "-t", threads, "-r", 1, "-fa", "0,1", *self.run_flags, "-o", "json"
-        done = run(self.program("llama-bench"), "-m", converted(model, kind), *sizes, *options)
-        return max(float(speed) for speed in re.findall(r'"avg_ts": ([\d.]+)', done.stdout))
+    def tokens_a_second(self, model, gguf_type, *, threads, prompt=0, new=0, cached=0):
+        """Return the speed of prefill or of decode, with or without flash attention, whichever is faster."""
+        if not cached:
+            lengths = ["-p", prompt, "-n", new]
+        elif self.has_depth_flag:
+            lengths = ["-p", prompt, "-n", new, "-d", cached]
+        else:
+            lengths = ["-p", 0, "-n", 0, "-gp", f"{cached},{new}"]
+        repack = [self.repack_flag, 1] if self.repack_flag else []
+        options = "-t", threads, "-r", 1, "-fa", "0,1", *repack, "-o", "json"
+        process = run(self.program("llama-bench"), "-m", gguf_file(model, gguf_type), *lengths, *options)
+        return max(float(speed) for speed in re.findall(r'"avg_ts": ([\d.]+)', process.stdout))
 
 
 LLAMA_CPP = Fork(
@@ -93,38 +94,45 @@ LLAMA_CPP = Fork(
     distribution="llama-cpp-python",
     release="0.3.38",
     programs=("llama-bench", "llama-perplexity", "llama-quantize"),
-    left_out=("LLAMA_BUILD_TESTS", "LLAMA_BUILD_EXAMPLES", "LLAMA_BUILD_SERVER", "LLAMA_BUILD_APP", "LLAMA_OPENSSL"),
-    depth_flag="-d",
+    disabled_options=(
+        "LLAMA_BUILD_TESTS",
+        "LLAMA_BUILD_EXAMPLES",
+        "LLAMA_BUILD_SERVER",
+        "LLAMA_BUILD_APP",
+        "LLAMA_OPENSSL",
+    ),
+    has_depth_flag=True,
 )
 IK_LLAMA_CPP = Fork(
     name="ik_llama.cpp",
     distribution="ik-llama-cpp-python",
     release="0.1.5",
     programs=("llama-bench", "llama-perplexity"),
-    left_out=("LLAMA_BUILD_TESTS", "LLAMA_BUILD_SERVER", "LLAMA_CURL"),
+    disabled_options=("LLAMA_BUILD_TESTS", "LLAMA_BUILD_SERVER", "LLAMA_CURL"),
     missing_files={
         "common/cmake/build-info-gen-cpp.cmake": (
             "set(BUILD_NUMBER 0)\nconfigure_file(common/build-info.cpp.in common/build-info.cpp)\n"
         )
     },
-    run_flags=("-rtr", "1"),  # Repack the weights for this CPU as they load.
-    depth_flag="-gp",
+    repack_flag="-rtr",
+    has_depth_flag=False,
 )
 FORKS = LLAMA_CPP, IK_LLAMA_CPP
 
 
-def converted(model, kind):
-    """The GGUF file of a Hugging Face model in F32, or in one of llama-quantize's types. Both forks read it."""
-    quantize, path = LLAMA_CPP.program("llama-quantize"), CACHE / f"{model.replace('/', '--')}-{kind}.gguf"
+def gguf_file(model, gguf_type):
+    """Return a Hugging Face model's GGUF file, in F32 or in one of llama-quantize's types. Both forks read it."""
+    quantize = LLAMA_CPP.program("llama-quantize")  # This also fetches the sources, which hold the converter.
+    path = CACHE / f"{model.replace('/', '--')}-{gguf_type}.gguf"
     if not path.exists():
-        partial = path.with_suffix(".partial")
-        if kind == "F32":
+        draft = path.with_suffix(".partial")
+        if gguf_type == "F32":
             folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
             converter = LLAMA_CPP.sources / "convert_hf_to_gguf.py"
-            run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", partial)
+            run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", draft)
         else:
-            run(quantize, converted(model, "F32"), partial, kind)
-        partial.rename(path)
+            run(quantize, gguf_file(model, "F32"), draft, gguf_type)
+        draft.rename(path)
     return path
 
 

@@ -1,4 +1,4 @@
-"""The benchmark models: float32, batch 1, real weights where a name is given."""
+"""These are the benchmark models, in float32 at batch 1. Those from the hub have real weights, the others seeded."""
 
 import timm_models
 import torch
@@ -26,13 +26,13 @@ def lstm():
 
 
 def vocoder():
-    """One second of speech from 86 frames: each stage multiplies the length, and halves the channels."""
+    """Return a model that makes a second of speech from 86 frames. Each stage upsamples, and halves the channels."""
     torch.manual_seed(0)
     layers = []
     for channels, stride in ((256, 8), (128, 8), (64, 4)):
-        longer = nn.ConvTranspose1d(channels, channels // 2, 2 * stride, stride, stride // 2)
+        upsample = nn.ConvTranspose1d(channels, channels // 2, 2 * stride, stride, stride // 2)
         dilated = nn.Conv1d(channels // 2, channels // 2, 3, padding=3, dilation=3)
-        layers += [longer, nn.LeakyReLU(0.1), dilated, nn.LeakyReLU(0.1)]
+        layers += [upsample, nn.LeakyReLU(0.1), dilated, nn.LeakyReLU(0.1)]
     return nn.Sequential(*layers).eval(), (torch.randn(1, 256, 86),)
 
 
@@ -50,10 +50,10 @@ MODELS = {
     "lstm": (f"{__file__}:lstm", []),
     "vocoder": (f"{__file__}:vocoder", []),
 }
-"""Each name's MODEL and `--shape` values."""
+"""Each name maps to a MODEL and its `--shape` values."""
 
 TIMED = MODELS | {name: (f"{timm_models.__file__}:{function}", []) for name, function in timm_models.TUNED.items()}
-"""The seventeen that the mean latency is taken over."""
+"""The mean latency is taken over these seventeen."""
 
 UNTUNED = {name: (f"{timm_models.__file__}:{name}", []) for name in timm_models.UNTUNED}
 
@@ -63,6 +63,6 @@ EXTRA_CASES = {
     "resnet50-batch4": (MODELS["resnet50"][0], ["pixel_values=4x3x224x224"]),
     "vit": ("hf:google/vit-base-patch16-224", []),
 }
-"""Other shapes and sizes, which are in no mean."""
+"""These other shapes and sizes are in no mean."""
 
 CASES = TIMED | UNTUNED | EXTRA_CASES

@@ -1,11 +1,15 @@
-"""What running through handlers costs over a build: one operator without a kernel in minilm, and a call of mlp."""
+"""This script measures what running through handlers costs, compared with running a build.
+
+It does so for minilm with one operator that has no native kernel, and for a single call of the small mlp.
+"""
 
 import statistics
 import tempfile
-import time
+from functools import partial
 
 import torch
 from models import MODELS
+from shared import seconds_of
 
 import opcarve
 from opcarve.capture.pipeline import capture
@@ -19,46 +23,49 @@ def opaque(x: torch.Tensor) -> torch.Tensor:
 opaque.register_fake(torch.empty_like)
 
 
-def medians(calls, rounds, repeats):
-    """Seconds a call. They take turns, so that a drift of the machine reaches all alike."""
-    times = [[] for _ in calls]
+def median_seconds(calls, rounds, repeats):
+    """Return each call's median time. They take turns, so that any drift of the machine reaches all alike."""
+    times = {call: [] for call in calls}
     for _ in range(rounds):
-        for call, own in zip(calls, times, strict=True):
-            for _ in range(repeats):
-                start = time.perf_counter()
-                call()
-                own.append(time.perf_counter() - start)
-    return map(statistics.median, times)
+        for call in calls:
+            times[call] += [seconds_of(call) for _ in range(repeats)]
+    return [statistics.median(seconds) for seconds in times.values()]
 
 
 def minilm(folder):
+    """Compare the build with a model whose middle layer is preceded by an operator that only PyTorch can run."""
     model, shapes = MODELS["minilm"]
     captured = capture(model, shapes=shapes)
-    opcarve.build(captured, out=folder)
-    native = opcarve.load(folder)
-    layers = next(each for each in captured.module.modules() if isinstance(each, torch.nn.ModuleList))
-    layers[len(layers) // 2].register_forward_pre_hook(lambda _, args: (opaque(args[0]), *args[1:]))
     args, kwargs = captured.args, captured.kwargs
+    opcarve.build(captured, out=folder)
+    run_build = partial(opcarve.load(folder), *args, **kwargs)
+
+    layers = next(module for module in captured.module.modules() if isinstance(module, torch.nn.ModuleList))
+    layers[len(layers) // 2].register_forward_pre_hook(lambda _, inputs: (opaque(inputs[0]), *inputs[1:]))
     mixed = opcarve.compile(captured.module, args, kwargs)
-    pieces = [piece.handler for piece in mixed.plan.pieces]
-    assert pieces == ["native", "aten", "native"], pieces
-    expected = torch.from_numpy(native(*args, **kwargs)["last_hidden_state"])
-    torch.testing.assert_close(mixed(*args, **kwargs)["last_hidden_state"], expected, rtol=1e-4, atol=1e-4)
-    whole, split = medians([lambda: native(*args, **kwargs), lambda: mixed(*args, **kwargs)], 20, 15)
-    print(f"minilm  build {whole * 1e3:.2f} ms  mixed {split * 1e3:.2f} ms  ratio {split / whole:.3f} (target 1.1)")
+    handlers = [partition.handler for partition in mixed.plan.pieces]
+    assert handlers == ["native", "aten", "native"], handlers
+    run_mixed = partial(mixed, *args, **kwargs)
+    expected = torch.from_numpy(run_build()["last_hidden_state"])
+    torch.testing.assert_close(run_mixed()["last_hidden_state"], expected, rtol=1e-4, atol=1e-4)
+
+    build_ms, mixed_ms = (1e3 * seconds for seconds in median_seconds([run_build, run_mixed], rounds=20, repeats=15))
+    print(f"minilm  build {build_ms:.2f} ms  mixed {mixed_ms:.2f} ms  ratio {mixed_ms / build_ms:.3f} (target 1.1)")
 
 
 def mlp(folder):
-    captured = capture(MODELS["mlp"][0])
+    """Compare a call through `compile` with one through `load`, on a model so small that the overhead shows."""
+    model, _ = MODELS["mlp"]
+    captured = capture(model)
     opcarve.build(captured, out=folder)
-    loaded, compiled = opcarve.load(folder), opcarve.compile(captured)
-    (x,) = captured.args
-    array = x.numpy()
-    plain, planned = (each * 1e6 for each in medians([lambda: loaded(array), lambda: compiled(x)], 20, 1000))
-    print(f"mlp     load {plain:.1f} us  compile {planned:.1f} us  added {planned - plain:.1f} us (target 20)")
+    (tensor,) = captured.args
+    calls = [partial(opcarve.load(folder), tensor.numpy()), partial(opcarve.compile(captured), tensor)]
+    load_us, compile_us = (1e6 * seconds for seconds in median_seconds(calls, rounds=20, repeats=1000))
+    added_us = compile_us - load_us
+    print(f"mlp     load {load_us:.1f} us  compile {compile_us:.1f} us  added {added_us:.1f} us (target 20)")
 
 
 if __name__ == "__main__":
     for measure in (mlp, minilm):
-        with tempfile.TemporaryDirectory() as place:
-            measure(f"{place}/build")
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(f"{scratch}/build")

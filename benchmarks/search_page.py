@@ -1,7 +1,7 @@
-"""The search page beside transformers.js in a real browser: the code that each downloads, and its time to embed.
+"""This script compares the search page with transformers.js in a browser: the code downloaded, and the time to embed.
 
 Both run all-MiniLM-L6-v2 in int8 on one thread, as a page without cross-origin isolation does, and embed one
-model-written sentence at a time. Exits with 1 if opcarve is slower, or its code is over a fiftieth of the size.
+model-written sentence at a time. It exits with 1 if opcarve is slower, or its code is over a fiftieth of the size.
 """
 
 import argparse
@@ -15,18 +15,21 @@ from urllib.parse import urlsplit
 
 import numpy as np
 from huggingface_hub import snapshot_download
+from shared import sentences, table_header, table_row
 
 import opcarve
 from browser import open_page, served
 
 ROOT = Path(__file__).parents[1]
-MODEL, PEERS_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+PEERS_MODEL = "Xenova/all-MiniLM-L6-v2"
 PEER = "@huggingface/transformers@4.3.2"
-SENTENCES = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()[::4]
+SENTENCES = sentences()[::4]
+MAX_CODE_SHARE = 1 / 50
 PEERS_SCRIPT = """
 import { env, pipeline } from "@huggingface/transformers";
 Object.assign(env, { allowRemoteModels: false, allowLocalModels: true, localModelPath: "/" });
-// The files that it would take from a CDN, from this server.
+// The files that it would take from a CDN come from this server.
 const paths = env.backends.onnx.wasm.wasmPaths;
 for (const kind in paths) paths[kind] = `${location.origin}/runtime/${paths[kind].split("/").pop()}`;
 const extract = await pipeline("feature-extraction", "model", { dtype: "q8" });
@@ -40,12 +43,15 @@ TURN = """async (texts) => {
 
 
 def our_site(work):
+    """Build the example's page, and return its folder."""
     opcarve.build(f"hf:{MODEL}", task="embed", target="wasm32", precision="int8", out=work / "build")
     return runpy.run_path(ROOT / "examples/search/make_page.py")["bundle"](work / "build", work)
 
 
 def peers_site(work):
-    (site := work / "site").mkdir(parents=True, exist_ok=True)
+    """Build a page that offers the same `model.embed` through transformers.js, and return its folder."""
+    site = work / "site"
+    site.mkdir(parents=True, exist_ok=True)
     subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", work, PEER, "esbuild"], check=True)
     (work / "main.js").write_text(PEERS_SCRIPT)
     settings = "--bundle", "--minify", "--format=esm", "--log-level=warning", "--outdir=site"
@@ -57,13 +63,15 @@ def peers_site(work):
 
 
 def measure(site, rounds):
-    """The bytes of code that the page asked for, the milliseconds a sentence in each round, and the embeddings."""
+    """Return the bytes of code that the page fetched, each round's milliseconds a sentence, and the embeddings."""
     with served(site) as address, open_page(address) as visit:
         visit.page.wait_for_function("globalThis.model", timeout=120_000)
-        _, *turns = (visit.page.evaluate(TURN, SENTENCES) for _ in range(rounds + 1))
-        files = {site / urlsplit(each).path[1:] for each in visit.requests if each.startswith(address)}
-    code = sum(file.stat().st_size for file in files if file.suffix in (".js", ".mjs", ".wasm"))
-    return code, [milliseconds for milliseconds, _ in turns], np.array(turns[0][1])
+        visit.page.evaluate(TURN, SENTENCES)  # This turn only warms up.
+        turns = [visit.page.evaluate(TURN, SENTENCES) for _ in range(rounds)]
+        files = {site / urlsplit(url).path.removeprefix("/") for url in visit.requests if url.startswith(address)}
+    code_bytes = sum(file.stat().st_size for file in files if file.suffix in (".js", ".mjs", ".wasm"))
+    milliseconds, embeddings = zip(*turns, strict=True)
+    return code_bytes, milliseconds, np.array(embeddings[0])
 
 
 def main():
@@ -73,18 +81,20 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--work", type=Path, default=ROOT / "out/search-benchmark")
     options = parser.parse_args()
-    work, exact = options.work.resolve(), SentenceTransformer(MODEL).encode(SENTENCES)
+    work = options.work.resolve()
+    expected = SentenceTransformer(MODEL).encode(SENTENCES)
     sites = {"opcarve": our_site(work / "opcarve"), PEER: peers_site(work / "peer")}
-    sizes, times, cosines = {}, {name: [] for name in sites}, {}
-    for name in (*sites, *reversed(sites)):
-        sizes[name], milliseconds, rows = measure(sites[name], options.rounds)
+    sizes, cosines = {}, {}
+    times = {name: [] for name in sites}
+    for name in (*sites, *reversed(sites)):  # In this order, a steady drift of the machine reaches both alike.
+        sizes[name], milliseconds, embeddings = measure(sites[name], options.rounds)
         times[name] += milliseconds
-        cosines[name] = (rows * exact).sum(1).min()
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    print("| | Code, bytes | A sentence | Least cosine to float32 |\n|---|--:|--:|--:|")
+        cosines[name] = (embeddings * expected).sum(1).min()
+    medians = {name: statistics.median(milliseconds) for name, milliseconds in times.items()}
+    print(table_header(["", "Code, bytes", "A sentence", "Least cosine to float32"]))
     for name in sites:
-        print(f"| {name} | {sizes[name]:,} | {medians[name]:.1f} ms | {cosines[name]:.4f} |")
-    return medians["opcarve"] >= medians[PEER] or 50 * sizes["opcarve"] > sizes[PEER]
+        print(table_row([name, f"{sizes[name]:,}", f"{medians[name]:.1f} ms", f"{cosines[name]:.4f}"]))
+    return medians["opcarve"] >= medians[PEER] or sizes["opcarve"] > MAX_CODE_SHARE * sizes[PEER]
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
-"""Compile what torchgen generates for a small CNN's list and for every operator, and compare the objects."""
+"""This script compiles what torchgen generates for a small CNN's list and for every operator, and compares sizes."""
 
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
+from shared import table_header, table_row
 from torch import nn
 
 import opcarve
@@ -33,13 +33,14 @@ def main():
         selected, full = Path(scratch, "selected"), Path(scratch, "full")
         selection = opcarve.select(*small_cnn(), runtime="pytorch", generate=selected)
         run_generator(full, None)
-        counts = {each.name: each for each in selection.generated}
-        print(f"{len(selection.operators)} operators, {sum(each.root for each in selection.operators)} of them roots\n")
-        print("| File | Registrations, full | Selected | Object bytes, full | Selected |\n|---|--:|--:|--:|--:|")
+        counts = {file.name: file for file in selection.generated}
+        roots = sum(operator.root for operator in selection.operators)
+        print(f"{len(selection.operators)} operators, {roots} of them roots\n")
+        print(table_header(["File", "Registrations, full", "Selected", "Object bytes, full", "Selected"]))
         for name in FILES:
             figures = counts[name].total, counts[name].kept, object_bytes(full / name), object_bytes(selected / name)
-            print(f"| {name} | {' | '.join(f'{figure:,}' for figure in figures)} |", flush=True)
+            print(table_row([name, *(f"{figure:,}" for figure in figures)]), flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,4 +1,4 @@
-"""Real speech, from Debian's pocketsphinx-testdata."""
+"""This module finds the real speech in Debian's package pocketsphinx-testdata."""
 
 import sys
 from pathlib import Path
@@ -8,15 +8,17 @@ import numpy as np
 from opcarve.runtime.tasks.audio import read_audio
 
 FOLDER = Path("/usr/share/pocketsphinx/test/data")
-RATE = 16_000
+SAMPLE_RATE = 16_000
 
 
-def clips(kind="*"):
-    """`librivox` has five passages of a novel, and `cards` five short phrases."""
-    if not (files := sorted(FOLDER.glob(f"{kind}/*.wav"))):
+def clips(collection="*"):
+    """Return the WAV files of a collection: `librivox` has five excerpts of a novel, `cards` five short phrases."""
+    files = sorted(FOLDER.glob(f"{collection}/*.wav"))
+    if not files:
         sys.exit(f"there is no speech in {FOLDER}; install Debian's package pocketsphinx-testdata")
     return files
 
 
 def joined(files):
-    return np.concatenate([read_audio(file, RATE) for file in files])
+    """Return the samples of the files as one recording."""
+    return np.concatenate([read_audio(file, SAMPLE_RATE) for file in files])

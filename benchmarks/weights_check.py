@@ -1,4 +1,6 @@
-"""What checking the weights costs a cold start: python benchmarks/weights_check.py [BUILD...]
+"""This script measures what checking the weights' check_weightsum adds to a cold start.
+
+    python benchmarks/weights_check.py [BUILD...]
 
 Each figure is the least of several fresh processes, with the file in the page cache. Without a folder it builds a
 model whose first run reads all of its 256 MiB of weights.
@@ -16,19 +18,19 @@ import json, sys, time
 import numpy as np
 from opcarve.runtime import Network
 
-folder, threads, checks = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
+folder, threads, check_weights = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True"
 start = time.perf_counter()
-network = Network(folder, threads, check_weights=checks)
+network = Network(folder, threads, check_weights=check_weights)
 opened = time.perf_counter()
 entry = next(iter(network.entries.values()))
-entry.run({port.name: np.ones(entry.shape_of(port), port.dtype) for port in entry.inputs})
+entry.run({spec.name: np.ones(entry.shape_of(spec), spec.dtype) for spec in entry.inputs})
 print(json.dumps([opened - start, time.perf_counter() - start]))
 """
 
 
-def least_milliseconds(folder: Path, threads: int, checks: bool) -> tuple[float, float]:
-    """Until the build is open, and until its first answer."""
-    command = [sys.executable, "-c", ONE_START, str(folder), str(threads), str(checks)]
+def least_milliseconds(folder: Path, threads: int, check_weights: bool) -> tuple[float, float]:
+    """Return the least time until the build is open, and the least until its first answer."""
+    command = [sys.executable, "-c", ONE_START, str(folder), str(threads), str(check_weights)]
     opened, answered = zip(*(json.loads(subprocess.check_output(command)) for _ in range(ROUNDS)), strict=True)
     return 1e3 * min(opened), 1e3 * min(answered)
 
@@ -37,9 +39,9 @@ def report(folder: Path) -> None:
     size = next(folder.glob("*.weights")).stat().st_size
     print(f"{folder.name}: {size / 1e6:.1f} MB of weights")
     for threads in (1, 2):
-        for checks in (False, True):
-            opened, answered = least_milliseconds(folder, threads, checks)
-            label = "checked" if checks else "unchecked"
+        for check_weights in (False, True):
+            opened, answered = least_milliseconds(folder, threads, check_weights)
+            label = "checked" if check_weights else "unchecked"
             print(f"  {threads} threads, {label:9}  open {opened:7.1f} ms  first answer {answered:7.1f} ms")
 
 
@@ -56,5 +58,6 @@ def build_large_model(out: Path) -> Path:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for build in [*map(Path, sys.argv[1:])] or [build_large_model(Path(scratch, "linear"))]:
-            report(build)
+        builds = sys.argv[1:] or [build_large_model(Path(scratch, "linear"))]
+        for build in builds:
+            report(Path(build))
