@@ -13,6 +13,7 @@ from opcarve.shipping.wheel import runtime_modules
 
 SOURCE = Path(opcarve.__file__).parents[1]
 TASK_DEPENDENCIES = {"tokenizers", "jinja2", "PIL", "av"}
+USED_ONLY_IF_INSTALLED = {"transformers"}
 
 
 def imports_in(node):
@@ -37,7 +38,7 @@ def files_imported_by(statement, importer):
 @pytest.mark.parametrize("task", [None, *TASKS], ids=lambda task: task.name if task else "no task")
 def test_a_wheels_modules_import_only_one_another_and_its_dependencies(task):
     shipped = set(runtime_modules(task))
-    allowed = {*sys.stdlib_module_names, "numpy", *TASK_DEPENDENCIES}
+    allowed = {*sys.stdlib_module_names, "numpy", *TASK_DEPENDENCIES, *USED_ONLY_IF_INSTALLED}
     for module in shipped:
         for statement in imports_in(ast.parse(module.read_bytes())):
             location = f"{module}:{statement.lineno}"

@@ -111,8 +111,10 @@ def _known_fields(record: type[Any], stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kernel_from_json(stored: dict[str, Any]) -> KernelCost:
-    sites = tuple(Site(**_known_fields(Site, site)) for site in stored["sites"])
-    return KernelCost(**_known_fields(KernelCost, stored) | {"operators": tuple(stored["operators"]), "sites": sites})
+    values = _known_fields(KernelCost, stored)
+    values["operators"] = tuple(stored["operators"])
+    values["sites"] = tuple(Site(**_known_fields(Site, site)) for site in stored["sites"])
+    return KernelCost(**values)
 
 
 def metrics_from_json(stored: dict[str, Any]) -> CompilerMetrics:
