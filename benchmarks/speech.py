@@ -8,7 +8,7 @@ import numpy as np
 from opcarve.runtime.tasks.audio import read_audio
 
 FOLDER = Path("/usr/share/pocketsphinx/test/data")
-SAMPLE_RATE = 16_000
+RATE = 16_000
 
 
 def clips(collection="*"):
@@ -21,4 +21,4 @@ def clips(collection="*"):
 
 def joined(files):
     """Return the samples of the files as one recording."""
-    return np.concatenate([read_audio(file, SAMPLE_RATE) for file in files])
+    return np.concatenate([read_audio(file, RATE) for file in files])
