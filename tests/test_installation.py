@@ -31,7 +31,7 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
 def test_every_dependency_is_imported():
     nodes = [node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.level == 0}
     owners = packages_distributions()
     imported = {name.lower() for module in modules for name in owners.get(module.partition(".")[0], ())}
     imported.add("expecttest")  # torch's OpInfo imports it without declaring it.
