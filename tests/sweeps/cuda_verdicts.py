@@ -16,8 +16,8 @@ import opcarve
 from opcarve.capture.pipeline import capture
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.operators.catalog.opinfo import sample_calls
-from opcarve.operators.catalog.samples import TensorOutline, outlines_in, with_tensors
-from opcarve.operators.catalog.targets.devices import device_verdict
+from opcarve.operators.catalog.samples import TensorSpec, specs_in, with_tensors
+from opcarve.operators.catalog.targets.devices import call_verdict
 from sweeps.real_tools import OneCall
 
 DTYPES = (
@@ -47,14 +47,14 @@ def judge(op, dtype, device):
     """Whether the call is declared to run, and the device's refusal. None if the CPU or export does not take it."""
     warnings.simplefilter("ignore")
     sample = sample_calls(op)[0]
-    if not (outlines := outlines_in(sample)):
+    if not (outlines := specs_in(sample)):
         return None
     sample = pytree.tree_map_only(
-        TensorOutline,
+        TensorSpec,
         lambda outline: replace(outline, dtype=dtype) if outline.dtype == outlines[0].dtype else outline,
         sample,
     )
-    arguments = (), with_tensors(sample, [outline.filled() for outline in outlines_in(sample)])
+    arguments = (), with_tensors(sample, [outline.filled() for outline in specs_in(sample)])
     if refusal(op, arguments, "cpu"):
         return None
     try:
@@ -62,7 +62,7 @@ def judge(op, dtype, device):
         calls = capture(model, model.examples).calls
     except opcarve.OpcarveError:
         return None
-    return all(device_verdict("CUDA", call).ok for call in calls), refusal(op, arguments, device)
+    return all(call_verdict("CUDA", call).ok for call in calls), refusal(op, arguments, device)
 
 
 def judge_each_dtype(op, device):

@@ -23,7 +23,7 @@ class OneCall(torch.nn.Module):
     def __init__(self, op, sample, inputs=None):
         super().__init__()
         self.op, self.sample = overload_named(op), sample
-        tensors = [outline.filled() for outline in samples.outlines_in(sample)]
+        tensors = [outline.filled() for outline in samples.specs_in(sample)]
         self.examples = (torch.ones(2), *tensors[:inputs])
         for place, tensor in enumerate(tensors[len(self.examples) - 1 :]):
             self.register_buffer(f"weight{place}", tensor)

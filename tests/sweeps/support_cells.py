@@ -20,7 +20,7 @@ import torch
 import speedups
 from opcarve.common.worker import ForkedWorker, Worker, WorkerError
 from opcarve.operators.catalog.opinfo import sample_calls
-from opcarve.operators.catalog.samples import outlines_in, sample_text
+from opcarve.operators.catalog.samples import sample_text, specs_in
 from opcarve.operators.catalog.support_table import declared_support, forward_schemas, table_names
 from opcarve.operators.checking.targets import named_handlers
 from sweeps import real_tools
@@ -57,7 +57,7 @@ def _red_is_wrong(tools, job, target, op):
     if not sample_calls(op):
         return None if _refusal(tools, f"{job}scripted_refusal", target, op) else "in a scripted module"
     for sample in sample_calls(op):
-        for inputs in (None, 1) if len(outlines_in(sample)) > 1 else (None,):
+        for inputs in (None, 1) if len(specs_in(sample)) > 1 else (None,):
             if not _refusal(tools, f"{job}refusal", target, op, sample, inputs):
                 return f"takes ({sample_text(sample)})"
     return None

@@ -73,11 +73,12 @@ def check(
     from opcarve.operators.checking import runtime_files, unexported
     from opcarve.operators.probe import ExportsAgain, TracesModule, sets_onnx_flag
 
+    request = ModelRequest(model, args, kwargs, shapes, dynamic, entry)
     if runtime_files.applies(model, handlers):
         if fix is not None or entry is not None:
             raise InputError(f"--fix and --entry do not apply to {model}; leave them out, or give the PyTorch model")
         label = os.fspath(model)  # type: ignore[arg-type]
-        operators, results = runtime_files.check_file(label, args, kwargs, shapes, dynamic, handlers)
+        operators, results = runtime_files.check_file(request, handlers)
         return CheckResult(_all_ok(results), label, operators, in_order(results))
 
     pending = {name: handler for name, handler in handlers.items() if name not in cached}
@@ -85,16 +86,13 @@ def check(
     for_onnx = all(map(sets_onnx_flag, pending.values()))
     try:
         with in_onnx_export(for_onnx):
-            entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic, entry), may_specialise=again)
+            entries = capture_entries(request, may_specialise=again)
             for one in () if again else entries.captured.values():
                 require_whole_ranges(one)
     except ExportError as error:
         if fix is not None or not any(isinstance(handler, TracesModule) for handler in pending.values()):
             raise
-        assert not isinstance(model, Captured | Entries)
-        label, traced = unexported.check_modules(
-            model, args, kwargs, shapes, dynamic, entry, handlers=pending, settings=settings, cause=str(error)
-        )
+        label, traced = unexported.check_modules(request, handlers=pending, settings=settings, cause=str(error))
         return CheckResult(_all_ok(results | traced), label, 0, in_order(results | traced))
     # What `--fix` writes is one program, which every target then gets as it is.
     is_final = fix is not None or (for_onnx and not isinstance(model, Captured | Entries))

@@ -81,8 +81,7 @@ def _requirements(
         label = os.fspath(model)
         if runtime != stamp.runtime:
             raise InputError(f"{label} is a model for {runtime}; use --for {runtime}, or give the PyTorch model")
-        sizes = parse_shapes(shapes)
-        found = vendor_files.requirements(model, stamp, args, kwargs, sizes, dynamic=bool(dynamic), batches=batches)
+        found = vendor_files.requirements(ModelRequest(model, args, kwargs, shapes, dynamic), stamp, batches)
         return [_Read(label, found)]
     with in_onnx_export(stamp.runtime == "onnxruntime"):
         entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic), to_run=False)

@@ -1,4 +1,4 @@
-"""Which kernel serves this call? The handler protocol, the ordered registry and the plan."""
+"""Defines the handler protocol, the ordered registry of handlers, and the plan that gives each call a handler."""
 
 from __future__ import annotations
 
@@ -15,46 +15,51 @@ if TYPE_CHECKING:
     from opcarve.capture.graph.calls import Call
     from opcarve.capture.partition import Partition
 
+DELEGATE_CALL = "higher_order::executorch_call_delegate"
+"""This operator calls code that was compiled beforehand, which only the `delegate` handler runs."""
+
 Runner = Callable[..., Sequence[Any]]
-"""Takes one value for each of a piece's inputs, and returns one for each of its outputs."""
+"""A runner takes one value for each of a partition's inputs, and returns one for each of its outputs."""
 
 
 @dataclass(frozen=True)
 class Options:
-    """What the user chose that may change a verdict."""
+    """The options hold what the user chose that may change a verdict or a runner."""
 
     static_kernels: bool = True
     threads: int = 0
     """0 leaves the number to each engine."""
     delegates: Mapping[str, Runner] = field(default_factory=dict, compare=False)
-    """The compiled code of each delegate, by name."""
+    """This holds the compiled code of each delegate, by name."""
 
 
 @runtime_checkable
 class Handler(Protocol):
+    """A handler speaks for one target, and says which calls the target takes."""
+
     @property
     def name(self) -> str: ...
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        """A cheap verdict: it runs no vendor's tool."""
+        """Return a cheap verdict, without running a vendor's tool."""
 
 
 @runtime_checkable
 class Executes(Handler, Protocol):
-    """A handler that `run` can use. It may set these attributes to True:
+    """A handler that can also execute calls serves `run` and `compile`. It may set these attributes to True:
 
-    `runs_only`, if it has nothing to say of an operator in general, so that `explain` leaves it out;
-    `keeps_aliases`, if its views and in-place calls act on the very tensors that it is given, as the dispatcher's do;
-    `compiles_weights`, if it computes what follows from weights alone while it prepares, and keeps state itself.
+    - `runs_only`, if it has nothing to say of an operator in general, so that `explain` leaves it out;
+    - `keeps_aliases`, if its views and in-place calls act on the very tensors that it is given, as the dispatcher's do;
+    - `compiles_weights`, if it folds what follows from weights alone while it prepares, and keeps state itself.
     """
 
-    def prepare(self, piece: Partition, options: Options) -> Runner:
-        """Make a group of accepted calls ready to run, or raise Declined."""
+    def prepare(self, partition: Partition, options: Options, /) -> Runner:
+        """Make a partition of accepted calls ready to run, or raise Declined."""
 
 
 @runtime_checkable
 class HasOwnThreads(Protocol):
-    """A runner whose engine has a thread pool beside torch's."""
+    """This marks a runner whose engine has a thread pool beside torch's."""
 
     @property
     def has_own_threads(self) -> Literal[True]: ...
@@ -62,43 +67,44 @@ class HasOwnThreads(Protocol):
 
 @runtime_checkable
 class HasState(Protocol):
-    """A runner that keeps the buffers that its calls change."""
+    """Such a runner keeps the buffers that its calls change."""
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """Put those buffers back to their first values."""
 
 
 class Declined(Exception):
-    """A handler gives calls back after a closer look, and those later in the order are asked."""
+    """A handler raises this to give calls back after a closer look. Those later in the order are then asked."""
 
     def __init__(self, reason: str, calls: Iterable[Call] = ()) -> None:
-        """Without `calls`, the whole piece is given back."""
+        """Without `calls`, the whole partition is given back."""
         super().__init__(reason)
         self.calls = tuple(calls)
 
 
 @runtime_checkable
 class TakesArgument(Protocol):
-    """A handler that users may name as `NAME:ARGUMENT`."""
+    """Users may name such a handler as `NAME:ARGUMENT`."""
 
     def with_argument(self, argument: str) -> Handler:
-        """The handler for that argument, or an InputError that lists the valid ones."""
+        """Return the handler for that argument, or raise an InputError that lists the valid ones."""
 
 
 class Registry:
-    """Handlers by name, in order. `fill` runs once, at first use, whichever thread gets there."""
+    """A registry holds handlers by name, in order. `discover` runs once, at first use, whichever thread gets there."""
 
-    def __init__(self, fill: Callable[[], Iterable[Handler]] = tuple) -> None:
-        self._fill = fill
+    def __init__(self, discover: Callable[[], Iterable[Handler]] = tuple) -> None:
+        self._discover = discover
         self._lock = threading.RLock()
         self._handlers: list[Handler] | None = None
 
-    def _filled(self) -> list[Handler]:
+    def _discovered(self) -> list[Handler]:
         with self._lock:
             if self._handlers is None:
                 self._handlers = []  # A plug-in may call `register` while it is being imported.
                 try:
-                    for handler in self._fill():
-                        before, after = (getattr(handler, side, None) for side in ("before", "after"))
+                    for handler in self._discover():
+                        before, after = getattr(handler, "before", None), getattr(handler, "after", None)
                         self.register(handler, before=before, after=after)
                 except BaseException:
                     self._handlers = None
@@ -106,26 +112,30 @@ class Registry:
             return self._handlers
 
     def register(self, handler: Handler, *, before: str | None = None, after: str | None = None) -> None:
-        """Add a handler: last, unless `before` or `after` names its neighbour."""
+        """Add a handler. It goes last, unless `before` or `after` names its neighbour."""
         if not isinstance(handler, Handler):
             raise InputError(f"{handler!r} is not a handler; give it a `name` and `accepts(call, options)`")
         if before and after:
             raise InputError("a handler goes before one handler or after one; give only one of the two")
         with self._lock:
-            handlers = self._filled()
-            if any(other.name == handler.name for other in handlers):
+            handlers = self._discovered()
+            if any(registered.name == handler.name for registered in handlers):
                 raise InputError(f"a handler named {handler.name!r} is already registered; choose another name")
-            neighbour = before or after
-            place = handlers.index(self._named(neighbour)) + bool(after) if neighbour else len(handlers)
-            handlers.insert(place, handler)
+            if before:
+                handlers.insert(handlers.index(self._named(before)), handler)
+            elif after:
+                handlers.insert(handlers.index(self._named(after)) + 1, handler)
+            else:
+                handlers.append(handler)
 
     def handlers(self) -> tuple[Handler, ...]:
+        """Return every handler, in order."""
         with self._lock:
-            return tuple(self._filled())
+            return tuple(self._discovered())
 
-    def get(self, typed: str) -> Handler:
-        """The handler for `NAME` or `NAME:ARGUMENT`."""
-        name, colon, argument = typed.partition(":")
+    def get(self, target: str) -> Handler:
+        """Return the handler for `NAME` or `NAME:ARGUMENT`."""
+        name, colon, argument = target.partition(":")
         handler = self._named(name)
         if not colon:
             return handler
@@ -142,28 +152,47 @@ class Registry:
 
 @dataclass(frozen=True)
 class Assignment:
+    """An assignment holds one call and the verdicts that decided its handler."""
+
     call: Call
     verdicts: tuple[tuple[str, Verdict], ...]
-    """Each handler that was asked, in order, with its answer. Only the last can have accepted."""
+    """These are the handlers that were asked, in order, with their answers. Only the last can have accepted."""
 
     @property
     def handler(self) -> str | None:
+        """Return the name of the handler that took the call, or None if none did."""
         return next((name for name, verdict in self.verdicts if verdict.ok), None)
+
+    @property
+    def verdict(self) -> Verdict:
+        """Return the last handler's verdict, or a refusal with each one's reason if several refused."""
+        _, last_verdict = self.verdicts[-1]
+        if last_verdict.ok or len(self.verdicts) == 1:
+            return last_verdict
+        return Verdict("unsupported", reason="; ".join(f"{name}: {verdict.reason}" for name, verdict in self.verdicts))
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan holds an assignment for each call of a model, in the model's order."""
+
     assignments: tuple[Assignment, ...]
 
     def gaps(self) -> tuple[Gap, ...]:
-        """The calls that no handler took."""
-        return group_gaps((each.call, _refusal(each.verdicts)) for each in self.assignments if each.handler is None)
+        """Return the calls that no handler took."""
+        return group_gaps(
+            (assignment.call, assignment.verdict) for assignment in self.assignments if assignment.handler is None
+        )
 
 
-def _refusal(verdicts: Sequence[tuple[str, Verdict]]) -> Verdict:
-    if len(verdicts) == 1:
-        return verdicts[0][1]
-    return Verdict("unsupported", reason="; ".join(f"{name}: {verdict.reason}" for name, verdict in verdicts))
+def _ask(handler: Handler, call: Call, options: Options) -> Verdict:
+    """Return the handler's verdict. What a plug-in raises becomes a message that names it and the call."""
+    try:
+        return handler.accepts(call, options)
+    except OpcarveError:
+        raise
+    except Exception as error:
+        raise InputError(f"handler {handler.name!r} raised on {call.op} at {call.site}: {cause_of(error)}") from error
 
 
 def make_plan(calls: Iterable[Call], handlers: Sequence[Handler], options: Options | None = None) -> Plan:
@@ -172,13 +201,7 @@ def make_plan(calls: Iterable[Call], handlers: Sequence[Handler], options: Optio
     for call in calls:
         verdicts = []
         for handler in handlers:
-            try:
-                verdict = handler.accepts(call, options or Options())
-            except OpcarveError:
-                raise
-            except Exception as error:
-                where = f"{call.op} at {call.site}"
-                raise InputError(f"handler {handler.name!r} raised on {where}: {cause_of(error)}") from error
+            verdict = _ask(handler, call, options or Options())
             verdicts.append((handler.name, verdict))
             if verdict.ok:
                 break

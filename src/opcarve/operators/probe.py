@@ -1,4 +1,4 @@
-"""What a handler may offer `check` besides `accepts`. Each protocol is optional."""
+"""Defines what a handler may offer to `check` besides `accepts`. Each protocol here is optional."""
 
 from __future__ import annotations
 
@@ -19,45 +19,44 @@ if TYPE_CHECKING:
     from opcarve.reference.sampled_program import SampledProgram
 
 Run = Callable[[list[Any]], Sequence[Any]]
+"""It runs a converted program, from the leaves of its inputs to the outputs that it computes."""
 
 
-def own_fault(doing: str, error: Exception) -> str:
-    """The reason to give when opcarve's own code fails, which says nothing of the model or the target."""
-    return f"opcarve could not {doing}, which is no fault of the model: {first_line(error)}; -v shows more"
+def internal_fault(action: str, error: Exception) -> str:
+    """Return the reason to give when opcarve's own code fails, which says nothing of the model or the target."""
+    return f"opcarve could not {action}, which is no fault of the model: {first_line(error)}; -v shows more"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One attempt of one tool on a whole model or a part of it."""
+    """A trial is one attempt of one tool on a whole model or a part of it."""
 
     sampled: SampledProgram
+    """This is the program to try, with its sample inputs and eager's outputs."""
     folder: Path
-    """Scratch space that lasts while the same program is tried, so that targets can share a converted file."""
+    """This scratch folder lasts while the same program is tried, so that targets can share a converted file."""
     reach: Callable[[Stage], None]
-    """Announce a later stage than `convert`. An exception, an abort or a hang is a failure at the last one."""
+    """It announces a later stage than `convert`. An exception, an abort or a hang is a failure at the last one."""
     printed: Callable[[], str]
-    """What the tool has printed during this stage, which is where some explain their errors."""
-
-    @property
-    def specimen(self) -> SampledProgram:
-        """`sampled`, under the name that plug-ins for the first release use."""
-        return self.sampled
+    """It returns what the tool has printed during this stage, which is where some explain their errors."""
 
     def execute(self, run: Run, start: Callable[[], Run] | None = None) -> Verdict:
-        """Hold a runtime against eager on every sample. `run` maps the inputs' leaves to the computed outputs.
+        """Compare a runtime with eager on every sample.
 
         `run` begins each call from the model's first state. `start` gives a function that keeps state from call to
         call, and that writes to the leaves which the model writes to: with it, a model's writes are compared too.
         """
         self.reach("run")
-        raised: list[Exception] = []
+        runtime_errors: list[Exception] = []
 
         def watched(function: Callable[..., Any]) -> Callable[..., Any]:
+            """Wrap a function of the runtime, so that its errors can be told from those of the comparison."""
+
             def call(*args: Any) -> Any:
                 try:
                     return function(*args)
                 except Exception as error:
-                    raised.append(error)
+                    runtime_errors.append(error)
                     raise
 
             return call
@@ -65,11 +64,12 @@ class Trial:
         try:
             problem = self.sampled.mismatch(watched(run))
             if start and not problem:
-                problem = self.sampled.mismatch_in_turn(lambda: watched(watched(start)()))
+                watched_start = watched(start)
+                problem = self.sampled.mismatch_in_turn(lambda: watched(watched_start()))
         except Exception as error:
-            if error in raised or isinstance(error, OpcarveError):
+            if error in runtime_errors or isinstance(error, OpcarveError):
                 raise
-            return Verdict("unknown", reason=own_fault("compare the outputs with eager's", error), stage="wrong")
+            return Verdict("unknown", reason=internal_fault("compare the outputs with eager's", error), stage="wrong")
         if problem:
             return Verdict("unsupported", "executed", problem, stage="wrong")
         if self.sampled.unrepeatable:
@@ -79,15 +79,19 @@ class Trial:
 
 @dataclass(frozen=True)
 class Findings:
+    """The findings are a handler's answer for a whole model at once."""
+
     evidence: Evidence
-    """What stands behind the calls that are not among the gaps."""
+    """This stands behind the calls that are not among the gaps."""
     gaps: tuple[Gap, ...]
     remarks: tuple[Gap, ...] = ()
-    """Calls that the target takes, but with something to know, such as a fallback."""
+    """The target takes these calls, but there is something to know of them, such as a fallback."""
 
 
 @runtime_checkable
 class Probes(Protocol):
+    """Such a handler has a real tool, with which `check` searches for the calls that fail."""
+
     def probe(self, trial: Trial) -> Verdict:
         """Try the real tool, in the worker process. `check` passes the whole model, then single calls if it fails.
 
@@ -97,64 +101,82 @@ class Probes(Protocol):
 
 @runtime_checkable
 class JudgesModel(Protocol):
+    """Such a handler needs no search, since it sees all of a model's gaps at once."""
+
     def judge(self, model: Captured) -> Findings:
-        """Find every gap in one go, in the worker process. It takes the place of `probe`."""
+        """Find every gap, in the worker process. It takes the place of `probe`."""
 
 
 @runtime_checkable
 class TracesModule(Protocol):
+    """Such a handler's tool traces the module itself, and so can take one that `torch.export` cannot capture."""
+
     def judge_module(self, source: EagerModel, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
-        """Find every gap of a module that `torch.export` cannot capture, in the worker process."""
+        """Find every gap of that module, in the worker process."""
 
 
 @runtime_checkable
 class JudgesFile(Protocol):
+    """Such a handler takes a model that is already in a runtime's own format, such as a `.pte` file."""
+
     def judge_file(self, runtime: str, read: Callable[[Stamp], Requirements]) -> Findings:
-        """Find every gap of a model in a runtime's own format, such as a `.pte` file. `read` gives what it needs."""
+        """Find every gap of the file. `read` returns what the file needs of the runtime."""
 
 
 @runtime_checkable
 class ExportsAgain(Protocol):
+    """Such a target exports the module again for the sizes at which its first program does not hold."""
+
     def require_whole_ranges(self, model: Captured) -> None:
-        """Raise an OpcarveError if the target, though it exports again, does not serve every size in the ranges."""
+        """Raise an OpcarveError if even so it does not serve every size in the ranges."""
 
 
 @runtime_checkable
 class RunsOnDevice(Protocol):
+    """Such a target is an accelerator, on which `check` runs the calls where there is one."""
+
     def device(self) -> str | None:
-        """The torch device on which `check` can run the calls, if this machine has one."""
-
-
-def sets_onnx_flag(handler: object) -> bool:
-    """A handler has this attribute if its tool captures a module with `torch.onnx.is_in_onnx_export()` true."""
-    return bool(getattr(handler, "sets_onnx_flag", False))
-
-
-def calls_export(handler: object) -> bool:
-    """A handler has this attribute if those who use its tool capture their module with plain `torch.export`."""
-    return bool(getattr(handler, "calls_export", False))
+        """Return the torch device, or None if this machine has none."""
 
 
 @runtime_checkable
 class NeedsExtra(Protocol):
+    """Such a handler's tool is an optional dependency."""
+
     @property
     def extra(self) -> str:
-        """The extra of opcarve that installs the tool."""
+        """Return the extra of opcarve that installs the tool."""
 
 
 @runtime_checkable
 class Cacheable(Protocol):
+    """Such a handler's verdicts may be cached."""
+
     def identity(self) -> Sequence[str]:
-        """All that verdicts depend on besides the model, torch and opcarve: the argument, the tools' versions."""
+        """Return all that they depend on besides the model, torch and opcarve: the argument, the tools' versions."""
 
 
 @runtime_checkable
 class HasAlternatives(Protocol):
+    """Such a target has neighbours, such as other opsets, which `check` tries as fixes."""
+
     def alternatives(self) -> Sequence[str]:
-        """Neighbouring targets to try on a call that this one refuses, the most promising first."""
+        """Return the targets to try on a call that this one refuses, the most promising first."""
 
 
 @runtime_checkable
 class Declares(Protocol):
+    """Such a handler fills a column of the support table from its registries."""
+
     def declares(self, op: str) -> Verdict:
-        """What the registries say of `aten::name.overload` whatever its arguments, for the support table."""
+        """Return what they say of `aten::name.overload`, whatever its arguments."""
+
+
+def sets_onnx_flag(handler: object) -> bool:
+    """Return whether the handler says that its tool captures a module with `torch.onnx.is_in_onnx_export()` true."""
+    return bool(getattr(handler, "sets_onnx_flag", False))
+
+
+def calls_export(handler: object) -> bool:
+    """Return whether the handler says that those who use its tool capture their module with plain `torch.export`."""
+    return bool(getattr(handler, "calls_export", False))

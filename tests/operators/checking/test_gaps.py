@@ -38,7 +38,7 @@ class Interpreter:
         for together in self.refused:
             if together <= set(ops):
                 raise NotImplementedError(f"no {' with '.join(sorted(together))}")
-        module = trial.specimen.program.module(check_guards=False)
+        module = trial.sampled.program.module(check_guards=False)
         for node in module.graph.nodes:
             node.target = self.kernels.get(node.target, node.target)
         module.recompile()

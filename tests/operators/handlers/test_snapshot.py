@@ -7,7 +7,7 @@ from torch import nn
 import opcarve
 from opcarve.capture.pipeline import capture
 from opcarve.operators.catalog.census import take_snapshot
-from opcarve.operators.catalog.compatibility import judge
+from opcarve.operators.catalog.compatibility import find_gaps
 from opcarve.operators.catalog.snapshots import write_snapshot
 
 
@@ -48,7 +48,7 @@ def test_backend_select_alone_does_not_count(model, here):
     kernels = tuple(each for each in here.operators["aten::zeros"].kernels if each.key == "BackendSelect")
     assert kernels
     for changes in ({"kernels": kernels}, {"kernels": kernels, "schema": None}):
-        assert [gap.op for gap in judge(model, edited(here, "aten::zeros", **changes)).gaps] == ["aten::zeros"]
+        assert [gap.op for gap in find_gaps(model, edited(here, "aten::zeros", **changes)).gaps] == ["aten::zeros"]
 
 
 @pytest.mark.parametrize(
@@ -64,12 +64,12 @@ def test_backend_select_alone_does_not_count(model, here):
     ],
 )
 def test_arguments_that_another_schema_does_not_know(model, here, schema, problem):
-    gaps = judge(model, edited(here, schema.partition("(")[0], schema=schema)).gaps
+    gaps = find_gaps(model, edited(here, schema.partition("(")[0], schema=schema)).gaps
     assert [problem in gap.reason for gap in gaps] == ([True] if problem else [])
 
 
 def test_an_inner_operator_is_a_gap_only_in_the_same_release(model, here):
     trimmed = edited(here, "aten::clamp_min")
-    assert [gap.op for gap in judge(model, trimmed).gaps] == ["aten::clamp_min"]
-    found = judge(model, dataclasses.replace(trimmed, versions={"torch": "1.0"}))
+    assert [gap.op for gap in find_gaps(model, trimmed).gaps] == ["aten::clamp_min"]
+    found = find_gaps(model, dataclasses.replace(trimmed, versions={"torch": "1.0"}))
     assert (found.gaps, [remark.op for remark in found.remarks]) == ((), ["aten::clamp_min"])

@@ -1,19 +1,19 @@
-"""`--import` and `--load-library`."""
+"""Loads the modules of `--import` and the shared libraries of `--load-library`."""
 
 from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError, cause_of
 
-# A `torch.library.Library` withdraws its registrations when it is collected.
-_loaded: list[ModuleType] = []
+_imported: list[ModuleType] = []
+"""The modules are kept alive, since a `torch.library.Library` withdraws its registrations when it is collected."""
 
 
 def load_extensions(imports: Sequence[str], libraries: Sequence[str]) -> None:
-    """Libraries go first, since a module often adds Python kernels to a library's schemas."""
+    """Load the libraries and then import the modules, which often add Python kernels to a library's schemas."""
     from opcarve.capture.sources.factory import import_user_module
 
     for library in libraries:
@@ -25,4 +25,4 @@ def load_extensions(imports: Sequence[str], libraries: Sequence[str]) -> None:
         except Exception as error:
             cause = cause_of(error.__cause__ or error)
             raise InputError(f"cannot load {library}: {cause}; build it against torch {torch.__version__}") from error
-    _loaded.extend(map(import_user_module, imports))
+    _imported.extend(map(import_user_module, imports))

@@ -1,4 +1,4 @@
-"""One verdict on an operator from the verdicts on its sample calls, which says so when they disagree."""
+"""Combines the verdicts on an operator's sample calls into one, which names the limit when they disagree."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,60 +7,78 @@ from typing import Any
 from opcarve.common.compare import dtype_name
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.graphs import OpOverload, schema
-from opcarve.operators.catalog.samples import Sample, option_text, outlines_in
+from opcarve.operators.catalog.samples import Sample, first_spec, option_text, specs_in
 
 ONLY_CONSTANTS = "only where its tensors but the first are constants"
 
-Judge = Callable[[Sample], Verdict]
-"""Gives the verdict on one call. A refusal is `partial` if the target has the kernel and objects to the arguments."""
+SampleVerdict = Callable[[Sample], Verdict]
+"""It gives the verdict on one call. A refusal is `partial` if the target has the kernel and objects to an argument."""
 
 
-def _limit(name: str, value: Any, taken_values: list[Any]) -> str:
-    if value is None or value == []:
+def _is_left_out(value: Any) -> bool:
+    return value is None or value == []
+
+
+def _limit_text(name: str, refused_value: Any, accepted_values: list[Any]) -> str:
+    """Describe the limit on one argument, such as `not with ord='nuc'`."""
+    if _is_left_out(refused_value):
         return f"only with {name}"
-    if option := option_text(name, value):
+    if option := option_text(name, refused_value):
         return f"not with {option}"
-    if all(other is None or other == [] for other in taken_values):
+    if all(map(_is_left_out, accepted_values)):
         return f"not with {name}"
-    if isinstance(value, int | float) and value < 0:
+    if isinstance(refused_value, int | float) and refused_value < 0:
         return f"not with a negative {name}"
     return f"not with every {name}"
 
 
-def _cause(op: OpOverload, refused: Sample, taken: Sequence[Sample], judge: Judge) -> str | None:
-    """The argument that a refusal is owed to. It is found by giving each, in turn, a value that was taken."""
+def _find_limit(op: OpOverload, refused: Sample, accepted: Sequence[Sample], verdict_on: SampleVerdict) -> str | None:
+    """Find the argument that a refusal is owed to, by giving each in turn a value that was accepted."""
     for parameter in schema(op).arguments:
         name = parameter.name
-        value, *taken_values = (sample.get(name, parameter.default_value) for sample in (refused, *taken))
-        if value in taken_values:
+        refused_value = refused.get(name, parameter.default_value)
+        accepted_values = [sample.get(name, parameter.default_value) for sample in accepted]
+        if refused_value in accepted_values:
             continue
-        others = {repr(other): other for other in taken_values if not outlines_in(other)}
-        if any(judge(refused | {name: other}).ok for other in others.values()):
-            return _limit(name, value, taken_values)
-    first, *taken_firsts = (outlines_in(sample)[:1] for sample in (refused, *taken))
-    if first and all(other and other[0].dtype != first[0].dtype for other in taken_firsts):
-        return f"not with {dtype_name(first[0])} tensors"
+        substitutes = {repr(value): value for value in accepted_values if not specs_in(value)}
+        if any(verdict_on(refused | {name: value}).ok for value in substitutes.values()):
+            return _limit_text(name, refused_value, accepted_values)
+    refused_spec = first_spec(refused)
+    if refused_spec and all(spec and spec.dtype != refused_spec.dtype for spec in map(first_spec, accepted)):
+        return f"not with {dtype_name(refused_spec)} tensors"
     return None
 
 
-def combined(op: OpOverload, samples: Sequence[Sample], judge: Judge) -> Verdict:
-    """The operator is unsupported only if no sample is taken and none is refused merely for its arguments."""
-    judged = [(sample, judge(sample)) for sample in samples]
-    taken = [(sample, verdict) for sample, verdict in judged if verdict.ok]
-    refused = [(sample, verdict) for sample, verdict in judged if verdict.status == "unsupported"]
-    if not taken:
-        for _, verdict in refused:
-            if verdict.partial:
-                reason = f"not on the arguments that were tried: {verdict.reason}"
-                return replace(verdict, status="decomposed" if verdict.into else "supported", reason=reason)
-        return (refused or judged)[0][1]
-    best = max((verdict for _, verdict in taken), key=lambda verdict: (not verdict.partial, bool(verdict.into)))
+def _verdict_when_none_is_accepted(verdicts: Sequence[Verdict]) -> Verdict:
+    """Return a refusal, unless the target has the kernel and only objects to the arguments that were tried."""
+    refusals = [verdict for verdict in verdicts if verdict.status == "unsupported"]
+    for refusal in refusals:
+        if refusal.partial:
+            reason = f"not on the arguments that were tried: {refusal.reason}"
+            return replace(refusal, status="decomposed" if refusal.into else "supported", reason=reason)
+    return (refusals or verdicts)[0]
+
+
+def combined_verdict(op: OpOverload, samples: Sequence[Sample], verdict_on: SampleVerdict) -> Verdict:
+    """Return the verdict on an operator from those on its samples. It is `partial` if only some are accepted."""
+    verdicts = [verdict_on(sample) for sample in samples]
+    tried = list(zip(samples, verdicts, strict=True))
+    accepted = [sample for sample, verdict in tried if verdict.ok]
+    if not accepted:
+        return _verdict_when_none_is_accepted(verdicts)
+    best = max(
+        (verdict for verdict in verdicts if verdict.ok), key=lambda verdict: (not verdict.partial, bool(verdict.into))
+    )
+    refused = [(sample, verdict) for sample, verdict in tried if verdict.status == "unsupported"]
     if not refused:
         return best
-    causes = [_cause(op, sample, [sample for sample, _ in taken], judge) for sample, _ in refused]
+    causes = [_find_limit(op, sample, accepted, verdict_on) for sample, _ in refused]
     limits = list(dict.fromkeys(filter(None, causes)))
     if None in causes:
         limits.append("not on some other arguments" if limits else "not on some arguments")
+    reason = ", ".join(limits)
     # A tool's complaint about an argument that was left out adds nothing to its name.
-    why = "" if all(limit.startswith("only with") for limit in limits) else f": {refused[0][1].reason}"
-    return replace(best, partial=True, reason=", ".join(limits) + why)
+    if not all(limit.startswith("only with") for limit in limits):
+        _, first_refusal = refused[0]
+        reason += f": {first_refusal.reason}"
+    return replace(best, partial=True, reason=reason)

@@ -1,4 +1,4 @@
-"""Whole results cached under the model's files, so that a repeat imports neither torch nor any tool."""
+"""Caches whole results under the model's files, so that a repeated check imports neither torch nor any tool."""
 
 import hashlib
 import os
@@ -11,25 +11,27 @@ from typing import Any
 
 from opcarve.capture.sources.hub import commit_of
 from opcarve.common.cache import Cache, digest, source_digest, versions
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.records.check import TargetResult
-from opcarve.common.records.verdicts import Gap, Site
+from opcarve.common.records.verdicts import Gap, Site, Verdict
 from opcarve.operators.checking.settings import Settings
 from opcarve.operators.plan import Handler, TakesArgument
 from opcarve.operators.probe import Cacheable, RunsOnDevice
 
 
 def target_key(handler: Handler, settings: Settings) -> str | None:
-    """A key for all that the handler's verdicts depend on besides the model, or None if that is not known."""
-    ours = type(handler).__module__.startswith("opcarve.") and not isinstance(handler, TakesArgument)
-    if isinstance(handler, RunsOnDevice):  # A GPU may come or go.
+    """Return a key for all that the handler's verdicts depend on besides the model, or None if that is not known."""
+    if not settings.cache or isinstance(handler, RunsOnDevice):  # A GPU may come or go.
         return None
-    if not settings.cache or not (ours or isinstance(handler, Cacheable)):
+    if isinstance(handler, Cacheable):
+        identity = list(handler.identity())
+    elif type(handler).__module__.startswith("opcarve.") and not isinstance(handler, TakesArgument):
+        identity = []
+    else:
         return None
-    identity = list(handler.identity()) if isinstance(handler, Cacheable) else []
     machine = platform.machine(), platform.node()  # Runtimes choose kernels by CPU, and a home folder may be shared.
-    chosen = settings.quick, settings.rtol, settings.atol
-    return digest(handler.name, identity, source_digest(), versions("torch", "numpy"), machine, chosen)
+    choices = settings.quick, settings.rtol, settings.atol
+    return digest(handler.name, identity, source_digest(), versions("torch", "numpy"), machine, choices)
 
 
 def _file_key(path: Path) -> str:
@@ -43,7 +45,7 @@ def _folder_key(folder: Path) -> str:
 
 
 def source_key(model: object) -> str | None:
-    """A key for a model that files alone determine. A factory can do anything, so it has none."""
+    """Return a key for a model that files alone determine. A factory can do anything, so it has none."""
     if not isinstance(model, str | os.PathLike):
         return None
     text = os.fspath(model)
@@ -60,24 +62,35 @@ def source_key(model: object) -> str | None:
     return None
 
 
-def _gaps(stored: list[dict[str, Any]]) -> tuple[Gap, ...]:
+def verdict_from_json(stored: Mapping[str, Any]) -> Verdict:
+    """Return the verdict whose `asdict` went through JSON."""
+    return Verdict(**{**stored, "into": tuple(stored["into"])})
+
+
+def _gaps_from_json(stored: list[dict[str, Any]]) -> tuple[Gap, ...]:
     return tuple(Gap(**{**gap, "sites": tuple(Site(**site) for site in gap["sites"])}) for gap in stored)
 
 
 class ResultCache:
+    """The cache holds each target's result for the model whose key is `source`. Without a key it holds nothing."""
+
     def __init__(self, source: str | None, handlers: Mapping[str, Handler], settings: Settings) -> None:
         self._cache = Cache("checks")
-        keys = {name: target_key(handler, settings) for name, handler in handlers.items()} if source else {}
-        self._keys = {name: digest(source, key) for name, key in keys.items() if key}
+        self._keys = {}
+        for target, handler in handlers.items():
+            if source and (tool_key := target_key(handler, settings)):
+                self._keys[target] = digest(source, tool_key)
 
     def get(self, target: str) -> tuple[int, TargetResult] | None:
-        """The model's number of calls, and the target's result."""
+        """Return the model's number of calls and the target's result, if they are stored."""
         stored = self._cache.get(self._keys[target]) if target in self._keys else None
         if stored is None:
             return None
-        calls, result = stored
-        return calls, TargetResult(**{**result, "gaps": _gaps(result["gaps"]), "remarks": _gaps(result["remarks"])})
+        call_count, fields = stored
+        fields |= {"gaps": _gaps_from_json(fields["gaps"]), "remarks": _gaps_from_json(fields["remarks"])}
+        return call_count, TargetResult(**fields)
 
-    def put(self, target: str, calls: int, result: TargetResult) -> None:
+    def put(self, target: str, call_count: int, result: TargetResult) -> None:
+        """Store the target's result, unless the model or the target has no key."""
         if target in self._keys:
-            self._cache.put(self._keys[target], [calls, asdict(result)])
+            self._cache.put(self._keys[target], [call_count, asdict(result)])

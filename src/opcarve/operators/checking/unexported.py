@@ -1,9 +1,8 @@
-"""Checking a model that `torch.export` cannot capture, for the targets whose tools trace the module themselves."""
+"""Checks a model that `torch.export` cannot capture, on the targets whose tools trace the module themselves."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,8 +10,9 @@ from opcarve.capture.eager.failures import failure
 from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.eager.runs import clone_tensors
 from opcarve.capture.export.example_sizes import spread_ranges, with_sizes
-from opcarve.capture.model import Model
-from opcarve.capture.sizes import Dynamic, Ranges, Shapes, parse_dynamic, parse_shapes, sizes_for_entry
+from opcarve.capture.model import Captured, Entries
+from opcarve.capture.request import ModelRequest
+from opcarve.capture.sizes import Ranges, sizes_for_entry
 from opcarve.capture.sources.devices import on_cpu
 from opcarve.capture.sources.resolve import ResolvedModel, resolve_model
 from opcarve.common.records.check import WHOLE_MODEL, TargetResult, merge_entry_results
@@ -26,89 +26,87 @@ from opcarve.operators.probe import ExportsAgain, Findings, TracesModule, calls_
 from opcarve.operators.vendors.reasons import tidy
 
 
-def _sized_source(
-    found: ResolvedModel,
-    args: Sequence[Any] | torch.Tensor | None,
-    kwargs: Mapping[str, Any] | None,
-    sizes: Mapping[str, tuple[int, ...]],
-    ranges: Ranges,
-    entry: str,
-    bare: bool,
+def _sized_model(
+    resolved: ResolvedModel, request: ModelRequest, entry: str, is_only_entry: bool
 ) -> tuple[EagerModel, Ranges]:
-    """The module and the examples that `torch.export` was given."""
-    source = found.graphs[entry] if isinstance(found.graphs, dict) else found.graphs
-    if not isinstance(source, EagerModel):
+    """Return the module, the examples and the ranges that `torch.export` was given for one entry."""
+    model = resolved.graphs[entry] if isinstance(resolved.graphs, dict) else resolved.graphs
+    if not isinstance(model, EagerModel):
         raise InputError(
-            f"torch.export cannot capture every entry of {found.label}; check them one by one with --entry"
+            f"torch.export cannot capture every entry of {resolved.label}; check them one by one with --entry"
         )
-    if found.entries:
-        sizes, ranges = sizes_for_entry(entry, found.entries, sizes, ranges, bare=bare)
-    if args is not None or kwargs is not None:
-        positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-        source = EagerModel(source.module, on_cpu(positional), on_cpu(dict(kwargs or {})))
-    ranges = spread_ranges(source, ranges)
-    return (with_sizes(source, sizes, ranges) if sizes or ranges else source), ranges
+    shapes, ranges = request.input_shapes, request.ranges
+    if resolved.entries:
+        shapes, ranges = sizes_for_entry(entry, resolved.entries, shapes, ranges, bare=is_only_entry)
+    if request.has_examples:
+        args = (request.args,) if isinstance(request.args, torch.Tensor) else tuple(request.args or ())
+        model = EagerModel(model.module, on_cpu(args), on_cpu(dict(request.kwargs or {})))
+    ranges = spread_ranges(model, ranges)
+    if shapes or ranges:
+        model = with_sizes(model, shapes, ranges)
+    return model, ranges
 
 
-class _Tracer:
-    """The worker's side, which runs the module and may change it."""
+class _TracingService:
+    """The service runs in a worker, since running the module may change it."""
 
-    def __init__(self, source: EagerModel, ranges: Ranges, handler: TracesModule, folder: Path) -> None:
+    def __init__(self, model: EagerModel, ranges: Ranges, handler: TracesModule, folder: Path) -> None:
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-        self._source, self._ranges, self._handler, self._folder = source, ranges, handler, folder
+        self._model = model
+        self._ranges = ranges
+        self._handler = handler
+        self._folder = folder
 
-    def judge(self, quick: bool) -> Findings:
-        source = self._source
-        args, kwargs = clone_tensors((source.args, source.kwargs))
+    def find_gaps(self, quick: bool) -> Findings:
+        """Return the handler's findings, provided that eager runs the module."""
+        model = self._model
+        args, kwargs = clone_tensors((model.args, model.kwargs))
         try:
             with torch.no_grad():
-                source.module(*args, **kwargs)
+                model.module(*args, **kwargs)
         except Exception as error:
             raise InputError(
                 f"the model fails in eager PyTorch: {failure(error)}; give inputs that it accepts"
             ) from error
-        return self._handler.judge_module(source, self._ranges, self._folder, quick=quick)
+        return self._handler.judge_module(model, self._ranges, self._folder, quick=quick)
 
 
-def _without_a_program(
-    source: EagerModel, ranges: Ranges, handler: TracesModule, settings: Settings, cause: str
+def _check_entry(
+    model: EagerModel, ranges: Ranges, handler: TracesModule, settings: Settings, cause: str
 ) -> TargetResult:
     with (
         tempfile.TemporaryDirectory(prefix="opcarve-check-") as folder,
-        ForkedWorker(lambda _: _Tracer(source, ranges, handler, Path(folder)), verbose=settings.verbose) as worker,
+        ForkedWorker(
+            lambda _: _TracingService(model, ranges, handler, Path(folder)), verbose=settings.verbose
+        ) as worker,
     ):
         try:
-            found: Findings = worker.call("judge", settings.quick, timeout=settings.timeout)
+            findings: Findings = worker.call("find_gaps", settings.quick, timeout=settings.timeout)
         except WorkerError as error:
             return TargetResult(None, None, (Gap(WHOLE_MODEL, "convert", tidy(str(error)), "declared", ()),))
-    note = Gap(WHOLE_MODEL, "convert", f"no call was tried alone, since {cause}", found.evidence, ())
-    return TargetResult(not found.gaps, found.evidence, found.gaps, (*found.remarks, note))
+    remark = Gap(WHOLE_MODEL, "convert", f"no call was tried alone, since {cause}", findings.evidence, ())
+    return TargetResult(not findings.gaps, findings.evidence, findings.gaps, (*findings.remarks, remark))
 
 
 def check_modules(
-    model: Model,
-    args: Sequence[Any] | torch.Tensor | None,
-    kwargs: Mapping[str, Any] | None,
-    shapes: Shapes,
-    dynamic: Dynamic,
-    entry: str | None,
-    *,
-    handlers: Mapping[str, Handler],
-    settings: Settings,
-    cause: str,
+    request: ModelRequest, *, handlers: Mapping[str, Handler], settings: Settings, cause: str
 ) -> tuple[str, dict[str, TargetResult]]:
-    """The model's label, and each target's result over its entries. `cause` is why `torch.export` failed."""
-    sizes, ranges = parse_shapes(shapes), parse_dynamic(dynamic)
-    found = resolve_model(model, sizes)
-    names = found.entries if found.entries and entry is None else [chosen_entry(found.label, found.entries, entry)]
-    sources = {name: _sized_source(found, args, kwargs, sizes, ranges, name, len(names) == 1) for name in names}
+    """Return the model's label, and each target's result over its entries. `cause` is why `torch.export` failed."""
+    assert not isinstance(request.model, Captured | Entries)
+    resolved = resolve_model(request.model, request.input_shapes)
+    if resolved.entries and request.entry is None:
+        names = list(resolved.entries)
+    else:
+        names = [chosen_entry(resolved.label, resolved.entries, request.entry)]
+    is_only_entry = len(names) == 1
+    models = {name: _sized_model(resolved, request, name, is_only_entry) for name in names}
     results = {}
     for target, handler in handlers.items():
-        if not isinstance(handler, TracesModule):
+        if isinstance(handler, TracesModule):
+            by_entry = {name: _check_entry(*models[name], handler, settings, cause) for name in names}
+            results[target] = by_entry[names[0]] if is_only_entry else merge_entry_results(by_entry)
+        else:
             # A target that needs no export of its own, such as a device, may well take the model.
             ok = False if calls_export(handler) or isinstance(handler, ExportsAgain) else None
             results[target] = TargetResult(ok, None, (Gap(WHOLE_MODEL, "convert", cause, "converted", ()),))
-            continue
-        by_entry = {name: _without_a_program(*sources[name], handler, settings, cause) for name in names}
-        results[target] = merge_entry_results(by_entry) if len(names) > 1 else by_entry[names[0]]
-    return found.label, results
+    return resolved.label, results

@@ -1,4 +1,4 @@
-"""Which values share memory, and which calls must therefore stay out of a compiled piece."""
+"""Finds which values share memory, and which calls must therefore stay out of a compiled partition."""
 
 import operator
 from collections.abc import Collection, Iterator, Sequence
@@ -10,64 +10,82 @@ from opcarve.capture.graph.calls import op_name, written_nodes
 from opcarve.common.torch_private.graphs import OpOverload, aliased_arguments, named_arguments, pytree
 from opcarve.common.torch_private.programs import storage_of
 
+AliasGroup = frozenset[Node]
+"""An alias group holds the nodes whose values may share one piece of memory."""
 
-def _viewed(node: Node) -> list[Node]:
-    """The arguments that a call's result may share memory with."""
+
+def _aliased_inputs(node: Node) -> list[Node]:
+    """Return the arguments that a call's result may share memory with."""
     if node.op != "call_function":
         return []
     if node.target is operator.getitem:
-        return [each for each in node.all_input_nodes[:1] if _viewed(each)]
+        return [source for source in node.all_input_nodes[:1] if _aliased_inputs(source)]
     if not isinstance(node.target, OpOverload):
         return node.all_input_nodes if op_name(node.target).startswith("higher_order::wrap") else []
-    found: list[Node] = []
+    declared: list[Node] = []
     arguments = named_arguments(node.target, node.args, node.kwargs)
-    map_arg([arguments[name] for name in aliased_arguments(node.target)], found.append)
+    map_arg([arguments[name] for name in aliased_arguments(node.target)], declared.append)
     # Some operators, such as dropout when it is off, return their argument without their schema saying so.
-    own = set(map(storage_of, pytree.tree_leaves(node.meta.get("val")))) - {None}
-    return found + [each for each in node.all_input_nodes if storage_of(each.meta.get("val")) in own]
+    storages = set(map(storage_of, pytree.tree_leaves(node.meta.get("val")))) - {None}
+    return declared + [source for source in node.all_input_nodes if storage_of(source.meta.get("val")) in storages]
 
 
 class Aliases:
+    """This is the alias analysis of one graph."""
+
     def __init__(self, graph: Graph) -> None:
-        self.group = {node: frozenset([node]) for node in graph.nodes}
-        """Each node, with all that may share its memory."""
-        self._views = {node for node in graph.nodes if _viewed(node)}
-        for node in self._views:
-            merged = self.group[node].union(*(self.group[each] for each in _viewed(node)))
+        self.group: dict[Node, AliasGroup] = {node: frozenset([node]) for node in graph.nodes}
+        self._views = {node for node in graph.nodes if _aliased_inputs(node)}
+        for view in self._views:
+            merged = self.group[view].union(*(self.group[source] for source in _aliased_inputs(view)))
             self.group |= dict.fromkeys(merged, merged)
         self.writes = {
-            node: {self.group[each] for each in written_nodes(node)}
+            node: {self.group[written] for written in written_nodes(node)}
             for node in graph.nodes
             if node.op == "call_function"
         }
-        self.written = set().union(*self.writes.values())
+        """It holds the groups that each call writes to."""
+        self.written = set[AliasGroup]().union(*self.writes.values())
 
-    def needed_after(self, group: frozenset[Node], done: Collection[Node]) -> set[Node]:
-        """The members that exist once the nodes in `done` have run, and that something can still read."""
-        existing = (each for each in group if each in done or each.op == "placeholder")
-        return {each for each in existing if each.op == "placeholder" or any(u not in done for u in each.users)}
+    def live_after(self, group: AliasGroup, done: Collection[Node]) -> set[Node]:
+        """Return the members that exist once the nodes in `done` have run, and that something can still read."""
+        return {
+            member
+            for member in group
+            if member.op == "placeholder" or (member in done and any(user not in done for user in member.users))
+        }
 
     def hazards(self, nodes: Sequence[Node], done: Collection[Node], escaping: bool) -> Iterator[tuple[Node, str]]:
-        """A compiled piece takes and returns separate tensors. These of its calls would then act otherwise.
+        """Yield, with the reason, each call that would act otherwise if `nodes` took and returned separate tensors.
 
         `done` holds `nodes` and all that ran before. `escaping` says that the caller may write to the outputs.
         """
         inside = set(nodes)
-        touched = dict.fromkeys(self.group[each] for node in nodes for each in (node, *node.all_input_nodes))
+        touched = dict.fromkeys(self.group[value] for node in nodes for value in (node, *node.all_input_nodes))
         for group in touched:
-            users = {user for each in group for user in each.users}
-            writers = {user for user in users if group in self.writes.get(user, ())}
-            given = {each for each in group - inside if not inside.isdisjoint(each.users)}
-            live = self.needed_after(group, done)
-            later = not writers.issubset(done) or (escaping and any(user.op == "output" for user in users))
-            if later and len(live) > 1 and live & inside:
-                yield from (
-                    (each, "its result shares memory that is written later") for each in group & inside & self._views
-                )
-            for writer in writers & inside:
-                if len(given) > 1 or (given and torch.Tag.inplace_view in getattr(writer.target, "tags", ())):
-                    yield writer, "it changes a tensor that another piece has a view of"
-            by_address = {user for user in users if "as_strided" in op_name(user.target)}
-            if by_address and (given or by_address - inside):
-                reason = "as_strided needs the memory layout that eager PyTorch has"
-                yield from ((each, reason) for each in ((group & self._views) | by_address) & inside)
+            yield from self._hazards_in(group, inside, done, escaping)
+
+    def _hazards_in(
+        self, group: AliasGroup, inside: set[Node], done: Collection[Node], escaping: bool
+    ) -> Iterator[tuple[Node, str]]:
+        users = {user for member in group for user in member.users}
+        writers = {user for user in users if group in self.writes.get(user, ())}
+        inputs = {member for member in group - inside if not inside.isdisjoint(member.users)}
+        views_inside = group & self._views & inside
+
+        live = self.live_after(group, done)
+        is_returned = any(user.op == "output" for user in users)
+        is_written_later = not writers.issubset(done) or (escaping and is_returned)
+        if is_written_later and len(live) > 1 and live & inside:
+            for view in views_inside:
+                yield view, "its result shares memory that is written later"
+
+        for writer in writers & inside:
+            changes_strides = torch.Tag.inplace_view in getattr(writer.target, "tags", ())
+            if len(inputs) > 1 or (inputs and changes_strides):
+                yield writer, "it changes a tensor that another partition has a view of"
+
+        as_strided_calls = {user for user in users if "as_strided" in op_name(user.target)}
+        if as_strided_calls and (inputs or as_strided_calls - inside):
+            for node in views_inside | (as_strided_calls & inside):
+                yield node, "as_strided needs the memory layout that eager PyTorch has"

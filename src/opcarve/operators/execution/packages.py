@@ -1,4 +1,4 @@
-"""Delegate packages: the graph that calls the delegates, and their compiled code."""
+"""Loads a delegate package, which holds a graph that calls delegates, and their compiled code."""
 
 import os
 import zipfile
@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.sources.archive import open_archive
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.torch_private.archives import load_pt2
 from opcarve.errors import InputError, cause_of
 from opcarve.operators.plan import Runner
@@ -18,6 +18,7 @@ _REMEDY = "package the model again with package_nativert_with_aoti_delegate"
 
 
 def is_package(model: object) -> bool:
+    """Return whether MODEL names a `.pt2` file with a graph that calls a delegate."""
     try:
         return isinstance(model, str | os.PathLike) and bool(open_archive(user_path(model)).delegating)
     except InputError:  # It is another form of MODEL, or capturing it reports the damage.
@@ -25,20 +26,22 @@ def is_package(model: object) -> bool:
 
 
 def _check_libraries(path: Path) -> None:
-    """The loader maps a short library and dies on the first missing page. Section headers come last in one."""
+    """Refuse a truncated library, which the loader would map, only to die on the first missing page."""
     with zipfile.ZipFile(path) as package:
-        libraries = [each for each in package.infolist() if each.filename.endswith(".so")]
+        libraries = [member for member in package.infolist() if member.filename.endswith(".so")]
         if not libraries:
             raise InputError(f"the compiled code of the delegate in {path} is missing; {_REMEDY}")
-        for member in libraries:
-            with package.open(member) as stream:
+        for library in libraries:
+            with package.open(library) as stream:
                 length = expected_elf_size(stream)
-            if length is None or length > member.file_size:
+            if length is None or length > library.file_size:
                 raise InputError(f"the compiled code of the delegate in {path} is damaged; {_REMEDY}")
 
 
 def load_package(path: str | os.PathLike[str]) -> tuple[ExportedProgram, dict[str, Runner]]:
-    archive = open_archive(path := user_path(path))
+    """Return the package's graph that calls delegates, and each delegate's runner by name."""
+    path = user_path(path)
+    archive = open_archive(path)
     graphs = archive.delegating
     if not graphs:
         raise InputError(f"{path} has no graph that calls a delegate; {_REMEDY}")

@@ -1,4 +1,4 @@
-"""Time by piece, kernel and line, and the same run as a trace."""
+"""Times a run by partition, kernel and source line, and gives the same run as a trace."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,8 +8,8 @@ import torch
 from opcarve.common.records.profile import KernelTime, LineTime, PieceTime, Profile, Span
 from opcarve.operators.execution.compiled import Compiled, Timeline
 
-RUNS = 5
-TRACE_FORMAT = 1
+_RUNS = 5
+_TRACE_FORMAT = 1
 
 
 def _milliseconds(span: Span) -> float:
@@ -17,56 +17,64 @@ def _milliseconds(span: Span) -> float:
 
 
 def _total(timeline: Timeline) -> float:
-    return sum(_milliseconds(piece) for piece, _ in timeline)
+    return sum(_milliseconds(partition) for partition, _ in timeline)
+
+
+def _kernel_times(timeline: Timeline) -> tuple[KernelTime, ...]:
+    """Return the time of each partition's kernels by name, the slowest first."""
+    spans_by_kernel: dict[tuple[int, str], list[Span]] = defaultdict(list)
+    for partition_index, (_, spans) in enumerate(timeline):
+        for span in spans:
+            spans_by_kernel[partition_index, span.name].append(span)
+    kernels = [
+        KernelTime(
+            partition_index,
+            name,
+            operators=tuple(dict.fromkeys(op for span in spans for op in span.operators)),
+            sites=tuple(dict.fromkeys(site for span in spans for site in span.sites)),
+            calls=len(spans),
+            milliseconds=sum(map(_milliseconds, spans)),
+        )
+        for (partition_index, name), spans in spans_by_kernel.items()
+    ]
+    return tuple(sorted(kernels, key=lambda kernel: -kernel.milliseconds))
+
+
+def _line_times(timeline: Timeline) -> tuple[LineTime, ...]:
+    """Return the time of each source line, the slowest first."""
+    by_line: dict[tuple[str | None, int | None], float] = defaultdict(float)
+    for _, spans in timeline:
+        for span in spans:
+            # Fused lines cannot be timed apart, so they share their kernel's time equally.
+            fused_lines = {(site.file, site.line) for site in span.sites} or {(None, None)}
+            for line in fused_lines:
+                by_line[line] += _milliseconds(span) / len(fused_lines)
+    lines = [LineTime(file, line, milliseconds) for (file, line), milliseconds in by_line.items()]
+    return tuple(sorted(lines, key=lambda line: -line.milliseconds))
 
 
 def measure(compiled: Compiled, leaves: list[Any]) -> Profile:
-    """The median of a few runs, each from the first state and on copies of the inputs."""
-    timelines: list[Timeline] = [[] for _ in range(RUNS)]
+    """Return the profile of the median of a few runs, each from the first state and on copies of the inputs."""
+    timelines: list[Timeline] = [[] for _ in range(_RUNS)]
     for timeline in timelines:
         compiled.reset()
-        compiled.run([each.clone() if torch.is_tensor(each) else each for each in leaves], timeline)
-    timeline = sorted(timelines, key=_total)[RUNS // 2]
-    turns: dict[tuple[int, str], list[Span]] = defaultdict(list)
-    lines: dict[tuple[str | None, int | None], float] = defaultdict(float)
-    for number, (_, spans) in enumerate(timeline):
-        for span in spans:
-            turns[number, span.name].append(span)
-            # Fused lines cannot be timed apart, so they share their kernel's time equally.
-            sharing = {(site.file, site.line) for site in span.sites} or {(None, None)}
-            for line in sharing:
-                lines[line] += _milliseconds(span) / len(sharing)
-    kernels = [
-        KernelTime(
-            number,
-            name,
-            tuple(dict.fromkeys(op for span in spans for op in span.operators)),
-            tuple(dict.fromkeys(site for span in spans for site in span.sites)),
-            len(spans),
-            sum(map(_milliseconds, spans)),
-        )
-        for (number, name), spans in turns.items()
-    ]
-    return Profile(
-        _total(timeline),
-        tuple(PieceTime(number, span.name, _milliseconds(span)) for number, (span, _) in enumerate(timeline)),
-        tuple(sorted(kernels, key=lambda each: -each.milliseconds)),
-        tuple(LineTime(*line, time) for line, time in sorted(lines.items(), key=lambda item: -item[1])),
-        tuple(timeline),
-    )
+        compiled.run([leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves], timeline)
+    median = sorted(timelines, key=_total)[_RUNS // 2]
+    partitions = tuple(PieceTime(index, span.name, _milliseconds(span)) for index, (span, _) in enumerate(median))
+    return Profile(_total(median), partitions, _kernel_times(median), _line_times(median), tuple(median))
 
 
 def trace(profile: Profile) -> dict[str, Any]:
-    """Chrome's trace event format, which Perfetto opens."""
-    zero = profile.timeline[0][0].start if profile.timeline else 0
+    """Return the profile in Chrome's trace event format, which Perfetto opens. Its times are in microseconds."""
+    origin = min((partition.start for partition, _ in profile.timeline), default=0)
 
     def event(name: str, category: str, span: Span) -> dict[str, Any]:
-        times = {"ts": (span.start - zero) / 1e3, "dur": (span.end - span.start) / 1e3}
+        times = {"ts": (span.start - origin) / 1e3, "dur": (span.end - span.start) / 1e3}
         details = {"operators": span.operators, "lines": list(dict.fromkeys(map(str, span.sites)))}
         return {"name": name, "cat": category, "ph": "X", "pid": 1, "tid": 1, **times, "args": details}
 
     events = []
-    for number, (piece, kernels) in enumerate(profile.timeline):
-        events.append(event(f"piece {number}: {piece.name}", "piece", piece))
+    for index, (partition, kernels) in enumerate(profile.timeline):
+        events.append(event(f"piece {index}: {partition.name}", "piece", partition))
         events += [event(kernel.name, "kernel", kernel) for kernel in kernels]
-    return {"format": TRACE_FORMAT, "displayTimeUnit": "ms", "traceEvents": events}
+    return {"format": _TRACE_FORMAT, "displayTimeUnit": "ms", "traceEvents": events}

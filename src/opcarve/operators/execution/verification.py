@@ -1,4 +1,4 @@
-"""Eager PyTorch as the reference for a compiled graph's first result."""
+"""Compares a compiled graph's first result with eager PyTorch's."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -31,65 +31,71 @@ from opcarve.reference.tolerance import Tolerance
 
 log = logging.getLogger(__name__)
 
-_UNVERIFIED = "give verify=False (--no-verify) to go on unchecked"
+_SKIP_VERIFICATION = "give verify=False (--no-verify) to go on unchecked"
 
 
 class OriginalModule:
-    """The user's module as it was when it was compiled. They may go on to call it, train it or load other weights."""
+    """This remembers the user's module as it was compiled. They may later call it, train it or load other weights."""
 
     def __init__(self, module: torch.nn.Module | None) -> None:
-        """Without a module, nothing is copied: it is used before the user can change it."""
-        holders: list[StateContainer] = []
+        """Without a module nothing is copied, which suits one that is used before the user can change it."""
+        containers: list[StateContainer] = []
         if module is not None:
-            holders = [
+            containers = [
                 *reachable_containers(module),
                 *(TensorContents("", weight) for weight in module.parameters() if is_dense_tensor(weight)),
             ]
-        self._then = Snapshot(holders)
+        self._as_compiled = Snapshot(containers)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        changed = self._then.changed()
-        now = Snapshot(changed)
+        """Put the module back as it was for the length of the block."""
+        changed = self._as_compiled.changed()
+        present = Snapshot(changed)
         try:
-            self._then.restore(changed)
+            self._as_compiled.restore(changed)
             yield
         finally:
-            now.restore()
+            present.restore()
 
 
 def _is_comparable(value: Any) -> bool:
+    """Return whether a value is a number, or a dense CPU tensor of a dtype that the comparison knows."""
     if not isinstance(value, torch.Tensor):
         return isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
-    is_numeric = dtype_name(value) in RTOL or not (value.is_floating_point() or value.is_complex())
-    return is_strided(value) and value.is_cpu and is_numeric and not value.is_quantized
+    has_tolerance = dtype_name(value) in RTOL or not (value.is_floating_point() or value.is_complex())
+    return is_strided(value) and value.is_cpu and has_tolerance and not value.is_quantized
 
 
 def output_names(result: Any, inputs: Sequence[str]) -> list[str]:
-    """A name for each leaf of a result, as a build gives them."""
-    names = [path_name(path) for path, _ in pytree.tree_flatten_with_path(result)[0]]
-    names = [name if name and not name[0].isdigit() else f"output_{name}".rstrip("_") for name in names]
+    """Return a name for each leaf of a result, as a build gives them. None is the name of an input."""
+    names = []
+    for path, _ in pytree.tree_leaves_with_path(result):
+        name = path_name(path)
+        names.append(name if name and not name[0].isdigit() else f"output_{name}".rstrip("_"))
     return unique([*inputs, *names])[len(inputs) :]
 
 
 @contextmanager
-def _drawing_from(state: torch.Tensor) -> Iterator[None]:
+def _with_rng_state(state: torch.Tensor) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(state)
         yield
 
 
 class FirstCallCheck:
-    """What one graph must compute from its first state. `written` names the inputs that it writes to."""
+    """The check holds what one graph must compute from its first state. It writes to the inputs in `written`."""
 
     def __init__(
         self, captured: Captured, original: OriginalModule, written: Sequence[str], handlers: Sequence[str]
     ) -> None:
-        self._original, self._names, self._handlers = original, list(captured.inputs), handlers
+        self._original = original
+        self._input_names = list(captured.inputs)
+        self._handlers = handlers
         program = captured.program
         traced = [result.meta.get("val") if isinstance(result, Node) else None for result in user_outputs(program)]
-        names = output_names(pytree.tree_unflatten([0] * len(traced), program.call_spec.out_spec), self._names)
-        self._subject = ReferenceEntry(
+        names = output_names(pytree.tree_unflatten([0] * len(traced), program.call_spec.out_spec), self._input_names)
+        self._entry = ReferenceEntry(
             program=program,
             eager=captured.eager,
             python_state=captured.notes.python_state,
@@ -97,47 +103,49 @@ class FirstCallCheck:
             written=[name for name in written if _is_comparable(captured.inputs[name])],
         )
 
-    def compared(self, run: Callable[[list[Any]], list[Any]], leaves: list[Any]) -> list[Any]:
-        """`run(leaves)`, unless that differs from eager, which gets copies of them and the same random numbers."""
-        draws = partial(_drawing_from, torch.get_rng_state())
-        oracle = EagerReference({UNNAMED_ENTRY: self._subject}, make_rng_scope=lambda: draws)
-        inputs = dict(zip(self._names, clone_tensors(leaves), strict=True))
+    def run_and_compare(self, run: Callable[[list[Any]], list[Any]], leaves: list[Any]) -> list[Any]:
+        """Return `run(leaves)`, or raise a VerificationError. Eager gets copies of them and the same random numbers."""
+        same_random_numbers = partial(_with_rng_state, torch.get_rng_state())
+        reference = EagerReference({UNNAMED_ENTRY: self._entry}, make_rng_scope=lambda: same_random_numbers)
+        inputs = dict(zip(self._input_names, clone_tensors(leaves), strict=True))
         sample = Sample(inputs=inputs, origin="user", label="the first inputs")
         try:
             with self._original.restored():
-                (answer,), _ = oracle.run([[sample]])
+                (expected,), _ = reference.run([[sample]])
         except InputError as refusal:
             results = run(leaves)  # Where it fails too, its own message is the usual one.
-            if not isinstance(cause := refusal.__cause__, NotImplementedError):
+            cause = refusal.__cause__
+            if not isinstance(cause, NotImplementedError):
                 raise InputError(
                     f"the model fails in eager PyTorch on {sample}: {failure(cause or refusal)}; "
-                    f"correct them, or {_UNVERIFIED}"
+                    f"correct them, or {_SKIP_VERIFICATION}"
                 ) from cause
             log.warning("the result is not compared with eager's, which lacks a kernel: %s", first_line(cause))
             return results
         results = run(leaves)
-        named = zip([*self._names, *self._subject.outputs], [*leaves, *results], strict=True)
-        outcome = {name: value for name, value in named if name in answer.values}
-        # As on an invented sample, a tie that is broken the other way is no fault.
-        lenient = replace(answer, sample=replace(sample, origin="synthetic"))
+        named_values = zip([*self._input_names, *self._entry.outputs], [*leaves, *results], strict=True)
+        actual = {name: value for name, value in named_values if name in expected.values}
+        # As on a synthetic sample, a tie that is broken the other way is no fault.
+        lenient = replace(expected, sample=replace(sample, origin="synthetic"))
         with self._original.restored():
-            self._require_match(Comparator(oracle, [lenient], Tolerance()).compare([outcome]))
+            self._require_match(Comparator(reference, [lenient], Tolerance()).compare([actual]))
         return results
 
-    def _require_match(self, judgement: ComparisonResult) -> None:
-        if (fault := judgement.fault) is None:
+    def _require_match(self, comparison: ComparisonResult) -> None:
+        fault = comparison.fault
+        if fault is None:
             return
         compilers = " or ".join(name for name in self._handlers if name != "aten")
         if fault.cause in ("export", "shape", "unstable"):
-            remedy = f"{remedy_for(fault.cause, {})}; or {_UNVERIFIED}"
+            remedy = f"{remedy_for(fault.cause, {})}; or {_SKIP_VERIFICATION}"
         elif compilers:
-            remedy = f"Leave {compilers} out of the handlers, or {_UNVERIFIED}"
+            remedy = f"Leave {compilers} out of the handlers, or {_SKIP_VERIFICATION}"
         else:
-            remedy = f"An operator of the model gives other results from call to call; {_UNVERIFIED}"
+            remedy = f"An operator of the model gives other results from call to call; {_SKIP_VERIFICATION}"
         verification = Verification(
             ok=False,
             samples=1,
-            max_error=judgement.max_error,
+            max_error=comparison.max_error,
             rtol=None,
             atol=None,
             problem=fault.problem,

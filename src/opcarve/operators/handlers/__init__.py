@@ -1,6 +1,7 @@
-"""One file a target. Each module here, and each `opcarve.handlers` entry point, gives one handler.
+"""Holds one handler for each target, and the registry of those and of the `opcarve.handlers` entry points.
 
-A module names its handler `HANDLER`. All are imported to fill the registry, so they import their vendor lazily.
+A module here names its handler `HANDLER`. All are imported to fill the registry, so they import torch and their vendor
+inside their methods. `plan.py` and `probe.py` define those methods.
 """
 
 import pkgutil
@@ -12,18 +13,19 @@ from opcarve.errors import InputError, cause_of
 from opcarve.operators.plan import Executes, Handler, Registry
 
 _FIRST = ("delegate", "native", "aten")
+"""These lead the registry in this order, and the others follow alphabetically."""
 
 
 def _discover() -> Iterator[Handler]:
     names = {module.name for module in pkgutil.iter_modules(__path__)}
     for name in (*_FIRST, *sorted(names.difference(_FIRST))):
         yield import_module(f"{__name__}.{name}").HANDLER
-    for entry in sorted(entry_points(group="opcarve.handlers"), key=lambda entry: entry.name):
+    for plugin in sorted(entry_points(group="opcarve.handlers"), key=lambda plugin: plugin.name):
         try:
-            loaded = entry.load()
+            loaded = plugin.load()
             yield loaded() if isinstance(loaded, type) else loaded
         except Exception as error:
-            cause = f"the handler plug-in {entry.name!r} ({entry.value}) does not load: {cause_of(error)}"
+            cause = f"the handler plug-in {plugin.name!r} ({plugin.value}) does not load: {cause_of(error)}"
             raise InputError(f"{cause}; repair or uninstall its package") from error
 
 
@@ -31,12 +33,18 @@ registry = Registry(_discover)
 
 
 def register_handler(handler: Handler, *, before: str | None = None, after: str | None = None) -> None:
-    """Add a handler next to the one that `before` or `after` names. With neither, it goes just before `aten`."""
-    before, after = (before, after) if before or after else (getattr(handler, s, None) for s in ("before", "after"))
-    registry.register(handler, before=before or (None if after else "aten"), after=after)
+    """Add a handler next to the one that `before` or `after` names.
+
+    With neither, the handler's own attributes of those names count, and without those it goes just before `aten`.
+    """
+    if not before and not after:
+        before, after = getattr(handler, "before", None), getattr(handler, "after", None)
+    if not before and not after:
+        before = "aten"
+    registry.register(handler, before=before, after=after)
 
 
 def default_order() -> list[str]:
-    """`aten` takes every call, so the handlers that follow it run only when they are named."""
+    """Return the handlers that run a model by default. `aten` takes every call, so later ones must be named."""
     names = [handler.name for handler in registry.handlers() if isinstance(handler, Executes)]
     return names[: names.index("aten") + 1]

@@ -1,4 +1,4 @@
-"""AOTInductor: a group of calls is compiled to C++ and loaded."""
+"""Defines the handler `aoti`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import first_line
-from opcarve.operators.plan import Declined, Options, Runner
+from opcarve.operators.plan import DELEGATE_CALL, Declined, Options, Runner
 
 if TYPE_CHECKING:
     from opcarve.capture.graph.calls import Call
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Aoti:
+    """This handler has AOTInductor compile a partition to C++, and loads the result."""
+
     name = "aoti"
     runs_only = True
 
@@ -22,14 +24,15 @@ class Aoti:
 
         from opcarve.common.torch_private.graphs import pytree
 
-        if call.op == "higher_order::executorch_call_delegate":
+        if call.op == DELEGATE_CALL:
             return Verdict("unsupported", reason="it would compile the original graph; put `delegate` in the order")
         values = pytree.tree_leaves([node.meta.get("val") for node in (call.node, *call.node.all_input_nodes)])
-        if others := [each.device.type for each in values if torch.is_tensor(each) and each.device.type != "cpu"]:
-            return Verdict("unsupported", reason=f"a tensor is on {others[0]}, not on the CPU")
+        for value in values:
+            if torch.is_tensor(value) and value.device.type != "cpu":
+                return Verdict("unsupported", reason=f"a tensor is on {value.device.type}, not on the CPU")
         return Verdict("supported")
 
-    def prepare(self, piece: Partition, options: Options) -> Runner:
+    def prepare(self, partition: Partition, options: Options) -> Runner:
         import os
 
         import torch
@@ -41,25 +44,26 @@ class Aoti:
         from opcarve.native.toolchain.cpus import runnable_cpus
         from opcarve.operators.vendors import aoti
 
-        for node in (*piece.inputs, *piece.outputs):
+        for node in (*partition.inputs, *partition.outputs):
             if not torch.is_tensor(node.meta.get("val")):
-                calls = [call for call in piece.calls if call.node is node or node in call.node.all_input_nodes]
+                calls = [call for call in partition.calls if call.node is node or node in call.node.all_input_nodes]
                 raise Declined("only tensors cross into and out of AOTInductor's code", calls)
-        # Inductor compiles with -march=native, which a level does not describe.
+        # Inductor compiles with -march=native, which an ISA level does not describe.
         machine = runnable_cpus(), dict(torch.cpu.get_capabilities()), torch.get_num_threads()
         try:
             with quiet_torch():
-                run = open_cached(
-                    piece.key(self.name, program_identity([os.environ.get("CXX", "g++")]), machine),
-                    lambda folder: aoti.compile_package(piece.program, folder / "piece.pt2"),
-                    lambda folder: aoti.load(folder / "piece.pt2"),
+                compiled = open_cached(
+                    partition.key(self.name, program_identity([os.environ.get("CXX", "g++")]), machine),
+                    lambda folder: aoti.compile_package(partition.program, folder / "partition.pt2"),
+                    lambda folder: aoti.load(folder / "partition.pt2"),
                 )
         except Exception as error:
             raise Declined(first_line(error)) from error
-        orders = [axis_order(node.meta["val"]) for node in piece.inputs]
+        # The compiled code takes for granted the strides that it was traced with.
+        axis_orders = [axis_order(node.meta["val"]) for node in partition.inputs]
 
         def runner(*inputs: Any) -> Any:
-            return run(list(map(in_order, inputs, orders)))
+            return compiled(list(map(in_order, inputs, axis_orders)))
 
         return runner
 

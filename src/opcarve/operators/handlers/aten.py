@@ -1,11 +1,12 @@
-"""PyTorch's dispatcher, which takes any call, custom operators included."""
+"""Defines the handler `aten`."""
 
 from __future__ import annotations
 
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 from opcarve.common.records.verdicts import Verdict
-from opcarve.operators.plan import Options, Runner
+from opcarve.operators.plan import DELEGATE_CALL, Options, Runner
 
 if TYPE_CHECKING:
     from opcarve.capture.graph.calls import Call
@@ -13,51 +14,62 @@ if TYPE_CHECKING:
 
 
 class Aten:
+    """This handler runs calls through PyTorch's dispatcher, and so takes any, custom operators included."""
+
     name = "aten"
     runs_only = True
     keeps_aliases = True
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        if call.op == "higher_order::executorch_call_delegate":
+        if call.op == DELEGATE_CALL:
             return Verdict("unsupported", reason="it would run the original graph; put `delegate` in the order")
         return Verdict("supported")
 
-    def prepare(self, piece: Partition, options: Options) -> Runner:
-        return _Dispatched(piece)
+    def prepare(self, partition: Partition, options: Options) -> Runner:
+        return _EagerRunner(partition)
 
 
-class _Dispatched:
-    def __init__(self, piece: Partition) -> None:
+class _EagerRunner:
+    """The runner calls a partition's FX module."""
+
+    def __init__(self, partition: Partition) -> None:
         import torch
 
-        self._module, self._no_grad = piece.graph_module, torch.no_grad
-        # Copies, as compiled pieces have: a later change to the module must not reach only a part of the model.
-        self._weights = [each.detach().clone() if torch.is_tensor(each) else each for each in piece.weights.values()]
-        self._calls = dict(zip(piece.nodes, list(self._module.graph.nodes)[-len(piece.nodes) - 1 :], strict=False))
-        self._origins = {self._calls[call.node]: call for call in piece.calls if call.node in self._calls}
+        self._module = partition.graph_module
+        self._no_grad = torch.no_grad
+        # Compiled partitions have copies too: a later change to the module must not reach only a part of the model.
+        self._weights = [
+            weight.detach().clone() if torch.is_tensor(weight) else weight for weight in partition.weights.values()
+        ]
+        # The module's graph ends with a copy of each of the partition's nodes, and then its output.
+        *body, _output = self._module.graph.nodes
+        copy_of = dict(zip(reversed(partition.nodes), reversed(body), strict=False))
+        self._calls_by_node = {copy_of[call.node]: call for call in partition.calls if call.node in copy_of}
 
     def __call__(self, *inputs: Any) -> Any:
         with self._no_grad():
             return self._module.forward(*self._weights, *inputs)
 
     def profile(self, *inputs: Any) -> Any:
-        from time import perf_counter_ns
-
+        """Run node by node, and return the results with a span for each call."""
         from torch.fx import Interpreter, Node
 
         from opcarve.common.records.profile import Span
 
-        origins, spans = self._origins, []
+        calls_by_node = self._calls_by_node
+        spans = []
 
-        class Timing(Interpreter):
+        class TimingInterpreter(Interpreter):
             def run_node(self, node: Node) -> Any:
-                start, value, end = perf_counter_ns(), super().run_node(node), perf_counter_ns()
-                if call := origins.get(node):
+                start = perf_counter_ns()
+                value = super().run_node(node)
+                end = perf_counter_ns()
+                if call := calls_by_node.get(node):
                     spans.append(Span(call.op, (call.op,), (call.site,), start, end))
                 return value
 
         with self._no_grad():
-            return Timing(self._module).run(*self._weights, *inputs), spans
+            return TimingInterpreter(self._module).run(*self._weights, *inputs), spans
 
 
 HANDLER = Aten()

@@ -1,4 +1,4 @@
-"""Core ML: coremltools converts the program. Nothing is run, since only macOS could."""
+"""Defines the target `coreml`, whose argument is a version of iOS."""
 
 from __future__ import annotations
 
@@ -16,21 +16,23 @@ if TYPE_CHECKING:
     from opcarve.capture.graph.calls import Call
 
 
-TARGETS = (15, 16, 17, 18, 26)
-"""Versions of iOS. The first is the oldest that takes an ML program, and the converter's default."""
+_IOS_VERSIONS = (15, 16, 17, 18, 26)
+"""The first is the oldest that takes an ML program, and the converter's default."""
 
 
 @dataclass(frozen=True)
 class CoreML:
-    ios: int = TARGETS[0]
+    """A model passes if coremltools converts it. Nothing is run, since only macOS could."""
+
+    ios: int = _IOS_VERSIONS[0]
     name = "coreml"
     extra = "coreml"
     calls_export = True
 
     def with_argument(self, argument: str) -> CoreML:
         version = argument.strip().lower().removeprefix("ios")
-        if version not in map(str, TARGETS):
-            choices = ", ".join(f"iOS{each}" for each in TARGETS)
+        if version not in map(str, _IOS_VERSIONS):
+            choices = ", ".join(f"iOS{ios}" for ios in _IOS_VERSIONS)
             raise InputError(f"coreml has no deployment target {argument!r}; choose from {choices}")
         return CoreML(int(version))
 
@@ -38,18 +40,18 @@ class CoreML:
         return str(self.ios), *versions("coremltools")
 
     def alternatives(self) -> Sequence[str]:
-        """The oldest first, since it serves the most devices."""
-        return [f"{self.name}:iOS{each}" for each in TARGETS if each > self.ios]
+        """Return the later versions, the oldest first, since it serves the most devices."""
+        return [f"{self.name}:iOS{ios}" for ios in _IOS_VERSIONS if ios > self.ios]
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.coreml import coreml
+        from opcarve.operators.catalog.targets.coreml import coreml_support
 
-        return coreml().of_call(call)
+        return coreml_support().call_verdict(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.coreml import coreml
+        from opcarve.operators.catalog.targets.coreml import coreml_support
 
-        return coreml().of_operator(op)
+        return coreml_support().operator_verdict(op)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.operators.vendors.coreml import convert
@@ -57,7 +59,7 @@ class CoreML:
         try:
             convert(trial.sampled.program, trial.folder, self.ios)
         except ValueError as error:
-            # Apart from its model, a call that changes nothing returns its input, which the converter forbids last.
+            # Tried alone, a call that changes nothing returns its input. That is the converter's last check.
             if trial.sampled.is_whole or "both as function's input and output" not in str(error):
                 raise
         return Verdict("supported", "converted")

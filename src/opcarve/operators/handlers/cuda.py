@@ -1,4 +1,4 @@
-"""CUDA, as PyTorch declares it. No GPU is needed; where there is one, `check` runs the calls on it."""
+"""Defines the target `cuda`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ if TYPE_CHECKING:
 
 
 class Cuda:
+    """A model passes if PyTorch declares a CUDA kernel for each call. Where there is a GPU, `check` runs them on it."""
+
     name = "cuda"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.devices import device_verdict
+        from opcarve.operators.catalog.targets.devices import call_verdict
 
-        return device_verdict("CUDA", call)
+        return call_verdict("CUDA", call)
 
     def device(self) -> str | None:
         import torch

@@ -1,4 +1,4 @@
-"""ExecuTorch with no delegate: the program lowers, loads, runs and matches eager."""
+"""Defines the target `executorch`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class ExecuTorch:
+    """A model passes if it lowers with no delegate, loads, runs and matches eager."""
+
     name = "executorch"
     extra = "executorch"
     calls_export = True
@@ -24,36 +26,38 @@ class ExecuTorch:
         return versions("executorch")
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.edge import executorch
+        from opcarve.operators.catalog.targets.edge import executorch_support
 
-        return executorch().of_call(call)
+        return executorch_support().call_verdict(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.edge import executorch
+        from opcarve.operators.catalog.targets.edge import executorch_support
 
-        return executorch().of_operator(op)
+        return executorch_support().operator_verdict(op)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.capture.graph.signature import user_outputs
         from opcarve.operators.vendors.executorch import programs
 
         sampled = trial.sampled
-        buffer, count = programs.lower(sampled.program).buffer, len(user_outputs(sampled.program))
+        buffer = programs.lower(sampled.program).buffer
+        output_count = len(user_outputs(sampled.program))
 
         def start() -> Run:
-            method = unused.pop() if unused else programs.load(buffer)
+            """Return a run on a method with fresh state."""
+            method = preloaded.pop() if preloaded else programs.load(buffer)
 
             def run(leaves: list[Any]) -> list[Any]:
-                outputs = programs.run(method, leaves)
-                for place, value in zip(sampled.written_inputs, outputs[: len(outputs) - count], strict=False):
-                    leaves[place].copy_(value)
-                return sampled.computed(outputs[len(outputs) - count :])
+                written, outputs = programs.split_results(programs.run(method, leaves), output_count)
+                for index, value in zip(sampled.written_inputs, written, strict=False):
+                    leaves[index].copy_(value)
+                return sampled.computed(outputs)
 
             return run
 
         try:
             trial.reach("load")
-            unused = [programs.load(buffer)]
+            preloaded = [programs.load(buffer)]  # A failure to load must show before the stage `run`.
             return trial.execute(lambda leaves: start()(leaves), start)
         except RuntimeError as error:
             raise OpcarveError(programs.explain(error, trial.printed())) from error

@@ -1,4 +1,4 @@
-"""Inductor: each call is lowered, or left to an ATen fallback, which runs but fuses with nothing."""
+"""Defines the target `inductor`."""
 
 from __future__ import annotations
 
@@ -12,34 +12,36 @@ if TYPE_CHECKING:
     from opcarve.capture.graph.calls import Call
 
 
-FALLBACK = "left to an ATen fallback"
+_FALLBACK = "left to an ATen fallback"
 
 
 class Inductor:
+    """A call passes if Inductor lowers it, or leaves it to an ATen fallback, which runs but fuses with nothing."""
+
     name = "inductor"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.inductor import inductor
+        from opcarve.operators.catalog.targets.inductor import inductor_support
 
-        return _with_fallback(inductor().of_call(call))
+        return _with_fallback(inductor_support().call_verdict(call))
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.inductor import inductor
+        from opcarve.operators.catalog.targets.inductor import inductor_support
 
-        return _with_fallback(inductor().of_operator(op))
+        return _with_fallback(inductor_support().operator_verdict(op))
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.operators.vendors.inductor import fallbacks
 
-        found = fallbacks(trial.sampled.program)
-        return Verdict("supported", "converted", FALLBACK if found else "", found)
+        fallback_ops = fallbacks(trial.sampled.program)
+        return Verdict("supported", "converted", _FALLBACK if fallback_ops else "", fallback_ops)
 
 
 def _with_fallback(verdict: Verdict) -> Verdict:
-    """What has no lowering still runs."""
+    """Turn a refusal into a remark, since what has no lowering still runs."""
     if verdict.status != "unsupported":
         return verdict
-    return Verdict("supported", reason=f"{FALLBACK}: {verdict.reason}", into=verdict.into)
+    return Verdict("supported", reason=f"{_FALLBACK}: {verdict.reason}", into=verdict.into)
 
 
 HANDLER = Inductor()

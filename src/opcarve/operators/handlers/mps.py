@@ -1,4 +1,4 @@
-"""Apple's Metal backend, as PyTorch declares it. No GPU is needed, and none is used."""
+"""Defines the target `mps`, which is PyTorch's backend for Apple's Metal."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ if TYPE_CHECKING:
 
 
 class Mps:
+    """A model passes if PyTorch declares an MPS kernel for each call. No GPU is needed, and none is used."""
+
     name = "mps"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.capture.graph.calls import dtypes_of
-        from opcarve.operators.catalog.targets.devices import device_verdict
+        from opcarve.operators.catalog.targets.devices import call_verdict
 
         if missing := [dtype for dtype in dtypes_of(call) if dtype in ("float64", "complex128")]:
             return Verdict("unsupported", reason=f"MPS has no {missing[0]} tensors")
-        return device_verdict("MPS", call)
+        return call_verdict("MPS", call)
 
     def declares(self, op: str) -> Verdict:
         from opcarve.operators.catalog.targets.devices import operator_verdict

@@ -1,4 +1,4 @@
-"""opcarve's own C kernels."""
+"""Defines the target and handler `native`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class Native:
+    """This handler takes the calls that opcarve's own compiler lowers, and compiles a partition of them to C."""
+
     name = "native"
     compiles_weights = True
 
@@ -31,7 +33,7 @@ class Native:
 
     @cached_property
     def frontend_cache(self) -> FrontendCache:
-        """The decompositions and variants that `check`, `run` and `build` share when they work on one model."""
+        """Return the decompositions and variants that `check`, `run` and `build` share when they work on one model."""
         from opcarve.native.frontend.cache import FrontendCache
 
         return FrontendCache()
@@ -48,9 +50,9 @@ class Native:
             return self._verdicts[call.program][call.node]
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.native import native
+        from opcarve.operators.catalog.targets.native import native_support
 
-        return native().of_operator(op)
+        return native_support().operator_verdict(op)
 
     def require_whole_ranges(self, model: Captured) -> None:
         from opcarve.common.records.manifest import UNNAMED_ENTRY
@@ -62,11 +64,11 @@ class Native:
             self._verdicts[lowered.captured.program] = support.verdicts_of(lowered)
         refuse_holes(graphs)
 
-    def prepare(self, piece: Partition, options: Options) -> Runner:
+    def prepare(self, partition: Partition, options: Options) -> Runner:
         from opcarve.native.partitions import PartitionRefused, prepare
 
         try:
-            return prepare(piece, options.threads, self.frontend_cache)
+            return prepare(partition, options.threads, self.frontend_cache)
         except PartitionRefused as refusal:
             raise Declined(str(refusal), refusal.calls) from refusal
 

@@ -1,4 +1,4 @@
-"""torch's default ONNX exporter: it writes a valid file at the opset."""
+"""Defines the target `onnx`, whose argument is an opset."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Onnx:
+    """A model passes if torch's default ONNX exporter writes a valid file at the opset."""
+
     opset: int = DEFAULT_OPSET
     name = "onnx"
     extra = "onnx"
@@ -31,18 +33,18 @@ class Onnx:
         return str(self.opset), *versions(*ONNX_PACKAGES)
 
     def alternatives(self) -> Sequence[str]:
-        others = [f"onnx:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
-        return *others, f"onnx-legacy:{min(self.opset, LEGACY_OPSETS[-1])}"
+        other_opsets = [f"onnx:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
+        return *other_opsets, f"onnx-legacy:{min(self.opset, LEGACY_OPSETS[-1])}"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.onnx import exporter
+        from opcarve.operators.catalog.targets.onnx import onnx_support
 
-        return exporter(self.opset).of_call(call)
+        return onnx_support(self.opset).call_verdict(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.onnx import exporter
+        from opcarve.operators.catalog.targets.onnx import onnx_support
 
-        return exporter(self.opset).of_operator(op)
+        return onnx_support(self.opset).operator_verdict(op)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.operators.vendors.onnx import exporters

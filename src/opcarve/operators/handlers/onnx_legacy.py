@@ -1,4 +1,4 @@
-"""torch's TorchScript-based ONNX exporter: it writes a valid file at the opset."""
+"""Defines the target `onnx-legacy`, whose argument is an opset."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OnnxLegacy:
+    """A model passes if torch's TorchScript-based ONNX exporter writes a valid file at the opset."""
+
     opset: int = DEFAULT_OPSET
     name = "onnx-legacy"
     extra = "onnx"
@@ -37,24 +39,25 @@ class OnnxLegacy:
         return *newer, f"onnx:{DEFAULT_OPSET}"
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.onnx_legacy import of_call
+        from opcarve.operators.catalog.targets.onnx_legacy import call_verdict
 
-        return of_call(call, self.opset)
+        return call_verdict(call, self.opset)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.onnx_legacy import of_operator
+        from opcarve.operators.catalog.targets.onnx_legacy import operator_verdict
 
-        return of_operator(op, self.opset)
+        return operator_verdict(op, self.opset)
 
     def judge_module(self, source: EagerModel, ranges: Ranges, folder: Path, *, quick: bool) -> Findings:
-        from opcarve.operators.catalog.targets.onnx_legacy_modules import judge
+        from opcarve.operators.catalog.targets.onnx_legacy_modules import find_gaps
 
-        return judge(source, ranges, folder / "model.onnx", self.opset, quick=quick)
+        return find_gaps(source, ranges, folder / "model.onnx", self.opset, quick=quick)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.operators.vendors.onnx import exporters
 
-        sampled, path = trial.sampled, trial.folder / f"legacy{self.opset}.onnx"
+        sampled = trial.sampled
+        path = trial.folder / f"legacy{self.opset}.onnx"
         with sampled.inputs() as (args, kwargs):
             exporters.export_legacy(sampled.program, args, kwargs, path, self.opset, sampled.module)
         exporters.validate(path)

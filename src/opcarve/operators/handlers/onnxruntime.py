@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU: the default exporter's file loads, runs and matches eager."""
+"""Defines the target and handler `onnxruntime`, whose argument is an opset."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OnnxRuntime:
+    """A model passes if the default exporter's file loads and runs on the CPU provider, and matches eager."""
+
     opset: int = DEFAULT_OPSET
     name = "onnxruntime"
     extra = "onnx"
@@ -36,14 +38,14 @@ class OnnxRuntime:
         return [f"{self.name}:{opset}" for opset in (OPSETS[-1], OPSETS[0]) if opset != self.opset]
 
     def accepts(self, call: Call, options: Options) -> Verdict:
-        from opcarve.operators.catalog.targets.onnx import exporter
+        from opcarve.operators.catalog.targets.onnx import onnx_support
 
-        return exporter(self.opset).of_call(call)
+        return onnx_support(self.opset).call_verdict(call)
 
     def declares(self, op: str) -> Verdict:
-        from opcarve.operators.catalog.targets.onnx import exporter
+        from opcarve.operators.catalog.targets.onnx import onnx_support
 
-        return exporter(self.opset).of_operator(op)
+        return onnx_support(self.opset).operator_verdict(op)
 
     def probe(self, trial: Trial) -> Verdict:
         from opcarve.operators.vendors.onnx import exporters, runtime
@@ -56,18 +58,21 @@ class OnnxRuntime:
 
         def run(leaves: list[Any]) -> list[Any]:
             outputs = runtime.run(session, sampled.variable(leaves))
-            return [*map(runtime.like_eager, outputs, sampled.expected[0]), *outputs[len(sampled.expected[0]) :]]
+            expected = sampled.expected[0]
+            surplus = outputs[len(expected) :]  # It is passed on, so that the comparison reports it.
+            return [*map(runtime.like_eager, outputs, expected), *surplus]
 
         # An ONNX file holds no state, so one session serves as many as are asked for.
         verdict = trial.execute(run, lambda: run)
         is_right_at_first = verdict.ok or verdict.reason.startswith("in call ")
         if is_right_at_first and sampled.is_whole and (names := persistent_state(sampled.program)):
             reason = f"the file freezes {listed(names)}, which later calls read; make that state an input and an output"
-            seen = "" if verdict.ok else f" ({verdict.reason})"
-            return Verdict("unsupported", "executed", reason + seen, stage="wrong")
+            if not verdict.ok:
+                reason += f" ({verdict.reason})"
+            return Verdict("unsupported", "executed", reason, stage="wrong")
         return verdict
 
-    def prepare(self, piece: Partition, options: Options) -> Runner:
+    def prepare(self, partition: Partition, options: Options) -> Runner:
         import torch
 
         from opcarve.capture.export.tracing import quiet_torch
@@ -78,17 +83,19 @@ class OnnxRuntime:
         try:
             with quiet_torch():
                 session = open_cached(
-                    piece.key(self.name, self.identity()),
-                    lambda folder: exporters.export(piece.program, folder / "piece.onnx", self.opset),
-                    lambda folder: runtime.open_session(folder / "piece.onnx", options.threads),
+                    partition.key(self.name, self.identity()),
+                    lambda folder: exporters.export(partition.program, folder / "partition.onnx", self.opset),
+                    lambda folder: runtime.open_session(folder / "partition.onnx", options.threads),
                 )
         except Exception as error:
             raise Declined(reason_for(error)) from error
-        traced = [node.meta["val"] for node in piece.outputs]
+        traced = [node.meta["val"] for node in partition.outputs]
 
         def run(*inputs: Any) -> list[Any]:
-            outputs = zip(runtime.run(session, inputs), traced, strict=True)
-            return [runtime.like_eager(got, like) if torch.is_tensor(like) else got.item() for got, like in outputs]
+            pairs = zip(runtime.run(session, inputs), traced, strict=True)
+            return [
+                runtime.like_eager(output, like) if torch.is_tensor(like) else output.item() for output, like in pairs
+            ]
 
         return run
 

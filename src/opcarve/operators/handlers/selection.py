@@ -1,4 +1,4 @@
-"""`selection:FILE`: a runtime built from an operator list."""
+"""Defines the target `selection:FILE`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Selection:
+    """A model passes if a runtime that is built from the operator list in FILE has all that it needs."""
+
     name: str = "selection"
     _oplist: OpList | None = None
 
@@ -32,30 +34,31 @@ class Selection:
     def sets_onnx_flag(self) -> bool:
         return self._oplist is not None and self._oplist.runtime == "onnxruntime"
 
-    def _list(self) -> OpList:
+    def _require_oplist(self) -> OpList:
         if self._oplist is None:
             raise InputError("the target selection needs an operator list; write it as selection:FILE")
         return self._oplist
 
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.common.torch_private.graphs import OpOverload
-        from opcarve.operators.oplists.shortfall import absence
+        from opcarve.operators.oplists.shortfall import why_absent
 
-        oplist = self._list()
+        oplist = self._require_oplist()
         if oplist.runtime not in ("pytorch", "names"):
             return Verdict("unknown", reason=f"only converting the model shows what it needs of {oplist.runtime}")
-        absent = absence(oplist, call.op) if isinstance(call.node.target, OpOverload) else None
-        return Verdict("unsupported", reason=absent, stage="load") if absent else Verdict("supported")
+        if isinstance(call.node.target, OpOverload) and (reason := why_absent(oplist, call.op)):
+            return Verdict("unsupported", reason=reason, stage="load")
+        return Verdict("supported")
 
     def judge(self, model: Captured) -> Findings:
-        from opcarve.operators.oplists.compatibility import judge
+        from opcarve.operators.oplists.compatibility import find_gaps
 
-        return judge(model, self._list())
+        return find_gaps(model, self._require_oplist())
 
     def judge_file(self, runtime: str, read: Callable[[Stamp], Requirements]) -> Findings:
-        from opcarve.operators.oplists.compatibility import judge_file
+        from opcarve.operators.oplists.compatibility import find_gaps_of_file
 
-        return judge_file(runtime, read, self._list())
+        return find_gaps_of_file(runtime, read, self._require_oplist())
 
 
 HANDLER = Selection()

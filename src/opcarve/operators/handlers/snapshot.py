@@ -1,4 +1,4 @@
-"""`snapshot:FILE`: another installation of PyTorch, as its census describes it."""
+"""Defines the target `snapshot:FILE`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Installation:
+    """A model passes if the installation of PyTorch whose snapshot is in FILE can run it on the CPU."""
+
     name: str = "snapshot"
     _snapshot: Snapshot | None = None
 
@@ -26,7 +28,7 @@ class Installation:
 
         return Installation(f"snapshot:{argument}", read_snapshot(argument))
 
-    def _census(self) -> Snapshot:
+    def _require_snapshot(self) -> Snapshot:
         if self._snapshot is None:
             raise InputError("the target snapshot needs a file from `opcarve census -o`; write it as snapshot:FILE")
         return self._snapshot
@@ -34,12 +36,12 @@ class Installation:
     def accepts(self, call: Call, options: Options) -> Verdict:
         from opcarve.operators.catalog.compatibility import call_verdict
 
-        return call_verdict(self._census(), call)
+        return call_verdict(self._require_snapshot(), call)
 
     def judge(self, model: Captured) -> Findings:
-        from opcarve.operators.catalog.compatibility import judge
+        from opcarve.operators.catalog.compatibility import find_gaps
 
-        return judge(model, self._census())
+        return find_gaps(model, self._require_snapshot())
 
 
 HANDLER = Installation()

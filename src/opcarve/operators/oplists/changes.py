@@ -1,37 +1,49 @@
-"""What changed between two operator lists."""
+"""Finds what changed between two operator lists."""
+
+from collections.abc import Iterator
 
 from opcarve.common.records.diff import EntryChange, ListDiff
 from opcarve.errors import InputError
 from opcarve.operators.oplists.lists import ListEntry, OpList
 
 
-def _properties(entry: ListEntry, flags: bool) -> set[str]:
-    named = {"root": entry.root, "training": entry.training, "all overloads": entry.all_overloads}
-    return {*entry.types, *(name for name, value in named.items() if value and flags)}
+def _entry_properties(entry: ListEntry, runtime: str) -> set[str]:
+    """Return an entry's types, and for PyTorch the flags that are set."""
+    properties = set(entry.types)
+    if runtime == "pytorch":
+        flags = {"root": entry.root, "training": entry.training, "all overloads": entry.all_overloads}
+        properties.update(name for name, is_set in flags.items() if is_set)
+    return properties
 
 
-def _settings(oplist: OpList) -> set[str]:
-    types = {"all types"} if oplist.global_types is None else set(oplist.global_types)
-    return types | ({"all operators"} if oplist.everything else set())
+def _list_properties(oplist: OpList) -> set[str]:
+    properties = {"all types"} if oplist.global_types is None else set(oplist.global_types)
+    if oplist.all_operators:
+        properties.add("all operators")
+    return properties
+
+
+def _entry_changes(before: OpList, after: OpList) -> Iterator[EntryChange]:
+    """Yield the change in the lists' own settings, under the name `*`, and in each entry that both have."""
+    properties = {"*": (_list_properties(before), _list_properties(after))}
+    for name in sorted(before.entries.keys() & after.entries.keys()):
+        properties[name] = (
+            _entry_properties(before.entries[name], before.runtime),
+            _entry_properties(after.entries[name], after.runtime),
+        )
+    for name, (old, new) in properties.items():
+        if old != new:
+            yield EntryChange(name, gained=tuple(sorted(new - old)), lost=tuple(sorted(old - new)))
 
 
 def compare_lists(before: OpList, after: OpList, before_label: str, after_label: str) -> ListDiff:
-    """A flat list has names only, so beside one only names are compared."""
+    """Return the changes between two lists for one runtime. Beside a flat list, only names are compared."""
     runtimes = {before.runtime, after.runtime}
-    if len(runtimes) > 1 and ("names" not in runtimes or "onnxruntime" in runtimes):
+    has_flat_list = "names" in runtimes
+    if len(runtimes) > 1 and (not has_flat_list or "onnxruntime" in runtimes):
         kinds = f"{before_label} is a list for {before.runtime} and {after_label} for {after.runtime}"
         raise InputError(f"{kinds.replace('for names', 'of PyTorch names')}; give two lists for one runtime")
-    pairs = {}
-    if "names" not in runtimes:
-        flags = before.runtime == "pytorch"
-        pairs["*"] = _settings(before), _settings(after)
-        for name in sorted(before.entries.keys() & after.entries.keys()):
-            pairs[name] = _properties(before.entries[name], flags), _properties(after.entries[name], flags)
-    changed = tuple(
-        EntryChange(name, tuple(sorted(new - old)), tuple(sorted(old - new)))
-        for name, (old, new) in pairs.items()
-        if old != new
-    )
+    changed = () if has_flat_list else tuple(_entry_changes(before, after))
     added = tuple(sorted(after.entries.keys() - before.entries.keys()))
     removed = tuple(sorted(before.entries.keys() - after.entries.keys()))
     return ListDiff(

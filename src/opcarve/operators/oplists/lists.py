@@ -1,4 +1,4 @@
-"""An operator list, whatever its format."""
+"""Defines an operator list, whatever its format."""
 
 import re
 from collections.abc import Mapping
@@ -6,25 +6,32 @@ from dataclasses import dataclass, field, replace
 
 from opcarve.common.records.select import Requirements
 from opcarve.errors import InputError
+from opcarve.runtime.upgrade import check_format
 
 FORMAT = 1
 
-_STAMP = re.compile(r"opcarve selection, format (\d{1,9}), for (\w+)(?: on (\w+))?(?:, opset (\d{1,3}))?")
+_STAMP = re.compile(
+    r"opcarve selection, format (?P<format>\d{1,9}), for (?P<runtime>\w+)"
+    r"(?: on (?P<platform>\w+))?(?:, opset (?P<opset>\d{1,3}))?"
+)
 
 
 @dataclass(frozen=True)
 class ListEntry:
+    """An entry holds what a list says of one operator."""
+
     root: bool = True
+    """A model calls the operator itself, and not only through another's kernel."""
     all_overloads: bool = False
     training: bool = False
     types: frozenset[str] = frozenset()
-    """In the notation of the list's format."""
+    """These types are kept, in the notation of the list's format."""
     models: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """The line by which opcarve knows a list of its own, which covers more than a model's default run."""
+    """The stamp is the line by which opcarve knows a list of its own, which covers more than a model's default run."""
 
     runtime: str
     platform: str | None = None
@@ -38,51 +45,55 @@ class Stamp:
 
 @dataclass(frozen=True)
 class OpList:
+    """An operator list holds the operators and types that a selective build of a runtime keeps."""
+
     runtime: str
-    """`pytorch`, `executorch`, `onnxruntime`, or `names` for a flat list."""
+    """It is `pytorch`, `executorch`, `onnxruntime`, or `names` for a flat list."""
     entries: dict[str, ListEntry]
     stamp: Stamp | None = None
-    everything: bool = False
+    all_operators: bool = False
     """Every operator is kept, listed or not."""
     global_types: frozenset[str] | None = None
-    """The only types that any kernel keeps; None where the list sets no such limit."""
+    """No kernel keeps any other type. It is None where the list sets no such limit."""
     custom_classes: tuple[str, ...] = ()
     build_features: tuple[str, ...] = ()
-    """With `custom_classes`, what a PyTorch list keeps besides kernels if it has `global_types`."""
+    """A PyTorch list with `global_types` keeps these and `custom_classes` besides its kernels."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
     def find(self, name: str) -> ListEntry | None:
-        """The entry that selects a PyTorch operator."""
+        """Return the entry that selects a PyTorch overload: its own, or one for all overloads of its operator."""
+        if name in self.entries:
+            return self.entries[name]
         family = self.entries.get(name.partition(".")[0])
-        return self.entries.get(name) or (family if family and family.all_overloads else None)
+        return family if family and family.all_overloads else None
 
 
 def read_stamp(lines: list[str], path: str) -> Stamp | None:
-    match = next(filter(None, (_STAMP.match(line.lstrip("# \t")) for line in lines)), None)
-    if match is None:
-        return None
-    if int(match[1]) != FORMAT:
-        raise InputError(f"{path} has format {match[1]}, and this opcarve reads {FORMAT}; upgrade opcarve")
-    return Stamp(match[2], match[3], int(match[4]) if match[4] else None)
+    """Return the first stamp among the lines, which may be comments."""
+    for line in lines:
+        if match := _STAMP.match(line.lstrip("# \t")):
+            check_format(path, int(match["format"]), FORMAT)
+            return Stamp(match["runtime"], match["platform"], int(match["opset"]) if match["opset"] else None)
+    return None
 
 
 def merge_requirements(stamp: Stamp, models: Mapping[str, Requirements]) -> OpList:
-    """One list for all the models. It does not depend on their order."""
+    """Return one list for all the models, which are given by label. It does not depend on their order."""
     entries: dict[str, ListEntry] = {}
-    for label, found in sorted(models.items()):
-        for need in found.needs:
-            old = entries.get(need.name, ListEntry(root=False))
-            users = old.models if label in old.models else (*old.models, label)
-            entries[need.name] = ListEntry(old.root or need.root, types=old.types | need.types, models=users)
+    for label, requirements in sorted(models.items()):
+        for need in requirements.needs:
+            entry = entries.get(need.name, ListEntry(root=False))
+            labels = entry.models if label in entry.models else (*entry.models, label)
+            entries[need.name] = ListEntry(root=entry.root or need.root, types=entry.types | need.types, models=labels)
     return OpList(stamp.runtime, dict(sorted(entries.items())), stamp)
 
 
 def with_traced(oplist: OpList, traced: OpList, path: str) -> OpList:
-    """A PyTorch list, joined with what an instrumented build saw: more operators, and each kernel's dtypes."""
+    """Join a PyTorch list with what an instrumented build saw: more operators, and each kernel's dtypes."""
     if traced.runtime != "pytorch" or not traced.global_types:
         raise InputError(f"{path} has no kernel_metadata that limits dtypes; give the file that model_tracer wrote")
     entries = dict(oplist.entries)
-    for name, entry in traced.entries.items():
-        own = entries.get(name, ListEntry(root=False))
-        entries[name] = replace(own, root=own.root or entry.root, all_overloads=entry.all_overloads)
+    for name, traced_entry in traced.entries.items():
+        entry = entries.get(name, ListEntry(root=False))
+        entries[name] = replace(entry, root=entry.root or traced_entry.root, all_overloads=traced_entry.all_overloads)
     return replace(traced, entries=dict(sorted(entries.items())), stamp=oplist.stamp, warnings=())

@@ -1,4 +1,4 @@
-"""Tells the formats apart by their content, whatever the file is called."""
+"""Reads an operator list of any format, which it tells by the content, whatever the file is called."""
 
 import logging
 import os
@@ -12,32 +12,40 @@ from opcarve.operators.oplists.text import read_text
 
 log = logging.getLogger(__name__)
 
-MAX_CHARACTERS = 8 << 20
-
-_CONTENT = re.compile(r"^[ \t]*(?!#|---|%)(\S.*)", re.MULTILINE)
-_FOR_CMAKE = re.compile(r"- +op *:\s")
+_MAX_MEBIBYTES = 8
+_CONTENT_LINE = re.compile(r"^[ \t]*(?!#|---|%)(\S.*)", re.MULTILINE)
+"""It matches a line that is neither blank, nor a comment, nor one of YAML's directives."""
+_CMAKE_ENTRY = re.compile(r"- +op *:\s")
 _YAML_MAPPING = re.compile(r"""[{?&]|!!|["']?[\w ]+["']?:(?:\s|$)""")
 
 
+def _is_ort_config(first_line: str, text: str, path: str) -> bool:
+    if not first_line:  # The config for a model without operators has only its stamp.
+        return read_stamp(text.split("\n"), path) is not None
+    return first_line.startswith("!") or ort_config.LINE.match(first_line) is not None
+
+
 def parse_list(text: str, path: str) -> OpList:
-    if len(text) > MAX_CHARACTERS:
-        raise InputError(f"{path} is past the limit of {MAX_CHARACTERS >> 20} MiB for an operator list; check the file")
-    content = _CONTENT.search(text)
-    first = content[1] if content else ""
-    if _FOR_CMAKE.match(first):
-        return selective_yaml.read_for_cmake(*load_yaml(text, path), path)
-    if first.startswith("[") or _YAML_MAPPING.match(first):
-        document, lines = load_yaml(text, path)
-        if isinstance(document, dict):
-            if "kind" in document or "format" in document:
+    """Return the list in the text, in the format that its first line of content shows. `path` is for the messages."""
+    if len(text) > _MAX_MEBIBYTES << 20:
+        raise InputError(f"{path} is past the limit of {_MAX_MEBIBYTES} MiB for an operator list; check the file")
+    content = _CONTENT_LINE.search(text)
+    first_line = content[1] if content else ""
+    if _CMAKE_ENTRY.match(first_line):
+        return selective_yaml.read_for_cmake(load_yaml(text, path))
+    if first_line.startswith("[") or _YAML_MAPPING.match(first_line):
+        file = load_yaml(text, path)
+        if isinstance(file.document, dict):
+            if "kind" in file.document or "format" in file.document:
                 raise InputError(f"{path} is a saved result, not an operator list; give what `opcarve select -o` wrote")
-            return selective_yaml.read(document, lines, path)
-    elif first.startswith("!") or ort_config.LINE.match(first) or (not first and read_stamp(text.split("\n"), path)):
+            return selective_yaml.read(file)
+    elif _is_ort_config(first_line, text, path):
         return ort_config.read(text, path)
-    return flat.read(flat.words(text), path)
+    return flat.read(text, path)
 
 
 def read_list(path: str | os.PathLike[str]) -> OpList:
+    """Read the list in a file, and log its warnings."""
     oplist = parse_list(read_text(path), os.fspath(path))
     for warning in oplist.warnings:
         log.warning("%s", warning)

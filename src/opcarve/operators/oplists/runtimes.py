@@ -1,4 +1,4 @@
-"""For each runtime: what a model needs of it, and its list written and read back by the vendor's own parser."""
+"""Finds what a model needs of each runtime, and writes its list, which the vendor's own parser then reads back."""
 
 import tempfile
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from opcarve.common.torch_private.schemas import all_schemas
 from opcarve.errors import OpcarveError
 from opcarve.operators.oplists import ort_config, selective_yaml
 from opcarve.operators.oplists.lists import OpList, Stamp
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET
 from opcarve.operators.vendors.pytorch import selection as pytorch_selection
 from opcarve.operators.vendors.pytorch import torchgen
 
-DEFAULT_OPSET = 20
-
 
 def requirements(model: Captured, stamp: Stamp, batches: Sequence[int] = ()) -> Requirements:
+    """Return what the model needs of the stamp's runtime. `batches` are further batch sizes to trace for PyTorch."""
     if stamp.runtime == "pytorch":
         return pytorch_selection.requirements(model, batches)
     with tempfile.TemporaryDirectory() as folder, quiet_torch():
@@ -31,46 +31,44 @@ def requirements(model: Captured, stamp: Stamp, batches: Sequence[int] = ()) -> 
         return onnxruntime_selection.requirements(model, Path(folder), platform, stamp.opset or DEFAULT_OPSET)
 
 
-def _require(wrong: set[str], problem: str) -> None:
-    if wrong:
-        raise OpcarveError(f"no list was written: {problem}: {', '.join(sorted(wrong))}")
+def _refuse_any(names: set[str], problem: str) -> None:
+    if names:
+        raise OpcarveError(f"no list was written: {problem}: {', '.join(sorted(names))}")
 
 
 def _write_yaml(oplist: OpList) -> tuple[str, list[str]]:
-    text, names = selective_yaml.write(oplist), set(oplist.entries)
+    text = selective_yaml.write(oplist)
+    names = set(oplist.entries)
     parsed = torchgen.parse(text)
-    _require(names ^ parsed.operators.keys(), "torchgen's parser reads these differently")
+    _refuse_any(names ^ parsed.operators.keys(), "torchgen's parser reads these differently")
     if oplist.runtime == "pytorch":
-        _require(names - all_schemas().keys(), "these have no schema")
+        _refuse_any(names - all_schemas().keys(), "these have no schema")
         return text, ["every name is a schema of this torch", "torchgen's parser reads back exactly these operators"]
     from opcarve.operators.vendors.executorch.programs import kernels
 
-    _require({name for name in names if not parsed.et_get_selected_kernels(name, ["default"])}, "these get no kernel")
-    served = len(names & kernels())
+    unselected = {name for name in names if not parsed.et_get_selected_kernels(name, ["default"])}
+    _refuse_any(unselected, "these get no kernel")
+    served = names & kernels()
+    how_many = "every name is a kernel" if served == names else f"{len(served)} names are kernels"
     return text, [
-        f"{'every name is a kernel' if served == len(names) else f'{served} names are kernels'} of this ExecuTorch",
+        f"{how_many} of this ExecuTorch",
         "the parser of ExecuTorch's generator reads back exactly these operators, and selects a kernel for each",
     ]
 
 
-def _write_config(oplist: OpList) -> tuple[str, list[str]]:
-    from opcarve.operators.vendors.onnx.selection import kernel_ranges, read_back
+def _write_ort_config(oplist: OpList) -> tuple[str, list[str]]:
+    from opcarve.operators.vendors.onnx.selection import kernels_at, read_back
 
     text = ort_config.write(oplist)
-    unserved = set()
-    for name in oplist.entries:
-        domain, version, op = ort_config.split_name(name)
-        if not any(first <= version <= last for first, last in kernel_ranges().get((domain, op), ())):
-            unserved.add(name)
-    _require(unserved, "ONNX Runtime has no kernel for these")
+    unserved = {name for name in oplist.entries if not kernels_at(*ort_config.split_name(name))}
+    _refuse_any(unserved, "ONNX Runtime has no kernel for these")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "list").write_text(text, encoding="utf-8")
-        _require(
-            read_back(Path(folder, "list")) ^ oplist.entries.keys(), "the runtime's parser reads these differently"
-        )
+        path = Path(folder, "list")
+        path.write_text(text, encoding="utf-8")
+        _refuse_any(read_back(path) ^ oplist.entries.keys(), "the runtime's parser reads these differently")
     return text, ["every name is a kernel of this ONNX Runtime", "its config parser reads back exactly these operators"]
 
 
 def write_checked(oplist: OpList) -> tuple[str, list[str]]:
-    """The list's text, and what was proved of it. Every vendor accepts a wrong name in silence, so each is checked."""
-    return _write_config(oplist) if oplist.runtime == "onnxruntime" else _write_yaml(oplist)
+    """Return the list's text and what was proved of it. Each name is checked: vendors accept a wrong one in silence."""
+    return _write_ort_config(oplist) if oplist.runtime == "onnxruntime" else _write_yaml(oplist)

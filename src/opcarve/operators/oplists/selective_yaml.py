@@ -1,6 +1,6 @@
-"""The YAML that selective builds of PyTorch (`SELECTED_OP_LIST`) and ExecuTorch (`selected_operators.yaml`) share."""
+"""Reads and writes the YAML list that PyTorch (`SELECTED_OP_LIST`) and ExecuTorch (`selected_operators.yaml`) share."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import yaml
@@ -10,8 +10,9 @@ from opcarve.errors import InputError
 from opcarve.operators.oplists.kernel_keys import KERNEL_KEY
 from opcarve.operators.oplists.lists import ListEntry, OpList, Stamp, read_stamp
 from opcarve.operators.oplists.names import OperatorNames, closest, suggestion, torch_names
+from opcarve.operators.oplists.safe_yaml import YamlFile
 
-KEYS = (
+_LIST_KEYS = (
     "include_all_operators",
     "include_all_non_op_selectives",
     "debug_info",
@@ -22,13 +23,16 @@ KEYS = (
     "build_features",
 )
 _ENTRY_KEYS = ("name", "is_root_operator", "is_used_for_training", "include_all_overloads", "debug_info")
-_KINDS: dict[type, str] = {bool: "true or false", dict: "a mapping", list: "a list"}
+_TYPE_DESCRIPTIONS: dict[type, str] = {bool: "true or false", dict: "a mapping", list: "a list"}
+_EXECUTORCH_NAMESPACES = ("executorch_prim", "dim_order_ops")
+_NEVER_WRAP = 1 << 20
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
 
 
 def write(oplist: OpList) -> str:
-    executorch = oplist.runtime == "executorch"
+    """Return the list's YAML, with the stamp in its `debug_info`."""
+    for_executorch = oplist.runtime == "executorch"
     operators = {
         name: {
             "is_root_operator": entry.root,
@@ -39,48 +43,64 @@ def write(oplist: OpList) -> str:
         for name, entry in oplist.entries.items()
     }
     dtypes_by_tag: dict[str, list[str]] = {}
-    for kept in sorted(oplist.global_types or ()):
-        tag, _, dtype = kept.rpartition(": ")
+    for tagged in sorted(oplist.global_types or ()):
+        tag, _, dtype = tagged.rpartition(": ")
         dtypes_by_tag.setdefault(tag, []).append(dtype)
+    kernel_keys = {name: sorted(entry.types) for name, entry in oplist.entries.items()}
     document = {
         "debug_info": [str(oplist.stamp)],
         "include_all_operators": False,
         # Only an instrumented build of PyTorch can trace dtypes and custom classes. Without its trace, all stay.
-        "include_all_non_op_selectives": not executorch and oplist.global_types is None,
+        "include_all_non_op_selectives": not for_executorch and oplist.global_types is None,
         "operators": operators,
         "kernel_metadata": dtypes_by_tag,
-        "et_kernel_metadata": {name: sorted(entry.types) for name, entry in oplist.entries.items() if executorch},
+        "et_kernel_metadata": kernel_keys if for_executorch else {},
         "custom_classes": list(oplist.custom_classes),
         "build_features": list(oplist.build_features),
     }
-    return yaml.safe_dump(document, sort_keys=False, width=1 << 20)
+    return yaml.safe_dump(document, sort_keys=False, width=_NEVER_WRAP)
 
 
-def _value(mapping: dict[Any, Any], key: Any, default: Value, where: str) -> Value:
+def _get(mapping: dict[Any, Any], key: Any, default: _Value, where: str) -> _Value:
+    """Return a key's value, which must have the type of its default."""
     value = default if mapping.get(key) is None else mapping[key]
     if type(value) is not type(default):
-        raise InputError(f"{where}: {str(key)[:80]} must be {_KINDS[type(default)]}; correct it")
+        raise InputError(f"{where}: {str(key)[:80]} must be {_TYPE_DESCRIPTIONS[type(default)]}; correct it")
     return value
 
 
-def _check_keys(mapping: dict[Any, Any], allowed: tuple[str, ...], lines: dict[str, int], path: str) -> None:
-    for key in map(str, mapping.keys() - allowed):
-        where = f"{path}:{lines.get(key, 1)}"
-        raise InputError(f"{where}: unknown key {key[:80]!r}; {suggestion(closest(key[:80], allowed, 0.5)[:1])}")
+def _get_list(mapping: dict[Any, Any], key: Any, where: str) -> list[Any]:
+    return _get(mapping, key, [], where)
+
+
+def _get_mapping(mapping: dict[Any, Any], key: Any, where: str) -> dict[Any, Any]:
+    return _get(mapping, key, {}, where)
+
+
+def _debug_info(mapping: dict[Any, Any], where: str) -> list[str]:
+    return [line for line in _get_list(mapping, "debug_info", where) if isinstance(line, str)]
+
+
+def _check_keys(mapping: dict[Any, Any], allowed: tuple[str, ...], file: YamlFile) -> None:
+    for key in mapping:
+        if key not in allowed:
+            shown = str(key)[:80]
+            raise InputError(
+                f"{file.where(key)}: unknown key {shown!r}; {suggestion(closest(shown, allowed, 0.5)[:1])}"
+            )
 
 
 def _is_for_executorch(document: dict[Any, Any], names: list[str], stamp: Stamp | None) -> bool:
-    """A list without kernel metadata is known by its out-variants, which PyTorch's would never hold alone."""
-    if stamp or document.get("et_kernel_metadata"):
-        return not stamp or stamp.runtime == "executorch"
-    own = ("executorch_prim", "dim_order_ops")
-    out_variants = bool(names) and all(name.endswith((".out", "_out")) for name in names)
-    return out_variants or any(name.startswith(own) for name in names)
+    """Tell the two runtimes' lists apart. PyTorch's would never hold out-variants alone."""
+    if stamp:
+        return stamp.runtime == "executorch"
+    if document.get("et_kernel_metadata"):
+        return True
+    only_out_variants = bool(names) and all(name.endswith((".out", "_out")) for name in names)
+    return only_out_variants or any(name.startswith(_EXECUTORCH_NAMESPACES) for name in names)
 
 
-def _names_for(executorch: bool, path: str) -> OperatorNames:
-    if not executorch:
-        return torch_names()
+def _executorch_names(path: str) -> OperatorNames:
     extras.require("executorch", f"checking the names in {path}")
     from opcarve.capture.export.tracing import quiet_torch
 
@@ -89,59 +109,85 @@ def _names_for(executorch: bool, path: str) -> OperatorNames:
     return torch_names(kernels())
 
 
-def read(document: dict[Any, Any], lines: dict[str, int], path: str) -> OpList:
-    _check_keys(document, KEYS, lines, path)
-    stamp = read_stamp(
-        [each for each in _value(document, "debug_info", list[Any](), path) if isinstance(each, str)], path
-    )
-    operators: dict[Any, Any] = _value(document, "operators", {}, path)
-    executorch = _is_for_executorch(document, list(map(str, operators)), stamp)
-    names, entries, warnings = _names_for(executorch, path), {}, []
+def _read_entries(
+    file: YamlFile, operators: dict[Any, Any], names: OperatorNames
+) -> tuple[dict[str, ListEntry], list[str]]:
+    """Return the entries under `operators`, and a warning for each name that the build would not recognise."""
+    entries = {}
+    warnings = []
     for typed in operators:
-        where = f"{path}:{lines.get(str(typed), 1)}"
-        name, fields = names.resolve(str(typed), where), _value(operators, typed, dict[Any, Any](), where)
-        _check_keys(fields, _ENTRY_KEYS, lines, path)
+        where = file.where(typed)
+        name = names.resolve(str(typed), where)
+        fields = _get_mapping(operators, typed, where)
+        _check_keys(fields, _ENTRY_KEYS, file)
         if name != typed:
             warnings.append(f"{where}: read {typed} as {name}; the build itself selects nothing for that spelling")
         # An absent flag is true for the vendor's parser.
-        root, training, overloads = (_value(fields, key, True, where) for key in _ENTRY_KEYS[1:4])
-        models = tuple(each for each in _value(fields, "debug_info", list[Any](), where) if isinstance(each, str))
-        entries[name] = ListEntry(root, overloads, training, models=models)
-    metadata: dict[Any, Any] = _value(document, "et_kernel_metadata", {}, path)
+        entries[name] = ListEntry(
+            root=_get(fields, "is_root_operator", True, where),
+            training=_get(fields, "is_used_for_training", True, where),
+            all_overloads=_get(fields, "include_all_overloads", True, where),
+            models=tuple(_debug_info(fields, where)),
+        )
+    return entries, warnings
+
+
+def _read_kernel_keys(file: YamlFile, names: OperatorNames) -> dict[str, frozenset[str]]:
+    """Return ExecuTorch's kernel keys by operator."""
+    metadata = _get_mapping(file.document, "et_kernel_metadata", file.path)
+    keys_by_name = {}
     for typed in metadata:
-        where = f"{path}:{lines.get(str(typed), 1)}"
-        name, keys = names.resolve(str(typed), where), _value(metadata, typed, list[Any](), where)
+        name = names.resolve(str(typed), file.where(typed))
+        keys = _get_list(metadata, typed, file.where(typed))
         for key in keys:
             if not isinstance(key, str) or not KERNEL_KEY.fullmatch(key):
-                where = f"{path}:{lines.get(str(key), 1)}"
-                raise InputError(f"{where}: {str(key)[:80]!r} is not a kernel key; write `default` or `v1/6;0,1|6;0,1`")
+                remedy = "write `default` or `v1/6;0,1|6;0,1`"
+                raise InputError(f"{file.where(key)}: {str(key)[:80]!r} is not a kernel key; {remedy}")
+        keys_by_name[name] = frozenset(keys)
+    return keys_by_name
+
+
+def _read_tagged_dtypes(file: YamlFile) -> frozenset[str]:
+    """Return PyTorch's `kernel_metadata` as items such as `add_stub: Float`."""
+    by_tag = _get_mapping(file.document, "kernel_metadata", file.path)
+    return frozenset(f"{tag}: {dtype}" for tag in by_tag for dtype in _get_list(by_tag, tag, file.path))
+
+
+def read(file: YamlFile) -> OpList:
+    """Read a list for either runtime, and check its keys and names."""
+    document, path = file.document, file.path
+    _check_keys(document, _LIST_KEYS, file)
+    stamp = read_stamp(_debug_info(document, path), path)
+    operators = _get_mapping(document, "operators", path)
+    for_executorch = _is_for_executorch(document, list(map(str, operators)), stamp)
+    names = _executorch_names(path) if for_executorch else torch_names()
+    entries, warnings = _read_entries(file, operators, names)
+    for name, keys in _read_kernel_keys(file, names).items():
         if name in entries:
-            entries[name] = dataclasses.replace(entries[name], types=frozenset(keys))
-    everything = _value(document, "include_all_operators", False, path)
-    tags: dict[Any, Any] = _value(document, "kernel_metadata", {}, path)
-    kept = frozenset(f"{tag}: {dtype}" for tag in tags for dtype in _value(tags, tag, list[Any](), path))
-    all_types = executorch or everything or _value(document, "include_all_non_op_selectives", False, path)
-    runtime = "executorch" if executorch else "pytorch"
+            entries[name] = replace(entries[name], types=keys)
+    all_operators = _get(document, "include_all_operators", False, path)
+    tagged_dtypes = _read_tagged_dtypes(file)
+    all_types = for_executorch or all_operators or _get(document, "include_all_non_op_selectives", False, path)
     return OpList(
-        runtime=runtime,
+        runtime="executorch" if for_executorch else "pytorch",
         entries=entries,
         stamp=stamp,
-        everything=everything,
-        global_types=None if all_types else kept,
-        custom_classes=tuple(map(str, _value(document, "custom_classes", list[Any](), path))),
-        build_features=tuple(map(str, _value(document, "build_features", list[Any](), path))),
+        all_operators=all_operators,
+        global_types=None if all_types else tagged_dtypes,
+        custom_classes=tuple(map(str, _get_list(document, "custom_classes", path))),
+        build_features=tuple(map(str, _get_list(document, "build_features", path))),
         warnings=tuple(warnings),
     )
 
 
-def read_for_cmake(document: Any, lines: dict[str, int], path: str) -> OpList:
-    """The `- op: NAME` entries that ExecuTorch's CMake takes. Each keeps all its dtypes, and every primitive stays."""
-    if not all(isinstance(each, dict) and isinstance(each.get("op"), str) for each in document):
-        raise InputError(f"{path} has an entry that is not `- op: NAME`; correct it")
-    names = _names_for(True, path)
+def read_for_cmake(file: YamlFile) -> OpList:
+    """Read the `- op: NAME` entries that ExecuTorch's CMake takes. Each keeps all dtypes, and every primitive stays."""
+    if not all(isinstance(item, dict) and isinstance(item.get("op"), str) for item in file.document):
+        raise InputError(f"{file.path} has an entry that is not `- op: NAME`; correct it")
+    names = _executorch_names(file.path)
     from opcarve.operators.vendors.executorch.programs import kernels
     from opcarve.operators.vendors.executorch.selection import is_primitive
 
-    listed = [names.resolve(each["op"], f"{path}:{lines.get(each['op'], 1)}") for each in document]
-    kept = ListEntry(types=frozenset(["default"]))
-    return OpList("executorch", dict.fromkeys([*listed, *filter(is_primitive, sorted(kernels()))], kept))
+    listed = [names.resolve(item["op"], file.where(item["op"])) for item in file.document]
+    primitives = filter(is_primitive, sorted(kernels()))
+    return OpList("executorch", dict.fromkeys([*listed, *primitives], ListEntry(types=frozenset(["default"]))))

@@ -1,4 +1,6 @@
-"""What a list lacks of one need, by the rules of the build that reads it."""
+"""Finds what a list lacks of one need, by the rules of the build that reads it."""
+
+from collections.abc import Iterable
 
 from opcarve.common.records.select import Need
 from opcarve.operators.oplists.kernel_keys import dtype_names, kernel_dtypes
@@ -6,52 +8,61 @@ from opcarve.operators.oplists.lists import OpList
 from opcarve.operators.oplists.ort_config import split_name
 
 
-def absence(oplist: OpList, name: str) -> str | None:
-    """Why a PyTorch or ExecuTorch operator is not selected; None if it is."""
-    if oplist.everything or oplist.find(name):
+def _not_listed(name: str, relatives: Iterable[str]) -> str:
+    listed = ", ".join(relatives)
+    return f"{name} is not in the list" + (f", which has only {listed}" if listed else "")
+
+
+def why_absent(oplist: OpList, name: str) -> str | None:
+    """Return why the list does not select a PyTorch or ExecuTorch operator, or None if it does."""
+    if oplist.all_operators or oplist.find(name):
         return None
     family = name.partition(".")[0]
-    others = [each for each in oplist.entries if each.partition(".")[0] == family]
-    return f"{name} is not in the list" + (f", which has only {', '.join(others)}" if others else "")
+    return _not_listed(name, (listed for listed in oplist.entries if listed.partition(".")[0] == family))
 
 
-def _executorch(oplist: OpList, need: Need) -> str | None:
+def _executorch_shortfall(oplist: OpList, need: Need) -> str | None:
     from opcarve.operators.vendors.executorch.selection import is_primitive
 
-    entry = oplist.entries.get(need.name)
-    if absent := absence(oplist, need.name):
-        return absent
-    if is_primitive(need.name) or (oplist.everything and not (entry and entry.types)):
+    if reason := why_absent(oplist, need.name):
+        return reason
+    if is_primitive(need.name):
         return None
+    entry = oplist.entries.get(need.name)
     if entry is None or not entry.types:
-        return f"{need.name} has no et_kernel_metadata, so no kernel is registered"
+        return None if oplist.all_operators else f"{need.name} has no et_kernel_metadata, so no kernel is registered"
     kept, needed = kernel_dtypes(entry.types), kernel_dtypes(need.types)
-    lacking = set() if kept is None or needed is None else needed - kept
-    return f"{need.name} is listed without the dtype {', '.join(dtype_names(lacking))}" if lacking else None
+    if kept is None or needed is None or needed <= kept:
+        return None
+    return f"{need.name} is listed without the dtype {', '.join(dtype_names(needed - kept))}"
 
 
-def _onnxruntime(oplist: OpList, need: Need) -> str | None:
-    from opcarve.operators.vendors.onnx.selection import always_kept, kernel_ranges
+def _onnxruntime_shortfall(oplist: OpList, need: Need) -> str | None:
+    from opcarve.operators.vendors.onnx.selection import always_kept, kernels_at
 
-    domain, version, op = split_name(need.name)
+    needed = split_name(need.name)
+    listed = [name for name in oplist.entries if split_name(name).operator == needed.operator]
     # The build keeps a kernel if any listed opset lies in its range.
-    ranges = [each for each in kernel_ranges().get((domain, op), ()) if each[0] <= version <= each[1]]
-    listed = {parts[1]: name for name in oplist.entries if (parts := split_name(name))[::2] == (domain, op)}
-    if not oplist.everything and not any(first <= each <= last for each in listed for first, last in ranges):
-        return f"{need.name} is not in the list" + (f", which has only {', '.join(listed.values())}" if listed else "")
-    kept = oplist.entries[next(iter(listed.values()))].types if listed else frozenset()
-    limited = {each.partition(": ")[0] for each in kept}
+    has_kernel = any(split_name(name).opset in opsets for name in listed for opsets in kernels_at(*needed))
+    if not oplist.all_operators and not has_kernel:
+        return _not_listed(need.name, listed)
+    kept_types = oplist.entries[listed[0]].types if listed else frozenset()
+    limited_slots = {item.partition(": ")[0] for item in kept_types}
     lacking = []
-    for item in sorted(need.types - kept):
-        slot, _, names = item.partition(": ")
-        allowed = slot not in limited and (oplist.global_types is None or oplist.global_types >= set(names.split()))
-        if not allowed and not (slot == "inputs 0" and always_kept(domain, op, names)):
-            lacking.append(f"{names} ({slot})")
+    for item in sorted(need.types - kept_types):
+        slot, _, type_names = item.partition(": ")
+        is_allowed_globally = oplist.global_types is None or oplist.global_types >= set(type_names.split())
+        if slot not in limited_slots and is_allowed_globally:
+            continue
+        if not (slot == "inputs 0" and always_kept(needed.domain, needed.op, type_names)):
+            lacking.append(f"{type_names} ({slot})")
     return f"{need.name} is listed without the type {', '.join(lacking)}" if lacking else None
 
 
 def shortfall(oplist: OpList, need: Need) -> str | None:
-    """One line on what is missing; None if the list meets the need."""
+    """Return one line on what the list lacks, or None if it meets the need."""
     if oplist.runtime == "executorch":
-        return _executorch(oplist, need)
-    return _onnxruntime(oplist, need) if oplist.runtime == "onnxruntime" else absence(oplist, need.name)
+        return _executorch_shortfall(oplist, need)
+    if oplist.runtime == "onnxruntime":
+        return _onnxruntime_shortfall(oplist, need)
+    return why_absent(oplist, need.name)

@@ -1,4 +1,4 @@
-"""AOTInductor: an exported program to a package of compiled code, and that package to a callable."""
+"""Compiles an exported program to a package with AOTInductor, and loads that package as a callable."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +26,8 @@ def compile_package(
     """
     if examples is not None:
         program = copy.copy(program)
-        program.example_inputs = tuple(examples[0]), dict(examples[1])
+        args, kwargs = examples
+        program.example_inputs = tuple(args), dict(kwargs)
     # Precompiling the headers takes longer than it saves on the few packages that one process compiles.
     options = {"aot_inductor.precompile_headers": False, **(options or {})}
     with torch.no_grad():  # With gradients on, `freezing` is ignored in silence.
@@ -34,10 +35,10 @@ def compile_package(
 
 
 def load(path: Path, name: str = "model") -> Runner:
-    """The compiled code. It takes `tensors(inputs)` and gives the result's leaves, and writes where the model does."""
+    """Return the compiled code. It takes `tensors(inputs)`, gives the result's leaves, and writes as the model does."""
     return package_runner(path, name)
 
 
 def tensors(inputs: Any) -> list[torch.Tensor]:
-    """What a runner takes of these inputs: numbers and other constants were fixed when it was compiled."""
+    """Return what a runner takes of these inputs. Numbers and other constants were fixed when it was compiled."""
     return [leaf for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]

@@ -1,4 +1,4 @@
-"""coremltools' converter. Only macOS can run what it makes."""
+"""Wraps coremltools' converter. Only macOS can run what it makes."""
 
 import tempfile
 from pathlib import Path
@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 
 
 def convert(program: ExportedProgram, folder: Path, ios: int) -> Any:
-    """An ML program. The converter refuses the training dialect, which an empty decomposition leaves."""
-    # Its temporary folders are removed only at exit, which a worker never reaches.
+    """Return the program as an ML program for a version of iOS. Temporary files go in `folder`."""
+    # The converter removes its temporary folders only at exit, which a worker never reaches.
     with patch.object(tempfile, "tempdir", str(folder)):
         return coremltools.convert(
-            program.run_decompositions({}),
+            program.run_decompositions({}),  # This ends the training dialect, which the converter refuses.
             convert_to="mlprogram",
             minimum_deployment_target=coremltools.target[f"iOS{ios}"],
             skip_model_load=True,
@@ -23,7 +23,7 @@ def convert(program: ExportedProgram, folder: Path, ios: int) -> Any:
 
 
 def translates(op: str) -> bool:
-    """Whether the converter lists `aten::name.overload`, under the name that it derives from an FX node."""
+    """Return whether the converter lists `aten::name.overload`, under the name that it derives from an FX node."""
     namespace, _, name = op.partition("::")
     kind = name if namespace in ("aten", "higher_order") else op
     return _TORCH_OPS_REGISTRY.get_func(kind) is not None

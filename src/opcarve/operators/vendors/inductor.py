@@ -1,4 +1,4 @@
-"""Inductor's lowering of an exported program. No C++ is compiled."""
+"""Lowers an exported program with Inductor. No C++ is compiled."""
 
 import copy
 
@@ -10,7 +10,7 @@ from opcarve.common.torch_private.inductor_lowering import fallbacks_of
 
 
 def fallbacks(program: ExportedProgram) -> tuple[str, ...]:
-    """The operators that Inductor leaves to ATen. It raises where Inductor does."""
+    """Return the operators that Inductor leaves to ATen. Raise where Inductor does."""
     # The graph's own fake values keep its dynamic axes dynamic.
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     module = torch.fx.GraphModule(program.graph_module, copy.deepcopy(program.graph))

@@ -1,4 +1,4 @@
-"""OpenVINO's converter and its CPU runtime. Nothing here imports torch."""
+"""Wraps OpenVINO's converter and its CPU runtime. Nothing here imports torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,19 +14,21 @@ def convert(source: Any, path: Path, shapes: Sequence[Sequence[int]] | None = No
     """
     model = openvino.convert_model(source)
     if shapes is not None:
-        model.reshape({port: openvino.PartialShape(shape) for port, shape in zip(model.inputs, shapes, strict=True)})
+        model.reshape(dict(zip(model.inputs, map(openvino.PartialShape, shapes), strict=True)))
     openvino.save_model(model, path, compress_to_fp16=False)
 
 
 def default_precision() -> str:
-    """Left to itself, the plugin computes in bfloat16 on a CPU that has it."""
+    """Return the dtype in which the CPU plugin computes if left to itself, which is bfloat16 where the CPU has it."""
     return str(openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name())
 
 
 def open_request(path: Path, threads: int, in_float32: bool = True) -> Any:
+    """Compile OpenVINO's IR for the CPU and for latency, and return an inference request."""
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     if in_float32:
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     if threads > 1:
-        settings["ENABLE_HYPER_THREADING"] = True  # Or it takes fewer threads than it is given where cores are shared.
+        # Without this it takes fewer threads than it is given, where threads share cores.
+        settings["ENABLE_HYPER_THREADING"] = True
     return openvino.Core().compile_model(path, "CPU", settings).create_infer_request()

@@ -1,1 +1,1 @@
-"""What each target declares that it supports, read from its own registries. There is one module for each registry."""
+"""Each module here reads what a target declares that it supports, from that target's own registries."""

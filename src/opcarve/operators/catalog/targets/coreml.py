@@ -1,12 +1,13 @@
-"""The operators that coremltools translates, once export has rewritten in-place calls and views."""
+"""Declares the operators that coremltools translates, once export has rewritten in-place calls and views."""
 
 from functools import cache
 
-from opcarve.operators.catalog.declared import Declared
+from opcarve.operators.catalog.declared import DeclaredSupport
 
 
 @cache
-def coreml() -> Declared:
+def coreml_support() -> DeclaredSupport:
+    """Return the support that coremltools' registry of torch operators declares."""
     from opcarve.operators.vendors.coreml import translates
 
-    return Declared(translates, {}, "coremltools does not list {}", takes_scripts=True)
+    return DeclaredSupport(translates, {}, "coremltools does not list {}", takes_scripts=True)

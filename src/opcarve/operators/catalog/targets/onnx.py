@@ -1,4 +1,4 @@
-"""What the default ONNX exporter lists at each opset, and which calls its functions take."""
+"""Declares what the default ONNX exporter lists at each opset, and which calls its functions take."""
 
 import ast
 import inspect
@@ -12,30 +12,38 @@ from torch.fx import GraphModule
 from opcarve.capture.graph.calls import op_name
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private import onnx_registries
-from opcarve.operators.catalog.declared import Declared
+from opcarve.operators.catalog.declared import DeclaredSupport
 from opcarve.operators.catalog.samples import Sample
 from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET, OPSETS
 from opcarve.operators.vendors.reasons import reason_for
 
-_REFUSALS = {"_unimplemented", "_onnx_unsupported", "_onnx_opset_unsupported", "_onnx_opset_unsupported_detailed"}
-REFUSED = {
+_RAISING_HELPERS = {
+    "_unimplemented",
+    "_onnx_unsupported",
+    "_onnx_opset_unsupported",
+    "_onnx_opset_unsupported_detailed",
+}
+_REFUSED = {
     "aten::chalf": "ONNX has no complex32",
     "aten::narrow.Tensor": "export cannot take the start from a tensor",
 }
-"""What it refuses although it lists all the parts."""
+"""The exporter refuses these operators although it lists all their parts."""
+
+_support_by_names: dict[frozenset[str], DeclaredSupport] = {}
+"""Most opsets list the same operators, and so can share what was traced."""
 
 
 @cache
 def is_stub(function: Callable[..., Any]) -> bool:
-    """Whether a registered function does nothing but refuse."""
+    """Return whether a registered function does nothing but refuse: it raises before any statement can return."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(inspect.unwrap(function)))).body[0]
     except (OSError, TypeError, SyntaxError):
         return False
     for statement in getattr(definition, "body", ()):
         value = getattr(statement, "value", None)
-        called = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else None
-        if isinstance(statement, ast.Raise) or called in _REFUSALS:
+        callee = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else None
+        if isinstance(statement, ast.Raise) or callee in _RAISING_HELPERS:
             return True
         if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
             return False
@@ -43,6 +51,7 @@ def is_stub(function: Callable[..., Any]) -> bool:
 
 
 def _objection(opset: int, module: GraphModule, _sample: Sample) -> Verdict | None:
+    """Translate a traced sample with the exporter's own functions, which refuse some arguments."""
     try:
         onnx_registries.translate(module, opset)
     except Exception as error:
@@ -50,36 +59,36 @@ def _objection(opset: int, module: GraphModule, _sample: Sample) -> Verdict | No
     return None
 
 
-_BY_NAMES: dict[frozenset[str], Declared] = {}
+@cache
+def _listed_names(opset: int) -> frozenset[str]:
+    by_operator = onnx_registries.exporter_functions(opset)
+    return frozenset(op_name(op) for op, functions in by_operator.items() if not all(map(is_stub, functions)))
 
 
 @cache
-def exporter(opset: int) -> Declared:
-    names = _listed(opset)
-    if names not in _BY_NAMES:  # Most opsets list the same operators, and can share what was traced.
-        _BY_NAMES[names] = Declared(
-            names.__contains__,
-            onnx_registries.exporter_decompositions(opset),
-            "no ONNX function for {}",
+def onnx_support(opset: int) -> DeclaredSupport:
+    """Return the default exporter's support at an opset."""
+    names = _listed_names(opset)
+    if names not in _support_by_names:
+        _support_by_names[names] = DeclaredSupport(
+            has=names.__contains__,
+            decompositions=onnx_registries.exporter_decompositions(opset),
+            missing_reason="no ONNX function for {}",
             has_complex=frozenset(map(op_name, onnx_registries.complex_operators(opset))).__contains__,
             objection=partial(_objection, opset),
-            refused=REFUSED,
+            refused=_REFUSED,
         )
-    return _BY_NAMES[names]
-
-
-@cache
-def _listed(opset: int) -> frozenset[str]:
-    functions = onnx_registries.exporter_functions(opset)
-    return frozenset(op_name(op) for op, found in functions.items() if not all(map(is_stub, found)))
+    return _support_by_names[names]
 
 
 def opsets(op: str) -> list[int]:
-    """The opsets at which the exporter takes the operator. Those that list the same parts share one verdict."""
-    usual = exporter(DEFAULT_OPSET).of_operator(op)
+    """Return the opsets at which the exporter takes the operator. Those that list the same parts share one verdict."""
+    at_default = onnx_support(DEFAULT_OPSET).operator_verdict(op)
 
-    def takes(opset: int) -> bool:
-        is_same = (_listed(opset) ^ _listed(DEFAULT_OPSET)).isdisjoint((op, *usual.into))
-        return usual.ok if is_same else exporter(opset).of_operator(op).ok
+    def is_taken(opset: int) -> bool:
+        differences = _listed_names(opset) ^ _listed_names(DEFAULT_OPSET)
+        if differences.isdisjoint((op, *at_default.into)):
+            return at_default.ok
+        return onnx_support(opset).operator_verdict(op).ok
 
-    return [opset for opset in OPSETS if takes(opset)]
+    return [opset for opset in OPSETS if is_taken(opset)]

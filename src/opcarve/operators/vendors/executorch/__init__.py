@@ -1,1 +1,5 @@
-"""ExecuTorch: lowering and running a program, and what it needs of the runtime."""
+"""Wraps ExecuTorch.
+
+`programs` lowers and runs a program, and `selection` finds what it needs of the runtime. For `select --prove`,
+`checkout` builds the C++ program in `runner/`, and `proof` compares what that computes with eager.
+"""

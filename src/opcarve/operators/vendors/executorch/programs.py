@@ -1,4 +1,4 @@
-"""ExecuTorch's lowering, with no delegate, and the runtime in its wheel."""
+"""Wraps ExecuTorch's lowering, with no delegate, and the runtime in its wheel."""
 
 import re
 from collections.abc import Sequence
@@ -17,24 +17,25 @@ from torchgen.model import SchemaKind
 from opcarve.capture.graph.calls import op_name
 from opcarve.operators.vendors.reasons import tidy
 
+_LOG_LINE = re.compile(r"\[\w+\.(cpp|h):\d+\]")
 _CHATTER = re.compile(r"\[(cpuinfo_utils|threadpool|program)\.cpp")
 
 
 def lower(program: ExportedProgram) -> Any:
-    """The `ExecutorchProgramManager`: `.buffer` is the `.pte` file and `.exported_program()` its graph."""
+    """Return an `ExecutorchProgramManager`, whose `.buffer` is the `.pte` file and `.exported_program()` its graph."""
     return exir.to_edge(program).to_executorch()
 
 
 def load(buffer: bytes) -> Any:
-    """The `forward` method of a `.pte` file, with fresh state."""
+    """Return the `forward` method of a `.pte` file, with fresh state."""
     program = Runtime.get().load_program(buffer)
     method = program.load_method("forward")
     method.owners = buffer, program  # The method points into both, and keeps neither alive.
     return method
 
 
-def _dense(value: Any) -> Any:
-    """The runtime takes two layouts only, and may write to its inputs."""
+def _dense_copy(value: Any) -> Any:
+    """Copy a tensor into one of the two layouts that the runtime takes. The runtime may write to its inputs."""
     if not isinstance(value, torch.Tensor):
         return value
     channels_last = not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
@@ -43,22 +44,28 @@ def _dense(value: Any) -> Any:
 
 def run(method: Any, inputs: Sequence[Any]) -> list[Any]:
     """Run on every leaf of the inputs. Inputs that the model modifies come back first, before its outputs."""
-    return list(method.execute([_dense(value) for value in inputs]))
+    return list(method.execute([_dense_copy(value) for value in inputs]))
+
+
+def split_results(results: list[Any], output_count: int) -> tuple[list[Any], list[Any]]:
+    """Split a run's results into the modified inputs and the model's own outputs."""
+    boundary = len(results) - output_count
+    return results[:boundary], results[boundary:]
 
 
 def kernels() -> frozenset[str]:
-    """The out-variants and primitives that the runtime has."""
+    """Return the out-variants and primitives that the runtime has."""
     return frozenset(Runtime.get().operator_registry.operator_names)
 
 
 @cache
 def decompositions() -> dict[Any, Any]:
-    """The table that `to_edge` applies."""
+    """Return the table that `to_edge` applies."""
     return dict(_default_decomposition_table().materialize())
 
 
 def out_variant(op: Any) -> str | None:
-    """The name of the kernel that a functional operator is lowered to."""
+    """Return the name of the kernel that a functional operator is lowered to."""
     try:
         return op_name(to_variant(op, SchemaKind.out))
     except Exception:  # It raises several kinds, for schemas that torchgen cannot parse or that have no out-variant.
@@ -66,7 +73,7 @@ def out_variant(op: Any) -> str | None:
 
 
 def passes_verifier(op: Any) -> bool:
-    """Whether `to_edge` lets the operator through: it is in core ATen, or among the exceptions."""
+    """Return whether `to_edge` lets the operator through: it is in core ATen, or among the exceptions."""
     try:
         EXIRATenDialectVerifier().check_valid_op(op)
     except SpecViolationError:
@@ -75,8 +82,8 @@ def passes_verifier(op: Any) -> bool:
 
 
 def explain(error: Exception, log: str) -> str:
-    """The runtime raises only an error code, and logs the cause."""
+    """Return the cause of a failure from the runtime's log, since what it raises has only an error code."""
     if missing := re.findall(r"Missing operator: \[\d+\] (\S+)", log):
         return f"the runtime has no kernel {', '.join(dict.fromkeys(missing))}"
-    causes = [line for line in log.splitlines() if re.match(r"\[\w+\.(cpp|h):\d+\]", line) and not _CHATTER.match(line)]
+    causes = [line for line in log.splitlines() if _LOG_LINE.match(line) and not _CHATTER.match(line)]
     return tidy(causes[0] if causes else str(error))

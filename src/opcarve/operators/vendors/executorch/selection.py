@@ -1,8 +1,8 @@
-"""What a program needs of an ExecuTorch runtime, read by ExecuTorch's own tools."""
+"""Finds what a program needs of an ExecuTorch runtime, with ExecuTorch's own tools."""
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import reduce
 from io import StringIO
 from pathlib import Path
@@ -25,45 +25,46 @@ from opcarve.operators.vendors.executorch import programs
 from opcarve.operators.vendors.reasons import reason_for
 
 _TENSOR_TAGS = set(gen_oplist.KernelType)
-# The tags of Int, Bool and Double in the program's schema, with a value of each.
 _SCALAR_TAGS = {2: (torch.int64, 1), 3: (torch.bool, True), 4: (torch.float64, 1.0)}
+"""These are the tags of Int, Bool and Double in the program's schema, each with its dtype and a value of it."""
 _ATEN_PRIMITIVES = ("aten::sym_size.int", "aten::sym_numel", "aten::_local_scalar_dense")
 
 
 def is_primitive(name: str) -> bool:
-    """A runtime has every primitive unless its build selects among them too."""
+    """Return whether the operator is a primitive. A runtime has them all, unless its build selects among them too."""
     return name.startswith("executorch_prim::") or name in _ATEN_PRIMITIVES
 
 
 def _hidden_dtypes(arguments: Sequence[Any], schema: torch.FunctionSchema | None) -> set[int]:
-    """Dtypes that a kernel switches on and none of its tensors has: its scalars', and the one it computes in."""
-    tensors = [get_scalar_type(ScalarType(each.dtype)) for each in arguments if each.kernel_type in _TENSOR_TAGS]
-    parameters = list(zip(schema.arguments if schema else (), arguments, strict=False))
+    """Return the dtypes that a kernel switches on and none of its tensors has: its scalars', and its working one."""
+    tensors = [argument for argument in arguments if argument.kernel_type in _TENSOR_TAGS]
+    tensor_dtypes = [get_scalar_type(ScalarType(tensor.dtype)) for tensor in tensors]
+    parameters = schema.arguments if schema else []
     scalars = [
-        _SCALAR_TAGS[value.kernel_type]
-        for parameter, value in parameters
-        if "number" in str(parameter.type) and value.kernel_type in _SCALAR_TAGS
+        _SCALAR_TAGS[argument.kernel_type]
+        for parameter, argument in zip(parameters, arguments, strict=False)
+        if "number" in str(parameter.type) and argument.kernel_type in _SCALAR_TAGS
     ]
-    found = {dtype for dtype, _ in scalars}
-    if tensors:
-        try:
-            common = reduce(torch.promote_types, tensors)
-            found |= {common, *(torch.result_type(torch.empty(1, dtype=common), value) for _, value in scalars)}
-        except RuntimeError:
-            pass  # Quantized and 8-bit float types take no part in promotion.
-    if found & {torch.float16, torch.bfloat16}:
-        found.add(torch.float32)
-    return {int(scalar_type_enum(dtype)) for dtype in found.difference(tensors)}
+    dtypes = {dtype for dtype, _ in scalars}
+    if tensor_dtypes:
+        with suppress(RuntimeError):  # Quantised and 8-bit float types take no part in promotion.
+            promoted = reduce(torch.promote_types, tensor_dtypes)
+            dtypes |= {promoted, *(torch.result_type(torch.empty(1, dtype=promoted), value) for _, value in scalars)}
+    if dtypes & {torch.float16, torch.bfloat16}:  # Kernels compute these in float32.
+        dtypes.add(torch.float32)
+    return {int(scalar_type_enum(dtype)) for dtype in dtypes.difference(tensor_dtypes)}
 
 
 def read_program(path: Path, folder: Path) -> Requirements:
-    """The needs of a `.pte` file. A damaged one can abort the process."""
+    """Return the needs of a `.pte` file. A damaged one can abort the process."""
     buffer = path.read_bytes()
     with redirect_stdout(StringIO()):
         gen_oplist.gen_oplist(folder / "vendor.yaml", model_file_path=str(path))
     listed = yaml.safe_load((folder / "vendor.yaml").read_text("utf-8"))
     calls = selective_build._get_io_metadata_for_program_operators(selective_build._get_program_from_buffer(buffer))
-    schemas, kernels, needs, caveats = all_schemas(), programs.kernels(), [], []
+    schemas = all_schemas()
+    kernels = programs.kernels()
+    needs, caveats = [], []
     for name in listed["operators"]:
         keys = frozenset(listed["et_kernel_metadata"].get(name) or ["default"])
         if is_primitive(name):
@@ -81,23 +82,27 @@ def read_program(path: Path, folder: Path) -> Requirements:
 
 
 def _sites(graph_module: torch.fx.GraphModule) -> dict[str, dict[Site, None]]:
+    """Return the distinct source lines of each operator in a lowered program and in its control flow."""
     sites: dict[str, dict[Site, None]] = {}
-    for module in graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+    graphs = [module.graph for module in graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    for graph in graphs:
+        for node in graph.nodes:
             if node.op == "call_function" and node.meta.get("stack_trace"):
-                modules = list(node.meta.get("nn_module_stack", {}).values())
-                site = site_of(node.meta["stack_trace"], modules[-1][0] if modules else "")
+                module_paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+                site = site_of(node.meta["stack_trace"], module_paths[-1] if module_paths else "")
                 sites.setdefault(op_name(node.target), {})[site] = None
     return sites
 
 
 def requirements(model: Captured, folder: Path) -> Requirements:
+    """Lower a captured model into `folder`, and return its needs with their source lines."""
     try:
         lowered = programs.lower(model.program)
     except Exception as error:
         remedy = "`opcarve check -t executorch` names every gap"
         raise OpcarveError(f"ExecuTorch cannot lower {model.label}: {reason_for(error)}; {remedy}") from error
     (folder / "model.pte").write_bytes(lowered.buffer)
-    found, sites = read_program(folder / "model.pte", folder), _sites(lowered.exported_program().graph_module)
-    needs = [dataclasses.replace(need, sites=tuple(sites.get(need.name, ()))) for need in found.needs]
-    return dataclasses.replace(found, needs=tuple(needs))
+    required = read_program(folder / "model.pte", folder)
+    sites = _sites(lowered.exported_program().graph_module)
+    needs = [dataclasses.replace(need, sites=tuple(sites.get(need.name, ()))) for need in required.needs]
+    return dataclasses.replace(required, needs=tuple(needs))

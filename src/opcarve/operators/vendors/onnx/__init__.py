@@ -1,1 +1,5 @@
-"""ONNX: the exporters that write a model, the runtime that runs it, and what it needs of that runtime."""
+"""Wraps ONNX and ONNX Runtime.
+
+`exporters` writes a model at one of the `opsets`, `runtime` runs it, and `selection` finds what it needs of a reduced
+runtime. `opsets` imports no vendor.
+"""

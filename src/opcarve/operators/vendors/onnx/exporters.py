@@ -1,4 +1,4 @@
-"""torch's two ONNX exporters, and ONNX's own checker."""
+"""Wraps torch's two ONNX exporters, and ONNX's own checker."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,25 +17,28 @@ from opcarve.capture.sizes import Ranges
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.onnx_registries import parsing_once
 from opcarve.errors import OpcarveError
+from opcarve.operators.vendors.onnx.opsets import DEFAULT_OPSET
 from opcarve.operators.vendors.reasons import reason_for
 
 _SIZE_METHODS = {"aten::sym_size.int": "size", "aten::sym_numel": "numel"}
 
 
-def export(program: ExportedProgram, path: Path, opset: int = 20) -> None:
+def export(program: ExportedProgram, path: Path, opset: int = DEFAULT_OPSET) -> None:
     """Write the default exporter's model. Weights past protobuf's limit go in a file beside it."""
     with parsing_once():
         converted = torch.onnx.export(program, (), opset_version=opset, verbose=False)
     assert converted is not None
     # The exporter only logs it when its version converter gives up.
-    if (written := converted.model.opset_imports.get("")) != opset:
+    written = converted.model.opset_imports.get("")
+    if written != opset:
         raise OpcarveError(f"the exporter cannot reach opset {opset}, and writes opset {written} instead")
     converted.save(path)
 
 
 def export_once(program: ExportedProgram, folder: Path, opset: int) -> Path:
-    """`export` for the one program that the folder belongs to. A repeat gives the same file or the same refusal."""
-    path, outcome = folder / f"opset{opset}.onnx", folder / f"opset{opset}.outcome"
+    """Export the one program that the folder belongs to. A repeat gives the same file or the same refusal."""
+    path = folder / f"opset{opset}.onnx"
+    outcome = folder / f"opset{opset}.outcome"  # It holds the refusal, and is empty after a success.
     if not outcome.exists():
         try:
             export(program, path, opset)
@@ -53,7 +56,7 @@ def _is_size(node: Node) -> bool:
 
 
 def _taking_traced_sizes(op: Any) -> Callable[..., Any]:
-    """While tracing, a size is a tensor. torch's public functions follow it; `torch.ops` takes only numbers."""
+    """Return the operator as torch's public function, which unlike `torch.ops` takes a traced size, a tensor."""
     name = op.overloadpacket.__name__
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +69,7 @@ def _taking_traced_sizes(op: Any) -> Callable[..., Any]:
 
 
 def _traceable(program: ExportedProgram) -> torch.nn.Module:
-    """The program without what torch.export added to it, which the exporter would not meet in the model itself."""
+    """Return the program without what torch.export added, which the exporter would not meet in the model itself."""
     module: Any = program.module(check_guards=False)
     module.validate_inputs = False
     for node in list(module.graph.nodes):
@@ -84,7 +87,7 @@ def _traceable(program: ExportedProgram) -> torch.nn.Module:
 
 
 class _Positional(torch.nn.Module):
-    """A model as the legacy exporter wants it: tensors in by position, tensors out."""
+    """This wraps a model as the legacy exporter wants it, to take tensors by position and return only tensors."""
 
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         super().__init__()
@@ -92,7 +95,7 @@ class _Positional(torch.nn.Module):
         self.leaves, self.structure = pytree.tree_flatten((tuple(args), kwargs))
 
     def train(self, mode: bool = True) -> "_Positional":
-        """The exporter switches modes, which an exported program refuses. The model stays as it was captured."""
+        """Leave the model as it was captured. The exporter switches modes, which an exported program refuses."""
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -100,7 +103,7 @@ class _Positional(torch.nn.Module):
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         results = pytree.tree_leaves(self.module(*args, **kwargs))
-        return tuple(torch.as_tensor(each) for each in results if isinstance(each, torch.Tensor | int | float))
+        return tuple(torch.as_tensor(result) for result in results if isinstance(result, torch.Tensor | int | float))
 
 
 def export_legacy(
@@ -108,7 +111,7 @@ def export_legacy(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     path: Path,
-    opset: int = 20,
+    opset: int = DEFAULT_OPSET,
     module: torch.nn.Module | None = None,
 ) -> None:
     """Write the TorchScript exporter's model, tracing `module` where there is one and the program otherwise."""
@@ -128,9 +131,10 @@ def export_legacy(
 def legacy_form(
     module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[torch.nn.Module, tuple[Any, ...]]:
-    """A module and its arguments as the TorchScript exporter takes them. It does not trace a scripted module."""
+    """Return a module and its arguments as the TorchScript exporter takes them. It does not trace a scripted one."""
     if isinstance(module, torch.jit.ScriptModule):
-        return module, (*args, kwargs) if kwargs else tuple(args)
+        script_args = (*args, kwargs) if kwargs else tuple(args)
+        return module, script_args
     wrapper = _Positional(module, args, kwargs)
     return wrapper, tuple(leaf for leaf in wrapper.leaves if isinstance(leaf, torch.Tensor))
 
@@ -138,14 +142,14 @@ def legacy_form(
 def export_legacy_module(source: EagerModel, ranges: Ranges, path: Path, opset: int) -> None:
     """Write the TorchScript exporter's model of a module that has no exported program."""
     names = [name for name, leaf in source.leaves().items() if isinstance(leaf, torch.Tensor)] if ranges else []
-    dynamic = {name: {axis: f"{name}_{axis}" for key, axis in ranges if key == name} for name in names}
+    dynamic = {name: {axis: f"{name}_{axis}" for ranged_name, axis in ranges if ranged_name == name} for name in names}
     _write_legacy(*legacy_form(source.module, source.args, source.kwargs), dynamic, path, opset)
 
 
 def _write_legacy(
     module: torch.nn.Module, args: tuple[Any, ...], dynamic: dict[str, dict[int, str]], path: Path, opset: int
 ) -> None:
-    """`dynamic` has the dynamic axes of each input, in the inputs' order."""
+    """Call the TorchScript exporter. `dynamic` has the dynamic axes of each input, in the inputs' order."""
     torch.onnx.export(
         module,
         args,

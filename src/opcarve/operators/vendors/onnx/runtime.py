@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU, with torch tensors in and out."""
+"""Runs ONNX Runtime on the CPU, with torch tensors in and out."""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ import torch
 
 
 def open_session(path: Path, threads: int = 0) -> Any:
-    """A session with the default optimisations. Zero threads is the runtime's own choice."""
+    """Return a session with the default optimisations. Zero threads is the runtime's own choice."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    """The exporter stores a complex tensor as pairs of reals."""
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a complex tensor as the pairs of reals that the exporter stores it as."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _to_runtime(value: Any) -> Any:
-    tensor = as_real(torch.as_tensor(value).detach()).contiguous()
-    if tensor.dtype == torch.bfloat16:
+    tensor = _as_real(torch.as_tensor(value).detach()).contiguous()
+    if tensor.dtype == torch.bfloat16:  # NumPy has no bfloat16, so its bits are passed.
         bits = tensor.view(torch.uint16).numpy()
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
     return onnxruntime.OrtValue.ortvalue_from_numpy(tensor.numpy())
@@ -40,13 +40,13 @@ def _from_runtime(value: Any) -> torch.Tensor:
 
 def run(session: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
     """Run on one tensor or number for each input of the graph, in its order."""
-    feeds = {slot.name: _to_runtime(value) for slot, value in zip(session.get_inputs(), inputs, strict=True)}
+    feeds = {spec.name: _to_runtime(value) for spec, value in zip(session.get_inputs(), inputs, strict=True)}
     return [_from_runtime(value) for value in session.run_with_ort_values(None, feeds)]
 
 
 def like_eager(output: torch.Tensor, eager: Any) -> torch.Tensor:
-    """An output as a complex tensor again, where eager's is one."""
-    paired = output.shape[-1:] == (2,) and output.dtype in (torch.float32, torch.float64)
-    return (
-        torch.view_as_complex(output) if paired and isinstance(eager, torch.Tensor) and eager.is_complex() else output
-    )
+    """Return an output as a complex tensor again, where eager's is one."""
+    holds_pairs = output.shape[-1:] == (2,) and output.dtype in (torch.float32, torch.float64)
+    if holds_pairs and isinstance(eager, torch.Tensor) and eager.is_complex():
+        return torch.view_as_complex(output)
+    return output

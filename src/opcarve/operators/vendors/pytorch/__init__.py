@@ -1,1 +1,5 @@
-"""PyTorch as a runtime to trim: what a model needs of it, and the generator that builds only that."""
+"""Wraps PyTorch as a runtime to trim.
+
+`selection` traces what a model needs under the `scenarios`, and `torchscript` does the same for a saved script.
+`torchgen` runs the generator that builds only that.
+"""

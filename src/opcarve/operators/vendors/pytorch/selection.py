@@ -1,4 +1,4 @@
-"""What a model needs of a PyTorch runtime: its own operators and those that their kernels call."""
+"""Finds what a model needs of a PyTorch runtime: its own operators and those that their kernels call."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,19 +15,22 @@ from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.graph.calls import Call
 from opcarve.capture.model import Captured
 from opcarve.common.records.select import Need, Requirements
+from opcarve.common.records.verdicts import Site
 from opcarve.common.torch_private.graphs import OpOverload, pytree
 from opcarve.common.torch_private.profiling import called_operators
 from opcarve.errors import InputError, first_line
-from opcarve.operators.vendors.pytorch.scenarios import BATCHES, SETTINGS, Inputs, input_variants
+from opcarve.operators.vendors.pytorch.scenarios import BATCHES, GIVEN, SETTINGS, AxisResize, Inputs, other_inputs
 
 log = logging.getLogger(__name__)
 
-GIVEN = "the given inputs"
+_FURTHEST_GROWTH = 4
+"""A dynamic axis is traced at up to this many times its example size."""
+_DATA_DEPENDENT_SIZE = 2
 
 
 @contextmanager
 def _state_kept(model: Any) -> Iterator[None]:
-    """Tracing must not advance the user's running statistics, caches or random numbers."""
+    """Undo what the block does to the user's buffers, such as running statistics and caches, and to the seed."""
     buffers = dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
     saved = {name: buffer.clone() for name, buffer in buffers.items()}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -44,21 +47,34 @@ def _state_kept(model: Any) -> Iterator[None]:
                     buffer.copy_(saved[name])
 
 
+def _run_once(model: Callable[..., Any], inputs: Inputs) -> Iterable[tuple[str, str]]:
+    """Run the model on copies of the inputs, and return each operator that it called with its root call."""
+    copies = inputs.changed(inputs.label, torch.clone)
+    with _state_kept(model), called_operators() as pairs:
+        model(*copies.args, **copies.kwargs)
+    return pairs
+
+
 class Tracer:
-    """Unites the operators of many runs, and remembers the first run that needed each."""
+    """A tracer collects the operators of many runs, and remembers the first run that needed each.
+
+    `calls` give the needs their source lines. With `warm_up`, each run follows one that is not recorded.
+    """
 
     def __init__(self, calls: Sequence[Call] = (), *, warm_up: bool = False) -> None:
         self._calls = calls
         self._warm_up = warm_up
-        self._seen: dict[tuple[str, str], tuple[str, bool]] = {}
+        self._first_runs: dict[tuple[str, str], tuple[str, bool]] = {}
+        """For an operator and the root call that reached it, it holds the run's label and whether that is usual."""
         self.covered: list[str] = []
         self.caveats: list[str] = []
         with called_operators():  # The profiler prints an error if it is first started on another thread.
             pass
 
     def record(self, pairs: Iterable[tuple[str, str]], label: str, *, usual: bool) -> None:
+        """Add the operators of one run, each paired with the root call that reached it."""
         for pair in sorted(pairs):
-            self._seen.setdefault(pair, (label, usual))
+            self._first_runs.setdefault(pair, (label, usual))
 
     def trace(self, model: Callable[..., Any], inputs: Inputs) -> None:
         """Run under every setting. What the model raises is the caller's to handle."""
@@ -70,16 +86,15 @@ class Tracer:
         for setting in SETTINGS:
             # TorchScript's optimising executor would fuse what the interpreter on a device calls one by one.
             with quiet_torch(), setting.applied(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                for measured in (False, True) if self._warm_up else (True,):
-                    fresh = inputs.changed(inputs.label, torch.clone)
-                    with _state_kept(model), called_operators() as pairs:
-                        model(*fresh.args, **fresh.kwargs)
-                    if measured:
-                        usual = inputs.label == GIVEN and setting is SETTINGS[0]
-                        self.record(pairs, f"{inputs.label}, {setting.label}", usual=usual)
+                if self._warm_up:
+                    _run_once(model, inputs)
+                pairs = _run_once(model, inputs)
+            usual = inputs.label == GIVEN and setting is SETTINGS[0]
+            self.record(pairs, f"{inputs.label}, {setting.label}", usual=usual)
 
-    def trace_all(self, model: Callable[..., Any], variants: Iterable[Inputs]) -> None:
-        for inputs in variants:
+    def trace_all(self, model: Callable[..., Any], all_inputs: Iterable[Inputs]) -> None:
+        """Trace each set of inputs. A failure is bad input on the given ones, and only a caveat on the others."""
+        for inputs in all_inputs:
             log.info("tracing %s", inputs.label)
             try:
                 self.trace(model, inputs)
@@ -90,30 +105,35 @@ class Tracer:
             else:
                 self.covered.append(inputs.label)
 
-    def requirements(self, own: Iterable[Need]) -> Requirements:
-        """`own` are the operators that the model names, whether or not a trace reached them."""
-        sites: dict[str, dict[Any, None]] = {}
+    def requirements(self, named_by_model: Iterable[Need]) -> Requirements:
+        """Return what was traced, after the operators that the model names whether or not a trace reached them."""
+        sites: dict[str, dict[Site, None]] = {}
         for call in self._calls:
             sites.setdefault(call.op, {})[call.site] = None
-        needs = list(own)
-        for (name, root), (label, usual) in self._seen.items():
+        needs = list(named_by_model)
+        for (name, root), (label, usual) in self._first_runs.items():
             why = "the model calls it" if name == root else f"the kernel of {root} calls it"
-            why += "" if usual else f" with {label}"
-            needs.append(Need(name, why, name == root, usual=usual, sites=tuple(sites.get(root, ()))))
+            if not usual:
+                why += f" with {label}"
+            needs.append(Need(name, why, root=name == root, usual=usual, sites=tuple(sites.get(root, ()))))
         return Requirements(tuple(needs), tuple(self.covered), tuple(self.caveats))
 
 
 def _stand_in(node: Node, fill: int) -> Any:
+    """Return a real value of a node's type and example size, whose tensors hold `fill`."""
+
     def make(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.full([make(size) for size in value.shape], fill, dtype=value.dtype)
-        return value.node.hint or 2 if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return value.node.hint or _DATA_DEPENDENT_SIZE
+        return value
 
     return pytree.tree_map(make, node.meta["val"])
 
 
 def _trace_alone(tracer: Tracer, call: Call) -> None:
-    """A branch that no trace took still needs its kernels' operators."""
+    """Trace a call inside control flow by itself, since a branch that no run took needs its kernels too."""
     target: Any = call.node.target
     # Ones suit a divisor, and zeros an index.
     for fill in (1, 0):
@@ -124,8 +144,8 @@ def _trace_alone(tracer: Tracer, call: Call) -> None:
     tracer.caveats.append(f"{call.op} at {call.site} is inside control flow and could not be traced alone")
 
 
-def own_needs(model: Captured, *, usual: bool = True) -> list[Need]:
-    """The operators of the exported graph."""
+def graph_needs(model: Captured, *, usual: bool = True) -> list[Need]:
+    """Return the operators of the exported graph."""
     calls = [call for call in model.calls if isinstance(call.node.target, OpOverload)]
     return [Need(call.op, "the exported graph calls it", usual=usual, sites=(call.site,)) for call in calls]
 
@@ -136,27 +156,32 @@ def _tracer(model: Captured) -> Tracer:
 
 
 def usual_needs(model: Captured) -> list[Need]:
-    """What one run on the given inputs calls."""
+    """Return what one run on the given inputs calls."""
     tracer = _tracer(model)
     tracer.trace_all(model.eager, [Inputs(GIVEN, model.args, model.kwargs)])
     return [need for need in tracer.requirements(()).needs if need.usual]
 
 
+def _axis_resizes(model: Captured) -> list[AxisResize]:
+    """Return a small and a large size to try for each dynamic axis."""
+    resizes = []
+    for (name, axis), (low, high) in model.ranges.items():
+        size = model.inputs[name].shape[axis]
+        for new_size in sorted({low, min(high, _FURTHEST_GROWTH * size)} - {size}):
+            resizes.append(AxisResize(axis, size, new_size))
+    return list(dict.fromkeys(resizes))
+
+
 def requirements(model: Captured, batches: Sequence[int] = ()) -> Requirements:
+    """Return the needs of the model and of its exported graph in every scenario, with `batches` as further sizes."""
     tracer = _tracer(model)
     given = Inputs(GIVEN, model.args, model.kwargs)
-    axes = [
-        (axis, size, other)
-        for (name, axis), (low, high) in model.ranges.items()
-        for size in [model.inputs[name].shape[axis]]
-        for other in sorted({low, min(high, 4 * size)} - {size})
-    ]
-    variants = input_variants(given, (*BATCHES, *batches), list(model.defaults), list(dict.fromkeys(axes)))
-    tracer.trace_all(model.eager, [given, *variants])
+    derived = other_inputs(given, (*BATCHES, *batches), list(model.defaults), _axis_resizes(model))
+    tracer.trace_all(model.eager, [given, *derived])
     if model.module is not None:
         graph = model.program.module(check_guards=False)
         tracer.trace_all(graph, [Inputs("the exported graph", model.args, model.kwargs)])
     for call in model.calls:
         if call.parent and isinstance(call.node.target, OpOverload):
             _trace_alone(tracer, call)
-    return tracer.requirements(own_needs(model, usual=False))
+    return tracer.requirements(graph_needs(model, usual=False))

@@ -1,4 +1,4 @@
-"""PyTorch's own code generator and its parser of operator lists, as the torch wheel ships them."""
+"""Wraps PyTorch's own code generator and its parser of operator lists, as the torch wheel ships them."""
 
 import re
 import shutil
@@ -14,13 +14,12 @@ from torchgen.selective_build.selector import SelectiveBuilder
 from opcarve.common.records.select import GeneratedFile
 from opcarve.errors import InputError, OpcarveError
 
-TIME_LIMIT = 900
-
+_TIMEOUT_SECONDS = 900
 _REGISTRATION = re.compile(r'\bm\.(?:impl|def)\(\s*"')
 
 
 def parse(text: str) -> SelectiveBuilder:
-    """The parser that the builds of both PyTorch and ExecuTorch use."""
+    """Parse a list as the builds of both PyTorch and ExecuTorch do."""
     return SelectiveBuilder.from_yaml_str(text)
 
 
@@ -29,29 +28,34 @@ def run_generator(folder: Path, selection: Path | None) -> None:
     command: list[str | Path] = [sys.executable, "-P", "-m", "torchgen.gen", "--per-operator-headers"]
     command += ["--generate", "sources", "-s", Path(torchgen.__file__).parent / "packaged" / "ATen", "-d", folder]
     command += ["--aoti-install-dir", folder / "aoti", "--headeronly-install-dir", folder / "headeronly"]
-    command += ["--op-selection-yaml-path", selection] if selection else []
+    if selection:
+        command += ["--op-selection-yaml-path", selection]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT, check=False)
+        process = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS, check=False)
     except subprocess.TimeoutExpired:
-        raise OpcarveError(f"torchgen did not finish in {TIME_LIMIT} s; try again on a less busy machine") from None
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2]
+        raise OpcarveError(
+            f"torchgen did not finish in {_TIMEOUT_SECONDS} s; try again on a less busy machine"
+        ) from None
+    if process.returncode:
+        cause = process.stderr.strip().rpartition("\n")[2]
         raise OpcarveError(f"torchgen failed: {cause}; check that the installed torch is complete")
 
 
-def _registrations(folder: Path) -> dict[str, int]:
+def _registration_counts(folder: Path) -> dict[str, int]:
     return {file.name: len(_REGISTRATION.findall(file.read_text("utf-8"))) for file in sorted(folder.glob("*.cpp"))}
 
 
 def generate(text: str, folder: Path) -> tuple[GeneratedFile, ...]:
     """Generate for the list `text` into `folder`, and count each file's registrations against a full run's."""
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        selected, full, selection = (Path(scratch, name) for name in ("selected", "full", "selected_operators.yaml"))
+        selected, full = Path(scratch, "selected"), Path(scratch, "full")
+        selection = Path(scratch, "selected_operators.yaml")
         selection.write_text(text, encoding="utf-8")
-        list(pool.map(run_generator, (selected, full), (selection, None)))
+        for run in [pool.submit(run_generator, selected, selection), pool.submit(run_generator, full, None)]:
+            run.result()
         try:
             shutil.copytree(selected, folder, dirs_exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write into {folder}: {error.strerror or error}; choose another place") from error
-        kept, total = _registrations(selected), _registrations(full)
+        kept, total = _registration_counts(selected), _registration_counts(full)
     return tuple(GeneratedFile(name, kept.get(name, 0), count) for name, count in total.items() if count)

@@ -1,4 +1,4 @@
-# One program, linked twice: with every portable kernel, and with those that EXECUTORCH_SELECT_OPS_YAML names.
+# This links runner.cpp twice: with every portable kernel, and with those that EXECUTORCH_SELECT_OPS_YAML names.
 cmake_minimum_required(VERSION 3.24)
 project(runner CXX C)
 set(CMAKE_CXX_STANDARD 17)
