@@ -24,7 +24,7 @@ _PYTHON_PREFIX = re.compile(r"^(?:torch\.(?!ops\.))?(?:nn\.functional\.|F\.|Tens
 
 def _matching(typed: str, names: OperatorNames) -> tuple[str, list[str]]:
     """The usual spelling, and the overloads that it stands for: all of them unless one is named."""
-    name = names.spell(_PYTHON_PREFIX.sub(lambda match: f"{match[1]}_" if match[1] else "", typed.strip()))
+    name = names.normalise(_PYTHON_PREFIX.sub(lambda match: f"{match[1]}_" if match[1] else "", typed.strip()))
     if name is None:
         raise InputError(f"{typed[:80]!r} is not an operator name; write it like aten::add.Tensor, or add")
     exact = "." in name or typed.strip().endswith(".default")

@@ -28,7 +28,7 @@ class OperatorNames:
         self.overloads = {name.partition(".")[2] for name in self.known} | {"default"}
         self.namespaces = {name.partition("::")[0] for name in self.known}
 
-    def spell(self, typed: str) -> str | None:
+    def normalise(self, typed: str) -> str | None:
         """Return the usual spelling, whether or not there is such an operator, or None for text that is no name."""
         if len(typed) >= _MAX_SCHEMA_LENGTH:
             return None
@@ -71,7 +71,7 @@ class OperatorNames:
 
     def resolve(self, typed: str, where: str) -> str:
         """Return the overload or family that was typed. A name in an extension's own namespace is taken on trust."""
-        name = self.spell(typed)
+        name = self.normalise(typed)
         if name is None:
             raise InputError(f"{where}: {typed[:80]!r} is not an operator name; write it like aten::add.Tensor")
         if name in self.known or name in self.families:
