@@ -1,4 +1,4 @@
-"""`torchvision::nms` and `roi_align` in plain PyTorch. torchvision's wheels do not load beside torch's CPU wheel."""
+"""This defines `torchvision::nms` and `roi_align`, since torchvision does not load beside torch's CPU wheel."""
 
 import math
 
@@ -17,7 +17,7 @@ def _nms(boxes, scores, threshold):
 
 
 def _positions(start, end, bins, samples, aligned, pixels):
-    """The samples along one side, for `grid_sample`, and which of them count."""
+    """Return the samples along one side, for `grid_sample`, and which of them count."""
     side = end - start if aligned else max(end - start, 1)
     count = bins * max(samples if samples > 0 else math.ceil(side / bins), 1)
     at = start + (torch.arange(count) + 0.5) * side / count
@@ -26,13 +26,13 @@ def _positions(start, end, bins, samples, aligned, pixels):
 
 def _roi_align(images, boxes, scale, height, width, samples, aligned):
     pooled = images.new_zeros(len(boxes), images.shape[1], height, width)
-    for place, box in enumerate(boxes):
+    for index, box in enumerate(boxes):
         left, top, right, bottom = (box[1:] * scale - (0.5 if aligned else 0)).tolist()
         y, rows = _positions(top, bottom, height, samples, aligned, images.shape[2])
         x, columns = _positions(left, right, width, samples, aligned, images.shape[3])
         grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1).to(images.dtype)
         values = F.grid_sample(images[int(box[0])][None], grid[None], padding_mode="border", align_corners=True)
-        pooled[place] = F.adaptive_avg_pool2d(values * (rows[:, None] & columns), (height, width))
+        pooled[index] = F.adaptive_avg_pool2d(values * (rows[:, None] & columns), (height, width))
     return pooled
 
 

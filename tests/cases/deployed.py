@@ -180,11 +180,11 @@ def threshold_then_suppress():
             best = beaten.sum(1) == 0
             return boxes[best], scores[best]
 
-    def found(scale):
+    def detections(scale):
         corner = torch.rand(12, 2) * 4
         return torch.cat([corner, corner + 2 + torch.rand(12, 2)], 1), torch.rand(12) * scale
 
-    return Case(Net().eval(), found(1.0), None, [found(3.0), found(0.3)])
+    return Case(Net().eval(), detections(1.0), None, [detections(3.0), detections(0.3)])
 
 
 @case

@@ -1,4 +1,4 @@
-"""Oracle cases: name -> zero-argument factory returning (nn.Module, example_args).
+"""CASES maps a name to a factory of (module, args), whose verdicts on the real tools are known.
 
 Each model is centred on one operator. Factories are seeded; shapes are static.
 Observed verdicts are in target_truth.json.
@@ -22,12 +22,12 @@ class Fn(nn.Module):
 
 
 def case(name, model, args):
-    """model: a plain function of tensors, or a Layer; args: zero-argument callable."""
+    """Register `model`, a function of tensors or a Layer, with the function `args` that makes its examples."""
 
     def factory():
         torch.manual_seed(0)
-        m = model.make() if isinstance(model, Layer) else Fn(model)
-        return m.eval(), tuple(args())
+        module = model.make() if isinstance(model, Layer) else Fn(model)
+        return module.eval(), tuple(args())
 
     CASES[name] = factory
 

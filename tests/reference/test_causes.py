@@ -22,6 +22,7 @@ def seeded():
 
 
 def refused(model, *args, **options):
+    """Return the cause and the message with which verification refuses a build."""
     with pytest.raises(opcarve.VerificationError) as caught:
         opcarve.build(model, args or None, **options)
     assert ("--rtol" in str(caught.value)) == (caught.value.verification.cause == "rounding")
@@ -29,7 +30,7 @@ def refused(model, *args, **options):
 
 
 class LogSpectrum(nn.Module):
-    """As Whisper begins. Most bins of a tone are sums that cancel, and the logarithm magnifies their rounding."""
+    """This is Whisper's front end. Most bins of a tone are sums that cancel, and the log magnifies their rounding."""
 
     def __init__(self):
         super().__init__()
@@ -123,7 +124,7 @@ def test_a_tie_in_the_examples_is_named_with_its_line(tmp_path):
     assert cause == "tie" and "a tie in aten::topk at test_causes.py:" in message
 
 
-def test_a_tie_that_only_invented_inputs_hold_is_reported_and_refuses_nothing(tmp_path):
+def test_a_tie_that_only_synthetic_inputs_hold_is_reported_and_refuses_nothing(tmp_path):
     model = Fn(lambda x, mask: (x * mask).topk(40).indices)
     examples = torch.rand(4, 50) + 1, torch.ones(4, 50, dtype=torch.int64)
     verification = opcarve.build(model, examples, out=tmp_path).verification

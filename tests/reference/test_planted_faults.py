@@ -19,7 +19,7 @@ from opcarve.native.verify.verifier import Verifier
 
 
 class Everything(nn.Module):
-    """One small output for each kind of kernel."""
+    """This model has one small output for every kind of kernel."""
 
     def __init__(self):
         super().__init__()
@@ -112,11 +112,13 @@ __attribute__((noinline)) static int planted(int number) { return atoi(getenv("P
 
 
 def find(fault, files):
-    """The file, and the first match in a part of it that the fault names."""
+    """Return the file, and the first match in a part of it that the fault names."""
     file = f"opcarve/{fault.where}" if fault.where.endswith(".h") else "model_kernels.c"
     text = files[file]
-    kernels = [each for each in re.finditer(r"^/\* .*?\n\n", text, re.DOTALL | re.MULTILINE) if fault.where in each[0]]
-    spans = [(0, len(text))] if fault.where.endswith(".h") else [each.span() for each in kernels]
+    kernels = re.finditer(r"^/\* .*?\n\n", text, re.DOTALL | re.MULTILINE)
+    spans = [kernel.span() for kernel in kernels if fault.where in kernel[0]]
+    if fault.where.endswith(".h"):
+        spans = [(0, len(text))]
     match = next(filter(None, (re.compile(fault.right).search(text, *span) for span in spans)), None)
     assert match, f"{fault} no longer matches the generated C"
     return file, match
@@ -127,8 +129,9 @@ def plant(folder):
     expressions = {}
     for number, fault in enumerate(FAULTS.values(), 1):
         file, match = find(fault, files)
-        otherwise = expressions.get(place := (file, *match.span(1)), match[1])
-        expressions[place] = f"(planted({number}) ? ({match.expand(fault.wrong)}) : ({otherwise}))"
+        span = file, *match.span(1)
+        otherwise = expressions.get(span, match[1])
+        expressions[span] = f"(planted({number}) ? ({match.expand(fault.wrong)}) : ({otherwise}))"
     for (file, start, end), expression in sorted(expressions.items(), reverse=True):
         files[file] = files[file][:start] + expression + files[file][end:]
     files["model_kernels.c"] = SWITCH + files["model_kernels.c"]
@@ -138,8 +141,10 @@ def plant(folder):
 
 @pytest.fixture(scope="module")
 def verify(tmp_path_factory):
-    """A function that verifies the build with one fault switched on, by the verifier that passed it with none."""
-    folder, verifiers, real_compile, real_run = tmp_path_factory.mktemp("planted"), [], Toolchain.compile, Verifier.run
+    """Yield a function that verifies the build with one fault switched on, by the verifier that passed it with none."""
+    folder = tmp_path_factory.mktemp("planted")
+    verifiers = []
+    real_compile, real_run = Toolchain.compile, Verifier.run
 
     def compile_planted(toolchain, sources, *arguments, **options):
         plant(sources)
@@ -167,7 +172,7 @@ def verify(tmp_path_factory):
 
 def test_with_no_fault_it_passes_and_only_by_the_rule_of_float64(verify):
     verification = verify(0)
-    assert verification.ok and [each.output for each in verification.rounding] == ["cancelled"]
+    assert verification.ok and [rounding.output for rounding in verification.rounding] == ["cancelled"]
     assert not verification.skipped and len(FAULTS) >= 30
 
 

@@ -1,13 +1,14 @@
-"""Invented inputs keep what the examples show, at any size."""
+"""Synthetic inputs keep what the examples show, at any size."""
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opcarve.reference.synthetic import sample_candidates
+from cases.edge_cases import Fn
+from opcarve.reference.synthetic import probe_inputs, sample_candidates
 
 
-def boldest(examples, lengths):
+def most_varied(examples, lengths):
     return sample_candidates("run", examples, [lengths])[-1][0].inputs
 
 
@@ -31,16 +32,18 @@ def test_offsets_and_indices_follow_the_axis_that_they_point_into(count, bags):
     lengths = {f"{name}:0": bags for name in ("starts", "bounds", "picks", "lengths", "tokens")}
     lengths |= {"values:0": count, "order:0": count, "positions:1": count}
     for candidate in sample_candidates("run", examples, [lengths])[-1]:
-        made = candidate.inputs
-        assert [each.dtype for each in made.values()] == [each.dtype for each in examples.values()]
-        assert is_sorted(made["starts"]) and made["starts"][0] == 0 and made["starts"][-1] < count
-        assert is_sorted(made["bounds"]) and made["bounds"][0] == 0 and made["bounds"][-1] <= count
-        assert made["picks"].shape == (bags, 1) and made["picks"].max() < count
-        assert is_sorted(made["lengths"].flip(0)) and made["lengths"].min() >= 1 and made["lengths"].max() <= count
-        assert made["tokens"].min() >= 20 and made["tokens"].max() <= 999
-    made = boldest(examples, lengths)
-    assert made["bounds"][-1] == made["lengths"][0] == count
-    assert sorted(made["order"].tolist()) == made["positions"][0].tolist() == list(range(count))
+        inputs = candidate.inputs
+        assert [tensor.dtype for tensor in inputs.values()] == [tensor.dtype for tensor in examples.values()]
+        assert is_sorted(inputs["starts"]) and inputs["starts"][0] == 0 and inputs["starts"][-1] < count
+        assert is_sorted(inputs["bounds"]) and inputs["bounds"][0] == 0 and inputs["bounds"][-1] <= count
+        assert inputs["picks"].shape == (bags, 1) and inputs["picks"].max() < count
+        assert (
+            is_sorted(inputs["lengths"].flip(0)) and inputs["lengths"].min() >= 1 and inputs["lengths"].max() <= count
+        )
+        assert inputs["tokens"].min() >= 20 and inputs["tokens"].max() <= 999
+    inputs = most_varied(examples, lengths)
+    assert inputs["bounds"][-1] == inputs["lengths"][0] == count
+    assert sorted(inputs["order"].tolist()) == inputs["positions"][0].tolist() == list(range(count))
 
 
 @settings(max_examples=40)
@@ -56,11 +59,17 @@ def test_masks_stay_masks_of_their_kind(rows, length):
         "causal": torch.full((5, 5), -torch.inf).triu(1),
     }
     lengths = {f"{name}:{axis}": size for name in examples for axis, size in enumerate((rows, length))}
-    made = boldest(examples, lengths | {"causal:0": length})
-    for visible in (made["right"], made["left"].flip(1), ~made["padding"], made["unpadded"], made["scores"] / 1e9 + 1):
+    inputs = most_varied(examples, lengths | {"causal:0": length})
+    for visible in (
+        inputs["right"],
+        inputs["left"].flip(1),
+        ~inputs["padding"],
+        inputs["unpadded"],
+        inputs["scores"] / 1e9 + 1,
+    ):
         assert visible.shape == (rows, length) and visible[:, 0].all() and is_sorted(-visible.long())
         assert set(visible.flatten().tolist()) == ({0, 1} if length > 1 else {1})
-    assert torch.equal(made["causal"], torch.full((length, length), -torch.inf).triu(1))
+    assert torch.equal(inputs["causal"], torch.full((length, length), -torch.inf).triu(1))
 
 
 @settings(max_examples=20)
@@ -71,7 +80,15 @@ def test_floats_change_within_their_range_and_keep_their_order_and_sum(length):
         "edges": torch.tensor([-2.0, 0.5, 1.0, 8.0]),
         "shares": torch.tensor([0.5, 0.1, 0.3, 0.1]),
     }
-    made = boldest(examples, {f"{name}:0": length for name in examples})
-    assert made["above_one"].min() >= 1.5 and made["above_one"].max() < 9
-    assert is_sorted(made["edges"]) and len(made["edges"].unique()) == length
-    assert abs(made["shares"].sum() - 1) < 1e-6 and made["shares"].min() > 0
+    inputs = most_varied(examples, {f"{name}:0": length for name in examples})
+    assert inputs["above_one"].min() >= 1.5 and inputs["above_one"].max() < 9
+    assert is_sorted(inputs["edges"]) and len(inputs["edges"].unique()) == length
+    assert abs(inputs["shares"].sum() - 1) < 1e-6 and inputs["shares"].min() > 0
+
+
+def test_a_derived_axis_keeps_its_relation_and_its_range():
+    rows = torch.export.Dim("rows", min=2, max=3)
+    args = torch.rand(3), torch.rand(6)
+    program = torch.export.export(Fn(lambda a, b: a.repeat(2) + b), args, dynamic_shapes=(({0: rows}, {0: 2 * rows}),))
+    samples = probe_inputs(program, dict(zip("ab", args, strict=True)))
+    assert [[len(leaf) for leaf in sample] for sample in samples] == [[3, 6], [2, 4]]

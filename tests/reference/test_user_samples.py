@@ -1,4 +1,4 @@
-"""`--samples`: every form of the user's own inputs, and each way in which one can be wrong."""
+"""`--samples` takes every form of the user's own inputs, and says how a bad one is wrong."""
 
 import dataclasses
 import json
@@ -48,11 +48,11 @@ def test_every_spelling_of_a_sample_gives_the_same_inputs(scaled, tmp_path):
     (tmp_path / "labels.csv").write_text("not a sample")
     (tmp_path / "._plain.npz").write_text("what macOS leaves")
     tensors = torch.tensor(IDS), torch.tensor(SCALE)
-    found = loaded(tmp_path, scaled) + loaded(str(tmp_path / "plain.npz"), scaled)
-    found += loaded(iter([tensors, (IDS, SCALE, 2), {"scale": SCALE, "ids": IDS}]), scaled)
-    found += loaded([tmp_path / "cast.npz"], scaled)
-    assert len(found) == 8
-    for inputs in found:
+    samples = loaded(tmp_path, scaled) + loaded(str(tmp_path / "plain.npz"), scaled)
+    samples += loaded(iter([tensors, (IDS, SCALE, 2), {"scale": SCALE, "ids": IDS}]), scaled)
+    samples += loaded([tmp_path / "cast.npz"], scaled)
+    assert len(samples) == 8
+    for inputs in samples:
         assert list(inputs) == ["ids", "scale", "power"]
         torch.testing.assert_close(tuple(inputs.values()), (*tensors, 2), rtol=0, atol=0)
 
@@ -129,7 +129,8 @@ def test_samples_say_which_entry_takes_them(scaled, tmp_path):
     entries = {"encode": scaled, "decode": capture(nn.ReLU(), (torch.ones(2),))}
 
     def order(source):
-        return [(each.entry, int(next(iter(each.inputs.values())).sum())) for each in load_samples(source, entries)]
+        samples = load_samples(source, entries)
+        return [(sample.entry, int(next(iter(sample.inputs.values())).sum())) for sample in samples]
 
     for folder in ("flat", "nested/encode", "nested/decode"):
         (tmp_path / folder).mkdir(parents=True)
@@ -150,8 +151,8 @@ def test_samples_say_which_entry_takes_them(scaled, tmp_path):
 
 def test_a_build_is_verified_on_the_samples_and_refuses_those_it_cannot_take(scaled, tmp_path):
     plain = opcarve.build(scaled, out=tmp_path).verification
-    given = opcarve.build(scaled, out=tmp_path, samples=[(IDS, SCALE), (IDS[:, :2], SCALE)]).verification
-    assert (given.samples, given.given_samples, plain.given_samples) == (plain.samples + 2, 2, 0)
+    sampled = opcarve.build(scaled, out=tmp_path, samples=[(IDS, SCALE), (IDS[:, :2], SCALE)]).verification
+    assert (sampled.samples, sampled.given_samples, plain.given_samples) == (plain.samples + 2, 2, 0)
     for ids, message in ((np.tile(IDS, 2), "ids:1 is 8, outside its range of 1..6"), (IDS + 9, "index out of range")):
         with pytest.raises(opcarve.InputError, match=rf"samples\[1\].*{message}"):
             opcarve.build(scaled, out=tmp_path, samples=[(IDS, SCALE), (ids, SCALE)])
@@ -174,7 +175,7 @@ def test_a_fault_that_only_real_inputs_reach_is_caught_on_them(tmp_path, monkeyp
 
 
 def stand_in(folder, examples, dynamic=None):
-    """A capture with a Hugging Face model's inputs and location. Reading samples never runs the model."""
+    """Return a capture with a Hugging Face model's inputs and location. Reading samples never runs the model."""
 
     class Model(nn.Module):
         config = transformers.PretrainedConfig(name_or_path=str(folder))
@@ -188,7 +189,7 @@ def stand_in(folder, examples, dynamic=None):
 @pytest.fixture
 def tokenizer_folder(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "small", "library", "cafe"]
-    transformers.BertTokenizer(vocab={word: place for place, word in enumerate(words)}).save_pretrained(tmp_path)
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
     return tmp_path
 
 
@@ -199,7 +200,7 @@ def tokens(*shape):
 def test_texts_are_padded_and_cut_to_fit(tokenizer_folder):
     texts = ["a library", "a small small small small library", "café"]
     fixed = loaded(texts, stand_in(tokenizer_folder, tokens(2, 5)))
-    assert [each["input_ids"].tolist() for each in fixed] == [
+    assert [inputs["input_ids"].tolist() for inputs in fixed] == [
         [[2, 5, 7, 3, 0], [2, 5, 6, 6, 3]],
         [[2, 8, 3, 0, 0], [2, 5, 7, 3, 0]],
     ]
@@ -208,7 +209,7 @@ def test_texts_are_padded_and_cut_to_fit(tokenizer_folder):
     expected = [[[2, 5, 7, 3]], [[2, 5, 6, 6, 6, 6, 3]], [[2, 8, 3, 0]]]
     for encoding, line_end in (("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", " \r\n\r\n"), ("utf-8", "\r")):
         (path := tokenizer_folder / "lines.txt").write_bytes(line_end.join(texts).encode(encoding))
-        assert [each["input_ids"].tolist() for each in loaded(path, dynamic)] == expected
+        assert [inputs["input_ids"].tolist() for inputs in loaded(path, dynamic)] == expected
 
 
 def test_texts_are_padded_to_a_multiple_that_the_build_takes(tokenizer_folder):
@@ -241,8 +242,8 @@ def test_images_go_through_the_models_processor(tmp_path):
     Image.new("L", (5, 5), 255).save(tmp_path / "2.JPG")
     for size in (8, 6):
         model = stand_in(tmp_path, {"pixel_values": torch.zeros(1, 3, size, size)})
-        found = torch.cat([each["pixel_values"] for each in loaded(tmp_path, model)])
-        torch.testing.assert_close(found, torch.tensor([[1.0, -1, 1], [1, 1, 1]])[..., None, None].expand_as(found))
+        pixels = torch.cat([inputs["pixel_values"] for inputs in loaded(tmp_path, model)])
+        torch.testing.assert_close(pixels, torch.tensor([[1.0, -1, 1], [1, 1, 1]])[..., None, None].expand_as(pixels))
     (tmp_path / "3.png").write_text("no picture")
     with pytest.raises(opcarve.InputError, match=r"3\.png"):
         loaded(tmp_path, model)

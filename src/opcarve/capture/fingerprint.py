@@ -1,4 +1,4 @@
-"""When two calls, or two models, are the same question to a tool."""
+"""This module computes digests that are equal for two calls, or two models, when a tool treats them alike."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
@@ -19,57 +19,60 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.symbolic_sizes import size_guards, size_limits
 
 
-def _kind(value: Any) -> str:
+def _describe(value: Any) -> str:
+    """Return a value as text, but for a tensor's elements."""
     if isinstance(value, GraphModule):
-        return "\n".join(str(each.graph) for each in value.modules() if isinstance(each, GraphModule))
+        return "\n".join(str(module.graph) for module in value.modules() if isinstance(module, GraphModule))
     if isinstance(value, torch.Tensor):
         sizes = [size if isinstance(size, int) else (str(size), size_limits(size)) for size in value.shape]
         return f"{value.dtype}{sizes}"
     return repr(value)
 
 
-def _content(values: Iterable[Any]) -> str:
-    hashed = hashlib.sha256()
+def _content_digest(values: Iterable[Any]) -> str:
+    hasher = hashlib.sha256()
     for value in pytree.tree_leaves(list(values)):
-        hashed.update(_kind(value).encode())
+        hasher.update(_describe(value).encode())
         if isinstance(value, torch.Tensor):
             dense = value.detach().to_dense().resolve_conj().resolve_neg().contiguous()
-            hashed.update(dense.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
-    return hashed.hexdigest()
+            hasher.update(dense.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
 
 
 def call_signature(node: Node, recording: Recording, constants: Collection[Node]) -> str:
-    """The overload, the arguments, the dtypes and sizes, and which results are used: all that conversion sees."""
-    numbers: dict[Node, int] = {}
+    """Return a digest of all that conversion sees: the overload, arguments, dtypes, sizes, and the results in use."""
+    size_nodes = with_sizes([node]) - {node}
+    tensor_numbers: dict[Node, int] = {}
 
-    def argument(reader: Node, value: Any) -> Any:
-        if not isinstance(value, Node):
-            return repr(value)
-        if value is not node and value in sizes:
-            return call(value)
-        given = recording[reader][value]
-        if not isinstance(given, torch.Tensor):
-            return _kind(given)
+    def describe_argument(reader: Node, argument: Any) -> Any:
+        if not isinstance(argument, Node):
+            return repr(argument)
+        if argument in size_nodes:
+            return describe_call(argument)
+        value = recording[reader][argument]
+        if not isinstance(value, torch.Tensor):
+            return _describe(value)
+        is_constant = argument in constants
         # Tools read small and integer constants: an index, an exponent, a mask.
-        read = value in constants and (given.numel() == 1 or not given.is_floating_point())
-        number = numbers.setdefault(value, len(numbers))
-        return number, _kind(value.meta.get("val")), value in constants, _content([given]) if read else None
+        is_read = is_constant and (value.numel() == 1 or not value.is_floating_point())
+        number = tensor_numbers.setdefault(argument, len(tensor_numbers))  # It tells `x * x` from `x * y`.
+        return number, _describe(argument.meta.get("val")), is_constant, _content_digest([value]) if is_read else None
 
-    def call(each: Node) -> Any:
-        leaves, structure = pytree.tree_flatten((each.args, each.kwargs))
-        return op_name(each.target), str(structure), [argument(each, leaf) for leaf in leaves]
+    def describe_call(call: Node) -> Any:
+        leaves, structure = pytree.tree_flatten((call.args, call.kwargs))
+        return op_name(call.target), str(structure), [describe_argument(call, leaf) for leaf in leaves]
 
-    sizes = with_sizes([node])
-    used = sorted(str(each.args[1]) for each in with_results([node]) if each is not node and each.users)
-    return digest(call(node), used)
+    used_results = sorted(str(getitem.args[1]) for getitem in with_results([node]) - {node} if getitem.users)
+    return digest(describe_call(node), used_results)
 
 
 def call_values(node: Node, recordings: Sequence[Recording]) -> str:
-    return _content(value for recording in recordings for value in recording.get(node, {}).values())
+    """Return a digest of the values that a call receives in some recordings."""
+    return _content_digest(value for recording in recordings for value in recording.get(node, {}).values())
 
 
 def _torch_settings() -> list[Any]:
-    """What decomposing a graph and folding its constants depend on, though the graph does not show it."""
+    """Return the settings that decomposition and constant folding depend on, though the graph does not show them."""
     onednn: Any = torch.backends.mkldnn
     return [
         str(torch.get_default_dtype()),
@@ -80,23 +83,30 @@ def _torch_settings() -> list[Any]:
     ]
 
 
-def model_key(model: Captured) -> str:
-    """The graph, the weights and the examples; and the source, since a module may behave otherwise when exported."""
-    program = model.program
-    sources = []
-    for file in sorted({call.site.file for call in model.calls if call.site.file and model.module is not None}):
+def _source_digests(model: Captured) -> list[str]:
+    """Return the digests of a module's source files, which count because it may behave otherwise when exported."""
+    if model.module is None:
+        return []
+    digests = []
+    for file in sorted({call.site.file for call in model.calls if call.site.file}):
         with suppress(OSError):
-            sources.append(hashlib.sha256(Path(file).read_bytes()).hexdigest())
-    placeholders = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+            digests.append(hashlib.sha256(Path(file).read_bytes()).hexdigest())
+    return digests
+
+
+def model_key(model: Captured) -> str:
+    """Return a digest of a model's graph, weights, examples and source code."""
+    program = model.program
+    traced_values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     return digest(
-        _kind(program.graph_module),
+        _describe(program.graph_module),
         str(program.graph_signature),
         str(program.call_spec),
         str(program.range_constraints),
         size_guards(program),
         _torch_settings(),
-        [(_kind(value), str(value.stride()) if isinstance(value, torch.Tensor) else None) for value in placeholders],
-        _content([*weights(program).values(), *model.inputs.values()]),
+        [(_describe(value), str(value.stride()) if torch.is_tensor(value) else None) for value in traced_values],
+        _content_digest([*weights(program).values(), *model.inputs.values()]),
         model.module is not None,
-        sources,
+        _source_digests(model),
     )

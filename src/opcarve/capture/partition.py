@@ -1,4 +1,4 @@
-"""Neighbouring calls that one handler runs together."""
+"""A partition is a run of neighbouring calls that one handler executes together."""
 
 import operator
 from collections.abc import Sequence
@@ -21,35 +21,45 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import set_size_guards, symbols_of
 from opcarve.common.torch_private.symbolic_sizes import example_size
 
-_ARGUMENTS: dict[Any, Any] = {
+_ARGUMENT_SPECS: dict[Any, Any] = {
     torch.Tensor: specs.TensorArgument,
     torch.SymInt | int: specs.SymIntArgument,
     torch.SymFloat | float: specs.SymFloatArgument,
     torch.SymBool: specs.SymBoolArgument,
 }
+_BUILT_IN_NAMESPACES = ("aten::", "prims::", "python::", "higher_order::")
 
 
-def _argument(node: Node) -> Any:
-    for kind, argument in _ARGUMENTS.items():
-        if isinstance(node.meta.get("val"), kind):
-            return argument(node.name)
+def _argument_spec(node: Node) -> Any:
+    for value_type, spec_type in _ARGUMENT_SPECS.items():
+        if isinstance(node.meta.get("val"), value_type):
+            return spec_type(node.name)
     raise TypeError(f"{node.name} is neither a tensor nor a number")
 
 
+def _graph_signature(buffers: list[Node], inputs: list[Node], outputs: list[Node]) -> specs.ExportGraphSignature:
+    buffer_specs = [
+        specs.InputSpec(specs.InputKind.BUFFER, _argument_spec(node), node.name, persistent=True) for node in buffers
+    ]
+    input_specs = [specs.InputSpec(specs.InputKind.USER_INPUT, _argument_spec(node), None) for node in inputs]
+    output_specs = [specs.OutputSpec(specs.OutputKind.USER_OUTPUT, _argument_spec(node), None) for node in outputs]
+    return specs.ExportGraphSignature(buffer_specs + input_specs, output_specs)
+
+
 def example_value(traced: Any) -> Any:
-    """A real value of a traced one's type and example size."""
+    """Return a real value with a traced one's type, example sizes and order of axes. A tensor holds zeros."""
     if not isinstance(traced, torch.Tensor):
         return example_size(traced) if isinstance(traced, torch.SymInt) else traced
     shape = [example_size(size) for size in traced.shape]
     if not is_strided(traced):
         return torch.zeros(shape, dtype=traced.dtype, device=traced.device)
     order = axis_order(traced)
-    return torch.zeros([shape[axis] for axis in order], dtype=traced.dtype, device=traced.device).permute(
-        inverse_permutation(order)
-    )
+    zeros = torch.zeros([shape[axis] for axis in order], dtype=traced.dtype, device=traced.device)
+    return zeros.permute(inverse_permutation(order))
 
 
-def _dense(traced: Any) -> Any:
+def _dense_like(traced: Any) -> Any:
+    """Return a traced tensor with the same sizes and order of axes, and no gaps between its elements."""
     if not is_strided(traced):
         return traced
     order = axis_order(traced)
@@ -59,33 +69,40 @@ def _dense(traced: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Partition:
+    """A partition holds some calls of a program, with the values that cross its boundary."""
+
     calls: tuple[Call, ...]
     nodes: tuple[Node, ...]
-    """The calls' nodes in order, with those that pick a result or work out a size."""
+    """The calls' nodes in order, with those that pick a result or compute a size."""
     inputs: tuple[Node, ...]
-    """What a runner takes. Each node's `meta["val"]` has the type and the sizes."""
+    """The nodes whose values a runner takes. A node's `meta["val"]` has the type and the sizes."""
     outputs: tuple[Node, ...]
-    """What a runner returns."""
+    """The nodes whose values a runner returns."""
     weights: dict[Node, Any]
     """The values that never change."""
     source: ExportedProgram
+    """The program that it is a part of."""
     shielded: frozenset[Node] = frozenset()
-    """Inputs that the calls write to. The piece works on a copy, which it returns where anything else needs it."""
+    """The inputs that the calls write to. The partition works on a copy, and returns that if anything else needs it."""
     whole: bool = False
-    """The piece is the model, with the model's own inputs, outputs and state."""
+    """Whether the partition is the whole model, with the model's own inputs, outputs and state."""
 
     @cached_property
     def graph_module(self) -> GraphModule:
-        """The calls as a function of the weights and then the inputs."""
-        graph, attributes = Graph(), {}
+        """Return the calls as a function of the weights and then the inputs."""
+        graph = Graph()
         copies: dict[Node, Node] = {}
         for node in (*self.weights, *self.inputs):
-            copies[node] = graph.placeholder(f"{'weight' if node in self.weights else 'input'}_{len(copies)}")
+            is_weight = node in self.weights
+            copies[node] = graph.placeholder(f"{'weight' if is_weight else 'input'}_{len(copies)}")
             traced = node.meta.get("val")
-            copies[node].meta["val"] = traced if node in self.weights else _dense(traced)
-        for node in (each for each in self.inputs if each in self.shielded):
-            given, copies[node] = copies[node], graph.call_function(torch.ops.aten.clone.default, (copies[node],))
-            copies[node].meta["val"] = _dense(given.meta["val"])
+            copies[node].meta["val"] = traced if is_weight else _dense_like(traced)
+        for node in self.inputs:
+            if node in self.shielded:
+                placeholder = copies[node]
+                copies[node] = graph.call_function(torch.ops.aten.clone.default, (placeholder,))
+                copies[node].meta["val"] = _dense_like(placeholder.meta["val"])
+        attributes = {}
         for node in self.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node.op == "get_attr":
@@ -95,29 +112,32 @@ class Partition:
 
     @cached_property
     def program(self) -> ExportedProgram:
-        """The calls and their weights as a program, whose examples are zeros. It writes to none of its inputs."""
+        """Return the calls and their weights as a program, whose examples are zeros. It writes to no input."""
         if self.whole:
             return self.source
         graph = self.graph_module.graph
         placeholders = graph.find_nodes(op="placeholder")
-        held, given = placeholders[: len(self.weights)], placeholders[len(self.weights) :]
-        results: Any = graph.output_node().args[0]
-        signature = specs.ExportGraphSignature(
-            [specs.InputSpec(specs.InputKind.BUFFER, _argument(node), node.name, True) for node in held]
-            + [specs.InputSpec(specs.InputKind.USER_INPUT, _argument(node), None) for node in given],
-            [specs.OutputSpec(specs.OutputKind.USER_OUTPUT, _argument(node), None) for node in results],
+        buffers, inputs = placeholders[: len(self.weights)], placeholders[len(self.weights) :]
+        outputs: Any = graph.output_node().args[0]
+        examples = tuple(example_value(node.meta["val"]) for node in inputs), dict[str, Any]()
+        call_signature = ModuleCallSignature(
+            inputs=[],
+            outputs=[],
+            in_spec=pytree.tree_structure(examples),
+            out_spec=pytree.tree_structure((0,) * len(outputs)),
+            forward_arg_names=[node.name for node in inputs],
         )
-        examples = tuple(example_value(node.meta["val"]) for node in given), dict[str, Any]()
-        trees = pytree.tree_structure(examples), pytree.tree_structure((0,) * len(results))
         symbols = set().union(*(symbols_of(node.meta.get("val")) for node in graph.nodes))
         program = ExportedProgram(
-            self.graph_module,
-            graph,
-            signature,
-            {node.name: value for node, value in zip(held, self.weights.values(), strict=True)},
-            {size: limits for size, limits in self.source.range_constraints.items() if size in symbols},
-            [ModuleCallEntry("", ModuleCallSignature([], [], *trees, [node.name for node in given]))],
-            examples,
+            root=self.graph_module,
+            graph=graph,
+            graph_signature=_graph_signature(buffers, inputs, outputs),
+            state_dict={node.name: value for node, value in zip(buffers, self.weights.values(), strict=True)},
+            range_constraints={
+                size: limits for size, limits in self.source.range_constraints.items() if size in symbols
+            },
+            module_call_graph=[ModuleCallEntry("", call_signature)],
+            example_inputs=examples,
             verifiers=self.source.verifiers,
         )
         set_size_guards(program, [])
@@ -128,7 +148,10 @@ class Partition:
         return capture(self.program)
 
     def key(self, *compiler: str | Sequence[Any]) -> str | None:
-        """A key for the cache. There is none with a custom operator, whose definition the graph does not hold."""
-        if any(not call.op.startswith(("aten::", "prims::", "python::", "higher_order::")) for call in self.calls):
+        """Return the cache key of what `compiler`, a name with its settings, makes of this partition.
+
+        There is none with a custom operator, whose definition the graph does not hold.
+        """
+        if not all(call.op.startswith(_BUILT_IN_NAMESPACES) for call in self.calls):
             return None
         return digest(model_key(self.captured), source_digest(), versions("torch"), compiler)

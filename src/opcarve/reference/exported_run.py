@@ -1,7 +1,7 @@
-"""Second opinions from a model's exported programs: as they are, in float64, and with other roundings or ties.
+"""This module runs a model's exported programs for a second opinion: as they are, in float64, or with other roundings.
 
 The programs stand in for the module because a module cannot be put into float64 from outside: its code may cast to
-float32, or take constants from its tensors' dtype. Each run works on its own copy of the weights and state.
+float32, or take constants from its tensors' dtype. A run works on its own copy of the weights and state.
 """
 
 import re
@@ -22,26 +22,28 @@ from opcarve.reference.eager import EagerReference, NodeHooks, RunResult
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import rtol_by_node
 
-_WIDER = {
+_WIDER_DTYPES = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
-_READ_BITS = ("aten::view.dtype", "aten::view_copy.dtype", "aten::nextafter")
+_BITWISE_READS = ("aten::view.dtype", "aten::view_copy.dtype", "aten::nextafter")
 """In float64 these would compute something else, not the same thing more exactly."""
 _ORDER = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min", "median", "kthvalue", "max_pool2d_with_indices")
 _THRESHOLDS = ("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "bucketize", "searchsorted")
 _DECISIONS = frozenset(f"aten::{name}" for name in (*_ORDER, *_THRESHOLDS))
-"""Operators whose result jumps when an operand moves by a rounding error."""
+"""The result of these operators jumps when an operand moves by a rounding error."""
 _SUMS = re.compile(
     r"aten::(linear|bilinear|matmul|einsum|\w*mm|conv\w*|\w*norm|\w*softmax|\w*attention|sum|mean|lstm|gru|rnn_\w+)\b"
 )
-"""Operators whose last bit depends on the order of a sum, which is the kernel's own choice."""
+"""The last bit of these operators' results depends on the order of a sum, which is the kernel's own choice."""
+_HASH_MODULUS = 1_000_003
+"""The sine of a value's bits modulo this prime serves as a hash of it, from -1 to 1."""
 
 
 class ExportedRun:
-    """One pass of the exported programs over a sequence of samples. Its findings are by a sample's place.
+    """A run is one pass of the exported programs over a sequence of samples. Its findings are by a sample's index.
 
     With a `nudge` of 1 or -1, the operands of every decision move by a rounding error, one way or the opposite.
     With a `seed`, sums in float32 move at random by up to their last bit, as they would in another order.
@@ -49,140 +51,149 @@ class ExportedRun:
 
     def __init__(
         self,
-        oracle: EagerReference,
+        reference: EagerReference,
         samples: Sequence[Sample],
         *,
         in_float64: bool = False,
         nudge: int = 0,
         seed: int | None = None,
     ) -> None:
-        self.in_float64, self.nudge = in_float64, nudge
+        self.in_float64 = in_float64
+        self.nudge = nudge
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self.hooks: NodeHooks | None = reference.make_hooks() if reference.make_hooks else None
         self.outcomes: list[RunResult] = []
         self.ties: dict[int, str] = {}
         """The first call that the nudge made decide otherwise."""
         self.other_ranks: dict[int, str] = {}
         """The first call whose result has another rank than export traced, as `squeeze` has at a size of 1."""
-        self._copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        self.alter: NodeHooks | None = oracle.make_hooks() if oracle.make_hooks else None
-        modules = {
-            each: each.module(check_guards=False) for subject in oracle.entries.values() for each in subject.programs
-        }
-        draws = oracle.make_rng_scope()
-        for place, sample in enumerate(samples):
-            walker = _Walker(modules[oracle.entries[sample.entry].program_for(sample.inputs)], self, place)
+        self._storage_copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self._run_samples(reference, samples)
+        self._storage_copies.clear()
+
+    def _run_samples(self, reference: EagerReference, samples: Sequence[Sample]) -> None:
+        programs = [program for entry in reference.entries.values() for program in entry.programs]
+        modules = {program: program.module(check_guards=False) for program in programs}
+        rng_scope = reference.make_rng_scope()
+        for index, sample in enumerate(samples):
+            entry = reference.entries[sample.entry]
+            interpreter = _SampleInterpreter(modules[entry.program_for(sample.inputs)], self, index)
             try:
-                with draws():
-                    values = oracle.entries[sample.entry].values(self.widened(sample.inputs), walker.leaves)
-                self.outcomes.append(values)
+                with rng_scope():
+                    outputs = entry.call(interpreter.run_on_leaves, self.widened(sample.inputs))
+                self.outcomes.append(outputs)
             except Exception as error:
                 self.outcomes.append(first_line(error))
-        self._copies.clear()
 
-    def dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return _WIDER.get(dtype, dtype) if self.in_float64 else dtype
+    def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype that this run uses in place of the model's."""
+        return _WIDER_DTYPES.get(dtype, dtype) if self.in_float64 else dtype
 
     def widened(self, values: Any) -> Any:
-        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.dtype(tensor.dtype)), values)
+        """Return a pytree with its tensors in this run's dtypes."""
+        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.dtype_for(tensor.dtype)), values)
 
-    def own_copy(self, weight: torch.Tensor) -> torch.Tensor:
-        """Its whole storage is copied, once, so that tensors which share memory still do."""
+    def copy_of(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return this run's copy of a weight. Its whole storage is copied, once, so that views still share memory."""
         storage = weight.untyped_storage()
         key = storage.data_ptr(), weight.dtype
-        if key not in self._copies:
-            whole = torch.empty(0, dtype=weight.dtype).set_(storage)
-            self._copies[key] = whole.to(self.dtype(weight.dtype), copy=True)
-        return self._copies[key].as_strided(weight.shape, weight.stride(), weight.storage_offset())
+        if key not in self._storage_copies:
+            elements = torch.empty(0, dtype=weight.dtype).set_(storage)
+            self._storage_copies[key] = elements.to(self.dtype_for(weight.dtype), copy=True)
+        return self._storage_copies[key].as_strided(weight.shape, weight.stride(), weight.storage_offset())
 
 
 def _stable_topk(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    """Eager leaves the order of equal values open. This puts the earlier one first."""
-    given = named_arguments(torch.ops.aten.topk.default, args, kwargs)
-    ordered = given["self"].sort(dim=given["dim"], descending=given["largest"], stable=True)
-    return [each.narrow(given["dim"], 0, given["k"]) for each in ordered]
+    """Compute `topk` with the earlier of two equal values first. Eager leaves their order open."""
+    arguments = named_arguments(torch.ops.aten.topk.default, args, kwargs)
+    values_and_indices = arguments["self"].sort(dim=arguments["dim"], descending=arguments["largest"], stable=True)
+    return [tensor.narrow(arguments["dim"], 0, arguments["k"]) for tensor in values_and_indices]
 
 
 def _decisions(result: Any) -> torch.Tensor:
-    """Whole numbers: of values with their positions, the positions."""
+    """Return the whole numbers in a decision's result. If it gives values and their indices, these are the indices."""
     decided: torch.Tensor = pytree.tree_leaves(result)[-1].double()
     return decided
 
 
-def _described(node: Node) -> str:
+def _describe(node: Node) -> str:
     return f"{op_name(node.target)} at {site_of(node.meta.get('stack_trace'), '')}"
 
 
-class _Walker(Interpreter):
-    """Runs one graph on the sample at `place`."""
+class _SampleInterpreter(Interpreter):
+    """This interpreter runs one graph on one sample of an ExportedRun, and reports its findings to that run."""
 
-    def __init__(self, module: GraphModule, whole: ExportedRun, place: int) -> None:
+    def __init__(self, module: GraphModule, run: ExportedRun, sample_index: int) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._whole, self._place = whole, place
+        self._run = run
+        self._sample_index = sample_index
 
-    def leaves(self, inputs: list[Any]) -> list[Any]:
+    def run_on_leaves(self, inputs: list[Any]) -> list[Any]:
         results: list[Any] = pytree.tree_leaves(self.run(*inputs, enable_io_processing=False))
         return results
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
-        if isinstance(value, GraphModule):  # The body of a branch or a loop.
-            return lambda *operands: _Walker(value, self._whole, self._place).run(*operands)
-        return self._whole.own_copy(value) if isinstance(value, torch.Tensor) else value
+        if isinstance(value, GraphModule):  # It is the body of a branch or a loop.
+            return lambda *operands: _SampleInterpreter(value, self._run, self._sample_index).run(*operands)
+        return self._run.copy_of(value) if isinstance(value, torch.Tensor) else value
 
     def fetch_args_kwargs_from_env(self, node: Node) -> Any:
         arguments = super().fetch_args_kwargs_from_env(node)
-        if self._whole.alter is None:
+        if self._run.hooks is None:
             return arguments
         leaves, structure = pytree.tree_flatten(arguments)
-        return pytree.tree_unflatten(self._whole.alter.arguments(node, leaves), structure)
+        return pytree.tree_unflatten(self._run.hooks.arguments(node, leaves), structure)
 
     def run_node(self, node: Node) -> Any:
-        in_float64 = self._whole.in_float64 and isinstance(node.target, OpOverload)
-        result, traced = self._in_float64(node) if in_float64 else super().run_node(node), node.meta.get("val")
+        if self._run.in_float64 and isinstance(node.target, OpOverload):
+            result = self._run_in_float64(node, node.target)
+        else:
+            result = super().run_node(node)
+        traced = node.meta.get("val")
         if torch.is_tensor(result) and torch.is_tensor(traced) and result.dim() != traced.dim():
-            finding = f"{_described(node)} gives {result.dim()} axes, where export traced {traced.dim()}"
-            self._whole.other_ranks.setdefault(self._place, finding)
-        if self._whole.generator and _SUMS.match(op_name(node.target)):
-            result = pytree.tree_map_only(torch.Tensor, self._rounded_otherwise, result)
-        if alter := self._whole.alter:
-            return alter.result(node, self.map_nodes_to_values(node.args, node), result)  # type: ignore[arg-type]
+            finding = f"{_describe(node)} gives {result.dim()} axes, where export traced {traced.dim()}"
+            self._run.other_ranks.setdefault(self._sample_index, finding)
+        if self._run.generator and _SUMS.match(op_name(node.target)):
+            result = pytree.tree_map_only(torch.Tensor, self._with_other_last_bit, result)
+        if hooks := self._run.hooks:
+            return hooks.result(node, self.map_nodes_to_values(node.args, node), result)  # type: ignore[arg-type]
         return result
 
-    def _rounded_otherwise(self, sums: torch.Tensor) -> torch.Tensor:
+    def _with_other_last_bit(self, sums: torch.Tensor) -> torch.Tensor:
         if sums.dtype != torch.float32 or not is_strided(sums) or not sums.is_cpu:
             return sums
-        direction = torch.randint(-1, 2, sums.shape, generator=self._whole.generator)
+        direction = torch.randint(-1, 2, sums.shape, generator=self._run.generator)
         moves = (direction != 0) & (sums != 0) & sums.isfinite()
         return torch.where(moves, sums.nextafter(direction * torch.finfo(sums.dtype).max), sums)
 
-    def _in_float64(self, node: Node) -> Any:
-        whole, op = self._whole, op_name(node.target)
-        assert isinstance(node.target, OpOverload)
-        if op in _READ_BITS:
-            raise NotImplementedError(f"{op} has no counterpart in float64")
-        args, kwargs = pytree.tree_map_only(torch.dtype, whole.dtype, self.fetch_args_kwargs_from_env(node))
-        result = whole.widened(node.target(*args, **kwargs))
-        if not whole.nudge or op.partition(".")[0] not in _DECISIONS:
+    def _run_in_float64(self, node: Node, op: OpOverload) -> Any:
+        name = op_name(op)
+        if name in _BITWISE_READS:
+            raise NotImplementedError(f"{name} has no counterpart in float64")
+        args, kwargs = pytree.tree_map_only(torch.dtype, self._run.dtype_for, self.fetch_args_kwargs_from_env(node))
+        result = self._run.widened(op(*args, **kwargs))
+        if not self._run.nudge or name.partition(".")[0] not in _DECISIONS:
             return result
-        nudged = pytree.tree_map_only(torch.Tensor, lambda tensor: self._nudged(tensor, self._rtols[node]), args)
-        other = (_stable_topk if op == "aten::topk" else node.target)(*nudged, **kwargs)
-        if ((_decisions(other) - _decisions(result)).abs() > 0.5).any():
-            whole.ties.setdefault(self._place, _described(node))
-        return other
+        nudged_args = pytree.tree_map_only(torch.Tensor, lambda tensor: self._nudged(tensor, self._rtols[node]), args)
+        nudged_result = (_stable_topk if name == "aten::topk" else op)(*nudged_args, **kwargs)
+        if ((_decisions(nudged_result) - _decisions(result)).abs() > 0.5).any():
+            self._run.ties.setdefault(self._sample_index, _describe(node))
+        return nudged_result
 
     @cached_property
     def _rtols(self) -> dict[Node, float]:
         return rtol_by_node(self.graph)
 
     def _nudged(self, tensor: torch.Tensor, rtol: float) -> torch.Tensor:
-        """Each element moved by up to a quarter of its tolerance.
+        """Return the tensor with every element moved by up to a quarter of its tolerance.
 
         A kernel that mishandles equal values must not be excused. So the move follows from the element's value, and
         equal elements stay equal; and an element that float32 holds exactly was never rounded, and stays put.
         """
         if tensor.dtype != torch.float64:
             return tensor
-        direction = self._whole.nudge * torch.sin(tensor.contiguous().view(torch.int64) % 1_000_003)
+        direction = self._run.nudge * torch.sin(tensor.contiguous().view(torch.int64) % _HASH_MODULUS)
         moved = tensor + direction * rtol / 4 * (tensor.abs() + typical_magnitude(as_array(tensor)))
         return torch.where(tensor.float() == tensor, tensor, moved)

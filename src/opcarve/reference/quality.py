@@ -1,4 +1,4 @@
-"""Is a model with narrow weights still good? What suits each output, against the model in full precision."""
+"""This module measures a quantised build against the model in full precision, in the terms that suit an output."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from opcarve.common.records.build import Quality
 
 Kind = Literal["features", "logits", "probabilities"]
 
-_LAST_OPERATORS: dict[str, Kind] = {
+_KIND_BY_OPERATOR: dict[str, Kind] = {
     "linear": "logits",
     "addmm": "logits",
     "mm": "logits",
@@ -21,52 +21,65 @@ _LAST_OPERATORS: dict[str, Kind] = {
     "_log_softmax": "logits",
     "_softmax": "probabilities",
 }
-_KEEP_THE_ORDER = ("_to_copy", "clone", "add", "mul", "div")
-"""With one tensor among their operands."""
+_KIND_PRESERVING = ("_to_copy", "clone", "add", "mul", "div")
+"""With only one tensor among their operands, these leave logits as logits."""
+_MAX_VECTOR_RANK = 3
+"""An output with more axes is a batch of images or volumes, and not of vectors."""
+_LEAST_PROBABILITY = 1e-30
+_LEAST_LOG_PROBABILITY = -1e4
 
 
 def kind_of(name: str | None, node: Node) -> Kind:
-    """What an output of a decomposed graph is: scores if its name says so, or if a product or a softmax gives it."""
+    """Return what an output of a decomposed graph holds, going by its name or else by the operator that gives it."""
     if name and "logits" in name:
         return "logits"
-    while True:
+    while node.op == "call_function":
         operator = op_name(node.target).rpartition("::")[2].partition(".")[0]
-        tensors = [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
-        if node.op != "call_function" or len(tensors) != 1:
-            break
-        if not getattr(node.target, "is_view", False) and operator not in _KEEP_THE_ORDER:
-            break
+        tensors = [operand for operand in node.all_input_nodes if isinstance(operand.meta.get("val"), torch.Tensor)]
+        preserves_kind = getattr(node.target, "is_view", False) or operator in _KIND_PRESERVING
+        if len(tensors) != 1 or not preserves_kind:
+            return _KIND_BY_OPERATOR.get(operator, "features")
         (node,) = tensors
-    return _LAST_OPERATORS.get(operator, "features") if node.op == "call_function" else "features"
+    return "features"
 
 
-def log_probabilities(scores: torch.Tensor, kind: Kind) -> torch.Tensor:
-    """Along the last axis. A class that is ruled out gets a very low one, which keeps differences finite."""
-    logits = scores.clamp(min=1e-30).log() if kind == "probabilities" else scores
-    return logits.log_softmax(-1).clamp(min=-1e4)
+def log_probabilities(output: torch.Tensor, kind: Kind) -> torch.Tensor:
+    """Return log-probabilities along the last axis. They have a floor, which keeps their differences finite."""
+    logits = output.clamp(min=_LEAST_PROBABILITY).log() if kind == "probabilities" else output
+    return logits.log_softmax(-1).clamp(min=_LEAST_LOG_PROBABILITY)
 
 
 def _rows(value: Any) -> torch.Tensor:
-    """Vectors along the last axis; of an image or a volume, one for each item of the batch."""
+    """Return the vectors along the last axis, or for images and volumes one vector for every item of the batch."""
     tensor = torch.from_numpy(np.array(as_array(value), np.float64, ndmin=1))
-    return tensor.flatten(1) if tensor.dim() > 3 else tensor.reshape(-1, tensor.shape[-1])
+    return tensor.flatten(1) if tensor.dim() > _MAX_VECTOR_RANK else tensor.reshape(-1, tensor.shape[-1])
+
+
+def _cosines(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return the cosine of every pair of rows, leaving out rows of zeros, a mask's lowest floats and NaN."""
+    ordinary = expected.abs() < torch.finfo(torch.float32).max / 4
+    actual, expected = actual.where(ordinary, 0), expected.where(ordinary, 0)
+    return torch.cosine_similarity(actual, expected, eps=1e-300)[expected.any(-1)]
+
+
+def _kl_divergences(actual: torch.Tensor, expected: torch.Tensor, kind: Kind) -> torch.Tensor:
+    actual, expected = log_probabilities(actual, kind), log_probabilities(expected, kind)
+    return (expected.exp() * (expected - actual)).sum(-1).nan_to_num(0)
 
 
 def quality_of(entry: str, output: str, kind: Kind, pairs: Sequence[tuple[Any, Any]]) -> Quality | None:
-    """`pairs` are the build's value and the model's, for each sample. None for an output that is not of floats."""
+    """Measure an output from pairs of the build's value and the model's. Return None unless it holds floats."""
     cosines, agreements, divergences = [], [], []
-    for actual, expected in pairs:
-        if as_array(expected).dtype.kind != "f" or not as_array(expected).size:
+    for actual_value, expected_value in pairs:
+        array = as_array(expected_value)
+        if array.dtype.kind != "f" or not array.size:
             continue
-        got, want = _rows(actual), _rows(expected)
-        ordinary = want.abs() < torch.finfo(torch.float32).max / 4  # Not a mask's lowest float, and not NaN.
-        a, b = got.where(ordinary, 0), want.where(ordinary, 0)
-        cosines.append(torch.cosine_similarity(a, b, eps=1e-300)[b.any(-1)])
-        if kind != "features" and want.shape[-1] > 1 and as_array(expected).ndim <= 3:
-            agreements.append((got.argmax(-1) == want.argmax(-1)).double())
-            ours, theirs = log_probabilities(got, kind), log_probabilities(want, kind)
-            divergences.append((theirs.exp() * (theirs - ours)).sum(-1).nan_to_num(0))
-    if not sum(map(len, cosines)):
+        actual, expected = _rows(actual_value), _rows(expected_value)
+        cosines.append(_cosines(actual, expected))
+        if kind != "features" and expected.shape[-1] > 1 and array.ndim <= _MAX_VECTOR_RANK:
+            agreements.append((actual.argmax(-1) == expected.argmax(-1)).double())
+            divergences.append(_kl_divergences(actual, expected, kind))
+    if not any(map(len, cosines)):
         return None
     return Quality(
         entry=entry,

@@ -1,5 +1,6 @@
-"""Other sizes than the examples', so that a dynamic axis is really exercised."""
+"""This module chooses other sizes than the examples', so that a dynamic axis is really exercised."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,77 +15,64 @@ from opcarve.common.records.manifest import DynamicAxis
 UNBOUNDED_ABOVE = 1 << 20
 """A range that reaches this far is not tried at its upper end."""
 _FURTHEST_MOVE = 64
-"""How far from a size that the model's code excludes another is looked for."""
+"""A substitute for a size that the model's code excludes is looked for within this distance."""
+_INNER_SHARES = (0.08, 0.3)
+_INNER_SPAN = 200
+"""Two sizes inside a range are tried, at these shares of at most this much of it, which keeps them cheap."""
 
 Lengths = dict[str, int]
-"""By axis: `x:0` for an input's axis, and `n` for an input that is a number."""
+"""Lengths are keyed `x:0` for an input's axis, and `n` for an input that is a number."""
 Slots = dict[int, int]
-"""By `DynamicAxis.slot`, the sizes from which all the axes' lengths follow."""
+"""These are the sizes from which all the axes' lengths follow, keyed by `DynamicAxis.slot`."""
 
 
 def lengths_text(lengths: Mapping[str, int]) -> str:
+    """Return lengths as messages show them, such as `x:0=3, x:1=8`."""
     return ", ".join(f"{name}={length}" for name, length in lengths.items())
+
+
+def axis_lengths(inputs: Mapping[str, Any]) -> Lengths:
+    """Return the length of every axis of the tensors among some inputs."""
+    shapes = {name: value.shape for name, value in inputs.items() if torch.is_tensor(value)}
+    return {f"{name}:{axis}": length for name, shape in shapes.items() for axis, length in enumerate(shape)}
 
 
 @dataclass(frozen=True)
 class SizeRange:
-    """The sizes that an entry serves."""
+    """This record holds the sizes that an entry serves."""
 
     axes: Sequence[DynamicAxis]
     unmet_guard: Callable[[Lengths], str | None]
-    """Why the model's code excludes these lengths though they are within the axes' ranges, or None."""
+    """This returns why the model's code excludes lengths that are within the axes' ranges, or None."""
     of_variants: Sequence[Lengths] = ()
     """Lengths that between them run all the code that the entry has for other sizes."""
 
     def lengths_of(self, inputs: Mapping[str, Any]) -> Lengths:
-        shapes = {name: value.shape for name, value in inputs.items() if torch.is_tensor(value)}
-        every = {f"{name}:{axis}": length for name, shape in shapes.items() for axis, length in enumerate(shape)}
-        return {axis.name: every[axis.name] if axis.name in every else inputs[axis.name] for axis in self.axes}
+        """Return the lengths that the dynamic axes have in some inputs."""
+        lengths = {**inputs, **axis_lengths(inputs)}
+        return {axis.name: lengths[axis.name] for axis in self.axes}
 
     def refusal(self, lengths: Lengths) -> str | None:
-        """Why these lengths are not served, or None."""
-        first: dict[int, DynamicAxis] = {}
+        """Return why these lengths are not served, or None."""
+        first_of_slot: dict[int, DynamicAxis] = {}
         for axis in self.axes:
-            length, leader = lengths[axis.name], first.setdefault(axis.slot, axis)
+            length = lengths[axis.name]
             if not axis.low <= length <= axis.high:
                 return f"{axis.name} is {length}, outside its range of {axis.low}..{axis.high}"
-            fitting = axis.scale * ((lengths[leader.name] - leader.offset) // leader.scale) + axis.offset
-            if length != fitting:
-                return f"{axis.name} is {length}, where the model needs {fitting} for these inputs"
+            first = first_of_slot.setdefault(axis.slot, axis)
+            size = (lengths[first.name] - first.offset) // first.scale
+            expected = axis.scale * size + axis.offset
+            if length != expected:
+                return f"{axis.name} is {length}, where the model needs {expected} for these inputs"
         return self.unmet_guard(lengths)
 
-    def _lengths(self, slots: Slots) -> Lengths:
-        return {axis.name: axis.scale * slots[axis.slot] + axis.offset for axis in self.axes}
-
-    def _slots(self, length: Callable[[DynamicAxis], int]) -> Slots:
-        return {axis.slot: (length(axis) - axis.offset) // axis.scale for axis in self.axes}
-
-    def _wanted(self) -> Iterator[Slots]:
-        """All axes at their lower ends; each alone at its upper end; and all at two odd sizes between."""
-        lows, examples = self._slots(lambda axis: axis.low), self._slots(lambda axis: axis.example)
-        highs = self._slots(lambda axis: axis.high)
-        tops = {slot: high if high < UNBOUNDED_ABOVE else 2 * examples[slot] + 17 for slot, high in highs.items()}
-        yield lows
-        yield from ({**lows, slot: top} for slot, top in tops.items())
-        for share in (0.08, 0.3):
-            between = {slot: low + int(min(tops[slot] - low, 200) * share) + 1 for slot, low in lows.items()}
-            yield {slot: min(tops[slot], size | 1) for slot, size in between.items()}
-
-    def _nearest_served(self, wanted: Slots) -> Slots:
-        """The examples' sizes are served, so move from there, one slot at a time."""
-        slots = self._slots(lambda axis: axis.example)
-        moves = sorted(range(-_FURTHEST_MOVE, _FURTHEST_MOVE + 1), key=abs)
-        for slot, size in wanted.items():
-            nearby = ({**slots, slot: size + move} for move in moves)
-            slots = next((each for each in nearby if not self.refusal(self._lengths(each))), slots)
-        return slots
-
     def choices(self) -> tuple[list[Lengths], list[str]]:
-        """The lengths to verify at, and a line for each that a guard excludes and a nearby one stands in for."""
+        """Return the lengths to verify at, and a line for any that a guard excludes and a nearby one replaces."""
         chosen: list[Lengths] = []
         excluded = []
-        for slots in self._wanted() if self.axes else ():
-            if reason := self.refusal(lengths := self._lengths(slots)):
+        for slots in self._sizes_to_try():
+            lengths = self._lengths(slots)
+            if reason := self.refusal(lengths):
                 excluded.append(f"{lengths_text(lengths)}, which the build refuses: {reason}")
                 lengths = self._lengths(self._nearest_served(slots))
             if lengths not in chosen:
@@ -92,28 +80,66 @@ class SizeRange:
         chosen += [lengths for lengths in self.of_variants if lengths not in chosen]
         return chosen, list(dict.fromkeys(excluded))
 
+    def _lengths(self, slots: Slots) -> Lengths:
+        return {axis.name: axis.scale * slots[axis.slot] + axis.offset for axis in self.axes}
 
-def _other_size(example: int, low: int, high: float, step: int, steps: int) -> int:
-    """A size near the example's. Export assumes two or more, whatever the range says."""
-    nearby = example + steps * step, example + step, example - step
+    def _slots(self, length_of: Callable[[DynamicAxis], int]) -> Slots:
+        return {axis.slot: (length_of(axis) - axis.offset) // axis.scale for axis in self.axes}
+
+    def _sizes_to_try(self) -> Iterator[Slots]:
+        """Yield all axes at their lower ends, every one alone at its upper end, and all at two odd sizes between."""
+        if not self.axes:
+            return
+        lows = self._slots(lambda axis: axis.low)
+        highs = self._slots(lambda axis: axis.high)
+        for slot, example in self._slots(lambda axis: axis.example).items():
+            if highs[slot] >= UNBOUNDED_ABOVE:
+                highs[slot] = 2 * example + 17  # This is odd, and well past the example however small that is.
+        yield lows
+        for slot, high in highs.items():
+            yield {**lows, slot: high}
+        for share in _INNER_SHARES:
+            inner = {slot: low + int(min(highs[slot] - low, _INNER_SPAN) * share) + 1 for slot, low in lows.items()}
+            yield {slot: min(highs[slot], size | 1) for slot, size in inner.items()}
+
+    def _nearest_served(self, target: Slots) -> Slots:
+        """Return served sizes near the target. The examples' sizes are served, so it moves from there slot by slot."""
+        slots = self._slots(lambda axis: axis.example)
+        moves = sorted(range(-_FURTHEST_MOVE, _FURTHEST_MOVE + 1), key=abs)
+        for slot, size in target.items():
+            for move in moves:
+                candidate = {**slots, slot: size + move}
+                if not self.refusal(self._lengths(candidate)):
+                    slots = candidate
+                    break
+        return slots
+
+
+def _nearby_size(example: int, limits: Any, step: int, distance: int) -> int:
+    """Return a size within `limits` that is `distance` steps from the example's, or else one step, or else none."""
+    low, high = (int(limits.lower), float(limits.upper)) if limits else (0, math.inf)
+    nearby = example + distance * step, example + step, example - step
+    # Export assumes 2 or more, whatever the range says.
     return next((size for size in nearby if max(low, 2) <= size <= high), example)
 
 
 def nearby_lengths(program: ExportedProgram, examples: Mapping[str, Any], ranges: Ranges) -> Lengths:
-    """For every dynamic axis a length near the example's, which any runtime that takes the program must serve."""
-    traced = {
-        f"{name}:{axis}": (size.node.expr, example.shape[axis])
-        for (name, example), node in zip(examples.items(), user_inputs(program), strict=True)
+    """Return a length near the example's for every dynamic axis. Any runtime that takes the program must serve it."""
+    expressions = {
+        f"{name}:{axis}": size.node.expr
+        for name, node in zip(examples, user_inputs(program), strict=True)
         for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
         if isinstance(size, torch.SymInt)
     }
+    example_lengths = axis_lengths(examples)
     steps = {f"{name}:{axis}": limits.step for (name, axis), limits in ranges.items()}
     sizes: dict[Any, int] = {}
-    for name, (symbol, length) in traced.items():
-        if symbol.is_Symbol and symbol not in sizes:
-            limits = program.range_constraints.get(symbol)
-            low, high = (int(limits.lower), float(limits.upper)) if limits else (2, float("inf"))
+    for name, expression in expressions.items():
+        if expression.is_Symbol and expression not in sizes:
+            limits = program.range_constraints.get(expression)
             # Different distances keep apart two axes that are equal in the examples by chance.
-            sizes[symbol] = _other_size(length, low, high, steps.get(name, 1), steps=len(sizes) + 1)
-    lengths = {name: expression.subs(sizes) for name, (expression, _) in traced.items()} if sizes else {}
+            sizes[expression] = _nearby_size(example_lengths[name], limits, steps.get(name, 1), len(sizes) + 1)
+    if not sizes:
+        return {}
+    lengths = {name: expression.subs(sizes) for name, expression in expressions.items()}
     return {name: int(length) for name, length in lengths.items() if not length.free_symbols}

@@ -1,4 +1,4 @@
-"""Eager runs advance the user's own model, which must be left as it was found."""
+"""This module saves and restores the state of the user's own model, which eager runs advance."""
 
 from collections.abc import Callable, Iterable
 
@@ -7,28 +7,31 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.state.containers import Snapshot, StateContainer, TensorContents
-from opcarve.capture.state.tracking import mutable_state
+from opcarve.capture.state.tracking import mutable_weights
 
 
 def save_state(
     models: Iterable[tuple[ExportedProgram, torch.nn.Module]], python_state: Iterable[StateContainer] = ()
 ) -> Callable[[], None]:
-    """A function that puts back all that a run of these programs or modules may change."""
-    holders: list[StateContainer] = list(python_state)
+    """Save all that a run of these programs or modules may change, and return the function that restores it.
+
+    `python_state` comes from the notes of their captures. A module that was made from a program has none.
+    """
+    containers = list(dict.fromkeys(python_state))
     attributes: list[tuple[torch.nn.Module, str, torch.Tensor]] = []
     for program, module in models:
-        holders += mutable_state(program, ())
+        containers += [TensorContents("", weight) for weight in mutable_weights(program)]
         # A module that acts otherwise while it is traced may replace tensors that the trace did not.
-        for owner in module.modules():
-            held = [*owner.named_buffers(recurse=False), *vars(owner).items()]
-            attributes += [(owner, name, value) for name, value in held if isinstance(value, torch.Tensor)]
-    known = {id(each.tensor) for each in holders if isinstance(each, TensorContents)}
-    others = {value for _, _, value in attributes if id(value) not in known and is_dense_tensor(value)}
-    snapshot = Snapshot([*holders, *(TensorContents("", each) for each in others)])
+        for layer in module.modules():
+            members = [*layer.named_buffers(recurse=False), *vars(layer).items()]
+            attributes += [(layer, name, value) for name, value in members if isinstance(value, torch.Tensor)]
+    saved_ids = {id(container.tensor) for container in containers if isinstance(container, TensorContents)}
+    unsaved = {tensor for _, _, tensor in attributes if id(tensor) not in saved_ids and is_dense_tensor(tensor)}
+    snapshot = Snapshot([*containers, *(TensorContents("", tensor) for tensor in unsaved)])
 
     def restore() -> None:
         snapshot.restore()
-        for owner, name, value in attributes:
-            setattr(owner, name, value)
+        for layer, name, tensor in attributes:
+            setattr(layer, name, tensor)
 
     return restore

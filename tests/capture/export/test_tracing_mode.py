@@ -1,4 +1,4 @@
-"""Models that `torch.export` refuses by itself: branches on constants, checks of values, and sizes as arguments."""
+"""Capture takes what `torch.export` alone refuses: branches on constants, value checks, and sizes as arguments."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from opcarve.capture.pipeline import capture
 
 
 class Columns(nn.Module):
-    """Reads constants in each way that Python can: an attribute, a buffer, a parameter and one made in the call."""
+    """This reads constants in every way that Python can: an attribute, a buffer, a parameter and a computed one."""
 
     def __init__(self):
         super().__init__()

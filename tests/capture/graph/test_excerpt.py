@@ -1,3 +1,5 @@
+"""An excerpt of a program computes what those calls compute in the model."""
+
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,7 +22,7 @@ STEPS = [
 
 @settings(max_examples=10)
 @given(st.lists(st.sampled_from(range(len(STEPS))), min_size=1, max_size=4), st.integers(0, 99))
-def test_any_tail_of_a_model_gives_the_models_result_at_each_size(steps, cut):
+def test_any_suffix_of_a_model_gives_the_models_result_at_each_size(steps, cut):
     def model(x):
         x = x.cos()
         for step in steps:
@@ -30,19 +32,8 @@ def test_any_tail_of_a_model_gives_the_models_result_at_each_size(steps, cut):
     captured = capture(Fn(model), (torch.linspace(-2, 2, 12).reshape(3, 4),), dynamic=["inputs_0:0=1..8"])
     samples = probe_inputs(captured.program, captured.inputs)
     calls = [call.node for call in captured.calls if isinstance(call.node.meta["val"], torch.Tensor | tuple)]
-    program, inputs = excerpt(
-        calls[cut % len(calls) :], [record_values(captured.program, each) for each in samples], ()
-    )
+    recordings = [record_values(captured.program, sample) for sample in samples]
+    program, inputs = excerpt(calls[cut % len(calls) :], recordings, ())
     assert [sample[0].shape[0] for sample in samples] == [3, 4]
     for whole, part in zip(samples, inputs, strict=True):
         torch.testing.assert_close(program.module()(*part)[0], model(*whole))
-
-
-def test_a_derived_axis_keeps_its_relation_and_its_range():
-    rows = torch.export.Dim("rows", min=2, max=3)
-    args = torch.rand(3), torch.rand(6)
-    program = torch.export.export(Fn(lambda a, b: a.repeat(2) + b), args, dynamic_shapes=(({0: rows}, {0: 2 * rows}),))
-    assert [[len(leaf) for leaf in sample] for sample in probe_inputs(program, dict(zip("ab", args, strict=True)))] == [
-        [3, 6],
-        [2, 4],
-    ]

@@ -1,4 +1,4 @@
-"""Models on an accelerator. Lazy tensors are one that every build of torch has."""
+"""Models on an accelerator are captured on the CPU. Lazy tensors are an accelerator that every build of torch has."""
 
 import json
 import zipfile
@@ -63,6 +63,8 @@ def test_an_archive_that_names_a_gpu_opens_without_one(tmp_path):
 def test_calls_run_on_the_device_and_its_refusal_is_a_gap():
     """The meta device has no values to copy back, so it refuses every call. The CPU takes them."""
     model = capture(Fn(lambda x: (x @ x.T).relu()), (X,))
-    assert {(each.status, each.evidence) for _, each in try_calls(model, "cpu", 120)} == {("supported", "executed")}
+    assert {(verdict.status, verdict.evidence) for _, verdict in try_calls(model, "cpu", 120)} == {
+        ("supported", "executed")
+    }
     _, refused = next(try_calls(model, "meta", 120))
     assert (refused.status, refused.stage) == ("unsupported", "run") and "meta" in refused.reason

@@ -1,4 +1,4 @@
-"""Every command on a model that is on a real GPU: make gpu. test_devices.py has what can be shown without one."""
+"""Every command takes a model on a real GPU (`make gpu`). test_devices.py has what can be shown without one."""
 
 import copy
 
@@ -36,7 +36,7 @@ def case():
     model, x = Net().eval(), torch.randn(2, 3, 10)
     expected = model(x).detach()
     yield model.cuda(), (x.cuda(),), expected
-    assert all(each.is_cuda for each in model.state_dict().values())
+    assert all(weight.is_cuda for weight in model.state_dict().values())
     torch.testing.assert_close(model(x.cuda()).cpu(), expected, rtol=1e-2, atol=1e-2)
 
 
@@ -49,7 +49,7 @@ def test_build(case, form, tmp_path):
         program = torch.export.export(model, args)
         torch.export.save(program, tmp_path / "net.pt2")
         opcarve.build(program if form == "program" else tmp_path / "net.pt2", out=tmp_path / "net")
-        assert all(each.is_cuda for each in program.state_dict.values())
+        assert all(weight.is_cuda for weight in program.state_dict.values())
     np.testing.assert_allclose(opcarve.load(tmp_path / "net")(args[0].cpu().numpy()), expected, rtol=1e-4, atol=1e-5)
 
 
@@ -70,14 +70,14 @@ def test_the_backend_of_torch_compile():
 @pytest.mark.parametrize("target", ["native", "onnxruntime", "inductor", "cuda"])
 def test_check(case, target):
     model, args, _ = case
-    there = opcarve.check(model, args, targets=target, cache=False).targets[target]
-    assert (there.ok, there.gaps) == (True, ())
-    assert there.evidence == "executed" or target in ("native", "inductor")
+    result = opcarve.check(model, args, targets=target, cache=False).targets[target]
+    assert (result.ok, result.gaps) == (True, ())
+    assert result.evidence == "executed" or target in ("native", "inductor")
 
 
 def test_check_meets_the_gpu_s_own_refusal():
-    whole = torch.ones(3, 3, dtype=torch.int64)
-    (gap,) = opcarve.check(Fn(lambda x: (x @ x).sum()), (whole,), targets="cuda").targets["cuda"].gaps
+    integers = torch.ones(3, 3, dtype=torch.int64)
+    (gap,) = opcarve.check(Fn(lambda x: (x @ x).sum()), (integers,), targets="cuda").targets["cuda"].gaps
     assert (gap.op, gap.evidence) == ("aten::matmul", "executed") and "Long" in gap.reason
 
 
@@ -89,12 +89,12 @@ def test_select(case):
 
 def test_metrics(case):
     measured = opcarve.metrics(case[0].stem, case[1], compiler=["native", "inductor"]).compilers
-    assert all(each.generated_kernel_count > 0 for each in measured.values())
+    assert all(compiler.generated_kernel_count > 0 for compiler in measured.values())
 
 
 def test_bench(case):
     runtimes = opcarve.bench(*case[:2], against="eager", threads=1, rounds=1).runtimes
-    assert [(each.reason, each.mismatch) for each in runtimes.values()] == [(None, None)] * 2
+    assert [(runtime.reason, runtime.mismatch) for runtime in runtimes.values()] == [(None, None)] * 2
 
 
 def test_report(case, tmp_path):

@@ -22,7 +22,7 @@ from opcarve.capture.state.reachable import reachable_containers
 
 
 class Net(nn.Module):
-    """`step(self, x)` as a module with these attributes."""
+    """This module runs `step(self, x)`, and has the given attributes."""
 
     def __init__(self, step, **members):
         super().__init__()
@@ -45,6 +45,8 @@ CARRIED, FROZEN, HARMLESS = {}, {}, {}
 
 
 def case(table, name=None, /, **members):
+    """Register a step as a model with these attributes. `name` is a pattern of what its refusal must name."""
+
     def add(step):
         table[step.__name__] = (lambda: nn.Sequential(Net(step, **copy.deepcopy(members))).eval()), name
 
@@ -158,7 +160,7 @@ def drawn_in_python(self, x):
     return x * random.random()
 
 
-@case(FROZEN, r"\.data at test_state.py:\d+", mean=nn.Buffer(zeros))
+@case(FROZEN, r"\.data at test_tracking.py:\d+", mean=nn.Buffer(zeros))
 def assigned_data(self, x):
     self.mean.data = self.mean + x
     return self.mean * 1
@@ -250,7 +252,9 @@ def assert_same_calls(compiled, model, count=6):
 
 
 def changes_since(snapshot):
-    return [holder.name for holder in snapshot.changed() if "random" not in holder.name and "ticks" not in holder.name]
+    """Name the changed containers, but for the random generators and the iterator, which cannot be restored."""
+    names = [container.name for container in snapshot.changed()]
+    return [name for name in names if "random" not in name and "ticks" not in name]
 
 
 @pytest.mark.parametrize("name", CARRIED)

@@ -1,4 +1,4 @@
-"""What capture and the compiler assume of torch's private API."""
+"""These canaries pin what capture and the compiler assume of torch's private API."""
 
 import torch
 from torch.export import Dim
@@ -22,11 +22,9 @@ def test_the_tracer_can_keep_helper_frames():
         return x.sin()
 
     def stack():
-        return (
-            torch.export.export(Fn(helper), (torch.ones(2),))
-            .graph.find_nodes(op="call_function", target=aten.sin.default)[0]
-            .stack_trace
-        )
+        program = torch.export.export(Fn(helper), (torch.ones(2),))
+        (node,) = program.graph.find_nodes(op="call_function", target=aten.sin.default)
+        return node.stack_trace
 
     with tracing.full_stack_traces():
         assert "in helper" in stack()

@@ -1,4 +1,4 @@
-"""Canaries for torch_private.decompositions and symbolic_sizes, and for the numbers of the `.pt2` format."""
+"""These canaries pin torch's decompositions, its symbolic sizes, and the numbers of the `.pt2` format."""
 
 import torch
 from torch._export.serde.schema import SCHEMA_VERSION
@@ -39,14 +39,16 @@ def test_tracing_applies_the_table():
 def test_symbolic_sizes():
     sizes = (({0: torch.export.Dim("rows", min=3, max=9)},),)
     program = torch.export.export(Fn(lambda x: (x.repeat(2), x.nonzero())), (torch.rand(4),), dynamic_shapes=sizes)
-    doubled, found = (node.meta["val"].shape[0] for node in program.graph.output_node().args[0])
+    doubled, nonzero_count = (node.meta["val"].shape[0] for node in program.graph.output_node().args[0])
     assert symbolic_sizes.size_limits(doubled) == {"min": 6, "max": 18}
-    assert (symbolic_sizes.depends_on_data(doubled), symbolic_sizes.depends_on_data(found)) == (False, True)
+    assert (symbolic_sizes.depends_on_data(doubled), symbolic_sizes.depends_on_data(nonzero_count)) == (False, True)
 
 
 def test_the_file_formats_numbers():
-    theirs = {int(number): str(dtype).removeprefix("torch.") for dtype, number in _TORCH_TO_SERIALIZE_DTYPE.items()}
-    assert (theirs, SCHEMA_VERSION[0]) == (saved_graph.DTYPES, saved_graph.SCHEMA_MAJOR)
+    torch_dtypes = {
+        int(number): str(dtype).removeprefix("torch.") for dtype, number in _TORCH_TO_SERIALIZE_DTYPE.items()
+    }
+    assert (torch_dtypes, SCHEMA_VERSION[0]) == (saved_graph.DTYPES, saved_graph.SCHEMA_MAJOR)
 
 
 def test_a_functional_trace_keeps_whole_the_composites_that_export_keeps():
@@ -59,6 +61,5 @@ def test_a_functional_trace_keeps_whole_the_composites_that_export_keeps():
     with decompositions.overriding_composites(overrides):
         module = decompositions.trace(decompositions.functionalised(function), [x], rest)
     assert [node.target for node in module.graph.nodes][1:-1] == [aten.relu.default, aten.linear.default]
-    assert decompositions.can_stay_whole(aten.linear.default) and not decompositions.can_stay_whole(
-        aten.reshape.default
-    )
+    assert decompositions.can_stay_whole(aten.linear.default)
+    assert not decompositions.can_stay_whole(aten.reshape.default)

@@ -47,8 +47,8 @@ def test_a_kernel_without_a_schema_is_found():
     with torch.library._scoped_library("canary_dangling", "IMPL") as library:
         library.impl("orphan", lambda x: x, "CPU")
         assert "canary_dangling::orphan" in dispatcher.operator_names()
-        found = dispatcher.registrations("canary_dangling::orphan")
-    assert (found.schema, found.keys) == (None, {"CPU"})
+        orphan = dispatcher.registrations("canary_dangling::orphan")
+    assert (orphan.schema, orphan.keys) == (None, {"CPU"})
 
 
 def test_fallbacks_and_keys_are_read_without_leaving_an_operator_behind():

@@ -13,15 +13,15 @@ class Pairs(torch.nn.Module):
 
 def test_sizes_guards_and_storage_of_a_traced_program():
     program = torch.export.export(Pairs(), (torch.ones(6),), dynamic_shapes=[{0: Dim.AUTO}])
-    (given,), (view,) = user_inputs(program), program.graph.output_node().all_input_nodes
-    assert storage_of(given.meta["val"]) == storage_of(view.meta["val"]) != storage_of(torch.ones(6))
-    assert len(symbols_of(given.meta["val"])) == 1
-    check = size_checker(program, [given])
+    (placeholder,), (view,) = user_inputs(program), program.graph.output_node().all_input_nodes
+    assert storage_of(placeholder.meta["val"]) == storage_of(view.meta["val"]) != storage_of(torch.ones(6))
+    assert len(symbols_of(placeholder.meta["val"])) == 1
+    check = size_checker(program, [placeholder])
     check([torch.ones(8)])
     with pytest.raises(AssertionError, match="Guard failed"):
         check([torch.ones(7)])
     set_size_guards(program, [])
-    size_checker(program, [given])([torch.ones(7)])
+    size_checker(program, [placeholder])([torch.ones(7)])
 
 
 def test_a_write_raises_the_version():

@@ -1,4 +1,4 @@
-"""The calls of an exported program: its nodes before decomposition, each with its line."""
+"""This module lists the calls of an exported program: its nodes before decomposition, with their source lines."""
 
 import operator
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from opcarve.capture.graph.wrappers import EFFECT_WRAPPERS
-from opcarve.capture.sites import site_of
+from opcarve.capture.sites import GENERATED, site_of
 from opcarve.common.compare import dtype_name
 from opcarve.common.records.verdicts import Site
 from opcarve.common.torch_private.graphs import (
@@ -24,132 +24,35 @@ from opcarve.common.torch_private.graphs import (
 )
 
 _NAMESPACES = {"linalg_": "torch.linalg", "fft_": "torch.fft", "special_": "torch.special"}
+_METHOD_KINDS = ("method_descriptor", "wrapper_descriptor", "method-wrapper")
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """A call is one node of an exported graph, with what is known of its place in the model."""
+
     node: Node
     op: str
-    """`aten::name.overload`, without `.default`."""
+    """The operator as `aten::name.overload`, without `.default`."""
     site: Site
     written: str | None
+    """The function as the model spells it, such as `torch.nn.functional.linear`."""
     constant: bool
-    """Its value follows from weights alone, so it can be computed before any input is known."""
+    """Whether its value follows from weights alone, so that it can be computed before any input is known."""
     parent: "Call | None" = field(default=None, repr=False)
     """The control-flow call whose body holds this one."""
     program: ExportedProgram | None = field(default=None, repr=False)
-    """None for a call that stands for an operator in general."""
+    """The program that holds it, or None for a call that stands for an operator in general."""
 
 
 def op_name(target: Any) -> str:
+    """Return the name of a node's target, such as `aten::add.Tensor`, `higher_order::cond` or `python::mul`."""
     if isinstance(target, OpOverload):
         name, overload = schema(target).name, schema(target).overload_name
         return f"{name}.{overload}" if overload else name
     if isinstance(target, HigherOrderOperator):
         return f"higher_order::{target.name()}"
     return f"python::{getattr(target, '__name__', target)}"
-
-
-def is_random(node: Node) -> bool:
-    """Whether the call draws random numbers. Dropout and its relatives do only when switched on."""
-    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
-        return False
-    arguments = named_arguments(node.target, node.args, node.kwargs)
-    switches = [arguments[name] for name in ("train", "training", "dropout_p", "dropout") if name in arguments]
-    if "train" in arguments and "p" in arguments:
-        switches.append(arguments["p"])
-    return all(switch is None or switch for switch in switches)
-
-
-def bodies(node: Node) -> list[GraphModule]:
-    """The subgraphs of a control-flow call."""
-    owner = node.graph.owning_module
-    attributes = [
-        operator.attrgetter(str(each.target))(owner) for each in node.all_input_nodes if each.op == "get_attr"
-    ]
-    return [each for each in attributes if isinstance(each, GraphModule)]
-
-
-def written_nodes(node: Node) -> list[Node]:
-    """The arguments that a call modifies in place."""
-    if not isinstance(node.target, OpOverload):
-        return node.all_input_nodes if any(mutates(body) for body in bodies(node)) else []
-    return _arguments_among(node, [name for name, writes in aliased_arguments(node.target).items() if writes])
-
-
-def mutates(module: GraphModule) -> bool:
-    return any(written_nodes(node) for node in module.graph.nodes if node.op == "call_function")
-
-
-def _arguments_among(node: Node, names: list[str]) -> list[Node]:
-    assert isinstance(node.target, OpOverload)
-    arguments = named_arguments(node.target, node.args, node.kwargs)
-    found: list[Node] = []
-    torch.fx.map_arg([arguments[name] for name in names], found.append)
-    return found
-
-
-def overwritten_nodes(module: GraphModule) -> set[Node]:
-    """Every value that some call modifies in place, directly or through a view."""
-    found: set[Node] = set()
-    for node in reversed(module.graph.nodes):
-        if node.op != "call_function":
-            continue
-        found.update(written_nodes(node))
-        if node in found and isinstance(node.target, OpOverload):
-            found.update(_arguments_among(node, list(aliased_arguments(node.target))))
-        elif node in found:
-            found.update(node.all_input_nodes)
-    return found
-
-
-def _written_as(node: Node) -> str | None:
-    owner, _, name = node.meta.get("torch_fn", ("", ""))[1].rpartition(".")
-    if not name:
-        return None
-    if owner.startswith("OpOverload"):
-        return f"torch.ops.{node.target}".removesuffix(".default")
-    if owner in ("method_descriptor", "wrapper_descriptor", "method-wrapper") or name.startswith("__"):
-        return f"Tensor.{name}"
-    for prefix, namespace in _NAMESPACES.items():
-        if name.startswith(prefix):
-            return f"{namespace}.{name.removeprefix(prefix)}"
-    in_functional = hasattr(torch.nn.functional, name) and (
-        owner == "function" or name.startswith("conv") or not hasattr(torch, name)
-    )
-    return f"torch.nn.functional.{name}" if in_functional else f"torch.{name}"
-
-
-def _walk(program: ExportedProgram, module: GraphModule, constants: set[Node], parent: Call | None) -> Iterator[Call]:
-    overwritten = overwritten_nodes(module)
-    constants = constants - overwritten
-    for node in module.graph.nodes:
-        if node.op != "call_function":
-            continue
-        foldable = node.target is operator.getitem or (isinstance(node.target, OpOverload) and not is_random(node))
-        if foldable and node not in overwritten and constants.issuperset(node.all_input_nodes):
-            constants.add(node)
-        if node.target is operator.getitem:
-            continue
-        modules = list(node.meta.get("nn_module_stack", {}).values())
-        site = site_of(node.meta.get("stack_trace"), modules[-1][0] if modules else "")
-        if parent and parent.site.file and site.file in (None, "<string>"):
-            site = parent.site
-        call = Call(node, op_name(node.target), site, _written_as(node), node in constants, parent, program)
-        yield call
-        for body in bodies(node):
-            yield from _walk(program, body, set(), call)
-
-
-def calls_of(program: ExportedProgram) -> tuple[Call, ...]:
-    """Every call in order, those inside control flow after the call that holds them."""
-    signature = program.graph_signature
-    changed = {spec.target for spec in signature.output_specs}
-    kinds = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-    weights = {spec.arg.name for spec in signature.input_specs if spec.kind in kinds and spec.target not in changed}
-    return tuple(
-        _walk(program, program.graph_module, {node for node in program.graph.nodes if node.name in weights}, None)
-    )
 
 
 def inner_op(call: Call) -> str:
@@ -165,3 +68,115 @@ def dtypes_of(call: Call) -> list[str]:
     """Return the names of the dtypes of the tensors that a call takes and gives."""
     values = pytree.tree_leaves([node.meta.get("val") for node in (*call.node.all_input_nodes, call.node)])
     return sorted({dtype_name(value) for value in values if isinstance(value, torch.Tensor)})
+
+
+def is_random(node: Node) -> bool:
+    """Return whether a call draws random numbers. Dropout and its relatives do so only when switched on."""
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    arguments = named_arguments(node.target, node.args, node.kwargs)
+    switches = [arguments[name] for name in ("train", "training", "dropout_p", "dropout") if name in arguments]
+    if "train" in arguments and "p" in arguments:
+        switches.append(arguments["p"])
+    return all(switch is None or switch for switch in switches)
+
+
+def bodies(node: Node) -> list[GraphModule]:
+    """Return the subgraphs of a control-flow call."""
+    owner = node.graph.owning_module
+    attribute_names = [str(operand.target) for operand in node.all_input_nodes if operand.op == "get_attr"]
+    attributes = [operator.attrgetter(name)(owner) for name in attribute_names]
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
+def written_nodes(node: Node) -> list[Node]:
+    """Return the operands that a call modifies in place. For control flow that writes, all of them count."""
+    if not isinstance(node.target, OpOverload):
+        return node.all_input_nodes if any(mutates(body) for body in bodies(node)) else []
+    return _operands_named(node, [name for name, writes in aliased_arguments(node.target).items() if writes])
+
+
+def mutates(module: GraphModule) -> bool:
+    """Return whether any call of a graph writes in place."""
+    return any(written_nodes(node) for node in module.graph.nodes if node.op == "call_function")
+
+
+def _operands_named(node: Node, names: list[str]) -> list[Node]:
+    """Return the nodes that a call passes for some parameters of its schema."""
+    assert isinstance(node.target, OpOverload)
+    arguments = named_arguments(node.target, node.args, node.kwargs)
+    operands: list[Node] = []
+    torch.fx.map_arg([arguments[name] for name in names], operands.append)
+    return operands
+
+
+def overwritten_nodes(module: GraphModule) -> set[Node]:
+    """Return every value that some call modifies in place, directly or through a view."""
+    overwritten: set[Node] = set()
+    for node in reversed(module.graph.nodes):
+        if node.op != "call_function":
+            continue
+        overwritten.update(written_nodes(node))
+        if node not in overwritten:
+            continue
+        if isinstance(node.target, OpOverload):
+            overwritten.update(_operands_named(node, list(aliased_arguments(node.target))))
+        else:
+            overwritten.update(node.all_input_nodes)
+    return overwritten
+
+
+def _written_as(node: Node) -> str | None:
+    """Return the function that the model called, from the `KIND.NAME` that export records for a node."""
+    _, recorded = node.meta.get("torch_fn", ("", ""))
+    kind, _, name = recorded.rpartition(".")
+    if not name:
+        return None
+    if kind.startswith("OpOverload"):
+        return f"torch.ops.{node.target}".removesuffix(".default")
+    if kind in _METHOD_KINDS or name.startswith("__"):
+        return f"Tensor.{name}"
+    for prefix, namespace in _NAMESPACES.items():
+        if name.startswith(prefix):
+            return f"{namespace}.{name.removeprefix(prefix)}"
+    prefers_functional = kind == "function" or name.startswith("conv") or not hasattr(torch, name)
+    if prefers_functional and hasattr(torch.nn.functional, name):
+        return f"torch.nn.functional.{name}"
+    return f"torch.{name}"
+
+
+def _site_of_node(node: Node, parent: Call | None) -> Site:
+    """Return a node's site. In a body of control flow, a node with no line of its own gets its parent's."""
+    module_paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    site = site_of(node.meta.get("stack_trace"), module_paths[-1] if module_paths else "")
+    if parent and parent.site.file and site.file in (None, GENERATED):
+        return parent.site
+    return site
+
+
+def _calls_in(program: ExportedProgram, module: GraphModule, weights: set[Node], parent: Call | None) -> Iterator[Call]:
+    overwritten = overwritten_nodes(module)
+    constants = weights - overwritten
+    for node in module.graph.nodes:
+        if node.op != "call_function":
+            continue
+        is_pure = node.target is operator.getitem or (isinstance(node.target, OpOverload) and not is_random(node))
+        if is_pure and node not in overwritten and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+        if node.target is operator.getitem:
+            continue
+        site = _site_of_node(node, parent)
+        call = Call(node, op_name(node.target), site, _written_as(node), node in constants, parent, program)
+        yield call
+        for body in bodies(node):
+            yield from _calls_in(program, body, set(), call)
+
+
+def calls_of(program: ExportedProgram) -> tuple[Call, ...]:
+    """Return every call in order. Those inside control flow come after the call that holds them."""
+    signature = program.graph_signature
+    updated = {spec.target for spec in signature.output_specs}
+    kinds = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    names = {spec.arg.name for spec in signature.input_specs if spec.kind in kinds and spec.target not in updated}
+    weights = {node for node in program.graph.nodes if node.name in names}
+    return tuple(_calls_in(program, program.graph_module, weights, None))

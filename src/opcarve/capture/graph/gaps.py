@@ -1,4 +1,4 @@
-"""Groups the calls that a target refuses into the gaps that users are shown."""
+"""This module groups the calls that a target refuses into the gaps that users are shown."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The values that each call receives when the program runs in eager PyTorch."""
+"""This module records the values that every call receives when a program runs in eager PyTorch."""
 
 import operator
 from collections.abc import Sequence
@@ -16,45 +16,51 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError, cause_of
 
 Recording = dict[Node, dict[Node, Any]]
-"""For each node, the value that each of its inputs had when it ran."""
+"""A recording maps a node to the values that its operands had when it ran."""
 
 
 def is_uninitialised(node: Node) -> bool:
+    """Return whether a call allocates a tensor without filling it."""
     return op_name(node.target).startswith(("aten::empty", "aten::new_empty"))
 
 
 class RecordingError(InputError):
+    """The call at `node` failed while the program was recorded."""
+
     def __init__(self, node: Node, error: Exception) -> None:
         super().__init__(cause_of(error))
         self.node = node
 
 
 def _body_inputs(body: GraphModule, operands: list[Any]) -> list[Any]:
-    """Control flow passes its last operands to a body, and `map` and `scan` pass a row of some of them."""
+    """Return what control flow passes to a body: its last operands, or for `map` and `scan` a row of some."""
     placeholders = body.graph.find_nodes(op="placeholder")
+    passed = operands[len(operands) - len(placeholders) :]
     return [
         value[0] if isinstance(value, torch.Tensor) and value.dim() > node.meta["val"].dim() else value
-        for node, value in zip(placeholders, operands[len(operands) - len(placeholders) :], strict=True)
+        for node, value in zip(placeholders, passed, strict=True)
     ]
 
 
 def _run(module: GraphModule, values: dict[Node, Any], recording: Recording) -> None:
-    changing = mutates(module)
+    """Run a graph from the `values` of its placeholders, and add its calls to the recording."""
+    writes_in_place = mutates(module)
+
+    def preserved(value: Any) -> Any:
+        return clone_tensors(value) if writes_in_place and not _is_parameter(value) else value
+
     for node in module.graph.nodes:
         if node.op == "get_attr":
             values[node] = operator.attrgetter(node.target)(module)
         if node.op != "call_function":
             continue
-        recording[node] = {
-            source: clone_tensors(values[source]) if changing and not _is_parameter(values[source]) else values[source]
-            for source in node.all_input_nodes
-        }
+        recording[node] = {operand: preserved(values[operand]) for operand in node.all_input_nodes}
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         for body in bodies(node):
             # A branch that these inputs do not take may not work on them; what it reached is still recorded.
             with suppress(Exception):
-                given = clone_tensors(_body_inputs(body, pytree.tree_leaves(args)))
-                _run(body, dict(zip(body.graph.find_nodes(op="placeholder"), given, strict=True)), recording)
+                inputs = clone_tensors(_body_inputs(body, pytree.tree_leaves(args)))
+                _run(body, dict(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True)), recording)
         try:
             values[node] = node.target(*args, **kwargs)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The model that `demo` names: a small image classifier with convolutions, attention and norms."""
+"""This is the model that `demo` names: a small image classifier with convolutions, attention and norms."""
 
 import torch
 from torch import nn
@@ -6,6 +6,8 @@ from torch.nn import functional
 
 
 class Demo(nn.Module):
+    """The demo cuts an image into patches, mixes them by one block of attention, and gives ten probabilities."""
+
     def __init__(self, width: int = 64, heads: int = 4) -> None:
         super().__init__()
         self.heads = heads
@@ -25,6 +27,7 @@ class Demo(nn.Module):
 
 
 def model() -> tuple[nn.Module, tuple[torch.Tensor]]:
+    """Return the model and an example, both seeded. The caller's random state is left alone."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return Demo().eval(), (torch.randn(1, 3, 32, 32),)

@@ -1,4 +1,4 @@
-"""A model on a GPU is read through a copy on the CPU. The user's own is left as it was."""
+"""This module copies a model from a GPU to the CPU, and leaves the user's own as it was."""
 
 import copy
 from collections import Counter
@@ -15,63 +15,67 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, cause_of
 
-Value = TypeVar("Value")
+Tree = TypeVar("Tree")
 
 _CPU = torch.device("cpu")
 
 
 def is_elsewhere(value: Any) -> bool:
-    """Whether it is a tensor on an accelerator, or names one."""
+    """Return whether a value is a tensor on an accelerator, or the `torch.device` of one."""
     device = value.device if isinstance(value, torch.Tensor) else value
     return isinstance(device, torch.device) and device.type not in ("cpu", "meta")
 
 
-def on_cpu(values: Value) -> Value:
-    """Arguments, with each tensor that is elsewhere copied."""
+def on_cpu(values: Tree) -> Tree:
+    """Return a pytree with a CPU copy of every tensor that is on an accelerator."""
     if not any(map(is_elsewhere, pytree.tree_leaves(values))):
         return values
-    moved: Value = pytree.tree_map_only(torch.Tensor, lambda each: each.cpu() if is_elsewhere(each) else each, values)
+    moved: Tree = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.cpu() if is_elsewhere(tensor) else tensor, values
+    )
     return moved
 
 
-def _cpu_twins(tensors: Iterable[torch.Tensor]) -> dict[int, Any]:
-    """By the original's id, as `deepcopy` remembers its copies. Tensors that share memory still do."""
-    distinct = {id(each): each for each in tensors if is_elsewhere(each)}
-    sharers = Counter(map(storage_of, distinct.values()))
-    memories: dict[object, torch.UntypedStorage] = {}
-    twins = {}
-    for key, tensor in distinct.items():
-        if (memory := storage_of(tensor)) is not None and sharers[memory] > 1:
-            if memory not in memories:
-                memories[memory] = tensor.untyped_storage().cpu()
-            twin = torch.empty(0, dtype=tensor.dtype)
-            twin.set_(memories[memory], tensor.storage_offset(), tensor.shape, tensor.stride())
+def _deepcopy_memo(tensors: Iterable[torch.Tensor]) -> dict[int, Any]:
+    """Return CPU copies by the original's id, as the memo of `deepcopy`. Tensors that share memory still do."""
+    originals = {id(tensor): tensor for tensor in tensors if is_elsewhere(tensor)}
+    users_of_storage = Counter(map(storage_of, originals.values()))
+    cpu_storages: dict[object, torch.UntypedStorage] = {}
+    memo = {}
+    for key, tensor in originals.items():
+        storage = storage_of(tensor)
+        if storage is not None and users_of_storage[storage] > 1:
+            if storage not in cpu_storages:
+                cpu_storages[storage] = tensor.untyped_storage().cpu()
+            moved = torch.empty(0, dtype=tensor.dtype)
+            moved.set_(cpu_storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
         else:
-            twin = tensor.detach().cpu()
+            moved = tensor.detach().cpu()
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        twins[key] = torch.nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
-    return twins
+        memo[key] = torch.nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
+    return memo
 
 
 def modules_on_cpu(modules: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    """The modules themselves if they are on the CPU. Copies share with one another what the originals do."""
-    members = [each for module in modules for each in module.modules()]
-    own = [*(each for module in modules for each in (*module.parameters(), *module.buffers()))]
-    attributes = [value for member in members for value in vars(member).values()]
-    if not any(map(is_elsewhere, (*own, *attributes))):
+    """Return the modules themselves if they are on the CPU, or else copies that share what the originals share."""
+    weights = [weight for module in modules for weight in (*module.parameters(), *module.buffers())]
+    attributes = [value for module in modules for layer in module.modules() for value in vars(layer).values()]
+    if not any(map(is_elsewhere, (*weights, *attributes))):
         return modules
-    held = [each.tensor for each in reachable_containers(*modules) if isinstance(each, TensorContents)]
-    twins = _cpu_twins([*own, *held])
-    twins |= {id(each): _CPU for each in attributes if isinstance(each, torch.device) and is_elsewhere(each)}
+    containers = reachable_containers(*modules)
+    other_tensors = [container.tensor for container in containers if isinstance(container, TensorContents)]
+    memo = _deepcopy_memo([*weights, *other_tensors])
+    memo |= {id(value): _CPU for value in attributes if isinstance(value, torch.device) and is_elsewhere(value)}
     try:
-        return copy.deepcopy(modules, twins)
+        return copy.deepcopy(modules, memo)
     except Exception as error:
         raise InputError(f"the model cannot be copied to the CPU: {cause_of(error)}; move it with .cpu()") from error
 
 
 def program_on_cpu(program: ExportedProgram) -> ExportedProgram:
-    values = [node.meta.get("val") for node in program.graph.nodes]
-    if not any(map(is_elsewhere, pytree.tree_leaves(values))):
+    """Return the program itself if it is on the CPU, or else a copy there."""
+    traced_values = [node.meta.get("val") for node in program.graph.nodes]
+    if not any(map(is_elsewhere, pytree.tree_leaves(traced_values))):
         return program
-    twins = _cpu_twins(each for each in (*program.state_dict.values(), *program.constants.values()))
-    return move_to_device_pass(copy.deepcopy(program, twins), _CPU)
+    weights: list[Any] = [*program.state_dict.values(), *program.constants.values()]
+    return move_to_device_pass(copy.deepcopy(program, _deepcopy_memo(weights)), _CPU)

@@ -1,4 +1,4 @@
-"""`file.py:factory` and `package.module:factory`."""
+"""This module imports and calls the user's factory, given as `file.py:factory` or `package.module:factory`."""
 
 import hashlib
 import importlib
@@ -20,12 +20,12 @@ from opcarve.common.files import user_path
 from opcarve.errors import InputError
 
 ModelGraph = EagerModel | ExportedProgram
-"""One graph, before export or after."""
+"""This is one graph of a model, before export or after."""
 
 
 @contextmanager
 def _as_a_script(folder: Path) -> Iterator[None]:
-    """User code finds its neighbours, and does not see opcarve's command line as its own."""
+    """Let the user's code import its neighbours, and hide opcarve's command line from it."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     arguments, sys.argv = sys.argv, sys.argv[:1]
@@ -35,18 +35,27 @@ def _as_a_script(folder: Path) -> Iterator[None]:
         sys.argv = arguments
 
 
-def _import_file(path: Path) -> ModuleType:
-    parts, root = [path.stem], path.parent
+def _import_from_package(path: Path) -> ModuleType | None:
+    """Import a file by its dotted name, so that its relative imports work. Return None if it is in no package."""
+    parts = [path.stem]
+    root = path.parent
     while (root / "__init__.py").is_file():
-        parts, root = [root.name, *parts], root.parent
-    if len(parts) > 1 and all(part.isidentifier() for part in parts):
-        with _as_a_script(root), _as_a_script(path.parent):
-            found = importlib.util.find_spec(".".join(parts))
-            if found and found.origin == str(path):
-                return importlib.import_module(found.name)
+        parts.insert(0, root.name)
+        root = root.parent
+    if len(parts) == 1 or not all(part.isidentifier() for part in parts):
+        return None
+    with _as_a_script(root), _as_a_script(path.parent):
+        spec = importlib.util.find_spec(".".join(parts))
+        return importlib.import_module(spec.name) if spec and spec.origin == str(path) else None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if module := _import_from_package(path):
+        return module
     # The file's own name lets a worker process import it, but must not displace another module.
     name = path.stem
-    if not name.isidentifier() or (name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path)):
+    is_taken = name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path)
+    if is_taken or not name.isidentifier():
         name = f"_opcarve_model_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
@@ -62,6 +71,7 @@ def _remedy(error: BaseException, otherwise: str) -> str:
 
 
 def import_user_module(where: str) -> ModuleType:
+    """Import a file or a dotted name, and turn whatever it raises into one message."""
     if where.endswith(".py") and not user_path(where).is_file():
         raise InputError(f"{where} does not exist; check the path")
     try:
@@ -76,42 +86,48 @@ def import_user_module(where: str) -> ModuleType:
         raise InputError(f"importing {where} raised {failure(error)}; {remedy}") from error
 
 
-def _as_graph(made: object, subject: str, verb: str) -> ModelGraph:
-    if isinstance(made, EagerModel | ExportedProgram):
-        return made
-    if isinstance(made, tuple | list) and len(made) in (2, 3) and isinstance(made[0], torch.nn.Module):
-        args, kwargs = made[1], made[2] if len(made) == 3 else {}
+def _as_graph(value: object, subject: str, verb: str) -> ModelGraph:
+    """Return a factory's result or an entry as a graph. `subject` and `verb` word the refusal of anything else."""
+    if isinstance(value, EagerModel | ExportedProgram):
+        return value
+    if isinstance(value, tuple | list) and len(value) in (2, 3) and isinstance(value[0], torch.nn.Module):
+        module, args = value[:2]
+        kwargs = value[2] if len(value) == 3 else {}
         if isinstance(args, tuple | list | torch.Tensor) and isinstance(kwargs, Mapping):
-            return EagerModel(made[0], (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs))
-    kinds = f"({', '.join(type(each).__name__ for each in made)})" if isinstance(made, tuple) else type(made).__name__
+            return EagerModel(module, (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs))
+    kinds = type(value).__name__
+    if isinstance(value, tuple):
+        kinds = f"({', '.join(type(item).__name__ for item in value)})"
     raise InputError(f"{subject} {kinds}; {verb} (module, args), (module, args, kwargs) or an ExportedProgram")
 
 
-def as_entries(made: Mapping[Any, object]) -> dict[str, ModelGraph]:
-    if not made:
+def as_entries(entries: Mapping[Any, object]) -> dict[str, ModelGraph]:
+    """Check the user's dict of entries, and return its values as graphs."""
+    if not entries:
         raise InputError("the dict of entries is empty; give at least one, like {'encode': (module, args)}")
-    if unnamed := [name for name in made if not isinstance(name, str)]:
+    if unnamed := [name for name in entries if not isinstance(name, str)]:
         raise InputError(f"the entry name {unnamed[0]!r} is not a string; call it 'entry_{unnamed[0]}', for example")
-    return {name: _as_graph(each, f"the entry {name} is", "give") for name, each in made.items()}
+    return {name: _as_graph(value, f"the entry {name} is", "give") for name, value in entries.items()}
 
 
 def call_factory(where: str, name: str) -> ModelGraph | dict[str, ModelGraph]:
+    """Call the function `name` in a file or module, and return the graph or the entries that it gives."""
     module = import_user_module(where)
     factory = getattr(module, name, None)
     if not callable(factory):
-        own = [
+        functions = [
             key
             for key, value in vars(module).items()
             if inspect.isfunction(value) and value.__globals__ is vars(module)
         ]
-        remedy = f"choose from {', '.join(own)}" if own else "define one that returns (module, args)"
+        remedy = f"choose from {', '.join(functions)}" if functions else "define one that returns (module, args)"
         raise InputError(f"{where} has no factory {name!r}; {remedy}")
     try:
         with _as_a_script(Path.cwd()):
-            made = factory()
+            value = factory()
     except (Exception, SystemExit) as error:
         remedy = _remedy(error, "it must run with no arguments")
         raise InputError(f"the factory {where}:{name} raised {failure(error)}; {remedy}") from error
-    if isinstance(made, Mapping):
-        return as_entries(made)
-    return _as_graph(made, f"the factory {where}:{name} returned", "return")
+    if isinstance(value, Mapping):
+        return as_entries(value)
+    return _as_graph(value, f"the factory {where}:{name} returned", "return")

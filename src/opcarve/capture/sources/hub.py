@@ -1,6 +1,7 @@
-"""A model on the Hugging Face hub as a folder in Hugging Face's cache, which also serves when there is no network.
+"""This module fetches a model from the Hugging Face hub into its cache, which also serves when there is no network.
 
 transformers could fetch the files by name, but without a network it tries for half a minute for each optional one.
+A `model` is `ID` or `ID@REVISION`.
 """
 
 import glob
@@ -10,6 +11,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
 from opcarve.common.files import user_path
@@ -21,17 +23,21 @@ ADAPTER_CONFIG = "adapter_config.json"
 _SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG)
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-"""Each list is in the order that transformers prefers."""
+"""Both lists of weights are in the order that transformers prefers."""
 _PROCESSOR_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".spm", ".codes")
 _TEMPLATE_FOLDER = "additional_chat_templates"
-_NOT_FOUND = 404
+
+
+def _repository(model: str) -> str:
+    return model.partition("@")[0]
 
 
 @contextmanager
 def _explained(model: str) -> Iterator[None]:
+    """Turn a failure to fetch the model into one message with a remedy."""
     from huggingface_hub.errors import RevisionResolutionError
 
-    folder = "or give a folder written by save_pretrained"
+    alternative = "or give a folder written by save_pretrained"
     try:
         yield
     except InputError:
@@ -39,21 +45,21 @@ def _explained(model: str) -> Iterator[None]:
     except RevisionResolutionError as error:
         cause = f"the hub cannot be reached ({first_line(error.__cause__ or error)})"
         raise InputError(
-            f"{model} is not in Hugging Face's cache, and {cause}; connect to the network, {folder}"
+            f"{model} is not in Hugging Face's cache, and {cause}; connect to the network, {alternative}"
         ) from error
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         remedy = "check the name and the network"
-        if status in (401, 403):
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             remedy = "check the name, and if the model is gated or private, get access and run `hf auth login`"
-        elif status == 429:
+        elif status == HTTPStatus.TOO_MANY_REQUESTS:
             remedy = "the hub has had too many requests, so try again later"
-        raise InputError(f"cannot fetch the Hugging Face model {model}: {error}; {remedy}, {folder}") from error
+        raise InputError(f"cannot fetch the Hugging Face model {model}: {error}; {remedy}, {alternative}") from error
 
 
 @cache
 def commit_of(model: str) -> str:
-    """The commit that `ID` or `ID@REVISION` names. Asked once, so that a cache's key and the weights agree."""
+    """Return the commit that a model names. The hub is asked once, so that a cache's key and the weights agree."""
     from huggingface_hub import resolve_revision
     from huggingface_hub.errors import HfHubHTTPError, RevisionResolutionError
 
@@ -62,7 +68,8 @@ def commit_of(model: str) -> str:
         try:
             return resolve_revision(name, revision=revision or None).resolved
         except HfHubHTTPError as refusal:
-            if (status := refusal.response.status_code) == _NOT_FOUND:
+            status = refusal.response.status_code
+            if status == HTTPStatus.NOT_FOUND:
                 raise
             try:
                 commit = resolve_revision(name, revision=revision or None, local_files_only=True).resolved
@@ -73,40 +80,75 @@ def commit_of(model: str) -> str:
 
 
 def commit_of_label(label: str) -> str | None:
-    """The commit of a model that the user named as `hf:ID`, or None if it did not come from the hub."""
+    """Return the commit of a model that the user named as `hf:ID`, or None if it did not come from the hub."""
     location = label.removeprefix("hf:")
     is_folder = os.path.isdir(user_path(location))  # noqa: PTH112 - Path.is_dir raises on a long name.
     return commit_of(location) if label.startswith("hf:") and not is_folder else None
 
 
-def download_files(model: str, names: Sequence[str]) -> Path:
-    """The model's folder, which then holds those of `names` that the model has."""
-    from huggingface_hub import snapshot_download
-
-    commit, patterns = commit_of(model), [glob.escape(name) for name in names]
-    with _explained(model):
-        return Path(snapshot_download(model.partition("@")[0], revision=commit, allow_patterns=patterns))
-
-
-def listing(model: str) -> list[str] | None:
-    """Every file of the model, as the hub lists them. None if the hub cannot be asked and the cache has no list."""
+def _cached_listing(model: str) -> list[str] | None:
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-    download_files(model, ["config.json"])  # Any download leaves the list in the cache.
     try:
-        return [file.path for file in get_cached_repo_tree(model.partition("@")[0], revision=commit_of(model))]
+        return [file.path for file in get_cached_repo_tree(_repository(model), revision=commit_of(model))]
     except CachedRepoTreeNotFoundError:
         return None
 
 
+@cache
+def _is_reachable(model: str) -> bool:
+    """Return whether the hub answers at all, asking it by a request that is not retried."""
+    from huggingface_hub import constants, model_info
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        model_info(_repository(model), revision=commit_of(model), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:  # The errors of a failed connection are those of whichever HTTP client it uses.
+        return isinstance(error, HfHubHTTPError)
+    return True
+
+
+def _is_only_in_cache(model: str) -> bool:
+    """Return whether a model must come from a cache that has no listing of it, as one filled by transformers has not.
+
+    Every download would first ask for the listing, and retry for 23 seconds before it fell back on the cache.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(_repository(model), "config.json", revision=commit_of(model))
+    return isinstance(config, str) and _cached_listing(model) is None and not _is_reachable(model)
+
+
+def download_files(model: str, names: Sequence[str]) -> Path:
+    """Download those of `names` that the model has, and return its folder."""
+    from huggingface_hub import snapshot_download
+
+    with _explained(model):
+        folder = snapshot_download(
+            _repository(model),
+            revision=commit_of(model),
+            allow_patterns=[glob.escape(name) for name in names],
+            local_files_only=_is_only_in_cache(model),
+        )
+    return Path(folder)
+
+
+def listing(model: str) -> list[str] | None:
+    """Return the path of every file of the model, or None if the hub cannot be asked and the cache has no listing."""
+    download_files(model, ["config.json"])  # Any download leaves the listing in the cache.
+    return _cached_listing(model)
+
+
 def has_file(model: str, name: str) -> bool:
+    """Return whether the model has a file, or raise InputError if neither the hub nor the cache can say."""
     from huggingface_hub import try_to_load_from_cache
 
     if (files := listing(model)) is not None:
         return name in files
     # This gives a path, a mark that the hub once said that there is no such file, or None.
-    if (cached := try_to_load_from_cache(model.partition("@")[0], name, revision=commit_of(model))) is None:
+    cached = try_to_load_from_cache(_repository(model), name, revision=commit_of(model))
+    if cached is None:
         raise InputError(
             f"the hub cannot be asked, and Hugging Face's cache does not say whether {model} has {name}, which would "
             "change its answers; run this once with the network, or give a folder written by save_pretrained"
@@ -115,7 +157,7 @@ def has_file(model: str, name: str) -> bool:
 
 
 def download_processors(model: str) -> Path:
-    """The folder with the model's settings, and the files of its tokenizer, image processor or feature extractor."""
+    """Download a model's settings and its tokenizer, image processor or feature extractor, and return its folder."""
     paths = map(PurePosixPath, listing(model) or ())
     wanted = [
         str(path)
@@ -127,7 +169,7 @@ def download_processors(model: str) -> Path:
 
 
 def download(model: str) -> Path:
-    """The folder with the model's settings and one form of its weights, whole or in the shards that its index names."""
+    """Download a model's settings and one form of its weights, whole or in shards, and return its folder."""
     files = listing(model) or []
     folder = download_files(model, _SETTINGS)
     with _explained(model):

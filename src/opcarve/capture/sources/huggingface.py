@@ -1,7 +1,8 @@
-"""`hf:ID` and Hugging Face folders: the architecture and example inputs, found from the model's own files."""
+"""This module loads `hf:ID` or a Hugging Face folder with transformers, and refuses what would load wrongly.
 
-import inspect
-import json
+A `location` is the ID or the folder as the user named it, for messages. A `folder` is where its files are.
+"""
+
 import logging
 import os
 import sys
@@ -17,16 +18,16 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.graph.signature import user_outputs, weights
-from opcarve.capture.sizes import require_rank
+from opcarve.capture.sizes import InputShapes
 from opcarve.capture.sources import hub
+from opcarve.capture.sources.huggingface_examples import TEXT_INPUTS, example_inputs
 from opcarve.common import extras
 from opcarve.errors import InputError, cause_of, listed
 
 log = logging.getLogger(__name__)
 
-TOKENS = 64
-AUDIO_SAMPLES = 16_000
-_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_INPUT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+_MAX_LISTED_WEIGHTS = 12
 
 
 @contextmanager
@@ -34,33 +35,35 @@ def quiet_transformers() -> Iterator[None]:
     """Hide the loader's bars and import noise, unless a person is watching a download or asked for logs."""
     import transformers
 
-    bars = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    level = logging.root.manager.disable
-    if bars:
+    hides_bars = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    disabled_before = logging.root.manager.disable
+    if hides_bars:
         transformers.logging.disable_progress_bar()
     if not log.isEnabledFor(logging.DEBUG):
         logging.disable(logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(level)
-        if bars:
+        logging.disable(disabled_before)
+        if hides_bars:
             transformers.logging.enable_progress_bar()
 
 
 def weights_folder(location: str) -> str:
+    """Return the folder that holds a model's weights, downloading them if the location is an ID."""
     if os.path.isdir(location):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return location
-    hub.commit_of(location)  # Not quietly: it warns when it falls back on the cache.
+    hub.commit_of(location)  # This stays outside the quiet block, since it warns when it falls back on the cache.
     with quiet_transformers():
         return str(hub.download(location))
 
 
 def _remote_classes(folder: str) -> list[str]:
-    """The classes, as `file.Class`, with which a model's own code would replace those of transformers."""
+    """Return the classes, as `file.Class`, with which a model's own code would replace those of transformers."""
     import transformers
 
-    mapped = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("auto_map") or {}
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    mapped = settings.get("auto_map") or {}
     return [name for key, name in mapped.items() if key.startswith("AutoModel")]
 
 
@@ -72,16 +75,18 @@ def _remote_code_error(location: str, classes: list[str]) -> InputError:
 
 
 def quantisation_of(config: Any) -> Any:
+    """Return the quantisation settings of a model or of its decoder, or None."""
     return getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(decoder=True), "quantization_config", None
     )
 
 
 def unknown_quantisation(config: Any) -> str | None:
-    """The name of a method that transformers would pass over, taking the stored integers for the weights."""
+    """Return the name of a method that transformers would pass over, taking the stored integers for the weights."""
     from transformers.quantizers import AutoHfQuantizer
 
-    if not isinstance(stated := quantisation_of(config), dict):
+    stated = quantisation_of(config)
+    if not isinstance(stated, dict):
         return None
     with suppress(ValueError), quiet_transformers():  # It raises where no method is named.
         if AutoHfQuantizer.supports_quant_method(stated):
@@ -90,11 +95,12 @@ def unknown_quantisation(config: Any) -> str | None:
 
 
 def has_unapplied_adapter(folder: str | Path) -> bool:
-    """Whether there is a PEFT adapter, which transformers passes over in silence unless peft is installed."""
+    """Return whether there is a PEFT adapter, which transformers passes over in silence unless peft is installed."""
     return Path(folder, hub.ADAPTER_CONFIG).is_file() and find_spec("peft") is None
 
 
 def require_config(location: str, folder: str | Path) -> None:
+    """Refuse a folder that has no config.json."""
     if Path(folder, "config.json").is_file():
         return
     if Path(folder, hub.ADAPTER_CONFIG).is_file():
@@ -110,7 +116,7 @@ def require_config(location: str, folder: str | Path) -> None:
 
 @contextmanager
 def _loading(location: str, is_quantised: bool = False) -> Iterator[None]:
-    """The files are on this machine by now, so a failure is never the network's."""
+    """Word a failure of transformers' loader. The files are local by then, so it is never the network's."""
     try:
         with quiet_transformers():
             yield
@@ -126,6 +132,7 @@ def _loading(location: str, is_quantised: bool = False) -> Iterator[None]:
 
 
 def load_config(location: str, folder: str) -> Any:
+    """Load a model's configuration, and refuse a model that needs code of its own."""
     import transformers
 
     require_config(location, folder)
@@ -139,6 +146,8 @@ def load_config(location: str, folder: str) -> Any:
 
 @dataclass(frozen=True)
 class Loaded:
+    """This record holds a loaded model, and how its checkpoint differs from it."""
+
     model: Any
     missing: list[str]
     """The names of the model's weights that the checkpoint lacks."""
@@ -147,14 +156,15 @@ class Loaded:
 
 
 def load_model(location: str, folder: str, loader: str | None = None) -> Loaded:
-    """The model in float32. `loader` names another class than the one that it was saved from."""
+    """Load a model in float32. `loader` names another class than the one that it was saved from."""
     import transformers
 
     config = load_config(location, folder)
     with _loading(location, is_quantised=bool(quantisation_of(config))):
         remote = _remote_classes(folder)
         known = [name for name in config.architectures or () if hasattr(transformers, name)]
-        model, report = getattr(transformers, loader or next(iter(known), "AutoModel")).from_pretrained(
+        model_class = getattr(transformers, loader or next(iter(known), "AutoModel"))
+        model, report = model_class.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
         )
     missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
@@ -169,12 +179,15 @@ def load_model(location: str, folder: str, loader: str | None = None) -> Loaded:
         log.warning("taking the %s of transformers, not the model's own %s", type(model).__name__, listed(remote))
     if unexpected:
         log.warning(
-            "%s has no place for these weights, which are left out: %s", type(model).__name__, listed(unexpected, 12)
+            "%s has no place for these weights, which are left out: %s",
+            type(model).__name__,
+            listed(unexpected, _MAX_LISTED_WEIGHTS),
         )
     return Loaded(model, missing, unexpected)
 
 
 def _for_inference(model: Any, location: str) -> Any:
+    """Return the part of a model that runs in one pass, with its KV cache switched off."""
     config = model.config
     if config.is_encoder_decoder and (model.can_generate() or model.base_model is model):
         log.info("%s is an encoder-decoder; taking its encoder (a factory can give the rest)", location)
@@ -184,45 +197,8 @@ def _for_inference(model: Any, location: str) -> Any:
     return model.eval()
 
 
-def _image_shape(config: Any, location: str) -> tuple[int, ...]:
-    from transformers.utils import cached_file
-
-    size = getattr(config, "image_size", 224)
-    with suppress(OSError, ValueError), quiet_transformers():
-        processor = json.loads(Path(cached_file(location, "preprocessor_config.json")).read_bytes())
-        stated = (processor.get("do_center_crop") and processor.get("crop_size")) or processor.get("size") or size
-        if isinstance(stated, Mapping):
-            stated = (stated["height"], stated["width"]) if "height" in stated else stated.get("shortest_edge", size)
-        size = stated
-    return 1, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size[-2:])
-
-
-def _default_shapes(model: Any, location: str) -> dict[str, tuple[int, ...]]:
-    config, parameters = model.config, inspect.signature(model.forward).parameters
-    main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    both = {"input_ids", "pixel_values"} <= parameters.keys()
-    shapes: dict[str, tuple[int, ...]] = {}
-    if main == "input_ids" or both:
-        text = config.get_text_config()
-        tokens = 1, min(TOKENS, getattr(text, "max_position_embeddings", None) or TOKENS)
-        shapes["input_ids"] = tokens
-        if "attention_mask" in parameters:
-            shapes["attention_mask"] = tokens
-        if "token_type_ids" in parameters and getattr(text, "type_vocab_size", 0) > 1:
-            shapes["token_type_ids"] = tokens
-    if main == "pixel_values" or both:
-        shapes["pixel_values"] = _image_shape(getattr(config, "vision_config", config), location)
-    if main == "input_values":
-        spectrogram = hasattr(config, "num_mel_bins")
-        shapes[main] = (1, config.max_length, config.num_mel_bins) if spectrogram else (1, AUDIO_SAMPLES)
-    if main == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        shapes[main] = 1, config.num_mel_bins, 2 * config.max_source_positions
-    if not shapes:
-        raise InputError(f"no example is known for {location}'s input {main!r}; give a factory as file.py:factory")
-    return shapes
-
-
-def _require_whole_weights(location: str, folder: str) -> None:
+def _require_faithful_load(location: str, folder: str) -> None:
+    """Refuse a checkpoint that transformers would silently load as another model."""
     if method := unknown_quantisation(load_config(location, folder)):
         raise InputError(
             f"{location} is quantised by the method {method!r}, which transformers does not know, so its integers "
@@ -235,59 +211,38 @@ def _require_whole_weights(location: str, folder: str) -> None:
         )
 
 
-def load_with_examples(location: str, shapes: Mapping[str, tuple[int, ...]]) -> EagerModel:
+def load_with_examples(location: str, shapes: InputShapes) -> EagerModel:
+    """Load a model for capture, with example inputs of the usual sizes or those in `shapes`."""
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
     folder = weights_folder(location)
-    _require_whole_weights(location, folder)
+    _require_faithful_load(location, folder)
     loaded = load_model(location, folder)
     if loaded.missing:
-        log.warning("the checkpoint lacks these weights, which are random: %s", listed(loaded.missing, 12))
+        log.warning(
+            "the checkpoint lacks these weights, which are random: %s", listed(loaded.missing, _MAX_LISTED_WEIGHTS)
+        )
     untrained = {name: weight for name, weight in loaded.model.named_parameters() if name in loaded.missing}
     model = _for_inference(loaded.model, location)
     inputs = example_inputs(model, folder, shapes)
-    linked = [name for name in _TEXT_INPUTS if name in inputs]
-    defaults = {name: value for name, value in (("attention_mask", 1), ("token_type_ids", 0)) if name in inputs}
+    linked = [name for name in TEXT_INPUTS if name in inputs]
+    defaults = {name: value for name, value in _INPUT_DEFAULTS.items() if name in inputs}
     return EagerModel(model, (), inputs, defaults, linked, untrained)
 
 
-def example_inputs(model: Any, folder: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
-    """Seeded inputs, of the usual sizes unless `shapes` gives others."""
-    sizes = _default_shapes(model, folder)
-    linked = [name for name in _TEXT_INPUTS if name in sizes]
-    for name in sizes.keys() & shapes.keys():
-        require_rank(name, shapes[name], sizes[name])
-        sizes.update(dict.fromkeys(linked if name in linked else [name], shapes[name]))
-    generator = torch.Generator().manual_seed(0)
-    inputs = {}
-    for name, shape in sizes.items():
-        if name == "attention_mask":
-            inputs[name] = torch.ones(shape, dtype=torch.int64)
-        elif name in linked:
-            count = model.config.get_text_config().vocab_size if name == "input_ids" else 2
-            inputs[name] = torch.randint(count, shape, generator=generator)
-        else:
-            inputs[name] = torch.randn(shape, generator=generator)
-    if "input_ids" in inputs and model.config.is_encoder_decoder and hasattr(model, "classification_head"):
-        # Its head reads the last end token, of which each row needs as many as the others, at any length.
-        tokens, end = inputs["input_ids"], model.config.eos_token_id
-        tokens[tokens == end] = (end + 1) % model.config.vocab_size
-        tokens[:, [0, -1]] = end
-    return inputs
-
-
 def untrained_weights_problem(program: ExportedProgram, untrained: Mapping[str, torch.Tensor]) -> str | None:
-    """Why the model's first output means nothing. Many checkpoints lack a weight that it does not need."""
+    """Return why the model's first output would be random, or None. Many checkpoints lack a weight that it ignores."""
     if not untrained:
         return None
     needed = set(user_outputs(program)[:1])
     for node in reversed(program.graph.nodes):
-        needed.update(node.all_input_nodes if node in needed else ())
-    read = {id(value) for node, value in weights(program).items() if node in needed}
-    names = [name for name, weight in untrained.items() if id(weight) in read]
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    needed_ids = {id(value) for node, value in weights(program).items() if node in needed}
+    names = [name for name, weight in untrained.items() if id(weight) in needed_ids]
+    if not names:
+        return None
     return (
         f"the checkpoint lacks {listed(names)}, so the model's result would be random; "
         "name the class that it was saved from under `architectures` in config.json, or give a factory"
-        if names
-        else None
     )

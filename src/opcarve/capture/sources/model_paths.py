@@ -1,4 +1,4 @@
-"""Where a task's model lay when it was built. The build holds no absolute path, so this user's cache does."""
+"""This module remembers the folder of a task's model in the user's cache, since a build holds no absolute path."""
 
 import os
 from collections.abc import Mapping
@@ -12,13 +12,14 @@ _SECTION = "models"
 
 
 def remember_model(identity: str, label: str) -> None:
-    """`identity` is the build's, and `label` the model's folder as the user named it."""
+    """Record that the build with this `identity` came from the folder that the user named as `label`."""
     Cache(_SECTION).put(digest(identity), os.fspath(user_path(label.removeprefix("hf:")).resolve()))
 
 
 def model_of(manifest: Mapping[str, Any]) -> str:
-    """The model of a build with a task, as `build` would take it."""
-    remembered, named = Cache(_SECTION).get(digest(manifest["identity"])), str(manifest["model"])
+    """Return the model of a build with a task, as `build` would take it."""
+    remembered = Cache(_SECTION).get(digest(manifest["identity"]))
+    named = str(manifest["model"])
     if remembered and user_path(remembered).is_dir():
         return str(remembered)
     if named.startswith("hf:") or user_path(named).is_dir():

@@ -1,6 +1,6 @@
-"""Which tensors of the programs in one `.pt2` file were one tensor before it was saved.
+"""This module finds which tensors of the programs in one `.pt2` file were one tensor before it was saved.
 
-The file holds a copy for each program, and does not say. For tensors that are only read it makes no difference,
+The file holds a copy for every program, and does not say. For tensors that are only read it makes no difference,
 since equal weights are stored once. For those that a program writes, the names decide, and the user is told.
 """
 
@@ -25,108 +25,116 @@ _REMEDY = "give a factory that returns the modules in a dict, where what they sh
 
 
 @dataclass(frozen=True, eq=False)
-class _Saved:
+class _SavedTensor:
     entry: str
     path: tuple[str, ...]
+    """The parts of its dotted name."""
     tensor: torch.Tensor
-    written: bool
-    """Its program writes to its memory, through this tensor or another."""
+    is_written: bool
+    """Whether its program writes to its storage, through this tensor or another."""
 
     def __str__(self) -> str:
         return f"{self.entry}'s {'.'.join(self.path)}"
 
     @cached_property
-    def content(self) -> tuple[object, ...]:
-        """The same for two copies of one tensor. A view is saved with all the memory that it lies in."""
+    def fingerprint(self) -> tuple[object, ...]:
+        """Return a value that is the same for two copies of one tensor. A view is saved with its whole storage."""
         tensor = self.tensor
-        memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().cpu()).numpy()
-        return (
-            tensor.dtype,
-            tensor.shape,
-            tensor.stride(),
-            tensor.storage_offset(),
-            hashlib.sha256(memory.data).digest(),
-        )
+        storage_bytes = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().cpu()).numpy()
+        layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return *layout, hashlib.sha256(storage_bytes.data).digest()
 
 
-Pair = tuple[_Saved, _Saved]
+_Pair = tuple[_SavedTensor, _SavedTensor]
 
 
-def _saved_tensors(entry: str, program: ExportedProgram) -> list[_Saved]:
+def _saved_tensors(entry: str, program: ExportedProgram) -> list[_SavedTensor]:
     written = {storage_of(tensor) for tensor in state_of(program)}
     return [
-        _Saved(entry, tuple(name.split(".")), value, storage_of(value) in written)
+        _SavedTensor(entry, tuple(name.split(".")), value, storage_of(value) in written)
         for name, value in {**program.state_dict, **program.constants}.items()
         if is_dense_tensor(value)
     ]
 
 
-def _common_ending(first: _Saved, second: _Saved) -> int:
-    """How many parts the names share at their ends. Each entry may hold a module under a name of its own."""
-    pairs = zip(reversed(first.path), reversed(second.path), strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+def _common_suffix_length(pair: _Pair) -> int:
+    """Return how many parts the names share at their ends. An entry may hold a module under a name of its own."""
+    left, right = pair
+    length = 0
+    for left_part, right_part in zip(reversed(left.path), reversed(right.path), strict=False):
+        if left_part != right_part:
+            break
+        length += 1
+    return length
 
 
-def _module_of(saved: _Saved, program: list[_Saved]) -> dict[tuple[str, ...], _Saved]:
-    """The tensors of the module that holds `saved`, by their names within it."""
-    prefix = saved.path[:-1]
-    return {each.path[len(prefix) :]: each for each in program if each.path[: len(prefix)] == prefix}
+def _module_tensors(member: _SavedTensor, tensors: list[_SavedTensor]) -> dict[tuple[str, ...], _SavedTensor]:
+    """Return the tensors of the module that holds `member`, by their names within it."""
+    prefix = member.path[:-1]
+    return {saved.path[len(prefix) :]: saved for saved in tensors if saved.path[: len(prefix)] == prefix}
 
 
-def _namesakes(first: list[_Saved], second: list[_Saved]) -> tuple[list[Pair], list[Pair]]:
-    """Pairs of one name and shape, of which one is written: those in modules that agree, and the others."""
-    agreeing: list[Pair] = []
-    differing: list[Pair] = []
-    for one, other in itertools.product(first, second):
-        if (one.written or other.written) and (one.path[-1], one.tensor.shape) == (other.path[-1], other.tensor.shape):
-            ours, theirs = _module_of(one, first), _module_of(other, second)
-            agree = all(ours[path].content == theirs[path].content for path in ours.keys() & theirs.keys())
-            (agreeing if agree else differing).append((one, other))
+def _candidate_pairs(lefts: list[_SavedTensor], rights: list[_SavedTensor]) -> tuple[list[_Pair], list[_Pair]]:
+    """Pair two programs' tensors of one name and shape, of which at least one is written.
+
+    Return the pairs whose modules hold the same values, and then the others.
+    """
+    agreeing: list[_Pair] = []
+    differing: list[_Pair] = []
+    for left, right in itertools.product(lefts, rights):
+        is_alike = left.path[-1] == right.path[-1] and left.tensor.shape == right.tensor.shape
+        if is_alike and (left.is_written or right.is_written):
+            left_module, right_module = _module_tensors(left, lefts), _module_tensors(right, rights)
+            common_names = left_module.keys() & right_module.keys()
+            agree = all(left_module[name].fingerprint == right_module[name].fingerprint for name in common_names)
+            (agreeing if agree else differing).append((left, right))
     return agreeing, differing
 
 
-def _memories(pair: Pair) -> list[object]:
-    return [storage_of(each.tensor) for each in pair]
+def _storages(pair: _Pair) -> list[object]:
+    return [storage_of(saved.tensor) for saved in pair]
 
 
-def _best_pairs(candidates: list[Pair], label: str) -> list[Pair]:
-    """Each tensor is in one pair at most. Longer common names are paired first."""
+def _best_pairs(candidates: list[_Pair], label: str) -> list[_Pair]:
+    """Choose pairs so that no tensor is in two, longest common name first. A tie is refused."""
     pairs = []
     while candidates:
-        best = max(candidates, key=lambda pair: _common_ending(*pair))
-        rivals = [pair for pair in candidates if {*pair} & {*best}]
-        others = [pair for pair in rivals if _memories(pair) != _memories(best)]  # One tensor may have two names.
-        if tied := [pair for pair in others if _common_ending(*pair) == _common_ending(*best)]:
-            names = ", ".join(dict.fromkeys(map(str, (*best, *tied[0]))))
-            raise InputError(f"{label} does not say which of {names} are one buffer; {_REMEDY}")
+        best = max(candidates, key=_common_suffix_length)
+        rivals = [pair for pair in candidates if not set(pair).isdisjoint(best)]
+        for rival in rivals:
+            # A rival on the same storages is the same tensor under another name.
+            if _storages(rival) != _storages(best) and _common_suffix_length(rival) == _common_suffix_length(best):
+                names = ", ".join(dict.fromkeys(map(str, (*best, *rival))))
+                raise InputError(f"{label} does not say which of {names} are one buffer; {_REMEDY}")
         pairs.append(best)
         candidates = [pair for pair in candidates if pair not in rivals]
     return pairs
 
 
-def _join(kept: _Saved, other: _Saved, everything: list[torch.Tensor]) -> None:
-    """Move `other` onto the memory of `kept`, and with it every tensor that shares its own."""
-    memory = kept.tensor.untyped_storage()
-    for tensor in [each for each in everything if storage_of(each) == storage_of(other.tensor)]:
-        tensor.data = tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+def _share_storage(kept: _SavedTensor, moved: _SavedTensor, all_tensors: list[torch.Tensor]) -> None:
+    """Put `moved` on the storage of `kept`, and with it every tensor that shares its own."""
+    storage = kept.tensor.untyped_storage()
+    views = [tensor for tensor in all_tensors if storage_of(tensor) == storage_of(moved.tensor)]
+    for view in views:
+        view.data = view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
 
 
 def share_written_buffers(programs: Mapping[str, ExportedProgram], label: str) -> None:
-    """Give the copies of each written buffer one memory again, by which the compiler knows that they are one."""
-    saved = [_saved_tensors(entry, program) for entry, program in programs.items()]
-    shared: list[Pair] = []
-    apart: list[Pair] = []
-    for first, second in itertools.combinations(saved, 2):
-        agreeing, differing = _namesakes(first, second)
+    """Give the copies of every written buffer one storage again, by which the compiler knows that they are one."""
+    by_program = [_saved_tensors(entry, program) for entry, program in programs.items()]
+    shared: list[_Pair] = []
+    separate: list[_Pair] = []
+    for lefts, rights in itertools.combinations(by_program, 2):
+        agreeing, differing = _candidate_pairs(lefts, rights)
         pairs = _best_pairs(agreeing, label)
-        paired = {each for pair in pairs for each in pair}
+        paired = {saved for pair in pairs for saved in pair}
         shared += pairs
-        apart += [pair for pair in differing if paired.isdisjoint(pair)]
-    everything = [each.tensor for program in saved for each in program]
-    for one, other in shared:
-        _join(one, other, everything)
+        separate += [pair for pair in differing if paired.isdisjoint(pair)]
+    all_tensors = [saved.tensor for tensors in by_program for saved in tensors]
+    for kept, moved in shared:
+        _share_storage(kept, moved, all_tensors)
     if shared:
-        names = list(dict.fromkeys(".".join(one.path) for one, _ in shared))
+        names = list(dict.fromkeys(".".join(kept.path) for kept, _ in shared))
         log.warning("the entries of %s are taken to share %s; if they do not, %s", label, listed(names), _REMEDY)
-    if apart:
-        log.warning("%s and %s are kept apart, since their modules differ; if they are one, %s", *apart[0], _REMEDY)
+    if separate:
+        log.warning("%s and %s are kept apart, since their modules differ; if they are one, %s", *separate[0], _REMEDY)

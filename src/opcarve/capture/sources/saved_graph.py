@@ -1,4 +1,4 @@
-"""The calls in a `.pt2` file, read from its JSON. Neither torch nor anything in the file is run."""
+"""This module reads the calls in a `.pt2` file from its JSON. Neither torch nor anything in the file is run."""
 
 import json
 import re
@@ -37,14 +37,16 @@ DTYPES = {
     34: "uint32",
     35: "uint64",
 }
-"""The file format's own numbers, which are not torch's."""
+"""The file format has its own numbers for dtypes, which are not torch's."""
 
-_ENTRY_END = re.compile(r",[\w.<>]+\.\w+;(?!,)")
-"""A class's dotted name and a semicolon. A semicolon alone may be part of a module's name."""
+_STACK_ENTRY_END = re.compile(r",[\w.<>]+\.\w+;(?!,)")
+"""An entry of a module stack ends with a dotted class name and a semicolon, which alone may be part of a name."""
 
 
 @dataclass(frozen=True)
 class SavedCall:
+    """A saved call holds what a file says of one call without being loaded."""
+
     op: str
     dtypes: tuple[str, ...]
     site: Site
@@ -57,39 +59,47 @@ def _op_name(target: str) -> str:
 
 
 def _module_path(stack: str) -> str:
-    """Entries are `key,path,class`, unescaped. A comma in the path, as in `slice(1, 2)`, is in the key too."""
-    fields = _ENTRY_END.split(stack)[-1].split(",")[:-1]
-    return ",".join(fields[len(fields) // 2 :])
+    """Return the path of the innermost module of a serialised `nn_module_stack`.
+
+    Its entries are `key,path,class`, unescaped. A comma in the path, as in `slice(1, 2)`, is in the key too.
+    """
+    *key_and_path, _class_name = _STACK_ENTRY_END.split(stack)[-1].split(",")
+    return ",".join(key_and_path[len(key_and_path) // 2 :])
 
 
 def _tensor_names(argument: Any) -> Iterator[str]:
     if isinstance(argument, list):
-        for each in argument:
-            yield from _tensor_names(each)
+        for item in argument:
+            yield from _tensor_names(item)
     elif isinstance(argument, dict) and "as_graph" not in argument:
-        yield from [argument["name"]] if argument.keys() == {"name"} else _tensor_names(list(argument.values()))
+        if argument.keys() == {"name"}:
+            yield argument["name"]
+        else:
+            yield from _tensor_names(list(argument.values()))
 
 
-def _walk(graph: Mapping[str, Any], parent: Site | None) -> Iterator[SavedCall]:
+def _calls_in(graph: Mapping[str, Any], parent: Site | None) -> Iterator[SavedCall]:
     tensors = graph["tensor_values"]
     for node in graph["nodes"]:
-        op, arguments = _op_name(node["target"]), [each["arg"] for each in node["inputs"]]
+        op = _op_name(node["target"])
+        arguments = [named["arg"] for named in node["inputs"]]
         if op == "python::getitem":
             continue
         if op in EFFECT_WRAPPERS:
-            op = next((_op_name(each["as_operator"]) for each in arguments if "as_operator" in each), op)
+            op = next((_op_name(argument["as_operator"]) for argument in arguments if "as_operator" in argument), op)
         metadata = node["metadata"]
         site = site_of(metadata.get("stack_trace"), _module_path(metadata.get("nn_module_stack", "")))
-        site = parent if parent and not site.file else site
+        if parent and not site.file:
+            site = parent
         numbers = {tensors[name]["dtype"] for name in _tensor_names([arguments, node["outputs"]]) if name in tensors}
         yield SavedCall(op, tuple(sorted(DTYPES.get(number, f"dtype {number}") for number in numbers)), site)
         for argument in arguments:
             if "as_graph" in argument:
-                yield from _walk(argument["as_graph"]["graph"], site)
+                yield from _calls_in(argument["as_graph"]["graph"], site)
 
 
 def saved_calls(path: Path) -> list[SavedCall]:
-    """Those of every program in the file."""
+    """Return the calls of every program in a file."""
     archive = open_archive(path)
     return [call for name in archive.programs for call in _graph_calls(archive.read_graph(name), path)]
 
@@ -99,7 +109,7 @@ def _graph_calls(text: bytes, path: Path) -> list[SavedCall]:
         program = json.loads(text)
         if (major := program["schema_version"]["major"]) != SCHEMA_MAJOR:
             raise InputError(f"{path} has graph format {major}, not {SCHEMA_MAJOR}; export it again with this torch")
-        return list(_walk(program["graph_module"]["graph"], None))
+        return list(_calls_in(program["graph_module"]["graph"], None))
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

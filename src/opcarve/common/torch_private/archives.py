@@ -1,4 +1,4 @@
-"""The `.pt2` loader that `torch.export.load` wraps. It keeps the real cause of a failure, and every graph."""
+"""This module exposes the `.pt2` loader behind `torch.export.load`, which keeps every graph and a failure's cause."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ __all__ = ["load_pt2", "loading_on_cpu"]
 
 @contextmanager
 def loading_on_cpu() -> Iterator[None]:
-    """The loader has no `map_location`, and would ask for the GPU on which the file was saved."""
+    """Make the loader put tensors on the CPU. It has no `map_location`, and would ask for the GPU that saved them."""
 
     def device(saved: Any) -> torch.device:
         return torch.device("meta" if saved.type == "meta" else "cpu")

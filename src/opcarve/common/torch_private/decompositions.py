@@ -1,4 +1,4 @@
-"""Decomposition tables, and tracing one call through them."""
+"""This module exposes torch's decomposition tables, and traces one call through them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,16 +27,17 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 @cache
 def core_decompositions() -> Decompositions:
+    """Return the table that decomposes a program to the Core ATen operators."""
     return torch.export.default_decompositions().materialize()
 
 
 def every_decomposition() -> Decompositions:
-    """All that torch can decompose, some of it down to `prims`."""
+    """Return all the decompositions that torch has, some of them down to `prims`."""
     return decomposition_table
 
 
 def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    """Every decomposition that torch has for an ATen operator that returns new tensors."""
+    """Return every decomposition that torch has for an ATen operator that returns new tensors."""
     return {
         op: function
         for op, function in decomposition_table.items()
@@ -45,22 +46,23 @@ def further_decompositions() -> dict[OpOverload, Callable[..., Any]]:
 
 
 def is_dispatched(op: OpOverload) -> bool:
-    """False for the operators that only TorchScript's interpreter has."""
+    """Return whether the dispatcher has an operator. Some exist only in TorchScript's interpreter."""
     return torch._C._dispatch_has_kernel(op.name())
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether the operator is defined by other operators on every backend."""
+    """Return whether an operator is defined by other operators on every backend."""
     return _COMPOSITE in op.py_kernels or (is_dispatched(op) and op.has_kernel_for_dispatch_key(_COMPOSITE))
 
 
 @cache
 def fake_mode() -> FakeTensorMode:
+    """Return the process's mode for making fake tensors outside any trace."""
     return FakeTensorMode(shape_env=ShapeEnv())
 
 
 def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: Decompositions) -> GraphModule:
-    """The operators that a function becomes on fake values, whose symbolic sizes stay symbolic."""
+    """Return the graph that a function becomes on fake values, whose symbolic sizes stay symbolic."""
     mode = detect_fake_mode(fakes) or fake_mode()
     with torch.no_grad(), mode, enable_python_dispatcher(), ExitStack() as stack:
         if mode.shape_env is not None:
@@ -69,17 +71,17 @@ def trace(function: Callable[..., Any], fakes: Sequence[Any], decompositions: De
 
 
 def functionalised(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function as export traces it, with a new tensor in place of each write to an old one."""
+    """Return the function as export traces it, with a new tensor in place of every write to an old one."""
     return dispatch_functionalize(function, FunctionalTensorMode(export=True, _allow_token_discovery=True))
 
 
 def can_stay_whole(op: OpOverload) -> bool:
-    """Whether export leaves this composite operator as it is, unless a table of decompositions has it."""
+    """Return whether export leaves a composite operator as it is, unless a table of decompositions has it."""
     return bool(_is_preservable_cia_op(op))
 
 
 def split_as_export_does(decompositions: Decompositions) -> tuple[Decompositions, Decompositions]:
-    """A table's overrides of composite operators, without those that change nothing, and the rest of the table."""
+    """Split a table into its overrides of composite operators, less those that change nothing, and the rest."""
     overrides, rest = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(decompositions))
     changing = {op: function for op, function in overrides.items() if not _is_own_kernel(op, function)}
     # Export also leaves whole an ATen operator that is composite only in Python, whatever the table says.
@@ -96,6 +98,6 @@ def _is_composite_only_in_python(op: Any) -> bool:
 
 @contextmanager
 def overriding_composites(overrides: Decompositions) -> Iterator[None]:
-    """Composite operators then decompose as in export, which also keeps them from choosing oneDNN's kernels."""
+    """Decompose composite operators as export does, which also keeps them from choosing oneDNN's kernels."""
     with exporting, _ignore_backend_decomps(), exported_program._override_composite_implicit_decomp(overrides):
         yield

@@ -1,4 +1,4 @@
-"""The dispatcher's own dumps, parsed. Walking a DispatchKey enum would miss the keys that the enum lacks."""
+"""This module parses the dispatcher's own dumps. Walking the DispatchKey enum would miss the keys that it lacks."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ from opcarve.common.records.explain import Dispatch, Route
 
 _KERNEL = re.compile(r"^(\w+)(?:\[alias\])?( \(inactive\))?: (.*?) :: .*\[ (fallthrough )?[a-z ]*\]$", re.MULTILINE)
 _COMPUTED = re.compile(r"^(\w+): (fallthrough )?(.*) \[([a-z ]+)\]$", re.MULTILINE)
-_PLACE = re.compile(r"registered at (.*):(\d+)")
+_REGISTERED_AT = re.compile(r"registered at (.*):(\d+)")
 _PYTHON_FILE = re.compile(r"\.(?:py[cwx]?|ipynb)$|^<.*>$|^/dev/null$")
 _TORCH_SOURCE = re.compile(r"/((?:build/)?aten/src/.*|torch/csrc/.*)")
 _CUSTOM_OP_WRAPPER = "torch/_library/custom_ops.py:"
@@ -32,7 +32,7 @@ _ROUTES: dict[str, Route] = {
 
 
 def portable_path(file: str) -> str:
-    """A source file as its package names it, with nothing of the machine that built or installed it."""
+    """Return a source file as its package names it, with nothing of the machine that built or installed it."""
     file = file.replace("\\", "/")
     if installed := re.match(r".*/(?:site|dist)-packages/(.*)", file):
         return installed[1]
@@ -47,26 +47,30 @@ def portable_path(file: str) -> str:
 
 
 def function_source(function: Any) -> str | None:
+    """Return the portable `FILE:LINE` of a Python function, or None for one that has no code."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{portable_path(code.co_filename)}:{code.co_firstlineno}" if code else None
 
 
 @cache
-def _place(debug: str) -> tuple[str | None, bool]:
-    """The source that a debug line names, and whether that is Python."""
-    match = _PLACE.fullmatch(debug)
-    return (f"{portable_path(match[1])}:{match[2]}", bool(_PYTHON_FILE.search(match[1]))) if match else (None, False)
+def _registered_at(debug: str) -> tuple[str | None, bool]:
+    """Return the source that a debug line names, and whether that is Python."""
+    match = _REGISTERED_AT.fullmatch(debug)
+    if not match:
+        return None, False
+    file, line = match.groups()
+    return f"{portable_path(file)}:{line}", bool(_PYTHON_FILE.search(file))
 
 
 def _device_function(custom: Any, key: str) -> Any:
-    """What `register_kernel` was given for a key's device, which torch keeps only in its wrapper's closure."""
+    """Return what `register_kernel` was given for a key's device, which torch keeps only in a closure."""
     wrapper = custom._backend_fns.get(key.lower())
     return wrapper and inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals.get("fn")
 
 
 def _origin(name: str, key: str, debug: str) -> tuple[str | None, bool]:
-    """As `_place`, but for `torch.library.custom_op` the author's function and not torch's wrapper."""
-    source, python = _place(debug)
+    """Return a kernel's source and whether it is Python. For a `custom_op` that is the author's, not the wrapper's."""
+    source, python = _registered_at(debug)
     if source and source.startswith(_CUSTOM_OP_WRAPPER) and (custom := OPDEFS.get(name)):
         special = {"Meta": custom._abstract_fn, "Autograd": custom._backward_fn}
         function = special.get("Autograd" if key.startswith("Autograd") else key)
@@ -76,16 +80,17 @@ def _origin(name: str, key: str, debug: str) -> tuple[str | None, bool]:
 
 
 def operator_names() -> list[str]:
-    """Every name that has a schema or a kernel."""
+    """Return every name that has a schema or a kernel."""
     return sorted({*torch._C._dispatch_get_all_op_names(), *_dangling_names()})
 
 
 def _dangling_names() -> list[str]:
+    """Return the names that have a kernel and no schema."""
     return [dump.partition("\n")[0].removeprefix("name: ") for dump in torch._C._dispatch_find_dangling_impls()]
 
 
 def registrations(name: str) -> Operator | None:
-    """An operator's schema and kernels, overridden ones included; None for a name that the dispatcher lacks."""
+    """Return an operator's schema and kernels, overridden ones included, or None if the dispatcher lacks it."""
     dump = torch._C._dispatch_dump(name)
     if not dump:
         return None
@@ -100,7 +105,7 @@ def registrations(name: str) -> Operator | None:
 
 
 def computed_table(name: str, only: str | None = None) -> dict[str, Dispatch]:
-    """What runs for each key that has anything to run, or for the key `only`."""
+    """Return what runs for every key that has anything to run, or for the key `only`."""
     dump = torch._C._dispatch_dump_table(name)
     if only:
         dump = "\n".join(line for line in dump.splitlines() if line.startswith(f"{only}: "))
@@ -114,7 +119,7 @@ def computed_table(name: str, only: str | None = None) -> dict[str, Dispatch]:
 
 
 def _probe_table(*, composite: bool) -> dict[str, Dispatch]:
-    """The table of a short-lived operator. Nothing lists the fallbacks or the keys themselves."""
+    """Return the table of a short-lived operator, since nothing lists the fallbacks or the keys themselves."""
     with torch.library._scoped_library("opcarve_probe", "DEF") as library:
         library.define("probe(Tensor x) -> Tensor")
         if composite:
@@ -123,12 +128,13 @@ def _probe_table(*, composite: bool) -> dict[str, Dispatch]:
 
 
 def backend_fallbacks() -> tuple[Kernel, ...]:
+    """Return the kernels that serve a key for any operator that has none of its own there."""
     return tuple(
-        Kernel(key, each.source, each.python, fallthrough=each.route == "fallthrough")
-        for key, each in _probe_table(composite=False).items()
+        Kernel(key, dispatch.source, dispatch.python, fallthrough=dispatch.route == "fallthrough")
+        for key, dispatch in _probe_table(composite=False).items()
     )
 
 
 def runtime_keys() -> list[str]:
-    """The keys that a call can be dispatched to, which alias keys are not."""
+    """Return the keys that a call can be dispatched to, which alias keys are not."""
     return [key for key in _probe_table(composite=True) if key != "Undefined"]

@@ -1,4 +1,4 @@
-"""Operator classes, schemas and pytrees."""
+"""This module exposes the operator classes, their schemas, and pytrees."""
 
 from typing import Any
 
@@ -15,13 +15,17 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 
 
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument of a call by its schema name, in schema order, with defaults filled in."""
+    """Return every argument of a call by its schema name, in schema order, with defaults filled in."""
     return {
-        parameter.name: args[place] if place < len(args) else kwargs.get(parameter.name, parameter.default_value)
-        for place, parameter in enumerate(op._schema.arguments)
+        parameter.name: args[index] if index < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(op._schema.arguments)
     }
 
 
 def aliased_arguments(op: OpOverload) -> dict[str, bool]:
-    """The arguments that the result may be a view of, or that the operator writes (True)."""
-    return {each.name: each.alias_info.is_write for each in op._schema.arguments if each.alias_info is not None}
+    """Return the arguments that the result may be a view of, each with whether the operator writes to it."""
+    return {
+        parameter.name: parameter.alias_info.is_write
+        for parameter in op._schema.arguments
+        if parameter.alias_info is not None
+    }

@@ -1,4 +1,4 @@
-"""Inductor's counters, which are global to the process, as the change over a block."""
+"""This module reads Inductor's counters, which are global to the process, as their change over a block."""
 
 import dataclasses
 import logging
@@ -15,23 +15,26 @@ from torch._inductor import compile_fx, config, metrics
 _LOGGED = ("num_bytes_accessed", "nodes_num_elem", "node_runtimes")
 """These fill only while the `inductor_metrics` log is on."""
 _lock = threading.RLock()
-_open: list["Tally"] = []
+_open_tallies: list["Tally"] = []
 _patches = ExitStack()
 
 
-def _read() -> dict[str, Any]:
+def _read_counters() -> dict[str, Any]:
+    """Return a copy of every counter and list in Inductor's `metrics` module."""
     values = {name: value for name, value in vars(metrics).items() if type(value) in (int, list) and name[0] != "_"}
     return {name: list(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
-def _plain(item: Any) -> Any:
+def _as_plain_data(item: Any) -> Any:
+    """Return an item of one of Inductor's lists as plain data."""
     if isinstance(item, tuple):
-        return [item[0].get_name(), float(item[1]) if isinstance(item[1], float) else int(item[1])]
+        node, figure = item
+        return [node.get_name(), float(figure) if isinstance(figure, float) else int(figure)]
     return dataclasses.asdict(item)
 
 
 class _AlwaysOn:
-    """Answers yes even under `logging.disable`, and prints only what the real log would."""
+    """This logger claims to be enabled even under `logging.disable`, and prints only what the real one would."""
 
     def __init__(self, log: logging.Logger) -> None:
         self.info = log.info
@@ -41,36 +44,42 @@ class _AlwaysOn:
 
 
 class Tally:
+    """A tally sums how far Inductor's counters have moved since it was made or reset."""
+
     def __init__(self) -> None:
         self.counting = True
         self.reset()
 
     def reset(self) -> None:
-        self.mark = _read()
-        self._totals = {name: type(value)() for name, value in self.mark.items()}
+        self.last_read = _read_counters()
+        self._totals = {name: type(value)() for name, value in self.last_read.items()}
 
     def totals(self) -> dict[str, Any]:
-        """By name. The lists of nodes hold pairs of a node's name and its figure."""
+        """Return the totals by name. The lists of nodes hold pairs of a node's name and its figure."""
         if self.counting:
-            now = _read()
+            now = _read_counters()
             for name, value in now.items():
-                before = self.mark[name]
-                more = list(map(_plain, value[len(before) :])) if isinstance(value, list) else value - before
-                self._totals[name] = self._totals[name] + more
-            self.mark = now
+                before = self.last_read[name]
+                increase = (
+                    list(map(_as_plain_data, value[len(before) :])) if isinstance(value, list) else value - before
+                )
+                self._totals[name] = self._totals[name] + increase
+            self.last_read = now
         return dict(self._totals)
 
 
 def _install() -> None:
-    own_reset, start = metrics.reset, _read()
+    """Patch Inductor to fill all its counters, and to let the open tallies read them before any reset."""
+    original_reset = metrics.reset
+    start = _read_counters()
 
     def reset() -> None:
-        for tally in _open:
+        for tally in _open_tallies:
             tally.totals()
-        own_reset()
-        start.update(_read())
-        for tally in _open:
-            tally.mark = _read()
+        original_reset()
+        start.update(_read_counters())
+        for tally in _open_tallies:
+            tally.last_read = _read_counters()
 
     def forget_logged() -> None:
         for name in _LOGGED:
@@ -87,11 +96,15 @@ def _install() -> None:
 
 @contextmanager
 def counting() -> Iterator[Tally]:
-    """The graph caches are off meanwhile, since a hit replays only some counters. Compiled C++ is still reused."""
+    """Yield a tally of what Inductor compiles within the block.
+
+    The graph caches are off meanwhile, since a hit replays only some counters. Compiled C++ is still reused.
+    """
     with _lock:
-        if not _open:
+        if not _open_tallies:
             _install()
-        _open.append(tally := Tally())
+        tally = Tally()
+        _open_tallies.append(tally)
     try:
         with (
             config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
@@ -102,10 +115,11 @@ def counting() -> Iterator[Tally]:
         with _lock:
             tally.totals()
             tally.counting = False
-            _open.remove(tally)
-            if not _open:
+            _open_tallies.remove(tally)
+            if not _open_tallies:
                 _patches.close()
 
 
 def mark_dynamic(tensor: torch.Tensor, axis: int) -> None:
+    """Ask `torch.compile` to keep an axis dynamic, if the model lets it."""
     torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -1,4 +1,4 @@
-"""Inductor's registries, and its real pipeline up to the point where it would write C++."""
+"""This module exposes Inductor's registries, and runs its pipeline up to the point where it would write C++."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from opcarve.common.torch_private.decompositions import Decompositions
 
 
 class _Lowered(BaseException):
-    """Not an Exception, so that Inductor neither wraps it nor reports it."""
+    """This carries the lowered graph out. It is no Exception, so that Inductor neither wraps it nor reports it."""
 
     def __init__(self, graph: GraphLowering) -> None:
         self.graph = graph
@@ -26,20 +26,21 @@ def _stop(graph: GraphLowering) -> None:
 
 
 def decompositions() -> Decompositions:
+    """Return the decompositions that Inductor applies before it lowers."""
     return select_decomp_table()
 
 
 def lowered_operators() -> set[Any]:
-    """Those with a lowering of their own. A fallback is registered as a lowering too."""
+    """Return the operators with a lowering of their own. A fallback is registered as a lowering too."""
     return set(lowering.lowerings) - set(lowering.fallbacks)
 
 
 def fallbacks_of(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """Lower a graph, and give the operators that were left to ATen."""
+    """Lower a graph, and return the operators that were left to ATen."""
     uncached = config.patch(force_disable_caches=True, compile_threads=1)
     try:
         with torch.no_grad(), uncached, patch.object(GraphLowering, "compile_to_module", _stop):
             compile_fx(module, inputs)
     except _Lowered as lowered:
-        return [each.op_overload for each in lowered.graph.operations if isinstance(each, ir.FallbackKernel)]
+        return [kernel.op_overload for kernel in lowered.graph.operations if isinstance(kernel, ir.FallbackKernel)]
     return []  # A graph with nothing to compute is never compiled.

@@ -1,4 +1,4 @@
-"""Standing between a model and the operators that it calls."""
+"""This module intercepts the operators that a model calls."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,14 +10,14 @@ from opcarve.common.torch_private.graphs import OpOverload
 
 
 def intercepting(call: Callable[[OpOverload, Any, Any], Any]) -> AbstractContextManager[Any]:
-    """In the block, `call(op, args, kwargs)` takes each operator's place, but not in the bodies of control flow."""
+    """Return a scope in which `call(op, args, kwargs)` replaces every operator outside the bodies of control flow."""
 
     class Mode(TorchDispatchMode):
         supports_higher_order_operators = True
 
         @classmethod
         def ignore_compile_internals(cls) -> bool:
-            """In eager, `torch.cond` goes through `torch.compile`."""
+            """Let `torch.compile` work under this mode, since in eager `torch.cond` goes through it."""
             return True
 
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""A mark on a tensor's memory that any write by torch removes."""
+"""This module puts a mark on a tensor's memory that any write by torch removes."""
 
 import torch
 
@@ -14,4 +14,5 @@ def mark(tensor: torch.Tensor) -> None:
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has been marked, and not written since."""
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What the oldest supported torch, 2.12, lacks."""
+"""This module makes up for what the oldest supported torch, 2.12, lacks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ IS_2_12 = Version(torch.__version__).release < (2, 13)
 
 @contextmanager
 def keeping_linalg_checks() -> Iterator[None]:
-    """The check that a matrix is not singular returns nothing, so 2.12 drops it as dead code when it decomposes."""
+    """Keep the check that a matrix is not singular, which returns nothing, so 2.12 drops it when it decomposes."""
     if not IS_2_12:
         yield
         return

@@ -1,4 +1,4 @@
-"""The flag behind `torch.onnx.is_in_onnx_export()`, on which models branch."""
+"""This module sets the flag behind `torch.onnx.is_in_onnx_export()`, on which models branch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from opcarve.common.torch_private.tracing import exporting
 
 @contextmanager
 def in_onnx_export(enabled: bool = True) -> Iterator[None]:
-    """As it is while the default exporter captures a module."""
+    """Set the flag within the block, as it is while the default exporter captures a module."""
     if not enabled:
         yield
         return

@@ -1,4 +1,4 @@
-"""What torch's two ONNX exporters have registered."""
+"""This module reads what torch's two ONNX exporters have registered."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from opcarve.common.torch_private.decompositions import Decompositions
 from opcarve.common.torch_private.torchscript import nodes_in
 
 _LEGACY = "torch.onnx._internal.torchscript_exporter"
+_LEGACY_OPSETS = range(7, 21)
 
 
 @cache
@@ -25,7 +26,7 @@ def _library() -> Any:
 
 @contextmanager
 def parsing_once() -> Iterator[None]:
-    """The default exporter parses its library of functions anew for each model, which is most of a small export."""
+    """Reuse the default exporter's library of functions, whose parsing is otherwise most of a small export."""
     from torch.onnx._internal.exporter import _registration
 
     with patch.object(_registration, "onnxscript_apis", SimpleNamespace(get_torchlib_ops=_library)):
@@ -41,20 +42,23 @@ def _registry(opset: int) -> Any:
 
 
 def exporter_functions(opset: int) -> dict[Any, list[Callable[..., Any]]]:
-    """The default exporter's functions, by operator or Python function."""
+    """Return the default exporter's functions, by operator or Python function."""
     return {
-        found[0].fx_target: [getattr(each.onnx_function, "func", each.onnx_function) for each in found]
-        for found in _registry(opset).functions.values()
+        overloads[0].fx_target: [
+            getattr(overload.onnx_function, "func", overload.onnx_function) for overload in overloads
+        ]
+        for overloads in _registry(opset).functions.values()
     }
 
 
 def complex_operators(opset: int) -> list[Any]:
-    """Those for which the default exporter has a function on complex tensors."""
+    """Return the operators for which the default exporter has a function on complex tensors."""
     functions = _registry(opset).functions.values()
-    return [found[0].fx_target for found in functions if any(each.is_complex for each in found)]
+    return [overloads[0].fx_target for overloads in functions if any(overload.is_complex for overload in overloads)]
 
 
 def exporter_decompositions(opset: int) -> Decompositions:
+    """Return the decompositions that the default exporter applies to operators that it has no function for."""
     from torch.onnx._internal.exporter._decomp import create_onnx_friendly_decomposition_table
 
     return create_onnx_friendly_decomposition_table(set(exporter_functions(opset)))
@@ -75,23 +79,24 @@ def translate(module: GraphModule, opset: int) -> None:
 
 @cache
 def _legacy_registry() -> Any:
-    for opset in range(7, 21):  # Each module registers its opset's functions as it is imported.
+    for opset in _LEGACY_OPSETS:  # Each module registers its opset's functions as it is imported.
         import_module(f"{_LEGACY}.symbolic_opset{opset}")
     return import_module(f"{_LEGACY}.registration").registry
 
 
 def legacy_names() -> set[str]:
+    """Return the operators that the legacy exporter has a symbolic function for, in any opset."""
     return set(_legacy_registry().all_functions())
 
 
 def legacy_function(name: str, opset: int) -> Callable[..., Any] | None:
-    """The symbolic function that the legacy exporter would call for `aten::name`."""
+    """Return the symbolic function that the legacy exporter would call for `aten::name`, or None."""
     group = _legacy_registry().get_function_group(name)
     return group.get(opset) if group else None
 
 
 def traced_nodes(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> list[tuple[str, str]]:
-    """The name and source range of each node that the legacy exporter would get. An alias has its operator's name."""
+    """Return the name and source range of every node that the legacy exporter would get, with aliases resolved."""
     if isinstance(module, torch.jit.ScriptModule):
         graph = module.inlined_graph
     else:

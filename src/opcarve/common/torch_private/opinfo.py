@@ -1,4 +1,4 @@
-"""What OpInfo, PyTorch's own table of tests, knows of each operator.
+"""This module reads what OpInfo, PyTorch's own table of tests, knows of every operator.
 
 Importing the table changes global settings, so only a worker's interpreter may call these functions.
 """
@@ -21,7 +21,7 @@ _SAMPLES_TRIED_ON_ALIASES = 12
 
 @dataclass(frozen=True)
 class TestedCall:
-    """A call of an operator that one of OpInfo's samples makes."""
+    """This record holds a call of an operator that one of OpInfo's samples makes."""
 
     op: OpOverload
     args: tuple[Any, ...]
@@ -42,19 +42,19 @@ def _entries() -> list[Any]:
 
 
 def _samples(entry: Any) -> Iterator[tuple[int, Any]]:
-    """The entry's numbered samples in float32, or in each other kind of dtype if it takes no floats."""
+    """Yield an entry's numbered samples in float32, or in the other kinds of dtype if it takes no floats."""
     listed = entry.supported_dtypes("cpu")
     dtypes = [torch.float32] if torch.float32 in listed else [torch.int64, torch.bool, torch.complex64]
     for dtype in dtypes:
         with suppress(Exception):  # Some need a package that is not installed.
             if dtype in listed:
-                yield from enumerate(
-                    itertools.islice(entry.sample_inputs_func(entry, "cpu", dtype, False), _SAMPLES_TRIED)
-                )
+                requires_grad = False
+                samples = entry.sample_inputs_func(entry, "cpu", dtype, requires_grad)
+                yield from enumerate(itertools.islice(samples, _SAMPLES_TRIED))
 
 
 def _calls(function: Any, sample: Any) -> list[tuple[OpOverload, Any, Any]]:
-    """The operators that the function calls on the sample. In inference mode a composite one is seen whole."""
+    """Return the operators that a function calls on a sample. In inference mode a composite one is seen whole."""
     seen = []
 
     def note(op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ def _calls(function: Any, sample: Any) -> list[tuple[OpOverload, Any, Any]]:
 
 
 def tested_calls() -> Iterator[TestedCall]:
-    """The calls that each entry and its aliases make on the entry's samples."""
+    """Yield the calls that every entry and its aliases make on the entry's samples."""
     for entry in _entries():
         dtypes = {device: set(entry.supported_dtypes(device)) for device in DEVICES}
         for number, sample in _samples(entry):

@@ -1,4 +1,4 @@
-"""Every operator that a block calls, those that kernels call included, which `TorchDispatchMode` cannot see."""
+"""This module lists the operators that a block calls, even those inside kernels, which a dispatch mode misses."""
 
 import os
 from collections.abc import Iterator
@@ -23,9 +23,11 @@ def called_operators() -> Iterator[set[tuple[str, str]]]:
         # The profiler also records scopes that are not operators, some of them named like one.
         if "::" not in name or not _is_operator(name):
             continue
-        root, end = outermost.get(event.start_thread_id(), ("", 0))
+        thread = event.start_thread_id()
+        root, end = outermost.get(thread, ("", 0))
         if event.start_ns() >= end:
-            root, _ = outermost[event.start_thread_id()] = name, event.end_ns()
+            root = name
+            outermost[thread] = name, event.end_ns()
         pairs.add((name, root))
 
 

@@ -1,4 +1,4 @@
-"""The operators that PT2E's `convert_pt2e` puts in a graph. torch defines them in a private module."""
+"""This module exposes the operators that PT2E's `convert_pt2e` puts in a graph, which torch defines privately."""
 
 from importlib import import_module
 from typing import Any
@@ -9,11 +9,11 @@ _DEFINITIONS = "torch.ao.quantization.fx._decomposed"
 
 
 def decomposed_operators() -> Any:
-    """`torch.ops.quantized_decomposed`, with its operators defined."""
+    """Return `torch.ops.quantized_decomposed`, with its operators defined."""
     import_module(_DEFINITIONS)
     return torch.ops.quantized_decomposed
 
 
 def affine_grid_per_token(x: torch.Tensor, dtype: torch.dtype) -> Any:
-    """What `choose_qparams_per_token_asymmetric` computes, in ordinary operators."""
+    """Compute the scales and zero points of `choose_qparams_per_token_asymmetric`, in ordinary operators."""
     return import_module(_DEFINITIONS)._choose_qparams_per_token_asymmetric_impl(x, dtype)

@@ -1,4 +1,4 @@
-"""Tracing LSTM, GRU and RNN at a dynamic length."""
+"""This module lets LSTM, GRU and RNN layers be traced at a dynamic length."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,21 +19,23 @@ _LAYERS = aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.in
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _results(op: OpOverload, unrolled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = named_arguments(op, args, kwargs)
-    x, states = given["input"], pytree.tree_leaves(given["hx"])
+def _fake_results(op: OpOverload, unrolled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Return fake results of the right shapes and strides, without unrolling the layer."""
+    arguments = named_arguments(op, args, kwargs)
+    x = arguments["input"]
+    states = pytree.tree_leaves(arguments["hx"])
     if not is_fake(x) or get_proxy_mode():  # Values are wanted, or a graph that computes them.
         return unrolled(*args, **kwargs)
-    time = 1 if given["batch_first"] else 0
-    width = states[0].shape[-1] * (2 if given["bidirectional"] else 1)
+    time_axis = 1 if arguments["batch_first"] else 0
+    width = states[0].shape[-1] * (2 if arguments["bidirectional"] else 1)
     # Eager's result has time as its slowest axis in memory, whichever comes first in its shape.
-    output = x.new_empty(x.shape[time], x.shape[1 - time], width).transpose(0, time)
+    output = x.new_empty(x.shape[time_axis], x.shape[1 - time_axis], width).transpose(0, time_axis)
     return output, *(state.new_empty(state.shape) for state in states)
 
 
 @contextmanager
 def recurrent_layers_whole() -> Iterator[None]:
-    """torch finds their results' shapes by unrolling them, which is slow and fixes the length."""
+    """Trace recurrent layers as single calls. torch unrolls them to find shapes, which is slow and fixes the length."""
 
     def use(op: OpOverload, kernel: Callable[..., Any]) -> None:
         op.py_kernels[_COMPOSITE] = decomposition_table[op] = kernel
@@ -43,7 +45,7 @@ def recurrent_layers_whole() -> Iterator[None]:
         originals = {op: op.py_kernels[_COMPOSITE] for op in _LAYERS}
         try:
             for op, unrolled in originals.items():
-                use(op, partial(_results, op, unrolled))
+                use(op, partial(_fake_results, op, unrolled))
             yield
         finally:
             for op, unrolled in originals.items():

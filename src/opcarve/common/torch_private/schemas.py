@@ -1,4 +1,4 @@
-"""Schemas as text and as objects, TorchScript's own included."""
+"""This module reads schemas as text and as objects, TorchScript's own included."""
 
 import torch
 
@@ -8,17 +8,17 @@ def _name(schema: torch.FunctionSchema) -> str:
 
 
 def registered_schemas() -> list[torch.FunctionSchema]:
-    """The dispatcher's schemas, and those that only TorchScript has, such as `aten::add.int`."""
+    """Return the dispatcher's schemas, and those that only TorchScript has, such as `aten::add.int`."""
     return torch._C._jit_get_all_schemas()
 
 
 def all_schemas() -> dict[str, torch.FunctionSchema]:
-    """The registered schemas by name."""
+    """Return the registered schemas by name."""
     return {_name(schema): schema for schema in registered_schemas()}
 
 
 def parse_schema(text: str) -> torch.FunctionSchema | None:
-    """None for a schema with a type that this process does not know, such as another library's class."""
+    """Parse a schema. Return None if it has a type that this process lacks, such as another library's class."""
     try:
         return torch._C.parse_schema(text)
     except (RuntimeError, IndexError, ValueError, TypeError):
@@ -26,5 +26,5 @@ def parse_schema(text: str) -> torch.FunctionSchema | None:
 
 
 def accepts_callers_of(new: torch.FunctionSchema, old: torch.FunctionSchema) -> bool:
-    """The rule by which PyTorch's own release checks judge a changed schema."""
+    """Return whether a changed schema is backward compatible, by the rule of PyTorch's own release checks."""
     return bool(new.is_backward_compatible_with(old))  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What torch knows of symbolic sizes."""
+"""This module reads what torch knows of symbolic sizes: their ranges, example values and guards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,17 +14,19 @@ from opcarve.common.torch_private.tracing import exporting
 
 
 def depends_on_data(value: Any) -> bool:
+    """Return whether a traced value has a size that only the tensors' elements decide."""
     return bool(free_unbacked_symbols(value))
 
 
 def size_limits(size: torch.SymInt) -> dict[str, int]:
-    """The `min`, and the `max` if it has one, of a symbolic size."""
+    """Return the `min`, and the `max` if it has one, of a symbolic size."""
     limits = size.node.shape_env.bound_sympy(size.node.expr)
-    return {"min": int(max(limits.lower, 0))} | ({} if limits.upper == int_oo else {"max": int(limits.upper)})
+    low = int(max(limits.lower, 0))
+    return {"min": low} if limits.upper == int_oo else {"min": low, "max": int(limits.upper)}
 
 
 def limits_within(number: Any, bound: int) -> tuple[int, int]:
-    """The range that the model's checks leave a symbolic integer, cut to `-bound..bound`."""
+    """Return the range that the model's checks leave a symbolic integer, cut to `-bound..bound`."""
     limits = number.node.shape_env.bound_sympy(number.node.expr)
     return int(max(limits.lower, -bound)), int(min(limits.upper, bound))
 
@@ -35,30 +37,31 @@ def _environment_of(program: ExportedProgram) -> ShapeEnv | None:
 
 
 def forget_derived_ranges(program: ExportedProgram) -> None:
-    """Loading a `.pt2` files the range of a size such as `n + 1` among the symbols, where decomposing trips on it."""
+    """Remove the ranges of sizes such as `n + 1`, which loading files among the symbols, where decomposition trips."""
     if environment := _environment_of(program):
         for size in [size for size in environment.var_to_range if not size.is_Symbol]:
             del environment.var_to_range[size]
 
 
 class _Location(str):
-    """Where a guard arose, as `locating_guards` was told, and not as torch puts it."""
+    """This marks a guard's location as one that `locating_guards` noted, and not torch's own."""
 
 
 def _located_guards(environment: ShapeEnv) -> dict[str, str]:
+    """Return the guards on the inputs' sizes as Python conditions, with their locations."""
     sources = environment.var_to_sources
     printer = ShapeGuardPythonPrinter(sources, lambda source: source.name, sources)
-    found: dict[str, str] = {}
+    locations: dict[str, str] = {}
     for guard in environment.guards:
         if all(sources.get(symbol) for symbol in guard.expr.free_symbols):
-            place = guard.sloc.framework_loc
-            found.setdefault(printer.doprint(guard.expr), place if isinstance(place, _Location) else "")
-    return found
+            location = guard.sloc.framework_loc
+            locations.setdefault(printer.doprint(guard.expr), location if isinstance(location, _Location) else "")
+    return locations
 
 
 @contextmanager
 def locating_guards(locate: Callable[[], str]) -> Iterator[Callable[[], list[str]]]:
-    """Note `locate()` with each guard of a trace. The function that this gives lists them, even if the trace fails."""
+    """Note `locate()` with every guard of a trace. Yield a function that lists the guards, even if the trace fails."""
     environments: dict[int, ShapeEnv] = {}
     source_location = ShapeEnv._get_sloc
 
@@ -71,16 +74,16 @@ def locating_guards(locate: Callable[[], str]) -> Iterator[Callable[[], list[str
 
 
 def guard_locations(program: ExportedProgram) -> dict[str, str]:
-    """For each of the `size_guards`, what `locating_guards` noted. It is empty for another's trace."""
+    """Return what `locating_guards` noted for the `size_guards`. The notes are empty if another tool traced it."""
     environment = _environment_of(program)
     return _located_guards(environment) if environment else {}
 
 
 def size_guards(program: ExportedProgram) -> list[str]:
-    """What tracing assumed of the inputs' sizes, as Python conditions such as `L['x'].size()[0] % 2 == 0`."""
+    """Return what tracing assumed of the inputs' sizes, as Python conditions such as `L['x'].size()[0] % 2 == 0`."""
     return list(program._guards_code)
 
 
 def example_size(size: int | torch.SymInt) -> int:
-    """A size's value for the example inputs. Unlike `int`, this does not make torch assume it."""
+    """Return a size's value for the example inputs. Unlike `int`, this does not make torch assume it."""
     return size if isinstance(size, int) else int(size.node.hint or 2)

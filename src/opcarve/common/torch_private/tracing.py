@@ -1,6 +1,7 @@
-"""Adjustments to how `torch.export` traces."""
+"""This module adjusts how `torch.export` traces, and looks into a trace while it runs."""
 
 import operator
+import os
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -16,20 +17,25 @@ from torch.fx.experimental.proxy_tensor import _ModuleStackTracer, get_proxy_mod
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-_TORCH = str(PurePath(torch.__file__).parent / "_")[:-1]
+_TORCH_FOLDER = f"{PurePath(torch.__file__).parent}{os.sep}"
+_OPCARVE_FOLDER = PurePath(__file__).parents[2]
 exporting = threading.RLock()
-"""Held while a module is exported: the adjustments here, and torch's own, are global."""
+"""This lock is held while a module is exported, since the adjustments here, and torch's own, are global."""
 
 
 def _is_own_mode(frame: traceback.FrameSummary) -> bool:
-    return frame.name == "__torch_function__" and PurePath(frame.filename).is_relative_to(PurePath(__file__).parents[2])
+    """Return whether a frame is that of one of opcarve's own `TorchFunctionMode`s."""
+    return frame.name == "__torch_function__" and PurePath(frame.filename).is_relative_to(_OPCARVE_FOLDER)
 
 
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
-    first = next((place for place, frame in enumerate(stack) if frame.name == "forward"), len(stack))
+    """Return the model's frames: from the first `forward` on, without torch's own helpers."""
+    first = next((index for index, frame in enumerate(stack) if frame.name == "forward"), len(stack))
     # What follows a call's entry into a mode is the work of that mode, and not of the model.
-    last = next((place for place, frame in enumerate(stack) if place > first and _is_own_mode(frame)), len(stack))
-    frames = [frame for frame in stack[first:last] if frame.name == "forward" or not frame.filename.startswith(_TORCH)]
+    last = next((index for index, frame in enumerate(stack) if index > first and _is_own_mode(frame)), len(stack))
+    frames = [
+        frame for frame in stack[first:last] if frame.name == "forward" or not frame.filename.startswith(_TORCH_FOLDER)
+    ]
     return traceback.StackSummary.from_list(frames)
 
 
@@ -42,34 +48,38 @@ def full_stack_traces() -> Iterator[None]:
 
 @contextmanager
 def buffer_assignments_ignored() -> Iterator[None]:
-    """torch records those of the outermost module only, and overwrites an old value that the model returns."""
+    """Stop torch from recording assignments to buffers.
+
+    It records those of the outermost module only, and overwrites an old value that the model returns.
+    """
     with exporting, patch("torch.export._trace.register_buffer_assignment_hook", Mock()):
         yield
 
 
 @contextmanager
 def fixed_sizes() -> Iterator[list[tuple[str, int, traceback.StackSummary]]]:
-    """Each input's size that tracing fixes, such as `L['x'].size()[0]`, with its value and the stack that fixed it."""
-    found, replace = [], ShapeEnv._set_replacement
+    """Yield a list of the sizes that tracing fixes, such as `L['x'].size()[0]`, with their values and stacks."""
+    fixed = []
+    set_replacement = ShapeEnv._set_replacement
 
     def record(environment: ShapeEnv, size: Any, value: Any, reason: str) -> None:
         if value.is_Integer and size not in environment.replacements and environment.var_to_sources.get(size):
-            found.append((environment.var_to_sources[size][0].name, int(value), traceback.extract_stack()))
-        replace(environment, size, value, reason)
+            fixed.append((environment.var_to_sources[size][0].name, int(value), traceback.extract_stack()))
+        set_replacement(environment, size, value, reason)
 
     with exporting, patch.object(ShapeEnv, "_set_replacement", record):
-        yield found
+        yield fixed
 
 
 def traced_node(tensor: torch.Tensor) -> Node | None:
-    """The node that gave a tensor, in the graph that is being traced."""
+    """Return the node that gave a tensor, in the graph that is being traced."""
     mode: Any = get_proxy_mode()
     slot = mode and get_proxy_slot(tensor, mode.tracer, None)
     return slot.proxy.node if slot else None
 
 
 def stored_value(node: Node, weights: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """The real tensor behind a node of the graph that is being traced, unless the node is an input.
+    """Return the real tensor behind a node of the graph that is being traced, or None if the node is an input.
 
     `weights` are the module's parameters and then its buffers, with duplicates, which are the graph's first inputs.
     """
@@ -80,15 +90,15 @@ def stored_value(node: Node, weights: Sequence[torch.Tensor]) -> torch.Tensor | 
     inputs = dict(zip(node.graph.find_nodes(op="placeholder"), weights, strict=False))
     if node not in inputs:
         return None
-    # The body of a loop or a branch has other inputs in those places.
+    # The body of a loop or a branch has other inputs in those positions.
     traced = node.meta["val"]
     with untraced():
-        twin = traced.fake_mode.from_tensor(inputs[node], static_shapes=True)
-    return inputs[node] if twin.untyped_storage()._cdata == traced.untyped_storage()._cdata else None
+        fake_weight = traced.fake_mode.from_tensor(inputs[node], static_shapes=True)
+    return inputs[node] if fake_weight.untyped_storage()._cdata == traced.untyped_storage()._cdata else None
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """In the middle of a trace, operators compute real values and leave nothing in the graph."""
+    """Make operators compute real values in the middle of a trace, and leave nothing in the graph."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield

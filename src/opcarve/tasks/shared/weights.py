@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from opcarve.capture.sources.huggingface import example_inputs, quiet_transformers
+from opcarve.capture.sources.huggingface import quiet_transformers
+from opcarve.capture.sources.huggingface_examples import example_inputs
 
 WITHOUT_TASK_HEAD = (
     "AutoModel",
