@@ -14,6 +14,6 @@ def decomposed_operators() -> Any:
     return torch.ops.quantized_decomposed
 
 
-def affine_grid_per_token(x: torch.Tensor, dtype: torch.dtype) -> Any:
+def qparams_per_token(x: torch.Tensor, dtype: torch.dtype) -> Any:
     """Compute the scales and zero points of `choose_qparams_per_token_asymmetric`, in ordinary operators."""
     return import_module(_DEFINITIONS)._choose_qparams_per_token_asymmetric_impl(x, dtype)

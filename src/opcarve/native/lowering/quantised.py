@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcarve.common.torch_private.quantisation import affine_grid_per_token, decomposed_operators
+from opcarve.common.torch_private.quantisation import decomposed_operators, qparams_per_token
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, result_of, shared
@@ -168,7 +168,7 @@ def symmetric_grid_of_rows(x: Tensor, _dtype: torch.dtype) -> tuple[Tensor, Tens
 
 @rewrites(pt2e.choose_qparams_per_token_asymmetric.default)
 def affine_grid_of_rows(x: Tensor, dtype: torch.dtype) -> Any:
-    return affine_grid_per_token(x, dtype)
+    return qparams_per_token(x, dtype)
 
 
 def _fake(x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int) -> Tensor:
