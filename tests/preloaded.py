@@ -8,7 +8,7 @@ import speedups
 from torches import available
 
 speedups.collect_garbage_rarely()
-for name in ("build", "check", "metrics", "run_model", "select"):
+for name in ("build", "check", "check_model", "metrics", "run_model", "select"):
     import_module(f"opcarve.api.{name}")
 import_module("opcarve.cli.app")
 for name in available("executorch.programs", "onnx.exporters", "onnx.runtime"):

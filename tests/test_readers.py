@@ -22,6 +22,7 @@ import yaml
 import opcarve
 from cases import tiny
 from opcarve.api import budgets
+from opcarve.api.saved_metrics import read_metrics
 from opcarve.capture.sources.archive import open_archive
 from opcarve.common.records.census import Kernel, Operator, Snapshot
 from opcarve.errors import InputError
@@ -177,7 +178,7 @@ def test_saved_metrics(tmp_path):
 
     def read():
         compare(whole, path)
-        budgets.excesses(result.compilers, {}, budgets.read_result(path), "baseline")
+        budgets.excesses(result.compilers, {}, read_metrics(path), "baseline")
 
     assert_read_or_refused(path, odd_json(document), read)
 
@@ -208,4 +209,4 @@ def test_a_baseline_that_nothing_could_exceed_is_refused(tmp_path, figure):
     text = f'{{"format": 1, "kind": "metrics", "ok": true, "model": "", "compilers": {{"native": {native}}}}}'
     (tmp_path / "baseline").write_text(text)
     with pytest.raises(InputError, match="a figure is not a number"):
-        budgets.read_result(tmp_path / "baseline")
+        read_metrics(tmp_path / "baseline")

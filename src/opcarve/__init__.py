@@ -1,6 +1,21 @@
-"""From a PyTorch model to its operators, their kernels, and a runtime that holds nothing else.
+"""opcarve compiles a PyTorch model to a verified C library, and inspects the model's operators.
 
-Names are imported on first use, so `opcarve.load` never pays for torch.
+- To compile and ship a model, use `build`, `load`, `verify` and `package`.
+- To run one through ordered handlers, use `compile`, `run` and `register_handler`.
+- To inspect operators, use `check`, `ops`, `explain`, `census`, `select` and `diff`.
+- To measure, use `metrics`, `record_metrics`, `bench`, `bench_task`, `report` and `write_page`.
+
+The functions that take a model name it by the same arguments:
+
+- `model` is an `nn.Module`, an `ExportedProgram`, or a dict of entries by name. It may also be a text, as on the
+  command line: a `.pt2` file, `file.py:factory`, `package.module:factory`, `hf:ID`, a Hugging Face folder, or `demo`.
+- `args` and `kwargs` are its example inputs. A bare module needs them, and for any other model they replace its own.
+- `shapes` resizes example inputs, as `{"input_ids": (1, 128)}` or `["input_ids=1x128"]`.
+- `dynamic` keeps axes symbolic within a range, as `{"input_ids:1": (1, 512)}` or `["input_ids:1=1..512"]`.
+- `entry` takes one entry of a model that has several.
+
+Bad input raises `InputError`, and every error that opcarve raises on purpose is an `OpcarveError`. Names are imported
+on first use, so `opcarve.load` never pays for importing torch.
 """
 
 import os
@@ -17,15 +32,15 @@ __version__ = "0.1.0"
 
 # These packages go to the network unasked, some as they are imported, and only the environment stops them. Any command
 # may import them through another package or the user's model, so this comes first. The user's own setting stands.
-for _switch in (
+for _variable in (
     "ORT_DISABLE_TELEMETRY",
     "OPENVINO_TELEMETRY_OPTOUT",
     "HF_HUB_DISABLE_TELEMETRY",
     "DISABLE_SAFETENSORS_CONVERSION",
 ):
-    os.environ.setdefault(_switch, "1")
+    os.environ.setdefault(_variable, "1")
 
-_HOMES = {
+_MODULE_OF = {
     "bench": "api.bench",
     "Benchmark": "api.bench",
     "bench_task": "api.bench_task",
@@ -38,7 +53,7 @@ _HOMES = {
     "metrics": "api.metrics",
     "ops": "api.ops",
     "package": "api.package",
-    "record_metrics": "api.metrics",
+    "record_metrics": "api.record_metrics",
     "register_handler": "operators.handlers",
     "report": "render.publish",
     "run": "api.run",
@@ -53,14 +68,14 @@ _HOMES = {
     "UnservedError": "errors",
     "VerificationError": "errors",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'opcarve' has no attribute {name!r}")
-    return getattr(import_module(f"opcarve.{_HOMES[name]}"), name)
+    return getattr(import_module(f"opcarve.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    return sorted(_MODULE_OF)

@@ -1,4 +1,4 @@
-"""`bench`: latency, cold start, memory, size and error beside other runtimes."""
+"""This module holds `bench`, which measures a model's latency, cold start, memory, size and error beside peers."""
 
 import logging
 import os
@@ -13,20 +13,21 @@ from typing import Any, Self
 import torch
 
 from opcarve.api.build import check_precision
-from opcarve.benchmarking.artifacts import Artifacts
+from opcarve.benchmarking.artifacts import Artifact, Artifacts
 from opcarve.benchmarking.forked import run_forked
 from opcarve.benchmarking.inputs import inputs_of
 from opcarve.benchmarking.machine import processor, usable_cores
-from opcarve.benchmarking.peer import DEFAULT_PEERS, Settings, installed_peers, peer_named
+from opcarve.benchmarking.peer import DEFAULT_PEERS, Peer, Settings, installed_peers, peer_named
 from opcarve.benchmarking.peers.native import kernel_flops
 from opcarve.benchmarking.reference import outputs_and_work
 from opcarve.benchmarking.results import measure_runtimes
 from opcarve.benchmarking.roofline import RooflineProbe, floor_ms
 from opcarve.capture.model import Captured, Model
-from opcarve.capture.pipeline import capture
+from opcarve.capture.pipeline import capture_graph
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.common.files import user_path
-from opcarve.common.records.bench import OURS, BenchResult, Work
+from opcarve.common.paths import user_path
+from opcarve.common.records.bench import OURS, BenchResult, Roofline, Work
 from opcarve.errors import InputError
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import resolve_cpu, runnable_cpus
@@ -35,10 +36,11 @@ from opcarve.runtime.network import MAX_THREADS
 log = logging.getLogger(__name__)
 
 ROUNDS = 6
-"""With two, three or six runtimes, each then takes every place in the order equally often."""
+"""In six rounds, each of two, three or six runtimes takes every position in the order equally often."""
 
 
 def check_counts(threads: int, rounds: int = ROUNDS) -> None:
+    """Raise `InputError` unless these are a valid `--threads` and `--rounds`."""
     if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
         raise InputError(f"--threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
     if not isinstance(rounds, int) or rounds < 1:
@@ -46,6 +48,7 @@ def check_counts(threads: int, rounds: int = ROUNDS) -> None:
 
 
 def writable_folder(path: str | os.PathLike[str]) -> Path:
+    """Make the folder that `--keep` names, and return its absolute path."""
     folder = user_path(path).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -55,10 +58,25 @@ def writable_folder(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
-class Benchmark:
-    """One model, captured and prepared once, to be measured at any number of thread counts. Close it after use.
+def _runnable_cpu(cpu: str) -> str:
+    resolved = resolve_cpu(cpu)
+    if resolved not in runnable_cpus():
+        raise InputError(f"this machine cannot run {resolved} code; give --cpu {runnable_cpus()[-1]} or lower")
+    return resolved
 
-    `keep` names a folder in which the peers' artifacts outlive it. opcarve's own is always built anew.
+
+def _runtime_floor_ms(peer: Peer, artifact: Artifact, work: Work, roofline: Roofline, precision: str) -> float | None:
+    """Return the least time in which one runtime could do the work, or None if the model's FLOPs are unknown."""
+    if peer.name == OURS and work.flops is not None:
+        # Arithmetic that our kernels avoid must not count as arithmetic that they did quickly.
+        work = replace(work, flops=min(work.flops, kernel_flops(artifact.folder)))
+    return floor_ms(work, roofline, peer.precision_for(precision))
+
+
+class Benchmark:
+    """A benchmark captures and prepares one model once, and can then measure it at any number of thread counts.
+
+    Its arguments are those of `bench`. Use it in a `with` block, or call `close`, to remove its temporary files.
     """
 
     def __init__(
@@ -75,62 +93,69 @@ class Benchmark:
         precision: str = "float32",
         keep: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._peers, self._cpu, self._precision = installed_peers(against), resolve_cpu(cpu), precision
+        # Every option is checked before the capture, which is slow.
+        self._peers = installed_peers(against)
+        self._cpu = _runnable_cpu(cpu)
         check_precision(precision)
-        if self._cpu not in runnable_cpus():
-            raise InputError(f"this machine cannot run {self._cpu} code; give --cpu {runnable_cpus()[-1]} or lower")
+        self._precision = precision
         find_toolchain()
-        kept = None if keep is None else writable_folder(keep)
-        self._captured = capture(model, args, kwargs, shapes=shapes, dynamic=dynamic, entry=entry)
+        keep_folder = None if keep is None else writable_folder(keep)
+
+        self._captured = capture_graph(ModelRequest(model, args, kwargs, shapes, dynamic, entry))
         self._verbose = log.isEnabledFor(logging.DEBUG)
         self._temporary = tempfile.TemporaryDirectory(prefix="opcarve-bench-")
         self._scratch = Path(self._temporary.name)
-        self._artifacts = Artifacts(self._captured, self._scratch, kept, verbose=self._verbose)
+        self._artifacts = Artifacts(self._captured, self._scratch, keep_folder, verbose=self._verbose)
 
     def _settings(self, threads: int) -> Settings:
-        check_counts(threads)
         return Settings(threads or usable_cores(), self._cpu, self._precision)
 
     @cached_property
-    def _reference(self) -> tuple[list[Any], Work]:
-        return run_forked(
-            partial(outputs_and_work, self._captured), self._scratch, usable_cores(), verbose=self._verbose
-        )
+    def _outputs_and_work(self) -> tuple[list[Any], Work]:
+        job = partial(outputs_and_work, self._captured)
+        return run_forked(job, self._scratch, usable_cores(), verbose=self._verbose)
 
     @cached_property
-    def _limits(self) -> RooflineProbe:
+    def _probe(self) -> RooflineProbe:
         return RooflineProbe(self._scratch / "roofline")
 
     def prepare(self, threads: int = 0) -> dict[str, str | None]:
-        """Prepare the peers and measure nothing. Each one's name maps to why it cannot take the model, or None."""
+        """Prepare the peers' artifacts, and measure nothing.
+
+        The result maps each peer's name to the reason why it cannot take the model, or to None if it is ready.
+        """
+        check_counts(threads)
         settings = self._settings(threads)
         return {peer.name: self._artifacts.get(peer, settings).reason for peer in self._peers}
 
     def measure(self, threads: int = 0, rounds: int = ROUNDS) -> BenchResult:
-        """`threads=0` is one for each core that the process may use."""
+        """Measure every runtime on `threads` threads, or with 0 on one for each core, in `rounds` turns each."""
         check_counts(threads, rounds)
-        settings, (expected, work) = self._settings(threads), self._reference
-        entries = {peer: self._artifacts.get(peer, settings) for peer in (peer_named(OURS), *self._peers)}
-        inputs, inputs_file = inputs_of(self._captured), self._scratch / "inputs.pickle"
+        settings = self._settings(threads)
+        expected, work = self._outputs_and_work
+        artifacts = {peer: self._artifacts.get(peer, settings) for peer in (peer_named(OURS), *self._peers)}
+        inputs = inputs_of(self._captured)
+        inputs_file = self._scratch / "inputs.pickle"
         inputs_file.write_bytes(pickle.dumps(inputs))
-        log.info("measuring the machine")
-        roofline = self._limits.roofline(work, settings.threads, self._precision)
+
+        # The machine is measured before and after the runtimes, and the better figures count.
+        log.info("measuring the machine's roofline")
+        roofline = self._probe.roofline(work, settings.threads, self._precision)
         runtimes = measure_runtimes(
-            entries, settings, rounds, inputs_file=inputs_file, expected=expected, verbose=self._verbose
+            artifacts, settings, rounds, inputs_file=inputs_file, expected=expected, verbose=self._verbose
         )
-        roofline = self._limits.roofline(work, settings.threads, self._precision, earlier=roofline)
-        for peer, artifact in entries.items():
-            latency_ms = runtimes[peer.name].latency_ms
-            if latency_ms and work.flops is not None:
-                flops = min(work.flops, kernel_flops(artifact.folder)) if peer.name == OURS else work.flops
-                share = (
-                    floor_ms(Work(flops, work.bytes), roofline, peer.precision_for(self._precision)) or 0
-                ) / latency_ms
-                runtimes[peer.name] = replace(runtimes[peer.name], roofline_share=share)
+        roofline = self._probe.roofline(work, settings.threads, self._precision, earlier=roofline)
+
+        for peer, artifact in artifacts.items():
+            runtime = runtimes[peer.name]
+            if runtime.latency_ms:
+                floor = _runtime_floor_ms(peer, artifact, work, roofline, self._precision)
+                share = None if floor is None else floor / runtime.latency_ms
+                runtimes[peer.name] = replace(runtime, roofline_share=share)
         return BenchResult(
             ok=runtimes[OURS].reason is None,
             model=self._captured.label,
-            inputs={each.name: each.value.shape for each in inputs if each.dtype},
+            inputs={leaf.name: leaf.value.shape for leaf in inputs if leaf.dtype},
             threads=settings.threads,
             rounds=rounds,
             precision=self._precision,
@@ -142,6 +167,7 @@ class Benchmark:
         )
 
     def close(self) -> None:
+        """Remove the build, and every artifact that is not in the folder `keep`."""
         self._temporary.cleanup()
 
     def __enter__(self) -> Self:
@@ -166,10 +192,17 @@ def bench(
     precision: str = "float32",
     keep: str | os.PathLike[str] | None = None,
 ) -> BenchResult:
-    """Build a model and measure it beside the peers in `against`, each in a process of its own.
+    """Build a model, and measure it beside other runtimes, each in a process of its own.
 
-    A runtime that cannot take the model has a `reason` in place of figures. `Benchmark` measures several thread
-    counts from one preparation.
+    `model`, `args`, `kwargs`, `shapes`, `dynamic` and `entry` name the model, as `help(opcarve)` describes.
+
+    `against` names the peers: `eager`, `onnxruntime`, `openvino`, `aoti`, `executorch`, or `all`. Every runtime gets
+    `threads` threads, or with 0 one for each core, and takes one turn in each of `rounds` rounds. `cpu` and
+    `precision` are as for `build`, and a peer follows the precision if it has a counterpart. `keep` names a folder in
+    which the peers' prepared models stay for later calls; opcarve's own is always built anew.
+
+    A runtime that cannot take the model has a `reason` in place of figures, and `ok` is false if that runtime is
+    opcarve. To measure several thread counts from one preparation, use `Benchmark`.
     """
     check_counts(threads, rounds)
     with Benchmark(

@@ -1,9 +1,9 @@
-"""Saved metrics, what grew between two of them, and the limits that CI sets."""
+"""This module finds what grew between two results of `metrics`, and which counters pass the limits that CI sets."""
 
-import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from opcarve.common.byte_sizes import parse_size
 from opcarve.common.records.diff import MetricsDiff
@@ -15,15 +15,13 @@ from opcarve.common.records.metrics import (
     KernelCost,
     KernelGrowth,
     MetricsResult,
-    metrics_from_json,
 )
-from opcarve.errors import InputError, first_line
-from opcarve.operators.oplists.text import json_object, parse_json, read_text
+from opcarve.errors import InputError
 
-FORMAT = 1
 Limits = Mapping[str, float | str] | Iterable[str] | None
+"""Limits are given as `{"code_bytes": "200kB"}` or as `["code_bytes=200kB"]`."""
 
-COSTS = {
+COST_COUNTERS = {
     "generated_kernel_count": "uses",
     "num_bytes_accessed": "bytes_moved",
     "cpp_to_dtype_count": None,
@@ -33,141 +31,168 @@ COSTS = {
     "weight_bytes": None,
     "arena_bytes": None,
 }
-"""The counters that a baseline holds down, each with the kernels' figure behind it. More of the others is no harm."""
-_FIGURES = ("uses", "flops", "bytes_moved", "code_bytes")
-_LIMIT = re.compile(r"\s*([\w.]+)\s*<?=(.*)", re.DOTALL)
+"""A baseline limits these counters, since only their growth is a cost. Each maps to the kernels' figure behind it."""
+KERNEL_FIGURES = ("uses", "flops", "bytes_moved", "code_bytes")
+
+_LIMIT = re.compile(r"\s*(?P<name>[\w.]+)\s*<?=(?P<value>.*)", re.DOTALL)
+_LARGEST_NUMBER = 1e300
+_LARGEST_KERNELS_NAMED = 5
+
+
+def is_number(value: Any) -> bool:
+    """Return whether a value can be compared with a limit, as NaN and an integer too large for a float cannot."""
+    return isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER
 
 
 def parse_limits(limits: Limits) -> dict[str, float]:
-    given = [limits] if isinstance(limits, str) else limits or ()
-    texts = [f"{name}={value}" for name, value in given.items()] if isinstance(given, Mapping) else given
+    """Return the value of each limit by its counter's name, with units such as `kB` multiplied out."""
+    if isinstance(limits, str):
+        texts = [limits]
+    elif isinstance(limits, Mapping):
+        texts = [f"{name}={value}" for name, value in limits.items()]
+    else:
+        texts = list(limits or ())
     parsed = {}
     for text in texts:
         match = _LIMIT.fullmatch(text)
-        if not match or (size := parse_size(match[2])) is None:
+        if not match or (value := parse_size(match["value"])) is None:
             raise InputError(
                 f"--max {text} is not NAME=VALUE; write it as code_bytes=200kB or generated_kernel_count=12"
             )
-        parsed[match[1]] = size
+        parsed[match["name"]] = value
     return parsed
 
 
-def _is_number(value: Any) -> bool:
-    """NaN would pass every limit."""
-    return isinstance(value, int | float) and abs(value) < 1e300
+def _totals(kernels: Iterable[KernelCost]) -> dict[str, int]:
+    totals = dict.fromkeys(KERNEL_FIGURES, 0)
+    for kernel in kernels:
+        for figure in KERNEL_FIGURES:
+            totals[figure] += getattr(kernel, figure) or 0
+    return totals
 
 
-def _check_types(metrics: CompilerMetrics) -> None:
-    figures = [getattr(kernel, name) for kernel in metrics.kernels for name in _FIGURES]
-    if not all(each is None or _is_number(each) for each in (*figures, *map(metrics.counters.get, COSTS))):
-        raise ValueError("a figure is not a number")
-    for kernel in metrics.kernels:
-        places = [text for site in kernel.sites for text in ("" if site.file is None else site.file, site.module)]
-        if not all(isinstance(each, str) for each in (kernel.name, kernel.kind, *kernel.operators, *places)):
-            raise ValueError("a name is not text")
-        if not all(site.line is None or isinstance(site.line, int) for site in kernel.sites):
-            raise ValueError("a line is not a number")
+def _growth(before: Sequence[KernelCost], after: Sequence[KernelCost]) -> KernelGrowth | None:
+    """Return the change in a group of kernels that compute the same thing, or None if their costs are the same."""
+    # A kernel whose figures are unchanged cancels out, so that only the others are named.
+    removed, added = list(before), []
+    for kernel in after:
+        unchanged = next((earlier for earlier in removed if _totals([earlier]) == _totals([kernel])), None)
+        if unchanged:
+            removed.remove(unchanged)
+        else:
+            added.append(kernel)
+    totals_before, totals_after = _totals(removed), _totals(added)
+    if totals_before == totals_after:
+        return None
+    named = added or removed
+    return KernelGrowth(
+        names=tuple(kernel.name for kernel in named),
+        operators=named[0].operators,
+        sites=tuple(dict.fromkeys(site for kernel in named for site in kernel.sites)),
+        **{figure: totals_after[figure] - totals_before[figure] for figure in KERNEL_FIGURES},
+    )
 
 
-def result_from(document: Any, path: str) -> MetricsResult:
-    if not isinstance(document, dict) or document.get("kind") != KIND:
-        raise InputError(f"{path} is not a metrics result; write one with `opcarve metrics MODEL -o FILE`")
-    if document.get("format") != FORMAT:
-        raise InputError(
-            f"{path} has format {document.get('format')!r}, which this release does not read; upgrade opcarve"
-        )
-    try:
-        compilers = {name: metrics_from_json(each) for name, each in document["compilers"].items()}
-        for metrics in compilers.values():
-            _check_types(metrics)
-        return MetricsResult(KIND, bool(document["ok"]), str(document["model"]), compilers, ())
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)}); write it again") from error
+def _by_computation(kernels: Iterable[KernelCost]) -> dict[tuple[str, tuple[str, ...]], list[KernelCost]]:
+    groups: dict[tuple[str, tuple[str, ...]], list[KernelCost]] = {}
+    for kernel in kernels:
+        groups.setdefault((kernel.kind, kernel.operators), []).append(kernel)
+    return groups
 
 
-def read_result(path: str | os.PathLike[str]) -> MetricsResult:
-    text = json_object(read_text(path))
-    return result_from(text and parse_json(text, path), os.fspath(path))
+def _kernel_changes(before: Iterable[KernelCost], after: Iterable[KernelCost]) -> list[KernelGrowth]:
+    """Return how the kernels changed. They are matched by what they compute, since an edit renumbers them."""
+    old, new = _by_computation(before), _by_computation(after)
+    changes = (_growth(old.get(computation, []), new.get(computation, [])) for computation in old | new)
+    return [change for change in changes if change]
 
 
-def kernel_changes(before: Iterable[KernelCost], after: Iterable[KernelCost]) -> tuple[KernelGrowth, ...]:
-    """Kernels are matched by what they compute, since an edit renumbers both them and the model's lines."""
-    groups: dict[tuple[str, tuple[str, ...]], tuple[list[KernelCost], list[KernelCost]]] = {}
-    for side, kernels in enumerate((before, after)):
-        for kernel in kernels:
-            groups.setdefault((kernel.kind, kernel.operators), ([], []))[side].append(kernel)
-
-    def figures(kernel: KernelCost) -> list[int]:
-        return [getattr(kernel, name) or 0 for name in _FIGURES]
-
-    changes = []
-    for (_, operators), (old, new) in groups.items():
-        for kernel in list(new):
-            if same := next((each for each in old if figures(each) == figures(kernel)), None):
-                old.remove(same)
-                new.remove(kernel)
-        growth = [sum(figures(k)[n] for k in new) - sum(figures(k)[n] for k in old) for n in range(len(_FIGURES))]
-        if any(growth):
-            sites = tuple(dict.fromkeys(site for kernel in new or old for site in kernel.sites))
-            changes.append(KernelGrowth(tuple(kernel.name for kernel in new or old), operators, sites, *growth))
-    return tuple(changes)
+def _numeric_counters(metrics: CompilerMetrics) -> dict[str, float]:
+    return {name: value for name, value in metrics.counters.items() if is_number(value)}
 
 
-def compare_results(old: MetricsResult, new: MetricsResult, before: str, after: str) -> MetricsDiff:
-    counters, kernels = [], list[KernelGrowth]()
-    for compiler in dict.fromkeys([*old.compilers, *new.compilers]):
-        was, now = (each.compilers.get(compiler, CompilerMetrics({}, {})) for each in (old, new))
-        for name in dict.fromkeys([*was.counters, *now.counters]):
-            a, b = (value if _is_number(value := each.counters.get(name)) else None for each in (was, now))
-            if a != b:
-                counters.append(CounterChange(compiler, name, a, b))
-        kernels += kernel_changes(was.kernels, now.kernels)
+def _counter_changes(compiler: str, old: CompilerMetrics, new: CompilerMetrics) -> Iterator[CounterChange]:
+    before, after = _numeric_counters(old), _numeric_counters(new)
+    for name in old.counters | new.counters:
+        if before.get(name) != after.get(name):
+            yield CounterChange(compiler, name, before.get(name), after.get(name))
+
+
+def compare_results(old: MetricsResult, new: MetricsResult, old_path: str, new_path: str) -> MetricsDiff:
+    """Return the counters and the kernels that differ between two saved results."""
+    counters: list[CounterChange] = []
+    kernels: list[KernelGrowth] = []
+    absent = CompilerMetrics({}, {})
+    for compiler in old.compilers | new.compilers:
+        before, after = old.compilers.get(compiler, absent), new.compilers.get(compiler, absent)
+        counters += _counter_changes(compiler, before, after)
+        kernels += _kernel_changes(before.kernels, after.kernels)
     return MetricsDiff(
         kind=KIND,
-        before=before,
-        after=after,
+        before=old_path,
+        after=new_path,
         same=not (counters or kernels),
         counters=tuple(counters),
         kernels=tuple(kernels),
     )
 
 
-def _blamed(name: str, now: CompilerMetrics, was: CompilerMetrics | None) -> tuple[KernelGrowth, ...]:
-    figure = COSTS.get(name) or ("code_bytes" if "code" in name else "bytes_moved")
-    changes = kernel_changes(was.kernels, now.kernels) if was else ()
-    grown = [each for each in changes if getattr(each, figure) > 0]
-    blamed = grown or [change for kernel in now.kernels for change in kernel_changes((), [kernel])]
-    return tuple(sorted(blamed, key=lambda each: -getattr(each, figure))[: None if grown else 5])
+def _kernels_to_blame(
+    counter: str, metrics: CompilerMetrics, baseline: CompilerMetrics | None
+) -> tuple[KernelGrowth, ...]:
+    """Return the kernels that have added to a counter since the baseline or, if none has, its largest few."""
+    figure_of = attrgetter(COST_COUNTERS.get(counter) or ("code_bytes" if "code" in counter else "bytes_moved"))
+    if baseline:
+        changes = _kernel_changes(baseline.kernels, metrics.kernels)
+        if grown := [change for change in changes if figure_of(change) > 0]:
+            return tuple(sorted(grown, key=figure_of, reverse=True))
+    whole_kernels = filter(None, (_growth([], [kernel]) for kernel in metrics.kernels))
+    return tuple(sorted(whole_kernels, key=figure_of, reverse=True)[:_LARGEST_KERNELS_NAMED])
+
+
+class _Counter(NamedTuple):
+    compiler: str
+    name: str
+
+
+class _Bound(NamedTuple):
+    limit: float
+    source: str
+
+
+def _counters_named(name: str, compilers: Mapping[str, CompilerMetrics]) -> list[_Counter]:
+    """Return the counters that `--max` means by NAME, for every compiler, or by COMPILER.NAME."""
+    counters = [
+        _Counter(compiler, counter) for compiler, metrics in compilers.items() for counter in _numeric_counters(metrics)
+    ]
+    matches = [counter for counter in counters if name in (counter.name, f"{counter.compiler}.{counter.name}")]
+    if not matches:
+        choices = ", ".join(dict.fromkeys(counter.name for counter in counters))
+        raise InputError(f"--max: {name} is not a number that {' or '.join(compilers)} reports; choose from {choices}")
+    return matches
 
 
 def excesses(
-    compilers: Mapping[str, CompilerMetrics], limits: Mapping[str, float], baseline: MetricsResult | None, path: str
+    compilers: Mapping[str, CompilerMetrics],
+    limits: Mapping[str, float],
+    baseline: MetricsResult | None,
+    baseline_path: str,
 ) -> tuple[Excess, ...]:
-    """A counter that has a limit may grow up to it, whatever the baseline says."""
-    earlier = baseline.compilers if baseline else {}
-    bounds = {
-        (compiler, name): (limit, path)
-        for compiler in compilers
-        for name in COSTS
-        if compiler in earlier and (limit := earlier[compiler].counters.get(name)) is not None
-    }
-    numeric = [(c, name) for c, each in compilers.items() for name, value in each.counters.items() if _is_number(value)]
-    for typed, limit in limits.items():
-        if not (matches := [pair for pair in numeric if typed in (pair[1], ".".join(pair))]):
-            names = ", ".join(dict.fromkeys(name for _, name in numeric))
-            raise InputError(
-                f"--max: {typed} is not a number that {' or '.join(compilers)} reports; choose from {names}"
-            )
-        bounds |= dict.fromkeys(matches, (limit, "--max"))
-    return tuple(
-        Excess(
-            compiler=compiler,
-            name=name,
-            value=value,
-            limit=limit,
-            source=source,
-            kernels=_blamed(name, compilers[compiler], earlier.get(compiler)),
-        )
-        for (compiler, name), (limit, source) in bounds.items()
-        if (value := compilers[compiler].counters.get(name)) is not None and value > limit
-    )
+    """Return the counters that pass a limit or the baseline. One that has a limit may grow up to it."""
+    baselines = baseline.compilers if baseline else {}
+    bounds = {}
+    for compiler in compilers:
+        earlier_counters = baselines[compiler].counters if compiler in baselines else {}
+        for name in COST_COUNTERS:
+            if earlier_counters.get(name) is not None:
+                bounds[_Counter(compiler, name)] = _Bound(earlier_counters[name], baseline_path)
+    for name, limit in limits.items():
+        bounds |= dict.fromkeys(_counters_named(name, compilers), _Bound(limit, "--max"))
+
+    exceeded = []
+    for (compiler, name), (limit, source) in bounds.items():
+        value = compilers[compiler].counters.get(name)
+        if value is not None and value > limit:
+            kernels = _kernels_to_blame(name, compilers[compiler], baselines.get(compiler))
+            exceeded.append(Excess(compiler, name, value, limit, source, kernels))
+    return tuple(exceeded)

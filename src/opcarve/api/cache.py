@@ -1,4 +1,4 @@
-"""`cache`: what is stored, and clearing it."""
+"""This module holds `cache`, which lists what opcarve keeps on disk, and clears it."""
 
 from opcarve.common import folder_cache
 from opcarve.common.cache import MAX_BYTES, Cache, root
@@ -7,22 +7,23 @@ from opcarve.errors import InputError
 
 
 def _section(name: str) -> CacheSection:
+    """Return the size of a section, without its drafts, whose names start with a dot."""
     sizes = [entry.size for entry in Cache(name).entries() if not entry.path.name.startswith(".")]
-    return CacheSection(
-        name, len(sizes), sum(sizes), folder_cache.max_bytes() if name == folder_cache.SECTION else MAX_BYTES
-    )
+    max_bytes = folder_cache.max_bytes() if name == folder_cache.SECTION else MAX_BYTES
+    return CacheSection(name, len(sizes), sum(sizes), max_bytes)
 
 
 def cache(*, clear: bool = False) -> CacheContents:
-    found = {path.name for path in Cache("").folder.glob("*/")}
-    names = sorted(found | {folder_cache.SECTION})
-    sections = tuple(map(_section, names))
+    """Return the size of each section of the cache. With `clear`, first remove every entry, and say how much went."""
+    on_disk = {folder.name for folder in Cache("").folder.glob("*/")}
+    names = sorted(on_disk | {folder_cache.SECTION})
+    before = tuple(map(_section, names))
     if not clear:
-        return CacheContents(str(root()), sections, None)
+        return CacheContents(str(root()), before, removed_bytes=None)
     for name in names:
-        stored = Cache(name, max_bytes=0)
-        stored.trim()  # Unlike `clear`, this spares the drafts that other processes are writing.
-    left = tuple(map(_section, names))
-    if any(each.entries for each in left) and left == sections:
+        Cache(name, max_bytes=0).trim()  # Unlike `Cache.clear`, this spares the drafts that other processes write.
+    after = tuple(map(_section, names))
+    if after == before and any(section.entries for section in after):
         raise InputError(f"cannot clear {root()}; check its permissions")
-    return CacheContents(str(root()), left, sum(each.bytes for each in sections) - sum(each.bytes for each in left))
+    removed_bytes = sum(section.bytes for section in before) - sum(section.bytes for section in after)
+    return CacheContents(str(root()), after, removed_bytes)

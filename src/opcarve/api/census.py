@@ -1,4 +1,4 @@
-"""`census`: what the dispatcher holds."""
+"""This module holds `census`, which counts the schemas and kernels in PyTorch's dispatcher."""
 
 import logging
 import os
@@ -11,12 +11,17 @@ from opcarve.operators.catalog.snapshots import write_snapshot
 
 log = logging.getLogger(__name__)
 
-TIME_LIMIT = 600
 Extensions = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+"""Extensions are one or several modules, Python files or shared libraries that register operators."""
+
+_TIMEOUT_SECONDS = 600
 
 
-def names_in(given: Extensions) -> list[str]:
-    return list(dict.fromkeys(map(str, [given] if isinstance(given, str | os.PathLike) else given)))
+def extension_names(extensions: Extensions) -> list[str]:
+    """Return the distinct names or paths, in the order given."""
+    if isinstance(extensions, str | os.PathLike):
+        return [str(extensions)]
+    return list(dict.fromkeys(map(str, extensions)))
 
 
 def census(
@@ -26,15 +31,21 @@ def census(
     key: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Census:
-    """Count the schemas and kernels of a fresh process that imports torch, then `libraries` and `imports`.
+    """Count the schemas and kernels that PyTorch's dispatcher holds.
 
-    With `key`, also say how that dispatch key serves each schema. With `out`, save the snapshot there.
+    The count is taken in a fresh process, so nothing that the caller has imported affects it. That process imports
+    torch, loads the shared `libraries`, and imports the modules or `.py` files in `imports`. If there are any of
+    these, the result's `changes` says what they registered.
+
+    With `key`, such as `CPU`, the result's `coverage` says how that dispatch key serves each schema. With `out`, the
+    snapshot is saved in that file, for `diff` or for the target `snapshot:FILE`. `InputError` is raised if the key is
+    unknown, or if an extension does not load.
     """
-    imports, libraries = names_in(imports), names_in(libraries)
+    imports, libraries = extension_names(imports), extension_names(libraries)
     try:
         with Worker(verbose=log.isEnabledFor(logging.DEBUG)) as worker:
             job = "opcarve.operators.catalog.census:take_census"
-            result: Census = worker.call(job, imports, libraries, key, timeout=TIME_LIMIT)
+            result: Census = worker.call(job, imports, libraries, key, timeout=_TIMEOUT_SECONDS)
     except WorkerError as error:
         loaded = ", ".join(["torch", *libraries, *imports])
         raise InputError(f"the census of {loaded} failed: {error}; check that each loads on its own") from error

@@ -1,25 +1,70 @@
-"""`opcarve.check`: every gap of a model on every target."""
+"""This module holds `check`, which names every gap of a model on every target.
+
+It chooses the targets and asks the cache. Only if some target has no cached result does it import `check_model`, and
+with that torch.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from opcarve.api.destinations import require_writable
+from opcarve.capture.request import ModelRequest
 from opcarve.common.cache import digest
-from opcarve.common.records.check import AppliedRewrite, CheckResult, FixResult, TargetResult, merge_entry_results
+from opcarve.common.paths import user_path
+from opcarve.common.records.check import CheckResult, TargetResult
 from opcarve.errors import InputError
 from opcarve.operators.checking.result_cache import ResultCache, source_key
 from opcarve.operators.checking.settings import DEFAULT_TIMEOUT, Settings
-from opcarve.operators.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped, with_alternatives
-from opcarve.operators.plan import Handler
+from opcarve.operators.checking.targets import DEFAULT_TARGETS, named_handlers, why_skipped
 
 if TYPE_CHECKING:
     import torch
 
     from opcarve.capture.model import Captured, Entries, Model
     from opcarve.capture.sizes import Dynamic, Shapes
+
+
+def _chosen_targets(targets: str | Iterable[str] | None) -> tuple[list[str], dict[str, TargetResult]]:
+    """Return the targets' names, and a result for each default target that is skipped for want of its extra."""
+    if targets and isinstance(targets, str):
+        return [targets], {}
+    if names := list(dict.fromkeys(targets or ())):
+        return names, {}
+    reasons = {name: why_skipped(name) for name in DEFAULT_TARGETS}
+    skipped = {name: TargetResult(None, None, skipped=reason) for name, reason in reasons.items() if reason}
+    return list(DEFAULT_TARGETS), skipped
+
+
+def _check_fix_destination(fix: str | os.PathLike[str], quick: bool) -> None:
+    if quick:
+        raise InputError("--fix writes only rewrites that were tried, and --quick tries none; leave one of them out")
+    path = user_path(fix)
+    if path.suffix != ".pt2" or path.is_dir():
+        raise InputError(f"--fix {fix} is not a .pt2 file; name one to write")
+    require_writable(fix)
+
+
+def _request_key(request: ModelRequest) -> str | None:
+    """Return a key for the request if files alone determine its model and its inputs."""
+    model_key = None if request.has_examples else source_key(request.model)
+    return model_key and digest(model_key, repr(request.shapes), repr(request.dynamic), request.entry)
+
+
+def _cached_results(result_cache: ResultCache, targets: Iterable[str]) -> tuple[int, dict[str, TargetResult]]:
+    """Return the model's number of calls, which is stored with every result, and the results that the cache has."""
+    calls, results = 0, {}
+    for target in targets:
+        if cached := result_cache.get(target):
+            calls, results[target] = cached
+    return calls, results
+
+
+def _in_order(names: Iterable[str], results: Mapping[str, TargetResult]) -> dict[str, TargetResult]:
+    return {name: results[name] for name in names}
 
 
 def check(
@@ -39,126 +84,45 @@ def check(
     cache: bool = True,
     verbose: bool = False,
 ) -> CheckResult:
-    """Try the model with each target's real tool, and name every call that fails.
+    """Try a model with each target's real tool, and name every call that fails to convert, load, run or be right.
 
-    `quick` consults registries and decompositions only. `fix` names a `.pt2` file to write with the rewrites that
-    work. `timeout` is the seconds that one attempt of one tool may take. The model and its inputs are not modified.
+    `model`, `args`, `kwargs`, `shapes`, `dynamic` and `entry` name the model, as `help(opcarve)` describes. Neither
+    the model nor its inputs are modified.
+
+    `targets` are by default `onnx:20`, `onnxruntime`, `executorch` and `native`. A default target is skipped if its
+    extra is not installed, but a named one raises `InputError`. With `quick`, no tool is run, and only registries and
+    decompositions are consulted. `timeout` is the seconds that one attempt of one tool may take. `rtol` and `atol`
+    replace the tolerances within which an output must match eager's. `cache=False` neither reads nor writes cached
+    verdicts, and `verbose` passes on what the tools print.
+
+    `fix` names a `.pt2` file in which to write the program with the rewrites that work. The result's `fixed` then
+    lists them, with the gaps that remain.
+
+    The result's `ok` is true if every target that was not skipped takes the model. A gap is not an exception.
     """
     settings = Settings(quick=quick, timeout=timeout, rtol=rtol, atol=atol, cache=cache, verbose=verbose)
-    names = list(dict.fromkeys([targets] if isinstance(targets, str) and targets else targets or ()))
-    skipped = {} if names else {name: why for name in DEFAULT_TARGETS if (why := why_skipped(name))}
-    names = names or list(DEFAULT_TARGETS)
+    names, skipped = _chosen_targets(targets)
     handlers = named_handlers(name for name in names if name not in skipped)
     if fix is not None:
-        _require_destination(Path(fix), quick)
-    shapes, dynamic = _repeatable(shapes), _repeatable(dynamic)
-
-    def in_order(results: Mapping[str, TargetResult]) -> dict[str, TargetResult]:
-        return {name: results.get(name) or TargetResult(None, None, skipped=skipped[name]) for name in names}
-
-    source = source_key(model) if cache and args is None and kwargs is None else None
-    stored = ResultCache(source and digest(source, repr(shapes), repr(dynamic), entry), handlers, settings)
-    cached = {name: found for name in handlers if fix is None and (found := stored.get(name))}
-    results = {name: result for name, (_, result) in cached.items()}
-    if len(cached) == len(handlers):
-        calls = next(iter(cached.values()))[0]
-        return CheckResult(_all_ok(results), os.fspath(model), calls, in_order(results))  # type: ignore[arg-type]
-
-    from opcarve.capture.export.diagnosis import ExportError
-    from opcarve.capture.export.size_one import require_whole_ranges
-    from opcarve.capture.model import Captured, Entries
-    from opcarve.capture.pipeline import as_onnx_exports, capture, capture_entries
-    from opcarve.capture.request import ModelRequest
-    from opcarve.common.torch_private.onnx_flag import in_onnx_export
-    from opcarve.operators.checking import runtime_files, unexported
-    from opcarve.operators.probe import ExportsAgain, TracesModule, sets_onnx_flag
-
+        _check_fix_destination(fix, quick)
     request = ModelRequest(model, args, kwargs, shapes, dynamic, entry)
-    if runtime_files.applies(model, handlers):
-        if fix is not None or entry is not None:
-            raise InputError(f"--fix and --entry do not apply to {model}; leave them out, or give the PyTorch model")
-        label = os.fspath(model)  # type: ignore[arg-type]
-        operators, results = runtime_files.check_file(request, handlers)
-        return CheckResult(_all_ok(results), label, operators, in_order(results))
 
-    pending = {name: handler for name, handler in handlers.items() if name not in cached}
-    again = fix is None and all(isinstance(handler, ExportsAgain) for handler in pending.values())
-    for_onnx = all(map(sets_onnx_flag, pending.values()))
-    try:
-        with in_onnx_export(for_onnx):
-            entries = capture_entries(request, may_specialise=again)
-            for one in () if again else entries.captured.values():
-                require_whole_ranges(one)
-    except ExportError as error:
-        if fix is not None or not any(isinstance(handler, TracesModule) for handler in pending.values()):
-            raise
-        label, traced = unexported.check_modules(request, handlers=pending, settings=settings, cause=str(error))
-        return CheckResult(_all_ok(results | traced), label, 0, in_order(results | traced))
-    # What `--fix` writes is one program, which every target then gets as it is.
-    is_final = fix is not None or (for_onnx and not isinstance(model, Captured | Entries))
+    result_cache = ResultCache(_request_key(request) if cache else None, handlers, settings)
+    # Rewrites are found only by trying the targets, so a cached result is of no use to `fix`.
+    calls, cached = _cached_results(result_cache, handlers if fix is None else ())
+    if pending := {name: handler for name, handler in handlers.items() if name not in cached}:
+        from opcarve.api.check_model import check_model
 
-    def try_all(one: Captured, stored: ResultCache | None) -> dict[str, TargetResult]:
-        theirs = {} if is_final else {name: each for name, each in pending.items() if sets_onnx_flag(each)}
-        branch = as_onnx_exports(one) if theirs else one
-        if branch is one:
-            return _try_targets(one, pending, settings, stored, None)[0]
-        others = {name: each for name, each in pending.items() if name not in theirs}
-        return (
-            _try_targets(branch, theirs, settings, stored, None)[0]
-            | _try_targets(one, others, settings, stored, None)[0]
-        )
+        result = check_model(request, pending, settings, result_cache, fix)
+    else:
+        assert isinstance(model, str | os.PathLike)  # No other model has a key.
+        result = CheckResult(ok=True, model=os.fspath(model), calls=calls, targets={})
 
-    if fix is None and len(entries.captured) > 1:
-        each = {name: try_all(one, None) for name, one in entries.captured.items()}
-        results |= {target: merge_entry_results({name: each[name][target] for name in each}) for target in pending}
-        return CheckResult(_all_ok(results), entries.label, len(entries.calls), in_order(results))
-    captured = entries.only("--fix")
-    tried, rewrites = (
-        (try_all(captured, stored), ()) if fix is None else _try_targets(captured, pending, settings, stored, fix)
+    if result.fixed:
+        remaining = _in_order(names, {**skipped, **result.fixed.targets})
+        result = replace(result, fixed=replace(result.fixed, targets=remaining))
+    return replace(
+        result,
+        ok=result.ok and all(target.ok for target in cached.values()),
+        targets=_in_order(names, {**skipped, **cached, **result.targets}),
     )
-    results |= tried
-    fixed = None
-    if fix is not None:
-        remaining = _try_targets(capture(fix), handlers, settings, None, None)[0] if rewrites else results
-        fixed = FixResult(_all_ok(remaining), os.fspath(fix), rewrites, in_order(remaining))
-    return CheckResult(_all_ok(results), captured.label, len(captured.calls), in_order(results), fixed)
-
-
-def _repeatable(given: Any) -> Any:
-    return given if given is None or isinstance(given, str | Mapping) else list(given)
-
-
-def _all_ok(results: Mapping[str, TargetResult]) -> bool:
-    return all(result.ok for result in results.values())
-
-
-def _require_destination(path: Path, quick: bool) -> None:
-    """Refuse now what would otherwise fail after minutes of checking."""
-    if quick:
-        raise InputError("--fix writes only rewrites that were tried, and --quick tries none; leave one of them out")
-    if path.suffix != ".pt2" or path.is_dir():
-        raise InputError(f"--fix {path} is not a .pt2 file; name one to write")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: {folder} is not a writable folder; choose another place")
-
-
-def _try_targets(
-    model: Captured,
-    handlers: Mapping[str, Handler],
-    settings: Settings,
-    stored: ResultCache | None,
-    fix: str | os.PathLike[str] | None,
-) -> tuple[dict[str, TargetResult], tuple[AppliedRewrite, ...]]:
-    from opcarve.operators.checking.attempts import attempts_on
-    from opcarve.operators.checking.fixes import with_fixes, write_fixed
-    from opcarve.operators.checking.gaps import find_gaps
-
-    found, results = {}, {}
-    with attempts_on(model, with_alternatives(handlers), settings) as attempts:
-        for name in handlers:
-            found[name] = find_gaps(attempts, name)
-            results[name] = with_fixes(attempts, name, found[name])
-            if stored and found[name].settled and not attempts.has_custom_operators:
-                stored.put(name, len(model.calls), results[name])
-        return results, () if fix is None else write_fixed(attempts, found, fix)

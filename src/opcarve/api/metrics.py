@@ -1,32 +1,29 @@
-"""`metrics` and `record_metrics`: what a compiler generated, and what it costs."""
+"""This module holds `metrics`, which compiles a model and counts what the compiler generated."""
 
 import copy
-import dataclasses
-import json
 import logging
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opcarve.api import budgets
+from opcarve.api.budgets import Limits, excesses, parse_limits
 from opcarve.api.build import arithmetic_of
-from opcarve.api.recordings import record_library, recording_libraries
+from opcarve.api.record_metrics import record_metrics, with_all_counters
+from opcarve.api.recordings import record_library
+from opcarve.api.saved_metrics import read_metrics, write_metrics
 from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured, Entries, Model
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
-from opcarve.common.files import write_text
 from opcarve.common.records.metrics import KIND, CompilerMetrics, MetricsResult
 from opcarve.common.torch_private.graphs import pytree
-from opcarve.common.torch_private.inductor_counters import Tally, counting, mark_dynamic
+from opcarve.common.torch_private.inductor_counters import mark_dynamic
 from opcarve.common.torch_private.oldest import IS_2_12
 from opcarve.errors import InputError, cause_of
 from opcarve.native.arithmetic import Arithmetic
@@ -41,126 +38,54 @@ from opcarve.reference.user_samples import Samples, load_samples
 log = logging.getLogger(__name__)
 
 COMPILERS = ("native", "inductor")
-_SHARED = (
-    "generated_kernel_count",
-    "generated_cpp_vec_kernel_count",
-    "ir_nodes_pre_fusion",
-    "num_bytes_accessed",
-    "nodes_num_elem",
-)
-_NATIVE = (
-    "flops",
-    "kernel_code_bytes",
-    "runtime_code_bytes",
-    "runtime_function_bytes",
-    "text_bytes",
-    "data_bytes",
-    "code_bytes",
-    "weight_bytes",
-    "arena_bytes",
-)
 
 
-def _completed(metrics: CompilerMetrics, compiler: str) -> CompilerMetrics:
-    """Every compiler lists every counter: None, with the reason, for those that it lacks."""
-    names = dict.fromkeys([*_SHARED, "cpp_to_dtype_count", "disable_cpp_wrapper", *Tally().totals(), *_NATIVE])
-    reasons = dict(metrics.reasons)
-    for name in (name for name in names if name not in metrics.counters):
-        if compiler == "native":
-            reasons[name] = "it counts a step of Inductor's that the native compiler does not have"
-        else:
-            reasons[name] = "Inductor does not report it" if name in _NATIVE else f"torch {torch.__version__} lacks it"
-    return dataclasses.replace(metrics, counters={name: metrics.counters.get(name) for name in names}, reasons=reasons)
-
-
-class Recording:
-    """What was compiled inside a block. A counter read from it directly is the sum over both compilers."""
-
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
-        self._libraries: list[CompilerMetrics] = []
-
-    def add(self, library: CompilerMetrics) -> None:
-        self._libraries.append(library)
-
-    def reset(self) -> None:
-        """Start again from zero. Blocks around this one, and torch's own counters, keep their counts."""
-        self._tally.reset()
-        self._libraries.clear()
-
-    @property
-    def inductor(self) -> CompilerMetrics:
-        return _completed(CompilerMetrics(self._tally.totals(), {}), "inductor")
-
-    @property
-    def native(self) -> CompilerMetrics:
-        counters: dict[str, Any] = {}
-        for name in (*_SHARED, *_NATIVE):
-            values = [each.counters[name] for each in self._libraries]
-            counters[name] = None if None in values else sum(values, [] if name == "nodes_num_elem" else 0)
-        reasons = {name: why for each in self._libraries for name, why in each.reasons.items()}
-        kernels = tuple(kernel for each in self._libraries for kernel in each.kernels)
-        shared = sum((Counter(each.shared_code) for each in self._libraries), Counter[str]())
-        weights = tuple(weight for each in self._libraries for weight in each.weights)
-        return _completed(CompilerMetrics(counters, reasons, kernels, dict(shared), weights), "native")
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        native, inductor = getattr(self.native, name), getattr(self.inductor, name)
-        if native is None or (inductor is None and not self._libraries):
-            return inductor
-        return native if inductor is None else native + inductor
-
-
-@contextmanager
-def record_metrics() -> Iterator[Recording]:
-    """Measure what is compiled inside the block: by `torch.compile`, `opcarve.compile`, `run` or `build`."""
-    with counting() as tally:
-        recording = Recording(tally)
-        with recording_libraries(recording.add):
-            yield recording
-
-
-def _native(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples | None) -> CompilerMetrics:
-    given = () if samples is None else load_samples(samples, entries.captured)
-    toolchain, lowered = find_toolchain(), lower_or_refuse(entries.captured, NATIVE.frontend_cache)
+def _native_metrics(entries: Entries, cpu: str, arithmetic: Arithmetic, samples: Samples | None) -> CompilerMetrics:
+    """Compile the library that `build` would, without verifying or keeping it, and return its costs."""
+    calibration = () if samples is None else load_samples(samples, entries.captured)
+    toolchain = find_toolchain()
+    lowered = lower_or_refuse(entries.captured, NATIVE.frontend_cache)
     with tempfile.TemporaryDirectory() as folder:
-        measured = write_library(lowered, Path(folder), toolchain, cpu, arithmetic, given)
-    record_library(measured)
-    return _completed(measured, "native")
+        costs = write_library(lowered, Path(folder), toolchain, cpu, arithmetic, calibration)
+    record_library(costs)
+    return with_all_counters(costs, "native")
 
 
-def _compiled_afresh(module: Any, dynamic: bool | None) -> Any:
-    """Code that an earlier `torch.compile` left would be reused, and Inductor would count nothing."""
+def _compile_afresh(module: Any, dynamic: bool | None) -> Any:
+    """Call `torch.compile` so that it reuses no earlier code, for which Inductor would count nothing."""
     if IS_2_12:
         torch.compiler.reset()
         return torch.compile(module, dynamic=dynamic)
     return torch.compile(module, dynamic=dynamic, isolate_recompiles=True)  # type: ignore[call-overload]
 
 
+def _mark_dynamic_axes(captured: Captured, examples: Any) -> bool:
+    """Tell Dynamo which axes of the examples are symbolic in the captured graph, and return whether any is."""
+    any_marked = False
+    for node, leaf in zip(user_inputs(captured.program), pytree.tree_leaves(examples), strict=True):
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if not isinstance(size, int):
+                mark_dynamic(leaf, axis)
+                any_marked = True
+    return any_marked
+
+
 def _compile_with_inductor(captured: Captured) -> None:
-    examples = pytree.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (captured.args, captured.kwargs))
-    marked = [
-        (leaf, axis)
-        for node, leaf in zip(user_inputs(captured.program), pytree.tree_leaves(examples), strict=True)
-        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
-        if not isinstance(size, int)
-    ]
-    for leaf, axis in marked:
-        mark_dynamic(leaf, axis)
+    """Compile one graph by running it. Its examples, its buffers and the random generator are left as they were."""
+    examples = captured.args, captured.kwargs
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), examples)
+    has_dynamic_axes = _mark_dynamic_axes(captured, (args, kwargs))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), quiet_torch():
-            # Compiling runs the model, which may change its buffers. The copy shares its parameters.
-            module: Any = captured.eager
-            module = copy.deepcopy(module, {id(each): each for each in module.parameters()})
-            _compiled_afresh(module, dynamic=None if marked else False)(*examples[0], **examples[1])
+            shared_parameters = {id(parameter): parameter for parameter in captured.eager.parameters()}
+            module = copy.deepcopy(captured.eager, memo=shared_parameters)
+            _compile_afresh(module, dynamic=None if has_dynamic_axes else False)(*args, **kwargs)
     except Exception as error:
         raise InputError(f"Inductor cannot compile the model: {cause_of(error)}; -v shows torch's log") from error
 
 
-def _inductor(entries: Entries) -> CompilerMetrics:
-    """Inductor compiles each entry on its own, so its figures are sums."""
+def _inductor_metrics(entries: Entries) -> CompilerMetrics:
+    """Return Inductor's counters. It compiles each entry on its own, so they are sums."""
     log.info("compiling with Inductor")
     with record_metrics() as recording:
         for captured in entries.captured.values():
@@ -168,14 +93,21 @@ def _inductor(entries: Entries) -> CompilerMetrics:
     return recording.inductor
 
 
-def _chosen(compiler: str | Iterable[str]) -> list[str]:
-    names = [
-        name.strip() for each in ([compiler] if isinstance(compiler, str) else compiler) for name in each.split(",")
-    ]
-    for name in names or [""]:
+def _compiler_names(compiler: str | Iterable[str]) -> list[str]:
+    listed = compiler if isinstance(compiler, str) else ",".join(compiler)
+    names = [name.strip() for name in listed.split(",")]
+    for name in names:
         if name not in (*COMPILERS, "both"):
             raise InputError(f"unknown --compiler {name!r}; choose native, inductor or both")
     return [name for name in COMPILERS if name in names or "both" in names]
+
+
+def _read_baseline(path: str | os.PathLike[str], compilers: Iterable[str]) -> MetricsResult:
+    baseline = read_metrics(path)
+    for name in compilers:
+        if name not in baseline.compilers:
+            raise InputError(f"{path} has no figures for {name}; write it again with the same --compiler")
+    return baseline
 
 
 def metrics(
@@ -189,29 +121,38 @@ def metrics(
     dynamic: Dynamic = None,
     entry: str | None = None,
     baseline: str | os.PathLike[str] | None = None,
-    max: budgets.Limits = None,
+    max: Limits = None,
     out: str | os.PathLike[str] | None = None,
     precision: str = "float32",
     max_weights: int | str | None = None,
     samples: Samples | None = None,
 ) -> MetricsResult:
-    """Compile a model and count what was generated. `ok` is False if it passes `baseline` or a limit in `max`.
+    """Compile a model, and count the kernels that were generated and what they cost.
 
-    `precision`, `max_weights` and `samples` are as for `build`, and concern the native compiler alone.
+    `model`, `args`, `kwargs`, `shapes`, `dynamic` and `entry` name the model, as `help(opcarve)` describes.
+
+    `compiler` is `native`, `inductor` or `both`. `cpu`, `precision`, `max_weights` and `samples` are as for `build`,
+    and concern the native compiler alone. `out` names a file in which the result is saved as JSON.
+
+    The result's `ok` is false, and `exceeded` says why, if a cost has grown since the result saved in `baseline`, or
+    if a counter passes its limit in `max`, such as `{"code_bytes": "200kB"}`. A counter that has a limit may grow up
+    to it, whatever the baseline says. `UnservedError` is raised if some calls have no native kernel.
     """
     arithmetic = arithmetic_of(precision, max_weights)
-    names, limits, cpu = _chosen(compiler), budgets.parse_limits(max), resolve_cpu(cpu)
-    earlier = None if baseline is None else budgets.read_result(baseline)
-    if earlier and (absent := [name for name in names if name not in earlier.compilers]):
-        raise InputError(f"{baseline} has no figures for {absent[0]}; write it again with the same --compiler")
-    entries = capture_entries(
-        ModelRequest(model, args, kwargs, shapes, dynamic, entry), check_names=check_entry_names, to_run=False
-    )
-    compilers = {
-        name: _native(entries, cpu, arithmetic, samples) if name == "native" else _inductor(entries) for name in names
-    }
-    exceeded = budgets.excesses(compilers, limits, earlier, os.fspath(baseline or ""))
+    names = _compiler_names(compiler)
+    limits = parse_limits(max)
+    cpu = resolve_cpu(cpu)
+    baseline_result = None if baseline is None else _read_baseline(baseline, names)
+    request = ModelRequest(model, args, kwargs, shapes, dynamic, entry)
+    entries = capture_entries(request, check_names=check_entry_names, to_run=False)
+
+    compilers = {}
+    if "native" in names:
+        compilers["native"] = _native_metrics(entries, cpu, arithmetic, samples)
+    if "inductor" in names:
+        compilers["inductor"] = _inductor_metrics(entries)
+    exceeded = excesses(compilers, limits, baseline_result, os.fspath(baseline or ""))
     result = MetricsResult(KIND, not exceeded, entries.label, compilers, exceeded)
     if out is not None:
-        write_text(out, json.dumps({"format": budgets.FORMAT, **dataclasses.asdict(result)}, indent=2) + "\n")
+        write_metrics(result, out)
     return result

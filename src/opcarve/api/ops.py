@@ -1,4 +1,7 @@
-"""`opcarve.ops`: a model's operators, or the support table of all of them."""
+"""This module holds `ops`, which lists a model's operators, or the support table of all operators.
+
+A `.pt2` file and a cached table are read without torch, so whatever needs it is imported where it is used.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sources.saved_graph import SavedCall, saved_calls
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.records.ops import ModelOperators, OperatorUse, SupportRow, SupportTable
 from opcarve.common.records.verdicts import Verdict
 from opcarve.errors import InputError, cause_of
@@ -27,6 +31,88 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+def _saved_program_path(request: ModelRequest) -> str | None:
+    """Return the path of the `.pt2` file that the request asks for just as it was saved, if it does."""
+    if request.has_examples or request.shapes or request.dynamic or request.entry:
+        return None
+    if not isinstance(request.model, str | os.PathLike):
+        return None
+    name = os.fspath(request.model)
+    if name == "demo" or name.endswith(".py"):
+        return None
+    path = user_path(name)
+    # Path.is_file and Path.is_dir raise on a name that is too long.
+    is_file, is_folder = os.path.isfile(path), os.path.isdir(path)  # noqa: PTH112, PTH113
+    return name if is_file or (name.endswith(".pt2") and not is_folder) else None
+
+
+def _graph_calls(captured: Captured, core: bool) -> list[SavedCall]:
+    from opcarve.capture.export.tracing import quiet_torch
+    from opcarve.capture.graph.calls import calls_of, dtypes_of, inner_op
+
+    calls = captured.calls
+    if core:
+        log.info("decomposing to core ATen")
+        try:
+            with quiet_torch():
+                calls = calls_of(captured.program.run_decompositions())
+        except Exception as error:
+            remedy = "`opcarve check -t core-aten` names the calls"
+            raise InputError(f"torch cannot decompose {captured.label}: {cause_of(error)}; {remedy}") from error
+    return [SavedCall(inner_op(call), tuple(dtypes_of(call)), call.site) for call in calls]
+
+
+def _model_calls(request: ModelRequest, core: bool) -> tuple[str, Sequence[SavedCall]]:
+    """Return the model's label, and the calls of all its entries."""
+    if not core and (path := _saved_program_path(request)):
+        return path, saved_calls(user_path(path))
+
+    from opcarve.capture.pipeline import capture_entries
+
+    entries = capture_entries(request, to_run=False)
+    return entries.label, [call for captured in entries.captured.values() for call in _graph_calls(captured, core)]
+
+
+def _count_uses(calls: Iterable[SavedCall]) -> list[OperatorUse]:
+    """Group the calls by operator, with the most frequent first."""
+    calls_by_op: dict[str, list[SavedCall]] = {}
+    for call in calls:
+        calls_by_op.setdefault(call.op, []).append(call)
+    uses = [
+        OperatorUse(
+            op=op,
+            count=len(group),
+            dtypes=tuple(sorted({dtype for call in group for dtype in call.dtypes})),
+            sites=tuple(dict.fromkeys(call.site for call in group)),
+        )
+        for op, group in calls_by_op.items()
+    ]
+    return sorted(uses, key=lambda use: (-use.count, use.op))
+
+
+def _with_support(uses: Sequence[OperatorUse], handlers: Mapping[str, Handler], verbose: bool) -> list[OperatorUse]:
+    """Add each target's verdict to the uses. An operator that only does bookkeeping is supported everywhere."""
+    from opcarve.operators.catalog.declared import is_bookkeeping
+    from opcarve.operators.catalog.support_table import support_of
+
+    log.info("reading the targets' registries")
+    computing_ops = [use.op for use in uses if not is_bookkeeping(use.op)]
+    support = dict(zip(computing_ops, support_of(computing_ops, handlers, verbose), strict=True))
+    return [replace(use, support=support.get(use.op) or dict.fromkeys(handlers, Verdict("supported"))) for use in uses]
+
+
+def _support_rows(patterns: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[SupportRow]:
+    table_cache = TableCache(patterns, handlers)
+    rows = table_cache.get()
+    if rows is None:
+        from opcarve.operators.catalog.support_table import table
+
+        log.info("reading the targets' registries")
+        rows = table(patterns, handlers, verbose)
+        table_cache.put(rows)
+    return rows
+
+
 def ops(
     model: Model | Captured | Entries | None = None,
     args: Sequence[Any] | torch.Tensor | None = None,
@@ -41,12 +127,16 @@ def ops(
     entry: str | None = None,
     verbose: bool = False,
 ) -> ModelOperators | SupportTable:
-    """List a model's operators, after decomposition if `core`; with no model, every forward overload.
+    """List a model's operators with their counts, dtypes and source lines, or with no model every forward overload.
 
-    Each gets what the `targets` declare of it. `supported=True` keeps those that every target takes, and
-    `supported=False` the others. `names` keeps those that contain one of these.
+    `model`, `args`, `kwargs`, `shapes`, `dynamic` and `entry` name the model, as `help(opcarve)` describes. With
+    `core`, it is first decomposed to core ATen. A model gives `ModelOperators`, and no model gives a `SupportTable`.
+
+    Each operator gets the verdict that each of the `targets` declares; `check` is what tries the real tools.
+    `supported=True` keeps the operators that every target takes, and `supported=False` the others. `names` keeps those
+    whose name contains one of these texts, or matches one that has a `*`. `verbose` passes on what the tools print.
     """
-    wanted = [names] if isinstance(names, str) else list(names or ())
+    patterns = [names] if isinstance(names, str) else list(names or ())
     handlers = named_handlers(targets or ())
     versions = tool_versions(handlers.values())
     if supported is not None and not handlers:
@@ -58,79 +148,13 @@ def ops(
     if model is None:
         if core or shapes or dynamic or entry:
             raise InputError("--core, --entry, --shape and --dynamic apply to a model; name one, or leave them out")
-        rows = _table(wanted, handlers, verbose)
-        return SupportTable(tuple(handlers), tuple(row for row in rows if is_kept(row.support)), versions)
+        rows = [row for row in _support_rows(patterns, handlers, verbose) if is_kept(row.support)]
+        return SupportTable(tuple(handlers), tuple(rows), versions)
 
-    if _is_saved(model) and not (core or shapes or dynamic or entry) and args is None and kwargs is None:
-        label = os.fspath(model)  # type: ignore[arg-type]
-        calls = saved_calls(user_path(label))
-    else:
-        from opcarve.capture.pipeline import capture_entries
-        from opcarve.capture.request import ModelRequest
-
-        entries = capture_entries(ModelRequest(model, args, kwargs, shapes, dynamic, entry), to_run=False)
-        label, calls = entries.label, [call for each in entries.captured.values() for call in _calls_of(each, core)]
-    uses = [use for use in _count(calls) if not wanted or any(name_matches(use.op, each) for each in wanted)]
+    label, calls = _model_calls(ModelRequest(model, args, kwargs, shapes, dynamic, entry), core)
+    uses = _count_uses(calls)
+    if patterns:
+        uses = [use for use in uses if any(name_matches(use.op, pattern) for pattern in patterns)]
     if handlers:
-        found = _support([use.op for use in uses], handlers, verbose)
-        uses = [replace(use, support=support) for use, support in zip(uses, found, strict=True) if is_kept(support)]
+        uses = [use for use in _with_support(uses, handlers, verbose) if is_kept(use.support)]
     return ModelOperators(label, core, len(calls), tuple(handlers), tuple(uses), versions)
-
-
-def _is_saved(model: object) -> bool:
-    if not isinstance(model, str | os.PathLike) or (text := os.fspath(model)) == "demo" or text.endswith(".py"):
-        return False
-    path = os.path.expanduser(text)  # noqa: PTH111 - the os.path tests below do not raise on an odd name.
-    return os.path.isfile(path) or (text.endswith(".pt2") and not os.path.isdir(path))  # noqa: PTH112, PTH113
-
-
-def _calls_of(model: Captured, core: bool) -> list[SavedCall]:
-    from opcarve.capture.export.tracing import quiet_torch
-    from opcarve.capture.graph.calls import calls_of, dtypes_of, inner_op
-
-    calls = model.calls
-    if core:
-        log.info("decomposing")
-        try:
-            with quiet_torch():
-                calls = calls_of(model.program.run_decompositions())
-        except Exception as error:
-            remedy = "`opcarve check -t core-aten` names the calls"
-            raise InputError(f"torch cannot decompose {model.label}: {cause_of(error)}; {remedy}") from error
-    return [SavedCall(inner_op(call), tuple(dtypes_of(call)), call.site) for call in calls]
-
-
-def _count(calls: Iterable[SavedCall]) -> list[OperatorUse]:
-    groups: dict[str, list[SavedCall]] = {}
-    for call in calls:
-        groups.setdefault(call.op, []).append(call)
-    uses = [
-        OperatorUse(
-            op,
-            len(group),
-            tuple(sorted({dtype for call in group for dtype in call.dtypes})),
-            tuple(dict.fromkeys(call.site for call in group)),
-        )
-        for op, group in groups.items()
-    ]
-    return sorted(uses, key=lambda use: (-use.count, use.op))
-
-
-def _table(wanted: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[SupportRow]:
-    stored = TableCache(wanted, handlers)
-    if (rows := stored.get()) is None:
-        from opcarve.operators.catalog.support_table import table
-
-        log.info("reading the registries")
-        stored.put(rows := table(wanted, handlers, verbose))
-    return rows
-
-
-def _support(ops: list[str], handlers: Mapping[str, Handler], verbose: bool) -> list[dict[str, Verdict]]:
-    from opcarve.operators.catalog.declared import is_bookkeeping
-    from opcarve.operators.catalog.support_table import support_of
-
-    log.info("reading the registries")
-    asked = [op for op in ops if not is_bookkeeping(op)]
-    found = dict(zip(asked, support_of(asked, handlers, verbose), strict=True))
-    return [found.get(op) or dict.fromkeys(handlers, Verdict("supported")) for op in ops]

@@ -1,4 +1,7 @@
-"""Hands the costs of compiled libraries to the `record_metrics` blocks that are open."""
+"""This module hands the costs of compiled libraries to the `record_metrics` blocks that are open.
+
+It is apart from `record_metrics`, so that a build need not import what counts Inductor's work.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,15 +1,17 @@
-"""`run`: execute a build folder, or a model through ordered handlers. Only the second imports torch."""
+"""This module holds `run`, which runs a build, or a model through ordered handlers. Only a model needs torch."""
 
-import dataclasses
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opcarve.api.run_task import nothing_given
-from opcarve.common.files import user_path
+from opcarve.capture.request import ModelRequest
+from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.common.paths import user_path
 from opcarve.common.records import manifest
 from opcarve.common.records.run import OutputSummary, RunResult
 from opcarve.errors import InputError
@@ -19,59 +21,64 @@ from opcarve.runtime.tasks.base import TaskNetwork
 
 if TYPE_CHECKING:
     from opcarve.capture.model import Model
-    from opcarve.capture.sizes import Dynamic, Shapes
 
 File = str | os.PathLike[str] | None
 
-
-def _made_up(entry: Entry) -> dict[str, Any]:
-    """Seeded noise for floats, and ones for the rest, which serve as tokens, masks and divisors alike."""
-    generator = np.random.default_rng(0)
-    shapes = {port: entry.shape_of(port) for port in entry.inputs if port.default is None}
-    return {
-        port.name: np.asarray(generator.standard_normal(shape) if "float" in port.dtype else np.ones(shape), port.dtype)
-        for port, shape in shapes.items()
-    }
+_ELEMENTS_SHOWN = 6
 
 
 def _is_build(model: str | os.PathLike[str]) -> bool:
-    """Any folder but a Hugging Face one, so that a damaged build is reported as one."""
+    """Return whether this is any folder but a Hugging Face model's, so that a damaged build is reported as one."""
     path = user_path(model)
     if os.fspath(model) == "demo" or not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return False
     return (path / manifest.FILE).exists() or not (path / "config.json").exists()
 
 
-def _run_build(
-    model: str | os.PathLike[str],
-    name: str | None,
-    args: Any,
-    kwargs: Any,
-    input: File,
-    threads: int,
-    check_weights: bool,
-) -> RunResult:
-    given = args is not None or kwargs is not None
-    with load(model, threads, check_weights=check_weights) as network:
-        if isinstance(network, TaskNetwork) and not (given or input is not None or name):
+def _synthetic_inputs(entry: Entry) -> dict[str, Any]:
+    """Return seeded noise for floats, and ones for other dtypes, which serve as tokens, masks and divisors alike."""
+    generator = np.random.default_rng(0)
+    inputs = {}
+    for spec in entry.inputs:
+        if spec.default is None:
+            shape = entry.shape_of(spec)
+            values = generator.standard_normal(shape) if "float" in spec.dtype else np.ones(shape)
+            inputs[spec.name] = np.asarray(values, spec.dtype)
+    return inputs
+
+
+def _entry_inputs(entry: Entry, request: ModelRequest, input_file: File) -> tuple[str, Mapping[str, Any]]:
+    """Return where the inputs come from, in words, and the inputs by name."""
+    if input_file is not None:
+        arrays = read_inputs(input_file, entry.keywords, [spec.name for spec in entry.inputs])
+        return os.fspath(input_file), entry.bind(**arrays)
+    if not request.has_examples:
+        return "made-up inputs", entry.bind(**_synthetic_inputs(entry))
+    is_single_array = hasattr(request.args, "shape")
+    args = (request.args,) if is_single_array else request.args or ()
+    return "arguments", entry.bind(*args, **(request.kwargs or {}))
+
+
+def _run_build(folder: str, request: ModelRequest, input_file: File, threads: int, check_weights: bool) -> RunResult:
+    with load(folder, threads, check_weights=check_weights) as network:
+        if isinstance(network, TaskNetwork) and not (request.has_examples or input_file is not None or request.entry):
             raise nothing_given(network)  # Answers to made-up inputs would pass for answers to the user's.
-        named = [entry for entry in network.entries if entry != manifest.UNNAMED_ENTRY]
-        entry = network.entries[manifest.chosen_entry(os.fspath(model), named, name)]
-        if input is not None:
-            source, kwargs = os.fspath(input), read_inputs(input, entry.keywords, [port.name for port in entry.inputs])
-        elif given:
-            source = "arguments"
-        else:
-            source, kwargs = "made-up inputs", _made_up(entry)
-        inputs = entry.bind(*((args,) if hasattr(args, "shape") else args or ()), **(kwargs or {}))
+        entry_names = [name for name in network.entries if name != manifest.UNNAMED_ENTRY]
+        entry = network.entries[manifest.chosen_entry(folder, entry_names, request.entry)]
+        origin, inputs = _entry_inputs(entry, request, input_file)
         start = time.perf_counter()
         arrays = entry.run(inputs)
-        milliseconds = (time.perf_counter() - start) * 1e3
+        milliseconds = 1000 * (time.perf_counter() - start)
         value = entry.structure(arrays)
-    arrays |= {port.name: np.asarray(inputs[port.name]) for port in entry.inputs if port.mutated}
-    return RunResult(
-        model=os.fspath(model), inputs=source, milliseconds=milliseconds, outputs=(), value=value, arrays=arrays
-    )
+    arrays |= {spec.name: np.asarray(inputs[spec.name]) for spec in entry.inputs if spec.mutated}
+    return RunResult(model=folder, inputs=origin, milliseconds=milliseconds, outputs=(), value=value, arrays=arrays)
+
+
+def _summary(name: str, array: Any) -> OutputSummary:
+    elements = array.flat[:_ELEMENTS_SHOWN].tolist()
+    if np.iscomplexobj(array):  # JSON has no complex numbers.
+        elements = map(str, elements)
+    return OutputSummary(name, array.dtype.name, array.shape, tuple(elements))
 
 
 def run(
@@ -84,8 +91,8 @@ def run(
     threads: int = 0,
     handlers: str | Iterable[str] | None = None,
     static_kernels: bool = True,
-    shapes: "Shapes" = None,
-    dynamic: "Dynamic" = None,
+    shapes: Shapes = None,
+    dynamic: Dynamic = None,
     entry: str | None = None,
     delegates: File = None,
     imports: Sequence[str] = (),
@@ -94,40 +101,42 @@ def run(
     check_weights: bool = True,
     verify: bool = True,
 ) -> RunResult:
-    """Run a model or a build folder once: on arguments, on the arrays in the file `input`, or on examples.
+    """Run a build's folder, or a model through ordered handlers, once.
 
-    `entry` names one of several. The other options from `handlers` on apply to a model.
-    `trace` names a file for the profile, which Perfetto opens. `check_weights` is as for `load`, and `verify` as
-    for `compile`.
+    The inputs are `args` and `kwargs`, or the arrays in the `.npz` file `input`. Without either, a model runs on its
+    examples, and a build on made-up inputs. `entry` names one of several entries, and `threads` is the size of the
+    thread pool, or with 0 one thread for each core. For a build, `check_weights` is as for `load`.
+
+    The other options apply to a model alone. `shapes` and `dynamic` are as `help(opcarve)` describes, and `handlers`,
+    `static_kernels`, `delegates` and `verify` are as for `compile`. `imports` names modules or `.py` files to import
+    first. `profile` times a further run by partition, kernel and source line, and `trace` names a file in which that
+    run is saved for Perfetto.
+
+    The result's `value` is what the model returned. Its `arrays` are the same by name, with any input that the model
+    wrote to, and `output` names an `.npz` file in which to save them.
     """
-    if (args is not None or kwargs is not None) and input is not None:
+    request = ModelRequest(model, args, kwargs, shapes, dynamic, entry)
+    if request.has_examples and input is not None:
         raise InputError("inputs were given both as arguments and as a file; give one of the two")
     if isinstance(model, str | os.PathLike) and _is_build(model):
-        for_models = shapes, dynamic, delegates, imports, profile, trace, not static_kernels, not verify
-        if handlers is not None or any(for_models):
+        model_options = shapes, dynamic, delegates, imports, profile, trace, not static_kernels, not verify
+        if handlers is not None or any(model_options):
             raise InputError(
                 f"{model} is a build folder, which takes only --entry, --input, --output, --threads and "
                 "--no-check-weights; give the model"
             )
-        result = _run_build(model, entry, args, kwargs, input, threads, check_weights)
+        result = _run_build(os.fspath(model), request, input, threads, check_weights)
     else:
-        from opcarve.api import compile, run_model
+        from opcarve.api.compile import capture_with_delegates, make_options, ordered_handlers
+        from opcarve.api.run_model import run_model
         from opcarve.operators.catalog.extensions import load_extensions
 
         load_extensions(imports, ())
-        chosen, options = compile.ordered_handlers(handlers), compile.make_options(static_kernels, threads)
-        captured, options = compile.with_delegates(model, args, kwargs, shapes, dynamic, entry, options, delegates)
-        source = "arguments" if args is not None or kwargs is not None else "its example inputs"
-        result = run_model.run_model(captured, chosen, options, input, source, profile, trace, verify=verify)
+        chosen_handlers = ordered_handlers(handlers)
+        captured, options = capture_with_delegates(request, make_options(static_kernels, threads), delegates)
+        result = run_model(captured, chosen_handlers, options, input, profile=profile, trace=trace, verify=verify)
+        if request.has_examples:  # The arguments have become the captured graph's examples.
+            result = replace(result, inputs="arguments")
     if output is not None:
         write_outputs(output, result.arrays)
-    summaries = tuple(
-        OutputSummary(name, array.dtype.name, array.shape, tuple(_shown(each) for each in array.flat[:6].tolist()))
-        for name, array in result.arrays.items()
-    )
-    return dataclasses.replace(result, outputs=summaries)
-
-
-def _shown(element: Any) -> Any:
-    """JSON has no complex numbers."""
-    return str(element) if isinstance(element, complex) else element
+    return replace(result, outputs=tuple(_summary(name, array) for name, array in result.arrays.items()))

@@ -1,9 +1,9 @@
-"""The half of `run` that takes a model, and so needs torch."""
+"""This module is the half of `run` that takes a model, and so needs torch."""
 
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,25 +25,32 @@ from opcarve.runtime.arrays import readable
 from opcarve.runtime.npz import read_inputs
 
 
-def _copies(leaves: list[Any]) -> list[Any]:
-    return [each.detach().clone() if torch.is_tensor(each) else each for each in leaves]
+def _copies(leaves: Sequence[Any]) -> list[Any]:
+    return [leaf.detach().clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
 
 
-def _arrays(value: Any, inputs: list[str]) -> dict[str, Any]:
-    """The outputs that hold data, named as a build names them."""
-    return {
-        name: as_array(leaf.cpu().to_dense()) if torch.is_tensor(leaf) else np.asarray(leaf)
-        for name, leaf in zip(output_names(value, inputs), pytree.tree_leaves(value), strict=True)
-        if isinstance(leaf, int | float) or (torch.is_tensor(leaf) and not leaf.is_meta)
-    }
+def _has_data(leaf: Any) -> bool:
+    return torch.is_tensor(leaf) and not leaf.is_meta
+
+
+def _output_arrays(value: Any, input_names: list[str]) -> dict[str, Any]:
+    """Return the outputs that hold data, under the names that a build would give them."""
+    arrays = {}
+    for name, leaf in zip(output_names(value, input_names), pytree.tree_leaves(value), strict=True):
+        if _has_data(leaf):
+            arrays[name] = as_array(leaf.cpu().to_dense())
+        elif isinstance(leaf, int | float):
+            arrays[name] = np.asarray(leaf)
+    return arrays
 
 
 def _read_arrays(path: str | os.PathLike[str], captured: Captured) -> dict[str, Any]:
-    """A file's arrays in the examples' dtypes, by the same rules as for a build."""
+    """Return a file's arrays in the dtypes of the examples, converted by the same rules as for a build."""
     tensors = {name: example for name, example in captured.inputs.items() if torch.is_tensor(example)}
     arrays = read_inputs(path, list(captured.inputs), list(tensors))
     for name in arrays.keys() & tensors.keys():
-        arrays[name] = readable(name, arrays[name], as_array(torch.empty(0, dtype=tensors[name].dtype)).dtype)
+        numpy_dtype = as_array(torch.empty(0, dtype=tensors[name].dtype)).dtype
+        arrays[name] = readable(name, arrays[name], numpy_dtype)
     return arrays
 
 
@@ -51,36 +58,38 @@ def run_model(
     captured: Captured,
     handlers: Mapping[str, Executes],
     options: Options,
-    input: str | os.PathLike[str] | None,
-    source: str,
+    input_file: str | os.PathLike[str] | None,
+    *,
     profile: bool,
     trace: str | os.PathLike[str] | None,
-    *,
-    verify: bool = True,
+    verify: bool,
 ) -> RunResult:
+    """Compile a graph, and time one run on the file's arrays or on its examples. A profile takes a run of its own."""
     arguments = Arguments(captured, has_variants=needs_variants(captured))
-    if input is not None:
-        source, leaves = os.fspath(input), arguments.by_name(_read_arrays(input, captured))
-    else:
+    if input_file is None:
         leaves = arguments.checked(list(captured.inputs.values()))
+    else:
+        leaves = arguments.by_name(_read_arrays(input_file, captured))
     compiled = compile_captured(captured, handlers, options, verify=verify, is_called_at_once=True).graph_for(leaves)
-    compiled.verify_on_copies(leaves)  # Apart from the run that is timed.
-    spare = _copies(leaves) if profile or trace else []
-    versions = [version_of(each) if torch.is_tensor(each) else None for each in leaves]
+    compiled.verify_on_copies(leaves)  # Otherwise the run that is timed would include eager's.
+    # The model may write to its inputs, which raises their versions, so a profile needs copies from before the run.
+    profile_leaves = _copies(leaves) if profile or trace else None
+    tensors = {name: leaf for name, leaf in zip(arguments.names, leaves, strict=True) if _has_data(leaf)}
+    versions = {name: version_of(tensor) for name, tensor in tensors.items()}
+
     start = time.perf_counter()
     results = compiled.run(leaves)
-    milliseconds = (time.perf_counter() - start) * 1e3
+    milliseconds = 1000 * (time.perf_counter() - start)
+
     value = compiled.unflatten(results)
-    arrays = _arrays(value, arguments.names)
-    for name, leaf, version in zip(arguments.names, leaves, versions, strict=True):
-        if version is not None and version_of(leaf) != version and not leaf.is_meta:
-            arrays[name] = as_array(leaf.cpu())
-    measured = profiling.measure(compiled, spare) if profile or trace else None
+    arrays = _output_arrays(value, arguments.names)
+    arrays |= {name: as_array(tensor.cpu()) for name, tensor in tensors.items() if version_of(tensor) != versions[name]}
+    measured = None if profile_leaves is None else profiling.measure(compiled, profile_leaves)
     if measured and trace:
         write_text(trace, json.dumps(profiling.trace(measured)))
     return RunResult(
         model=captured.label,
-        inputs=source,
+        inputs="its example inputs" if input_file is None else os.fspath(input_file),
         milliseconds=milliseconds,
         outputs=(),
         value=value,

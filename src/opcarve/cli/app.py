@@ -1,4 +1,4 @@
-"""The `opcarve` command. Each module of this package that defines `command` is a subcommand of its name."""
+"""This module assembles the `opcarve` program from the modules of this package that define a `command`."""
 
 import pkgutil
 from functools import partial
@@ -26,13 +26,19 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """From a PyTorch model to its operators, their kernels, and a runtime that holds nothing else."""
+    """Compile a PyTorch model to a verified C library that holds nothing else, and inspect its operators."""
 
 
-for _module in pkgutil.iter_modules(cli.__path__):
-    if _module.name != "app" and (_command := vars(import_module(f"opcarve.cli.{_module.name}")).get("command")):
-        app.command(_module.name)(_command)
+def _register_commands() -> None:
+    for module_info in pkgutil.iter_modules(cli.__path__):
+        module = import_module(f"{cli.__name__}.{module_info.name}")
+        if hasattr(module, "command"):
+            app.command(module_info.name)(module.command)
+
+
+_register_commands()
 
 
 def main() -> None:
+    """Run the command that the process's arguments name, and exit with its code."""
     run_and_exit(partial(app, prog_name="opcarve"))

@@ -1,17 +1,22 @@
+"""This module is the command `opcarve bench`, which times a model or a task."""
+
 from typing import Annotated
 
 import typer
 
 from opcarve.cli.common import Dynamic, Entry, Json, Model, Shapes, Verbose, show, working
+from opcarve.common.task_registry import task_names
 from opcarve.errors import InputError
 
 _TASK = "For a task"
 
 
 def _interpreters(options: list[str]) -> dict[str, str]:
-    if wrong := [each for each in options if "=" not in each]:
-        raise InputError(f"--python {wrong[0]} names no runtime; write it as RUNTIME=PATH")
-    return dict(each.split("=", 1) for each in options)
+    """Return the paths that `--python` gives, by runtime."""
+    for option in options:
+        if "=" not in option:
+            raise InputError(f"--python {option} names no runtime; write it as RUNTIME=PATH")
+    return dict(option.split("=", 1) for option in options)
 
 
 def command(
@@ -20,22 +25,29 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="P,Q",
-            help="eager, onnxruntime, openvino, aoti, executorch, or all. Default: eager,onnxruntime. For a task: "
-            "sentence-transformers-onnx, sentence-transformers-openvino, faster-whisper, or all.",
+            help="Compare with these peers: eager, onnxruntime, openvino, aoti, executorch, or all. The default is "
+            "eager,onnxruntime. For a task, name its own peers, or all.",
         ),
     ] = None,
-    threads: Annotated[int, typer.Option(metavar="N", help="For every runtime; 0 is one on each core.")] = 0,
-    rounds: Annotated[int, typer.Option(metavar="N", help="How many turns each runtime takes.")] = 6,
+    threads: Annotated[
+        int, typer.Option(metavar="N", help="Give every runtime this many threads; 0 is one on each core.")
+    ] = 0,
+    rounds: Annotated[int, typer.Option(metavar="N", help="Time each runtime in this many rounds.")] = 6,
     shape: Shapes = None,
     dynamic: Dynamic = None,
     entry: Entry = None,
     cpu: Annotated[
-        str, typer.Option("--cpu", metavar="CPU", help="For opcarve's build: native, x86-64-v2, -v3 or -v4.")
+        str,
+        typer.Option(
+            "--cpu", metavar="CPU", help="Build for this ISA level: native, x86-64-v2, x86-64-v3 or x86-64-v4."
+        ),
     ] = "native",
     precision: Annotated[
         str,
         typer.Option(
-            "--precision", metavar="TYPE", help="Of opcarve's weights, as in `build`. onnxruntime follows for int8."
+            "--precision",
+            metavar="TYPE",
+            help="Store opcarve's weights in this format, as `build` does. With int8, onnxruntime is quantised too.",
         ),
     ] = "float32",
     keep: Annotated[
@@ -46,20 +58,24 @@ def command(
         typer.Option(
             "--task",
             metavar="TASK",
-            help="Time embed, classify, generate, transcribe or auto, beside its reference. MODEL may then be a build.",
+            help=f"Time a task beside its reference: {task_names()} or auto. MODEL may then be a build.",
             rich_help_panel=_TASK,
         ),
     ] = None,
     samples: Annotated[
         str | None,
         typer.Option(
-            metavar="PATH", help="A text file with an input a line, or pictures or audio.", rich_help_panel=_TASK
+            metavar="PATH",
+            help="Take the inputs from a text file with one a line, or from pictures or audio.",
+            rich_help_panel=_TASK,
         ),
     ] = None,
     python: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="RUNTIME=PATH", help="Run it with another environment's Python. Repeatable.", rich_help_panel=_TASK
+            metavar="RUNTIME=PATH",
+            help="Run a runtime with another environment's Python. Repeatable.",
+            rich_help_panel=_TASK,
         ),
     ] = None,
     as_json: Json = False,
@@ -75,7 +91,7 @@ def command(
         from opcarve.render.bench import print_task_bench
 
         with working(verbose):
-            measured = bench_task(
+            task_result = bench_task(
                 model,
                 task,
                 samples=samples,
@@ -87,8 +103,8 @@ def command(
                 keep=keep,
                 python=_interpreters(python or []),
             )
-        show(measured, as_json, print_task_bench)
-        raise typer.Exit(0 if measured.ok else 1)
+        show(task_result, as_json, print_task_bench)
+        raise typer.Exit(0 if task_result.ok else 1)
     if samples or python:
         raise InputError("--samples and --python go with --task; give one, or leave them out")
 
@@ -110,5 +126,4 @@ def command(
             keep=keep,
         )
     show(result, as_json, print_bench)
-    if not result.ok:
-        raise typer.Exit(1)
+    raise typer.Exit(0 if result.ok else 1)

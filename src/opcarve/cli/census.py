@@ -1,32 +1,29 @@
-"""`opcarve census`."""
+"""This module is the command `opcarve census`."""
 
 from functools import partial
 from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Json, Verbose, show, working
+from opcarve.cli.common import Imports, Json, Libraries, Verbose, show, working
 from opcarve.errors import InputError
-
-Imports = Annotated[
-    list[str] | None, typer.Option("--import", metavar="MODULE", help="Import a module or a .py file. Repeatable.")
-]
-Libraries = Annotated[
-    list[str] | None, typer.Option("--load-library", metavar="FILE.so", help="Load a shared library. Repeatable.")
-]
 
 
 def command(
     imports: Imports = None,
     libraries: Libraries = None,
     key: Annotated[str | None, typer.Option(metavar="CPU", help="Say how this dispatch key is served.")] = None,
-    missing: Annotated[bool, typer.Option("--missing", help="List what --key cannot run.")] = False,
-    min_kernels: Annotated[int, typer.Option(min=0, help="Fold keys with at most this many kernels.")] = 50,
-    min_schemas: Annotated[int, typer.Option(min=0, help="Fold namespaces with at most this many schemas.")] = 20,
-    everything: Annotated[bool, typer.Option("--all", help="Fold nothing.")] = False,
+    missing: Annotated[bool, typer.Option("--missing", help="List the operators that --key cannot run.")] = False,
+    min_kernels: Annotated[
+        int, typer.Option(min=0, help="Give one bar to all keys with at most this many kernels.")
+    ] = 50,
+    min_schemas: Annotated[
+        int, typer.Option(min=0, help="Give one bar to all namespaces with at most this many schemas.")
+    ] = 20,
+    everything: Annotated[bool, typer.Option("--all", help="Show every key, namespace and change.")] = False,
     out: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save a snapshot, or a page if it ends in .html."),
+        typer.Option("--output", "-o", metavar="FILE", help="Save a snapshot, or a page if FILE ends in .html."),
     ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -45,5 +42,5 @@ def command(
         result = census(imports or (), libraries or (), key=key, out=None if page else out)
         if page:
             write_page(result, page)
-    folding = Folding(0, 0, None) if everything else Folding(min_kernels, min_schemas)
+    folding = Folding(kernels=0, schemas=0, changes=None) if everything else Folding(min_kernels, min_schemas)
     show(result, as_json, partial(print_census, folding=folding, missing=missing))

@@ -1,4 +1,4 @@
-"""`opcarve check`."""
+"""This module is the command `opcarve check`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -10,9 +10,10 @@ from opcarve.cli import common
 from opcarve.errors import InputError
 from opcarve.operators.checking.settings import DEFAULT_TIMEOUT
 
-_TARGETS = (
-    "onnx[:18..23], onnx-legacy[:7..20], onnxruntime[:18..23], executorch, coreml, core-aten, native, inductor, cuda, "
-    "mps, selection:FILE or snapshot:FILE. Repeatable. Default: onnx:20, onnxruntime, executorch and native."
+_TARGETS_HELP = (
+    "Check against this target: onnx[:18..23], onnx-legacy[:7..20], onnxruntime[:18..23], executorch, coreml, "
+    "core-aten, native, inductor, cuda, mps, selection:FILE or snapshot:FILE. Repeatable. The default is onnx:20, "
+    "onnxruntime, executorch and native."
 )
 
 
@@ -24,15 +25,25 @@ class Format(StrEnum):
 
 def command(
     model: common.Model,
-    targets: Annotated[list[str] | None, typer.Option("--target", "-t", metavar="TARGET", help=_TARGETS)] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Consult registries and decompositions only.")] = False,
+    targets: Annotated[list[str] | None, typer.Option("--target", "-t", metavar="TARGET", help=_TARGETS_HELP)] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Run no tool, and consult only registries and decompositions.")
+    ] = False,
     fix: Annotated[
         Path | None, typer.Option(metavar="OUT.pt2", help="Write the program with the rewrites that work.")
     ] = None,
-    form: Annotated[Format, typer.Option("--format", help="github prints workflow annotations.")] = Format.terminal,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Limit for one attempt.")] = DEFAULT_TIMEOUT,
-    rtol: Annotated[float | None, typer.Option(help="Relative tolerance against eager. Default: by dtype.")] = None,
-    atol: Annotated[float | None, typer.Option(help="Absolute tolerance. Default: scaled to each output.")] = None,
+    form: Annotated[
+        Format, typer.Option("--format", help="Choose the output; github prints workflow annotations.")
+    ] = Format.terminal,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Stop one attempt of one tool after this long.")
+    ] = DEFAULT_TIMEOUT,
+    rtol: Annotated[
+        float | None, typer.Option(help="Allow this relative error against eager. The default depends on the dtype.")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(help="Allow this absolute error. The default is scaled to each output.")
+    ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write cached verdicts.")] = False,
     shapes: common.Shapes = None,
     dynamic: common.Dynamic = None,
@@ -62,5 +73,7 @@ def command(
             cache=not no_cache,
             verbose=verbose,
         )
-    common.show(result, as_json or form is Format.json, print_annotations if form is Format.github else print_check)
-    raise typer.Exit(0 if (result.fixed or result).ok else 1)
+    print_text = print_annotations if form is Format.github else print_check
+    common.show(result, as_json or form is Format.json, print_text)
+    ok = result.fixed.ok if result.fixed else result.ok
+    raise typer.Exit(0 if ok else 1)

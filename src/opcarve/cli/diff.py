@@ -1,4 +1,4 @@
-"""`opcarve diff`."""
+"""This module is the command `opcarve diff`."""
 
 from typing import Annotated
 
@@ -8,8 +8,8 @@ from opcarve.cli.common import Json, Verbose, show, working
 
 
 def command(
-    before: Annotated[str, typer.Argument(metavar="A", help="A snapshot, an operator list or saved metrics.")],
-    after: Annotated[str, typer.Argument(metavar="B", help="Another of the same kind.")],
+    before: Annotated[str, typer.Argument(metavar="A", help="Give a snapshot, an operator list or saved metrics.")],
+    after: Annotated[str, typer.Argument(metavar="B", help="Give a later file of the same kind.")],
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit with 1 if the two differ.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,

@@ -1,16 +1,17 @@
-"""`opcarve explain`."""
+"""This module is the command `opcarve explain`."""
 
 from functools import partial
 from typing import Annotated
 
 import typer
 
-from opcarve.cli.census import Imports, Libraries
-from opcarve.cli.common import Json, Verbose, show, working
+from opcarve.cli.common import Imports, Json, Libraries, Verbose, show, working
 
 
 def command(
-    op: Annotated[str, typer.Argument(metavar="OP", help="aten::add.Tensor, aten.add, torch.ops.aten.add or add.")],
+    op: Annotated[
+        str, typer.Argument(metavar="OP", help="Name it like aten::add.Tensor, aten.add, torch.ops.aten.add or add.")
+    ],
     targets: Annotated[
         list[str] | None, typer.Option("--target", "-t", help="Consult only this target. Repeatable.")
     ] = None,
@@ -24,9 +25,10 @@ def command(
     """Show an operator's overloads, kernels, decomposition and support on each target."""
     from opcarve.render.explain import print_explanation
 
+    if no_targets and not targets:
+        targets = []  # None would stand for all of them.
     with working(verbose):
         from opcarve.api.explain import explain
 
-        chosen = targets or ([] if no_targets else None)
-        result = explain(op, targets=chosen, imports=imports or (), libraries=libraries or ())
+        result = explain(op, targets=targets, imports=imports or (), libraries=libraries or ())
     show(result, as_json, partial(print_explanation, everything=everything))

@@ -1,3 +1,5 @@
+"""This module is the command `opcarve metrics`."""
+
 from typing import Annotated
 
 import typer
@@ -20,7 +22,8 @@ from opcarve.cli.common import (
 def command(
     model: Model,
     compiler: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="native (the default), inductor or both.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Compile with native, which is the default, inductor or both."),
     ] = None,
     out: Annotated[str | None, typer.Option("--out", "-o", metavar="FILE", help="Save the result as JSON.")] = None,
     baseline: Annotated[
@@ -29,11 +32,13 @@ def command(
     limits: Annotated[
         list[str] | None,
         typer.Option(
-            "--max", metavar="NAME=VALUE", help="Exit with 1 past a limit, such as code_bytes=200kB. Repeatable."
+            "--max",
+            metavar="NAME=VALUE",
+            help="Exit with 1 if a counter passes this limit, such as code_bytes=200kB. Repeatable.",
         ),
     ] = None,
     cpu: Annotated[
-        str, typer.Option("--cpu", metavar="CPU", help="What native compiles for, as in `build`.")
+        str, typer.Option("--cpu", metavar="CPU", help="Make native compile for this ISA level, as `build` does.")
     ] = "native",
     precision: Precision = "float32",
     max_weights: MaxWeights = None,
@@ -64,5 +69,4 @@ def command(
             samples=samples,
         )
     show(result, as_json, print_metrics)
-    if not result.ok:
-        raise typer.Exit(1)
+    raise typer.Exit(0 if result.ok else 1)

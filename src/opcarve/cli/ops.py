@@ -1,4 +1,4 @@
-"""`opcarve ops`."""
+"""This module is the command `opcarve ops`."""
 
 from enum import StrEnum
 from functools import partial
@@ -21,16 +21,28 @@ def command(
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=common.MODEL_HELP, show_default=False)] = None,
     targets: Annotated[
         list[str] | None,
-        typer.Option("--target", "-t", metavar="TARGET", help="Add what this target declares. Repeatable."),
+        typer.Option(
+            "--target",
+            "-t",
+            metavar="TARGET",
+            help="Add a column with the support that this target declares. Repeatable.",
+        ),
     ] = None,
-    core: Annotated[bool, typer.Option("--core", help="After decomposition to core ATen.")] = False,
-    supported: Annotated[bool, typer.Option("--supported", help="Only what every target takes.")] = False,
-    unsupported: Annotated[bool, typer.Option("--unsupported", help="Only what some target does not take.")] = False,
+    core: Annotated[bool, typer.Option("--core", help="Decompose the model to core ATen first.")] = False,
+    supported: Annotated[bool, typer.Option("--supported", help="Keep the operators that every target takes.")] = False,
+    unsupported: Annotated[
+        bool, typer.Option("--unsupported", help="Keep the operators that some target does not take.")
+    ] = False,
     names: Annotated[
         list[str] | None,
-        typer.Option("--name", "--filter", metavar="TEXT", help="Only names with this text or * pattern. Repeatable."),
+        typer.Option(
+            "--name",
+            "--filter",
+            metavar="TEXT",
+            help="Keep the names that contain this text or match this * pattern. Repeatable.",
+        ),
     ] = None,
-    form: Annotated[Format, typer.Option("--format", help="How to print it.")] = Format.terminal,
+    form: Annotated[Format, typer.Option("--format", help="Print the table in this format.")] = Format.terminal,
     out: Annotated[
         str | None, typer.Option("--out", "-o", metavar="FILE.html", help="Write a searchable page.")
     ] = None,
@@ -66,5 +78,6 @@ def command(
         )
         if out is not None:
             write_page(result, out)
+    # A page replaces the terminal's table, but not a format that was asked for.
     if out is None or as_json or form is not Format.terminal:
         common.show(result, as_json or form is Format.json, partial(print_ops, form=form))

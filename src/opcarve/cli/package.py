@@ -1,25 +1,29 @@
+"""This module is the command `opcarve package`."""
+
 from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Json, Verbose, show, working
+from opcarve.cli.common import AcceptHoles, BuildFolder, Json, Verbose, show, working
 
 
 def command(
-    folder: Annotated[
-        str, typer.Argument(metavar="DIR", help="A folder that `opcarve build` wrote.", show_default=False)
+    folder: BuildFolder,
+    kind: Annotated[
+        str,
+        typer.Option("--format", metavar="wheel|npm", help="Make a wheel, or an npm package of a build for wasm32."),
     ],
-    kind: Annotated[str, typer.Option("--format", metavar="wheel|npm", help="npm takes a build for wasm32.")],
     out: Annotated[
-        str, typer.Option("--out", "-o", metavar="DIR", help="The folder for the wheel, or the npm package's own.")
+        str,
+        typer.Option("--out", "-o", metavar="DIR", help="Put the wheel in this folder, or make it the npm package."),
     ],
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The package's name. Default: the build's.")
+        str | None, typer.Option("--name", metavar="NAME", help="Name the package. The default is the build's name.")
     ] = None,
-    version: Annotated[str, typer.Option("--version", metavar="VERSION", help="The package's version.")] = "0.1.0",
-    allow_holes: Annotated[
-        bool, typer.Option("--allow-holes", help="Accept an older build that refuses some sizes within its range.")
-    ] = False,
+    version: Annotated[
+        str, typer.Option("--version", metavar="VERSION", help="Give the package this version.")
+    ] = "0.1.0",
+    allow_holes: AcceptHoles = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""`opcarve report`."""
+"""This module is the command `opcarve report`."""
 
 from typing import Annotated
 
@@ -21,15 +21,28 @@ from opcarve.cli.common import (
 
 def command(
     model: Model,
-    out: Annotated[str, typer.Option("--out", "-o", metavar="FILE.html", help="The page to write.")] = "report.html",
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="FILE.html", help="Write the page to this file.")
+    ] = "report.html",
     targets: Annotated[
         list[str] | None,
-        typer.Option("--target", "-t", metavar="TARGET", help="As for check, with the same default. Repeatable."),
+        typer.Option(
+            "--target",
+            "-t",
+            metavar="TARGET",
+            help="Check against this target, as `check` does and with its default. Repeatable.",
+        ),
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Consult the targets' registries; run no exporter.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Run no exporter, and consult only the targets' registries.")
+    ] = False,
     bench: Annotated[bool, typer.Option("--bench", help="Measure eager and onnxruntime too.")] = False,
-    against: Annotated[list[str] | None, typer.Option(metavar="P,Q", help="Measure these peers, as for bench.")] = None,
-    threads: Annotated[int, typer.Option(metavar="N", help="For the timings; 0 is one on each core.")] = 0,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="P,Q", help="Measure these peers, as `bench` does.")
+    ] = None,
+    threads: Annotated[
+        int, typer.Option(metavar="N", help="Time the build on this many threads; 0 is one on each core.")
+    ] = 0,
     precision: Precision = "float32",
     max_weights: MaxWeights = None,
     samples: Calibration = None,

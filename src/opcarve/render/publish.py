@@ -1,4 +1,4 @@
-"""`opcarve.report`. It is the one public function whose product is a rendering, so it stands above `api`."""
+"""This module holds `opcarve.report`, which stands above `api` because its product is a page."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from opcarve.api.report import gather
+from opcarve.api.report import gather_report
 from opcarve.benchmarking.peer import DEFAULT_PEERS
 from opcarve.capture.model import Model
+from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.common.records.report import Report
 from opcarve.reference.user_samples import Samples
@@ -33,27 +34,29 @@ def report(
     max_weights: int | str | None = None,
     samples: Samples | None = None,
 ) -> Report:
-    """Check, build and time a model, and write all of it to the page `out`.
+    """Check, build and time a model, and write all that was found to the HTML file `out`, if that is given.
 
-    `bench` adds the peers, and so does naming some in `against`. A model that has gaps or does not build still gets
-    its page; `ok` is then False.
+    `model`, `args`, `kwargs`, `shapes`, `dynamic` and `entry` name the model, as `help(opcarve)` describes.
+
+    `targets` and `quick` are as for `check`. `precision`, `max_weights` and `samples` are as for `build`, but the
+    build is not kept. It is timed on `threads` threads, or with 0 on one for each core. `bench` also measures eager
+    PyTorch and ONNX Runtime, and `against` names other peers, as for `opcarve.bench`.
+
+    A model that has gaps, or that does not build, still gets its page, and the result's `ok` is then false.
     """
     if out is not None:
         check_destination(out)
-    result = gather(
-        model,
-        args,
-        kwargs,
+    if bench and not against:
+        against = DEFAULT_PEERS
+    result = gather_report(
+        ModelRequest(model, args, kwargs, shapes, dynamic, entry),
         targets=targets,
         quick=quick,
-        against=against or (DEFAULT_PEERS if bench else None),
+        against=against,
         threads=threads,
         precision=precision,
         max_weights=max_weights,
         samples=samples,
-        shapes=shapes,
-        dynamic=dynamic,
-        entry=entry,
     )
     if out is not None:
         write_page(result, out)

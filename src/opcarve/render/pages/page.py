@@ -12,7 +12,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from opcarve.common.files import user_path, write_text
+from opcarve.api.destinations import require_writable
+from opcarve.common.files import write_text
+from opcarve.common.paths import user_path
 from opcarve.common.records.bench import MAX_CONTENTION, OURS
 from opcarve.common.records.census import Census
 from opcarve.common.records.ops import ModelOperators, SupportTable
@@ -125,12 +127,9 @@ def is_page(path: str | os.PathLike[str]) -> bool:
 
 def check_destination(path: str | os.PathLike[str]) -> None:
     """Refuse, before any work is done, a path that cannot be written or that might be a model's file."""
-    target = user_path(path).absolute()
-    if not is_page(path) or os.path.isdir(target):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
+    if not is_page(path) or os.path.isdir(user_path(path)):  # noqa: PTH112 - Path.is_dir raises on a long name.
         raise InputError(f"{path} is not an .html file; name one to write, such as -o report.html")
-    folder = next(parent for parent in target.parents if os.path.lexists(parent))
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: {folder} is not a writable folder; choose another place")
+    require_writable(path)
 
 
 def write_page(result: Result, path: str | os.PathLike[str]) -> None:
