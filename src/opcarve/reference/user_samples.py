@@ -15,7 +15,7 @@ from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured
 from opcarve.capture.sources.devices import on_cpu
 from opcarve.common.compare import as_array
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.records.manifest import UNNAMED_ENTRY, qualified_name
 from opcarve.errors import InputError
 from opcarve.reference import media

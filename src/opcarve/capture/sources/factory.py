@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.eager.failures import failure
 from opcarve.capture.eager.model import EagerModel
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError
 
 ModelGraph = EagerModel | ExportedProgram

@@ -14,7 +14,7 @@ from functools import cache
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError, first_line
 
 log = logging.getLogger(__name__)

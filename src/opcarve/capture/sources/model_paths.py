@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opcarve.common.cache import Cache, digest
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError
 
 _SECTION = "models"

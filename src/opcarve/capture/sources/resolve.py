@@ -18,7 +18,7 @@ from opcarve.capture.sources import demo, huggingface
 from opcarve.capture.sources.archive import open_archive
 from opcarve.capture.sources.devices import modules_on_cpu, on_cpu, program_on_cpu
 from opcarve.capture.sources.factory import ModelGraph, as_entries, call_factory
-from opcarve.common.files import user_path
+from opcarve.common.paths import user_path
 from opcarve.common.torch_private.archives import load_pt2, loading_on_cpu
 from opcarve.common.torch_private.quantisation import decomposed_operators
 from opcarve.errors import InputError, cause_of

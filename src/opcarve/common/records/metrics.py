@@ -123,6 +123,6 @@ def metrics_from_json(stored: dict[str, Any]) -> CompilerMetrics:
         counters=dict(stored["counters"]),
         reasons=dict(stored["reasons"]),
         kernels=tuple(map(_kernel_from_json, stored["kernels"])),
-        shared_code=dict(stored.get("shared_code", {})),
-        weights=tuple(WeightInfo(**_known_fields(WeightInfo, weight)) for weight in stored.get("weights", ())),
+        shared_code=dict(stored["shared_code"]),
+        weights=tuple(WeightInfo(**_known_fields(WeightInfo, weight)) for weight in stored["weights"]),
     )
