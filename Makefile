@@ -27,9 +27,12 @@ torches: $(VENV)/.installed-dev programs zig-libraries $(TORCHES:%=$(VENV)/torch
 torches: $(if $(filter 2.12.1,$(TORCHES)),$(VENV)/torch-2.12.1/sitecustomize.py)
 	for release in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$release $(PYTEST) $(ARGS) || exit; done
 
+# The folders under tests/released are kept as their releases wrote them.
+C_FILES = $(shell find src tests examples -path tests/released -prune -o -name '*.[ch]' -print)
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -7,7 +7,8 @@
 
 static int score(encoder_context *encoder, scorer_context *scorer, const int64_t *tokens, int count) {
     float vector[ENCODER_OUTPUT_COUNT], scores[SCORER_OUTPUT_COUNT];
-    if (encoder_set_size(encoder, "tokens:1", count) != ENCODER_OK || encoder_run(encoder, tokens, vector) != ENCODER_OK) {
+    if (encoder_set_size(encoder, "tokens:1", count) != ENCODER_OK ||
+        encoder_run(encoder, tokens, vector) != ENCODER_OK) {
         fprintf(stderr, "%s\n", encoder_last_error(encoder));
         return 2;
     }
@@ -15,7 +16,7 @@ static int score(encoder_context *encoder, scorer_context *scorer, const int64_t
         fprintf(stderr, "%s\n", scorer_last_error(scorer));
         return 2;
     }
-    for (int each = 0; each < SCORER_OUTPUT_COUNT; each++) printf("%.9g\n", scores[each]);
+    for (int index = 0; index < SCORER_OUTPUT_COUNT; index++) printf("%.9g\n", scores[index]);
     return 0;
 }
 
@@ -26,14 +27,14 @@ int main(int argc, char **argv) {
         fprintf(stderr, "usage: %s encoder.weights scorer.weights TOKEN...   (1 to 64 tokens)\n", argv[0]);
         return 2;
     }
-    for (int each = 0; each < count; each++) tokens[each] = strtoll(argv[3 + each], NULL, 10);
+    for (int index = 0; index < count; index++) tokens[index] = strtoll(argv[3 + index], NULL, 10);
 
     encoder_context *encoder;
     scorer_context *scorer;
-    const encoder_status first = encoder_open(&encoder, argv[1], /*threads=*/0);
-    const scorer_status second = scorer_open(&scorer, argv[2], /*threads=*/1);
-    if (first != ENCODER_OK) fprintf(stderr, "%s: %s\n", argv[1], encoder_status_text(first));
-    if (second != SCORER_OK) fprintf(stderr, "%s: %s\n", argv[2], scorer_status_text(second));
+    const encoder_status encoder_result = encoder_open(&encoder, argv[1], /*threads=*/0);
+    const scorer_status scorer_result = scorer_open(&scorer, argv[2], /*threads=*/1);
+    if (encoder_result != ENCODER_OK) fprintf(stderr, "%s: %s\n", argv[1], encoder_status_text(encoder_result));
+    if (scorer_result != SCORER_OK) fprintf(stderr, "%s: %s\n", argv[2], scorer_status_text(scorer_result));
     const int code = encoder && scorer ? score(encoder, scorer, tokens, count) : 2;
     encoder_close(encoder);
     scorer_close(scorer);

@@ -75,7 +75,7 @@ FAULTS = {
     "a norm without its weight": Fault("norm", "aten::layer_norm", rf"= (({V}) \* {V});", r"\2"),
     "a softmax off by 1e-3": Fault("softmax", "softmax.h", r"(1) / sum", "1.001f"),
     "a softmax that misses its last term": Fault(
-        "softmax", "softmax.h", r"oc_row_exp\(oc_row_of\(tile, at\), (tile->columns)", "tile->columns - 3"
+        "softmax", "softmax.h", r"oc_row_exp\(oc_tile_row\(tile, row\), (tile->columns)", "tile->columns - 3"
     ),
     "a logarithm for a softmax": Fault("softmax", "aten::softmax", r"\.logarithm = (0)", "1"),
     "a NaN": Fault("softmax", "aten::softmax", rf"oc_store\(.*\], ({V}),", r"\1 * NAN"),

@@ -1,7 +1,7 @@
 /* A program that treats a build as real hosts do. `host SCENARIO` exits with 0 if all is well.
  *
- * The current folder holds model.weights, and other.weights of another build.
- * The model takes x of [1..64, WIDTH], at first [32, WIDTH]. It returns a product of the same shape, and a count of its runs. */
+ * The current folder holds model.weights, and other.weights of another build. The model takes x of [1..64, WIDTH], at
+ * first [32, WIDTH]. It returns a product of the same shape, and a count of its runs. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
@@ -25,31 +25,38 @@
 
 #define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), _exit(1)))
 
-enum { WIDTH = 768, ROWS = 32, MOST_ROWS = 64, UNTOUCHED = 0xA5 };
+enum { WIDTH = 768, ROWS = 32, MAX_ROWS = 64, UNTOUCHED = 0xA5 };
 
 typedef struct {
-    float product[MOST_ROWS * WIDTH], count;
-} answer;
+    float product[MAX_ROWS * WIDTH], count;
+} outputs;
 
 static const char *const weights_path = "model.weights";
-static float x[MOST_ROWS * WIDTH];
-static answer first, later;
+static float x[MAX_ROWS * WIDTH];
+static outputs expected; /* What a first, undisturbed run gave. */
+static outputs actual;
 
-static model_context *opened(int threads) {
+static model_context *open_model(int threads) {
     model_context *context;
     CHECK(model_open(&context, weights_path, threads) == MODEL_OK);
     return context;
 }
 
-static model_status run(model_context *context, answer *result) { return model_run(context, x, result->product, &result->count); }
+static model_status run(model_context *context, outputs *result) {
+    return model_run(context, x, result->product, &result->count);
+}
 
-static bool as_at_first(const answer *result) { return memcmp(result->product, first.product, sizeof(float) * ROWS * WIDTH) == 0; }
+static bool is_expected(const outputs *result) {
+    return memcmp(result->product, expected.product, sizeof(float) * ROWS * WIDTH) == 0;
+}
 
-static bool answers_as_at_first(model_context *context) { return run(context, &later) == MODEL_OK && as_at_first(&later); }
+static bool runs_as_expected(model_context *context) {
+    return run(context, &actual) == MODEL_OK && is_expected(&actual);
+}
 
 static int thread_count(void) {
     DIR *tasks = opendir("/proc/self/task");
-    int count = -2;
+    int count = -2; /* The folder also lists . and .. */
     while (readdir(tasks)) count++;
     closedir(tasks);
     return count;
@@ -65,9 +72,9 @@ static void shell(const char *command) { CHECK(system(command) == 0); }
 /* Files */
 
 static void overwritten_between_runs(void) {
-    model_context *context = opened(2);
+    model_context *context = open_model(2);
     shell("cp -p model.weights kept && touch -d yesterday model.weights");
-    CHECK(answers_as_at_first(context));
+    CHECK(runs_as_expected(context));
     const char *changes[] = {
         "cp other.weights model.weights",
         "touch -r model.weights time && cp other.weights model.weights && touch -r time model.weights",
@@ -75,15 +82,15 @@ static void overwritten_between_runs(void) {
         "truncate -s 0 model.weights",
         "printf x | dd of=model.weights bs=1 seek=100000 conv=notrunc status=none && touch -d tomorrow model.weights",
     };
-    for (size_t each = 0; each < sizeof changes / sizeof *changes; each++) {
-        shell(changes[each]);
-        CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH && strstr(model_last_error(context), "overwritten"));
+    for (size_t index = 0; index < sizeof changes / sizeof *changes; index++) {
+        shell(changes[index]);
+        CHECK(run(context, &actual) == MODEL_WEIGHTS_MISMATCH && strstr(model_last_error(context), "overwritten"));
         CHECK(model_reset(context) == MODEL_WEIGHTS_MISMATCH);
         shell("cp kept model.weights");
-        CHECK(answers_as_at_first(context));
+        CHECK(runs_as_expected(context));
     }
     shell("cp other.weights new && mv new model.weights");
-    CHECK(answers_as_at_first(context));
+    CHECK(runs_as_expected(context));
 }
 
 static pid_t writer;
@@ -92,24 +99,24 @@ static void start_writer(void *user, int step, void *const *buffers) {
     if (writer) return;
     writer = fork();
     if (writer == 0) _exit(open(weights_path, O_WRONLY | O_TRUNC) < 0);
-    usleep(100000); /* Time enough to cut the file, if nothing stops it. */
+    usleep(100000); /* Time enough to truncate the file, if nothing stops it. */
 }
 
 static void cut_during_a_run(void) {
-    model_context *context = opened(2);
+    model_context *context = open_model(2);
     model_observe(context, start_writer, NULL);
-    CHECK(answers_as_at_first(context));
-    CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH || as_at_first(&later));
+    CHECK(runs_as_expected(context));
+    CHECK(run(context, &actual) == MODEL_WEIGHTS_MISMATCH || is_expected(&actual));
     wait_for_success(writer);
-    CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH);
+    CHECK(run(context, &actual) == MODEL_WEIGHTS_MISMATCH);
 }
 
 /* The parent's runs must not end the lease of a child that inherited the context. */
 static void cut_under_parent_and_child(void) {
-    model_context *context = opened(1);
+    model_context *context = open_model(1);
     const pid_t child = fork();
     if (child == 0) model_observe(context, start_writer, NULL);
-    while (run(context, &later) == MODEL_OK) CHECK(as_at_first(&later));
+    while (run(context, &actual) == MODEL_OK) CHECK(is_expected(&actual));
     if (child == 0) _exit(0);
     wait_for_success(child);
 }
@@ -122,10 +129,10 @@ static void write_in_place(void *descriptor, int step, void *const *buffers) {
 /* No lease is given on a file that is open for writing. */
 static void changed_during_a_run_without_a_lease(void) {
     int descriptor = open(weights_path, O_WRONLY);
-    model_context *context = opened(1);
-    CHECK(answers_as_at_first(context));
+    model_context *context = open_model(1);
+    CHECK(runs_as_expected(context));
     model_observe(context, write_in_place, &descriptor);
-    CHECK(run(context, &later) == MODEL_WEIGHTS_MISMATCH);
+    CHECK(run(context, &actual) == MODEL_WEIGHTS_MISMATCH);
 }
 
 /* A file server holds such a lease for a client, and gives it up when SIGIO tells it of another reader. */
@@ -139,39 +146,43 @@ static void under_a_write_lease(void) {
         pause();
     }
     close(ready[1]);
-    CHECK(read(ready[0], &byte, 1) == 1 && answers_as_at_first(opened(1)));
+    CHECK(read(ready[0], &byte, 1) == 1 && runs_as_expected(open_model(1)));
 }
 
 /* Forks, signals and floating point */
 
 static void forked_between_runs(void) {
-    model_context *context = opened(3);
+    model_context *context = open_model(3);
     const pid_t child = fork();
-    CHECK(answers_as_at_first(context) && thread_count() == 3);
+    CHECK(runs_as_expected(context) && thread_count() == 3);
     model_close(context);
     if (child == 0) _exit(0);
     wait_for_success(child);
 }
 
-static atomic_bool inside;
+static atomic_bool is_inside_run;
 
 static void stay_inside(void *user, int step, void *const *buffers) {
-    for (inside = true;;) pause();
+    is_inside_run = true;
+    for (;;) pause();
 }
 
-static void *run_once(void *context) { return run(context, &later), NULL; }
+static void *run_once(void *context) {
+    run(context, &actual);
+    return NULL;
+}
 
 static void forked_during_a_run(void) {
-    model_context *context = opened(3);
+    model_context *context = open_model(3);
     pthread_t thread;
     model_observe(context, stay_inside, NULL);
     pthread_create(&thread, NULL, run_once, context);
-    while (!inside) usleep(100);
+    while (!is_inside_run) usleep(100);
     const pid_t child = fork();
     if (child != 0) return wait_for_success(child);
     model_observe(context, NULL, NULL);
-    CHECK(run(context, &later) == MODEL_BAD_ARGUMENT && strstr(model_last_error(context), "reset"));
-    CHECK(model_reset(context) == MODEL_OK && answers_as_at_first(context) && later.count == 1 && thread_count() == 3);
+    CHECK(run(context, &actual) == MODEL_BAD_ARGUMENT && strstr(model_last_error(context), "reset"));
+    CHECK(model_reset(context) == MODEL_OK && runs_as_expected(context) && actual.count == 1 && thread_count() == 3);
 }
 
 static void on_fault(int signal) {
@@ -181,14 +192,15 @@ static void on_fault(int signal) {
 }
 
 static void fault_in_a_worker(void) {
-    model_context *context = opened(3);
+    model_context *context = open_model(3);
     sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_fault}, NULL);
-    model_run(context, x, mmap(NULL, sizeof first, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), &later.count);
+    model_run(context, x, mmap(NULL, sizeof expected, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), &actual.count);
     CHECK(!"the output cannot be written");
 }
 
 static bool flushes(void) {
-    volatile float tiny = 1e-30f, smaller = tiny * 1e-10f;
+    volatile float tiny = 1e-30f;
+    volatile float smaller = tiny * 1e-10f;
     return smaller == 0;
 }
 
@@ -201,32 +213,34 @@ static void toggle_flush_to_zero(void) {
 }
 
 /* A worker that is slow to wake takes no task, so one run would not show its mode. */
-static bool always_answers_as_at_first(model_context *context) {
-    for (int turn = 0; turn < 5; turn++)
-        if (!answers_as_at_first(context)) return false;
+static bool always_runs_as_expected(model_context *context) {
+    for (int attempt = 0; attempt < 5; attempt++)
+        if (!runs_as_expected(context)) return false;
     return true;
 }
 
 static void rounding_is_changed(void) {
-    model_context *alone = opened(1), *before = opened(3);
+    model_context *alone = open_model(1);
+    model_context *before = open_model(3);
     fesetround(FE_UPWARD);
-    CHECK(answers_as_at_first(alone) && always_answers_as_at_first(before) && always_answers_as_at_first(opened(3)));
+    CHECK(runs_as_expected(alone) && always_runs_as_expected(before) && always_runs_as_expected(open_model(3)));
     CHECK(fegetround() == FE_UPWARD);
 }
 
 static void flush_to_zero_is_kept_on_every_thread(void) {
-    static answer subnormal;
-    for (size_t at = 0; at < sizeof x / sizeof *x; at++) x[at] *= 1e-38f;
-    model_context *alone = opened(1), *before = opened(3);
+    static outputs subnormal;
+    for (size_t element = 0; element < sizeof x / sizeof *x; element++) x[element] *= 1e-38f;
+    model_context *alone = open_model(1);
+    model_context *before = open_model(3);
     CHECK(run(alone, &subnormal) == MODEL_OK && subnormal.product[0] != 0);
     toggle_flush_to_zero();
-    model_context *after = opened(3);
-    memset(&first, 0, sizeof first);
-    CHECK(answers_as_at_first(alone) && always_answers_as_at_first(before) && always_answers_as_at_first(after));
+    model_context *after = open_model(3);
+    memset(&expected, 0, sizeof expected);
+    CHECK(runs_as_expected(alone) && always_runs_as_expected(before) && always_runs_as_expected(after));
     CHECK(flushes());
     toggle_flush_to_zero();
-    first = subnormal;
-    CHECK(answers_as_at_first(before) && answers_as_at_first(after) && !flushes());
+    expected = subnormal;
+    CHECK(runs_as_expected(before) && runs_as_expected(after) && !flushes());
 }
 
 /* As systemd's SystemCallFilter=~@resources does. The filter is this process's own. */
@@ -241,7 +255,7 @@ static void setting_affinity_is_fatal(void) {
     CPU_SET(sched_getcpu(), &one_core);
     CHECK(sched_setaffinity(0, sizeof one_core, &one_core) == 0 && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
     CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof rules / sizeof *rules, rules}) == 0);
-    CHECK(always_answers_as_at_first(opened(3)) && answers_as_at_first(opened(0)));
+    CHECK(always_runs_as_expected(open_model(3)) && runs_as_expected(open_model(0)));
 }
 
 /* Checksums, the caller's memory and shared threads */
@@ -263,7 +277,7 @@ static void damaged_weights_do_not_open(void) {
     CHECK(model_open_memory(&context, weights, bytes, 2) == MODEL_WEIGHTS_DAMAGED && !context);
     CHECK(model_init(&context, memory, sizeof memory, weights, bytes, 1) == MODEL_WEIGHTS_DAMAGED && !context);
     while (thread_count() != 1) usleep(100);
-    CHECK(model_open_unchecked(&context, weights_path, 2, 0) == MODEL_OK && run(context, &later) == MODEL_OK);
+    CHECK(model_open_unchecked(&context, weights_path, 2, 0) == MODEL_OK && run(context, &actual) == MODEL_OK);
     CHECK(model_verify_weights(context) == MODEL_WEIGHTS_DAMAGED);
     CHECK(model_open_memory_unchecked(&context, weights, bytes, 1) == MODEL_OK);
     CHECK(model_init_unchecked(&context, memory, sizeof memory, weights, bytes, 1) == MODEL_OK);
@@ -274,75 +288,89 @@ static void weights_are_verified_on_request(void) {
     size_t bytes;
     char *weights = read_weights(&bytes);
     model_context *context;
-    CHECK(model_verify_weights(opened(1)) == MODEL_OK && model_open_memory(&context, weights, bytes, 1) == MODEL_OK);
-    const size_t places[] = {24, 31, 64, bytes / 3, bytes - 1};
-    for (size_t each = 0; each < sizeof places / sizeof *places; each++) {
-        weights[places[each]] ^= 1;
+    CHECK(model_verify_weights(open_model(1)) == MODEL_OK &&
+          model_open_memory(&context, weights, bytes, 1) == MODEL_OK);
+    const size_t offsets[] = {24, 31, 64, bytes / 3, bytes - 1};
+    for (size_t index = 0; index < sizeof offsets / sizeof *offsets; index++) {
+        weights[offsets[index]] ^= 1;
         CHECK(model_verify_weights(context) == MODEL_WEIGHTS_DAMAGED && strstr(model_last_error(context), "checksum"));
-        weights[places[each]] ^= 1;
+        weights[offsets[index]] ^= 1;
     }
     CHECK(model_verify_weights(context) == MODEL_OK);
 }
 
 static int allocations;
 void *__real_aligned_alloc(size_t alignment, size_t bytes);
-void *__wrap_aligned_alloc(size_t alignment, size_t bytes) { return allocations++, __real_aligned_alloc(alignment, bytes); }
+
+void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
+    allocations++;
+    return __real_aligned_alloc(alignment, bytes);
+}
 
 static void memory_is_the_callers(void) {
     static _Alignas(64) unsigned char memory[MODEL_MEMORY_BYTES + (1 << 20)];
     size_t length;
     const char *weights = read_weights(&length);
     model_context *context;
-    const int64_t most = MOST_ROWS, too_many = MOST_ROWS + 1;
-    CHECK(model_memory_bytes(1, &most) == MODEL_MEMORY_BYTES && model_memory_bytes(1, &too_many) == 0 && model_memory_bytes(-1, NULL) == 0);
+    const int64_t max_rows = MAX_ROWS;
+    const int64_t too_many = MAX_ROWS + 1;
+    CHECK(model_memory_bytes(1, &max_rows) == MODEL_MEMORY_BYTES && model_memory_bytes(1, &too_many) == 0 &&
+          model_memory_bytes(-1, NULL) == 0);
     CHECK(model_init(&context, memory + 8, MODEL_MEMORY_BYTES, weights, length, 1) == MODEL_BAD_ARGUMENT && !context);
     CHECK(model_init(&context, NULL, MODEL_MEMORY_BYTES, weights, length, 1) == MODEL_BAD_ARGUMENT);
     CHECK(model_init(&context, memory, MODEL_MEMORY_BYTES, weights, length - 1, 1) == MODEL_WEIGHTS_DAMAGED);
     CHECK(model_init(&context, memory, 0, weights, length, 1) == MODEL_OUT_OF_MEMORY);
     for (int threads = 1; threads <= 3; threads += 2) {
-        const size_t at_first = model_memory_bytes(threads, NULL), at_most = model_memory_bytes(threads, &most);
-        CHECK(at_first < at_most && at_most < sizeof memory);
-        CHECK(model_init(&context, memory, at_first - 1, weights, length, threads) == MODEL_OUT_OF_MEMORY && !context);
-        for (size_t bytes = at_most - 1; bytes <= at_most; bytes++) {
+        const size_t example_bytes = model_memory_bytes(threads, NULL);
+        const size_t max_bytes = model_memory_bytes(threads, &max_rows);
+        CHECK(example_bytes < max_bytes && max_bytes < sizeof memory);
+        CHECK(model_init(&context, memory, example_bytes - 1, weights, length, threads) == MODEL_OUT_OF_MEMORY &&
+              !context);
+        for (size_t bytes = max_bytes - 1; bytes <= max_bytes; bytes++) {
             memset(memory, UNTOUCHED, sizeof memory);
             allocations = 0;
             CHECK(model_init(&context, memory, bytes, weights, length, threads) == MODEL_OK);
-            CHECK(model_set_size(context, "x:0", most) == (bytes == at_most ? MODEL_OK : MODEL_OUT_OF_MEMORY));
-            CHECK(answers_as_at_first(context) && later.count == 1);
+            CHECK(model_set_size(context, "x:0", max_rows) == (bytes == max_bytes ? MODEL_OK : MODEL_OUT_OF_MEMORY));
+            CHECK(runs_as_expected(context) && actual.count == 1);
             model_close(context);
             CHECK(threads > 1 || allocations == 0);
-            for (size_t each = bytes; each < sizeof memory; each++) CHECK(memory[each] == UNTOUCHED);
+            for (size_t index = bytes; index < sizeof memory; index++) CHECK(memory[index] == UNTOUCHED);
         }
     }
 }
 
 static void *run_often(void *context) {
-    static _Thread_local answer own;
-    for (int each = 0; each < 30; each++) CHECK(run(context, &own) == MODEL_OK && as_at_first(&own));
+    static _Thread_local outputs thread_outputs;
+    for (int index = 0; index < 30; index++)
+        CHECK(run(context, &thread_outputs) == MODEL_OK && is_expected(&thread_outputs));
     return NULL;
 }
 
 static void threads_are_shared(void) {
-    model_context *owner = opened(3), *one = opened(1), *other = opened(1);
-    CHECK(model_use_thread_pool(one, model_thread_pool(owner)) == MODEL_OK && model_use_thread_pool(other, model_thread_pool(one)) == MODEL_OK);
+    model_context *owner = open_model(3);
+    model_context *left = open_model(1);
+    model_context *right = open_model(1);
+    CHECK(model_use_thread_pool(left, model_thread_pool(owner)) == MODEL_OK &&
+          model_use_thread_pool(right, model_thread_pool(left)) == MODEL_OK);
     model_close(owner);
-    CHECK(answers_as_at_first(one) && answers_as_at_first(other) && thread_count() == 3);
+    CHECK(runs_as_expected(left) && runs_as_expected(right) && thread_count() == 3);
     pthread_t thread;
-    pthread_create(&thread, NULL, run_often, one);
-    run_often(other);
+    pthread_create(&thread, NULL, run_often, left);
+    run_often(right);
     pthread_join(thread, NULL);
-    model_close(one);
-    CHECK(model_use_thread_pool(other, NULL) == MODEL_OK && answers_as_at_first(other));
+    model_close(left);
+    CHECK(model_use_thread_pool(right, NULL) == MODEL_OK && runs_as_expected(right));
     while (thread_count() != 1) usleep(100);
 }
 
 int main(int argc, char **argv) {
     alarm(60);
-    for (size_t each = 0; each < sizeof x / sizeof *x; each++) x[each] = (float)rand() / RAND_MAX;
-    model_context *context = opened(1);
-    CHECK(run(context, &first) == MODEL_OK);
+    for (size_t index = 0; index < sizeof x / sizeof *x; index++) x[index] = (float)rand() / RAND_MAX;
+    model_context *context = open_model(1);
+    CHECK(run(context, &expected) == MODEL_OK);
     model_close(context);
-#define SCENARIO(name) if (strcmp(argv[1], #name) == 0) return name(), 0
+#define SCENARIO(name)                                                                                                 \
+    if (strcmp(argv[1], #name) == 0) return name(), 0
     SCENARIO(overwritten_between_runs);
     SCENARIO(cut_during_a_run);
     SCENARIO(cut_under_parent_and_child);

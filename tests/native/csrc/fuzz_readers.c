@@ -30,9 +30,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 }
 #else
 int main(int argc, char **argv) {
-    for (int each = 1; each < argc; each++) {
-        puts(argv[each]), fflush(stdout);
-        try_file(argv[each]);
+    for (int index = 1; index < argc; index++) {
+        puts(argv[index]); /* After a crash, the last line names the file. */
+        fflush(stdout);
+        try_file(argv[index]);
     }
     return 0;
 }

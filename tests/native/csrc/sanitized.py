@@ -1,4 +1,4 @@
-"""The generated C under the sanitizers."""
+"""Helpers that compile and run a build's C under the sanitizers."""
 
 import subprocess
 
@@ -11,7 +11,7 @@ from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 
 def compile_sanitized(folder, sanitizers):
-    """The runner is the program, since its buffers are exactly sized."""
+    """Compile the build's runner as a.out. The runner allocates buffers of exactly their size, so overruns show."""
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", *KERNEL_FLAGS, "-O1"]
     sources = "model.c", "model_kernels.c", "model_run.c"
     cpu = opcarve.load(folder).cpu
@@ -19,6 +19,7 @@ def compile_sanitized(folder, sanitizers):
 
 
 def run_sanitized(folder, tensors, output_count=1):
+    """Run a.out on these inputs, and return the finished process and the names of its output files."""
     files = [f"{number}.npy" for number in range(len(tensors) + output_count)]
     for file, tensor in zip(files, tensors, strict=False):
         np.save(folder / file, tensor.numpy())
@@ -34,7 +35,8 @@ def assert_clean(folder, tensors, expected):
 
 
 def assert_cases_are_clean(cases, folder, sanitizers):
-    model, inputs = Each([case[0] for case in cases]), [list(case[1:]) for case in cases]
+    model = Each([case[0] for case in cases])
+    inputs = [list(case[1:]) for case in cases]
     opcarve.build(model, (inputs,), out=folder)
     compile_sanitized(folder, sanitizers)
     with torch.no_grad():

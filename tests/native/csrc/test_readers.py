@@ -17,11 +17,27 @@ import opcarve
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 GOOD = np.arange(12, dtype=np.float32).reshape(3, 4)
-WORDS = [b"0", b"-1", b",", b"(", b")", b":", b"'", b"\0", b"L", b"True", b"b1", b">f8", b"9" * 19, b"1," * 70, b"\xff"]
+FRAGMENTS = [
+    b"0",
+    b"-1",
+    b",",
+    b"(",
+    b")",
+    b":",
+    b"'",
+    b"\0",
+    b"L",
+    b"True",
+    b"b1",
+    b">f8",
+    b"9" * 19,
+    b"1," * 70,
+    b"\xff",
+]
 
 
 class Net(nn.Module):
-    """Its weights hold indices as well as numbers, so damage to them could lead a kernel astray."""
+    """A model whose weights hold indices as well as numbers, so damage to them could lead a kernel astray."""
 
     def __init__(self):
         super().__init__()
@@ -47,7 +63,8 @@ def compile_harness(folder, *compiler):
 
 
 def saved(array, version=None):
-    np.lib.format.write_array(file := io.BytesIO(), array, version)
+    file = io.BytesIO()
+    np.lib.format.write_array(file, array, version)
     return file.getvalue()
 
 
@@ -62,32 +79,34 @@ def with_header(descr="'<f4'", order="False", shape="(3, 4)"):
 
 
 def mutated(data, rng):
+    """Return the data with a few bytes replaced, inserted or cut off, often in the header."""
     data = bytearray(data)
     for _ in range(rng.choice((1, 1, 2, 4))):
-        at = rng.randrange(min(len(data), rng.choice((80, 1 << 20))) + 1)
-        word = rng.choice((rng.randbytes(1), rng.choice(WORDS)))
-        data[at : at + rng.choice((len(word), len(word), len(word), 0, 1, 1 << 20))] = word
+        offset = rng.randrange(min(len(data), rng.choice((80, 1 << 20))) + 1)
+        fragment = rng.choice((rng.randbytes(1), rng.choice(FRAGMENTS)))
+        data[offset : offset + rng.choice((len(fragment), len(fragment), len(fragment), 0, 1, 1 << 20))] = fragment
     return bytes(data)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    compile_harness(folder := tmp_path_factory.mktemp("readers"), "cc")
+    folder = tmp_path_factory.mktemp("readers")
+    compile_harness(folder, "cc")
     return folder
 
 
 def read_all(folder, files):
-    """Each file as C read it, or None if it refused; and all that the runner said."""
+    """Return each file as C read it, or None if C refused it, and all that the runner printed on stderr."""
     names = [f"case{number}" for number in range(len(files))]
     for name, data in zip(names, files, strict=True):
         (folder / name).write_bytes(data)
         (folder / f"{name}.read").unlink(missing_ok=True)
     # The sanitizers' shadow memory collides with the widest address randomisation.
     done = subprocess.run(["setarch", "-R", "./harness", *names], cwd=folder, capture_output=True)
-    said = done.stderr.decode(errors="replace")
-    assert done.returncode == 0, f"{files[len(done.stdout.split()) - 1]!r}\n{said[-4000:]}"
+    stderr_text = done.stderr.decode(errors="replace")
+    assert done.returncode == 0, f"{files[len(done.stdout.split()) - 1]!r}\n{stderr_text[-4000:]}"
     copies = [folder / f"{name}.read" for name in names]
-    return [copy.read_bytes() if copy.exists() else None for copy in copies], said
+    return [copy.read_bytes() if copy.exists() else None for copy in copies], stderr_text
 
 
 def by_numpy(data):
@@ -128,9 +147,12 @@ def test_headers_at_the_edges_are_refused(folder):
 
 
 def test_damaged_weights_are_refused_or_run_within_bounds(folder):
-    rng, weights = random.Random(0), (folder / "model.weights").read_bytes()
-    flipped = [weights[:at] + bytes([weights[at] ^ 0x80]) + weights[at + 1 :] for at in range(len(weights))]
+    rng = random.Random(0)
+    weights = (folder / "model.weights").read_bytes()
+    flipped = [
+        weights[:offset] + bytes([weights[offset] ^ 0x80]) + weights[offset + 1 :] for offset in range(len(weights))
+    ]
     cut = [weights[:length] for length in (0, 1, 63, 64, 65, len(weights) - 1)]
-    _, said = read_all(folder, [*flipped, *cut, weights + b"\0", *(mutated(weights, rng) for _ in range(500))])
+    _, stderr_text = read_all(folder, [*flipped, *cut, weights + b"\0", *(mutated(weights, rng) for _ in range(500))])
     for message in ("is truncated, damaged or no weights file", "is from another build", "is out of range"):
-        assert message in said
+        assert message in stderr_text

@@ -29,7 +29,7 @@ def test_the_thread_pool_is_clean_under_thread_sanitizer(tmp_path):
 
 
 class Text(nn.Module):
-    """Its widths end inside a vector and inside a tile. Two layers are too small for int8."""
+    """A model whose widths end inside a vector and inside a tile. Two layers are too small for int8."""
 
     def __init__(self):
         super().__init__()

@@ -210,9 +210,9 @@ def test_metrics_and_the_report_show_each_weights_format(tmp_path, cli):
             "lane, OC_LANES) * 1.001f;\n}\nOC_LOADER(float16)",
         ),
         ("int8", "matmul_int8.h", "* scale * weight_scales", "* scale * weight_scales * 1.001f"),
-        ("int8", "quantize.h", "oc_splat(inverse), oc_splat(zero)", "oc_splat(inverse), oc_splat(zero + 0.3f)"),
+        ("int8", "quantize.h", "oc_splat(zero_point)", "oc_splat(zero_point + 0.3f)"),
         ("int4", "block_tiles.h", "oc_vector) * scales", "oc_vector) * scales * 1.001f"),
-        ("int4", "quantize_blocks.h", "* inverse + 0x1.8p23f", "* inverse + 0.3f + 0x1.8p23f"),
+        ("int4", "quantize_blocks.h", "* inverse + OC_ROUNDING_SHIFT", "* inverse + 0.3f + OC_ROUNDING_SHIFT"),
     ],
 )
 def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, sabotage, precision, header, old, new):  # noqa: F811

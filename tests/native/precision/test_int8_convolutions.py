@@ -151,10 +151,12 @@ def test_any_activation_may_lie_between_and_the_image_may_have_any_size(tmp_path
 
 def test_a_fault_of_one_level_is_found(tmp_path, monkeypatch):
     """It is far inside the error bound."""
-    ending = convolution_int8._ending
-    monkeypatch.setattr(
-        convolution_int8, "_ending", lambda step, out: ending(step, out) | {"out_zero": step.requantize.zero_point + 1}
-    )
+    output_fields = convolution_int8._output_fields
+
+    def off_by_one(step, out):
+        return output_fields(step, out) | {"out_zero_point": step.requantize.zero_point + 1}
+
+    monkeypatch.setattr(convolution_int8, "_output_fields", off_by_one)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1)).eval()
     example, *samples = pictures(3, 1, 16, 8, 8)

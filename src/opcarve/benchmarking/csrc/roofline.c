@@ -12,17 +12,18 @@
 
 #define TRIES 6
 #define STEPS 4000000
-#define BYTES_A_TRY (256 << 20)
+#define BYTES_PER_TRY (256 << 20)
 
+/* One thread's part of a measurement. */
 typedef struct {
     pthread_t thread;
-    float *data; /* NULL to multiply. */
+    float *data; /* The memory to read, or null to multiply instead. */
     int64_t bytes;
     roofline_arithmetic arithmetic;
-    int core; /* Its place among those that the process may use, or -1 for wherever Linux puts it. */
-    double done;
+    int core;    /* An index into the cores that the process may use, or -1 for wherever Linux puts the thread. */
+    double done; /* The operations or the bytes that it got through. */
     volatile float result;
-} share;
+} thread_share;
 
 static double now(void) {
     struct timespec time;
@@ -30,44 +31,49 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-static void bind_to(int place) {
+static void bind_to(int core_index) {
 #ifdef __linux__
-    cpu_set_t allowed, one;
+    cpu_set_t allowed, chosen;
     if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-    place %= CPU_COUNT(&allowed);
-    CPU_ZERO(&one);
+    core_index %= CPU_COUNT(&allowed);
+    CPU_ZERO(&chosen);
     for (size_t core = 0; core < CPU_SETSIZE; core++)
-        if (CPU_ISSET(core, &allowed) && place-- == 0) CPU_SET(core, &one);
-    sched_setaffinity(0, sizeof one, &one);
+        if (CPU_ISSET(core, &allowed) && core_index-- == 0) CPU_SET(core, &chosen);
+    sched_setaffinity(0, sizeof chosen, &chosen);
 #endif
 }
 
 static void *work(void *argument) {
-    share *own = argument;
-    if (own->core >= 0) bind_to(own->core);
-    own->done = own->data ? roofline_read(own->data, own->bytes, (BYTES_A_TRY - 1) / own->bytes + 1, &own->result)
-                          : roofline_multiply(own->arithmetic, oc_cpu_features(), STEPS, &own->result);
+    thread_share *share = argument;
+    if (share->core >= 0) bind_to(share->core);
+    if (share->data) {
+        const int64_t passes = (BYTES_PER_TRY - 1) / share->bytes + 1;
+        share->done = roofline_read(share->data, share->bytes, passes, &share->result);
+    } else {
+        share->done = roofline_multiply(share->arithmetic, oc_cpu_features(), STEPS, &share->result);
+    }
     return NULL;
 }
 
-/* Zero if the threads cannot be started. */
-static double best_rate(int threads, roofline_arithmetic arithmetic, float *data, int64_t bytes_each) {
-    share *shares = calloc((size_t)threads, sizeof *shares);
+/* Returns the best rate of all the threads together, or 0 if they cannot be started. */
+static double best_rate(int threads, roofline_arithmetic arithmetic, float *data, int64_t thread_bytes) {
+    thread_share *shares = calloc((size_t)threads, sizeof *shares);
     double best = 0;
     int started = threads;
     for (int attempt = 0; shares && started == threads && attempt < TRIES; attempt++) {
-        double start = now(), done = 0;
+        double start = now();
+        double done = 0;
         for (started = 0; started < threads; started++) {
-            shares[started].data = data ? data + started * (bytes_each / (int64_t)sizeof(float)) : NULL;
-            shares[started].bytes = bytes_each;
+            shares[started].data = data ? data + started * (thread_bytes / (int64_t)sizeof(float)) : NULL;
+            shares[started].bytes = thread_bytes;
             shares[started].arithmetic = arithmetic;
             /* Linux can leave all threads on one core, and numbered cores can be halves of one, so both are tried. */
             shares[started].core = attempt % 2 ? started : -1;
             if (pthread_create(&shares[started].thread, NULL, work, &shares[started])) break;
         }
-        for (int each = 0; each < started; each++) {
-            pthread_join(shares[each].thread, NULL);
-            done += shares[each].done;
+        for (int thread = 0; thread < started; thread++) {
+            pthread_join(shares[thread].thread, NULL);
+            done += shares[thread].done;
         }
         double rate = done / (now() - start);
         if (rate > best) best = rate;
@@ -80,11 +86,11 @@ double roofline_flops_per_second(int threads, int arithmetic) { return best_rate
 
 double roofline_bytes_per_second(int threads, int64_t bytes) {
     /* An odd number of blocks keeps the streams out of one another's cache sets. */
-    int64_t bytes_each = (bytes / threads / ROOFLINE_BLOCK | 1) * ROOFLINE_BLOCK;
-    float *data = aligned_alloc(ROOFLINE_BLOCK, (size_t)(bytes_each * threads));
+    int64_t thread_bytes = (bytes / threads / ROOFLINE_BLOCK | 1) * ROOFLINE_BLOCK;
+    float *data = aligned_alloc(ROOFLINE_BLOCK, (size_t)(thread_bytes * threads));
     if (!data) return 0;
-    memset(data, 0x3c, (size_t)(bytes_each * threads)); /* Pages that were never written are all one page of zeros. */
-    double rate = best_rate(threads, ROOFLINE_FLOAT32, data, bytes_each);
+    memset(data, 0x3c, (size_t)(thread_bytes * threads)); /* Pages that were never written are all one page of zeros. */
+    double rate = best_rate(threads, ROOFLINE_FLOAT32, data, thread_bytes);
     free(data);
     return rate;
 }

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define ROOFLINE_BLOCK 1024 /* `bytes` is a multiple of this. */
+#define ROOFLINE_BLOCK 1024 /* The `bytes` of roofline_read is a multiple of this. */
 
 typedef enum { ROOFLINE_FLOAT32, ROOFLINE_BFLOAT16, ROOFLINE_INT8 } roofline_arithmetic;
 

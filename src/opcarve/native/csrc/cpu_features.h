@@ -1,4 +1,5 @@
-/* The instructions that a CPU may have beyond its level. A library chooses its microkernels by them when it opens. */
+/* The optional instructions that a CPU may have beyond its ISA level. cpu.h detects them when a context opens, and
+ * the table in microkernels.h chooses by them. */
 #ifndef OC_CPU_FEATURES_H
 #define OC_CPU_FEATURES_H
 

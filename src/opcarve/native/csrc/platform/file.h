@@ -1,8 +1,8 @@
-/* A file's bytes in memory, and keeping a writer such as `cp` from changing them while they are read.
+/* Loads the weights file, and keeps a writer such as `cp` from changing it while it is read.
  *
- * A small file is copied. A large one is mapped, so that contexts and processes share it; but a mapping shows what is
- * written to the file later, and reading past a new end kills the process. So it is read only between `oc_file_hold`
- * and `oc_file_let_go`. Windows itself refuses to cut a mapped file, and WebAssembly has no files. */
+ * A small file is copied. A large one is mapped, so that contexts and processes share it. But a mapping shows what
+ * is written to the file later, and reading past a new end kills the process. So a mapped file is read only between
+ * oc_file_lock and oc_file_unlock. Windows itself refuses to truncate a mapped file, and WebAssembly has no files. */
 #ifndef OC_FILE_H
 #define OC_FILE_H
 
@@ -10,7 +10,7 @@
 #include "status.h"
 #include "thread.h"
 
-/* What a write changes. */
+/* A file's length and modification time, by which a write is detected. */
 typedef struct {
     size_t length;
     int64_t modified;
@@ -18,17 +18,17 @@ typedef struct {
 
 typedef struct {
     char *bytes;
-    oc_stamp stamp; /* Of the file when it was known to hold the right bytes. */
-    bool exposed;   /* A writer can reach the bytes. Only then do the fields below count. */
+    oc_stamp stamp; /* The stamp from when the file was last known to hold the right bytes. */
+    bool is_mapped; /* It is a POSIX mapping, which a writer can change. Only then are the fields below used. */
     bool leasable;
     int descriptor;
-    long process; /* That opened the descriptor. */
+    long process; /* The process that opened the descriptor. */
 } oc_file;
 
 #if defined(__wasm__) || defined(_WIN32)
 
-OC_FUNCTION oc_stamp oc_file_hold(oc_file *file) { return file->stamp; }
-OC_FUNCTION bool oc_file_let_go(oc_file *file) { return true; }
+OC_FUNCTION oc_stamp oc_file_lock(oc_file *file) { return file->stamp; }
+OC_FUNCTION bool oc_file_unlock(oc_file *file) { return true; }
 
 #endif
 
@@ -41,13 +41,18 @@ OC_FUNCTION void oc_file_close(oc_file *file) {}
 
 OC_FUNCTION int oc_file_open(oc_file *file, const char *path) {
     /* A path is UTF-8, unless it cannot be: main's arguments come in the system's own code page. */
-    wchar_t wide[4096];
-    if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, 4096) && !MultiByteToWideChar(CP_ACP, 0, path, -1, wide, 4096))
+    enum { MAX_CHARACTERS = 4096 };
+    wchar_t wide[MAX_CHARACTERS];
+    if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, MAX_CHARACTERS) &&
+        !MultiByteToWideChar(CP_ACP, 0, path, -1, wide, MAX_CHARACTERS))
         return OC_WEIGHTS_UNREADABLE;
-    HANDLE handle = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, NULL);
+    HANDLE handle = CreateFileW(wide, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING,
+                                FILE_ATTRIBUTE_NORMAL, NULL);
     if (handle == INVALID_HANDLE_VALUE) return OC_WEIGHTS_UNREADABLE;
     LARGE_INTEGER size;
-    int status = !GetFileSizeEx(handle, &size) ? OC_WEIGHTS_UNREADABLE : size.QuadPart == 0 ? OC_WEIGHTS_DAMAGED : OC_OK;
+    int status = OC_OK;
+    if (!GetFileSizeEx(handle, &size)) status = OC_WEIGHTS_UNREADABLE;
+    else if (size.QuadPart == 0) status = OC_WEIGHTS_DAMAGED;
     if (status == OC_OK) {
         /* The view keeps the mapping and the file open. */
         HANDLE mapping = CreateFileMappingA(handle, NULL, PAGE_READONLY, 0, 0, NULL);
@@ -71,9 +76,9 @@ OC_FUNCTION void oc_file_close(oc_file *file) {
 #include <stdio.h>
 #include <sys/stat.h>
 
-/* Holding a file takes a few system calls, which the run of a model this small would feel. */
-enum { OC_LARGEST_COPY = 4 << 20 };
-enum { OC_MILLISECONDS_FOR_A_WRITER = 1000 };
+/* Locking a mapped file takes a few system calls, which would show in the run time of a model this small. */
+enum { OC_MAX_COPIED_BYTES = 4 << 20 };
+enum { OC_WRITER_TIMEOUT_MS = 1000 };
 
 #ifdef __APPLE__
 #define OC_MODIFIED st_mtimespec
@@ -83,10 +88,10 @@ enum { OC_MILLISECONDS_FOR_A_WRITER = 1000 };
 
 /* The length is SIZE_MAX for anything but a regular file. */
 OC_FUNCTION oc_stamp oc_stamp_of(int descriptor) {
-    struct stat facts;
-    if (fstat(descriptor, &facts) != 0 || !S_ISREG(facts.st_mode)) return (oc_stamp){SIZE_MAX, 0};
-    const uint64_t nanoseconds = (uint64_t)facts.OC_MODIFIED.tv_sec * 1000000000 + (uint64_t)facts.OC_MODIFIED.tv_nsec;
-    return (oc_stamp){(size_t)facts.st_size, (int64_t)nanoseconds};
+    struct stat info;
+    if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode)) return (oc_stamp){SIZE_MAX, 0};
+    const uint64_t nanoseconds = (uint64_t)info.OC_MODIFIED.tv_sec * 1000000000 + (uint64_t)info.OC_MODIFIED.tv_nsec;
+    return (oc_stamp){(size_t)info.st_size, (int64_t)nanoseconds};
 }
 
 OC_FUNCTION bool oc_file_unchanged(const oc_file *file) {
@@ -101,7 +106,7 @@ OC_INLINE bool oc_take_lease(int descriptor) {
     return fcntl(descriptor, F_SETSIG, SIGURG) == 0 && fcntl(descriptor, F_SETLEASE, F_RDLCK) == 0;
 }
 
-/* False if the system had taken the lease away, as it does when a writer has waited too long. */
+/* Returns false if the system had already broken the lease, as it does when a writer has waited too long. */
 OC_INLINE bool oc_end_lease(int descriptor) { return fcntl(descriptor, F_SETLEASE, F_UNLCK) == 0; }
 #else
 OC_INLINE bool oc_take_lease(int descriptor) { return false; }
@@ -122,46 +127,48 @@ OC_FUNCTION int oc_open_to_read(const char *path) {
 OC_FUNCTION void oc_file_reopen(oc_file *file) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", file->descriptor);
-    const int own = oc_open_to_read(path);
+    const int reopened = oc_open_to_read(path);
     file->process = oc_process_id();
-    file->leasable = own >= 0;
-    if (own < 0) return;
+    file->leasable = reopened >= 0;
+    if (reopened < 0) return;
     close(file->descriptor);
-    file->descriptor = own;
+    file->descriptor = reopened;
 }
 
-/* Keeps writers out if that can be done, and returns the file's stamp as it is now. */
-OC_FUNCTION oc_stamp oc_file_hold(oc_file *file) {
+/* Keeps writers out, where a lease can be had, and returns the file's current stamp. */
+OC_FUNCTION oc_stamp oc_file_lock(oc_file *file) {
     if (file->leasable && file->process != oc_process_id()) oc_file_reopen(file);
-    for (int waited = 0; file->leasable && !oc_take_lease(file->descriptor); waited++) {
-        /* A writer has it open, and may be about to cut it. One that stays is taken to be idle. */
-        file->leasable = errno == EAGAIN && waited < OC_MILLISECONDS_FOR_A_WRITER;
+    for (int waited_ms = 0; file->leasable && !oc_take_lease(file->descriptor); waited_ms++) {
+        /* A writer has the file open, and may be about to truncate it. After the timeout it counts as idle. */
+        file->leasable = errno == EAGAIN && waited_ms < OC_WRITER_TIMEOUT_MS;
         usleep(1000);
     }
     return oc_stamp_of(file->descriptor);
 }
 
-/* False if the bytes may have changed while they were held. */
-OC_FUNCTION bool oc_file_let_go(oc_file *file) {
-    return !file->exposed || (file->leasable && oc_end_lease(file->descriptor)) || oc_file_unchanged(file);
+/* Lets writers in again. Returns false if the bytes may have changed since oc_file_lock. */
+OC_FUNCTION bool oc_file_unlock(oc_file *file) {
+    return !file->is_mapped || (file->leasable && oc_end_lease(file->descriptor)) || oc_file_unchanged(file);
 }
 
 OC_FUNCTION int oc_file_copy(oc_file *file) {
     const size_t length = file->stamp.length;
-    /* One huge page is quicker to get than a quarter of it in small ones. */
-    file->bytes = oc_allocate(length > OC_HUGE_PAGE / 4 && length < OC_HUGE_PAGE ? OC_HUGE_PAGE : length);
+    /* One huge page is quicker to get than a quarter of its size in small pages. */
+    const bool takes_huge_page = length > OC_HUGE_PAGE / 4 && length < OC_HUGE_PAGE;
+    file->bytes = oc_allocate(takes_huge_page ? OC_HUGE_PAGE : length);
     if (!file->bytes) return OC_OUT_OF_MEMORY;
-    return read(file->descriptor, file->bytes, length) == (ssize_t)length && oc_file_unchanged(file) ? OC_OK : OC_WEIGHTS_DAMAGED;
+    const bool is_complete = read(file->descriptor, file->bytes, length) == (ssize_t)length;
+    return is_complete && oc_file_unchanged(file) ? OC_OK : OC_WEIGHTS_DAMAGED;
 }
 
 OC_FUNCTION int oc_file_map(oc_file *file) {
     file->bytes = mmap(NULL, file->stamp.length, PROT_READ, MAP_PRIVATE, file->descriptor, 0);
-    file->exposed = file->bytes != MAP_FAILED;
-    if (!file->exposed) file->bytes = NULL;
-    return file->exposed ? OC_OK : OC_OUT_OF_MEMORY;
+    file->is_mapped = file->bytes != MAP_FAILED;
+    if (!file->is_mapped) file->bytes = NULL;
+    return file->is_mapped ? OC_OK : OC_OUT_OF_MEMORY;
 }
 
-/* `file` starts as zeros, and comes back held. Whatever the status, it can be closed. */
+/* Opens a file, and leaves it locked. `file` must start as zeros, and can be closed whatever the status. */
 OC_FUNCTION int oc_file_open(oc_file *file, const char *path) {
     file->descriptor = oc_open_to_read(path);
     if (file->descriptor < 0) return OC_WEIGHTS_UNREADABLE;
@@ -169,17 +176,17 @@ OC_FUNCTION int oc_file_open(oc_file *file, const char *path) {
     file->leasable = oc_take_lease(file->descriptor);
     file->stamp = oc_stamp_of(file->descriptor);
     int status = OC_WEIGHTS_UNREADABLE;
-    if (file->stamp.length <= OC_LARGEST_COPY) status = oc_file_copy(file);
+    if (file->stamp.length <= OC_MAX_COPIED_BYTES) status = oc_file_copy(file);
     else if (file->stamp.length != SIZE_MAX) status = oc_file_map(file);
-    if (!file->exposed) {
-        oc_end_lease(file->descriptor); /* Closing would not, if another thread has just forked. */
+    if (!file->is_mapped) {
+        oc_end_lease(file->descriptor); /* Closing would not end it, if another thread has just forked. */
         close(file->descriptor);
     }
     return status;
 }
 
 OC_FUNCTION void oc_file_close(oc_file *file) {
-    if (file->exposed) {
+    if (file->is_mapped) {
         munmap(file->bytes, file->stamp.length);
         close(file->descriptor);
     } else {

@@ -12,8 +12,9 @@
 
 void __asan_poison_memory_region(const volatile void *start, size_t bytes);
 
-enum { OC_SCRATCH_GAP = 4 * OC_ALIGNMENT };
+enum { OC_SCRATCH_GAP = 4 * OC_ALIGNMENT }; /* The poisoned bytes after each thread's scratch. */
 
+/* Allocates a block and poisons the padding after it. */
 OC_FUNCTION void *oc_allocate_exactly(size_t bytes) {
     char *memory = oc_allocate(bytes);
     if (!memory) abort();
@@ -36,18 +37,20 @@ OC_FUNCTION void oc_run_kernel(oc_context *context, const oc_step *step) {
 
     void *originals[step->places + 1];
     int64_t bytes[step->places + 1];
-    for (int each = 0; each < step->places; each++) {
-        originals[each] = frame->buffers[each];
-        bytes[each] = program->place_bytes(frame->sizes, step->first_place + (uint32_t)each);
-        if (bytes[each] >= 0) frame->buffers[each] = memcpy(oc_allocate_exactly((size_t)bytes[each]), originals[each], (size_t)bytes[each]);
+    for (int buffer = 0; buffer < step->places; buffer++) {
+        originals[buffer] = frame->buffers[buffer];
+        bytes[buffer] = program->place_bytes(frame->sizes, step->first_place + (uint32_t)buffer);
+        if (bytes[buffer] < 0) continue; /* It is the caller's. */
+        frame->buffers[buffer] = oc_allocate_exactly((size_t)bytes[buffer]);
+        memcpy(frame->buffers[buffer], originals[buffer], (size_t)bytes[buffer]);
     }
     program->kernels[step->kernel](frame);
-    for (int each = 0; each < step->places; each++) {
-        if (bytes[each] < 0) continue;
-        const bool is_weight = program->places[step->first_place + (uint32_t)each].block == OC_WEIGHTS;
-        if (!is_weight) memcpy(originals[each], frame->buffers[each], (size_t)bytes[each]);
-        oc_release(frame->buffers[each]);
-        frame->buffers[each] = originals[each];
+    for (int buffer = 0; buffer < step->places; buffer++) {
+        if (bytes[buffer] < 0) continue;
+        const bool is_weight = program->places[step->first_place + (uint32_t)buffer].block == OC_WEIGHTS;
+        if (!is_weight) memcpy(originals[buffer], frame->buffers[buffer], (size_t)bytes[buffer]);
+        oc_release(frame->buffers[buffer]);
+        frame->buffers[buffer] = originals[buffer];
     }
     oc_release(context->scratch.start);
     context->scratch = scratch;
@@ -55,7 +58,9 @@ OC_FUNCTION void oc_run_kernel(oc_context *context, const oc_step *step) {
 
 #else
 
-OC_INLINE void oc_run_kernel(oc_context *context, const oc_step *step) { context->program->kernels[step->kernel](&context->frame); }
+OC_INLINE void oc_run_kernel(oc_context *context, const oc_step *step) {
+    context->program->kernels[step->kernel](&context->frame);
+}
 
 #endif
 

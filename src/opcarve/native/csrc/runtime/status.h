@@ -1,4 +1,4 @@
-/* Statuses. A model's header repeats these numbers under the model's own prefix. */
+/* The statuses that the C API returns. A model's header repeats these numbers under the model's own prefix. */
 #ifndef OC_STATUS_H
 #define OC_STATUS_H
 

@@ -1,4 +1,4 @@
-/* The weights file: a header of 64 bytes, then aligned tensors. */
+/* Checks the weights file, which is a header of 64 bytes and then aligned tensors. */
 #ifndef OC_WEIGHTS_H
 #define OC_WEIGHTS_H
 
@@ -15,6 +15,7 @@ typedef struct {
     char identity[32];
 } oc_weights_header;
 
+/* Checks that the weights belong to this program, by their header and length. The checksum is not verified. */
 OC_FUNCTION int oc_check_weights(const oc_program *program, const void *weights, size_t bytes) {
     oc_weights_header header;
     if (bytes < sizeof header) return OC_WEIGHTS_DAMAGED;
@@ -31,17 +32,18 @@ OC_INLINE uint64_t oc_stored_checksum(const void *weights) {
     return checksum;
 }
 
-/* One step of the register of zlib's CRC-32. */
+/* Advances the register of zlib's CRC-32 by one bit. */
 OC_INLINE uint32_t oc_crc_times_x(uint32_t crc) { return crc >> 1 ^ (crc & 1) * 0xEDB88320; }
 
-/* The register after these bytes, by a table. checksum.h is faster where there is stack to spare. */
+/* Returns the register after these bytes, by a table. checksum.h is faster where there is stack to spare. */
 OC_FUNCTION uint32_t oc_crc_of_bytes(uint32_t crc, const void *bytes, size_t length) {
     uint32_t table[256];
     for (uint32_t byte = 0; length > 0 && byte < 256; byte++) {
         table[byte] = byte;
         for (int bit = 0; bit < 8; bit++) table[byte] = oc_crc_times_x(table[byte]);
     }
-    for (size_t at = 0; at < length; at++) crc = crc >> 8 ^ table[(uint8_t)crc ^ ((const uint8_t *)bytes)[at]];
+    for (size_t index = 0; index < length; index++)
+        crc = crc >> 8 ^ table[(uint8_t)crc ^ ((const uint8_t *)bytes)[index]];
     return crc;
 }
 

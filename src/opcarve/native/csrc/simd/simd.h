@@ -1,7 +1,6 @@
-/* One vector type for every CPU, on GCC's and Clang's vector extensions.
+/* One vector type for every CPU, built on GCC's and Clang's vector extensions.
  *
- * The x86 builtins are used by name because including <immintrin.h> doubles the time to compile a small model.
- */
+ * The x86 builtins are used by name because including <immintrin.h> doubles the time to compile a small model. */
 #ifndef OC_SIMD_H
 #define OC_SIMD_H
 
@@ -21,6 +20,7 @@
 #define OC_REGISTERS 16
 #endif
 
+/* OC_UNROLL unrolls the next loop in full, so that the arrays which it indexes can stay in registers. */
 #ifdef __clang__
 #define OC_UNROLL _Pragma("clang loop unroll(full)")
 #define OC_REGISTER_OR_MEMORY "v" /* Given the choice, Clang would copy the operand to the stack. */
@@ -28,6 +28,9 @@
 #define OC_UNROLL _Pragma("GCC unroll 32")
 #define OC_REGISTER_OR_MEMORY "vm"
 #endif
+
+/* Written as one word, an unrolled loop is a `for` to clang-format too. */
+#define OC_UNROLLED_FOR(...) OC_UNROLL for (__VA_ARGS__)
 
 typedef float oc_vector __attribute__((vector_size(4 * OC_LANES)));
 typedef int32_t oc_mask __attribute__((vector_size(4 * OC_LANES))); /* A lane is all ones or all zeros. */
@@ -46,13 +49,14 @@ OC_INLINE oc_mask oc_lane_numbers(void) {
     return lanes;
 }
 
+/* Returns a mask of the first `count` lanes. */
 OC_INLINE oc_mask oc_first_lanes(int64_t count) { return oc_lane_numbers() < (int32_t)count; }
 
-OC_INLINE oc_vector oc_select(oc_mask which, oc_vector a, oc_vector b) {
-    return (oc_vector)((which & (oc_mask)a) | (~which & (oc_mask)b));
+OC_INLINE oc_vector oc_select(oc_mask mask, oc_vector a, oc_vector b) {
+    return (oc_vector)((mask & (oc_mask)a) | (~mask & (oc_mask)b));
 }
 
-/* `count` floats, 1 to OC_LANES, and zeros after them. Memory past them is not touched. */
+/* Loads `count` floats, from 1 to OC_LANES, with zeros after them. Memory past them is not touched. */
 OC_INLINE oc_vector oc_load(const float *from, int64_t count) {
     if (__builtin_expect(count == OC_LANES, 1)) return *(const oc_unaligned *)from;
     oc_vector part = {0};
@@ -82,25 +86,28 @@ OC_INLINE void oc_store(float *to, oc_vector x, int64_t count) {
 #endif
 }
 
+/* Loads `count` bools as a mask. */
 OC_INLINE oc_mask oc_load_mask(const bool *from, int64_t count) {
 #if OC_LANES == 16 && !defined(__clang__)
-    typedef char sixteen __attribute__((vector_size(16)));
-    const sixteen bytes = __builtin_ia32_loaddquqi128_mask((const char *)from, (sixteen){0}, (uint16_t)((1u << count) - 1));
+    typedef char char16 __attribute__((vector_size(16)));
+    const char16 bytes =
+        __builtin_ia32_loaddquqi128_mask((const char *)from, (char16){0}, (uint16_t)((1u << count) - 1));
     return __builtin_ia32_pmovsxbd512_mask(bytes, (oc_mask){0}, 0xFFFF) != 0;
 #else
     oc_bytes bytes = {0};
     if (__builtin_expect(count == OC_LANES, 1)) memcpy(&bytes, from, sizeof bytes);
     else memcpy(&bytes, from, (size_t)count & (OC_LANES - 1));
 #if OC_LANES == 8 && defined(__AVX2__) && !defined(__clang__)
-    typedef char sixteen __attribute__((vector_size(16)));
-    typedef int64_t two __attribute__((vector_size(16)));
-    return __builtin_ia32_pmovsxbd256((sixteen)(two){(int64_t)bytes, 0}) != 0;
+    typedef char char16 __attribute__((vector_size(16)));
+    typedef int64_t int64x2 __attribute__((vector_size(16)));
+    return __builtin_ia32_pmovsxbd256((char16)(int64x2){(int64_t)bytes, 0}) != 0;
 #else
     return __builtin_convertvector(bytes, oc_mask) != 0;
 #endif
 #endif
 }
 
+/* A vector of 16-bit floats, as their bits. */
 typedef uint16_t oc_halves __attribute__((vector_size(2 * OC_LANES)));
 
 OC_INLINE oc_halves oc_load_halves(const uint16_t *from, int64_t count) {
@@ -110,8 +117,8 @@ OC_INLINE oc_halves oc_load_halves(const uint16_t *from, int64_t count) {
     return halves;
 }
 
-/* Each half in the low bits of a lane. GCC would convert the two halves of the vector apart. */
-OC_INLINE oc_mask oc_halves_in_lanes(oc_halves halves) {
+/* Widens each 16-bit value to a lane. GCC would convert the two halves of the vector separately. */
+OC_INLINE oc_mask oc_zero_extend_halves(oc_halves halves) {
 #ifdef __AVX2__
     oc_mask lanes;
     __asm__("vpmovzxwd %1, %0" : "=v"(lanes) : OC_REGISTER_OR_MEMORY(halves));
@@ -122,7 +129,7 @@ OC_INLINE oc_mask oc_halves_in_lanes(oc_halves halves) {
 }
 
 OC_INLINE oc_vector oc_load_bfloat16(const uint16_t *from, int64_t count) {
-    return (oc_vector)((oc_bits)oc_halves_in_lanes(oc_load_halves(from, count)) << 16);
+    return (oc_vector)((oc_bits)oc_zero_extend_halves(oc_load_halves(from, count)) << 16);
 }
 
 OC_INLINE oc_vector oc_load_float16(const uint16_t *from, int64_t count) {
@@ -133,7 +140,8 @@ OC_INLINE oc_vector oc_load_float16(const uint16_t *from, int64_t count) {
 #elif defined(__aarch64__)
     __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(halves));
 #else
-    const oc_mask bits = oc_halves_in_lanes(halves), magnitude = bits & 0x7FFF;
+    const oc_mask bits = oc_zero_extend_halves(halves);
+    const oc_mask magnitude = bits & 0x7FFF;
     const oc_mask normal = ((magnitude << 13) + (112 << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
     x = oc_select(magnitude < 0x400, __builtin_convertvector(magnitude, oc_vector) * 0x1p-24f, (oc_vector)normal);
     x = (oc_vector)((oc_bits)x | (oc_bits)(bits & 0x8000) << 16);
@@ -160,21 +168,22 @@ OC_INLINE oc_vector oc_round_to_float16(oc_vector x) {
     return oc_load_float16(halves, OC_LANES);
 }
 
-/* To the nearest, ties to even. */
+/* Rounds to the nearest bfloat16, ties to even. */
 OC_INLINE oc_vector oc_round_to_bfloat16(oc_vector x) {
-    const oc_bits bits = (oc_bits)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+    const oc_bits bits = (oc_bits)x;
+    const oc_bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
     return oc_select(x != x, oc_splat(NAN), (oc_vector)rounded);
 }
 
-/* Of floats that bfloat16 holds. */
+/* Stores floats that are already rounded to bfloat16. */
 OC_INLINE void oc_store_bfloat16(uint16_t *to, oc_vector x, int64_t count) {
     const oc_bits lanes = (oc_bits)x >> 16;
 #if OC_LANES == 16 && !OC_SANITIZED
     if (__builtin_constant_p(count) && count == OC_LANES) {
-        __asm__("vpmovdw %1, %0" : "=m"(*(uint16_t(*)[16])to) : "v"(lanes));
+        __asm__("vpmovdw %1, %0" : "=m"(*(uint16_t (*)[16])to) : "v"(lanes));
     } else {
-        const uint16_t wanted = (uint16_t)((1u << count) - 1);
-        __asm__("vpmovdw %1, %0%{%2%}" : "+m"(*(uint16_t(*)[16])to) : "v"(lanes), "Yk"(wanted));
+        const uint16_t lane_mask = (uint16_t)((1u << count) - 1);
+        __asm__("vpmovdw %1, %0%{%2%}" : "+m"(*(uint16_t (*)[16])to) : "v"(lanes), "Yk"(lane_mask));
     }
 #else
     const oc_halves halves = __builtin_convertvector(lanes, oc_halves);
@@ -183,7 +192,7 @@ OC_INLINE void oc_store_bfloat16(uint16_t *to, oc_vector x, int64_t count) {
 #endif
 }
 
-/* a * b + c, rounded once where the CPU can. Nothing else is contracted: pointwise results stay eager's. */
+/* Returns a * b + c, rounded once where the CPU can. Nothing else is contracted, so pointwise results stay eager's. */
 OC_INLINE oc_vector oc_fma(oc_vector a, oc_vector b, oc_vector c) {
 #if defined(__clang__)
 #pragma clang fp contract(on)
@@ -199,7 +208,7 @@ OC_INLINE oc_vector oc_fma(oc_vector a, oc_vector b, oc_vector c) {
 #endif
 }
 
-/* a > b ? a : b, and a < b ? a : b. So a NaN in b comes through, and one in a does not. */
+/* These return a > b ? a : b, and a < b ? a : b. So a NaN in b comes through, and one in a does not. */
 #if OC_LANES == 16 && !defined(__clang__)
 OC_INLINE oc_vector oc_larger(oc_vector a, oc_vector b) { return __builtin_ia32_maxps512_mask(a, b, a, 0xFFFF, 4); }
 OC_INLINE oc_vector oc_smaller(oc_vector a, oc_vector b) { return __builtin_ia32_minps512_mask(a, b, a, 0xFFFF, 4); }
@@ -211,13 +220,13 @@ OC_INLINE oc_vector oc_larger(oc_vector a, oc_vector b) { return oc_select(a > b
 OC_INLINE oc_vector oc_smaller(oc_vector a, oc_vector b) { return oc_select(a < b, a, b); }
 #endif
 
+/* These two propagate a NaN from either operand, as torch.maximum and torch.minimum do. */
 OC_INLINE oc_vector oc_maximum(oc_vector a, oc_vector b) { return oc_select(b != b, b, oc_larger(b, a)); }
 OC_INLINE oc_vector oc_minimum(oc_vector a, oc_vector b) { return oc_select(b != b, b, oc_smaller(b, a)); }
 OC_INLINE oc_vector oc_abs(oc_vector x) { return (oc_vector)((oc_mask)x & INT32_MAX); }
 
 OC_INLINE oc_vector oc_sqrt(oc_vector x) {
-    OC_UNROLL
-    for (int lane = 0; lane < OC_LANES; lane++) x[lane] = sqrtf(x[lane]);
+    OC_UNROLLED_FOR (int lane = 0; lane < OC_LANES; lane++) x[lane] = sqrtf(x[lane]);
     return x;
 }
 
@@ -227,19 +236,19 @@ OC_INLINE oc_vector oc_sqrt(oc_vector x) {
 #define OC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (oc_mask){__VA_ARGS__})
 #endif
 
-/* In each group of `size` lanes, a power of two, all take the value of its `member`. */
-OC_INLINE oc_vector oc_lane_of_each_group(oc_vector x, const int size, const int member) {
+/* Gives every lane the value of lane `member` of its group. A group is `size` lanes, which is a power of two. */
+OC_INLINE oc_vector oc_broadcast_in_groups(oc_vector x, const int size, const int member) {
     const oc_mask from = (oc_lane_numbers() & -size) + member;
 #ifdef __clang__
     oc_vector spread = x;
-    OC_UNROLL for (int lane = 0; lane < OC_LANES; lane++) spread[lane] = x[from[lane]];
+    OC_UNROLLED_FOR (int lane = 0; lane < OC_LANES; lane++) spread[lane] = x[from[lane]];
     return spread;
 #else
     return __builtin_shuffle(x, from);
 #endif
 }
 
-/* Lanes of the first halves of a and b in turn, and of their second halves. */
+/* These interleave the lanes of the first halves of a and b, and of their second halves. */
 #if OC_LANES == 16
 #define OC_ZIP_LOW(a, b) OC_SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23)
 #define OC_ZIP_HIGH(a, b) OC_SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)
@@ -250,34 +259,45 @@ OC_INLINE oc_vector oc_lane_of_each_group(oc_vector x, const int size, const int
 #define OC_ZIP_LOW(a, b) OC_SHUFFLE(a, b, 0, 4, 1, 5)
 #define OC_ZIP_HIGH(a, b) OC_SHUFFLE(a, b, 2, 6, 3, 7)
 #endif
-#define OC_HALVINGS (OC_LANES == 16 ? 4 : OC_LANES == 8 ? 3 : 2)
+#define OC_LOG2_LANES (OC_LANES == 16 ? 4 : OC_LANES == 8 ? 3 : 2)
 
-/* Each lane trades places with the one whose number differs in `bit`. */
+/* OC_SWAP exchanges each lane with the one whose number differs in `bit`. */
 #define OC_FOUR_LANES(first, bit) (first) ^ (bit), (first + 1) ^ (bit), (first + 2) ^ (bit), (first + 3) ^ (bit)
 #if OC_LANES == 16
-#define OC_SWAP(x, bit) OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit), OC_FOUR_LANES(4, bit), OC_FOUR_LANES(8, bit), OC_FOUR_LANES(12, bit))
+#define OC_SWAP(x, bit)                                                                                                \
+    OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit), OC_FOUR_LANES(4, bit), OC_FOUR_LANES(8, bit), OC_FOUR_LANES(12, bit))
 #elif OC_LANES == 8
 #define OC_SWAP(x, bit) OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit), OC_FOUR_LANES(4, bit))
 #else
 #define OC_SWAP(x, bit) OC_SHUFFLE(x, x, OC_FOUR_LANES(0, bit))
 #endif
 
-#define OC_ACROSS_LANES(name, combine)                                                                                 \
+/* Defines a function that reduces a vector to one float by a butterfly. `combine` is an expression of a and b. */
+#define OC_DEFINE_REDUCTION(name, combine)                                                                             \
     OC_INLINE float name(oc_vector a) {                                                                                \
         oc_vector b;                                                                                                   \
-        if (OC_LANES > 8) b = OC_SWAP(a, 8 % OC_LANES), a = combine;                                                   \
-        if (OC_LANES > 4) b = OC_SWAP(a, 4 % OC_LANES), a = combine;                                                   \
-        b = OC_SWAP(a, 2), a = combine;                                                                                \
-        b = OC_SWAP(a, 1), a = combine;                                                                                \
+        if (OC_LANES > 8) {                                                                                            \
+            b = OC_SWAP(a, 8 % OC_LANES);                                                                              \
+            a = combine;                                                                                               \
+        }                                                                                                              \
+        if (OC_LANES > 4) {                                                                                            \
+            b = OC_SWAP(a, 4 % OC_LANES);                                                                              \
+            a = combine;                                                                                               \
+        }                                                                                                              \
+        b = OC_SWAP(a, 2);                                                                                             \
+        a = combine;                                                                                                   \
+        b = OC_SWAP(a, 1);                                                                                             \
+        a = combine;                                                                                                   \
         return a[0];                                                                                                   \
     }
-OC_ACROSS_LANES(oc_add_lanes, a + b)
-OC_ACROSS_LANES(oc_mul_lanes, a * b)
-OC_ACROSS_LANES(oc_maximum_lanes, oc_maximum(a, b))
-OC_ACROSS_LANES(oc_minimum_lanes, oc_minimum(a, b))
-OC_ACROSS_LANES(oc_largest_lane, oc_larger(a, b)) /* Of lanes that are not NaN. */
+OC_DEFINE_REDUCTION(oc_add_lanes, a + b)
+OC_DEFINE_REDUCTION(oc_mul_lanes, (a * b))
+OC_DEFINE_REDUCTION(oc_maximum_lanes, oc_maximum(a, b))
+OC_DEFINE_REDUCTION(oc_minimum_lanes, oc_minimum(a, b))
+OC_DEFINE_REDUCTION(oc_largest_lane, oc_larger(a, b)) /* It is for lanes that are not NaN. */
 
-/* A vector of float64 sums, in two halves because GCC keeps anything wider than a register in memory. */
+/* An oc_wide is a vector of float64 sums. It has two halves because GCC keeps anything wider than a register in
+ * memory. */
 typedef double oc_doubles __attribute__((vector_size(4 * OC_LANES)));
 typedef float oc_half_vector __attribute__((vector_size(2 * OC_LANES)));
 typedef struct {
@@ -286,33 +306,30 @@ typedef struct {
 typedef union {
     oc_vector whole;
     oc_half_vector halves[2];
-} oc_halved;
+} oc_vector_halves;
 
 OC_INLINE oc_wide oc_wide_zero(void) { return (oc_wide){{0}, {0}}; }
 
 OC_INLINE oc_wide oc_add_wide(oc_wide sum, oc_vector x) {
-    const oc_halved term = {x};
+    const oc_vector_halves term = {x};
     return (oc_wide){sum.low + __builtin_convertvector(term.halves[0], oc_doubles),
                      sum.high + __builtin_convertvector(term.halves[1], oc_doubles)};
 }
 
 OC_INLINE oc_vector oc_wide_to_float(oc_wide sum) {
     const oc_half_vector low = __builtin_convertvector(sum.low, oc_half_vector);
-    return (oc_halved){.halves = {low, __builtin_convertvector(sum.high, oc_half_vector)}}.whole;
+    return (oc_vector_halves){.halves = {low, __builtin_convertvector(sum.high, oc_half_vector)}}.whole;
 }
 
-/* Each round of zips moves one bit of the row number into the lane number. */
+/* Transposes a square of vectors. Each round of zips moves one bit of the row number into the lane number. */
 OC_INLINE void oc_transpose(oc_vector rows[OC_LANES]) {
-    OC_UNROLL
-    for (int round = 0; round < OC_HALVINGS; round++) {
+    OC_UNROLLED_FOR (int round = 0; round < OC_LOG2_LANES; round++) {
         oc_vector zipped[OC_LANES];
-        OC_UNROLL
-        for (int row = 0; row < OC_LANES / 2; row++) {
+        OC_UNROLLED_FOR (int row = 0; row < OC_LANES / 2; row++) {
             zipped[2 * row] = OC_ZIP_LOW(rows[row], rows[row + OC_LANES / 2]);
             zipped[2 * row + 1] = OC_ZIP_HIGH(rows[row], rows[row + OC_LANES / 2]);
         }
-        OC_UNROLL
-        for (int row = 0; row < OC_LANES; row++) rows[row] = zipped[row];
+        OC_UNROLLED_FOR (int row = 0; row < OC_LANES; row++) rows[row] = zipped[row];
     }
 }
 

@@ -1,4 +1,4 @@
-"""Convolutions over one or two axes in which each output reads one input channel, or the few of a narrow group."""
+"""The driver for float convolutions over one or two axes that are depthwise, or in small groups (depthwise.h)."""
 
 import dataclasses
 
@@ -8,25 +8,33 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
 from opcarve.native.ir.index import ceil_divide, product, unflatten
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.steps import Convolution, Window
-from opcarve.native.kernels.convolution.direct import by_axis, packed_filters, without_padding
-from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, padded
+from opcarve.native.ir.steps import Convolution
+from opcarve.native.kernels.convolution.direct import as_one_row, axis_fields, packed_filters, without_padding
+from opcarve.native.kernels.driver import (
+    FLOATS_PER_64_BITS,
+    Driver,
+    fit_float32,
+    launch,
+    matrix_pointer,
+    operand,
+    padded,
+)
 from opcarve.native.kernels.formats.narrow_groups import NarrowGroups
 from opcarve.native.kernels.formats.panels import loader_of
 
-_C = headers.constants("depthwise.h")
+_CONSTANTS = headers.constants("depthwise.h")
 
 
-def _as_one_row(step: Convolution) -> Convolution:
-    window = step.window
-    image, filters = (views.reshape(each, (*each.shape[:2], 1, each.shape[2])) for each in (step.image, step.filters))
-    flat = Window([1, *window.size], [1, *window.stride], [0, *window.before], [1, *window.dilation])
-    return dataclasses.replace(step, image=image, filters=filters, window=flat, area=(1, *step.area))
+def _as_2d(step: Convolution) -> Convolution:
+    """Return a convolution over one axis as a convolution over an image of one row."""
+    image, filters = (views.reshape(x, (*x.shape[:2], 1, x.shape[2])) for x in (step.image, step.filters))
+    return dataclasses.replace(step, image=image, filters=filters, window=as_one_row(step.window), area=(1, *step.area))
 
 
 def _float32_filters(step: Convolution) -> Buffer:
-    """They are few and each is read for every pixel, so narrow ones are widened first."""
-    stored, stored_as = packed_filters(step, 1), step.format
+    """Return the filters as float32 panels. Others are widened first, since they are few and every pixel reads them."""
+    stored = packed_filters(step, 1)
+    stored_as = step.format
     if stored_as is None or not loader_of(step.weight):
         return stored
     shape = 1, ceil_divide(step.filters.shape[0], PANEL), product(step.window.size), PANEL
@@ -36,15 +44,18 @@ def _float32_filters(step: Convolution) -> Buffer:
 
 def _expand(step: Convolution) -> Buffer:
     if len(step.area) == 1:
-        return views.reshape(_expand(_as_one_row(step)), step.shape())
-    window, (channels, members, *_) = step.window, step.filters.shape
-    x, before = without_padding(step.image, window)
-    batch, inputs, height, width = x.shape
-    image = operand(
-        compute((batch, height, width, channels), lambda n, h, w, c: x[n, c // (channels // inputs), h, w]), 3
+        return views.reshape(_expand(_as_2d(step)), step.shape())
+    window = step.window
+    channels, members, *_ = step.filters.shape
+    unpadded, before = without_padding(step.image, window)
+    batch, input_channels, height, width = unpadded.shape
+    multiplier = channels // input_channels
+    channels_last = compute(
+        (batch, height, width, channels), lambda item, y, x, channel: unpadded[item, channel // multiplier, y, x]
     )
+    image = operand(channels_last, dense_axes=3)
     pixels = batch, *step.area
-    axes = by_axis(
+    axes = axis_fields(
         input=(height, width),
         output=step.area,
         taps=window.size,
@@ -53,9 +64,9 @@ def _expand(step: Convolution) -> Buffer:
         dilation=window.dilation,
     )
     zeros = padded(channels)
-    tile = _C["OC_DEPTHWISE_TILE"] + _C["OC_PIXELS"] * padded(channels)
-    line = (step.area[1] + _C["OC_PIXELS"]) * window.stride[1] + window.size[1] * window.dilation[1]
-    pointers = 2 * window.size[0] * line  # Each takes the room of two floats.
+    tile = _CONSTANTS["OC_DEPTHWISE_TILE"] + _CONSTANTS["OC_DEPTHWISE_PIXELS"] * padded(channels)
+    line = (step.area[1] + _CONSTANTS["OC_DEPTHWISE_PIXELS"]) * window.stride[1] + window.size[1] * window.dilation[1]
+    indirection = FLOATS_PER_64_BITS * window.size[0] * line
     result = launch(
         "depthwise",
         grid=(1, step.pixels, channels),
@@ -67,7 +78,7 @@ def _expand(step: Convolution) -> Buffer:
             "filters": matrix_pointer(1, _float32_filters(step)),
             **axes,
         },
-        scratch=zeros + tile + pointers,
+        scratch=zeros + tile + indirection,
         flops=2 * step.pixels * channels * members * product(window.size),
     )
     return views.move_axis(result, -1, 1)

@@ -1,4 +1,7 @@
-"""Any convolution, channels last, as a matrix product over the padded image (matmul.h)."""
+"""The driver for any float convolution, as a matrix product over the padded image (matmul.h).
+
+It also holds what the other convolution drivers share.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,81 +21,109 @@ from opcarve.native.kernels.matmul.matmul_float import multiply, pack_at_run_tim
 
 
 def without_padding(x: Buffer, window: Window) -> tuple[Buffer, Sequence[Index]]:
-    """For a driver that pads as it reads: the tensor inside an explicit zero padding, and all the padding before it."""
-    if x.zero_padding:
-        inner, offsets = x.zero_padding
-        axes = zip(offsets, inner.shape, x.shape, strict=True)
-        if inner.shape[:2] == x.shape[:2] and all(
-            at_most(0, a) and at_most(a + size, outer) for a, size, outer in axes
-        ):
-            return inner, [a + b for a, b in zip(window.before, offsets[2:], strict=True)]
+    """Return the image inside an explicit zero padding, and all the padding before it, the window's included.
+
+    This is for a driver that pads as it reads. An image that has no such padding is returned as it is.
+    """
+    if not x.zero_padding:
+        return x, window.before
+    inner, offsets = x.zero_padding
+    pads_only_space = inner.shape[:2] == x.shape[:2]
+    axes = zip(offsets, inner.shape, x.shape, strict=True)
+    if pads_only_space and all(at_most(0, offset) and at_most(offset + size, outer) for offset, size, outer in axes):
+        return inner, [before + offset for before, offset in zip(window.before, offsets[2:], strict=True)]
     return x, window.before
 
 
-def by_axis(**settings: Sequence[Index]) -> dict[str, Index]:
-    """A driver's `down` and `across` fields, from pairs of values."""
+def as_one_row(window: Window) -> Window:
+    """Return a window over one axis as a window over an image of one row."""
+    return Window([1, *window.size], [1, *window.stride], [0, *window.before], [1, *window.dilation])
+
+
+def extent_read(window: Window, area: Sequence[Index]) -> list[Index]:
+    """Return, for each axis, one past the last position of the image that a result of this area reads."""
+    last_outputs = [size - 1 for size in area]
+    last_taps = [size - 1 for size in window.size]
+    return [position + 1 for position in window.source(last_outputs, last_taps)]
+
+
+def axis_fields(**pairs: Sequence[Index]) -> dict[str, Index]:
+    """Return the `down` and `across` fields of a job, from a pair of values for each member of `oc_window_axis`."""
     return {
-        f"{axis}.{name}": values[place]
-        for place, axis in enumerate(("down", "across"))
-        for name, values in settings.items()
+        f"{axis_name}.{member}": pair[axis]
+        for axis, axis_name in enumerate(("down", "across"))
+        for member, pair in pairs.items()
     }
 
 
 def packed_filters(step: Convolution, groups: int) -> Buffer:
-    """In panels, as one matrix for each of `groups`."""
+    """Return the filters in panels, as one matrix for each of `groups`. Filters that are not a weight are packed."""
     if step.packed:
         return step.packed
     shape = groups, step.filters.shape[0] // groups, product(step.filters.shape[1:])
-    return pack_at_run_time(views.permute(views.reshape(views.move_axis(step.filters, 1, -1), shape), (0, 2, 1)))
+    matrices = views.reshape(views.move_axis(step.filters, 1, -1), shape)
+    return pack_at_run_time(views.permute(matrices, (0, 2, 1)))
 
 
 def _padded_image(step: Convolution, channels: Index) -> Buffer:
-    """Channels last, with zeros wherever a window reaches past the image, and up to `channels`."""
-    window, (batch, own_channels, *sizes) = step.window, step.image.shape
-    reach = [end + 1 for end in window.source([size - 1 for size in step.area], [size - 1 for size in window.size])]
+    """Return the image channels last, with zeros wherever a window reaches past it, and up to `channels`."""
+    window = step.window
+    batch, image_channels, *sizes = step.image.shape
+    extents = extent_read(window, step.area)
     image = views.move_axis(step.image, 1, -1)
-    if not any(window.before) and all(map(at_most, reach, sizes)) and channels == own_channels:
+    if not any(window.before) and all(map(at_most, extents, sizes)) and channels == image_channels:
         return image
-    sizes = [end + before for end, before in zip(reach, window.before, strict=True)]
-    return views.pad(image, (0, *window.before, 0), (batch, *sizes, channels))
+    padded_sizes = [extent + before for extent, before in zip(extents, window.before, strict=True)]
+    return views.pad(image, (0, *window.before, 0), (batch, *padded_sizes, channels))
 
 
-def _rounded_image(step: Convolution) -> Buffer:
-    channels, before = step.image.shape[1], [example(count) for count in step.window.before]
+def _bfloat16_image(step: Convolution) -> Buffer:
+    """Return the padded image in bfloat16, with an even number of channels, and tell verification where it lies."""
+    channels = step.image.shape[1]
+    before = [example(count) for count in step.window.before]
     image = _padded_image(step, channels + channels % 2)
     key = "bfloat16 image", step.image, image.shape, *step.window.before
     rounded = shared(key, lambda: bfloat16_operand(image))
 
-    def decode(held: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        """What no window reaches is not held, and comes back as NaN."""
-        padded = held.float().movedim(-1, 1)
-        axes = reversed(list(zip((0, *before), shape[1:], padded.shape[1:], strict=True)))
-        cuts = [cut for start, size, whole in axes for cut in (-start, start + size - whole)]
-        return pad(padded, cuts, value=math.nan)
+    def decode(stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        """Cut the padding off again. Pixels that no window reaches were not stored, and come back as NaN."""
+        padded = stored.float().movedim(-1, 1)
+        axes = list(zip((0, *before), shape[1:], padded.shape[1:], strict=True))
+        amounts: list[int] = []
+        for start, size, padded_size in reversed(axes):
+            amounts += -start, start + size - padded_size
+        return pad(padded, amounts, value=math.nan)
 
     step.quantized_input = QuantizedInput(buffer=rounded, decode=decode, steps=bfloat16_steps, by_element=True)
     return rounded
 
 
 def _expand(step: Convolution) -> Buffer:
-    window, outputs = step.window, step.filters.shape[0] // step.groups
+    window = step.window
     if step.format is BFLOAT16_PAIRS:
-        image = _rounded_image(step)
+        image = _bfloat16_image(step)
     else:
         dense_axes = 1 if product(window.size) == 1 else step.image.rank - 1
         image = operand(_padded_image(step, step.image.shape[1]), dense_axes)
     batch, *sizes, channels = image.shape
-    group_channels, words = channels // step.groups, channels // elements_per_word(image)
-    distances = [product((*sizes[axis + 1 :], words, window.dilation[axis])) for axis in range(len(sizes))]
-    taps, depth = list(zip(window.size, distances, strict=True)), words // step.groups
-    if distances[-1] == depth:  # Neighbouring taps are neighbours in memory, and read as one longer run.
-        depth *= taps.pop()[0]
+    group_channels = channels // step.groups
+    group_outputs = step.filters.shape[0] // step.groups
+
+    pixel_words = channels // elements_per_word(image)
+    distances = [product((*sizes[axis + 1 :], pixel_words, window.dilation[axis])) for axis in range(len(sizes))]
+    taps = list(zip(window.size, distances, strict=True))
+    depth = pixel_words // step.groups
+    if distances[-1] == depth:  # Neighbouring taps are neighbours in memory, and are read as one longer run.
+        innermost_taps, _ = taps.pop()
+        depth *= innermost_taps
+
     pixels = batch, *step.area
-    grid = step.groups, step.pixels, outputs
+    grid = step.groups, step.pixels, group_outputs
 
     def first_tap(group: Index, pixel: Index) -> tuple[Index, ...]:
         item, *position = unflatten(pixel, pixels)
-        return item, *(at * stride for at, stride in zip(position, window.stride, strict=True)), group * group_channels
+        corner = (output * stride for output, stride in zip(position, window.stride, strict=True))
+        return item, *corner, group * group_channels
 
     result = multiply(
         grid=grid,
@@ -101,10 +132,10 @@ def _expand(step: Convolution) -> Buffer:
         right=matrix_pointer(step.groups, packed_filters(step, step.groups)),
         weight=step.weight,
         shape=(*pixels, step.filters.shape[0]),
-        place=lambda group, pixel, column: (*unflatten(pixel, pixels), group * outputs + column),
+        place=lambda group, pixel, column: (*unflatten(pixel, pixels), group * group_outputs + column),
         taps=taps,
         kind="convolution",
-        side_by_side=step.groups > 1 and example(step.pixels) > example(step.filters.shape[0]),
+        interleaved_batches=step.groups > 1 and example(step.pixels) > example(step.filters.shape[0]),
     )
     return views.move_axis(result, -1, 1)
 

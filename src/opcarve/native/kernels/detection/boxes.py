@@ -1,4 +1,4 @@
-"""Non-maximum suppression, and pooling the features under boxes."""
+"""The drivers for non-maximum suppression and RoIAlign (boxes.h)."""
 
 import torch
 
@@ -11,7 +11,7 @@ from opcarve.native.ir.values import lookup
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
 
 _USUAL_SAMPLES = 2
-"""Along each side of a bin, for counting operations where the box decides it."""
+"""The samples assumed along each side of a bin, for counting operations where the box decides their number."""
 
 
 def _suppress(step: Suppression) -> Buffer:
@@ -30,10 +30,12 @@ def _suppress(step: Suppression) -> Buffer:
 
 
 def _roi_align(step: RoiAlign) -> Buffer:
-    (images, channels, height, width), boxes = step.images.shape, step.boxes.shape[0]
+    images, channels, height, width = step.images.shape
+    boxes = step.boxes.shape[0]
+    samples_per_side = step.samples if step.samples > 0 else _USUAL_SAMPLES
     grid = boxes, product(step.bins), channels
 
-    def owner(box: Index) -> Index:
+    def image_of(box: Index) -> Index:
         return lookup(step.owners[box], images, False, origin())
 
     return launch(
@@ -47,11 +49,11 @@ def _roi_align(step: RoiAlign) -> Buffer:
             "bins_across": step.bins[1],
             "samples": step.samples,
             "min_side": step.min_side,
-            "image": matrix_pointer(boxes, operand(views.move_axis(step.images, 1, -1), dense_axes=3), owner),
+            "image": matrix_pointer(boxes, operand(views.move_axis(step.images, 1, -1), dense_axes=3), image_of),
             "box": matrix_pointer(boxes, operand(step.boxes)),
         },
         scratch=padded(channels),
-        flops=8 * product(grid) * (step.samples if step.samples > 0 else _USUAL_SAMPLES) ** 2,
+        flops=8 * product(grid) * samples_per_side**2,  # A multiply and an add for each of a sample's four pixels.
         headers=["boxes.h"],
     )
 

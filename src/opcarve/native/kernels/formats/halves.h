@@ -1,4 +1,4 @@
-/* Panels of 16-bit floats. */
+/* The loaders for panels of float16 and bfloat16 weights. */
 #ifndef OC_HALVES_H
 #define OC_HALVES_H
 

@@ -1,19 +1,20 @@
-/* What an instruction set tells the microkernels. A vector of integers is an oc_mask, whatever its lanes hold. */
+/* The records by which an instruction set describes itself to the microkernels. A vector of integers is an oc_mask,
+ * whatever its lanes hold. */
 #ifndef OC_ISA_H
 #define OC_ISA_H
 
 #include "cpu_features.h"
 #include "tile.h"
 
-enum { OC_MOST_TILE_ROWS = 6, OC_MOST_TILE_VECTORS = 4 };
+enum { OC_MAX_TILE_ROWS = 6, OC_MAX_TILE_VECTORS = 4 };
 
 typedef int8_t oc_int8x __attribute__((vector_size(4 * OC_LANES)));
 typedef int16_t oc_int16x __attribute__((vector_size(4 * OC_LANES)));
-typedef oc_mask oc_int32_tile[OC_MOST_TILE_ROWS][OC_MOST_TILE_VECTORS];
+typedef oc_mask oc_int32_tile[OC_MAX_TILE_ROWS][OC_MAX_TILE_VECTORS];
 
-/* Which bytes a dot product multiplies exactly. Each range includes those before it. */
+/* The operands that a dot product multiplies exactly. Each range includes those before it. */
 typedef enum {
-    OC_INT16_PAIRS,   /* The two products in each half of a word add up within 16 bits. */
+    OC_INT16_PAIRS,    /* The two products in each half of a word add up within 16 bits. */
     OC_SYMMETRIC_INT8, /* No signed byte is -128. */
     OC_ANY_INT8,
 } oc_int8_range;
@@ -27,24 +28,26 @@ typedef struct {
     bool unsigned_weights;
 } oc_int8_operands;
 
+/* An instruction set for int8. */
 typedef struct {
-    unsigned features; /* What the CPU must have. */
+    unsigned features; /* The bits of cpu_features.h that the CPU must have. */
     oc_int8_range range;
-    int bias;          /* The products are of each unsigned byte less this, which the caller makes good. */
-    int rows, vectors; /* The register tile: it leaves registers for the weights and for what `dot` needs. */
+    int bias;          /* `dot` subtracts this from each unsigned byte, and the caller corrects the sums for it. */
+    int rows, vectors; /* The register tile. It must leave registers for the weights, and for what `dot` needs. */
     /* Adds to each lane of `sum` the four products of its bytes in the other two. */
     oc_mask (*dot)(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes);
-    /* Optional: does the work of oc_add_int8_products for even numbers of rows and words, in a faster way. */
+    /* This one is optional. It does the work of oc_add_int8_products faster, for even numbers of rows and words. */
     void (*matrix_products)(oc_int32_tile sums, oc_int8_operands operands, int rows, int vectors);
 } oc_int8_isa;
 
+/* An instruction set for bfloat16. It uses the register tiles of tile_shapes.h. */
 typedef struct {
     unsigned features;
     /* Adds to each lane of `sum` the products of its two bfloat16 in the others: the high halves', then the low. */
     oc_vector (*dot)(oc_vector sum, oc_vector x, oc_vector weights);
 } oc_bfloat16_isa;
 
-/* Vector number `vector` of the columns, from one line of neighbouring panels. */
+/* Loads vector number `vector` of the columns, from one line of neighbouring panels. */
 OC_INLINE oc_mask oc_load_columns(const float *line, int64_t panel_stride, int vector) {
     const int column = vector * OC_LANES;
     return (oc_mask)oc_load(line + column / OC_PANEL * panel_stride + column % OC_PANEL, OC_LANES);

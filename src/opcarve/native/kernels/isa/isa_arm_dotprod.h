@@ -1,4 +1,5 @@
-/* Arm's dot product: Cortex-A55, Cortex-A75, Neoverse N1, Apple's M1 and later. */
+/* Arm's dot product, on Cortex-A55, Cortex-A75, Neoverse N1, Apple's M1 and later. The tile takes 24 of 32
+ * registers. */
 #ifndef OC_ISA_ARM_DOTPROD_H
 #define OC_ISA_ARM_DOTPROD_H
 
@@ -13,6 +14,12 @@ OC_INLINE oc_mask oc_arm_dotprod_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mas
 }
 
 OC_FUNCTION const oc_int8_isa oc_arm_dotprod = {
-    .features = OC_ARM_DOTPROD, .range = OC_ANY_INT8, .bias = 128, .rows = 6, .vectors = 4, .dot = oc_arm_dotprod_dot};
+    .features = OC_ARM_DOTPROD,
+    .range = OC_ANY_INT8,
+    .bias = 128,
+    .rows = 6,
+    .vectors = 4,
+    .dot = oc_arm_dotprod_dot,
+};
 
 #endif

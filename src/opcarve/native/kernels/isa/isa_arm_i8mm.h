@@ -1,4 +1,5 @@
-/* Arm's int8 matrix multiplication: Cortex-A510, Cortex-A710, Neoverse V1 and N2, and later. */
+/* Arm's int8 matrix multiplication, on Cortex-A510, Cortex-A710, Neoverse V1 and N2, and later. The tile takes 24 of
+ * 32 registers, as squares of two rows by two columns. */
 #ifndef OC_ISA_ARM_I8MM_H
 #define OC_ISA_ARM_I8MM_H
 
@@ -19,21 +20,22 @@ OC_INLINE oc_mask oc_arm_i8mm_square(oc_mask sums, oc_mask unsigned_runs, oc_mas
 
 /* One instruction multiplies two rows by two columns over two words, which is the work of two dot products. */
 OC_INLINE void oc_arm_i8mm_matrix_products(oc_int32_tile sums, oc_int8_operands operands, int rows, int vectors) {
-    oc_mask squares[OC_MOST_TILE_ROWS / 2][OC_MOST_TILE_VECTORS][2] = {{{{0}}}};
+    oc_mask squares[OC_MAX_TILE_ROWS / 2][OC_MAX_TILE_VECTORS][2] = {{{{0}}}};
     for (int64_t word = 0; word < operands.words; word += 2) {
-        oc_mask row_pairs[OC_MOST_TILE_ROWS / 2];
-        OC_UNROLL for (int pair = 0; pair < rows / 2; pair++) {
+        oc_mask row_pairs[OC_MAX_TILE_ROWS / 2];
+        OC_UNROLLED_FOR (int pair = 0; pair < rows / 2; pair++) {
             int64_t upper, lower;
             memcpy(&upper, operands.rows[2 * pair] + operands.first_word + word, sizeof upper);
             memcpy(&lower, operands.rows[2 * pair + 1] + operands.first_word + word, sizeof lower);
             row_pairs[pair] = (oc_mask)(oc_int64x){upper, lower};
         }
-        OC_UNROLL for (int vector = 0; vector < vectors; vector++) {
+        OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
             const oc_mask first = oc_load_columns(operands.panels + word * OC_PANEL, operands.panel_stride, vector);
-            const oc_mask next = oc_load_columns(operands.panels + (word + 1) * OC_PANEL, operands.panel_stride, vector);
-            OC_UNROLL for (int half = 0; half < 2; half++) {
+            const oc_mask next =
+                oc_load_columns(operands.panels + (word + 1) * OC_PANEL, operands.panel_stride, vector);
+            OC_UNROLLED_FOR (int half = 0; half < 2; half++) {
                 const oc_mask columns = half == 0 ? OC_ZIP_LOW(first, next) : OC_ZIP_HIGH(first, next);
-                OC_UNROLL for (int pair = 0; pair < rows / 2; pair++) {
+                OC_UNROLLED_FOR (int pair = 0; pair < rows / 2; pair++) {
                     oc_mask *square = &squares[pair][vector][half];
                     *square = operands.unsigned_weights ? oc_arm_i8mm_square(*square, columns, row_pairs[pair])
                                                         : oc_arm_i8mm_square(*square, row_pairs[pair], columns);
@@ -41,9 +43,10 @@ OC_INLINE void oc_arm_i8mm_matrix_products(oc_int32_tile sums, oc_int8_operands 
             }
         }
     }
-    OC_UNROLL for (int pair = 0; pair < rows / 2; pair++) {
-        OC_UNROLL for (int vector = 0; vector < vectors; vector++) {
-            const oc_mask left = squares[pair][vector][0], right = squares[pair][vector][1];
+    OC_UNROLLED_FOR (int pair = 0; pair < rows / 2; pair++) {
+        OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
+            const oc_mask left = squares[pair][vector][0];
+            const oc_mask right = squares[pair][vector][1];
             if (operands.unsigned_weights) {
                 sums[2 * pair][vector] += OC_SHUFFLE(left, right, 0, 2, 4, 6);
                 sums[2 * pair + 1][vector] += OC_SHUFFLE(left, right, 1, 3, 5, 7);
@@ -55,11 +58,13 @@ OC_INLINE void oc_arm_i8mm_matrix_products(oc_int32_tile sums, oc_int8_operands 
     }
 }
 
-OC_FUNCTION const oc_int8_isa oc_arm_i8mm = {.features = OC_ARM_I8MM,
-                                             .range = OC_ANY_INT8,
-                                             .rows = 6,
-                                             .vectors = 4,
-                                             .dot = oc_arm_i8mm_dot,
-                                             .matrix_products = oc_arm_i8mm_matrix_products};
+OC_FUNCTION const oc_int8_isa oc_arm_i8mm = {
+    .features = OC_ARM_I8MM,
+    .range = OC_ANY_INT8,
+    .rows = 6,
+    .vectors = 4,
+    .dot = oc_arm_i8mm_dot,
+    .matrix_products = oc_arm_i8mm_matrix_products,
+};
 
 #endif

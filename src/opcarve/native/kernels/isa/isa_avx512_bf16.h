@@ -1,4 +1,4 @@
-/* AVX-512 BF16, where it is faster than float32: Zen 4 and later. */
+/* AVX-512 BF16, on Zen 4 and later, where it is faster than float32. */
 #ifndef OC_ISA_AVX512_BF16_H
 #define OC_ISA_AVX512_BF16_H
 

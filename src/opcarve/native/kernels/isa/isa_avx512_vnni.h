@@ -1,4 +1,4 @@
-/* AVX-512 VNNI: Cascade Lake, Ice Lake, Zen 4 and later. */
+/* AVX-512 VNNI, on Cascade Lake, Ice Lake, Zen 4 and later. The tile takes 24 of 32 registers. */
 #ifndef OC_ISA_AVX512_VNNI_H
 #define OC_ISA_AVX512_VNNI_H
 
@@ -10,6 +10,11 @@ OC_INLINE oc_mask oc_avx512_vnni_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mas
 }
 
 OC_FUNCTION const oc_int8_isa oc_avx512_vnni = {
-    .features = OC_AVX512_VNNI, .range = OC_ANY_INT8, .rows = 6, .vectors = 4, .dot = oc_avx512_vnni_dot};
+    .features = OC_AVX512_VNNI,
+    .range = OC_ANY_INT8,
+    .rows = 6,
+    .vectors = 4,
+    .dot = oc_avx512_vnni_dot,
+};
 
 #endif

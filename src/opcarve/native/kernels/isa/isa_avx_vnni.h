@@ -1,4 +1,5 @@
-/* AVX-VNNI, the dot product of CPUs that have no AVX-512: Alder Lake and later. Zen 5 has it too. */
+/* AVX-VNNI, the dot product of Alder Lake and later CPUs that have no AVX-512. Zen 5 has it too. The tile takes 12
+ * of 16 registers. */
 #ifndef OC_ISA_AVX_VNNI_H
 #define OC_ISA_AVX_VNNI_H
 
@@ -11,6 +12,11 @@ OC_INLINE oc_mask oc_avx_vnni_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask s
 }
 
 OC_FUNCTION const oc_int8_isa oc_avx_vnni = {
-    .features = OC_AVX_VNNI, .range = OC_ANY_INT8, .rows = 6, .vectors = 2, .dot = oc_avx_vnni_dot};
+    .features = OC_AVX_VNNI,
+    .range = OC_ANY_INT8,
+    .rows = 6,
+    .vectors = 2,
+    .dot = oc_avx_vnni_dot,
+};
 
 #endif

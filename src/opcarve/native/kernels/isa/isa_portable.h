@@ -1,4 +1,4 @@
-/* Products for CPUs that have no instruction for them.
+/* Int8 dot products for CPUs that have no instruction for them.
  *
  * Without a dot product, two products of bytes are first added in 16 bits. There are three ways to keep that exact,
  * and each takes longer and allows more than the one before it. */
@@ -10,7 +10,8 @@
 /* The products pass through registers of their own, which leaves room for fewer sums. */
 #define OC_PORTABLE_TILE .rows = OC_LANES == 4 && OC_REGISTERS == 16 ? 2 : 4, .vectors = OC_LANES == 8 ? 2 : 4
 
-OC_INLINE oc_mask oc_narrow_pairs_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
+/* This is exact only if the weights keep each pair of products within 16 bits. */
+OC_INLINE oc_mask oc_int16_pairs_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
     const oc_int16x ones = (oc_int16x){0} + 1;
 #ifdef __AVX2__
     oc_mask pairs;
@@ -22,7 +23,8 @@ OC_INLINE oc_mask oc_narrow_pairs_dot(oc_mask sum, oc_mask unsigned_bytes, oc_ma
     __asm__("pmaddubsw %1, %0; pmaddwd %2, %0" : "+&x"(unsigned_bytes) : "x"(signed_bytes), "x"(ones));
     return sum + unsigned_bytes;
 #else
-    const oc_int16x even = (oc_int16x)((oc_bits)signed_bytes << 8) >> 8, odd = (oc_int16x)signed_bytes >> 8;
+    const oc_int16x even = (oc_int16x)((oc_bits)signed_bytes << 8) >> 8;
+    const oc_int16x odd = (oc_int16x)signed_bytes >> 8;
     const oc_int16x pairs = ((oc_int16x)unsigned_bytes & 0xFF) * even + ((oc_int16x)unsigned_bytes >> 8 & 0xFF) * odd;
 #ifdef __wasm_simd128__
     return sum + __builtin_wasm_dot_s_i32x4_i16x8(pairs, ones);
@@ -48,21 +50,34 @@ OC_INLINE oc_mask oc_apply_signs(oc_mask x, oc_mask signs) {
 #endif
 }
 
-/* Less 128, an unsigned byte is at most 128 in size. Its sign moves to the other factor, and 2 * 128 * 127 fits. */
+/* This is exact unless a signed byte is -128. Less 128, an unsigned byte is at most 128 in size. Its sign moves to
+ * the other factor, and 2 * 128 * 127 fits in 16 bits. */
 OC_INLINE oc_mask oc_moved_signs_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
     const oc_mask centred = (oc_mask)((oc_bits)unsigned_bytes ^ 0x80808080);
-    return oc_narrow_pairs_dot(sum, oc_apply_signs(centred, centred), oc_apply_signs(signed_bytes, centred));
+    return oc_int16_pairs_dot(sum, oc_apply_signs(centred, centred), oc_apply_signs(signed_bytes, centred));
 }
 
-/* Only one byte of each pair is multiplied at a time. */
+/* This is always exact, since only one byte of each pair is multiplied at a time. */
 OC_INLINE oc_mask oc_single_bytes_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
-    sum = oc_narrow_pairs_dot(sum, unsigned_bytes & 0x00FF00FF, signed_bytes);
-    return oc_narrow_pairs_dot(sum, unsigned_bytes & ~0x00FF00FF, signed_bytes);
+    sum = oc_int16_pairs_dot(sum, unsigned_bytes & 0x00FF00FF, signed_bytes);
+    return oc_int16_pairs_dot(sum, unsigned_bytes & ~0x00FF00FF, signed_bytes);
 }
 
-OC_FUNCTION const oc_int8_isa oc_narrow_pairs = {.range = OC_INT16_PAIRS, OC_PORTABLE_TILE, .dot = oc_narrow_pairs_dot};
+OC_FUNCTION const oc_int8_isa oc_int16_pairs = {
+    .range = OC_INT16_PAIRS,
+    OC_PORTABLE_TILE,
+    .dot = oc_int16_pairs_dot,
+};
 OC_FUNCTION const oc_int8_isa oc_moved_signs = {
-    .range = OC_SYMMETRIC_INT8, .bias = 128, OC_PORTABLE_TILE, .dot = oc_moved_signs_dot};
-OC_FUNCTION const oc_int8_isa oc_single_bytes = {.range = OC_ANY_INT8, OC_PORTABLE_TILE, .dot = oc_single_bytes_dot};
+    .range = OC_SYMMETRIC_INT8,
+    .bias = 128,
+    OC_PORTABLE_TILE,
+    .dot = oc_moved_signs_dot,
+};
+OC_FUNCTION const oc_int8_isa oc_single_bytes = {
+    .range = OC_ANY_INT8,
+    OC_PORTABLE_TILE,
+    .dot = oc_single_bytes_dot,
+};
 
 #endif

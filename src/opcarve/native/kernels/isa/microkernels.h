@@ -1,7 +1,8 @@
-/* The table of instruction sets. Every driver compiles its microkernels once for each row, and runs those of the
- * first row that suits the CPU and the operands. All rows of a table give the same sums.
+/* The table of instruction sets for int8 and bfloat16. Every driver compiles its microkernels once for each row, and
+ * runs those of the first row that suits the CPU and the operands. All rows of a table give the same sums.
  *
- * To add an instruction set, describe it in a file like its neighbours, and add its row here, the fastest first. */
+ * To add an instruction set, describe it in an isa_NAME.h like isa_avx_vnni.h, and add its row here, the fastest
+ * first. If a CPU may lack it, give it a bit in cpu_features.h, and detect that in cpu.h. */
 #ifndef OC_MICROKERNELS_H
 #define OC_MICROKERNELS_H
 
@@ -27,7 +28,7 @@
 #define OC_BFLOAT16_ISAS(ROW) /* Without a row, multiply_bfloat16.h widens the operands to float32. */
 #endif
 
-#define OC_INT8_ISAS(ROW) OC_OPTIONAL_INT8_ISAS(ROW) ROW(narrow_pairs) ROW(moved_signs) ROW(single_bytes)
+#define OC_INT8_ISAS(ROW) OC_OPTIONAL_INT8_ISAS(ROW) ROW(int16_pairs) ROW(moved_signs) ROW(single_bytes)
 
 /* Where `range` is a constant, the rows after the first portable one that suits it are left out of the library. */
 OC_INLINE bool oc_int8_isa_suits(const oc_int8_isa *isa, const oc_frame *frame, oc_int8_range range) {
@@ -35,37 +36,36 @@ OC_INLINE bool oc_int8_isa_suits(const oc_int8_isa *isa, const oc_frame *frame, 
 }
 
 /* Adds the products of one word of each row, and of one line of weights. */
-OC_INLINE void oc_add_word_products(const oc_int8_isa *isa, oc_int32_tile sums, const float *const *words,
-                                    int64_t word, const oc_mask *weights, bool unsigned_weights, int rows,
-                                    int vectors) {
-    OC_UNROLL for (int row = 0; row < rows; row++) {
+OC_INLINE void oc_add_word_products(const oc_int8_isa *isa, oc_int32_tile sums, const float *const *words, int64_t word,
+                                    const oc_mask *weights, bool unsigned_weights, int rows, int vectors) {
+    OC_UNROLLED_FOR (int row = 0; row < rows; row++) {
         const oc_mask x = oc_splat_word(words[row] + word);
-        OC_UNROLL for (int vector = 0; vector < vectors; vector++) {
+        OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
             oc_mask *sum = &sums[row][vector];
             *sum = unsigned_weights ? isa->dot(*sum, weights[vector], x) : isa->dot(*sum, x, weights[vector]);
         }
     }
 }
 
-enum { OC_WORDS_PER_TURN = 4 };
+enum { OC_WORDS_PER_ITERATION = 4 };
 
-/* The inner loop of an int8 matmul, over a multiple of OC_WORDS_PER_TURN words. Each turn prefetches the next
- * `ahead_step` bytes at `*ahead`. */
+/* This is the inner loop of an int8 matmul, over a multiple of OC_WORDS_PER_ITERATION words. Each iteration
+ * prefetches the next `prefetch_step` bytes at `*prefetch`. */
 OC_INLINE void oc_add_int8_products(const oc_int8_isa *isa, oc_int32_tile sums, oc_int8_operands operands,
-                                    uintptr_t *ahead, uintptr_t ahead_step, int rows, int vectors) {
+                                    uintptr_t *prefetch, uintptr_t prefetch_step, int rows, int vectors) {
     if (isa->matrix_products && rows % 2 == 0) {
         isa->matrix_products(sums, operands, rows, vectors);
         return;
     }
-    _Pragma("GCC unroll 1") for (int64_t first = 0; first < operands.words; first += OC_WORDS_PER_TURN) {
-        __builtin_prefetch((const void *)*ahead, 0, 2);
-        for (uintptr_t more = OC_LINE_BYTES; __builtin_expect(more < ahead_step, 0); more += OC_LINE_BYTES)
-            __builtin_prefetch((const void *)(*ahead + more), 0, 2);
-        *ahead += ahead_step;
-        OC_UNROLL for (int word = 0; word < OC_WORDS_PER_TURN; word++) {
+    _Pragma("GCC unroll 1") for (int64_t first = 0; first < operands.words; first += OC_WORDS_PER_ITERATION) {
+        __builtin_prefetch((const void *)*prefetch, 0, 2);
+        for (uintptr_t offset = OC_LINE_BYTES; __builtin_expect(offset < prefetch_step, 0); offset += OC_LINE_BYTES)
+            __builtin_prefetch((const void *)(*prefetch + offset), 0, 2);
+        *prefetch += prefetch_step;
+        OC_UNROLLED_FOR (int word = 0; word < OC_WORDS_PER_ITERATION; word++) {
             const float *line = operands.panels + (first + word) * OC_PANEL;
-            oc_mask weights[OC_MOST_TILE_VECTORS];
-            OC_UNROLL for (int vector = 0; vector < vectors; vector++)
+            oc_mask weights[OC_MAX_TILE_VECTORS];
+            OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++)
                 weights[vector] = oc_load_columns(line, operands.panel_stride, vector);
             oc_add_word_products(isa, sums, operands.rows, operands.first_word + first + word, weights,
                                  operands.unsigned_weights, rows, vectors);

@@ -1,4 +1,4 @@
-"""Factorisations and substitution, each matrix in one thread's scratch."""
+"""The driver for factorisations and substitution (elimination.h), which works on each matrix in a thread's scratch."""
 
 import torch
 
@@ -6,7 +6,7 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
 from opcarve.native.ir.index import product, unflatten
 from opcarve.native.ir.steps import Elimination
-from opcarve.native.kernels.driver import Driver, launch, pointer
+from opcarve.native.kernels.driver import FLOATS_PER_64_BITS, Driver, launch, pointer
 
 
 def _expand(step: Elimination) -> Buffer:
@@ -25,7 +25,7 @@ def _expand(step: Elimination) -> Buffer:
             "method": f"oc_{step.method}",
             "matrix": pointer((count,), matrices, lambda item: (*unflatten(item, outer), 0, 0)),
         },
-        scratch=2 * rows * columns,  # A double takes two floats' room.
+        scratch=FLOATS_PER_64_BITS * rows * columns,
         flops=0,
         dtype=torch.float64,
     )

@@ -1,13 +1,15 @@
-/* Multiplies rows of bytes by weights of 4 to 8 bits. A task is some rows by OC_BLOCKS_COLUMNS columns. */
+/* Multiplies rows from quantize_blocks.h by weights of 4 to 8 bits, with the microkernels of block_tiles.h.
+ *
+ * A task is up to 192 rows by 64 columns, so that many rows share each unpacking of the weights. */
 #ifndef OC_MATMUL_BLOCKS_H
 #define OC_MATMUL_BLOCKS_H
 
 #include "block_tiles.h"
 
 enum {
-    OC_BLOCKS_ROWS = 192,   /* Rows that share one unpacking of their weights. */
-    OC_BLOCKS_AT_ONCE = 16, /* Unpacked, this many of a task's blocks take 66 KiB. */
-    OC_ROW_COLUMNS = 32,
+    OC_BLOCKS_ROWS = 192,    /* These rows share one unpacking of their weights. */
+    OC_UNPACKED_BLOCKS = 16, /* The blocks that a task unpacks for one pass. They take 66 KiB. */
+    OC_ROW_COLUMNS = 32,     /* The width of a task of a single row. */
 };
 
 typedef struct {
@@ -16,7 +18,7 @@ typedef struct {
     oc_row_at *left;
     oc_matrix_at *right;
     oc_finish *finish;
-    /* Set by the driver. */
+    /* The driver sets the rest. */
     oc_blocks_kernels kernels;
     int64_t block_rows, row_blocks;
 } oc_matmul_blocks_job;
@@ -24,22 +26,26 @@ typedef struct {
 /* A task of a single row is narrower, so that the threads of a small layer finish together. */
 OC_FUNCTION void oc_blocks_row_task(oc_frame *frame, const void *argument, int64_t task, float *scratch) {
     const oc_matmul_blocks_job *job = argument;
-    const int64_t first = task * OC_ROW_COLUMNS, columns = oc_min(OC_ROW_COLUMNS, job->columns - first);
-    const float *row = job->left(frame, 0, 0), *panels = job->right(frame, 0);
+    const int64_t first = task * OC_ROW_COLUMNS;
+    const int64_t columns = oc_min(OC_ROW_COLUMNS, job->columns - first);
+    const float *row = job->left(frame, 0, 0);
+    const float *panels = job->right(frame, 0);
     for (int64_t column = 0; column < columns; column += OC_PANEL) {
         const float *panel = panels + (first + column) / OC_PANEL * job->panel_stride;
-        job->kernels.one_row(&(oc_blocks_strip){&row, .blocks = job->blocks, .panels = panel, .sums = scratch + column});
+        job->kernels.one_row(
+            &(oc_blocks_strip){.rows = &row, .blocks = job->blocks, .panels = panel, .sums = scratch + column});
     }
-    job->finish(frame, &(oc_tile){scratch, 0, 0, 0, 1, first, columns});
+    job->finish(frame, &(oc_tile){.values = scratch, .rows = 1, .column = first, .columns = columns});
 }
 
-/* Multiplies every row of the task by the strip's blocks. Each strip of `last` blocks is finished while in cache. */
+/* Multiplies every row of the task by the blocks of one pass. In the last pass, each strip is finished while in
+ * cache. */
 OC_INLINE void oc_blocks_strips(oc_frame *frame, const oc_matmul_blocks_job *job, oc_blocks_strip *strip, oc_tile tile,
-                                const float *const *rows, bool last) {
+                                const float *const *rows, bool is_last) {
     const oc_blocks_kernels *kernels = &job->kernels;
     const float *const panels = strip->panels;
     for (const int64_t end = tile.row + tile.rows; tile.row < end; tile.row += tile.rows) {
-        tile.rows = oc_min(kernels->tallest, end - tile.row);
+        tile.rows = oc_min(kernels->max_rows, end - tile.row);
         const int64_t pairs = (tile.rows + 1) / 2;
         if (strip->first_block == 0) memset(tile.values, 0, (size_t)pairs * 2 * OC_BLOCKS_COLUMNS * sizeof(float));
         strip->rows = rows;
@@ -48,9 +54,10 @@ OC_INLINE void oc_blocks_strips(oc_frame *frame, const oc_matmul_blocks_job *job
             strip->sums = (float *)tile.values + column;
             kernels->tiles[pairs - 1](strip);
         }
-        if (last) job->finish(frame, &tile);
+        if (is_last) job->finish(frame, &tile);
         rows += tile.rows;
-        if (!last || strip->first_block > 0) tile.values = (float *)tile.values + tile.rows * OC_BLOCKS_COLUMNS;
+        /* A strip that is finished in one pass leaves its memory to the next. */
+        if (!is_last || strip->first_block > 0) tile.values = (float *)tile.values + tile.rows * OC_BLOCKS_COLUMNS;
     }
 }
 
@@ -66,23 +73,27 @@ OC_FUNCTION void oc_matmul_blocks_task(oc_frame *frame, const void *argument, in
     const float *rows[OC_BLOCKS_ROWS + 1];
     for (int64_t row = 0; row < tile.rows; row++) rows[row] = rows[row + 1] = job->left(frame, 0, tile.row + row);
     const float *stored = (const float *)job->right(frame, 0) + tile.column / OC_PANEL * job->panel_stride;
-    oc_blocks_strip strip = {.rows = rows, .panels = stored, .panel_stride = job->panel_stride,
-                             .zero_point = 1 << (kernels->bits - 1), .sums = scratch};
+    oc_blocks_strip strip = {.rows = rows,
+                             .panels = stored,
+                             .panel_stride = job->panel_stride,
+                             .zero_point = 1 << (kernels->bits - 1),
+                             .sums = scratch};
 
     /* The tiles share out the prefetching of the next columns' weights. */
     const int64_t stored_bytes = OC_BLOCKS_COLUMNS / OC_PANEL * job->panel_stride * (int64_t)sizeof(float);
-    const int64_t tiles = oc_ceil_divide(tile.rows, kernels->tallest) * (OC_BLOCKS_COLUMNS / kernels->columns);
-    strip.ahead = (uintptr_t)stored + (uintptr_t)stored_bytes;
-    strip.ahead_step = (uintptr_t)oc_ceil_divide(stored_bytes, tiles * job->blocks * (OC_PANEL / OC_WORDS_PER_TURN));
+    const int64_t tiles = oc_ceil_divide(tile.rows, kernels->max_rows) * (OC_BLOCKS_COLUMNS / kernels->columns);
+    strip.prefetch = (uintptr_t)stored + (uintptr_t)stored_bytes;
+    strip.prefetch_step =
+        (uintptr_t)oc_ceil_divide(stored_bytes, tiles * job->blocks * (OC_PANEL / OC_WORDS_PER_ITERATION));
 
     float *unpacked = scratch + OC_BLOCKS_ROWS * OC_BLOCKS_COLUMNS;
-    const int64_t at_once = kernels->unpack ? OC_BLOCKS_AT_ONCE : job->blocks;
-    for (; strip.first_block < job->blocks; strip.first_block += at_once) {
-        strip.blocks = oc_min(at_once, job->blocks - strip.first_block);
+    const int64_t pass_blocks = kernels->unpack ? OC_UNPACKED_BLOCKS : job->blocks;
+    for (; strip.first_block < job->blocks; strip.first_block += pass_blocks) {
+        strip.blocks = oc_min(pass_blocks, job->blocks - strip.first_block);
         if (kernels->unpack) {
-            const float *from = stored + oc_scales_at(strip.first_block, kernels->bits);
+            const float *from = stored + oc_scales_offset(strip.first_block, kernels->bits);
             strip.panels = unpacked;
-            strip.panel_stride = oc_codes_at(strip.blocks, 8);
+            strip.panel_stride = oc_codes_offset(strip.blocks, 8);
             for (int panel = 0; panel < OC_BLOCKS_COLUMNS / OC_PANEL; panel++)
                 kernels->unpack(from + panel * job->panel_stride, strip.blocks, unpacked + panel * strip.panel_stride);
         }
@@ -90,7 +101,7 @@ OC_FUNCTION void oc_matmul_blocks_task(oc_frame *frame, const void *argument, in
     }
 }
 
-OC_SHARED void oc_run_blocks_tasks(oc_frame *frame, oc_matmul_blocks_job *job) {
+OC_SHARED void oc_run_matmul_blocks(oc_frame *frame, oc_matmul_blocks_job *job) {
     if (job->rows <= 0) return;
     const double work = (double)oc_max(job->rows, 4) * (double)job->columns * (double)(job->blocks * OC_BLOCK);
     const bool shared = work > 2.0 * OC_WORTH_SHARING * OC_LANES;
@@ -100,16 +111,17 @@ OC_SHARED void oc_run_blocks_tasks(oc_frame *frame, oc_matmul_blocks_job *job) {
     }
     const int64_t column_blocks = oc_ceil_divide(job->columns, OC_BLOCKS_COLUMNS);
     /* Threads need several tasks each to finish together, but a block needs rows enough to repay its weights. */
-    const int64_t wanted = frame->threads > 1 ? oc_ceil_divide(8 * frame->threads, column_blocks) : 1;
-    const int64_t row_blocks = oc_max(oc_ceil_divide(job->rows, OC_BLOCKS_ROWS), oc_min(wanted, job->rows / 32));
-    job->block_rows = oc_ceil_divide(job->rows, row_blocks * job->kernels.tallest) * job->kernels.tallest;
+    enum { TASKS_PER_THREAD = 8, MIN_ROWS = 32 };
+    const int64_t wanted = frame->threads > 1 ? oc_ceil_divide(TASKS_PER_THREAD * frame->threads, column_blocks) : 1;
+    const int64_t row_blocks = oc_max(oc_ceil_divide(job->rows, OC_BLOCKS_ROWS), oc_min(wanted, job->rows / MIN_ROWS));
+    job->block_rows = oc_ceil_divide(job->rows, row_blocks * job->kernels.max_rows) * job->kernels.max_rows;
     job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);
     frame->run(frame, oc_matmul_blocks_task, job, job->row_blocks * column_blocks, shared);
 }
 
 OC_INLINE void oc_matmul_blocks(oc_frame *frame, oc_matmul_blocks_job *job) {
     job->kernels = oc_choose_blocks_kernels(frame, job->bits);
-    oc_run_blocks_tasks(frame, job);
+    oc_run_matmul_blocks(frame, job);
 }
 
 #endif

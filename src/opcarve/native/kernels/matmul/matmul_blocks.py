@@ -1,4 +1,7 @@
-"""Products by weights in blocks of 4 to 8 bits, and embeddings from them. Rows become bytes at run time."""
+"""The drivers for weights in blocks of 4 to 8 bits: matrix products (matmul_blocks.h) and embeddings.
+
+A product's rows are rotated and quantised to int8 at run time (quantize_blocks.h).
+"""
 
 import torch
 
@@ -16,19 +19,24 @@ from opcarve.native.kernels.formats.blocks import Blocks
 from opcarve.native.kernels.formats.rotation import BLOCK, Rotation, blocks_in, rotated_channels
 from opcarve.native.kernels.matmul.matmul_int8 import quantized_rows
 
-_C = headers.constants("matmul_blocks.h") | headers.constants("block_tiles.h") | headers.constants("quantize_blocks.h")
-_WORDS = _C["OC_BLOCK_WORDS"]
+_CONSTANTS = (
+    headers.constants("matmul_blocks.h") | headers.constants("block_tiles.h") | headers.constants("quantize_blocks.h")
+)
+_BLOCK_WORDS = _CONSTANTS["OC_BLOCK_WORDS"]
 
 
-def _steps(rotated: torch.Tensor) -> torch.Tensor:
+def _block_steps(rotated: torch.Tensor) -> torch.Tensor:
+    """Return each element's quantisation step, which is the scale of its block."""
     blocks = torch.unflatten(rotated, -1, (-1, BLOCK))
-    return blocks.abs().amax(-1, keepdim=True).expand_as(blocks).flatten(-2) / _C["OC_BLOCK_LARGEST"]
+    return blocks.abs().amax(-1, keepdim=True).expand_as(blocks).flatten(-2) / _CONSTANTS["OC_BLOCK_MAX_CODE"]
 
 
-def _decoded(rows: torch.Tensor, _shape: torch.Size) -> torch.Tensor:
-    blocks = torch.unflatten(rows, -1, (-1, _WORDS))
-    codes = torch.unflatten(blocks[..., :PANEL].contiguous().view(torch.int8), -1, (PANEL, 4)).mT.flatten(-2)
-    return (codes * blocks[..., _C["OC_BLOCK_SCALE"], None]).flatten(-2)
+def _dequantize_rows(rows: torch.Tensor, _shape: torch.Size) -> torch.Tensor:
+    """Return the floats that rows in the layout of quantize_blocks.h stand for."""
+    blocks = torch.unflatten(rows, -1, (-1, _BLOCK_WORDS))
+    interleaved = blocks[..., :PANEL].contiguous().view(torch.int8)
+    codes = torch.unflatten(interleaved, -1, (PANEL, 4)).mT.flatten(-2)
+    return (codes * blocks[..., _CONSTANTS["OC_BLOCK_SCALE"], None]).flatten(-2)
 
 
 def _rotation_fields(weight: Weight) -> dict[str, JobField]:
@@ -39,13 +47,20 @@ def _multiply(step: MatMul) -> Buffer:
     weight, stored_as = step.weight, step.format
     assert weight and isinstance(stored_as, Blocks)
     *outer, columns = step.shape()
-    blocks, grid, rotation = blocks_in(weight.depth), (1, product(outer), columns), Rotation.of(weight)
+    grid = 1, product(outer), columns
+    blocks = blocks_in(weight.depth)
+    rotation = Rotation.of(weight)
     basis = rotation.rotated, *rotation.input_factors.tolist()
-    left = quantized_rows("quantize_blocks", step.left, blocks * _WORDS, _rotation_fields(weight), basis)
+    left = quantized_rows("quantize_blocks", step.left, blocks * _BLOCK_WORDS, _rotation_fields(weight), basis)
     step.quantized_input = QuantizedInput(
-        buffer=left, decode=_decoded, steps=_steps, rotate=rotation.rotate_input, restore=rotation.restore_input
+        buffer=left,
+        decode=_dequantize_rows,
+        steps=_block_steps,
+        rotate=rotation.rotate_input,
+        restore=rotation.restore_input,
     )
-    unpacked_lines = 0 if stored_as.bits == 8 else _C["OC_BLOCKS_AT_ONCE"] * (PANEL + 1) + 1
+    # Unpacked, a block takes PANEL lines of codes and at most one of scales.
+    unpacked_lines = 0 if stored_as.bits == 8 else _CONSTANTS["OC_UNPACKED_BLOCKS"] * (PANEL + 1) + 1
     return launch(
         "matmul_blocks",
         grid=grid,
@@ -58,15 +73,17 @@ def _multiply(step: MatMul) -> Buffer:
             "left": pointer(grid[:2], left, lambda _, row: (row, 0)),
             "right": pointer((1,), weight.stored, lambda _: (0, stored_as.first_panel_line(weight), 0)),
         },
-        scratch=(_C["OC_BLOCKS_ROWS"] + unpacked_lines) * _C["OC_BLOCKS_COLUMNS"],
+        scratch=(_CONSTANTS["OC_BLOCKS_ROWS"] + unpacked_lines) * _CONSTANTS["OC_BLOCKS_COLUMNS"],
         flops=2 * product(grid) * blocks * BLOCK,
     )
 
 
-def _gather(step: Embedding) -> Buffer:
+def _embed(step: Embedding) -> Buffer:
+    """Look up rows of the table, which is stored rotated, and rotate them back."""
     weight, stored_as = step.weight, step.format
     assert weight and isinstance(stored_as, Blocks)
-    outer, length = step.ids.shape, blocks_in(weight.depth) * BLOCK
+    outer = step.ids.shape
+    length = blocks_in(weight.depth) * BLOCK
     grid = 1, product(outer), weight.depth
 
     def element(row: Index, channel: Index) -> Value:
@@ -89,5 +106,5 @@ def _gather(step: Embedding) -> Buffer:
 
 DRIVERS = (
     Driver(MatMul, _multiply, lambda step: isinstance(step.format, Blocks) and step.left.count != 0),
-    Driver(Embedding, _gather, lambda step: isinstance(step.format, Blocks)),
+    Driver(Embedding, _embed, lambda step: isinstance(step.format, Blocks)),
 )

@@ -1,4 +1,7 @@
-"""Products of 8-bit rows and 8-bit weights. Each row gets its scale at run time (quantize.h), so none is calibrated."""
+"""The driver for matrix products by int8 weights (matmul_int8.h).
+
+Each row is quantised with a scale of its own at run time (quantize.h), so no activation needs calibration.
+"""
 
 from collections.abc import Mapping
 
@@ -14,13 +17,13 @@ from opcarve.native.ir.steps import MatMul, QuantizedInput
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.int8 import Int8Panels, words_for
 
-_C = headers.constants("matmul_int8.h") | headers.constants("isa.h")
+_CONSTANTS = headers.constants("matmul_int8.h") | headers.constants("isa.h")
 
 
 def quantized_rows(
     driver: str, x: Buffer, width: int, fields: Mapping[str, JobField] | None = None, basis: object = None
 ) -> Buffer:
-    """The rows of `x` as a quantising driver leaves them, each in `width` words.
+    """Return the rows of `x` as the quantising `driver` leaves them, each in `width` words.
 
     `fields` are added to the driver's job. Products that give the same `basis` share the rows.
     """
@@ -43,23 +46,25 @@ def quantized_rows(
 
 
 def row_steps(x: torch.Tensor) -> torch.Tensor:
-    """How far apart the 256 levels of each row are. Its range always holds zero."""
+    """Return each row's quantisation step: its range, which always holds zero, divided among 256 codes."""
     return x.amax(-1, keepdim=True).clamp(min=0) / 255 - x.amin(-1, keepdim=True).clamp(max=0) / 255
 
 
-def _decoded(rows: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    scales, zeros = rows[:, :1], rows[:, 1:2]
-    levels = torch.unflatten(rows[:, PANEL:].contiguous().view(torch.uint8), 1, (-1, PANEL, 4)).mT.flatten(1)
-    return (levels[:, : shape[-1]] - zeros) * scales
+def _dequantize_rows(rows: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Return the floats that rows in the layout of quantize.h stand for."""
+    scales, zero_points = rows[:, :1], rows[:, 1:2]
+    interleaved = rows[:, PANEL:].contiguous().view(torch.uint8)
+    codes = torch.unflatten(interleaved, 1, (-1, PANEL, 4)).mT.flatten(1)
+    return (codes[:, : shape[-1]] - zero_points) * scales
 
 
 def _expand(step: MatMul) -> Buffer:
     assert step.weight and step.packed
     *outer, columns = step.shape()
-    depth, grid = step.weight.depth, (1, product(outer), columns)
-    words = words_for(depth)
+    grid = 1, product(outer), columns
+    words = words_for(step.weight.depth)
     left = quantized_rows("quantize", step.left, PANEL + words)
-    step.quantized_input = QuantizedInput(buffer=left, decode=_decoded, steps=row_steps)
+    step.quantized_input = QuantizedInput(buffer=left, decode=_dequantize_rows, steps=row_steps)
     return launch(
         "matmul_int8",
         grid=grid,
@@ -70,7 +75,7 @@ def _expand(step: MatMul) -> Buffer:
             "left": pointer(grid[:2], left, lambda _, row: (row, 0)),
             "right": matrix_pointer(1, step.packed),
         },
-        scratch=_C["OC_MOST_TILE_ROWS"] * _C["OC_INT8_BLOCK_COLUMNS"],
+        scratch=_CONSTANTS["OC_MAX_TILE_ROWS"] * _CONSTANTS["OC_INT8_BLOCK_COLUMNS"],
         flops=2 * product(grid) * 4 * words,
     )
 

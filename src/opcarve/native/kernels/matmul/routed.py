@@ -1,4 +1,4 @@
-"""Products in which each row chooses its matrix. The stack is packed once, and only what is chosen is read."""
+"""The drivers for products in which each row chooses its matrix from a stack, as in a mixture of experts (routed.h)."""
 
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
@@ -11,25 +11,30 @@ from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_po
 from opcarve.native.kernels.formats.panels import loader_of
 from opcarve.native.kernels.matmul.matmul_float import pack_at_run_time
 
-_C = headers.constants("matmul.h")
+_CONSTANTS = headers.constants("matmul.h")
 
 
 def _route(step: RoutedMatMul, row: Index) -> Index:
     return lookup(step.routes[row], step.right.shape[0], False, origin())
 
 
-def _by_runs(step: RoutedMatMul) -> Buffer:
-    (rows, depth), columns = step.left.shape, step.right.shape[2]
-    grid = rows, rows, columns
+def _with_kernel(step: RoutedMatMul) -> Buffer:
+    rows, depth = step.left.shape
+    columns = step.right.shape[2]
+    grid = rows, rows, columns  # A tile's batch is the first row of its run, and its rows count from there.
     job: dict[str, JobField] = {
         "depth": depth,
         "left": pointer(grid[:2], operand(step.left), lambda first, row: (first + row, 0)),
         "right": matrix_pointer(rows, step.packed or pack_at_run_time(step.right), lambda row: _route(step, row)),
     }
-    driver, included, scratch = "routed", ["routed.h"], _C["OC_BLOCK_ROWS"] * _C["OC_BLOCK_COLUMNS"]
+    driver = "routed"
+    kernel_headers = ["routed.h"]
+    scratch = _CONSTANTS["OC_BLOCK_ROWS"] * _CONSTANTS["OC_BLOCK_COLUMNS"]
     if loader := loader_of(step.weight):
         job |= loader.job
-        driver, included, scratch = "widening_routed", [*included, loader.header], scratch + _C["OC_RESIDENT"]
+        driver = "widening_routed"
+        kernel_headers.append(loader.header)
+        scratch += _CONSTANTS["OC_L2_FLOATS"]
     return launch(
         driver,
         grid=grid,
@@ -39,7 +44,7 @@ def _by_runs(step: RoutedMatMul) -> Buffer:
         scratch=scratch,
         flops=2 * rows * depth * columns,
         kind="routed",
-        headers=included,
+        headers=kernel_headers,
     )
 
 
@@ -54,6 +59,6 @@ def _in_loops(step: RoutedMatMul) -> Buffer:
 
 
 DRIVERS = (
-    Driver(RoutedMatMul, _by_runs, lambda step: fit_float32(step.left, step.right)),
+    Driver(RoutedMatMul, _with_kernel, lambda step: fit_float32(step.left, step.right)),
     Driver(RoutedMatMul, _in_loops),
 )

@@ -1,4 +1,4 @@
-"""Typed steps as plain loops, for the dtypes and shapes that no tuned driver takes."""
+"""The fallback drivers, which expand a typed step into plain loops for the dtypes and shapes that no other takes."""
 
 import math
 
@@ -10,7 +10,7 @@ from opcarve.native.ir.reductions import axes_of, over, standardized
 from opcarve.native.ir.steps import Attention, Convolution, Embedding, LayerNorm, MatMul, RmsNorm, Rotary, Softmax
 from opcarve.native.ir.values import Value, apply, branch, count, equal, inside, lookup, ordered, reduce, where
 from opcarve.native.ir.views import broadcast
-from opcarve.native.kernels.attention.scaled_dot_product import bias, for_each_head
+from opcarve.native.kernels.attention.scaled_dot_product import mask_bias, repeat_for_heads
 from opcarve.native.kernels.driver import Driver
 
 
@@ -30,15 +30,14 @@ def _matmul(step: MatMul) -> Buffer:
 def _convolution(step: Convolution) -> Buffer:
     image, filters, dtype = step.image, step.filters, step.dtype()
 
-    def element(n: Index, output: Index, *position: Index) -> Value:
+    def element(item: Index, output: Index, *position: Index) -> Value:
         first_channel = output // (filters.shape[0] // step.groups) * filters.shape[1]
 
         def term(channel: Index, *tap: Index) -> Value:
             source = step.window.source(position, tap)
-            weighted = image[(n, first_channel + channel, *source)].to(dtype) * filters[(output, channel, *tap)].to(
-                dtype
-            )
-            return branch(inside(source, image.shape[2:]), weighted, 0)
+            pixel = image[(item, first_channel + channel, *source)].to(dtype)
+            weight = filters[(output, channel, *tap)].to(dtype)
+            return branch(inside(source, image.shape[2:]), pixel * weight, 0)
 
         return reduce("add", filters.shape[1:], term)
 
@@ -47,33 +46,40 @@ def _convolution(step: Convolution) -> Buffer:
 
 def _embedding(step: Embedding) -> Buffer:
     def element(*index: Index) -> Value:
-        return step.table[lookup(step.ids[index[:-1]], step.table.shape[0], False, origin()), index[-1]]
+        row = lookup(step.ids[index[:-1]], step.table.shape[0], False, origin())
+        return step.table[row, index[-1]]
 
     return compute(step.shape(), element)
 
 
 def _attention(step: Attention) -> Buffer:
-    query, key, value = (for_each_head(x, step.batch) for x in (step.query, step.key, step.value))
+    query, key, value = (repeat_for_heads(x, step.batch) for x in (step.query, step.key, step.value))
     products = result_of(MatMul(query, views.move_axis(key, -1, -2), step.batch))
 
     def score(*index: Index) -> Value:
         distance = index[-1] - index[-2]
-        earliest, latest = (distance if each is None else each for each in (step.earliest, step.latest))
+        earliest = distance if step.earliest is None else step.earliest
+        latest = distance if step.latest is None else step.latest
         visible = ordered(earliest, distance) & ordered(distance, latest)
-        return where(visible, products[index] * step.scale + bias(step, index), -math.inf)
+        return where(visible, products[index] * step.scale + mask_bias(step, index), -math.inf)
 
     scores = compute(products.shape, score)
-    best, weights = over(scores, [scores.rank - 1], "maximum"), result_of(Softmax(scores, -1))
-    safe = compute(
-        scores.shape, lambda *i: where(equal(broadcast(best, i), -math.inf), step.fully_masked_value, weights[i])
-    )
-    return result_of(MatMul(safe, views.convert(value, step.dtype()), step.batch))
+    maxima = over(scores, [scores.rank - 1], "maximum")
+    softmax = result_of(Softmax(scores, -1))
+
+    def weight(*index: Index) -> Value:
+        is_fully_masked = equal(broadcast(maxima, index), -math.inf)
+        return where(is_fully_masked, step.fully_masked_value, softmax[index])
+
+    weights = compute(scores.shape, weight)
+    return result_of(MatMul(weights, views.convert(value, step.dtype()), step.batch))
 
 
 def _softmax(step: Softmax) -> Buffer:
-    x, axes = step.x, axes_of(step.x, step.dim)
-    best = over(x, axes, "maximum")
-    shifted = compute(x.shape, lambda *index: x[index].to(best.dtype) - broadcast(best, index))
+    x = step.x
+    axes = axes_of(x, step.dim)
+    maxima = over(x, axes, "maximum")
+    shifted = compute(x.shape, lambda *index: x[index].to(maxima.dtype) - broadcast(maxima, index))
     sums = over(x, axes, "add", lambda index: apply("exp", shifted[index]))
 
     def element(*index: Index) -> Value:
@@ -95,10 +101,12 @@ def _rms_norm(step: RmsNorm) -> Buffer:
 
 
 def _rotary(step: Rotary) -> Buffer:
-    """With the two halves as an axis, neither needs a branch, and a half of any length goes by vectors."""
+    """Apply a rotary embedding. With the two halves as an axis, neither needs a branch, and both go by vectors."""
     *outer, width = step.x.shape
     halves = *outer, 2, width // 2
-    x, cos, sin = (views.reshape(views.convert(each, step.dtype()), halves) for each in (step.x, step.cos, step.sin))
+    x, cos, sin = (
+        views.reshape(views.convert(tensor, step.dtype()), halves) for tensor in (step.x, step.cos, step.sin)
+    )
 
     def element(*index: Index) -> Value:
         *row, half, column = index

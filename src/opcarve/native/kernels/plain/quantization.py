@@ -1,4 +1,4 @@
-"""Floats to levels and back, as plain loops that fuse with their neighbours."""
+"""The drivers that quantise and dequantise a tensor, as plain loops that fuse with their neighbours."""
 
 import torch
 
@@ -10,31 +10,32 @@ from opcarve.native.ir.values import Value, apply, where
 from opcarve.native.ir.views import broadcast
 from opcarve.native.kernels.driver import Driver
 
-_ROUNDER = 1.5 * 2**23
-"""Beside it a float32's last bit is worth 1. Unlike `nearbyint`, adding it goes by vectors on every CPU."""
+_ROUNDING_SHIFT = 1.5 * 2**23
+"""Adding this rounds a float32 to an integer. Unlike `nearbyint`, the addition goes by vectors on every CPU."""
 
 
 def _quantize(step: Quantize) -> Buffer:
     def element(*index: Index) -> Value:
         inverse_scale, zero_point = (
-            broadcast(each, index).to(step.x.dtype) if isinstance(each, Buffer) else each
-            for each in (step.inverse_scale, step.zero_point)
+            broadcast(parameter, index).to(step.x.dtype) if isinstance(parameter, Buffer) else parameter
+            for parameter in (step.inverse_scale, step.zero_point)
         )
-        steps, low, high = step.x[index] * inverse_scale, step.low - zero_point, step.high - zero_point
-        steps = apply("minimum", where(steps > low, steps, low), high)
-        if (steps.dtype, step.dtype()) == (torch.float32, torch.uint8):
-            return apply("level", steps + _ROUNDER - (_ROUNDER - zero_point))
-        return (apply("nearbyint", steps) + zero_point).to(step.dtype())
+        scaled = step.x[index] * inverse_scale
+        low, high = step.low - zero_point, step.high - zero_point
+        clamped = apply("minimum", where(scaled > low, scaled, low), high)  # A NaN gives the lowest code.
+        if clamped.dtype == torch.float32 and step.dtype() == torch.uint8:
+            return apply("level", clamped + _ROUNDING_SHIFT - (_ROUNDING_SHIFT - zero_point))
+        return (apply("nearbyint", clamped) + zero_point).to(step.dtype())
 
     step.stored_codes = compute(step.shape(), element, watched=True)
     return step.stored_codes
 
 
 def _dequantize(step: Dequantize) -> Buffer:
-    qparams = step.qparams
-    return compute(
-        step.shape(), lambda *index: (step.codes[index].to(torch.float32) - qparams.zero_point) * qparams.scale
-    )
+    def element(*index: Index) -> Value:
+        return (step.codes[index].to(torch.float32) - step.qparams.zero_point) * step.qparams.scale
+
+    return compute(step.shape(), element)
 
 
 DRIVERS = Driver(Quantize, _quantize), Driver(Dequantize, _dequantize)

@@ -1,4 +1,4 @@
-"""A recurrent layer as a loop over time: tuned for float32 (recurrent.h), and in plain loops for float64."""
+"""The drivers for one recurrent layer: a tuned kernel for float32 (recurrent.h), and plain loops for float64."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,10 @@ from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_po
 from opcarve.native.kernels.formats.panels import loader_of
 from opcarve.native.kernels.matmul.matmul_float import pack_at_run_time
 
-_C = headers.constants("recurrent.h")
+_CONSTANTS = headers.constants("recurrent.h")
 
 
-def _tuned(step: Recurrent) -> Buffer:
+def _with_kernel(step: Recurrent) -> Buffer:
     length, sequences, directions, gates = step.inputs.shape
     width = step.weights.shape[2]
     grid = directions, (length + 1) * sequences, step.units
@@ -26,10 +26,11 @@ def _tuned(step: Recurrent) -> Buffer:
     def packed(matrices: Buffer) -> Buffer:
         return pack_at_run_time(views.move_axis(matrices, 1, 2))
 
-    def for_each_sequence(first: Buffer) -> JobField:
+    def initial_state(first: Buffer) -> JobField:
         return pointer((directions, sequences), operand(first), lambda direction, sequence: (direction, sequence, 0))
 
-    weights, included = step.packed or packed(step.weights), ["recurrent.h"]
+    weights = step.packed or packed(step.weights)
+    kernel_headers = ["recurrent.h"]
     job: dict[str, JobField] = {
         "length": length,
         "sequences": sequences,
@@ -41,29 +42,31 @@ def _tuned(step: Recurrent) -> Buffer:
             operand(step.inputs),
             lambda direction, row: (*unflatten(row, (length, sequences)), direction, 0),
         ),
-        "first_hidden": for_each_sequence(step.first_hidden),
+        "first_hidden": initial_state(step.first_hidden),
         "weights": matrix_pointer(directions, weights),
         "panel_bytes": example(product(weights.shape[2:])) * weights.dtype.itemsize,
     }
     if loader := loader_of(step.weight):
         job |= loader.job
-        included.append(loader.header)
+        kernel_headers.append(loader.header)
     if step.first_cell:
-        job["first_cell"] = for_each_sequence(step.first_cell)
+        job["first_cell"] = initial_state(step.first_cell)
     if step.bias:
         job["bias"] = matrix_pointer(directions, operand(step.bias))
     if step.projection:
         job["projection"] = matrix_pointer(directions, packed(step.projection))
-    row_floats = 2 * padded(step.units) + ceil_divide(gates, _C["OC_GATE_BLOCK"]) * _C["OC_GATE_BLOCK"]
+    # A row of the scratch is a sequence's hidden state, its cell and its sums. The multiply loops may write one more.
+    gate_block = _CONSTANTS["OC_GATE_BLOCK"]
+    row_floats = 2 * padded(step.units) + ceil_divide(gates, gate_block) * gate_block
     return launch(
         "recurrent",
         grid=grid,
         shape=step.shape(),
         place=lambda direction, row, unit: (*unflatten(row, (length + 1, sequences)), direction, unit),
         job=job,
-        scratch=(minimum(sequences, _C["OC_SEQUENCES_TOGETHER"]) + 1) * row_floats + PANEL,
+        scratch=(minimum(sequences, _CONSTANTS["OC_MAX_SEQUENCES"]) + 1) * row_floats + PANEL,
         flops=2 * length * sequences * (step.weights.count + (step.projection.count if step.projection else 0)),
-        headers=included,
+        headers=kernel_headers,
     )
 
 
@@ -71,64 +74,75 @@ def _sigmoid(x: Value) -> Value:
     return 1 / (1 + apply("exp", -x))
 
 
-_CELL, _UNPROJECTED, _HIDDEN = range(3)
-"""What the plain loops compute at each time, in this order."""
+_PARTS = 3
+_CELL, _UNPROJECTED, _HIDDEN = range(_PARTS)
+"""The plain loops compute these parts of the state at each time step, in this order."""
 
 
-def _plain(step: Recurrent) -> Buffer:
+def _in_loops(step: Recurrent) -> Buffer:
+    """Fill in a history of the state, one iteration after another, and read the results from it."""
     length, sequences, directions, _ = step.inputs.shape
-    units, width, dtype = step.units, step.weights.shape[2], step.dtype()
+    units = step.units
+    width = step.weights.shape[2]
+    dtype = step.dtype()
     state_shape = directions, sequences, units
-    history = pinned_copy(views.filled((length + 1, 3, *state_shape), 0, dtype))
+    history = pinned_copy(views.filled((length + 1, _PARTS, *state_shape), 0, dtype))
     for part, first in ((_HIDDEN, step.first_hidden), (_CELL, step.first_cell)):
         if first:
-            update(history, first.shape, lambda *at, part=part, first=first: ((0, part, *at), first[at]))
+            update(history, first.shape, lambda *index, part=part, first=first: ((0, part, *index), first[index]))
 
-    def time_of(turn: Index, direction: Index) -> Index:
-        return turn + direction * (length - 1 - 2 * turn)
+    def time_of(iteration: Index, direction: Index) -> Index:
+        """Return the time step of an iteration. The backward direction starts from the last."""
+        return iteration + direction * (length - 1 - 2 * iteration)
 
-    def advance(turn: Index, part: Index, direction: Index, sequence: Index, unit: Index) -> Value:
-        def state(when: Index, which: int, at: Index = unit) -> Value:
-            return history[when, which, direction, sequence, at]
+    def advance(iteration: Index, part: Index, direction: Index, sequence: Index, unit: Index) -> Value:
+        """Return one part of a unit's next state. It may read the parts that come before it."""
 
-        def given(gate: int) -> Value:
-            return step.inputs[time_of(turn, direction), sequence, direction, gate * units + unit].to(dtype)
+        def state(moment: Index, state_part: int, state_unit: Index = unit) -> Value:
+            return history[moment, state_part, direction, sequence, state_unit]
 
-        def recurring(gate: int) -> Value:
+        def from_input(gate: int) -> Value:
+            return step.inputs[time_of(iteration, direction), sequence, direction, gate * units + unit].to(dtype)
+
+        def from_hidden(gate: int) -> Value:
             row = direction, gate * units + unit
-            return reduce("add", [width], lambda k: step.weights[(*row, k)].to(dtype) * state(turn, _HIDDEN, k))
+            return reduce("add", [width], lambda k: step.weights[(*row, k)].to(dtype) * state(iteration, _HIDDEN, k))
 
         def total(gate: int) -> Value:
-            return given(gate) + recurring(gate)
+            return from_input(gate) + from_hidden(gate)
 
-        cell = state(turn, _CELL)
+        cell = state(iteration, _CELL)
         if step.cell == "lstm":
-            cell = _sigmoid(total(1)) * cell + _sigmoid(total(0)) * apply("tanh", total(2))
-            result = _sigmoid(total(3)) * apply("tanh", state(turn + 1, _CELL))
+            input_gate, forget_gate, cell_gate, output_gate = range(4)
+            cell = _sigmoid(total(forget_gate)) * cell + _sigmoid(total(input_gate)) * apply("tanh", total(cell_gate))
+            result = _sigmoid(total(output_gate)) * apply("tanh", state(iteration + 1, _CELL))
         elif step.cell == "gru":
             assert step.bias
-            fresh = apply("tanh", given(2) + _sigmoid(total(0)) * (recurring(2) + step.bias[direction, unit].to(dtype)))
-            result = (state(turn, _HIDDEN) - fresh) * _sigmoid(total(1)) + fresh
+            reset_gate, update_gate, new_gate = range(3)
+            recurrent = from_hidden(new_gate) + step.bias[direction, unit].to(dtype)
+            candidate = apply("tanh", from_input(new_gate) + _sigmoid(total(reset_gate)) * recurrent)
+            result = (state(iteration, _HIDDEN) - candidate) * _sigmoid(total(update_gate)) + candidate
         else:
             result = apply("tanh", total(0)) if step.cell == "tanh" else apply("maximum", total(0), 0)
-        hidden = state(turn + 1, _UNPROJECTED)
+        hidden = state(iteration + 1, _UNPROJECTED)
         if matrix := step.projection:
             projected = reduce(
-                "add", [units], lambda k: matrix[direction, unit, k].to(dtype) * state(turn + 1, _UNPROJECTED, k)
+                "add", [units], lambda k: matrix[direction, unit, k].to(dtype) * state(iteration + 1, _UNPROJECTED, k)
             )
             hidden = branch(ordered(unit, width - 1), projected, 0)
         return branch(ordered(part, _CELL), cell, branch(ordered(part, _UNPROJECTED), result, hidden))
 
-    def change(turn: Index, *rest: Index) -> tuple[Sequence[Index], Value]:
-        return (turn + 1, *rest), advance(turn, *rest)
+    def change(iteration: Index, *rest: Index) -> tuple[Sequence[Index], Value]:
+        return (iteration + 1, *rest), advance(iteration, *rest)
 
     def element(time: Index, sequence: Index, direction: Index, unit: Index) -> Value:
-        at = direction, sequence, unit
-        hidden = history[(time_of(time, direction) + 1, _HIDDEN, *at)]
-        return branch(ordered(length, time), history[(length, _CELL, *at)], hidden)
+        """Return a hidden state, or after the last time step the final cell."""
+        position = direction, sequence, unit
+        hidden = history[(time_of(time, direction) + 1, _HIDDEN, *position)]
+        return branch(ordered(length, time), history[(length, _CELL, *position)], hidden)
 
-    update(history, (length, 3, *state_shape), change)
+    update(history, (length, _PARTS, *state_shape), change)
     return compute(step.shape(), element)
 
 
-DRIVERS = Driver(Recurrent, _tuned, lambda step: fit_float32(*step.reads())), Driver(Recurrent, _plain)
+DRIVERS = Driver(Recurrent, _with_kernel, lambda step: fit_float32(*step.reads())), Driver(Recurrent, _in_loops)
