@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 import transformers
 from playwright.sync_api import expect
+from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import opcarve
 from browser import open_page, served
-from opcarve.shipping.npm_task import tokenizer_settings
+from opcarve.shipping.contents import Contents
+from opcarve.shipping.npm_task import task_package, tokenizer_settings
 from tasks import saved_models
+from tasks.classify.answers import assert_same
 from tasks.generate import checkpoints
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/search/make_page.py")
@@ -29,21 +32,15 @@ def run(*command, cwd):
     return done.stdout.strip()
 
 
-def both_builds(source, task, folder):
-    """The WebAssembly build's folder, and this machine's build to compare it with."""
-    opcarve.build(source, task=task, out=folder / "host")
-    opcarve.build(source, task=task, out=folder / "wasm", target="wasm32")
-    return folder / "wasm", opcarve.load(folder / "host")
-
-
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """The search example's project, and this machine's build of its model."""
+    """The search example's project, and sentence-transformers' `encode` for its model."""
     out = tmp_path_factory.mktemp("npm")
-    wasm, host = both_builds(saved_models.bert(out / "bert"), "embed", out)
-    EXAMPLE["bundle"](wasm, out)
+    saved = saved_models.bert(out / "bert")
+    opcarve.build(saved, task="embed", target="wasm32", out=out / "wasm")
+    EXAMPLE["bundle"](out / "wasm", out)
     run("npm", "install", "--silent", "--no-audit", "--no-fund", "vite@6", "typescript@5", cwd=out / "project")
-    return out / "project", host
+    return out / "project", SentenceTransformer(str(saved)).encode
 
 
 def install(build, name, folder):
@@ -60,24 +57,24 @@ def in_node(folder, name, expression):
 
 
 def test_the_search_page_gives_the_same_embeddings(project):
-    folder, host = project
+    folder, encode = project
     with served(folder.parent / "site") as address, open_page(address) as visit:
         expect(visit.page.get_by_role("status")).to_contain_text("notes are ready", timeout=60_000)
         visit.page.get_by_role("searchbox").fill("Stretch after running, not before.")
         expect(visit.page.locator("li").first).to_have_text("Stretch after running, not before. 1.00")
-        got = visit.page.evaluate("texts => model.embed(texts).map((row) => Array.from(row))", TEXTS)
-        assert visit.errors == [] and all(each.startswith(address) for each in visit.requests)
-    np.testing.assert_allclose(got, host.embed(TEXTS), atol=1e-5)
+        actual = visit.page.evaluate("texts => model.embed(texts).map((row) => Array.from(row))", TEXTS)
+        assert visit.errors == [] and all(request.startswith(address) for request in visit.requests)
+    np.testing.assert_allclose(actual, encode(TEXTS), atol=1e-5)
 
 
 def test_vite_finds_the_models_files_by_itself(project):
-    folder, host = project
+    folder, encode = project
     (folder / "index.html").write_text('<link rel="icon" href="data:,"><script type="module" src="main.js"></script>')
     (folder / "main.js").write_text('import { load } from "embedder"; globalThis.loading = load();')
     run("node_modules/.bin/vite", "build", "--logLevel", "error", cwd=folder)
     with served(folder / "dist") as address, open_page(address) as visit:
-        got = visit.page.evaluate("async () => Array.from((await loading).embed('so so'))")
-    np.testing.assert_allclose(got, host.embed("so so"), atol=1e-5)
+        actual = visit.page.evaluate("async () => Array.from((await loading).embed('so so'))")
+    np.testing.assert_allclose(actual, encode("so so"), atol=1e-5)
 
 
 def test_typescript_knows_the_task(project):
@@ -85,20 +82,21 @@ def test_typescript_knows_the_task(project):
     lines += ['const rows: Float32Array[] = model.embed(["a"], { normalize: true });', "model.embed(3);"]
     (project[0] / "use.mts").write_text("\n".join(lines))
     command = ["node_modules/.bin/tsc", "--noEmit", "--strict", "--module", "nodenext", "--target", "es2022", "use.mts"]
-    said = subprocess.run(command, cwd=project[0], capture_output=True, text=True).stdout
-    assert [line[:10] for line in said.splitlines() if not line.startswith(" ")] == ["use.mts(4,"]
+    output = subprocess.run(command, cwd=project[0], capture_output=True, text=True).stdout
+    assert [line[:10] for line in output.splitlines() if not line.startswith(" ")] == ["use.mts(4,"]
 
 
 def test_node_classifies_texts_and_pairs(project, tmp_path):
     saved = saved_models.bert(tmp_path / "saved", transformers.BertForSequenceClassification, num_labels=3)
-    wasm, host = both_builds(saved, "classify", tmp_path)
-    install(wasm, "@acme/labels", project[0])
+    opcarve.build(saved, task="classify", target="wasm32", out=tmp_path / "wasm")
+    install(tmp_path / "wasm", "@acme/labels", project[0])
     inputs = ["so so", ["a first", "Far too long. " * 40], ["x" * 90, "y z " * 70], ["a", ""]]
     expression = f"[model.classify({json.dumps(inputs)}), failure(() => model.classify('a b '.repeat(900)))]"
     answers, refusal = in_node(project[0], "@acme/labels", expression)
-    for got, expected in zip(answers, host.classify(inputs), strict=True):
-        assert [each["label"] for each in got] == [each["label"] for each in expected]
-        np.testing.assert_allclose([each["score"] for each in got], [each["score"] for each in expected], atol=1e-5)
+    pipeline = transformers.pipeline("text-classification", str(saved), top_k=None, truncation=True)
+    for answer, text in zip(answers, inputs, strict=True):
+        (expected,) = pipeline([text if isinstance(text, str) else {"text": text[0], "text_pair": text[1]}])
+        assert_same(answer, expected)
     assert "tokens, and the build takes" in refusal
 
 
@@ -107,9 +105,10 @@ def talker(project, tmp_path_factory):
     """This machine's build of a language model whose package is installed."""
     folder, sizes = tmp_path_factory.mktemp("talker"), checkpoints.SIZES | {"max_position_embeddings": 160}
     checkpoints.save(folder / "saved", "llama", sizes, chat_template=checkpoints.RICH_TEMPLATE)
-    wasm, host = both_builds(folder / "saved", "generate", folder)
-    install(wasm, "talker", project[0])
-    return host
+    opcarve.build(folder / "saved", task="generate", out=folder / "host")
+    opcarve.build(folder / "saved", task="generate", target="wasm32", out=folder / "wasm")
+    install(folder / "wasm", "talker", project[0])
+    return opcarve.load(folder / "host")
 
 
 def test_node_generates_chats_samples_and_streams(project, talker):
@@ -124,7 +123,7 @@ def test_node_generates_chats_samples_and_streams(project, talker):
             model.generate("a", {{ min_new_tokens: 999 }}), warned)]"""
     replies, unseeded, refusals, warning = in_node(project[0], "talker", expression)
     assert replies == [[talker.generate(prompt, **options)] * 2 for prompt, options in calls]
-    assert unseeded[0] != unseeded[1] and "fills the context of 160 tokens" in warning
+    assert unseeded[0] != unseeded[1] and "fills the context window of 160 tokens" in warning
     causes = "top_p is 7", "no option beams", "only to sampling", "temperature is -1"
     assert all(cause in refusal for cause, refusal in zip(causes, refusals, strict=True))
 
@@ -166,7 +165,7 @@ def _with_byte_fallback():
 @pytest.mark.parametrize(
     "name",
     [
-        "made up",
+        "synthetic",
         *(
             pytest.param(name, marks=pytest.mark.sweep)
             for name in ("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base")
@@ -174,7 +173,7 @@ def _with_byte_fallback():
     ],
 )
 def test_node_gives_the_verified_tokens_or_refuses_the_text(project, talker, name):
-    is_real = name != "made up"
+    is_real = name != "synthetic"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer if is_real else _with_byte_fallback()
     everyday = ["ΔΗΜΟΣ ΑΘΗΝΑΣ", "नमस्ते", "한국어", "日本語です。", "½ x² ١٢", "❤️ 👍🏽", "\r\n", "  ", "the", "it's 12!!"]
     seeded = random.Random(0)
@@ -186,11 +185,11 @@ def test_node_gives_the_verified_tokens_or_refuses_the_text(project, talker, nam
     texts = [*everyday, *("".join(piece() for _ in range(4)) for _ in range(1000))]
     data = [json.loads(tokenizer.to_str()), tokenizer_settings(tokenizer), texts]
     (project[0] / "data.json").write_text(json.dumps(data))
-    program = """import fs from "fs"; import { Texts } from "./node_modules/talker/task/text.js";
+    program = """import fs from "fs"; import { TextTokenizer } from "./node_modules/talker/task/text.js";
         const [description, settings, all] = JSON.parse(fs.readFileSync("data.json"));
-        const texts = new Texts(description, settings);
-        const tokens = all.map((text) => { try { return texts.plain(text); } catch { return null; } });
-        console.log(JSON.stringify([tokens, texts.decode(settings.decoded[0], false)]));"""
+        const tokenizer = new TextTokenizer(description, settings);
+        const tokens = all.map((text) => { try { return tokenizer.encodeBare(text); } catch { return null; } });
+        console.log(JSON.stringify([tokens, tokenizer.decode(settings.decoded[0], false)]));"""
     tokens, decoded = json.loads(run("node", "--input-type=module", "-e", program, cwd=project[0]))
     expected = [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
     assert tokens[: len(everyday)] == expected[: len(everyday)] and decoded == data[1]["decoded"][1]
@@ -203,4 +202,11 @@ def test_a_folder_of_the_users_is_never_overwritten(project, tmp_path):
     (tmp_path / "package.json").write_text('{"name": "theirs", "files": []}')
     with pytest.raises(opcarve.InputError, match="choose a new or empty folder"):
         opcarve.package(project[0].parent / "wasm", format="npm", out=tmp_path)
-    assert [each.name for each in tmp_path.iterdir()] == ["package.json"]
+    assert [path.name for path in tmp_path.iterdir()] == ["package.json"]
+
+
+@pytest.mark.parametrize("task", ["transcribe", "classify"])
+def test_a_task_on_audio_or_pictures_is_sent_to_a_wheel(tmp_path, task):
+    contents = Contents(folder=tmp_path, manifest={"task": task, "files": ["task.json"]}, name="media", version="1.0.0")
+    with pytest.raises(opcarve.InputError, match=r"tasks on text alone; .*--format wheel"):
+        task_package(contents)

@@ -10,12 +10,13 @@ COUNTS = [60, pytest.param(10_000, marks=pytest.mark.sweep)]
 
 
 def survives_interrupts(answer, inputs, count):
-    """`answer` takes one of `inputs`, and gives something that `==` compares."""
-    expected, choices = [answer(item) for item in inputs], random.Random(1)
+    """Assert that `answer`, which takes one of `inputs`, gives equal results all through `count` interrupts."""
+    expected = [answer(item) for item in inputs]
+    choices = random.Random(1)
 
     def checked_call():
-        place = choices.randrange(len(inputs))
-        assert answer(inputs[place]) == expected[place]
+        index = choices.randrange(len(inputs))
+        assert answer(inputs[index]) == expected[index]
 
     with other_threads_calling(checked_call):
         for _ in interrupted(checked_call, count, longest_wait=5e-3):

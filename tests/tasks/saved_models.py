@@ -7,15 +7,15 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-LONGEST = 24
+MAX_LENGTH = 24
 RATE = 16_000
 _SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
 
 
 def _saved(folder, model_class, config, *processors):
     torch.manual_seed(0)
-    for each in (model_class(config), *processors):
-        each.save_pretrained(folder)
+    for part in (model_class(config), *processors):
+        part.save_pretrained(folder)
     return folder
 
 
@@ -26,9 +26,9 @@ def write_json(path, content):
 
 def bert(folder, model_class=transformers.BertModel, **settings):
     letters = string.ascii_letters + string.digits
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *".,:?世", *letters, *(f"##{each}" for each in letters)]
-    vocabulary = {piece: place for place, piece in enumerate(pieces)}
-    tokenizer = transformers.BertTokenizer(vocabulary, do_lower_case=False, model_max_length=LONGEST)
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *".,:?世", *letters, *(f"##{letter}" for letter in letters)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = transformers.BertTokenizer(vocabulary, do_lower_case=False, model_max_length=MAX_LENGTH)
     settings = {**_SMALL, "max_position_embeddings": 40, "initializer_range": 0.2, **settings}
     return _saved(folder, model_class, transformers.BertConfig(vocab_size=len(pieces), **settings), tokenizer)
 
@@ -40,7 +40,7 @@ def resnet(folder, processor):
 
 def wav2vec2(folder):
     pieces = ["<pad>", "<s>", "</s>", "<unk>", "|", "'", *string.ascii_uppercase]
-    write_json(folder / "vocab.json", {piece: place for place, piece in enumerate(pieces)})
+    write_json(folder / "vocab.json", {piece: index for index, piece in enumerate(pieces)})
     convolutions = {"conv_dim": [16, 16], "conv_stride": [40, 8], "conv_kernel": [80, 9], "num_conv_pos_embeddings": 4}
     config = transformers.Wav2Vec2Config(
         vocab_size=len(pieces), num_conv_pos_embedding_groups=2, initializer_range=0.3, **convolutions, **_SMALL
@@ -50,11 +50,11 @@ def wav2vec2(folder):
 
 
 def whisper(folder, **generation):
-    """Its window is one second long."""
-    letters = [each for each in sorted(ByteLevel.alphabet()) if each in string.ascii_lowercase + "Ġ"]
+    """Save a Whisper whose window is one second long."""
+    letters = [letter for letter in sorted(ByteLevel.alphabet()) if letter in string.ascii_lowercase + "Ġ"]
     names = "endoftext", "startoftranscript", "en", "de", "fr", "translate", "transcribe", "startofprev", "notimestamps"
     special = [f"<|{name}|>" for name in names]
-    ids = {piece: place for place, piece in enumerate(letters + special)}
+    ids = {piece: index for index, piece in enumerate(letters + special)}
     tokenizer = transformers.WhisperTokenizer(ids, [], extra_special_tokens=special[1:])
     end = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), ids["<|endoftext|>"])
     tokens = {
@@ -76,13 +76,13 @@ def whisper(folder, **generation):
     _saved(folder, transformers.WhisperForConditionalGeneration, config, tokenizer, extractor)
     settings = {
         "is_multilingual": True,
-        "lang_to_id": {each: ids[each] for each in special[2:5]},
+        "lang_to_id": {token: ids[token] for token in special[2:5]},
         "task_to_id": {name: ids[f"<|{name}|>"] for name in ("translate", "transcribe")},
         "forced_decoder_ids": [[1, None], [2, ids["<|transcribe|>"]]],
         "no_timestamps_token_id": ids["<|notimestamps|>"],
         "max_initial_timestamp_index": 10,
-        # With the first timestamps, transformers would hear one window again and again.
-        "suppress_tokens": [3, *(ids[each] for each in special[1:-1]), *range(len(ids), len(ids) + 8)],
+        # With the first timestamps, transformers would decode one window again and again.
+        "suppress_tokens": [3, *(ids[token] for token in special[1:-1]), *range(len(ids), len(ids) + 8)],
         "max_length": 20,
     }
     write_json(folder / "generation_config.json", tokens | settings | generation)

@@ -11,7 +11,7 @@ from opcarve.common.records import task as task_file
 from opcarve.errors import InputError
 from opcarve.runtime import old_libraries
 from opcarve.shipping.contents import Contents, Packaged, render
-from opcarve.shipping.npm_task import JINJA, TOKENIZERS, task_files, task_settings
+from opcarve.shipping.npm_task import task_package
 
 FORMAT = 1
 _PACKAGE_JSON = "package.json"
@@ -26,9 +26,9 @@ def write_npm(contents: Contents, out: Path) -> Packaged:
     texts: dict[str, str] = {}
     dependencies: dict[str, str] = {}
     if contents.task:
-        settings = task_settings(contents)
-        texts |= dict(task_files(contents, settings))
-        dependencies |= TOKENIZERS | (JINJA if settings.get("chat") else {})
+        task = task_package(contents)
+        texts |= task.texts
+        dependencies |= task.dependencies
     if not contents.manifest["checks_weights"]:
         # The module of an earlier release is wrapped in one that does the check for it.
         module, unchecked_module = f"{contents.prefix}.js", f"{contents.prefix}.unchecked.js"

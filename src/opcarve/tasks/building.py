@@ -1,12 +1,9 @@
-"""Choose a task, capture its entries, and compare the finished folder with the reference."""
+"""The steps of `build --task` before the compiler: choose the task, get its recipe, and capture its entries."""
 
-import json
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,134 +11,71 @@ import torch
 from opcarve.capture.model import Entries
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
-from opcarve.capture.sources.huggingface import quiet_transformers
-from opcarve.common.records import task as task_file
-from opcarve.common.records.task import TASKS, TaskQuality, TaskVerification
+from opcarve.common.task_registry import AUTO, TASKS, Task, find_task, task_names
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
-from opcarve.native.extension import ExtraCApi
 from opcarve.reference.raw_samples import read_raw_samples
 from opcarve.reference.samples import Sample
 from opcarve.reference.user_samples import load_samples
-from opcarve.runtime.tasks import open_task
-from opcarve.tasks.recipe import Comparison, Recipe, Request, Task
+from opcarve.tasks.parts import recipe_module
+from opcarve.tasks.recipe import Fit, Recipe, Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.weights import WITHOUT_TASK_HEAD
 
 log = logging.getLogger(__name__)
 
-AUTO = "auto"
-_BY_PREFERENCE = ("transcribe", "classify", "generate", "embed")
-"""Nearly any model of text can embed, so that is what it is for only if it can do nothing else, or its files say so."""
-
-
-def _task(name: str) -> Task:
-    module: Any = import_module(f"opcarve.tasks.{name}")
-    task: Task = module
-    return task
-
-
-def check_task(task: str) -> None:
-    if task not in (*TASKS, AUTO):
-        raise InputError(f"unknown --task {task!r}; choose from {', '.join(TASKS)} or {AUTO}")
-
-
-def _chosen_by_auto(able: Sequence[str], checkpoint: Checkpoint) -> str:
-    if "embed" not in able or "classify" in able:
-        return able[0]
-    if checkpoint.has_file("modules.json"):
-        return "embed"
-    has_head = checkpoint.saved_class is not None and not checkpoint.was_saved_as(*WITHOUT_TASK_HEAD)
-    if able[0] == "embed" and has_head:
-        head = f"the head of {checkpoint.saved_class.__name__}, which no task has and embedding would drop,"
-        checkpoint.audit.unhonoured("head", head)
-    return able[0]
-
-
-def choose_task(asked: str, checkpoint: Checkpoint) -> str:
-    able = [name for name in _BY_PREFERENCE if _task(name).suits(checkpoint)]
-    if asked in able:
-        return asked
-    if asked == AUTO and able:
-        chosen = _chosen_by_auto(able, checkpoint)
-        log.info("the task is %s", chosen)
-        return chosen
-    kind = ", ".join(checkpoint.config.architectures or [checkpoint.config.model_type])
-    if not able:
-        raise InputError(
-            f"{checkpoint.label} ({kind}) can do none of {', '.join(TASKS)}; build it without --task, "
-            "and give that build arrays that you have prepared, with --input"
-        )
-    raise InputError(f"{checkpoint.label} ({kind}) cannot {asked}; choose --task {' or '.join(able)}")
+_MIN_MAX_LENGTH = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedTask:
-    """A task that is ready to compile. It is the compiler's `TaskPart`."""
+    """A task whose entries have been captured, so that it is ready to compile."""
 
     name: str
     recipe: Recipe
     entries: Entries
     samples: Sequence[Sample]
-    has_users_samples: bool
+    """The recipe's `entry_samples`, fitted to the captured entries."""
+    has_user_samples: bool
     ignored: tuple[str, ...]
-    has_4_bits: bool
-    bound: float | None
-    """The user's own, in place of the measure's default."""
+    """The settings that `--ignore` took out of both the build and the reference."""
+    bound: float
+    """The worst figure, by the recipe's measure, with which a quantised build passes."""
 
-    @property
-    def files(self) -> Mapping[str, bytes]:
-        document = {"format": task_file.FORMAT, "kind": task_file.KIND, "task": self.name}
-        text = json.dumps(document | {"settings": self.recipe.settings}, indent=1) + "\n"
-        return {task_file.FILE: text.encode(), **self.recipe.files}
 
-    @property
-    def addition(self) -> ExtraCApi | None:
-        return self.recipe.addition
+def check_task_name(name: str) -> None:
+    """Refuse a value of `--task` that is neither a registered task nor `auto`."""
+    if name != AUTO and find_task(name) is None:
+        raise InputError(f"unknown --task {name!r}; choose from {task_names()} or {AUTO}")
 
-    def verify(self, folder: Path, narrow: bool) -> tuple[TaskVerification, str | None]:
-        """Compare the folder with the reference. With `narrow` weights answers may differ, within the task's bound."""
-        reference = self.recipe.reference + (f" without {', '.join(self.ignored)}" if self.ignored else "")
-        log.info("comparing the finished folder with %s", reference)
-        answers, problem = [], None
-        with open_task(self.name, folder) as network, torch.no_grad(), quiet_transformers():
-            for comparison in self.recipe.compare(network):
-                if not comparison.exact:
-                    answers.append(comparison)
-                if comparison.difference and (comparison.exact or not narrow):
-                    problem = f"on {comparison.label}, {comparison.difference}"
-                    break
-        quality = self._quality(answers) if narrow and not problem else None
-        if quality and not quality.ok:
-            problem = f"its {quality.measure} is {quality.figure:.6g}, and the bound is {quality.bound:g}"
-        verification = TaskVerification(
-            task=self.name,
-            reference=reference,
-            samples=len(answers),
-            equal=sum(answer.difference is None for answer in answers),
-            max_error=max((answer.error for answer in answers if answer.error is not None), default=None),
-            notes=tuple(self.recipe.notes),
-            ignored=self.ignored,
-            quality=quality,
+
+def choose_task(name: str, checkpoint: Checkpoint) -> Task:
+    """Return the named task if the model can do it, or for `auto` the task that fits the model best."""
+    named = find_task(name)
+    if named and recipe_module(named).fit(checkpoint) > Fit.NONE:
+        return named
+    fits = {task: recipe_module(task).fit(checkpoint) for task in TASKS}
+    best_first = sorted((task for task in TASKS if fits[task] > Fit.NONE), key=lambda task: -fits[task])
+    if name == AUTO and best_first:
+        log.info("the task is %s", best_first[0].name)
+        return best_first[0]
+    architectures = ", ".join(checkpoint.config.architectures or [checkpoint.config.model_type])
+    if not best_first:
+        raise InputError(
+            f"{checkpoint.label} ({architectures}) can do none of {task_names()}; build it without --task, "
+            "and give that build arrays that you have prepared, with --input"
         )
-        return verification, problem
-
-    def _quality(self, answers: Sequence[Comparison]) -> TaskQuality:
-        measure = self.recipe.measure
-        figures = [answer.figure for answer in answers if answer.figure is not None]
-        weights = [answer.weight for answer in answers if answer.figure is not None]
-        default = measure.bound_with_4_bits if self.has_4_bits else measure.bound
-        return measure.judge(figures, weights, default if self.bound is None else self.bound)
+    choices = " or ".join(task.name for task in best_first)
+    raise InputError(f"{checkpoint.label} ({architectures}) cannot {name}; choose --task {choices}")
 
 
-def recipe_for_task(task: str, request: Request) -> tuple[str, Recipe]:
-    """The chosen task's name and its recipe, or one refusal that names every cause."""
+def recipe_for_task(name: str, request: Request) -> tuple[Task, Recipe]:
+    """Return the chosen task and its recipe, or raise one refusal that names every cause."""
     audit = request.checkpoint.audit
-    name = choose_task(task, request.checkpoint)
-    with torch.no_grad(), audit.naming_all():
-        recipe = _task(name).prepare(request)
-    audit.close()
-    return name, recipe
+    task = choose_task(name, request.checkpoint)
+    with torch.no_grad(), audit.reporting_all_causes():
+        recipe = recipe_module(task).prepare(replace(request, is_auto=name == AUTO))
+    audit.finish()
+    return task, recipe
 
 
 def _names_to_ignore(ignore: str | Iterable[str]) -> list[str]:
@@ -149,6 +83,15 @@ def _names_to_ignore(ignore: str | Iterable[str]) -> list[str]:
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"ignore is {ignore!r:.60}; give the names of settings, such as ['num_beams']")
     return names
+
+
+def _check_options(max_length: int | None, arithmetic: Arithmetic, bound: float | None) -> None:
+    if max_length is not None and (not isinstance(max_length, int) or max_length < _MIN_MAX_LENGTH):
+        raise InputError(f"--max-length is {max_length!r}; give a number of tokens that is {_MIN_MAX_LENGTH} or more")
+    if bound is not None and not arithmetic.is_quantised:
+        raise InputError("--task-bound goes with a quantised --precision or --max-weights; give one, or drop it")
+    if bound is not None and not math.isfinite(bound):
+        raise InputError(f"--task-bound is {bound}; give a finite number")
 
 
 def prepare_task(
@@ -161,13 +104,9 @@ def prepare_task(
     ignore: str | Iterable[str] = (),
     bound: float | None = None,
 ) -> PreparedTask:
-    check_task(task)
-    if max_length is not None and (not isinstance(max_length, int) or max_length < 4):
-        raise InputError(f"--max-length is {max_length!r}; give a number of tokens that is 4 or more")
-    if bound is not None and not arithmetic.is_quantised:
-        raise InputError("--task-bound goes with a narrow --precision or --max-weights; give one, or drop it")
-    if bound is not None and not math.isfinite(bound):
-        raise InputError(f"--task-bound is {bound}; give a finite number")
+    """Read a Hugging Face model for a task, and capture its entries. The options are those of `build`."""
+    check_task_name(task)
+    _check_options(max_length, arithmetic, bound)
     raw_samples = read_raw_samples(samples)
     checkpoint = Checkpoint(model, _names_to_ignore(ignore))
     request = Request(
@@ -177,16 +116,18 @@ def prepare_task(
         precision=arithmetic.precision,
         is_quantised=arithmetic.is_quantised,
     )
-    name, recipe = recipe_for_task(task, request)
+    chosen, recipe = recipe_for_task(task, request)
     entries = replace(capture_entries(ModelRequest(recipe.entries, dynamic=recipe.dynamic)), label=checkpoint.label)
-    given = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
+    entry_samples = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
+    if bound is None:
+        may_have_4_bits = arithmetic.precision == "int4" or arithmetic.max_weights is not None
+        bound = recipe.measure.bound_with_4_bits if may_have_4_bits else recipe.measure.bound
     return PreparedTask(
-        name=name,
+        name=chosen.name,
         recipe=recipe,
-        has_users_samples=bool(raw_samples),
-        ignored=checkpoint.audit.ignored,
-        has_4_bits=arithmetic.precision == "int4" or arithmetic.max_weights is not None,
-        bound=bound,
         entries=entries,
-        samples=load_samples(given, entries.captured) if given else (),
+        samples=load_samples(entry_samples, entries.captured) if entry_samples else (),
+        has_user_samples=bool(raw_samples),
+        ignored=checkpoint.audit.ignored,
+        bound=bound,
     )

@@ -10,14 +10,10 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from opcarve.errors import InputError
 from opcarve.runtime.tasks import windows
 from opcarve.runtime.tasks.audio import open_audio, read_audio
-from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram, scaled
 
 RATE = 16_000
 
@@ -32,7 +28,7 @@ def written(samples, rate=RATE, subtype=None, kind="WAV"):
 
 
 def encoded(kind, codec, *pitches, rate=44_100, layout="mono", default=0, seconds=1):
-    """A file with a track for each pitch."""
+    """Return a file with a track for each pitch."""
     with av.open(file := io.BytesIO(), "w", format=kind) as container:
         tracks = [container.add_stream(codec, rate=rate, layout=layout) for _ in pitches]
         for number, track in enumerate(tracks):
@@ -50,7 +46,7 @@ def mp3(pitch, **options):
 
 
 def pitches(data):
-    """The pitch of each second, which must have the tone's loudness."""
+    """Return the pitch of each second, which must have the tone's loudness."""
     samples = read_audio(data, RATE)
     seconds = round(len(samples) / RATE)
     assert abs(len(samples) / RATE - seconds) < 0.15
@@ -174,22 +170,6 @@ def test_a_cut_file_gives_its_start_or_a_message(kind):
         else:
             sure = max(len(samples) - 1200, 0)  # The last frame may be damaged.
             np.testing.assert_allclose(samples[:sure], whole[:sure], atol=1e-6)
-
-
-@settings(max_examples=25)
-@given(st.sampled_from([1, 16_000, 80_000, 160_000]), st.integers(0, 400), st.integers(300, 90_000))
-def test_the_spectrogram_is_transformers_however_the_samples_are_cut_into_blocks(length, more, block):
-    extractor = transformers.WhisperFeatureExtractor(chunk_length=1, feature_size=20)
-    filters = [(0, weights.tolist()) for weights in extractor.mel_filters.T]
-    spectrogram = Spectrogram(frame_length=400, hop=160, window_frames=100, filters=filters)
-    samples = np.random.default_rng(more).normal(0, 0.1, length + more).astype(np.float32)
-    samples[: len(samples) // 2] *= 1e-5
-    padding = "longest" if len(samples) > RATE else "max_length"
-    expected = extractor(samples, sampling_rate=RATE, truncation=False, padding=padding).input_features[0]
-    blocks = np.array_split(samples, range(block, len(samples), block))
-    mels = windows.Signal(lambda: spectrogram.log_mels(iter(blocks)))
-    np.testing.assert_allclose(scaled(mels.take(0, 10_000), mels.peak), expected, atol=1e-4)
-    np.testing.assert_allclose(spectrogram.of(samples), expected, atol=1e-4)
 
 
 def test_a_long_signal_is_read_again_rather_than_kept(monkeypatch):

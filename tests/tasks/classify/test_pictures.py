@@ -1,4 +1,4 @@
-"""Reading pictures, and what holds a classifier of pictures to its reference."""
+"""Builds that classify pictures, against transformers' pipeline."""
 
 import dataclasses
 import io
@@ -12,76 +12,80 @@ from PIL import Image
 import opcarve
 from opcarve.errors import InputError
 from opcarve.runtime.tasks import classify, pictures
-from opcarve.runtime.tasks.pictures import is_picture, read_picture
+from tasks import saved_models
+from tasks.classify.answers import assert_same, picture
 from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import first_difference, recipe_of
 
+ORIENTATION = 0x0112
 COLOURS = np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8)
 GREYS = COLOURS[..., 0]
 
 
-def saved(pixels, kind="PNG"):
-    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+def as_png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return file
 
 
-def read(source):
-    assert is_picture(source)
-    return np.asarray(read_picture(source, "RGB", "the picture"))
-
-
-def test_every_form_of_a_picture_gives_the_same_pixels(tmp_path):
-    (path := tmp_path / "picture.png").write_bytes(saved(COLOURS).getvalue())
-    channels_first = COLOURS.transpose(2, 0, 1)
-    with path.open("rb") as file:
-        for source in (path, file, saved(COLOURS), COLOURS, channels_first, torch.tensor(channels_first)):
-            np.testing.assert_array_equal(read(source), COLOURS)
-        assert not file.closed
-    assert not is_picture(COLOURS[None]) and not is_picture(torch.tensor(COLOURS[None]))
-
-
-def test_grey_pictures_of_any_depth_give_the_pixels_of_8_bits():
-    deep = GREYS.astype(np.uint16) * 257
-    for source in (
-        *(saved(deep, kind) for kind in ("PNG", "TIFF", "PPM")),
-        *(saved(levels, "TIFF") for levels in (deep.astype(">u2"), deep.astype(np.int32), GREYS.astype(np.uint16))),
-        *(saved(levels, "TIFF") for levels in (GREYS / np.float32(255), GREYS.astype(np.float32))),
-        *(deep, Image.fromarray(deep), GREYS[None], GREYS[..., None]),
-    ):
-        np.testing.assert_array_equal(read(source), np.stack([GREYS] * 3, axis=-1))
+@pytest.fixture(scope="module")
+def of_pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    saved = saved_models.resnet(folder / "saved", transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}))
+    (folder / "samples").mkdir()
+    picture(50, 40).save(folder / "samples/first.JPG")
+    result = opcarve.build(saved, task="auto", samples=folder / "samples", out=folder / "out")
+    assert result.verification.given_samples == 1
+    return opcarve.load(folder / "out"), transformers.pipeline("image-classification", str(saved))
 
 
 @pytest.mark.parametrize(
-    "levels",
+    ("mode", "suffix", "orientation"),
     [
-        GREYS.astype(np.uint16) * 16,
-        GREYS.astype(np.int32) - 100,
-        GREYS.astype(np.int32) << 20,
-        GREYS / np.float32(200),
-        GREYS * np.float32(3),
-        GREYS * np.float32("nan"),
+        *[(mode, "png", 1) for mode in ("RGB", "L", "1", "P", "RGBA", "LA", "I;16")],
+        *[("RGB", "jpg", orientation) for orientation in (3, 6, 7)],
+        ("CMYK", "jpg", 1),
+        ("RGBA", "webp", 8),
     ],
 )
-def test_grey_levels_with_no_clear_white_are_refused(levels):
-    with pytest.raises(InputError, match="not clear which are black and white"):
-        read(saved(levels, "TIFF"))
+def test_grey_transparent_and_rotated_pictures_get_the_pipelines_answer(
+    of_pictures, tmp_path, mode, suffix, orientation
+):
+    network, pipeline = of_pictures
+    path = tmp_path / f"picture.{suffix}"
+    exif = Image.Exif()
+    exif[ORIENTATION] = orientation
+    image = picture(71, 45).convert("L" if mode == "I;16" else mode).convert(mode)
+    if mode.endswith("A"):
+        image.putalpha(Image.linear_gradient("L").resize(image.size))
+    image.save(path, exif=exif)
+    for source in (path, str(path), path.read_bytes(), Image.open(io.BytesIO(path.read_bytes()))):
+        assert_same(network.classify(source), pipeline(str(path)))
 
 
-def test_what_is_no_picture_gets_its_own_cause():
-    for source, message in (
-        (np.zeros((5, 8, 8), np.uint8), r"has shape \[5, 8, 8\]"),
-        (np.zeros(8, np.uint8), r"has shape \[8\]"),
-        (torch.zeros(3, 8, 8), "is an array of float32"),
-        (io.StringIO("words"), "open it with 'rb'"),
-    ):
+def test_bad_pictures_get_a_message(of_pictures, tmp_path):
+    picture(90, 90).save(whole := tmp_path / "whole.png")
+    for source, message in [
+        (whole.read_bytes()[:300], "cannot read picture 0 as a picture: .*truncated"),
+        (b"", "cannot read picture 0"),
+        (tmp_path / "missing.png", "missing.png as a picture: No such file"),
+        (np.zeros((8, 8, 3)), "is an array of float64"),
+        (Image.new("RGB", (0, 4)), "has no pixels"),
+        (Image.new("L", (1, 200_000)), "too narrow"),
+        ([3], "picture 0 is of type int"),
+    ]:
         with pytest.raises(InputError, match=message):
-            read(source)
+            of_pictures[0].classify(source)
+
+
+def test_a_text_is_refused_as_a_sample(of_pictures, tmp_path):
+    with pytest.raises(InputError, match="not a picture"):
+        opcarve.build(of_pictures[1].model.name_or_path, task="classify", samples=["a"], out=tmp_path / "out")
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its scores are far from even, as a trained model's are."""
+    """A model whose scores are far from even, as a trained model's are."""
     folder = tmp_path_factory.mktemp("model")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=9, initializer_range=0.4, **sizes)
@@ -108,8 +112,8 @@ def test_a_damaged_quantised_build_is_refused_at_the_default_bound(model, tmp_pa
 def test_a_planted_fault_in_preprocessing_is_caught_at_any_precision(model, network, monkeypatch):
     recipe, sound = recipe_of(model, "classify"), network.preprocessor
     changes = {"resample": 2}, {"resize": 21}, {"resize": [20, 20]}, {"matrix": sound.matrix[::-1]}, {"offset": [0] * 3}
-    faults = [(network, "preparation", dataclasses.replace(sound, **change)) for change in changes]
-    for fault in (*faults, (pictures, "_upright", lambda source, _: source)):
+    faults = [(network, "preprocessor", dataclasses.replace(sound, **change)) for change in changes]
+    for fault in (*faults, (pictures, "_open_upright", lambda source, _: source)):
         with monkeypatch.context() as patch, torch.no_grad():
             patch.setattr(*fault)
             assert any(result.exact and result.difference for result in recipe.compare(network)), fault
@@ -128,7 +132,7 @@ def test_a_grey_model_is_held_against_the_pipeline_and_a_wrong_activation_is_cau
 
 
 def test_an_open_file_is_one_picture(network):
-    assert network.classify(saved(COLOURS)) == network.classify(COLOURS)
+    assert network.classify(as_png(COLOURS)) == network.classify(COLOURS)
 
 
 def test_an_argument_for_texts_is_refused(network):
@@ -138,4 +142,4 @@ def test_an_argument_for_texts_is_refused(network):
 
 @pytest.mark.parametrize("count", COUNTS)
 def test_interrupts_and_other_threads_leave_the_labels_alone(network, count):
-    survives_interrupts(network.classify, [COLOURS, saved(GREYS).getvalue(), [GREYS, COLOURS]], count)
+    survives_interrupts(network.classify, [COLOURS, as_png(GREYS).getvalue(), [GREYS, COLOURS]], count)

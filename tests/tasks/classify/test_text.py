@@ -1,4 +1,5 @@
-import io
+"""A build that classifies texts and pairs, against transformers' pipeline and sentence-transformers' CrossEncoder."""
+
 import json
 
 import numpy as np
@@ -7,35 +8,14 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 from tokenizers import processors
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.pictures import Preprocessor
-from opcarve.tasks import classify
-from opcarve.tasks.recipe import Request
-from opcarve.tasks.shared.checkpoint import Checkpoint
 from tasks import recipes, saved_models
+from tasks.classify.answers import assert_same, picture
 from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts
-
-ORIENTATION = 0x0112
-
-
-def picture(width, height):
-    return Image.fromarray(np.random.default_rng(width).integers(0, 256, (5, 4, 3), np.uint8)).resize((width, height))
-
-
-def assert_same(answer, expected):
-    assert [each["label"] for each in answer] == [each["label"] for each in expected]
-    np.testing.assert_allclose([each["score"] for each in answer], [each["score"] for each in expected], atol=1e-5)
-
-
-def recipe_of(folder):
-    with torch.no_grad():
-        request = Request(checkpoint=Checkpoint(folder), samples={}, max_length=None, precision="float32")
-        return classify.prepare(request)
 
 
 @pytest.fixture(scope="module")
@@ -44,17 +24,6 @@ def of_texts(tmp_path_factory):
     saved = saved_models.bert(folder / "saved", transformers.BertForSequenceClassification, id2label=labels)
     opcarve.build(saved, task="auto", samples=["a text", ("a first", "a second")], out=folder / "out")
     return opcarve.load(folder / "out"), transformers.pipeline("text-classification", str(saved), top_k=None)
-
-
-@pytest.fixture(scope="module")
-def of_pictures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pictures")
-    saved = saved_models.resnet(folder / "saved", transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}))
-    (folder / "samples").mkdir()
-    picture(50, 40).save(folder / "samples/first.JPG")
-    result = opcarve.build(saved, task="auto", samples=folder / "samples", out=folder / "out")
-    assert result.verification.given_samples == 1
-    return opcarve.load(folder / "out"), transformers.pipeline("image-classification", str(saved))
 
 
 def test_texts_get_the_pipelines_labels_and_scores(of_texts):
@@ -66,14 +35,14 @@ def test_texts_get_the_pipelines_labels_and_scores(of_texts):
 
 @settings(max_examples=40)
 @given(st.integers(1, 40), st.integers(1, 40))
-def test_a_pair_is_cut_as_the_tokenizer_cuts_it(of_texts, first, second):
-    (network, pipeline), pair = of_texts, ("a b c " * 20)[: 2 * first] + "|" + ("x y z " * 20)[: 2 * second]
-    text, text_pair = pair.split("|")
+def test_a_pair_is_truncated_as_the_tokenizer_truncates_it(of_texts, first, second):
+    network, pipeline = of_texts
+    text, text_pair = ("a b c " * 20)[: 2 * first], ("x y z " * 20)[: 2 * second]
     (expected,) = pipeline([{"text": text, "text_pair": text_pair}], truncation=True)
     assert_same(network.classify((text, text_pair)), expected)
 
 
-def test_a_text_that_is_too_long_is_refused_with_both_lengths_or_cut_if_asked(of_texts):
+def test_a_text_that_is_too_long_is_refused_with_both_lengths_or_truncated_if_asked(of_texts):
     (network, pipeline), text = of_texts, "a b " * 15
     with pytest.raises(InputError, match=r"text 1 has 32 tokens, and the build takes 24; .*truncate=True"):
         network.classify(["a", text])
@@ -86,7 +55,7 @@ def test_an_empty_second_text_is_none_as_in_the_pipeline(of_texts):
 
 
 @pytest.mark.parametrize(
-    ("plant", "found"),
+    ("plant", "message"),
     [
         (lambda network, patch: patch.setattr(network, "_activation", "sigmoid"), "a value is off"),
         (lambda network, patch: patch.setattr(network, "labels", network.labels[::-1]), "a value is off"),
@@ -94,10 +63,10 @@ def test_an_empty_second_text_is_none_as_in_the_pipeline(of_texts):
         (lambda network, patch: patch.setattr(network.batcher, "_drops_empty_second", False), "the tokens differ"),
     ],
 )
-def test_the_build_would_catch_a_planted_fault_in_classifying_texts(of_texts, monkeypatch, plant, found):
+def test_the_build_would_catch_a_planted_fault_in_classifying_texts(of_texts, monkeypatch, plant, message):
     network = of_texts[0]
     plant(network, monkeypatch)
-    assert found in recipes.first_difference(recipes.recipe_of(network.folder.parent / "saved", "classify"), network)
+    assert message in recipes.first_difference(recipes.recipe_of(network.folder.parent / "saved", "classify"), network)
 
 
 @pytest.mark.parametrize("count", COUNTS)
@@ -164,70 +133,10 @@ def test_the_command_pairs_one_text_with_each_other_and_prints_labels_as_they_ar
 )
 def test_the_models_files_choose_how_logits_become_scores(tmp_path, settings, activation):
     saved = saved_models.bert(tmp_path, transformers.BertForSequenceClassification, **settings)
-    assert recipe_of(saved).settings["activation"] == activation
+    assert recipes.recipe_of(saved, "classify").settings["activation"] == activation
 
 
-@pytest.mark.parametrize(
-    ("mode", "suffix", "orientation"),
-    [
-        *[(mode, "png", 1) for mode in ("RGB", "L", "1", "P", "RGBA", "LA", "I;16")],
-        *[("RGB", "jpg", orientation) for orientation in (3, 6, 7)],
-        ("CMYK", "jpg", 1),
-        ("RGBA", "webp", 8),
-    ],
-)
-def test_grey_transparent_and_rotated_pictures_get_the_pipelines_answer(
-    of_pictures, tmp_path, mode, suffix, orientation
-):
-    (network, pipeline), path, exif = of_pictures, tmp_path / f"picture.{suffix}", Image.Exif()
-    exif[ORIENTATION], image = orientation, picture(71, 45).convert("L" if mode == "I;16" else mode).convert(mode)
-    if mode.endswith("A"):
-        image.putalpha(Image.linear_gradient("L").resize(image.size))
-    image.save(path, exif=exif)
-    for source in (path, str(path), path.read_bytes(), Image.open(io.BytesIO(path.read_bytes()))):
-        assert_same(network.classify(source), pipeline(str(path)))
-
-
-@pytest.mark.parametrize(
-    "processor",
-    [
-        transformers.ViTImageProcessorPil(size={"height": 24, "width": 40}),
-        transformers.CLIPImageProcessorPil(size={"shortest_edge": 37}, crop_size=32),
-        transformers.ConvNextImageProcessorPil(size={"shortest_edge": 30}, crop_pct=0.9),
-        transformers.MobileViTImageProcessorPil(size={"shortest_edge": 36}, crop_size=32),
-    ],
-    ids=lambda processor: type(processor).__name__,
-)
-def test_each_processors_pixels_are_reproduced_at_any_size(tmp_path, processor):
-    preparation = Preprocessor(**recipe_of(saved_models.resnet(tmp_path, processor)).settings["pictures"])
-    for size in [(1, 1), (2, 90), *np.random.default_rng(0).integers(4, 300, (12, 2)).tolist()]:
-        expected = processor(picture(*size), return_tensors="np").pixel_values
-        np.testing.assert_allclose(preparation.pixel_values(picture(*size)), expected, atol=1e-5)
-
-
-def test_a_processor_that_does_something_else_is_refused(tmp_path):
-    processor = transformers.ViTImageProcessorPil(do_resize=False)
-    with pytest.raises(InputError, match="does other things than resize"):
-        recipe_of(saved_models.resnet(tmp_path, processor))
-
-
-def test_bad_pictures_get_a_message(of_pictures, tmp_path):
-    picture(90, 90).save(whole := tmp_path / "whole.png")
-    for source, message in [
-        (whole.read_bytes()[:300], "cannot read picture 0 as a picture: .*truncated"),
-        (b"", "cannot read picture 0"),
-        (tmp_path / "missing.png", "missing.png as a picture: No such file"),
-        (np.zeros((8, 8, 3)), "is an array of float64"),
-        (Image.new("RGB", (0, 4)), "has no pixels"),
-        (Image.new("L", (1, 200_000)), "too narrow"),
-        ([3], "picture 0 is of type int"),
-    ]:
-        with pytest.raises(InputError, match=message):
-            of_pictures[0].classify(source)
-
-
-def test_samples_of_the_wrong_kind_are_refused(of_texts, of_pictures, tmp_path):
+def test_a_picture_is_refused_as_a_sample(of_texts, tmp_path):
     picture(9, 9).save(tmp_path / "a.png")
-    for (_, pipeline), samples, message in [(of_texts, tmp_path, "is not text"), (of_pictures, ["a"], "not a picture")]:
-        with pytest.raises(InputError, match=message):
-            opcarve.build(pipeline.model.name_or_path, task="classify", samples=samples, out=tmp_path / "out")
+    with pytest.raises(InputError, match="is not text"):
+        opcarve.build(of_texts[1].model.name_or_path, task="classify", samples=tmp_path, out=tmp_path / "out")

@@ -1,3 +1,5 @@
+"""An embedder's build, used as a reader of the manual would, and the refusals on the way to it."""
+
 import json
 import pickle
 import random
@@ -16,7 +18,7 @@ import opcarve
 from opcarve.errors import InputError, VerificationError
 from opcarve.runtime.tasks import batches
 from opcarve.tasks.embed import pooling
-from opcarve.tasks.embed.pooling import OLD_FLAGS
+from opcarve.tasks.embed.pooling import MODES_BY_FLAG
 from tasks import saved_models
 from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts
@@ -27,10 +29,10 @@ TEXTS = ["", " ", "A", "Hello, 世界 🙂", "nul\0 and \u202e turned", "[SEP] [
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Written by sentence-transformers, with every way to pool at once."""
+    """A model that was saved by sentence-transformers, with every way to pool at once."""
     folder = tmp_path_factory.mktemp("embed")
     transformer = modules.Transformer(str(saved_models.bert(folder / "bert")), max_seq_length=20, do_lower_case=True)
-    pooling = modules.Pooling(32, pooling_mode=list(OLD_FLAGS.values()), include_prompt=False)
+    pooling = modules.Pooling(32, pooling_mode=list(MODES_BY_FLAG.values()), include_prompt=False)
     stages = [transformer, pooling, modules.Dense(6 * 32, 12), modules.LayerNorm(12)]
     model = SentenceTransformer(
         modules=stages, prompts={"query": "q: ", "other": "of a: "}, default_prompt_name="query"
@@ -65,17 +67,9 @@ def test_any_unicode_in_any_batch_gives_the_references_embedding(network, refere
     np.testing.assert_allclose(network.embed(iter(texts), normalize=True), expected, atol=2e-5)
 
 
-@given(st.lists(st.integers(1, 600), max_size=200), st.integers(0, 20))
-def test_batches_hold_each_text_once_and_little_padding(lengths, most_padding):
-    planned = list(batches.plan_batches(lengths, 64, most_padding))
-    assert sorted(place for batch in planned for place in batch) == list(range(len(lengths)))
-    for batch in planned:
-        assert len(batch) <= 64 and 0 <= sum(lengths[batch[0]] - lengths[place] for place in batch) <= most_padding
-
-
 def test_a_long_list_is_taken_in_parts_and_reports_its_progress(network, monkeypatch):
     expected, seen = network.embed(TEXTS), []
-    monkeypatch.setattr(batches, "TEXTS_AT_ONCE", 4)
+    monkeypatch.setattr(batches, "MAX_GROUP_TEXTS", 4)
     np.testing.assert_allclose(network.embed(TEXTS, progress=lambda *done: seen.append(done)), expected, atol=1e-5)
     assert seen == sorted(seen) and len(seen) >= 3 and seen[-1] == (len(TEXTS), len(TEXTS))
 
@@ -181,22 +175,24 @@ def test_a_chat_template_that_the_reference_would_apply_is_refused_or_ignored(tm
 
 
 @pytest.mark.parametrize(
-    ("plant", "found"),
+    ("plant", "message"),
     [
         (lambda network, patch: patch.setattr(network, "_default_prompt", ""), "a value is off"),
-        (lambda network, patch: patch.setattr(network, "_length_of", lambda _: 1), "a value is off"),
+        (lambda network, patch: patch.setattr(network, "_prompt_length", lambda _: 1), "a value is off"),
         (lambda network, patch: patch.setattr(network.batcher, "_keep_end", True), "the tokens differ"),
         (lambda network, patch: patch.setitem(network.prompts, "other", "of: "), "the prompt other"),
     ],
 )
-def test_the_build_would_catch_a_planted_fault(saved, network, monkeypatch, plant, found):
+def test_the_build_would_catch_a_planted_fault(saved, network, monkeypatch, plant, message):
     plant(network, monkeypatch)
-    assert found in first_difference(recipe_of(saved, "embed"), network)
+    assert message in first_difference(recipe_of(saved, "embed"), network)
 
 
 @pytest.mark.sweep
 def test_a_misreading_of_the_pooling_refuses_the_build(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(pooling, "_weights", lambda mode, mask, original=pooling._weights: original("mean", mask))
+    monkeypatch.setattr(
+        pooling, "_token_weights", lambda mode, mask, original=pooling._token_weights: original("mean", mask)
+    )
     with pytest.raises(VerificationError, match=r"differs from sentence-transformers.*a value is off"):
         opcarve.build(saved, task="embed", out=tmp_path / "out")
 
@@ -210,7 +206,7 @@ def test_interrupts_leave_the_network_right_and_unlocked(network, count):
 @given(
     st.lists(st.sampled_from(["a", "so ", " " * 70, "[SEP]", "世", "e\u0301", "x" * 120, "\0" * 99, ". "]), min_size=1)
 )
-def test_a_long_text_is_cut_before_it_is_tokenized_to_the_same_tokens(network, reference, pieces):
+def test_a_long_text_is_shortened_before_it_is_tokenized_to_the_same_tokens(network, reference, pieces):
     text = "".join(pieces) * (3000 // len("".join(pieces)) + 1)
     assert next(network.batcher.tokenize([text])).ids == reference.preprocess([text])["input_ids"][0].tolist()
 
@@ -228,7 +224,7 @@ for count in (10, 100):
     assert whole - tenth < 40 and whole < 200
 
 
-def test_a_task_is_never_run_on_made_up_inputs(network, cli, tmp_path):
+def test_a_task_is_never_run_on_synthetic_inputs(network, cli, tmp_path):
     done = cli("run", network.folder)
     assert (done.returncode, done.stdout) == (2, "") and "standard input is not read; give --text" in done.stderr
     np.savez(tmp_path / "in.npz", input_ids=np.ones((1, 4), int), atention_mask=np.ones((1, 4), int))
@@ -237,8 +233,8 @@ def test_a_task_is_never_run_on_made_up_inputs(network, cli, tmp_path):
 
 
 @pytest.mark.sweep
-def test_such_a_fault_refuses_the_build(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "_shares", lambda first, second, room: (room - 1, 0))
+def test_a_fault_in_truncation_refuses_the_build(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "_truncated_lengths", lambda first, second, room: (room - 1, 0))
     with pytest.raises(VerificationError, match="the tokens differ"):
         opcarve.build(saved, task="embed", out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -253,7 +249,7 @@ def test_such_a_fault_refuses_the_build(saved, tmp_path, monkeypatch):
         pytest.param("int4", 0.98, marks=pytest.mark.sweep),
     ],
 )
-def test_narrow_weights_are_calibrated_on_a_file_of_texts(tmp_path, precision, cosine):
+def test_quantised_weights_are_calibrated_on_a_file_of_texts(tmp_path, precision, cosine):
     saved = saved_models.bert(tmp_path / "saved", hidden_size=128, intermediate_size=128, initializer_range=0.05)
     (tmp_path / "texts.txt").write_text("one text\r\n\r\nand another\r\n", encoding="utf-16")
     result = opcarve.build(
@@ -266,7 +262,7 @@ def test_narrow_weights_are_calibrated_on_a_file_of_texts(tmp_path, precision, c
 
 
 def test_bench_times_a_build_beside_its_reference_and_says_why_a_peer_is_missing(network, cli, monkeypatch):
-    monkeypatch.setattr("opcarve.benchmarking.tasks.contest.COLD_STARTS", 1)
+    monkeypatch.setattr("opcarve.benchmarking.tasks.rounds.COLD_STARTS", 1)
     peer = "sentence-transformers-onnx"
     options = "--against", peer, "--python", f"{peer}={shutil.which('false')}", "--rounds", 1, "--threads", 1
     done = cli("bench", network.folder, "--task", "auto", *options, "--json")

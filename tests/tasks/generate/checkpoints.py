@@ -53,7 +53,7 @@ def tokenizer(chat_template=None):
 
 
 def save(folder, model_type, sizes, *, generation=None, chat_template=None):
-    """Returns the model."""
+    """Save a seeded model with its tokenizer, and return the model."""
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(model_type, **tokens | sizes)
     loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
@@ -66,13 +66,14 @@ def save(folder, model_type, sizes, *, generation=None, chat_template=None):
 
 
 def reply(model, prompt, **options):
+    """Return the tokens that transformers generates."""
     tokens = torch.tensor([prompt])
-    written = model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)[0].tolist()
-    return written[1 if model.config.is_encoder_decoder else len(prompt) :]
+    sequence = model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)[0].tolist()
+    return sequence[1 if model.config.is_encoder_decoder else len(prompt) :]
 
 
 def build(folder, model_type, sizes, *, generation=None, chat_template=None, **options):
-    """Returns the model, and the result of building it into `folder`/build."""
+    """Save a model and build it into `folder`/build. Return the model and the build's result."""
     model = save(folder / "model", model_type, sizes, generation=generation, chat_template=chat_template)
     return model, opcarve.build(folder / "model", task="generate", out=folder / "build", **options)
 
@@ -82,7 +83,7 @@ def seeded_tokens(count, seed=0):
 
 
 def call_from_c(folder, *arguments):
-    """Runs examples/generate/generate.c, with the build's own C under the sanitizers."""
+    """Run examples/generate/generate.c, with the build's own C under the sanitizers."""
     program = folder.parent / "generate"
     if not program.exists():
         strict = ["-std=c11", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]

@@ -67,8 +67,8 @@ def expected_text(built, prompt, **options):
         tokens = built.tokenizer.apply_chat_template(
             prompt, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
         )
-    written = reply(built.model, tokens, **{"max_new_tokens": CONTEXT - len(tokens)} | options)
-    return built.tokenizer.decode(written, skip_special_tokens=True)
+    generated = reply(built.model, tokens, **{"max_new_tokens": CONTEXT - len(tokens)} | options)
+    return built.tokenizer.decode(generated, skip_special_tokens=True)
 
 
 def counting_fed_tokens(network):
@@ -107,7 +107,7 @@ def test_greedy_options_equal_the_reference(built, length, least, penalty, ngram
 
 
 def choose(network, logits, **given):
-    """The library's choice, and the logits as it leaves them."""
+    """Return the library's choice, and the logits as it leaves them."""
     logits, tokens, token, ending = logits.copy(), np.array([5]), ctypes.c_int64(), ctypes.c_int()
     options = resolve_options(network.settings["defaults"], {"do_sample": True, **given})
     network._context.call(
@@ -226,10 +226,10 @@ def _wrong_at(positions):
 
 
 @pytest.mark.parametrize(
-    ("plant", "found"),
+    ("plant", "message"),
     [
         (
-            lambda patch: patch.setattr(conversation, "marked", lambda value, _: value),
+            lambda patch: patch.setattr(conversation, "mark_control_tokens", lambda value, _: value),
             "typed control tokens: the tokens",
         ),
         (
@@ -241,12 +241,12 @@ def _wrong_at(positions):
         (_without("min_p"), "min_p: the filtered logits"),
         (_without("repetition_penalty"), "repetition_penalty: the filtered logits"),
         (_without("no_repeat_ngram_size"), "no_repeat_ngram_size: the filtered logits"),
-        (_wrong_at([CONTEXT - 1]), "the context's far end: a logit of token 12"),
+        (_wrong_at([CONTEXT - 1]), "the end of the context window: a logit of token 12"),
     ],
 )
-def test_the_build_would_catch_a_planted_fault(recipe, network, monkeypatch, plant, found):
+def test_the_build_would_catch_a_planted_fault(recipe, network, monkeypatch, plant, message):
     plant(monkeypatch)
-    assert found in first_difference(recipe, network)
+    assert message in first_difference(recipe, network)
 
 
 def test_verification_crosses_the_window_and_the_chunk_and_takes_a_second_turn(recipe, network):
@@ -257,9 +257,9 @@ def test_verification_crosses_the_window_and_the_chunk_and_takes_a_second_turn(r
 
 def test_earlier_turns_are_not_computed_again(built, network):
     first, counts = seeded_tokens(270), counting_fed_tokens(network)
-    written = list(network.generate_tokens(first, max_new_tokens=5, min_new_tokens=5))
+    generated = list(network.generate_tokens(first, max_new_tokens=5, min_new_tokens=5))
     assert counts == [135, 135, 1, 1, 1, 1]
-    for prompt, computed in ((first + written + seeded_tokens(11), 12), (first[:200] + seeded_tokens(30, 1), 30)):
+    for prompt, computed in ((first + generated + seeded_tokens(11), 12), (first[:200] + seeded_tokens(30, 1), 30)):
         counts.clear()
         assert list(network.generate_tokens(prompt, max_new_tokens=6)) == reply(built.model, prompt, max_new_tokens=6)
         assert counts[0] == computed
@@ -274,7 +274,7 @@ def test_next_logits_are_the_models(built, network):
 
 
 def test_a_stream_survives_whatever_else_uses_the_network(built, network):
-    prompt, written = seeded_tokens(50), []
+    prompt, generated = seeded_tokens(50), []
     disturbances = [
         network.reset,
         lambda: network.generate("Something else"),
@@ -282,9 +282,9 @@ def test_a_stream_survives_whatever_else_uses_the_network(built, network):
         lambda: network.decode(np.array([9]), np.zeros(200, bool)),
     ]
     for token in network.generate_tokens(prompt, max_new_tokens=8, min_new_tokens=8):
-        written.append(token)
-        disturbances[len(written) % 4]()
-    assert written == reply(built.model, prompt, max_new_tokens=8, min_new_tokens=8)
+        generated.append(token)
+        disturbances[len(generated) % 4]()
+    assert generated == reply(built.model, prompt, max_new_tokens=8, min_new_tokens=8)
 
 
 @pytest.mark.parametrize("count", COUNTS)
@@ -306,11 +306,11 @@ def test_copies_reply_alike(network):
     assert copy.copy(network).generate(QUESTION) == pickle.loads(pickle.dumps(network)).generate(QUESTION) == expected
 
 
-def test_a_reply_that_fills_the_context_ends_there_and_says_so(built, network, caplog):
+def test_a_reply_that_fills_the_context_window_ends_there_and_says_so(built, network, caplog):
     prompt = seeded_tokens(CONTEXT - 3)
-    written = list(network.generate_tokens(prompt, max_new_tokens=50, min_new_tokens=50))
-    assert written == reply(built.model, prompt, max_new_tokens=3, min_new_tokens=3)
-    assert f"fills the context of {CONTEXT} tokens" in caplog.text
+    generated = list(network.generate_tokens(prompt, max_new_tokens=50, min_new_tokens=50))
+    assert generated == reply(built.model, prompt, max_new_tokens=3, min_new_tokens=3)
+    assert f"fills the context window of {CONTEXT} tokens" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -322,7 +322,7 @@ def test_a_reply_that_fills_the_context_ends_there_and_says_so(built, network, c
         ([{"role": "robot", "content": "Hi"}], {}, "unknown role"),
         ([{"role": "user", "content": "\ud800"}], {}, "lone surrogate"),
         (None, {}, "of type NoneType"),
-        ("\x01" * (CONTEXT - 1), {}, f"has {CONTEXT} tokens, and a context of {CONTEXT}"),
+        ("\x01" * (CONTEXT - 1), {}, f"has {CONTEXT} tokens, and a context window of {CONTEXT}"),
         ("Hi", {"max_new_tokens": 0}, "max_new_tokens is 0; give 1 or more"),
         ("Hi", {"max_new_tokens": -1}, "whole number"),
         ("Hi", {"top_k": 2.5}, "whole number"),

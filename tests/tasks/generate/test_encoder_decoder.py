@@ -48,9 +48,9 @@ def test_every_rule_is_followed_as_transformers_does(built):
     for length in (1, 2, 9, 9, 17, 30, 47, 48):
         prompt = seeded_tokens(length, seed=length)
         for options in ({}, {"max_new_tokens": 4}, {"min_new_tokens": 1}, {"min_new_tokens": 40, "max_new_tokens": 47}):
-            written = list(network.generate_tokens(prompt, **options))
-            assert written == reply(model, prompt, **options)
-            lengths.add(len(written))
+            generated = list(network.generate_tokens(prompt, **options))
+            assert generated == reply(model, prompt, **options)
+            lengths.add(len(generated))
     assert len(lengths) > 4  # Some replies ended by themselves.
 
 
@@ -59,7 +59,8 @@ def test_streams_of_two_sources_may_take_turns(built):
     network, prompts = opcarve.load(folder), [seeded_tokens(9), seeded_tokens(9, seed=1)]
     options = {"min_new_tokens": 8, "max_new_tokens": 8}
     in_turn = zip(*(network.generate_tokens(prompt, **options) for prompt in prompts), strict=True)
-    assert [list(each) for each in zip(*in_turn, strict=True)] == [reply(model, each, **options) for each in prompts]
+    replies = [list(tokens) for tokens in zip(*in_turn, strict=True)]
+    assert replies == [reply(model, prompt, **options) for prompt in prompts]
 
 
 @pytest.mark.parametrize("count", COUNTS)
@@ -70,7 +71,7 @@ def test_interrupts_leave_the_source_and_the_cache_in_step(built, count):
 
 def test_what_it_cannot_take_is_refused(built):
     network = opcarve.load(built[1])
-    with pytest.raises(InputError, match="has 49 tokens, and a context of 48"):
+    with pytest.raises(InputError, match="has 49 tokens, and a context window of 48"):
         network.generate_tokens(seeded_tokens(49))
     with pytest.raises(InputError, match="no chat template"):
         network.generate([{"role": "user", "content": "Hi"}])

@@ -5,24 +5,28 @@ import pytest
 import opcarve
 from tasks.generate.checkpoints import SIZES, build, call_from_c, reply, seeded_tokens
 
-_SPACE = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
-_PLAIN = {name: size for name, size in SIZES.items() if name != "num_key_value_heads"}
+_BASIC = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
+_WITHOUT_GROUPED_QUERIES = {name: size for name, size in SIZES.items() if name != "num_key_value_heads"}
 FAMILIES = {
     "mistral": SIZES | {"sliding_window": 9},
     "gemma3_text": SIZES | {"head_dim": 8, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen3": SIZES | {"head_dim": 16},
     "phi3": SIZES,
-    "gpt_neox": _PLAIN,
-    "bloom": _SPACE | {"n_head": 4},
+    "gpt_neox": _WITHOUT_GROUPED_QUERIES,
+    "bloom": _BASIC | {"n_head": 4},
     "mixtral": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "mamba": _SPACE | {"state_size": 4},
-    "mamba2": _SPACE | {"state_size": 4, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
+    "mamba": _BASIC | {"state_size": 4},
+    "mamba2": _BASIC | {"state_size": 4, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 8},
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
 }
+ALWAYS_TESTED = ("gemma3_text", "mixtral", "mamba", "lfm2")
+"""These are the least alike: a sliding window beside full attention, experts, a recurrent state, and a hybrid."""
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [family if family in ALWAYS_TESTED else pytest.param(family, marks=pytest.mark.sweep) for family in FAMILIES],
+)
 def test_a_family_generates_the_tokens_of_transformers(family, tmp_path):
     model, _ = build(tmp_path, family, FAMILIES[family], max_length=400)
     network, options = opcarve.load(tmp_path / "build"), {"max_new_tokens": 24, "min_new_tokens": 24}

@@ -1,4 +1,4 @@
-"""Real models against transformers. Each is downloaded, and takes minutes to build."""
+"""Pretrained language models against transformers, on other prompts than their builds were verified on."""
 
 import pytest
 import torch
@@ -7,16 +7,27 @@ import transformers
 import opcarve
 from tasks.generate.checkpoints import reply
 
-PROMPTS = (
-    "Once upon a time",
-    "Translate to German: The old bridge was closed all winter, so we took the ferry.",
-    "Ça coûte 5 € à Zürich. Привет, 世界! 🙂",
-    "The harbour master kept a list of every boat that had ever come in after dark. " * 20 + "Who kept the list?",
+PENALTIES_BY_PROMPT = {
+    "Once upon a time": 1.0,
+    "Translate to German: The old bridge was closed all winter, so we took the ferry.": 1.0,
+    "Ça coûte 5 € à Zürich. Привет, 世界! 🙂": 1.3,
+}
+LONG_PROMPT = "The harbour master kept a list of every boat that had ever come in after dark. " * 20 + "Who kept it?"
+
+
+@pytest.mark.parametrize(
+    ("name", "max_length"),
+    [
+        ("distilbert/distilgpt2", 64),
+        pytest.param("distilbert/distilgpt2", None, marks=pytest.mark.sweep),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", None, marks=pytest.mark.sweep),
+        pytest.param("google/flan-t5-small", None, marks=pytest.mark.sweep),
+    ],
 )
-
-
-def require_same_replies(name, folder):
-    network, tokenizer = opcarve.load(folder), transformers.AutoTokenizer.from_pretrained(name)
+def test_greedy_text_equals_the_reference(name, max_length, tmp_path):
+    opcarve.build(f"hf:{name}", task="generate", max_length=max_length, out=tmp_path)
+    network = opcarve.load(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     has_encoder = "encode" in network.entries
     loader = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     model = loader.from_pretrained(name, dtype=torch.float32)
@@ -24,21 +35,15 @@ def require_same_replies(name, folder):
     def expected(tokens, **options):
         return tokenizer.decode(reply(model, tokens, max_new_tokens=32, **options), skip_special_tokens=True)
 
-    for prompt, penalty in zip(PROMPTS, (1.0, 1.0, 1.3, 1.0), strict=True):
+    penalties = PENALTIES_BY_PROMPT if max_length else PENALTIES_BY_PROMPT | {LONG_PROMPT: 1.0}
+    for prompt, penalty in penalties.items():
         pieces = network.stream(prompt, max_new_tokens=32, repetition_penalty=penalty)
         assert "".join(pieces) == expected(tokenizer(prompt)["input_ids"], repetition_penalty=penalty)
+    if not tokenizer.chat_template:
+        return
     messages = []
-    for question in ("Why is the sky blue?", "And at night?") if tokenizer.chat_template else ():
+    for question in ("Why is the sky blue?", "And at night?"):
         messages.append({"role": "user", "content": question})
         text = network.generate(messages, max_new_tokens=32)
         assert text == expected(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
         messages.append({"role": "assistant", "content": text})
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google/flan-t5-small"]
-)
-def test_greedy_text_equals_the_reference(name, tmp_path):
-    opcarve.build(f"hf:{name}", task="generate", out=tmp_path)
-    require_same_replies(name, tmp_path)

@@ -86,10 +86,10 @@ def test_each_field_of_the_generation_config_is_accounted_for(saved, folder, fie
     assert [field in kind for kind in (HONOURED, REFUSED, WITHOUT_EFFECT)].count(True) == 1
     if field in REFUSED:
         with pytest.raises(InputError, match=f"{field}=.* is not honoured\n.*--ignore {field}$"):
-            audited(folder, do_sample=True, **{field: REFUSED[field]}).settle()
+            audited(folder, do_sample=True, **{field: REFUSED[field]}).raise_if_refused()
     elif field in WITHOUT_EFFECT:
         if field not in (*_NOT_IN_JSON, "_from_model_config"):
-            assert not audited(folder, **{field: WITHOUT_EFFECT[field]}).refuses
+            assert not audited(folder, **{field: WITHOUT_EFFECT[field]}).is_refused
         model, prompt = transformers.AutoModelForCausalLM.from_pretrained(saved[0]), seeded_tokens(6) * 2
         setattr(model.generation_config, field, WITHOUT_EFFECT[field])
         options = {"max_new_tokens": 8, "return_dict_in_generate": False}
@@ -98,7 +98,7 @@ def test_each_field_of_the_generation_config_is_accounted_for(saved, folder, fie
 
 def test_a_field_of_a_later_release_is_refused_and_a_key_that_nothing_reads_is_harmless(folder, monkeypatch):
     neutral = {"num_beams": 1, "typical_p": 1.0, "stop_strings": [], "cache_implementation": "hybrid"}
-    assert not audited(folder, mirostat=5, chat_format="chatml", **neutral).refuses
+    assert not audited(folder, mirostat=5, chat_format="chatml", **neutral).is_refused
     initialise = transformers.GenerationConfig.__init__
 
     def with_one_more_field(self, **settings):
@@ -107,7 +107,7 @@ def test_a_field_of_a_later_release_is_refused_and_a_key_that_nothing_reads_is_h
 
     monkeypatch.setattr(transformers.GenerationConfig, "__init__", with_one_more_field)
     with pytest.raises(InputError, match="--ignore mirostat"):
-        audited(folder).settle()
+        audited(folder).raise_if_refused()
 
 
 def test_one_refusal_names_every_cause_and_leaves_the_earlier_folder(folder, cli, tmp_path):
@@ -117,10 +117,14 @@ def test_one_refusal_names_every_cause_and_leaves_the_earlier_folder(folder, cli
     (folder / "chat_template.jinja").write_text("{{ raise_exception('never') }}")
     done = cli("build", folder, "--task", "generate", "--ignore", "stop_strings", "-o", tmp_path / "out")
     assert done.returncode == 2 and "Traceback" not in done.stderr and not (tmp_path / "out").exists()
-    said = " ".join(done.stderr.split())
-    assert "lacks model.layers.2." in said and "num_beams=4 in generation_config.json" in said and "homemade" in said
+    message = " ".join(done.stderr.split())
+    assert (
+        "lacks model.layers.2." in message
+        and "num_beams=4 in generation_config.json" in message
+        and "homemade" in message
+    )
     flags = "--ignore num_beams --ignore chat_template --ignore adapter --ignore quantization_config"
-    assert said.endswith(flags)
+    assert message.endswith(flags)
 
 
 def test_settings_of_generation_in_an_old_config_are_found(folder):
@@ -169,13 +173,13 @@ def save_with_longrope(folder):
 
 
 @pytest.mark.sweep
-def test_longrope_generates_up_to_its_switch(tmp_path):
+def test_longrope_generates_up_to_its_boundary(tmp_path):
     model, prompt = save_with_longrope(tmp_path / "model"), seeded_tokens(24)
     opcarve.build(tmp_path / "model", task="generate", out=tmp_path / "build")
     assert list(opcarve.load(tmp_path / "build").generate_tokens(prompt)) == reply(model, prompt, max_new_tokens=8)
 
 
-def test_longrope_ends_the_context_at_its_switch(tmp_path):
+def test_longrope_ends_the_context_window_at_its_boundary(tmp_path):
     save_with_longrope(tmp_path)
     assert recipe_of(tmp_path, "generate").settings["decoder"]["context"] == 32
     with pytest.raises(InputError, match=r"longrope.*give --max-length 32 or less"):
@@ -185,7 +189,7 @@ def test_longrope_ends_the_context_at_its_switch(tmp_path):
 @pytest.mark.parametrize("architectures", [None, ["LLaMAForCausalLM"]])
 def test_a_language_model_generates_whatever_its_class_was_called(saved, folder, architectures):
     edit_json(folder / "config.json", architectures=architectures)
-    assert choose_task("auto", Checkpoint(folder)) == "generate"
+    assert choose_task("auto", Checkpoint(folder)).name == "generate"
     loaded = recipe_of(folder, "generate").entries["decode"].module.model
     assert torch.equal(loaded.lm_head.weight, saved[1].lm_head.weight)
 
@@ -203,5 +207,5 @@ def test_the_language_model_of_one_that_also_sees_pictures_generates(tmp_path):
     opcarve.build(tmp_path / "model", task="auto", max_length=64, out=tmp_path / "build")
     assert json.loads((tmp_path / "build/task.json").read_text())["task"] == "generate"
     model, prompt = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model"), seeded_tokens(20)
-    written = opcarve.load(tmp_path / "build").generate_tokens(prompt, max_new_tokens=9)
-    assert list(written) == reply(model, prompt, max_new_tokens=9)
+    generated = opcarve.load(tmp_path / "build").generate_tokens(prompt, max_new_tokens=9)
+    assert list(generated) == reply(model, prompt, max_new_tokens=9)

@@ -104,10 +104,10 @@ def test_a_full_cache_serves_when_the_hub_refuses(server, status, remedy):
     with pytest.raises(InputError, match=remedy):
         Checkpoint(f"hf:{NAME}")
     server.status = 200
-    Checkpoint(f"hf:{NAME}").model()
+    Checkpoint(f"hf:{NAME}").load_model()
     server.status = status
     hub.commit_of.cache_clear()
-    assert torch.equal(Checkpoint(f"hf:{NAME}").model().lm_head.weight, model.lm_head.weight)
+    assert torch.equal(Checkpoint(f"hf:{NAME}").load_model().lm_head.weight, model.lm_head.weight)
 
 
 def test_a_cache_that_cannot_say_how_the_model_pools_is_refused(server, monkeypatch):

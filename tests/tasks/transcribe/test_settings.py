@@ -1,29 +1,22 @@
-"""Every setting of a speech or picture model's files is honoured, refused, or without effect on an answer.
+"""Every setting of a speech model's files is honoured, refused, or without effect on an answer.
 
 The fields are those that the installed transformers reads, so one that a later release adds fails here.
 """
 
 import shutil
-from contextlib import contextmanager
 
-import numpy as np
 import pytest
 import transformers
-from PIL import Image
-from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.tasks.classify import preprocessing as preparation
 from opcarve.tasks.shared import audit, generation_config
-from opcarve.tasks.shared.checkpoint import Checkpoint
 from opcarve.tasks.shared.processors import decoding_fields, processor_fields
 from opcarve.tasks.transcribe import ctc, whisper_settings
-from opcarve.tasks.transcribe.speech import babble
+from opcarve.tasks.transcribe.speech import synthetic_speech
 from opcarve.tasks.transcribe.whisper_reference import Reference
 from tasks import saved_models
-from tasks.recipes import edit_json, recipe_of
+from tasks.recipes import edit_json, recipe_of, refused
 from tasks.saved_models import RATE
 
 WHISPER = transformers.WhisperForConditionalGeneration
@@ -43,22 +36,11 @@ WITHOUT_EFFECT = {
     **{"prompt_condition_type": "all-segments", "alignment_heads": [[0, 0]], "return_token_timestamps": True},
     "num_frames": 7,
 }
-IMAGE_PROCESSORS = sorted(
-    {IMAGE_PROCESSOR_MAPPING_NAMES.get(kind, {}).get("pil") for kind in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES}
-    - {None, "TimmWrapperImageProcessor"}  # That one needs torchvision, and has timm's settings.
-)
 
 
 @pytest.fixture(scope="module")
 def whisper(tmp_path_factory):
     return saved_models.whisper(tmp_path_factory.mktemp("whisper"))
-
-
-@contextmanager
-def refused(*names):
-    with pytest.raises(InputError) as raised:
-        yield
-    assert sorted(str(raised.value).split(" --ignore ")[1:]) == sorted(names)
 
 
 def test_every_field_of_whispers_generation_config_is_accounted_for(whisper, tmp_path):
@@ -76,9 +58,9 @@ def test_every_field_of_whispers_generation_config_is_accounted_for(whisper, tmp
     processor = transformers.AutoProcessor.from_pretrained(whisper)
     model = WHISPER.from_pretrained(whisper)
     reference = Reference(model=model, extractor=processor.feature_extractor, tokenizer=processor.tokenizer)
-    expected = reference.transcribe(babble(1.5, RATE))
+    expected = reference.transcribe(synthetic_speech(1.5, RATE))
     vars(model.generation_config).update(WITHOUT_EFFECT)
-    assert reference.transcribe(babble(1.5, RATE)) == expected
+    assert reference.transcribe(synthetic_speech(1.5, RATE)) == expected
 
 
 def test_whispers_other_files_are_refused_with_it_and_can_be_ignored(whisper, tmp_path):
@@ -115,61 +97,11 @@ def test_a_language_model_and_a_setting_of_a_later_release_are_refused(tmp_path,
         return samples * self.preemphasis
 
     monkeypatch.setattr(transformers.Wav2Vec2FeatureExtractor, "emphasised", emphasised, raising=False)
-    monkeypatch.setattr(audit, "_source_of", audit._source_of.__wrapped__)  # Its cache has the class as it was.
+    monkeypatch.setattr(
+        audit, "_method_sources", audit._method_sources.__wrapped__
+    )  # Its cache has the class as it was.
     folder = saved_models.wav2vec2(tmp_path)
     edit_json(folder / "preprocessor_config.json", processor_class="Wav2Vec2ProcessorWithLM", preemphasis=0.97)
     with refused("language_model", "preemphasis"):
         recipe_of(folder, "transcribe")
     assert recipe_of(folder, "transcribe", ignore=["language_model", "preemphasis"]).entries
-
-
-def test_every_field_of_the_image_processors_is_known():
-    classes = [getattr(transformers, name) for name in IMAGE_PROCESSORS]
-    assert set().union(*map(processor_fields, classes)) == preparation.KNOWN
-
-
-def other_value(name, value):
-    values = {"size": {"shortest_edge": 24, "longest_edge": 90}, "crop_size": {"height": 20, "width": 50}}
-    values |= {"pad_size": {"height": 70, "width": 70}, "resample": 0, "crop_pct": 0.7, "rescale_factor": 0.01}
-    values |= {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.3, 0.2, 0.1], "size_divisor": 5, "image_seq_length": 3}
-    values |= {"data_format": "channels_last", "input_data_format": "channels_first", "return_tensors": "pt"}
-    values |= {"device": "cpu", "clusters": [[0, 0, 0], [1, 1, 1]]}
-    if name in values:
-        return values[name]
-    return not value if value in (None, True, False) else 2 * value
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "ConvNextImageProcessorPil" else pytest.param(name, marks=pytest.mark.sweep)
-        for name in IMAGE_PROCESSORS
-    ],
-)
-def test_each_setting_of_an_image_processor_gives_its_pixels_or_a_refusal(tmp_path, name):
-    kind, generator = getattr(transformers, name), np.random.default_rng(1)
-    sizes = (5, 7), (224, 224), (25, 700), (900, 600)
-    pictures = [Image.fromarray(generator.integers(0, 256, (*size, 3), np.uint8)) for size in sizes]
-    trials, outcomes = preparation.trial_pictures("RGB").values(), set()
-    for field in sorted(processor_fields(kind)):
-        kind().save_pretrained(tmp_path)
-        edit_json(tmp_path / "preprocessor_config.json", **{field: other_value(field, getattr(kind(), field, None))})
-        try:
-            _, found = preparation.find_preparation(Checkpoint(tmp_path), trials)
-        except InputError:
-            outcomes.add("refused")
-            continue
-        outcomes.add("honoured")
-        for picture in pictures:
-            expected = kind.from_pretrained(tmp_path)(picture, return_tensors="np").pixel_values
-            np.testing.assert_allclose(found.pixel_values(picture), expected, rtol=1e-5, atol=1e-3, err_msg=field)
-    assert "refused" in outcomes and (name != "ConvNextImageProcessorPil" or "honoured" in outcomes)
-
-
-def test_the_setting_that_makes_an_image_processor_do_something_else_is_named(tmp_path):
-    processor = transformers.ViTImageProcessorPil(size={"shortest_edge": 30}, image_mean=[0.1] * 3)
-    folder = saved_models.resnet(tmp_path, processor)
-    with refused("size"):
-        recipe_of(folder, "classify")
-    found = recipe_of(folder, "classify", ignore=["size"]).settings["pictures"]
-    assert found["size"] == [224, 224] and found["offset"] == pytest.approx([-0.2] * 3)

@@ -1,5 +1,6 @@
+"""Builds of Whisper and of a CTC model, against transformers' `generate` and its pipeline."""
+
 import copy
-import functools
 import io
 import json
 import subprocess
@@ -10,8 +11,6 @@ import pytest
 import soundfile
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import opcarve
 from opcarve.errors import InputError
@@ -19,12 +18,11 @@ from opcarve.runtime.tasks import windows
 from opcarve.runtime.tasks.transcribe import ctc as ctc_module
 from opcarve.runtime.tasks.transcribe import spectrogram
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
-from opcarve.tasks import transcribe
 from opcarve.tasks.recipe import Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.measures import WORD_ERRORS
 from opcarve.tasks.transcribe import quality
-from opcarve.tasks.transcribe.speech import babble
+from opcarve.tasks.transcribe.recipe import prepare
+from opcarve.tasks.transcribe.speech import synthetic_speech
 from tasks import saved_models
 from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts
@@ -35,10 +33,10 @@ CTC_WINDOW_FRAMES = 60
 
 
 def sound(seconds, seed=1):
-    """Not what a build is verified on."""
+    """Return audio that is not what a build is verified on."""
     generator = np.random.default_rng(seed)
     noise = generator.normal(0, 0.02, round(seconds * RATE))
-    return (generator.uniform(0.5, 2) * babble(seconds, RATE)[::-1] + noise).astype(np.float32)
+    return (generator.uniform(0.5, 2) * synthetic_speech(seconds, RATE)[::-1] + noise).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -81,56 +79,41 @@ def test_the_build_counts_the_samples_and_says_what_it_ignored(whisper):
     assert (task.reference, task.ignored) == ("transformers' generate without num_beams", ("num_beams",))
 
 
-def test_a_narrow_whisper_is_judged_on_made_up_speech_and_not_calibrated_on_it(tmp_path):
+def test_a_quantised_whisper_is_measured_on_synthetic_speech_and_not_calibrated_on_it(tmp_path):
     saved = saved_models.whisper(tmp_path / "saved")
     result = opcarve.build(saved, task="transcribe", precision="int8", out=tmp_path / "out")
-    assert {(each.entry, each.samples) for each in result.verification.quality} == {("encode", 1), ("decode", 1)}
+    assert {(output.entry, output.samples) for output in result.verification.quality} == {("encode", 1), ("decode", 1)}
     assert result.verification.given_samples == 0 and 0 < result.verification.task.quality.figure < 0.1
     assert not any(kernel.kind == "convolution_int8" for kernel in result.kernels)
 
 
 @pytest.mark.parametrize("save", [pytest.param(saved_models.whisper, marks=pytest.mark.sweep), saved_models.wav2vec2])
 def test_a_damaged_quantised_build_is_refused_at_the_default_bound(tmp_path, monkeypatch, save):
-    saved, options = (
-        save(tmp_path / "saved"),
-        {"max_length": CTC_WINDOW_FRAMES} if save is saved_models.wav2vec2 else {},
-    )
+    saved = save(tmp_path / "saved")
+    options = {"max_length": CTC_WINDOW_FRAMES} if save is saved_models.wav2vec2 else {}
     plant_damage(monkeypatch, 0.5)
     with pytest.raises(opcarve.VerificationError, match="mean KL divergence is"):
         opcarve.build(saved, task="transcribe", precision="int8", out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
 
 
-def test_samples_with_words_enough_are_judged_by_word_errors(ctc, monkeypatch):
-    monkeypatch.setattr(quality, "FEWEST_WORDS", 2)
+def test_samples_with_enough_words_are_measured_by_word_errors(ctc, monkeypatch):
+    monkeypatch.setattr(quality, "MIN_WORDS", 2)
     network = copy.deepcopy(ctc[0])
     checkpoint, samples = Checkpoint(ctc[1].model.name_or_path), {"mine": sound(3)}
     request = Request(
         checkpoint=checkpoint, samples=samples, max_length=CTC_WINDOW_FRAMES, precision="int8", is_quantised=True
     )
     with torch.no_grad():
-        recipe = transcribe.prepare(request)
-        assert recipe.measure is WORD_ERRORS
-        assert [found.figure for found in recipe.compare(network) if found.figure is not None] == [0]
+        recipe = prepare(request)
+        assert recipe.measure is quality.WORD_ERRORS
+        assert [result.figure for result in recipe.compare(network) if result.figure is not None] == [0]
         monkeypatch.setattr(network, "transcribe", lambda _: "")
-        assert [found.figure for found in recipe.compare(network) if found.figure is not None] == [1]
-
-
-@settings(max_examples=40)
-@given(*[st.lists(st.sampled_from(["a", "b", "c"]), max_size=6).map(tuple)] * 2)
-def test_word_errors_are_the_edit_distance(first, second):
-    @functools.cache
-    def distance(left, right):
-        if not (left and right):
-            return len(left + right)
-        replaced = distance(left[1:], right[1:]) + (left[0] != right[0])
-        return min(replaced, distance(left[1:], right) + 1, distance(left, right[1:]) + 1)
-
-    assert quality.word_errors(", ".join(first).upper(), " ".join(second)) == distance(first, second)
+        assert [result.figure for result in recipe.compare(network) if result.figure is not None] == [1]
 
 
 def reconfigured(network, recipe):
-    """The network that this recipe would build, whose weights are the same."""
+    """Return the network that this recipe would build, given one that has the same weights."""
     changed = copy.deepcopy(network)
     changed.settings = json.loads(json.dumps(recipe.settings))
     changed.set_up()
@@ -156,8 +139,8 @@ def test_whispers_settings_are_honoured(whisper, tmp_path, stated):
 def test_a_ctc_models_settings_are_honoured(ctc, tmp_path):
     saved = saved_models.wav2vec2(tmp_path)
     edit_json(saved / "preprocessor_config.json", do_normalize=False, padding_side="left", return_attention_mask=True)
-    spelling = {"do_lower_case": True, "clean_up_tokenization_spaces": True, "word_delimiter_token": "E"}
-    edit_json(saved / "tokenizer_config.json", **spelling)
+    decoding = {"do_lower_case": True, "clean_up_tokenization_spaces": True, "word_delimiter_token": "E"}
+    edit_json(saved / "tokenizer_config.json", **decoding)
     recipe = recipe_of(saved, "transcribe", max_length=CTC_WINDOW_FRAMES - 3)
     network, pieces = reconfigured(ctc[0], recipe), []
     assert first_difference(recipe, network) is None and first_difference(recipe, ctc[0])
@@ -174,40 +157,46 @@ def recipes(whisper, ctc):
     }
 
 
-def late_by_one(settled):
+def late_by_one(complete_segments):
     def late(*arguments):
-        tokens, frames = settled(*arguments)
+        tokens, frames = complete_segments(*arguments)
         return tokens, frames + 1
 
     return late
 
 
 @pytest.mark.parametrize(
-    ("kind", "owner", "name", "fault", "found"),
+    ("kind", "owner", "name", "fault", "message"),
     [
-        ("whisper", spectrogram, "DECADES", lambda _: 7.9, "spectrogram of step"),
+        ("whisper", spectrogram, "DYNAMIC_RANGE", lambda _: 7.9, "spectrogram of step"),
         ("whisper", np, "hanning", lambda _: np.hamming, "spectrogram of step"),
-        ("whisper", Timestamps, "settled", late_by_one, "step"),
-        ("whisper", Timestamps, "restrict", lambda _: lambda *_: None, "rules out other tokens"),
-        ("whisper", None, "_never", lambda tokens: tokens[1:], "rules out other tokens"),
-        ("whisper", None, "_not_first", lambda tokens: tokens[:0], "rules out other tokens"),
+        ("whisper", Timestamps, "complete_segments", late_by_one, "step"),
+        ("whisper", Timestamps, "filter_logits", lambda _: lambda *_: None, "rules out other tokens"),
+        ("whisper", None, "_suppressed", lambda tokens: tokens[1:], "rules out other tokens"),
+        ("whisper", None, "_suppressed_first", lambda tokens: tokens[:0], "rules out other tokens"),
         ("whisper", None, "_after_language", lambda tokens: [tokens[0] - 1], "feeds the tokens"),
         ("whisper", None, "_max_new_tokens", lambda _: 15, "decoding takes"),
         ("ctc", None, "normalizes", lambda _: False, "input differs"),
         ("ctc", ctc_module, "STRIDE_DIVISOR", lambda _: 5, "input differs"),
         ("ctc", ctc_module, "groupby", lambda _: lambda items: ((item, None) for item in items), "transcript differs"),
-        ("ctc", None, "_pieces", lambda pieces: [piece.replace(" ", "") for piece in pieces], "transcript differs"),
+        (
+            "ctc",
+            None,
+            "_token_texts",
+            lambda pieces: [piece.replace(" ", "") for piece in pieces],
+            "transcript differs",
+        ),
     ],
 )
 def test_a_planted_fault_is_caught_at_any_precision(
-    whisper, ctc, recipes, monkeypatch, kind, owner, name, fault, found
+    whisper, ctc, recipes, monkeypatch, kind, owner, name, fault, message
 ):
     network = whisper[1] if kind == "whisper" else ctc[0]
     owner = owner or network.speech_model
     monkeypatch.setattr(owner, name, fault(getattr(owner, name)))
     with torch.no_grad():
         caught = next(result for result in recipes[kind].compare(network) if result.difference and result.exact)
-    assert found in caught.difference
+    assert message in caught.difference
 
 
 def test_a_recording_that_is_too_long_to_keep_gives_the_same_text(whisper, ctc, monkeypatch, tmp_path):
@@ -239,7 +228,7 @@ def test_floats_of_any_scale_suit_only_a_model_that_normalises(whisper, ctc):
 
 
 def test_logits_that_are_nan_give_no_words(ctc, monkeypatch):
-    monkeypatch.setattr(ctc[0].method, "entry", lambda _: np.full((1, 4, 32), np.nan))
+    monkeypatch.setattr(ctc[0].speech_model, "entry", lambda _: np.full((1, 4, 32), np.nan))
     with pytest.raises(opcarve.OpcarveError, match="logits are NaN"):
         ctc[0].transcribe(sound(0.1))
 
@@ -257,26 +246,6 @@ def test_interrupts_and_other_threads_leave_the_transcripts_alone(whisper, ctc, 
     soundfile.write(file := io.BytesIO(), sound(1.3), RATE, format="FLAC")
     for network in (whisper[1], ctc[0]):
         survives_interrupts(network.transcribe, [sound(0.1), sound(1.5), file.getvalue()], count)
-
-
-@given(st.lists(st.integers(0, 2**32 - 1), min_size=1, max_size=8))
-def test_timestamps_are_restricted_as_transformers_does(seeds):
-    end, first = 5, 10
-    config = transformers.GenerationConfig(eos_token_id=end, no_timestamps_token_id=9, max_initial_timestamp_index=3)
-    reference, written = transformers.WhisperTimeStampLogitsProcessor(config, begin_index=1), []
-    for seed in seeds:
-        logits = np.random.default_rng(seed).normal(0, 3, 40).astype(np.float32)
-        logits[:end] += 4
-        expected = reference(torch.tensor([[6, *written]]), torch.tensor(logits)[None])[0].numpy()
-        Timestamps(first=first, latest_start=3, frames_per_step=2).restrict(logits, written, end)
-        np.testing.assert_array_equal(logits, expected)
-        written.append(int(logits.argmax()))
-
-
-def test_a_window_always_moves_on():
-    timestamps = Timestamps(first=10, latest_start=3, frames_per_step=2)
-    assert timestamps.settled([10, 1, 14, 14, 2], 100) == ([10, 1], 8)
-    assert timestamps.settled([1, 10, 10, 2], 100) == ([1], 100)
 
 
 @pytest.mark.parametrize("seconds", [0.05, 1.2, 1.21, 2, 3.33])

@@ -1,73 +1,47 @@
-"""The runtimes that can do each task, and what the harness needs of one."""
+"""The runtimes that can do a task: opcarve's own build, and the peers that the task lists."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
 
+import opcarve
 from opcarve.common.records.bench import OURS
+from opcarve.common.task_registry import Task
 from opcarve.errors import InputError
-
-PEERS = {
-    "embed": ("sentence-transformers", "sentence-transformers-onnx", "sentence-transformers-openvino"),
-    "classify": ("transformers",),
-    "generate": ("transformers",),
-    "transcribe": ("transformers", "faster-whisper"),
-}
-"""The first is the reference. It is always measured, in float32, and the others' answers are compared with its own."""
-
-_HOMES = {
-    OURS: "native:PEER",
-    "transformers": "transformers:PEER",
-    "sentence-transformers": "sentence_transformers:TORCH",
-    "sentence-transformers-onnx": "sentence_transformers:ONNX",
-    "sentence-transformers-openvino": "sentence_transformers:OPENVINO",
-    "faster-whisper": "faster_whisper:PEER",
-}
+from opcarve.tasks.benchmark import Job, Peer, Session
+from opcarve.tasks.parts import peers_module
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    task: str
-    model: Path
-    """The Hugging Face model's folder, or for opcarve the build."""
-    is_narrow: bool
-    """Whether a peer that can is to run in int8."""
-    threads: int
-    inputs: Sequence[Any]
-    """Texts, pairs of texts, paths of pictures, or the samples of sounds."""
+def _load_build(job: Job, folder: Path) -> Session:
+    return peers_module(job.task).own_session(opcarve.load(folder, job.threads))
 
 
-@dataclass(frozen=True)
-class Session:
-    answer: Callable[..., list[Any]]
-    """For each input an embedding, the best label or a text. To generate, it is also given a number of tokens."""
-    forget: Callable[[], None] = lambda: None
-    """Drop whatever would let the next call reuse the work of the last."""
+def _build_settings(job: Job) -> str:
+    from opcarve.runtime.folder import read_manifest
+
+    manifest = read_manifest(job.model)
+    return f"{manifest['precision']} for {manifest['cpu']}"
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaskPeer:
-    distribution: str
-    """The package whose version is reported."""
-    load: Callable[[Job, Path], Session]
-    """Gets the folder that `prepare` filled."""
-    settings: Callable[[Job], str]
-    prepare: Callable[[Job, Path], None] | None = None
-    """Converts the model into an empty folder."""
+def find_peer(task: Task, name: str) -> Peer:
+    """Return one of the runtimes that `choose_peers` has named."""
+    if name == OURS:
+        return Peer(distribution=opcarve.__name__, load=_load_build, settings=_build_settings)
+    return peers_module(task).PEERS[name]
 
 
-def peer_named(name: str) -> TaskPeer:
-    peer: TaskPeer = resolve_name(f"{__package__}.{_HOMES[name]}")
-    return peer
+def reference_name(task: Task) -> str:
+    """Return the name of the peer whose answers the other runtimes' are compared with."""
+    return next(iter(peers_module(task).PEERS))
 
 
-def choose_peers(task: str, against: str | Sequence[str]) -> list[str]:
-    """opcarve, the reference, and the peers that were asked for."""
-    texts = [against] if isinstance(against, str) else against
-    names = [name for text in texts for part in text.split(",") if (name := part.strip())]
+def choose_peers(task: Task, against: str | Sequence[str]) -> list[str]:
+    """Return the names of the runtimes to measure: opcarve, the reference, and the peers in `--against`."""
+    known = list(peers_module(task).PEERS)
+    joined = against if isinstance(against, str) else ",".join(against)
+    names = [name for name in map(str.strip, joined.split(",")) if name]
     for name in names:
-        if name not in (*PEERS[task], OURS, "all"):
-            raise InputError(f"--against: no peer {name!r} can {task}; choose from {', '.join(PEERS[task])}, or all")
-    return list(dict.fromkeys([OURS, PEERS[task][0], *(PEERS[task] if "all" in names else names)]))
+        if name not in (*known, OURS, "all"):
+            raise InputError(f"--against: no peer {name!r} can {task.name}; choose from {', '.join(known)}, or all")
+    if "all" in names:
+        names = known
+    return list(dict.fromkeys([OURS, reference_name(task), *names]))

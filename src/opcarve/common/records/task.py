@@ -1,4 +1,4 @@
-"""task.json, which says how a build turns raw inputs into answers, and what is reported of a task."""
+"""The constants of task.json, which says how a build turns raw inputs into answers, and the reports on a task."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ TASKS = ("embed", "classify", "generate", "transcribe")
 
 @dataclass(frozen=True, kw_only=True)
 class TaskQuality:
-    """How near a quantised build's answers are to the reference's, by the measure that suits its task."""
+    """This says how near a quantised build's answers are to the reference's, by the measure that suits its task."""
 
     measure: str
     figure: float
@@ -22,7 +22,7 @@ class TaskQuality:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskVerification:
-    """The finished folder against the task's reference, on the same raw inputs."""
+    """This is the result of comparing the finished folder with the task's reference, on the same raw inputs."""
 
     task: str
     reference: str

@@ -1,16 +1,16 @@
 // Hugging Face's JavaScript tokenizer, corrected where it departs from the Rust one that the build was verified with.
 import { Tokenizer } from "@huggingface/tokenizers";
 
-/** Every stage of a normalizer, a pre-tokenizer or a decoder, each with its description in tokenizer.json. */
+/** Yield every stage of a normalizer, a pre-tokenizer or a decoder, each with its description in tokenizer.json. */
 function* stagesOf(stage, description) {
   if (!stage) return;
   yield [stage, description];
   const parts = description.normalizers ?? description.pretokenizers ?? description.decoders ?? [];
   const built = stage.normalizers ?? stage.tokenizers ?? stage.decoders;
-  for (const [place, part] of parts.entries()) yield* stagesOf(built[place], part);
+  for (const [position, part] of parts.entries()) yield* stagesOf(built[position], part);
 }
 
-/** Splits at the matches of a pattern, and does with each match what Rust's `behavior` of that name does. */
+/** Split at the matches of a pattern, and do with each match what Rust's `behavior` of that name does. */
 function split(text, pattern, behavior, invert = false) {
   const parts = [];
   let end = 0;
@@ -21,8 +21,8 @@ function split(text, pattern, behavior, invert = false) {
   }
   if (end < text.length) parts.push([text.slice(end), invert]);
   const pieces = [];
-  parts.forEach(([part, isMatch], place) => {
-    const followsMatch = parts[place - 1]?.[1];
+  parts.forEach(([part, isMatch], position) => {
+    const followsMatch = parts[position - 1]?.[1];
     const joins = {
       MergedWithPrevious: isMatch && followsMatch === false,
       MergedWithNext: !isMatch && followsMatch,
@@ -41,19 +41,29 @@ function correctNormalizer(stage, { type, lowercase }) {
   if (type !== "Precompiled") return;
   // SentencePiece's table maps short clusters of characters as a whole, which the library only approximates.
   stage.normalize = (text) => {
-    for (const [cluster, first] of text.matchAll(/([^\p{Cc}])[\p{M}\p{Emoji_Modifier}\u200c\u200d\u0e33\u0eb3\u1160-\u11ff\uff9e\uff9f]+/gu)) {
+    for (const [cluster, first] of text.matchAll(
+      /([^\p{Cc}])[\p{M}\p{Emoji_Modifier}\u200c\u200d\u0e33\u0eb3\u1160-\u11ff\uff9e\uff9f]+/gu,
+    )) {
       if (normalize(first) !== first || normalize(cluster) !== Array.from(cluster, normalize).join("")) {
-        throw new RangeError(`JavaScript's tokenizer may misread the decomposed ${cluster}; pass text.normalize("NFKC")`);
+        throw new RangeError(
+          `JavaScript's tokenizer may misread the decomposed ${cluster}; pass text.normalize("NFKC")`,
+        );
       }
     }
-    return Array.from(text.replaceAll("\r\n", "\r"), (character) => (/[ -~]/.test(character) ? character : normalize(character))).join("");
+    return Array.from(text.replaceAll("\r\n", "\r"), (character) =>
+      /[ -~]/.test(character) ? character : normalize(character),
+    ).join("");
   };
 }
 
 function correctPreTokenizer(stage, description) {
   const { type, behavior } = description;
-  if (type === "ByteLevel") { // JavaScript's \s has U+FEFF and lacks U+0085.
-    stage.pattern = new RegExp(stage.pattern.source.replaceAll("\\s", "\\p{White_Space}").replaceAll("\\S", "\\P{White_Space}"), "gu");
+  if (type === "ByteLevel") {
+    // JavaScript's \s has U+FEFF and lacks U+0085.
+    stage.pattern = new RegExp(
+      stage.pattern.source.replaceAll("\\s", "\\p{White_Space}").replaceAll("\\S", "\\P{White_Space}"),
+      "gu",
+    );
   }
   const original = stage.pre_tokenize_text.bind(stage);
   const corrected = {
@@ -69,7 +79,7 @@ function correctPreTokenizer(stage, description) {
   if (corrected) stage.pre_tokenize_text = corrected;
 }
 
-/** Rust gives a replacement character for each byte of a run that is not UTF-8 as a whole. */
+/** Decode a run of bytes. Rust gives a replacement character for each one, if the run is not UTF-8 as a whole. */
 function decodedBytes(run) {
   try {
     return [new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(Uint8Array.from(run))];
@@ -81,7 +91,8 @@ function decodedBytes(run) {
 function correctDecoder(stage, description) {
   if (description.type === "Metaspace") {
     const first = description.prepend_scheme === "never" ? " " : "";
-    stage.decode_chain = (tokens) => tokens.map((token, place) => token.replaceAll(description.replacement, place ? " " : first));
+    stage.decode_chain = (tokens) =>
+      tokens.map((token, position) => token.replaceAll(description.replacement, position ? " " : first));
   }
   if (description.type !== "ByteFallback") return;
   stage.decode_chain = (tokens) => {
@@ -98,11 +109,20 @@ function correctDecoder(stage, description) {
 
 function correctModel(model, description) {
   const encodeWords = model._call.bind(model);
-  const byteTokens = (token) => Array.from(new TextEncoder().encode(token), (byte) => `<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`);
-  const fallBack = (token) => (model.tokens_to_ids.has(token) || !byteTokens(token).every((byte) => model.tokens_to_ids.has(byte)) ? token : byteTokens(token));
+  const byteTokens = (token) =>
+    Array.from(new TextEncoder().encode(token), (byte) => `<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`);
+  const fallBack = (token) =>
+    model.tokens_to_ids.has(token) || !byteTokens(token).every((byte) => model.tokens_to_ids.has(byte))
+      ? token
+      : byteTokens(token);
   // With nothing to stand for an unknown character, Rust's BPE drops it before it merges, and not after.
   const dropsUnknown = description.type === "BPE" && description.unk_token == null && !description.byte_fallback;
-  const known = (word) => (dropsUnknown ? Array.from(word).filter((character) => model.tokens_to_ids.has(character)).join("") : word);
+  const known = (word) =>
+    dropsUnknown
+      ? Array.from(word)
+          .filter((character) => model.tokens_to_ids.has(character))
+          .join("")
+      : word;
   // Unknown characters fuse into one token only within a word, and Unigram can fall back on bytes too.
   model._call = (words) => {
     const tokens = words.flatMap((word) => encodeWords([known(word)]));
@@ -110,6 +130,7 @@ function correctModel(model, description) {
   };
 }
 
+/** Return the tokenizer that the content of tokenizer.json describes. */
 export function correctedTokenizer(description) {
   const tokenizer = new Tokenizer(description, {});
   for (const stage of stagesOf(tokenizer.normalizer, description.normalizer)) correctNormalizer(...stage);

@@ -1,4 +1,7 @@
-"""A classifier of texts or pairs, by the rules of transformers' pipeline, or of CrossEncoder if it was saved as one."""
+"""The recipe of a classifier of texts or pairs.
+
+Its reference is transformers' pipeline, or sentence-transformers' CrossEncoder if it was saved as one.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,133 +9,151 @@ from typing import Any
 from torch import Tensor, nn
 
 from opcarve.errors import InputError
-from opcarve.reference.raw_samples import as_texts
-from opcarve.runtime.tasks import text as text_file
+from opcarve.reference.raw_samples import RawSamples, as_texts
 from opcarve.runtime.tasks.batches import Text
 from opcarve.runtime.tasks.classify import ENTRY, Classifier, as_text
+from opcarve.runtime.tasks.text import TOKENIZER_FILE
 from opcarve.tasks.classify.last_eos import LastEosLogits, reads_last_eos
-from opcarve.tasks.classify.scores import answers_compared, labels_of, pipeline_activation
+from opcarve.tasks.classify.scores import compare_answers, labels_of, pipeline_activation
 from opcarve.tasks.classify.text_references import CrossEncoderReference, PipelineReference
-from opcarve.tasks.embed.stages import SETTINGS, audit_chat_template, transformer_settings
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
 from opcarve.tasks.shared.measures import LABEL_AGREEMENT
-from opcarve.tasks.shared.sentence_reference import require_installed
-from opcarve.tasks.shared.text_encoder import (
-    TOO_LONG,
-    UNLIKE_LENGTHS,
-    TextEncoder,
-    choose_lengths,
-    compare_tokens,
+from opcarve.tasks.shared.sentence_files import (
+    MODULES_FILE,
+    SETTINGS_FILE,
+    TransformerSettings,
+    audit_chat_template,
     make_lower_case,
-    token_inputs,
+    read_transformer_settings,
 )
-from opcarve.tasks.shared.texts import STANDARD_TEXTS, TEXTS
+from opcarve.tasks.shared.sentence_reference import require_sentence_transformers
+from opcarve.tasks.shared.text_encoder import PADDED_BATCH, TOO_LONG, TextEncoder, compare_tokens, token_inputs
+from opcarve.tasks.shared.text_lengths import choose_lengths
+from opcarve.tasks.shared.texts import LABELLED_TEXTS, LONG_SENTENCE, QUESTION, SENTENCE
 
 LOADER = "AutoModelForSequenceClassification"
-_SAVED_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
+_ACTIVATIONS_BY_CLASS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
 _PAIRS = {
-    "a pair": (TEXTS[5], TEXTS[0]),
-    "a question and its answer": ("When does the ferry leave?", TEXTS[0]),
-    "a pair whose second text is empty": (TEXTS[0], ""),
+    "a pair": (QUESTION, SENTENCE),
+    "a question and its answer": ("When does the ferry leave?", SENTENCE),
+    "a pair whose second text is empty": (SENTENCE, ""),
 }
 
 
 class Logits(nn.Module):
-    def __init__(self, model: Any, names: list[str]) -> None:
+    """The entry, which takes a padded batch of tokens and returns [texts, labels]."""
+
+    def __init__(self, model: Any, input_names: list[str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model = model
+        self.input_names = input_names
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-        logits: Tensor = self.model(**{name: inputs[name] for name in self.names}, return_dict=True).logits
+        logits: Tensor = self.model(**{name: inputs[name] for name in self.input_names}, return_dict=True).logits
         return logits
 
 
-def _config_activation(config: Any) -> str | None:
-    """Each generation of CrossEncoder saved it in another place."""
+def _activation_in_config(config: Any) -> str | None:
+    """Return the class path of a CrossEncoder's activation, from either place where older releases saved it."""
     settings = getattr(config, "sentence_transformers", None)
-    saved = settings.get("activation_fn") if isinstance(settings, dict) else None
-    return saved or getattr(config, "sbert_ce_default_activation_function", None)
+    class_path = settings.get("activation_fn") if isinstance(settings, dict) else None
+    return class_path or getattr(config, "sbert_ce_default_activation_function", None)
 
 
 def _is_cross_encoder(checkpoint: Checkpoint) -> bool:
-    saved_as = checkpoint.read_json(SETTINGS, {}).get("model_type")
-    return saved_as == "CrossEncoder" or bool(_config_activation(checkpoint.config))
+    saved_as = checkpoint.read_json(SETTINGS_FILE, {}).get("model_type")
+    return saved_as == "CrossEncoder" or bool(_activation_in_config(checkpoint.config))
 
 
-def _read_cross_encoder(checkpoint: Checkpoint) -> tuple[str, int | None]:
-    """Its activation, and any length that its files state. The tokenizer is made to lower the case if they say so."""
-    config, settings, length = checkpoint.config, checkpoint.read_json(SETTINGS, {}), None
-    saved, stages = _config_activation(config), checkpoint.read_json("modules.json")
-    if stages and settings.get("model_type") == "CrossEncoder":
-        if len(stages) > 1:
-            checkpoint.audit.obstacle("modules.json lists stages after the transformer", "build it without --task")
-        if name := settings.get("default_prompt_name"):
-            checkpoint.unhonoured_key(SETTINGS, "default_prompt_name", name)
-        saved = settings.get("activation_fn") or saved
-        length, lower_case = transformer_settings(checkpoint, "sequence-classification", "logits", "scores")
-        if lower_case:
-            make_lower_case(checkpoint.tokenizer)
-    else:
+def _activation_name(checkpoint: Checkpoint, class_path: str | None) -> str:
+    """Return the runtime's name for a CrossEncoder's activation, or for its default if it saved none."""
+    if not class_path:
+        return "sigmoid" if checkpoint.config.num_labels == 1 else "none"
+    class_name = str(class_path).rpartition(".")[2]
+    if not str(class_path).startswith("torch.nn.") or class_name not in _ACTIVATIONS_BY_CLASS:
+        choices = ", ".join(_ACTIVATIONS_BY_CLASS)
+        raise InputError(f"{checkpoint.label} has the activation {class_path}; save it with {choices}")
+    return _ACTIVATIONS_BY_CLASS[class_name]
+
+
+def _read_cross_encoder(checkpoint: Checkpoint) -> tuple[str, TransformerSettings]:
+    """Return a CrossEncoder's activation and the settings of its transformer, and note what is not honoured."""
+    settings = checkpoint.read_json(SETTINGS_FILE, {})
+    stages = checkpoint.read_json(MODULES_FILE)
+    class_path = _activation_in_config(checkpoint.config)
+    if not stages or settings.get("model_type") != "CrossEncoder":
         audit_chat_template(checkpoint)
-    if not saved:
-        return "sigmoid" if config.num_labels == 1 else "none", length
-    if not str(saved).startswith("torch.nn.") or saved.rpartition(".")[2] not in _SAVED_ACTIVATIONS:
-        raise InputError(f"{checkpoint.label} has the activation {saved}; save it with {', '.join(_SAVED_ACTIVATIONS)}")
-    return _SAVED_ACTIVATIONS[saved.rpartition(".")[2]], length
+        return _activation_name(checkpoint, class_path), TransformerSettings()
+    if len(stages) > 1:
+        checkpoint.audit.note_obstacle("modules.json lists stages after the transformer", "build it without --task")
+    if prompt_name := settings.get("default_prompt_name"):
+        checkpoint.note_unhonoured_key(SETTINGS_FILE, "default_prompt_name", prompt_name)
+    transformer = read_transformer_settings(
+        checkpoint, transformer_task="sequence-classification", model_output="logits", stage_output="scores"
+    )
+    return _activation_name(checkpoint, settings.get("activation_fn") or class_path), transformer
 
 
-def given_texts(samples: Mapping[str, Any]) -> dict[str, Text]:
-    """In a string, a tab divides a pair."""
-    texts: dict[str, Text] = {}
+def texts_and_pairs(samples: RawSamples) -> dict[str, Text]:
+    """Return the user's samples as texts and pairs of texts. In a string, a tab divides a pair."""
+    texts = {}
     for label, sample in samples.items():
-        is_pair = isinstance(sample, tuple | list | Mapping)
-        text = sample if is_pair else as_texts({label: sample})[label]
-        texts[label] = as_text(text if is_pair or "\t" not in text else text.split("\t", 1), label)
+        if not isinstance(sample, tuple | list | Mapping):
+            line = as_texts({label: sample})[label]
+            sample = line.split("\t", 1) if "\t" in line else line
+        texts[label] = as_text(sample, label)
     return texts
 
 
 def prepare(request: Request) -> Recipe:
-    checkpoint, given = request.checkpoint, given_texts(request.samples)
+    """Return the recipe of a classifier of texts."""
+    checkpoint = request.checkpoint
+    user_texts = texts_and_pairs(request.samples)
     checkpoint.require_portable_tokenizer()
-    is_cross_encoder, labels = _is_cross_encoder(checkpoint), labels_of(checkpoint.config)
-    activation, stated_length = pipeline_activation(checkpoint.config), None
+    is_cross_encoder = _is_cross_encoder(checkpoint)
     if is_cross_encoder:
-        require_installed()
-        activation, stated_length = _read_cross_encoder(checkpoint)
+        require_sentence_transformers()
+        activation, transformer = _read_cross_encoder(checkpoint)
+    else:
+        activation, transformer = pipeline_activation(checkpoint.config), TransformerSettings()
+    if transformer.do_lower_case:
+        make_lower_case(checkpoint.tokenizer)
     model = checkpoint.load_weights(LOADER).model
     model.config.use_cache = False
-    lengths = choose_lengths(request, model, stated_length)
-    checkpoint.audit.settle()
-    names = token_inputs(model, checkpoint.tokenizer)
-    module = LastEosLogits(model) if reads_last_eos(model) else Logits(model, names)
-    encoder = TextEncoder(request, module.eval(), names, lengths)
-    reference = (CrossEncoderReference if is_cross_encoder else PipelineReference)(checkpoint, lengths)
-    texts: dict[str, Text] = {**encoder.edge_texts(), **STANDARD_TEXTS, **_PAIRS}
+    lengths = choose_lengths(request, model, transformer.max_seq_length)
+    checkpoint.audit.raise_if_refused()
+
+    input_names = token_inputs(model, checkpoint.tokenizer)
+    module = LastEosLogits(model) if reads_last_eos(model) else Logits(model, input_names)
+    encoder = TextEncoder(request, module.eval(), input_names, lengths)
+    reference_class = CrossEncoderReference if is_cross_encoder else PipelineReference
+    reference = reference_class(checkpoint, lengths)
+    texts: dict[str, Text] = {**encoder.edge_texts(), **LABELLED_TEXTS, **_PAIRS}
     if TOO_LONG in texts:
-        texts["a pair that is too long"] = TEXTS[4], str(texts[TOO_LONG])
-    padded: dict[str, Text] = {f"{text!r} in a padded batch": text for text in UNLIKE_LENGTHS}
+        texts["a pair that is too long"] = LONG_SENTENCE, str(texts[TOO_LONG])
+    texts |= user_texts
 
     def compare(network: Classifier) -> Iterator[Comparison]:
         yield lengths.compare(reference.limit)
-        yield from compare_tokens(network.batcher, texts | given, reference.inputs)
-        for batch in (texts | given, padded):
+        yield from compare_tokens(network.batcher, texts, reference.model_inputs)
+        for batch in (texts, PADDED_BATCH):
             answers = network.classify(list(batch.values()), truncate=True)
             for (label, text), answer in zip(batch.items(), answers, strict=True):
-                yield answers_compared(label, answer, reference.answer(text))
+                yield compare_answers(label, answer, reference.answer(text))
 
     return Recipe(
-        entries={ENTRY: encoder.source()},
+        entries={ENTRY: encoder.entry()},
         dynamic=encoder.dynamic(ENTRY),
-        entry_samples={ENTRY: [encoder.tensors(text) for text in given.values()]},
+        entry_samples={ENTRY: [encoder.tensors(text) for text in user_texts.values()]},
         settings={
-            "labels": labels,
+            "labels": labels_of(checkpoint.config),
             "activation": activation,
             "cuts_single_texts": is_cross_encoder or request.max_length is not None,
             "text": encoder.settings() | {"drops_empty_second": not is_cross_encoder},
         },
-        files={text_file.TOKENIZER_FILE: checkpoint.tokenizer_file()},
+        files={TOKENIZER_FILE: checkpoint.tokenizer_file()},
         reference=reference.name,
         compare=compare,
         measure=LABEL_AGREEMENT,

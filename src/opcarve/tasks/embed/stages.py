@@ -1,4 +1,4 @@
-"""What sentence-transformers' files say of a model: its stages, its prompts and its length."""
+"""Reading an embedder's stages and prompts from sentence-transformers' files."""
 
 import inspect
 import re
@@ -9,21 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.embed.pooling import OLD_FLAGS
-from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
+from opcarve.tasks.embed.pooling import MODES_BY_FLAG
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.sentence_files import (
+    MODULES_FILE,
+    SETTINGS_FILE,
+    TransformerSettings,
+    audit_chat_template,
+    audit_remaining,
+    read_transformer_settings,
+)
 
-SETTINGS = "config_sentence_transformers.json"
-_OLD_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-"""Early releases named the transformer's settings after its family."""
 _POOLED = "sentence_embedding"
+"""The name under which the stages pass on the pooled vector."""
 
 
 @dataclass(kw_only=True)
 class Stages:
-    max_length: int | None = None
-    lower_case: bool = False
+    """All that sentence-transformers does to a text beside running the model."""
+
+    transformer: TransformerSettings = field(default_factory=TransformerSettings)
     pooling: list[str]
+    """The pooling modes, whose results are concatenated."""
     pools_prompt: bool = True
+    """Whether a prompt's tokens count in the pooling."""
     after_pooling: list[nn.Module] = field(default_factory=list)
     width: int | None = None
     """How many of the result's first elements are kept."""
@@ -33,9 +42,12 @@ class Stages:
 
 
 class Dense(nn.Module):
+    """sentence-transformers' stage of that name. Its attributes are named as the saved weights are."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool, activation: nn.Module, has_residual: bool) -> None:
         super().__init__()
-        self.linear, self.activation_function = nn.Linear(inputs, outputs, bias), activation
+        self.linear = nn.Linear(inputs, outputs, bias)
+        self.activation_function = activation
         self.residual: nn.Module | None = None
         if has_residual:
             self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
@@ -46,47 +58,18 @@ class Dense(nn.Module):
 
 
 class Normalize(nn.Module):
+    """The stage that gives each embedding a length of 1."""
+
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.normalize(x, dim=-1)
 
 
-def _unsupported(checkpoint: Checkpoint, what: str) -> None:
-    checkpoint.audit.obstacle(f"it {what}, which the task does not reproduce", "build it without --task")
-
-
-def _audit_rest(checkpoint: Checkpoint, file: str, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """A stage is made from all that its file says, so what is left must be empty, or say what `defaults` does."""
-    for key, value in settings.items():
-        if value and value != defaults.get(key):
-            checkpoint.unhonoured_key(file, key, value)
-
-
-def audit_chat_template(checkpoint: Checkpoint) -> None:
-    """Unless a model's files say how text goes in, sentence-transformers sends it through any chat template."""
-    if checkpoint.tokenizer.chat_template:
-        checkpoint.audit.unhonoured(CHAT_TEMPLATE, "the chat template, which sentence-transformers would apply,")
-
-
-def transformer_settings(checkpoint: Checkpoint, task: str, output: str, named: str) -> tuple[int | None, bool]:
-    """The length at which texts are cut, and whether they are made lower case.
-
-    The model must be loaded for `task`, and its `output` for a text must be passed on under the name `named`.
-    """
-    files = [f"sentence_{family}_config.json" for family in _OLD_FAMILIES]
-    file = next((file for file in files if checkpoint.read_json(file)), files[0])
-    settings = dict(checkpoint.read_json(file, {}))
-    found = settings.pop("max_seq_length", None), bool(settings.pop("do_lower_case", False))
-    settings.pop("unpad_inputs", None)  # It changes the speed alone.
-    if isinstance(modalities := settings.get("modality_config"), dict) and "message" in modalities:
-        audit_chat_template(checkpoint)
-        settings["modality_config"] = {name: way for name, way in modalities.items() if name != "message"}
-    for_text = {"text": {"method": "forward", "method_output_name": output}}
-    defaults = {"transformer_task": task, "modality_config": for_text, "module_output_name": named}
-    _audit_rest(checkpoint, file, settings, defaults)
-    return found
+def _note_unsupported(checkpoint: Checkpoint, what: str) -> None:
+    checkpoint.audit.note_obstacle(f"it {what}, which the task does not reproduce", "build it without --task")
 
 
 def _with_weights(checkpoint: Checkpoint, path: str, module: nn.Module) -> nn.Module:
+    """Load a stage's weights from its folder, `path`, into the module."""
     from safetensors.torch import load_file
 
     if (file := checkpoint.fetch(f"{path}/model.safetensors")).is_file():
@@ -97,14 +80,15 @@ def _with_weights(checkpoint: Checkpoint, path: str, module: nn.Module) -> nn.Mo
 
 
 def _activation(checkpoint: Checkpoint, name: str) -> nn.Module:
-    found = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
-        _unsupported(checkpoint, f"has the activation {name}")
+    activation_class = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
+    if not (isinstance(activation_class, type) and issubclass(activation_class, nn.Module)):
+        _note_unsupported(checkpoint, f"has the activation {name}")
         return nn.Identity()
-    return found()
+    return activation_class()
 
 
-def _after_pooling(checkpoint: Checkpoint, kind: str, path: str) -> nn.Module:
+def _stage_after_pooling(checkpoint: Checkpoint, kind: str, path: str) -> nn.Module:
+    """Return the module for a stage of the class `kind`, whose files are in the folder `path`."""
     settings = dict(checkpoint.read_json(f"{path}/config.json", {}) if path else {})
     module: nn.Module
     if kind == "Dense":
@@ -119,46 +103,50 @@ def _after_pooling(checkpoint: Checkpoint, kind: str, path: str) -> nn.Module:
     elif kind == "Dropout":
         return nn.Identity()
     else:
-        _unsupported(checkpoint, f"has the stage {kind} after its pooling")
+        _note_unsupported(checkpoint, f"has the stage {kind} after its pooling")
         return nn.Identity()
-    if kind != "LayerNorm":  # These two pass over a key that is no argument of theirs.
+    if kind != "LayerNorm":  # Dense and Normalize pass over a key that is no argument of theirs.
         from sentence_transformers.sentence_transformer import modules
 
         arguments = inspect.signature(getattr(modules, kind).__init__).parameters
         settings = {key: value for key, value in settings.items() if key in arguments}
     names = {"module_input_name": _POOLED, "module_output_name": _POOLED}
-    _audit_rest(checkpoint, f"{path}/config.json", settings, names)
+    audit_remaining(checkpoint, f"{path}/config.json", settings, names)
     return _with_weights(checkpoint, path, module) if module.state_dict() else module
 
 
-def _pooling(checkpoint: Checkpoint, path: str) -> Stages:
+def _read_pooling(checkpoint: Checkpoint, path: str) -> Stages:
     if (settings := checkpoint.read_json(f"{path}/config.json")) is None:
         raise InputError(f"{checkpoint.label} lacks {path}/config.json, which says how it pools; copy it there")
-    flagged = [mode for flag, mode in OLD_FLAGS.items() if settings.get(flag)]
+    flagged = [mode for flag, mode in MODES_BY_FLAG.items() if settings.get(flag)]
     modes = settings.get("pooling_mode") or flagged or "mean"
     modes = [modes] if isinstance(modes, str) else modes
-    if unknown := [mode for mode in modes if mode not in OLD_FLAGS.values()]:
-        _unsupported(checkpoint, f"pools by {unknown[0]!r}")
-    known = {*OLD_FLAGS, "pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"}
-    _audit_rest(checkpoint, f"{path}/config.json", {key: settings[key] for key in settings.keys() - known}, {})
+    if unknown := [mode for mode in modes if mode not in MODES_BY_FLAG.values()]:
+        _note_unsupported(checkpoint, f"pools by {unknown[0]!r}")
+    known = {*MODES_BY_FLAG, "pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension"}
+    audit_remaining(checkpoint, f"{path}/config.json", {key: settings[key] for key in settings.keys() - known}, {})
     return Stages(pooling=modes, pools_prompt=settings.get("include_prompt", True))
 
 
 def _listed_stages(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Stages:
-    kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", each["type"]) for each in modules]
+    """Return the stages that modules.json lists, which must begin with the transformer and its pooling."""
+    kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", module["type"]) for module in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or modules[0]["path"]:
-        _unsupported(checkpoint, f"has the stages {', '.join(kinds)}")
+        _note_unsupported(checkpoint, f"has the stages {', '.join(kinds)}")
         return Stages(pooling=[])
-    stages = _pooling(checkpoint, modules[1]["path"])
-    stages.max_length, stages.lower_case = transformer_settings(
-        checkpoint, "feature-extraction", "last_hidden_state", "token_embeddings"
+    stages = _read_pooling(checkpoint, modules[1]["path"])
+    stages.transformer = read_transformer_settings(
+        checkpoint,
+        transformer_task="feature-extraction",
+        model_output="last_hidden_state",
+        stage_output="token_embeddings",
     )
-    stages.after_pooling = [
-        _after_pooling(checkpoint, kind, each["path"]) for kind, each in zip(kinds[2:], modules[2:], strict=True)
-    ]
-    settings = checkpoint.read_json(SETTINGS, {})
-    if (kind := settings.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-        _unsupported(checkpoint, f"was saved as a {kind}")
+    for kind, module in zip(kinds[2:], modules[2:], strict=True):
+        stages.after_pooling.append(_stage_after_pooling(checkpoint, kind, module["path"]))
+    settings = checkpoint.read_json(SETTINGS_FILE, {})
+    saved_as = settings.get("model_type", "SentenceTransformer")
+    if saved_as != "SentenceTransformer":
+        _note_unsupported(checkpoint, f"was saved as a {saved_as}")
     stages.prompts |= {name: prompt or "" for name, prompt in (settings.get("prompts") or {}).items()}
     if name := settings.get("default_prompt_name"):
         stages.default_prompt = stages.prompts[name]
@@ -167,7 +155,8 @@ def _listed_stages(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Sta
 
 
 def read_stages(checkpoint: Checkpoint) -> Stages:
-    if modules := checkpoint.read_json("modules.json"):
+    """Return the model's stages, or without a modules.json those that sentence-transformers would assume."""
+    if modules := checkpoint.read_json(MODULES_FILE):
         try:
             return _listed_stages(checkpoint, modules)
         except InputError:
@@ -179,7 +168,7 @@ def read_stages(checkpoint: Checkpoint) -> Stages:
             ) from error
     config = checkpoint.config
     is_causal = (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
-    way = "its last token's vector" if is_causal else "the mean of its tokens' vectors"
-    notes = [f"the model has no modules.json, so a text's embedding is {way}"]
+    pooled = "its last token's vector" if is_causal else "the mean of its tokens' vectors"
+    notes = [f"the model has no modules.json, so a text's embedding is {pooled}"]
     audit_chat_template(checkpoint)
     return Stages(pooling=["lasttoken" if is_causal else "mean"], notes=notes)

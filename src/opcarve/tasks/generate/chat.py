@@ -11,16 +11,18 @@ from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer, DroppedError
 from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
-from opcarve.tasks.shared.texts import TEXTS
+from opcarve.tasks.shared.texts import MULTILINGUAL, ODD_SPACING, QUESTION, SENTENCE, WORD
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A list of messages, with the further variables that the chat template gets."""
+
     messages: list[dict[str, Any]]
     variables: Mapping[str, Any] = field(default_factory=dict)
 
     def reference_tokens(self, tokenizer: Any) -> list[int] | None:
-        """None if transformers refuses it."""
+        """Return the tokens of transformers' `apply_chat_template`, or None if it refuses the conversation."""
         opens_reply = not self.variables.get("continue_final_message")
         options = {"add_generation_prompt": opens_reply, "sanitize_control_tokens": True, "return_dict": False}
         try:
@@ -30,11 +32,10 @@ class Conversation:
             return None
 
 
-def _message(role: str, content: str, **fields: str) -> dict[str, Any]:
-    return {"role": role, "content": content, **fields}
+def _message(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
 
 
-_QUESTION = _message("user", TEXTS[5])
 _TOOL = {
     "type": "function",
     "function": {
@@ -44,22 +45,26 @@ _TOOL = {
     },
 }
 REPLIED_TO = ("a question", "a conversation")
+"""The labels of the conversations whose replies are compared. Of the others only the tokens are."""
 
 
 def _conversations(tokenizer: Any) -> dict[str, Conversation]:
+    """Return one conversation for each thing that chat templates commonly do."""
     added = [token.content for token in tokenizer.added_tokens_decoder.values()]
     typed = " or ".join(
         token for token in added if token in str(tokenizer.chat_template) or token == tokenizer.eos_token
     )
-    answer, next_question = _message("assistant", TEXTS[1]), _message("user", TEXTS[3])
+    question = _message("user", QUESTION)
+    answer = _message("assistant", WORD)
+    next_question = _message("user", MULTILINGUAL)
     return {
-        "a question": Conversation([_QUESTION]),
-        "a conversation": Conversation([_QUESTION, answer, next_question]),
-        "a system message": Conversation([_message("system", TEXTS[2]), _QUESTION]),
+        "a question": Conversation([question]),
+        "a conversation": Conversation([question, answer, next_question]),
+        "a system message": Conversation([_message("system", ODD_SPACING), question]),
         "typed control tokens": Conversation([_message("user", f"Is {typed} text?")]),
-        "reasoning": Conversation([_QUESTION, answer | {"reasoning": TEXTS[0]}]),
-        "a tool": Conversation([_QUESTION], {"tools": [_TOOL]}),
-        "a message to continue": Conversation([_QUESTION, answer], {"continue_final_message": True}),
+        "reasoning": Conversation([question, answer | {"reasoning": SENTENCE}]),
+        "a tool": Conversation([question], {"tools": [_TOOL]}),
+        "a message to continue": Conversation([question, answer], {"continue_final_message": True}),
     }
 
 
@@ -73,13 +78,14 @@ def _settings(tokenizer: Any, templates: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _taken(chat: ChatTokenizer, tokenizer: Any) -> dict[str, Conversation]:
-    """The conversations that the template takes. It may refuse some, where it does so in transformers too."""
-    taken = {}
+def _accepted_conversations(chat: ChatTokenizer, tokenizer: Any) -> dict[str, Conversation]:
+    """Return the conversations that the template takes. It may refuse one only if it does so in transformers too."""
+    accepted = {}
     failure: InputError | None = None
     for label, conversation in _conversations(tokenizer).items():
         try:
-            chat.tokenize(conversation.messages, conversation.variables)  # First here, where a runaway is ended.
+            # Our sandbox goes first, because it ends a template that runs away and transformers' does not.
+            chat.tokenize(conversation.messages, conversation.variables)
         except DroppedError as error:
             failure = failure or error
         except InputError as error:
@@ -87,24 +93,27 @@ def _taken(chat: ChatTokenizer, tokenizer: Any) -> dict[str, Conversation]:
                 raise
             failure = failure or error
         else:
-            taken[label] = conversation
-    if failure and not taken:
+            accepted[label] = conversation
+    if failure and not accepted:
         raise failure
-    return taken
+    return accepted
 
 
 def read_chat(checkpoint: Checkpoint, tokenizer_file: bytes) -> tuple[dict[str, Any] | None, dict[str, Conversation]]:
-    """The settings of `Chat`, or None if the build takes no messages, and the conversations to verify on."""
+    """Return the settings of `ChatTokenizer` and the conversations to verify on, or None if there is to be no chat."""
     tokenizer = checkpoint.tokenizer
-    if not (templates := tokenizer.chat_template):
+    templates = tokenizer.chat_template
+    if not templates:
         return None, {}
     templates = templates if isinstance(templates, dict) else {"default": templates}
     if "default" not in templates:
-        checkpoint.audit.unhonoured(CHAT_TEMPLATE, f"the choice among the chat templates {', '.join(templates)}")
+        checkpoint.audit.note_unhonoured(CHAT_TEMPLATE, f"the choice among the chat templates {', '.join(templates)}")
         return None, {}
     settings = _settings(tokenizer, templates)
     try:
-        return settings, _taken(ChatTokenizer(settings, Tokenizer.from_buffer(tokenizer_file)), tokenizer)
+        return settings, _accepted_conversations(
+            ChatTokenizer(settings, Tokenizer.from_buffer(tokenizer_file)), tokenizer
+        )
     except InputError as error:
-        checkpoint.audit.unhonoured(CHAT_TEMPLATE, f"a chat template that fails ({error.__cause__ or error})")
+        checkpoint.audit.note_unhonoured(CHAT_TEMPLATE, f"a chat template that fails ({error.__cause__ or error})")
         return None, {}

@@ -1,4 +1,4 @@
-"""The context of a build that generates, and the lengths within it at which a model starts to compute otherwise."""
+"""The context length of a build, and the boundaries within it at which a model starts to compute differently."""
 
 import re
 from collections.abc import Iterator
@@ -6,57 +6,66 @@ from typing import Any
 
 from opcarve.errors import InputError
 from opcarve.tasks.recipe import Request
-from opcarve.tasks.shared.text_encoder import model_limit
+from opcarve.tasks.shared.text_lengths import max_positions
 
-USUAL_CONTEXT = 4096
-USUAL_SOURCE = 1024
-"""The cache takes memory for its whole length, so a model that could take more gets this much unless asked."""
-MOST_CONTEXT = 1 << 19
-_NAMES_OF_SWITCHES = re.compile(r"window|chunk|max_distance|floor_scale")
-"""Of a config's keys: a sliding window, a chunk of attention, the reach of relative positions, a step in a scale."""
+# The KV cache takes memory for its whole length, so a model that could take more gets these unless asked.
+DEFAULT_CONTEXT_LENGTH = 4096
+DEFAULT_ENCODER_DECODER_LENGTH = 1024
+MAX_CONTEXT_LENGTH = 1 << 19
+_BOUNDARY_KEY = re.compile(r"window|chunk|max_distance|floor_scale")
+"""The config keys of a sliding window, a chunk of attention, the reach of relative positions, and a step in a scale."""
 
 
-def _nested(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _with_nested(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a dict of settings, and every dict within it."""
     yield settings
     for value in settings.values():
         if isinstance(value, dict):
-            yield from _nested(value)
+            yield from _with_nested(value)
 
 
-def _longrope_switch(config: Any) -> int | None:
-    """Past this length LongRoPE rotates every position by other factors, so transformers computes its cache anew."""
-    settings, name = config.get_text_config(decoder=True).to_dict(), "original_max_position_embeddings"
-    schemes = (scheme for scheme in _nested(settings) if scheme.get("rope_type") == "longrope")
-    return min(filter(None, (scheme.get(name) or settings.get(name) for scheme in schemes)), default=None)
+def _longrope_boundary(config: Any) -> int | None:
+    """Return the length past which LongRoPE rotates all positions by other factors, if the model uses it.
+
+    There transformers computes its whole KV cache anew, which a build does not.
+    """
+    settings = config.get_text_config(decoder=True).to_dict()
+    key = "original_max_position_embeddings"
+    schemes = (scheme for scheme in _with_nested(settings) if scheme.get("rope_type") == "longrope")
+    boundaries = (scheme.get(key) or settings.get(key) for scheme in schemes)
+    return min(filter(None, boundaries), default=None)
 
 
-def audit_context(request: Request) -> None:
-    switch = _longrope_switch(request.checkpoint.config)
-    if switch and request.max_length and request.max_length > switch:
-        request.checkpoint.audit.obstacle(
-            f"rope_type='longrope' in config.json changes its factors past {switch:,} tokens, which is not honoured",
-            f"give --max-length {switch} or less",
+def audit_context_length(request: Request) -> None:
+    """Note a `--max-length` past which the build would not compute as transformers does."""
+    boundary = _longrope_boundary(request.checkpoint.config)
+    if boundary and request.max_length and request.max_length > boundary:
+        request.checkpoint.audit.note_obstacle(
+            f"rope_type='longrope' in config.json changes its factors past {boundary:,} tokens, which is not honoured",
+            f"give --max-length {boundary} or less",
         )
 
 
-def choose_context(request: Request, model: Any) -> tuple[int, list[str]]:
-    """The context in tokens, and a note if the model could take more."""
-    possible, asked = model_limit(model), request.max_length
-    most = min(possible or MOST_CONTEXT, MOST_CONTEXT)
+def choose_context_length(request: Request, model: Any) -> tuple[int, list[str]]:
+    """Return the context length in tokens, and a note for the build's summary if the model could take more."""
+    positions = max_positions(model)
+    most = min(positions or MAX_CONTEXT_LENGTH, MAX_CONTEXT_LENGTH)
+    asked = request.max_length
     if asked is None:
-        usual = USUAL_SOURCE if model.config.is_encoder_decoder else USUAL_CONTEXT
-        context = min(most, usual, _longrope_switch(model.config) or usual)
-        return context, [] if context == possible else [f"the context is {context:,} tokens; --max-length sets it"]
+        default = DEFAULT_ENCODER_DECODER_LENGTH if model.config.is_encoder_decoder else DEFAULT_CONTEXT_LENGTH
+        length = min(most, default, _longrope_boundary(model.config) or default)
+        notes = [] if length == positions else [f"the context window is {length:,} tokens; --max-length sets it"]
+        return length, notes
     if asked > most:
         raise InputError(f"--max-length is {asked:,}, and this model's build can take {most:,} tokens; give no more")
     return asked, []
 
 
-def switches_of(config: Any) -> set[int]:
-    """The lengths that the config names as a switch. One that is none costs only a comparison."""
+def boundaries_of(config: Any) -> set[int]:
+    """Return the lengths in the config that may be boundaries. One that is none costs only a comparison."""
     return {
         value
-        for settings in _nested(config.get_text_config(decoder=True).to_dict())
-        for name, value in settings.items()
-        if isinstance(name, str) and _NAMES_OF_SWITCHES.search(name) and type(value) is int and value > 1
+        for settings in _with_nested(config.get_text_config(decoder=True).to_dict())
+        for key, value in settings.items()
+        if isinstance(key, str) and _BOUNDARY_KEY.search(key) and type(value) is int and value > 1
     }

@@ -1,4 +1,4 @@
-"""From a language model's files to its entries, its settings and what it is verified on."""
+"""The recipe of a language model: its entries, its settings, its C, and what it is verified on."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,84 +12,132 @@ from tokenizers import Tokenizer
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.native.extension import ExtraCApi
-from opcarve.reference.raw_samples import as_texts
-from opcarve.runtime.tasks import text as text_file
+from opcarve.reference.raw_samples import RawSamples, as_texts
 from opcarve.runtime.tasks.generate import Generator
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
+from opcarve.runtime.tasks.text import TOKENIZER_FILE
 from opcarve.tasks.generate import comparisons
 from opcarve.tasks.generate.chat import REPLIED_TO, Conversation, read_chat
-from opcarve.tasks.generate.config import HONOURED, read_generation
-from opcarve.tasks.generate.context_length import audit_context, choose_context
+from opcarve.tasks.generate.config import HONOURED, GenerationSettings, read_generation_settings
+from opcarve.tasks.generate.context_length import audit_context_length, choose_context_length
 from opcarve.tasks.generate.reference import Reference
-from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.shared.decoder_entries import Decoding, decoder_only, encoder_decoder
+from opcarve.tasks.recipe import Comparison, Fit, Recipe, Request
+from opcarve.tasks.shared.checkpoint import Checkpoint
+from opcarve.tasks.shared.decoder_entries import DecoderEntries, decoder_only, encoder_decoder
 from opcarve.tasks.shared.generation_config import audit_generation_config, drop_ignored
 from opcarve.tasks.shared.measures import KL_DIVERGENCE
-from opcarve.tasks.shared.texts import STANDARD_TEXTS, TEXTS
+from opcarve.tasks.shared.texts import LABELLED_TEXTS, MULTILINGUAL, SENTENCE
 
-_C, _JS = Path(__file__).parent / "c", Path(__file__).parent / "js"
-MOST_REPLIES = 8
+MAX_USER_REPLIES = 8
 """The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""
-_TRIAL_CONTEXT = 64
-_CALLS = 64
-"""About as many as calibration takes."""
+_TRIAL_CONTEXT_LENGTH = 64
+"""The entries are first tried in eager PyTorch, with a context window of this length."""
+_EXAMPLE_LENGTH = 7
+_CALIBRATION_CALLS = 64
+"""Calibration takes about this many calls of an entry."""
+_FOLDER = Path(__file__).parent
+
+Prompts = Mapping[str, str | Conversation]
 
 
-def _decoding(model: Any, context: int, precision: str, example: Sequence[int]) -> Decoding:
+def _loader(checkpoint: Checkpoint) -> str:
+    return "AutoModelForSeq2SeqLM" if checkpoint.config.is_encoder_decoder else "AutoModelForCausalLM"
+
+
+def _is_language_model(checkpoint: Checkpoint) -> bool:
+    loader = _loader(checkpoint)
+    if checkpoint.was_saved_as(loader):
+        return True
+    if not checkpoint.classes_for(loader):
+        return False
+    if checkpoint.saved_class is not None:  # Such as a model that also sees pictures, whose language model is taken.
+        return bool(checkpoint.saved_class.can_generate())
+    # transformers has a decoder for BERT and its like too, which their checkpoints seldom are.
+    config = checkpoint.config
+    is_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return bool(is_decoder) or not checkpoint.classes_for("AutoModelForMaskedLM")
+
+
+def fit(checkpoint: Checkpoint) -> Fit:
+    """Return how well the model suits the task. Many embedders are saved as the language models that they were."""
+    return Fit.PRETRAINED if _is_language_model(checkpoint) else Fit.NONE
+
+
+def _make_entries(model: Any, context_length: int, precision: str, example: Sequence[int]) -> DecoderEntries:
     if not model.config.is_encoder_decoder:
-        return decoder_only(model, context=context, precision=precision, with_ledger=True)
-    source = torch.tensor([example[: context - 1]])
+        return decoder_only(model, context_length=context_length, precision=precision)
+    source = torch.tensor([example[: context_length - 1]])
     return encoder_decoder(
-        model, source, context=context, precision=precision, longest_source=context, with_ledger=True
+        model, source, context_length=context_length, precision=precision, max_source_tokens=context_length
     )
 
 
 def _cleans_spaces(tokenizer: Any) -> bool:
-    """Whether transformers does so depends on more than the setting, so it is seen from what the setting changes."""
+    """Return whether decoding cleans up spaces. That depends on more than the setting, so it is tried."""
     tokens = tokenizer("Well , well . So ? So ! It 's", add_special_tokens=False)["input_ids"]
-    if tokenizer.decode(tokens) != tokenizer.decode(tokens, clean_up_tokenization_spaces=False):
-        return True
+    with quiet_transformers():
+        if tokenizer.decode(tokens) != tokenizer.decode(tokens, clean_up_tokenization_spaces=False):
+            return True
     return bool(tokenizer.clean_up_tokenization_spaces) and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
 
 
-def _cuts(length: int, texts: int) -> list[int]:
-    """Only a call's last token has logits, so the fewer the texts, the more of each one's beginnings are used."""
-    count = min(max(_CALLS // texts, 1), math.ceil(length / 8))
+def _prefix_lengths(length: int, prompt_count: int) -> list[int]:
+    """Return the lengths of the prefixes of one prompt that become samples of `decode`.
+
+    Only a call's last token has logits, so the fewer the prompts, the more prefixes of each are used.
+    """
+    count = min(max(_CALIBRATION_CALLS // prompt_count, 1), math.ceil(length / 8))
     return [math.ceil(length * (part + 0.8) / count) for part in range(count)]
 
 
-def _entry_samples(
-    decoding: Decoding, prompts: Sequence[list[int]], reference: Reference, start: int
+def _decoder_samples(decoder: DecoderEntries, prompts: Sequence[list[int]]) -> dict[str, Any]:
+    """Return calls of `decode` that prefill the prompts."""
+    if decoder.max_chunk == 1:
+        steps = (
+            decoder.decode_inputs([token], position)
+            for prompt in prompts
+            for position, token in enumerate(prompt[:_CALIBRATION_CALLS])
+        )
+        return {"decode": list(islice(steps, 4 * _CALIBRATION_CALLS))}
+    calls = []
+    for prompt in prompts:
+        for length in _prefix_lengths(min(len(prompt), decoder.max_chunk), len(prompts)):
+            calls.append(decoder.decode_inputs(prompt[:length]))
+    return {"decode": calls}
+
+
+def _encoder_decoder_samples(
+    decoder: DecoderEntries, prompts: Sequence[list[int]], reference: Reference, start_token: int
 ) -> dict[str, Any]:
-    chunk = decoding.settings["chunk"]
-    if "encode" in decoding.entries:  # The entries run in turn, so each call reads the source before it.
-        sources, calls = [], []
-        for prompt in prompts[:_CALLS]:
-            said = [start, *reference.reply(prompt).tokens[:-1]]
-            for cut in _cuts(len(said), len(prompts)):
-                sources.append({"source": torch.tensor([prompt])})
-                calls.append(decoding.call(said[:cut], 0, len(prompt)))
-        return {"encode": sources, "decode": calls}
-    if chunk == 1:
-        steps = (decoding.call([token], at) for prompt in prompts for at, token in enumerate(prompt[:_CALLS]))
-        return {"decode": list(islice(steps, 4 * _CALLS))}
-    return {
-        "decode": [decoding.call(each[:cut]) for each in prompts for cut in _cuts(min(len(each), chunk), len(prompts))]
-    }
+    """Return calls that encode the prompts and decode the reference's replies to them.
+
+    The two entries run in turn, so each call of `decode` reads the source that was encoded before it.
+    """
+    encode_calls, decode_calls = [], []
+    for prompt in prompts[:_CALIBRATION_CALLS]:
+        tokens = [start_token, *reference.reply(prompt).tokens[:-1]]
+        for length in _prefix_lengths(len(tokens), len(prompts)):
+            encode_calls.append({"source": torch.tensor([prompt])})
+            decode_calls.append(decoder.decode_inputs(tokens[:length], source_length=len(prompt)))
+    return {"encode": encode_calls, "decode": decode_calls}
 
 
-def _given_prompts(samples: Mapping[str, Any], has_chat: bool) -> dict[str, str | Conversation]:
+def _user_prompts(samples: RawSamples, has_chat: bool) -> Prompts:
     return {
         label: Conversation(sample) if has_chat and isinstance(sample, list) else as_texts({label: sample})[label]
         for label, sample in samples.items()
     }
 
 
-def _tokens(
-    prompts: Mapping[str, str | Conversation], tokenizer_file: bytes, chat: Mapping[str, Any] | None
-) -> dict[str, list[int]]:
-    """The tokens of each prompt that has any. That they are transformers' own is verified apart."""
-    tokenizer, tokens = Tokenizer.from_buffer(tokenizer_file), {}
+def _standard_prompts(tokenizer: Any) -> Prompts:
+    special_tokens = " and ".join(tokenizer.all_special_tokens[:3])
+    return {**LABELLED_TEXTS, "a text with special tokens": f"Both {special_tokens} are words"}
+
+
+def _tokenize(prompts: Prompts, tokenizer_file: bytes, chat: Mapping[str, Any] | None) -> dict[str, list[int]]:
+    """Return the tokens of each prompt that has any, as the build makes them. `compare_text` verifies those."""
+    tokenizer = Tokenizer.from_buffer(tokenizer_file)
+    tokens = {}
     for label, prompt in prompts.items():
         if isinstance(prompt, str):
             tokens[label] = tokenizer.encode(prompt).ids
@@ -101,68 +149,90 @@ def _tokens(
     return {label: ids for label, ids in tokens.items() if ids}
 
 
-def recipe_for(request: Request, loader: str) -> Recipe:
-    checkpoint, tokenizer = request.checkpoint, request.checkpoint.tokenizer
-    has_encoder, tokenizer_file = checkpoint.config.is_encoder_decoder, checkpoint.tokenizer_file()
-    stated = audit_generation_config(checkpoint, checkpoint.classes_for(loader)[0], HONOURED)
-    audit_context(request)
+def _labels_to_reply_to(user_prompts: Prompts, is_quantised: bool) -> list[str]:
+    """Return the labels of the prompts whose whole replies are compared. A quantised build's mean needs more."""
+    standard = [label for label, text in LABELLED_TEXTS.items() if is_quantised or text in (SENTENCE, MULTILINGUAL)]
+    return [*list(user_prompts)[:MAX_USER_REPLIES], *standard, *REPLIED_TO]
+
+
+def _c_api(decoder: DecoderEntries, generation: GenerationSettings, has_encoder: bool) -> ExtraCApi:
+    return ExtraCApi(
+        declarations=_FOLDER / "c/generate.h.jinja",
+        definitions=_FOLDER / "c/generate.c.jinja",
+        js_helpers=_FOLDER / "js/model_helpers.js.jinja",
+        js_methods=_FOLDER / "js/model_methods.js.jinja",
+        headers=sorted(_FOLDER.glob("c/*.h")),
+        values={
+            "decoder": decoder,
+            "defaults": generation.defaults,
+            "rules": generation.rules,
+            "max_source_length": decoder.context_length if has_encoder else 0,
+        },
+    )
+
+
+def prepare(request: Request) -> Recipe:
+    """Return the recipe of a language model, whose reference is transformers' `generate`."""
+    # All that needs no weights comes first, so that a refusal does not wait for their download.
+    checkpoint = request.checkpoint
+    tokenizer = checkpoint.tokenizer
+    tokenizer_file = checkpoint.tokenizer_file()
+    has_encoder = checkpoint.config.is_encoder_decoder
+    stated = audit_generation_config(checkpoint, checkpoint.classes_for(_loader(checkpoint))[0], HONOURED)
+    audit_context_length(request)
     chat, conversations = read_chat(checkpoint, tokenizer_file)
-    given = _given_prompts(request.samples, chat is not None)
-    special = f"Both {' and '.join(tokenizer.all_special_tokens[:3])} are words"
-    texts = STANDARD_TEXTS
-    prompts: dict[str, str | Conversation] = {**texts, "a text with special tokens": special, **conversations, **given}
-    tokens = _tokens(prompts, tokenizer_file, chat)
+    user_prompts = _user_prompts(request.samples, has_chat=chat is not None)
+    prompts: Prompts = {**_standard_prompts(tokenizer), **conversations, **user_prompts}
+    all_tokens = _tokenize(prompts, tokenizer_file, chat)
 
-    model = checkpoint.load_weights(loader).model
-    context, notes = choose_context(request, model)
-    checkpoint.audit.settle()
+    model = checkpoint.load_weights(_loader(checkpoint)).model
+    context_length, notes = choose_context_length(request, model)
+    checkpoint.audit.raise_if_refused()
     drop_ignored(checkpoint, model.generation_config)
-    reference = Reference(model=model, tokenizer=tokenizer, context=context)
-    long = reference.long_text(_TRIAL_CONTEXT)
-    trial = _decoding(model, min(context, _TRIAL_CONTEXT), "float32", long[:7])
-    generation = read_generation(stated, trial.settings["vocabulary"], has_encoder, checkpoint.label)
-    start = generation.rules["start_token"]
-    reference.require_same_logits(trial, reference.reply(reference.fitted(long, trial.settings["context"])), start)
-    decoding = _decoding(model, context, request.precision, long[:7])
+    reference = Reference(model=model, tokenizer=tokenizer, context_length=context_length)
 
-    # A tokenizer may have special tokens that the model has no row for.
-    usable = {label: ids for label, ids in tokens.items() if label in given or max(ids) < trial.settings["vocabulary"]}
-    fitted = {label: reference.fitted(ids) for label, ids in usable.items()}
-    # A quantised build is judged by a mean, which wants more than two texts.
-    own_texts = [label for label, text in texts.items() if request.is_quantised or text in (TEXTS[0], TEXTS[3])]
-    replied = [*list(given)[:MOST_REPLIES], *own_texts, *REPLIED_TO]
-    asked = {label: fitted[label] for label in replied if label in fitted}
-    real = [fitted[label] for label in given if label in fitted] or list(fitted.values())
+    trial_prompt = reference.long_prompt(_TRIAL_CONTEXT_LENGTH)
+    example = trial_prompt[:_EXAMPLE_LENGTH]
+    trial = _make_entries(model, min(context_length, _TRIAL_CONTEXT_LENGTH), "float32", example)
+    generation = read_generation_settings(stated, trial.vocabulary_size, has_encoder, checkpoint.label)
+    start_token = generation.rules["start_token"]
+    reference.require_same_logits(trial, trial_prompt, start_token)
+    decoder = _make_entries(model, context_length, request.precision, example)
+
+    tokens = {
+        label: reference.leave_room_for_reply(ids)
+        for label, ids in all_tokens.items()
+        # A tokenizer may have special tokens that the model has no row for.
+        if label in user_prompts or max(ids) < decoder.vocabulary_size
+    }
+    labels = _labels_to_reply_to(user_prompts, request.is_quantised)
+    replied_to = {label: tokens[label] for label in labels if label in tokens}
+    sample_prompts = [tokens[label] for label in user_prompts if label in tokens] or list(tokens.values())
+    if has_encoder:
+        entry_samples = _encoder_decoder_samples(decoder, sample_prompts, reference, start_token)
+    else:
+        entry_samples = _decoder_samples(decoder, sample_prompts)
 
     def compare(network: Generator) -> Iterator[Comparison]:
         yield from comparisons.compare_text(network, tokenizer, prompts)
-        yield from comparisons.compare_options(network, reference, reference.fitted(long[:7]))
-        yield from comparisons.compare_replies(network, reference, asked)
-        yield from comparisons.compare_far(network, reference, decoding.has_positions)
+        yield from comparisons.compare_options(network, reference, reference.leave_room_for_reply(example))
+        yield from comparisons.compare_replies(network, reference, replied_to)
+        yield from comparisons.compare_long_prompts(network, reference, decoder)
 
-    constants = {"decoder": decoding.settings, "defaults": generation.defaults}
-    with quiet_transformers():
-        cleans_spaces = _cleans_spaces(tokenizer)
     return Recipe(
-        entries=decoding.entries,
-        dynamic=decoding.dynamic,
-        entry_samples=_entry_samples(decoding, real, reference, start),
+        entries=decoder.entries,
+        dynamic=decoder.dynamic,
+        entry_samples=entry_samples,
         settings={
-            **constants,
-            "decoder_start": [start] if has_encoder else None,
-            "cleans_spaces": cleans_spaces,
+            "decoder": decoder.settings,
+            "defaults": generation.defaults,
+            "decoder_start": [start_token] if has_encoder else None,
+            "cleans_spaces": _cleans_spaces(tokenizer),
             "splits_special_tokens": bool(tokenizer.split_special_tokens),
             "chat": chat,
         },
-        files={text_file.TOKENIZER_FILE: tokenizer_file},
-        addition=ExtraCApi(
-            declarations=_C / "generate.h.jinja",
-            definitions=_C / "generate.c.jinja",
-            js_helpers=_JS / "generate_helpers.js.jinja",
-            js_methods=_JS / "generate.js.jinja",
-            headers=sorted(_C.glob("*.h")),
-            values={**constants, "rules": generation.rules, "longest_source": context if has_encoder else 0},
-        ),
+        files={TOKENIZER_FILE: tokenizer_file},
+        c_api=_c_api(decoder, generation, has_encoder),
         reference="transformers' generate",
         compare=compare,
         measure=KL_DIVERGENCE,

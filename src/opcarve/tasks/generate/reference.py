@@ -1,8 +1,9 @@
-"""transformers' `generate`, with the model's own generation config, as the reference of a build."""
+"""The reference of a build: transformers' `generate`, with the model's own generation config."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,103 +11,125 @@ from torch import Tensor
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.shared.decoder_entries import Decoding
+from opcarve.tasks.shared.decoder_entries import DecoderEntries
 from opcarve.tasks.shared.texts import TEXTS
 
 NEW_TOKENS = 12
-"""Of each reply that is compared."""
-_LOGIT_ERROR = 1e-3
-"""As a share of the largest logit. The entries are held to a tighter bound; this one finds a cache that is misread."""
-_LONGEST_WHOLE_PREFILL = 8192
-"""The mask of a prompt that is read at once takes memory with the square of its length."""
+"""The length of each reply that is compared."""
+_LOGIT_TOLERANCE = 1e-3
+"""This is a share of the largest logit. The entries are held to a tighter bound; this one finds a misread KV cache."""
+_MAX_UNCHUNKED_PREFILL = 8192
+"""The mask of a prefill that is done at once takes memory with the square of its length."""
+_PREFILL_CHUNK = 1024
+_TRIAL_CHUNK = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
+    """A reply of the reference, with the logits from which each of its tokens was chosen."""
+
     prompt: list[int]
-    said: list[int]
-    """What an encoder-decoder's reply was made to begin with."""
+    decoder_prefix: list[int]
+    """The tokens that an encoder-decoder's reply was made to begin with."""
     tokens: list[int]
     logits: Tensor
-    """For each token, as the model gave them."""
-    scores: Tensor
-    """And after the generation config's rules."""
+    """One row for each token, as the model gave it."""
+    filtered_logits: Tensor
+    """The same rows after the generation config's rules and the sampling filters."""
     options: Mapping[str, Any]
 
-    def logit_difference(self, place: int, actual: Any) -> str | None:
-        expected = self.logits[place]
-        error = float((torch.as_tensor(actual) - expected)[expected.isfinite()].abs().max())
-        allowed = self.allowed_error(place)
-        return None if error <= allowed else f"a logit of token {place + 1} is off by {error:.2g}, not {allowed:.2g}"
+    def allowed_error(self, step: int) -> float:
+        """Return how far a logit of this step may be off."""
+        return _LOGIT_TOLERANCE * float(self.logits[step].nan_to_num(0, 0, 0).abs().max())
 
-    def allowed_error(self, place: int) -> float:
-        return _LOGIT_ERROR * float(self.logits[place].nan_to_num(0, 0, 0).abs().max())
+    def logits_difference(self, actual_logits: Iterable[Any]) -> str | None:
+        """Describe the first step at which other logits are too far from the reply's, or return None."""
+        for step, (actual, expected) in enumerate(zip(actual_logits, self.logits, strict=True)):
+            error = float((torch.as_tensor(actual) - expected)[expected.isfinite()].abs().max())
+            allowed = self.allowed_error(step)
+            if not error <= allowed:  # NaN fails too.
+                return f"a logit of token {step + 1} is off by {error:.2g}, not {allowed:.2g}"
+        return None
+
+
+def _eager_logits(decoder: DecoderEntries, reply: Reply, start_token: int) -> list[Tensor]:
+    """Return the entries' logits for each token of a reply, from a prefill in chunks and then a token at a time."""
+    prefilled, source_length = reply.prompt, 0
+    if "encode" in decoder.entries:
+        decoder.entries["encode"].module(torch.tensor([reply.prompt]))
+        prefilled, source_length = [start_token], len(reply.prompt)
+    tokens = [*prefilled, *reply.tokens]
+    chunk = min(decoder.max_chunk, _TRIAL_CHUNK)
+    edges = [*range(0, len(prefilled), chunk), *range(len(prefilled), len(tokens))]
+    decode = decoder.entries["decode"].module
+    logits = [
+        decode(**decoder.decode_inputs(tokens[start:end], start, source_length))["logits"]
+        for start, end in pairwise(edges)
+    ]
+    return logits[-len(reply.tokens) :]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
+    """transformers' model and tokenizer, kept within the build's context length."""
+
     model: Any
     tokenizer: Any
-    context: int
+    context_length: int
 
-    def long_text(self, length: int) -> list[int]:
+    def long_prompt(self, length: int) -> list[int]:
+        """Return `length` tokens of the standard texts, repeated as often as that takes."""
         text = " ".join(TEXTS)
         repeats = length // len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) + 2
         return list(self.tokenizer(" ".join([text] * repeats), verbose=False)["input_ids"][:length])
 
-    def fitted(self, prompt: list[int], context: int | None = None) -> list[int]:
-        """As much of the prompt as leaves room for a reply."""
-        room = context or self.context
+    def leave_room_for_reply(self, prompt: list[int], context_length: int | None = None) -> list[int]:
+        """Return as much of the prompt as leaves room for a reply in the context window."""
+        room = context_length or self.context_length
         return prompt[: max(room - NEW_TOKENS, room // 2)]
 
     def reply(
-        self, prompt: Sequence[int], *, said: Sequence[int] = (), count: int = NEW_TOKENS, **options: Any
+        self, prompt: Sequence[int], *, decoder_prefix: Sequence[int] = (), count: int = NEW_TOKENS, **options: Any
     ) -> Reply:
-        """Up to `count` tokens, greedy unless the options say otherwise. `said` begins an encoder-decoder's reply."""
+        """Generate up to `count` tokens, greedily unless the options say otherwise."""
+        has_encoder = self.model.config.is_encoder_decoder
         tokens = torch.tensor([prompt])
         inputs: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
-        if said:  # `generate` puts the decoder's first token before these.
-            inputs["decoder_input_ids"] = torch.tensor([said])
-        if len(prompt) > _LONGEST_WHOLE_PREFILL and not self.model.config.is_encoder_decoder:
-            inputs["prefill_chunk_size"] = _LONGEST_WHOLE_PREFILL // 8
-        taken = 1 + len(said) if self.model.config.is_encoder_decoder else len(prompt)
-        options = {"max_new_tokens": min(count, self.context - taken), "do_sample": False, **options}
-        wanted = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+        if decoder_prefix:  # `generate` puts the decoder's start token before these.
+            inputs["decoder_input_ids"] = torch.tensor([decoder_prefix])
+        if len(prompt) > _MAX_UNCHUNKED_PREFILL and not has_encoder:
+            inputs["prefill_chunk_size"] = _PREFILL_CHUNK
+        used_positions = 1 + len(decoder_prefix) if has_encoder else len(prompt)
+        options = {"max_new_tokens": min(count, self.context_length - used_positions), "do_sample": False, **options}
+        outputs_wanted = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
         try:
             with quiet_transformers(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
                 torch.manual_seed(0)
-                output = self.model.generate(tokens, **inputs, **options, **wanted)
+                output = self.model.generate(tokens, **inputs, **options, **outputs_wanted)
         except Exception as error:
             raise InputError(
                 f"transformers cannot generate with {type(self.model).__name__}: {cause_of(error)}; "
                 "correct the model's files, or build without --task"
             ) from error
-        sequence, written = output.sequences[0].tolist(), len(output.logits)
+        sequence = output.sequences[0].tolist()
+        generated = len(output.logits)
         return Reply(
             prompt=list(prompt),
-            said=sequence[1:-written] if said else [],
-            tokens=sequence[-written:],
+            decoder_prefix=sequence[1:-generated] if decoder_prefix else [],
+            tokens=sequence[-generated:],
             logits=torch.cat(output.logits),
-            scores=torch.cat(output.scores),
+            filtered_logits=torch.cat(output.scores),
             options=options,
         )
 
-    def require_same_logits(self, decoding: Decoding, reply: Reply, start_token: int) -> None:
-        """Run the entries in eager PyTorch. In a narrow build, a fault of theirs would later pass for rounding."""
-        start, source_length = reply.prompt, 0
+    def require_same_logits(self, decoder: DecoderEntries, prompt: list[int], start_token: int) -> None:
+        """Run the entries in eager PyTorch, and refuse the model unless they give the reference's logits.
+
+        In a quantised build, a fault of theirs would later pass for rounding.
+        """
+        reply = self.reply(self.leave_room_for_reply(prompt, decoder.context_length))
         try:
-            if "encode" in decoding.entries:
-                decoding.entries["encode"].module(torch.tensor([reply.prompt]))
-                start, source_length = [start_token], len(reply.prompt)
-            tokens, chunk = [*start, *reply.tokens], min(decoding.settings["chunk"], 5)
-            ends = [*range(chunk, len(start), chunk), *range(len(start), len(tokens))]
-            decode = decoding.entries["decode"].module
-            logits = [
-                decode(**decoding.call(tokens[first:end], first, source_length))["logits"]
-                for first, end in zip([0, *ends], ends, strict=False)
-            ]
-            differences = map(reply.logit_difference, range(len(reply.tokens)), logits[-len(reply.tokens) :])
-            problem = next(filter(None, differences), None)
+            problem = reply.logits_difference(_eager_logits(decoder, reply, start_token))
         except Exception as error:
             problem = cause_of(error)
         if problem:

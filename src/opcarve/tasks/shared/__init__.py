@@ -1,1 +1,23 @@
-"""What several tasks need to read a model and build its entries."""
+"""What several tasks need.
+
+Reading a model's files, and refusing the settings that a task does not honour:
+
+    checkpoint.py           the files, the config, the tokenizer and the weights
+    audit.py                collects every cause for refusal
+    weights.py              missing and unexpected weights
+    generation_config.py, processors.py, sentence_files.py   the settings of each kind of file
+
+Making entries:
+
+    text_encoder.py, text_lengths.py   a model that gives one row for each text
+    decoder_entries.py                 a model that generates tokens, as `encode` and `decode`
+    kv_cache.py                        where its KV cache is kept and written
+    cached_tokens.py                   which tokens that cache holds
+
+Comparing with a reference:
+
+    texts.py                the standard texts
+    measures.py             how near a quantised build must come
+    word_errors.py          the word error rate
+    sentence_reference.py   loading sentence-transformers
+"""

@@ -20,17 +20,20 @@ from opcarve.tasks.shared.weights import needed_weights
 
 log = logging.getLogger(__name__)
 
+# The names by which `--ignore` knows these two.
 CHAT_TEMPLATE = "chat_template"
 _ADAPTER = "adapter"
-"""Names for `--ignore`."""
 
 
 class Checkpoint:
+    """A checkpoint is a Hugging Face model in a folder or on the hub, with the audit of its settings."""
+
     def __init__(self, model: object, ignore: Iterable[str] = ()) -> None:
         self.label = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         """The model as the user named it."""
         self.audit = Audit(self.label, ignore)
         self.location = os.fspath(user_path(self.label.removeprefix("hf:")))
+        """The model's name on the hub, or its folder."""
         self._is_local = os.path.isdir(self.location)  # noqa: PTH112 - Path.is_dir raises on a long name.
         if not (self._is_local or self.label.startswith("hf:")):
             raise InputError(
@@ -39,6 +42,7 @@ class Checkpoint:
             )
         extras.require("hf", "a Hugging Face model")
         self.folder = Path(self.location)
+        """The local folder of its files. For a model of the hub, it has only those that have been fetched."""
         if not self._is_local:
             hub.commit_of(self.location)  # Not quietly: it warns when it falls back on the cache.
             with huggingface.quiet_transformers():
@@ -46,19 +50,21 @@ class Checkpoint:
         self._ignorable_keys: dict[str, list[str]] = {}
 
     def has_file(self, name: str) -> bool:
+        """Return whether the model has this file, fetched or not."""
         if (self.folder / name).is_file():
             return True
         with huggingface.quiet_transformers():
             return not self._is_local and hub.has_file(self.location, name)
 
     def fetch(self, name: str) -> Path:
-        """Where one more file of the model is, if it has that file."""
+        """Download one more file if the model has it, and return its path in any case."""
         if not (self.folder / name).is_file() and self.has_file(name):
             with huggingface.quiet_transformers():
                 hub.download_files(self.location, [name])
         return self.folder / name
 
     def read_json(self, name: str, default: Any = None) -> Any:
+        """Return the content of one of the model's JSON files, or `default` if it has no such file."""
         path = self.fetch(name)
         try:
             content = json.loads(path.read_text(encoding="utf-8"))  # As the references read it.
@@ -66,24 +72,25 @@ class Checkpoint:
             return default
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"cannot read {name} of {self.label}: {cause_of(error)}; correct it") from error
-        if not isinstance(content, kind := list if name == "modules.json" else dict):
+        kind = list if name == "modules.json" else dict
+        if not isinstance(content, kind):
             raise InputError(f"{name} of {self.label} holds no {kind.__name__} of settings; correct it")
         return content
 
-    def unhonoured_key(self, file: str, key: str, value: Any) -> None:
+    def note_unhonoured_key(self, file: str, key: str, value: Any) -> None:
         """Note a key of a JSON file that is not honoured. If it is ignored, `reference_folder` leaves it out."""
-        self.audit.unhonoured_value(key, value, file)
+        self.audit.note_unhonoured_value(key, value, file)
         self._ignorable_keys.setdefault(file, []).append(key)
 
     @contextmanager
     def reference_folder(self) -> Iterator[str]:
-        """The model's own folder, or if the user chose to ignore something in it, links to all the rest."""
-        self.audit.settle()
+        """Yield the folder to load the reference from: the model's own, or a view without what the user ignores."""
+        self.audit.raise_if_refused()
         if not self._ignorable_keys and _ADAPTER not in self.audit.ignored:
             yield str(self.folder)
             return
-        with tempfile.TemporaryDirectory(prefix="opcarve-") as place:
-            view = shutil.copytree(self.folder.absolute(), Path(place, "model"), copy_function=os.symlink)
+        with tempfile.TemporaryDirectory(prefix="opcarve-") as scratch:
+            view = shutil.copytree(self.folder.absolute(), Path(scratch, "model"), copy_function=os.symlink)
             if _ADAPTER in self.audit.ignored:
                 (view / hub.ADAPTER_CONFIG).unlink()
             for file, keys in self._ignorable_keys.items():
@@ -93,31 +100,30 @@ class Checkpoint:
             yield str(view)
 
     def load(self, loader: str, **options: Any) -> Any:
-        """What the class of transformers that is called `loader` loads from the files."""
+        """Return what transformers' class called `loader`, such as AutoTokenizer, loads from the files."""
         import transformers
 
         try:
             with huggingface.quiet_transformers():
                 return getattr(transformers, loader).from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:
-            remedy = (
-                "install the package that it needs"
-                if isinstance(error, ImportError)
-                else "correct its files, or save it beside the model"
-            )
+            remedy = "correct its files, or save it beside the model"
+            if isinstance(error, ImportError):
+                remedy = "install the package that it needs"
             raise InputError(f"cannot load the {loader} of {self.label}: {cause_of(error)}; {remedy}") from error
 
     @cached_property
     def config(self) -> Any:
+        """The model's config.json, as transformers loads it."""
         return huggingface.load_config(self.location, str(self.folder))
 
     def classes_for(self, auto_class: str) -> tuple[Any, ...]:
-        """The classes that one such as `AutoModelForCTC` has for this kind of model."""
+        """Return the model classes that an auto class, such as AutoModelForCTC, has for this kind of model."""
         import transformers
 
         with huggingface.quiet_transformers():
-            found = getattr(transformers, auto_class)._model_mapping.get(type(self.config), ())
-        return found if isinstance(found, tuple) else (found,)
+            classes = getattr(transformers, auto_class)._model_mapping.get(type(self.config), ())
+        return classes if isinstance(classes, tuple) else (classes,)
 
     @cached_property
     def saved_class(self) -> Any:
@@ -129,7 +135,7 @@ class Checkpoint:
             return next(filter(None, named), None)
 
     def was_saved_as(self, *auto_classes: str) -> bool:
-        """Whether one of these gives the class that the weights were saved from.
+        """Return whether one of the auto classes gives the class that the weights were saved from.
 
         A name that transformers no longer has, such as LLaMAForCausalLM, counts by its head.
         """
@@ -137,44 +143,49 @@ class Checkpoint:
         saved = self.config.architectures or ()
         if self.saved_class is not None:
             return any(name in saved for name in offered)
-        return any(name.endswith("For" + old.rpartition("For")[2]) for name in offered for old in saved if "For" in old)
+        saved_heads = tuple("For" + name.rpartition("For")[2] for name in saved if "For" in name)
+        return any(name.endswith(saved_heads) for name in offered)
 
     def load_weights(self, loader: str | None = None) -> huggingface.Loaded:
         """Load the model, and note in the audit whatever in its weights would keep it from giving its answers."""
         if huggingface.has_unapplied_adapter(self.folder):
-            self.audit.unhonoured(_ADAPTER, f"the adapter in {hub.ADAPTER_CONFIG}, which needs `pip install peft`,")
+            self.audit.note_unhonoured(
+                _ADAPTER, f"the adapter in {hub.ADAPTER_CONFIG}, which needs `pip install peft`,"
+            )
         if method := huggingface.unknown_quantisation(self.config):
             description = f"quantization_config with the method {method!r}, which transformers does not know,"
-            self.audit.unhonoured("quantization_config", description)
+            self.audit.note_unhonoured("quantization_config", description)
         if not self._is_local:  # A refusal that is already certain does not wait for a download.
-            self.audit.settle()
+            self.audit.raise_if_refused()
         log.info("loading %s", self.location)
         folder = huggingface.weights_folder(self.location)
         loaded = huggingface.load_model(self.location, folder, loader)
         if lacking := needed_weights(loaded.model.eval(), loaded.missing, folder):
-            self.audit.obstacle(
+            self.audit.note_obstacle(
                 f"the checkpoint lacks {listed(lacking)} of {type(loaded.model).__name__}, so answers would be random",
                 "give a checkpoint that was trained for this task",
             )
         return loaded
 
-    def model(self, loader: str | None = None) -> Any:
-        """The model in float32: as the class that it was saved from, or as the class called `loader`.
+    def load_model(self, loader: str | None = None) -> Any:
+        """Return the model in float32: as the class that it was saved from, or as the class called `loader`.
 
         Every cause for refusal that has been noted is raised here, with those that the weights give.
         """
         model = self.load_weights(loader).model
-        self.audit.settle()
+        self.audit.raise_if_refused()
         return model
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
         tokenizer = self.load("AutoTokenizer")
         if tokenizer.vocab_size <= len(set(tokenizer.all_special_ids)):  # Without its files, a tokenizer is made empty.
             raise InputError(f"{self.label} has no tokenizer; save it beside the model")
         return tokenizer
 
     def require_portable_tokenizer(self) -> None:
+        """Refuse a tokenizer that the library `tokenizers` cannot run by itself."""
         if not hasattr(self.tokenizer, "backend_tokenizer"):
             raise InputError(
                 f"the {type(self.tokenizer).__name__} of {self.label} is written in Python, so it cannot run without "
@@ -182,7 +193,10 @@ class Checkpoint:
             )
 
     def tokenizer_file(self) -> bytes:
-        """tokenizer.json as transformers has loaded it, which may differ from the file, without cutting or padding."""
+        """Return the build's tokenizer.json, which neither truncates nor pads.
+
+        It is the tokenizer as transformers has loaded it, which may differ from the model's file.
+        """
         from tokenizers import Tokenizer
 
         self.require_portable_tokenizer()

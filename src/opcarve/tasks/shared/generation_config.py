@@ -1,4 +1,4 @@
-"""The account of transformers' `GenerationConfig`, for every task whose reference is `generate`."""
+"""The audit of transformers' `GenerationConfig`, for every task whose reference is transformers' `generate`."""
 
 from collections.abc import Collection
 from typing import Any
@@ -27,18 +27,20 @@ WITHOUT_EFFECT = frozenset(
         *("renormalize_logits", "remove_invalid_values"),
     }
 )
+"""The fields that change no token."""
 _NEUTRAL = {"guidance_scale": 1, "penalty_alpha": 0}
-"""Values that turn a field off, beyond transformers' own defaults."""
+"""The values that turn a field off, beside transformers' own defaults."""
 
 
 def _load(checkpoint: Checkpoint) -> tuple[Any, str]:
-    """The generation config as `from_pretrained` gives it to the model, and the file that it came from."""
+    """Return the generation config as `from_pretrained` gives it to the model, and the file that it came from."""
     if checkpoint.read_json(FILE) is not None:
         return checkpoint.load("GenerationConfig"), FILE
     return checkpoint.load("GenerationConfig", config_file_name="config.json", _from_model_config=True), "config.json"
 
 
 def _is_neutral(name: str, value: Any, defaults: dict[str, Any]) -> bool:
+    """Return whether a field with this value leaves `generate` as it would be without the field."""
     if name == "cache_implementation":
         return bool(value != "quantized")
     default = defaults.get(name)
@@ -49,7 +51,7 @@ def _is_neutral(name: str, value: Any, defaults: dict[str, Any]) -> bool:
 def audit_generation_config(checkpoint: Checkpoint, model_class: type, honoured: Collection[str]) -> dict[str, Any]:
     """Note each stated setting that `model_class.generate` reads and that is not among `honoured`.
 
-    Returns the stated settings, less those that the user chose to ignore.
+    Return the stated settings, less those that the user chose to ignore.
     """
     config, file = _load(checkpoint)
     fields = vars(type(config)()).keys() | attributes_read(model_class, "generation_config")
@@ -59,7 +61,7 @@ def audit_generation_config(checkpoint: Checkpoint, model_class: type, honoured:
     for name, value in sorted(stated.items()):
         has_effect = name not in WITHOUT_EFFECT and not name.startswith("_") and not _is_neutral(name, value, defaults)
         if checkpoint.audit.ignores(name) or (has_effect and name not in honoured):
-            checkpoint.audit.unhonoured_value(name, value, file)
+            checkpoint.audit.note_unhonoured_value(name, value, file)
     return {name: value for name, value in stated.items() if not checkpoint.audit.ignores(name)}
 
 

@@ -1,7 +1,8 @@
-"""transformers' cache interface over buffers, which a build keeps as state and updates in place.
+"""The KV cache: transformers' cache interface over buffers, which a build keeps as state and updates in place.
 
-A model is run once with transformers' own cache, to see what each layer keeps. `Store` has buffers of those shapes,
-and for each call gives a cache whose layers read and write them.
+A model is run once with transformers' own cache, to see what each layer keeps. `KVCache` has buffers of those shapes.
+For each call of the model it gives a `DynamicCache` whose layers read and write them, so that capture sees plain
+writes to buffers. Keys and values are written in `_AttentionLayer.update`.
 """
 
 import copy
@@ -14,34 +15,41 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttention
 
 from opcarve.errors import InputError
 
-_ATTENTION = ("DynamicLayer", "DynamicSlidingWindowLayer")
-_HYBRID = ("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer")
-_KNOWN = {getattr(cache_utils, name, None) for name in (*_ATTENTION, *_HYBRID, "LinearAttentionLayer", "DummyLayer")}
+_KNOWN_LAYER_NAMES = (
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "DummyLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+)
+_KNOWN_LAYERS = {getattr(cache_utils, name, None) for name in _KNOWN_LAYER_NAMES}
 _RECURRENT_STATES = ("conv_states", "recurrent_states")
+"""The attributes in which a layer of transformers keeps its recurrent states, each a dict by number."""
 
 
 class _AttentionLayer(DynamicLayer):  # type: ignore[misc]
-    """Keys and values by position, of which `length` are filled.
+    """An attention layer's keys and values, [batch, heads, positions, head size], of which `length` are filled.
 
     A sliding window's layer keeps all positions too. The model's mask says which of them count, and the build reads
     no others.
     """
 
-    def __init__(self, store: "LayerStore", length: int) -> None:
-        self.store, self.length, self.is_initialized = store, length, True
+    def __init__(self, buffers: "LayerCache", length: int) -> None:
+        self.buffers = buffers
+        self.length = length
+        self.is_initialized = True
 
     @property
     def keys(self) -> Tensor:
-        return self.store.get_buffer("keys")[:, :, : self.length].float()
+        return self.buffers.get_buffer("keys")[:, :, : self.length].float()
 
     @property
     def values(self) -> Tensor:
-        return self.store.get_buffer("values")[:, :, : self.length].float()
+        return self.buffers.get_buffer("values")[:, :, : self.length].float()
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start, self.length = self.length, self.length + keys.shape[2]
-        self.store.get_buffer("keys")[:, :, start : self.length] = keys
-        self.store.get_buffer("values")[:, :, start : self.length] = values
+        """Write the new tokens' keys and values into the KV cache, and return those of all tokens so far."""
+        start = self.length
+        self.length = start + keys.shape[2]
+        self.buffers.get_buffer("keys")[:, :, start : self.length] = keys
+        self.buffers.get_buffer("values")[:, :, start : self.length] = values
         return self.keys, self.values
 
     def get_seq_length(self) -> int:
@@ -49,63 +57,74 @@ class _AttentionLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class _HybridLayer(_AttentionLayer, LinearAttentionLayer):  # type: ignore[misc]
-    """Attention beside a recurrent state."""
+    """A layer that has attention beside a recurrent state."""
 
 
-class LayerStore(nn.Module):
-    def __init__(self, seen: Any, capacity: int, dtype: torch.dtype) -> None:
-        """`seen` is transformers' layer after a run."""
+class LayerCache(nn.Module):
+    """The buffers of one layer: its keys and values, its recurrent states, both or neither."""
+
+    def __init__(self, probed: Any, capacity: int, dtype: torch.dtype) -> None:
+        """`probed` is transformers' own layer after a run, and `capacity` the number of positions to make room for."""
         super().__init__()
-        if type(seen) not in _KNOWN:
+        if type(probed) not in _KNOWN_LAYERS:
             raise InputError(
-                f"the model's cache has a {type(seen).__name__}, and a build keeps only keys, values and recurrent "
+                f"the model's cache has a {type(probed).__name__}, and a build keeps only keys, values and recurrent "
                 "states; build it without --task"
             )
-        self.attends = getattr(seen, "keys", None) is not None
-        for name in ("keys", "values") if self.attends else ():
-            batch, heads, _, width = getattr(seen, name).shape
-            self.register_buffer(name, torch.zeros(batch, heads, capacity, width, dtype=dtype))
-        self.recurrent = [
-            (kind, number)
-            for kind in _RECURRENT_STATES
-            for number, state in getattr(seen, kind, {}).items()
-            if state is not None
-        ]
-        for kind, number in self.recurrent:
-            self.register_buffer(f"{kind}_{number}", torch.zeros_like(getattr(seen, kind)[number]))
-        self.kind = type(seen)
-        self.settings = {name: value for name, value in vars(seen).items() if name not in ("keys", "values")}
-        self.is_sliding = getattr(seen, "is_sliding", False)
+        self.has_attention = getattr(probed, "keys", None) is not None
+        if self.has_attention:
+            for name in ("keys", "values"):
+                batch, heads, _, head_size = getattr(probed, name).shape
+                self.register_buffer(name, torch.zeros(batch, heads, capacity, head_size, dtype=dtype))
+        self.recurrent_keys: list[tuple[str, int]] = []
+        """For each recurrent state, the attribute of transformers' layer that has it, and its number there."""
+        for attribute in _RECURRENT_STATES:
+            for number, state in getattr(probed, attribute, {}).items():
+                if state is not None:
+                    self.recurrent_keys.append((attribute, number))
+                    self.register_buffer(f"{attribute}_{number}", torch.zeros_like(state))
+        self.probed_class = type(probed)
+        self.attributes = {name: value for name, value in vars(probed).items() if name not in ("keys", "values")}
+        self.is_sliding = getattr(probed, "is_sliding", False)
 
-    def layer(self, length: int) -> Any:
-        """A layer for one call, which follows `length` tokens."""
-        kind = (_HybridLayer if self.recurrent else _AttentionLayer) if self.attends else self.kind
-        layer: Any = object.__new__(kind)
-        vars(layer).update(
-            {name: copy.copy(value) for name, value in self.settings.items() if not torch.is_tensor(value)}
-        )
-        if self.attends:
+    def _layer_class(self) -> type:
+        if not self.has_attention:
+            return self.probed_class
+        return _HybridLayer if self.recurrent_keys else _AttentionLayer
+
+    def as_layer(self, length: int) -> Any:
+        """Return a layer of transformers' kind over these buffers, for a call that follows `length` tokens."""
+        layer: Any = object.__new__(self._layer_class())
+        for name, value in self.attributes.items():
+            if not torch.is_tensor(value):
+                vars(layer)[name] = copy.copy(value)
+        if self.has_attention:
             _AttentionLayer.__init__(layer, self, length)
             layer.is_sliding = self.is_sliding
         else:
             vars(layer).update(keys=None, values=None, cumulative_length_linear=None)
         if isinstance(layer, LinearAttentionLayer):
             layer.cumulative_length_linear = torch.full((), length)
-        for states, number in self.recurrent:
-            state = self.get_buffer(f"{states}_{number}")
+        for attribute, number in self.recurrent_keys:
+            state = self.get_buffer(f"{attribute}_{number}")
             state.masked_fill_(torch.full((), length) == 0, 0)  # Position 0 starts anew.
-            getattr(layer, states)[number] = state
+            getattr(layer, attribute)[number] = state
         return layer
 
 
-class Store(nn.Module):
-    def __init__(self, seen: DynamicCache, capacity: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(LayerStore(layer, capacity, dtype) for layer in seen.layers)
-        self.is_recurrent = any(layer.recurrent for layer in self.layers)
+class KVCache(nn.Module):
+    """A KV cache holds the buffers of all of a model's layers, recurrent states included."""
 
-    def cache(self, length: int) -> DynamicCache:
+    def __init__(self, probed: DynamicCache, capacity: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        layers = [LayerCache(layer, capacity, dtype) for layer in probed.layers]
+        self.layers = nn.ModuleList(layers)
+        self.is_recurrent = any(layer.recurrent_keys for layer in layers)
+        self.has_attention = any(layer.has_attention for layer in layers)
+
+    def as_dynamic_cache(self, length: int) -> DynamicCache:
+        """Return the cache to hand the model for one call, which follows `length` tokens."""
         cache = DynamicCache()
-        cache.layers = [store.layer(length) for store in self.layers]  # type: ignore[operator]
+        cache.layers = [layer.as_layer(length) for layer in self.layers]  # type: ignore[operator]
         cache.layer_class_to_replicate = None
         return cache

@@ -1,4 +1,4 @@
-"""sentence-transformers itself, loaded from a model's files as the reference of an embedder or a CrossEncoder."""
+"""Loading a model with sentence-transformers, as the reference of an embedder or a cross-encoder."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -8,10 +8,11 @@ import torch
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
-from opcarve.tasks.shared.text_encoder import Lengths
+from opcarve.tasks.shared.text_lengths import Lengths
 
 
-def require_installed() -> None:
+def require_sentence_transformers() -> None:
+    """Refuse the task at once if its reference is not installed."""
     if find_spec("sentence_transformers") is None:
         raise InputError(
             "this task is verified against sentence-transformers, which is not installed; "
@@ -20,7 +21,7 @@ def require_installed() -> None:
 
 
 def load_reference(checkpoint: Checkpoint, class_name: str, lengths: Lengths) -> Any:
-    """A `SentenceTransformer` or a `CrossEncoder` in float32, which is to be given one input at a time."""
+    """Return a `SentenceTransformer` or a `CrossEncoder` in float32, which is to be given one input at a time."""
     with checkpoint.reference_folder() as folder, quiet_transformers():
         try:
             import sentence_transformers
@@ -37,5 +38,5 @@ def load_reference(checkpoint: Checkpoint, class_name: str, lengths: Lengths) ->
         reference[0].modality_config = {"text": reference[0].modality_config["text"]}
     if reference.tokenizer.pad_token is None:  # It asks for one even where, as here, nothing is padded.
         reference.tokenizer.pad_token = reference.tokenizer.convert_ids_to_tokens(0)
-    reference.max_seq_length = lengths.for_reference(reference.max_seq_length)
+    reference.max_seq_length = lengths.reference_limit(reference.max_seq_length)
     return reference

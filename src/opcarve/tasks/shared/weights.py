@@ -1,4 +1,4 @@
-"""Where a checkpoint and the class that loads it disagree: which of the differences would change an answer."""
+"""Which of a checkpoint's missing and unexpected weights would change an answer."""
 
 import copy
 import inspect
@@ -10,7 +10,7 @@ import torch
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.capture.sources.huggingface_examples import example_inputs
 
-WITHOUT_TASK_HEAD = (
+HEADLESS_AUTO_CLASSES = (
     "AutoModel",
     "AutoModelForTextEncoding",
     "AutoModelForMaskedLM",
@@ -18,11 +18,11 @@ WITHOUT_TASK_HEAD = (
     "AutoModelForCausalLM",
     "AutoModelForSeq2SeqLM",
 )
-"""These give a bare model, or one with only the head that it was pretrained with."""
+"""These auto classes give a bare model, or one with only the head that it was pretrained with."""
 
 
 def needed_weights(model: Any, missing: Sequence[str], folder: str) -> list[str]:
-    """Those of the `missing` weights on which the model's first output depends.
+    """Return those of the `missing` weights on which the model's first output depends.
 
     Many checkpoints lack one that it does not, such as BERT's pooler. A weight that has a gradient is needed.
     """
@@ -43,9 +43,11 @@ def needed_weights(model: Any, missing: Sequence[str], folder: str) -> list[str]
 
 
 def unexplained_weights(config: Any, unexpected: Sequence[str], model_classes: Iterable[Any]) -> list[str]:
-    """Those of the `unexpected` weights that are in no part of any of the classes."""
+    """Return those of the `unexpected` weights that are in no part of any of the classes."""
+    if not unexpected:
+        return []
     parts: set[str] = set()
-    for model_class in model_classes if unexpected else ():
+    for model_class in model_classes:
         with torch.device("meta"), quiet_transformers():
             model = model_class(copy.deepcopy(config))
         parts.update(name for module in (model, model.base_model) for name, _ in module.named_children())

@@ -1,19 +1,8 @@
-"""`--task transcribe`: speech to text, by Whisper or by a CTC model."""
+"""`--task transcribe`: speech to text, by Whisper or by a CTC model.
 
-from opcarve.tasks.recipe import Recipe, Request
-from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.transcribe import ctc, whisper
-
-
-def _decodes_as_whisper(checkpoint: Checkpoint) -> bool:
-    """Other encoder-decoders of speech have other features and prompts."""
-    classes = checkpoint.classes_for("AutoModelForSpeechSeq2Seq")
-    return checkpoint.was_saved_as("AutoModelForSpeechSeq2Seq") and hasattr(classes[0], "detect_language")
-
-
-def suits(checkpoint: Checkpoint) -> bool:
-    return checkpoint.was_saved_as("AutoModelForCTC") or _decodes_as_whisper(checkpoint)
-
-
-def prepare(request: Request) -> Recipe:
-    return whisper.prepare(request) if _decodes_as_whisper(request.checkpoint) else ctc.prepare(request)
+recipe.py    tells the two kinds of model apart
+ctc.py       the recipe of a CTC model, with its ctc_reference.py
+whisper.py   the recipe of Whisper, with its whisper_settings.py, whisper_reference.py and whisper_script.py
+speech.py    the audio that both are verified on, and how transcripts are compared
+quality.py   what bounds a quantised build
+"""

@@ -1,4 +1,4 @@
-"""A CTC model that takes the waveform, such as wav2vec 2.0 or HuBERT, by the rules of transformers' pipeline."""
+"""The recipe of a CTC model that takes the waveform, such as wav2vec 2.0. Its reference is transformers' pipeline."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,12 +13,13 @@ from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.ctc import ENTRY, STRIDE_DIVISOR, CtcModel
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.measures import WORD_ERRORS, kl_divergence
-from opcarve.tasks.shared.processors import ProcessorFile, audit_decoding
+from opcarve.tasks.shared.measures import kl_divergence
+from opcarve.tasks.shared.processors import ProcessorSettings, audit_decoding
 from opcarve.tasks.transcribe import quality
 from opcarve.tasks.transcribe.ctc_reference import Reference, compare_scripted
-from opcarve.tasks.transcribe.speech import babble, given_sounds, texts_compared
+from opcarve.tasks.transcribe.speech import SYNTHETIC_SPEECH, compare_transcripts, read_recordings, synthetic_speech
 
+LOADER = "AutoModelForCTC"
 EXTRACTOR_KNOWN = {
     *("sampling_rate", "do_normalize"),
     # These act only where a batch is padded.
@@ -28,12 +29,14 @@ DECODING_KNOWN = {
     *("decoder", "all_special_ids", "all_special_tokens", "pad_token", "unk_token"),
     *("word_delimiter_token", "replace_word_delimiter_char", "do_lower_case", "clean_up_tokenization_spaces"),
 }
-WINDOW_SECONDS = 30
-_JOINED = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
-"""Cleaning up drops the space before each of these."""
+DEFAULT_WINDOW_SECONDS = 30
+_ATTACHED_ENDINGS = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")
+"""`clean_up_tokenization_spaces` drops the space before each of these."""
 
 
 class Logits(nn.Module):
+    """The entry, which takes [1, samples] and returns [1, frames, tokens]."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -43,85 +46,105 @@ class Logits(nn.Module):
         return logits
 
 
-def _spelling(tokenizer: Any, tokens: int) -> dict[str, Any]:
+def _detokenizer_settings(tokenizer: Any, vocabulary_size: int) -> dict[str, Any]:
+    """Return what the runtime needs in order to turn tokens into the tokenizer's text."""
     replaced = {tokenizer.word_delimiter_token: tokenizer.replace_word_delimiter_char, tokenizer.pad_token: ""}
-    joined = _JOINED if tokenizer.clean_up_tokenization_spaces else ()
+    pieces = tokenizer.convert_ids_to_tokens(list(range(vocabulary_size)))
+    endings = _ATTACHED_ENDINGS if tokenizer.clean_up_tokenization_spaces else ()
     return {
-        "pieces": [replaced.get(piece, piece) for piece in tokenizer.convert_ids_to_tokens(list(range(tokens)))],
+        "pieces": [replaced.get(piece, piece) for piece in pieces],
         "lower_case": bool(tokenizer.do_lower_case),
-        "replacements": [[f" {ending}", ending.strip()] for ending in joined],
+        "replacements": [[f" {ending}", ending.strip()] for ending in endings],
     }
 
 
-def _shortest(model: Any) -> int:
-    """The fewest samples that give two frames. Export takes a length of one for a case apart."""
+def _min_samples(model: Any) -> int:
+    """Return the fewest samples that give two frames. Export treats a length of one as a special case."""
     frames = model._get_feat_extract_output_lengths(torch.arange(1, 16 * model.config.inputs_to_logits_ratio))
     return int((frames < 2).sum()) + 1
 
 
 def _audit(checkpoint: Checkpoint) -> Any:
-    """Note every setting that is not honoured. Returns the feature extractor."""
-    file, tokenizer = ProcessorFile(checkpoint, "AutoFeatureExtractor"), checkpoint.tokenizer
-    if file.reference().model_input_names[0] != "input_values" or not hasattr(tokenizer, "replace_word_delimiter_char"):
+    """Note every setting that is not honoured, and return the feature extractor."""
+    extractor = ProcessorSettings(checkpoint, "AutoFeatureExtractor")
+    tokenizer = checkpoint.tokenizer
+    takes_waveform = extractor.reference().model_input_names[0] == "input_values"
+    if not takes_waveform or not hasattr(tokenizer, "replace_word_delimiter_char"):
         raise InputError(
-            f"{checkpoint.label} has a {file.kind.__name__} and a {type(tokenizer).__name__}, and --task "
+            f"{checkpoint.label} has a {extractor.name} and a {type(tokenizer).__name__}, and --task "
             "transcribe takes CTC models from a waveform to characters; build it without --task"
         )
-    file.audit(EXTRACTOR_KNOWN, {})
+    extractor.audit(EXTRACTOR_KNOWN, {})
     audit_decoding(checkpoint, DECODING_KNOWN)
-    others = (checkpoint.read_json(name, {}) for name in ("processor_config.json", "tokenizer_config.json"))
-    if any(str(settings.get("processor_class")).endswith("WithLM") for settings in (file.stated, *others)):
-        checkpoint.audit.unhonoured("language_model", "the n-gram language model that its processor decodes with")
-    return file.reference()
+    other_files = (checkpoint.read_json(name, {}) for name in ("processor_config.json", "tokenizer_config.json"))
+    if any(str(settings.get("processor_class")).endswith("WithLM") for settings in (extractor.stated, *other_files)):
+        checkpoint.audit.note_unhonoured("language_model", "the n-gram language model that its processor decodes with")
+    return extractor.reference()
+
+
+def _choose_window_frames(request: Request, rate: int, samples_per_frame: int, min_samples: int) -> int:
+    """Return the frames of one window. It must be long enough that its overlap with the next can run by itself."""
+    window_frames = request.max_length or round(DEFAULT_WINDOW_SECONDS * rate / samples_per_frame)
+    min_window = STRIDE_DIVISOR * (min_samples + samples_per_frame)
+    if window_frames * samples_per_frame < min_window:
+        least = min_window // samples_per_frame + 1
+        raise InputError(f"--max-length is {window_frames} frames, too few to overlap; give {least} or more")
+    return window_frames
 
 
 def prepare(request: Request) -> Recipe:
+    """Return the recipe of a CTC model. For it `--max-length` counts the frames of a window."""
     checkpoint = request.checkpoint
-    extractor, tokenizer = _audit(checkpoint), checkpoint.tokenizer
-    rate, frame = extractor.sampling_rate, checkpoint.config.inputs_to_logits_ratio
-    given = given_sounds(request.samples, rate)
-    model = checkpoint.model()
-    window_frames, shortest = request.max_length or round(WINDOW_SECONDS * rate / frame), _shortest(model)
-    window = window_frames * frame
-    if window < (least := STRIDE_DIVISOR * (shortest + frame)):
-        raise InputError(
-            f"--max-length is {window_frames} frames, too few to overlap; give {least // frame + 1} or more"
-        )
-    if short := [label for label, samples in given.items() if len(samples) < shortest]:
-        raise InputError(f"{short[0]} is shorter than the model's {shortest} samples; leave it out")
-    sounds = {"made-up speech": babble(2.5, rate), "silence": np.zeros(rate // 2, np.float32), **given}
-    reference = Reference(model=model, extractor=extractor, tokenizer=tokenizer, window_frames=window_frames)
-    expected = {label: reference.transcribe(samples) for label, samples in sounds.items()}
-    by_words = quality.has_words_enough(expected[label][0] for label in given)
+    extractor = _audit(checkpoint)
+    rate = extractor.sampling_rate
+    samples_per_frame = checkpoint.config.inputs_to_logits_ratio
+    user_recordings = read_recordings(request.samples, rate)
+    model = checkpoint.load_model()
+    min_samples = _min_samples(model)
+    window_frames = _choose_window_frames(request, rate, samples_per_frame, min_samples)
+    for label, samples in user_recordings.items():
+        if len(samples) < min_samples:
+            raise InputError(f"{label} is shorter than the model's {min_samples} samples; leave it out")
+
+    reference = Reference(model=model, extractor=extractor, tokenizer=checkpoint.tokenizer, window_frames=window_frames)
+    recordings = {SYNTHETIC_SPEECH: synthetic_speech(2.5, rate), "silence": np.zeros(rate // 2, np.float32)}
+    recordings |= user_recordings
+    expected = {label: reference.transcribe(samples) for label, samples in recordings.items()}
+    counts_words = quality.has_enough_words([expected[label].text for label in user_recordings])
 
     def compare(network: Transcriber) -> Iterator[Comparison]:
         ctc = network.speech_model
         assert isinstance(ctc, CtcModel)
-        yield from compare_scripted(ctc, reference, shortest)
-        for label, (wanted, met_tie) in expected.items():
-            text, figure, weight = network.transcribe(sounds[label]), None, 1
-            if request.is_quantised and not by_words:
-                values = reference.first_window(sounds[label])
+        yield from compare_scripted(ctc, reference, min_samples)
+        for label, transcript in expected.items():
+            text = network.transcribe(recordings[label])
+            figure, weight = None, 1
+            if request.is_quantised and not counts_words:
+                values = reference.first_window(recordings[label])
                 logits = model(values).logits.numpy()
-                figure, weight = kl_divergence(ctc.entry(values.numpy()), logits), logits.shape[1]
-            elif request.is_quantised and label in given:
-                figure, weight = quality.word_error_rate(text, wanted)
-            yield from texts_compared(label, text, wanted, met_tie, figure, weight)
+                figure = kl_divergence(ctc.entry(values.numpy()), logits)
+                weight = logits.shape[1]
+            elif request.is_quantised and label in user_recordings:
+                figure, weight = quality.weighted_word_errors(text, transcript.text)
+            yield from compare_transcripts(label, text, transcript.text, transcript.has_tie, figure, weight)
 
     settings = {
-        **_spelling(tokenizer, model.config.vocab_size),
+        **_detokenizer_settings(checkpoint.tokenizer, model.config.vocab_size),
         "normalizes": bool(extractor.do_normalize),
-        "shortest": shortest,
-        "samples_per_frame": frame,
+        "shortest": min_samples,
+        "samples_per_frame": samples_per_frame,
         "window_frames": window_frames,
     }
+    example = reference.first_window(synthetic_speech(1, rate))
+    user_windows = [reference.first_window(samples) for samples in user_recordings.values()]
+    window_seconds = reference.window / rate
     return Recipe(
-        entries={ENTRY: EagerModel(Logits(model).eval(), (reference.first_window(babble(1, rate)),), {})},
-        dynamic={f"{ENTRY}.input_values:1": (shortest, window)},
-        entry_samples={ENTRY: [{"input_values": reference.first_window(samples)} for samples in given.values()]},
+        entries={ENTRY: EagerModel(Logits(model).eval(), (example,), {})},
+        dynamic={f"{ENTRY}.input_values:1": (min_samples, reference.window)},
+        entry_samples={ENTRY: [{"input_values": values} for values in user_windows]},
         settings={"sampling_rate": rate, "ctc": settings},
         reference="transformers' pipeline",
         compare=compare,
-        measure=WORD_ERRORS if by_words else quality.FRAME_DIVERGENCE,
-        notes=[f"audio longer than {window / rate:g} s is cut into chunks, as by the pipeline's chunk_length_s"],
+        measure=quality.WORD_ERRORS if counts_words else quality.FRAME_DIVERGENCE,
+        notes=[f"audio longer than {window_seconds:g} s is cut into chunks, as by the pipeline's chunk_length_s"],
     )

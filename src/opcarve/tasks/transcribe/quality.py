@@ -1,43 +1,25 @@
-"""What bounds a quantised build of a speech model."""
+"""What bounds a quantised build of a speech model: word errors on enough real speech, and otherwise its logits."""
 
-import re
-from collections.abc import Iterable
-
-import numpy as np
+from collections.abc import Sequence
 
 from opcarve.tasks.shared.measures import Measure
+from opcarve.tasks.shared.word_errors import word_count, word_error_rate
 
-FEWEST_WORDS = 100
-"""In fewer words than this, one unlucky sentence would decide the rate of errors."""
+MIN_WORDS = 100
+"""In fewer words than this, one unlucky sentence would decide the word error rate."""
 
+WORD_ERRORS = Measure(name="word error rate", bound=0.15, bound_with_4_bits=0.3)
 TOKEN_DIVERGENCE = Measure(name="mean KL divergence", bound=0.1, bound_with_4_bits=0.6)
-"""Over Whisper's tokens. Unlike a transcript, it means something for made-up speech too."""
+"""This is over Whisper's tokens. Unlike a transcript, it means something for synthetic speech too."""
 FRAME_DIVERGENCE = Measure(name="mean KL divergence", bound=0.3, bound_with_4_bits=0.5)
-"""Over a CTC model's frames. On made-up speech that is several times what it is on real speech."""
+"""This is over a CTC model's frames. On synthetic speech it is several times what it is on real speech."""
 
 
-def words(text: str) -> list[str]:
-    """Without capitals and punctuation, as word errors are usually counted."""
-    return re.findall(r"\w+(?:'\w+)*", text.lower())
+def has_enough_words(transcripts: Sequence[str]) -> bool:
+    """Return whether word errors can be the measure, given the reference's transcripts of the user's samples."""
+    return word_count(transcripts) >= MIN_WORDS
 
 
-def has_words_enough(transcripts: Iterable[str]) -> bool:
-    """Whether word errors can be the measure, given the reference's transcripts of the user's samples."""
-    return sum(len(words(text)) for text in transcripts) >= FEWEST_WORDS
-
-
-def word_errors(actual: str, expected: str) -> int:
-    """The fewest words that must be replaced, added or dropped to turn one text into the other."""
-    wanted = np.array(words(expected), str)
-    places = np.arange(len(wanted) + 1)
-    costs = places
-    for word in words(actual):
-        replaced_or_added = np.minimum(costs[:-1] + (wanted != word), costs[1:] + 1)
-        costs = np.minimum.accumulate(np.append(costs[0] + 1, replaced_or_added) - places) + places
-    return int(costs[-1])
-
-
-def word_error_rate(actual: str, expected: str) -> tuple[float, int]:
-    """The rate, and the words that it is over. Words where the reference has none count in full."""
-    count = max(len(words(expected)), 1)
-    return word_errors(actual, expected) / count, count
+def weighted_word_errors(actual: str, expected: str) -> tuple[float, int]:
+    """Return one transcript's word error rate, and the number of words that it is over."""
+    return word_error_rate([actual], [expected]), max(word_count([expected]), 1)

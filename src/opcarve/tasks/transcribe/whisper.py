@@ -1,106 +1,122 @@
-"""Whisper, by the rules of transformers' `generate`."""
+"""The recipe of Whisper, whose reference is transformers' `generate`."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 
 from opcarve.errors import InputError
 from opcarve.runtime.arrays import Array
-from opcarve.runtime.tasks import text as text_file
+from opcarve.runtime.tasks.text import TOKENIZER_FILE
 from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.whisper import Whisper
 from opcarve.tasks.recipe import Comparison, Recipe, Request
 from opcarve.tasks.shared.decoder_entries import encoder_decoder
 from opcarve.tasks.shared.generation_config import drop_ignored
-from opcarve.tasks.shared.measures import WORD_ERRORS, kl_divergence
-from opcarve.tasks.shared.texts import TEXTS
+from opcarve.tasks.shared.measures import kl_divergence
+from opcarve.tasks.shared.texts import LONG_SENTENCE
 from opcarve.tasks.transcribe import quality, whisper_settings
-from opcarve.tasks.transcribe.speech import babble, given_sounds, texts_compared
+from opcarve.tasks.transcribe.speech import SYNTHETIC_SPEECH, compare_transcripts, read_recordings, synthetic_speech
 from opcarve.tasks.transcribe.whisper_reference import Reference, Transcript
 from opcarve.tasks.transcribe.whisper_script import ScriptedCheck
 
 log = logging.getLogger(__name__)
 
+LOADER = "AutoModelForSpeechSeq2Seq"
 _DIVERGENCE_TOKENS = 32
 
 
 def _divergence(whisper: Whisper, reference: Reference, samples: Array, prompt: list[int], tokens: list[int]) -> float:
-    """The mean KL divergence when both decoders are fed the prompt and then the first of these tokens."""
+    """Return the mean KL divergence when both decoders are fed the prompt, and then the first of these tokens."""
     tokens = tokens[: min(_DIVERGENCE_TOKENS, whisper.decoder.context_length - len(prompt))]
     features = reference.first_window(samples)
     expected = reference.model(features, decoder_input_ids=torch.tensor([prompt + tokens])).logits[0]
     whisper.decoder.encode(features.numpy())
-    actual = [whisper.decoder.feed(fed) for fed in (prompt, *([token] for token in tokens))]
+    actual = [whisper.decoder.feed(prompt)]
+    actual += [whisper.decoder.feed([token]) for token in tokens]
     return kl_divergence(np.stack(actual), expected[-len(actual) :].numpy())
 
 
-def _halfway(transcript: Transcript) -> list[int]:
-    """The tokens up to the middle of the first window's text. Logits from inside the prompt are never used."""
+def _halfway_tokens(transcript: Transcript) -> list[int]:
+    """Return the tokens up to the middle of the first window's text. Logits from inside the prompt are never used."""
     return transcript.prompt + transcript.first_tokens[: len(transcript.first_tokens) // 2]
 
 
+def _synthetic_recordings(rate: int, window: int, has_timestamps: bool) -> dict[str, Array]:
+    """Return a short recording, and for a model that takes long audio, one that straddles the first window's end."""
+    speech = synthetic_speech(min(2.5, window / rate / 2), rate)
+    recordings = {SYNTHETIC_SPEECH: speech}
+    if has_timestamps:
+        recordings[f"long {SYNTHETIC_SPEECH}"] = np.pad(speech, (window - len(speech) // 2, 0))
+    return recordings
+
+
+def _reference_transcripts(reference: Reference, recordings: Mapping[str, Array]) -> dict[str, Transcript]:
+    """Return the reference's transcript of each recording on which it comes to an end."""
+    transcripts = {}
+    for label, samples in recordings.items():
+        log.info("transcribing %s with transformers", label)
+        if transcript := reference.transcribe(samples):
+            transcripts[label] = transcript
+    return transcripts
+
+
 def prepare(request: Request) -> Recipe:
+    """Return the recipe of a Whisper model."""
     checkpoint = request.checkpoint
     if request.max_length is not None:
         raise InputError("Whisper takes audio of any length, in windows of its own size; leave out --max-length")
-    extractor = whisper_settings.audit(checkpoint, checkpoint.classes_for("AutoModelForSpeechSeq2Seq")[0])
-    rate, window, tokenizer_file = extractor.sampling_rate, extractor.n_samples, checkpoint.tokenizer_file()
-    given = given_sounds(request.samples, rate)
-    model = checkpoint.model()
+    extractor = whisper_settings.audit(checkpoint, checkpoint.classes_for(LOADER)[0])
+    rate = extractor.sampling_rate
+    tokenizer_file = checkpoint.tokenizer_file()
+    user_recordings = read_recordings(request.samples, rate)
+    model = checkpoint.load_model()
     drop_ignored(checkpoint, model.generation_config)
     settings = whisper_settings.read_settings(model, extractor, checkpoint.label)
     reference = Reference(model=model, extractor=extractor, tokenizer=checkpoint.tokenizer)
     scripted = ScriptedCheck(reference)
 
-    speech = babble(min(2.5, window / rate / 2), rate)
-    sounds = {"made-up speech": speech}
-    if settings["timestamps"]:
-        sounds["long made-up speech"] = np.pad(speech, (window - len(speech) // 2, 0))
-    sounds |= given
-    expected, notes = {}, []
-    for label, samples in sounds.items():
-        log.info("transcribing %s with transformers", label)
-        if transcript := reference.transcribe(samples):
-            expected[label] = transcript
-        else:
-            notes.append(f"transformers never ends on {label}, so that is not compared")
+    recordings = _synthetic_recordings(rate, extractor.n_samples, bool(settings["timestamps"])) | user_recordings
+    expected = _reference_transcripts(reference, recordings)
     if not expected:
-        raise InputError(f"transformers never ends on made-up speech with {checkpoint.label}; give real --samples")
-    by_words = quality.has_words_enough(expected[label].text for label in given if label in expected)
-    # On made-up speech Whisper repeats a syllable, where even a sound build strays far. A sentence is a fairer test.
-    sentence = checkpoint.tokenizer.encode(f" {TEXTS[4]}", add_special_tokens=False)
+        raise InputError(f"transformers never ends on {SYNTHETIC_SPEECH} with {checkpoint.label}; give real --samples")
+    endless = [label for label in recordings if label not in expected]
+    counts_words = quality.has_enough_words([expected[label].text for label in user_recordings if label in expected])
+    # On synthetic speech Whisper repeats a syllable, where even a sound build strays far. A sentence is a fairer test.
+    sentence = checkpoint.tokenizer.encode(f" {LONG_SENTENCE}", add_special_tokens=False)
 
     def compare(network: Transcriber) -> Iterator[Comparison]:
         whisper = network.speech_model
         assert isinstance(whisper, Whisper)
         yield from scripted.compare(whisper)
         for label, transcript in expected.items():
-            text, figure, weight = network.transcribe(sounds[label]), None, 1
-            if request.is_quantised and not by_words:
-                tokens = transcript.first_tokens if label in given else sentence
-                figure = _divergence(whisper, reference, sounds[label], transcript.prompt, tokens)
-            elif request.is_quantised and label in given:
-                figure, weight = quality.word_error_rate(text, transcript.text)
-            yield from texts_compared(label, text, transcript.text, transcript.has_tie, figure, weight)
+            text = network.transcribe(recordings[label])
+            figure, weight = None, 1
+            if request.is_quantised and not counts_words:
+                tokens = transcript.first_tokens if label in user_recordings else sentence
+                figure = _divergence(whisper, reference, recordings[label], transcript.prompt, tokens)
+            elif request.is_quantised and label in user_recordings:
+                figure, weight = quality.weighted_word_errors(text, transcript.text)
+            yield from compare_transcripts(label, text, transcript.text, transcript.has_tie, figure, weight)
 
-    example = reference.features(speech)
-    decoding = encoder_decoder(model, example, context=model.config.max_target_positions, precision=request.precision)
+    example = reference.features(recordings[SYNTHETIC_SPEECH])
+    context_length = model.config.max_target_positions
+    decoder = encoder_decoder(model, example, context_length=context_length, precision=request.precision)
     # The entries run in turn, so each call of `decode` reads the audio that was encoded before it.
-    labels = [label for label in given or ["made-up speech"] if label in expected]
-    halfway = [_halfway(expected[label])[: decoding.settings["chunk"]] for label in labels]
+    sample_labels = [label for label in user_recordings or [SYNTHETIC_SPEECH] if label in expected]
+    sample_tokens = [_halfway_tokens(expected[label])[: decoder.max_chunk] for label in sample_labels]
     return Recipe(
-        entries=decoding.entries,
-        dynamic=decoding.dynamic,
+        entries=decoder.entries,
+        dynamic=decoder.dynamic,
         entry_samples={
-            "encode": [{"source": reference.first_window(sounds[label])} for label in labels],
-            "decode": [decoding.call(tokens) for tokens in halfway],
+            "encode": [{"source": reference.first_window(recordings[label])} for label in sample_labels],
+            "decode": [decoder.decode_inputs(tokens) for tokens in sample_tokens],
         },
-        settings={"sampling_rate": rate, "whisper": {**settings, "decoder": decoding.settings}},
-        files={text_file.TOKENIZER_FILE: tokenizer_file},
+        settings={"sampling_rate": rate, "whisper": {**settings, "decoder": decoder.settings}},
+        files={TOKENIZER_FILE: tokenizer_file},
         reference="transformers' generate",
         compare=compare,
-        measure=WORD_ERRORS if by_words else quality.TOKEN_DIVERGENCE,
-        notes=notes,
+        measure=quality.WORD_ERRORS if counts_words else quality.TOKEN_DIVERGENCE,
+        notes=[f"transformers never ends on {label}, so that is not compared" for label in endless],
     )

@@ -1,4 +1,4 @@
-"""Whisper as its user would have run it: the feature extractor, transformers' `generate`, and the tokenizer."""
+"""The reference of Whisper: its feature extractor, transformers' `generate`, and its tokenizer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,27 +19,33 @@ class _StalledError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Transcript:
+    """The reference's answer for one recording."""
+
     text: str
     prompt: list[int]
     first_tokens: list[int]
-    """Those that followed the prompt in the first window, but for the last."""
+    """The tokens that followed the prompt in the first window, but for the last."""
     has_tie: bool
     """Whether rounding may have chosen one of the tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
+    """transformers' Whisper model, with its feature extractor and its tokenizer."""
+
     model: Any
     extractor: Any
     tokenizer: Any
 
     def features(self, samples: Array) -> Tensor:
+        """Return the spectrogram of a whole recording, which has at least one window."""
         whole = {"truncation": False, "padding": "longest"} if len(samples) > self.extractor.n_samples else {}
         encoded = self.extractor(samples, sampling_rate=self.extractor.sampling_rate, return_tensors="pt", **whole)
         features: Tensor = encoded.input_features
         return features
 
     def first_window(self, samples: Array) -> Tensor:
+        """Return the encoder's input for the first window of a recording."""
         return self.features(samples)[..., : self.extractor.nb_max_frames].contiguous()
 
     def _options(self, features: Tensor, language: str | None) -> dict[str, Any]:
@@ -52,26 +58,27 @@ class Reference:
         return options
 
     def transcribe(
-        self, samples: Array, language: str | None = None, on_scores: Callable[[Tensor], None] = lambda _: None
+        self, samples: Array, language: str | None = None, on_logits: Callable[[Tensor], None] = lambda _: None
     ) -> Transcript | None:
-        """None if transformers would never end. `on_scores` gets the filtered logits of each step."""
+        """Return the transcript, or None if transformers would never end. `on_logits` gets each step's, filtered."""
         from transformers import LogitsProcessorList
 
-        starts: list[int] = []
-        first_window: list[list[int]] = []
+        window_starts: list[int] = []
+        first_window_steps: list[list[int]] = []
         ties: list[bool] = []
 
         def at_window(progress: Tensor) -> None:
-            if (start := int(progress[0, 0])) in starts:
+            start = int(progress[0, 0])
+            if start in window_starts:
                 raise _StalledError
-            starts.append(start)
+            window_starts.append(start)
 
-        def at_step(tokens: Tensor, scores: Tensor) -> Tensor:
-            if len(starts) == 1:
-                first_window.append(tokens[0].tolist())
-            ties.append(has_tie(scores))
-            on_scores(scores)
-            return scores
+        def at_step(tokens: Tensor, logits: Tensor) -> Tensor:
+            if len(window_starts) == 1:
+                first_window_steps.append(tokens[0].tolist())
+            ties.append(has_tie(logits))
+            on_logits(logits)
+            return logits
 
         watchers = {"logits_processor": LogitsProcessorList([at_step]), "monitor_progress": at_window}
         try:
@@ -85,5 +92,6 @@ class Reference:
             raise InputError(
                 f"transformers' generate fails with the model's own files: {cause_of(error)}; correct them"
             ) from error
-        prompt = first_window[0]
-        return Transcript(text=text, prompt=prompt, first_tokens=first_window[-1][len(prompt) :], has_tie=any(ties))
+        prompt = first_window_steps[0]
+        first_tokens = first_window_steps[-1][len(prompt) :]
+        return Transcript(text=text, prompt=prompt, first_tokens=first_tokens, has_tie=any(ties))

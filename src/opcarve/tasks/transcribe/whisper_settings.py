@@ -1,4 +1,4 @@
-"""Whisper's files: the account of their settings, and our reading of those that are honoured."""
+"""The audit of the settings in Whisper's files, and the reading of those that are honoured."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +10,7 @@ from opcarve.runtime.tasks.transcribe.spectrogram import Spectrogram
 from opcarve.runtime.tasks.transcribe.timestamps import Timestamps
 from opcarve.tasks.shared import generation_config
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.processors import ProcessorFile, audit_decoding
+from opcarve.tasks.shared.processors import ProcessorSettings, audit_decoding
 
 GENERATION_HONOURED = {
     *("eos_token_id", "decoder_start_token_id", "forced_decoder_ids", "suppress_tokens", "begin_suppress_tokens"),
@@ -37,20 +37,21 @@ DECODING_KNOWN = {"backend_tokenizer", "all_special_ids", "clean_up_tokenization
 
 
 def audit(checkpoint: Checkpoint, model_class: type) -> Any:
-    """Note every setting that is not honoured. Returns the feature extractor."""
+    """Note every setting that is not honoured, and return the feature extractor."""
     honoured = GENERATION_HONOURED | GENERATION_WITHOUT_EFFECT
     stated = generation_config.audit_generation_config(checkpoint, model_class, honoured)
     if isinstance(stated.get("temperature"), list):  # The temperatures of further attempts.
-        checkpoint.audit.unhonoured_value("temperature", stated["temperature"], generation_config.FILE)
+        checkpoint.audit.note_unhonoured_value("temperature", stated["temperature"], generation_config.FILE)
     if np.size(stated.get("eos_token_id", 0)) != 1:
-        checkpoint.audit.obstacle(f"eos_token_id is {stated['eos_token_id']}", "give Whisper one end token")
+        checkpoint.audit.note_obstacle(f"eos_token_id is {stated['eos_token_id']}", "give Whisper one end token")
     audit_decoding(checkpoint, DECODING_KNOWN)
-    extractor = ProcessorFile(checkpoint, "AutoFeatureExtractor")
+    extractor = ProcessorSettings(checkpoint, "AutoFeatureExtractor")
     extractor.audit(EXTRACTOR_KNOWN, EXTRACTOR_NEUTRAL)
     return extractor.reference()
 
 
 def _languages(generation: Any) -> dict[str, int]:
+    """Return each language's token, by its code and by its English name."""
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     by_code = {name.strip("<|>"): token for name, token in (getattr(generation, "lang_to_id", None) or {}).items()}
@@ -58,24 +59,28 @@ def _languages(generation: Any) -> dict[str, int]:
 
 
 def _prompts(model: Any) -> dict[str, Any]:
-    """The tokens that open each window, but for the one that asks for no timestamps."""
-    generation, languages = model.generation_config, _languages(model.generation_config)
-    language, task = getattr(generation, "language", None), getattr(generation, "task", None)
+    """Return the settings of the tokens that open each window, but for the one that asks for no timestamps."""
+    generation = model.generation_config
+    languages = _languages(generation)
+    language = getattr(generation, "language", None)
+    task = getattr(generation, "task", None)
     tasks = getattr(generation, "task_to_id", None)
     after_language = [tasks[task or "transcribe"]] if tasks else []
     forced = getattr(generation, "forced_decoder_ids", None) or getattr(model.config, "forced_decoder_ids", None)
+    language_token, later_tokens = None, []
     if language or task:
-        first, rest = languages[language.lower().strip("<|>")] if language else None, after_language
-    elif forced and forced[0][0] == 1:
-        first, *rest = (token for _, token in forced)
-    else:
-        first, rest = None, []
-    is_detected = first is None and bool(languages)
-    stated = [
-        token for token in (first, *rest) if token not in (None, getattr(generation, "no_timestamps_token_id", None))
-    ]
+        language_token = languages[language.lower().strip("<|>")] if language else None
+        later_tokens = after_language
+    elif forced and forced[0][0] == 1:  # These are pairs of a position and a token.
+        language_token, *later_tokens = (token for _, token in forced)
+    prompt = [generation.decoder_start_token_id]
+    is_detected = language_token is None and bool(languages)
+    if is_detected:
+        prompt.append(None)
+    no_timestamps = getattr(generation, "no_timestamps_token_id", None)
+    prompt += [token for token in (language_token, *later_tokens) if token not in (None, no_timestamps)]
     return {
-        "prompt": [generation.decoder_start_token_id, *([None] if is_detected else []), *stated],
+        "prompt": prompt,
         "after_language": after_language,
         "languages": languages if is_detected or getattr(generation, "is_multilingual", True) else {},
     }
@@ -92,7 +97,8 @@ def _spectrogram(extractor: Any) -> Spectrogram:
 
 
 def _timestamps(model: Any, extractor: Any) -> dict[str, Any] | None:
-    if (no_timestamps := getattr(model.generation_config, "no_timestamps_token_id", None)) is None:
+    no_timestamps = getattr(model.generation_config, "no_timestamps_token_id", None)
+    if no_timestamps is None:
         return None
     timestamps = Timestamps(
         first=no_timestamps + 1,
@@ -103,8 +109,9 @@ def _timestamps(model: Any, extractor: Any) -> dict[str, Any] | None:
 
 
 def read_settings(model: Any, extractor: Any, label: str) -> dict[str, Any]:
-    """What the loaded network's `Whisper` needs to know, but for its decoder."""
-    generation, vocabulary = model.generation_config, range(model.config.vocab_size)
+    """Return what the runtime's `Whisper` reads from task.json, but for the settings of its decoder."""
+    generation = model.generation_config
+    vocabulary = range(model.config.vocab_size)
     try:
         (end_token,) = np.ravel(generation.eos_token_id).tolist()
         return {

@@ -21,7 +21,7 @@ CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "
 
 def with_sentence_pieces(template):
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
-    vocabulary = {piece: place for place, piece in enumerate(pieces)}
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[], legacy=False, chat_template=template)
     tokenizer.add_tokens([AddedToken("<|turn|>", rstrip=True, special=True, normalized=False)], special_tokens=True)
     return tokenizer

@@ -44,7 +44,7 @@ class Whisper:
         self._suppressed = np.array(settings["suppressed"], np.intp)
         self._suppressed_first = np.array(settings["suppressed_first"], np.intp)
         self._max_new_tokens: int = settings["max_new_tokens"]
-        self._max_length: int = settings.get("max_length") or self.decoder.context_length
+        self._max_length: int = settings["max_length"] or self.decoder.context_length
 
     def _prompt_for(self, language: str | None) -> _Prompt:
         if language is None:

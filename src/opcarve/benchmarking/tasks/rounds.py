@@ -1,4 +1,4 @@
-"""The runtimes of a task are prepared and started, and then take turns."""
+"""Measuring the runtimes of a task: each is prepared and started in its own process, and then they take turns."""
 
 import logging
 import pickle
@@ -16,19 +16,18 @@ import opcarve
 from opcarve.benchmarking.machine import processor
 from opcarve.benchmarking.processes import COLD_STARTS, PausedWorker, thread_limits, warm_page_cache
 from opcarve.benchmarking.rounds import round_order
-from opcarve.benchmarking.tasks.measured import Turn
-from opcarve.benchmarking.tasks.peers import PEERS, Job, peer_named
-from opcarve.benchmarking.tasks.workload import DIFFERENCES
+from opcarve.benchmarking.tasks.peers import find_peer
 from opcarve.common.cache import digest
 from opcarve.common.records.bench import TaskRuntimeResult
 from opcarve.common.worker import Worker
 from opcarve.errors import OpcarveError
 from opcarve.operators.vendors.reasons import tidy
+from opcarve.tasks.benchmark import Job, Turn, Workload
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-"""Raise it when a peer comes to prepare its model differently, so that kept ones are not taken for new."""
+PREPARATION_VERSION = 1
+"""Raise this when a peer changes how it prepares its model, so that models kept by `--keep` are made again."""
 COLD_START_SECONDS = 6
 """No further process is started once the starts so far have taken this long."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "NNCF_CI": "1"}
@@ -39,12 +38,16 @@ def _files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-class TaskContestant(PausedWorker):
+class TaskProcess(PausedWorker):
+    """The process of one runtime, with what has been measured of it so far."""
+
     def __init__(self, name: str, job: Job, *, python: str | None, scratch: Path, keep: Path | None) -> None:
         """`python` is the interpreter of another environment, to which only opcarve's own package is added."""
-        self.name, self._job = name, job
+        self.name = name
+        self._job = job
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
-        self._store, self._job_file = keep or self._scratch, self._scratch / "job.pickle"
+        self._prepared_models = keep or self._scratch
+        self._job_file = self._scratch / "job.pickle"
         self._job_file.write_bytes(pickle.dumps(job))
         environment = {**thread_limits(job.threads), **_OFFLINE, "TMPDIR": str(self._scratch)}
         environment["RAYON_NUM_THREADS"] = str(job.threads)  # The tokenizers' own pool.
@@ -58,25 +61,30 @@ class TaskContestant(PausedWorker):
         self.result = TaskRuntimeResult()
         self.turns: list[Turn] = []
 
-    def _prepared(self) -> Path:
+    def _prepare(self) -> Path:
+        """Return the folder that the runtime loads. Convert the model into it, unless that was done before."""
         job = self._job
-        if not peer_named(self.name).prepare:
+        if not find_peer(job.task, self.name).prepare:
             return job.model
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files(job.model)]
-        key = digest(FORMAT, stamps, self.result.version, self.result.settings, processor())
-        if not (folder := self._store / f"{self.name}-{key[:20]}").exists():
+        key = digest(PREPARATION_VERSION, stamps, self.result.version, self.result.settings, processor())
+        folder = self._prepared_models / f"{self.name}-{key[:20]}"
+        if not folder.exists():
             log.info("preparing %s", self.name)
-            with tempfile.TemporaryDirectory(prefix=".draft-", dir=self._store) as place:
-                (draft := Path(place, "model")).mkdir()
+            with tempfile.TemporaryDirectory(prefix=".draft-", dir=self._prepared_models) as scratch:
+                draft = Path(scratch, "model")
+                draft.mkdir()
                 self._call("prepare", self.name, self._job_file, draft)
                 if not folder.exists():  # Another run may have kept the same one meanwhile.
                     draft.rename(folder)
         return folder
 
     def start(self) -> None:
+        """Prepare the runtime, time a few cold starts, and warm the last process up."""
         version, settings = self._call("describe", self.name, self._job_file)
         self.result = TaskRuntimeResult(version=version, settings=settings)
-        warm_page_cache(_files(folder := self._prepared()))
+        folder = self._prepare()
+        warm_page_cache(_files(folder))
         log.info("starting %s", self.name)
         times: list[float] = []
         while len(times) < COLD_STARTS and sum(times) < COLD_START_SECONDS:
@@ -88,46 +96,48 @@ class TaskContestant(PausedWorker):
         self._call("turn")  # Some runtimes plan or compile for each size that they meet.
 
     def take_turn(self) -> None:
+        """Time one pass over the inputs."""
         self.turns.append(self._timed_call("turn"))
 
-    def finish(self, amount: float, expected: Sequence[Any] | None) -> None:
+    def finish(self, workload: Workload, expected: Sequence[Any] | None) -> None:
+        """Complete `result`. `expected` has the reference's answers, if it could be measured."""
         peak, imports_torch = self._call("footprint")
         seconds = tuple(turn.seconds for turn in self.turns)
-        firsts = [turn.first_token_seconds for turn in self.turns if turn.first_token_seconds is not None]
-        _, difference = DIFFERENCES[self._job.task]
+        first_tokens = [turn.first_token_seconds for turn in self.turns if turn.first_token_seconds is not None]
         self.result = replace(
             self.result,
-            per_second=amount / statistics.median(seconds),
+            per_second=workload.amount / statistics.median(seconds),
             round_seconds=seconds,
-            first_token_ms=1000 * statistics.median(firsts) if firsts else None,
+            first_token_ms=1000 * statistics.median(first_tokens) if first_tokens else None,
             contention=self.contention,
             peak_rss_bytes=peak,
             imports_torch=imports_torch,
-            difference=None if expected is None else difference(self.turns[-1].answers, expected),
+            difference=None if expected is None else workload.difference(self.turns[-1].answers, expected),
         )
 
     def close(self) -> None:
+        """End the process. A later job starts another."""
         self._worker.close()
 
 
-def compete(task: str, contestants: Sequence[TaskContestant], rounds: int, amount: float) -> None:
-    """Leaves a result with each. A runtime that fails on the way gets a reason, and the others go on."""
-    field = list(contestants)
+def run_rounds(processes: Sequence[TaskProcess], rounds: int, workload: Workload, reference: str) -> None:
+    """Measure the runtimes, and leave a `result` with each. One that fails gets a reason, and the others go on."""
+    running = list(processes)
 
-    def attempt(contestant: TaskContestant, step: Callable[[], None]) -> None:
+    def attempt(process: TaskProcess, step: Callable[[], None]) -> None:
         try:
             step()
         except OpcarveError as error:
-            contestant.result = replace(contestant.result, reason=tidy(str(error)))
-            field.remove(contestant)
-            contestant.close()
+            process.result = replace(process.result, reason=tidy(str(error)))
+            running.remove(process)
+            process.close()
 
-    for contestant in list(field):
-        attempt(contestant, contestant.start)
+    for process in list(running):
+        attempt(process, process.start)
     for round_number in range(rounds):
         log.info("round %d of %d", round_number + 1, rounds)
-        for contestant in round_order(field, round_number):
-            attempt(contestant, contestant.take_turn)
-    expected = next((each.turns[-1].answers for each in field if each.name == PEERS[task][0]), None)
-    for contestant in list(field):
-        attempt(contestant, partial(contestant.finish, amount, expected))
+        for process in round_order(running, round_number):
+            attempt(process, process.take_turn)
+    expected = next((process.turns[-1].answers for process in running if process.name == reference), None)
+    for process in list(running):
+        attempt(process, partial(process.finish, workload, expected))

@@ -1,9 +1,11 @@
+"""The word error rate, which both verification and `bench` use."""
+
 from functools import cache
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opcarve.benchmarking.tasks.workload import word_edits, word_error_rate
+from opcarve.tasks.shared.word_errors import word_error_rate, word_errors
 
 WORDS = st.lists(st.sampled_from(["a", "b", "cc"]), max_size=7).map(tuple)
 
@@ -17,8 +19,8 @@ def by_recursion(first, second):
 
 
 @given(WORDS, WORDS)
-def test_edits_are_the_fewest(first, second):
-    assert word_edits(first, second) == by_recursion(first, second)
+def test_word_errors_are_the_edit_distance(first, second):
+    assert word_errors(", ".join(first).upper(), " ".join(second)) == by_recursion(first, second)
 
 
 def test_the_rate_is_over_all_the_references_words_and_ignores_case_and_punctuation():

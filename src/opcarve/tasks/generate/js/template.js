@@ -6,29 +6,37 @@ const WHITESPACE = /[\p{White_Space}\x1c-\x1f]/u;
 
 function strip(method, text = "", characters = null) {
   if (typeof text !== "string") throw new TypeError(`the chat template strips a ${typeof text}, which is no text`);
-  const goes = (character) => (characters === null ? WHITESPACE.test(character) : characters.includes(character));
+  const isStripped = (character) => (characters === null ? WHITESPACE.test(character) : characters.includes(character));
   const all = Array.from(text);
   let [start, end] = [0, all.length];
-  while (method !== "rstrip" && start < end && goes(all[start])) start++;
-  while (method !== "lstrip" && start < end && goes(all[end - 1])) end--;
+  while (method !== "rstrip" && start < end && isStripped(all[start])) start++;
+  while (method !== "lstrip" && start < end && isStripped(all[end - 1])) end--;
   return all.slice(start, end).join("");
 }
 
-/** The method, the text and the arguments, if this node of the syntax tree strips a text. */
+/** Return the method, the text and the arguments, if this node of the syntax tree strips a text. */
 function strippingIn({ type, callee, args, operand, filter }) {
   const method = callee?.type === "MemberExpression" && !callee.computed && callee.property.value;
-  if (type === "CallExpression" && ["strip", "lstrip", "rstrip"].includes(method)) return [method, callee.object, ...args];
-  if (type === "FilterExpression" && (filter.callee ?? filter).value === "trim") return ["strip", operand, ...(filter.args ?? [])];
+  if (type === "CallExpression" && ["strip", "lstrip", "rstrip"].includes(method))
+    return [method, callee.object, ...args];
+  if (type === "FilterExpression" && (filter.callee ?? filter).value === "trim")
+    return ["strip", operand, ...(filter.args ?? [])];
   return null;
 }
 
+/** Change a syntax tree in place, so that its loops and its strips act as Python's do. */
 function rewrite(node) {
   if (typeof node !== "object" || node === null) return;
   for (const child of node instanceof Map ? node : Object.values(node)) rewrite(child);
-  if (node.type === "For") { // Python's Jinja takes what is undefined for an empty list.
-    const [holder, key] = node.iterable.type === "SelectExpression" ? [node.iterable, "lhs"] : [node, "iterable"];
-    const orEmpty = { type: "CallExpression", callee: { type: "Identifier", value: "default" }, args: [{ type: "ArrayLiteral", value: [] }] };
-    holder[key] = { type: "FilterExpression", operand: holder[key], filter: orEmpty };
+  if (node.type === "For") {
+    // Python's Jinja takes what is undefined for an empty list.
+    const [parent, key] = node.iterable.type === "SelectExpression" ? [node.iterable, "lhs"] : [node, "iterable"];
+    const orEmpty = {
+      type: "CallExpression",
+      callee: { type: "Identifier", value: "default" },
+      args: [{ type: "ArrayLiteral", value: [] }],
+    };
+    parent[key] = { type: "FilterExpression", operand: parent[key], filter: orEmpty };
   }
   const [method, ...args] = strippingIn(node) ?? [];
   if (!method) return;
@@ -36,12 +44,13 @@ function rewrite(node) {
   Object.assign(node, { type: "CallExpression", callee, args: [{ type: "StringLiteral", value: method }, ...args] });
 }
 
-/** A function from a template's variables, and perhaps a stand-in for strftime_now, to its text. */
+/** Return a function from a template's variables, and perhaps a stand-in for strftime_now, to its text. */
 export function compiledTemplate(source) {
   const template = new Template(source);
   rewrite(template.parsed);
   // The library refuses a variable that has the name of one of its own functions.
   const withClock = new Template(source.replaceAll("strftime_now", "opcarve_clock"));
   rewrite(withClock.parsed);
-  return (variables, clock) => (clock ? withClock : template).render({ ...variables, [STRIP]: strip, opcarve_clock: clock });
+  return (variables, clock) =>
+    (clock ? withClock : template).render({ ...variables, [STRIP]: strip, opcarve_clock: clock });
 }
