@@ -177,7 +177,7 @@ def test_an_older_cpu_is_refused_with_a_status(tmp_path):
 
 
 def test_a_build_for_a_newer_cpu_says_what_was_verified(tmp_path, monkeypatch):
-    monkeypatch.setattr("opcarve.native.verify.verifier.runnable_cpus", lambda: ("x86-64", "x86-64-v2"))
+    monkeypatch.setattr("opcarve.native.verify.machines.runnable_cpus", lambda: ("x86-64", "x86-64-v2"))
     result = opcarve.build(*SMALL, out=tmp_path, cpu="x86-64-v4")
     assert (result.cpu, result.verification.cpu, result.verification.ok) == ("x86-64-v4", "x86-64-v2", None)
 

@@ -1,4 +1,4 @@
-"""`build`: a model to a verified C library."""
+"""`build` compiles a model to a verified C library."""
 
 import dataclasses
 import math
@@ -20,10 +20,11 @@ from opcarve.common.records.build import BuildResult
 from opcarve.common.records.redaction import model_name
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
-from opcarve.native.compiler import Settings, compile_build
+from opcarve.native.compiler import compile_build
 from opcarve.native.emit.names import check_build_name, check_entry_names
 from opcarve.native.extension import Extension
 from opcarve.native.kernels.formats import PRECISIONS
+from opcarve.native.settings import Settings
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
@@ -37,6 +38,8 @@ from opcarve.tasks.extension import extension_for
 
 _TASK_ERROR_BOUND = 10.0
 """A task has a bound on its answers. Its tensors may be far off and change none, as when all logits shift together."""
+_MAX_BOUND_RATIO = 1e9
+"""The ratio of the user's error bound to the default is cut here, so that its square stays finite."""
 
 
 def check_precision(precision: str) -> None:
@@ -44,7 +47,7 @@ def check_precision(precision: str) -> None:
         raise InputError(f"unknown --precision {precision!r}; choose from {', '.join(PRECISIONS)}")
 
 
-def _bytes(flag: str, size: int | str | None) -> int | None:
+def _parse_bytes(flag: str, size: int | str | None) -> int | None:
     if size is None:
         return None
     if (count := parse_size(str(size))) is None:
@@ -53,23 +56,40 @@ def _bytes(flag: str, size: int | str | None) -> int | None:
 
 
 def arithmetic_of(precision: str, max_weights: int | str | None, winograd: bool = True) -> Arithmetic:
+    """Check the options that change how a build rounds, and return them as one record."""
     check_precision(precision)
-    return Arithmetic(precision=precision, winograd=winograd, max_weights=_bytes("--max-weights", max_weights))
+    return Arithmetic(precision=precision, winograd=winograd, max_weights=_parse_bytes("--max-weights", max_weights))
 
 
 def _tolerance(
     arithmetic: Arithmetic, rtol: float | None, atol: float | None, error_bound: float | None, is_task: bool
 ) -> Tolerance:
-    if arithmetic.is_quantised and (rtol, atol) != (None, None):
-        raise InputError("--rtol and --atol go with float32; with a narrow --precision, give --error-bound instead")
+    """Check that the tolerances suit the precision, and give a quantised build its default error bound."""
+    if arithmetic.is_quantised and (rtol is not None or atol is not None):
+        raise InputError("--rtol and --atol go with float32; with another --precision, give --error-bound instead")
     if not arithmetic.is_quantised and error_bound is not None:
-        raise InputError("--error-bound goes with a narrow --precision or --max-weights; give --rtol or --atol instead")
+        raise InputError("--error-bound goes with a quantised --precision or --max-weights; give --rtol or --atol")
     for flag, value in (("--rtol", rtol), ("--atol", atol), ("--error-bound", error_bound)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{flag} is {value}; give a finite number that is not negative")
     if error_bound is None and arithmetic.is_quantised:
         error_bound = _TASK_ERROR_BOUND if is_task else arithmetic.error_bound
     return Tolerance(rtol=rtol, atol=atol, error_bound=error_bound)
+
+
+def _error_allowance(arithmetic: Arithmetic, error_bound: float | None) -> float:
+    """Scale calibration's allowance to the user's `--error-bound`. An estimated error is the square of an error."""
+    if error_bound is None or not arithmetic.error_bound:
+        return arithmetic.error_allowance
+    return min(error_bound / arithmetic.error_bound, _MAX_BOUND_RATIO) ** 2
+
+
+def _refuse_task_options(max_length: int | None, ignore: Sequence[str], task_bound: float | None) -> None:
+    """Raise InputError for any option that means nothing without a task."""
+    if max_length is not None:
+        raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")
+    if ignore or task_bound is not None:
+        raise InputError(f"{'--ignore' if ignore else '--task-bound'} goes with --task; give one, or leave it out")
 
 
 def build(
@@ -108,8 +128,8 @@ def build(
     a list of argument tuples or of strings. Without `winograd`, every convolution is computed directly.
     A range with sizes that eager takes and the build does not is refused, unless `allow_holes`.
 
-    With a `task` (embed, classify, generate, transcribe or auto), a Hugging Face model's build takes text,
-    pictures or audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
+    With a `task`, or "auto" to let its files choose one, a Hugging Face model's build takes text, pictures or
+    audio, and is also verified from those to its answers. `max_length` is the most tokens that it takes.
     A setting in the model's files that would change an answer is honoured or refused; `ignore` names those to go on
     without. A quantised task is refused if its answers are worse than `task_bound`, by the task's own measure.
 
@@ -122,25 +142,22 @@ def build(
     check_build_name(name)
     arithmetic = arithmetic_of(precision, max_weights, winograd)
     tolerance = _tolerance(arithmetic, rtol, atol, error_bound, is_task=task is not None)
-    if error_bound is not None and arithmetic.error_bound:  # Harm goes with the square of the error.
-        arithmetic = dataclasses.replace(
-            arithmetic, error_allowance=min(error_bound / arithmetic.error_bound, 1e9) ** 2
-        )
-    machine, memory_limit = resolve_target(target, static), _bytes("--max-memory", max_memory)
+    machine = resolve_target(target, static)
+    memory_limit = _parse_bytes("--max-memory", max_memory)
     if machine.microcontroller and task is not None:
         raise InputError(f"a task needs an operating system, and {machine.name} has none; build without --task")
-    cpus, toolchain, folder = resolve_cpus(cpu, machine), find_toolchain(machine), check_destination(out)
-    arithmetic = dataclasses.replace(arithmetic, has_bfloat16=may_have_bfloat16(cpu, cpus))
+    cpus = resolve_cpus(cpu, machine)
+    toolchain = find_toolchain(machine)
+    folder = check_destination(out)
+    arithmetic = dataclasses.replace(
+        arithmetic, error_allowance=_error_allowance(arithmetic, error_bound), has_bfloat16=may_have_bfloat16(cpu, cpus)
+    )
     if task is None:
-        if max_length is not None:
-            raise InputError("--max-length goes with --task; give one, or size the inputs with --shape or --dynamic")
-        if ignore or task_bound is not None:
-            raise InputError(f"{'--ignore' if ignore else '--task-bound'} goes with --task; give one, or leave it out")
-        prepared = None
-        entries = capture_entries(
-            ModelRequest(model, args, kwargs, shapes, dynamic), check_names=check_entry_names, may_specialise=True
-        )
+        _refuse_task_options(max_length, ignore, task_bound)
+        request = ModelRequest(model, args, kwargs, shapes, dynamic)
+        entries = capture_entries(request, check_names=check_entry_names, may_specialise=True)
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
+        extension = Extension()
     else:
         if args is not None or kwargs is not None or shapes or dynamic:
             raise InputError("a task chooses its own inputs and sizes; give --max-length, not --shape or --dynamic")
@@ -154,6 +171,7 @@ def build(
             bound=task_bound,
         )
         entries, given = prepared.entries, prepared.samples
+        extension = extension_for(prepared)
     settings = Settings(
         model=entries.label,
         commit=commit_of_label(entries.label),
@@ -164,13 +182,14 @@ def build(
         arithmetic=arithmetic,
         tolerance=tolerance,
         samples=given,
-        extension=extension_for(prepared) if prepared else Extension(),
+        extension=extension,
         measures_costs=is_recording(),
         max_memory=memory_limit,
         allow_holes=allow_holes,
     )
     built = compile_build(entries.captured, folder, settings, NATIVE.frontend_cache)
-    if prepared and model_name(entries.label) != entries.label:
+    # The manifest leaves out the user's folders, so the cache remembers where a task's reference model is.
+    if task is not None and model_name(entries.label) != entries.label:
         remember_model(built.identity, entries.label)
     if built.costs:
         record_library(built.costs)

@@ -1,8 +1,11 @@
+"""`opcarve build` compiles a model to a verified C library."""
+
 from typing import Annotated
 
 import typer
 
 from opcarve.cli.common import Dynamic, Json, MaxWeights, Model, Precision, Shapes, Verbose, show, working
+from opcarve.common.task_registry import task_names
 from opcarve.errors import UnservedError, VerificationError
 
 
@@ -16,8 +19,7 @@ def command(
         typer.Option(
             "--task",
             metavar="TASK",
-            help="embed, classify, generate, transcribe or auto: a Hugging Face model's build then takes text, "
-            "pictures or audio.",
+            help=f"{task_names()} or auto: a Hugging Face model's build then takes text, pictures or audio.",
         ),
     ] = None,
     max_length: Annotated[
@@ -71,7 +73,7 @@ def command(
     ] = None,
     error_bound: Annotated[
         float | None,
-        typer.Option(help="For narrow weights, the relative error allowed. Default: 0.25, or 0.5 with 4 bits."),
+        typer.Option(help="For quantised weights, the relative error allowed. Default: 0.25, or 0.5 with 4 bits."),
     ] = None,
     winograd: Annotated[
         bool, typer.Option(help="Let 3×3 convolutions use Winograd's method, which is faster and rounds more.")

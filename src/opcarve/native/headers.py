@@ -1,4 +1,4 @@
-"""The C that ships as written: the runtime and SIMD in `csrc`, and the drivers' and formats' own headers."""
+"""Finds the C that ships as it was written: the runtime in `csrc/`, and the headers of the drivers and formats."""
 
 import re
 from functools import cache
@@ -7,15 +7,16 @@ from pathlib import Path
 
 @cache
 def paths() -> dict[str, Path]:
-    """By file name. In a build they all lie in one folder, so they include one another by that name alone."""
+    """Return every header by its file name. A build has them in one folder, so they include one another by name."""
     return {path.name: path for path in sorted(Path(__file__).parent.rglob("*.h"))}
 
 
 def source(name: str) -> str:
+    """Return a header's text."""
     return paths()[name].read_text(encoding="utf-8")
 
 
 @cache
 def constants(name: str) -> dict[str, int]:
-    """A header's `enum { OC_NAME = 12 }` members, so that a size which C and Python both need is stated once."""
+    """Return a header's `enum { OC_NAME = 12 }` members, so that a size which C and Python share is stated once."""
     return {constant: int(value) for constant, value in re.findall(r"\b(OC_\w+) = (\d+)\s*[,}]", source(name))}

@@ -1,11 +1,10 @@
-"""A piece of a model as a compiled library that takes and returns tensors."""
+"""Compiles a partition of a model, for `run` and `compile`, to a cached library that takes and returns tensors."""
 
-import logging
+import functools
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -25,23 +24,20 @@ from opcarve.common.records.verdicts import Site
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line
-from opcarve.native import costs
 from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
-from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.compiler import generate_sources
+from opcarve.native.emit.manifest import write_manifest
 from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.lower import Lowered, lower
-from opcarve.native.precision.allocation import allocator_for
+from opcarve.native.library import compile_library
+from opcarve.native.settings import Settings
 from opcarve.native.toolchain.compilers import Toolchain, find_toolchain, program_identity
 from opcarve.native.toolchain.cpus import resolve_cpu
 from opcarve.reference.samples import Sample
 from opcarve.runtime import Network, trees
 
-log = logging.getLogger(__name__)
-
-NAME = "model"
-
 _pool_users: "defaultdict[int, WeakSet[Network]]" = defaultdict(WeakSet)
-"""The living pieces, by the number of threads that they asked for. Those of one number share their threads."""
+"""The live partitions, by the number of threads that they asked for. Those of one number share a thread pool."""
 
 
 class PartitionRefused(Exception):
@@ -52,9 +48,9 @@ class PartitionRefused(Exception):
         self.calls = calls
 
 
-@cache
+@functools.cache
 def _shipped_code() -> str:
-    """A key for every file of the compiler that is not Python. A piece's own key covers the Python."""
+    """Return a digest of every file of the compiler that is not Python. A partition's own key covers the Python."""
     package = Path(native.__file__).parent
     paths = sorted(path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return digest({str(path.relative_to(package)): path.read_bytes().hex() for path in paths if path.suffix != ".py"})
@@ -70,39 +66,46 @@ def _load_on_shared_threads(folder: Path, threads: int) -> Network:
 
 
 def write_library(
-    entries: Mapping[str, Lowered],
+    graphs: Mapping[str, Lowered],
     folder: Path,
     toolchain: Toolchain,
     cpu: str,
     arithmetic: Arithmetic = FULL_PRECISION,
     samples: Sequence[Sample] = (),
 ) -> CompilerMetrics:
-    """Leave in `folder` only what `Network` loads. The manifest also holds each step's calls, and the costs."""
-    allocator = allocator_for(entries, arithmetic, samples)
-    written = write_sources(entries, folder, NAME, cpu, arithmetic=arithmetic, revise=allocator)
-    log.info("compiling %d kernels for %s", len(written.kernels), cpu)
-    toolchain.compile(folder, NAME, cpu, library_only=True, symbols=costs.SYMBOLS)
-    metrics = costs.measure(folder, written)
-    origins = [[asdict(each) for each in row.kernel.origins] if row.kernel else [] for row in written.tables.rows]
-    write_manifest(folder, written, step_origins=origins, metrics=asdict(metrics))
+    """Compile graphs without verifying them, leave in `folder` only what `Network` loads, and return the costs.
+
+    The manifest also holds those costs, and each step's calls.
+    """
+    settings = Settings(toolchain=toolchain, cpu=cpu, arithmetic=arithmetic, samples=samples, measures_costs=True)
+    sources = generate_sources(graphs, folder, settings)
+    costs = compile_library(sources, folder, library_only=True).costs
+    assert costs, "one CPU of this machine can always be measured"
+    origins = [list(map(asdict, row.kernel.origins)) if row.kernel else [] for row in sources.tables.rows]
+    write_manifest(folder, sources, step_origins=origins, metrics=asdict(costs))
+    needed = manifest.FILE, settings.target.library(settings.name), f"{settings.name}.weights"
     for path in list(folder.iterdir()):
         if path.is_dir():
             shutil.rmtree(path)
-        elif path.name not in (manifest.FILE, f"lib{NAME}.so", f"{NAME}.weights"):
+        elif path.name not in needed:
             path.unlink()
-    return metrics
+    return costs
 
 
-def _lowered(piece: Partition, cache: FrontendCache) -> Lowered:
+def _lower(partition: Partition, cache: FrontendCache) -> Lowered:
+    """Lower a partition, or refuse the calls that share the first reason against it."""
     try:
-        lowered = lower(piece.captured, cache.decomposed(piece.captured))
+        lowered = lower(partition.captured, cache.decomposed(partition.captured))
     except Exception as error:
-        raise PartitionRefused(f"its piece cannot be lowered: {first_line(error)}") from error
-    if lowered.refusals:
-        first, reason = next(iter(lowered.refusals.items()))
-        refused = {(call.op, call.site) for call, why in lowered.refusals.items() if call and why == reason}
-        raise PartitionRefused(reason, [call for call in piece.calls if first and (call.op, call.site) in refused])
-    return lowered
+        raise PartitionRefused(f"its partition cannot be lowered: {first_line(error)}") from error
+    if not lowered.refusals:
+        return lowered
+    first_call, reason = next(iter(lowered.refusals.items()))
+    if first_call is None:
+        raise PartitionRefused(reason)
+    # The lowering saw the partition's own graph, whose calls are copies of the model's.
+    refused = {(call.op, call.site) for call, why in lowered.refusals.items() if call and why == reason}
+    raise PartitionRefused(reason, [call for call in partition.calls if (call.op, call.site) in refused])
 
 
 def _reads_data_dependent_size(call: Call) -> bool:
@@ -111,47 +114,45 @@ def _reads_data_dependent_size(call: Call) -> bool:
     return any(depends_on_data(value) for value in values if isinstance(value, symbolic))
 
 
-def prepare(piece: Partition, threads: int, cache: FrontendCache) -> "NativeRunner":
-    if random := [call for call in piece.calls if is_random(call.node)]:
-        raise PartitionRefused(
-            "beside PyTorch, random numbers come from its generator, so that its seed decides them", random
-        )
-    if not piece.whole and (unsized := [call for call in piece.calls if _reads_data_dependent_size(call)]):
-        raise PartitionRefused(
-            "it takes a size or a number that depends on the data, which may come from another piece", unsized
-        )
+def prepare(partition: Partition, threads: int, cache: FrontendCache) -> "NativeRunner":
+    """Return a runner for a partition, from the disk's cache if it is there, or raise PartitionRefused."""
+    if random := [call for call in partition.calls if is_random(call.node)]:
+        reason = "beside PyTorch, random numbers come from its generator, so that its seed decides them"
+        raise PartitionRefused(reason, random)
+    if not partition.whole and (unsized := [call for call in partition.calls if _reads_data_dependent_size(call)]):
+        reason = "it takes a size or a number that depends on the data, which may come from another partition"
+        raise PartitionRefused(reason, unsized)
     toolchain, cpu = find_toolchain(), resolve_cpu("native")
-    # The library's messages and its manifest name the model's lines.
-    sites = [asdict(call.site) for call in piece.calls]
+    # The library's messages and its manifest name the model's lines, so those are part of the key.
+    sites = [asdict(call.site) for call in partition.calls]
     try:
-        key = piece.key("native", program_identity(toolchain.compiler), cpu, _shipped_code(), sites)
+        key = partition.key("native", program_identity(toolchain.compiler), cpu, _shipped_code(), sites)
     except (TypeError, RuntimeError) as error:
-        raise PartitionRefused(f"its piece has no native form: {first_line(error)}") from error
+        raise PartitionRefused(f"its partition has no native form: {first_line(error)}") from error
 
     def fill(folder: Path) -> None:
-        write_library({manifest.UNNAMED_ENTRY: _lowered(piece, cache)}, folder, toolchain, cpu)
+        write_library({manifest.UNNAMED_ENTRY: _lower(partition, cache)}, folder, toolchain, cpu)
 
     network = open_cached(key, fill, lambda folder: _load_on_shared_threads(folder, threads))
-    return NativeRunner(network, piece.outputs)
+    return NativeRunner(network, partition.outputs)
 
 
 class NativeRunner:
-    """Tensors cross as NumPy views of the same memory."""
+    """A NativeRunner calls a compiled partition. Tensors cross as NumPy views of the same memory."""
 
     has_own_threads = True
 
     def __init__(self, network: Network, outputs: Sequence[Any]) -> None:
         self._network = network
         self.metrics = metrics_from_json(network.manifest["metrics"])
-        leaves = [leaf for _, tree in network.manifest["parameters"] for leaf in trees.leaves(tree)]
-        self._inputs = [(place, name) for place, (kind, name) in enumerate(leaves) if kind in ("tensor", "size")]
+        arguments = [leaf for _, tree in network.manifest["parameters"] for leaf in trees.leaves(tree)]
+        self._inputs = [(index, name) for index, (kind, name) in enumerate(arguments) if kind in ("tensor", "size")]
         dtypes = [getattr(getattr(node, "meta", {}).get("val"), "dtype", None) for node in outputs]
-        self._outputs = [
-            (*leaf, dtype) for leaf, dtype in zip(trees.leaves(network.manifest["result"]), dtypes, strict=True)
-        ]
+        results = trees.leaves(network.manifest["result"])
+        self._outputs = [(kind, content, dtype) for (kind, content), dtype in zip(results, dtypes, strict=True)]
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        arrays = self._network.run({name: inputs[place] for place, name in self._inputs})
+        arrays = self._network.run({name: inputs[index] for index, name in self._inputs})
         results: list[Any] = []
         for kind, content, dtype in self._outputs:
             if kind == "tensor":
@@ -167,19 +168,20 @@ class NativeRunner:
         self._network.reset()
 
     def profile(self, *inputs: Any) -> tuple[list[Any], list[Span]]:
-        ends: list[tuple[int, int]] = []
-        self._network.observe(lambda step, _: ends.append((step, perf_counter_ns())))
+        """Run once, and return the results with the time span of every kernel."""
+        step_ends: list[tuple[int, int]] = []
+        self._network.observe(lambda step, _: step_ends.append((step, perf_counter_ns())))
         try:
             start = perf_counter_ns()
             results = self(*inputs)
         finally:
             self._network.observe(None)
-        spans, document = [], self._network.manifest
-        for step, end in ends:
-            if name := document["steps"][step]:
-                origins = document["step_origins"][step]
-                operators = tuple(dict.fromkeys(each["op"] for each in origins))
-                sites = tuple(dict.fromkeys(Site(**each["site"]) for each in origins))
+        spans = []
+        for step, end in step_ends:
+            if name := self._network.manifest["steps"][step]:
+                origins = self._network.manifest["step_origins"][step]
+                operators = tuple(dict.fromkeys(origin["op"] for origin in origins))
+                sites = tuple(dict.fromkeys(Site(**origin["site"]) for origin in origins))
                 spans.append(Span(name, operators, sites, start, end))
             start = end
         return results, spans

@@ -56,12 +56,11 @@ class Integers(nn.Module):
 
 @pytest.fixture
 def formats_by_columns(monkeypatch):
-    def choose(weights, _arithmetic):
-        for weight in weights:
-            format_index = (weight.columns - FIRST_COLUMNS) // COLUMNS_STEP
-            weight.format = FORMATS[format_index] if weight.tensor.dim() == 3 else None
+    def choose(weight, _offered):
+        format_index = (weight.columns - FIRST_COLUMNS) // COLUMNS_STEP
+        return FORMATS[format_index] if weight.tensor.dim() == 3 else None
 
-    monkeypatch.setattr("opcarve.native.arithmetic.choose_formats", choose)
+    monkeypatch.setattr("opcarve.native.precision.formats.first_format", choose)
 
 
 def build_integers(folder, **options):

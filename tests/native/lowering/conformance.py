@@ -25,10 +25,12 @@ from opcarve.capture.pipeline import capture
 from opcarve.common.compare import compare
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import InputError, first_line
-from opcarve.native.emit.folder import write_manifest, write_sources
+from opcarve.native.compiler import generate_sources
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
+from opcarve.native.library import compile_library
+from opcarve.native.settings import Settings
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import resolve_cpu
 from opcarve.native.verify.random_numbers import BuildRandomNumbers
@@ -165,9 +167,8 @@ def outcomes(samples, expected):
         return [refused.get(n) or next(others) for n in range(len(samples))]
     try:
         with tempfile.TemporaryDirectory() as place:
-            written = write_sources({"run": lowered}, Path(place), "model", resolve_cpu("native"))
-            find_toolchain().compile(Path(place), "model", written.cpu, library_only=True)
-            write_manifest(Path(place), written)
+            settings = Settings(toolchain=find_toolchain(), cpu=resolve_cpu("native"))
+            compile_library(generate_sources({"run": lowered}, Path(place), settings), Path(place), library_only=True)
             with load(place, threads=1) as network:
                 results = network([sample.tensors for sample in samples])
     except Exception as error:

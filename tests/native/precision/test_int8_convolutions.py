@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from opcarve.native.precision.ranges import Spread
 from torch import nn
 
 import opcarve
@@ -14,7 +15,6 @@ from native.quantised_layers import GEOMETRIES, QuantisedConvolution
 from opcarve.errors import VerificationError
 from opcarve.native.kernels.convolution import convolution_int8
 from opcarve.native.passes.pipeline import watching
-from opcarve.native.precision.ranges import Spread
 from opcarve.render.build import print_build
 
 

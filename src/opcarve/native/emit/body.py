@@ -1,4 +1,4 @@
-"""The statements of one C function. Each value is computed once, in the outermost loop where it is known."""
+"""Prints the statements of one C function. Each value is computed once, in the outermost loop where it is known."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,26 +43,32 @@ from opcarve.native.ir.values import (
 )
 
 VALUE_MARK = "\x01"
-"""Where the runtime puts the offending value in a fault's message."""
+"""Marks where the runtime puts the offending value in a fault's message."""
 _KERNEL_SIZES = "frame->sizes"
 _VECTOR_STORES = {torch.float32: "oc_store", torch.float16: "oc_store_float16", torch.bfloat16: "oc_store_bfloat16"}
 _ON_BOOLS: dict[Combine, Combine] = {"add": "maximum", "mul": "minimum"}
+"""A sum of bools is `any`, and a product is `all`."""
 
 
 @dataclass
 class Bindings:
-    """What a kernel's functions share: its buffers in the order that a step passes them, and its checks."""
+    """Bindings holds what a kernel's functions share: its buffers, in the order that a step passes them, and checks."""
 
     buffers: dict[Buffer, int] = field(default_factory=dict)
     checks: dict[tuple[str, Origin], int] = field(default_factory=dict)
 
+    def buffer(self, buffer: Buffer) -> int:
+        """Return a buffer's position in `frame->buffers`."""
+        return self.buffers.setdefault(buffer, len(self.buffers))
+
     def check(self, problem: str, origin: Origin) -> int:
+        """Return the number of a check. They count from 1, since 0 means no fault."""
         return self.checks.setdefault((problem, origin), len(self.checks) + 1)
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """A loop variable that advances by whole vectors, and how many lanes are in range."""
+    """Lanes holds a loop variable that advances by whole vectors, and the C for how many lanes are in range."""
 
     variable: Var
     count: str
@@ -70,47 +76,61 @@ class Lanes:
 
 @dataclass
 class _Scope:
+    """A _Scope is one open block of C."""
+
     variables: set[Var] = field(default_factory=set)
     sealed: bool = False
-    """Nothing moves out of it: it runs conditionally, or reads what the loop writes."""
+    """Whether nothing may be hoisted out of it, because it runs conditionally or reads what the loop writes."""
     lines: list[str] = field(default_factory=list)
     values: dict[tuple[Term, Lanes | None], str] = field(default_factory=dict)
+    """The names of the terms that it has computed, as scalars or for the lanes of a loop."""
 
 
 class Body:
+    """A Body gathers the statements of one C function.
+
+    `index`, `scalar` and `vector` add the statements that a term needs, and return the C that names its value.
+    """
+
     def __init__(self, bindings: Bindings, written: Buffer | None = None, sizes: str = _KERNEL_SIZES) -> None:
+        """`written` is the buffer that the function stores into, and `sizes` the C for the array of dynamic sizes."""
         self._bindings, self._written, self._sizes = bindings, written, sizes
         self._scopes = [_Scope()]
         self._names: dict[Var, str] = {}
         self._declarations: dict[str, None] = {}
         self._uniform: dict[tuple[Value, Var], bool] = {}
-        self._count = 0
+        self._name_count = 0
         self.vectorised = False
 
     def text(self) -> str:
+        """Return the finished statements, indented."""
         return "\n".join(f"    {line}" for line in (*self._declarations, *self._scopes[0].lines))
 
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
 
     def append(self, text: str) -> None:
+        """Add text to the end of the last line."""
         self._scopes[-1].lines[-1] += text
 
     def _fresh(self, prefix: str) -> str:
-        self._count += 1
-        return f"{prefix}{self._count}"
+        self._name_count += 1
+        return f"{prefix}{self._name_count}"
 
-    def let(self, kind: str, text: str) -> str:
-        name = self._fresh("v")
-        self.line(f"const {kind} {name} = {text};")
+    def let(self, c_type: str, text: str, prefix: str = "v") -> str:
+        """Declare a constant with the value `text`, and return its name."""
+        name = self._fresh(prefix)
+        self.line(f"const {c_type} {name} = {text};")
         return name
 
     def bind(self, variable: Var, name: str) -> None:
+        """Say that from this block on, a loop variable has the value of the C expression `name`."""
         self._names[variable] = name
         self._scopes[-1].variables.add(variable)
 
     @contextmanager
     def block(self, header: str, *, sealed: bool = False) -> Iterator[None]:
+        """Put what is added inside into braces after `header`."""
         self._scopes.append(_Scope(sealed=sealed))
         yield
         lines = self._scopes.pop().lines
@@ -127,47 +147,53 @@ class Body:
         sealed: bool = False,
         unrolled: bool = False,
     ) -> Iterator[Lanes | None]:
-        """With `vector`, `start` is a multiple of a panel, and so is `end` unless it is the variable's extent."""
-        name, end = self._fresh("i"), end or self.index(variable.extent)
+        """Open a loop, and yield its lanes if it goes by vectors.
+
+        With `vector`, `start` is a multiple of a panel, and so is `end` unless it is the variable's extent.
+        """
+        name = self._fresh("i")
+        end = end or self.index(variable.extent)
         advance = f"{name} += OC_LANES" if vector else f"{name}++"
         unroll = "OC_UNROLL " if unrolled else ""
         with self.block(f"{unroll}for (int64_t {name} = {start}; {name} < {end}; {advance})", sealed=sealed):
             self.bind(variable, name)
-            whole = not vector or variable.extent % PANEL == 0
             self.vectorised |= vector
-            yield (
-                Lanes(variable, "OC_LANES" if whole else self.let("int64_t", f"oc_min(OC_LANES, {end} - {name})"))
-                if vector
-                else None
-            )
+            if not vector:
+                yield None
+            elif variable.extent % PANEL == 0:
+                yield Lanes(variable, "OC_LANES")
+            else:
+                yield Lanes(variable, self.let("int64_t", f"oc_min(OC_LANES, {end} - {name})", "lanes"))
 
-    def _once(self, term: Term, within: Lanes | None, make: Callable[[], str]) -> str:
+    def _once(self, term: Term, within: Lanes | None, emit: Callable[[], str]) -> str:
+        """Return a term's name. The first time, `emit` it in the outermost block where it can be computed."""
         for scope in self._scopes:
             if (term, within) in scope.values:
                 return scope.values[term, within]
-        depth = max(
-            (d for d, scope in enumerate(self._scopes) if scope.sealed or not term.free.isdisjoint(scope.variables)),
-            default=0,
-        )
+        depth = len(self._scopes) - 1
+        while depth and not self._scopes[depth].sealed and term.free.isdisjoint(self._scopes[depth].variables):
+            depth -= 1
         inner = self._scopes[depth + 1 :]
         del self._scopes[depth + 1 :]
-        name = self._scopes[depth].values[term, within] = make()
+        name = self._scopes[depth].values[term, within] = emit()
         self._scopes += inner
         return name
 
     def pointer(self, buffer: Buffer) -> str:
-        number = self._bindings.buffers.setdefault(buffer, len(self._bindings.buffers))
-        kind = ("" if buffer is self._written else "const ") + dtypes.C_TYPES[buffer.dtype]
-        self._declarations[f"{kind} *restrict p{number} = frame->buffers[{number}];"] = None
-        return f"p{number}"
+        """Return the name of a buffer's pointer, which is declared at the top of the function."""
+        number, c_type = self._bindings.buffer(buffer), dtypes.C_TYPES[buffer.dtype]
+        name, qualifier = (f"out{number}", "") if buffer is self._written else (f"in{number}", "const ")
+        self._declarations[f"{qualifier}{c_type} *restrict {name} = frame->buffers[{number}];"] = None
+        return name
 
     def element(self, buffer: Buffer, index: Sequence[Index]) -> str:
-        """An element as an lvalue. A tile is seen through the row pointer that its loop declares."""
+        """Return an element as an lvalue. A tile is seen through the row pointer that its loop declares."""
         if buffer.role == "tile":
             return f"tile_row[{self.index(index[-1])} - tile.column]"
         return f"{self.pointer(buffer)}[{self.index(index[0])}]"
 
     def index(self, index: Index) -> str:
+        """Return an index as a sum of products."""
         terms = []
         for monomial, scale in terms_of(index).items():
             factors = sorted(self._atom(atom) for atom in monomial)
@@ -185,12 +211,12 @@ class Body:
         if isinstance(atom, Var):
             return self._names[atom]
         if isinstance(atom, DataSize) and self._sizes == _KERNEL_SIZES:
-            number = self._bindings.buffers.setdefault(atom.cell, len(self._bindings.buffers))
-            self._declarations[f"const int64_t d{number} = *(const int64_t *)frame->buffers[{number}];"] = None
-            return f"d{number}"
+            number = self._bindings.buffer(atom.cell)
+            self._declarations[f"const int64_t data_size{number} = *(const int64_t *)frame->buffers[{number}];"] = None
+            return f"data_size{number}"
         if isinstance(atom, Size):
-            self._declarations[f"const int64_t s{atom.slot} = {self._sizes}[{atom.slot}];"] = None
-            return f"s{atom.slot}"
+            self._declarations[f"const int64_t size{atom.slot} = {self._sizes}[{atom.slot}];"] = None
+            return f"size{atom.slot}"
         return self._once(atom, None, lambda: self.let("int64_t", self._compound(atom)))
 
     def _compound(self, atom: Atom) -> str:
@@ -204,142 +230,161 @@ class Body:
             wraps = str(atom.wraps).lower()
             return f"oc_lookup(frame, {check}, {self.scalar(atom.value)}, {self.index(atom.size)}, {wraps})"
         assert isinstance(atom, Quotient | Remainder)
-        a, b = self.index(atom.dividend), self.index(atom.divisor)
-        if at_most(0, atom.dividend) and at_most(1, atom.divisor):
-            return f"(int64_t)((uint64_t)({a}) {'/' if isinstance(atom, Quotient) else '%'} (uint64_t)({b}))"
-        return f"oc_floor_{'divide' if isinstance(atom, Quotient) else 'remainder'}({a}, {b})"
+        dividend, divisor = self.index(atom.dividend), self.index(atom.divisor)
+        operator, function = ("/", "oc_floor_divide") if isinstance(atom, Quotient) else ("%", "oc_floor_remainder")
+        if at_most(0, atom.dividend) and at_most(1, atom.divisor):  # Unsigned division is the quicker.
+            return f"(int64_t)((uint64_t)({dividend}) {operator} (uint64_t)({divisor}))"
+        return f"{function}({dividend}, {divisor})"
 
     def scalar(self, value: Value) -> str:
+        """Return the C for one value."""
         if isinstance(value, Constant):
             return primitives.literal(value)
         return self._once(value, None, lambda: self._scalar(value))
 
     def _scalar(self, value: Value) -> str:
-        kind = scalar_type(value.dtype)
+        c_type = scalar_type(value.dtype)
         match value:
             case Load(buffer, index):
-                return self.let(kind, primitives.from_storage(value.dtype, self.element(buffer, index)))
+                return self.let(c_type, primitives.from_storage(value.dtype, self.element(buffer, index)))
             case Count(index):
-                return self.let(kind, self.index(index))
+                return self.let(c_type, self.index(index))
             case NonNegative(index):
-                return self.let(kind, f"{self.index(index)} >= 0")
+                return self.let(c_type, f"{self.index(index)} >= 0")
             case Apply(operands=operands):
-                return self.let(kind, primitives.scalar(value, [self.scalar(each) for each in operands]))
+                return self.let(c_type, primitives.scalar(value, [self.scalar(operand) for operand in operands]))
             case Checked(condition, inner, problem, origin):
                 holds = self.scalar(condition)
                 self.line(f"if (!{holds}) oc_fail(frame, {self._bindings.check(problem, origin)}, 0);")
-                return self.let(kind, f"{holds} ? {self.scalar(inner)} : 1")
+                return self.let(c_type, f"{holds} ? {self.scalar(inner)} : 1")
             case Branch():
-                return self._branch(value, kind, self.scalar)
+                return self._branch(value, c_type, self.scalar)
         assert isinstance(value, ScheduledReduce)
         return self._reduce(value, None)
 
-    def _branch(self, value: Branch, kind: str, emit: Callable[[Value], str]) -> str:
+    def _branch(self, value: Branch, c_type: str, emit: Callable[[Value], str]) -> str:
         holds, name = self.scalar(value.condition), self._fresh("v")
-        self.line(f"{kind} {name};")
+        self.line(f"{c_type} {name};")
         for header, side in ((f"if ({holds})", value.then), ("else", value.otherwise)):
             with self.block(header, sealed=True):
                 self.line(f"{name} = {emit(side)};")
         return name
 
     def vector(self, value: Value, within: Lanes) -> str:
+        """Return the C for a vector that holds a value at every lane of a loop."""
         return self._once(value, within, lambda: self._vector(value, within))
 
     def _vector(self, value: Value, within: Lanes) -> str:
-        kind, variable = vector_type(value.dtype), within.variable
-        assert kind is not None
-        suffix = "_mask" if kind == "oc_mask" else ""
+        c_type, variable = vector_type(value.dtype), within.variable
+        assert c_type is not None
+        suffix = "_mask" if c_type == "oc_mask" else ""
         if lanes.is_uniform(value, variable, self._uniform):
-            return self.let(kind, f"oc_splat{suffix}({self.scalar(value)})")
+            return self.let(c_type, f"oc_splat{suffix}({self.scalar(value)})")
         match value:
             case Load(buffer, index) if lanes.step(index[-1], variable) == 1:
                 count = "OC_LANES" if buffer.role == "tile" else within.count
                 suffix = f"_{dtypes.name_of(value.dtype)}" if value.dtype in dtypes.HALVES else suffix
-                return self.let(kind, f"oc_load{suffix}(&{self.element(buffer, index)}, {count})")
-            case Apply() if isinstance(stored := codes_in(value), Load) and lanes.step(stored.index[-1], variable) == 1:
-                return self.let(kind, f"oc_load_uint8(&{self.element(stored.buffer, stored.index)}, {within.count})")
-            case Apply() if (power := primitives.power_beside_one(value)) is not None:
-                return self.let(kind, f"oc_one_plus_exp({self.vector(power, within)})")
-            case Apply() if (argument := primitives.argument_of_gelu(value)) is not None:
-                return self.let(kind, f"oc_gelu({self.vector(argument, within)})")
-            case Apply(operands=operands) if all(vector_type(each.dtype) for each in operands):
-                vectors = [self.vector(each, within) for each in operands]
-                if (text := primitives.vector(value, vectors)) is not None:
-                    return self.let(kind, text)
-                reads = [
-                    f"({name}[@] != 0)" if each.dtype == torch.bool else f"{name}[@]"
-                    for name, each in zip(vectors, operands, strict=True)
-                ]
-                return self._by_lane(
-                    kind, within, lambda lane: primitives.scalar(value, reads).replace("@", self.index(lane))
-                )
+                return self.let(c_type, f"oc_load{suffix}(&{self.element(buffer, index)}, {count})")
+            case Apply() if (name := self._vector_operation(value, c_type, within)) is not None:
+                return name
             case Branch(condition) if lanes.is_uniform(condition, variable, self._uniform):
-                return self._branch(value, kind, lambda side: self.vector(side, within))
-            case ScheduledReduce() if kind == "oc_vector":
+                return self._branch(value, c_type, lambda side: self.vector(side, within))
+            case ScheduledReduce() if c_type == "oc_vector":
                 return self._reduce(value, within)
-        return self._by_lane(kind, within, lambda lane: self.scalar(substitute(value, {variable: variable + lane})))
+        return self._by_lane(c_type, within, lambda lane: self.scalar(substitute(value, {variable: variable + lane})))
+
+    def _vector_operation(self, value: Apply, c_type: str, within: Lanes) -> str | None:
+        """Compute an operation from vectors of its operands, or return None if one of them has no vector type."""
+        codes = codes_in(value)
+        if isinstance(codes, Load) and lanes.step(codes.index[-1], within.variable) == 1:
+            return self.let(c_type, f"oc_load_uint8(&{self.element(codes.buffer, codes.index)}, {within.count})")
+        if (exponent := primitives.argument_of_one_plus_exp(value)) is not None:
+            return self.let(c_type, f"oc_one_plus_exp({self.vector(exponent, within)})")
+        if (argument := primitives.argument_of_gelu(value)) is not None:
+            return self.let(c_type, f"oc_gelu({self.vector(argument, within)})")
+        if not all(vector_type(operand.dtype) for operand in value.operands):
+            return None
+        vectors = [self.vector(operand, within) for operand in value.operands]
+        if (text := primitives.vector(value, vectors)) is not None:
+            return self.let(c_type, text)
+
+        def at_lane(lane: Var) -> str:
+            elements = []
+            for vector, operand in zip(vectors, value.operands, strict=True):
+                element = f"{vector}[{self.index(lane)}]"
+                elements.append(f"({element} != 0)" if operand.dtype == torch.bool else element)
+            return primitives.scalar(value, elements)
+
+        return self._by_lane(c_type, within, at_lane)
 
     @contextmanager
-    def each_lane(self, within: Lanes) -> Iterator[Var]:
+    def _loop_over_lanes(self, within: Lanes) -> Iterator[Var]:
         lane = loop(PANEL)
         with self.loop(lane, end=within.count):
             yield lane
 
-    def _by_lane(self, kind: str, within: Lanes, element: Callable[[Var], str]) -> str:
+    def _by_lane(self, c_type: str, within: Lanes, element: Callable[[Var], str]) -> str:
+        """Fill a vector one lane at a time, for what has no form on vectors."""
         name = self._fresh("v")
-        self.line(f"{kind} {name} = {{0}};")
-        with self.each_lane(within) as lane:
+        self.line(f"{c_type} {name} = {{0}};")
+        with self._loop_over_lanes(within) as lane:
             text = element(lane)
-            self.line(f"{name}[{self.index(lane)}] = {f'({text}) ? -1 : 0' if kind == 'oc_mask' else text};")
+            if c_type == "oc_mask":
+                text = f"({text}) ? -1 : 0"
+            self.line(f"{name}[{self.index(lane)}] = {text};")
         return name
 
     def _reduce(self, value: ScheduledReduce, within: Lanes | None) -> str:
-        """A vector of reductions if `within`; otherwise one reduction, which may itself go by vectors."""
-        variables, body, dtype = value.variables, value.body, value.dtype
-        combine = _ON_BOOLS.get(value.combine, value.combine) if dtype == torch.bool else value.combine
-        across = within is None and value.vector
-        start, total = self.scalar(identity(combine, dtype)), self._fresh("v")
-        wide = value.needs_float64(by_vectors=across)
-        if within or across:
-            self.line(f"oc_wide {total} = oc_wide_zero();" if wide else f"oc_vector {total} = oc_splat({start});")
-        else:
-            self.line(f"{'double' if wide else scalar_type(dtype)} {total} = {start};")
+        """Compute a vector of reductions if `within`, and otherwise one reduction, which may itself go by vectors."""
+        combine = _ON_BOOLS.get(value.combine, value.combine) if value.dtype == torch.bool else value.combine
+        start = self.scalar(identity(combine, value.dtype))
+        if within:
+            return self._reduce_in_vectors(value, combine, start, within)
+        if value.vector:
+            partial_results = self._reduce_in_vectors(value, combine, start, None)
+            return self.let("float", f"oc_{combine}_lanes({partial_results})")
+        total, is_wide = self._fresh("total"), value.needs_float64(by_vectors=False)
+        self.line(f"{'double' if is_wide else scalar_type(value.dtype)} {total} = {start};")
         with ExitStack() as stack:
-            own = None
-            for variable in variables:
-                by_vectors = across and variable is variables[-1]
-                own = stack.enter_context(
-                    self.loop(variable, vector=by_vectors, unrolled=value.unrolled and not across)
-                )
-            if active := own or within:
-                term = self.vector(body, active)
-                if own and own.count != "OC_LANES":
-                    term = self.let("oc_vector", f"oc_select(oc_first_lanes({own.count}), {term}, oc_splat({start}))")
-                joined = (
-                    f"oc_add_wide({total}, {term})" if wide else primitives.vector_combination(combine, total, term)
-                )
-                self.line(f"{total} = {joined};")
+            for variable in value.variables:
+                stack.enter_context(self.loop(variable, unrolled=value.unrolled))
+            self.line(f"{total} = {primitives.combination(combine, value.dtype, total, self.scalar(value.body))};")
+        return self.let("float", f"(float){total}") if is_wide else total
+
+    def _reduce_in_vectors(self, value: ScheduledReduce, combine: Combine, start: str, within: Lanes | None) -> str:
+        """Reduce into a vector, whose lanes are those of the loop `within`, or else of the reduction's last loop."""
+        has_own_lanes = within is None
+        total, is_wide = self._fresh("total"), value.needs_float64(by_vectors=has_own_lanes)
+        self.line(f"oc_wide {total} = oc_wide_zero();" if is_wide else f"oc_vector {total} = oc_splat({start});")
+        with ExitStack() as stack:
+            for variable in value.variables:
+                by_vectors = has_own_lanes and variable is value.variables[-1]
+                opened = self.loop(variable, vector=by_vectors, unrolled=value.unrolled and not has_own_lanes)
+                within = stack.enter_context(opened) or within
+            assert within
+            term = self.vector(value.body, within)
+            if has_own_lanes and within.count != "OC_LANES":
+                term = self.let("oc_vector", f"oc_select(oc_first_lanes({within.count}), {term}, oc_splat({start}))")
+            if is_wide:
+                self.line(f"{total} = oc_add_wide({total}, {term});")
             else:
-                self.line(f"{total} = {primitives.combination(combine, dtype, total, self.scalar(body))};")
-        if not within and not across:
-            return self.let("float", f"(float){total}") if wide else total
-        if wide:
-            total = self.let("oc_vector", f"oc_wide_to_float({total})")
-        return self.let("float", f"oc_{combine}_lanes({total})") if across else total
+                self.line(f"{total} = {primitives.vector_combination(combine, total, term)};")
+        return self.let("oc_vector", f"oc_wide_to_float({total})") if is_wide else total
 
     def store(self, out: Buffer, index: Sequence[Index], value: Value, within: Lanes | None) -> None:
+        """Add the statements that store a value, or if `within`, the value at every lane of that loop."""
         if within is None:
             self.line(f"{self.element(out, index)} = {primitives.to_storage(out.dtype, self.scalar(value))};")
             return
-        levels = value.operands[0] if isinstance(value, Apply) and value.name == "level" else None
-        vector = self.vector(value if levels is None else levels, within)
-        if (out.dtype in _VECTOR_STORES or levels is not None) and lanes.step(index[-1], within.variable) == 1:
-            function = _VECTOR_STORES[out.dtype] if levels is None else "oc_store_codes"
+        function = _VECTOR_STORES.get(out.dtype)
+        if isinstance(value, Apply) and value.name == "level":  # Codes are computed as floats, and stored as bytes.
+            function, (value,) = "oc_store_codes", value.operands
+        vector = self.vector(value, within)
+        if function and lanes.step(index[-1], within.variable) == 1:
             count = "OC_LANES" if out.role == "tile" else within.count
             self.line(f"{function}(&{self.element(out, index)}, {vector}, {count});")
             return
-        with self.each_lane(within) as lane:
-            place = substitute(tuple(index), {within.variable: within.variable + lane})
-            self.line(
-                f"{self.element(out, place)} = {primitives.to_storage(out.dtype, f'{vector}[{self.index(lane)}]')};"
-            )
+        with self._loop_over_lanes(within) as lane:
+            target = self.element(out, substitute(tuple(index), {within.variable: within.variable + lane}))
+            element = f"{vector}[{self.index(lane)}]"
+            self.line(f"{target} = {primitives.to_storage(out.dtype, element)};")

@@ -1,4 +1,4 @@
-"""Each primitive of the IR as a C expression, on scalars and, where there is one, on vectors."""
+"""Prints each primitive of the IR as a C expression: on scalars, and where it has such a form, on vectors."""
 
 import math
 from collections.abc import Sequence
@@ -34,34 +34,51 @@ _HELPERS = {
     "float_of",
     "level",
 }
-"""In csrc/. Names that start with `special_` are in csrc/special.h, and any other is in the math library."""
+"""The primitives that are `oc_NAME` in csrc/, as are those named `special_*`. Any other is in the math library."""
+_ON_MASKS = {
+    "not": "~{}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "cast": "oc_select({}, oc_splat(1), oc_splat(0))",
+}
 
 
 def scalar_type(dtype: torch.dtype) -> str:
+    """Return the C type in which values of a dtype are computed."""
     return dtypes.C_TYPES[dtypes.computed_in(dtype)]
 
 
 def vector_type(dtype: torch.dtype) -> str | None:
+    """Return the C type of a vector of a dtype, or None if it has none."""
     return {torch.float32: "oc_vector", torch.bool: "oc_mask"}.get(dtypes.computed_in(dtype))
 
 
 def literal(constant: Constant) -> str:
+    """Return a constant as a C literal that reads back to the same bits."""
     number, dtype = constant.number, constant.dtype
     if dtype == torch.bool:
         return "true" if number else "false"
     if not dtype.is_floating_point:
-        return "INT64_MIN" if number == -(2**63) else f"({number})" if number < 0 else str(number)
+        if number == -(2**63):  # C has no literal for it: 2**63 would overflow before it was negated.
+            return "INT64_MIN"
+        return f"({number})" if number < 0 else str(number)
     if math.isnan(number):
         return "NAN"
-    size = "INFINITY" if math.isinf(number) else repr(abs(number)) if dtype == torch.float64 else f"{abs(number):#.9g}f"
-    return f"(-{size})" if math.copysign(1, number) < 0 else size
+    if math.isinf(number):
+        magnitude = "INFINITY"
+    else:
+        magnitude = repr(abs(number)) if dtype == torch.float64 else f"{abs(number):#.9g}f"
+    return f"(-{magnitude})" if math.copysign(1, number) < 0 else magnitude
 
 
 def from_storage(dtype: torch.dtype, text: str) -> str:
+    """Return the C that widens an element as memory holds it to the type in which it is computed."""
     return f"oc_from_{dtypes.name_of(dtype)}({text})" if dtype in dtypes.HALVES else text
 
 
 def to_storage(dtype: torch.dtype, text: str) -> str:
+    """Return the C that rounds a computed value to an element as memory holds it."""
     return f"oc_to_{dtypes.name_of(dtype)}({text})" if dtype in dtypes.HALVES else text
 
 
@@ -74,7 +91,7 @@ def _cast(source: torch.dtype, target: torch.dtype, x: str) -> str:
 
 
 def combination(name: str, dtype: torch.dtype, a: str, b: str) -> str:
-    """add, mul, maximum or minimum. The last two pass NaN on, as eager does."""
+    """Return an infix operation, a maximum or a minimum of two scalars. The last two pass NaN on, as eager does."""
     if name in _INFIX:
         return f"{a} {_INFIX[name]} {b}"
     unordered = f" || {b} != {b}" if dtype in dtypes.FLOATS else ""
@@ -82,7 +99,8 @@ def combination(name: str, dtype: torch.dtype, a: str, b: str) -> str:
 
 
 def _unrounded(node: Apply, operands: Sequence[str]) -> str:
-    name, dtype, x = node.name, node.operands[-1].dtype, operands[0]
+    name, x = node.name, operands[0]
+    dtype = node.operands[-1].dtype
     if name == "cast":
         return _cast(dtype, node.dtype, x)
     if name in ("real", "imag"):
@@ -93,8 +111,10 @@ def _unrounded(node: Apply, operands: Sequence[str]) -> str:
         return "{} ? {} : {}".format(*operands)
     if name in _INFIX or name in ("maximum", "minimum"):
         return combination(name, dtype, *operands)
-    if name in ("neg", "not"):
-        return ("-" if name == "neg" else "!" if dtype == torch.bool else "~") + x
+    if name == "neg":
+        return f"-{x}"
+    if name == "not":
+        return f"!{x}" if dtype == torch.bool else f"~{x}"
     if name == "abs" and dtype in dtypes.INTEGRAL:
         return f"{x} < 0 ? -{x} : {x}"
     arguments = ", ".join(operands)
@@ -105,25 +125,26 @@ def _unrounded(node: Apply, operands: Sequence[str]) -> str:
 
 
 def scalar(node: Apply, operands: Sequence[str]) -> str:
-    """A 16-bit float is held as the float32 that it rounds to."""
+    """Return an operation on scalars. A 16-bit float is held as the float32 that it rounds to."""
     return from_storage(node.dtype, to_storage(node.dtype, _unrounded(node, operands)))
 
 
 def vector_combination(name: str, a: str, b: str) -> str:
+    """Return an infix operation, a maximum or a minimum of two vectors."""
     return f"{a} {_INFIX[name]} {b}" if name in _INFIX else f"oc_{name}({a}, {b})"
 
 
-def power_beside_one(node: Apply) -> Value | None:
-    """`x`, if the node is `1 + exp(x)` in float32, which has a faster function of its own."""
+def argument_of_one_plus_exp(node: Apply) -> Value | None:
+    """Return `x` if the node is `1 + exp(x)` in float32, which has a faster function of its own."""
     if node.name == "add" and node.dtype == torch.float32:
-        for one, other in (node.operands, node.operands[::-1]):
-            if isinstance(one, Constant) and one.number == 1 and isinstance(other, Apply) and other.name == "exp":
-                return other.operands[0]
+        for addend, power in (node.operands, node.operands[::-1]):
+            if isinstance(addend, Constant) and addend.number == 1 and isinstance(power, Apply) and power.name == "exp":
+                return power.operands[0]
     return None
 
 
 def argument_of_gelu(node: Apply) -> Value | None:
-    """`x`, if the node is GELU of `x` in float32, which has a faster function of its own."""
+    """Return `x` if the node is GELU of `x` in float32, which has a faster function of its own."""
     half = node.operands[0]
     if node.dtype == torch.float32 and isinstance(half, Apply) and (node.name, half.name) == ("mul", "mul"):
         return next((x for x in half.operands if not isinstance(x, Constant) and node is gelu(x, "none")), None)
@@ -131,25 +152,23 @@ def argument_of_gelu(node: Apply) -> Value | None:
 
 
 def vector(node: Apply, operands: Sequence[str]) -> str | None:
-    name, last, x = node.name, node.operands[-1], operands[0]
+    """Return an operation on vectors, or None if it must go lane by lane."""
+    name, x = node.name, operands[0]
+    last = node.operands[-1]
     if name == "cast" and node.dtype in dtypes.HALVES and last.dtype == torch.float32:
         return f"oc_round_to_{dtypes.name_of(node.dtype)}({x})"
     if node.dtype in dtypes.HALVES and name != "where":
         return None
     if last.dtype == torch.bool:
-        masks = {
-            "not": "~{}",
-            "and": "{} & {}",
-            "or": "{} | {}",
-            "xor": "{} ^ {}",
-            "cast": "oc_select({}, oc_splat(1), oc_splat(0))",
-        }
-        return masks[name].format(*operands) if name in masks else None
+        return _ON_MASKS[name].format(*operands) if name in _ON_MASKS else None
     if name in ("maximum", "minimum") and isinstance(last, Constant) and not math.isnan(last.number):
         return f"{'oc_larger' if name == 'maximum' else 'oc_smaller'}({operands[1]}, {x})"
     if name in _INFIX or name in ("maximum", "minimum"):
         return vector_combination(name, *operands)
     if name in VECTOR_FUNCTIONS:
         return f"oc_{name}({x})"
-    forms = {"neg": "-{}", "where": "oc_select({}, {}, {})", "cast": "{} != 0" if node.dtype == torch.bool else "{}"}
-    return forms[name].format(*operands) if name in forms else None
+    if name == "cast":
+        return f"{x} != 0" if node.dtype == torch.bool else x
+    if name == "where":
+        return "oc_select({}, {}, {})".format(*operands)
+    return f"-{x}" if name == "neg" else None

@@ -1,4 +1,4 @@
-"""Weights, and the formats that they are stored in."""
+"""Weights, and the interface of the formats that they are stored in. The formats are in `kernels/formats/`."""
 
 from __future__ import annotations
 
@@ -18,87 +18,123 @@ from opcarve.native.ir.values import Value
 
 
 class Format(ABC):
-    """How a weight lies in the weights file."""
+    """A Format says how a weight is laid out in the weights file.
+
+    The compiler asks a format all that it needs to know, and never tests its class. Only the driver that is written
+    for a format does.
+    """
 
     name: str
     dtype: torch.dtype
-    """Of the stored buffer."""
+    """The type of the stored buffer's elements."""
     exact = False
     """Whether it loses nothing of a weight that it suits."""
+    is_elementwise = False
+    """Whether it rounds each element on its own, so that the result does not depend on the weight's arrangement."""
+    quantises_rows = False
+    """Whether its driver quantises each row of the input to 8 bits at run time, with one scale for the row."""
+    reads_codes = False
+    """Whether its driver reads an input that is already quantised, with parameters that are fixed in the build."""
 
     @abstractmethod
     def suits(self, weight: Weight) -> bool:
-        """Whether the weight can be stored so, and all its readers can then read it."""
+        """Return whether the weight's shape and type fit this format, and all its readers can read it."""
 
     def obstacle(self, weight: Weight) -> str | None:
-        """What in the values of a weight that it suits keeps it from being stored so. The user is told."""
+        """Return what in the values of a weight that it suits rules this format out, in words for the user."""
         return None
 
     def takes(self, weight: Weight) -> bool:
+        """Return whether the weight may be stored in this format, all things considered."""
         return (self.exact or not weight.is_exact) and self.suits(weight) and not self.obstacle(weight)
 
-    def matrices(self, weight: Weight) -> int:
-        """How many it is packed as."""
+    def matrix_count(self, weight: Weight) -> int:
+        """Return how many matrices the weight is packed as."""
         return len(weight.tensor)
 
     @abstractmethod
     def shape(self, weight: Weight) -> tuple[int, ...]:
-        """Of one packed matrix."""
+        """Return the shape of one packed matrix."""
 
     @abstractmethod
     def pack(self, weight: Weight) -> torch.Tensor:
-        """All its matrices, each of that shape."""
+        """Return all the weight's packed matrices."""
 
     def element(self, stored: Buffer, column: Index, step: Index) -> Value:
-        """The first matrix's element `step` along the depth of a column. Only filters' formats may leave it out."""
+        """Return the expression that reads element `step` of a column of the first matrix, for plain loops.
+
+        Only a format for convolutions' filters may leave this out.
+        """
         raise NotImplementedError
 
     def element_of(self, weight: Weight, column: Index, step: Index) -> Value:
-        """A format that must know more of a weight than its stored buffer gives this in place of `element`."""
+        """Return the same as `element`. A format overrides this instead if it needs more than the stored buffer."""
         return self.element(weight.stored, column, step)
 
     def rounded(self, weight: Weight) -> torch.Tensor:
-        """The weight's tensor as the kernels see it. Verification gives the model these numbers."""
+        """Return the weight's tensor with the values that the kernels see."""
         assert self.exact
         return weight.tensor
 
+    def rounded_like(self, weight: Weight, constant: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """Return the values that the kernels see, arranged as the model's `constant` is, for verification.
 
-class ByElement(Format):
-    """A format that rounds each element on its own, and so wherever in a weight it lies."""
+        The constant is the weight's one matrix, or if `transposed`, that matrix's transpose.
+        """
+        matrix = self.rounded(weight)[0]
+        return matrix.T if transposed else matrix
+
+    def offered_without_simd(self) -> Format:
+        """Return the format that a precision offers in place of this one on a microcontroller."""
+        return self
+
+    def stored_without_simd(self, weight: Weight) -> Format | None:
+        """Return how a microcontroller stores a weight for which this format was chosen. None is a plain constant."""
+        return self
+
+
+class ElementwiseFormat(Format):
+    """An ElementwiseFormat rounds each element on its own, wherever in the weight it lies."""
+
+    is_elementwise = True
 
     def round(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return any tensor with its elements rounded to the values that this format holds."""
         return tensor.to(self.dtype)
 
     def rounded(self, weight: Weight) -> torch.Tensor:
         return self.round(weight.tensor)
 
+    def rounded_like(self, weight: Weight, constant: torch.Tensor, transposed: bool) -> torch.Tensor:
+        return self.round(constant)
+
 
 @dataclass(eq=False)
 class Weight:
-    """One tensor of the model that typed steps read, however many they are and in whichever entries."""
+    """A Weight is one tensor of the model that typed steps read, however many they are and in whichever entries."""
 
     tensor: torch.Tensor
-    """As [matrices, columns, *depth]."""
+    """The values as [matrices, columns, *depth]. A column is what one output channel reads."""
     readers: list[Computation] = field(default_factory=list)
     format: Format | None = None
-    """None leaves it a plain constant."""
+    """How it is stored. With None it stays a plain constant."""
     is_exact: bool = False
     """Whether a reader needs it unrounded."""
     allows_winograd: bool = True
     allows_rotation: bool = True
     """Whether blocks of its channels may be mixed, which makes reading one element slow."""
     equalisation: torch.Tensor | None = None
-    """What each step of the depth is multiplied by in a format of blocks, and its input divided by."""
+    """The factor of each input channel in a block format. The weight is multiplied by it, and the input divided."""
     importance: torch.Tensor | None = None
-    """How much an error at each step of the depth matters, once that has been measured."""
+    """The model's sensitivity to an error in each input channel, once calibration has measured it."""
     estimated_error: float = 0.0
-    """An estimate of what its format costs the model's outputs."""
+    """What its format costs the model's outputs, in the units of precision/sensitivity.py."""
     note: str | None = None
     """Why it has a wider format than was asked for."""
 
     @property
     def name(self) -> str:
-        """The module that reads it first, or else that line."""
+        """The name of the module that reads it first, or else that line of the model."""
         site = self.readers[0].origins[0].site
         return site.module or str(site)
 
@@ -108,63 +144,60 @@ class Weight:
 
     @property
     def depth(self) -> int:
+        """The number of elements in a column."""
         return math.prod(self.tensor.shape[2:])
 
     @cached_property
-    def largest(self) -> float:
-        """The size of its largest element, or NaN if it holds one."""
+    def max_abs(self) -> float:
+        """The largest magnitude among its elements, or NaN if it holds one."""
         least, most = self.tensor.detach().aminmax()
         return float(torch.maximum(-least, most))
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.largest)
+        return math.isfinite(self.max_abs)
 
     def bytes_as(self, stored_as: Format | None) -> int:
+        """Return the bytes that it would take in a format."""
         if stored_as is None:
             return self.tensor.nbytes
-        return stored_as.matrices(self) * math.prod(stored_as.shape(self)) * stored_as.dtype.itemsize
+        return stored_as.matrix_count(self) * math.prod(stored_as.shape(self)) * stored_as.dtype.itemsize
 
     @cached_property
     def stored(self) -> Buffer:
-        chosen = self.format
-        assert chosen is not None
-        return Buffer(
-            (chosen.matrices(self), *chosen.shape(self)), chosen.dtype, "weight", data=lambda: chosen.pack(self)
-        )
+        """The buffer of its packed matrices. The format must not change once this has been asked for."""
+        stored_as = self.format
+        assert stored_as is not None
+        shape = stored_as.matrix_count(self), *stored_as.shape(self)
+        return Buffer(shape, stored_as.dtype, "weight", data=lambda: stored_as.pack(self))
 
 
 class Weights:
-    """The weights of one build. They are told apart by their contents, since saving a model can untie two names."""
+    """Weights holds those of one build. It tells them apart by content, since saving a model can untie two names."""
 
     def __init__(self) -> None:
-        self._alike: dict[object, list[Weight]] = {}
+        self._by_fingerprint: dict[object, list[Weight]] = {}
 
     def __iter__(self) -> Iterator[Weight]:
-        return (weight for alike in self._alike.values() for weight in alike)
+        return (weight for candidates in self._by_fingerprint.values() for weight in candidates)
 
     def find(self, tensor: torch.Tensor) -> Weight | None:
-        return next((each for each in self._alike.get(_sketch(tensor), ()) if _same(each.tensor, tensor)), None)
-
-    def packed_twin(self, constant: torch.Tensor) -> tuple[Weight, bool] | None:
-        """The packed weight that holds a constant's elements, and whether it holds them transposed."""
-        for transposed, matrix in ((False, constant), (True, constant.T)) if constant.dim() == 2 else ():
-            if (weight := self.find(matrix.unsqueeze(0))) and weight.format:
-                return weight, transposed
-        return None
+        """Return the weight that has exactly these values, if there is one."""
+        candidates = self._by_fingerprint.get(_fingerprint(tensor), ())
+        return next((weight for weight in candidates if _are_identical(weight.tensor, tensor)), None)
 
     def add(self, tensor: torch.Tensor) -> Weight:
         weight = Weight(tensor)
-        self._alike.setdefault(_sketch(tensor), []).append(weight)
+        self._by_fingerprint.setdefault(_fingerprint(tensor), []).append(weight)
         return weight
 
 
-def _sketch(tensor: torch.Tensor) -> object:
-    """Cheap to take, and seldom the same for two tensors that differ."""
+def _fingerprint(tensor: torch.Tensor) -> object:
+    """Return a key that is cheap to compute, and seldom the same for two tensors that differ."""
     corner = dtypes.bits_of(tensor[(slice(2),) * tensor.dim()])
     return tensor.shape, tensor.dtype, *corner.flatten().tolist()
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    one_view = a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
-    return one_view or torch.equal(dtypes.bits_of(a), dtypes.bits_of(b))
+def _are_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    is_same_view = a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
+    return is_same_view or torch.equal(dtypes.bits_of(a), dtypes.bits_of(b))

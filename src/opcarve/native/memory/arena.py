@@ -1,76 +1,88 @@
-"""Where every buffer lives. Temporaries share one arena by lifetime, so a run allocates nothing."""
+"""Places a program's temporaries. They share one arena by their lifetimes, so that a run allocates nothing."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import depends_on_data, example
-from opcarve.native.ir.program import Jump, Kernel, Program, Step
+from opcarve.native.ir.program import Jump, Program
+from opcarve.native.passes.dataflow import touched
 
 ALIGNMENT = 64
 
 
 def aligned(count: int) -> int:
+    """Round a number of bytes up to the alignment of every buffer."""
     return -(-count // ALIGNMENT) * ALIGNMENT
 
 
 def byte_count(buffer: Buffer) -> int:
-    """For the example sizes."""
+    """Return a buffer's bytes at the example sizes."""
     return example(buffer.count) * buffer.dtype.itemsize
-
-
-def touched(step: Step) -> Iterable[Buffer]:
-    if isinstance(step, Kernel):
-        yield step.out.storage
-    yield from (buffer.storage for buffer in step.reads())
 
 
 @dataclass
 class Arena:
+    """An Arena holds the places of one program's temporaries."""
+
     offsets: dict[Buffer, int] = field(default_factory=dict)
+    """The offset of each buffer of fixed size."""
     bytes: int = 0
+    """The bytes that the buffers of fixed size need."""
     slots: list[list[Buffer]] = field(default_factory=list)
-    """Buffers of dynamic size, in groups that are never alive together. A slot is as large as its largest."""
-    late: list[list[Buffer]] = field(default_factory=list)
+    """Buffers of dynamic size, in groups that are never live together. A slot is as large as its largest buffer."""
+    data_dependent_slots: list[list[Buffer]] = field(default_factory=list)
     """The same for buffers whose size depends on the data. An output that the context owns has a slot to itself."""
+
+    def data_dependent_slot_numbers(self) -> dict[Buffer, int]:
+        return {buffer: number for number, slot in enumerate(self.data_dependent_slots) for buffer in slot}
 
 
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for time, step in enumerate(program.steps):
+    """Return the first and the last step at which each temporary is live."""
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
+    for now, step in enumerate(program.steps):
         for buffer in touched(step):
             if buffer.role == "temporary":
-                spans[buffer] = spans.get(buffer, (time, time))[0], time
-        if isinstance(step, Jump) and (start := program.steps.index(step.target)) < time:
-            # What a loop reads from before it must outlast every pass.
-            spans |= {buffer: (born, time) for buffer, (born, dies) in spans.items() if born < start <= dies}
-    return spans
+                first, _ = lifetimes.get(buffer, (now, now))
+                lifetimes[buffer] = first, now
+        if isinstance(step, Jump) and (start := program.steps.index(step.target)) < now:
+            # What a loop reads from before it must outlast every iteration.
+            lifetimes |= {buffer: (first, now) for buffer, (first, last) in lifetimes.items() if first < start <= last}
+    return lifetimes
 
 
-def _share_slot(slots: list[list[Buffer]], buffer: Buffer, neighbours: set[Buffer]) -> None:
-    if (slot := next((slot for slot in slots if neighbours.isdisjoint(slot)), None)) is not None:
-        slot.append(buffer)
-    else:
-        slots.append([buffer])
+def _place_at_lowest_offset(arena: Arena, buffer: Buffer, conflicts: set[Buffer]) -> None:
+    offset, size = 0, aligned(byte_count(buffer))
+    for placed in sorted(conflicts & arena.offsets.keys(), key=arena.offsets.__getitem__):
+        if offset + size > arena.offsets[placed]:
+            offset = max(offset, arena.offsets[placed] + aligned(byte_count(placed)))
+    arena.offsets[buffer] = offset
+    arena.bytes = max(arena.bytes, offset + size)
 
 
-def plan_arena(program: Program, owned: Iterable[Buffer] = ()) -> Arena:
-    """Largest first, each at the lowest place that is free for its whole life."""
-    spans, arena = _lifetimes(program), Arena()
-    alive: list[list[Buffer]] = [[] for _ in program.steps]
-    for buffer in sorted(spans, key=lambda buffer: -byte_count(buffer)):
-        life = alive[spans[buffer][0] : spans[buffer][1] + 1]
-        neighbours = {other for moment in life for other in moment}
+def _place_in_first_free_slot(slots: list[list[Buffer]], buffer: Buffer, conflicts: set[Buffer]) -> None:
+    for slot in slots:
+        if conflicts.isdisjoint(slot):
+            slot.append(buffer)
+            return
+    slots.append([buffer])
+
+
+def plan_arena(program: Program, owned_outputs: Iterable[Buffer] = ()) -> Arena:
+    """Place the temporaries, largest first, each at the lowest place that is free for its whole life."""
+    lifetimes, arena = _lifetimes(program), Arena()
+    live_at: list[list[Buffer]] = [[] for _ in program.steps]
+    for buffer in sorted(lifetimes, key=lambda buffer: -byte_count(buffer)):
+        first, last = lifetimes[buffer]
+        life = live_at[first : last + 1]
+        conflicts = {placed for live in life for placed in live}
         if isinstance(buffer.count, int):
-            offset, size = 0, aligned(byte_count(buffer))
-            for other in sorted(neighbours & arena.offsets.keys(), key=arena.offsets.__getitem__):
-                if offset + size > arena.offsets[other]:
-                    offset = max(offset, arena.offsets[other] + aligned(byte_count(other)))
-            arena.offsets[buffer] = offset
-            arena.bytes = max(arena.bytes, offset + size)
+            _place_at_lowest_offset(arena, buffer, conflicts)
         else:
-            _share_slot(arena.late if depends_on_data(buffer.count) else arena.slots, buffer, neighbours)
-        for moment in life:
-            moment.append(buffer)
-    arena.late += [[output] for output in owned]
+            slots = arena.data_dependent_slots if depends_on_data(buffer.count) else arena.slots
+            _place_in_first_free_slot(slots, buffer, conflicts)
+        for live in life:
+            live.append(buffer)
+    arena.data_dependent_slots += [[output] for output in owned_outputs]
     return arena

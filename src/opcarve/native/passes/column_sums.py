@@ -1,4 +1,4 @@
-"""Sum long columns a band of rows at a time, as the mean of each channel of an image needs.
+"""Sums long columns a band of rows at a time, as the mean of each channel of an image needs.
 
 Summed whole, each vector of columns would walk all of the tensor, and use part of one cache line in every row.
 """
@@ -14,67 +14,73 @@ from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Branch, Reduce, Value, branch, ordered, reduce
 
-BAND = 16
-FEWEST_ROWS = 512
-FEWEST_COLUMNS = 8
+_BAND_ROWS = 16
+_MIN_ROWS = 512
+_MIN_COLUMNS = 8
 
 
-def _rows(total: Reduce) -> Index:
-    return product(each.extent for each in total.variables)
+def _row_count(total: Reduce) -> Index:
+    return product(variable.extent for variable in total.variables)
 
 
-def _column(total: Reduce, variables: tuple[Var, ...]) -> Var | None:
-    """The loop's own variable along which the terms of a long sum lie side by side."""
-    is_long = total.combine == "add" and total.dtype == torch.float32 and example(_rows(total)) >= FEWEST_ROWS
+def _column_variable(total: Reduce, variables: tuple[Var, ...]) -> Var | None:
+    """Return the one of a loop's `variables` along which the terms of a long sum lie side by side, if any."""
+    is_long = total.combine == "add" and total.dtype == torch.float32 and example(_row_count(total)) >= _MIN_ROWS
     if not is_long or not total.free.issubset(variables):
         return None
-    moving = {each for each in (*total.variables, *total.free) if each.extent != 1}
-    terms = example(product(each.extent for each in moving))
+    moving = {variable for variable in (*total.variables, *total.free) if variable.extent != 1}
+    terms = example(product(variable.extent for variable in moving))
     for load in walk(total.body):
         # The bands' sums are stored, so there must be no more terms than a tensor has elements.
         if isinstance(load, Load) and load.free >= moving and terms <= example(load.buffer.count):
-            wide = (each for each in variables if example(each.extent) >= FEWEST_COLUMNS)
-            return next((each for each in wide if stride(load.address, each) == 1), None)
+            wide = (variable for variable in variables if example(variable.extent) >= _MIN_COLUMNS)
+            return next((variable for variable in wide if stride(load.address, variable) == 1), None)
     return None
 
 
 def _by_bands(total: Reduce, outer: list[Var], column: Var) -> Value:
-    rows, extents = _rows(total), [each.extent for each in total.variables]
-    bands = ceil_divide(rows, BAND)
+    """Add a step that sums each band, and return the sum over those sums."""
+    rows = _row_count(total)
+    extents = [variable.extent for variable in total.variables]
+    bands = ceil_divide(rows, _BAND_ROWS)
 
-    def of_band(*index: Index) -> Value:
-        *own, band, at = index
+    def band_sum(*index: Index) -> Value:
+        *outer_index, band, column_index = index
 
-        def term(row: Index) -> Value:
-            places = zip(
-                (*outer, column, *total.variables), (*own, at, *unflatten(band * BAND + row, extents)), strict=True
-            )
-            return branch(ordered(band * BAND + row, rows - 1), substitute(total.body, dict(places)), 0)
+        def term(row_in_band: Index) -> Value:
+            row = band * _BAND_ROWS + row_in_band
+            variables = *outer, column, *total.variables
+            values = *outer_index, column_index, *unflatten(row, extents)
+            return branch(ordered(row, rows - 1), substitute(total.body, dict(zip(variables, values, strict=True))), 0)
 
-        return reduce("add", (BAND,), term)
+        return reduce("add", (_BAND_ROWS,), term)
 
-    sums = compute((*(each.extent for each in outer), bands, column.extent), of_band, pinned=True)
+    sums = compute((*(variable.extent for variable in outer), bands, column.extent), band_sum, pinned=True)
     return reduce("add", (bands,), lambda band: sums[(*outer, band, column)])
 
 
-def _split(step: Map) -> None:
+def _split_sums(step: Map) -> None:
     store = step.store
     # What a branch guards may be out of range, so it stays where it is.
     guarded = set(walk(*(term for term in walk(store.value) if isinstance(term, Branch))))
 
     def rule(term: object) -> object:
-        if not isinstance(term, Reduce) or term in guarded or (column := _column(term, store.variables)) is None:
+        if not isinstance(term, Reduce) or term in guarded:
             return term
-        return _by_bands(term, [each for each in store.variables if each in term.free and each is not column], column)
+        if (column := _column_variable(term, store.variables)) is None:
+            return term
+        outer = [variable for variable in store.variables if variable in term.free and variable is not column]
+        return _by_bands(term, outer, column)
 
     step.store = replace(store, value=rewrite(store.value, rule))
 
 
 def sum_by_bands(program: Program) -> None:
+    """Split every long sum down columns into the sums of its bands, and a sum of those."""
     steps, program.steps = program.steps, []
     with building(program) as builder:
         for step in steps:
             if isinstance(step, Map) and any(isinstance(term, Reduce) for term in walk(step.store.value)):
                 builder.inherit_from(step)
-                _split(step)
+                _split_sums(step)
             program.steps.append(step)

@@ -1,6 +1,5 @@
-"""Fusion: producers into their consumers, and pointwise tails into templates."""
+"""Fusion: views and producers go into the loops that read them, and pointwise epilogues into driver calls."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -8,16 +7,21 @@ import torch
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import Index, Var, example, flatten, product, stride, total, unflatten
 from opcarve.native.ir.origins import Origin
-from opcarve.native.ir.program import Computation, DriverCall, Kernel, Map, Program, Step, Store
+from opcarve.native.ir.program import DriverCall, Kernel, Map, Program, Store
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Apply, Branch, Checked, Lookup, Reduce, Value
-from opcarve.native.passes.transposes import transposing
+from opcarve.native.passes.dataflow import merged_origins, readers_of, remove_dead
+from opcarve.native.passes.transposes import as_tiled_transpose
 
 MAX_OPERATIONS = 64
 """Fusion stops here: past it registers spill, and the C compiler's time grows faster than the gain."""
+_MAX_REPEATED_OPERATIONS = 4
+"""The longest arithmetic on indices or on one byte that is cheaper to repeat than to store."""
+_MAX_READS_PER_ELEMENT = 1.5
+"""A consumer that reads each element more often than this, on average, would repeat an inlined producer's work."""
 
 
-def _operations(*roots: object) -> int:
+def _operation_count(*roots: object) -> int:
     return sum(isinstance(term, Apply | Branch | Reduce | Checked | Lookup) for term in walk(*roots))
 
 
@@ -25,20 +29,19 @@ def _reduces(value: Value) -> bool:
     return any(isinstance(term, Reduce) for term in walk(value))
 
 
-def readers_of(program: Program) -> defaultdict[Buffer, dict[Kernel, None]]:
-    readers: defaultdict[Buffer, dict[Kernel, None]] = defaultdict(dict)
-    for kernel in program.kernels:
-        for load in kernel.loads():
-            readers[load.buffer.storage][kernel] = None
-    return readers
+def replaced(value: Value, old: Value, new: Value) -> Value:
+    """Return `value` with `new` wherever it has the term `old`."""
+    return rewrite(value, lambda term: new if term is old else term)
 
 
-def _movable(kernel: Kernel) -> bool:
-    out = kernel.store.out
+def _can_be_inlined(kernel: Kernel) -> bool:
+    """Return whether nothing needs the kernel's result to exist in memory."""
+    out = kernel.out
     return isinstance(kernel, Map) and out.role == "temporary" and not (out.pinned or out.watched)
 
 
 def _inline(producers: dict[Buffer, Kernel], consumer: Kernel) -> None:
+    """Replace the consumer's loads of these buffers by the expressions that define them."""
     origins: list[Origin] = []
 
     def rule(term: object) -> object:
@@ -52,34 +55,13 @@ def _inline(producers: dict[Buffer, Kernel], consumer: Kernel) -> None:
     consumer.origins = tuple(dict.fromkeys((*origins, *consumer.origins)))
 
 
-def remove_dead(program: Program) -> None:
-    """Drop what no output, state or check needs."""
-    writers = defaultdict(list)
-    for step in program.computations:
-        writers[step.out.storage].append(step)
-    pending = [step for step in program.steps if not _is_optional(step)]
-    live = set(pending)
-    while pending:
-        for buffer in pending.pop().reads():
-            found = [step for step in writers.pop(buffer.storage, []) if step not in live]
-            live.update(found)
-            pending.extend(found)
-    program.steps = [step for step in program.steps if step in live]
-
-
-def _is_optional(step: Step) -> bool:
-    if not isinstance(step, Computation) or step.out.role != "temporary":
-        return False
-    return not (isinstance(step, Kernel) and step.out.pinned and isinstance(step.store.value, Checked))
-
-
 def _is_free_to_repeat(kernel: Kernel) -> bool:
-    """Views and constants are, and so is short arithmetic on indices or on one byte, such as dequantisation."""
-    operations = _operations(kernel.store.value)
+    """Return whether it is a view, a constant, or short arithmetic on indices or one byte, such as dequantisation."""
+    operations = _operation_count(kernel.store.value)
     if operations == 0:
         return True
-    loaded_dtypes = [load.buffer.dtype for load in kernel.loads()]
-    return operations <= 4 and loaded_dtypes in ([], [torch.uint8]) and not _reduces(kernel.store.value)
+    loads_little = [load.buffer.dtype for load in kernel.loads()] in ([], [torch.uint8])
+    return operations <= _MAX_REPEATED_OPERATIONS and loads_little and not _reduces(kernel.store.value)
 
 
 def inline_views(program: Program) -> None:
@@ -87,41 +69,47 @@ def inline_views(program: Program) -> None:
     views: dict[Buffer, Kernel] = {}
     for kernel in program.kernels:
         _inline(views, kernel)
-        if _movable(kernel) and _is_free_to_repeat(kernel):
-            views[kernel.store.out] = kernel
+        if _can_be_inlined(kernel) and _is_free_to_repeat(kernel):
+            views[kernel.out] = kernel
     remove_dead(program)
 
 
-def _computed_once(producer: Kernel, consumer: Kernel, load: Load) -> bool:
-    """Whether inlining at `load` would compute no element more often than storing it does."""
-    variables = [each for each in consumer.store.variables if each.extent != 1]
-    if example(product(each.extent for each in load.free)) > 1.5 * example(producer.store.out.count):
+def _is_padding(consumer: Kernel, load: Load) -> bool:
+    """Return whether the consumer reads the tensor under a branch, with one loop variable for each axis."""
+    has_plain_index = all(isinstance(position, int) or len(position.free) <= 1 for position in load.index)
+    return isinstance(consumer.store.value, Branch) and has_plain_index
+
+
+def _is_computed_once(producer: Kernel, consumer: Kernel, load: Load) -> bool:
+    """Return whether inlining at `load` would compute no element more often than storing it does."""
+    variables = [variable for variable in consumer.store.variables if variable.extent != 1]
+    reads = example(product(variable.extent for variable in load.free))
+    if reads > _MAX_READS_PER_ELEMENT * example(producer.out.count):
         # Padding around a tensor reads it once; only overlapping windows repeat.
-        return isinstance(consumer, Map) and load.free == set(variables) and _is_padded(consumer, load)
-    missing = [each for each in variables if each not in load.free]
-    # What is the same along a whole row is hoisted out of the innermost loop.
-    per_row = isinstance(consumer, Map) and missing == variables[-1:] and load.free.issubset(variables)
-    return not missing or (per_row and _reduces(producer.store.value) and consumer.store.out.order is None)
-
-
-def _is_padded(consumer: Kernel, load: Load) -> bool:
-    return isinstance(consumer.store.value, Branch) and all(isinstance(i, int) or len(i.free) <= 1 for i in load.index)
+        return isinstance(consumer, Map) and load.free == set(variables) and _is_padding(consumer, load)
+    broadcast_over = [variable for variable in variables if variable not in load.free]
+    if not broadcast_over:
+        return True
+    # A reduction that is the same along a whole row is hoisted out of the innermost loop.
+    is_per_row = isinstance(consumer, Map) and broadcast_over == variables[-1:] and load.free.issubset(variables)
+    return is_per_row and _reduces(producer.store.value) and consumer.out.order is None
 
 
 def inline_producers(program: Program) -> None:
-    """Inline each buffer that is read at one place. Going backwards, the branches of a diamond have met by then."""
+    """Inline each buffer that is read at one place, where that repeats no work."""
     readers = readers_of(program)
+    # Going backwards, the two sides of a diamond are already in one kernel when their source is reached.
     for producer in reversed(program.kernels):
-        out = producer.store.out
-        if not _movable(producer) or len(readers[out]) != 1:
+        out = producer.out
+        if not _can_be_inlined(producer) or len(readers[out]) != 1:
             continue
         (consumer,) = readers[out]
         if isinstance(consumer, DriverCall) or consumer.region != producer.region:
             continue
         loads = [load for load in consumer.loads() if load.buffer is out]
-        if len(loads) != 1 or not _computed_once(producer, consumer, loads[0]):
+        if len(loads) != 1 or not _is_computed_once(producer, consumer, loads[0]):
             continue
-        if _operations(*consumer.expressions()) + _operations(producer.store.value) > MAX_OPERATIONS:
+        if _operation_count(*consumer.expressions()) + _operation_count(producer.store.value) > MAX_OPERATIONS:
             continue
         _inline({out: producer}, consumer)
         for load in producer.loads():
@@ -130,41 +118,54 @@ def inline_producers(program: Program) -> None:
     remove_dead(program)
 
 
-def reader_variables(tail: Store, load: Load, offset: Index) -> dict[Var, Index] | None:
-    """The tail's variables at which it reads `offset`, if it reads each element of the buffer exactly once."""
-    address = load.buffer.locate(load.index)[1]
-    steps = {each: stride(address, each) for each in tail.variables if each.extent != 1}
-    if any(step is None for step in steps.values()):
+def reader_variables(reader: Store, load: Load, offset: Index) -> dict[Var, Index] | None:
+    """Return the values of the reader's variables at which `load` reads `offset`.
+
+    The result is None unless it reads each element of the buffer exactly once.
+    """
+    _, address = load.buffer.locate(load.index)
+    strides = {variable: stride(address, variable) for variable in reader.variables if variable.extent != 1}
+    if any(distance is None for distance in strides.values()):
         return None
-    order = sorted(steps, key=lambda each: -example(steps[each] or 0))
-    extents = [each.extent for each in order]
-    if total((address, -flatten(order, extents))) != 0 or product(extents) != load.buffer.count:
+    slowest_first = sorted(strides, key=lambda variable: -example(strides[variable] or 0))
+    extents = [variable.extent for variable in slowest_first]
+    if total((address, -flatten(slowest_first, extents))) != 0 or product(extents) != load.buffer.count:
         return None
-    return dict(zip(order, unflatten(offset, extents), strict=True))
+    return dict(zip(slowest_first, unflatten(offset, extents), strict=True))
 
 
-def fuse_epilogues(program: Program, small: bool = False) -> None:
-    """Let a template write its only reader's result, while each tile is still in the first-level cache."""
+def _with_epilogue(call: DriverCall, reader: Map) -> Store | None:
+    """Return a store that does the reader's work on the call's tiles, or None if the reader is not pointwise."""
+    store = call.store
+    loads = [load for load in reader.loads() if load.buffer.storage is store.out]
+    if len(loads) != 1 or _reduces(reader.store.value):
+        return None
+    _, offset = store.out.locate(store.index)
+    if (variables := reader_variables(reader.store, loads[0], offset)) is None:
+        return None
+    index, value = substitute((reader.store.index, replaced(reader.store.value, loads[0], store.value)), variables)
+    return replace(store, out=reader.out, index=index, value=value)
+
+
+def fuse_epilogues(program: Program, leaves_transposes: bool) -> None:
+    """Let a driver call write its only reader's result, while each tile is still in the L1 cache.
+
+    With `leaves_transposes`, a reader that the `transposes` pass would speed up is left for it.
+    """
     readers = readers_of(program)
-    tails: dict[object, DriverCall] = {}
-    # The latest template goes first, so that the others' results have the shortest wait in memory.
-    for template in reversed(program.kernels):
-        head = template.store
-        if not isinstance(template, DriverCall) or template.driver_writes_output or len(readers[head.out]) != 1:
+    fused_into: dict[object, DriverCall] = {}
+    # The latest call goes first, so that the others' results have the shortest wait in memory.
+    for call in reversed(program.kernels):
+        if not isinstance(call, DriverCall) or call.driver_writes_output or len(readers[call.out]) != 1:
             continue
-        (tail,) = readers[head.out]
-        loads = [load for load in tail.loads() if load.buffer.storage is head.out]
-        if not isinstance(tail, Map) or tail in tails or tail.region != template.region:
+        (reader,) = readers[call.out]
+        if not isinstance(reader, Map) or reader in fused_into or reader.region != call.region:
             continue
-        if len(loads) != 1 or _reduces(tail.store.value) or (not small and transposing(tail)):
+        store = _with_epilogue(call, reader)
+        if store is None or (leaves_transposes and as_tiled_transpose(reader)):
             continue
-        variables = reader_variables(tail.store, loads[0], head.out.locate(head.index)[1])
-        if variables is None:
-            continue
-        fused = rewrite(tail.store.value, lambda term, read=loads[0], tile=head.value: tile if term is read else term)  # type: ignore[misc]
-        index, value = substitute((tail.store.index, fused), variables)
-        template.store = replace(head, out=tail.store.out, index=index, value=value)
-        template.origins = tuple(dict.fromkeys(template.origins + tail.origins))
-        tails[tail] = template
-    moved = set(tails.values())
-    program.steps = [tails.get(step, step) for step in program.steps if step not in moved]
+        call.store, call.origins = store, merged_origins([call, reader])
+        fused_into[reader] = call
+    # A call moves to its epilogue's place, where the epilogue's other operands are ready.
+    moved = set(fused_into.values())
+    program.steps = [fused_into.get(step, step) for step in program.steps if step not in moved]

@@ -1,32 +1,120 @@
-"""The passes, in their order."""
+"""The order of the passes, and the two stages that run them: `recognise` and `schedule`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from opcarve.native import arithmetic as formats
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.weights import Weights
-from opcarve.native.passes import fuse, in_place
-from opcarve.native.passes import running_sums as small
 from opcarve.native.passes.attention import simplify_attention
+from opcarve.native.passes.backends import Backend
 from opcarve.native.passes.column_sums import sum_by_bands
-from opcarve.native.passes.int8_products import keep_own_levels, multiply_levels
+from opcarve.native.passes.constants import ConstantStorage, link_weights, share_constants
+from opcarve.native.passes.dataflow import remove_dead
+from opcarve.native.passes.fuse import fuse_epilogues, inline_producers, inline_views
+from opcarve.native.passes.in_place import update_in_place, write_patches
+from opcarve.native.passes.int8_products import multiply_codes
 from opcarve.native.passes.layouts import choose_layouts
 from opcarve.native.passes.parts import write_in_parts
 from opcarve.native.passes.recognise import recognise_steps
+from opcarve.native.passes.running_sums import fuse_sums
 from opcarve.native.passes.schedule import schedule_loops
 from opcarve.native.passes.select import select_drivers
 from opcarve.native.passes.spelled_attention import join_attention
 from opcarve.native.passes.transposes import transpose_by_tiles
 
+Rewrite = Callable[[Program], None]
 Watcher = Callable[[str, Program], None]
-Reviser = Callable[[Weights], None]
-"""May give weights other formats than the first that suited them."""
 _watchers: list[Watcher] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recognised:
+    """A Recognised holds a build's programs once all their typed steps are known, and what the later passes need."""
+
+    programs: Sequence[Program]
+    weights: Weights
+    backend: Backend
+    arithmetic: Arithmetic
+
+    @property
+    def constants(self) -> ConstantStorage:
+        return ConstantStorage(self.weights, self.arithmetic.constant_dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduled:
+    """A Scheduled records what the passes did. The programs then hold only kernels, each with its loops."""
+
+    constants: ConstantStorage
+    """Where the loops read each constant from."""
+    reading_modules: dict[Buffer, str]
+    """The module of the first call that reads each buffer, noted before fusion mixed the calls."""
+    kernels_before_fusion: int
+    """The number of kernels before fusion, not counting views."""
+
+
+def _passes(build: Recognised) -> list[tuple[str, list[Rewrite]]]:
+    """Return every pass, in order, with the rewrites that it applies. A backend skips some of them."""
+    backend = build.backend
+    select = partial(select_drivers, drivers=backend.drivers, winograd=build.arithmetic.winograd)
+    return [
+        ("lower", []),  # It changes nothing, and shows a watcher the program as it was lowered.
+        ("patches", [write_patches]),
+        ("recognise", [recognise_steps, remove_dead, join_attention, simplify_attention, remove_dead]),
+        ("formats", []),  # By now `precision/` has given every weight its format.
+        ("int8", [multiply_codes]),
+        ("select", [select, remove_dead, partial(share_constants, storage=build.constants)]),
+        ("views", [inline_views]),
+        ("producers", [inline_producers]),
+        ("layouts", [choose_layouts]),
+        ("parts", [write_in_parts, sum_by_bands]),
+        ("epilogues", [partial(fuse_epilogues, leaves_transposes=backend.runs("transposes"))]),
+        ("in place", [update_in_place]),
+        ("sums", [fuse_sums]),
+        ("transposes", [transpose_by_tiles]),
+        ("schedule", [partial(schedule_loops, style=backend.loops)]),
+    ]
+
+
+def _run_passes(build: Recognised, first: str, last: str) -> None:
+    """Apply the passes from `first` to `last` to every program, in place."""
+    passes = _passes(build)
+    names = [name for name, _ in passes]
+    for name, rewrites in passes[names.index(first) : names.index(last) + 1]:
+        if not build.backend.runs(name):
+            continue
+        for program in build.programs:
+            for rewrite in rewrites:
+                rewrite(program)
+            for watcher in _watchers:
+                watcher(name, program)
+
+
+def recognise(programs: Sequence[Program], backend: Backend, arithmetic: Arithmetic) -> Recognised:
+    """Find the typed steps that the model spells out in small operators, and link typed steps to their weights."""
+    build = Recognised(programs=programs, weights=Weights(), backend=backend, arithmetic=arithmetic)
+    _run_passes(build, "lower", "recognise")
+    link_weights(programs, build.weights)
+    return build
+
+
+def schedule(build: Recognised) -> Scheduled:
+    """Give each typed step a driver, fuse the kernels and settle their loops. The formats must be final."""
+    _run_passes(build, "formats", "select")
+    reading_modules = _reading_modules(build.programs)
+    _run_passes(build, "views", "views")
+    kernel_count = sum(len(program.kernels) for program in build.programs)
+    _run_passes(build, "producers", "schedule")
+    return Scheduled(constants=build.constants, reading_modules=reading_modules, kernels_before_fusion=kernel_count)
+
+
+def _reading_modules(programs: Sequence[Program]) -> dict[Buffer, str]:
+    kernels = [kernel for program in programs for kernel in program.kernels if kernel.origins]
+    return {buffer: kernel.origins[0].site.module for kernel in reversed(kernels) for buffer in kernel.reads()}
 
 
 @contextmanager
@@ -37,59 +125,3 @@ def watching(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watchers.remove(watcher)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Optimised:
-    weights: Weights
-    modules: dict[Buffer, str]
-    """The module of the first call that reads each buffer, from before fusion mixed the calls."""
-    kernels_before_fusion: int
-    """Views apart."""
-
-
-def _reading_modules(programs: Sequence[Program]) -> dict[Buffer, str]:
-    kernels = [kernel for program in programs for kernel in program.kernels if kernel.origins]
-    return {buffer: kernel.origins[0].site.module for kernel in reversed(kernels) for buffer in kernel.reads()}
-
-
-def optimise(programs: Sequence[Program], arithmetic: Arithmetic, revise: Reviser | None = None) -> Optimised:
-    """Take the programs of one build, in place, from typed steps to scheduled kernels."""
-
-    def run(name: str, *changes: Callable[[Program], None]) -> None:
-        for program in programs:
-            for change in changes:
-                change(program)
-            for watcher in _watchers:
-                watcher(name, program)
-
-    run("lower")
-    run("patches", in_place.write_patches)
-    run("recognise", recognise_steps, fuse.remove_dead, join_attention, simplify_attention, fuse.remove_dead)
-    weights = formats.find_weights(programs)
-    formats.choose_formats(weights, arithmetic)
-    if revise:
-        revise(weights)
-    keep_own_levels(programs, weights)
-    if arithmetic.small:
-        small.unpack_weights(weights)
-    run("formats")
-    run("levels", multiply_levels)
-    select = partial(select_drivers, winograd=arithmetic.winograd, small=arithmetic.small)
-    share = partial(formats.share_constants, weights=weights, narrow=arithmetic.constants)
-    run("select", select, fuse.remove_dead, share)
-    modules = _reading_modules(programs)
-    run("views", fuse.inline_views)
-    before_fusion = sum(len(program.kernels) for program in programs)
-    run("producers", fuse.inline_producers)
-    run("layouts", choose_layouts)
-    if not arithmetic.small:
-        run("parts", write_in_parts, sum_by_bands)
-    run("epilogues", partial(fuse.fuse_epilogues, small=arithmetic.small))
-    run("in place", in_place.update_in_place)
-    if arithmetic.small:
-        run("sums", small.fuse_sums)
-    else:
-        run("transposes", transpose_by_tiles)
-    run("schedule", partial(schedule_loops, small=arithmetic.small))
-    return Optimised(weights=weights, modules=modules, kernels_before_fusion=before_fusion)

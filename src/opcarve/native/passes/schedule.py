@@ -1,7 +1,7 @@
-"""Decide every kernel's loops: their order, which are joined, which go by vectors, and how threads share them."""
+"""Decides every kernel's loops: their order, which are joined, which are vectorised, and how threads share them."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Load
@@ -13,122 +13,160 @@ from opcarve.native.ir.terms import Term, rewrite, walk
 from opcarve.native.ir.values import Apply, Reduce, Value
 
 TASK_COST = 16384
-"""Scalar operations in a task: a few microseconds, against the tens of nanoseconds that claiming it takes."""
+"""The scalar operations in a task: a few microseconds, against the tens of nanoseconds that claiming it takes."""
 _ONE_TASK = 2**40
-_MOST_UNROLLED = 9
+"""A chunk that holds any loop whole."""
+_MAX_UNROLLED_WINDOW = 9
+_MAX_UNROLLED_EXTENT = 4
+_MAX_UNROLLED_COST = 8
+"""An innermost loop that is this short and this cheap, such as one over a pixel's colours, is unrolled."""
 
 
-def _by_offsets(store: Store) -> Nest:
-    """The store with no loops yet."""
+def _iterations(variables: Sequence[Var]) -> int:
+    return example(product(variable.extent for variable in variables))
+
+
+def _cost(value: Value) -> int:
+    """Return roughly how many operations one element takes."""
+    cost = 1
+    for term in walk(value):
+        if isinstance(term, Reduce) and term.free >= value.free:
+            cost += _iterations(term.variables)
+        elif isinstance(term, Apply):
+            cost += 1
+    return cost
+
+
+def _with_offsets(store: Store) -> Nest:
+    """Return the store as a nest with no loops yet, and with offsets in place of its indices."""
     if store.out.role == "tile":
         return Nest(loops=(), out=store.out, index=store.index, value=lanes.with_offsets(store.value))
     element, value = lanes.with_offsets((Load(store.out, store.index), store.value))
     return Nest(loops=(), out=element.buffer, index=element.index, value=value)
 
 
-def _turns(variables: list[Var] | tuple[Var, ...]) -> int:
-    return example(product(each.extent for each in variables))
-
-
-def _cost(value: Value) -> int:
-    """Roughly how many operations one element takes."""
-    cost = 1
-    for term in walk(value):
-        if isinstance(term, Reduce) and term.free >= value.free:
-            cost += _turns(term.variables)
-        elif isinstance(term, Apply):
-            cost += 1
-    return cost
-
-
-def _in_pieces(only: Loop, value: Value) -> Tasks:
-    """A task is a piece of the only loop, unless each piece would then repeat a reduction."""
-    repeats = any(isinstance(term, Reduce) and only.variable not in term.free for term in walk(value))
-    chunk = _ONE_TASK if repeats else -(-max(1, TASK_COST // _cost(value)) // PANEL) * PANEL
-    return Tasks(loop=only, joins=(), chunk=chunk, max_serial_tasks=3 if only.vector else 1)
-
-
-def _in_rows(variables: list[Var], value: Value, vector: bool) -> Tasks:
-    """A task is a run of rows, a row being as many of the inner loops as fit in one."""
-    cost, outer = _cost(value), len(variables) - 1
-    joined = next((count for count in range(1, outer) if cost * _turns(variables[count:]) <= TASK_COST), outer)
-    rows = loop(product(each.extent for each in variables[:joined]))
-    chunk = max(1, TASK_COST // max(cost * _turns(variables[joined:]), 1))
-    return Tasks(loop=Loop(rows), joins=tuple(variables[:joined]), chunk=chunk, max_serial_tasks=3 if vector else 1)
-
-
-def _map(store: Store) -> Nest:
-    nest, order = _by_offsets(store), store.out.order or range(len(store.variables))
+def _in_result_order(store: Store) -> tuple[list[Var], Nest]:
+    """Return a map's variables in the order of its result in memory, joined where they can be, and its bare nest."""
+    nest = _with_offsets(store)
+    order = store.out.order or range(len(store.variables))
     variables, (index, value) = lanes.joined([store.variables[axis] for axis in order], (nest.index, nest.value))
-    nest, inner = replace(nest, index=index, value=value), variables[-1] if variables else loop(1)
-    vector = lanes.worth_vectorising(value, inner)
+    return variables, replace(nest, index=index, value=value)
+
+
+def _max_serial_tasks(vector: bool) -> int:
+    """Return up to how many tasks the calling thread is done before another could help."""
+    return 3 if vector else 1
+
+
+def _tasks_of_elements(only: Loop, value: Value) -> Tasks:
+    """Make a task a stretch of the only loop, unless each stretch would then repeat a reduction."""
+    repeats = any(isinstance(term, Reduce) and only.variable not in term.free for term in walk(value))
+    elements = max(1, TASK_COST // _cost(value))
+    chunk = _ONE_TASK if repeats else -(-elements // PANEL) * PANEL
+    return Tasks(loop=only, joins=(), chunk=chunk, max_serial_tasks=_max_serial_tasks(only.vector))
+
+
+def _tasks_of_rows(variables: list[Var], value: Value, vector: bool) -> Tasks:
+    """Make a task a run of rows, where a row is as many of the inner loops as fit in one task."""
+    cost, innermost = _cost(value), len(variables) - 1
+    fitting = (start for start in range(1, innermost) if cost * _iterations(variables[start:]) <= TASK_COST)
+    split = next(fitting, innermost)
+    outer, row = variables[:split], variables[split:]
+    rows = loop(product(variable.extent for variable in outer))
+    chunk = max(1, TASK_COST // max(cost * _iterations(row), 1))
+    return Tasks(loop=Loop(rows), joins=tuple(outer), chunk=chunk, max_serial_tasks=_max_serial_tasks(vector))
+
+
+def _vector_map(store: Store) -> Nest:
+    variables, nest = _in_result_order(store)
+    inner = variables[-1] if variables else loop(1)
+    vector = lanes.worth_vectorising(nest.value, inner)
     if len(variables) <= 1:
-        return replace(nest, tasks=_in_pieces(Loop(inner, vector), value))
-    tiny = (
-        not vector and isinstance(inner.extent, int) and inner.extent <= 4 and _cost(value) <= 8
-    )  # A pixel's colours.
-    tasks = _in_rows(variables, value, vector)
-    loops = *map(Loop, variables[len(tasks.joins) : -1]), Loop(inner, vector, unrolled=tiny)
-    return replace(nest, tasks=tasks, loops=loops)
+        return replace(nest, tasks=_tasks_of_elements(Loop(inner, vector), nest.value))
+    is_short = isinstance(inner.extent, int) and inner.extent <= _MAX_UNROLLED_EXTENT
+    unrolled = not vector and is_short and _cost(nest.value) <= _MAX_UNROLLED_COST
+    tasks = _tasks_of_rows(variables, nest.value, vector)
+    middle = map(Loop, variables[len(tasks.joins) : -1])
+    return replace(nest, tasks=tasks, loops=(*middle, Loop(inner, vector, unrolled=unrolled)))
 
 
-def _serial(store: Store) -> Nest:
-    return replace(_by_offsets(store), loops=tuple(Loop(each) for each in store.variables if each.extent != 1))
+def _scalar_map(store: Store) -> Nest:
+    variables, nest = _in_result_order(store)
+    return replace(nest, loops=tuple(map(Loop, variables)))
 
 
-def _tile(store: Store) -> Nest:
-    """The driver gives the batch, and the ranges of the other two."""
-    nest, (_, row, column) = _by_offsets(store), store.variables
+def _vector_tile(store: Store) -> Nest:
+    nest = _with_offsets(store)
+    _, row, column = store.variables
     loops = Loop(row), Loop(column, lanes.worth_vectorising(nest.value, column))
     # Where each column of the result has cache lines of its own, a whole row of them would evict one another.
     is_transposed = store.out.role != "tile" and lanes.step(nest.index[-1], row) == 1 and column in free(nest.index[-1])
     return replace(nest, loops=loops[::-1] if is_transposed else loops)
 
 
-def _plain(store: Store) -> Nest:
-    """With no tasks and no vectors, in the order of the result in memory."""
-    nest, order = _by_offsets(store), store.out.order or range(len(store.variables))
-    variables, (index, value) = lanes.joined([store.variables[axis] for axis in order], (nest.index, nest.value))
-    return replace(nest, index=index, value=value, loops=tuple(map(Loop, variables)))
+def _scalar_tile(store: Store) -> Nest:
+    _, row, column = store.variables
+    return replace(_with_offsets(store), loops=(Loop(row), Loop(column)))
 
 
-def _plain_tile(store: Store) -> Nest:
-    return replace(_by_offsets(store), loops=tuple(map(Loop, store.variables[1:])))
+def _serial(store: Store) -> Nest:
+    loops = tuple(Loop(variable) for variable in store.variables if variable.extent != 1)
+    return replace(_with_offsets(store), loops=loops)
 
 
-def _in_memory_order(term: Reduce) -> list[Var]:
-    """The reduction's variables, the one that moves least through its widest operand last."""
-    moving = {each for each in term.variables if each.extent != 1}
+def _in_operand_order(term: Reduce) -> list[Var]:
+    """Return a reduction's variables, with the one that moves least through its widest operand last."""
+    moving = {variable for variable in term.variables if variable.extent != 1}
     for load in walk(term.body):
         if isinstance(load, Load) and load.free >= moving:
-            steps = {each: stride(load.index[-1], each) for each in term.variables}
-            if None not in steps.values():
-                return sorted(term.variables, key=lambda each: -abs(example(steps[each] or 0)))
+            strides = {variable: stride(load.index[-1], variable) for variable in term.variables}
+            if None not in strides.values():
+                return sorted(term.variables, key=lambda variable: -abs(example(strides[variable] or 0)))
     return list(term.variables)
 
 
-def _reduction(term: Term, small: bool) -> Term:
-    if type(term) is not Reduce:
-        return term
-    variables, body = lanes.joined(_in_memory_order(term), term.body)
-    if small:
-        return ScheduledReduce(term.combine, tuple(variables), body, False, False, LONG_SUM_WITHOUT_DOUBLES)
+def _vector_reduction(term: Reduce) -> ScheduledReduce:
+    variables, body = lanes.joined(_in_operand_order(term), term.body)
     vector = lanes.worth_vectorising(body, variables[-1])
-    is_window = len(variables) > 1 and all(isinstance(each.extent, int) for each in variables)
-    unrolled = is_window and _turns(variables) <= _MOST_UNROLLED
+    is_window = len(variables) > 1 and all(isinstance(variable.extent, int) for variable in variables)
+    unrolled = is_window and _iterations(variables) <= _MAX_UNROLLED_WINDOW
     return ScheduledReduce(term.combine, tuple(variables), body, vector, unrolled, LONG_SUM)
 
 
-def schedule_loops(program: Program, small: bool = False) -> None:
-    """A `small` core has one thread, and would run a vector lane by lane in four times the code."""
+def _scalar_reduction(term: Reduce) -> ScheduledReduce:
+    variables, body = lanes.joined(_in_operand_order(term), term.body)
+    return ScheduledReduce(term.combine, tuple(variables), body, False, False, LONG_SUM_WITHOUT_DOUBLES)
+
+
+@dataclass(frozen=True)
+class LoopStyle:
+    """A LoopStyle holds a backend's way to schedule each kind of loop."""
+
+    map: Callable[[Store], Nest]
+    tile: Callable[[Store], Nest]
+    """Schedules the rows and columns of a tile. The driver gives their ranges, and the batch."""
+    reduction: Callable[[Reduce], ScheduledReduce]
+
+
+VECTOR_LOOPS = LoopStyle(_vector_map, _vector_tile, _vector_reduction)
+SCALAR_LOOPS = LoopStyle(_scalar_map, _scalar_tile, _scalar_reduction)
+"""The style for a core with one thread, which would run a vector lane by lane in four times the code."""
+
+
+def schedule_loops(program: Program, style: LoopStyle) -> None:
+    """Give every store of every kernel its nest of loops."""
+
+    def schedule_reduction(term: Term) -> Term:
+        return style.reduction(term) if type(term) is Reduce else term
+
     for kernel in program.kernels:
         if isinstance(kernel, DriverCall):
-            arrange = _plain_tile if small else _tile
+            arrange = style.tile
         elif isinstance(kernel, Serial):
             arrange = _serial
         else:
-            arrange = _plain if small else _map
+            arrange = style.map
         for name, store in kernel.stores().items():
             nest = arrange(store)
-            index, value = rewrite((nest.index, nest.value), partial(_reduction, small=small))
+            index, value = rewrite((nest.index, nest.value), schedule_reduction)
             kernel.nests[name] = replace(nest, index=index, value=value)

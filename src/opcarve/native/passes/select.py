@@ -1,23 +1,27 @@
-"""Offer each typed step to the drivers in order, and put the kernels of the first that suits it in its place."""
+"""Offers each typed step to the drivers in order, and replaces it by the kernels of the first that suits it."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from opcarve.native.ir.building import assign, building
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.steps import TypedStep
-from opcarve.native.kernels import DRIVERS, SMALL_DRIVERS
 from opcarve.native.kernels.convolution.winograd import DRIVER as WINOGRAD
+from opcarve.native.kernels.driver import Driver
 
 
-def select_drivers(program: Program, winograd: bool, small: bool) -> None:
-    drivers = [each for each in (SMALL_DRIVERS if small else DRIVERS) if winograd or each is not WINOGRAD]
-    # A driver may give typed steps of its own, as attention in plain loops does.
+def select_drivers(program: Program, drivers: Sequence[Driver[Any]], winograd: bool) -> None:
+    """Replace every typed step by kernels, and note what each buffer is before fusion changes that."""
+    allowed = [driver for driver in drivers if winograd or driver is not WINOGRAD]
+    # A driver may add typed steps of its own, as attention in plain loops does.
     while any(isinstance(step, TypedStep) for step in program.steps):
         steps, program.steps = program.steps, []
         with building(program) as builder:
             for step in steps:
                 if isinstance(step, TypedStep):
-                    driver = next(each for each in drivers if isinstance(step, each.step) and each.suits(step))
+                    chosen = next(driver for driver in allowed if isinstance(step, driver.step) and driver.suits(step))
                     builder.inherit_from(step)
-                    assign(step.out, driver.expand(step))
+                    assign(step.out, chosen.expand(step))
                 else:
                     program.steps.append(step)
-    program.definitions = {each.out: each.store for each in program.kernels if isinstance(each, Map)}
+    program.definitions = {kernel.out: kernel.store for kernel in program.kernels if isinstance(kernel, Map)}

@@ -1,1 +1,14 @@
-"""Narrow weights: how much each one matters to the model, and which format each should get."""
+"""Chooses each weight's format. Start at `formats.py`, which has the first choice and says what may revise it.
+
+| File              | Job                                                                              |
+|-------------------|----------------------------------------------------------------------------------|
+| `formats.py`      | the stage that chooses formats                                                   |
+| `calibration.py`  | the stage that measures the model and revises that choice, using the files below |
+| `sensitivity.py`  | measures how much the outputs suffer from an error in each weight                |
+| `allocation.py`   | shares out a budget of bits or bytes                                             |
+| `equalisation.py` | channel equalisation for the block formats                                       |
+| `convolutions.py` | chooses the convolutions that run in int8, with `histograms.py` and `gptq.py`    |
+| `junctions.py`    | finds further tensors that are quicker to keep in int8                           |
+| `bfloat16.py`     | chooses the steps that multiply in bfloat16                                      |
+| `outputs.py`      | tells logits from other outputs                                                  |
+"""

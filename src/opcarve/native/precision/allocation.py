@@ -1,155 +1,141 @@
-"""Choose each weight's format for the least harm, within a precision or a size."""
+"""Shares out a budget of bits or bytes among the weights, for the least estimated error."""
 
 import heapq
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opcarve.errors import InputError
-from opcarve.native.arithmetic import Arithmetic, first_suiting
-from opcarve.native.emit.weights import bytes_besides
-from opcarve.native.frontend.lower import Lowered
-from opcarve.native.ir.weights import ByElement, Format, Weight, Weights
-from opcarve.native.kernels.formats import BLOCKS, EXACT, PRECISIONS
-from opcarve.native.kernels.formats.filters import Int8Filters
-from opcarve.native.kernels.formats.int8 import Int8Panels
-from opcarve.native.memory.arena import aligned
-from opcarve.native.precision.bfloat16 import multiply_in_bfloat16
-from opcarve.native.precision.convolutions import Calibration
-from opcarve.native.precision.equalisation import equalise
-from opcarve.native.precision.sensitivity import Sensitivity, measure_sensitivity
-from opcarve.reference.samples import Sample
+from opcarve.native.arithmetic import Arithmetic
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.program import Computation, Program
+from opcarve.native.ir.steps import WeightedStep
+from opcarve.native.ir.weights import Format, Weight, Weights
+from opcarve.native.kernels.formats import BLOCKS, EXACT
+from opcarve.native.kernels.formats.halves import halves_of
+from opcarve.native.memory.arena import aligned, byte_count
+from opcarve.native.memory.plan import WEIGHTS_HEADER_BYTES
+from opcarve.native.passes.pipeline import Recognised
+from opcarve.native.precision.sensitivity import Sensitivity
 
-_JUDGED_COLUMNS = 48
-"""A format's error is estimated from about this many of a weight's columns."""
+_LARGEST_NAMED = 4
+"""How many weights a refusal names."""
 
 
 @dataclass(frozen=True)
 class _Option:
+    """An _Option is one way to store a weight."""
+
     bytes: int
-    estimated_error: float
+    error: float
     format: Format | None
 
 
-def _harm(weight: Weight, stored_as: Format | None, sensitivity: Sensitivity) -> float:
-    if stored_as is None or stored_as.exact or weight.importance is None:
-        return 0.0
-    some = replace(weight, tensor=weight.tensor[:, :: max(1, weight.columns // _JUDGED_COLUMNS)])
-    variances = (stored_as.rounded(some).float() - some.tensor.float()).flatten(2).square().mean((0, 1))
-    of_rows = sensitivity.row_harm[weight] if isinstance(stored_as, Int8Panels) else 0.0
-    return float(variances @ weight.importance) + of_rows
+def _options(weight: Weight, formats: Sequence[Format | None], sensitivity: Sensitivity) -> list[_Option]:
+    """Return the ways to store a weight from the smallest up, without those that are larger and no better."""
+    options = [
+        _Option(aligned(weight.bytes_as(stored_as)), sensitivity.error_of(weight, stored_as), stored_as)
+        for stored_as in formats
+    ]
+    useful: list[_Option] = []
+    for option in sorted(options, key=lambda option: (option.bytes, option.error)):
+        if not useful or option.error < useful[-1].error:
+            useful.append(option)
+    return useful
 
 
-def _option(weight: Weight, stored_as: Format | None, sensitivity: Sensitivity) -> _Option:
-    return _Option(aligned(weight.bytes_as(stored_as)), _harm(weight, stored_as, sensitivity), stored_as)
+def _least_bytes(options_of: Mapping[Weight, list[_Option]]) -> int:
+    return sum(options[0].bytes for options in options_of.values())
 
 
-def _ladder(weight: Weight, formats: Sequence[Format | None], sensitivity: Sensitivity) -> list[_Option]:
-    """The formats from the smallest up, less those that are larger than another and no better."""
-    ladder: list[_Option] = []
-    for option in sorted(
-        (_option(weight, each, sensitivity) for each in formats), key=lambda o: (o.bytes, o.estimated_error)
-    ):
-        if not ladder or option.estimated_error < ladder[-1].estimated_error:
-            ladder.append(option)
-    return ladder
+def _spend(options_of: Mapping[Weight, list[_Option]], spare_bytes: float) -> None:
+    """Start each weight on its smallest option, then greedily take the upgrades that save the most error per byte."""
+    upgrades: list[tuple[float, int, Weight, int]] = []
+    tie_breaker = itertools.count()
+
+    def choose(weight: Weight, rank: int) -> None:
+        chosen, *larger = options_of[weight][rank:]
+        weight.format = chosen.format
+        if larger:
+            gain = (chosen.error - larger[0].error) / (larger[0].bytes - chosen.bytes)
+            heapq.heappush(upgrades, (-gain, next(tie_breaker), weight, rank + 1))
+
+    for weight in options_of:
+        choose(weight, 0)
+    while upgrades:
+        _, _, weight, rank = heapq.heappop(upgrades)
+        cost = options_of[weight][rank].bytes - options_of[weight][rank - 1].bytes
+        if cost <= spare_bytes:
+            spare_bytes -= cost
+            choose(weight, rank)
 
 
-def _spend(ladders: Mapping[Weight, list[_Option]], spare: float) -> None:
-    """Start each weight on its first rung, and take the steps that save the most harm a byte while bytes last."""
-    steps: list[tuple[float, int, Weight, int]] = []
-    order = itertools.count()
-
-    def stand(weight: Weight, rung: int) -> None:
-        here, *above = ladders[weight][rung:]
-        weight.format = here.format
-        if above:
-            gain = (here.estimated_error - above[0].estimated_error) / (above[0].bytes - here.bytes)
-            heapq.heappush(steps, (-gain, next(order), weight, rung + 1))
-
-    for weight in ladders:
-        stand(weight, 0)
-    while steps:
-        *_, weight, rung = heapq.heappop(steps)
-        if (cost := ladders[weight][rung].bytes - ladders[weight][rung - 1].bytes) <= spare:
-            spare -= cost
-            stand(weight, rung)
+def allocate_bits(mean_bits: float, weights: Sequence[Weight], sensitivity: Sensitivity) -> None:
+    """Give each weight a block format, so that together they take at most `mean_bits` for an element."""
+    options_of = {weight: _options(weight, list(BLOCKS.values()), sensitivity) for weight in weights}
+    budget = sum(weight.tensor.numel() for weight in weights) * mean_bits / 8
+    _spend(options_of, budget - _least_bytes(options_of))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Allocator:
-    """Revises the first choice of formats once it has measured the model. It also leaves each weight's harm."""
+def _formats_within_precision(weight: Weight, fits_blocks: bool, arithmetic: Arithmetic) -> list[Format | None]:
+    """Return the formats that `--max-weights` may choose from.
 
-    entries: Mapping[str, Lowered]
-    arithmetic: Arithmetic
-    samples: Sequence[Sample]
-    calibrates: bool
-    """Whether the samples show the ranges of real inputs, which a task's own made-up ones do not."""
+    No weight gets more bits than `--precision` would give it, except that int4 may reach 8.
+    """
+    if weight.format and weight.format.reads_codes:  # Its inputs are already quantised.
+        return [weight.format]
+    rules = arithmetic.rules
+    is_integer_precision = bool(rules.mean_bits or rules.fallback_format)
+    is_full_precision = not rules.formats
+    formats: list[Format | None] = list(BLOCKS.values()) if fits_blocks else []
+    if arithmetic.constant_dtype and not (formats and is_integer_precision):
+        formats += [halves for halves in halves_of(arithmetic.constant_dtype) if halves.takes(weight)]
+    if not formats or is_full_precision:
+        formats.append(next((exact for exact in EXACT if exact.is_elementwise and exact.takes(weight)), None))
+    return formats
 
-    def __call__(self, weights: Weights) -> None:
-        precision = PRECISIONS[self.arithmetic.precision]
-        constant_uses = [each for lowered in self.entries.values() for each in lowered.constant_uses]
-        # Verification could not give the model the same rounded numbers as these would hold.
-        opaque = {each.step.weight for each in constant_uses if each.step and not each.is_plain_matrix}
-        for weight in weights:
-            if weight in opaque:
-                by_element = [each for each in precision.formats if isinstance(each, ByElement)]
-                weight.format = first_suiting(weight, by_element, self.arithmetic)
-        quantisable = [each for each in weights if each not in opaque and BLOCKS[4].takes(each)]
 
-        calibration = Calibration(self.entries, self.samples if precision.calibrates and self.calibrates else ())
-        sensitivity = measure_sensitivity(self.entries, self.samples, calibration.watched, calibration.patched)
-        calibrated = calibration.apply(sensitivity, self.arithmetic.error_allowance)
-        for weight in weights:
-            weight.importance = None if weight in calibrated else sensitivity.importance.get(weight)
-        equalise(quantisable)
-        if self.arithmetic.max_weights is not None:
-            self._within(self.arithmetic.max_weights, weights, quantisable, sensitivity)
-        elif precision.bits:
-            ladders = {weight: _ladder(weight, list(BLOCKS.values()), sensitivity) for weight in quantisable}
-            allowed = sum(weight.tensor.numel() for weight in ladders) * precision.bits / 8
-            _spend(ladders, allowed - sum(ladder[0].bytes for ladder in ladders.values()))
-        elif precision.fallback_format and sum(_harm(each, each.format, sensitivity) for each in weights) > 1:
-            for weight in quantisable:
-                weight.format = precision.fallback_format
-        if self.arithmetic.precision == "bfloat16" and self.arithmetic.has_bfloat16:
-            multiply_in_bfloat16(self.entries, weights)
-        for weight in weights:
-            weight.estimated_error = calibrated.get(weight, 0.0) + _harm(weight, weight.format, sensitivity)
+def _buffers_besides_weights(program: Program) -> set[Buffer]:
+    """Return the buffers that a program needs, not counting what its typed steps read as their weights."""
+    needed = {step.out for step in program.computations if step.out.role != "temporary" or step.out.pinned}
+    for step in reversed(program.steps):
+        if not isinstance(step, Computation) or step.out in needed:
+            as_weight = step.weight_operand if isinstance(step, WeightedStep) and step.weight else None
+            needed.update(buffer for buffer in step.reads() if buffer is not as_weight)
+    return needed
 
-    def _within(self, limit: int, weights: Weights, quantisable: list[Weight], sensitivity: Sensitivity) -> None:
-        """No weight gets more bits than `--precision` would give it, except that int4 may reach 8."""
-        precision, ladders = PRECISIONS[self.arithmetic.precision], {}
-        for weight in weights:
-            formats: list[Format | None] = list(BLOCKS.values()) if weight in quantisable else []
-            if not formats or not (precision.bits or precision.fallback_format):
-                formats += [each for each in self.arithmetic.halves if each.takes(weight)]
-            if not formats or not precision.formats:
-                plain = (each for each in EXACT if isinstance(each, ByElement) and each.takes(weight))
-                formats.append(next(plain, None))
-            if isinstance(weight.format, Int8Filters):  # Its images are already rounded.
-                formats = [weight.format]
-            ladders[weight] = _ladder(weight, formats, sensitivity)
-            weight.format = ladders[weight][0].format
-        programs = [lowered.program for lowered in self.entries.values()]
-        least = bytes_besides(programs, weights, self.arithmetic) + sum(each[0].bytes for each in ladders.values())
-        if least > limit:
-            raise over_budget(limit, least, weights)
-        _spend(ladders, limit - least)
+
+def _bytes_besides_weights(build: Recognised) -> int:
+    """Return an upper bound on the rest of the weights file: its header, the state and the plain constants."""
+    total = WEIGHTS_HEADER_BYTES
+    for buffer in {buffer for program in build.programs for buffer in _buffers_besides_weights(program)}:
+        if buffer.data is None or (buffer.role == "state" and not buffer.data().any()):
+            continue
+        if buffer.known is not None and (stored := build.constants.of(buffer.known)):
+            total += aligned(stored.extra_bytes(buffer.known))
+        else:
+            total += aligned(byte_count(buffer))
+    return total
+
+
+def allocate_bytes(limit: int, build: Recognised, block_candidates: Sequence[Weight], sensitivity: Sensitivity) -> None:
+    """Choose every weight's format so that the weights file has at most `limit` bytes, or raise InputError."""
+    options_of = {}
+    for weight in build.weights:
+        formats = _formats_within_precision(weight, weight in block_candidates, build.arithmetic)
+        options_of[weight] = _options(weight, formats, sensitivity)
+        weight.format = options_of[weight][0].format
+    least = _bytes_besides_weights(build) + _least_bytes(options_of)
+    if least > limit:
+        raise over_budget(limit, least, build.weights)
+    _spend(options_of, limit - least)
 
 
 def over_budget(limit: int, least: int, weights: Weights) -> InputError:
+    """Return the refusal of a `--max-weights` below `least`, which names the largest weights."""
     sizes = {weight: weight.bytes_as(weight.format) for weight in weights}
-    largest = ", ".join(f"{each.name} ({sizes[each]:,})" for each in sorted(sizes, key=lambda each: -sizes[each])[:4])
-    return InputError(
-        f"--max-weights is {limit:,} bytes, and the least that these weights take is {least:,}; "
-        + (f"give that or more, or shrink the largest: {largest}" if largest else "give that or more")
-    )
-
-
-def allocator_for(
-    entries: Mapping[str, Lowered], arithmetic: Arithmetic, samples: Sequence[Sample], *, calibrates: bool = True
-) -> Allocator | None:
-    """None in full precision, where there is nothing to measure."""
-    allocator = Allocator(entries=entries, arithmetic=arithmetic, samples=samples, calibrates=calibrates)
-    return allocator if arithmetic.is_quantised else None
+    largest = sorted(sizes, key=lambda weight: -sizes[weight])[:_LARGEST_NAMED]
+    remedy = "give that or more"
+    if largest:
+        remedy += ", or shrink the largest: " + ", ".join(f"{weight.name} ({sizes[weight]:,})" for weight in largest)
+    return InputError(f"--max-weights is {limit:,} bytes, and the least that these weights take is {least:,}; {remedy}")

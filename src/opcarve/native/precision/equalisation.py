@@ -11,16 +11,16 @@ import torch
 
 from opcarve.native.ir.steps import MatMul
 from opcarve.native.ir.weights import Weight
-from opcarve.native.kernels.formats.rotation import LARGEST_FACTOR
+from opcarve.native.kernels.formats.rotation import MAX_EQUALISATION_FACTOR
 
 _IMPORTANCE_FLOOR = 0.5
-"""Of the median importance. A few samples do not show all that a channel is for, so none counts for nothing."""
+"""This share of the median importance is added to every channel's, since a few samples do not show all its uses."""
 _SIZE_FLOOR = 1e-4
-"""Of the weights' mean square. It keeps the factor of a channel of zeros finite."""
+"""This share of the weights' mean square is added to every channel's, so that one of zeros has a finite factor."""
 
 
-def _sharing_inputs(weights: Sequence[Weight]) -> list[list[Weight]]:
-    """Weights that multiply the same tensor take the same factors, so that it is quantised once."""
+def _grouped_by_input(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """Group the weights that multiply the same tensor. They take the same factors, so that it is quantised once."""
     groups: dict[object, list[Weight]] = {}
     for weight in weights:
         inputs = (step.left for step in weight.readers if isinstance(step, MatMul))
@@ -33,19 +33,21 @@ def _mean_squares(weight: Weight) -> torch.Tensor:
 
 
 def _factors(group: Sequence[Weight]) -> torch.Tensor | None:
+    """Return the factor of each input channel for a group of weights, or None if there is nothing to go by."""
     measured = [(weight, weight.importance.double()) for weight in group if weight.importance is not None]
     if not measured:
         return None
-    importance = torch.stack([own for _, own in measured]).sum(0)
-    sizes = torch.stack([own.sum() * _mean_squares(weight) for weight, own in measured]).sum(0)
+    importance = torch.stack([of_weight for _, of_weight in measured]).sum(0)
+    sizes = torch.stack([of_weight.sum() * _mean_squares(weight) for weight, of_weight in measured]).sum(0)
     importance += _IMPORTANCE_FLOOR * importance[importance > 0].median()
     factors = (importance / (sizes + _SIZE_FLOOR * sizes.mean())) ** 0.25
-    factors = (factors / factors.min()).clamp(max=LARGEST_FACTOR).float()
+    factors = (factors / factors.min()).clamp(max=MAX_EQUALISATION_FACTOR).float()
     return factors if factors.isfinite().all() else None  # No sample reached the weights, or they are all zeros.
 
 
 def equalise(weights: Sequence[Weight]) -> None:
-    for group in _sharing_inputs(weights):
+    """Give the weights their equalisation factors, from the importance that calibration has measured."""
+    for group in _grouped_by_input(weights):
         factors = _factors(group)
         for weight in group:
             weight.equalisation = factors

@@ -1,4 +1,4 @@
-"""What kind of result each output of an entry is."""
+"""Tells what kind of result each output of an entry is, such as logits or features."""
 
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -10,7 +10,7 @@ from opcarve.runtime import trees
 
 
 def output_kinds(lowered: Lowered) -> dict[str, tuple[Node, Kind]]:
-    """By name, each tensor output's node in the decomposed graph, and its kind."""
+    """Return each tensor output's node in the decomposed graph, and its kind, by the output's name."""
     program = lowered.decomposed
     results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
     nodes = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]

@@ -1,4 +1,4 @@
-"""Programs for QEMU's Cortex-M boards, on which a build for such a core is verified."""
+"""Lays out and runs programs on QEMU's Cortex-M machines, where a build for a microcontroller is verified."""
 
 import subprocess
 from pathlib import Path
@@ -10,25 +10,27 @@ from opcarve.native.toolchain.targets import Microcontroller
 
 STACK_BYTES = 1 << 18
 _HARNESS_BYTES = 1 << 18
-_TIME_LIMIT = 3600
+"""The room that is kept for the replaying program's own code and data."""
+_TIME_LIMIT_SECONDS = 3600
 
 
 def flash_bytes(objects: list[Path]) -> int:
-    """The code and constants of object files, with nothing yet dropped by a linker."""
+    """Return the bytes of code and constants in object files, before a linker has dropped any."""
     total = 0
     for path in objects:
         with path.open("rb") as stream:
             sections = ELFFile(stream).iter_sections()
-            total += sum(each["sh_size"] for each in sections if each["sh_flags"] & SH_FLAGS.SHF_ALLOC)
+            total += sum(section["sh_size"] for section in sections if section["sh_flags"] & SH_FLAGS.SHF_ALLOC)
     return total
 
 
-def holds(microcontroller: Microcontroller, build_bytes: int) -> bool:
+def fits_emulator(microcontroller: Microcontroller, build_bytes: int) -> bool:
+    """Return whether the emulated machine has the memory to run a build of this size."""
     return build_bytes + STACK_BYTES + _HARNESS_BYTES <= microcontroller.ram_bytes
 
 
 def linker_script(microcontroller: Microcontroller) -> str:
-    """The core starts from address 0. Everything else goes into the board's largest RAM."""
+    """Return a script that puts the code at address 0, where the core starts, and the rest in the largest RAM."""
     return f"""ENTRY(start)
 SECTIONS {{
   .vectors 0 : {{ KEEP(*(.vectors)) }}
@@ -48,4 +50,4 @@ def emulate(
     """Run a program in its own folder, where it may read and write files by semihosting."""
     machine = "-machine", microcontroller.machine, "-nodefaults", "-display", "none"
     command = emulator, *machine, "-semihosting-config", "enable=on,target=native", "-kernel", program.name, *options
-    return subprocess.run(command, cwd=program.parent, capture_output=True, check=False, timeout=_TIME_LIMIT)
+    return subprocess.run(command, cwd=program.parent, capture_output=True, check=False, timeout=_TIME_LIMIT_SECONDS)

@@ -1,4 +1,4 @@
-"""Find a C compiler, choose the CPU, and turn a folder's sources into libraries."""
+"""Finds a C compiler, and runs it to turn a folder's sources into libraries."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -15,17 +15,17 @@ from pathlib import Path
 
 from opcarve.common import extras
 from opcarve.errors import InputError
-from opcarve.native.toolchain import bare_metal as boards
+from opcarve.native.toolchain import bare_metal
 from opcarve.native.toolchain.targets import HOST, TARGETS, Target, kernel_units
 
 KERNEL_FLAGS = ("-O2", "-fno-fast-math", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
-"""Integers wrap and floats round as in eager. In CMake these come after a parent project's flags, and undo them."""
-SMALL_KERNEL_FLAGS = (*KERNEL_FLAGS, "-fno-unroll-loops", "-fno-tree-vectorize")
+"""With these, integers wrap and floats round as in eager. In CMake they follow a parent project's, and undo them."""
+MICROCONTROLLER_FLAGS = (*KERNEL_FLAGS, "-fno-unroll-loops", "-fno-tree-vectorize")
 _COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
 _NO_ROOM = re.compile(
     r"No ?space ?left( on device)?|Disk ?quota( exceeded)?|File (too large|size limit exceeded)", re.IGNORECASE
 )
-"""As the C library words it, and as zig does."""
+"""Finds a full disk in a compiler's messages, as the C library words it and as zig does."""
 _WASM_EXPORTS = (
     "open_memory",
     "run_buffers",
@@ -41,6 +41,7 @@ _WASM_EXPORTS = (
 
 
 def cpu_flags(cpu: str, zig: bool = False) -> tuple[str, ...]:
+    """Return the flags that compile for a CPU."""
     if cpu.startswith("x86-64"):
         return (f"-march={cpu.replace('-', '_') if zig else cpu}",)
     return ("-msimd128",) if cpu == "simd128" else ()
@@ -48,13 +49,20 @@ def cpu_flags(cpu: str, zig: bool = False) -> tuple[str, ...]:
 
 @cache
 def _packing_flags(compiler: tuple[str, ...]) -> tuple[str, ...]:
-    """GNU ld pads a library's code to whole pages at both ends. Some linkers that do not pad refuse the flag."""
+    """Return the flag that keeps GNU ld from padding code to whole pages. Linkers that do not pad may refuse it."""
     offered = subprocess.run([*compiler, "-Wl,--help"], capture_output=True, check=False).stdout
     return ("-Wl,-z,noseparate-code",) if b"noseparate-code" in offered else ()
 
 
+def _remove(folder: Path, files: Iterable[str]) -> None:
+    for file in files:
+        (folder / file).unlink()
+
+
 @dataclass(frozen=True)
 class Toolchain:
+    """A Toolchain holds the commands that compile and archive for one target."""
+
     compiler: tuple[str, ...]
     archiver: tuple[str, ...]
     target: Target = HOST
@@ -66,20 +74,20 @@ class Toolchain:
             )
         except OSError as error:
             raise InputError(f"cannot run {command[0]}: {error.strerror}; set CC to a working C compiler") from error
-        if done.returncode and (full := _NO_ROOM.search(done.stderr)):
-            places = f"{folder.parent}, and in {tempfile.gettempdir()} (TMPDIR)"
-            raise InputError(f"the C compiler cannot write its files: {full[0]}; free some space in {places}")
         if done.returncode:
-            lines = done.stderr.splitlines()
-            cause = next(
-                (line for line in lines if "error" in line), lines[-1] if lines else f"exit code {done.returncode}"
-            )
-            remedy = (
-                "check the free space in zig's cache, or reinstall ziglang"
-                if self.target.triple
-                else "set CC to GCC 11, Clang 14 or a later one"
-            )
-            raise InputError(f"{shlex.join(command)} failed: {cause.strip()}; {remedy}")
+            raise self._failure(folder, command, done)
+
+    def _failure(self, folder: Path, command: tuple[str, ...], done: subprocess.CompletedProcess[str]) -> InputError:
+        if full := _NO_ROOM.search(done.stderr):
+            places = f"{folder.parent}, and in {tempfile.gettempdir()} (TMPDIR)"
+            return InputError(f"the C compiler cannot write its files: {full[0]}; free some space in {places}")
+        lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        if self.target.triple:
+            remedy = "check the free space in zig's cache, or reinstall ziglang"
+        else:
+            remedy = "set CC to GCC 11, Clang 14 or a later one"
+        return InputError(f"{shlex.join(command)} failed: {cause.strip()}; {remedy}")
 
     def _cc(self, folder: Path, *arguments: str, static: bool = False) -> None:
         triple = self.target.static_triple if static else self.target.triple
@@ -105,22 +113,29 @@ class Toolchain:
         packing = () if self.target.triple else _packing_flags(self.compiler)
         return "-shared", naming.get(self.target.system, f"-Wl,-soname,{library}"), *packing
 
-    def _compile_for_board(self, folder: Path, name: str) -> int:
-        units = {name: ("-Os",), f"{name}_kernels": SMALL_KERNEL_FLAGS, f"{name}_weights": ("-Os",)}
+    def _compile_units(self, folder: Path, flags_by_unit: Mapping[str, Sequence[str]]) -> None:
+        """Compile each UNIT.c to UNIT.o, two at a time."""
+
+        def compile_unit(unit: str) -> None:
+            self._compile_unit(folder, f"{unit}.c", f"{unit}.o", flags_by_unit[unit])
+
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda unit: self._compile_unit(folder, f"{unit}.c", f"{unit}.o", units[unit]), units))
-        objects = [folder / f"{unit}.o" for unit in units]
-        self._run(folder, self.archiver, "rcs", self.target.library(name), *(each.name for each in objects))
-        code_bytes = boards.flash_bytes(objects[:-1])
-        for each in objects:
-            each.unlink()
+            list(pool.map(compile_unit, flags_by_unit))
+
+    def _compile_for_microcontroller(self, folder: Path, name: str) -> int:
+        units = {name: ("-Os",), f"{name}_kernels": MICROCONTROLLER_FLAGS, f"{name}_weights": ("-Os",)}
+        self._compile_units(folder, units)
+        objects = [f"{unit}.o" for unit in units]
+        self._run(folder, self.archiver, "rcs", self.target.library(name), *objects)
+        code_bytes = bare_metal.flash_bytes([folder / f"{name}.o", folder / f"{name}_kernels.o"])
+        _remove(folder, objects)
         return code_bytes
 
     def link_for_emulator(self, folder: Path, name: str, main: Path) -> Path:
-        """A program for QEMU's board, beside `main`, which defines `start` and the section `.vectors`."""
+        """Link a program for QEMU beside `main`, which defines `start` and the section `.vectors`, and return it."""
         assert self.target.microcontroller
         script, program = main.with_suffix(".ld"), main.with_suffix(".elf")
-        script.write_text(boards.linker_script(self.target.microcontroller), encoding="utf-8")
+        script.write_text(bare_metal.linker_script(self.target.microcontroller), encoding="utf-8")
         self._compile_unit(folder, str(main), str(main.with_suffix(".o")), ("-Os", "-iquote", "."))
         # The other cores run the Cortex-M4's code too, so zig compiles one C library for all three.
         oldest = TARGETS["cortex-m4"].compile_flags[0]
@@ -128,14 +143,17 @@ class Toolchain:
         self._link(folder, str(program), oldest, "-static", "-Wl,-e,start,--gc-sections", *inputs)
         return program
 
-    def compile(self, folder: Path, name: str, cpu: str, *, library_only: bool = False, symbols: str = "") -> int:
-        """Make the target's library, and unless `library_only` the rest. Returns the bytes of its code.
+    def compile(
+        self, folder: Path, name: str, cpu: str, *, library_only: bool = False, unstripped: str | None = None
+    ) -> int:
+        """Make the target's library, and unless `library_only`, the static one and the runner. Return its code's bytes.
 
-        `symbols` names an unstripped twin.
+        `unstripped` is a file name under which to link the library once more, with its symbols.
         """
         if self.target.microcontroller:
-            return self._compile_for_board(folder, name)
+            return self._compile_for_microcontroller(folder, name)
         zig = any(Path(word).name.startswith("zig") for word in self.compiler)
+        # The C API must run on any CPU, in order to refuse one.
         baseline = cpu_flags("x86-64" if cpu.startswith("x86-64") else cpu, zig)
         units = {
             f"{name}_kernels{suffix}": (*KERNEL_FLAGS, *cpu_flags(level, zig))
@@ -146,33 +164,30 @@ class Toolchain:
         runner = None if library_only else self.target.runner(name)
         if runner and not self.target.static:
             units[f"{name}_run"] = "-Os", *baseline
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda unit: self._compile_unit(folder, f"{unit}.c", f"{unit}.o", units[unit]), units))
+        self._compile_units(folder, units)
         self._link(folder, self.target.library(name), *self._library_flags(name), *objects)
-        if symbols:
-            self._link(folder, symbols, *self._library_flags(name), *objects, strip=False)
+        if unstripped:
+            self._link(folder, unstripped, *self._library_flags(name), *objects, strip=False)
         if runner:
             self._run(folder, self.archiver, "rcs", f"lib{name}.a", *objects)
             if self.target.static:
                 self.link_static(folder, name, f"{name}_run.c", runner)
             else:
                 self._link(folder, runner, f"{name}_run.o", *objects)
-        for unit in units:
-            (folder / f"{unit}.o").unlink()
+        _remove(folder, (f"{unit}.o" for unit in units))
         return (folder / self.target.library(name)).stat().st_size
 
     def link_static(self, folder: Path, name: str, main: str, out: str) -> None:
-        """A Linux program that needs no C library. Its kernels are the very objects of libNAME.a."""
+        """Link a Linux program that needs no C library. Its kernels are the very objects of libNAME.a."""
         objects = f"{out}.main.o", f"{out}.runtime.o"
         self._compile_unit(folder, main, objects[0], ("-Os", "-iquote", "."), static=True)
         self._compile_unit(folder, f"{name}.c", objects[1], ("-Os",), static=True)
         self._link(folder, out, "-static", *objects, f"lib{name}.a", static=True)
-        for each in objects:
-            (folder / each).unlink()
+        _remove(folder, objects)
 
 
 def find_toolchain(target: Target = HOST) -> Toolchain:
-    """For this machine $CC, else the system's compiler, else zig from the `cross` extra. For any other, zig."""
+    """Return zig for another machine. For this one, return $CC, else the system's compiler, else zig."""
     zig = (sys.executable, "-m", "ziglang")
     if target.triple:
         extras.require("cross", "--static" if target.static else f"--target {target.name}")
@@ -195,7 +210,8 @@ def find_toolchain(target: Target = HOST) -> Toolchain:
 
 
 def program_identity(command: Sequence[str]) -> list[object]:
-    """Changes when the command, or the file behind it, does. Nothing is run."""
-    found = shutil.which(command[0])
-    status = Path(found).stat() if found else None
-    return [*command, found and os.path.realpath(found), status and (status.st_size, status.st_mtime_ns)]
+    """Return a cache key that changes when the command does, or the file behind it. Nothing is run."""
+    if (path := shutil.which(command[0])) is None:
+        return [*command, None, None]
+    status = Path(path).stat()
+    return [*command, os.path.realpath(path), (status.st_size, status.st_mtime_ns)]

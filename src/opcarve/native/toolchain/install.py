@@ -1,4 +1,4 @@
-"""Put a finished build in place in one step, without ever costing the user a file of their own."""
+"""Puts a finished build in place in one step, without ever costing the user a file of their own."""
 
 import ctypes
 import os
@@ -12,11 +12,13 @@ from opcarve.common.files import locked, user_path
 from opcarve.errors import InputError
 from opcarve.runtime.folder import read_manifest
 
-_HERE, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+# These are Linux's values, for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
-def _own_files(folder: Path) -> set[Path]:
-    """The files of the earlier build. Any other folder that holds something is refused."""
+def _earlier_build_files(folder: Path) -> set[Path]:
+    """Return the files of the earlier build in a folder. Any other folder that holds something is refused."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return set()
     try:
@@ -26,14 +28,14 @@ def _own_files(folder: Path) -> set[Path]:
         raise InputError(f"{folder} {what}; choose a new or empty folder for -o") from None
 
 
-def _carry_over(old: Path, new: Path, own: set[Path]) -> None:
+def _carry_over(old: Path, new: Path, built: set[Path]) -> None:
     """Keep what the user added to the earlier build."""
     for entry in old.iterdir():
         target = new / entry.name
         if entry.is_dir() and not entry.is_symlink():
             target.mkdir(exist_ok=True)
-            _carry_over(entry, target, own)
-        elif entry not in own:
+            _carry_over(entry, target, built)
+        elif entry not in built:
             if os.path.lexists(target):
                 raise InputError(f"{entry} is not part of the earlier build, and the new one needs its name; move it")
             try:
@@ -43,11 +45,12 @@ def _carry_over(old: Path, new: Path, own: set[Path]) -> None:
 
 
 def _swap(draft: Path, target: Path) -> None:
+    """Replace `target` by `draft`, atomically where the file system can."""
     if not target.exists() or not any(target.iterdir()):
         draft.replace(target)
         return
     with suppress(AttributeError):
-        if ctypes.CDLL(None).renameat2(_HERE, bytes(draft), _HERE, bytes(target), _EXCHANGE) == 0:
+        if ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
             return
     # This file system cannot exchange two folders.
     aside = target.replace(draft.with_name("earlier"))
@@ -59,7 +62,7 @@ def _swap(draft: Path, target: Path) -> None:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Drafts whose build was killed. A live build holds its draft's lock."""
+    """Remove the drafts of builds that were killed. A live build holds its draft's lock."""
     for draft in parent.glob(".opcarve-draft-*"):
         with suppress(OSError):
             if (draft / "build").exists() and not (draft / "earlier").exists():
@@ -69,14 +72,15 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def check_destination(out: str | os.PathLike[str]) -> Path:
+    """Return `out` as an absolute path, or raise InputError if a build could not be installed there."""
     try:
         target = user_path(out).resolve()
-        _own_files(target)
+        _earlier_build_files(target)
         if Path.cwd().is_relative_to(target):
             raise InputError(
                 f"{target} is the current folder or holds it, and cannot be replaced; choose another for -o"
             )
-        existing = next(each for each in target.parents if each.exists())
+        existing = next(parent for parent in target.parents if parent.exists())
     except OSError as error:
         raise InputError(f"cannot use {out}: {error.strerror}; choose another folder for -o") from error
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -86,7 +90,10 @@ def check_destination(out: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def _draft_beside(target: Path) -> Iterator[Path]:
-    """Every release locks a draft by its file `lock`, so that none takes another's live draft for an abandoned one."""
+    """Yield an empty folder on the same file system as `target`.
+
+    Every release locks a draft by its file `lock`, so that none takes another's live draft for an abandoned one.
+    """
     with tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place:
         lock, draft = Path(place, "lock"), Path(place, "build")
         lock.touch()
@@ -98,15 +105,15 @@ def _draft_beside(target: Path) -> Iterator[Path]:
 @contextmanager
 def installing(target: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `target` if the block ends well."""
-    created = [each for each in target.parents if not each.exists()]
+    created = [parent for parent in target.parents if not parent.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(target.parent)
         with _draft_beside(target) as draft:
             yield draft
             with locked(target.parent):  # Two builds into one place take turns.
-                if own := _own_files(target):
-                    _carry_over(target, draft, own)
+                if built := _earlier_build_files(target):
+                    _carry_over(target, draft, built)
                 _swap(draft, target)
     except OSError as error:
         raise InputError(

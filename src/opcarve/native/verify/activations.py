@@ -1,6 +1,6 @@
-"""Round the reference's activations to the levels that the build took, as long as those are right (see rounded.py)."""
+"""Quantises the reference's activations to the codes that the build took, wherever those are right (see rounded.py)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,69 +10,69 @@ from torch.fx import Node
 from opcarve.common.compare import RTOL
 from opcarve.native.frontend.constant_uses import node_key
 from opcarve.native.frontend.quantization_points import QuantizationPoint
-from opcarve.native.ir.buffers import Buffer
+from opcarve.native.verify.observing import Recorded
 
 
 @dataclass(frozen=True)
-class _Taker:
-    rounding: QuantizationPoint
-    stored_codes: Iterator[torch.Tensor] | None
-    """The build's levels, each time that it wrote them. None where its steps cannot be watched."""
+class _Quantiser:
+    """A _Quantiser stands for one quantisation point in the reference."""
 
-    def levels(self, steps: torch.Tensor, zero_point: torch.Tensor | int, low: int, high: int) -> torch.Tensor:
-        """For values that are `steps` away from the level `zero_point`. In float64 they are only clamped."""
-        exact = (steps + zero_point).nan_to_num(low).clamp(low, high)
-        nearest = (steps.round() + zero_point).nan_to_num(low).clamp(low, high)
-        if self.stored_codes is None:
-            return exact if steps.dtype == torch.float64 else nearest
-        # A build that took another branch has none, or those of another size.
-        stored_codes = next(self.stored_codes, None)
-        if stored_codes is None or stored_codes.numel() != steps.numel():
+    point: QuantizationPoint
+    recorded: Iterator[torch.Tensor] | None
+    """The build's codes, each time that it wrote them. None where its steps cannot be observed."""
+
+    def _codes(self, scaled: torch.Tensor, zero_point: torch.Tensor | int, low: int, high: int) -> torch.Tensor:
+        """Return the codes of values that are already divided by the scale.
+
+        With no record of the build's, a run in float64 only clamps them, since it stands for the unrounded result.
+        """
+        exact = (scaled + zero_point).nan_to_num(low).clamp(low, high)
+        nearest = (scaled.round() + zero_point).nan_to_num(low).clamp(low, high)
+        if self.recorded is None:
+            return exact if scaled.dtype == torch.float64 else nearest
+        # A build that took another branch has no record, or one of another size.
+        stored = next(self.recorded, None)
+        if stored is None or stored.numel() != scaled.numel():
             return nearest
-        step = self.rounding.step
-        taken = (stored_codes.mT if step.codes_transposed else stored_codes).reshape(steps.shape).to(steps.dtype) - (
-            step.low - low
-        )
-        size = steps.nan_to_num(0, 0, 0)
-        allowed = 0.5 + RTOL["float32"] * (size.abs() + size.square().mean().sqrt())
-        return torch.where((taken - exact).abs() <= allowed, taken, nearest)
+        step = self.point.step
+        if step.codes_transposed:
+            stored = stored.mT
+        builds = stored.reshape(scaled.shape).to(scaled.dtype) - (step.low - low)  # The build shifts int8 to uint8.
+        finite = scaled.nan_to_num(0, 0, 0)
+        allowed = 0.5 + RTOL["float32"] * (finite.abs() + finite.square().mean().sqrt())
+        return torch.where((builds - exact).abs() <= allowed, builds, nearest)
 
-    def calibrated(self, x: torch.Tensor) -> torch.Tensor:
-        step = self.rounding.step
+    def fake_quantise(self, x: torch.Tensor) -> torch.Tensor:
+        """Return `x` quantised and dequantised again, at a point that calibration added."""
+        step, factors = self.point.step, self.point.factors
         assert isinstance(step.inverse_scale, float) and isinstance(step.zero_point, int)
-        factors = self.rounding.factors
         inverse_scale = step.inverse_scale / (1 if factors is None else factors.view(-1, *[1] * (x.dim() - 2)))
-        return (self.levels(x * inverse_scale, step.zero_point, step.low, step.high) - step.zero_point) / inverse_scale
+        return (self._codes(x * inverse_scale, step.zero_point, step.low, step.high) - step.zero_point) / inverse_scale
 
-    def own(self, arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
+    def quantise(self, arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
+        """Return the codes in place of the `result` of one of the model's own quantising nodes."""
         x, inverse_scale, zero_point, low, high, _ = arguments
-        levels = self.levels(x * inverse_scale, zero_point, low, high)
-        return levels.to(result.dtype) if torch.equal(levels, levels.round()) else levels
+        codes = self._codes(x * inverse_scale, zero_point, low, high)
+        return codes.to(result.dtype) if torch.equal(codes, codes.round()) else codes
 
 
-class LevelChanges:
-    """For one pass of the exported programs."""
+class QuantizationHooks:
+    """QuantizationHooks applies every quantisation point, during one pass of the exported programs."""
 
-    def __init__(
-        self,
-        quantization_points: Sequence[QuantizationPoint],
-        stored_codes: Mapping[Buffer, Sequence[torch.Tensor]] | None,
-    ) -> None:
-        self._takers: dict[tuple[int | None, str], _Taker] = {}
-        for each in quantization_points:
-            own = (
-                None
-                if stored_codes is None
-                else iter(stored_codes.get(each.step.stored_codes, ()) if each.step.stored_codes else ())
-            )
-            self._takers[node_key(each.node), each.place] = _Taker(each, own)
+    def __init__(self, points: Sequence[QuantizationPoint], recorded: Recorded | None) -> None:
+        self._quantisers: dict[tuple[int | None, str], _Quantiser] = {}
+        for point in points:
+            buffer, codes = point.step.stored_codes, None
+            if recorded is not None:
+                codes = iter(recorded.get(buffer, ()) if buffer else ())
+            self._quantisers[node_key(point.node), point.place] = _Quantiser(point, codes)
 
     def arguments(self, node: Node, leaves: list[Any]) -> list[Any]:
-        taker = self._takers.get((node_key(node), "argument"))
-        return [taker.calibrated(leaves[0]), *leaves[1:]] if taker else leaves
+        quantiser = self._quantisers.get((node_key(node), "argument"))
+        return [quantiser.fake_quantise(leaves[0]), *leaves[1:]] if quantiser else leaves
 
     def result(self, node: Node, arguments: Sequence[Any], result: Any) -> Any:
-        if taker := self._takers.get((node_key(node), "own")):
-            return taker.own(arguments, result)
-        taker = self._takers.get((node_key(node), "result"))
-        return taker.calibrated(result) if taker else result
+        if quantiser := self._quantisers.get((node_key(node), "own")):
+            return quantiser.quantise(arguments, result)
+        quantiser = self._quantisers.get((node_key(node), "result"))
+        return quantiser.fake_quantise(result) if quantiser else result

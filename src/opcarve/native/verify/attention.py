@@ -1,7 +1,7 @@
 """The reference for attention in bfloat16 (see rounded.py).
 
-The kernel rounds its operands, which are watched, and then its softmax's weights, which never reach memory. A weight
-near a tie may round either way. So the reference takes the build's result wherever those ties can explain it.
+The kernel rounds its operands, which can be observed, and then its softmax's weights, which never reach memory. A
+weight near a tie may round either way. So the reference takes the build's result wherever those ties can explain it.
 """
 
 import math
@@ -14,9 +14,9 @@ from torch.fx import Node
 from opcarve.common.compare import RTOL
 from opcarve.common.torch_private.graphs import named_arguments
 from opcarve.native.frontend.constant_uses import node_key
-from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import AttentionBuffers
 from opcarve.native.kernels.matmul.bfloat16 import bfloat16_steps
+from opcarve.native.verify.observing import Recorded
 
 _RTOL = RTOL["float32"]
 
@@ -25,64 +25,67 @@ def _to_bfloat16(x: torch.Tensor) -> torch.Tensor:
     return x.bfloat16().to(x.dtype)
 
 
-def _repeated(heads: torch.Tensor, count: int) -> torch.Tensor:
-    """Each head serves a run of the query's."""
-    return heads if heads.dim() < 3 else heads.repeat_interleave(count // heads.shape[-3], -3)
+def _repeat_heads(x: torch.Tensor, heads: int) -> torch.Tensor:
+    """Repeat each head of a key or a value for its group of the query's heads."""
+    return x if x.dim() < 3 else x.repeat_interleave(heads // x.shape[-3], -3)
 
 
-def _as_the_build_rounded(own: torch.Tensor, held: torch.Tensor | None) -> torch.Tensor:
-    if held is None:
-        return _to_bfloat16(own)
-    allowed = bfloat16_steps(own) / 2 + _RTOL * (own.abs() + own.square().mean(-1, keepdim=True).sqrt())
-    return torch.where((held - own).abs() <= allowed, held.to(own.dtype), own)
+def _rounded_operand(operand: torch.Tensor, builds: torch.Tensor | None, heads: int) -> torch.Tensor:
+    """Return an operand in bfloat16: as the build has it wherever that is a right rounding, and else unrounded."""
+    exact = _repeat_heads(operand, heads)
+    if builds is None:
+        return _to_bfloat16(exact)
+    builds = _repeat_heads(builds, heads)
+    allowed = bfloat16_steps(exact) / 2 + _RTOL * (exact.abs() + exact.square().mean(-1, keepdim=True).sqrt())
+    return torch.where((builds - exact).abs() <= allowed, builds.to(exact.dtype), exact)
 
 
-def _scores(query: torch.Tensor, key: torch.Tensor, given: Mapping[str, Any]) -> torch.Tensor:
-    scale = 1 / math.sqrt(query.shape[-1]) if given["scale"] is None else given["scale"]
+def _scores(query: torch.Tensor, key: torch.Tensor, arguments: Mapping[str, Any]) -> torch.Tensor:
+    scale = 1 / math.sqrt(query.shape[-1]) if arguments["scale"] is None else arguments["scale"]
     scores: torch.Tensor = query @ key.mT * scale
-    mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if given["is_causal"] else given["attn_mask"]
+    mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril() if arguments["is_causal"] else arguments["attn_mask"]
     if mask is None:
         return scores
     return scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
-def _attention(given: Mapping[str, Any], plain: torch.Tensor, held: Sequence[torch.Tensor | None]) -> torch.Tensor:
-    """`held` has the build's query, key, value and result, or None for each if the build cannot be watched."""
-    heads = plain.shape[-3] if plain.dim() > 2 else 1
+def _attention(arguments: Mapping[str, Any], heads: int, recorded: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    """Compute attention as the kernel rounds it. `recorded` has the build's query, key, value and result, or Nones."""
+    *builds_operands, builds_result = recorded
     query, key, value = (
-        _as_the_build_rounded(_repeated(given[name], heads), None if own is None else _repeated(own, heads))
-        for name, own in zip(("query", "key", "value"), held, strict=False)
+        _rounded_operand(arguments[name], builds, heads)
+        for name, builds in zip(("query", "key", "value"), builds_operands, strict=True)
     )
-    scores = _scores(query, key, given)
+    scores = _scores(query, key, arguments)
     weights = (scores - scores.amax(-1, keepdim=True).nan_to_num(neginf=0)).exp()
     totals = weights.sum(-1, keepdim=True).clamp(min=1)  # A query that sees no key gives zeros.
     result = _to_bfloat16(weights) @ value / totals
-    if (taken := held[-1]) is None:
+    if builds_result is None:
         return result
-    taken = taken.transpose(-2, -3) if taken.dim() > 2 else taken
+    if builds_result.dim() > 2:  # The build has the rows before the heads.
+        builds_result = builds_result.transpose(-2, -3)
     near_ties = _to_bfloat16(weights * (1 + _RTOL)) - _to_bfloat16(weights * (1 - _RTOL))
     allowed = (near_ties + _RTOL * weights) @ value.abs() / totals
-    return torch.where((taken - result).abs() <= allowed, taken, result)
+    return torch.where((builds_result - result).abs() <= allowed, builds_result, result)
 
 
-class AttentionChanges:
-    """Replaces the results of attention during one pass of the exported programs."""
+class AttentionHooks:
+    """AttentionHooks replaces the results of attention in bfloat16, during one pass of the exported programs."""
 
-    def __init__(
-        self, buffers: Mapping[int, AttentionBuffers], held: Mapping[Buffer, Sequence[torch.Tensor]] | None
-    ) -> None:
-        self._is_watched = held is not None
-        self._held: dict[int | None, list[Iterator[torch.Tensor]]] = {
-            key: [iter((held or {}).get(buffer, ())) for buffer in (*own.operands, own.result)]
-            for key, own in buffers.items()
-            if own.result
+    def __init__(self, attentions: Mapping[int, AttentionBuffers], recorded: Recorded | None) -> None:
+        self._is_observed = recorded is not None
+        self._recorded: dict[int | None, list[Iterator[torch.Tensor]]] = {
+            key: [iter((recorded or {}).get(buffer, ())) for buffer in (*buffers.operands, buffers.result)]
+            for key, buffers in attentions.items()
+            if buffers.result
         }
 
     def result(self, node: Node, arguments: Sequence[Any], plain: Any) -> Any:
-        if node_key(node) not in self._held or (plain.dtype == torch.float64 and not self._is_watched):
+        if node_key(node) not in self._recorded or (plain.dtype == torch.float64 and not self._is_observed):
             return plain
-        given = named_arguments(torch.ops.aten.scaled_dot_product_attention.default, tuple(arguments), node.kwargs)
-        held = [next(values, None) for values in self._held[node_key(node)]]
-        if held[-1] is not None and held[-1].numel() != plain.numel():  # The build took another branch.
+        recorded = [next(values, None) for values in self._recorded[node_key(node)]]
+        if recorded[-1] is not None and recorded[-1].numel() != plain.numel():  # The build took another branch.
             return plain
-        return torch.empty_like(plain).copy_(_attention(given, plain, held))  # The views that follow need its strides.
+        named = named_arguments(torch.ops.aten.scaled_dot_product_attention.default, tuple(arguments), node.kwargs)
+        heads = plain.shape[-3] if plain.dim() > 2 else 1
+        return torch.empty_like(plain).copy_(_attention(named, heads, recorded))  # Later views need these strides.

@@ -1,4 +1,4 @@
-"""Two questions of a build with narrow weights, answered apart: are its kernels right, and is the model still good?"""
+"""Checks a quantised build in two separate ways: whether its kernels are right, and how good the model still is."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from opcarve.common.records.build import Quality
-from opcarve.native.emit.folder import GeneratedSources
+from opcarve.native.emit.build import GeneratedSources
 from opcarve.native.precision.outputs import output_kinds
 from opcarve.native.verify.cases import TestCases
-from opcarve.native.verify.rounded import decomposed, on_stored_numbers, recording_levels
+from opcarve.native.verify.observing import recording_activations
+from opcarve.native.verify.rounded import decomposed_reference, rounded_reference
 from opcarve.reference.comparison import Comparator, ComparisonResult, Fault
 from opcarve.reference.eager import ReferenceResult, RunResult
 from opcarve.reference.exported_run import ExportedRun
@@ -18,59 +19,68 @@ from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime import Network
 
+RunSamples = Callable[[Sequence[Sample]], Iterator[RunResult]]
+"""Runs the build on a sequence of samples, from its first state."""
+
 
 @dataclass(frozen=True)
-class NarrowJudge:
-    written: GeneratedSources
-    questions: TestCases
+class QuantisedChecks:
+    """QuantisedChecks holds the checks that only a quantised build needs."""
+
+    sources: GeneratedSources
+    cases: TestCases
 
     @property
     def samples(self) -> list[Sample]:
-        """Those on which the kernels are judged: the examples and their variations."""
-        return [answer.sample for answer in self.questions.sequences[0]]
+        """The samples on which the kernels are checked: the examples and their variations."""
+        return [expected.sample for expected in self.cases.sequences[0]]
 
     @cached_property
-    def _graph_judgement(self) -> ComparisonResult:
-        """The kernels are held against the decomposed graph, so first that is held against eager.
+    def _graph_comparison(self) -> ComparisonResult:
+        """The decomposed graph against eager. The kernels are compared with that graph, so it must be right first.
 
-        Where the model rounds to levels, the last bit can part those two as well. Only the error bound then joins them.
+        Where the model quantises activations, the last bit can part those two as well, and only the error bound holds.
         """
-        if self.written.arrived_quantised:
+        if self.sources.arrived_quantised:
             return ComparisonResult()
-        oracle = self.questions.oracle
-        outcomes = ExportedRun(decomposed(oracle, self.written), self.samples).outcomes
-        return Comparator(oracle, self.questions.sequences[0], Tolerance()).compare(outcomes)
+        reference = self.cases.reference
+        actual = ExportedRun(decomposed_reference(reference, self.sources), self.samples).outcomes
+        return Comparator(reference, self.cases.sequences[0], Tolerance()).compare(actual)
 
-    def judge_kernels(
-        self, run: Callable[[Sequence[Sample]], Iterator[RunResult]], network: Network | None
-    ) -> ComparisonResult:
-        """At the tolerance of a build in full precision. `network` is what `run` runs, if it can be watched."""
-        if self._graph_judgement.fault:
-            return self._graph_judgement
-        with recording_levels(self.written, network) if network else nullcontext() as levels:
-            outcomes = list(run(self.samples))
-        oracle, answers = on_stored_numbers(self.questions.oracle, self.written, levels), []
-        for place, values in enumerate(ExportedRun(oracle, self.samples).outcomes):
+    def check_kernels(self, run: RunSamples, network: Network | None) -> ComparisonResult:
+        """Compare the build with the model on the same rounded numbers, at the tolerance of full precision.
+
+        `network` is what `run` runs, if its steps can be observed.
+        """
+        if self._graph_comparison.fault:
+            return self._graph_comparison
+        samples = self.samples
+        with recording_activations(self.sources, network) if network else nullcontext() as recorded:
+            actual = list(run(samples))
+        reference = rounded_reference(self.cases.reference, self.sources, recorded)
+        expected = []
+        for index, values in enumerate(ExportedRun(reference, samples).outcomes):
             if isinstance(values, str):
-                problem = f"with its weights rounded, the model fails on {self.samples[place]}: {values}"
-                return ComparisonResult(fault=Fault(cause="quantisation", sample_index=place, problem=problem))
-            answers.append(ReferenceResult(sample=self.samples[place], values=values))
-        judgement = Comparator(oracle, answers, Tolerance()).compare(outcomes)
+                problem = f"with its weights rounded, the model fails on {samples[index]}: {values}"
+                return ComparisonResult(fault=Fault(cause="quantisation", sample_index=index, problem=problem))
+            expected.append(ReferenceResult(sample=samples[index], values=values))
+        comparison = Comparator(reference, expected, Tolerance()).compare(actual)
         # A reference that follows the build's activations hides most of eager's own distance from float64, so the
         # ratio of the two distances overstates ours. Only an error too large to be rounding then counts.
-        if levels and judgement.fault and judgement.fault.cause == "rounding":
-            judgement.fault = None
-        if fault := judgement.fault:
-            judgement.fault = replace(fault, problem=f"with eager given the build's rounded weights, {fault.problem}")
-        return judgement
+        if recorded and comparison.fault and comparison.fault.cause == "rounding":
+            comparison.fault = None
+        if fault := comparison.fault:
+            comparison.fault = replace(fault, problem=f"with eager given the build's rounded weights, {fault.problem}")
+        return comparison
 
-    def quality(self, answers: Sequence[ReferenceResult], outcomes: Sequence[RunResult]) -> Iterator[Quality]:
-        for entry in self.written.signatures:
-            for name, (_, kind) in output_kinds(self.written.entries[entry]).items():
+    def quality(self, expected: Sequence[ReferenceResult], actual: Sequence[RunResult]) -> Iterator[Quality]:
+        """Yield how near each output is to that of the unquantised model, by the measure that suits its kind."""
+        for entry in self.sources.signatures:
+            for name, (_, kind) in output_kinds(self.sources.graphs[entry]).items():
                 pairs = [
-                    (outcome[name], answer.values[name])
-                    for answer, outcome in zip(answers, outcomes, strict=True)
-                    if answer.sample.entry == entry and not isinstance(outcome, str)
+                    (result[name], eager.values[name])
+                    for eager, result in zip(expected, actual, strict=True)
+                    if eager.sample.entry == entry and not isinstance(result, str)
                 ]
-                if found := quality_of(entry, name, kind, pairs):
-                    yield found
+                if figure := quality_of(entry, name, kind, pairs):
+                    yield figure

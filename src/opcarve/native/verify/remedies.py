@@ -1,4 +1,4 @@
-"""What to tell a user whose build failed its verification. Only rounding is ever met with a looser tolerance."""
+"""Says what to do about a failed verification. A looser tolerance is only ever the remedy for rounding."""
 
 from opcarve.common.records.build import Cause, Verification
 from opcarve.errors import VerificationError
@@ -28,20 +28,21 @@ _REMEDIES: dict[Cause, str] = {
 }
 
 
-def remedy_for(cause: Cause, lengths: Lengths, *, narrow: bool = False) -> str:
-    """`lengths` are those of the dynamic axes in the sample that failed."""
-    single = [axis for axis, length in lengths.items() if length == 1]
-    if single and cause in ("shape", "export"):
+def remedy_for(cause: Cause, lengths: Lengths, *, is_quantised: bool = False) -> str:
+    """Return the remedy for a cause. `lengths` are those of the dynamic axes in the sample that failed."""
+    unit_axes = [axis for axis, length in lengths.items() if length == 1]
+    if unit_axes and cause in ("shape", "export"):
         return (
-            f"Export traced the model for sizes above 1, and at {single[0]}=1 it does something else, as squeeze() or "
-            f"a branch on the size would; start the range of {single[0]} at 2, or change that line"
+            f"Export traced the model for sizes above 1, and at {unit_axes[0]}=1 it does something else, as squeeze() or "
+            f"a branch on the size would; start the range of {unit_axes[0]} at 2, or change that line"
         )
-    if narrow and cause == "rounding":
-        return "This is rounding, which narrow weights would only add to; build in float32, where it can be allowed"
+    if is_quantised and cause == "rounding":
+        return "This is rounding, which quantisation would only add to; build in float32, where it can be allowed"
     return _REMEDIES[cause]
 
 
 def refusal(verification: Verification) -> VerificationError:
+    """Return the error that reports a failed verification."""
     subject = "the exported program" if verification.cause == "export" else "the build"
     findings = "; ".join(str(part) for part in (verification.problem, verification.divergence) if part)
     message = f"{subject} differs from eager PyTorch: {findings}; nothing was installed. {verification.remedy}"

@@ -1,4 +1,4 @@
-"""The calls that a build keeps for `opcarve verify`, and how near their answers must come.
+"""Makes the calls that a build keeps for `opcarve verify`, and says how near their results must come.
 
 Their inputs are seeded, and take nothing from the examples but shapes and dtypes: an example is often a real record,
 and the varied inputs of verification are shuffles of it.
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from opcarve.common.compare import as_array
-from opcarve.native.emit.folder import GeneratedSources
+from opcarve.native.emit.build import GeneratedSources
 from opcarve.native.ir.dtypes import HALVES
 from opcarve.reference.eager import EagerReference, NamedOutputs, ReferenceResult, RunResult
 from opcarve.reference.samples import Sample, round_robin
@@ -27,23 +27,20 @@ _SEEDS_PER_CALL = 1 << 16
 
 @dataclass(frozen=True)
 class SeededCall:
+    """A SeededCall holds inputs that can be made again from their seeds, and eager's result for them."""
+
     inputs: dict[str, SeededInput]
-    answer: ReferenceResult
-    """Eager's."""
+    expected: ReferenceResult
 
 
-def _has_loop(written: GeneratedSources) -> bool:
-    return any(row.function is None and row.detail <= number for number, row in enumerate(written.tables.rows))
-
-
-def _safe_styles(written: GeneratedSources) -> Sequence[InputStyle]:
-    """Eager's `embedding_bag` reads stray memory unless its offsets rise from 0."""
-    has_bags = any("embedding_bag" in operator for operator in written.operators)
+def _safe_styles(sources: GeneratedSources) -> Sequence[InputStyle]:
+    """Return the styles of input to try. Eager's `embedding_bag` reads stray memory unless its offsets rise from 0."""
+    has_bags = any("embedding_bag" in operator for operator in sources.operators)
     return [style for style in INPUT_STYLES if style.integers == (0, 0)] if has_bags else INPUT_STYLES
 
 
 def _lengths_to_store(sizes: SizeRange) -> list[Lengths]:
-    """The examples' lengths, other ones to follow them with, and those of each further variant."""
+    """Return the examples' lengths, other ones to follow them with, and those of each further variant."""
     examples = {axis.name: axis.example for axis in sizes.axes}
     others = [lengths for lengths in sizes.choices()[0] if lengths not in sizes.of_variants]
     return [examples, others[-1] if others else examples, *sizes.of_variants]
@@ -58,28 +55,29 @@ def _sample(entry: str, examples: Mapping[str, Any], inputs: Mapping[str, Seeded
 
 
 def seeded_calls(
-    written: GeneratedSources, oracle: EagerReference, ranges: Mapping[str, SizeRange]
+    sources: GeneratedSources, reference: EagerReference, ranges: Mapping[str, SizeRange]
 ) -> list[SeededCall]:
-    """The calls that eager accepts, with the entries in turn."""
-    if _has_loop(written):  # A `while_loop` might never end on such inputs.
+    """Return seeded calls that eager accepts, with the entries in turn."""
+    if sources.tables.has_loop:  # A `while_loop` might never end on such inputs.
         return []
     inputs_of: dict[Sample, dict[str, SeededInput]] = {}
     seeds = itertools.count(step=_SEEDS_PER_CALL)
 
     def candidates(entry: str, lengths: Lengths) -> list[Sample]:
-        examples, ports, seed = written.entries[entry].captured.inputs, written.signatures[entry].inputs, next(seeds)
+        examples, specs = sources.graphs[entry].captured.inputs, sources.signatures[entry].inputs
+        seed = next(seeds)
         halves = [name for name, example in examples.items() if getattr(example, "dtype", None) in HALVES]
         samples: list[Sample] = []
-        for style in _safe_styles(written):
-            inputs = seeded_inputs(ports, lengths, style, seed, halves)
+        for style in _safe_styles(sources):
+            inputs = seeded_inputs(specs, lengths, style, seed, halves)
             if inputs not in [inputs_of[sample] for sample in samples]:
                 samples.append(_sample(entry, examples, inputs))
                 inputs_of[samples[-1]] = inputs
         return samples
 
     queues = [[candidates(entry, lengths) for lengths in _lengths_to_store(ranges[entry])] for entry in ranges]
-    answers, _ = oracle.run(round_robin(queues))
-    return [SeededCall(inputs_of[answer.sample], answer) for answer in answers]
+    accepted, _ = reference.run(round_robin(queues))
+    return [SeededCall(inputs_of[expected.sample], expected) for expected in accepted]
 
 
 def _largest_error(actual: Any, expected: Any) -> float:
@@ -92,27 +90,30 @@ def _largest_error(actual: Any, expected: Any) -> float:
 
 
 def _stored_output(results: Sequence[Any], expected: Any, on_all_calls: Sequence[Any]) -> StoredOutput:
-    """Another CPU or C library may round the other way, so twice the build's distance from eager is allowed too."""
-    band, kept = default_tolerance(on_all_calls), as_array(results[0])
+    """Return an excerpt of one output, with its tolerance.
+
+    Another CPU or C library may round the other way, so twice the build's distance from eager is allowed too.
+    """
+    tolerance, kept = default_tolerance(on_all_calls), as_array(results[0])
     drift = 2 * max(_largest_error(result, expected) for result in results)
-    return StoredOutput(shape=kept.shape, excerpt=excerpt_of(kept), rtol=band.rtol, atol=band.atol + drift)
+    return StoredOutput(shape=kept.shape, excerpt=excerpt_of(kept), rtol=tolerance.rtol, atol=tolerance.atol + drift)
 
 
-def _stored_call(call: SeededCall, outcomes: Sequence[NamedOutputs], calls: Sequence[SeededCall]) -> StoredCall:
-    entry = call.answer.sample.entry
-    of_entry = [other.answer.values for other in calls if other.answer.sample.entry == entry]
+def _stored_call(call: SeededCall, results: Sequence[NamedOutputs], calls: Sequence[SeededCall]) -> StoredCall:
+    entry = call.expected.sample.entry
+    of_entry = [other.expected.values for other in calls if other.expected.sample.entry == entry]
     outputs = {
-        name: _stored_output([outcome[name] for outcome in outcomes], expected, [values[name] for values in of_entry])
-        for name, expected in call.answer.values.items()
+        name: _stored_output([result[name] for result in results], expected, [values[name] for values in of_entry])
+        for name, expected in call.expected.values.items()
     }
     return StoredCall(entry=entry, inputs=call.inputs, outputs=outputs)
 
 
 def calls_to_store(calls: Sequence[SeededCall], runs: Sequence[Sequence[RunResult]]) -> list[StoredCall]:
-    """The calls before the first that the build refuses. `runs` has its outcomes of them, on each CPU that ran."""
+    """Return the calls before the first that the build refuses. `runs` has its results, for each CPU that ran."""
     stored = []
-    for call, *outcomes in zip(calls, *runs, strict=True):
-        if any(isinstance(outcome, str) for outcome in outcomes):
+    for call, *results in zip(calls, *runs, strict=True):
+        if any(isinstance(result, str) for result in results):
             break
-        stored.append(_stored_call(call, outcomes, calls))
+        stored.append(_stored_call(call, results, calls))
     return stored

@@ -1,12 +1,10 @@
-"""Decide how a build can be run on this machine, and verify as much of it as can."""
+"""The stage that verifies: it runs the test cases on every CPU of a build that can run here, and compares results."""
 
-import dataclasses
 import logging
 import math
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
@@ -14,124 +12,152 @@ from pathlib import Path
 from opcarve.capture.eager.runs import clone_tensors
 from opcarve.common.records.build import Quality, Verification
 from opcarve.errors import InputError
-from opcarve.native.emit.folder import GeneratedSources, write_manifest
-from opcarve.native.emit.sources import interface_sources, shipped_headers
-from opcarve.native.frontend.signature import io_buffers
-from opcarve.native.memory.arena import byte_count
-from opcarve.native.toolchain import bare_metal as boards
-from opcarve.native.toolchain.compilers import Toolchain, find_toolchain
-from opcarve.native.toolchain.cpus import runnable_cpus
-from opcarve.native.toolchain.targets import HOST, X86_LEVELS
+from opcarve.native.emit.build import GeneratedSources
+from opcarve.native.kernels.formats import PRECISIONS
+from opcarve.native.toolchain.targets import X86_LEVELS
 from opcarve.native.verify.cases import TestCases
 from opcarve.native.verify.divergence import first_divergence
-from opcarve.native.verify.quantised import NarrowJudge
-from opcarve.native.verify.remedies import remedy_for
-from opcarve.native.verify.replay import Exchange, board_replayer, find_emulator, replay, replayer, through_pipes
+from opcarve.native.verify.machines import Coverage, find_coverage, host_build, host_cpu
+from opcarve.native.verify.quantised import QuantisedChecks, RunSamples
+from opcarve.native.verify.remedies import refusal, remedy_for
+from opcarve.native.verify.replay import Exchange, microcontroller_replayer, replay, replayer, through_pipes
+from opcarve.native.verify.stored_calls import calls_to_store
 from opcarve.reference.comparison import Comparator, ComparisonResult, Fault
 from opcarve.reference.eager import RunResult
 from opcarve.reference.samples import Sample
 from opcarve.reference.sizes import Lengths
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime import Network, load
+from opcarve.runtime.answers import StoredCall
 
 log = logging.getLogger(__name__)
 
-_NOT_EMULATED = "x86-64-v4"
-"""qemu has no AVX-512."""
-
-_Run = Callable[[Sequence[Sample]], Iterator[RunResult]]
-"""Runs the build on a sequence of samples, from its first state."""
-_Watched = Callable[[], AbstractContextManager[Network]]
-"""Opens a form of the build whose steps can be watched."""
+_OpenObservable = Callable[[], AbstractContextManager[Network]]
+"""Opens a form of the build whose steps can be observed."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class Verified:
+    """A Verified holds the report on a build that passed, and the calls that it keeps for `opcarve verify`."""
+
+    verification: Verification
+    stored_calls: list[StoredCall]
+
+
+def verify(sources: GeneratedSources, cases: TestCases, folder: Path) -> Verified:
+    """Verify the compiled build in `folder`, with the extension's own check if any, or raise VerificationError."""
+    log.info("verifying against eager PyTorch")
+    verifier = Verifier(sources=sources, cases=cases, folder=folder)
+    verification = verifier.run()
+    if verification.ok is False:
+        raise refusal(verification)
+    if further_check := sources.settings.extension.verify:
+        with verifier.loadable_folder() as loadable:
+            verification = further_check(loadable, verification)
+    return Verified(verification, calls_to_store(cases.seeded, verifier.seeded_results))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verifier:
-    written: GeneratedSources
+    """A Verifier compares one compiled build with eager PyTorch."""
+
+    sources: GeneratedSources
+    cases: TestCases
     folder: Path
-    toolchain: Toolchain
-    tolerance: Tolerance
-    questions: TestCases
-    bounds_invented: bool = True
-    """Whether the error bound holds on invented inputs too. The kernels are judged on them either way."""
-    runs: list[list[RunResult]] = dataclasses.field(default_factory=list)
-    """The build's outcomes of the seeded calls, on each CPU that has run."""
+    seeded_results: list[list[RunResult]] = field(default_factory=list)
+    """The build's results for the seeded calls, on each CPU that has passed."""
+
+    @cached_property
+    def _tolerance(self) -> Tolerance:
+        asked = self.sources.settings.tolerance
+        if self.sources.arrived_quantised and asked == Tolerance():  # The last bit can move a value by a whole code.
+            return Tolerance(error_bound=PRECISIONS["int8"].error_bound)
+        return asked
+
+    @cached_property
+    def _bounds_synthetic(self) -> bool:
+        """Whether the error bound holds on synthetic inputs too. The kernels are checked on them either way."""
+        settings = self.sources.settings
+        if self.sources.has_calibrated_ranges:  # They hold for inputs like the samples, and clip others.
+            return False
+        # Synthetic calls leave a KV cache as no real input could, such as with thousands of positions never written.
+        drives_state = settings.extension.drives_entries and settings.samples and self.sources.tables.buffers("state")
+        return not (drives_state and settings.arithmetic.is_quantised)
+
+    @cached_property
+    def _coverage(self) -> Coverage:
+        return find_coverage(self.sources)
+
+    @cached_property
+    def _comparators(self) -> list[Comparator]:
+        """One comparator for each sequence of test cases."""
+        synthetic, *given = self.cases.sequences
+        on_synthetic = self._tolerance if self._bounds_synthetic else Tolerance(error_bound=math.inf)
+        first = Comparator(self.cases.reference, synthetic, on_synthetic)
+        return [first, *(Comparator(self.cases.reference, expected, self._tolerance) for expected in given)]
+
+    @cached_property
+    def _quantised(self) -> QuantisedChecks | None:
+        is_quantised = self.sources.settings.arithmetic.is_quantised or self.sources.arrived_quantised
+        return QuantisedChecks(self.sources, self.cases) if is_quantised else None
 
     def run(self) -> Verification:
-        """If none of the build's code can run here, its sources are checked on this machine's CPU, and `ok` is None."""
-        cpus, emulator, obstacle = self._reach()
-        missed = [cpu for cpu in self.written.cpu.split(",") if cpu not in cpus]
-        unverified = obstacle.format(", ".join(missed)) if missed else None
-        if not cpus:
-            log.warning("%s; checking the same sources compiled for %s", unverified, runnable_cpus()[-1])
-            with self._twin() as network:
+        """Verify every CPU that can run here. If none can, a host build is checked instead, and `ok` is None."""
+        coverage = self._coverage
+        if not coverage.cpus:
+            log.warning("%s; checking the same sources compiled for %s", coverage.unverified, host_cpu())
+            with self._host_build() as network:
                 result = self.verify_loaded(network)
-            return dataclasses.replace(result, ok=None if result.ok else False, unverified=unverified)
+            return replace(result, ok=None if result.ok else False, unverified=coverage.unverified)
+        emulator = coverage.emulator and Path(coverage.emulator).name
         results = []
-        for result in self._results(cpus, emulator):
+        for result in self._results_by_cpu():
             if not result.ok:
-                return dataclasses.replace(result, emulator=emulator and Path(emulator).name)
+                return replace(result, emulator=emulator)
             results.append(result)
-        relative = [each.relative_error for each in results if each.relative_error is not None]
-        return dataclasses.replace(
-            max(results, key=lambda each: (len(each.rounding), each.max_error)),
-            max_error=max(each.max_error for each in results),
-            relative_error=max(relative, default=None),
-            cpu=",".join(cpus),
-            emulator=emulator and Path(emulator).name,
-            unverified=unverified,
+        relative_errors = [result.relative_error for result in results if result.relative_error is not None]
+        return replace(
+            max(results, key=lambda result: (len(result.rounding), result.max_error)),
+            max_error=max(result.max_error for result in results),
+            relative_error=max(relative_errors, default=None),
+            cpu=",".join(coverage.cpus),
+            emulator=emulator,
+            unverified=coverage.unverified,
         )
 
     @contextmanager
-    def runnable_folder(self) -> Iterator[Path]:
-        """The build itself if this process can load it, or else its sources compiled for this machine."""
-        cpus, emulator, _ = self._reach()
-        if cpus and not emulator:
+    def loadable_folder(self) -> Iterator[Path]:
+        """Yield the build's folder if this process can load it, or else that of a host build."""
+        if self._coverage.cpus and not self._coverage.emulator:
             yield self.folder
         else:
-            with self._twin() as network:
+            with self._host_build() as network:
                 yield network.folder
 
-    def _reach(self) -> tuple[list[str], str | None, str]:
-        """The build's CPUs that can run here, the emulator that they need, and what stops the others."""
-        target, cpus = self.written.target, self.written.cpu.split(",")
-        if target.name == HOST.name:
-            runnable = [cpu for cpu in cpus if cpu not in X86_LEVELS or cpu in runnable_cpus()]
-            return runnable, None, "this machine cannot run {} code"
-        if target.microcontroller and not boards.holds(target.microcontroller, self._bytes_on_board):
-            return [], None, f"QEMU's {target.microcontroller.machine} has too little memory to run this {{}} build"
-        if emulator := find_emulator(target):
-            return [cpu for cpu in cpus if cpu != _NOT_EMULATED], emulator, "qemu cannot run {} code"
-        if target.emulators:
-            return [], None, f"{target.emulators[0]} is not on PATH"
-        return [], None, f"{target.name} code is compiled and not run"
+    def _host_build(self) -> AbstractContextManager[Network]:
+        return host_build(self.sources, self.folder)
 
-    @property
-    def _bytes_on_board(self) -> int:
-        ports = (port for each in self.written.entries.values() for port in io_buffers(each).values())
-        return self.written.weight_bytes + self.written.memory_bytes + sum(map(byte_count, ports))
-
-    def _results(self, cpus: list[str], emulator: str | None) -> Iterator[Verification]:
-        if emulator and self.written.target.microcontroller:
-            with board_replayer(self.folder, self.written, self.toolchain, emulator) as exchange:
-                log.info("running the samples under %s", Path(emulator).name)
-                yield self._verify_replayed(exchange, cpus[0])
-            return
-        if not emulator:
+    def _results_by_cpu(self) -> Iterator[Verification]:
+        cpus, emulator, target = self._coverage.cpus, self._coverage.emulator, self.sources.settings.target
+        if emulator:
+            log.info("running the samples under %s", Path(emulator).name)
+        else:
             for cpu in cpus:
                 with load(self.folder, cpu=cpu if cpu in X86_LEVELS else None) as network:
-                    yield dataclasses.replace(self.verify_loaded(network), cpu=cpu)
-        if emulator or self.written.target.static:  # A static runner has another C library's mathematics.
-            with replayer(self.folder, self.written, self.toolchain) as program:
+                    yield replace(self.verify_loaded(network), cpu=cpu)
+        if emulator and target.microcontroller:
+            with microcontroller_replayer(self.folder, self.sources, emulator) as exchange:
+                yield self._verify_replayed(exchange, cpus[0])
+        elif emulator or target.static:  # A static runner has another C library's mathematics.
+            with replayer(self.folder, self.sources) as program:
+                command = [emulator, *program] if emulator else [*program]
                 for cpu in cpus:
-                    if emulator:
-                        log.info("running the samples under %s", Path(emulator).name)
-                    level = cpu[-1] if cpu in X86_LEVELS else "0"
-                    yield self._verify_replayed(
-                        partial(through_pipes, [*filter(None, [emulator]), *program, level]), cpu
-                    )
+                    isa_level = cpu.removeprefix("x86-64-v") if cpu in X86_LEVELS else "0"
+                    yield self._verify_replayed(partial(through_pipes, [*command, isa_level]), cpu)
 
     def verify_loaded(self, network: Network) -> Verification:
+        """Verify a form of the build that is open in this process."""
+
         def run(samples: Sequence[Sample]) -> Iterator[RunResult]:
             network.reset()
             for sample in samples:
@@ -145,117 +171,91 @@ class Verifier:
 
     def _verify_replayed(self, exchange: Exchange, cpu: str) -> Verification:
         def run(samples: Sequence[Sample]) -> Iterator[RunResult]:
-            return replay(exchange, self.written.signatures, [(sample.entry, sample.inputs) for sample in samples])
+            return replay(exchange, self.sources.signatures, [(sample.entry, sample.inputs) for sample in samples])
 
-        # Steps can be watched only in this process, where a fault that is not the target's own shows too.
-        return self._verify(run, self._twin, cpu)
+        # Steps can be observed only in this process, where a fault that is not the target's own shows too.
+        return self._verify(run, self._host_build, cpu)
 
-    @cached_property
-    def _judges(self) -> list[Comparator]:
-        oracle, (invented, *given) = self.questions.oracle, self.questions.sequences
-        first = self.tolerance if self.bounds_invented else Tolerance(error_bound=math.inf)
-        return [
-            Comparator(oracle, invented, first),
-            *(Comparator(oracle, answers, self.tolerance) for answers in given),
-        ]
-
-    @cached_property
-    def _narrow(self) -> NarrowJudge | None:
-        is_quantised = self.written.arithmetic.is_quantised or self.written.arrived_quantised
-        return NarrowJudge(self.written, self.questions) if is_quantised else None
-
-    def _verify(self, run: _Run, watched: _Watched, cpu: str, network: Network | None = None) -> Verification:
-        """`network` is what `run` runs, if that is in this process."""
-        if self._narrow is None:
-            return self._against_eager(run, watched, cpu)
-        kernels = self._narrow.judge_kernels(run, network)
+    def _verify(
+        self, run: RunSamples, observable: _OpenObservable, cpu: str, network: Network | None = None
+    ) -> Verification:
+        """Verify one CPU's code. `network` is what `run` runs, if that is in this process."""
+        if self._quantised is None:
+            return self._against_eager(run, observable, cpu)
+        kernels = self._quantised.check_kernels(run, network)
         if fault := kernels.fault:
-            lengths = self._lengths(self._narrow.samples[fault.sample_index])
+            lengths = self._lengths(self._quantised.samples[fault.sample_index])
             return Verification(
                 ok=False,
                 samples=fault.sample_index + 1,
                 max_error=kernels.max_error,
                 rtol=None,
                 atol=None,
-                error_bound=self.tolerance.error_bound,
+                error_bound=self._tolerance.error_bound,
                 kernel_error=kernels.max_error,
                 cpu=cpu,
                 problem=fault.problem,
                 cause=fault.cause,
-                remedy=remedy_for(fault.cause, lengths, narrow=True),
+                remedy=remedy_for(fault.cause, lengths, is_quantised=True),
             )
-        return dataclasses.replace(self._against_eager(run, watched, cpu), kernel_error=kernels.max_error)
+        return replace(self._against_eager(run, observable, cpu), kernel_error=kernels.max_error)
 
     def _lengths(self, sample: Sample) -> Lengths:
-        return self.questions.ranges[sample.entry].lengths_of(sample.inputs)
+        return self.cases.ranges[sample.entry].lengths_of(sample.inputs)
 
-    def _against_eager(self, run: _Run, watched: _Watched, cpu: str) -> Verification:
-        judgements: list[ComparisonResult] = []
+    def _against_eager(self, run: RunSamples, observable: _OpenObservable, cpu: str) -> Verification:
+        """Run and compare each sequence of test cases, up to the first that fails."""
+        comparisons: list[ComparisonResult] = []
         compared: list[Sample] = []
         quality: dict[tuple[str, str], Quality] = {}
-        for judge, answers in zip(self._judges, self.questions.sequences, strict=True):
-            outcomes = list(run(judge.samples))
-            judgements.append(judgement := judge.compare(outcomes))
-            compared += [sample for place, sample in enumerate(judge.samples) if place not in judgement.undetermined]
-            if self._narrow and judgement.relative_error is not None:
+        for comparator, expected in zip(self._comparators, self.cases.sequences, strict=True):
+            samples = comparator.samples
+            actual = list(run(samples))
+            comparison = comparator.compare(actual)
+            comparisons.append(comparison)
+            compared += [sample for index, sample in enumerate(samples) if index not in comparison.undetermined]
+            if self._quantised and comparison.relative_error is not None:
                 # The user's samples come last, and so prevail.
-                quality |= {(each.entry, each.output): each for each in self._narrow.quality(answers, outcomes)}
-            if judgement.fault:
-                break
-        bounded = judgements if self.bounds_invented else judgements[1:]
-        relative = [each.relative_error for each in bounded if each.relative_error is not None]
+                figures = self._quantised.quality(expected, actual)
+                quality |= {(figure.entry, figure.output): figure for figure in figures}
+            if fault := comparison.fault:
+                report = self._report(comparisons, compared, tuple(quality.values()), cpu)
+                return self._with_cause(report, fault, samples[: fault.sample_index + 1], observable)
+        self.seeded_results.append(list(run([call.expected.sample for call in self.cases.seeded])))
+        return self._report(comparisons, compared, tuple(quality.values()), cpu)
+
+    def _report(
+        self, comparisons: list[ComparisonResult], compared: list[Sample], quality: tuple[Quality, ...], cpu: str
+    ) -> Verification:
+        bounded = comparisons if self._bounds_synthetic else comparisons[1:]
+        relative_errors = [comparison.relative_error for comparison in bounded if comparison.relative_error is not None]
+        undetermined = [line for comparison in comparisons for line in comparison.undetermined.values()]
         # Of an output's figures in the two sequences, the larger are kept.
-        rounding = sorted((found for each in judgements for found in each.rounding), key=attrgetter("float64_error"))
-        result = Verification(
-            ok=judgement.fault is None,
+        roundings = [rounding for comparison in comparisons for rounding in comparison.rounding]
+        roundings.sort(key=attrgetter("float64_error"))
+        return Verification(
+            ok=comparisons[-1].fault is None,
             samples=len(compared),
             given_samples=sum(sample.origin == "user" for sample in compared),
-            skipped=(*self.questions.skipped, *(line for each in judgements for line in each.undetermined.values())),
-            max_error=max(each.max_error for each in judgements),
-            rtol=self.tolerance.rtol,
-            atol=self.tolerance.atol,
-            relative_error=max(relative, default=None),
-            error_bound=self.tolerance.error_bound,
-            rounding=tuple({(each.entry, each.output): each for each in rounding}.values()),
-            notes=self.questions.notes,
-            quality=tuple(quality.values()),
+            skipped=(*self.cases.skipped, *undetermined),
+            max_error=max(comparison.max_error for comparison in comparisons),
+            rtol=self._tolerance.rtol,
+            atol=self._tolerance.atol,
+            relative_error=max(relative_errors, default=None),
+            error_bound=self._tolerance.error_bound,
+            rounding=tuple({(rounding.entry, rounding.output): rounding for rounding in roundings}.values()),
+            notes=self.cases.notes + self.sources.calibration.notes,
+            quality=quality,
             cpu=cpu,
         )
-        if fault := judgement.fault:
-            return self._explained(result, fault, judge.samples[: fault.sample_index + 1], watched)
-        self.runs.append(list(run([call.answer.sample for call in self.questions.seeded])))
-        return result
 
-    def _explained(self, result: Verification, fault: Fault, history: list[Sample], watched: _Watched) -> Verification:
-        cause, divergence = fault.cause, None
-        lengths = self._lengths(history[-1])
-        if cause in ("divergence", "unstable"):
-            with watched() as network:
-                divergence = first_divergence(self.written, network, history, fault.output, self.tolerance.rtol)
-        remedy = remedy_for(cause, lengths)
-        return dataclasses.replace(result, problem=fault.problem, cause=cause, divergence=divergence, remedy=remedy)
-
-    @contextmanager
-    def _twin(self) -> Iterator[Network]:
-        """The same kernels' sources, compiled for the best CPU that this machine has."""
-        twin = dataclasses.replace(self.written, target=HOST, cpu=runnable_cpus()[-1])
-        weights = self.folder / f"{twin.name}.weights"
-        with tempfile.TemporaryDirectory(dir=self.folder.parent) as spare:
-            built = shutil.ignore_patterns(weights.name, *self.written.target.products(twin.name))
-            folder = shutil.copytree(self.folder, Path(spare, "build"), ignore=built)
-            (folder / weights.name).symlink_to(weights)
-            texts = interface_sources(
-                twin.name, twin.signatures, twin.cpu, HOST, twin.memory_bytes, twin.entries.values(), twin.addition
-            )
-            # A board's build has none of the host's runtime.
-            missing = {
-                file: text
-                for file, text in shipped_headers(texts.values(), twin.addition).items()
-                if not (folder / file).exists()
-            }
-            for file, text in (texts | missing).items():
-                (folder / file).write_text(text, encoding="utf-8")
-            find_toolchain().compile(folder, twin.name, twin.cpu, library_only=True)
-            write_manifest(folder, twin)
-            with load(folder) as network:
-                yield network
+    def _with_cause(
+        self, report: Verification, fault: Fault, history: list[Sample], observable: _OpenObservable
+    ) -> Verification:
+        """Add a fault's cause and remedy to a report, and the first wrong kernel where one may be to blame."""
+        divergence = None
+        if fault.cause in ("divergence", "unstable"):
+            with observable() as network:
+                divergence = first_divergence(self.sources, network, history, fault.output, self._tolerance.rtol)
+        remedy = remedy_for(fault.cause, self._lengths(history[-1]))
+        return replace(report, problem=fault.problem, cause=fault.cause, divergence=divergence, remedy=remedy)

@@ -17,7 +17,7 @@ from opcarve.native.kernels.convolution.convolution_int8 import (
     repeat_channels,
 )
 from opcarve.native.kernels.driver import Driver
-from opcarve.native.kernels.formats.small import RowFilters
+from opcarve.native.kernels.formats.filters import RowFilters
 
 _HEADER = "small_convolution.h"
 _CONSTANTS = headers.constants(_HEADER)

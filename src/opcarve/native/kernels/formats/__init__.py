@@ -1,4 +1,18 @@
-"""The formats that weights are stored in, and which of them each `--precision` offers."""
+"""The formats that weights are stored in, and which of them each `--precision` offers.
+
+`precision/formats.py` chooses among them, and `ir/weights.py` has the interface that they share.
+
+| File                | Holds                                                                      |
+|---------------------|----------------------------------------------------------------------------|
+| `panels.py`         | float32 in panels, and the layout that other formats build on              |
+| `halves.py`         | float16 and bfloat16, which are widened to float32 as they are loaded      |
+| `bfloat16_pairs.py` | bfloat16 for CPUs that multiply it                                         |
+| `int8.py`           | int8 with one scale for each column, for matrix products and embeddings    |
+| `blocks.py`         | 4 to 8 bits with one scale for each block, in the basis of `rotation.py`   |
+| `filters.py`        | int8 filters, for convolutions on quantised tensors                        |
+| `winograd.py`       | 3×3 filters, already transformed                                           |
+| `narrow_groups.py`  | the float32 filters of convolutions with small groups                      |
+"""
 
 from dataclasses import dataclass
 
@@ -6,35 +20,46 @@ import torch
 
 from opcarve.native.ir.weights import Format
 from opcarve.native.kernels.formats.blocks import Blocks
-from opcarve.native.kernels.formats.halves import OwnHalves, halves_of
+from opcarve.native.kernels.formats.halves import ExactHalves, halves_of
 from opcarve.native.kernels.formats.int8 import Int8Panels, Int8Rows
 from opcarve.native.kernels.formats.panels import Float32
 from opcarve.native.kernels.formats.winograd import Winograd
 
-EXACT: tuple[Format, ...] = (OwnHalves(torch.float16), OwnHalves(torch.bfloat16), Winograd(4), Winograd(2), Float32())
+EXACT: tuple[Format, ...] = (
+    ExactHalves(torch.float16),
+    ExactHalves(torch.bfloat16),
+    Winograd(4),
+    Winograd(2),
+    Float32(),
+)
+"""The formats that lose nothing, in order of preference."""
 BLOCKS = {bits: Blocks(bits) for bits in (4, 5, 6, 8)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Precision:
+    """A Precision holds the formats and defaults of one value of `--precision`."""
+
     formats: tuple[Format, ...]
     """Each weight takes the first of these that suits it, and otherwise the first of `EXACT`."""
-    constants: torch.dtype | None = None
-    """What large float32 tensors are rounded to where no format holds them, as a table of positions."""
+    constant_dtype: torch.dtype | None = None
+    """The type that large float32 tensors with no format, such as a table of positions, are rounded to."""
     error_bound: float | None = 0.25
     """The default of `--error-bound`."""
     fallback_format: Format | None = None
-    """What takes the place of `formats` if those are measured to cost the model too much."""
-    bits: float | None = None
-    """The mean bits of a weight in blocks, up to which the sensitive ones get more."""
-    calibrates: bool = False
-    """Whether samples let its convolutions run in int8."""
+    """The format that replaces `formats` if calibration finds that those cost the model too much."""
+    mean_bits: float | None = None
+    """The budget for weights in blocks, as mean bits per element. Sensitive weights get more bits while it lasts."""
+    has_int8_convolutions: bool = False
+    """Whether convolutions may run in int8, given real samples to calibrate on."""
 
 
 PRECISIONS = {
     "float32": Precision(formats=(), error_bound=None),
-    "float16": Precision(formats=halves_of(torch.float16), constants=torch.float16),
-    "bfloat16": Precision(formats=halves_of(torch.bfloat16), constants=torch.bfloat16),
-    "int8": Precision(formats=(Int8Rows(), Int8Panels()), fallback_format=BLOCKS[8], calibrates=True),
-    "int4": Precision(formats=(BLOCKS[4], *halves_of(torch.float16)), constants=torch.float16, error_bound=0.5, bits=5),
+    "float16": Precision(formats=halves_of(torch.float16), constant_dtype=torch.float16),
+    "bfloat16": Precision(formats=halves_of(torch.bfloat16), constant_dtype=torch.bfloat16),
+    "int8": Precision(formats=(Int8Rows(), Int8Panels()), fallback_format=BLOCKS[8], has_int8_convolutions=True),
+    "int4": Precision(
+        formats=(BLOCKS[4], *halves_of(torch.float16)), constant_dtype=torch.float16, error_bound=0.5, mean_bits=5
+    ),
 }

@@ -1,4 +1,6 @@
-"""Weights that are multiplied in bfloat16, by inputs that are rounded to it too (multiply_bfloat16.h)."""
+"""The format of weights that are multiplied in bfloat16, by inputs rounded to it too (multiply_bfloat16.h)."""
+
+import math
 
 import torch
 from torch.nn.functional import pad
@@ -9,22 +11,23 @@ from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.program import Computation
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
 from opcarve.native.ir.values import Value
-from opcarve.native.ir.weights import ByElement, Weight
+from opcarve.native.ir.weights import ElementwiseFormat, Weight
 from opcarve.native.kernels.driver import fit_float32
 from opcarve.native.kernels.formats.halves import obstacle_to
 from opcarve.native.kernels.formats.winograd import Winograd
 
 
 def _multiplies_pairs(step: Computation) -> bool:
-    """An odd number of channels is padded, which groups that lie side by side have no room for."""
+    """Return whether a step has a driver that multiplies pairs of bfloat16."""
     if isinstance(step, Convolution):
+        # An odd number of channels is padded, and groups that lie side by side have no room for that.
         is_paired = step.groups == 1 or step.filters.shape[1] % 2 == 0
         return is_paired and fit_float32(step.image, step.filters)
     return isinstance(step, MatMul) and step.right.shape[-1] != 1 and fit_float32(step.left, step.right)
 
 
-class Bfloat16Pairs(ByElement):
-    """Stored as [matrices, panels, words, PANEL, 2]: a column's word holds two neighbouring channels."""
+class Bfloat16Pairs(ElementwiseFormat):
+    """Bfloat16Pairs stores [matrices, panels, words, PANEL, 2], with two neighbouring channels in each word."""
 
     name = "bfloat16"
     dtype = torch.bfloat16
@@ -41,7 +44,8 @@ class Bfloat16Pairs(ByElement):
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
         channels = weight.tensor.shape[-1]
-        return -(-weight.columns // PANEL), weight.depth // channels * -(-channels // 2), PANEL, 2
+        taps = weight.depth // channels
+        return math.ceil(weight.columns / PANEL), taps * math.ceil(channels / 2), PANEL, 2
 
     def pack(self, weight: Weight) -> torch.Tensor:
         columns = pad(self.round(weight.tensor), (0, weight.tensor.shape[-1] % 2)).flatten(2)

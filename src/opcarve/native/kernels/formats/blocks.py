@@ -1,9 +1,10 @@
-"""Weights of 4 to 8 bits, in rotated blocks of 64 that each have their own scale (block_tiles.h).
+"""The format of 4 to 8 bits, in rotated blocks of 64 that each have their own scale (block_tiles.h).
 
 In the basis of rotation.py a weight is `scale * (code - 2**(bits - 1))`. Its code runs from 0 to 2**bits - 1, and its
 block's scale is a bfloat16 of either sign, which adds a quarter of a bit to every weight.
 """
 
+import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -20,28 +21,28 @@ from opcarve.native.kernels.formats.panels import in_panels
 from opcarve.native.kernels.formats.rotation import BLOCK, Rotation, blocks_in, rotated_channels
 
 _COLUMNS = headers.constants("block_tiles.h")["OC_BLOCKS_COLUMNS"]
-_AT_ONCE = 1 << 17
-"""Elements that are searched together, few enough to stay in the second-level cache."""
+_SEARCH_BATCH = 1 << 17
+"""The number of elements whose scales are searched together, few enough to stay in the L2 cache."""
 _EXTRA_CODES = (-0.5, 0, 0.5, 1, 1.5)
-"""The search tries grids that would need this many more codes to reach a block's extreme. A finer one clips it."""
-_LARGEST_WEIGHT = 1e25
+"""The search tries scales that would need this many more codes to reach a block's extreme. A smaller one clips it."""
+_MAX_WEIGHT = 1e25
 """Rotated, and multiplied by a block of bytes, a larger weight could pass float32's range."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Quantised:
     scales: torch.Tensor
-    """[columns, blocks, 1], in bfloat16."""
+    """The scales as [columns, blocks, 1], in bfloat16."""
     codes: torch.Tensor
-    """[columns, blocks, BLOCK], in uint8."""
+    """The codes as [columns, blocks, BLOCK], in uint8."""
 
 
-def _nearest(blocks: torch.Tensor, scales: torch.Tensor, zero_point: int) -> torch.Tensor:
+def _signed_codes(blocks: torch.Tensor, scales: torch.Tensor, zero_point: int) -> torch.Tensor:
     return (blocks / torch.where(scales == 0, 1, scales)).round_().clamp_(-zero_point, zero_point - 1)
 
 
 def _searched_scales(blocks: torch.Tensor, zero_point: int) -> torch.Tensor:
-    """For each of several grids, this rounds the block and fits a scale by least squares. The best fit is kept."""
+    """Return the best scale of each block. Each trial rounds the block, and then refits its scale by least squares."""
     best_scales = torch.full((*blocks.shape[:-1], 1), 1 / zero_point)
     best_fit = torch.zeros_like(best_scales)
     for extra in _EXTRA_CODES:
@@ -53,21 +54,22 @@ def _searched_scales(blocks: torch.Tensor, zero_point: int) -> torch.Tensor:
     return best_scales
 
 
-def _quantised(blocks: torch.Tensor, zero_point: int) -> _Quantised:
+def _quantise_blocks(blocks: torch.Tensor, zero_point: int) -> _Quantised:
     # There is one more code below zero than above it, so each block's extreme is turned to that side.
     least, most = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     units = -torch.where(most > -least, most, least)
-    scales = (units * _searched_scales(blocks / torch.where(units == 0, 1, units), zero_point)).bfloat16()
-    return _Quantised(scales=scales, codes=(_nearest(blocks, scales.float(), zero_point) + zero_point).byte())
+    normalised = blocks / torch.where(units == 0, 1, units)
+    scales = (units * _searched_scales(normalised, zero_point)).bfloat16()
+    return _Quantised(scales=scales, codes=(_signed_codes(blocks, scales.float(), zero_point) + zero_point).byte())
 
 
 def _half_of(word: Value, high: Index) -> Value:
-    """The bfloat16 in one half of a word, as a float32."""
+    """Return the bfloat16 in the low or the high half of a word, as a float32."""
     return apply("float_of", (apply("shift_right", word.to(torch.int64), 16 * high) & 0xFFFF) * 0x10000)
 
 
 class Blocks(Format):
-    """The stored lines are the input's factors, in bfloat16, and then one panel after another.
+    """Blocks stores lines of PANEL words: first the input's factors, in bfloat16, and then one panel after another.
 
     In a panel, each pair of blocks has a line of scales, and then `2 * bits` lines for either block. Byte `b` of a
     column's words there holds the codes of the block's channels `16 * b` to `16 * b + 15`, bit after bit.
@@ -78,44 +80,47 @@ class Blocks(Format):
     def __init__(self, bits: int) -> None:
         self.bits, self.zero_point = bits, 2 ** (bits - 1)
         self.name = "int8-blocks" if bits == 8 else f"int{bits}"
-        self._done: WeakKeyDictionary[Weight, _Quantised] = WeakKeyDictionary()
+        self._quantised: WeakKeyDictionary[Weight, _Quantised] = WeakKeyDictionary()
 
     def suits(self, weight: Weight) -> bool:
         return can_be_quantised(weight) and weight.depth >= BLOCK // 2
 
     def obstacle(self, weight: Weight) -> str | None:
-        too_large = f"it holds {weight.largest:g}, which is too large to quantise"
-        return not_finite(weight) or (too_large if weight.largest > _LARGEST_WEIGHT else None)
+        if weight.is_finite and weight.max_abs > _MAX_WEIGHT:
+            return f"it holds {weight.max_abs:g}, which is too large to quantise"
+        return not_finite(weight)
 
     def first_panel_line(self, weight: Weight) -> int:
+        """Return how many lines the input's factors take before the first panel."""
         return blocks_in(weight.depth) * BLOCK // (2 * PANEL)
 
     def panel_lines(self, weight: Weight) -> int:
+        """Return how many lines one panel takes."""
         blocks = blocks_in(weight.depth)
-        return -(-blocks // 2) + blocks * 2 * self.bits
+        return math.ceil(blocks / 2) + blocks * 2 * self.bits
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
-        panels = -(-weight.columns // _COLUMNS) * _COLUMNS // PANEL
+        panels = math.ceil(weight.columns / _COLUMNS) * _COLUMNS // PANEL
         return self.first_panel_line(weight) + panels * self.panel_lines(weight), PANEL
 
     def _quantise(self, weight: Weight) -> _Quantised:
-        if weight not in self._done:
+        if weight not in self._quantised:
             rotation = Rotation.of(weight)
             parts = [
-                _quantised(rotation.rotate_weight(rows.float()).view(len(rows), -1, BLOCK), self.zero_point)
-                for rows in weight.tensor[0].split(max(1, _AT_ONCE // weight.depth))
+                _quantise_blocks(rotation.rotate_weight(rows.float()).view(len(rows), -1, BLOCK), self.zero_point)
+                for rows in weight.tensor[0].split(max(1, _SEARCH_BATCH // weight.depth))
             ]
             scales, codes = torch.cat([part.scales for part in parts]), torch.cat([part.codes for part in parts])
-            self._done[weight] = _Quantised(scales=scales, codes=codes)
-        return self._done[weight]
+            self._quantised[weight] = _Quantised(scales=scales, codes=codes)
+        return self._quantised[weight]
 
     def rounded(self, weight: Weight) -> torch.Tensor:
-        done = self._quantise(weight)
-        rotated = done.codes.float().sub_(self.zero_point).mul_(done.scales)
+        quantised = self._quantise(weight)
+        rotated = quantised.codes.float().sub_(self.zero_point).mul_(quantised.scales)
         return Rotation.of(weight).restore_weight(rotated.flatten(1)).unsqueeze(0)
 
     def _code_words(self, codes: torch.Tensor) -> torch.Tensor:
-        """[columns, blocks, BLOCK] codes as [columns, blocks, 2 * bits] words."""
+        """Pack [columns, blocks, BLOCK] codes into [columns, blocks, 2 * bits] words."""
         by_byte = codes.unflatten(-1, (4, PANEL))
         lines = torch.zeros(*codes.shape[:2], 2 * self.bits, 4, dtype=torch.uint8)
         for word in range(PANEL):
@@ -126,16 +131,19 @@ class Blocks(Format):
         return lines.view(torch.int32).squeeze(-1)
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        done, odd = self._quantise(weight), blocks_in(weight.depth) % 2
-        codes = pad(self._code_words(done.codes), (0, 0, 0, odd)).view(weight.columns, -1, 4 * self.bits)
-        scales = pad(done.scales.flatten(1), (0, odd)).view(weight.columns, -1, 2).flip(-1).view(torch.int32)
+        quantised = self._quantise(weight)
+        odd = blocks_in(weight.depth) % 2  # Blocks go in pairs.
+        codes = pad(self._code_words(quantised.codes), (0, 0, 0, odd)).view(weight.columns, -1, 4 * self.bits)
+        scales = pad(quantised.scales.flatten(1), (0, odd)).view(weight.columns, -1, 2).flip(-1).view(torch.int32)
         columns = torch.cat([scales, codes], -1).flatten(1)[:, : self.panel_lines(weight)]
         factors = Rotation.of(weight).input_factors.view(torch.int32).view(-1, PANEL)
         return torch.cat([factors, in_panels(columns, _COLUMNS).flatten(0, 1)]).unsqueeze(0)
 
     def rotated_element(self, weight: Weight, column: Index, channel: Index) -> Value:
-        """An element in the stored basis."""
-        block, first_bit, byte = channel // BLOCK, channel % PANEL * self.bits, channel // PANEL % 4
+        """Return the expression that reads an element in the rotated basis."""
+        block = channel // BLOCK
+        byte = channel // PANEL % 4
+        first_bit = channel % PANEL * self.bits
         panel = self.first_panel_line(weight) + column // PANEL * self.panel_lines(weight)
         pair = panel + block // 2 * (1 + 4 * self.bits)
 
@@ -144,7 +152,7 @@ class Blocks(Format):
             return apply("shift_right", word.to(torch.int64), 8 * byte) & 0xFF
 
         stream = code_byte(first_bit // 8)
-        if 8 % self.bits:
+        if 8 % self.bits:  # A code may straddle two lines.
             stream |= code_byte(minimum(first_bit // 8 + 1, 2 * self.bits - 1)) * 0x100
         code = apply("shift_right", stream, first_bit % 8) & (2**self.bits - 1)
         scale = _half_of(weight.stored[0, pair, column % PANEL], 1 - block % 2)
@@ -152,15 +160,18 @@ class Blocks(Format):
         return steps * scale
 
     def element_of(self, weight: Weight, column: Index, step: Index) -> Value:
-        """In a rotated block this sums all of the block's elements, so embeddings have a driver that is quicker."""
+        """Undo the rotation by summing over the element's whole block. Embeddings have a driver that is quicker."""
 
         def term(other: Index) -> Value:
+            # An entry of the Hadamard matrix is -1 where its row and column share an odd number of bits.
             parity = count(other) & count(step % BLOCK)
             for distance in (4, 2, 1):
                 parity = apply("xor", parity, apply("shift_right", parity, distance))
             sign = (1 - (parity & 1) * 2).to(torch.float32)
             return sign * self.rotated_element(weight, column, step // BLOCK * BLOCK + other)
 
-        plain, rotated = self.rotated_element(weight, column, step), rotated_channels(weight)
-        value = branch(ordered(rotated, step), plain, reduce("add", [BLOCK], term)) if rotated else plain
-        return value * _half_of(weight.stored[0, step // (2 * PANEL), step // 2 % PANEL], step % 2)
+        value = self.rotated_element(weight, column, step)
+        if rotated := rotated_channels(weight):
+            value = branch(ordered(rotated, step), value, reduce("add", [BLOCK], term))
+        input_factor = _half_of(weight.stored[0, step // (2 * PANEL), step // 2 % PANEL], step % 2)
+        return value * input_factor

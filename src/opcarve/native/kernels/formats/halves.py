@@ -1,4 +1,4 @@
-"""Weights that stay 16-bit floats on disk and in memory."""
+"""The formats of weights that stay 16-bit floats on disk and in memory."""
 
 import torch
 
@@ -7,24 +7,27 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.steps import Embedding
 from opcarve.native.ir.values import Value
-from opcarve.native.ir.weights import ByElement, Weight
+from opcarve.native.ir.weights import ElementwiseFormat, Weight
 from opcarve.native.kernels.formats.panels import Panels, is_multiplied
+
+_SUBNORMAL_MARGIN = 16
+"""A tensor's typical elements are smaller than its largest, and with less margin than this they would be subnormal."""
 
 
 def obstacle_to(dtype: torch.dtype, tensor: torch.Tensor) -> str | None:
-    """Why a float32 tensor cannot be rounded to `dtype`, if it cannot."""
+    """Return why a float32 tensor cannot be rounded to `dtype`, or None if it can."""
     least, most = tensor.aminmax()
-    largest, limits = float(torch.maximum(-least, most).detach()), torch.finfo(dtype)
+    largest = float(torch.maximum(-least, most).detach())
+    limits = torch.finfo(dtype)
     if not largest <= limits.max:
         return f"it holds {largest:g}, which is not a finite {dtypes.name_of(dtype)}"
-    # Its ordinary elements are smaller than its largest, and would be subnormal.
-    if 0 < largest < 16 * limits.smallest_normal:
+    if 0 < largest < _SUBNORMAL_MARGIN * limits.smallest_normal:
         return f"its largest element, {largest:g}, is too small for {dtypes.name_of(dtype)}"
     return None
 
 
 class Halves(Panels):
-    """Float32 weights, rounded."""
+    """Halves stores a float32 weight in panels, rounded to float16 or bfloat16."""
 
     header = "halves.h"
 
@@ -38,8 +41,8 @@ class Halves(Panels):
         return obstacle_to(self.dtype, weight.tensor)
 
 
-class OwnHalves(Halves):
-    """The weights of a model that is already 16-bit."""
+class ExactHalves(Halves):
+    """ExactHalves stores the weight of a model that is already 16-bit."""
 
     exact = True
 
@@ -50,8 +53,8 @@ class OwnHalves(Halves):
         return None
 
 
-class HalfRows(ByElement):
-    """A float32 table that is only gathered from, rounded and left in its rows."""
+class HalfRows(ElementwiseFormat):
+    """HalfRows stores a float32 table that only embeddings read, rounded and left in its rows."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.name, self.dtype = f"{dtypes.name_of(dtype)}-rows", dtype
@@ -72,5 +75,6 @@ class HalfRows(ByElement):
         return stored[0, column, step]
 
 
-def halves_of(dtype: torch.dtype) -> tuple[ByElement, ...]:
+def halves_of(dtype: torch.dtype) -> tuple[ElementwiseFormat, ...]:
+    """Return the formats that round to a 16-bit type: one for products, and one for embeddings."""
     return Halves(dtype), HalfRows(dtype)

@@ -1,8 +1,8 @@
-"""The basis in which weights in blocks are stored, and their inputs quantised (rotate.h).
+"""The basis in which block formats store a weight and quantise its input (rotate.h).
 
 A language model has a few channels whose activations are far larger than the rest. Two changes of basis tame them
 without changing a product. Channel equalisation divides each input channel by a factor, which the weight takes on.
-Then Hadamard's matrix mixes each block of channels, in the input and in the weight alike.
+Then a Hadamard rotation mixes each block of channels, in the input and in the weight alike.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from opcarve.native import headers
 from opcarve.native.ir.weights import Weight
 
 BLOCK = headers.constants("rotate.h")["OC_BLOCK"]
-LARGEST_FACTOR = 1024
+MAX_EQUALISATION_FACTOR = 1024
 
 
 @cache
@@ -26,17 +26,21 @@ def _hadamard(size: int) -> torch.Tensor:
 
 
 def blocks_in(depth: int) -> int:
+    """Return how many blocks cover a column of this depth."""
     return -(-depth // BLOCK)
 
 
 def rotated_channels(weight: Weight) -> int:
-    """A last, partial block is not rotated, so that its padding stays zero."""
+    """Return how many input channels are rotated. A last, partial block is not, so that its padding stays zero."""
     return weight.depth // BLOCK * BLOCK if weight.allows_rotation else 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rotation:
-    """One weight's change of basis. Rows have `depth` channels in the model's basis, and whole blocks in this one."""
+    """A Rotation is one weight's change of basis.
+
+    Rows have `depth` channels in the model's basis, and are padded to whole blocks in the rotated one.
+    """
 
     depth: int
     rotated: int
@@ -46,6 +50,7 @@ class Rotation:
 
     @staticmethod
     def of(weight: Weight) -> "Rotation":
+        """Return the rotation of a weight, with its equalisation factors if it has any."""
         rotated = rotated_channels(weight)
         divisors = torch.ones(weight.depth) if weight.equalisation is None else weight.equalisation.clone()
         divisors[:rotated] *= BLOCK
@@ -53,7 +58,7 @@ class Rotation:
         return Rotation(depth=weight.depth, rotated=rotated, input_factors=factors)
 
     def _mixed(self, rows: torch.Tensor) -> torch.Tensor:
-        """Applied twice, this multiplies the rotated channels by BLOCK."""
+        """Multiply each rotated block by the Hadamard matrix. Doing so twice multiplies it by BLOCK."""
         blocks = rows[..., : self.rotated].unflatten(-1, (self.rotated // BLOCK, BLOCK))
         return torch.cat([(blocks @ _hadamard(BLOCK).to(rows.dtype)).flatten(-2), rows[..., self.rotated :]], -1)
 
@@ -67,13 +72,17 @@ class Rotation:
         return factors
 
     def rotate_input(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return rows of the input in the rotated basis."""
         return self._mixed(self._padded(rows) * self.input_factors)
 
     def restore_input(self, rows: torch.Tensor) -> torch.Tensor:
+        """Undo `rotate_input`."""
         return (self._mixed(rows) * self._weight_factors.to(rows.dtype))[..., : self.depth]
 
     def rotate_weight(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return columns of the weight, one to a row, in the rotated basis."""
         return self._mixed(self._padded(rows) * self._weight_factors.to(rows.dtype))
 
     def restore_weight(self, rows: torch.Tensor) -> torch.Tensor:
+        """Undo `rotate_weight`."""
         return (self._mixed(rows) * self.input_factors)[..., : self.depth]

@@ -1,0 +1,87 @@
+"""The stage that calibrates: it measures a quantised build's model, and revises the first choice of formats."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opcarve.common.records.weights import WeightInfo
+from opcarve.native.frontend.lower import Lowered
+from opcarve.native.ir.weights import Weight, Weights
+from opcarve.native.kernels.formats import BLOCKS
+from opcarve.native.precision.allocation import allocate_bits, allocate_bytes
+from opcarve.native.precision.bfloat16 import multiply_in_bfloat16
+from opcarve.native.precision.convolutions import ConvolutionCalibrator, advice_without_samples
+from opcarve.native.precision.equalisation import equalise
+from opcarve.native.precision.formats import FormatChoice, describe_weights, first_format, settle_formats
+from opcarve.native.precision.sensitivity import measure_sensitivity
+from opcarve.native.settings import Settings
+
+_TOLERABLE_ERROR = 1.0
+"""Estimated errors are in units of what a user would just accept of int8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """A Calibration holds the weights with their final formats, and what the user is told of them."""
+
+    weights: Weights
+    summary: tuple[WeightInfo, ...]
+    notes: tuple[str, ...]
+
+
+def _block_candidates(graphs: Mapping[str, Lowered], formats: FormatChoice) -> list[Weight]:
+    """Return the weights that may go into blocks, and give elementwise formats to those that can have no other.
+
+    Verification must give the model the same rounded values as the build has. Unless a weight is a plain matrix of its
+    node, that is possible only where every element is rounded on its own.
+    """
+    uses = [use for lowered in graphs.values() for use in lowered.constant_uses]
+    rearranged = {use.step.weight for use in uses if use.step and not use.is_plain_matrix}
+    elementwise = [offered for offered in formats.offered if offered.is_elementwise]
+    candidates = []
+    for weight in formats.build.weights:
+        if weight in rearranged:
+            weight.format = first_format(weight, elementwise)
+        elif BLOCKS[4].takes(weight):
+            candidates.append(weight)
+    return candidates
+
+
+def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> None:
+    """Measure the model, change the formats that the measurement speaks against, and note each weight's error."""
+    arithmetic, weights = settings.arithmetic, formats.build.weights
+    rules = arithmetic.rules
+    candidates = _block_candidates(graphs, formats)
+
+    convolutions = ConvolutionCalibrator(graphs, settings.real_samples if rules.has_int8_convolutions else ())
+    sensitivity = measure_sensitivity(graphs, settings.samples, convolutions.histograms, convolutions.gptq_weights)
+    convolution_errors = convolutions.quantise(sensitivity, arithmetic.error_allowance)
+    for weight in weights:
+        weight.importance = None if weight in convolution_errors else sensitivity.importance.get(weight)
+    equalise(candidates)
+
+    if arithmetic.max_weights is not None:
+        allocate_bytes(arithmetic.max_weights, formats.build, candidates, sensitivity)
+    elif rules.mean_bits:
+        allocate_bits(rules.mean_bits, candidates, sensitivity)
+    elif rules.fallback_format:
+        total_error = sum(sensitivity.error_of(weight, weight.format) for weight in weights)
+        if total_error > _TOLERABLE_ERROR:
+            for weight in candidates:
+                weight.format = rules.fallback_format
+    if arithmetic.precision == "bfloat16" and arithmetic.has_bfloat16:
+        multiply_in_bfloat16(graphs, weights)
+
+    for weight in weights:
+        weight.estimated_error = convolution_errors.get(weight, 0.0) + sensitivity.error_of(weight, weight.format)
+
+
+def calibrate(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> Calibration:
+    """Give every weight its final format. In full precision there is nothing to measure."""
+    if settings.arithmetic.is_quantised:
+        _revise_formats(graphs, formats, settings)
+    settle_formats(formats.build)
+    notes: tuple[str, ...] = ()
+    if settings.arithmetic.rules.has_int8_convolutions:
+        notes = advice_without_samples(graphs, settings.real_samples)
+    weights = formats.build.weights
+    return Calibration(weights=weights, summary=describe_weights(weights), notes=notes)
