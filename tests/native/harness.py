@@ -45,7 +45,7 @@ def kinds(network):
     return [name.rpartition("_")[0] for name in network.manifest["steps"] if name]
 
 
-class Each(torch.nn.Module):
+class SideBySide(torch.nn.Module):
     """Several models in one, each on its own inputs, so that they share one compilation."""
 
     def __init__(self, models):
@@ -58,4 +58,4 @@ class Each(torch.nn.Module):
 
 def assert_each_matches_eager(cases, **options):
     """`cases` holds tuples of a model and its inputs."""
-    return assert_matches_eager(Each([case[0] for case in cases]), [list(case[1:]) for case in cases], **options)
+    return assert_matches_eager(SideBySide([case[0] for case in cases]), [list(case[1:]) for case in cases], **options)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import opcarve
-from native.harness import Each, assert_equal
+from native.harness import SideBySide, assert_equal
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 
@@ -35,7 +35,7 @@ def assert_clean(folder, tensors, expected):
 
 
 def assert_cases_are_clean(cases, folder, sanitizers):
-    model = Each([case[0] for case in cases])
+    model = SideBySide([case[0] for case in cases])
     inputs = [list(case[1:]) for case in cases]
     opcarve.build(model, (inputs,), out=folder)
     compile_sanitized(folder, sanitizers)

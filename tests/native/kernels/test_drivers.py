@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import Each, assert_equal, built, kinds
+from native.harness import SideBySide, assert_equal, built, kinds
 from native.kernels.driver_cases import CPUS, attentions, convolutions, products, rows
 
 
@@ -24,7 +24,7 @@ def all_cases(tmp_path_factory):
     """Build every case into one library for all the ISA levels, and return its folder, inputs and eager's outputs."""
     torch.manual_seed(0)
     cases = products() + convolutions() + attentions() + rows()
-    model = Each([case[0] for case in cases])
+    model = SideBySide([case[0] for case in cases])
     inputs = [list(case[1:]) for case in cases]
     folder = tmp_path_factory.mktemp("drivers")
     opcarve.build(model, (inputs,), out=folder, cpu=",".join(CPUS))
@@ -78,7 +78,7 @@ def test_a_nan_stays_in_its_small_group(precision):
 
 def test_winograd_keeps_a_nan_or_an_infinity_where_eager_does():
     sizes = 8, 10, 18, 26
-    model = Each([nn.Conv2d(32, 40, 3, padding=1) for _ in sizes])
+    model = SideBySide([nn.Conv2d(32, 40, 3, padding=1) for _ in sizes])
     inputs = [[randn(1, 32, size, size)] for size in sizes]
     network = built(model, inputs)
     assert kinds(network).count("winograd") == len(sizes)

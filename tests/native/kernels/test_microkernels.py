@@ -11,7 +11,7 @@ from torch import nn, randn
 from torch.nn import functional as F
 
 import opcarve
-from native.harness import Each, kinds
+from native.harness import SideBySide, kinds
 from native.kernels import driver_cases
 from native.kernels.driver_cases import CPUS
 from opcarve.native.kernels.formats import BLOCKS
@@ -113,7 +113,7 @@ def test_bfloat16_products_are_the_same_with_the_instruction_and_without(tmp_pat
         (nn.Linear(64, 300), randn(150, 64)),
         (nn.Linear(1100, 20), randn(30, 1100)),
     ]
-    model = Each([case[0] for case in cases])
+    model = SideBySide([case[0] for case in cases])
     inputs = [list(case[1:]) for case in cases]
     result = opcarve.build(model, (inputs,), out=tmp_path, precision="bfloat16", cpu="x86-64-v3,x86-64-v4")
     source = (tmp_path / "model_kernels.c").read_text()

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import Each, assert_equal, built, kinds
+from native.harness import SideBySide, assert_equal, built, kinds
 from opcarve.native.frontend import decompose
 
 R = torch.randn
@@ -37,7 +37,7 @@ def seeded():
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_a_position_is_refused_exactly_where_eager_raises():
     fine = [[torch.tensor([1])] for _ in BY_POSITION]
-    network = built(Each(BY_POSITION.values()), fine)
+    network = built(SideBySide(BY_POSITION.values()), fine)
     for (number, (name, function)), position in itertools.product(enumerate(BY_POSITION.items()), (-4, -1, 2, 3)):
         inputs = [*fine[:number], [torch.tensor([position])], *fine[number + 1 :]]
         try:

@@ -7,7 +7,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import Each, assert_each_matches_eager, assert_equal, built, kinds
+from native.harness import SideBySide, assert_each_matches_eager, assert_equal, built, kinds
 
 R = torch.randn
 
@@ -36,7 +36,7 @@ def test_every_kind_of_layer_matches_eager():
 
 def test_any_length_and_batch_on_any_number_of_threads(tmp_path):
     """The GRU is large enough for threads to share each time's product."""
-    model = Each([nn.LSTM(5, 6, batch_first=True, bidirectional=True), nn.GRU(5, 160)])
+    model = SideBySide([nn.LSTM(5, 6, batch_first=True, bidirectional=True), nn.GRU(5, 160)])
     joined = Fn(lambda both, x: both([[x], [x.transpose(0, 1)]]), model)
     opcarve.build(joined, (R(2, 7, 5),), dynamic={"inputs_0:0": (1, 30), "inputs_0:1": (1, 40)}, out=tmp_path)
     networks = [opcarve.load(tmp_path, threads=threads) for threads in (1, 2, 3)]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import opcarve
-from native.harness import Each, assert_each_matches_eager, assert_equal, built
+from native.harness import SideBySide, assert_each_matches_eager, assert_equal, built
 
 LAYERS = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 
@@ -60,5 +60,5 @@ def test_no_zero_is_multiplied(size):
 def test_narrow_filters_are_verified_on_their_rounded_numbers(tmp_path):
     torch.manual_seed(0)
     layers, inputs = [nn.ConvTranspose2d(4, 4, size, 2) for size in (3, 4)], [[torch.randn(1, 4, 5, 5)]] * 2
-    result = opcarve.build(Each(layers), (inputs,), out=tmp_path, precision="bfloat16")
+    result = opcarve.build(SideBySide(layers), (inputs,), out=tmp_path, precision="bfloat16")
     assert result.verification.kernel_error < 1e-5 < result.verification.max_error

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import Each, assert_equal, kinds
+from native.harness import SideBySide, assert_equal, kinds
 from native.kernels.driver_cases import CPUS
 from native.verify.test_verify import sabotage  # noqa: F401 - a fixture.
 from opcarve.native.ir.weights import Weight
@@ -48,7 +48,7 @@ def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, c
         (nn.Embedding(300, 20), torch.tensor([0, 299])),
     ]
     cases[4][1][0, 3, 5, 5] = 1e6  # Winograd then sums a patch plainly, from the stored filters.
-    model, inputs = Each([layer for layer, _ in cases]), [[x] for _, x in cases]
+    model, inputs = SideBySide([layer for layer, _ in cases]), [[x] for _, x in cases]
     result = opcarve.build(model, (inputs,), out=tmp_path, precision=str(dtype).removeprefix("torch."), cpu=cpu)
     network = opcarve.load(tmp_path)
     assert "winograd" in kinds(network)
@@ -122,7 +122,7 @@ def test_blocks_of_every_width_multiply_as_their_rounded_weights_do(tmp_path, mo
         layers[3].head.weight[0] = 1  # The largest levels by the largest activations: nothing may saturate.
     inputs = [[R(9, layer.head.in_features)] for layer in layers]
     dynamic = [f"inputs_{number}_0:0=1..200" for number in range(4)]
-    opcarve.build(Each(layers), (inputs,), out=tmp_path, precision="each", cpu=cpu, dynamic=dynamic)
+    opcarve.build(SideBySide(layers), (inputs,), out=tmp_path, precision="each", cpu=cpu, dynamic=dynamic)
     network, alone = opcarve.load(tmp_path, threads=2), opcarve.load(tmp_path, threads=1)
     # The build has held its kernels against the rounded weights. Here the paths are held against one another.
     inputs = [[R(197, layer.head.in_features)] for layer in layers]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import opcarve
-from native.harness import Each, assert_equal, built, kinds
+from native.harness import SideBySide, assert_equal, built, kinds
 from native.kernels.driver_cases import CPUS
 
 
@@ -42,7 +42,7 @@ def test_products_are_exact_on_every_path(cpu, compiler, monkeypatch):
         # The largest weights by the largest activations: where 8-bit multiplies would saturate.
         layers[-1].weight.fill_(1)
         inputs[-1][0][:, 1:], inputs[-1][0][:, 0] = 255, 0
-    network = built(Each(layers), inputs, cpu=cpu, precision="int8")
+    network = built(SideBySide(layers), inputs, cpu=cpu, precision="int8")
     assert kinds(network).count("matmul_int8") == len(sizes)
     for actual, layer, (x,) in zip(network(inputs), layers, inputs, strict=True):
         assert_equal(actual, with_rounded_weights(layer, x))

@@ -9,7 +9,7 @@ from opcarve.native.precision.ranges import Spread
 from torch import nn
 
 import opcarve
-from native.harness import Each, built, kinds
+from native.harness import SideBySide, built, kinds
 from native.kernels.driver_cases import CPUS
 from native.quantised_layers import GEOMETRIES, QuantisedConvolution
 from opcarve.errors import VerificationError
@@ -33,7 +33,7 @@ def test_every_level_is_exact_on_every_path(cpu, compiler, weights, monkeypatch)
     torch.manual_seed(0)
     layers = [QuantisedConvolution(*each, weights=weights) for each in GEOMETRIES]
     inputs = [[layer.example()] for layer in layers]
-    network = built(Each(layers), inputs, cpu=cpu)
+    network = built(SideBySide(layers), inputs, cpu=cpu)
     assert sum(kind.endswith("_int8") for kind in kinds(network)) == len(layers)
     for actual, layer, (x,) in zip(network(inputs), layers, inputs, strict=True):
         np.testing.assert_array_equal(actual, layer(x), err_msg=repr(layer.geometry))
@@ -44,7 +44,7 @@ def test_other_targets_are_exact_too(target, tmp_path):
     torch.manual_seed(0)
     layers = [QuantisedConvolution(*each, weights=kind) for each, kind in zip(GEOMETRIES, ["extreme", "halved"] * 4)]  # noqa: B905
     result = opcarve.build(
-        Each(layers), ([[each.example()] for each in layers],), out=tmp_path, target=target, rtol=0, atol=0
+        SideBySide(layers), ([[each.example()] for each in layers],), out=tmp_path, target=target, rtol=0, atol=0
     )
     assert result.verification.emulator and result.verification.max_error == 0
 

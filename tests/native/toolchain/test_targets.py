@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import opcarve
-from native.harness import Each
+from native.harness import SideBySide
 from native.kernels import driver_cases
 from opcarve.capture.sources import demo
 from opcarve.native import headers
@@ -167,7 +167,7 @@ def test_the_templates_match_eager_at_their_edges(tmp_path, target):
     torch.manual_seed(0)
     families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions, driver_cases.rows
     cases = [case for family in families for case in family()[::4]]
-    model, inputs = Each([case[0] for case in cases]), [list(case[1:]) for case in cases]
+    model, inputs = SideBySide([case[0] for case in cases]), [list(case[1:]) for case in cases]
     assert opcarve.build(model, (inputs,), out=tmp_path, target=target).verification.ok
 
 
@@ -183,7 +183,7 @@ def test_every_narrow_format_multiplies_there_by_one_row_and_by_many(tmp_path, m
     torch.manual_seed(0)
     layers = [nn.Linear(100, 65 + number) for number in range(len(formats))]
     inputs = [[torch.randn(rows, 100)] for rows in (1, 9) for _ in layers]
-    result = opcarve.build(Each(layers * 2), (inputs,), out=tmp_path, target=target, precision="float16")
+    result = opcarve.build(SideBySide(layers * 2), (inputs,), out=tmp_path, target=target, precision="float16")
     assert {each.format for each in result.weights} == {each.name for each in formats}
     assert result.verification.ok and result.verification.kernel_error < 1e-4
 
