@@ -1,4 +1,4 @@
-"""Build a function, and hold the library against eager."""
+"""Helpers that build a model or a function, and compare the library with eager PyTorch."""
 
 import tempfile
 
@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 import opcarve
 from cases.edge_cases import Fn
 from opcarve.common.compare import compare
+from opcarve.native.emit import sources
 
 
 def assert_equal(actual, expected, **tolerance):
@@ -22,14 +23,14 @@ def as_module(model):
 
 
 def built(model, *args, threads=2, **options):
-    """The loaded library. Its files are gone, and its mappings keep it alive."""
+    """Build a model and return the loaded library. Its files are gone, and its mappings keep it alive."""
     with tempfile.TemporaryDirectory() as folder:
         opcarve.build(as_module(model), args, out=folder, **options)
         return opcarve.load(folder, threads=threads)
 
 
 def assert_matches_eager(model, *args, **options):
-    """Compares here too, so that these tests do not rest on the verifier alone."""
+    """Build a model and compare it with eager here too, so that tests do not rest on the verifier alone."""
     network = built(model, *args, **options)
     with torch.no_grad():
         assert_equal(
@@ -41,12 +42,12 @@ def assert_matches_eager(model, *args, **options):
 
 
 def kinds(network):
-    """The kind of kernel that each step runs."""
+    """Return the kind of kernel that each step runs."""
     return [name.rpartition("_")[0] for name in network.manifest["steps"] if name]
 
 
 class SideBySide(torch.nn.Module):
-    """Several models in one, each on its own inputs, so that they share one compilation."""
+    """SideBySide runs several models, each on its own inputs, so that they share one compilation."""
 
     def __init__(self, models):
         super().__init__()
@@ -57,5 +58,17 @@ class SideBySide(torch.nn.Module):
 
 
 def assert_each_matches_eager(cases, **options):
-    """`cases` holds tuples of a model and its inputs."""
+    """Compare several cases with eager in one build. A case is a tuple of a model and its inputs."""
     return assert_matches_eager(SideBySide([case[0] for case in cases]), [list(case[1:]) for case in cases], **options)
+
+
+def sabotage(monkeypatch, header, old, new):
+    """Replace some text of a shipped C header in the builds that follow."""
+    shipped_headers, path = sources.shipped_headers, f"opcarve/{header}"
+
+    def changed(*arguments):
+        texts = shipped_headers(*arguments)
+        assert old in texts[path]
+        return texts | {path: texts[path].replace(old, new)}
+
+    monkeypatch.setattr(sources, "shipped_headers", changed)

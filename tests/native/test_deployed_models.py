@@ -21,7 +21,7 @@ REFUSED = {
 
 
 def _every_size(case, names):
-    """The example's inputs at each combination of lengths. Floats are drawn anew."""
+    """Yield the example's inputs at each combination of lengths. Floats are drawn anew."""
     for lengths in itertools.product(*(range(low, high + 1) for low, high in case.dynamic.values())):
         wanted = dict(zip(case.dynamic, lengths, strict=True))
         inputs = [
@@ -48,7 +48,9 @@ def test_matches_eager(name, tmp_path):
     assert not result.holes
     for args in [case.args, *case.others]:
         assert_equal(network(*clone_tensors(args)), eager(*clone_tensors(args)))
-    for args in _every_size(case, [name for name, _ in network.manifest["parameters"]]) if case.dynamic else ():
+    if not case.dynamic:
+        return
+    for args in _every_size(case, [name for name, _ in network.manifest["parameters"]]):
         try:
             expected = eager(*args)
         except (RuntimeError, IndexError):

@@ -1,4 +1,4 @@
-"""What the native pieces of a mixed run share: their threads, and the cache."""
+"""What the native partitions of a mixed run share: their threads, and the cache."""
 
 import gc
 import shutil
@@ -9,10 +9,10 @@ import torch
 import opcarve
 from cases.edge_cases import Fn
 from opcarve import native
-from opcarve.native import partitions as pieces
+from opcarve.native import partitions
 
 
-def test_the_pieces_of_a_mixed_run_share_one_pool_which_ends_with_them():
+def test_the_partitions_of_a_mixed_run_share_one_pool_which_ends_with_them():
     def threads():
         return set(Path("/proc/self/task").iterdir())
 
@@ -22,7 +22,7 @@ def test_the_pieces_of_a_mixed_run_share_one_pool_which_ends_with_them():
     x = torch.randn(64, 64)
     expected, before = forward(x), threads()
     compiled = opcarve.compile(Fn(forward), (x,), threads=7)
-    assert [piece.handler for piece in compiled.plan.pieces].count("native") == 3
+    assert [partition.handler for partition in compiled.plan.pieces].count("native") == 3
     torch.testing.assert_close(compiled(x), expected, rtol=1e-3, atol=1e-4)
     workers = threads() - before
     assert 6 <= len(workers) < 12
@@ -35,8 +35,8 @@ def test_every_file_that_the_compiler_ships_is_in_the_caches_key(tmp_path, monke
     package = shutil.copytree(Path(native.__file__).parent, tmp_path / "native", ignore=shutil.ignore_patterns("*.py*"))
     monkeypatch.setattr(native, "__file__", str(package / "__init__.py"))
     files = [path for path in package.rglob("*") if path.is_file()]
-    keys = {pieces._shipped_code.__wrapped__()}
+    keys = {partitions._shipped_code.__wrapped__()}
     for path in files:
         path.write_bytes(path.read_bytes() + b"\n")
-        keys.add(pieces._shipped_code.__wrapped__())
+        keys.add(partitions._shipped_code.__wrapped__())
     assert {"pool.h", "model.c.jinja"} <= {path.name for path in files} and len(keys) == len(files) + 1

@@ -20,7 +20,7 @@ SMALL = nn.ReLU(), (torch.ones(3),)
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory):
+def notebook_build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("entries")
     return folder, opcarve.build(FACTORY, out=folder, dynamic=notebook.DYNAMIC)
 
@@ -31,16 +31,16 @@ def assert_same_results(actual):
             assert_equal(got, want)
 
 
-def test_entries_see_each_others_state_through_any_view(case):
-    network = opcarve.load(case[0])
+def test_entries_see_one_anothers_state_through_any_view(notebook_build):
+    network = opcarve.load(notebook_build[0])
     for _ in range(2):
         assert_same_results([getattr(network, name)(**inputs) for name, inputs in notebook.calls()])
         network.reset()
     assert not network.peek().any()
 
 
-def test_the_result_and_the_manifest_list_the_entries(case):
-    folder, result = case
+def test_the_result_and_the_manifest_list_the_entries(notebook_build):
+    folder, result = notebook_build
     manifest = json.loads((folder / "manifest.json").read_text())
     assert result.verification.ok and result.entries == tuple(manifest["entries"]) == ("write", "read", "peek", "mark")
     assert manifest["format"] == 2 and "inputs" not in manifest
@@ -50,16 +50,16 @@ def test_the_result_and_the_manifest_list_the_entries(case):
 def test_entries_share_weights_kernels_and_the_arena(tmp_path):
     torch.manual_seed(0)
     entry = nn.Sequential(nn.Linear(64, 96), nn.Softmax(-1), nn.Linear(96, 8)), (torch.randn(50, 64),)
-    one = opcarve.build({"first": entry}, out=tmp_path / "one")
-    two = opcarve.build({"first": entry, "second": torch.export.export(*entry)}, out=tmp_path / "two")
-    assert (two.weight_bytes, two.arena_bytes) == (one.weight_bytes, one.arena_bytes)
-    assert [kernel.uses for kernel in two.kernels] == [2 * kernel.uses for kernel in one.kernels]
+    single = opcarve.build({"first": entry}, out=tmp_path / "single")
+    double = opcarve.build({"first": entry, "second": torch.export.export(*entry)}, out=tmp_path / "double")
+    assert (double.weight_bytes, double.arena_bytes) == (single.weight_bytes, single.arena_bytes)
+    assert [kernel.uses for kernel in double.kernels] == [2 * kernel.uses for kernel in single.kernels]
 
     # An only entry answers to its name, and as a model on its own does.
-    network, expected = opcarve.load(tmp_path / "one"), entry[0](*entry[1])
+    network, expected = opcarve.load(tmp_path / "single"), entry[0](*entry[1])
     assert_equal([network.first(*entry[1]), network(*entry[1])], [expected, expected])
     assert network.manifest["inputs"][0]["name"] == network.inputs[0].name == "input"
-    assert {"model_first(", "model_run("} <= set((tmp_path / "one/model.h").read_text().replace("(", "( ").split())
+    assert {"model_first(", "model_run("} <= set((tmp_path / "single/model.h").read_text().replace("(", "( ").split())
 
 
 def test_a_copy_into_state_or_an_input_broadcasts(tmp_path):
@@ -80,25 +80,25 @@ def test_a_copy_into_state_or_an_input_broadcasts(tmp_path):
     assert network([7, 0, 0, 0], target).tolist() == [[1, 2, 3, 4]] * 3 and (target == 7).all()
 
 
-def test_a_call_without_an_entry_lists_them(case, cli):
-    network = opcarve.load(case[0])
-    with pytest.raises(opcarve.InputError, match="write, read, peek, mark; name one"):
+def test_a_call_without_an_entry_lists_them(notebook_build, cli):
+    network = opcarve.load(notebook_build[0])
+    with pytest.raises(opcarve.InputError, match="write, read, peek, mark; name single"):
         network(torch.ones(3, 64))
     with pytest.raises(AttributeError, match="write, read, peek, mark"):
         network.erase()
     for options in ((), ("--entry", "erase")):
-        done = cli("run", case[0], *options)
+        done = cli("run", notebook_build[0], *options)
         assert done.returncode == 2 and "write, read, peek, mark" in done.stderr
-    done = cli("run", case[0], "--entry", "read", "--json")
-    assert [each["shape"] for each in json.loads(done.stdout)["outputs"]] == [[3, 4], [64]]
+    done = cli("run", notebook_build[0], "--entry", "read", "--json")
+    assert [output["shape"] for output in json.loads(done.stdout)["outputs"]] == [[3, 4], [64]]
 
 
-def test_a_size_out_of_range_names_its_entry(case):
+def test_a_size_out_of_range_names_its_entry(notebook_build):
     with pytest.raises(opcarve.InputError, match=r"read\.query:0 is 301, but the build takes 1 to 300"):
-        opcarve.load(case[0]).read(np.ones((301, 64)))
+        opcarve.load(notebook_build[0]).read(np.ones((301, 64)))
 
 
-def test_the_runner_makes_calls_in_turn(case, tmp_path):
+def test_the_runner_makes_calls_in_turn(notebook_build, tmp_path):
     words, results = [], []
     for number, ((name, inputs), expected) in enumerate(zip(notebook.calls(), notebook.eager_results(), strict=True)):
         for key, value in inputs.items():
@@ -107,10 +107,10 @@ def test_the_runner_makes_calls_in_turn(case, tmp_path):
         words += [name, *(f"{number}_{key}.npy" for key in inputs), *results[-1]]
 
     for wrong in (words[1:], words[:-1], []):
-        done = subprocess.run([case[0] / "model_run", *wrong], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run([notebook_build[0] / "model_run", *wrong], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 2 and "\n  peek OUT:peek.output.npy\n" in done.stderr
     assert not (tmp_path / results[0][0]).exists()
-    subprocess.run([case[0] / "model_run", *words], cwd=tmp_path, check=True)
+    subprocess.run([notebook_build[0] / "model_run", *words], cwd=tmp_path, check=True)
     assert_same_results([[np.load(tmp_path / file) for file in files] for files in results])
 
 
@@ -131,29 +131,29 @@ int main(int argc, char **argv) {
     if (model_run_entry(context, "peek", (void *[]){line})) return 7;
     if (model_run_buffers(context, (void *[]){line}) != MODEL_BAD_ARGUMENT) return 8;
     printf("%s\n", model_last_error(context));
-    for (int each = 0; each < 64; each++) printf("%.9g\n", line[each]);
+    for (int column = 0; column < 64; column++) printf("%.9g\n", line[column]);
     model_close(context);
     return 0;
 }
 """
 
 
-def test_a_c_program_built_by_cmake_calls_the_entries(case, tmp_path):
+def test_a_c_program_built_by_cmake_calls_the_entries(notebook_build, tmp_path):
     (tmp_path / "main.c").write_text(C_PROGRAM)
     (tmp_path / "CMakeLists.txt").write_text(
-        f'cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_subdirectory("{case[0]}" model)\n'
+        f'cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_subdirectory("{notebook_build[0]}" model)\n'
         "add_executable(app main.c)\ntarget_link_libraries(app model)\n"
         "target_compile_options(app PRIVATE -Wall -Wextra -Werror)\n"
     )
     subprocess.run(["cmake", "-S", ".", "-B", "made"], cwd=tmp_path, check=True)
     subprocess.run(["cmake", "--build", "made", "--target", "app"], cwd=tmp_path, check=True)
-    printed = subprocess.check_output([tmp_path / "made/app", case[0] / "model.weights"], text=True)
+    printed = subprocess.check_output([tmp_path / "made/app", notebook_build[0] / "model.weights"], text=True)
     message, *line = printed.splitlines()
-    assert message == "name one of the build's entries: write, read, peek, mark"
+    assert message == "name single of the build's entries: write, read, peek, mark"
     assert_equal(np.float32(line), 2 * notebook.eager_results()[1][1])
 
 
-def test_the_es_module_has_a_method_for_each(tmp_path):
+def test_the_es_module_has_a_method_for_every_entry(tmp_path):
     result = opcarve.build(notebook.entries(), out=tmp_path, target="wasm32", dynamic=notebook.DYNAMIC)
     assert (result.verification.ok, result.verification.emulator) == (True, "node")
     calls = [
@@ -168,7 +168,7 @@ const results = {json.dumps(calls)}.map(([name, inputs]) => plain(model[name](in
 try {{ model.run({{}}); }} catch (error) {{ console.log(JSON.stringify([error.message, results])); }}
 """
     message, results = json.loads(subprocess.check_output(["node", "--input-type=module", "-e", script], cwd=tmp_path))
-    assert "write, read, peek, mark; name one" in message
+    assert "write, read, peek, mark; name single" in message
     assert_same_results([[np.float32(data).reshape(shape) for data, shape in outputs] for outputs in results])
     assert "  read(inputs: read_Inputs): read_Outputs;" in (tmp_path / "model.d.ts").read_text().splitlines()
 
@@ -219,9 +219,17 @@ def test_bad_entries(tmp_path, model, options, message):
         opcarve.build(model, out=tmp_path / "out", **options)
 
 
-def test_the_header_states_the_memory_that_the_largest_sizes_need(case):
-    folder, _ = case
+def test_the_header_states_the_memory_that_the_largest_sizes_need(notebook_build):
+    folder, _ = notebook_build
     stated = re.search(r"#define MODEL_MEMORY_BYTES (\d+)", (folder / "model.h").read_text())[1]
     highest = [axis.high for entry in opcarve.load(folder).entries.values() for axis in entry.axes.values()]
     memory_bytes = ctypes.CDLL(str(folder / "libmodel.so")).model_memory_bytes
     assert memory_bytes(1, (ctypes.c_int64 * len(highest))(*highest)) == int(stated) > memory_bytes(1, None)
+
+
+def test_the_generated_c_keeps_to_120_columns_and_describes_every_kernel(notebook_build):
+    folder, result = notebook_build
+    lines = [line for path in folder.glob("model*.[ch]") for line in path.read_text().splitlines()]
+    assert [line for line in lines if len(line) > 120 and '"' not in line] == []
+    for kernel in result.kernels:
+        assert any(re.match(rf"/\* {kernel.name} (computes|copies|updates) ", line) for line in lines)

@@ -33,7 +33,7 @@ const refusal = async (action) => { try { await action(); } catch (error) { retu
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory):
+def wasm_build(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("a modúle #1"), Net()
     inputs = torch.tensor([4, 5]), torch.ones(4)
     opcarve.build(model, inputs, out=folder / "net", name="tiny", target="wasm32", dynamic=["ids:0=1..100000"])
@@ -46,8 +46,8 @@ def evaluate(folder, expression):
     return json.loads(subprocess.check_output(["node", "script.mjs"], cwd=folder))
 
 
-def test_it_runs_resizes_and_keeps_state(case):
-    folder, model = case
+def test_it_runs_resizes_and_keeps_state(wasm_build):
+    folder, model = wasm_build
     script = """(() => {
       const first = model.run({ ids, scale });
       const large = model.run({ ids: { data: new BigInt64Array(100000), shape: [100000] }, scale });
@@ -61,14 +61,14 @@ def test_it_runs_resizes_and_keeps_state(case):
     assert (large_shape, runs, after_reset) == ([100000, 4], [2], first)
 
 
-def test_files_come_from_paths_urls_responses_and_bytes(case):
+def test_files_come_from_paths_urls_responses_and_bytes(wasm_build):
     script = """Promise.all([
       { wasm: "net/tiny.wasm", weights: new URL("net/tiny.weights", import.meta.url) },
       { wasm: new Response(readFileSync("net/tiny.wasm")), weights: readFileSync("net/tiny.weights") },
       { weights: new Uint8Array(readFileSync("net/tiny.weights")).buffer },
       undefined,
     ].map(async (sources) => plain((await load(sources)).run({ ids, scale }))))"""
-    *others, default = evaluate(case[0], script)
+    *others, default = evaluate(wasm_build[0], script)
     assert others == [default] * 3
 
 
@@ -94,13 +94,14 @@ REFUSALS = {
 }
 
 
-def test_bad_input_is_refused_and_the_model_runs_again(case):
+def test_bad_input_is_refused_and_the_model_runs_again(wasm_build):
     attempts = ", ".join(f"await refusal(() => {attempt})" for attempt in REFUSALS)
-    *messages, shape = evaluate(case[0], f"[{attempts}, plain(model.run({{ ids, scale }}))[0][2]]")
-    assert [each for each in zip(REFUSALS.values(), messages, strict=True) if each[0] not in str(each[1])] == []
+    *messages, shape = evaluate(wasm_build[0], f"[{attempts}, plain(model.run({{ ids, scale }}))[0][2]]")
+    for expected, message in zip(REFUSALS.values(), messages, strict=True):
+        assert expected in str(message)
     assert shape == [3, 4]
 
 
-def test_python_says_where_to_run_it(case):
+def test_python_says_where_to_run_it(wasm_build):
     with pytest.raises(opcarve.InputError, match=r"is for wasm32; import tiny\.js in Node"):
-        opcarve.load(case[0] / "net")
+        opcarve.load(wasm_build[0] / "net")

@@ -7,20 +7,17 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import nn, randn
 from torch.nn import functional as F
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import SideBySide, assert_equal, kinds
+from native.harness import SideBySide, assert_equal, kinds, sabotage
 from native.kernels.driver_cases import CPUS
-from native.verify.test_verify import sabotage  # noqa: F401 - a fixture.
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision
 from opcarve.native.precision.equalisation import equalise
 from opcarve.native.toolchain.cpus import has_fast_bfloat16
-
-R = torch.randn
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +26,7 @@ def seeded():
 
 
 def formats(result):
-    return {each.name: each.format for each in result.weights}
+    return {weight.name: weight.format for weight in result.weights}
 
 
 @pytest.mark.parametrize(
@@ -38,13 +35,13 @@ def formats(result):
 def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, cpu):
     cases = [
         *(
-            (nn.Linear(depth, columns), R(rows, depth))
+            (nn.Linear(depth, columns), randn(rows, depth))
             for rows, depth, columns in [(1, 600, 70), (2, 7, 17), (200, 33, 130)]
         ),
-        (nn.Conv2d(3, 20, 3, padding=1), R(1, 3, 9, 9)),
-        (nn.Conv2d(144, 40, 3, padding=1), R(1, 144, 14, 14)),
-        (nn.Conv2d(24, 24, 3, groups=24), R(1, 24, 6, 6)),
-        (nn.ConvTranspose1d(4, 6, 3, 2, groups=2), R(1, 4, 5)),
+        (nn.Conv2d(3, 20, 3, padding=1), randn(1, 3, 9, 9)),
+        (nn.Conv2d(144, 40, 3, padding=1), randn(1, 144, 14, 14)),
+        (nn.Conv2d(24, 24, 3, groups=24), randn(1, 24, 6, 6)),
+        (nn.ConvTranspose1d(4, 6, 3, 2, groups=2), randn(1, 4, 5)),
         (nn.Embedding(300, 20), torch.tensor([0, 299])),
     ]
     cases[4][1][0, 3, 5, 5] = 1e6  # Winograd then sums a patch plainly, from the stored filters.
@@ -52,7 +49,7 @@ def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, c
     result = opcarve.build(model, (inputs,), out=tmp_path, precision=str(dtype).removeprefix("torch."), cpu=cpu)
     network = opcarve.load(tmp_path)
     assert "winograd" in kinds(network)
-    assert sum(each.bytes for each in result.weights) < 0.6 * sum(each.nbytes for each in model.parameters())
+    assert sum(weight.bytes for weight in result.weights) < 0.6 * sum(tensor.nbytes for tensor in model.parameters())
     with torch.no_grad():
         for layer, _ in cases:
             layer.weight.copy_(layer.weight.to(dtype))
@@ -61,32 +58,36 @@ def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, c
 
 def test_a_16_bit_model_stays_16_bit_and_large_constants_are_rounded(tmp_path):
     layer = nn.Linear(128, 128, bias=False).bfloat16()
-    own = opcarve.build(layer, (R(3, 128).bfloat16(),), out=tmp_path / "own")
-    assert own.weight_bytes == 64 + 2 * 128 * 128
-    table = R(1, 64, 128)
-    rounded = opcarve.build(Fn(lambda x: x + table), (R(1, 64, 128),), out=tmp_path / "table", precision="float16")
+    unchanged = opcarve.build(layer, (randn(3, 128).bfloat16(),), out=tmp_path / "own")
+    assert unchanged.weight_bytes == 64 + 2 * 128 * 128
+    table = randn(1, 64, 128)
+    rounded = opcarve.build(Fn(lambda x: x + table), (randn(1, 64, 128),), out=tmp_path / "table", precision="float16")
     assert rounded.weight_bytes == 64 + 2 * table.numel()
 
 
-def test_a_weight_that_a_format_cannot_hold_is_left_wide_and_named(tmp_path, cli):
+def test_a_weight_that_a_format_cannot_hold_stays_float32_and_is_named(tmp_path, cli):
     model = nn.ModuleDict({name: nn.Linear(64, 64, bias=False) for name in ("plain", "huge", "tiny", "broken")})
     with torch.no_grad():
         model.huge.weight[3, 4], model.broken.weight[1, 2] = 1e6, math.inf
         model.tiny.weight.mul_(1e-7)
-    program = torch.export.export(Fn(lambda layers, x: [layer(x) for layer in layers.values()], model), (R(2, 64),))
+    program = torch.export.export(Fn(lambda layers, x: [layer(x) for layer in layers.values()], model), (randn(2, 64),))
     torch.export.save(program, tmp_path / "model.pt2")
     done = cli("build", tmp_path / "model.pt2", "-o", tmp_path / "half", "--precision", "float16")
-    said = " ".join(done.stdout.split())
-    assert "huge is in float32: it holds 1e+06" in said and "tiny is in float32" in said and "plain is in" not in said
+    printed = " ".join(done.stdout.split())
+    assert (
+        "huge is in float32: it holds 1e+06" in printed
+        and "tiny is in float32" in printed
+        and "plain is in" not in printed
+    )
     result = opcarve.build(program, out=tmp_path / "four", precision="int4")
-    (noted,) = [each for each in result.weights if each.note]
+    (noted,) = [weight for weight in result.weights if weight.note]
     assert noted.name.endswith("broken") and noted.format == "float32"
 
 
 @pytest.mark.parametrize("bits", BLOCKS)
 def test_blocks_round_heavy_tails_as_well_as_a_normal_distribution(bits):
-    """An even grid over the range of 64 normal values has 5.1 deviations. One outlier would stretch it to 30."""
-    matrix = R(70, 128) * R(70, 1).exp()
+    """The range of 64 normal values, which the codes span, is 5.1 deviations. One outlier would stretch it to 30."""
+    matrix = randn(70, 128) * randn(70, 1).exp()
     matrix[:, 5], matrix[0] = 15 * matrix.std(1), 0
     error = (BLOCKS[bits].rounded(Weight(matrix[None]))[0] - matrix).square().mean(1)
     assert error[0] == 0
@@ -94,7 +95,7 @@ def test_blocks_round_heavy_tails_as_well_as_a_normal_distribution(bits):
 
 
 def test_equalisation_favours_the_channels_that_matter():
-    matrix, importance = R(1, 64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 1000)
+    matrix, importance = randn(1, 64, 64), torch.ones(64).index_fill(0, torch.tensor([3, 40]), 1000)
     plain, weighted = Weight(matrix), Weight(matrix, importance=importance)
     equalise([weighted])
     errors = [(BLOCKS[4].rounded(weight) - matrix)[..., [3, 40]].square().mean() for weight in (plain, weighted)]
@@ -116,16 +117,16 @@ def test_blocks_of_every_width_multiply_as_their_rounded_weights_do(tmp_path, mo
         def suits(self, weight):
             return weight.columns % 10 == self.bits
 
-    monkeypatch.setitem(PRECISIONS, "each", Precision(formats=tuple(map(ByColumns, BLOCKS))))
+    monkeypatch.setitem(PRECISIONS, "by-columns", Precision(formats=tuple(map(ByColumns, BLOCKS))))
     layers = [Tied(columns, depth) for columns, depth in [(64, 64), (75, 1100), (136, 33), (68, 97)]]
     with torch.no_grad():
-        layers[3].head.weight[0] = 1  # The largest levels by the largest activations: nothing may saturate.
-    inputs = [[R(9, layer.head.in_features)] for layer in layers]
+        layers[3].head.weight[0] = 1  # The largest codes by the largest activations: nothing may saturate.
+    inputs = [[randn(9, layer.head.in_features)] for layer in layers]
     dynamic = [f"inputs_{number}_0:0=1..200" for number in range(4)]
-    opcarve.build(SideBySide(layers), (inputs,), out=tmp_path, precision="each", cpu=cpu, dynamic=dynamic)
+    opcarve.build(SideBySide(layers), (inputs,), out=tmp_path, precision="by-columns", cpu=cpu, dynamic=dynamic)
     network, alone = opcarve.load(tmp_path, threads=2), opcarve.load(tmp_path, threads=1)
-    # The build has held its kernels against the rounded weights. Here the paths are held against one another.
-    inputs = [[R(197, layer.head.in_features)] for layer in layers]
+    # The build has compared its kernels with the rounded weights. Here the paths are compared with one another.
+    inputs = [[randn(197, layer.head.in_features)] for layer in layers]
     inputs[3][0][0] = 1
     together = network(inputs)
     for (product, gathered), layer, (x,) in zip(together, layers, inputs, strict=True):
@@ -180,9 +181,9 @@ def test_max_weights_spends_its_bytes_where_they_matter(tmp_path, cli):
     for limit in (least, least + 33_000):
         result = json.loads(cli("build", path, "-o", tmp_path / "out", "--max-weights", limit, "--json").stdout)
         assert 0.95 * limit < result["weight_bytes"] <= limit
-        assert math.isclose(sum(each["error_share"] for each in result["weights"]), 1)
+        assert math.isclose(sum(weight["error_share"] for weight in result["weights"]), 1)
         errors.append(result["verification"]["quality"][0]["kl_divergence"])
-    chosen = {each["name"]: each["format"] for each in result["weights"]}
+    chosen = {weight["name"]: weight["format"] for weight in result["weights"]}
     assert errors[1] < errors[0] / 8 and chosen["faint"] == "int4" != chosen["down"]
     assert cli("build", path, "-o", tmp_path / "out", "--max-weights", "much").returncode == 2
 
@@ -215,11 +216,11 @@ def test_metrics_and_the_report_show_each_weights_format(tmp_path, cli):
         ("int4", "quantize_blocks.h", "* inverse + OC_ROUNDING_SHIFT", "* inverse + 0.3f + OC_ROUNDING_SHIFT"),
     ],
 )
-def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, sabotage, precision, header, old, new):  # noqa: F811
-    sabotage(header, old, new)
+def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, monkeypatch, precision, header, old, new):
+    sabotage(monkeypatch, header, old, new)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
     with pytest.raises(opcarve.VerificationError, match="given the build's rounded weights") as caught:
-        opcarve.build(model, (R(8, 64),), out=tmp_path, precision=precision)
+        opcarve.build(model, (randn(8, 64),), out=tmp_path, precision=precision)
     assert caught.value.verification.cause == "divergence"
 
 
@@ -231,13 +232,13 @@ def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, sabotage, precisi
         ("attention_bfloat16.h", "1 / totals[row]", "1.001f / totals[row]"),
     ],
 )
-def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, sabotage, header, old, new):  # noqa: F811
+def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, header, old, new):
     monkeypatch.setenv("CC", "cc -DOC_ALLOWED_FEATURES=0")
     monkeypatch.setattr(sys.modules["opcarve.api.build"], "may_have_bfloat16", lambda *_: True)
-    sabotage(header, old, new)
+    sabotage(monkeypatch, header, old, new)
     model = Fn(lambda layer, x: F.scaled_dot_product_attention(x, x.flip(2), layer(x)), nn.Linear(32, 32))
     with pytest.raises(opcarve.VerificationError, match="given the build's rounded weights"):
-        opcarve.build(model, (R(1, 2, 40, 32),), out=tmp_path, precision="bfloat16")
+        opcarve.build(model, (randn(1, 2, 40, 32),), out=tmp_path, precision="bfloat16")
 
 
 def test_a_float32_build_says_what_bfloat16_would_offer_where_it_is_faster(tmp_path):
@@ -247,7 +248,7 @@ def test_a_float32_build_says_what_bfloat16_would_offer_where_it_is_faster(tmp_p
     assert opcarve.build(model, example, out=tmp_path, cpu="x86-64-v2").advice == ()
 
 
-class ThroughACache(nn.Module):
+class ThroughKVCache(nn.Module):
     def __init__(self):
         super().__init__()
         self.loud, self.quiet = nn.Linear(64, 64), nn.Linear(64, 64)
@@ -260,7 +261,7 @@ class ThroughACache(nn.Module):
 
 def test_calibration_follows_errors_through_a_write_to_state(tmp_path):
     torch.manual_seed(0)
-    result = opcarve.build(ThroughACache(), (torch.randn(4, 64),), out=tmp_path, precision="int8")
+    result = opcarve.build(ThroughKVCache(), (torch.randn(4, 64),), out=tmp_path, precision="int8")
     assert {weight.name: weight.error_share for weight in result.weights}["quiet"] < 0.001
 
 
@@ -278,7 +279,7 @@ class Heads(nn.Module):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 def test_calibration_and_verification_keep_the_strides_that_views_need(tmp_path, precision):
-    result = opcarve.build(Heads().eval(), (R(1, 9, 64),), out=tmp_path, precision=precision, cpu="x86-64-v4")
+    result = opcarve.build(Heads().eval(), (randn(1, 9, 64),), out=tmp_path, precision=precision, cpu="x86-64-v4")
     assert result.verification.kernel_error < 1e-5 < result.verification.relative_error < 0.02
 
 
@@ -289,7 +290,7 @@ def test_a_weight_that_is_also_read_otherwise_gives_its_rounded_elements(tmp_pat
         return layers[0](x), layers[0].weight[ids], layers[1](x) @ layers[1].weight
 
     layers = nn.ModuleList(nn.Linear(100, 70) for _ in range(2))
-    result = opcarve.build(Fn(forward, layers), (R(3, 100), torch.tensor([0, 69])), out=tmp_path, precision="int4")
+    result = opcarve.build(Fn(forward, layers), (randn(3, 100), torch.tensor([0, 69])), out=tmp_path, precision="int4")
     assert result.weight_bytes < 0.5 * 2 * 4 * 7000 and result.verification.kernel_error < 1e-5
 
 
@@ -297,7 +298,11 @@ def test_a_weight_that_is_also_read_otherwise_gives_its_rounded_elements(tmp_pat
     ("failing", "error", "message"),
     [
         ("torch.autograd.grad", RuntimeError("DefaultCPUAllocator: can't allocate memory"), "ran out of memory"),
-        ("opcarve.native.precision.sensitivity._account", ValueError("no good"), "calibration failed on .*: no good"),
+        (
+            "opcarve.native.precision.sensitivity._accumulate",
+            ValueError("no good"),
+            "calibration failed on .*: no good",
+        ),
     ],
 )
 def test_a_calibration_that_fails_stops_the_build(tmp_path, monkeypatch, failing, error, message):
@@ -306,5 +311,5 @@ def test_a_calibration_that_fails_stops_the_build(tmp_path, monkeypatch, failing
 
     monkeypatch.setattr(failing, fail)
     with pytest.raises(opcarve.OpcarveError, match=message) as caught:
-        opcarve.build(nn.Linear(64, 64), (R(2, 64),), out=tmp_path / "out", precision="int4")
+        opcarve.build(nn.Linear(64, 64), (randn(2, 64),), out=tmp_path / "out", precision="int4")
     assert caught.value.exit_code == 2 and not (tmp_path / "out").exists()

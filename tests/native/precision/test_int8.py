@@ -1,4 +1,4 @@
-"""`--precision int8` against the same arithmetic done in torch, and against float32."""
+"""`--precision int8` is compared with the same arithmetic done in torch, and with float32."""
 
 import json
 import math
@@ -13,11 +13,11 @@ from native.harness import SideBySide, assert_equal, built, kinds
 from native.kernels.driver_cases import CPUS
 
 
-def on_grid(rows, depth):
-    """Activations that 8 bits hold exactly, so that only the weights are rounded. They reach both ends of the range."""
-    levels = torch.randint(256, (rows, depth)).float()
-    levels[:, 0], levels[:, 1] = 0, 255
-    return (levels - torch.randint(256, (rows, 1))) * 2.0 ** torch.randint(-9, 3, (rows, 1))
+def exactly_quantised(rows, depth):
+    """Return activations that 8 bits hold exactly, so that only the weights are rounded. They span all the codes."""
+    codes = torch.randint(256, (rows, depth)).float()
+    codes[:, 0], codes[:, 1] = 0, 255
+    return (codes - torch.randint(256, (rows, 1))) * 2.0 ** torch.randint(-9, 3, (rows, 1))
 
 
 def with_rounded_weights(layer, x):
@@ -37,7 +37,7 @@ def test_products_are_exact_on_every_path(cpu, compiler, monkeypatch):
     torch.manual_seed(0)
     sizes = [(1, 64, 64), (2, 17, 300), (3, 130, 33), (5, 64, 65), (13, 257, 128), (100, 1027, 20)]
     layers = [nn.Linear(depth, columns) for _, depth, columns in sizes]
-    inputs = [[on_grid(rows, depth)] for rows, depth, _ in sizes]
+    inputs = [[exactly_quantised(rows, depth)] for rows, depth, _ in sizes]
     with torch.no_grad():
         # The largest weights by the largest activations: where 8-bit multiplies would saturate.
         layers[-1].weight.fill_(1)
@@ -71,17 +71,8 @@ def test_the_error_is_measured_and_held_to_its_bound(tmp_path, cli):
     assert 1e-3 < error <= small.verification.relative_error < 0.02
 
     torch.export.save(torch.export.export(model, (ids,)), tmp_path / "text.pt2")
-    done = cli(
-        "build",
-        tmp_path / "text.pt2",
-        "-o",
-        tmp_path / "strict",
-        "--precision",
-        "int8",
-        "--error-bound",
-        "1e-3",
-        "--json",
-    )
+    options = "--precision", "int8", "--error-bound", "1e-3", "--json"
+    done = cli("build", tmp_path / "text.pt2", "-o", tmp_path / "strict", *options)
     assert done.returncode == 1 and "raise --error-bound" in done.stderr and not (tmp_path / "strict").exists()
     assert json.loads(done.stdout)["verification"]["error_bound"] == 1e-3
     assert cli("build", "demo", "-o", tmp_path / "strict", "--precision", "int8", "--rtol", "1").returncode == 2

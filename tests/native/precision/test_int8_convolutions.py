@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from opcarve.native.precision.ranges import Spread
 from torch import nn
 
 import opcarve
@@ -15,6 +14,7 @@ from native.quantised_layers import GEOMETRIES, QuantisedConvolution
 from opcarve.errors import VerificationError
 from opcarve.native.kernels.convolution import convolution_int8
 from opcarve.native.passes.pipeline import watching
+from opcarve.native.precision.histograms import Histogram
 from opcarve.render.build import print_build
 
 
@@ -27,11 +27,11 @@ from opcarve.render.build import print_build
         ("x86-64-v2", "cc -U__SSSE3__", "extreme"),
     ],
 )
-def test_every_level_is_exact_on_every_path(cpu, compiler, weights, monkeypatch):
+def test_every_code_is_exact_on_every_path(cpu, compiler, weights, monkeypatch):
     """Scales are powers of two, so float32 rounds nothing, and ties are common."""
     monkeypatch.setenv("CC", compiler)
     torch.manual_seed(0)
-    layers = [QuantisedConvolution(*each, weights=weights) for each in GEOMETRIES]
+    layers = [QuantisedConvolution(*geometry, weights=weights) for geometry in GEOMETRIES]
     inputs = [[layer.example()] for layer in layers]
     network = built(SideBySide(layers), inputs, cpu=cpu)
     assert sum(kind.endswith("_int8") for kind in kinds(network)) == len(layers)
@@ -42,14 +42,15 @@ def test_every_level_is_exact_on_every_path(cpu, compiler, weights, monkeypatch)
 @pytest.mark.parametrize("target", ["aarch64-linux", "wasm32"])
 def test_other_targets_are_exact_too(target, tmp_path):
     torch.manual_seed(0)
-    layers = [QuantisedConvolution(*each, weights=kind) for each, kind in zip(GEOMETRIES, ["extreme", "halved"] * 4)]  # noqa: B905
+    cases = zip(GEOMETRIES[:8], ["extreme", "halved"] * 4, strict=True)
+    layers = [QuantisedConvolution(*geometry, weights=weights) for geometry, weights in cases]
     result = opcarve.build(
-        SideBySide(layers), ([[each.example()] for each in layers],), out=tmp_path, target=target, rtol=0, atol=0
+        SideBySide(layers), ([[layer.example()] for layer in layers],), out=tmp_path, target=target, rtol=0, atol=0
     )
     assert result.verification.emulator and result.verification.max_error == 0
 
 
-def unit(inputs, outputs, size, stride=1, groups=1, activation=nn.ReLU):
+def conv_norm_activation(inputs, outputs, size, stride=1, groups=1, activation=nn.ReLU):
     norm = nn.BatchNorm2d(outputs)
     norm.running_var.uniform_(0.1, 0.5)
     nn.init.normal_(norm.bias, std=0.3)
@@ -65,12 +66,20 @@ class Blocks(nn.Module):
 
     def __init__(self, activation=nn.ReLU):
         super().__init__()
-        self.stem = nn.Sequential(unit(3, 24, 7, 2), nn.MaxPool2d(3, 2, 1))
+        self.stem = nn.Sequential(conv_norm_activation(3, 24, 7, 2), nn.MaxPool2d(3, 2, 1))
         self.inverted = nn.Sequential(
-            unit(24, 72, 1), unit(72, 72, 3, groups=72, activation=nn.ReLU6), unit(72, 24, 1, activation=nn.Identity)
+            conv_norm_activation(24, 72, 1),
+            conv_norm_activation(72, 72, 3, groups=72, activation=nn.ReLU6),
+            conv_norm_activation(72, 24, 1, activation=nn.Identity),
         )
-        self.long = nn.Sequential(unit(24, 40, 3, 2, activation=activation), unit(40, 48, 1, activation=nn.Identity))
-        self.short, self.head = unit(24, 48, 1, 2, activation=nn.Identity), unit(48, 33, 3)
+        self.long = nn.Sequential(
+            conv_norm_activation(24, 40, 3, 2, activation=activation),
+            conv_norm_activation(40, 48, 1, activation=nn.Identity),
+        )
+        self.short, self.head = (
+            conv_norm_activation(24, 48, 1, 2, activation=nn.Identity),
+            conv_norm_activation(48, 33, 3),
+        )
 
     def forward(self, x):
         x = self.stem(x)
@@ -87,16 +96,16 @@ def relative_error(network, model, x):
     return np.linalg.norm(network(x) - expected) / np.linalg.norm(expected)
 
 
-def test_activations_stay_levels_from_layer_to_layer(tmp_path):
+def test_activations_stay_quantised_from_layer_to_layer(tmp_path):
     torch.manual_seed(0)
     model, (example, *samples) = Blocks().eval(), pictures(9, 2, 3, 32, 32)
     result = opcarve.build(model, example, out=tmp_path, precision="int8", samples=samples, dynamic=["x:0=1..3"])
-    assert {each.format for each in result.weights} == {"int8"}
-    assert sum(each.error_share for each in result.weights) == pytest.approx(1)
+    assert {weight.format for weight in result.weights} == {"int8"}
+    assert sum(weight.error_share for weight in result.weights) == pytest.approx(1)
     assert result.verification.kernel_error < 1e-4 and result.verification.quality[0].samples == len(samples)
     assert result.code_bytes < 200_000
     network = opcarve.load(tmp_path, threads=2)
-    # Besides the convolutions: rounding the input, padding it, the pooling and the mean.
+    # Besides the convolutions: quantising the input, padding it, the pooling and the mean.
     assert [kind for kind in kinds(network) if "int8" not in kind] == ["pointwise"] * 2 + ["reduction"] * 2
     assert 1e-4 < relative_error(network, model, torch.randn(3, 3, 32, 32)) < 0.02
 
@@ -104,7 +113,7 @@ def test_activations_stay_levels_from_layer_to_layer(tmp_path):
 class Excited(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last = unit(3, 32, 3), unit(32, 16, 1)
+        self.first, self.last = conv_norm_activation(3, 32, 3), conv_norm_activation(32, 16, 1)
         self.gate = nn.Sequential(nn.Conv2d(32, 8, 1), nn.ReLU(), nn.Conv2d(8, 32, 1), nn.Sigmoid())
 
     def forward(self, x):
@@ -113,7 +122,7 @@ class Excited(nn.Module):
 
 
 @pytest.mark.parametrize("model", [Blocks, Excited])
-def test_shortcuts_and_squeezed_tensors_stay_levels(tmp_path, model):
+def test_shortcuts_and_squeezed_tensors_stay_quantised(tmp_path, model):
     torch.manual_seed(0)
     example, *samples = pictures(5)
     images = []
@@ -127,7 +136,7 @@ def test_shortcuts_and_squeezed_tensors_stay_levels(tmp_path, model):
     assert len(images) == 1  # Only the last convolution, which the mean reads, writes an image of floats.
 
 
-def test_transposed_convolutions_run_on_levels_phase_by_phase(tmp_path):
+def test_transposed_convolutions_run_in_int8_phase_by_phase(tmp_path):
     torch.manual_seed(0)
     layers = nn.ConvTranspose2d(16, 24, 4, 2, 1), nn.ConvTranspose2d(24, 8, 3, 2, 1, 1, groups=2)
     model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), nn.ConvTranspose2d(8, 8, (2, 3), 2, groups=8))
@@ -139,8 +148,11 @@ def test_transposed_convolutions_run_on_levels_phase_by_phase(tmp_path):
 
 def test_any_activation_may_lie_between_and_the_image_may_have_any_size(tmp_path):
     torch.manual_seed(0)
-    model = nn.Sequential(unit(3, 20, 3, activation=nn.SiLU), unit(20, 20, 5, groups=20, activation=nn.Hardswish))
-    model.append(unit(20, 7, 1, activation=nn.Identity)).eval()
+    model = nn.Sequential(
+        conv_norm_activation(3, 20, 3, activation=nn.SiLU),
+        conv_norm_activation(20, 20, 5, groups=20, activation=nn.Hardswish),
+    )
+    model.append(conv_norm_activation(20, 7, 1, activation=nn.Identity)).eval()
     example, *samples = pictures(5, 1, 3, 12, 14)
     dynamic = ["input:2=2..40", "input:3=2..40"]
     opcarve.build(model, example, out=tmp_path, precision="int8", samples=samples, dynamic=dynamic)
@@ -149,7 +161,7 @@ def test_any_activation_may_lie_between_and_the_image_may_have_any_size(tmp_path
     assert relative_error(network, model, torch.randn(1, 3, 37, 5)) < 0.05
 
 
-def test_a_fault_of_one_level_is_found(tmp_path, monkeypatch):
+def test_a_fault_of_one_code_is_found(tmp_path, monkeypatch):
     """It is far inside the error bound."""
     output_fields = convolution_int8._output_fields
 
@@ -166,7 +178,7 @@ def test_a_fault_of_one_level_is_found(tmp_path, monkeypatch):
 
 def test_without_samples_convolutions_stay_and_the_build_says_what_samples_bring(tmp_path, capsys):
     result = opcarve.build(nn.Conv2d(3, 8, 3), pictures(1)[0], out=tmp_path, precision="int8")
-    assert [each.format for each in result.weights] == ["float32"]
+    assert [weight.format for weight in result.weights] == ["float32"]
     print_build(result)
     assert "--samples" in capsys.readouterr().out
 
@@ -180,7 +192,7 @@ class Awkward(nn.Module):
             self.outlying.weight[:, 0] *= 1e-5
 
     def forward(self, x):
-        loud = torch.cat([x[:, :1] * 1e5, x[:, 1:]], 1)  # One grid cannot hold both this channel and the others.
+        loud = torch.cat([x[:, :1] * 1e5, x[:, 1:]], 1)  # One scale cannot hold both this channel and the others.
         unbounded = self.infinite(x.relu().log()).isfinite().float()
         return self.fine(x), self.dead(x.clamp(0, 0)), unbounded, self.broken(x)[:, 1:], self.outlying(loud)
 
@@ -189,7 +201,7 @@ def test_layers_that_int8_cannot_serve_are_left_in_float_and_named(tmp_path):
     torch.manual_seed(0)
     example, *samples = pictures(4, 1, 16, 6, 6)
     result = opcarve.build(Awkward(), example, out=tmp_path, precision="int8", samples=samples)
-    assert {each.name: (each.format, each.note) for each in result.weights} == {
+    assert {weight.name: (weight.format, weight.note) for weight in result.weights} == {
         "fine": ("int8", None),
         "dead": ("float32", "the samples leave its input with no range"),
         "infinite": ("float32", "the samples bring a NaN or an infinity to its input"),
@@ -201,15 +213,15 @@ def test_layers_that_int8_cannot_serve_are_left_in_float_and_named(tmp_path):
 def test_blank_samples_calibrate_nothing(tmp_path):
     model, blank = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Conv2d(8, 8, 3)), (torch.zeros(1, 3, 32, 32),)
     result = opcarve.build(model, pictures(1)[0], out=tmp_path, precision="int8", samples=[blank, blank])
-    assert all(each.format == "float32" and "no range" in each.note for each in result.weights)
+    assert all(weight.format == "float32" and "no range" in weight.note for weight in result.weights)
 
 
 @pytest.mark.parametrize(("importance", "is_kept"), [(1e-9, False), (1e4, True)])
 def test_an_outlier_is_clipped_only_if_it_hardly_matters(importance, is_kept):
     x, weights = torch.linspace(-1, 3, 1_000_001), torch.ones(1_000_001)
     x[-1], weights[-1] = 12, importance
-    spread = Spread()
-    spread.add(x[:, None], weights[:, None])
-    qparams = spread.clipped().qparams
+    histogram = Histogram()
+    histogram.add(x[:, None], weights[:, None])
+    qparams = histogram.clipped().qparams
     assert -qparams.zero_point * qparams.scale == pytest.approx(-1, abs=0.1)
     assert ((255 - qparams.zero_point) * qparams.scale > 11.5) == is_kept

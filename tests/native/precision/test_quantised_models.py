@@ -9,7 +9,7 @@ from torch.ao import quantization
 import opcarve
 from native.harness import assert_each_matches_eager, assert_matches_eager, kinds
 from native.precision.test_int8_convolutions import Blocks, pictures
-from native.quantised_layers import pt2e, through
+from native.quantised_layers import fake_quantised, pt2e
 from opcarve.errors import InputError, UnservedError
 from torches import executorch_case
 
@@ -39,7 +39,7 @@ def test_a_pt2e_model_runs_on_int8_kernels(recipe, tmp_path):
         prepared(*sample)
     converted = convert_pt2e(prepared)
     result = opcarve.build(converted, example, out=tmp_path)
-    assert [each.format for each in result.weights] == ["int8"] * 9 and result.verification.kernel_error < 1e-4
+    assert [weight.format for weight in result.weights] == ["int8"] * 9 and result.verification.kernel_error < 1e-4
     (x,) = samples[0]
     expected, error = converted(x).detach().numpy(), (converted(x) - model(x)).detach().norm()
     assert np.linalg.norm(opcarve.load(tmp_path)(x) - expected) < error / 2
@@ -48,12 +48,14 @@ def test_a_pt2e_model_runs_on_int8_kernels(recipe, tmp_path):
 class TiedLinear(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("levels", torch.randint(-128, 128, (21, 6), dtype=torch.int8))
+        self.register_buffer("codes", torch.randint(-128, 128, (21, 6), dtype=torch.int8))
         self.register_buffer("scales", torch.rand(21, dtype=torch.float64) / 100 + 0.002)
 
     def forward(self, x):
-        weight = pt2e.dequantize_per_channel(self.levels, self.scales, None, 0, -128, 127, torch.int8)
-        return through(nn.functional.linear(through(x, 0.021, -4), weight).relu(), 0.013, -128), weight * x[0, 0]
+        weight = pt2e.dequantize_per_channel(self.codes, self.scales, None, 0, -128, 127, torch.int8)
+        return fake_quantised(
+            nn.functional.linear(fake_quantised(x, 0.021, -4), weight).relu(), 0.013, -128
+        ), weight * x[0, 0]
 
 
 def test_a_saved_program_builds_in_a_process_that_has_not_imported_its_operators(tmp_path, cli):
@@ -68,26 +70,30 @@ def test_a_saved_program_builds_in_a_process_that_has_not_imported_its_operators
         np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
-def test_each_operator_gives_eager_s_very_levels():
+def test_every_operator_gives_eagers_very_codes():
     torch.manual_seed(0)
-    x, scales, zeros = torch.randint(-999, 999, (4, 8)) / 16, 2.0 ** -torch.arange(4), torch.tensor([-3, 0, 1, 8])
+    x, scales, zero_points = torch.randint(-999, 999, (4, 8)) / 16, 2.0 ** -torch.arange(4), torch.tensor([-3, 0, 1, 8])
     bytes_ = -128, 127, torch.int8
 
     def dynamic(x, choose):
-        grid = choose(x, -128, 127, 1e-7, torch.int8)
-        return pt2e.dequantize_per_tensor.tensor(pt2e.quantize_per_tensor.tensor(x, *grid, *bytes_), *grid, *bytes_)
+        qparams = choose(x, -128, 127, 1e-7, torch.int8)
+        return pt2e.dequantize_per_tensor.tensor(
+            pt2e.quantize_per_tensor.tensor(x, *qparams, *bytes_), *qparams, *bytes_
+        )
 
     def by_token(x, choose):
-        grid = choose(x, torch.int8)
-        return pt2e.dequantize_per_token(pt2e.quantize_per_token(x, *grid, *bytes_), *grid, *bytes_, torch.float32)
+        qparams = choose(x, torch.int8)
+        return pt2e.dequantize_per_token(
+            pt2e.quantize_per_token(x, *qparams, *bytes_), *qparams, *bytes_, torch.float32
+        )
 
     def by_channel(x):
-        grid = scales.double(), zeros, 0
-        return pt2e.dequantize_per_channel(pt2e.quantize_per_channel(x, *grid, *bytes_), *grid, *bytes_)
+        qparams = scales.double(), zero_points, 0
+        return pt2e.dequantize_per_channel(pt2e.quantize_per_channel(x, *qparams, *bytes_), *qparams, *bytes_)
 
     def in_groups(x):
-        grid = scales.repeat(2).view(4, 2), zeros.repeat(2).view(4, 2), -8, 7, torch.int8, 4
-        return pt2e.dequantize_per_channel_group(pt2e.quantize_per_channel_group(x, *grid), *grid, torch.float32)
+        qparams = scales.repeat(2).view(4, 2), zero_points.repeat(2).view(4, 2), -8, 7, torch.int8, 4
+        return pt2e.dequantize_per_channel_group(pt2e.quantize_per_channel_group(x, *qparams), *qparams, torch.float32)
 
     functions = [
         lambda x: pt2e.quantize_per_tensor(x, 0.125, 3, 0, 200, torch.uint8),
@@ -100,9 +106,9 @@ def test_each_operator_gives_eager_s_very_levels():
         by_channel,
         in_groups,
         lambda x: torch.fake_quantize_per_tensor_affine(x, 0.125, 3, 0, 255),
-        lambda x: torch.fake_quantize_per_tensor_affine(x, scales[3], zeros[0].int(), -1000, 1000),
-        lambda x: torch.fake_quantize_per_channel_affine(x, scales, zeros.int(), 0, -128, 127),
-        lambda x: torch.fake_quantize_per_channel_affine(x, scales, zeros + 0.25, 0, -128, 127),
+        lambda x: torch.fake_quantize_per_tensor_affine(x, scales[3], zero_points[0].int(), -1000, 1000),
+        lambda x: torch.fake_quantize_per_channel_affine(x, scales, zero_points.int(), 0, -128, 127),
+        lambda x: torch.fake_quantize_per_channel_affine(x, scales, zero_points + 0.25, 0, -128, 127),
         lambda x: torch._int_mm(x.to(torch.int8), x.T.to(torch.int8)),
     ]
     assert_each_matches_eager([(function, x) for function in functions])
@@ -145,7 +151,7 @@ def test_what_cannot_be_built_is_refused_with_the_route_that_works(tmp_path):
             opcarve.build(converted, x, out=tmp_path)
 
 
-def test_torchao_s_weight_only_tensors_build():
+def test_torchaos_weight_only_tensors_build():
     from torchao.quantization import Int8WeightOnlyConfig, IntxWeightOnlyConfig, quantize_
 
     layers = nn.Linear(64, 32), nn.Linear(32, 8)

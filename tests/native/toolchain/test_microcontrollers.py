@@ -13,19 +13,20 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.native.emit import sources
-from opcarve.native.toolchain import bare_metal as boards
+from native.harness import sabotage
+from opcarve.native.toolchain import bare_metal
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.targets import TARGETS
 from opcarve.native.verify import replay
 from opcarve.runtime.answers import FILE as ANSWERS
 
-CORES = ["cortex-m4", "cortex-m7", "cortex-m55"]
+CORES = ["cortex-m4", "cortex-m55"]
+"""The Cortex-M7 runs the int8 kernels of the Cortex-M4."""
 EXAMPLE = Path(__file__).parents[3] / "examples" / "keywords"
 
 
-def settled(model, *shape):
-    """With the statistics of its own activations, and samples like them."""
+def with_samples(model, *shape):
+    """Return the model with the batch statistics of its own activations, and samples like those."""
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
@@ -37,33 +38,33 @@ def settled(model, *shape):
 @pytest.fixture(scope="module")
 def spotter(tmp_path_factory):
     torch.manual_seed(0)
-    model, samples = settled(runpy.run_path(EXAMPLE / "spotter.py")["ds_cnn"](), 1, 1, 49, 10)
+    model, samples = with_samples(runpy.run_path(EXAMPLE / "spotter.py")["ds_cnn"](), 1, 1, 49, 10)
     opcarve.build(model, samples[0], out=(host := tmp_path_factory.mktemp("host")), precision="int8", samples=samples)
     return model, samples, opcarve.load(host)
 
 
 @pytest.fixture
-def on_board(monkeypatch):
-    """Each call that verification makes on the emulated core, with what the core answered."""
-    seen, real = [], replay.replay
+def emulated_calls(monkeypatch):
+    """Return a list that gets the inputs and results of each call that verification makes on the emulated core."""
+    calls_made, real = [], replay.replay
 
     def recording(exchange, signatures, calls):
-        outcomes = list(real(exchange, signatures, calls))
-        seen.extend(zip((inputs for _, inputs in calls), outcomes, strict=True))
-        return iter(outcomes)
+        results = list(real(exchange, signatures, calls))
+        calls_made.extend(zip((inputs for _, inputs in calls), results, strict=True))
+        return iter(results)
 
     monkeypatch.setattr("opcarve.native.verify.verifier.replay", recording)
-    return seen
+    return calls_made
 
 
 @pytest.mark.parametrize("core", CORES)
-def test_a_keyword_spotter_is_small_and_equals_the_hosts_build(spotter, on_board, tmp_path, core):
+def test_a_keyword_spotter_is_small_and_equals_the_hosts_build(spotter, emulated_calls, tmp_path, core):
     model, samples, host = spotter
     result = opcarve.build(model, samples[0], out=tmp_path, target=core, precision="int8", samples=samples)
     assert (result.verification.ok, result.verification.emulator) == (True, "qemu-system-arm")
-    assert len(on_board) > len(samples)
-    for inputs, outcome in on_board:
-        np.testing.assert_allclose(outcome["output"], host(*inputs.values()), rtol=1e-5, atol=1e-5)
+    assert len(emulated_calls) > len(samples)
+    for inputs, actual in emulated_calls:
+        np.testing.assert_allclose(actual["output"], host(*inputs.values()), rtol=1e-5, atol=1e-5)
     header = (tmp_path / "model.h").read_text()
     scratch, pair = int(re.search(r"(\d+) bytes of it are scratch", header)[1]), 2 * 64 * 25 * 5
     assert f"#define MODEL_MEMORY_BYTES {result.memory_bytes}\n" in header
@@ -74,10 +75,12 @@ def test_a_keyword_spotter_is_small_and_equals_the_hosts_build(spotter, on_board
     assert (tmp_path / ANSWERS).exists() and opcarve.verify(tmp_path).problems == ()
 
 
-def test_a_run_rounds_to_nearest_whatever_the_firmware_has_set(on_board, tmp_path):
-    """The program that verifies on a board sets it to round upwards, which would make each sum larger than `x`."""
+def test_a_run_rounds_to_nearest_whatever_the_firmware_has_set(emulated_calls, tmp_path):
+    """The replaying program sets the core to round upwards, which would make each sum larger than `x`."""
     opcarve.build(Fn(lambda x: x + 1e-20), (torch.rand(8) + 1,), out=tmp_path, target="cortex-m55")
-    assert on_board and all(np.array_equal(outcome["output"], *inputs.values()) for inputs, outcome in on_board)
+    assert emulated_calls and all(
+        np.array_equal(actual["output"], *inputs.values()) for inputs, actual in emulated_calls
+    )
 
 
 class Odd(nn.Module):
@@ -97,13 +100,13 @@ class Odd(nn.Module):
         return self.last(y.relu()).mean(2), y.sigmoid()
 
 
-@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
+@pytest.mark.parametrize("core", CORES)
 def test_int8_convolutions_of_every_shape(tmp_path, core):
     torch.manual_seed(0)
-    model, samples = settled(Odd(), 3, 3, 13, 11)
+    model, samples = with_samples(Odd(), 3, 3, 13, 11)
     result = opcarve.build(model, samples[0], out=tmp_path, target=core, precision="int8", samples=samples)
     assert result.verification.ok and result.verification.relative_error < 0.05
-    assert sum(each.kind.startswith("small_") for each in result.kernels) == 6
+    assert sum(kernel.kind.startswith("small_") for kernel in result.kernels) == 6
 
 
 class Mixed(nn.Module):
@@ -128,12 +131,8 @@ def test_other_layers_state_and_every_precision(tmp_path, precision):
 
 
 def test_it_is_the_cores_own_code_that_is_verified(spotter, tmp_path, monkeypatch):
-    real, (model, samples, _) = sources.shipped_headers, spotter
-
-    def broken(texts):
-        return {name: text.replace("__smlatt(odd,", "__smlatt(even,") for name, text in real(texts).items()}
-
-    monkeypatch.setattr(sources, "shipped_headers", broken)
+    model, samples, _ = spotter
+    sabotage(monkeypatch, "small_convolution.h", "__smlatt(odd,", "__smlatt(even,")
     with pytest.raises(opcarve.VerificationError):
         opcarve.build(model, samples[0], out=tmp_path, target="cortex-m4", precision="int8", samples=samples)
 
@@ -172,11 +171,11 @@ def test_bad_memory_and_bad_values_give_a_status(tmp_path):
     (tmp_path / "main.c").write_text(STATUSES)
     target = TARGETS["cortex-m4"]
     program = find_toolchain(target).link_for_emulator(tmp_path / "net", "model", tmp_path / "main.c")
-    assert boards.emulate("qemu-system-arm", target.microcontroller, program).returncode == 0
+    assert bare_metal.emulate("qemu-system-arm", target.microcontroller, program).returncode == 0
 
 
 def test_without_the_emulator_the_build_says_that_it_was_not_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("opcarve.native.verify.verifier.find_emulator", lambda _: None)
+    monkeypatch.setattr("opcarve.native.verify.machines.find_emulator", lambda _: None)
     verification = opcarve.build(nn.Linear(4, 4), (torch.ones(4),), out=tmp_path, target="cortex-m55").verification
     assert (verification.ok, verification.unverified) == (None, "qemu-system-arm is not on PATH")
 
@@ -190,12 +189,13 @@ def test_without_the_emulator_the_build_says_that_it_was_not_run(tmp_path, monke
         (nn.Sequential(nn.Linear(64, 900), nn.Linear(900, 9)), {"max_weights": "4kB"}, r"the largest: 0 \("),
     ],
 )
-def test_what_a_board_cannot_hold_is_refused(tmp_path, model, options, words):
+def test_what_a_microcontroller_cannot_hold_is_refused(tmp_path, model, options, words):
     with pytest.raises(opcarve.InputError, match=words):
         opcarve.build(model, (torch.randn(4, 64),), out=tmp_path / "net", target="cortex-m4", **options)
     assert not (tmp_path / "net").exists()
 
 
+@pytest.mark.sweep
 def test_the_example_hears_the_words(tmp_path):
     done = subprocess.run([sys.executable, EXAMPLE / "spot.py", "--out", tmp_path], capture_output=True, text=True)
     pairs = re.findall(r"said (\w+), heard (\w+)", done.stdout)

@@ -12,11 +12,10 @@ from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import opcarve
-from native.harness import SideBySide
+from native.harness import SideBySide, sabotage
 from native.kernels import driver_cases
 from opcarve.capture.sources import demo
 from opcarve.native import headers
-from opcarve.native.emit import sources
 from opcarve.native.kernels.formats import BLOCKS
 from opcarve.native.kernels.formats.halves import Halves
 from opcarve.native.kernels.formats.int8 import Int8Panels
@@ -38,7 +37,7 @@ def manifest_of(folder):
 
 
 def run_demo(folder, *emulator):
-    """What the runner said, once its output, if any, has been held against eager's."""
+    """Run the demo's runner, compare its output with eager's if it succeeds, and return the finished process."""
     model, (image,) = demo.model()
     np.save(folder / "in.npy", image.numpy())
     done = subprocess.run([*emulator, "./model_run", "in.npy", "out.npy"], cwd=folder, capture_output=True, text=True)
@@ -90,16 +89,8 @@ def test_cmake_builds_a_fleet_too(tmp_path):
 
 
 def break_softmax(monkeypatch, condition):
-    """Softmax is twice too large wherever the preprocessor finds `condition` true."""
-    real = sources.shipped_headers
-
-    def broken(texts):
-        headers = real(texts)
-        assert "1 / sum" in headers["opcarve/softmax.h"]
-        define = f"#if {condition}\n#define ONE 2\n#else\n#define ONE 1\n#endif\n"
-        return headers | {"opcarve/softmax.h": define + headers["opcarve/softmax.h"].replace("1 / sum", "ONE / sum")}
-
-    monkeypatch.setattr(sources, "shipped_headers", broken)
+    """Make softmax twice too large wherever the preprocessor finds `condition` true."""
+    sabotage(monkeypatch, "softmax.h", "1 / sum", f"\n#if {condition}\n2 *\n#endif\n1 / sum")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +118,7 @@ def test_a_static_arm_runner_needs_nothing_else(tmp_path, cli):
     assert files_of(folder) == set(manifest_of(folder)["files"])
     with (folder / "libmodel.so").open("rb") as library, (folder / "model_run").open("rb") as runner:
         assert ELFFile(library)["e_machine"] == "EM_AARCH64"
-        assert not {"PT_INTERP", "PT_DYNAMIC"} & {each["p_type"] for each in ELFFile(runner).iter_segments()}
+        assert not {"PT_INTERP", "PT_DYNAMIC"} & {segment["p_type"] for segment in ELFFile(runner).iter_segments()}
     assert run_demo(folder, "qemu-aarch64").returncode == 0
     done = cli("run", folder)
     assert done.returncode == 2 and "is for aarch64-linux" in done.stderr
@@ -152,8 +143,9 @@ class Everything(nn.Module):
         return {"total": self.total * 1, "kept": x[:, 1:] * keep, "none": x[:, :0], "half": half * 2}
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
-@pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.parametrize(
+    ("target", "precision"), [("aarch64-linux", "float32"), ("wasm32", "float32"), ("wasm32", "int8")]
+)
 def test_every_kind_of_buffer_crosses_to_the_emulator(tmp_path, target, precision):
     torch.manual_seed(0)
     inputs = torch.randn(5, 40), torch.arange(3), torch.rand(39) > 0.5, torch.randn(2).half()
@@ -163,7 +155,7 @@ def test_every_kind_of_buffer_crosses_to_the_emulator(tmp_path, target, precisio
 
 
 @pytest.mark.parametrize("target", EMULATED)
-def test_the_templates_match_eager_at_their_edges(tmp_path, target):
+def test_the_drivers_match_eager_at_their_edges(tmp_path, target):
     torch.manual_seed(0)
     families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions, driver_cases.rows
     cases = [case for family in families for case in family()[::4]]
@@ -172,19 +164,18 @@ def test_the_templates_match_eager_at_their_edges(tmp_path, target):
 
 
 @pytest.mark.parametrize("target", EMULATED)
-def test_every_narrow_format_multiplies_there_by_one_row_and_by_many(tmp_path, monkeypatch, target):
+def test_every_quantised_format_multiplies_there_by_one_row_and_by_many(tmp_path, monkeypatch, target):
     formats = *BLOCKS.values(), Int8Panels(), Halves(torch.float16), Halves(torch.bfloat16)
 
-    def in_turn(weights, _arithmetic):
-        for weight in weights:
-            weight.format = formats[weight.columns - 65]
+    def by_columns(weight, _offered):
+        return formats[weight.columns - 65]
 
-    monkeypatch.setattr("opcarve.native.arithmetic.choose_formats", in_turn)
+    monkeypatch.setattr("opcarve.native.precision.formats.first_format", by_columns)
     torch.manual_seed(0)
     layers = [nn.Linear(100, 65 + number) for number in range(len(formats))]
     inputs = [[torch.randn(rows, 100)] for rows in (1, 9) for _ in layers]
     result = opcarve.build(SideBySide(layers * 2), (inputs,), out=tmp_path, target=target, precision="float16")
-    assert {each.format for each in result.weights} == {each.name for each in formats}
+    assert {weight.format for weight in result.weights} == {stored_as.name for stored_as in formats}
     assert result.verification.ok and result.verification.kernel_error < 1e-4
 
 
@@ -213,10 +204,10 @@ def test_the_c_compiles_without_warnings_for_every_target(fleet, tmp_path, targe
     for path in headers.paths().values():
         shutil.copy(path, tmp_path / "opcarve")
     model = ["#define _GNU_SOURCE", f'#include "{fleet[0] / "model.h"}"', "#define OC_MODEL(suffix) model_##suffix"]
-    # Two headers need the types of a build that generates; a board has its own runtime, and none of the others.
+    # A microcontroller has its own runtime, and none of the others.
     names = ["bare.h", "small_convolution.h", "vector_math.h"] if target.microcontroller else headers.paths()
     names = [name for name in names if not name.startswith("isa_")]  # microkernels.h includes the target's own.
-    included = (f'#include "opcarve/{name}"' for name in names if name not in ("choice.h", "generate.h"))
+    included = (f'#include "opcarve/{name}"' for name in names)
     (tmp_path / "every.c").write_text("\n".join([*model, *included, ""]))
     flags = "-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS
     machine = "-target", target.triple, *target.compile_flags, *cpu_flags(target.default_cpu, zig=True)

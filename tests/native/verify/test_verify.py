@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,25 +10,8 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from opcarve.native.emit import sources
+from native.harness import sabotage
 from opcarve.native.lowering import LOWERINGS
-
-
-@pytest.fixture
-def sabotage(monkeypatch):
-    """Change the text of a shipped C header for the builds that follow."""
-
-    def change(header, old, new):
-        real = sources.shipped_headers
-
-        def changed(texts):
-            headers = real(texts)
-            assert old in headers[f"opcarve/{header}"]
-            return headers | {f"opcarve/{header}": headers[f"opcarve/{header}"].replace(old, new)}
-
-        monkeypatch.setattr(sources, "shipped_headers", changed)
-
-    return change
 
 
 @pytest.mark.parametrize(
@@ -46,21 +30,21 @@ def sabotage(monkeypatch):
         ("matmul.h", ".step - job->depth", ".step - job->depth - 1", "convolution", "aten::conv2d", "self.stem("),
     ],
 )
-def test_a_broken_kernel_is_rejected_and_named(tmp_path, sabotage, header, old, new, kernel, operator, line):
-    sabotage(header, old, new)
+def test_a_broken_kernel_is_rejected_and_named(tmp_path, monkeypatch, header, old, new, kernel, operator, line):
+    sabotage(monkeypatch, header, old, new)
     with pytest.raises(opcarve.VerificationError, match=f"first kernel to diverge is {kernel}_") as caught:
         opcarve.build("demo", out=tmp_path / "new" / "out")
     divergence = caught.value.verification.divergence
     assert operator in divergence.operators
-    written = [open(site.file).readlines()[site.line - 1] for site in divergence.sites]  # noqa: PTH123, SIM115
-    assert any(line in text for text in written)
+    source_lines = [Path(site.file).read_text().splitlines()[site.line - 1] for site in divergence.sites]
+    assert any(line in text for text in source_lines)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_failed_build_leaves_the_earlier_one_and_exits_1(tmp_path, sabotage, cli):
+def test_a_failed_build_leaves_the_earlier_one_and_exits_1(tmp_path, monkeypatch, cli):
     opcarve.build(nn.ReLU(), (torch.ones(3),), out=tmp_path / "out")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    sabotage("softmax.h", "1 / sum", "1.001f / sum")
+    sabotage(monkeypatch, "softmax.h", "1 / sum", "1.001f / sum")
     done = cli("build", "demo", "-o", tmp_path / "out", "--json")
     assert done.returncode == 1 and "differs from eager" in done.stderr
     assert json.loads(done.stdout)["verification"]["divergence"]["operators"] == ["aten::softmax.int"]
@@ -69,8 +53,8 @@ def test_a_failed_build_leaves_the_earlier_one_and_exits_1(tmp_path, sabotage, c
     assert cli("build", "demo", "-o", tmp_path / "out", "--atol", "0.001").returncode == 0
 
 
-def test_tiny_outputs_are_held_to_their_own_size(tmp_path, sabotage):
-    sabotage("softmax.h", "1 / sum", "2 / sum")
+def test_tiny_outputs_are_held_to_their_own_size(tmp_path, monkeypatch):
+    sabotage(monkeypatch, "softmax.h", "1 / sum", "2 / sum")
     with pytest.raises(opcarve.VerificationError):
         opcarve.build(Fn(lambda x: x.softmax(-1) * 1e-20), (torch.randn(4, 9),), out=tmp_path / "out")
 

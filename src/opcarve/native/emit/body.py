@@ -134,7 +134,10 @@ class Body:
         self._scopes.append(_Scope(sealed=sealed))
         yield
         lines = self._scopes.pop().lines
-        self._scopes[-1].lines += [f"{header} {{", *(f"    {line}" for line in lines), "}"]
+        outer = self._scopes[-1].lines
+        if header == "else":
+            header = f"{outer.pop()} else"  # It goes on the line that closes the `if`.
+        outer += [f"{header} {{", *(f"    {line}" for line in lines), "}"]
 
     @contextmanager
     def loop(

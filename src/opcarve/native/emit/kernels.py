@@ -150,7 +150,7 @@ def describe_kernel(kernel: Kernel) -> str:
     result = f"{dtypes.name_of(kernel.out.dtype)}[{sizes}]"
     if isinstance(kernel, DriverCall):
         has_epilogue = not kernel.driver_writes_output and not isinstance(kernel.store.value, Load)
-        epilogue = ", and applies the epilogue to each tile" if has_epilogue else ""
+        epilogue = ", with a fused epilogue" if has_epilogue else ""
         return f"computes {result} by the driver oc_{kernel.driver}{epilogue}"
     if isinstance(kernel, Serial):
         return f"updates {result} in place, one element after another"

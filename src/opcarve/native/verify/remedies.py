@@ -33,8 +33,8 @@ def remedy_for(cause: Cause, lengths: Lengths, *, is_quantised: bool = False) ->
     unit_axes = [axis for axis, length in lengths.items() if length == 1]
     if unit_axes and cause in ("shape", "export"):
         return (
-            f"Export traced the model for sizes above 1, and at {unit_axes[0]}=1 it does something else, as squeeze() or "
-            f"a branch on the size would; start the range of {unit_axes[0]} at 2, or change that line"
+            f"Export traced the model for sizes above 1, and at {unit_axes[0]}=1 it does something else, as squeeze() "
+            f"or a branch on the size would; start the range of {unit_axes[0]} at 2, or change that line"
         )
     if is_quantised and cause == "rounding":
         return "This is rounding, which quantisation would only add to; build in float32, where it can be allowed"
