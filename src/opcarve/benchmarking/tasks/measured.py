@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import opcarve
-from opcarve.benchmarking.measured import die_with_parent, peak_rss_bytes
+from opcarve.benchmarking.measured import peak_rss_bytes
 from opcarve.benchmarking.tasks.peers import find_peer
 from opcarve.tasks.benchmark import Job, Session, Turn
 
@@ -37,7 +37,6 @@ def prepare(name: str, job_file: Path, folder: Path) -> None:
 
 def start(name: str, job_file: Path, folder: Path) -> None:
     """Load the runtime and give its first answer, which together are a cold start."""
-    die_with_parent()
     job = _read_job(job_file)
     session = find_peer(job.task, name).load(job, folder)
     _loaded.append((job, session))

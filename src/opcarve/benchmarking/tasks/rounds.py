@@ -6,22 +6,19 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import opcarve
 from opcarve.benchmarking.machine import processor
 from opcarve.benchmarking.processes import COLD_STARTS, PausedWorker, thread_limits, warm_page_cache
-from opcarve.benchmarking.rounds import round_order
+from opcarve.benchmarking.rounds import Rotation
 from opcarve.benchmarking.tasks.peers import find_peer
 from opcarve.common.cache import digest
 from opcarve.common.records.bench import TaskRuntimeResult
 from opcarve.common.worker import Worker
-from opcarve.errors import OpcarveError
-from opcarve.operators.vendors.reasons import tidy
 from opcarve.tasks.benchmark import Job, Turn, Workload
 
 log = logging.getLogger(__name__)
@@ -122,22 +119,9 @@ class TaskProcess(PausedWorker):
 
 def run_rounds(processes: Sequence[TaskProcess], rounds: int, workload: Workload, reference: str) -> None:
     """Measure the runtimes, and leave a `result` with each. One that fails gets a reason, and the others go on."""
-    running = list(processes)
-
-    def attempt(process: TaskProcess, step: Callable[[], None]) -> None:
-        try:
-            step()
-        except OpcarveError as error:
-            process.result = replace(process.result, reason=tidy(str(error)))
-            running.remove(process)
-            process.close()
-
-    for process in list(running):
-        attempt(process, process.start)
-    for round_number in range(rounds):
-        log.info("round %d of %d", round_number + 1, rounds)
-        for process in round_order(running, round_number):
-            attempt(process, process.take_turn)
-    expected = next((process.turns[-1].answers for process in running if process.name == reference), None)
-    for process in list(running):
-        attempt(process, partial(process.finish, workload, expected))
+    rotation = Rotation(processes)
+    rotation.run(rounds)
+    expected = next((process.turns[-1].answers for process in rotation.active if process.name == reference), None)
+    rotation.for_all(lambda process: process.finish(workload, expected))
+    for process in processes:
+        process.result = replace(process.result, reason=rotation.reasons.get(process.name))

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 FORMAT = 2
 FILE = "task.json"
 KIND = "opcarve-task"
-TASKS = ("embed", "classify", "generate", "transcribe")
-"""Each has a module of its name in `opcarve.tasks`, which builds it, and in `opcarve.runtime.tasks`, which runs it."""
 
 
 @dataclass(frozen=True, kw_only=True)
