@@ -1,3 +1,5 @@
+"""Tests the registry of handlers."""
+
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +11,15 @@ from opcarve import InputError, Verdict
 from opcarve.operators.plan import Registry
 
 
-def handler(name, **place):
-    return SimpleNamespace(name=name, accepts=lambda call, options: Verdict("supported"), **place)
+def handler(name, **neighbours):
+    return SimpleNamespace(name=name, accepts=lambda call, options: Verdict("supported"), **neighbours)
 
 
 def test_handlers_keep_their_chosen_places():
     registry = Registry(lambda: [handler("a"), handler("d"), handler("b", after="a")])
     registry.register(handler("c"), before="d")
     registry.register(handler("e"))
-    assert [each.name for each in registry.handlers()] == list("abcde")
+    assert [registered.name for registered in registry.handlers()] == list("abcde")
 
 
 def test_a_duplicate_name_is_refused():
@@ -36,7 +38,7 @@ def test_first_use_from_eight_threads_fills_once():
 
     def use(_):
         gate.wait()
-        return [each.name for each in registry.handlers()]
+        return [registered.name for registered in registry.handlers()]
 
     registry = Registry(fill)
     with ThreadPoolExecutor(8) as pool:

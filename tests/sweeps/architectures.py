@@ -24,7 +24,8 @@ FURTHER = {
 }  # fmt: skip
 
 
-def source(name, folder):
+def model_and_shapes(name, folder):
+    """Return MODEL and its `--shape` options. A further architecture is first saved in the folder."""
     if name in MODELS:
         return MODELS[name]
     architecture, config, settings = FURTHER[name]
@@ -36,10 +37,10 @@ def source(name, folder):
 def main(names):
     failed = False
     for name in names:
-        with tempfile.TemporaryDirectory() as place:
-            model, shapes = source(name, Path(place))
+        with tempfile.TemporaryDirectory() as folder:
+            model, shapes = model_and_shapes(name, Path(folder))
             try:
-                result = opcarve.build(model, shapes=shapes, out=Path(place, "out"))
+                result = opcarve.build(model, shapes=shapes, out=Path(folder, "out"))
             except opcarve.OpcarveError as error:
                 failed = True
                 print(f"{name:12} {error}", flush=True)

@@ -1,8 +1,12 @@
-"""`check` beside the real thing, on the models from deployment reports: make check-cases [MODELS="NAME..."]."""
+"""Compare `check` with really building and running the models from deployment reports:
+
+make check-cases [MODELS="NAME..."]
+"""
 
 import copy
 import sys
 import tempfile
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -14,9 +18,10 @@ from opcarve.capture.export.tracing import quiet_torch
 from opcarve.errors import first_line
 
 
-def answers_yes(question):
+def succeeds(attempt, name):
+    """Return whether an attempt on a fresh copy of the named case succeeds, and what it raised if not."""
     try:
-        return bool(question()), ""
+        return bool(attempt(CASES[name]())), ""
     except Exception as error:
         return False, first_line(error, 120)
 
@@ -31,7 +36,7 @@ def builds(case):
 
 
 def runs_on_onnxruntime(case):
-    """As a user would: the module goes to the exporter, and the session gets each call in turn.
+    """Export the module as a user would, and give the session each call in turn.
 
     The file has no input for a Python number, so calls that change one cannot be put to it. `check` notes that.
     """
@@ -41,13 +46,15 @@ def runs_on_onnxruntime(case):
         name, axis = key.split(":")
         axes[name][int(axis)] = torch.export.Dim.DYNAMIC
     with quiet_torch(), torch.no_grad():
-        dynamic = tuple(each or None for each in axes.values()) if case.dynamic else None
+        dynamic = tuple(input_axes or None for input_axes in axes.values()) if case.dynamic else None
         program = torch.onnx.export(copy.deepcopy(case.model), case.args, dynamic_shapes=dynamic, verbose=False)
         for args in (case.args, *case.others):
-            if any(not torch.is_tensor(a) and a != b for a, b in zip(args, case.args, strict=True)):
+            if any(
+                not torch.is_tensor(value) and value != example for value, example in zip(args, case.args, strict=True)
+            ):
                 continue
             expected = pytree.tree_leaves(case.model(*args))
-            tensors = [each for each in args if torch.is_tensor(each)]
+            tensors = [value for value in args if torch.is_tensor(value)]
             torch.testing.assert_close(list(program(*tensors)), expected, rtol=1e-3, atol=1e-4)
     return True
 
@@ -57,13 +64,12 @@ def main(names):
         import_module(vendor)
     disagreements = 0
     for name in names or CASES:
-        for target, really in (("native", builds), ("onnxruntime", runs_on_onnxruntime)):
-            said, _ = answers_yes(lambda: checks(CASES[name](), target))  # noqa: B023 - it is called at once.
-            did, why = answers_yes(lambda: really(CASES[name]()))  # noqa: B023
-            disagreements += said != did
-            print(
-                f"{name:32} {target:12} check {said!s:5} real {did!s:5} {'DISAGREE' * (said != did)} {why}", flush=True
-            )
+        for target, real_attempt in (("native", builds), ("onnxruntime", runs_on_onnxruntime)):
+            predicted, _ = succeeds(partial(checks, target=target), name)
+            actual, error = succeeds(real_attempt, name)
+            disagreements += predicted != actual
+            flag = "DISAGREE" if predicted != actual else ""
+            print(f"{name:32} {target:12} check {predicted!s:5} real {actual!s:5} {flag} {error}", flush=True)
     print(f"{disagreements} disagreements")
     return int(disagreements > 0)
 

@@ -1,5 +1,5 @@
-"""The cross builds that are too slow for the tests: real models under qemu and in Node, and the C libraries that take
-zig minutes to compile the first time.
+"""Make the cross builds that are too slow for the tests: real models under qemu and in Node, and the C libraries that
+take zig minutes to compile the first time.
 
     make cross [MODELS="NAME..."]
 """
@@ -30,9 +30,10 @@ def build(label, model, folder, **options):
 
 
 def static_fleet(folder):
+    """Build one static runner for two x86-64 levels, and run it on an emulated CPU of the older."""
     assert build("demo, static", "demo", folder, target="x86_64-linux", static=True, cpu="x86-64-v2,x86-64-v3").ok
     with (folder / "model_run").open("rb") as runner:
-        assert not {"PT_INTERP", "PT_DYNAMIC"} & {each["p_type"] for each in ELFFile(runner).iter_segments()}
+        assert not {"PT_INTERP", "PT_DYNAMIC"} & {segment["p_type"] for segment in ELFFile(runner).iter_segments()}
     model, (image,) = demo.model()
     np.save(folder / "in.npy", image.numpy())
     subprocess.run(["qemu-x86_64", "-cpu", "Nehalem", "./model_run", "in.npy", "out.npy"], cwd=folder, check=True)
@@ -40,6 +41,7 @@ def static_fleet(folder):
 
 
 def windows(folder):
+    """Build for Windows. Nothing here runs that, so only the files are checked."""
     assert build("demo", "demo", folder, target="x86_64-windows", cpu="x86-64-v2,x86-64-v3,x86-64-v4").ok is None
     assert all((folder / name).read_bytes().startswith(b"MZ") for name in ("model.dll", "model_run.exe"))
     assert b"model_run_buffers" in (folder / "model.lib").read_bytes()

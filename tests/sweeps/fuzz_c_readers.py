@@ -19,9 +19,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=int, default=120)
     seconds = parser.parse_args().seconds
-    with tempfile.TemporaryDirectory() as place:
-        compile_harness(folder := Path(place), "clang", "-fsanitize=fuzzer", "-DWITH_LIBFUZZER")
-        (corpus := folder / "corpus").mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        compile_harness(folder, "clang", "-fsanitize=fuzzer", "-DWITH_LIBFUZZER")
+        corpus = folder / "corpus"
+        corpus.mkdir()
         shutil.copy(folder / "model.weights", corpus)
         for number, data in enumerate(arrays()):
             (corpus / str(number)).write_bytes(data)

@@ -20,6 +20,7 @@ COMMANDS = (
 
 
 def requirement(way, pip, scratch):
+    """Return the URL from which pip installs the committed source in this way."""
     if way == "git":
         return "git+" + ROOT.as_uri().replace("://", "://localhost")  # pip 23.2 wants a host.
     subprocess.run(["git", "clone", "--quiet", ROOT, scratch / "source"], check=True)
@@ -28,6 +29,7 @@ def requirement(way, pip, scratch):
 
 
 def try_out(way, torch, scratch):
+    """Install into a fresh environment, and run the commands from a folder that holds nothing."""
     programs, empty = scratch / "venv/bin", scratch / "an empty folder"
     empty.mkdir()
     subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)

@@ -1,4 +1,4 @@
-"""One call of an operator, given to a target's real exporter or runtime as a user would give it a model."""
+"""Gives one call of an operator to a target's real exporter or runtime, as a user would give it a model."""
 
 import io
 import tempfile
@@ -13,24 +13,24 @@ from torch.utils import _pytree as pytree
 import opcarve
 from opcarve.errors import VerificationError
 from opcarve.operators.catalog import samples
-from opcarve.operators.catalog.overloads import overload_named
+from opcarve.operators.catalog.overloads import overload_named, written_arguments
 from opcarve.operators.vendors.reasons import reason_for
 
 
 class OneCall(torch.nn.Module):
-    """A model whose inputs are the call's first `inputs` tensors, and whose weights are the others."""
+    """This model takes the call's first `inputs` tensors as inputs, and holds the others as weights."""
 
     def __init__(self, op, sample, inputs=None):
         super().__init__()
         self.op, self.sample = overload_named(op), sample
-        tensors = [outline.filled() for outline in samples.specs_in(sample)]
+        tensors = samples.filled_tensors(sample)
         self.examples = (torch.ones(2), *tensors[:inputs])
-        for place, tensor in enumerate(tensors[len(self.examples) - 1 :]):
-            self.register_buffer(f"weight{place}", tensor)
+        for index, tensor in enumerate(tensors[len(self.examples) - 1 :]):
+            self.register_buffer(f"weight{index}", tensor)
 
     def forward(self, spare, *inputs):
         arguments = samples.with_tensors(self.sample, (*inputs, *self.buffers()))
-        written = [each.name for each in self.op._schema.arguments if each.alias_info and each.alias_info.is_write]
+        written = written_arguments(self.op)
         arguments |= {name: pytree.tree_map_only(torch.Tensor, torch.clone, arguments.get(name)) for name in written}
         outputs = [spare + 1]
         for result in pytree.tree_leaves([samples.call(self.op, arguments), [arguments[name] for name in written]]):
@@ -109,7 +109,7 @@ TOOLS = {
 
 
 def refusal(target, op, sample, inputs=None):
-    """Why the target's tool refuses the call, or None if it takes it."""
+    """Return why the target's tool refuses the call, or None if it takes it."""
     name, _, argument = target.partition(":")
     try:
         with tempfile.TemporaryDirectory() as folder, patch.object(tempfile, "tempdir", folder):
@@ -136,14 +136,15 @@ _TO_TENSOR |= dict.fromkeys(("int", "float", "bool", "List[int]", "List[float]")
 
 
 def scripted(op):
-    """A scripted module that calls one of TorchScript's own operators on values from its input, if one can be made."""
+    """Return a scripted module that calls one of TorchScript's own operators on values from its input, or None."""
     overload = overload_named(op)
     if overload is None or len(overload._schema.returns) != 1:
         return None
     schema = overload._schema
     try:
-        arguments = [_FROM_TENSOR[str(each.type)] for each in schema.arguments if not each.has_default_value()]
-        call = f"torch.ops.{schema.name.replace('::', '.')}({', '.join(arguments)})"
+        required = [argument for argument in schema.arguments if not argument.has_default_value()]
+        arguments = [_FROM_TENSOR[str(argument.type)] for argument in required]
+        call = f"torch.ops.{schema.name.reindex('::', '.')}({', '.join(arguments)})"
         module = torch.jit.script(type("Scripted", (torch.nn.Module,), {})())
         module.define(f"def forward(self, x):\n    return {_TO_TENSOR[str(schema.returns[0].type)].format(call)}\n")
         module.forward(torch.tensor([2.0, 1.0]))
@@ -155,7 +156,7 @@ def scripted(op):
 
 
 def scripted_refusal(target, op):
-    """As `refusal`, for an operator that only a scripted model holds."""
+    """Do as `refusal` does, for an operator that only a scripted model holds."""
     name, _, argument = target.partition(":")
     module, x = scripted(op), torch.tensor([2.0, 1.0])
     try:

@@ -23,7 +23,7 @@ UNTRACED_BATCHES = (3, 20)
 
 
 def fresh_inputs(model, batch):
-    """New values, and for tokens another length and rows padded to different lengths."""
+    """Return new values, and for tokens another length and rows padded to different lengths."""
 
     def renew(name, example):
         if example.is_floating_point():
@@ -38,6 +38,7 @@ def fresh_inputs(model, batch):
 
 
 def against_pytorch(model, path):
+    """Profile eager at batch sizes that were not traced. As the other two, return the listed, used and absent names."""
     selector, used = SelectiveBuilder.from_yaml_path(path), set()
     for batch in UNTRACED_BATCHES:
         args, kwargs = fresh_inputs(model, batch)
@@ -45,28 +46,33 @@ def against_pytorch(model, path):
         with torch.no_grad(), torch.profiler.profile(experimental_config=overloads) as profile:
             model.eager(*args, **kwargs)
         used |= {
-            f"{each.name}.{each.overload_name}".removesuffix(".") for each in profile.events() if "::" in each.name
+            f"{event.name}.{event.overload_name}".removesuffix(".") for event in profile.events() if "::" in event.name
         }
     return set(selector.operators), used, {name for name in used if not selector.is_operator_selected(name)}
 
 
 def against_executorch(model, path):
-    """The runtime resolves every operator of the program as it loads, so those are what it uses."""
+    """Load and run the program. The runtime resolves all its operators as it loads, so those are what it uses."""
     selector, lowered = SelectiveBuilder.from_yaml_path(path), programs.lower(model.program)
     program = Runtime.get().load_program(lowered.buffer)
     programs.run(program.load_method("forward"), list(model.inputs.values()))
     plan = lowered.executorch_program.execution_plan[0]
-    used = {f"{each.name}.{each.overload}".removesuffix(".") for each in plan.operators}
+    used = {f"{op.name}.{op.overload}".removesuffix(".") for op in plan.operators}
     kept = {name for name in selector.operators if selector.et_get_selected_kernels(name, ["default"])}
     return set(selector.operators), used, used - kept
 
 
 def against_onnxruntime(model, path):
-    """The profile of a real run names each kernel; the graph that the session saved adds domains."""
+    """Profile a real run, which names each kernel. The graph that the session saved adds the domains."""
     import onnx as standard
 
     required, _ = parse_config(str(path), enable_type_reduction=True)
-    listed = {(domain, version, op) for domain, each in required.items() for version, ops in each.items() for op in ops}
+    listed = {
+        (domain, version, op)
+        for domain, by_version in required.items()
+        for version, ops in by_version.items()
+        for op in ops
+    }
     exporters.export(model.program, path.with_name("model.onnx"))
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(path.with_name("profile"))
@@ -74,19 +80,20 @@ def against_onnxruntime(model, path):
     session = onnxruntime.InferenceSession(path.with_name("model.onnx"), options, ["CPUExecutionProvider"])
     session.run(
         None,
-        {slot.name: model.inputs[name].numpy() for slot, name in zip(session.get_inputs(), model.inputs, strict=True)},
+        {spec.name: model.inputs[name].numpy() for spec, name in zip(session.get_inputs(), model.inputs, strict=True)},
     )
     events = json.loads(Path(session.end_profiling()).read_text())
     ran = {event["args"]["op_name"] for event in events if event["cat"] == "Node"}
     optimised = standard.load(options.optimized_model_filepath)
-    opsets = {each.domain: each.version for each in optimised.opset_import}
+    opsets = {opset.domain: opset.version for opset in optimised.opset_import}
     since = {}
     for schema in onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema():
         if schema.since_version <= opsets.get(schema.domain, 0):
             since[schema.domain, schema.name] = max(schema.since_version, since.get((schema.domain, schema.name), 0))
     used = {(node.domain or "ai.onnx", since[node.domain, node.op_type], node.op_type) for node in optimised.graph.node}
-    names = [{";".join(map(str, each)) for each in group} for group in (listed, used)]
-    return *names, (names[1] - names[0]) | (ran - {op for _, _, op in listed})
+    listed_names = {f"{domain};{version};{op}" for domain, version, op in listed}
+    used_names = {f"{domain};{version};{op}" for domain, version, op in used}
+    return listed_names, used_names, (used_names - listed_names) | (ran - {op for _, _, op in listed})
 
 
 RUNTIMES = {"pytorch": against_pytorch, "executorch": against_executorch, "onnxruntime": against_onnxruntime}
@@ -96,7 +103,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["minilm", "resnet50"], metavar="MODEL")
     parser.add_argument("--for", dest="runtimes", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
-    options, failed = parser.parse_args(), False
+    options = parser.parse_args()
+    failed = False
     torch.manual_seed(0)
     print("| Model | Runtime | Listed | Read back | Seen in use | Not listed |\n|---|---|--:|--:|--:|---|")
     for name in options.models:
@@ -105,9 +113,8 @@ def main():
         for runtime in options.runtimes:
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "list")
-                intended = {
-                    each.name for each in opcarve.select(source, runtime=runtime, shapes=shapes, out=path).operators
-                }
+                selection = opcarve.select(source, runtime=runtime, shapes=shapes, out=path)
+                intended = {operator.name for operator in selection.operators}
                 parsed, used, absent = RUNTIMES[runtime](model, path)
             failed |= bool(absent) or parsed != intended or not used
             row = name, runtime, len(intended), len(parsed & intended), len(used), ", ".join(sorted(absent)) or "none"

@@ -1,4 +1,4 @@
-"""One small model from each of timm's families, with seeded weights and without its repeated blocks."""
+"""Makes one small model from each of timm's families, with seeded weights and without its repeated blocks."""
 
 import re
 from functools import cache
@@ -12,23 +12,23 @@ FAMILIES = 100
 
 
 def _rank(name):
-    words = re.split(r"_", name)
+    words = name.split("_")
     return next((rank for rank, size in enumerate(SIZES) if size in words), len(SIZES))
 
 
 @cache
 def _families():
-    """Each source file's models, the smallest first as far as their names say.
+    """Return each source file's models, the smallest first as far as their names say.
 
     While there are too few, the files that hold several architectures are split by their models' first word.
     """
-    found = {module: sorted(timm().list_models(module=module), key=_rank) for module in timm().list_modules()}
-    for module in sorted(found, key=lambda module: -len(found[module])):
-        first_word = {name: re.match(r"(tf_)?([a-z]+)", name)[2] for name in found[module]}
-        for word in sorted(set(first_word.values()) - {first_word[name] for name in found[module][:1]}):
-            if sum(map(bool, found.values())) < FAMILIES:
-                found[f"{module}.{word}"] = [name for name in found[module] if first_word[name] == word]
-    return {family: models for family, models in found.items() if models}
+    families = {module: sorted(timm().list_models(module=module), key=_rank) for module in timm().list_modules()}
+    for module in sorted(families, key=lambda module: -len(families[module])):
+        first_word = {name: re.match(r"(tf_)?([a-z]+)", name)[2] for name in families[module]}
+        for word in sorted(set(first_word.values()) - {first_word[name] for name in families[module][:1]}):
+            if sum(map(bool, families.values())) < FAMILIES:
+                families[f"{module}.{word}"] = [name for name in families[module] if first_word[name] == word]
+    return {family: models for family, models in families.items() if models}
 
 
 def names():
@@ -36,17 +36,17 @@ def names():
 
 
 def _drop_repeats(model):
-    """Of blocks in a row that print alike, two stay: the second may shift its windows."""
-    for holder in list(model.modules()):
-        if isinstance(holder, nn.Sequential | nn.ModuleList):
-            texts = [re.sub(r"drop_prob=[\d.]+", "", repr(block)) for block in holder]
-            for place in reversed(range(2, len(texts))):
-                if texts[place] == texts[place - 2] == texts[place - 1]:
-                    del holder[place]
+    """Keep two of any run of blocks that print alike, since the second may shift its windows."""
+    for container in list(model.modules()):
+        if isinstance(container, nn.Sequential | nn.ModuleList):
+            texts = [re.sub(r"drop_prob=[\d.]+", "", repr(block)) for block in container]
+            for index in reversed(range(2, len(texts))):
+                if texts[index] == texts[index - 2] == texts[index - 1]:
+                    del container[index]
 
 
 def candidates(family):
-    """Functions that each give a model and sets of keyword inputs to try on it."""
+    """Return functions that each give a model and sets of keyword inputs to try on it."""
 
     def make(shorten, **options):
         model = timm().create_model(_families()[family][0], num_classes=10, **options)
@@ -55,6 +55,6 @@ def candidates(family):
         channels, *area = model.pretrained_cfg["input_size"]
         name = model.forward.__code__.co_varnames[1]
         areas = [(options["img_size"],) * 2] if options else [(96, 96), area]
-        return model, ({name: torch.randn(1, channels, *each)} for each in areas)
+        return model, ({name: torch.randn(1, channels, *size)} for size in areas)
 
     return [lambda: make(True, img_size=128), lambda: make(True), lambda: make(False)]

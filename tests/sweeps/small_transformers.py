@@ -1,4 +1,4 @@
-"""Each model type of the installed transformers, made small from its default config and given seeded weights."""
+"""Makes each model type of the installed transformers small, from its default config and with seeded weights."""
 
 import inspect
 import itertools
@@ -7,12 +7,13 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-MOST_PARAMETERS = 60_000_000
+MAX_PARAMETERS = 60_000_000
 TOKENS = 12
 
 
 def _limits(**names_by_limit):
-    return {name: int(limit[3:]) for limit, names in names_by_limit.items() for name in names.split()}
+    """Turn `to_2="a b"` into `{"a": 2, "b": 2}`."""
+    return {name: int(limit.removeprefix("to_")) for limit, names in names_by_limit.items() for name in names.split()}
 
 
 LAYERS = _limits(
@@ -48,7 +49,7 @@ WAYS = (
     COUNTS | WIDTHS,
     COUNTS,
 )
-"""Upper limits on a config's fields. A model is made in the first way in which eager runs it."""
+"""Each way holds upper limits on a config's fields. A model is made in the first way in which eager runs it."""
 
 
 def names():
@@ -56,12 +57,12 @@ def names():
 
 
 def _one_of_each_kind(per_layer, count):
-    kinds = [each for each, _ in itertools.groupby(per_layer)][:count]
+    kinds = [kind for kind, _ in itertools.groupby(per_layer)][:count]
     return kinds if len(kinds) == count else per_layer[:count]
 
 
 def _set_by_parent(config):
-    """The fields in which a part's config differs from its class's defaults, and which follow from no size."""
+    """Return the fields in which a part's config differs from its class's defaults, and which follow from no size."""
     defaults = type(config)().to_dict()
     derived = "layer_types", "stage_names", "model_type", "transformers_version"
     return {
@@ -70,6 +71,7 @@ def _set_by_parent(config):
 
 
 def _shrunk(config, limits):
+    """Return a config, and those of its parts, with the limits applied."""
     if isinstance(config, transformers.TimmBackboneConfig):
         stages = {"hidden_sizes": [16, 24, 32, 48], "depths": [1] * 4, "out_indices": config.out_indices}
         return transformers.ResNetConfig(embedding_size=16, **stages)
@@ -86,23 +88,23 @@ def _shrunk(config, limits):
         elif type(value) is int and name.endswith(("token_id", "token_index")) and value >= limits["vocab_size"]:
             changes[name] = limits["vocab_size"] - 1 - value % 64
         elif name == "depths" and isinstance(value, list | tuple):
-            changes[name] = [min(each, 2) if type(each) is int else each for each in value]
+            changes[name] = [min(depth, 2) if type(depth) is int else depth for depth in value]
         elif isinstance(value, list) and len(value) in layers and len(value) > 4:
             changes[name] = _one_of_each_kind(value, 2)
     return type(config)(**changes)
 
 
 def _candidate_inputs(model):
-    """Sets of inputs to try, the fullest first."""
+    """Yield sets of inputs to try, the fullest first."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     vision = getattr(config, "vision_config", None) or config
     side = getattr(vision, "image_size", None) or 64
     area = (side, side) if isinstance(side, int) else tuple(side[-2:])
     channels, bands = getattr(vision, "num_channels", 3), getattr(config, "num_mel_bins", 80)
-    context = min(getattr(config, "context_length", None) or 64, 512)
+    context_length = min(getattr(config, "context_length", None) or 64, 512)
     text = {"input_ids": torch.randint(3, 24, (1, TOKENS)), "attention_mask": torch.ones(1, TOKENS, dtype=torch.int64)}
     text["attention_mask"][0, -2:] = 0
-    others = [
+    non_text = [
         {"pixel_values": torch.randn(1, channels, *area)},
         {"pixel_values": torch.randn(1, getattr(config, "num_frames", 2), channels, *area)},
         {"input_values": torch.randn(1, 4000)},
@@ -111,11 +113,11 @@ def _candidate_inputs(model):
         {"input_features": torch.randn(1, bands, 2 * getattr(config, "max_source_positions", 32))},
         {"input_features": torch.randn(1, 64, getattr(config, "feature_projection_input_dim", bands))},
         {"pixel_values_videos": torch.randn(1, getattr(config, "num_frames", 2), channels, *area)},
-        {"past_values": torch.randn(1, context)},
-        {"past_values": torch.randn(1, context, getattr(config, "num_input_channels", 1))},
+        {"past_values": torch.randn(1, context_length)},
+        {"past_values": torch.randn(1, context_length, getattr(config, "num_input_channels", 1))},
     ]
     target = {name: torch.randint(3, 24, (1, 5)) for name in ("decoder_input_ids", "qformer_input_ids")}
-    for inputs in (*(text | other for other in others), text, *others):
+    for inputs in (*(text | inputs for inputs in non_text), text, *non_text):
         if all(name in accepted for name in inputs.keys() - {"attention_mask"}):
             yield {name: value for name, value in (inputs | target).items() if name in accepted}
 
@@ -129,12 +131,12 @@ def _without_cache(config):
 
 
 def candidates(name):
-    """Functions that each give a model and sets of keyword inputs to try on it."""
+    """Return functions that each give a model and sets of keyword inputs to try on it."""
 
     def make(limits):
         config = _without_cache(_shrunk(transformers.AutoConfig.for_model(name), limits))
         with torch.device("meta"):
-            if (count := transformers.AutoModel.from_config(config).num_parameters()) > MOST_PARAMETERS:
+            if (count := transformers.AutoModel.from_config(config).num_parameters()) > MAX_PARAMETERS:
                 raise ValueError(f"it still has {count} parameters")
         model = transformers.AutoModel.from_config(config, dtype=torch.float32)
         return model, _candidate_inputs(model)

@@ -1,4 +1,4 @@
-"""Cells of the support table, drawn by seed, against the real exporters and runtimes.
+"""Compare cells of the support table, drawn by seed, with the real exporters and runtimes.
 
     make reds [ARGS="--count 200 --seed 0"]    every sample call of a red cell must be refused
     make green [ARGS="--count 100 --seed 0"]   the ONNX exporters must take a green cell's calls, unless it is partial
@@ -43,7 +43,7 @@ def _service(handlers):
 
 
 def _refusal(worker, job, *arguments):
-    """A tool that aborts has refused."""
+    """Return why the tool refuses a call, or None. A tool that aborts has refused."""
     try:
         return worker.call(job, *arguments, timeout=_TIME_LIMIT)
     except WorkerError as error:
@@ -53,25 +53,33 @@ def _refusal(worker, job, *arguments):
 
 
 def _red_is_wrong(tools, job, target, op):
-    """A call that the tool takes, with its other tensors as inputs or as weights."""
+    """Describe a call that the tool takes, with its later tensors as inputs or as weights, or return None."""
     if not sample_calls(op):
         return None if _refusal(tools, f"{job}scripted_refusal", target, op) else "in a scripted module"
     for sample in sample_calls(op):
-        for inputs in (None, 1) if len(specs_in(sample)) > 1 else (None,):
+        input_counts = (None, 1) if len(specs_in(sample)) > 1 else (None,)
+        for inputs in input_counts:
             if not _refusal(tools, f"{job}refusal", target, op, sample, inputs):
                 return f"takes ({sample_text(sample)})"
     return None
 
 
 def _green_is_wrong(tools, job, target, op):
+    """Describe a call that the tool refuses, or return None."""
     for sample in sample_calls(op):
         if reason := _refusal(tools, f"{job}refusal", target, op, sample):
             return f"refuses ({sample_text(sample)}): {reason}"
     return None
 
 
+def _colour(verdict):
+    if verdict.status == "unsupported":
+        return "red"
+    return "green" if verdict.ok and not verdict.partial else None
+
+
 def sweep(colour, count, seed, targets):
-    """The cells that were tried, each with how it is wrong or None, and the number that could not be, by target."""
+    """Return the cells that were tried, each with how it is wrong or None, and by target the number that were not."""
     handlers = named_handlers(targets)
     cells = [(target, op) for op in table_names(forward_schemas()) for target in targets]
     random.Random(seed).shuffle(cells)
@@ -90,7 +98,7 @@ def sweep(colour, count, seed, targets):
     ):
         for target, op in cells:
             verdict = table.call("verdict", target, op, timeout=_TIME_LIMIT)
-            if not (verdict.status == "unsupported" if colour == "red" else verdict.ok and not verdict.partial):
+            if _colour(verdict) != colour:
                 continue
             is_scripted = colour == "red" and target.startswith(_TAKE_SCRIPTS) and "scripted model" in verdict.reason
             has_call = sample_calls(op) or (is_scripted and table.call("can_script", op))
@@ -101,7 +109,8 @@ def sweep(colour, count, seed, targets):
             if all(target != earlier for earlier, _ in tried):  # A tool that refused everything would prove any red.
                 control = _refusal(tools, f"{job}refusal", target, "aten::relu", sample_calls("aten::relu")[0])
                 assert control is None, f"{target} refuses relu: {control}"
-            tried[target, op] = (_red_is_wrong if colour == "red" else _green_is_wrong)(tools, job, target, op)
+            is_wrong = _red_is_wrong if colour == "red" else _green_is_wrong
+            tried[target, op] = is_wrong(tools, job, target, op)
             if len(tried) == count:
                 break
     return tried, untried

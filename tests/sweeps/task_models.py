@@ -34,10 +34,10 @@ def _numbers(actual, expected, what):
 
 def _labels(answers, expected):
     def column(lists, key):
-        return [[each[key] for each in answer] for answer in lists]
+        return [[label[key] for label in answer] for answer in lists]
 
-    is_near, words = _numbers(column(answers, "score"), column(expected, "score"), "lists of labels")
-    return is_near and column(answers, "label") == column(expected, "label"), words
+    is_near, summary = _numbers(column(answers, "score"), column(expected, "score"), "lists of labels")
+    return is_near and column(answers, "label") == column(expected, "label"), summary
 
 
 def embed(network, name):
@@ -76,12 +76,12 @@ def classify_pictures(network, name):
 def transcribe(network, name, long_options, **options):
     recognizer = transformers.pipeline("automatic-speech-recognition", name)
     sounds = [*(speech.joined([file]) for file in speech.clips()[4::3]), np.zeros(speech.RATE, np.float32)]
-    pairs = [(network.transcribe(each), recognizer(each, **options)["text"]) for each in sounds]
+    pairs = [(network.transcribe(sound), recognizer(sound, **options)["text"]) for sound in sounds]
     long = speech.joined(speech.clips())
     pairs.append((network.transcribe(long), recognizer(long, **options, **long_options)["text"]))
     wrong = [pair for pair in pairs if pair[0] != pair[1]]
-    words = f"{len(pairs) - len(wrong)} of {len(pairs)} transcripts equal, one of {len(long) / speech.RATE:.0f} s"
-    return not wrong, f"{words} {wrong or ''}"
+    summary = f"{len(pairs) - len(wrong)} of {len(pairs)} transcripts equal, one of {len(long) / speech.RATE:.0f} s"
+    return not wrong, f"{summary} {wrong or ''}"
 
 
 whisper = partial(transcribe, long_options={"return_timestamps": True}, generate_kwargs={"num_beams": 1})
@@ -101,19 +101,19 @@ MODELS = {
 
 
 def _trial(name, precision, damage):
-    """Whether the build is as it should be, and what was measured."""
-    with tempfile.TemporaryDirectory() as place, pytest.MonkeyPatch.context() as patch:
+    """Return whether the build is as it should be, and what was measured."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if damage:
             plant_damage(patch, damage)
         try:
-            result = opcarve.build(f"hf:{name}", task="auto", precision=precision, out=Path(place, "out"))
+            result = opcarve.build(f"hf:{name}", task="auto", precision=precision, out=Path(folder, "out"))
         except opcarve.VerificationError as error:
             return bool(damage), str(error)
         except opcarve.OpcarveError as error:
             return False, str(error)
         if quality := result.verification.task.quality:
             return not damage, f"{quality.measure} {quality.figure:.4g}, bound {quality.bound:g}"
-        with opcarve.load(Path(place, "out")) as network:
+        with opcarve.load(Path(folder, "out")) as network:
             return MODELS[name](network, name)
 
 
@@ -126,9 +126,9 @@ def main():
     names = [name for part in options.models or [""] for name in MODELS if part.lower() in name.lower()]
     failed = not names
     for name, precision in itertools.product(names, options.precision.split(",")):
-        is_right, words = _trial(name, precision, options.damage)
+        is_right, summary = _trial(name, precision, options.damage)
         failed |= not is_right
-        print(f"{'ok' if is_right else 'FAILED':6} {name} in {precision}: {words}", flush=True)
+        print(f"{'ok' if is_right else 'FAILED':6} {name} in {precision}: {summary}", flush=True)
     return failed
 
 

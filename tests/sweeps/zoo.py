@@ -38,14 +38,14 @@ def _library(name):
 
 
 def _enliven(model):
-    """Fresh models start some weights at zero or nearly so, which would hide whole branches from verification."""
+    """Randomise the weights that start at zero or nearly so, which would hide whole branches from verification."""
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel() and weight.abs().max() < 1e-3:
             weight.normal_(std=0.1)
 
 
 def small_model(library, name):
-    """A model, and keyword inputs on which eager runs it."""
+    """Return a model, and keyword inputs on which eager runs it."""
     problem = None
     for make in _library(library).candidates(name):
         torch.manual_seed(0)
@@ -70,7 +70,7 @@ def small_model(library, name):
 
 
 def outcome(key):
-    """One of KINDS, and its causes."""
+    """Return one of KINDS for `LIBRARY:NAME`, and its causes."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     try:
@@ -82,8 +82,8 @@ def outcome(key):
     except opcarve.InputError as error:
         return "not captured", [str(error)[:600]]
     try:
-        with tempfile.TemporaryDirectory() as place:
-            opcarve.build(captured, out=Path(place, "out"))
+        with tempfile.TemporaryDirectory() as folder:
+            opcarve.build(captured, out=Path(folder, "out"))
     except opcarve.UnservedError as error:
         return "refused", sorted({f"{gap.op}: {gap.reason}" for gap in error.gaps})
     except opcarve.VerificationError as error:
@@ -101,7 +101,9 @@ def summarise(results):
             print(f"  {counts[kind]:4}  {meaning}")
     models = defaultdict(list)
     for key, (kind, causes) in results.items():
-        for cause in causes if kind in ("refused", "unverified", "crash") else ():
+        if kind not in ("refused", "unverified", "crash"):
+            continue
+        for cause in causes:
             models[kind, re.sub(r"\d+(\.\d+)?(e[-+]\d+)?", "N", cause)[:150]].append(key)
     print()
     for (kind, cause), keys in sorted(models.items(), key=lambda item: -len(item[1])):
@@ -118,10 +120,11 @@ def main():
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
     keys = options.names or [key for key, (kind, _) in results.items() if kind in options.again]
     # A process for each library: transformers acts otherwise once it can find timm and torchvision.
-    with Worker() as one, Worker() as other:
-        workers = dict(zip(LIBRARIES, (one, other), strict=True))
+    with Worker() as transformers_worker, Worker() as timm_worker:
+        workers = {"transformers": transformers_worker, "timm": timm_worker}
         if not (keys or options.again or options.summary):
-            keys = [f"{each}:{name}" for each in LIBRARIES for name in workers[each].call(f"sweeps.small_{each}:names")]
+            for library, worker in workers.items():
+                keys += [f"{library}:{name}" for name in worker.call(f"sweeps.small_{library}:names")]
             random.Random(0).shuffle(keys)
             keys = [key for key in keys if key not in results]
         for key in keys:

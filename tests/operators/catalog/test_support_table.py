@@ -1,3 +1,5 @@
+"""Tests the support table, and the declared verdicts that `check --quick` shares with it."""
+
 import io
 import subprocess
 import sys
@@ -112,7 +114,9 @@ def test_name_filter(pattern, kept):
 
 def test_a_decomposed_operator_is_green_only_with_all_its_parts(table, rows):
     verdicts = [row.support["onnx:20"] for row in table]
-    assert all(each.into or "needs no kernel" in each.reason for each in verdicts if each.status == "decomposed")
+    assert all(
+        verdict.into or "needs no kernel" in verdict.reason for verdict in verdicts if verdict.status == "decomposed"
+    )
     inverse = rows["aten::linalg_tensorinv"].support["onnx:20"]
     assert inverse.status == "unsupported" and "aten::linalg_inv_ex" in inverse.reason
     assert "aten::constant_pad_nd on complex tensors" in rows["aten::fft_ifft2"].support["onnx:20"].reason
@@ -154,7 +158,7 @@ def test_the_native_column_is_filled(table, rows):
     assert explained.targets["native"] == native["lstm_cell"]
 
 
-def _quick(function, *inputs, target="onnx-legacy:17"):
+def quick_gaps(function, *inputs, target="onnx-legacy:17"):
     return opcarve.check(Fn(function), inputs, targets=target, quick=True).targets[target].gaps
 
 
@@ -166,12 +170,12 @@ def test_a_quick_check_follows_aliases_and_arguments():
 
     x = torch.rand(3, 3)
     torch.onnx.export(Fn(aliases), (x,), io.BytesIO(), dynamo=False, opset_version=17)
-    assert _quick(aliases, x) == ()
+    assert quick_gaps(aliases, x) == ()
     for target in ("onnx-legacy:17", "onnx:20"):
-        assert _quick(lambda x: torch.linalg.matrix_norm(x, "fro"), x, target=target) == ()
-        (gap,) = _quick(lambda x: torch.linalg.matrix_norm(x, "nuc"), x, target=target)
+        assert quick_gaps(lambda x: torch.linalg.matrix_norm(x, "fro"), x, target=target) == ()
+        (gap,) = quick_gaps(lambda x: torch.linalg.matrix_norm(x, "nuc"), x, target=target)
         assert gap.op == "aten::linalg_matrix_norm.str_ord"
-    assert "traced as aten::erfinv" in _quick(torch.special.erfinv, x)[0].reason
+    assert "traced as aten::erfinv" in quick_gaps(torch.special.erfinv, x)[0].reason
 
 
 @pytest.mark.parametrize("target", ["cuda", "mps"])
@@ -181,9 +185,10 @@ def test_a_device_has_the_kernels_that_only_the_dispatcher_or_another_layout_dec
     assert general.support[target].status == "supported"
 
 
-def test_red_cells_drawn_by_seed_are_refused_by_the_real_tools():
-    tried, _ = support_cells.sweep("red", 12, 0, ["native", "onnx:20", "onnx-legacy:17", "core-aten"])
-    assert len(tried) == 12 and not any(tried.values())
+@pytest.mark.parametrize("count", [4, pytest.param(12, marks=pytest.mark.sweep)])
+def test_red_cells_drawn_by_seed_are_refused_by_the_real_tools(count):
+    tried, _ = support_cells.sweep("red", count, 0, ["native", "onnx:20", "onnx-legacy:17", "core-aten"])
+    assert len(tried) == count and not any(tried.values())
 
 
 def test_the_sweep_notices_a_false_red(monkeypatch):
@@ -197,7 +202,9 @@ def test_a_command_reads_the_table_from_the_cache_without_torch():
     code = "import sys, opcarve; print(opcarve.ops(targets='core-aten', names='aten::silu'))"
     code += "; print('torch' in sys.modules)"
     first, second = (subprocess.check_output([sys.executable, "-c", code], text=True).splitlines() for _ in range(2))
-    assert (first[0], first[1], second[1]) == (second[0], "True", "False") and "aten::sigmoid" in first[0]
+    table_text = first[0]
+    assert "aten::sigmoid" in table_text
+    assert (first, second) == ([table_text, "True"], [table_text, "False"])
 
 
 @with_executorch

@@ -1,4 +1,4 @@
-"""How `check` searches, shown with a plug-in target whose faults are known exactly."""
+"""Tests how `check` searches, with a plug-in target whose faults are known exactly."""
 
 import os
 import time
@@ -18,12 +18,15 @@ aten = torch.ops.aten
 
 
 class Interpreter:
-    """Runs a program with some kernels replaced, and refuses one that holds any of the `refused` sets."""
+    """This target runs a program with some kernels replaced, and refuses one that holds any of the `refused` sets."""
 
     name = "toy"
 
     def __init__(self, journal, kernels=None, refused=(), version="1"):
-        self.journal, self.kernels, self.refused, self.version = journal, kernels or {}, refused, version
+        self.journal = journal
+        self.kernels = kernels or {}
+        self.refused = refused
+        self.version = version
 
     def identity(self):
         return [str(self.journal), self.version]
@@ -50,6 +53,8 @@ class Interpreter:
 
 @pytest.fixture
 def toy(monkeypatch, tmp_path):
+    """Give a function that makes an `Interpreter` with the given faults the only target."""
+
     def install(**faults):
         handler = Interpreter(tmp_path / "journal", **faults)
         monkeypatch.setattr("opcarve.operators.checking.targets.registry", Registry(lambda: [handler]))
@@ -62,7 +67,8 @@ def check(model, *args, **options):
     return opcarve.check(model, args, targets="toy", **options).targets["toy"]
 
 
-def found(result):
+def gap_summary(result):
+    """Return each gap's operator, stage and number of sites."""
     return [(gap.op, gap.stage, len(gap.sites)) for gap in result.gaps]
 
 
@@ -81,7 +87,7 @@ def test_a_distinct_call_is_probed_once_and_every_site_is_named(toy):
         return x.sin()
 
     result = check(Fn(model), torch.randn(3))
-    assert found(result) == [("aten::sin", "convert", 3)]
+    assert gap_summary(result) == [("aten::sin", "convert", 3)]
     assert [site.line - model.__code__.co_firstlineno for site in result.gaps[0].sites] == [1, 2, 3]
     assert handler.tried()[1:4] == ["aten::sin", "aten::cos", "aten::cos aten::cos"]
 
@@ -96,14 +102,14 @@ def test_of_two_like_calls_only_the_one_with_bad_values_is_named(toy, order):
         return first, second.sin()
 
     result = check(Fn(model), *(torch.ones(3), -torch.ones(3))[::order])
-    assert sorted(found(result)) == [("aten::abs", "wrong", 1), ("aten::sin", "convert", 1)]
+    assert sorted(gap_summary(result)) == [("aten::abs", "wrong", 1), ("aten::sin", "convert", 1)]
     line = next(gap for gap in result.gaps if gap.stage == "wrong").sites[0].line
     assert line - model.__code__.co_firstlineno == (2 if order == 1 else 1)
 
 
 def test_a_failure_of_the_whole_model_is_reported_even_behind_a_gap(toy):
     toy(refused=[{"aten::erfinv"}, {"aten::sin", "aten::cos"}])
-    assert found(check(Fn(lambda x: x.sin().cos()), torch.rand(3))) == [(WHOLE_MODEL, "convert", 0)]
+    assert gap_summary(check(Fn(lambda x: x.sin().cos()), torch.rand(3))) == [(WHOLE_MODEL, "convert", 0)]
 
     def model(x):
         x = x.erfinv().sin().exp().abs().neg().tanh()
@@ -118,10 +124,10 @@ def test_a_failure_of_the_whole_model_is_reported_even_behind_a_gap(toy):
     ]
 
 
-def test_the_branch_not_taken_is_checked_and_its_holder_is_not_blamed(toy):
+def test_the_branch_not_taken_is_checked_and_its_cond_is_not_blamed(toy):
     toy(refused=[{"aten::cos"}])
     model = Fn(lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)))
-    assert found(check(model, torch.ones(3))) == [("aten::cos", "convert", 1)]
+    assert gap_summary(check(model, torch.ones(3))) == [("aten::cos", "convert", 1)]
 
 
 def test_a_dynamic_axis_is_run_at_another_size(toy):
@@ -129,22 +135,22 @@ def test_a_dynamic_axis_is_run_at_another_size(toy):
     model, x = Fn(lambda x: x.exp().mean()), torch.rand(3)
     assert check(model, x).ok
     result = check(model, x, dynamic=["inputs_0:0=1..8"])
-    assert found(result) == [("aten::mean", "wrong", 1)]
+    assert gap_summary(result) == [("aten::mean", "wrong", 1)]
     assert result.gaps[0].reason.startswith("on inputs of size 4,")
 
 
 def test_an_abort_is_a_gap_and_the_search_goes_on(toy):
     toy(kernels={aten.sin.default: lambda x: os.abort(), aten.cos.default: torch.clone})
     result = check(Fn(lambda x: x.sin().cos()), torch.rand(3))
-    assert found(result) == [("aten::sin", "run", 1), ("aten::cos", "wrong", 1)]
+    assert gap_summary(result) == [("aten::sin", "run", 1), ("aten::cos", "wrong", 1)]
     assert "SIGABRT" in result.gaps[0].reason
 
 
 def test_a_hang_is_unknown_and_is_not_remembered(toy):
     model, x = Fn(lambda x: x.sin()), torch.rand(3)
     toy(kernels={aten.sin.default: lambda x: time.sleep(60)})
-    result = check(model, x, timeout=3)
-    assert (result.ok, found(result)) == (None, [("aten::sin", "run", 1)])
+    result = check(model, x, timeout=2)
+    assert (result.ok, gap_summary(result)) == (None, [("aten::sin", "run", 1)])
     toy()
     assert check(model, x).ok
 
@@ -173,14 +179,16 @@ def test_random_outputs_are_neither_blamed_nor_called_executed(toy):
     result = check(Fn(lambda x: (x + torch.rand_like(x), x.abs())), -torch.ones(3))
     assert (result.ok, result.evidence, len(result.remarks)) == (True, "converted", 1)
     toy(kernels={aten.abs.default: torch.clone}, version="2")
-    assert found(check(Fn(lambda x: (torch.rand_like(x), x.abs())), -torch.ones(3))) == [("aten::abs", "wrong", 1)]
+    assert gap_summary(check(Fn(lambda x: (torch.rand_like(x), x.abs())), -torch.ones(3))) == [
+        ("aten::abs", "wrong", 1)
+    ]
 
 
 def test_the_model_and_its_inputs_are_left_as_they_were(toy):
     toy(refused=[{"aten::sum.dim_IntList"}])
     model, (x,) = CASES["read_then_mutate_input"]()
     before = x.clone()
-    assert found(check(model, x)) == [("aten::sum.dim_IntList", "convert", 1)]
+    assert gap_summary(check(model, x)) == [("aten::sum.dim_IntList", "convert", 1)]
     assert torch.equal(x, before)
     norm = nn.BatchNorm1d(3).train()
     assert check(norm, torch.randn(4, 3)).ok
@@ -221,14 +229,14 @@ def test_a_one_element_slice_does_not_stop_the_search():
     assert [gap.op for gap in gaps] == ["aten::linalg_eigvalsh"]
 
 
-def _fails(*_):
+def planted_fault(*_):
     raise ZeroDivisionError("planted")
 
 
 @pytest.mark.parametrize("step", ["call_values", "model_key"])
 def test_a_fault_of_our_own_is_not_blamed_on_the_model(toy, monkeypatch, step):
     toy(refused=[{"aten::exp"}])
-    monkeypatch.setattr(f"opcarve.capture.fingerprint.{step}", _fails)
+    monkeypatch.setattr(f"opcarve.capture.fingerprint.{step}", planted_fault)
     result = opcarve.check(Fn(lambda x: x.exp() + 1), (torch.ones(2),), targets="toy").targets["toy"]
     assert (result.ok, [gap.reason for gap in result.gaps]) == (False, ["no aten::exp"])
     if step == "call_values":
@@ -237,7 +245,7 @@ def test_a_fault_of_our_own_is_not_blamed_on_the_model(toy, monkeypatch, step):
 
 def test_a_fault_in_our_comparison_is_no_gap_of_the_target(toy, monkeypatch):
     toy()
-    monkeypatch.setattr("opcarve.reference.sampled_program.compare", _fails)
+    monkeypatch.setattr("opcarve.reference.sampled_program.compare", planted_fault)
     result = opcarve.check(Fn(torch.exp), (torch.ones(2),), targets="toy").targets["toy"]
     assert result.ok is None
     assert all("opcarve could not compare" in gap.reason for gap in result.gaps)

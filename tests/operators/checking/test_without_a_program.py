@@ -1,4 +1,4 @@
-"""`check` on models that there is no exported program of: those that export refuses, and runtimes' own files."""
+"""Tests `check` on models without an exported program: those that export refuses, and runtimes' own files."""
 
 import inspect
 
@@ -16,7 +16,7 @@ LEGACY = "onnx-legacy:17"
 
 def line_of(owner, text):
     lines, first = inspect.getsourcelines(owner)
-    return next(first + place for place, line in enumerate(lines) if text in line)
+    return next(first + index for index, line in enumerate(lines) if text in line)
 
 
 class BranchesOnData(nn.Module):
@@ -86,11 +86,11 @@ def test_a_model_that_eager_refuses_is_still_bad_input():
         opcarve.check(BranchesOnData(), (torch.rand(3),), targets="core-aten")
 
 
-def _lists(folder, model, runtime, name, **options):
-    """A list for the model, and one from which `name` is gone."""
+def list_targets(folder, model, runtime, substitution, **options):
+    """Return two targets: the model's own list, and that list with one operator replaced by another."""
     whole, lacking = folder / "whole", folder / "lacking"
     opcarve.select(model, runtime=runtime, out=whole, **options)
-    lacking.write_text(whole.read_text().replace(*name))
+    lacking.write_text(whole.read_text().replace(*substitution))
     return [f"selection:{whole}", f"selection:{lacking}"]
 
 
@@ -100,7 +100,7 @@ def test_a_pte_file_is_checked_against_lists(cli, tmp_path):
 
     path = tmp_path / "net.pte"
     path.write_bytes(lower(torch.export.export(nn.Sequential(nn.ReLU(), nn.Tanh()), (torch.ones(2),))).buffer)
-    targets = _lists(tmp_path, path, "executorch", ("aten::tanh.out", "aten::sin.out"))
+    targets = list_targets(tmp_path, path, "executorch", ("aten::tanh.out", "aten::sin.out"))
     whole, lacking = opcarve.check(path, targets=targets).targets.values()
     assert (whole.ok, [gap.op for gap in lacking.gaps]) == (True, ["aten::tanh.out"])
     assert [cli("check", path, "-t", target).returncode for target in targets] == [0, 1]
@@ -119,14 +119,15 @@ def test_a_pte_file_is_checked_against_lists(cli, tmp_path):
 
 def test_onnx_and_torchscript_files_are_checked_against_lists(tmp_path):
     model, x = nn.Sequential(nn.ReLU(), nn.Tanh()).eval(), torch.ones(2)
-    torch.onnx.export(model, (x,), onnx := tmp_path / "net.onnx", dynamo=False)
-    whole, lacking = opcarve.check(
-        onnx, targets=_lists(tmp_path, onnx, "onnxruntime", ("Tanh", "Exp"))
-    ).targets.values()
+    onnx = tmp_path / "net.onnx"
+    torch.onnx.export(model, (x,), onnx, dynamo=False)
+    targets = list_targets(tmp_path, onnx, "onnxruntime", ("Tanh", "Exp"))
+    whole, lacking = opcarve.check(onnx, targets=targets).targets.values()
     assert (whole.ok, [gap.op for gap in lacking.gaps]) == (True, ["ai.onnx;13;Tanh"])
 
-    torch.jit.script(model).save(script := tmp_path / "net.pt")
-    targets = _lists(tmp_path, script, "pytorch", ("aten::clamp_min", "aten::clamp_max"), shapes=["input=2"])
+    script = tmp_path / "net.pt"
+    torch.jit.script(model).save(script)
+    targets = list_targets(tmp_path, script, "pytorch", ("aten::clamp_min", "aten::clamp_max"), shapes=["input=2"])
     whole, lacking = opcarve.check(script, (x,), targets=targets).targets.values()
     assert (whole.ok, [gap.op for gap in lacking.gaps]) == (True, ["aten::clamp_min"])
     assert WHOLE_MODEL not in [remark.op for remark in whole.remarks]

@@ -1,6 +1,7 @@
-"""What tracing, Dynamo and the cache assume of sizes, memory, weights and torch's settings."""
+"""Tests what tracing, Dynamo and the cache assume of sizes, memory, weights and torch's settings."""
 
 import copy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -47,12 +48,13 @@ def test_size_one_gets_a_graph_of_its_own_and_other_exporters_refuse_it(function
 
 def test_compile_serves_the_ends_of_its_range_with_the_weights_that_it_was_given():
     layer = nn.Linear(4, 4)
-    model, first = nn.Sequential(layer, Fn(lambda x: x[1:].sum(0))), copy.deepcopy(layer)
-    compiled = opcarve.compile(model, (torch.ones(9, 4),), dynamic={"input:0": (0, 50)})
+    untrained = copy.deepcopy(layer)
+    model = nn.Sequential(layer, Fn(lambda x: x[1:].sum(0)))
+    compiled = opcarve.compile(model, (torch.ones(9, 4),), dynamic={"input:0": (0, 50)}, handlers="aten")
     trained = layer.weight.detach().mul_(2).clone()
     for rows in (2, 50, 0, 1, 2):
         x = torch.randn(rows, 4)
-        assert_close(compiled(x), first(x)[1:].sum(0))
+        assert_close(compiled(x), untrained(x)[1:].sum(0))
     assert torch.equal(layer.weight, trained)
 
 
@@ -191,16 +193,14 @@ def test_frozen_weights_that_were_made_in_inference_mode():
 
 
 def test_modules_that_share_a_graph_are_each_compiled_once(monkeypatch):
-    made = []
-    monkeypatch.setattr(
-        backend, "compile_captured", lambda *args, **more: made.append(1) or compile_captured(*args, **more)
-    )
+    compilations = Mock(wraps=compile_captured)
+    monkeypatch.setattr(backend, "compile_captured", compilations)
     fast = torch.compile(lambda layer, x: layer(x), backend="opcarve", options={"freeze": True, "handlers": "aten"})
     x = torch.ones(2)
     with torch.no_grad():
         for layer in [nn.Linear(2, 2), nn.Linear(2, 2)] * 2:
             assert_close(fast(layer, x), layer(x))
-    assert len(made) == 2
+    assert compilations.call_count == 2
 
 
 def test_memory_that_numpy_can_write_is_compared():
@@ -221,12 +221,15 @@ def test_a_parameter_that_the_graph_writes_is_not_frozen():
 
 
 def test_integer_arguments_of_any_value():
-    fast = torch.compile(lambda x, start: x + torch.arange(start, start + 2), backend="opcarve")
+    def function(x, start):
+        return x + torch.arange(start, start + 2)
+
+    fast = torch.compile(function, backend="opcarve", options={"handlers": "aten"})
     starts = [5, 6, 0, 7, -3, 0]
     assert [fast(torch.zeros(2, dtype=torch.int64), start)[0].item() for start in starts] == starts
 
 
-def test_floats_under_dynamic_true():
+def test_floats_under_dynamic_true_and_weights_that_are_not_frozen():
     layer = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Dropout(0.1)).eval()
 
     def function(x, scale):
@@ -235,7 +238,9 @@ def test_floats_under_dynamic_true():
     fast = torch.compile(function, backend="opcarve", dynamic=True)
     with torch.no_grad(), opcarve.record_metrics() as recorded:
         for rows, scale in ((3, 0.5), (5, 0.5), (6, 0.25)):
-            assert_close(fast(x := torch.randn(rows, 4), scale), function(x, scale))
+            x = torch.randn(rows, 4)
+            assert_close(fast(x, scale), function(x, scale))
+            layer[0].weight.add_(torch.randn(4, 4))
     assert len([kernel for kernel in recorded.native.kernels if kernel.kind == "matmul"]) <= 2
 
 
@@ -252,4 +257,4 @@ def test_gradient_modes_inside_the_compiled_function():
     with torch.enable_grad():
         results = torch.compile(function, backend="opcarve", options={"handlers": "aten"})(torch.ones(2))
         assert not torch.is_grad_enabled()
-    assert [each.requires_grad for each in results] == [False, False, False, True]
+    assert [result.requires_grad for result in results] == [False, False, False, True]

@@ -1,4 +1,4 @@
-"""Mixed runs against eager: order, revisions, writes in place, state and sizes."""
+"""Tests mixed runs against eager: order, revisions, writes in place, state and sizes."""
 
 import copy
 import gc
@@ -39,13 +39,17 @@ class Lambda(nn.Module):
 
 
 def served(compiled):
+    """Return the handler of each operator."""
     return {call.op.removeprefix("aten::"): call.handler for call in compiled.plan.calls}
 
 
 def assert_like_eager(model, compiled, *inputs):
-    own, others = copy.deepcopy(inputs), copy.deepcopy(inputs)
+    """Compare the results, and the inputs afterwards."""
+    compiled_inputs, eager_inputs = copy.deepcopy(inputs), copy.deepcopy(inputs)
     with torch.no_grad():
-        torch.testing.assert_close((compiled(*own), own), (model(*others), others), rtol=1e-4, atol=1e-4)
+        actual = compiled(*compiled_inputs), compiled_inputs
+        expected = model(*eager_inputs), eager_inputs
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture
@@ -70,10 +74,10 @@ def test_native_gaps_runs_mixed_and_its_native_calls_skip_the_dispatcher():
     assert native.isdisjoint(op for op, _ in mixed)
 
 
-def test_a_custom_operator_runs_between_native_pieces_at_any_size():
+def test_a_custom_operator_runs_between_native_partitions_at_any_size():
     model = nn.Sequential(nn.Linear(4, 6), Lambda(lambda x: shift(x).reshape(x.shape[0] * 2, 3).tanh()))
     compiled = opcarve.compile(model, (torch.randn(3, 4),), dynamic=["input:0=1..9"])
-    assert [piece.handler for piece in compiled.plan.pieces] == ["native", "aten", "native"]
+    assert [partition.handler for partition in compiled.plan.pieces] == ["native", "aten", "native"]
     for rows in (1, 3, 9):
         assert_like_eager(model, compiled, torch.randn(rows, 4))
     assert torch.equal(compiled(input=np.ones((2, 4), np.float32)), compiled(torch.ones(2, 4)))
@@ -123,8 +127,10 @@ REVISIONS = [
 
 @pytest.mark.parametrize("order", ["aten", "native"])
 def test_each_scalar_revision_matches_eager(order, caplog):
-    inputs = tuple(torch.tensor([-7, 2, 5]).to(kind) for kind in (torch.int32, torch.float16, torch.float32))
-    model = Lambda(lambda *xs: [op(x, n, **more) for op, more in REVISIONS for x in xs for n in (3, 2.5)])
+    inputs = tuple(torch.tensor([-7, 2, 5]).to(dtype) for dtype in (torch.int32, torch.float16, torch.float32))
+    model = Lambda(
+        lambda *xs: [op(x, scalar, **options) for op, options in REVISIONS for x in xs for scalar in (3, 2.5)]
+    )
     with caplog.at_level(logging.INFO, "opcarve"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(logging.getLogger("opcarve"), "propagate", True)
         compiled = opcarve.compile(model, inputs, handlers=order)
@@ -156,13 +162,30 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(40, marks=pytest.mark.sweep)])
-def test_views_and_writes_act_as_in_eager_across_pieces(count):
-    step = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9))
-    settings(max_examples=count)(given(st.lists(step, min_size=4, max_size=7))(assert_steps_act_as_in_eager))()
+def test_views_and_writes_act_as_in_eager_across_partitions():
+    # Value 1 is written through a view, through a row and by the other handler, and is read after each write.
+    assert_steps_act_as_in_eager(
+        [
+            ("view", 1, 0),
+            ("foreign", 2, 0),
+            ("write", 2, 0),
+            ("fresh", 1, 3),
+            ("foreign write", 2, 5),
+            ("write a row", 1, 0),
+        ]
+    )
+
+
+@pytest.mark.sweep
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 9), st.integers(0, 9)), min_size=4, max_size=7))
+def test_random_views_and_writes_act_as_in_eager(steps):
+    assert_steps_act_as_in_eager(steps)
 
 
 def assert_steps_act_as_in_eager(steps):
+    """A step names one of STEPS and two earlier values. The values start as the input and its negation."""
+
     def forward(x):
         values = [x, x.neg()]
         for name, a, b in steps:
@@ -223,15 +246,17 @@ def test_data_dependent_sizes_and_control_flow():
         assert_like_eager(Lambda(forward), compiled, x)
 
 
-@pytest.mark.parametrize("engine", ["onnxruntime", "aoti"])
+@pytest.mark.parametrize("engine", ["onnxruntime", pytest.param("aoti", marks=pytest.mark.sweep)])
 def test_an_engine_takes_a_group_of_calls(engine):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), torch.randn(3, 4)
     compiled = opcarve.compile(model, (x,), handlers=[engine])
-    assert [(piece.handler, piece.calls) for piece in compiled.plan.pieces] == [(engine, 2)]
+    assert [(partition.handler, partition.calls) for partition in compiled.plan.pieces] == [(engine, 2)]
     assert_like_eager(model, compiled, torch.randn(4, 3).t())
 
 
 class Negating:
+    """This handler takes tanh, and wrongly negates instead. It raises on zeros, and `fault` as it prepares."""
+
     name = "negating"
 
     def __init__(self, fault=None):
@@ -240,7 +265,7 @@ class Negating:
     def accepts(self, call, options):
         return opcarve.Verdict("supported" if call.op == "aten::tanh" else "unsupported")
 
-    def prepare(self, piece, options):
+    def prepare(self, partition, options):
         if self.fault:
             raise self.fault
         return lambda x: (-x if x.any() else 1 / 0,)
@@ -283,7 +308,7 @@ class Noisy(Counter):
 
 
 def test_the_comparison_leaves_no_trace():
-    model, twin = Noisy(), Noisy()
+    model, untouched = Noisy(), Noisy()
     compiled = opcarve.compile(model, (torch.ones(3),))
     model(torch.ones(3))  # The user's own module goes its own way.
 
@@ -292,13 +317,14 @@ def test_the_comparison_leaves_no_trace():
         x = torch.arange(3.0)
         return function(x), function(x), x, torch.rand(1)
 
-    torch.testing.assert_close(outcome(compiled), outcome(twin))
+    torch.testing.assert_close(outcome(compiled), outcome(untouched))
     assert model.total.tolist() == [1, 1, 1] and len(model.calls) == 1
 
 
 def test_the_module_is_let_go_after_the_first_call():
     model = nn.Linear(2, 2)
-    compiled, alive = opcarve.compile(model, (torch.ones(3, 2),), dynamic="input:0=1..8"), weakref.ref(model)
+    alive = weakref.ref(model)
+    compiled = opcarve.compile(model, (torch.ones(3, 2),), dynamic="input:0=1..8")
     compiled(torch.ones(1, 2))
     del model
     gc.collect()
@@ -306,7 +332,8 @@ def test_the_module_is_let_go_after_the_first_call():
 
 
 def test_a_handler_may_give_calls_back(registry):
-    opcarve.register_handler(handler := Negating(opcarve.Declined("not today")))
+    handler = Negating(opcarve.Declined("not today"))
+    opcarve.register_handler(handler)
     (call,) = opcarve.compile(nn.Tanh(), (torch.ones(2),), handlers="negating,aten").plan.calls
     assert (call.handler, call.declined) == ("aten", {"negating": "not today"})
     handler.fault = KeyError("broken")
@@ -314,7 +341,7 @@ def test_a_handler_may_give_calls_back(registry):
         opcarve.compile(nn.Tanh(), (torch.ones(2),), handlers="negating,aten")
 
 
-@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("freeze", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_the_torch_compile_backend_follows_the_weights(freeze):
     torch.compiler.reset()
     model = nn.Sequential(nn.Linear(4, 4), Lambda(shift))
@@ -335,6 +362,8 @@ def test_the_torch_compile_backend_keeps_views_and_refuses_gradients():
         return x * 2
 
     assert_like_eager(forward, torch.compile(forward, backend="opcarve"), torch.zeros(2, 2))
-    result = torch.compile(nn.Tanh(), backend="opcarve")(torch.ones(3, requires_grad=True))
+    result = torch.compile(nn.Tanh(), backend="opcarve", options={"handlers": "aten"})(
+        torch.ones(3, requires_grad=True)
+    )
     with pytest.raises(opcarve.OpcarveError, match="for inference"):
         result.sum().backward()

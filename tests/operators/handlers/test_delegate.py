@@ -1,4 +1,4 @@
-"""One real package, whose original graph and compiled code give different answers."""
+"""Tests delegates on one real package, whose original graph and compiled code give different answers."""
 
 import json
 import zipfile
@@ -32,7 +32,8 @@ class Net(nn.Module):
 
 @pytest.fixture(scope="module")
 def packaged(tmp_path_factory):
-    path, model, x = tmp_path_factory.mktemp("delegate") / "net.pt2", Net(), torch.randn(3, 4)
+    path = tmp_path_factory.mktemp("delegate") / "net.pt2"
+    model, x = Net(), torch.randn(3, 4)
     with config.patch({"aot_inductor.precompile_headers": False}):
         program, files = lower_exported_program(torch.export.export(model, (x,)), "net", "aoti")
     package_nativert_with_aoti_delegate(str(path), "net", "aoti", torch.export.export(Net(), (x,)), program, files)
@@ -62,7 +63,7 @@ def test_a_program_needs_its_compiled_code(packaged):
 
 def test_calls_around_a_delegate_are_native(packaged):
     path, model, program = packaged
-    lowered = next(each for each in program.graph_module.children() if hasattr(each, "backend_id"))
+    lowered = next(child for child in program.graph_module.children() if hasattr(child, "backend_id"))
 
     class Around(nn.Module):
         def __init__(self):
@@ -74,17 +75,17 @@ def test_calls_around_a_delegate_are_native(packaged):
 
     x = torch.randn(3, 4)
     compiled = opcarve.compile(Around(), (x,), delegates=path)
-    assert [piece.handler for piece in compiled.plan.pieces] == ["native", "delegate", "native"]
+    assert [partition.handler for partition in compiled.plan.pieces] == ["native", "delegate", "native"]
     torch.testing.assert_close(compiled(x), model(x.tanh()).abs())
 
 
-@pytest.mark.parametrize(("kept", "word"), [(None, "missing"), (0, "damaged"), (5000, "damaged")])
-def test_missing_or_damaged_code_is_an_error(packaged, cli, tmp_path, kept, word):
+@pytest.mark.parametrize(("kept_bytes", "word"), [(None, "missing"), (0, "damaged"), (5000, "damaged")])
+def test_missing_or_damaged_code_is_an_error(packaged, cli, tmp_path, kept_bytes, word):
     with zipfile.ZipFile(packaged[0]) as source, zipfile.ZipFile(tmp_path / "bad.pt2", "w") as target:
         for name in source.namelist():
             if not name.endswith(".so"):
                 target.writestr(name, source.read(name))
-            elif kept is not None:
-                target.writestr(name, source.read(name)[:kept])
-    done = cli("run", tmp_path / "bad.pt2")
-    assert done.returncode == 2 and f"is {word};" in done.stderr
+            elif kept_bytes is not None:
+                target.writestr(name, source.read(name)[:kept_bytes])
+    process = cli("run", tmp_path / "bad.pt2")
+    assert process.returncode == 2 and f"is {word};" in process.stderr

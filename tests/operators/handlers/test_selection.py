@@ -1,3 +1,5 @@
+"""Tests the target `selection:FILE`, with lists for result runtime."""
+
 import dataclasses
 import json
 
@@ -32,11 +34,13 @@ def lists(model, tmp_path_factory):
 
 
 def without(oplist, name):
+    """Return the list's text without one entry."""
     writer = ort_config if oplist.runtime == "onnxruntime" else selective_yaml
-    return writer.write(dataclasses.replace(oplist, entries={k: v for k, v in oplist.entries.items() if k != name}))
+    entries = {listed: entry for listed, entry in oplist.entries.items() if listed != name}
+    return writer.write(dataclasses.replace(oplist, entries=entries))
 
 
-def judged(model, tmp_path, text):
+def findings_for(model, tmp_path, text):
     (tmp_path / "list").write_text(text)
     return registry.get(f"selection:{tmp_path / 'list'}").judge(model)
 
@@ -49,10 +53,11 @@ def test_check_passes_a_list_of_its_own_and_names_a_removed_entry(model, lists, 
         (tmp_path / runtime).write_text(without(read_list(lists[runtime]), name))
     targets = [f"selection:{path}" for runtime in RUNTIMES for path in (lists[runtime], tmp_path / runtime)]
     results = list(opcarve.check(model.module, model.args, targets=targets, timeout=120).targets.values())
-    assert [each.ok for each in results] == [True, False] * 3
-    assert [[gap.op for gap in each.gaps] for each in results[1::2]] == [[name] for name in removed.values()]
-    assert [each.gaps[0].sites[0].module for each in results[1::2]] == ["2", "2", "3"]
-    assert "the kernel of aten::relu calls it" in results[1].gaps[0].reason
+    assert [result.ok for result in results] == [True, False] * 3
+    shortened = results[1::2]
+    assert [[gap.op for gap in result.gaps] for result in shortened] == [[name] for name in removed.values()]
+    assert [result.gaps[0].sites[0].module for result in shortened] == ["2", "2", "3"]
+    assert "the kernel of aten::relu calls it" in shortened[0].gaps[0].reason
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -66,23 +71,23 @@ def test_every_single_entry_is_missed(model, lists, runtime):
 
 def test_a_foreign_list_is_held_to_the_default_run_only(model, lists, tmp_path):
     text = without(read_list(lists["onnxruntime"]), "ai.onnx;14;Relu")
-    assert [gap.op for gap in judged(model, tmp_path, text).gaps] == ["ai.onnx;14;Relu"]
-    found = judged(model, tmp_path, text.partition("\n")[2])
-    assert (found.gaps, [remark.op for remark in found.remarks]) == ((), ["ai.onnx;14;Relu"])
+    assert [gap.op for gap in findings_for(model, tmp_path, text).gaps] == ["ai.onnx;14;Relu"]
+    findings = findings_for(model, tmp_path, text.partition("\n")[2])
+    assert (findings.gaps, [remark.op for remark in findings.remarks]) == ((), ["ai.onnx;14;Relu"])
 
 
 def test_a_pytorch_list_that_keeps_no_dtype(model, lists, tmp_path):
     document = yaml.safe_load(lists["pytorch"].read_text()) | {"include_all_non_op_selectives": False}
-    gaps = judged(model, tmp_path, yaml.safe_dump(document | {"kernel_metadata": {"a_kernel": ["Long"]}})).gaps
+    gaps = findings_for(model, tmp_path, yaml.safe_dump(document | {"kernel_metadata": {"a_kernel": ["Long"]}})).gaps
     assert "aten::conv2d" in [gap.op for gap in gaps]
     assert all("keeps no Float kernel" in gap.reason for gap in gaps)
 
 
 def test_a_flat_list_is_compared_with_namespaces(model, tmp_path):
     roots = "aten::conv2d\naten.batch_norm.default\naten::max_pool2d\n"
-    found = judged(model, tmp_path, roots + "aten::relu\n")
-    assert not found.gaps and "aten::clamp_min" in [remark.op for remark in found.remarks]
-    assert [gap.op for gap in judged(model, tmp_path, roots + "mine::relu\n").gaps] == ["aten::relu"]
+    findings = findings_for(model, tmp_path, roots + "aten::relu\n")
+    assert not findings.gaps and "aten::clamp_min" in [remark.op for remark in findings.remarks]
+    assert [gap.op for gap in findings_for(model, tmp_path, roots + "mine::relu\n").gaps] == ["aten::relu"]
 
 
 EDGE = "operators:\n  aten::relu.out: {}\net_kernel_metadata:\n  aten::relu.out: [%s]\n"
@@ -115,8 +120,11 @@ ADD = Need("ai.onnx;14;Add", "", types=frozenset({"inputs 0: int64_t"}))
     ],
 )
 def test_each_build_s_own_rules(text, need, problem):
-    found = shortfall(parse_list(text, "list"), need)
-    assert found is None if problem is None else problem in found
+    reason = shortfall(parse_list(text, "list"), need)
+    if problem is None:
+        assert reason is None
+    else:
+        assert problem in reason
 
 
 @with_executorch

@@ -1,3 +1,5 @@
+"""Tests the target `snapshot:FILE`, with edited snapshots of this installation."""
+
 import dataclasses
 
 import pytest
@@ -22,20 +24,21 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def here():
+def installed():
     return take_snapshot()
 
 
 def edited(snapshot, name, **changes):
-    operators = {key: each for key, each in snapshot.operators.items() if key != name}
+    """Return the snapshot with one operator changed, or without it if there are no changes."""
+    operators = {key: operator for key, operator in snapshot.operators.items() if key != name}
     if changes:
         operators[name] = dataclasses.replace(snapshot.operators[name], **changes)
     return dataclasses.replace(snapshot, operators=operators)
 
 
-def test_check_reads_a_saved_snapshot(model, here, tmp_path):
-    write_snapshot(here, tmp_path / "same.json")
-    write_snapshot(edited(here, "aten::add.Tensor"), tmp_path / "older.json")
+def test_check_reads_a_saved_snapshot(model, installed, tmp_path):
+    write_snapshot(installed, tmp_path / "same.json")
+    write_snapshot(edited(installed, "aten::add.Tensor"), tmp_path / "older.json")
     targets = [f"snapshot:{tmp_path / name}" for name in ("same.json", "older.json")]
     same, older = opcarve.check(model.module, model.args, targets=targets).targets.values()
     assert (same.ok, older.ok) == (True, False)
@@ -44,11 +47,11 @@ def test_check_reads_a_saved_snapshot(model, here, tmp_path):
     assert gap.sites[0].file == __file__
 
 
-def test_backend_select_alone_does_not_count(model, here):
-    kernels = tuple(each for each in here.operators["aten::zeros"].kernels if each.key == "BackendSelect")
+def test_backend_select_alone_does_not_count(model, installed):
+    kernels = tuple(kernel for kernel in installed.operators["aten::zeros"].kernels if kernel.key == "BackendSelect")
     assert kernels
     for changes in ({"kernels": kernels}, {"kernels": kernels, "schema": None}):
-        assert [gap.op for gap in find_gaps(model, edited(here, "aten::zeros", **changes)).gaps] == ["aten::zeros"]
+        assert [gap.op for gap in find_gaps(model, edited(installed, "aten::zeros", **changes)).gaps] == ["aten::zeros"]
 
 
 @pytest.mark.parametrize(
@@ -63,13 +66,13 @@ def test_backend_select_alone_does_not_count(model, here):
         ("aten::relu(Tensor self, float slope=0.) -> Tensor", None),
     ],
 )
-def test_arguments_that_another_schema_does_not_know(model, here, schema, problem):
-    gaps = find_gaps(model, edited(here, schema.partition("(")[0], schema=schema)).gaps
+def test_arguments_that_another_schema_does_not_know(model, installed, schema, problem):
+    gaps = find_gaps(model, edited(installed, schema.partition("(")[0], schema=schema)).gaps
     assert [problem in gap.reason for gap in gaps] == ([True] if problem else [])
 
 
-def test_an_inner_operator_is_a_gap_only_in_the_same_release(model, here):
-    trimmed = edited(here, "aten::clamp_min")
+def test_an_inner_operator_is_a_gap_only_in_the_same_release(model, installed):
+    trimmed = edited(installed, "aten::clamp_min")
     assert [gap.op for gap in find_gaps(model, trimmed).gaps] == ["aten::clamp_min"]
-    found = find_gaps(model, dataclasses.replace(trimmed, versions={"torch": "1.0"}))
-    assert (found.gaps, [remark.op for remark in found.remarks]) == ((), ["aten::clamp_min"])
+    findings = find_gaps(model, dataclasses.replace(trimmed, versions={"torch": "1.0"}))
+    assert (findings.gaps, [remark.op for remark in findings.remarks]) == ((), ["aten::clamp_min"])

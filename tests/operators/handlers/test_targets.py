@@ -1,7 +1,6 @@
-"""The real tools. `make truth` runs the whole recorded table."""
+"""Tests `check` with the real tools. `make truth` runs the whole recorded table."""
 
 import json
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,29 +8,20 @@ import torch
 from torch.nn import functional
 
 import opcarve
-import speedups
 from cases import edge_cases, five_gaps, target_cases
 from cases.edge_cases import Fn
 from opcarve.common.torch_private.oldest import IS_2_12
 from torches import available, executorch_case, on_recorded_torch, with_executorch
 
 TRUTH = json.loads(Path(target_cases.__file__).with_name("target_truth.json").read_text())["cases"]
-FIVE = [("linalg_inv", 11), ("cummax", 16), ("kthvalue", 21), ("digamma", 26), ("erfinv", 31)]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def vendors_imported():
-    """Once here, and not in each test's worker."""
-    for vendor in available("onnxscript.function_libs.torch_lib.ops", "onnxruntime", "executorch.exir"):
-        import_module(vendor)
-    speedups.warm_up()
+FIVE_GAPS = [("linalg_inv", 11), ("cummax", 16), ("kthvalue", 21), ("digamma", 26), ("erfinv", 31)]
 
 
 def check(case, target, **options):
     return opcarve.check(*case, targets=target, **options).targets[target]
 
 
-def found(result):
+def gap_summary(result):
     return [(gap.op, gap.stage) for gap in result.gaps]
 
 
@@ -40,7 +30,6 @@ def found(result):
     [
         ("add_bf16", available("onnx:20", "onnxruntime:20", "executorch")),
         ("grid_sample_5d", ["onnx-legacy:17"]),
-        executorch_case("sort", ["executorch"]),
         # A tool leaves marks on a program with a data-dependent size, which must not reach the next tool.
         ("nonzero", available("onnx:18", "onnxruntime:20", "executorch")),
     ],
@@ -48,7 +37,8 @@ def found(result):
 def test_recorded_verdicts(name, targets):
     result = opcarve.check(*target_cases.CASES[name](), targets=targets)
     stages = {
-        target: ["ok"] if each.ok else [gap.stage for gap in each.gaps] for target, each in result.targets.items()
+        target: ["ok"] if outcome.ok else [gap.stage for gap in outcome.gaps]
+        for target, outcome in result.targets.items()
     }
     assert stages == {target: [TRUTH[name][target]] for target in targets}
 
@@ -56,7 +46,7 @@ def test_recorded_verdicts(name, targets):
 @with_executorch
 def test_every_gap_is_named_with_its_line():
     gaps = check(five_gaps.model(), "executorch").gaps
-    assert [(gap.op.removeprefix("aten::"), gap.sites[0].line) for gap in gaps] == FIVE
+    assert [(gap.op.removeprefix("aten::"), gap.sites[0].line) for gap in gaps] == FIVE_GAPS
     assert [gap.sites[0].module for gap in gaps] == ["whiten", "peak", "robust", "prior", "probit"]
     assert (gaps[-1].written, gaps[-1].evidence, gaps[-1].fix) == ("torch.erfinv", "converted", None)
 
@@ -64,7 +54,7 @@ def test_every_gap_is_named_with_its_line():
 @pytest.mark.parametrize("target", ["onnx:20", "onnx-legacy:17", executorch_case("executorch"), "core-aten"])
 def test_quick_finds_the_same_from_the_registries(target):
     result = check(five_gaps.model(), target, quick=True)
-    assert [(gap.op.removeprefix("aten::"), gap.sites[0].line) for gap in result.gaps] == FIVE
+    assert [(gap.op.removeprefix("aten::"), gap.sites[0].line) for gap in result.gaps] == FIVE_GAPS
     assert {result.evidence, *(gap.evidence for gap in result.gaps)} == {"declared"}
 
 
@@ -72,17 +62,22 @@ def test_quick_follows_decompositions_and_in_place_calls():
     layers = torch.nn.Conv2d(2, 2, 1), torch.nn.BatchNorm2d(2), torch.nn.Hardswish(inplace=True), torch.nn.Flatten()
     case = torch.nn.Sequential(*layers).eval(), (torch.randn(1, 2, 3, 3),)
     result = opcarve.check(*case, targets=available("onnx", "onnx-legacy", "executorch", "core-aten"), quick=True)
-    assert {name: each.gaps for name, each in result.targets.items() if not each.ok} == {}
+    assert {name: outcome.gaps for name, outcome in result.targets.items() if not outcome.ok} == {}
 
 
+@pytest.mark.sweep
 def test_a_masked_row_is_wrong_until_opset_23():
     result = check(edge_cases.CASES["attention_row_fully_masked"](), "onnxruntime:20")
-    assert set(found(result)) == {("aten::scaled_dot_product_attention", "wrong")}
+    assert set(gap_summary(result)) == {("aten::scaled_dot_product_attention", "wrong")}
     assert all(gap.fix.startswith("onnxruntime:23 takes it") for gap in result.gaps)
 
 
 @pytest.mark.parametrize(
-    ("name", "op"), [("floor_div_mixed_signs", "aten::remainder.Tensor"), ("layer_norm_large_mean", "aten::layer_norm")]
+    ("name", "op"),
+    [
+        pytest.param("floor_div_mixed_signs", "aten::remainder.Tensor", marks=pytest.mark.sweep),
+        ("layer_norm_large_mean", "aten::layer_norm"),
+    ],
 )
 @with_executorch
 def test_wrong_numbers_are_caught_and_the_fixed_program_is_right(name, op, tmp_path):
@@ -90,16 +85,17 @@ def test_wrong_numbers_are_caught_and_the_fixed_program_is_right(name, op, tmp_p
 
     model, args = edge_cases.CASES[name]()
     result = opcarve.check(model, args, targets="executorch", fix=tmp_path / "fixed.pt2")
-    assert found(result.targets["executorch"]) == [(op, "wrong")]
+    assert gap_summary(result.targets["executorch"]) == [(op, "wrong")]
     assert (result.ok, result.fixed.ok) == (False, True)
     method = programs.load(programs.lower(torch.export.load(tmp_path / "fixed.pt2")).buffer)
     torch.testing.assert_close(programs.run(method, args), list(model(*args)), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sweep
 @with_executorch
 def test_an_abort_of_the_runtime_is_a_gap():
     result = check(edge_cases.CASES["zero_rows"](), "executorch")
-    assert found(result) == [("aten::amax", "run")]
+    assert gap_summary(result) == [("aten::amax", "run")]
     assert "SIGABRT" in result.gaps[0].reason
 
 
@@ -120,7 +116,7 @@ def test_a_view_of_a_weight_raises_no_false_alarm_beside_a_real_gap():
         lambda layer, x: (layer.weight.permute(0, 3, 1, 2).permute(0, 1, 3, 2).contiguous() + x).cummax(0)[0],
         torch.nn.Conv2d(2, 2, 2),
     )
-    assert found(check((model, (torch.rand(2),)), "executorch")) == [("aten::cummax", "convert")]
+    assert gap_summary(check((model, (torch.rand(2),)), "executorch")) == [("aten::cummax", "convert")]
 
 
 class BiasedAttention(torch.nn.Module):
@@ -147,7 +143,7 @@ def test_the_legacy_exporter_is_not_blamed_for_what_export_adds():
         return x.reshape(rows * 2, -1).erfinv()[:rows] + torch.arange(rows)[:, None].float() * torch.tensor([1.0, 2.0])
 
     result = check((Fn(model), (torch.rand(3, 4),)), "onnx-legacy:20", dynamic=["inputs_0:0=1..8"])
-    assert found(result) == [("aten::erfinv", "convert")]
+    assert gap_summary(result) == [("aten::erfinv", "convert")]
 
 
 @with_executorch
@@ -156,12 +152,7 @@ def test_a_custom_operator_defined_in_this_process_is_a_gap():
         library.define("twice(Tensor x) -> Tensor")
         library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
         result = check((Fn(lambda x: torch.ops.checked.twice(x).sin()), (torch.rand(3),)), "executorch")
-    assert found(result) == [("checked::twice", "convert")]
-
-
-def test_coreml_and_core_aten():
-    result = opcarve.check(Fn(lambda x: functional.silu(x).erfinv()), (torch.rand(3),), targets=["coreml", "core-aten"])
-    assert [found(each) for each in result.targets.values()] == [[("aten::erfinv", "convert")]] * 2
+    assert gap_summary(result) == [("checked::twice", "convert")]
 
 
 def test_inductor_notes_its_fallbacks():

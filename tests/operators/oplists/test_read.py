@@ -1,8 +1,9 @@
+"""Tests reading operator lists, as people save them and with faults."""
+
 import re
 
 import pytest
-from hypothesis import given
-from hypothesis import settings as configured
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opcarve.errors import InputError
@@ -36,9 +37,9 @@ SAVINGS = {
 )
 def test_a_list_reads_the_same_however_it_was_saved(tmp_path, text, runtime, count, saving):
     (tmp_path / "list").write_bytes(SAVINGS[saving](text))
-    found = read_list(tmp_path / "list")
-    assert (found.runtime, len(found.entries)) == (runtime, count)
-    assert found == parse_list(text, "clean")
+    oplist = read_list(tmp_path / "list")
+    assert (oplist.runtime, len(oplist.entries)) == (runtime, count)
+    assert oplist == parse_list(text, "clean")
 
 
 @pytest.mark.parametrize(
@@ -56,9 +57,9 @@ def test_other_forms_of_a_flat_list(text):
 
 
 def test_a_flat_name_is_one_overload_unless_there_is_no_default():
-    found = parse_list("aten::sum\naten::add\nmine::relu\n", "list")
-    assert found.find("aten::sum") and found.find("aten::add.Tensor")
-    assert not found.find("aten::sum.dim_IntList") and not found.find("aten::relu")
+    oplist = parse_list("aten::sum\naten::add\nmine::relu\n", "list")
+    assert oplist.find("aten::sum") and oplist.find("aten::add.Tensor")
+    assert not oplist.find("aten::sum.dim_IntList") and not oplist.find("aten::relu")
 
 
 def test_a_name_that_only_ends_like_an_out_variant_is_pytorch_s():
@@ -107,13 +108,13 @@ def test_a_fault_is_named_with_its_line(text, message):
 
 
 @given(st.lists(st.text() | st.sampled_from(["yes", "1.0", "a\nai.onnx;14;Abs", "*x", "- #"]), max_size=3))
-@configured(max_examples=25)
+@settings(max_examples=25)
 def test_a_model_name_stays_text(models):
     oplist = OpList("pytorch", {"aten::relu": ListEntry(models=tuple(models))}, Stamp("pytorch"))
     assert parse_list(selective_yaml.write(oplist), "list") == oplist
     oplist = OpList("onnxruntime", {"ai.onnx;14;Relu": ListEntry(models=tuple(models))}, Stamp("onnxruntime", "arm"))
-    found = parse_list(ort_config.write(oplist), "list")
-    assert (list(found.entries), found.stamp) == (["ai.onnx;14;Relu"], oplist.stamp)
+    read_back = parse_list(ort_config.write(oplist), "list")
+    assert (list(read_back.entries), read_back.stamp) == (["ai.onnx;14;Relu"], oplist.stamp)
 
 
 @given(
@@ -122,14 +123,14 @@ def test_a_model_name_stays_text(models):
     st.integers(0, 4),
     st.text('{}[]:;,-*&!? \n"0a', max_size=3),
 )
-@configured(max_examples=120)
-def test_a_damaged_list_is_read_or_refused_by_name(text, place, cut, inserted):
+@settings(max_examples=120)
+def test_a_damaged_list_is_read_or_refused_by_name(text, position, cut, inserted):
     try:
-        found = parse_list(text[:place] + inserted + text[place + cut :], "damaged")
+        oplist = parse_list(text[:position] + inserted + text[position + cut :], "damaged")
     except InputError as error:
         assert str(error).startswith("damaged")
     else:
-        assert found.runtime in ("names", "pytorch", "executorch", "onnxruntime")
+        assert oplist.runtime in ("names", "pytorch", "executorch", "onnxruntime")
 
 
 def test_all_versions_of_an_onnx_operator_get_the_same_types():
@@ -137,5 +138,5 @@ def test_all_versions_of_an_onnx_operator_get_the_same_types():
         "ai.onnx;13;Relu": ListEntry(types=frozenset({"inputs 0: float"})),
         "ai.onnx;14;Relu": ListEntry(types=frozenset({"inputs 0: int8_t"})),
     }
-    found = parse_list(ort_config.write(OpList("onnxruntime", entries, Stamp("onnxruntime"))), "list")
-    assert found.entries["ai.onnx;13;Relu"].types == {"inputs 0: float", "inputs 0: int8_t"}
+    oplist = parse_list(ort_config.write(OpList("onnxruntime", entries, Stamp("onnxruntime"))), "list")
+    assert oplist.entries["ai.onnx;13;Relu"].types == {"inputs 0: float", "inputs 0: int8_t"}

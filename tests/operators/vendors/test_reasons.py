@@ -1,3 +1,5 @@
+"""Tests how a vendor's error becomes one line."""
+
 import pytest
 
 from opcarve.operators.vendors.reasons import reason_for, tidy
