@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from opcarve.common.paths import user_path as user_path
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError
 
 _SCRATCH_PREFIX = ".opcarve-scratch-"

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from opcarve.common.files import locked, user_path
+from opcarve.common.files import locked
+from opcarve.common.paths import user_path
 from opcarve.errors import InputError
 from opcarve.runtime.folder import read_manifest
 
