@@ -1,4 +1,4 @@
-"""The build folder, the command, and the real models."""
+"""These tests cover the build's folder, the command that writes it, and real models."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from native.harness import assert_equal
 from opcarve.native import headers
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
-SMALL = nn.ReLU(), (torch.ones(3),)
+RELU = nn.ReLU(), (torch.ones(3),)
 
 
 def needed_libraries(path):
@@ -28,7 +28,7 @@ def needed_libraries(path):
         return {tag.needed for tag in ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")}
 
 
-def assert_small_and_alone(folder):
+def assert_small_and_self_contained(folder):
     assert (folder / "libmodel.so").stat().st_size <= 200_000
     assert needed_libraries(folder / "libmodel.so") <= {"libc.so.6", "libm.so.6", "libpthread.so.0"}
 
@@ -67,31 +67,31 @@ def test_a_library_holds_only_what_its_model_calls(tmp_path, demo):
     opcarve.build(
         nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)), (torch.randn(1, 784),), out=tmp_path
     )
-    others = re.compile("conv|atten|softmax|norm|depthwise|winograd")
-    assert not list(filter(others.search, symbols(tmp_path, "libmodel.a")))
-    assert list(filter(others.search, symbols(demo, "libmodel.a")))
-    assert_small_and_alone(tmp_path)
+    other_kernels = re.compile("conv|atten|softmax|norm|depthwise|winograd")
+    assert not list(filter(other_kernels.search, symbols(tmp_path, "libmodel.a")))
+    assert list(filter(other_kernels.search, symbols(demo, "libmodel.a")))
+    assert_small_and_self_contained(tmp_path)
 
 
 @pytest.mark.parametrize("compiler", [["gcc"], [sys.executable, "-m", "ziglang", "cc"]], ids=["gcc", "clang"])
 def test_the_c_compiles_without_warnings(demo, tmp_path, compiler):
     for name, path in headers.paths().items():
         shutil.copy(path, tmp_path / name)
-    every = tmp_path / "every.c"
+    all_headers = tmp_path / "all_headers.c"
     need_a_builds_own_types = ("runner.h", "choice.h", "generate.h")
     paths = [path for path in tmp_path.glob("*.h") if not path.name.startswith("isa_")]  # microkernels.h adds those.
     includes = [f'#include "{path}"' for path in paths if path.name not in need_a_builds_own_types]
-    every.write_text("\n".join(["#define _GNU_SOURCE", *includes, ""]))
+    all_headers.write_text("\n".join(["#define _GNU_SOURCE", *includes, ""]))
     flags = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-unused-parameter", *KERNEL_FLAGS]
-    for source in (every, "model.c", "model_kernels.c", "model_run.c"):
+    for source in (all_headers, "model.c", "model_kernels.c", "model_run.c"):
         subprocess.run([*compiler, *flags, "-c", source, "-o", tmp_path / "unit.o"], cwd=demo, check=True)
 
 
 def test_unserved_calls_are_all_listed_and_nothing_is_written(tmp_path, cli):
     done = cli("build", f"{native_gaps.__file__}:model", "-o", tmp_path / "out")
     assert done.returncode == 1 and list(tmp_path.iterdir()) == []
-    found = re.findall(r"aten::(\w+) +native_gaps.py:\d+ +(\w+)", done.stdout)
-    assert dict(found) == {
+    modules = re.findall(r"aten::(\w+) +native_gaps.py:\d+ +(\w+)", done.stdout)
+    assert dict(modules) == {
         "pinverse": "whiten",
         "linalg_matrix_exp": "flow",
         "linalg_eigvalsh": "spectrum",
@@ -101,11 +101,11 @@ def test_unserved_calls_are_all_listed_and_nothing_is_written(tmp_path, cli):
 
 
 def test_a_rebuild_replaces_the_build_and_keeps_the_users_files(tmp_path):
-    opcarve.build(*SMALL, out=tmp_path)
+    opcarve.build(*RELU, out=tmp_path)
     earlier = opcarve.load(tmp_path)
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes/mine.txt").write_text("keep")
-    opcarve.build(nn.Hardtanh(), SMALL[1], out=tmp_path)
+    opcarve.build(nn.Hardtanh(), RELU[1], out=tmp_path)
     x = np.float32([-3, 0, 3])
     assert (opcarve.load(tmp_path)(x).tolist(), earlier(x).tolist()) == ([-1, 0, 1], [0, 0, 3])
     assert (tmp_path / "notes/mine.txt").read_text() == "keep"
@@ -153,8 +153,8 @@ def test_names_stay_text(tmp_path):
             super().__init__()
             self.body = nn.Sequential(OrderedDict({"*/ int x; %s??/ é /*": nn.Embedding(3, 2)}))
 
-        def forward(self, int, given):
-            return {"*/ int y;": self.body(int), "": given["a b"] + given["a_b"], "file": -int}
+        def forward(self, int, table):
+            return {"*/ int y;": self.body(int), "": table["a b"] + table["a_b"], "file": -int}
 
     inputs = torch.tensor([1]), {"a b": torch.ones(2), "a_b": torch.ones(2)}
     opcarve.build(Net(), inputs, out=tmp_path)
@@ -169,7 +169,7 @@ def test_an_older_cpu_is_refused_with_a_status(tmp_path):
     np.save(tmp_path / "x.npy", np.float32([-1, 2, 3]))
     results = {}
     for cpu in ("x86-64-v2", "x86-64-v4"):
-        opcarve.build(*SMALL, out=tmp_path / cpu, cpu=cpu)
+        opcarve.build(*RELU, out=tmp_path / cpu, cpu=cpu)
         command = ["qemu-x86_64", "-cpu", "Nehalem", f"{cpu}/model_run", "x.npy", "y.npy"]
         results[cpu] = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert results["x86-64-v2"].returncode == 0 and np.load(tmp_path / "y.npy").tolist() == [0, 2, 3]
@@ -178,7 +178,7 @@ def test_an_older_cpu_is_refused_with_a_status(tmp_path):
 
 def test_a_build_for_a_newer_cpu_says_what_was_verified(tmp_path, monkeypatch):
     monkeypatch.setattr("opcarve.native.verify.machines.runnable_cpus", lambda: ("x86-64", "x86-64-v2"))
-    result = opcarve.build(*SMALL, out=tmp_path, cpu="x86-64-v4")
+    result = opcarve.build(*RELU, out=tmp_path, cpu="x86-64-v4")
     assert (result.cpu, result.verification.cpu, result.verification.ok) == ("x86-64-v4", "x86-64-v2", None)
 
 
@@ -189,17 +189,15 @@ def test_the_same_model_gives_the_same_files(demo, tmp_path):
         assert (tmp_path / name).read_bytes() == (demo / name).read_bytes()
 
 
+@pytest.mark.sweep
 def test_minilm_gives_transformers_embeddings_for_padded_sentences(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     opcarve.build(f"hf:{name}", out=tmp_path, shapes=["input_ids=1x128"])
-    assert_small_and_alone(tmp_path)
-    network, model, tokenizer = (
-        opcarve.load(tmp_path),
-        AutoModel.from_pretrained(name),
-        AutoTokenizer.from_pretrained(name),
-    )
+    assert_small_and_self_contained(tmp_path)
+    network = opcarve.load(tmp_path)
+    model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     for text in (
         ["A library that holds one model."],
         ["Is it small?", "It is, and it is checked against eager PyTorch."],
@@ -217,5 +215,5 @@ def test_minilm_gives_transformers_embeddings_for_padded_sentences(tmp_path):
 def test_resnet50_builds_and_verifies(tmp_path):
     result = opcarve.build("hf:microsoft/resnet-50", out=tmp_path)
     assert result.verification.max_error < 1e-3
-    assert_small_and_alone(tmp_path)
+    assert_small_and_self_contained(tmp_path)
     shutil.rmtree(tmp_path)

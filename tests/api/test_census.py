@@ -1,3 +1,6 @@
+"""These tests take the census of a bare torch, and of one with a Python and a C++ extension."""
+
+import dataclasses
 import json
 import subprocess
 import sys
@@ -50,14 +53,15 @@ def bare(folder):
 def extended(folder):
     (folder / "shop.py").write_text(EXTENSION)
     (folder / "compiled.cpp").write_text(LIBRARY)
-    home = Path(torch.__file__).parent
-    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib", "-ltorch_cpu"]
+    torch_folder = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch_folder}/include", f"-L{torch_folder}/lib", "-ltorch_cpu"]
     subprocess.run(["c++", folder / "compiled.cpp", "-o", folder / "compiled.so", *flags], check=True)
     return opcarve.census(folder / "shop.py", folder / "compiled.so", key="CPU", out=folder / "extended.json")
 
 
-def moved(before, after):
-    return {key: change for key in before | after if (change := after.get(key, 0) - before.get(key, 0))}
+def changed_counts(before, after):
+    changes = {key: after.get(key, 0) - before.get(key, 0) for key in before | after}
+    return {key: change for key, change in changes.items() if change}
 
 
 @on_recorded_torch
@@ -79,10 +83,10 @@ def test_an_extension_moves_each_count_by_what_it_registers(bare, extended):
     assert extended.python_implementations - bare.python_implementations == 5
     assert extended.inactive_implementations - bare.inactive_implementations == 1
     keys = {"CPU": 2, "AutocastMPS": 1, "CompositeImplicitAutograd": 1, "BackendSelect": 1}
-    assert moved(bare.by_dispatch_key, extended.by_dispatch_key) == keys
-    assert moved(bare.python_by_dispatch_key, extended.python_by_dispatch_key) == keys
-    assert moved(bare.by_namespace, extended.by_namespace) == {"shop": 3, "compiled": 1}
-    assert moved(bare.python_by_namespace, extended.python_by_namespace) == {"shop": 3}
+    assert changed_counts(bare.by_dispatch_key, extended.by_dispatch_key) == keys
+    assert changed_counts(bare.python_by_dispatch_key, extended.python_by_dispatch_key) == keys
+    assert changed_counts(bare.by_namespace, extended.by_namespace) == {"shop": 3, "compiled": 1}
+    assert changed_counts(bare.python_by_namespace, extended.python_by_namespace) == {"shop": 3}
     assert set(extended.backend_fallbacks) - set(bare.backend_fallbacks) == {"PrivateUse1"}
     assert (extended.imports, extended.libraries) == (("shop.py",), ("compiled.so",))
 
@@ -90,7 +94,7 @@ def test_an_extension_moves_each_count_by_what_it_registers(bare, extended):
 def test_the_changes_are_those_that_diff_finds_in_the_snapshots(folder, bare, extended):
     for changes in extended.changes, opcarve.diff(folder / "bare.json", folder / "extended.json"):
         assert changes.added == ("compiled::nothing", "shop::served", "shop::served.twice", "shop::unserved")
-        assert [(each.op, each.key) for each in changes.kernels_overridden] == [("aten::relu", "CPU")]
+        assert [(change.op, change.key) for change in changes.kernels_overridden] == [("aten::relu", "CPU")]
         assert changes.kernels_overridden[0].source.startswith("shop.py:")
         assert (len(changes.kernels_gained), changes.fallbacks_gained) == (5, ("PrivateUse1",))
         assert not (changes.removed or changes.kernels_lost or changes.same)
@@ -112,12 +116,12 @@ def test_a_snapshot_answers_as_the_live_dispatcher_does(extended):
 def test_a_snapshot_reads_back_whole_and_holds_no_local_path(folder, extended):
     assert read_snapshot(folder / "extended.json") == extended.snapshot
     text = (folder / "extended.json").read_text()
-    assert not [place for place in (str(folder), sys.prefix, "site-packages", '"/') if place in text]
+    assert not [path for path in (str(folder), sys.prefix, "site-packages", '"/') if path in text]
 
 
 def test_the_terminal_folds_and_json_does_not(bare, capsys):
     assert folded({"a": 51, "b": 50, "c": 1}, 50) == [("a", 51), ("The Rest", 51)]
-    counts = type(bare)(**{**vars(bare), "coverage": None})
+    counts = dataclasses.replace(bare, coverage=None)
     print_census(counts, Folding(50, 20))
     printed = capsys.readouterr().out
     assert "The Rest" in printed and "SparseMeta" not in printed

@@ -1,3 +1,5 @@
+"""These tests compare saved snapshots and operator lists. test_metrics.py compares saved metrics."""
+
 import json
 
 import pytest
@@ -7,7 +9,7 @@ from opcarve.common.records.census import Kernel, Operator, Snapshot
 from opcarve.operators.catalog.snapshots import write_snapshot
 
 
-def saved(path, schema="a::f(Tensor x, int n=1) -> Tensor", keys=("CPU",), line=1):
+def snapshot_file(path, schema="a::f(Tensor x, int n=1) -> Tensor", keys=("CPU",), line=1):
     operator = Operator(schema, None, False, tuple(Kernel(key, f"f.cpp:{line}") for key in keys))
     write_snapshot(Snapshot({}, (), (), (), {schema.partition("(")[0]: operator}), path)
     return path
@@ -27,21 +29,24 @@ def saved(path, schema="a::f(Tensor x, int n=1) -> Tensor", keys=("CPU",), line=
     ],
 )
 def test_whether_a_changed_schema_breaks_old_callers(tmp_path, schema, breaks, detail):
-    (change,) = opcarve.diff(saved(tmp_path / "a"), saved(tmp_path / "b", schema)).schemas_changed
+    (change,) = opcarve.diff(snapshot_file(tmp_path / "a"), snapshot_file(tmp_path / "b", schema)).schemas_changed
     assert (change.breaks_callers, change.details) == (breaks, (detail,))
 
 
 def test_kernels_gained_and_lost_but_not_moved(cli, tmp_path):
-    before, after = saved(tmp_path / "a", keys=("CPU", "MPS")), saved(tmp_path / "b", keys=("CPU", "CUDA"), line=9)
+    before, after = (
+        snapshot_file(tmp_path / "a", keys=("CPU", "MPS")),
+        snapshot_file(tmp_path / "b", keys=("CPU", "CUDA"), line=9),
+    )
     document = json.loads(cli("diff", before, after, "--json").stdout)
     assert document["kernels_gained"] == [{"op": "a::f", "key": "CUDA", "source": "f.cpp:9"}]
-    assert [each["key"] for each in document["kernels_lost"]] == ["MPS"]
+    assert [kernel["key"] for kernel in document["kernels_lost"]] == ["MPS"]
     assert "Kernels lost: 1" in cli("diff", before, after).stdout
-    assert [cli("diff", before, other, "--exit-code").returncode for other in (before, after)] == [0, 1]
+    assert [cli("diff", before, file, "--exit-code").returncode for file in (before, after)] == [0, 1]
 
 
-def test_a_snapshot_reads_the_same_however_it_was_saved(tmp_path):
-    text = "```json\n// from the device\n" + saved(tmp_path / "a").read_text() + "```\n"
+def test_a_snapshot_reads_the_same_however_it_was_snapshot_file(tmp_path):
+    text = "```json\n// from the device\n" + snapshot_file(tmp_path / "a").read_text() + "```\n"
     (tmp_path / "b").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     assert opcarve.diff(tmp_path / "a", tmp_path / "b").same
 
@@ -49,17 +54,17 @@ def test_a_snapshot_reads_the_same_however_it_was_saved(tmp_path):
 def test_two_lists(cli, tmp_path):
     (tmp_path / "a").write_text('ai.onnx;14;Add{"inputs": {"0": ["float"]}},Relu\n')
     (tmp_path / "b").write_text('ai.onnx;14;Add{"inputs": {"0": ["double"]}},Mul\n')
-    found = opcarve.diff(tmp_path / "a", tmp_path / "b")
-    assert (found.added, found.removed) == (("ai.onnx;14;Mul",), ("ai.onnx;14;Relu",))
-    assert [(each.gained, each.lost) for each in found.changed] == [(("inputs 0: double",), ("inputs 0: float",))]
+    changes = opcarve.diff(tmp_path / "a", tmp_path / "b")
+    assert (changes.added, changes.removed) == (("ai.onnx;14;Mul",), ("ai.onnx;14;Relu",))
+    assert [(entry.gained, entry.lost) for entry in changes.changed] == [(("inputs 0: double",), ("inputs 0: float",))]
     assert "+ inputs 0: double" in cli("diff", tmp_path / "a", tmp_path / "b").stdout
 
 
 def test_a_flat_list_beside_yaml_is_compared_by_name(tmp_path):
     (tmp_path / "a").write_text("aten.relu.default\naten::abs\n")
     (tmp_path / "b").write_text("operators:\n  aten::relu: {is_root_operator: false}\n")
-    found = opcarve.diff(tmp_path / "a", tmp_path / "b")
-    assert (found.added, found.removed, found.changed) == ((), ("aten::abs",), ())
+    changes = opcarve.diff(tmp_path / "a", tmp_path / "b")
+    assert (changes.added, changes.removed, changes.changed) == ((), ("aten::abs",), ())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +82,7 @@ def test_a_flat_list_beside_yaml_is_compared_by_name(tmp_path):
     ],
 )
 def test_bad_input(cli, tmp_path, damage, message):
-    (tmp_path / "b").write_text(damage(saved(tmp_path / "a").read_text()))
+    (tmp_path / "b").write_text(damage(snapshot_file(tmp_path / "a").read_text()))
     result = cli("diff", tmp_path / "a", tmp_path / "b")
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr

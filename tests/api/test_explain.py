@@ -1,3 +1,5 @@
+"""These tests cover the names that `explain` takes, and what it says of an operator."""
+
 import json
 
 import pytest
@@ -8,7 +10,7 @@ from torches import IS_RECORDED
 
 
 def overloads(op):
-    return [each.op for each in opcarve.explain(op, targets=[]).overloads]
+    return [overload.op for overload in opcarve.explain(op, targets=[]).overloads]
 
 
 @pytest.mark.parametrize(
@@ -54,14 +56,14 @@ def test_the_kernel_for_each_key_and_the_tags():
     ],
 )
 def test_decomposition(op, kind, into):
-    found = opcarve.explain(op, targets=[]).overloads[0].decomposition
-    assert (found.kind, found.into) == (kind, into)
+    decomposition = opcarve.explain(op, targets=[]).overloads[0].decomposition
+    assert (decomposition.kind, decomposition.into) == (kind, into)
 
 
 def test_support_on_targets(cli):
     document = json.loads(cli("explain", "aten.erfinv.default", "-t", "onnx:20", "-t", "core-aten", "--json").stdout)
     verdicts = document["overloads"][0]["targets"].values()
-    assert [(each["status"], each["evidence"]) for each in verdicts] == [("unsupported", "declared")] * 2
+    assert [(verdict["status"], verdict["evidence"]) for verdict in verdicts] == [("unsupported", "declared")] * 2
     printed = cli("explain", "aten.silu.default", "-t", "onnx:20", "-t", "core-aten").stdout.strip().splitlines()
     assert [line.split()[:2] for line in printed[-2:]] == [["onnx:20", "supported"], ["core-aten", "decomposed"]]
 

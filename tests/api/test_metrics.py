@@ -1,8 +1,11 @@
+"""These tests compare the counters with figures on paper and with torch's own, and hold them to limits."""
+
 import json
 import logging
 
 import pytest
 import torch
+from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 from torch import nn
 from torch._inductor import compile_fx, config
@@ -62,7 +65,8 @@ def test_machine_code_adds_up_to_the_library_that_build_ships(tmp_path):
         built = opcarve.build(nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), (torch.randn(2, 8),), out=tmp_path / "out")
     native = recorded.native
     with (tmp_path / "out" / "libmodel.so").open("rb") as file:
-        text = sum(each["sh_size"] for each in ELFFile(file).iter_sections() if each["sh_flags"] & 4)
+        sections = ELFFile(file).iter_sections()
+        text = sum(section["sh_size"] for section in sections if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
     sizes = [kernel.code_bytes for kernel in native.kernels]
     assert len(sizes) == 2 and all(sizes)
     assert sum(sizes) + native.runtime_code_bytes == text == built.code_bytes - native.data_bytes
@@ -114,7 +118,8 @@ def test_blocks_nest_reset_and_leave_torchs_counters_alone():
 
 
 def test_limits_name_what_grew(cli, tmp_path):
-    (source := tmp_path / "nets.py").write_text(MODELS)
+    source = tmp_path / "nets.py"
+    source.write_text(MODELS)
     before, after = tmp_path / "before.json", tmp_path / "after.json"
     assert cli("metrics", f"{source}:small", "-o", before, "--max", "code_bytes=200kB").returncode == 0
     grown = cli("metrics", f"{source}:large", "--baseline", before, "-o", after)

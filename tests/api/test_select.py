@@ -1,3 +1,5 @@
+"""These tests hold each runtime's list against that runtime's own parser, and against what models really call."""
+
 import json
 import re
 from typing import Any
@@ -18,7 +20,7 @@ from torches import IS_RECORDED, executorch_case, with_executorch
 
 
 def names(selection):
-    return {each.name for each in selection.operators}
+    return {operator.name for operator in selection.operators}
 
 
 def used_by(model, *args):
@@ -67,11 +69,11 @@ def test_a_path_that_only_padding_takes_is_traced():
 
 def test_tracing_leaves_the_model_and_torch_as_they_were():
     model, example = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(3)).train(), torch.randn(4, 3)
-    before = example.clone(), torch.get_rng_state(), torch.get_num_threads()
+    original, rng_state, threads = example.clone(), torch.get_rng_state(), torch.get_num_threads()
     selection = opcarve.select(model, (example,), runtime="pytorch")
     assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()
-    assert torch.equal(example, before[0]) and torch.equal(torch.get_rng_state(), before[1])
-    assert torch.get_num_threads() == before[2] and torch.backends.mkldnn.enabled
+    assert torch.equal(example, original) and torch.equal(torch.get_rng_state(), rng_state)
+    assert torch.get_num_threads() == threads and torch.backends.mkldnn.enabled
     assert any("not traced with batch 1" in line for line in selection.not_proved)
 
 
@@ -95,7 +97,8 @@ def test_two_models_of_one_name_both_count():
 
 @pytest.mark.parametrize("name", ["script.pt", "zip.ptl", "flatbuffer.ptl"])
 def test_torchscript_files(tmp_path, name):
-    (model, args), path = cnn(), tmp_path / name
+    model, args = cnn()
+    path = tmp_path / name
     script = torch.jit._script.script(model)
     if path.suffix == ".pt":
         script.save(path)
@@ -113,7 +116,7 @@ def test_generated_sources_register_exactly_the_selection(cli, tmp_path):
     torch.export.save(capture(*cnn()).program, tmp_path / "cnn.pt2")
     result = cli("select", tmp_path / "cnn.pt2", "--for", "pytorch", "--generate", tmp_path / "out", "--json")
     document = json.loads(result.stdout)
-    selected = {each["name"].removeprefix("aten::") for each in document["operators"]}
+    selected = {operator["name"].removeprefix("aten::") for operator in document["operators"]}
     schemas = re.findall(r'm\.def\("([\w.]+)\(', (tmp_path / "out/RegisterSchema.cpp").read_text())
     assert set(schemas) == selected | {"get_gradients"}
 
@@ -127,10 +130,12 @@ def test_generated_sources_register_exactly_the_selection(cli, tmp_path):
 
     kernels = re.findall(r'm\.impl\("aten::([\w.]+)"', (tmp_path / "out/RegisterBackendSelect.cpp").read_text())
     assert set(kernels) == set(filter(chooses_a_backend, selected)) >= {"empty.memory_format"}
-    counts = {each["name"]: (each["kept"], each["total"]) for each in document["generated"]}
+    counts = {file["name"]: (file["kept"], file["total"]) for file in document["generated"]}
     kept, totals = zip(counts["RegisterBackendSelect.cpp"], counts["RegisterSchema.cpp"], strict=True)
     assert kept == (len(kernels), len(schemas))
-    assert totals == (81, 3102) if IS_RECORDED else totals[0] > kept[0] and totals[1] > 3000
+    assert totals[0] > kept[0] and totals[1] > 3000
+    if IS_RECORDED:
+        assert totals == (81, 3102)
 
 
 @with_executorch
@@ -156,7 +161,8 @@ def test_executorch_primitives_come_with_dynamic_shapes_and_a_pte_reads_the_same
     model, args = CASES["oplist_view_becomes_prim"]()
     fixed = opcarve.select(model, args, runtime="executorch")
     assert names(fixed) == {"aten::relu.out", "aten::permute_copy.out", "aten::addmm.out"}
-    program = capture(model, args, dynamic={f"{next(iter(capture(model, args).inputs))}:0": (1, 8)}).program
+    first_input, *_ = capture(model, args).inputs
+    program = capture(model, args, dynamic={f"{first_input}:0": (1, 8)}).program
     dynamic = opcarve.select(program, runtime="executorch")
     assert names(dynamic) - names(fixed) == {"executorch_prim::et_view.default", "aten::sym_size.int"}
     (tmp_path / "model.pte").write_bytes(programs.lower(program).buffer)
@@ -219,7 +225,8 @@ class WithBlocks(nn.Module):
 
 
 def test_a_torchscript_file_with_a_with_block(tmp_path):
-    torch.jit.script(WithBlocks()).save(path := tmp_path / "net.pt")
+    path = tmp_path / "net.pt"
+    torch.jit.script(WithBlocks()).save(path)
     listed = opcarve.select([str(path)], runtime="pytorch").operators
     roots = {operator.name for operator in listed if operator.root}
     assert {"aten::relu", "aten::cos", "aten::erf", "aten::tanh_", "aten::set_grad_enabled"} <= roots

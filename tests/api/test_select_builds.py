@@ -1,4 +1,4 @@
-"""From a list to a runtime's build. The sweep needs EXECUTORCH_CHECKOUT, which `make prove` sets."""
+"""These tests take a list on to a runtime's build. The sweep needs EXECUTORCH_CHECKOUT, which `make prove` sets."""
 
 import os
 from importlib.metadata import version
@@ -30,20 +30,22 @@ def test_executorchs_cmake_step_reads_the_second_file(selected, tmp_path):
     assert selection.settings == (f"-DEXECUTORCH_SELECT_OPS_YAML='{for_cmake}'",)
     gen_oplist.gen_oplist(tmp_path / "read.yaml", ops_schema_yaml_path=str(for_cmake))
     read = yaml.safe_load((tmp_path / "read.yaml").read_text())
-    assert set(read["operators"]) == {each.name for each in selection.operators}
+    assert set(read["operators"]) == {operator.name for operator in selection.operators}
 
 
 @with_executorch
 def test_check_reads_it_too_and_misses_what_was_taken_off(selected, tmp_path):
     _, for_cmake = selected
     assert opcarve.check(*tiny.model(), targets=f"selection:{for_cmake}").ok
-    (short := tmp_path / "short.yaml").write_text(for_cmake.read_text().replace("- op: aten::relu.out\n", ""))
+    short = tmp_path / "short.yaml"
+    short.write_text(for_cmake.read_text().replace("- op: aten::relu.out\n", ""))
     (result,) = opcarve.check(*tiny.model(), targets=f"selection:{short}").targets.values()
     assert [gap.op for gap in result.gaps] == ["aten::relu.out"]
 
 
-def laid_out(folder, release, submodules):
-    for file in ("tools/cmake/Codegen.cmake", *(f"{each}/CMakeLists.txt" for each in submodules)):
+def checkout_with(folder, release, submodules):
+    """Lay out the files by which a checkout of ExecuTorch is recognised."""
+    for file in ("tools/cmake/Codegen.cmake", *(f"{submodule}/CMakeLists.txt" for submodule in submodules)):
         (folder / file).parent.mkdir(parents=True)
         (folder / file).touch()
     (folder / "version.txt").write_text(release + "\n")
@@ -60,10 +62,10 @@ def test_a_checkout_that_cannot_build_is_refused_with_what_to_fetch(tmp_path, mo
         return str(caught.value)
 
     assert f"git clone --branch v{installed}" in refusal(tmp_path / "nothing")
-    assert "is ExecuTorch 0.4.0" in refusal(laid_out(tmp_path / "old", "0.4.0", SUBMODULES))
-    assert f"--depth 1 {SUBMODULES[0]}`" in refusal(laid_out(tmp_path / "part", installed, SUBMODULES[1:]))
-    assert "folder named executorch" in refusal(laid_out(tmp_path / "other", installed, SUBMODULES))
-    whole = laid_out(tmp_path / "executorch", installed, SUBMODULES)
+    assert "is ExecuTorch 0.4.0" in refusal(checkout_with(tmp_path / "old", "0.4.0", SUBMODULES))
+    assert f"--depth 1 {SUBMODULES[0]}`" in refusal(checkout_with(tmp_path / "part", installed, SUBMODULES[1:]))
+    assert "folder named executorch" in refusal(checkout_with(tmp_path / "other", installed, SUBMODULES))
+    whole = checkout_with(tmp_path / "executorch", installed, SUBMODULES)
     assert "--for executorch only" in refusal(whole, "pytorch")
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "needs cmake" in refusal(whole)
@@ -76,7 +78,8 @@ def test_a_tracers_dtypes_go_into_pytorchs_list(tmp_path):
         "kernel_metadata": {"clamp_min_scalar_cpu": ["Float"]},
         "custom_classes": ["__torch__.torch.classes.xnnpack.LinearOpContext"],
     }
-    (file := tmp_path / "traced.yaml").write_text(yaml.safe_dump(traced))
+    file = tmp_path / "traced.yaml"
+    file.write_text(yaml.safe_dump(traced))
     selection = opcarve.select(*tiny.model(), runtime="pytorch", traced=file, out=tmp_path / "ops.yaml")
     parsed = torchgen.parse(selection.text)
     assert parsed.is_kernel_dtype_selected("clamp_min_scalar_cpu", "Float")

@@ -1,4 +1,4 @@
-"""Steps that make life hard for the process that takes them."""
+"""These steps make life hard for the process that takes them, before it runs a command."""
 
 import ctypes
 import os
@@ -16,16 +16,17 @@ from opcarve.common.worker import Worker
 from processes import print_to
 
 _CAPABILITIES_VERSION = 0x20080522
+_FIRST_COLOUR = 30
 _STYLE = re.compile(r"\x1b\[([\d;]*)m")
 
 
 def full_disk():
-    """Any file stops growing before it is of use, and the captured messages still fit."""
+    """Limit files to a size that no output fits in, and that the captured messages still do."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (800, 800))
 
 
 def no_privileges():
-    """Or root would write into a read-only folder."""
+    """Drop all capabilities, with which root would write into a read-only folder."""
     assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_uint32 * 6)()) == 0
 
 
@@ -40,7 +41,7 @@ def full_stdout():
 
 
 def stop_a_worker(marker):
-    """As `bench` does between a runtime's turns."""
+    """Stop a worker, as `bench` does between a runtime's turns, write its ID to `marker`, and wait."""
     with Worker() as worker:
         process_id = worker.call("os:getpid")
         os.kill(process_id, signal.SIGSTOP)
@@ -49,6 +50,7 @@ def stop_a_worker(marker):
 
 
 def has_ended(process_id):
+    """Return whether the process is gone, or is a zombie."""
     with suppress(OSError):
         return Path(f"/proc/{process_id}/stat").read_text().rpartition(") ")[2].startswith("Z")
     return True
@@ -59,7 +61,7 @@ def _attach(device):
 
 
 class Terminal:
-    """A pseudo-terminal. `attach` is the step that makes it a process's stdout."""
+    """This is a pseudo-terminal. `attach` is the step that makes it a process's stdout."""
 
     def __enter__(self):
         self._screen, self._device = os.openpty()
@@ -75,6 +77,7 @@ class Terminal:
                 self._shown += data
 
     def read(self):
+        """Return all that was printed, once the process has ended."""
         os.close(self._device)
         self._reader.join()
         return self._shown.decode()
@@ -84,9 +87,10 @@ class Terminal:
 
 
 def colours(text):
-    return [code for style in _STYLE.findall(text) for code in style.split(";") if int(code or 0) >= 30]
+    """Return the codes in the text that set a colour. Lower ones set bold and the like."""
+    return [code for style in _STYLE.findall(text) for code in style.split(";") if int(code or 0) >= _FIRST_COLOUR]
 
 
 def letters(text):
-    """What a text says, wherever its lines break."""
+    """Count a text's letters, which are the same wherever its lines break."""
     return Counter(filter(str.isalpha, _STYLE.sub("", text)))

@@ -1,3 +1,5 @@
+"""These tests cover the output formats of `opcarve check`, its bad input, and its cache."""
+
 import json
 import subprocess
 import sys
@@ -60,12 +62,12 @@ def test_bad_usage(cli, arguments, message):
 
 def test_a_missing_extra_skips_a_default_target_and_stops_a_named_one(cli, monkeypatch):
     for module in ("onnxscript", "executorch"):
-        monkeypatch.setitem(sys.modules, module, None)  # How Python marks a module as not importable.
+        monkeypatch.setitem(sys.modules, module, None)  # This is how Python marks a module as not importable.
     named = cli("check", "demo", "-t", "executorch")
     assert named.returncode == 2
     assert "pip install '.[executorch]'" in named.stderr
     targets = json.loads(cli("check", "demo", "--json").stdout)["targets"]
-    assert {name: (each["ok"] is None, bool(each["skipped"])) for name, each in targets.items()} == {
+    assert {name: (target["ok"] is None, bool(target["skipped"])) for name, target in targets.items()} == {
         "onnx:20": (True, True),
         "onnxruntime": (True, True),
         "executorch": (True, True),

@@ -1,3 +1,5 @@
+"""These tests cover `opcarve ops`: a saved model, the support table, and each output format."""
+
 import csv
 import io
 import json

@@ -1,3 +1,5 @@
+"""These tests cover what `opcarve report` finds and writes. render/test_pages.py opens the pages."""
+
 import json
 from pathlib import Path
 
@@ -24,7 +26,8 @@ class Branching(nn.Module):
 
 
 def test_a_model_with_gaps_gets_its_page_and_one_document(cli, tmp_path):
-    done = cli("report", NATIVE_GAPS, "-t", "native", "-o", page := tmp_path / "né w/r.html", "--json")
+    page = tmp_path / "né w/r.html"
+    done = cli("report", NATIVE_GAPS, "-t", "native", "-o", page, "--json")
     document = json.loads(done.stdout)
     assert (done.returncode, document["format"], document["ok"], document["build"]) == (1, 1, False, None)
     assert len(document["not_built"]["gaps"]) == len(document["check"]["targets"]["native"]["gaps"]) == 5
@@ -42,12 +45,12 @@ def test_shared_weights_count_once_and_only_steps_that_run_are_timed():
     model = Branching().eval()
     result = opcarve.report(model, (torch.randn(4, 32),), targets="native", threads=1)
     assert result.ok and result.check.targets["native"].evidence == "executed"
-    owned = [(module, size) for kernel in result.kernels for module, size in kernel.weight_bytes.items()]
-    assert sum(size for module, size in owned if module == "first") == 4 * (32 * 32 + 32)
-    assert sum(size for module, size in owned if module == "twin") == 4 * 32
-    reached = {each.name for each in result.timing.kernels}
-    assert {"aten::tanh" in each.operators for each in result.kernels if each.name in reached} == {True, False}
-    assert [each.name in reached for each in result.kernels if "aten::sin" in each.operators] == [False]
+    weight_bytes = [(module, size) for kernel in result.kernels for module, size in kernel.weight_bytes.items()]
+    assert sum(size for module, size in weight_bytes if module == "first") == 4 * (32 * 32 + 32)
+    assert sum(size for module, size in weight_bytes if module == "twin") == 4 * 32
+    timed = {kernel.name for kernel in result.timing.kernels}
+    assert {"aten::tanh" in kernel.operators for kernel in result.kernels if kernel.name in timed} == {True, False}
+    assert [kernel.name in timed for kernel in result.kernels if "aten::sin" in kernel.operators] == [False]
     assert model.runs.item() == 0
 
 

@@ -1,3 +1,5 @@
+"""These tests run a model through ordered handlers with `opcarve run`."""
+
 import json
 import shutil
 import subprocess
@@ -22,6 +24,7 @@ def test_plan_profile_trace_and_cache(cli, tmp_path, monkeypatch):
     assert cold.returncode == 0 and "compiling" in cold.stderr
     assert "revised from aten::add.Tensor" in cold.stdout and "delegate: not a delegate call" in cold.stdout
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["output"], native_gaps.model()[0](x).detach(), atol=1e-4)
+    assert "partitions: " in cold.stdout
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {"piece 0: native", "matmul_0", "aten::pinverse"} <= {event["name"] for event in events}
 
@@ -29,11 +32,11 @@ def test_plan_profile_trace_and_cache(cli, tmp_path, monkeypatch):
     profile = json.loads(warm.stdout)["profile"]
     assert "compiling" not in warm.stderr
     assert native_gaps.Whiten.forward.__code__.co_firstlineno + 1 in {line["line"] for line in profile["lines"]}
-    by_line, by_kernel = (sum(each["milliseconds"] for each in profile[part]) for part in ("lines", "kernels"))
+    by_line, by_kernel = (sum(row["milliseconds"] for row in profile[part]) for part in ("lines", "kernels"))
     assert 0 < by_line == pytest.approx(by_kernel) and by_kernel <= profile["milliseconds"]
 
     stored = json.loads(cli("cache", "--json").stdout)["sections"][0]
-    assert stored["entries"] == sum(piece["handler"] == "native" for piece in profile["pieces"])
+    assert stored["entries"] == sum(partition["handler"] == "native" for partition in profile["pieces"])
     assert json.loads(cli("cache", "clear", "--json").stdout)["removed_bytes"] == stored["bytes"]
 
 

@@ -1,4 +1,4 @@
-"""Every command in hard surroundings: odd paths, unwritable outputs, signals, closed pipes, poor terminals."""
+"""These tests give the commands odd paths, unwritable outputs, signals, closed pipes and poor terminals."""
 
 import csv
 import json
@@ -44,12 +44,13 @@ PRINTERS = {
 }
 
 
-def each(commands):
+def for_commands(commands):
     return pytest.mark.parametrize("arguments", commands.values(), ids=commands)
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
+    """Return the folder in which the commands run, with a model, its build and two operator lists."""
     folder = tmp_path_factory.mktemp("home") / "my modèles 模型"
     folder.mkdir()
     torch.export.save(torch.export.export(*tiny.model()), folder / "net.pt2")
@@ -61,6 +62,8 @@ def home(tmp_path_factory):
 
 @pytest.fixture
 def start(home):
+    """Return a function that starts a command in a process of its own, after the step `first`."""
+
     def started(*arguments, first=None, **environment):
         steps = [first] if first else []
         return Process(*steps, partial(processes.opcarve, *arguments), cwd=home, **environment)
@@ -73,16 +76,17 @@ def contents(folder):
 
 
 def assert_ends(done, code, message):
+    """Assert that a command ended with this exit code, one message of ours, and no traceback."""
     assert "Traceback" not in done.stderr
     assert done.returncode == code, done.stderr
     last = done.stderr.splitlines()[-1]
     assert last.startswith("opcarve: ") and message in last
 
 
-@each(WRITERS)
+@for_commands(WRITERS)
 def test_an_output_goes_anywhere_and_stays_whole_when_the_next_cannot_be_written(start, tmp_path, arguments):
     folder = tmp_path / "-my résultats; $HOME 'é' \udcff"
-    arguments = [each.format(folder) for each in arguments]
+    arguments = [argument.format(folder) for argument in arguments]
     done = start(*arguments, "--json").wait()
     assert done.returncode == 0 and "ERROR" not in done.stderr, done.stderr
     assert json.loads(done.stdout)["format"] == 1
@@ -124,7 +128,7 @@ def test_a_tilde_in_an_output_is_the_home_folder_and_a_file_keeps_its_mode(cli, 
     assert status.st_size > 0 and status.st_mode & 0o777 == 0o600
 
 
-@each({**PRINTERS, "help": ("--help",)})
+@for_commands({**PRINTERS, "help": ("--help",)})
 def test_a_closed_pipe_is_quiet_and_a_full_stdout_is_named(start, arguments):
     done = start(*arguments, first=surroundings.closed_pipe).wait()
     assert done.returncode == 141 and "pipe" not in done.stderr.lower()
@@ -144,7 +148,7 @@ def test_a_locale_without_the_letters_escapes_them(home):
     assert done.returncode == 0 and rb"my mod\xe8les \u6a21\u578b" in done.stdout
 
 
-@each(PRINTERS)
+@for_commands(PRINTERS)
 def test_a_narrow_terminal_without_colour_loses_nothing(start, arguments):
     piped = start(*arguments).wait()
     with surroundings.Terminal() as terminal:
@@ -179,7 +183,7 @@ def wait_for(condition):
 
 @pytest.fixture
 def held_build(start, tmp_path):
-    """Starts a build whose compiler waits until the file `go` appears."""
+    """Return a function that starts a build whose compiler waits until the file `go` appears."""
     compiler = tmp_path / "held-cc"
     compiler.write_text(
         f'#!/bin/sh\ncase "$*" in *_kernels.c*) touch {tmp_path}/$WHO; '
@@ -216,7 +220,7 @@ def test_after_a_kill_two_builds_into_one_folder_leave_one_whole_build(home, tmp
 
     rivals = [held_build(out, name) for name in ("first", "second")]
     (tmp_path / "go").touch()
-    assert [each.wait().returncode for each in rivals] == [0, 0]
+    assert [rival.wait().returncode for rival in rivals] == [0, 0]
     assert list(out.parent.iterdir()) == [out]
     with opcarve.load(out) as network:
         assert {str(path) for path, data in contents(out).items() if data} == set(network.manifest["files"])
@@ -248,3 +252,4 @@ def test_hugging_face_without_a_network_uses_its_cache_or_says_so(start, tmp_pat
         absent, present = (process.wait() for process in started)
     assert_ends(absent, 2, "absent/model is not in Hugging Face's cache, and the hub cannot be reached")
     assert present.returncode == 0 and "Could not reach the Hub" in present.stderr
+    assert "Retrying" not in absent.stderr + present.stderr  # The hub's client would back off for 23 s at a time.

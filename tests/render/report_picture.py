@@ -1,4 +1,7 @@
-"""Take docs/report.png again, on a quiet machine: PYTHONPATH=tests python tests/render/report_picture.py"""
+"""This script takes docs/report.png again. Run it on a quiet machine:
+
+PYTHONPATH=tests python tests/render/report_picture.py
+"""
 
 import tempfile
 from pathlib import Path
@@ -13,6 +16,6 @@ if __name__ == "__main__":
         with open_page(path, viewport={"width": 1100, "height": 800}) as visit:
             visit.page.locator("#search").fill("sdpa")
             visit.page.locator("#search").blur()
-            last = visit.page.locator("#size").bounding_box()
-            clip = {"x": 0, "y": 0, "width": 1100, "height": last["y"] + last["height"] + 20}
+            size_section = visit.page.locator("#size").bounding_box()
+            clip = {"x": 0, "y": 0, "width": 1100, "height": size_section["y"] + size_section["height"] + 20}
             visit.page.screenshot(path=Path(__file__).parents[2] / "docs/report.png", full_page=True, clip=clip)

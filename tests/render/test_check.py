@@ -1,3 +1,5 @@
+"""These tests check that no name in a model can steer a terminal, or forge an annotation."""
+
 from urllib.parse import unquote
 
 from hypothesis import given

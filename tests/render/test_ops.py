@@ -1,3 +1,5 @@
+"""These tests check that an operator's or a module's name stays text in Markdown and in CSV."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt

@@ -1,6 +1,7 @@
-"""The pages, in real Chromium."""
+"""These tests open the pages in a real Chromium."""
 
 import dataclasses
+import itertools
 import json
 import re
 from contextlib import contextmanager
@@ -13,40 +14,63 @@ from playwright.sync_api import expect
 from torch import nn
 
 import opcarve
-from browser import chromium, open_page
+from browser import open_page
 from opcarve.common.records.bench import BenchResult, RuntimeResult
 from opcarve.common.records.check import WHOLE_MODEL, TargetResult
 from opcarve.common.records.verdicts import Gap
 
 NATIVE_GAPS = f"{Path(__file__).parents[1]}/cases/native_gaps.py:model"
+DESKTOP = {"width": 1280, "height": 720}
 PHONE = {"width": 320, "height": 640}
+VOCABULARY, HIDDEN = 5000, 128
 HOSTILE = "</script><b>", "<img src=x onerror=alert(1)>", "<!--"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
+def tab():
+    """Yield the one tab that all tests share, since opening another takes longer than most of them."""
+    with open_page("about:blank", has_touch=True) as opened:
+        yield opened
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
-    """Open a result's page. Whatever the test does there, the page logs no error and asks for nothing."""
+def visit(tab, tmp_path):
+    """Open a result's page. Whatever the test does there, the page logs no error and asks for no other file."""
+    numbers = itertools.count()
 
     @contextmanager
-    def opened(result, **options):
-        opcarve.write_page(result, path := tmp_path / "page.html")
-        with open_page(path, browser, **options) as seen:
-            yield seen.page
-            assert (seen.errors, seen.requests) == ([], [])
+    def opened(result, viewport=DESKTOP):
+        path = tmp_path / f"page{next(numbers)}.html"  # At the same address, the page would restore its last search.
+        opcarve.write_page(result, path)
+        tab.errors.clear()
+        tab.requests.clear()
+        tab.page.set_viewport_size(viewport)
+        tab.page.emulate_media(color_scheme="light")
+        tab.page.mouse.move(0, 0)
+        tab.page.goto(path.as_uri())
+        yield tab.page
+        assert (tab.errors, set(tab.requests)) == ([], {path.as_uri()})
 
     return opened
 
 
 @pytest.fixture(scope="module")
-def minilm():
-    model = "hf:sentence-transformers/all-MiniLM-L6-v2"
-    return opcarve.report(model, shapes=["input_ids=1x128"], targets="native", threads=1)
+def bert():
+    """Return the report on a small BERT, half of whose weights are its word embeddings."""
+    from transformers import BertConfig, BertModel
+
+    torch.manual_seed(0)
+    config = BertConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=HIDDEN,
+        intermediate_size=4 * HIDDEN,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=32,
+        use_cache=False,
+    )
+    tokens = torch.randint(VOCABULARY, (1, 32))
+    return opcarve.report(BertModel(config).eval(), (tokens,), targets="native", threads=1)
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +79,7 @@ def native_gaps():
 
 
 def operators(page):
+    """Return the names in the rows that are shown."""
     return page.locator("#matrix tbody th:visible button").all_inner_texts()
 
 
@@ -67,61 +92,81 @@ def cell(page, op, column):
     )
 
 
-def test_minilm_opens_with_the_answer_and_is_searched(visit, minilm):
-    with visit(minilm) as page:
+def chip(page, column, text):
+    return (
+        page.locator("#filters")
+        .get_by_role("group", name=column, exact=True)
+        .get_by_role("button", name=re.compile(f"^{text} "))
+    )
+
+
+def match_count(page):
+    return int(page.locator("#found").inner_text().split()[0].replace(",", ""))
+
+
+def expect_versions(page, *packages):
+    expect(page.locator("#versions")).to_be_in_viewport()
+    for package in packages:
+        expect(page.locator("#versions")).to_contain_text(f"{package} {version(package)}")
+
+
+def test_a_report_opens_with_the_answer_and_is_searched(visit, bert):
+    with visit(bert) as page:
         expect(page.locator("#answer")).to_be_in_viewport()
         expect(page.locator("#answer")).to_contain_text("The target takes this model")
-        expect(page.locator("#answer")).to_contain_text(f"{minilm.build.code_bytes / 1000:.1f} kB of code")
-        assert len(operators(page)) == len(minilm.operators)
-        page.get_by_role("searchbox").fill("LAYER.3 intermediate")
+        expect(page.locator("#answer")).to_contain_text(f"{bert.build.code_bytes / 1000:.1f} kB of code")
+        assert len(operators(page)) == len(bert.operators)
+        page.get_by_role("searchbox").fill("LAYER.2 intermediate")
         assert operators(page) == ["aten::linear", "aten::gelu"]
         cell(page, "aten::linear", 0).click()
-        for text in ("matched eager", "modeling_bert.py:", "self.dense(hidden_states)", "encoder.layer.3.output.dense"):
+        for text in ("matched eager", "modeling_bert.py:", "self.dense(hidden_states)", "encoder.layer.2.output.dense"):
             expect(page.locator(".detail")).to_contain_text(text)
         page.get_by_role("searchbox").fill("no such thing")
         expect(page.locator("#nothing")).to_be_visible()
 
 
-def test_treemaps_add_up_to_the_files_and_areas_are_sizes(visit, minilm):
-    with visit(minilm) as page:
-        for name, size in (("weights", minilm.build.weight_bytes), ("code", minilm.build.code_bytes)):
+def test_treemaps_add_up_to_the_files_and_areas_are_sizes(visit, bert):
+    with visit(bert) as page:
+        for name, size in (("weights", bert.build.weight_bytes), ("code", bert.build.code_bytes)):
             leaves = json.loads(page.locator(f"#{name} script").text_content())
             assert sum(leaf[-1] for leaf in leaves) == pytest.approx(size)
         tile = page.locator("#weights .tile", has_text="word_embeddings").bounding_box()
         whole = page.locator("#weights .tiles").bounding_box()
         share = tile["width"] * tile["height"] / (whole["width"] * whole["height"])
-        assert share == pytest.approx(30522 * 384 * 4 / minilm.build.weight_bytes, abs=0.06)  # Headings take a little.
+        assert share == pytest.approx(
+            VOCABULARY * HIDDEN * 4 / bert.build.weight_bytes, abs=0.06
+        )  # Headings take a little.
 
 
-def test_a_treemap_opens_and_regroups_by_keyboard(visit, minilm):
-    with visit(minilm) as page:
+def test_a_treemap_opens_and_regroups_by_keyboard(visit, bert):
+    with visit(bert) as page:
         page.locator("#weights .tile", has_text="encoder.layer").press("Enter")
-        assert page.locator("#weights .tile[tabindex='0'] b").all_inner_texts() == list("012345")
+        assert page.locator("#weights .tile[tabindex='0'] b").all_inner_texts() == list("012")
         page.keyboard.press("Tab")
         expect(page.locator(":focus b")).to_have_text("1")
         page.keyboard.press("Escape")
         expect(page.locator("#weights .readout")).to_contain_text("All weights")
         page.locator("#weights").get_by_role("button", name="By kernel").press("Enter")
         names = set(page.locator("#weights .tile[tabindex='0'] b").all_inner_texts())
-        assert names and names <= {kernel.name for kernel in minilm.kernels}
+        assert names and names <= {kernel.name for kernel in bert.kernels}
 
 
-def test_a_kernel_above_the_peak_brings_a_warning(visit, minilm):
-    roofline = dataclasses.replace(minilm.timing.roofline, peak_gflops=0.01)
-    with visit(dataclasses.replace(minilm, timing=dataclasses.replace(minilm.timing, roofline=roofline))) as page:
+def test_a_kernel_above_the_peak_brings_a_warning(visit, bert):
+    roofline = dataclasses.replace(bert.timing.roofline, peak_gflops=0.01)
+    with visit(dataclasses.replace(bert, timing=dataclasses.replace(bert.timing, roofline=roofline))) as page:
         expect(page.locator("#time .warning")).to_contain_text("busy machine")
 
 
-def test_kernels_are_listed_slowest_first_and_lie_on_the_chart(visit, minilm):
-    with visit(minilm) as page:
-        assert page.locator(".kernels code").all_text_contents() == [each.name for each in minilm.timing.kernels]
+def test_kernels_are_listed_slowest_first_and_lie_on_the_chart(visit, bert):
+    with visit(bert) as page:
+        assert page.locator(".kernels code").all_text_contents() == [kernel.name for kernel in bert.timing.kernels]
         chart = page.locator(".roofline svg").bounding_box()
-        dots = [each.bounding_box() for each in page.locator(".dot circle").all()]
-        assert len(dots) == sum(bool(each.flops) for each in minilm.timing.kernels)
+        dots = [dot.bounding_box() for dot in page.locator(".dot circle").all()]
+        assert len(dots) == sum(bool(kernel.flops) for kernel in bert.timing.kernels)
         assert all(0 < dot["x"] - chart["x"] < chart["width"] for dot in dots)
         assert all(0 < dot["y"] + dot["height"] - chart["y"] < chart["height"] for dot in dots)
         page.locator(".kernels tbody tr").first.hover()
-        expect(page.locator(".dot.marked")).to_have_attribute("data-kernel", minilm.timing.kernels[0].name)
+        expect(page.locator(".dot.marked")).to_have_attribute("data-kernel", bert.timing.kernels[0].name)
 
 
 def test_a_model_that_does_not_build_shows_each_gap(visit, native_gaps):
@@ -159,40 +204,39 @@ def test_fixes_and_targets_without_a_verdict_are_told_apart(visit, native_gaps):
     }
     with visit(dataclasses.replace(native_gaps, check=dataclasses.replace(native_gaps.check, targets=targets))) as page:
         expect(page.locator("#answer")).to_contain_text("No target is known to take")
-        assert [cell(page, "aten::abs", each).inner_text() for each in range(3)] == ["no load", "unknown", "skipped"]
+        labels = [cell(page, "aten::abs", column).inner_text() for column in range(3)]
+        assert labels == ["no load", "unknown", "skipped"]
         for op, column, text in (("aten::abs", 0, "onnx:22 takes it"), (WHOLE_MODEL, 1, "it took too long")):
             cell(page, op, column).click()
             expect(page.locator(".detail")).to_contain_text(text)
 
 
-def test_peers_are_shown_with_what_casts_doubt_on_them(visit, minilm):
+def test_peers_are_shown_with_what_casts_doubt_on_them(visit, bert):
     figures = {"cold_start_ms": 9.0, "peak_rss_bytes": 10**8, "code_bytes": 10**5, "settings": "defaults"}
     runtimes = {
         "opcarve": RuntimeResult("1", latency_ms=5.0, **figures),
         "eager": RuntimeResult("2", latency_ms=20.0, contention=0.5, **figures),
         "onnxruntime": RuntimeResult("3", reason="it cannot convert the model"),
     }
-    timing = minilm.timing
-    bench = BenchResult(True, minilm.model, {}, 1, 6, "float32", "", "", timing.work, timing.roofline, runtimes)
-    with visit(dataclasses.replace(minilm, bench=bench)) as page:
+    timing = bert.timing
+    bench = BenchResult(True, bert.model, {}, 1, 6, "float32", "", "", timing.work, timing.roofline, runtimes)
+    with visit(dataclasses.replace(bert, bench=bench)) as page:
         ours, eager = (bar.bounding_box()["width"] for bar in page.locator("#peers .bar i").all()[:2])
         assert eager == pytest.approx(4 * ours, rel=0.02)
         for text in ("20 ms", "Unreliable", "was not measured: it cannot convert the model", "inputs that were timed"):
             expect(page.locator("#peers")).to_contain_text(text)
 
 
-@pytest.mark.parametrize("name", ["minilm", "native_gaps"])
+@pytest.mark.parametrize("name", ["bert", "native_gaps"])
 def test_a_report_fits_a_phone_in_light_and_dark(visit, request, name):
-    backgrounds = []
-    for scheme in ("light", "dark"):
-        with visit(request.getfixturevalue(name), viewport=PHONE, color_scheme=scheme, has_touch=True) as page:
-            page.locator(".cell").first.tap()
-            expect(page.locator(".detail")).to_be_visible()
-            assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
-            backgrounds.append(
-                page.evaluate("Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])")
-            )
-    assert backgrounds[0] > 200 and backgrounds[1] < 50
+    background_red = "Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])"
+    with visit(request.getfixturevalue(name), viewport=PHONE) as page:
+        page.locator(".cell").first.tap()
+        expect(page.locator(".detail")).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+        assert page.evaluate(background_red) > 200
+        page.emulate_media(color_scheme="dark")
+        assert page.evaluate(background_red) < 50
 
 
 def test_names_from_a_model_stay_text(visit):
@@ -214,9 +258,10 @@ def census():
     return opcarve.census(key="CPU")
 
 
-def test_the_census_page_finds_what_a_key_lacks(visit, census):
+def test_the_census_page_finds_what_each_key_lacks_as_the_dispatcher_does(visit, census):
     with visit(census) as page:
         expect(page.locator("#answer")).to_contain_text(f"{census.schemas:,} schemas")
+        expect_versions(page, "torch")
         page.locator("#only-gaps").check()
         expect(page.locator("#found")).to_contain_text(f"{len(census.coverage.missing):,} of")
         page.locator("#show-all").click()
@@ -224,6 +269,9 @@ def test_the_census_page_finds_what_a_key_lacks(visit, census):
         page.locator("#search").fill("aten::cudnn_grid_sampler")
         page.locator("#matrix .cell:visible").first.click()
         expect(page.locator(".detail")).to_contain_text("aten::cudnn_grid_sampler(Tensor self, Tensor grid)")
+        page.locator("#search").clear()
+        page.locator("#gap-target").select_option(label="on Meta")
+        assert match_count(page) == len(opcarve.census(key="Meta").coverage.missing) > 0
 
 
 def test_the_support_table_opens_to_a_schema(visit):
@@ -252,7 +300,9 @@ def test_search_takes_pythons_spellings_and_only_words_that_are_shown(visit, sup
             assert op in operators(page)
         search.fill("supported")
         taken = {
-            row.op for row in support.operators if any(each.status == "supported" for each in row.support.values())
+            row.op
+            for row in support.operators
+            if any(verdict.status == "supported" for verdict in row.support.values())
         }
         assert set(operators(page)) == taken
         expect(page.locator("#legend")).to_contain_text("unsupported: the target lists neither")
@@ -263,7 +313,8 @@ def test_gaps_are_filtered_by_target_and_back_finds_the_search(visit, native_gap
         page.get_by_role("combobox").select_option(label="on native")
         gaps = {gap.op for gap in native_gaps.check.targets["native"].gaps}
         assert set(operators(page)) == gaps
-        page.get_by_role("searchbox").fill(first := min(gaps))
+        first = min(gaps)
+        page.get_by_role("searchbox").fill(first)
         page.goto("about:blank")
         page.go_back()
         expect(page.get_by_role("searchbox")).to_have_value(first)
@@ -275,24 +326,17 @@ def test_focus_never_lies_under_the_sticky_heading(visit, support):
         page.locator("#matrix tbody th:visible button").last.focus()
         for _ in range(40):
             page.keyboard.press("ArrowUp")
-            heading, focused = (page.locator(each).first.bounding_box() for each in ("#matrix thead th", ":focus"))
-            assert focused["y"] >= heading["y"] + heading["height"]
+            focused = page.evaluate("document.activeElement.getBoundingClientRect()")
+            heading = page.evaluate("document.querySelector('#matrix thead th').getBoundingClientRect()")
+            assert focused["top"] >= heading["bottom"]
 
 
-def test_a_kernels_operators_and_lines_are_in_view(visit, minilm):
-    with visit(minilm) as page:
+def test_a_kernels_operators_and_lines_are_in_view(visit, bert):
+    with visit(bert) as page:
         row = page.locator(".kernels tbody tr").first
         expect(row.locator("small").first).to_contain_text("linear")
         expect(row.locator(".lines")).to_contain_text(".py:")
-        assert row.locator("small").evaluate_all("all => all.every(each => each.scrollWidth <= each.clientWidth)")
-
-
-def chip(page, column, text):
-    return page.get_by_role("group", name=column, exact=True).get_by_role("button", name=re.compile(f"^{text} "))
-
-
-def found(page):
-    return int(page.locator("#found").inner_text().split()[0].replace(",", ""))
+        assert row.locator("small").evaluate_all("all => all.every(line => line.scrollWidth <= line.clientWidth)")
 
 
 def test_one_click_keeps_one_status_of_one_target(visit, support):
@@ -302,7 +346,7 @@ def test_one_click_keeps_one_status_of_one_target(visit, support):
     with visit(support) as page:
         chip(page, "native", "unsupported").click()
         assert set(operators(page)) == having("native", "unsupported") != having("onnx-legacy:17", "unsupported")
-        expect(chip(page, "native", "unsupported")).to_contain_text(str(found(page)))
+        expect(chip(page, "native", "unsupported")).to_contain_text(str(match_count(page)))
         page.locator("#clear").click()
         chip(page, "native", "decomposed").click()
         chip(page, "onnx-legacy:17", "unsupported").click()
@@ -314,17 +358,11 @@ def test_one_click_keeps_one_status_of_one_target(visit, support):
 def test_one_click_lists_the_operators_with_no_cpu_kernel(visit, census):
     with visit(dataclasses.replace(census, coverage=None)) as page:
         chip(page, "CPU", "no CPU kernel").click()
-        assert found(page) == sum("CPU" not in operator.keys for operator in census.snapshot.operators.values())
+        assert match_count(page) == sum("CPU" not in operator.keys for operator in census.snapshot.operators.values())
         assert "aten::linear" in page.locator("#matrix tbody").text_content()
         chip(page, "CPU", "no CPU kernel").click()
         chip(page, "CPU", "missing").click()
-        assert found(page) == len(census.coverage.missing)
-
-
-def test_every_keys_gaps_are_the_dispatchers(visit, census):
-    with visit(census) as page:
-        page.get_by_role("combobox").select_option(label="on Meta")
-        assert found(page) == len(opcarve.census(key="Meta").coverage.missing) > 0
+        assert match_count(page) == len(census.coverage.missing)
 
 
 def test_a_search_finds_reasons(visit, support, native_gaps):
@@ -337,7 +375,7 @@ def test_a_search_finds_reasons(visit, support, native_gaps):
         assert operators(page) == ["aten::linalg_eigvalsh"]
 
 
-@pytest.mark.parametrize("viewport", [PHONE, {"width": 1280, "height": 720}])
+@pytest.mark.parametrize("viewport", [PHONE, DESKTOP])
 def test_an_opened_cell_is_in_view(visit, support, viewport):
     with visit(support, viewport=viewport) as page:
         button = page.locator(".cell:visible").nth(40)
@@ -346,33 +384,32 @@ def test_an_opened_cell_is_in_view(visit, support, viewport):
         expect(button).to_be_in_viewport(ratio=1)
 
 
-def test_pages_name_the_versions_that_they_describe(visit, support, native_gaps, census):
-    for result, packages in ((support, ("torch", "onnx")), (native_gaps, ("opcarve", "onnx")), (census, ("torch",))):
-        with visit(result) as page:
-            expect(page.locator("#versions")).to_be_in_viewport()
-            for package in packages:
-                expect(page.locator("#versions")).to_contain_text(f"{package} {version(package)}")
+def test_pages_name_the_versions_that_they_describe(visit, support, native_gaps):
+    with visit(support) as page:
+        expect_versions(page, "torch", "onnx")
+    with visit(native_gaps) as page:
+        expect_versions(page, "opcarve", "onnx")
 
 
-def test_figures_that_differ_say_why(visit, minilm):
-    timing = dataclasses.replace(minilm.timing, milliseconds=minilm.timing.kernels[0].milliseconds)
-    with visit(dataclasses.replace(minilm, timing=timing)) as page:
+def test_figures_that_differ_say_why(visit, bert):
+    timing = dataclasses.replace(bert.timing, milliseconds=bert.timing.kernels[0].milliseconds)
+    with visit(dataclasses.replace(bert, timing=timing)) as page:
         expect(page.locator("#time .hint").first).to_contain_text("stop after every step to read the clock")
-        sets = minilm.build.verification.samples
+        sets = bert.build.verification.samples
         expect(page.locator(".stat", has_text="Largest error")).to_contain_text(f"over {sets} sets of test inputs")
 
 
-_CUT_NAMES = """() => [...document.querySelectorAll("th, td, h1, code, button:not(.tile), .answer")]
+CUT_NAMES_SCRIPT = """() => [...document.querySelectorAll("th, td, h1, code, button:not(.tile), .answer")]
     .filter((element) => element.offsetWidth > 0 && element.textContent.trim())
     .filter((element) => element.scrollWidth > element.offsetWidth + 1 || element.getBoundingClientRect().right > 320)
     .map((element) => element.textContent)"""
 
 
-@pytest.mark.parametrize("name", ["minilm", "support", "census"])
+@pytest.mark.parametrize("name", ["bert", "support", "census"])
 def test_no_name_is_cut_at_320_pixels(visit, request, name):
     with visit(request.getfixturevalue(name), viewport=PHONE) as page:
         page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
-        assert page.evaluate(_CUT_NAMES) == []
+        assert page.evaluate(CUT_NAMES_SCRIPT) == []
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
         assert page.locator("#matrix tbody th:visible").first.bounding_box()["width"] > 180
 
