@@ -1,9 +1,7 @@
 """These functions are the jobs of a measured process, which holds only NumPy and one runtime."""
 
-import ctypes
 import gc
 import pickle
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -16,8 +14,6 @@ import numpy as np
 
 from opcarve.benchmarking.inputs import Input
 from opcarve.benchmarking.peer import Peer, Session, peer_named
-
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -40,11 +36,6 @@ class _LoadedModel:
 
 _model: _LoadedModel | None = None
 """Each job is a call of its own, so the model waits here between them."""
-
-
-def die_with_parent() -> None:
-    """Have Linux kill this process when its parent ends. While it is stopped, it cannot see its pipe close."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def peak_rss_bytes() -> int:
