@@ -6,8 +6,9 @@
 #undef main
 
 static void run(char *weights, char *input) {
-    char *arguments[] = {"model_run", "--threads", "1", "--weights", weights, input, "out.npy"};
-    const int code = runner_main(7, arguments);
+    /* The checksum would stop damaged weights before they reach a kernel. */
+    char *arguments[] = {"model_run", "--no-check-weights", "--threads", "1", "--weights", weights, input, "out.npy"};
+    const int code = runner_main(sizeof arguments / sizeof *arguments, arguments);
     if (code != 0 && code != 2) abort();
 }
 

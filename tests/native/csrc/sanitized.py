@@ -9,10 +9,13 @@ import opcarve
 from native.harness import SideBySide, assert_equal
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
+OUTLINED_CHECKS = "--param=asan-instrumentation-with-call-threshold=0"
+"""AddressSanitizer makes the same checks through calls, and GCC compiles the unrolled kernels in a third of the time."""
+
 
 def compile_sanitized(folder, sanitizers):
     """Compile the build's runner as a.out. The runner allocates buffers of exactly their size, so overruns show."""
-    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", *KERNEL_FLAGS, "-O1"]
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", OUTLINED_CHECKS, *KERNEL_FLAGS, "-O1"]
     sources = "model.c", "model_kernels.c", "model_run.c"
     cpu = opcarve.load(folder).cpu
     subprocess.run(["cc", *flags, f"-march={cpu}", *sources, "-lm", "-pthread"], cwd=folder, check=True)

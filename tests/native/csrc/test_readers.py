@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import opcarve
+from native.csrc.sanitized import OUTLINED_CHECKS
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 GOOD = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -91,7 +92,7 @@ def mutated(data, rng):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("readers")
-    compile_harness(folder, "cc")
+    compile_harness(folder, "cc", OUTLINED_CHECKS)
     return folder
 
 

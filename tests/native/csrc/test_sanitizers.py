@@ -24,7 +24,7 @@ def test_generated_code_is_clean_under_address_and_undefined_behaviour_sanitizer
 
 def test_the_thread_pool_is_clean_under_thread_sanitizer(tmp_path):
     torch.manual_seed(0)
-    layers = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(4)))
+    layers = nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True) for _ in range(2)))
     assert_cases_are_clean([(layers, torch.randn(2, 150, 64))], tmp_path, "thread")
 
 

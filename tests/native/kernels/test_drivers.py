@@ -61,8 +61,8 @@ def test_epilogues_fuse_into_drivers():
 
 
 def test_identical_layers_share_their_code():
-    model = nn.Sequential(*(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(4)))
-    kernel_counts = [len(built(model[:layers], randn(1, 10, 32)).manifest["kernels"]) for layers in (2, 4)]
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.LayerNorm(32)) for _ in range(6)))
+    kernel_counts = [len(built(model[:layers], randn(1, 10, 32)).manifest["kernels"]) for layers in (2, 6)]
     assert kernel_counts[0] == kernel_counts[1]
 
 

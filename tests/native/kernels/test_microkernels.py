@@ -86,11 +86,12 @@ def make_library_portable(folder):
 
 @pytest.mark.usefixtures("formats_by_columns")
 def test_x86_dot_products_give_the_portable_sums(tmp_path):
-    build_integers(tmp_path, cpu=",".join(CPUS))
+    cpus = [cpu for cpu in CPUS if cpu != "x86-64-v2"] or CPUS  # That level has only the portable microkernels.
+    build_integers(tmp_path, cpu=",".join(cpus))
     inputs = np.load(tmp_path / "rows.npy"), np.load(tmp_path / "image.npy")
-    fastest = {cpu: opcarve.load(tmp_path, cpu=cpu)(*inputs) for cpu in CPUS}
+    fastest = {cpu: opcarve.load(tmp_path, cpu=cpu)(*inputs) for cpu in cpus}
     make_library_portable(tmp_path)
-    for cpu in CPUS:
+    for cpu in cpus:
         assert np.array_equal(opcarve.load(tmp_path, cpu=cpu)(*inputs), fastest[cpu])
 
 
@@ -104,8 +105,9 @@ def test_arm_dot_products_and_matrix_products_give_the_portable_sums(tmp_path):
     assert np.array_equal(dotprod, portable) and np.array_equal(i8mm, portable)
 
 
-def test_bfloat16_products_are_the_same_with_the_instruction_and_without(tmp_path):
-    """The build compares the kernels with eager on the same rounded numbers, at each ISA level that runs here."""
+@pytest.mark.parametrize("cpu", [CPUS[-1], pytest.param("x86-64-v3", marks=pytest.mark.sweep)])
+def test_bfloat16_products_are_the_same_with_the_instruction_and_without(tmp_path, cpu):
+    """The build compares the kernels with eager on the same rounded numbers."""
     families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions
     cases = [case for family in families for case in family()[::2]]
     cases += [
@@ -115,7 +117,7 @@ def test_bfloat16_products_are_the_same_with_the_instruction_and_without(tmp_pat
     ]
     model = SideBySide([case[0] for case in cases])
     inputs = [list(case[1:]) for case in cases]
-    result = opcarve.build(model, (inputs,), out=tmp_path, precision="bfloat16", cpu="x86-64-v3,x86-64-v4")
+    result = opcarve.build(model, (inputs,), out=tmp_path, precision="bfloat16", cpu=cpu)
     source = (tmp_path / "model_kernels.c").read_text()
     assert "oc_bfloat16_matmul(" in source and "oc_bfloat16_attention(" in source
     assert "convolution" in kinds(opcarve.load(tmp_path))

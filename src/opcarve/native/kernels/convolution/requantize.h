@@ -91,9 +91,9 @@ OC_INLINE oc_vector oc_add_addend(const oc_destination *to, int64_t offset, oc_v
                                   const oc_output_mode mode) {
     if (mode == OC_ADD_CODES)
         return oc_fma(oc_load_uint8((const uint8_t *)to->addend + offset, count), oc_splat(to->addend_scale), x);
-    if (mode == OC_ADD_FLOATS)
-        return oc_fma(oc_load((const float *)to->addend + offset, count), oc_splat(to->addend_scale), x);
-    return x;
+    return mode == OC_ADD_FLOATS
+               ? oc_fma(oc_load((const float *)to->addend + offset, count), oc_splat(to->addend_scale), x)
+               : x;
 }
 
 /* Clamps, rounds and stores one vector. A NaN gives the lowest code. */

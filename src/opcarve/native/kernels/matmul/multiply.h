@@ -77,8 +77,8 @@ OC_INLINE void oc_microkernel(oc_multiply_add *multiply_add, const oc_product *p
             if (step <= OC_LINE_BYTES / 4) skip = 3 * iteration_bytes;
             if (step == 0) skip = UINTPTR_MAX;
             const intptr_t drift = (intptr_t)step - OC_DEPTH_UNROLL * OC_LINE_BYTES;
-            const float *const end = right[0] + (remaining & -OC_DEPTH_UNROLL) * OC_PANEL;
-            for (; right[0] != end; prefetch_distance += drift) {
+            for (const float *end = right[0] + (remaining & -OC_DEPTH_UNROLL) * OC_PANEL; right[0] != end;
+                 prefetch_distance += drift) {
                 if (((uintptr_t)right[0] & skip) == 0) {
                     OC_UNROLLED_FOR (int panel = 0; panel < panels; panel++)
                         __builtin_prefetch((const void *)((uintptr_t)right[panel] + (uintptr_t)prefetch_distance), 0,
