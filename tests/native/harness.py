@@ -2,6 +2,7 @@
 
 import tempfile
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -16,6 +17,11 @@ def assert_equal(actual, expected, **tolerance):
     assert len(got) == len(want)
     for number, pair in enumerate(zip(got, want, strict=True)):
         assert (problem := compare(*pair, **tolerance).problem) is None, f"output {number}: {problem}"
+
+
+def in_sweeps(*values):
+    """Return a test's parameters marked for the sweeps, where others of the same kind run in `make test`."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def as_module(model):

@@ -82,7 +82,7 @@ def test_a_copy_into_state_or_an_input_broadcasts(tmp_path):
 
 def test_a_call_without_an_entry_lists_them(notebook_build, cli):
     network = opcarve.load(notebook_build[0])
-    with pytest.raises(opcarve.InputError, match="write, read, peek, mark; name single"):
+    with pytest.raises(opcarve.InputError, match="write, read, peek, mark; name one"):
         network(torch.ones(3, 64))
     with pytest.raises(AttributeError, match="write, read, peek, mark"):
         network.erase()
@@ -149,7 +149,7 @@ def test_a_c_program_built_by_cmake_calls_the_entries(notebook_build, tmp_path):
     subprocess.run(["cmake", "--build", "made", "--target", "app"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([tmp_path / "made/app", notebook_build[0] / "model.weights"], text=True)
     message, *line = printed.splitlines()
-    assert message == "name single of the build's entries: write, read, peek, mark"
+    assert message == "name one of the build's entries: write, read, peek, mark"
     assert_equal(np.float32(line), 2 * notebook.eager_results()[1][1])
 
 
@@ -168,11 +168,12 @@ const results = {json.dumps(calls)}.map(([name, inputs]) => plain(model[name](in
 try {{ model.run({{}}); }} catch (error) {{ console.log(JSON.stringify([error.message, results])); }}
 """
     message, results = json.loads(subprocess.check_output(["node", "--input-type=module", "-e", script], cwd=tmp_path))
-    assert "write, read, peek, mark; name single" in message
+    assert "write, read, peek, mark; name one" in message
     assert_same_results([[np.float32(data).reshape(shape) for data, shape in outputs] for outputs in results])
     assert "  read(inputs: read_Inputs): read_Outputs;" in (tmp_path / "model.d.ts").read_text().splitlines()
 
 
+@pytest.mark.sweep
 def test_entries_are_verified_under_an_emulator(tmp_path):
     result = opcarve.build(notebook.entries(), out=tmp_path, target="aarch64-linux", dynamic=notebook.DYNAMIC)
     assert (result.verification.ok, result.verification.emulator) == (True, "qemu-aarch64")

@@ -94,8 +94,13 @@ def test_rearranged_loops_match_eager():
     assert kinds(network).count("transpose") >= 4
 
 
-def test_they_stay_within_their_buffers(tmp_path):
-    assert_cases_are_clean(concatenations(1) + transposes(2) + long_sums()[:1], tmp_path, "address,undefined")
+def test_transposes_and_long_sums_stay_within_their_buffers(tmp_path):
+    assert_cases_are_clean(transposes(4) + long_sums()[:1], tmp_path, "address,undefined")
+
+
+@pytest.mark.sweep
+def test_concatenations_of_drivers_results_stay_within_their_buffers(tmp_path):
+    assert_cases_are_clean(concatenations(1), tmp_path, "address,undefined")
 
 
 def test_a_transpose_and_a_long_sum_of_any_size():

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import SideBySide, assert_equal, kinds, sabotage
+from native.harness import SideBySide, assert_equal, in_sweeps, kinds, sabotage
 from native.kernels.driver_cases import CPUS
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.formats import BLOCKS, PRECISIONS, Precision
@@ -30,7 +30,9 @@ def formats(result):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "cpu"), [*((torch.float16, cpu) for cpu in CPUS), (torch.bfloat16, CPUS[0])], ids=str
+    ("dtype", "cpu"),
+    [(torch.float16, CPUS[-1]), *(in_sweeps(torch.float16, cpu) for cpu in CPUS[:-1]), (torch.bfloat16, CPUS[0])],
+    ids=str,
 )
 def test_16_bit_weights_give_the_answers_of_the_rounded_model(tmp_path, dtype, cpu):
     cases = [
@@ -229,7 +231,7 @@ def test_a_fault_far_below_the_error_bound_is_caught(tmp_path, monkeypatch, prec
     [
         ("multiply_bfloat16.h", "words & 0xFFFF0000)", "words & 0xFFFE0000)"),
         ("attention_bfloat16.h", "(oc_bits)low + 0x8000", "(oc_bits)low"),
-        ("attention_bfloat16.h", "1 / totals[row]", "1.001f / totals[row]"),
+        in_sweeps("attention_bfloat16.h", "1 / totals[row]", "1.001f / totals[row]"),
     ],
 )
 def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, header, old, new):

@@ -62,9 +62,8 @@ class Text(nn.Module):
 def test_the_error_is_measured_and_held_to_its_bound(tmp_path, cli):
     torch.manual_seed(0)
     model, ids = Text(), torch.randint(3000, (2, 9))
-    full = opcarve.build(model, (ids,), out=tmp_path / "full")
     small = opcarve.build(model, (ids,), out=tmp_path / "small", precision="int8", dynamic=["ids:1=1..30"])
-    assert small.weight_bytes < 0.3 * full.weight_bytes
+    assert small.weight_bytes < 0.3 * sum(tensor.nbytes for tensor in model.parameters())
     network, expected = opcarve.load(tmp_path / "small"), model(ids).detach().numpy()
     assert kinds(network).count("quantize") == 1
     error = np.linalg.norm(network(ids) - expected) / np.linalg.norm(expected)

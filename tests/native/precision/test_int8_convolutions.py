@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import opcarve
-from native.harness import SideBySide, built, kinds
+from native.harness import SideBySide, built, in_sweeps, kinds
 from native.kernels.driver_cases import CPUS
 from native.quantised_layers import GEOMETRIES, QuantisedConvolution
 from opcarve.errors import VerificationError
@@ -23,8 +23,9 @@ from opcarve.render.build import print_build
     [
         ("native", "cc", "extreme"),
         ("native", "cc -DOC_ALLOWED_FEATURES=0", "halved"),
-        *((cpu, "cc", weights) for cpu in CPUS if cpu == "x86-64-v3" for weights in ("extreme", "halved")),
-        ("x86-64-v2", "cc -U__SSSE3__", "extreme"),
+        *((cpu, "cc", "extreme") for cpu in CPUS if cpu == "x86-64-v3"),
+        *(in_sweeps(cpu, "cc", "halved") for cpu in CPUS if cpu == "x86-64-v3"),
+        in_sweeps("x86-64-v2", "cc -U__SSSE3__", "extreme"),
     ],
 )
 def test_every_code_is_exact_on_every_path(cpu, compiler, weights, monkeypatch):
@@ -39,7 +40,7 @@ def test_every_code_is_exact_on_every_path(cpu, compiler, weights, monkeypatch):
         np.testing.assert_array_equal(actual, layer(x), err_msg=repr(layer.geometry))
 
 
-@pytest.mark.parametrize("target", ["aarch64-linux", "wasm32"])
+@pytest.mark.parametrize("target", [in_sweeps("aarch64-linux"), "wasm32"])
 def test_other_targets_are_exact_too(target, tmp_path):
     torch.manual_seed(0)
     cases = zip(GEOMETRIES[:8], ["extreme", "halved"] * 4, strict=True)

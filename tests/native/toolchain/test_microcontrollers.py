@@ -13,7 +13,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import sabotage
+from native.harness import in_sweeps, sabotage
 from opcarve.native.toolchain import bare_metal
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.targets import TARGETS
@@ -122,7 +122,7 @@ class Mixed(nn.Module):
         return y.sort()[0], self.total * 2
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["float32", in_sweeps("float16"), "int8", in_sweeps("int4")])
 def test_other_layers_state_and_every_precision(tmp_path, precision):
     torch.manual_seed(0)
     ids = torch.randint(300, (1, 5))

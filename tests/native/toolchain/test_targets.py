@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 from torch import nn
 
 import opcarve
-from native.harness import SideBySide, sabotage
+from native.harness import SideBySide, in_sweeps, sabotage
 from native.kernels import driver_cases
 from opcarve.capture.sources import demo
 from opcarve.native import headers
@@ -154,7 +154,7 @@ def test_every_kind_of_buffer_crosses_to_the_emulator(tmp_path, target, precisio
     assert result.verification.samples > 2
 
 
-@pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.parametrize("target", ["aarch64-linux", in_sweeps("wasm32")])
 def test_the_drivers_match_eager_at_their_edges(tmp_path, target):
     torch.manual_seed(0)
     families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions, driver_cases.rows
@@ -163,7 +163,7 @@ def test_the_drivers_match_eager_at_their_edges(tmp_path, target):
     assert opcarve.build(model, (inputs,), out=tmp_path, target=target).verification.ok
 
 
-@pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.parametrize("target", [in_sweeps("aarch64-linux"), "wasm32"])
 def test_every_quantised_format_multiplies_there_by_one_row_and_by_many(tmp_path, monkeypatch, target):
     formats = *BLOCKS.values(), Int8Panels(), Halves(torch.float16), Halves(torch.bfloat16)
 

@@ -10,15 +10,15 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import sabotage
+from native.harness import in_sweeps, sabotage
 from opcarve.native.lowering import LOWERINGS
 
 
 @pytest.mark.parametrize(
     ("header", "old", "new", "kernel", "operator", "line"),
     [
-        ("layer_norm.h", "+ job->epsilon", "+ 1e-2f", "layer_norm", "aten::layer_norm", "self.norm("),
-        (
+        in_sweeps("layer_norm.h", "+ job->epsilon", "+ 1e-2f", "layer_norm", "aten::layer_norm", "self.norm("),
+        in_sweeps(
             "attention_rows.h",
             "job->scale,",
             "job->scale * 1.5f,",
