@@ -17,6 +17,7 @@ from tasks.classify.answers import assert_same, picture
 from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import first_difference, recipe_of
+from tasks.sessions import take_turns
 
 ORIENTATION = 0x0112
 COLOURS = np.random.default_rng(0).integers(0, 256, (9, 7, 3), np.uint8)
@@ -103,6 +104,7 @@ def network(model, tmp_path_factory):
     return opcarve.load(out)
 
 
+@pytest.mark.sweep
 def test_a_damaged_quantised_build_is_refused_at_the_default_bound(model, tmp_path, monkeypatch):
     plant_damage(monkeypatch, 0.5)
     with pytest.raises(opcarve.VerificationError, match="mean agreement of labels is"):
@@ -143,3 +145,13 @@ def test_an_argument_for_texts_is_refused(network):
 @pytest.mark.parametrize("count", COUNTS)
 def test_interrupts_and_other_threads_leave_the_labels_alone(network, count):
     survives_interrupts(network.classify, [COLOURS, as_png(GREYS).getvalue(), [GREYS, COLOURS]], count)
+
+
+def test_bench_needs_files_and_gets_the_references_best_labels(of_pictures):
+    folder = of_pictures[0].folder
+    saved, file = folder.parent / "saved", folder.parent / "samples/first.JPG"
+    workload, _, difference = take_turns("classify", saved, folder, {"mine": file})
+    assert (workload.amount, workload.unit, difference) == (1, "pictures", 0)
+    for samples, message in (({}, "give --samples, a folder of pictures"), ({"mine": COLOURS}, "mine is not a file")):
+        with pytest.raises(InputError, match=message):
+            take_turns("classify", saved, folder, samples)

@@ -16,6 +16,7 @@ from tasks import recipes, saved_models
 from tasks.classify.answers import assert_same, picture
 from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts
+from tasks.sessions import take_turns
 
 
 @pytest.fixture(scope="module")
@@ -140,3 +141,10 @@ def test_a_picture_is_refused_as_a_sample(of_texts, tmp_path):
     picture(9, 9).save(tmp_path / "a.png")
     with pytest.raises(InputError, match="is not text"):
         opcarve.build(of_texts[1].model.name_or_path, task="classify", samples=tmp_path, out=tmp_path / "out")
+
+
+def test_bench_gets_the_references_best_labels_for_texts_and_pairs(of_texts):
+    folder = of_texts[0].folder
+    samples = {"a text": "a b " * 30, "a pair": "a first\ta second"}
+    workload, _, difference = take_turns("classify", folder.parent / "saved", folder, samples)
+    assert (workload.inputs[1], workload.unit, difference) == (("a first", "a second"), "texts", 0)

@@ -86,7 +86,7 @@ def call_from_c(folder, *arguments):
     """Run examples/generate/generate.c, with the build's own C under the sanitizers."""
     program = folder.parent / "generate"
     if not program.exists():
-        strict = ["-std=c11", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
+        strict = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter", "-Werror"]
         sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         sources = [Path(__file__).parents[3] / "examples/generate/generate.c", "model.c", "libmodel.a"]
         subprocess.run(

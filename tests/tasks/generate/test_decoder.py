@@ -30,6 +30,7 @@ from tasks.generate import checkpoints
 from tasks.generate.checkpoints import CHAT_TEMPLATE, SIZES, VOCABULARY, call_from_c, reply, seeded_tokens
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import first_difference, recipe_of
+from tasks.sessions import take_turns
 
 CONTEXT = 320
 QUESTION = [{"role": "user", "content": "Ça va, 世界?"}]
@@ -371,3 +372,9 @@ def test_one_call_from_c_generates_the_same(built):
         assert list(map(int, done.stdout.split())) == reply(built.model, prompt, max_new_tokens=25)
     done = call_from_c(built.folder, 5, VOCABULARY)
     assert done.returncode == 2 and f"the token {VOCABULARY}" in done.stderr
+
+
+def test_bench_times_prefill_and_decode_apart_on_the_references_reply(built):
+    workload, turn, difference = take_turns("generate", built.folder.parent / "model", built.folder, {"mine": "Once"})
+    assert (workload.amount, workload.unit, difference) == (63, "tokens", 0)
+    assert turn.answers[0] and turn.first_token_seconds > 0

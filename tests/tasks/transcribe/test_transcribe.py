@@ -28,6 +28,7 @@ from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import edit_json, first_difference, recipe_of
 from tasks.saved_models import RATE
+from tasks.sessions import take_turns
 
 CTC_WINDOW_FRAMES = 60
 
@@ -79,6 +80,7 @@ def test_the_build_counts_the_samples_and_says_what_it_ignored(whisper):
     assert (task.reference, task.ignored) == ("transformers' generate without num_beams", ("num_beams",))
 
 
+@pytest.mark.sweep
 def test_a_quantised_whisper_is_measured_on_synthetic_speech_and_not_calibrated_on_it(tmp_path):
     saved = saved_models.whisper(tmp_path / "saved")
     result = opcarve.build(saved, task="transcribe", precision="int8", out=tmp_path / "out")
@@ -87,7 +89,8 @@ def test_a_quantised_whisper_is_measured_on_synthetic_speech_and_not_calibrated_
     assert not any(kernel.kind == "convolution_int8" for kernel in result.kernels)
 
 
-@pytest.mark.parametrize("save", [pytest.param(saved_models.whisper, marks=pytest.mark.sweep), saved_models.wav2vec2])
+@pytest.mark.sweep
+@pytest.mark.parametrize("save", [saved_models.whisper, saved_models.wav2vec2])
 def test_a_damaged_quantised_build_is_refused_at_the_default_bound(tmp_path, monkeypatch, save):
     saved = save(tmp_path / "saved")
     options = {"max_length": CTC_WINDOW_FRAMES} if save is saved_models.wav2vec2 else {}
@@ -300,3 +303,9 @@ def test_a_list_of_other_files_is_not_followed(ctc, tmp_path, monkeypatch):
 def test_an_unknown_language_gets_the_known_ones(whisper):
     with pytest.raises(InputError, match="does not know the language 'elvish'; choose from de, en, fr"):
         whisper[1].transcribe(sound(0.5), language="elvish")
+
+
+def test_bench_counts_seconds_of_audio_and_gets_the_references_text(ctc):
+    folder = ctc[0].folder
+    workload, turn, difference = take_turns("transcribe", folder.parent / "saved", folder, {"mine": sound(0.5)})
+    assert (workload.amount, workload.unit, difference) == (0.5, "seconds of audio", 0) and turn.answers[0]
