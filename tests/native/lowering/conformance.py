@@ -209,7 +209,7 @@ def sweep(pairs, limit, jobs, results, save):
     def run(pair):
         worker = idle.get()
         try:
-            found = worker.call("native.conformance:run_entry", *pair, limit, timeout=1800)
+            found = worker.call("native.lowering.conformance:run_entry", *pair, limit, timeout=1800)
         except WorkerError as error:
             found = [("crash", str(error))]
         idle.put(worker)

@@ -38,4 +38,4 @@ def test_a_seeded_slice_has_nothing_wrong(count):
 
 @on_recorded_torch
 def test_the_operator_page_is_current():
-    assert (Path(__file__).parents[2] / "docs/operators.md").read_text() == page(), "run `make docs`"
+    assert (Path(__file__).parents[3] / "docs/operators.md").read_text() == page(), "run `make docs`"

@@ -12,6 +12,7 @@ from native.harness import assert_each_matches_eager
 from native.kernels import driver_cases
 from native.lowering.random_graphs import random_graph
 from opcarve.native.ir import index
+from opcarve.native.ir.offsets import recombined
 from opcarve.native.ir.terms import rewrite, substitute
 
 BATCHES = int(os.environ.get("GRAPH_BATCHES", "3"))
@@ -49,7 +50,7 @@ def _compute(formula, leaf):
 @settings(max_examples=300)
 @given(FORMULAS, st.integers(1, 5), st.randoms())
 def test_simplifying_an_index_never_changes_its_value(formula, size, rng):
-    simplified = index.recombined(_compute(formula, lambda leaf: leaf))
+    simplified = recombined(_compute(formula, lambda leaf: leaf))
     points = list(itertools.product(range(4), range(6), range(size), range(size + 1)))
     for point in [points[0], points[-1], *rng.sample(points, 4)]:
         values = {SIZE: size, **dict(zip(VARIABLES, point, strict=True))}

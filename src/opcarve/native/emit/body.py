@@ -25,6 +25,7 @@ from opcarve.native.ir.index import (
     terms_of,
 )
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.lookups import Lookup
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.schedule import ScheduledReduce
 from opcarve.native.ir.terms import Term, substitute
@@ -35,7 +36,6 @@ from opcarve.native.ir.values import (
     Combine,
     Constant,
     Count,
-    Lookup,
     NonNegative,
     Value,
     codes_in,
@@ -380,7 +380,7 @@ class Body:
             self.line(f"{self.element(out, index)} = {primitives.to_storage(out.dtype, self.scalar(value))};")
             return
         function = _VECTOR_STORES.get(out.dtype)
-        if isinstance(value, Apply) and value.name == "level":  # Codes are computed as floats, and stored as bytes.
+        if isinstance(value, Apply) and value.name == "to_code":  # Codes are computed as floats, and stored as bytes.
             function, (value,) = "oc_store_codes", value.operands
         vector = self.vector(value, within)
         if function and lanes.step(index[-1], within.variable) == 1:

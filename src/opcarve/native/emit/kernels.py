@@ -11,7 +11,8 @@ from opcarve.native.emit.primitives import literal
 from opcarve.native.emit.text import packed_lines
 from opcarve.native.ir import dtypes, lanes
 from opcarve.native.ir.buffers import Load
-from opcarve.native.ir.index import Var, unflatten
+from opcarve.native.ir.index import Var
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import DriverCall, Kernel, Pointer, Serial, Store
 from opcarve.native.ir.schedule import Nest
 from opcarve.native.ir.terms import walk

@@ -32,7 +32,7 @@ _HELPERS = {
     "mix",
     "sort_key",
     "float_of",
-    "level",
+    "to_code",
 }
 """The primitives that are `oc_NAME` in csrc/, as are those named `special_*`. Any other is in the math library."""
 _ON_MASKS = {

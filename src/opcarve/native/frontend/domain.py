@@ -14,11 +14,11 @@ from opcarve.capture.model import Captured
 from opcarve.common.torch_private.symbolic_sizes import guard_locations, size_guards
 from opcarve.errors import InputError
 from opcarve.native.frontend.axes import Axis, as_affine, distinct_sizes, lengths_in, traced_lengths, traced_range
-from opcarve.native.frontend.guards import UnreadableGuard, guard_condition, same
+from opcarve.native.frontend.guards import UnreadableGuard, guard_condition
 from opcarve.native.frontend.sizes import Sizes
 from opcarve.native.ir.formulas import evaluate
 from opcarve.native.ir.index import Index, Size, interval
-from opcarve.native.ir.values import Value, constant, is_constant, ordered
+from opcarve.native.ir.values import Value, constant, is_constant, ordered, same
 
 _VERIFIED_DISTANCES = range(3, 65)
 """How far from its example the sizes of a variant are moved, to find a second point at which to verify it."""

@@ -9,7 +9,7 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import flatten
+from opcarve.native.ir.offsets import flatten
 from opcarve.native.ir.values import Value, apply, count
 
 _SEED, _DRAW_COUNT = 0, 1

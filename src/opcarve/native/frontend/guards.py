@@ -11,16 +11,11 @@ import torch
 from opcarve.native.ir import index as indices
 from opcarve.native.ir.formulas import rounded
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.values import Value, apply, constant, equal, ordered, where
+from opcarve.native.ir.values import Value, apply, constant, equal, ordered, same, where
 
 
 class UnreadableGuard(Exception):
     """A guard names something that is no input's size, or uses a function that the IR lacks."""
-
-
-def same(a: Index, b: Index) -> Value:
-    """Return the condition that two indices are equal."""
-    return ordered(a, b) & ordered(b, a)
 
 
 def _real(number: Any) -> Value:

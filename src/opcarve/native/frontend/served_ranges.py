@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from opcarve.capture.sizes import AxisRange
 from opcarve.native.frontend.axes import Axis
 from opcarve.native.frontend.domain import Condition
-from opcarve.native.frontend.guards import same
+from opcarve.native.ir.values import same
 
 PointSizes = NDArray[np.int64]
 """Sizes as [slots, points], or as [slots] for a single point."""

@@ -1,4 +1,4 @@
-"""Tensors, and the values that are read from them."""
+"""The IR's tensors, and the values that are loaded from them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Literal
 
 import torch
 
-from opcarve.native.ir.index import Index, Var, flatten, product, recombined
+from opcarve.native.ir.index import Index, Var, product
+from opcarve.native.ir.lookups import lookups_in_empty
+from opcarve.native.ir.offsets import flatten, recombined
 from opcarve.native.ir.terms import substitute
-from opcarve.native.ir.values import Value, branch, constant, lookups_in_empty, ordered
+from opcarve.native.ir.values import Value, branch, constant, ordered
 
 Shape = tuple[Index, ...]
 Role = Literal["temporary", "input", "output", "weight", "state", "tile", "size"]
@@ -18,10 +20,12 @@ Role = Literal["temporary", "input", "output", "weight", "state", "tile", "size"
 
 @dataclass(frozen=True, kw_only=True)
 class Patch:
+    """Says that a tensor is `base` with `values` written over a part, so that a pass can do that in place."""
+
     base: Buffer
     values: Buffer
     place: Callable[[Sequence[Index]], Shape]
-    """Where in `base` the element of `values` at an index goes."""
+    """Maps an index of `values` to the index of `base` that it overwrites."""
 
 
 @dataclass(eq=False)
@@ -41,7 +45,7 @@ class Buffer:
     | tile          | a driver's scratch         | none                                                     |
     | size          | the context's sizes        | none                                                     |
 
-    A temporary or an output whose size depends on the data lives in a late slot of the context instead.
+    A temporary or an output whose size depends on the data is allocated by the context during the run instead.
     """
 
     shape: Shape
@@ -49,17 +53,17 @@ class Buffer:
     role: Role = "temporary"
     _: KW_ONLY
     data: Callable[[], torch.Tensor] | None = field(default=None, repr=False)
-    """What is stored. It is called when the weights are written, so packed copies never pile up."""
+    """Gives the contents. It is called only when the weights are written, so packed copies never pile up."""
     order: tuple[int, ...] | None = None
     """The axes from slowest to fastest in memory. None leaves the choice to the layout pass."""
     pinned: bool = False
-    """It must exist in memory, in row-major order. Only such a temporary may be written by more than one step."""
+    """Whether it must exist in memory, in row-major order. Only such a temporary may be written by several steps."""
     watched: bool = False
-    """Verification reads it, so it must exist in memory, in any order."""
+    """Whether verification reads it. If so it must exist in memory, in any order."""
     dense_axes: int | None = None
-    """Set on a driver's operand: how many of its last axes must be contiguous."""
+    """For a driver's operand, how many of its last axes must be contiguous."""
     alias: tuple[tuple[Var, ...], Load] | None = field(default=None, repr=False)
-    """Set by a pass when the elements lie in another buffer, or are to be written there."""
+    """Set by a pass when the elements lie in another buffer: a variable for each axis, and where that element is."""
     known: torch.Tensor | None = field(default=None, repr=False)
     """The value, if it is known while building."""
     zero_padding: tuple[Buffer, Shape] | None = field(default=None, repr=False)
@@ -67,12 +71,13 @@ class Buffer:
     patch: Patch | None = field(default=None, repr=False)
     """Set when this is another buffer with a part replaced."""
     gathered_from: tuple[Buffer, Buffer] | None = field(default=None, repr=False)
-    """Set when this is some matrices of a known stack: the stack, and their numbers."""
+    """Set when this is a choice of matrices from a known stack, such as of experts: the stack, and their numbers."""
 
     def __post_init__(self) -> None:
         self.check_traits()
 
     def check_traits(self) -> None:
+        """Assert that the buffer has only the traits that its role allows."""
         assert (self.data is not None) == (self.role in ("weight", "state")), "weights and state, alone, have data"
         assert self.known is None or self.role in ("temporary", "weight"), f"a {self.role} is not known"
         if self.order or self.pinned or self.alias or self.zero_padding or self.patch:
@@ -86,6 +91,7 @@ class Buffer:
 
     @property
     def count(self) -> Index:
+        """The number of elements."""
         return product(self.shape)
 
     def __getitem__(self, index: Index | Sequence[Index]) -> Value:
@@ -94,12 +100,12 @@ class Buffer:
             return constant(0, self.dtype)
         element: Value = Load(self, tuple(index))
         for position in lookups_in_empty(index):
-            # It fails the run, but a kernel goes on to its end, and here it has no element 0 to read instead.
+            # A failed lookup reads element 0 until its kernel ends, and an empty axis has no such element.
             element = branch(ordered(1, position.size), element, constant(position, self.dtype))
         return element
 
     def locate(self, index: Sequence[Index]) -> tuple[Buffer, Index]:
-        """The buffer that stores an element, and the element's offset in it."""
+        """Return the buffer that stores an element, and the element's offset in it."""
         if self.alias:
             variables, load = self.alias
             return load.buffer.locate(substitute(load.index, dict(zip(variables, index, strict=True))))
@@ -108,11 +114,14 @@ class Buffer:
 
     @property
     def storage(self) -> Buffer:
+        """The buffer that holds the elements, at the end of any chain of aliases."""
         return self.alias[1].buffer.storage if self.alias else self
 
 
 @dataclass(frozen=True, eq=False)
 class Load(Value):
+    """One element of a buffer."""
+
     buffer: Buffer
     index: tuple[Index, ...]
 

@@ -1,13 +1,13 @@
-"""What holds of a program after every pass. The tests check it on every build that they make."""
+"""Check what must hold of a program after every pass. The tests do so on every build that they make."""
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import free
-from opcarve.native.ir.program import Computation, DriverCall, Jump, Kernel, Label, Map, Program, Serial, Store
+from opcarve.native.ir.program import Computation, DriverCall, Jump, Kernel, Label, Map, Program, Serial, Step, Store
 from opcarve.native.ir.terms import walk
 
 
 class InvalidProgram(Exception):
-    """A fault of the compiler, never of the model."""
+    """A program breaks a rule of the IR. This is a fault of the compiler, never of the model."""
 
 
 def _require(holds: object, problem: str) -> None:
@@ -27,11 +27,19 @@ def _check_kernel(kernel: Kernel) -> None:
     for store in kernel.stores().values():
         _check_store(store)
     if isinstance(kernel, Map):
-        _require(tuple(each.extent for each in kernel.store.variables) == kernel.out.shape, "it misses elements")
+        extents = tuple(variable.extent for variable in kernel.store.variables)
+        _require(extents == kernel.out.shape, "it misses elements")
     if isinstance(kernel, Serial) or (isinstance(kernel, DriverCall) and kernel.accumulates):
         _require(kernel.out.pinned, "it updates a buffer that is not pinned")
     else:
         _require(kernel.out not in kernel.reads(), "it reads what its other tasks write")
+
+
+def _check_reads(step: Step, written: set[Buffer]) -> None:
+    for buffer in step.reads():
+        buffer.check_traits()
+        exists = buffer.storage.role != "temporary" or buffer.storage in written or buffer.count == 0
+        _require(exists, "it reads a buffer that nothing has written")
 
 
 def _check_write(step: Computation, written: set[Buffer]) -> None:
@@ -41,25 +49,22 @@ def _check_write(step: Computation, written: set[Buffer]) -> None:
 
 
 def _check_stage(program: Program) -> None:
-    """`select` and `schedule` each leave nothing for later."""
+    """Check that `select` and `schedule`, if they have run, have left no step out."""
     kernels = program.kernels
     if any(isinstance(kernel, DriverCall) or kernel.nests for kernel in kernels):
         _require(len(kernels) == len(program.computations), "a typed step has no driver")
     if any(kernel.nests for kernel in kernels):
-        _require(all(each.nests.keys() == each.stores().keys() for each in kernels), "a kernel has no schedule")
+        _require(all(kernel.nests.keys() == kernel.stores().keys() for kernel in kernels), "a kernel has no schedule")
 
 
 def check(program: Program) -> None:
-    """Raises InvalidProgram, naming the step."""
+    """Raise InvalidProgram, naming the step, if a program breaks any rule."""
     _check_stage(program)
     written: set[Buffer] = set()
     region = None
     for number, step in enumerate(program.steps):
         try:
-            for buffer in step.reads():
-                buffer.check_traits()
-                exists = buffer.storage.role != "temporary" or buffer.storage in written or buffer.count == 0
-                _require(exists, "it reads a buffer that nothing has written")
+            _check_reads(step, written)
             if isinstance(step, Jump | Label):
                 _require(isinstance(step, Label) or step.target in program.steps, "it jumps to no label")
                 region = None

@@ -16,19 +16,20 @@ C_TYPES = {
     torch.complex64: "oc_complex64",
     torch.complex128: "oc_complex128",
 }
-"""How each is stored."""
+"""The C type in which each dtype is stored."""
 
 DOUBLE = torch.float64
 HALVES = frozenset({torch.float16, torch.bfloat16})
-FLOATS = HALVES | {torch.float32, torch.float64}
+FULL_FLOATS = frozenset({torch.float32, torch.float64})
+FLOATS = HALVES | FULL_FLOATS
 COMPLEX = frozenset({torch.complex64, torch.complex128})
-"""Storage only: `pairs.py` takes them apart."""
+"""These are only stored. Arithmetic works on their parts, as `pairs.py` splits them."""
 INTEGRAL = frozenset(C_TYPES) - FLOATS - COMPLEX
 ALL = FLOATS | INTEGRAL
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
-    """The 16-bit floats are storage only."""
+    """Return the dtype in which arithmetic on `dtype` is done. The 16-bit floats are only stored."""
     return torch.float32 if dtype in HALVES else dtype
 
 
@@ -37,12 +38,12 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def extremes(dtype: torch.dtype) -> tuple[float, float]:
-    """The values that nothing is below and above."""
+    """Return a dtype's lowest and highest value, which are the infinities for floats."""
     if dtype.is_floating_point:
         return -torch.inf, torch.inf
     return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """As integers of the same size, by which NaN equals itself and -0.0 is not 0.0."""
+    """View a tensor as integers of the same size, in which NaN equals itself and -0.0 is not 0.0."""
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])

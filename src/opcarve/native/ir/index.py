@@ -1,42 +1,46 @@
 """Sizes and indices: integer polynomials over loop variables, dynamic sizes, and their quotients and remainders.
 
 A constant is a plain int. Division simplifies by the ranges of the variables, which is what turns a chain of views
-back into one strided access; sympy does not do that, so it is used only to read torch's sizes.
+back into one strided access. sympy does not do that, so it is used only to read torch's sizes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from opcarve.native.ir.terms import Change, Term, rewrite, substitute, walk
+from opcarve.native.ir.terms import Change, Term, rewrite, walk
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
+"""A product of atoms, in the order of their serial numbers. The empty one is 1."""
 Terms: TypeAlias = "dict[Monomial, int]"
+"""A polynomial, as the coefficient of each monomial."""
 
 UNBOUNDED = 2**31 - 1
 """The upper end of a size that has none of its own."""
 
 
 class Symbolic(Term):
+    """An index that is not a constant. Python's integer operators work on it, and simplify their results."""
+
     @property
     def interval(self) -> tuple[int, int]:
-        """The least and the greatest value that it can take, or wider."""
+        """A lower and an upper bound on its value, both inclusive."""
         raise NotImplementedError
 
     def __add__(self, other: Index) -> Index:
         return total((self, other))
 
     def __mul__(self, other: Index) -> Index:
-        product: Terms = {}
-        for left, a in terms_of(self).items():
-            for right, b in terms_of(other).items():
+        terms: Terms = {}
+        for left, left_coefficient in terms_of(self).items():
+            for right, right_coefficient in terms_of(other).items():
                 monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
-                product[monomial] = product.get(monomial, 0) + a * b
-        return _from_terms(product)
+                terms[monomial] = terms.get(monomial, 0) + left_coefficient * right_coefficient
+        return _from_terms(terms)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -67,6 +71,8 @@ Index: TypeAlias = int | Symbolic
 
 
 class Atom(Symbolic):
+    """An index that a polynomial treats as one of its variables."""
+
     @property
     def largest(self) -> Index:
         """An upper bound in terms of dynamic sizes alone."""
@@ -75,17 +81,18 @@ class Atom(Symbolic):
 
 @dataclass(frozen=True, eq=False)
 class Var(Atom):
-    """A loop variable, from 0 up to `extent`."""
+    """A loop variable, which counts from 0 to `extent - 1`."""
 
     extent: Index
     identity: object
+    """Keeps two loops of the same extent from being interned as one."""
 
     def free_variables(self) -> frozenset[Any]:
         return frozenset([self])
 
     @property
     def interval(self) -> tuple[int, int]:
-        return 0, max(interval(self.extent)[1] - 1, 0)
+        return interval_below(self.extent)
 
     @property
     def largest(self) -> Index:
@@ -94,9 +101,10 @@ class Var(Atom):
 
 @dataclass(frozen=True, eq=False)
 class Size(Atom):
-    """A size that the caller sets before a run."""
+    """A dynamic size, which the caller sets before a run."""
 
     slot: int
+    """Its position in the array of sizes that a run reads."""
     low: int
     high: int
     example: int
@@ -116,7 +124,7 @@ class DataSize(Size):
 
 @dataclass(frozen=True, eq=False)
 class Quotient(Atom):
-    """Rounded down. The divisor is positive."""
+    """A division by a positive divisor, rounded down."""
 
     dividend: Index
     divisor: Index
@@ -131,11 +139,16 @@ class Quotient(Atom):
 
     @property
     def largest(self) -> Index:
-        return -_least(-self.dividend) // self.divisor if self.free and not free(self.divisor) else super().largest
+        if not self.free or free(self.divisor):
+            return super().largest
+        largest_dividend = -_lower_bound(-self.dividend)
+        return largest_dividend // self.divisor
 
 
 @dataclass(frozen=True, eq=False)
 class Remainder(Atom):
+    """What a `Quotient` of the same operands leaves over. It is never negative."""
+
     dividend: Index
     divisor: Index
 
@@ -144,7 +157,7 @@ class Remainder(Atom):
 
     @property
     def interval(self) -> tuple[int, int]:
-        return 0, max(interval(self.divisor)[1] - 1, 0)
+        return interval_below(self.divisor)
 
     @property
     def largest(self) -> Index:
@@ -153,6 +166,8 @@ class Remainder(Atom):
 
 @dataclass(frozen=True, eq=False)
 class Maximum(Atom):
+    """The larger of two indices. A minimum is written as a negated maximum."""
+
     left: Index
     right: Index
 
@@ -161,12 +176,15 @@ class Maximum(Atom):
 
     @cached_property
     def interval(self) -> tuple[int, int]:
-        (a, b), (c, d) = interval(self.left), interval(self.right)
-        return max(a, c), max(b, d)
+        left_low, left_high = interval(self.left)
+        right_low, right_high = interval(self.right)
+        return max(left_low, right_low), max(left_high, right_high)
 
 
 @dataclass(frozen=True, eq=False)
 class Sum(Symbolic):
+    """A polynomial that is neither a constant nor a single atom."""
+
     terms: tuple[tuple[Monomial, int], ...]
 
     def rebuilt(self, change: Change) -> Any:
@@ -179,24 +197,28 @@ class Sum(Symbolic):
             ends = [coefficient]
             for atom in monomial:
                 ends = [a * b for a in (min(ends), max(ends)) for b in atom.interval]
-            low, high = low + min(ends), high + max(ends)
+            low += min(ends)
+            high += max(ends)
         return low, high
 
 
 def loop(extent: Index) -> Var:
+    """Return a new loop variable."""
     return Var(extent, object())
 
 
 def loops(shape: Iterable[Index]) -> tuple[Var, ...]:
+    """Return a new loop variable for each axis."""
     return tuple(map(loop, shape))
 
 
 def positions(variables: Iterable[Var]) -> tuple[Index, ...]:
-    """The variables as indices: one that has a single value is 0."""
+    """Return the variables as indices, with 0 for one that takes no other value."""
     return tuple(0 if variable.extent == 1 else variable for variable in variables)
 
 
 def terms_of(index: Index) -> Terms:
+    """Return any index as a polynomial."""
     if isinstance(index, Sum):
         return dict(index.terms)
     if isinstance(index, Atom):
@@ -207,18 +229,21 @@ def terms_of(index: Index) -> Terms:
 
 
 def _from_terms(terms: Terms) -> Index:
-    kept = sorted((each for each in terms.items() if each[1]), key=lambda each: [atom.serial for atom in each[0]])
-    match kept:
+    """Return a polynomial in its one canonical form, so that equal polynomials are the same object."""
+    nonzero = [(monomial, coefficient) for monomial, coefficient in terms.items() if coefficient]
+    match nonzero:
         case []:
             return 0
         case [((), constant)]:
             return constant
         case [((atom,), 1)]:
             return atom
-    return Sum(tuple(kept))
+    nonzero.sort(key=lambda term: [atom.serial for atom in term[0]])
+    return Sum(tuple(nonzero))
 
 
 def total(indices: Iterable[Index]) -> Index:
+    """Return the sum of some indices."""
     terms: Terms = {}
     for index in indices:
         for monomial, coefficient in terms_of(index).items():
@@ -234,19 +259,27 @@ def product(indices: Iterable[Index]) -> Index:
 
 
 def free(index: Index) -> frozenset[Var]:
+    """Return the loop variables that an index depends on."""
     return frozenset() if isinstance(index, int) else index.free
 
 
 def depends_on_data(*indices: object) -> bool:
+    """Return whether any of the indices holds a `DataSize`."""
     return any(isinstance(term, DataSize) for term in walk(*indices))
 
 
 def interval(index: Index) -> tuple[int, int]:
+    """Return a lower and an upper bound on an index, both inclusive."""
     return (index, index) if isinstance(index, int) else index.interval
 
 
-def _least(index: Index) -> Index:
-    """A lower bound without loop variables."""
+def interval_below(size: Index) -> tuple[int, int]:
+    """Return the interval of an index that runs from 0 to `size - 1`."""
+    return 0, max(interval(size)[1] - 1, 0)
+
+
+def _lower_bound(index: Index) -> Index:
+    """Return a lower bound that has no loop variables, but may have dynamic sizes."""
     bounds = []
     for monomial, coefficient in terms_of(index).items():
         if not any(atom.free for atom in monomial):
@@ -259,17 +292,22 @@ def _least(index: Index) -> Index:
 
 
 def at_most(a: Index, b: Index) -> bool:
-    """Whether a <= b always holds. False means that it could not be shown."""
+    """Return whether `a <= b` always holds. False means only that it could not be shown."""
     difference = b - a
-    return interval(difference)[0] >= 0 or (not isinstance(difference, int) and interval(_least(difference))[0] >= 0)
+    if interval(difference)[0] >= 0:
+        return True
+    return not isinstance(difference, int) and interval(_lower_bound(difference))[0] >= 0
 
 
 def within(index: Index, size: Index) -> bool:
+    """Return whether `0 <= index < size` can be shown."""
     return at_most(0, index) and at_most(index, size - 1)
 
 
 def maximum(a: Index, b: Index) -> Index:
-    return b if at_most(a, b) else a if at_most(b, a) else Maximum(a, b)
+    if at_most(a, b):
+        return b
+    return a if at_most(b, a) else Maximum(a, b)
 
 
 def minimum(a: Index, b: Index) -> Index:
@@ -280,7 +318,8 @@ def ceil_divide(a: Index, b: Index) -> Index:
     return (a + b - 1) // b
 
 
-def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+def divide_monomial(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """Return a monomial without some of its factors, or None if it lacks one of them."""
     rest = list(monomial)
     for factor in factors:
         if factor not in rest:
@@ -289,117 +328,72 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _split(a: Index, divisor: Index) -> tuple[Index, Index]:
-    """A quotient and a rest with a == quotient * divisor + rest, taking the terms that plainly divide."""
-    lead, scale = max(terms_of(divisor).items(), key=lambda each: len(each[0]))
-    quotient: Terms = {}
-    for monomial, coefficient in terms_of(a).items():
-        factors = _without(monomial, lead)
+def split_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
+    """Return a quotient and a rest with `index == quotient * divisor + rest`, taking the terms that plainly divide."""
+    leading, scale = max(terms_of(divisor).items(), key=lambda term: len(term[0]))
+    quotient_terms: Terms = {}
+    for monomial, coefficient in terms_of(index).items():
+        factors = divide_monomial(monomial, leading)
         if factors is not None and (coefficient % scale == 0 or not monomial):
-            quotient[factors] = coefficient // scale
-    whole = _from_terms(quotient)
-    rest = a - whole * divisor
-    return (whole, rest) if len(terms_of(rest)) <= len(terms_of(a)) else (0, a)
+            quotient_terms[factors] = coefficient // scale
+    quotient = _from_terms(quotient_terms)
+    rest = index - quotient * divisor
+    return (quotient, rest) if len(terms_of(rest)) <= len(terms_of(index)) else (0, index)
 
 
-def _common_factors(a: Index, divisor: Index) -> list[Index]:
-    """The factors that a one-term divisor shares with a term of `a`, largest first."""
+def _common_factors(index: Index, divisor: Index) -> list[Index]:
+    """Return the proper factors that a divisor of one term shares with a term of `index`, the largest first."""
     if len(terms_of(divisor)) != 1:
         return []
-    ((lead, scale),) = terms_of(divisor).items()
+    ((atoms, scale),) = terms_of(divisor).items()
     factors = dict.fromkeys(
-        product((math.gcd(coefficient, scale), *(atom for atom in dict.fromkeys(lead) if atom in monomial)))
-        for monomial, coefficient in terms_of(a).items()
+        product((math.gcd(coefficient, scale), *(atom for atom in dict.fromkeys(atoms) if atom in monomial)))
+        for monomial, coefficient in terms_of(index).items()
         if monomial
     )
-    return sorted((each for each in factors if each not in (1, divisor)), key=lambda each: -interval(each)[1])
+    proper = [factor for factor in factors if factor not in (1, divisor)]
+    return sorted(proper, key=lambda factor: -interval(factor)[1])
 
 
-def divide(a: Index, divisor: Index) -> tuple[Index, Index]:
-    """The quotient, rounded down, and the remainder by a positive divisor."""
+def divide(index: Index, divisor: Index) -> tuple[Index, Index]:
+    """Return the quotient, rounded down, and the remainder by a positive divisor, simplified by the ranges."""
     if divisor == 0:  # Only an empty tensor has such a size, and nothing indexes one.
         return 0, 0
-    if isinstance(a, int) and isinstance(divisor, int):
-        return divmod(a, divisor)
-    whole, rest = _split(a, divisor)
-    for step in (0, -1):
-        if within(rest - step * divisor, divisor):
-            return whole + step, rest - step * divisor
+    if isinstance(index, int) and isinstance(divisor, int):
+        return divmod(index, divisor)
+    whole, rest = split_multiples(index, divisor)
+    # (8 * i + j) // 8 is i if j < 8, and (8 * i - j - 1) // 8 is i - 1.
+    for borrow in (0, -1):
+        if within(rest - borrow * divisor, divisor):
+            return whole + borrow, rest - borrow * divisor
+    # (4 * i + j) // 8 is i // 2 if j < 4.
     for factor in _common_factors(rest, divisor):
-        coarse, fine = _split(rest, factor)
+        coarse, fine = split_multiples(rest, factor)
         if within(fine, factor):
-            quotient, remainder = divide(coarse, _split(divisor, factor)[0])
+            quotient, remainder = divide(coarse, split_multiples(divisor, factor)[0])
             return whole + quotient, remainder * factor + fine
+    # (i % 24) // 8 is (i // 8) % 3, and (i % 24) % 8 is i % 8.
     if isinstance(rest, Remainder):
-        times, left = _split(rest.divisor, divisor)
-        if left == 0:
+        times, left_over = split_multiples(rest.divisor, divisor)
+        if left_over == 0:
             quotient, remainder = divide(rest.dividend, divisor)
             return whole + quotient % times, remainder
-    nested = rest.dividend // (rest.divisor * divisor) if isinstance(rest, Quotient) else Quotient(rest, divisor)
-    return whole + nested, Remainder(rest, divisor)
+    # (i // 3) // 8 is i // 24.
+    quotient = rest.dividend // (rest.divisor * divisor) if isinstance(rest, Quotient) else Quotient(rest, divisor)
+    return whole + quotient, Remainder(rest, divisor)
 
 
-def recombined(index: Index) -> Index:
-    """Join quotients and remainders that add up to what they were split from: 8 * (i // 8) + i % 8 is i."""
-
-    def weight(candidate: Index) -> int:
-        return sum(isinstance(atom, Quotient | Remainder) for monomial in terms_of(candidate) for atom in monomial)
-
-    for monomial, coefficient in terms_of(index).items():
-        for atom in monomial:
-            if isinstance(atom, Remainder):
-                scale = product((coefficient, *(_without(monomial, (atom,)) or ())))
-                joined = index + scale * (atom.dividend - atom.dividend // atom.divisor * atom.divisor - atom)
-                if weight(joined) < weight(index):
-                    return recombined(joined)
-    return index
-
-
-def flatten(index: Sequence[Index], shape: Sequence[Index]) -> Index:
-    """The row-major position of an element."""
-    flat: Index = 0
-    for position, size in zip(index, shape, strict=True):
-        flat = flat * size + position
-    return recombined(flat)
-
-
-def unflatten(flat: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
-    index = []
-    for size in reversed(shape[1:]):
-        flat, position = divide(flat, size)
-        index.append(position)
-    return (0 if shape[0] == 1 else flat, *reversed(index)) if shape else ()
-
-
-def stride(index: Index, variable: Var) -> Index | None:
-    """How far `index` moves for each step of `variable`, if that is the same everywhere."""
-    if variable not in free(index):
-        return 0
-    step, rest = _split(index, variable)
-    return None if variable in free(rest) or free(step) else step
+def _with_sizes(index: Index, value_of: Callable[[Size], int]) -> int:
+    value: Index = rewrite(index, lambda term: value_of(term) if isinstance(term, Size) else term)
+    assert isinstance(value, int)
+    return value
 
 
 def example(index: Index) -> int:
-    """A size's value for the example inputs."""
-    if isinstance(index, int):
-        return index
-    value: Index = rewrite(index, lambda term: term.example if isinstance(term, Size) else term)
-    assert isinstance(value, int)
-    return value
+    """Return a size's value for the example inputs."""
+    return index if isinstance(index, int) else _with_sizes(index, lambda size: size.example)
 
 
 def evaluate(index: Index, sizes: Mapping[int, int]) -> int:
-    """A size's value for these dynamic sizes, by slot."""
-    value: Index = rewrite(index, lambda term: sizes[term.slot] if isinstance(term, Size) else term)
-    assert isinstance(value, int)
-    return value
-
-
-def lane_step(index: Index, variable: Var, lanes: int) -> int | None:
-    """0 if `index` is the same across each aligned run of `lanes` values, 1 if it counts along, else None."""
-    if variable not in free(index):
-        return 0
-    lane = loop(lanes)
-    spread = recombined(substitute(index, {variable: loop(ceil_divide(variable.extent, lanes)) * lanes + lane}))
-    step = stride(spread, lane)
-    return step if isinstance(step, int) and step in (0, 1) else None
+    """Return a size's value, given the dynamic sizes by slot."""
+    return _with_sizes(index, lambda size: sizes[size.slot])

@@ -1,4 +1,4 @@
-"""Where in the model something comes from."""
+"""Lead from a step or a check back to the model's source."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from opcarve.common.records.verdicts import Site
 
 @dataclass(frozen=True)
 class Origin:
-    """The call of the model that something was derived from."""
+    """The call of the model that a step was derived from: its operator and its line."""
 
     op: str
     site: Site

@@ -1,4 +1,4 @@
-"""Complex numbers as pairs of real ones. Only what a caller or the state holds has its parts side by side."""
+"""Complex numbers as pairs of real ones. The parts are interleaved only in inputs, outputs and state."""
 
 from __future__ import annotations
 
@@ -46,12 +46,13 @@ def pair_where(condition: Value, then: Pair, otherwise: Pair) -> Pair:
 
 
 def on_unit_circle(angle: Value) -> Pair:
+    """Return `exp(i * angle)`."""
     return Pair(apply("cos", angle), apply("sin", angle))
 
 
 @dataclass(frozen=True)
 class Complex:
-    """A complex tensor."""
+    """A complex tensor, as one buffer for each part."""
 
     real: Buffer
     imag: Buffer
@@ -64,28 +65,34 @@ class Complex:
         return Pair(self.real[index], self.imag[index])
 
     def map(self, change: Callable[[Buffer], Buffer]) -> Complex:
+        """Apply one function to both parts."""
         return Complex(change(self.real), change(self.imag))
 
 
 def compute_pairs(shape: Sequence[Index], element: Callable[..., Pair]) -> Complex:
-    return Complex(compute(shape, lambda *at: element(*at).real), compute(shape, lambda *at: element(*at).imag))
+    """Return a new complex tensor whose element at `index` is `element(*index)`."""
+    real = compute(shape, lambda *index: element(*index).real)
+    imag = compute(shape, lambda *index: element(*index).imag)
+    return Complex(real, imag)
 
 
 def known_pairs(tensor: torch.Tensor) -> Complex:
-    """The parts are stored as vectors, which no `--precision` rounds."""
+    """Return a known complex tensor. Its parts are stored as vectors, which no `--precision` quantises."""
 
     def part(values: torch.Tensor) -> Buffer:
-        core = without_repeats(values) if values.numel() else values
+        core = without_repeats(values)
         flat = known(core.flatten().contiguous())
         return views.expand(views.reshape(flat, tuple(core.shape)), tuple(values.shape))
 
-    plain = tensor.detach().resolve_conj()
-    return Complex(part(plain.real), part(plain.imag))
+    resolved = tensor.detach().resolve_conj()
+    return Complex(part(resolved.real), part(resolved.imag))
 
 
 def split(x: Buffer) -> Complex:
-    return compute_pairs(x.shape, lambda *at: Pair(apply("real", x[at]), apply("imag", x[at])))
+    """Take apart a buffer of a complex dtype."""
+    return compute_pairs(x.shape, lambda *index: Pair(apply("real", x[index]), apply("imag", x[index])))
 
 
 def joined(x: Complex) -> Buffer:
-    return compute(x.shape, lambda *at: apply("complex", x.real[at], x.imag[at]))
+    """Interleave the parts in a buffer of a complex dtype."""
+    return compute(x.shape, lambda *index: apply("complex", x.real[index], x.imag[index]))

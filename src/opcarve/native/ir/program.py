@@ -1,7 +1,7 @@
-"""A program: steps in order, each filling one buffer.
+"""A program is a list of steps, each of which fills one buffer.
 
-Lowering gives `Map` and `Serial` loops, and the typed steps of `steps.py`. `passes/select.py` replaces every typed
-step by loops and `DriverCall`s, and from then on a program holds only kernels, jumps and labels.
+Lowering gives `Map` and `Serial` loops, and the typed steps of `steps/`. The `select` pass replaces every typed step by
+loops and `DriverCall`s, and from then on a program holds only kernels, jumps and labels.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from opcarve.native.ir.values import Value
 
 @dataclass(frozen=True)
 class Store:
-    """`out[index] = value` for every value of the variables."""
+    """The assignment `out[index] = value`, made for every value of the loop variables."""
 
     variables: tuple[Var, ...]
     out: Buffer
@@ -30,13 +30,13 @@ class Store:
     value: Value
 
     def value_at(self, index: Shape) -> Value:
-        """The value where the variables are `index`."""
+        """Return the value with `index` in place of the variables."""
         return substitute(self.value, dict(zip(self.variables, index, strict=True)))
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """A C function from some indices to the address of an element."""
+    """A C function from some indices to the address of an element, which a driver calls to find its operands."""
 
     variables: tuple[Var, ...]
     element: Load
@@ -47,8 +47,9 @@ class Computation:
     """A step that writes a buffer."""
 
     origins: tuple[Origin, ...] = ()
+    """The calls of the model that the step computes."""
     region: int = 0
-    """Steps of one region have no jump or label between them."""
+    """The step's basic block. Steps of one region have no jump or label between them."""
 
     @property
     def out(self) -> Buffer:
@@ -64,24 +65,28 @@ class Kernel(Computation):
 
     store: Store
     kind: str = field(default="", kw_only=True)
-    """What to call it. Plain loops are named for what they hold."""
+    """The stem of the function's name. Without one, a loop is named for what it holds."""
     nests: dict[str, Nest] = field(default_factory=dict, kw_only=True)
-    """The schedule of each of `stores()`."""
+    """The schedule of each of `stores()`, under the same name."""
 
     @property
     def out(self) -> Buffer:
         return self.store.out
 
     def stores(self) -> dict[str, Store]:
+        """Return the kernel's loops, by the names that a driver's job has for them."""
         return {"finish": self.store}
 
     def expressions(self) -> tuple[Any, ...]:
+        """Return the roots of all the terms that the kernel evaluates."""
         return self.store.index, self.store.value
 
     def rewrite(self, change: Callable[[Any], Any]) -> None:
+        """Replace the expressions of the kernel's loops by what `change` makes of them."""
         self.store = replace(self.store, index=change(self.store.index), value=change(self.store.value))
 
     def loads(self) -> list[Load]:
+        """Return the distinct loads, without those from a driver's own tile."""
         return [term for term in walk(*self.expressions()) if isinstance(term, Load) and term.buffer.role != "tile"]
 
     def reads(self) -> list[Buffer]:
@@ -89,69 +94,74 @@ class Kernel(Computation):
 
 
 class Map(Kernel):
-    """Computes each element of its output independently; its variables are the output's axes."""
+    """A loop that computes each element of its output independently. Its variables are the output's axes."""
 
 
 class Serial(Kernel):
-    """Updates a filled buffer in loop order, and may read what it wrote: scatters and scans."""
+    """A loop that updates a filled buffer in order, and may read what it wrote, as scatters and scans do."""
 
 
 JobField = Index | float | str | Pointer | Store
-"""A field of a driver's C struct. A string is the name of something in a header."""
+"""The value of one field of a driver's C struct. A string is the name of something in a header."""
 
 
 @dataclass(eq=False, kw_only=True)
 class DriverCall(Kernel):
     """A call of a tuned C driver, which hands tiles of its result to `store`, whose variables are (batch, row, column).
 
-    Fusion replaces `store` with the pointwise tail that follows.
+    Fusion replaces `store` with the epilogue: the pointwise steps that follow.
     """
 
     driver: str
-    """The C function is `oc_DRIVER`, and its argument an `oc_DRIVER_job`."""
+    """The driver's name. Its C function is `oc_DRIVER`, whose argument is an `oc_DRIVER_job`."""
     headers: tuple[str, ...]
     job: dict[str, JobField]
     scratch: Index
-    """How many floats each thread needs."""
+    """How many floats of scratch each thread needs."""
     flops: Index
-    """The driver's own arithmetic, without its tail's."""
+    """The driver's own arithmetic, without the epilogue's."""
     accumulates: bool = False
-    """Its tail adds to what is already in its result, which only a driver without threads may do."""
+    """Whether the epilogue adds to what is already in the result, which only a driver without threads may do."""
 
     def pointers(self) -> dict[str, Pointer]:
-        return {name: each for name, each in self.job.items() if isinstance(each, Pointer)}
+        return {name: value for name, value in self.job.items() if isinstance(value, Pointer)}
 
     @property
     def driver_writes_output(self) -> bool:
         """Whether the driver is given its result's address. `store` then only says where each element goes."""
-        return any(each.element.buffer is self.out for each in self.pointers().values())
+        return any(pointer.element.buffer is self.out for pointer in self.pointers().values())
 
-    def _adjustments(self) -> dict[str, Store]:
-        return {name: each for name, each in self.job.items() if isinstance(each, Store)}
+    def _job_stores(self) -> dict[str, Store]:
+        """Return the loops, besides the epilogue, that the driver calls back on its tiles."""
+        return {name: value for name, value in self.job.items() if isinstance(value, Store)}
 
     def stores(self) -> dict[str, Store]:
-        return self._adjustments() | ({} if self.driver_writes_output else super().stores())
+        return self._job_stores() | ({} if self.driver_writes_output else super().stores())
 
     def expressions(self) -> tuple[Any, ...]:
-        elements = (each.element for each in self.pointers().values() if each.element.buffer is not self.out)
-        return *super().expressions(), *elements, *(each.value for each in self._adjustments().values())
+        operands = [pointer.element for pointer in self.pointers().values() if pointer.element.buffer is not self.out]
+        return *super().expressions(), *operands, *(store.value for store in self._job_stores().values())
 
     def rewrite(self, change: Callable[[Any], Any]) -> None:
         super().rewrite(change)
-        self.job |= {name: replace(each, value=change(each.value)) for name, each in self._adjustments().items()}
+        self.job |= {name: replace(store, value=change(store.value)) for name, store in self._job_stores().items()}
 
 
 @dataclass(eq=False)
 class Label:
+    """A step that does nothing, and that a jump can go to."""
+
     def reads(self) -> list[Buffer]:
         return []
 
 
 @dataclass(eq=False)
 class Jump:
+    """A step that continues the run at a label."""
+
     target: Label
     unless: Buffer | None = None
-    """One bool. Without it the jump is always taken."""
+    """A single bool that stops the jump if it is true. Without one, the jump is always taken."""
 
     def reads(self) -> list[Buffer]:
         return [self.unless] if self.unless else []
@@ -167,21 +177,24 @@ class AttentionBuffers:
     operands: list[Buffer] = field(default_factory=list)
     """The query, the key and the value."""
     result: Buffer | None = None
-    """With the rows before the heads."""
+    """The result, laid out with the rows before the heads."""
 
 
 @dataclass
 class Program:
+    """The steps of one entry, or of one variant of it, in the order in which they run."""
+
     steps: list[Step] = field(default_factory=list)
     definitions: dict[Buffer, Store] = field(default_factory=dict)
-    """What each buffer was before fusion."""
+    """The loop that defined each buffer before fusion."""
     axis_count: int = 0
+    """How many dynamic axes the entry has."""
     size_slots: dict[Buffer, int] = field(default_factory=dict)
-    """The cell of each size that depends on the data, and its place among the sizes, which is after the axes'."""
+    """The cell of each size that depends on the data, and its slot among the sizes. These follow the axes' slots."""
     dequantised: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
-    """The constants that the model computes from levels, each with its scales."""
+    """The constants that the model computes from quantised values, each with its scales."""
     bfloat16_attention: dict[int, AttentionBuffers] = field(default_factory=dict)
-    """By the key of the attention's node."""
+    """The buffers of each attention in bfloat16, by the key of its node."""
 
     @property
     def computations(self) -> list[Computation]:

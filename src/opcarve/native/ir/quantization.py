@@ -1,7 +1,7 @@
-"""Steps on levels: the bytes from 0 to 255 that stand for evenly spaced floats.
+"""The typed steps on quantised tensors, whose elements are codes from 0 to 255 that stand for evenly spaced floats.
 
-Calibration and models that arrive quantised both put a `Quantize` and a `Dequantize` where a tensor is rounded.
-`passes/levels.py` then finds the products that can read and write the levels themselves.
+Calibration and models that arrive quantised both put a `Quantize` and a `Dequantize` where a tensor is quantised.
+passes/int8_products.py then finds the products that can read and write the codes themselves.
 """
 
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ MAX_CODE = 255
 
 @dataclass(frozen=True)
 class QuantParams:
-    """A level stands for `(level - zero) * scale`."""
+    """The quantisation parameters of a tensor: a code stands for `(code - zero_point) * scale`."""
 
     scale: float
     zero_point: int
@@ -24,7 +24,10 @@ class QuantParams:
 
 @dataclass(eq=False)
 class Quantize(TypedStep):
-    """`round(x * inverse) + zero`, ties to even, clamped. A NaN gives `low`. Tensors broadcast against `x`."""
+    """Computes `round(x * inverse_scale) + zero_point`, with ties to even, clamped from `low` to `high`.
+
+    A NaN gives `low`. A scale or a zero point that is a tensor broadcasts against `x`.
+    """
 
     x: Buffer
     inverse_scale: Buffer | float
@@ -32,19 +35,21 @@ class Quantize(TypedStep):
     low: int = 0
     high: int = MAX_CODE
     stored_codes: Buffer | None = field(default=None, kw_only=True, repr=False)
-    """Set by the driver that writes the levels: where verification finds them."""
+    """The buffer in which verification finds the codes. The driver that writes them sets it."""
     codes_transposed: bool = field(default=False, kw_only=True)
-    """They are those of a matrix product, as [1, columns, rows]."""
+    """Whether `stored_codes` is the result of a matrix product, laid out as [1, columns, rows]."""
 
     def dtype(self) -> torch.dtype:
         return torch.uint8 if self.low >= 0 and self.high <= MAX_CODE else torch.int32
 
     def reads(self) -> list[Buffer]:
-        return [each for each in (self.x, self.inverse_scale, self.zero_point) if isinstance(each, Buffer)]
+        return [operand for operand in (self.x, self.inverse_scale, self.zero_point) if isinstance(operand, Buffer)]
 
 
 @dataclass(eq=False)
 class Dequantize(TypedStep):
+    """Turns codes into the floats that they stand for."""
+
     codes: Buffer
     qparams: QuantParams
 
@@ -54,7 +59,7 @@ class Dequantize(TypedStep):
 
 @dataclass(frozen=True, kw_only=True)
 class ChannelEpilogue:
-    """`clamp(sums * scale + shift + addend, low, high)`, where each number is one for each channel, in float64."""
+    """The epilogue `clamp(sums * scale + shift + addend, low, high)`. Each field has a float64 for each channel."""
 
     scale: torch.Tensor = field(repr=False)
     shift: torch.Tensor = field(repr=False)
@@ -62,25 +67,31 @@ class ChannelEpilogue:
     high: torch.Tensor = field(repr=False)
 
     def limits(self, requantize: Quantize) -> list[torch.Tensor]:
-        """Its clamp and the rounding's together, in steps from the level of zero."""
+        """Return the lowest and the highest code that this clamp and `requantize` leave, less the zero point."""
         assert isinstance(requantize.inverse_scale, float) and isinstance(requantize.zero_point, int)
-        least, most = requantize.low - requantize.zero_point, requantize.high - requantize.zero_point
-        return [(each * requantize.inverse_scale).clamp(least, most).round() for each in (self.low, self.high)]
+        lowest = requantize.low - requantize.zero_point
+        highest = requantize.high - requantize.zero_point
+        return [(limit * requantize.inverse_scale).clamp(lowest, highest).round() for limit in (self.low, self.high)]
 
 
 @dataclass(eq=False)
 class QuantizedConvolution(Convolution):
-    """Its image is levels, and its weight is in int8. It gives floats, unless it also does a tail and a `Quantize`."""
+    """Convolves an image of codes with an int8 weight.
+
+    It gives floats, unless it has an `epilogue` and a `requantize`, which make its result codes again.
+    """
 
     qparams: QuantParams = field(kw_only=True)
+    """The image's quantisation parameters."""
     epilogue: ChannelEpilogue | None = field(default=None, kw_only=True)
     requantize: Quantize | None = field(default=None, kw_only=True, repr=False)
     addend: Buffer | None = field(default=None, kw_only=True)
+    """A tensor that the epilogue adds, such as a residual connection."""
     addend_qparams: QuantParams | None = field(default=None, kw_only=True)
-    """None if the addend is floats."""
+    """None if the addend holds floats."""
 
     def dtype(self) -> torch.dtype:
         return torch.uint8 if self.requantize else torch.float32
 
     def reads(self) -> list[Buffer]:
-        return [each for each in (self.image, self.addend) if each]
+        return [self.image, self.addend] if self.addend else [self.image]

@@ -1,4 +1,4 @@
-"""Immutable expression trees in which equal means identical, so sharing and comparison cost nothing."""
+"""Immutable, interned expression trees. Equal terms are the same object, so sharing and comparing cost nothing."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ _serials = itertools.count()
 
 
 class _Interning(type):
-    known: ClassVar[WeakValueDictionary[object, Any]] = WeakValueDictionary()
+    """A metaclass whose classes return an existing instance with the same fields, if there is one."""
+
+    instances: ClassVar[WeakValueDictionary[object, Any]] = WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
         key = cls, *(repr(field) if isinstance(field, float) else field for field in fields)
-        term = cls.known.get(key)
+        term = cls.instances.get(key)
         if term is None:
             term = super().__call__(*fields)
             vars(term).update(serial=next(_serials), parts=tuple(_terms_in(fields)))
             vars(term)["free"] = term.free_variables()
-            cls.known[key] = term
+            cls.instances[key] = term
         return term
 
 
@@ -38,23 +40,26 @@ def _terms_in(fields: tuple[Any, ...]) -> Iterator[Term]:
 
 
 class Term(metaclass=_Interning):
-    """Subclasses are frozen dataclasses with `eq=False`, made with positional arguments."""
+    """A node of an expression. Subclasses are frozen dataclasses with `eq=False`, made with positional arguments."""
 
     serial: int
+    """A number that grows with each new term, and so gives terms an order that does not depend on their addresses."""
     parts: tuple[Term, ...]
+    """The terms among its fields."""
     free: frozenset[Any]
     """The loop variables that the value depends on."""
 
     def free_variables(self) -> frozenset[Any]:
+        """Compute `free`. A term that is a loop variable, or that binds some, overrides this."""
         return frozenset().union(*(part.free for part in self.parts))
 
     def rebuilt(self, change: Change) -> Any:
-        """This term with `change` applied to each field. Terms that can simplify override it."""
+        """Return this term with `change` applied to each field. A term that can then simplify overrides this."""
         return type(self)(*(change(getattr(self, field.name)) for field in dataclasses.fields(cast(Any, self))))
 
 
 def walk(*roots: object) -> Iterator[Term]:
-    """Each distinct term under the roots, once."""
+    """Yield each distinct term under the roots once, depth first. A root may be a term or a tuple of them."""
     seen: set[Term] = set()
     pending = list(_terms_in(roots))[::-1]
     while pending:
@@ -76,15 +81,17 @@ def substitute(root: T, values: Mapping[Any, Any]) -> T:
     return _rebuild(root, dict(values), lambda term: not variables.isdisjoint(term.free), lambda term: term)
 
 
-def _rebuild(root: T, done: dict[Any, Any], enters: Callable[[Term], bool], rule: Change) -> T:
+def _rebuild(root: T, replacements: dict[Any, Any], enters: Callable[[Term], bool], rule: Change) -> T:
+    """Rebuild the terms that `enters` accepts, each only once: `replacements` gathers what they have become."""
+
     def change(item: Any) -> Any:
         if isinstance(item, tuple):
-            return tuple([change(each) for each in item])
+            return tuple([change(member) for member in item])
         if not isinstance(item, Term) or not enters(item):
             return item
-        if item not in done:
-            same = all([change(part) is part for part in item.parts])  # noqa: C419 - every part must be visited.
-            done[item] = rule(item if same else item.rebuilt(change))
-        return done[item]
+        if item not in replacements:
+            changed_parts = [part for part in item.parts if change(part) is not part]
+            replacements[item] = rule(item.rebuilt(change) if changed_parts else item)
+        return replacements[item]
 
     return cast(T, change(root))

@@ -1,4 +1,4 @@
-"""A program as text, for people to read."""
+"""Print a program as text, for people to read."""
 
 from collections import Counter
 from dataclasses import fields
@@ -8,6 +8,7 @@ from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.formulas import Rounded
 from opcarve.native.ir.index import DataSize, Maximum, Quotient, Remainder, Size, Sum, Var
+from opcarve.native.ir.lookups import Lookup
 from opcarve.native.ir.program import (
     Computation,
     DriverCall,
@@ -23,7 +24,7 @@ from opcarve.native.ir.program import (
 from opcarve.native.ir.schedule import Loop, Nest
 from opcarve.native.ir.steps import Window
 from opcarve.native.ir.terms import substitute
-from opcarve.native.ir.values import Apply, Branch, Checked, Constant, Count, Lookup, NonNegative, Reduce
+from opcarve.native.ir.values import Apply, Branch, Checked, Constant, Count, NonNegative, Reduce
 from opcarve.native.ir.weights import Weight
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "less_equal": "<=", "and": "&", "or": "|"}
@@ -31,7 +32,7 @@ _PREFIXES = {"temporary": "t", "input": "in", "output": "out", "weight": "w", "s
 
 
 class _Printer:
-    """Buffers and labels are numbered as they first appear, and loop variables anew in each step."""
+    """Prints steps. It numbers buffers and labels as they first appear, and loop variables anew in each step."""
 
     def __init__(self) -> None:
         self._names: dict[object, str] = {}
@@ -47,10 +48,12 @@ class _Printer:
         return ", ".join(map(self.text, items))
 
     def _operand(self, term: Any) -> str:
+        """Print a term, in parentheses if it has an infix operator."""
         compound = isinstance(term, Sum | Quotient | Remainder) or (isinstance(term, Apply) and term.name in _INFIX)
         return f"({self.text(term)})" if compound else self.text(term)
 
     def _sum(self, total: Sum) -> str:
+        """Print a polynomial with its largest coefficients first, and its constant last."""
         parts = []
         for monomial, scale in sorted(total.terms, key=lambda term: (not term[0], -abs(term[1]))):
             factors = [self._operand(atom) for atom in monomial]
@@ -60,9 +63,11 @@ class _Printer:
         return " ".join(parts).removeprefix("+ ")
 
     def _ranges(self, variables: Any) -> str:
-        return ", ".join(f"{self.text(each)} < {self.text(each.extent)}" for each in variables if each.extent != 1)
+        looped = [variable for variable in variables if variable.extent != 1]
+        return ", ".join(f"{self.text(variable)} < {self.text(variable.extent)}" for variable in looped)
 
     def text(self, thing: Any) -> str:
+        """Print anything that a step can hold."""
         match thing:
             case Buffer():
                 return "tile" if thing.role == "tile" else self._name(thing, _PREFIXES[thing.role])
@@ -117,12 +122,12 @@ class _Printer:
         return str(thing)
 
     def _fields(self, record: Any) -> str:
-        general = {each.name for each in fields(Computation)}
-        own = sorted(
-            (each for each in fields(record) if each.name not in general), key=lambda each: each.kw_only is True
-        )
-        given = {each.name: getattr(record, each.name) for each in own}
-        return ", ".join(f"{name}={self.text(value)}" for name, value in given.items() if value is not None)
+        """Print the fields that are set, the positional ones first, without those that every step has."""
+        inherited = {field.name for field in fields(Computation)}
+        shown = [field for field in fields(record) if field.name not in inherited]
+        shown.sort(key=lambda field: field.kw_only is True)
+        values = {field.name: getattr(record, field.name) for field in shown}
+        return ", ".join(f"{name}={self.text(value)}" for name, value in values.items() if value is not None)
 
     def _loop(self, loop: Loop) -> str:
         manner = " by vectors" if loop.vector else ""
@@ -148,7 +153,7 @@ class _Printer:
             return [f"{type(step).__name__}({self._fields(step)})"]
         lines = [self._store(step, name) for name in step.stores()]
         if isinstance(step, DriverCall):
-            operands = ", ".join(f"{name}={self.text(each)}" for name, each in step.pointers().items())
+            operands = ", ".join(f"{name}={self.text(pointer)}" for name, pointer in step.pointers().items())
             return [f"oc_{step.driver}({operands})", *lines]
         return [f"in order, {line}" for line in lines] if isinstance(step, Serial) else lines
 
@@ -161,7 +166,7 @@ class _Printer:
         self._names = {thing: name for thing, name in self._names.items() if not isinstance(thing, Var)}
         self._counts["i"] = 0
         out = step.out.storage
-        calls = " ".join(dict.fromkeys(each.op for each in step.origins))
+        calls = " ".join(dict.fromkeys(origin.op for origin in step.origins))
         head = f"{self.text(out)}: {dtypes.name_of(out.dtype)}{self.text(out.shape)}"
         return "\n    ".join([f"{head}  # {calls}" if calls else head, *self._body(step)])
 
@@ -173,5 +178,5 @@ def _unaliased(load: Load) -> Load:
 
 
 def program_text(program: Program) -> str:
-    """Each step is the buffer that it fills and the calls that it comes from, and under that how it is computed."""
+    """Return a listing of a program: each step's buffer and the calls that it comes from, and then its body."""
     return "\n".join(map(_Printer().step, program.steps))

@@ -1,7 +1,11 @@
-"""The values of the loop IR: what one element of a tensor is, as an expression."""
+"""Values: expressions that give one element of a tensor.
+
+Make them with the functions and operators here, which fold constants, and not with the classes themselves.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,34 +14,40 @@ import torch
 
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.index import (
-    Atom,
     Index,
     Symbolic,
     Var,
     at_most,
-    depends_on_data,
     interval,
     loops,
     positions,
-    terms_of,
-    within,
 )
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.terms import Change, Term
 
-_RESULTS = {
+_RESULT_DTYPES = {
     "less": torch.bool,
     "less_equal": torch.bool,
     "equal": torch.bool,
     "sort_key": torch.int64,
     "float_of": torch.float32,
-    "level": torch.uint8,
+    "to_code": torch.uint8,
 }
+"""The primitives whose result does not have their operands' dtype."""
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_ON_INDICES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_MAX_FOLDED_INDEX = 2**62
+"""Index arithmetic is exact, and int64 wraps around. They agree where the result is smaller than this."""
+
 Combine = Literal["add", "mul", "maximum", "minimum"]
+"""The primitives that a reduction can be over."""
 
 
 class Value(Term):
-    """Arithmetic takes operands of one dtype; numbers and sizes adopt it. `==` is identity: use `equal`."""
+    """A scalar expression with a dtype.
+
+    Its operators take values of one dtype, which numbers and sizes adopt. `==` tests identity, so compare with `equal`.
+    """
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,17 +120,19 @@ Operand: TypeAlias = Value | float | Symbolic
 
 @dataclass(frozen=True, eq=False)
 class Constant(Value):
+    """A number that its dtype holds exactly."""
+
     number: float
-    of: torch.dtype
+    result: torch.dtype
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.of
+        return self.result
 
 
 @dataclass(frozen=True, eq=False)
 class Count(Value):
-    """An index as a number."""
+    """An index used as an int64."""
 
     index: Symbolic
 
@@ -134,6 +146,8 @@ class Count(Value):
 
 @dataclass(frozen=True, eq=False)
 class NonNegative(Value):
+    """The condition `index >= 0`, which is the form that every comparison of indices takes."""
+
     index: Symbolic
 
     @property
@@ -146,7 +160,7 @@ class NonNegative(Value):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Value):
-    """A primitive from `emit.primitives`, or a function of C's math library."""
+    """A call of a primitive from emit/primitives.py, or of a function of C's math library."""
 
     name: str
     result: torch.dtype
@@ -165,7 +179,7 @@ class Apply(Value):
 
 @dataclass(frozen=True, eq=False)
 class Branch(Value):
-    """Unlike `where`, this evaluates only the side that it takes, so the other may be out of range."""
+    """A choice that, unlike `where`, evaluates only the side that it takes. So the other may read out of range."""
 
     condition: Value
     then: Value
@@ -181,6 +195,8 @@ class Branch(Value):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Value):
+    """The combination of `body` over every value of some loop variables."""
+
     combine: Combine
     variables: tuple[Var, ...]
     body: Value
@@ -195,7 +211,7 @@ class Reduce(Value):
 
 @dataclass(frozen=True, eq=False)
 class Checked(Value):
-    """`value` where `condition` holds. Elsewhere the run fails with `problem`, and 1 stands in until it stops."""
+    """A value that must meet a condition. If not, the run fails with `problem`, and 1 stands in until it stops."""
 
     condition: Value
     value: Value
@@ -207,30 +223,8 @@ class Checked(Value):
         return self.value.dtype
 
 
-@dataclass(frozen=True, eq=False)
-class Lookup(Atom):
-    """An index that comes from data. One out of range fails the run, and 0 stands in until it stops."""
-
-    value: Value
-    size: Index
-    wraps: bool
-    """Negative values count from the end."""
-    origin: Origin
-
-    @property
-    def interval(self) -> tuple[int, int]:
-        return 0, max(interval(self.size)[1] - 1, 0)
-
-    @property
-    def largest(self) -> Index:
-        return self.size - 1
-
-    def rebuilt(self, change: Change) -> Any:
-        return lookup(change(self.value), change(self.size), self.wraps, self.origin)
-
-
 def constant(number: Operand, dtype: torch.dtype) -> Value:
-    """A number, a size or a value in `dtype`, rounded or wrapped as torch converts it."""
+    """Return a number, a size or a value in `dtype`, rounded or wrapped as torch converts it."""
     if isinstance(number, Value):
         return number.to(dtype)
     if isinstance(number, Symbolic):
@@ -240,10 +234,12 @@ def constant(number: Operand, dtype: torch.dtype) -> Value:
 
 
 def count(index: Index) -> Value:
+    """Return an index as an int64 value."""
     return constant(index, torch.int64)
 
 
-def _as_index(value: Value) -> Index | None:
+def as_index(value: Value) -> Index | None:
+    """Return the index that a value is the `count` of, if there is one."""
     if isinstance(value, Constant) and value.dtype == torch.int64:
         return int(value.number)
     return value.index if isinstance(value, Count) else None
@@ -253,41 +249,56 @@ def is_constant(value: Value, number: float) -> bool:
     return isinstance(value, Constant) and value.number == number
 
 
-def _alike(operands: Sequence[Operand]) -> tuple[Value, ...]:
-    found = {each.dtype for each in operands if isinstance(each, Value)}
-    if len(found) != 1:
-        raise TypeError(f"operands need one dtype, not {found}")
-    return tuple(constant(each, *found) for each in operands)
+def _in_one_dtype(operands: Sequence[Operand]) -> tuple[Value, ...]:
+    """Convert the numbers and sizes among some operands to the dtype that all the values among them have."""
+    value_dtypes = {operand.dtype for operand in operands if isinstance(operand, Value)}
+    if len(value_dtypes) != 1:
+        raise TypeError(f"operands need one dtype, not {value_dtypes}")
+    (dtype,) = value_dtypes
+    return tuple(constant(operand, dtype) for operand in operands)
 
 
-def apply(name: str, *given: Operand) -> Value:
-    operands = _alike(given)
+def _simplified(name: str, a: Value, b: Value) -> Value | None:
+    """Return a binary operation in a simpler form, if it has a neutral operand or is arithmetic on indices."""
+    neutral = {"mul": 1, "and": True if a.dtype == torch.bool else -1, "or": 0}.get(name)
+    if neutral is not None and is_constant(a, neutral):
+        return b
+    if neutral is not None and is_constant(b, neutral):
+        return a
+    left, right = as_index(a), as_index(b)
+    if left is not None and right is not None and name in _ON_INDICES:
+        exact = _ON_INDICES[name](left, right)
+        if max(map(abs, interval(exact))) < _MAX_FOLDED_INDEX:
+            return count(exact)
+    return None
+
+
+def apply(name: str, *arguments: Operand) -> Value:
+    """Return a primitive, or a function of C's math library, applied to operands of one dtype."""
+    operands = _in_one_dtype(arguments)
     dtype = operands[0].dtype
     if dtype == torch.bool:
-        name = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(name, name)
-    if len(operands) == 2:
-        a, b = operands
-        neutral = {"mul": 1, "and": True if dtype == torch.bool else -1, "or": 0}.get(name)
-        if neutral is not None and (is_constant(a, neutral) or is_constant(b, neutral)):
-            return b if is_constant(a, neutral) else a
-        i, j = _as_index(a), _as_index(b)
-        if i is not None and j is not None and name in ("add", "sub", "mul"):
-            exact = i + j if name == "add" else i - j if name == "sub" else i * j
-            if max(map(abs, interval(exact))) < 2**62:
-                return count(exact)
-    if name == "level" and (stored := codes_in(operands[0])) is not None:
-        return stored
-    if name in ("real", "imag", "complex"):
-        return Apply(name, dtype.to_complex() if name == "complex" else dtype.to_real(), operands)
-    return Apply(name, _RESULTS.get(name, dtype), operands)
+        name = _ON_BOOLS.get(name, name)
+    if len(operands) == 2 and (simpler := _simplified(name, *operands)) is not None:
+        return simpler
+    if name == "to_code" and (codes := codes_in(operands[0])) is not None:
+        return codes
+    if name in ("real", "imag"):
+        return Apply(name, dtype.to_real(), operands)
+    if name == "complex":
+        return Apply(name, dtype.to_complex(), operands)
+    return Apply(name, _RESULT_DTYPES.get(name, dtype), operands)
 
 
 def codes_in(value: Value) -> Value | None:
-    """The bytes, if `value` is bytes as floats. `apply("level", x)` is the way back, for whole numbers that fit."""
-    is_cast = isinstance(value, Apply) and value.name == "cast" and value.dtype == torch.float32
-    return (
-        value.operands[0] if isinstance(value, Apply) and is_cast and value.operands[0].dtype == torch.uint8 else None
-    )
+    """Return the uint8 codes, if `value` is such codes cast to float32.
+
+    `apply("to_code", x)` is the way back, for whole numbers from 0 to 255.
+    """
+    match value:
+        case Apply("cast", torch.float32, (codes,)) if codes.dtype == torch.uint8:
+            return codes
+    return None
 
 
 def equal(a: Operand, b: Operand) -> Value:
@@ -299,55 +310,52 @@ def is_nan(x: Value) -> Value:
 
 
 def where(condition: Value, then: Operand, otherwise: Operand) -> Value:
-    a, b = _alike((then, otherwise))
+    """Choose between two values, both of which are evaluated."""
+    a, b = _in_one_dtype((then, otherwise))
     if isinstance(condition, Constant):
         return a if condition.number else b
     return Apply("where", a.dtype, (condition, a, b))
 
 
 def branch(condition: Value, then: Operand, otherwise: Operand) -> Value:
-    a, b = _alike((then, otherwise))
+    """Choose between two values, of which only the chosen one is evaluated."""
+    a, b = _in_one_dtype((then, otherwise))
     if isinstance(condition, Constant):
         return a if condition.number else b
     return Branch(condition, a, b)
 
 
 def ordered(a: Index, b: Index) -> Value:
-    """Whether a <= b."""
-    gap = b - a
-    if isinstance(gap, int) or at_most(0, gap) or at_most(gap, -1):
-        return constant(at_most(0, gap), torch.bool)
-    return NonNegative(gap)
+    """Return the condition `a <= b`, as a constant if the indices' ranges decide it."""
+    difference = b - a
+    if at_most(0, difference):
+        return constant(True, torch.bool)
+    if isinstance(difference, int) or at_most(difference, -1):
+        return constant(False, torch.bool)
+    return NonNegative(difference)
+
+
+def same(a: Index, b: Index) -> Value:
+    """Return the condition that two indices are equal."""
+    return ordered(a, b) & ordered(b, a)
 
 
 def inside(index: Sequence[Index], shape: Sequence[Index]) -> Value:
+    """Return the condition that an index is in range on every axis."""
     holds = constant(True, torch.bool)
     for position, size in zip(index, shape, strict=True):
         holds = holds & ordered(0, position) & ordered(position, size - 1)
     return holds
 
 
-def lookup(value: Value, size: Index, wraps: bool, origin: Origin) -> Index:
-    value = value.to(torch.int64)
-    known = _as_index(value)
-    return known if known is not None and within(known, size) else Lookup(value, size, wraps, origin)
-
-
-def lookups_in_empty(index: Sequence[Index]) -> list[Lookup]:
-    """The lookups in an index whose axis the data may leave empty."""
-    atoms = dict.fromkeys(atom for position in index for monomial in terms_of(position) for atom in monomial)
-    return [
-        each for each in atoms if isinstance(each, Lookup) and depends_on_data(each.size) and not at_most(1, each.size)
-    ]
-
-
 def identity(combine: Combine, dtype: torch.dtype) -> Value:
-    low, high = dtypes.extremes(dtype)
-    return constant({"add": 0, "mul": 1, "maximum": low, "minimum": high}[combine], dtype)
+    """Return the value that a reduction starts from."""
+    lowest, highest = dtypes.extremes(dtype)
+    return constant({"add": 0, "mul": 1, "maximum": lowest, "minimum": highest}[combine], dtype)
 
 
 def reduce(combine: Combine, shape: Sequence[Index], element: Callable[..., Value]) -> Value:
-    """Combine `element(*index)` over a shape."""
+    """Combine `element(*index)` over every index of a shape."""
     variables = loops(shape)
     body = element(*positions(variables))
     if 0 in shape:

@@ -1,27 +1,35 @@
-"""Tensors seen in another arrangement. All of it is index arithmetic, which fusion folds into the readers."""
+"""Rearrange tensors. All of it is index arithmetic, which fusion folds into the steps that read the result."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
 
 import torch
 
-from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.buffers import Buffer, Shape
 from opcarve.native.ir.building import Unsupported, compute
 from opcarve.native.ir.data_sizes import require_equal
-from opcarve.native.ir.index import Index, depends_on_data, example, flatten, product, unflatten
+from opcarve.native.ir.index import Index, depends_on_data, example, product
+from opcarve.native.ir.offsets import flatten, unflatten
 from opcarve.native.ir.values import Operand, Value, branch, constant, inside, is_constant
 
 
 def axis_of(x: Buffer, dim: int) -> int:
+    """Return the axis that a `dim` argument names. torch lets a scalar have dim 0 or -1."""
     return dim % max(x.rank, 1)
 
 
 def with_item(items: Sequence[Index], axis: int, item: Index) -> tuple[Index, ...]:
+    """Return an index or a shape with one axis's item replaced."""
     return *items[:axis], item, *items[axis + 1 :]
 
 
+def without_item(items: Sequence[Index], axis: int) -> tuple[Index, ...]:
+    """Return an index or a shape with one axis left out."""
+    return *items[:axis], *items[axis + 1 :]
+
+
 def broadcast(x: Buffer, index: Sequence[Index]) -> Value:
-    """The element of `x` that broadcasting pairs with `index`."""
+    """Return the element of `x` that broadcasting pairs with `index`."""
     trailing = index[len(index) - x.rank :]
     return x[[0 if size == 1 else position for position, size in zip(trailing, x.shape, strict=True)]]
 
@@ -52,35 +60,45 @@ def move_axis(x: Buffer, source: int, destination: int) -> Buffer:
 
 
 def _require_agreement(a: Index, b: Index, problem: str) -> None:
+    """Check two formulas for one size: at run time if the data decides them, and otherwise on the examples."""
     if depends_on_data(a, b):
         require_equal(a, b)
     elif example(a) != example(b):
         raise Unsupported(problem)
 
 
-def reshape(x: Buffer, shape: Sequence[Index]) -> Buffer:
-    def element(*index: Index) -> Value:
-        # Axes are matched in the smallest groups of equal size, which keeps the arithmetic of each group apart.
-        source: list[Index] = []
-        start = 0
-        for end in range(1, len(shape) + 1):
-            size = product(shape[start:end])
-            for stop in range(len(source) + 1, x.rank + 1):
-                if product(group := x.shape[len(source) : stop]) == size:
-                    source += unflatten(flatten(index[start:end], shape[start:end]), group)
-                    start = end
-                    break
-        return x[(*source, *unflatten(flatten(index[start:], shape[start:]), x.shape[len(source) :]))]
+def _index_before_reshape(index: Sequence[Index], shape: Sequence[Index], old_shape: Shape) -> list[Index]:
+    """Return the index in `old_shape` of the element that has `index` in `shape`.
 
+    Axes are matched in the smallest groups of equal size, which keeps the arithmetic of each group apart.
+    """
+    old_index: list[Index] = []
+    start = 0
+    for end in range(1, len(shape) + 1):
+        group_size = product(shape[start:end])
+        for old_end in range(len(old_index) + 1, len(old_shape) + 1):
+            old_group = old_shape[len(old_index) : old_end]
+            if product(old_group) == group_size:
+                old_index += unflatten(flatten(index[start:end], shape[start:end]), old_group)
+                start = end
+                break
+    return [*old_index, *unflatten(flatten(index[start:], shape[start:]), old_shape[len(old_index) :])]
+
+
+def reshape(x: Buffer, shape: Sequence[Index]) -> Buffer:
     _require_agreement(x.count, product(shape), "its sizes do not agree")
     known = None if x.known is None or depends_on_data(*shape) else x.known.reshape([example(size) for size in shape])
-    return compute(shape, element, known=known)
+    return compute(shape, lambda *index: x[_index_before_reshape(index, shape, x.shape)], known=known)
+
+
+def flattened(x: Buffer) -> Buffer:
+    return reshape(x, (x.count,))
 
 
 def with_traced_shape(x: Buffer, shape: Sequence[Index]) -> Buffer:
-    """`x` under a shape whose dynamic sizes are written another way."""
-    for own, given in zip_longest(x.shape, shape, fillvalue=-1):
-        _require_agreement(own, given, "its sizes do not agree with those that torch traced")
+    """Return `x` under the shape that torch traced, which may have other formulas for the same dynamic sizes."""
+    for size, traced_size in zip_longest(x.shape, shape, fillvalue=-1):
+        _require_agreement(size, traced_size, "its sizes do not agree with those that torch traced")
     return compute(shape, lambda *index: x[index])
 
 
@@ -89,7 +107,7 @@ def at_least_1d(x: Buffer) -> Buffer:
 
 
 def pad(x: Buffer, before: Sequence[Index], shape: Sequence[Index], value: Operand = 0) -> Buffer:
-    """`x` set into a tensor of `shape`, `before` elements from the start of each axis. What falls outside is cut."""
+    """Set `x` into a tensor of `shape`, `before` elements from the start of each axis. What falls outside is cut."""
     filler = constant(value, x.dtype)
 
     def element(*index: Index) -> Value:

@@ -1,4 +1,21 @@
-"""Operators to loop IR, one file a family. Every file here is imported, so there is no list to keep."""
+"""Lowerings turn operators into steps of the IR. Every file here is imported, so there is no list of them to keep.
+
+`registry.py` has the decorators that declare a lowering. Each other file is one family of operators:
+
+| Files                                          | Operators                                                       |
+|------------------------------------------------|-----------------------------------------------------------------|
+| arithmetic.py, functions.py, special.py        | pointwise: arithmetic and logic, activations, `torch.special`   |
+| creation.py, shapes.py                         | new tensors and `item()`; views, slices, `cat` and padding      |
+| indexing.py, scattering.py, masks.py           | gathers; scatters; `nonzero`                                    |
+| reductions.py, scans.py, normalization.py      | sums, means and extremes; cumulative ones; softmax and norms    |
+| ordering.py, counting.py                       | sorting and searching; `unique`, `bincount` and histograms      |
+| products.py, experts.py, bags.py, recurrent.py | matrix products and attention; grouped ones; bags; LSTM and GRU |
+| convolution.py, transposed.py, pooling.py      | convolution, its transpose, and pooling                         |
+| resizing.py, sampling.py, detection.py         | `interpolate`; `grid_sample`; torchvision's operators on boxes  |
+| linear_algebra.py, distances.py                | solvers and factorisations; `cdist` and `pdist`                 |
+| complex_numbers.py, fourier.py                 | complex arithmetic; FFTs and overlap-add                        |
+| distributions.py, quantised.py                 | random operators; those of models that arrive quantised         |
+"""
 
 import pkgutil
 from importlib import import_module

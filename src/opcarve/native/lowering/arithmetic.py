@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and logic."""
+"""Lowerings of arithmetic, comparisons and logic."""
 
 import functools
 import math
@@ -42,6 +42,7 @@ def sign(x: Value) -> Value:
 
 
 def _divisor(b: Value) -> Value:
+    """Return `b`, checked against zero if it is an integer."""
     if b.dtype in FLOATS or (isinstance(b, Constant) and b.number):
         return b
     return Checked(~equal(b, 0), b, "integer division by zero", origin())
@@ -65,14 +66,15 @@ def remainder(a: Value, b: Value) -> Value:
 @pointwise(aten.floor_divide)
 def floor_divide(a: Value, b: Value) -> Value:
     rest = fmod(a, b)
-    lower = _signs_differ(rest, b).to(a.dtype)
+    correction = _signs_differ(rest, b).to(a.dtype)  # C rounds a negative quotient up.
     if a.dtype in INTEGRAL:
-        return apply("quotient", a, _divisor(b)) - lower
+        return apply("quotient", a, _divisor(b)) - correction
     # floor(a / b) is wrong when the division rounds up to a whole number; this is Python's way around it.
-    exact = (a - rest) / b - lower
-    whole = apply("floor", exact)
-    whole = where(exact - whole > 0.5, whole + 1, whole)
-    return where(equal(b, 0), a / b, where(equal(exact, 0), apply("copysign", 0, a / b), whole))
+    nearly_whole = (a - rest) / b - correction
+    whole = apply("floor", nearly_whole)
+    whole = where(nearly_whole - whole > 0.5, whole + 1, whole)
+    signed_zero = apply("copysign", 0, a / b)
+    return where(equal(b, 0), a / b, where(equal(nearly_whole, 0), signed_zero, whole))
 
 
 @pointwise(aten.div)
@@ -91,16 +93,16 @@ def reciprocal(x: Value) -> Value:
 
 @pointwise(aten.pow, prims.pow)
 def power(base: Value, exponent: Value) -> Value:
+    """As in eager, the commonest constant exponents become products, roots and reciprocals."""
     for whole in (1, 2, 3):
         if is_constant(exponent, whole):
             return functools.reduce(mul, [base] * whole)
     if base.dtype in INTEGRAL:
         return apply("integer_power", base, exponent)
-    if isinstance(exponent, Constant) and exponent.number in (0.5, -0.5, -1, -2):
-        positive = (
-            apply("sqrt", base) if abs(exponent.number) == 0.5 else power(base, constant(-exponent.number, base.dtype))
-        )
-        return positive if exponent.number > 0 else 1 / positive
+    if is_constant(exponent, 0.5):
+        return apply("sqrt", base)
+    if isinstance(exponent, Constant) and exponent.number in (-0.5, -1, -2):
+        return 1 / power(base, constant(-exponent.number, base.dtype))
     return apply("pow", base, exponent)
 
 

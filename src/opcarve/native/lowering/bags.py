@@ -1,19 +1,26 @@
-"""Embedding bags."""
+"""The lowering of embedding bags."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
+from opcarve.native.ir.data_sizes import checked
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.values import Value, apply, equal, where
-from opcarve.native.lowering.indexing import checked
-from opcarve.native.lowering.reductions import cumsum
 from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.lowering.scans import running_count
 
 _SUM, _MEAN, _MAX = range(3)
+
+
+def _histogram(bins: Index, items: Index, bin_of: Callable[[Index], Index]) -> Buffer:
+    """Return how many of the items fall in each bin."""
+    counts = pinned_copy(views.filled((bins,), 0, torch.int64))
+    update(counts, (items,), lambda item: ((bin_of(item),), counts[bin_of(item)] + 1))
+    return counts
 
 
 @lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default, dtypes=dtypes.FLOATS)
@@ -30,29 +37,30 @@ def embedding_bag(
     *,
     out: Result,
 ) -> list[Buffer | None]:
-    """The other three results exist for the backward pass."""
-    (bags, width), dtype = out.shape, dtypes.computed_in(out.dtype)
-    starts = pinned_copy(views.filled((ids.count + 1,), 0, torch.int64))
-    update(starts, (bags,), lambda bag: ((at := checked(offsets[bag], ids.count + 1),), starts[at] + 1))
-    started = cumsum(starts, 0, out=Result(starts.shape, torch.int64))
+    """Only the first result is computed. The other three exist for the backward pass."""
+    bags, width = out.shape
+    dtype = dtypes.computed_in(out.dtype)
+    starts_at = _histogram(ids.count + 1, bags, lambda bag: checked(offsets[bag], ids.count + 1))
+    bags_so_far = running_count(starts_at)
 
     def bag_of(item: Index) -> Index:
         """Padding goes to a spare bag after the last."""
-        return checked(where(equal(ids[item].to(torch.int64), padding), bags, started[item] - 1), bags + 1)
+        return checked(where(equal(ids[item].to(torch.int64), padding), bags, bags_so_far[item] - 1), bags + 1)
 
-    counts = pinned_copy(views.filled((bags + 1,), 0, torch.int64))
-    update(counts, ids.shape, lambda item: ((bag_of(item),), counts[bag_of(item)] + 1))
+    bag_sizes = _histogram(bags + 1, ids.count, bag_of)
     totals = pinned_copy(views.filled((bags + 1, width), -torch.inf if mode == _MAX else 0, dtype))
 
-    def gather(item: Index, column: Index) -> tuple[Sequence[Index], Value]:
+    def accumulate(item: Index, column: Index) -> tuple[Sequence[Index], Value]:
         value = table[checked(ids[item], table.shape[0]), column].to(dtype)
-        value = value * weights[item].to(dtype) if weights else value
-        return (bag_of(item), column), apply("maximum" if mode == _MAX else "add", totals[bag_of(item), column], value)
+        if weights:
+            value = value * weights[item].to(dtype)
+        target = bag_of(item), column
+        return target, apply("maximum" if mode == _MAX else "add", totals[target], value)
 
-    update(totals, (ids.count, width), gather)
+    update(totals, (ids.count, width), accumulate)
 
     def element(bag: Index, column: Index) -> Value:
-        total = totals[bag, column]
-        return where(counts[bag] > 0, total / counts[bag].to(dtype) if mode == _MEAN else total, 0)
+        value = totals[bag, column] / bag_sizes[bag].to(dtype) if mode == _MEAN else totals[bag, column]
+        return where(bag_sizes[bag] > 0, value, 0)
 
     return [compute(out.shape, element), None, None, None]

@@ -1,4 +1,4 @@
-"""Operators on complex tensors, in terms of their real and imaginary parts."""
+"""Lowerings of the operators on complex tensors, in terms of their real and imaginary parts."""
 
 import functools
 import inspect
@@ -15,6 +15,7 @@ from opcarve.native.ir.building import Unsupported, compute
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.pairs import Complex, Pair, compute_pairs, on_unit_circle, pair_where
 from opcarve.native.ir.values import Value, apply, branch, constant, equal, is_constant, is_nan, ordered, where
+from opcarve.native.lowering import products, reductions
 from opcarve.native.lowering.arithmetic import isinf
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, LOWERINGS, Function, Result, aten, lowers_complex, prims
 
@@ -28,12 +29,13 @@ _LINEAR = {
     *("full", "full_like", "fill", "scalar_tensor", "empty", "empty_strided", "empty_permuted"),
     *("neg", "_neg_view", "sum", "mean", "cumsum"),
 }
-"""These treat the two parts alike and apart."""
+"""The operators that treat the two parts alike and independently, so their real lowering serves both."""
 _ELEMENTS = {"self", "a", "b", "other", "tensors", "src", "source", "values", "value", "fill_value", "s", "grad_in"}
-"""Their parameters that hold elements, as against sizes and indices."""
+"""The parameters of those operators that hold elements, as against sizes and indices."""
 
 
 def _part(which: str, argument: Any) -> Any:
+    """Return an argument's "real" or "imag" part. The imaginary part of a real argument is zero."""
     if isinstance(argument, Complex | complex):
         return getattr(argument, which)
     if which == "real":
@@ -42,12 +44,16 @@ def _part(which: str, argument: Any) -> Any:
 
 
 def _on_part(op: OpOverload, which: str, arguments: dict[str, Any], out: Result) -> Any:
-    part = functools.partial(_part, which)
-    own = {name: pytree.tree_map(part, each) if name in _ELEMENTS else each for name, each in arguments.items()}
-    return LOWERINGS[op](own, replace(out, dtype=out.dtype.to_real()))
+    take_part = functools.partial(_part, which)
+    part_arguments = {
+        name: pytree.tree_map(take_part, argument) if name in _ELEMENTS else argument
+        for name, argument in arguments.items()
+    }
+    return LOWERINGS[op](part_arguments, replace(out, dtype=out.dtype.to_real()))
 
 
 def _by_parts(op: OpOverload, arguments: dict[str, Any], out: Result) -> Any:
+    """Lower one of the `_LINEAR` operators by running its real lowering on each part."""
     real = _on_part(op, "real", arguments, out)
     if not out.dtype.is_complex and out.dtype != torch.bool:  # A conversion drops the imaginary part.
         return real
@@ -66,7 +72,7 @@ def _is_complex(value: Any) -> bool:
 
 
 def lowering_for(op: OpOverload, values: Sequence[Any]) -> Callable[..., Any] | None:
-    """For a call whose arguments and results are `values`."""
+    """Return the real or the complex lowering of a call whose arguments and results are `values`, if it has one."""
     if not any(map(_is_complex, values)):
         return LOWERINGS.get(op)
     if op in COMPLEX_LOWERINGS or op not in LOWERINGS:
@@ -77,6 +83,7 @@ def lowering_for(op: OpOverload, values: Sequence[Any]) -> Callable[..., Any] | 
 
 
 def _pair_at(argument: Any, index: Sequence[Index], dtype: torch.dtype) -> Pair:
+    """Return the element of a tensor or a number, real or complex, that broadcasts to `index`."""
     if isinstance(argument, Complex):
         return Pair(views.broadcast(argument.real, index), views.broadcast(argument.imag, index)).to(dtype)
     if isinstance(argument, complex):
@@ -85,20 +92,23 @@ def _pair_at(argument: Any, index: Sequence[Index], dtype: torch.dtype) -> Pair:
     return Pair(constant(real, dtype), constant(0, dtype))
 
 
+def _compared_in(arguments: Sequence[Any]) -> torch.dtype:
+    """Return the dtype of the parts in which a comparison takes its operands."""
+    parts = [argument.real if isinstance(argument, Complex) else argument for argument in arguments]
+    is_double = any(isinstance(part, Buffer) and part.dtype == torch.float64 for part in parts)
+    return torch.float64 if is_double else torch.float32
+
+
 def pairwise(*ops: Any) -> Callable[[Function], Function]:
-    """As `pointwise`, for a function of `Pair`s that gives a pair or a real value."""
+    """Declare a pointwise lowering on complex numbers: a function of `Pair`s that gives a pair or a real value."""
 
     def register(function: Function) -> Function:
         @functools.wraps(function)
         def lowering(*arguments: Any, out: Result) -> Buffer | Complex:
-            dtype = out.dtype.to_real()
-            if dtype == torch.bool:
-                parts = [each.real if isinstance(each, Complex) else each for each in arguments]
-                is_wide = any(isinstance(each, Buffer) and each.dtype == torch.float64 for each in parts)
-                dtype = torch.float64 if is_wide else torch.float32
+            dtype = _compared_in(arguments) if out.dtype == torch.bool else out.dtype.to_real()
 
             def element(*index: Index) -> Any:
-                return function(*(_pair_at(each, index, dtype) for each in arguments))
+                return function(*(_pair_at(argument, index, dtype) for argument in arguments))
 
             gives_pairs = inspect.signature(function).return_annotation is Pair
             return compute_pairs(out.shape, element) if gives_pairs else compute(out.shape, element)
@@ -113,7 +123,7 @@ def _number(value: float, like: Pair) -> Pair:
     return _pair_at(value, (), like.real.dtype)
 
 
-def _is(z: Pair, number: float) -> bool:
+def _is_constant(z: Pair, number: float) -> bool:
     return is_constant(z.real, number) and is_constant(z.imag, 0)
 
 
@@ -123,8 +133,8 @@ def from_parts(real: Pair, imag: Pair) -> Pair:
 
 
 @pairwise(aten.polar.default)
-def polar(size: Pair, angle: Pair) -> Pair:
-    return on_unit_circle(angle.real).scaled(size.real)
+def polar(magnitude: Pair, angle: Pair) -> Pair:
+    return on_unit_circle(angle.real).scaled(magnitude.real)
 
 
 @pairwise(aten._conj, aten._conj_physical, prims.conj, prims.conj_physical)
@@ -134,12 +144,12 @@ def conjugate(z: Pair) -> Pair:
 
 @pairwise(aten.add)
 def add(a: Pair, b: Pair, alpha: Pair | None = None) -> Pair:
-    return a + (b if alpha is None or _is(alpha, 1) else b * alpha)
+    return a + (b if alpha is None or _is_constant(alpha, 1) else b * alpha)
 
 
 @pairwise(aten.sub)
 def sub(a: Pair, b: Pair, alpha: Pair | None = None) -> Pair:
-    return a - (b if alpha is None or _is(alpha, 1) else b * alpha)
+    return a - (b if alpha is None or _is_constant(alpha, 1) else b * alpha)
 
 
 @pairwise(aten.mul)
@@ -149,13 +159,14 @@ def mul(a: Pair, b: Pair) -> Pair:
 
 @pairwise(aten.div.Tensor, aten.div.Scalar)
 def div(a: Pair, b: Pair) -> Pair:
-    """Smith's way, as in eager: dividing through by the larger part of `b` keeps its square from overflowing."""
-    is_flat = apply("abs", b.real) >= apply("abs", b.imag)
-    larger, smaller = where(is_flat, b.real, b.imag), where(is_flat, b.imag, b.real)
+    """Use Smith's algorithm, as eager does: dividing through by the larger part of `b` keeps its square finite."""
+    real_is_larger = apply("abs", b.real) >= apply("abs", b.imag)
+    larger = where(real_is_larger, b.real, b.imag)
+    smaller = where(real_is_larger, b.imag, b.real)
     ratio = smaller / larger
-    turned = a * Pair(where(is_flat, 1, ratio), -where(is_flat, ratio, 1))
+    numerator = a * Pair(where(real_is_larger, 1, ratio), -where(real_is_larger, ratio, 1))
     by_zero = Pair(a.real / apply("abs", larger), a.imag / apply("abs", larger))
-    return pair_where(equal(larger, 0), by_zero, turned.scaled(1 / (larger + smaller * ratio)))
+    return pair_where(equal(larger, 0), by_zero, numerator.scaled(1 / (larger + smaller * ratio)))
 
 
 @pairwise(aten.reciprocal)
@@ -168,8 +179,8 @@ def absolute(z: Pair) -> Value:
     if z.real.dtype == torch.float64:
         return apply("hypot", z.real, z.imag)
     # Unlike hypot this goes by vectors. A power of two keeps the squares within float32, and rounds nothing.
-    rough = apply("abs", z.real) + apply("abs", z.imag)
-    scale = where(rough > 2.0**50, 2.0**-70, where(rough < 2.0**-50, 2.0**90, constant(1, rough.dtype)))
+    estimate = apply("abs", z.real) + apply("abs", z.imag)
+    scale = where(estimate > 2.0**50, 2.0**-70, where(estimate < 2.0**-50, 2.0**90, constant(1, estimate.dtype)))
     scaled = z.scaled(scale)
     return apply("sqrt", scaled.real * scaled.real + scaled.imag * scaled.imag) / scale
 
@@ -199,10 +210,12 @@ def sqrt(z: Pair) -> Pair:
 
 @pairwise(aten.pow)
 def power(base: Pair, exponent: Pair) -> Pair:
-    for whole in range(4):
-        if _is(exponent, whole):
-            return functools.reduce(mul, [base] * whole) if whole else _number(1, base)
-    return sqrt(base) if _is(exponent, 0.5) else exp(exponent * log(base))
+    if _is_constant(exponent, 0):
+        return _number(1, base)
+    for whole in (1, 2, 3):
+        if _is_constant(exponent, whole):
+            return functools.reduce(mul, [base] * whole)
+    return sqrt(base) if _is_constant(exponent, 0.5) else exp(exponent * log(base))
 
 
 @pairwise(aten.sin)
@@ -237,12 +250,12 @@ def is_infinite(z: Pair) -> Value:
 
 @lowers_complex(aten.view_as_real.default)
 def view_as_real(z: Complex) -> Buffer:
-    return compute((*z.shape, 2), lambda *at: branch(ordered(1, at[-1]), z.imag[at[:-1]], z.real[at[:-1]]))
+    return compute((*z.shape, 2), lambda *index: branch(ordered(1, index[-1]), z.imag[index[:-1]], z.real[index[:-1]]))
 
 
 @lowers_complex(aten.view_as_complex.default)
 def view_as_complex(x: Buffer) -> Complex:
-    return compute_pairs(x.shape[:-1], lambda *at: Pair(x[(*at, 0)], x[(*at, 1)]))
+    return compute_pairs(x.shape[:-1], lambda *index: Pair(x[(*index, 0)], x[(*index, 1)]))
 
 
 @lowers_complex(aten.view.dtype)
@@ -257,12 +270,11 @@ def view_as(x: Buffer | Complex, _dtype: torch.dtype, *, out: Result) -> Buffer 
 
 @lowers_complex(aten.matmul.default, aten.mm.default, aten.bmm.default)
 def matmul(a: Complex, b: Complex, *, out: Result) -> Complex:
-    def times(left: Buffer, right: Buffer) -> Buffer:
-        product: Buffer = LOWERINGS[aten.matmul.default].function(left, right, out=replace(out, dtype=left.dtype))
-        return product
+    def times(right: Buffer) -> Complex:
+        return a.map(lambda left: products.matmul(left, right, out=replace(out, dtype=left.dtype)))
 
-    by_real, by_imag = (a.map(functools.partial(times, right=part)) for part in (b.real, b.imag))
-    return compute_pairs(out.shape, lambda *at: by_real[at] + Pair(-by_imag.imag[at], by_imag.real[at]))
+    by_real, by_imag = times(b.real), times(b.imag)
+    return compute_pairs(out.shape, lambda *index: by_real[index] + Pair(-by_imag.imag[index], by_imag.real[index]))
 
 
 @lowers_complex(aten.linear.default)
@@ -270,22 +282,22 @@ def linear(x: Complex, weight: Complex, bias: Complex | None, *, out: Result) ->
     product = matmul(x, weight.map(lambda part: views.move_axis(part, 0, -1)), out=out)
     if bias is None:
         return product
-    return compute_pairs(out.shape, lambda *at: product[at] + _pair_at(bias, at, product.real.dtype))
+    return compute_pairs(out.shape, lambda *index: product[index] + _pair_at(bias, index, product.real.dtype))
 
 
 @lowers_complex(aten.var.correction)
 def var(z: Complex, dims: Any, correction: float | None, _keepdim: bool, *, out: Result) -> Buffer:
-    parts = z.map(lambda part: LOWERINGS[aten.var.correction].function(part, dims, correction, out=out))
-    return compute(out.shape, lambda *at: parts.real[at] + parts.imag[at])
+    parts = z.map(lambda part: reductions.var(part, dims, correction, out=out))
+    return compute(out.shape, lambda *index: parts.real[index] + parts.imag[index])
 
 
 @lowers_complex(aten.std.correction)
 def std(z: Complex, dims: Any, correction: float | None, keepdim: bool, *, out: Result) -> Buffer:
     variance = var(z, dims, correction, keepdim, out=out)
-    return compute(out.shape, lambda *at: apply("sqrt", variance[at]))
+    return compute(out.shape, lambda *index: apply("sqrt", variance[index]))
 
 
 @lowers_complex(aten.std_mean.correction)
 def std_mean(z: Complex, dims: Any, correction: float | None, keepdim: bool, *, out: Result) -> list[Buffer | Complex]:
-    mean = z.map(lambda part: LOWERINGS[aten.mean.dim].function(part, dims, out=out))
+    mean = z.map(lambda part: reductions.mean(part, dims, out=out))
     return [std(z, dims, correction, keepdim, out=out), mean]

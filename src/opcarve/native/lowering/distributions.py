@@ -1,4 +1,4 @@
-"""Random operators, each as a function of one draw of `random_bits`: 63 bits for every element.
+"""Rewrites of the random operators, each as a function of one draw of `random_bits`: 63 bits for every element.
 
 The same functions give eager its numbers during verification, so their distributions have tests of their own.
 """
@@ -18,7 +18,12 @@ BITS_SOURCE: ContextVar[Callable[[Sequence[int]], Tensor]] = ContextVar("bits")
 """Where `random_bits` takes its result from in eager, if not from torch's generator."""
 
 _BY_NAME: dict[str, Callable[..., Any]] = {}
-_LARGEST = 2**63 - 1
+_BIT_COUNT = 63
+_LARGEST = 2**_BIT_COUNT - 1
+_DOUBLE_FRACTION_BITS = 52
+_ANGLE_BITS = 24
+"""Of the bits for one normal number, this many give the angle, and the others the radius."""
+_LAYOUT_OPTIONS = "layout", "pin_memory", "memory_format"
 
 
 @own_operator("random_bits", like=lambda size: torch.empty(size, dtype=torch.int64), random=True)
@@ -32,14 +37,13 @@ torch.fx.node.has_side_effect(RANDOM_BITS)  # Draws are counted, so one that not
 
 
 def _distribution(*names: str) -> Callable[[Function], Function]:
-    """The function has the operator's arguments, but of those that describe the result only `dtype`."""
+    """Declare the rewrite of some ATen operators. Of the arguments that describe the result, it takes only `dtype`."""
 
     def register(function: Function) -> Function:
         def rewritten(*args: Any, generator: Any = None, device: Any = None, **kwargs: Any) -> Any:
             if generator is not None or (device and device.type != "cpu"):
                 return NotImplemented
-            described = "layout", "pin_memory", "memory_format"
-            return function(*args, **{name: value for name, value in kwargs.items() if name not in described})
+            return function(*args, **{name: value for name, value in kwargs.items() if name not in _LAYOUT_OPTIONS})
 
         for name in names:
             rewrites(getattr(aten, name))(rewritten)
@@ -50,8 +54,8 @@ def _distribution(*names: str) -> Callable[[Function], Function]:
 
 
 def distribution_of(op: OpOverload) -> Callable[..., Any] | None:
-    """For any overload, in place or not. A call for which it gives NotImplemented is refused."""
-    if op in (aten.bernoulli_.float, aten.bernoulli.float_out):  # The dispatcher leaves out a default, here the chance.
+    """Return the rewrite of any overload, in place or not. A call for which that gives NotImplemented is refused."""
+    if op in (aten.bernoulli_.float, aten.bernoulli.float_out):  # The dispatcher leaves out a default argument.
         return lambda x, p=0.5, **others: _BY_NAME["bernoulli"](x, p, **others)
     name = schema(op).name.removeprefix("aten::")
     return _BY_NAME.get("normal_functional" if name == "normal_" else name.removesuffix("_"))
@@ -63,11 +67,13 @@ def _bits(size: Sequence[int]) -> Tensor:
 
 
 def _open_unit(size: Sequence[int]) -> Tensor:
-    """Uniform in float64, and never 0 or 1."""
-    return ((_bits(size) >> 11).double() + 0.5) * 2.0**-52
+    """Draw uniform float64s that lie strictly between 0 and 1."""
+    fractions = (_bits(size) >> (_BIT_COUNT - _DOUBLE_FRACTION_BITS)).double() + 0.5
+    return fractions * math.ldexp(1, -_DOUBLE_FRACTION_BITS)
 
 
 def _complex_or_real(dtype: torch.dtype | None, draw: Callable[[torch.dtype], Tensor], scale: float = 1) -> Tensor:
+    """Draw once for a real dtype. For a complex one, draw once for each part and multiply by `scale`."""
     dtype = dtype or torch.get_default_dtype()
     return torch.complex(draw(dtype.to_real()), draw(dtype.to_real())) * scale if dtype.is_complex else draw(dtype)
 
@@ -75,9 +81,9 @@ def _complex_or_real(dtype: torch.dtype | None, draw: Callable[[torch.dtype], Te
 @_distribution("rand")
 def rand(size: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     def draw(real: torch.dtype) -> Tensor:
-        """With only the digits that the type holds, so that none is rounded up to 1."""
+        # Only the digits that the dtype holds are kept, so that no number is rounded up to 1.
         digits = 1 - round(math.log2(torch.finfo(real).eps))
-        return ((_bits(size) >> (63 - digits)).double() * 2.0**-digits).to(real)
+        return ((_bits(size) >> (_BIT_COUNT - digits)).double() * 2.0**-digits).to(real)
 
     return _complex_or_real(dtype, draw)
 
@@ -85,10 +91,12 @@ def rand(size: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
 @_distribution("randn")
 def randn(size: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     def draw(real: torch.dtype) -> Tensor:
-        """Box and Muller's method, with 39 bits for the radius and 24 for the angle."""
+        """Apply the Box-Muller transform to the two parts of one draw."""
         bits = _bits(size)
-        radius = (-2 * (((bits >> 24).double() + 0.5) * 2.0**-39).log()).sqrt()
-        return (radius * ((bits & (2**24 - 1)).double() * (math.tau / 2**24)).cos()).to(real)
+        unit = ((bits >> _ANGLE_BITS).double() + 0.5) * 2.0 ** (_ANGLE_BITS - _BIT_COUNT)
+        radius = (-2 * unit.log()).sqrt()
+        angle = (bits & (2**_ANGLE_BITS - 1)).double() * (math.tau / 2**_ANGLE_BITS)
+        return (radius * angle.cos()).to(real)
 
     return _complex_or_real(dtype, draw, math.sqrt(0.5))
 
@@ -106,7 +114,7 @@ def randn_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 @_distribution("randint")
 def randint(*limits_and_size: Any, dtype: torch.dtype | None = None) -> Any:
     *limits, size = limits_and_size
-    low, high = (0, *limits)[-2:]
+    low, high = limits if len(limits) == 2 else (0, *limits)
     if isinstance(low, int) and isinstance(high, int) and high - low > _LARGEST:
         return NotImplemented
     return (_bits(size) % (high - low) + low).to(dtype or torch.int64)
@@ -139,7 +147,7 @@ def normal_like(x: Tensor, mean: float = 0, deviation: float = 1) -> Tensor:
 
 @_distribution("normal")
 def normal(mean: Any, deviation: Any = 1.0, size: Sequence[int] = (), dtype: torch.dtype | None = None) -> Tensor:
-    tensors = [each for each in (mean, deviation) if isinstance(each, Tensor)]
+    tensors = [parameter for parameter in (mean, deviation) if isinstance(parameter, Tensor)]
     if isinstance(deviation, Tensor):
         aten._assert_async.msg((deviation >= 0).all(), "a standard deviation is negative or NaN")
     shape = torch.broadcast_tensors(*tensors)[0].shape if tensors else size
@@ -163,25 +171,25 @@ def cauchy(x: Tensor, median: float = 0, scale: float = 1) -> Tensor:
 
 
 @_distribution("geometric")
-def geometric(x: Tensor, chance: float) -> Tensor:
-    return (_open_unit(x.shape).log() / math.log1p(-chance)).ceil().to(x.dtype)
+def geometric(x: Tensor, probability: float) -> Tensor:
+    return (_open_unit(x.shape).log() / math.log1p(-probability)).ceil().to(x.dtype)
 
 
 @_distribution("bernoulli")
-def bernoulli(x: Tensor, chance: Tensor | float | None = None) -> Tensor:
-    chance = x if chance is None else chance
-    if isinstance(chance, Tensor):
-        aten._assert_async.msg(((chance >= 0) & (chance <= 1)).all(), "a probability is outside 0 to 1")
-    return (_open_unit(x.shape) < chance).to(x.dtype)
+def bernoulli(x: Tensor, probability: Tensor | float | None = None) -> Tensor:
+    probability = x if probability is None else probability
+    if isinstance(probability, Tensor):
+        aten._assert_async.msg(((probability >= 0) & (probability <= 1)).all(), "a probability is outside 0 to 1")
+    return (_open_unit(x.shape) < probability).to(x.dtype)
 
 
 @_distribution("native_dropout")
-def dropout(x: Tensor, chance: float, training: bool | None) -> tuple[Tensor, Tensor]:
-    if training is False or chance in (0, 1):
-        kept = torch.full_like(x, training is False or chance == 0)
+def dropout(x: Tensor, probability: float, training: bool | None) -> tuple[Tensor, Tensor]:
+    if training is False or probability in (0, 1):
+        kept = torch.full_like(x, training is False or probability == 0)
         return x * kept, kept.bool()
-    kept = bernoulli(x, 1 - chance)
-    return x * (kept / (1 - chance)), kept.bool()
+    kept = bernoulli(x, 1 - probability)
+    return x * (kept / (1 - probability)), kept.bool()
 
 
 @_distribution("multinomial")
@@ -189,7 +197,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tenso
     wide = weights.double()
     valid = ((wide >= 0) & (wide < math.inf)).all() & (wide.sum(-1) > 0).all()
     aten._assert_async.msg(valid, "the probabilities hold a negative number, an infinity or NaN, or are all zero")
-    if not replacement:  # A race, in which each runner's time is exponential at the rate of its weight.
+    if not replacement:  # This is the Gumbel top-k trick, without its logarithms.
         return (wide / exponential(wide)).topk(count).indices
     totals = wide.cumsum(-1)
     return torch.searchsorted(totals, _open_unit([*weights.shape[:-1], count]) * totals[..., -1:])

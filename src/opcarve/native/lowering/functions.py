@@ -1,4 +1,4 @@
-"""Elementary functions and activations."""
+"""Lowerings of elementary functions and activations."""
 
 import math
 
@@ -7,8 +7,8 @@ from opcarve.native.ir.values import Value, apply, is_nan, where
 from opcarve.native.lowering.registry import aten, pointwise
 
 
-def _from_math_library(name: str, arity: int) -> None:
-    """An operator that C's math library has under the same name."""
+def _lower_to_math_library(name: str, arity: int) -> None:
+    """Declare the lowering of an operator that C's math library has under the same name."""
 
     def unary(x: Value) -> Value:
         return apply(name, x)
@@ -23,36 +23,39 @@ for _name in (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "erf", "erfc", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
-    _from_math_library(_name, 1)
+    _lower_to_math_library(_name, arity=1)
 for _name in ("atan2", "hypot", "copysign"):
-    _from_math_library(_name, 2)
+    _lower_to_math_library(_name, arity=2)
 
 
-def _whole(name: str, x: Value) -> Value:
-    return apply(name, x) if x.dtype in FLOATS else x
+def _round_with(function: str, x: Value) -> Value:
+    """Apply one of C's rounding functions. An integer is already whole."""
+    return apply(function, x) if x.dtype in FLOATS else x
 
 
 @pointwise(aten.floor)
 def floor(x: Value) -> Value:
-    return _whole("floor", x)
+    return _round_with("floor", x)
 
 
 @pointwise(aten.ceil)
 def ceil(x: Value) -> Value:
-    return _whole("ceil", x)
+    return _round_with("ceil", x)
 
 
 @pointwise(aten.trunc)
 def trunc(x: Value) -> Value:
-    return _whole("trunc", x)
+    return _round_with("trunc", x)
 
 
 @pointwise(aten.round)
 def round_to_even(x: Value, decimals: int = 0) -> Value:
     scale = 10.0 ** abs(decimals)
-    if decimals == 0:
-        return _whole("nearbyint", x)
-    return _whole("nearbyint", x * scale) / scale if decimals > 0 else _whole("nearbyint", x / scale) * scale
+    if decimals > 0:
+        return _round_with("nearbyint", x * scale) / scale
+    if decimals < 0:
+        return _round_with("nearbyint", x / scale) * scale
+    return _round_with("nearbyint", x)
 
 
 @pointwise(aten.rsqrt, dtypes=FLOATS)

@@ -1,78 +1,80 @@
-"""Where a mask is true. How many such places there are depends on the data, unless the mask is a constant."""
-
-import functools
+"""Find where a mask is true. The number of such positions depends on the data, unless the mask is a constant."""
 
 import torch
 
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import compute, origin, shared, update
+from opcarve.native.ir.building import compute, shared, update
 from opcarve.native.ir.constants import known
-from opcarve.native.ir.data_sizes import counted, last_or_zero
-from opcarve.native.ir.index import Index, unflatten
-from opcarve.native.ir.values import Value, branch, count, lookup, ordered, where
-from opcarve.native.lowering.reductions import scan
+from opcarve.native.ir.data_sizes import checked, counted, last_or_zero
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.offsets import unflatten
+from opcarve.native.ir.values import Value, branch, count, ordered, where
 from opcarve.native.lowering.registry import Result, aten, lowers
+from opcarve.native.lowering.scans import running_count
 
 
-def _true_first(mask: Buffer) -> tuple[Buffer, Value]:
-    """A buffer that starts with the row-major positions of the true elements, and how many those are."""
-    flat = views.reshape(views.convert(mask, torch.bool), (mask.count,))
-    running = scan(flat, 0, lambda a, b: a + b, torch.int64)
-    places = Buffer(flat.shape, torch.int64, pinned=True)
+def _compacted_offsets(mask: Buffer) -> tuple[Buffer, Value]:
+    """Return a buffer that starts with the row-major offsets of the true elements, and how many those are."""
+    flat = views.flattened(views.convert(mask, torch.bool))
+    true_so_far = running_count(flat)
+    offsets = Buffer(flat.shape, torch.int64, pinned=True)
 
-    # A false element goes where the next true one will overwrite it, so the loop needs no branch.
-    def change(i: Index) -> tuple[list[Index], Value]:
-        return [lookup(running[i] - flat[i].to(torch.int64), flat.count, False, origin())], count(i)
+    def write(i: Index) -> tuple[list[Index], Value]:
+        # A false element goes where the next true one will overwrite it, so the loop needs no branch.
+        return [checked(true_so_far[i] - flat[i].to(torch.int64), flat.count)], count(i)
 
-    update(places, flat.shape, change)
-    return places, last_or_zero(running)
+    update(offsets, flat.shape, write)
+    return offsets, last_or_zero(true_so_far)
 
 
-def true_places(mask: Buffer) -> Buffer:
-    """The row-major positions of the true elements."""
+def true_offsets(mask: Buffer) -> Buffer:
+    """Return the row-major offsets of the true elements."""
     if mask.known is not None:
         return known(mask.known.flatten().nonzero()[:, 0])
     if mask.count == 0:
         return views.filled((0,), 0, torch.int64)
 
     def find() -> Buffer:
-        places, found = _true_first(mask)
-        return compute((counted(found, most=mask.count),), lambda i: places[i])
+        offsets, true_count = _compacted_offsets(mask)
+        return compute((counted(true_count, most=mask.count),), lambda i: offsets[i])
 
-    return shared(("true places", mask), find)
+    return shared(("true offsets", mask), find)
 
 
-def _coordinate(place: Value, mask: Buffer, axis: int) -> Value:
-    return place if mask.rank == 1 else count(unflatten(lookup(place, mask.count, False, origin()), mask.shape)[axis])
+def _coordinate(offset: Value, mask: Buffer, axis: int) -> Value:
+    return offset if mask.rank == 1 else count(unflatten(checked(offset, mask.count), mask.shape)[axis])
 
 
 def true_coordinates(mask: Buffer) -> list[Buffer]:
-    """For each axis, the true elements' positions along it."""
-    places = true_places(mask)
+    """Return, for each axis, the true elements' positions along it."""
+    offsets = true_offsets(mask)
 
     def along(axis: int) -> Buffer:
-        return compute(places.shape, lambda i: _coordinate(places[i], mask, axis))
+        return compute(offsets.shape, lambda i: _coordinate(offsets[i], mask, axis))
 
     return [along(axis) for axis in range(mask.rank)]
 
 
-def _row_of_coordinates(place: Value, mask: Buffer, column: Index) -> Value:
-    def later(chosen: Value, axis: int) -> Value:
-        return where(ordered(axis, column), _coordinate(place, mask, axis), chosen)
-
-    return functools.reduce(later, range(mask.rank), count(0))
+def _coordinate_in_column(offset: Value, mask: Buffer, column: Index) -> Value:
+    """Return an element of `nonzero`'s result: the coordinate on an axis that is known only inside the loop."""
+    coordinate = count(0)
+    for axis in range(mask.rank):
+        coordinate = where(ordered(axis, column), _coordinate(offset, mask, axis), coordinate)
+    return coordinate
 
 
 @lowers(aten.nonzero.default)
 def nonzero(x: Buffer) -> Buffer:
-    places = true_places(x)
-    return compute((places.count, x.rank), lambda i, column: _row_of_coordinates(places[i], x, column))
+    offsets = true_offsets(x)
+    return compute((offsets.count, x.rank), lambda row, column: _coordinate_in_column(offsets[row], x, column))
 
 
 @lowers(aten.nonzero_static.default)
 def nonzero_static(x: Buffer, _size: Index, filler: int, *, out: Result) -> Buffer:
-    places, found = _true_first(x)
-    return compute(
-        out.shape, lambda i, column: branch(count(i) < found, _row_of_coordinates(places[i], x, column), filler)
-    )
+    offsets, true_count = _compacted_offsets(x)
+
+    def element(row: Index, column: Index) -> Value:
+        return branch(count(row) < true_count, _coordinate_in_column(offsets[row], x, column), filler)
+
+    return compute(out.shape, element)

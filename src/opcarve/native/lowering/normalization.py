@@ -1,4 +1,4 @@
-"""Softmax and the norms."""
+"""Lowerings of softmax, and of layer, group and batch normalisation."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,9 @@ from opcarve.native.ir.steps import LayerNorm, Softmax
 from opcarve.native.ir.values import Value, apply
 from opcarve.native.lowering.registry import aten, lowers
 
+_CHANNELS = slice(1, 2)
+"""The part of an index or a shape that belongs to the channel axis."""
+
 
 @lowers(aten._softmax.default, dtypes=FLOATS)
 def softmax(x: Buffer, dim: int, _half_to_float: bool = False) -> Buffer:
@@ -27,50 +30,56 @@ def log_softmax(x: Buffer, dim: int, _half_to_float: bool) -> Buffer:
 
 
 def _affine(x: Buffer, scale: Buffer | None, shift: Buffer | None, dtype: torch.dtype, axes: slice) -> Buffer:
+    """Return `x * scale + shift` in `dtype`, where the scale and the shift run along `axes`."""
+
     def element(*index: Index) -> Value:
         value = x[index].to(dtypes.computed_in(dtype))
-        value = value * scale[index[axes]].to(value.dtype) if scale else value
-        return (value + shift[index[axes]].to(value.dtype) if shift else value).to(dtype)
+        if scale:
+            value = value * scale[index[axes]].to(value.dtype)
+        if shift:
+            value = value + shift[index[axes]].to(value.dtype)
+        return value.to(dtype)
 
     return compute(x.shape, element)
-
-
-_CHANNELS = slice(1, 2)
 
 
 @lowers(aten.native_layer_norm.default, dtypes=FLOATS)
 def layer_norm(
     x: Buffer, shape: Sequence[Index], weight: Buffer | None, bias: Buffer | None, eps: float
 ) -> list[Buffer]:
-    first = x.rank - len(shape)
-    _, mean, inverse = standardized(x, range(first, x.rank), eps)
+    first_axis = x.rank - len(shape)
+    # Few models read the statistics, and their loops are dropped if none does.
+    _, mean, rstd = standardized(x, range(first_axis, x.rank), eps)
     result = result_of(LayerNorm(x, len(shape), eps))
-    return [_affine(result, weight, bias, x.dtype, slice(first, None)), mean, inverse]
+    return [_affine(result, weight, bias, x.dtype, slice(first_axis, None)), mean, rstd]
 
 
 def _standardized_by_channel(x: Buffer, groups: int, eps: float) -> tuple[Buffer, Buffer, Buffer]:
-    """As `standardized` for groups of channels. Every pass over `x` takes whole channels, which go by vectors
-    however they lie and however few a group has."""
-    (batch, channels, *_), area = x.shape, range(2, x.rank)
-    members = channels // groups
+    """Return what `standardized` gives for groups of channels, by reducing each channel first and then each group.
 
-    def of_groups(of_channels: Buffer) -> Buffer:
-        return mean_without_overflow(views.reshape(pinned_copy(of_channels), (batch, groups, members)), [2])
+    Every pass over `x` thus takes whole channels, which go by vectors however they lie and however few a group has.
+    """
+    batch, channels, *area = x.shape
+    spatial_axes = range(2, x.rank)
+    group_size = channels // groups
 
-    def for_channels(of_groups: Buffer) -> Buffer:
-        return compute((batch, channels), lambda item, channel: of_groups[item, channel // members, 0], pinned=True)
+    def mean_by_group(by_channel: Buffer) -> Buffer:
+        return mean_without_overflow(views.reshape(pinned_copy(by_channel), (batch, groups, group_size)), [2])
 
-    mean = of_groups(mean_without_overflow(x, area))
-    centres = for_channels(mean)
+    def spread_to_channels(by_group: Buffer) -> Buffer:
+        return compute((batch, channels), lambda item, channel: by_group[item, channel // group_size, 0], pinned=True)
+
+    mean = mean_by_group(mean_without_overflow(x, spatial_axes))
+    channel_means = spread_to_channels(mean)
 
     def deviation(index: Sequence[Index]) -> Value:
-        return x[index].to(mean.dtype) - centres[index[:2]]
+        return x[index].to(mean.dtype) - channel_means[index[:2]]
 
-    squares = over(x, area, "add", lambda index: deviation(index) * deviation(index))
-    variance = of_groups(compute(squares.shape, lambda *index: squares[index] / product(x.shape[2:])))
-    inverse = compute(mean.shape, lambda *index: 1 / apply("sqrt", variance[index] + eps))
-    scales = for_channels(inverse)
-    return compute(x.shape, lambda *index: deviation(index) * scales[index[:2]]), mean, inverse
+    squares = over(x, spatial_axes, "add", lambda index: deviation(index) * deviation(index))
+    variance = mean_by_group(compute(squares.shape, lambda *index: squares[index] / product(area)))
+    rstd = compute(mean.shape, lambda *index: 1 / apply("sqrt", variance[index] + eps))
+    channel_rstds = spread_to_channels(rstd)
+    return compute(x.shape, lambda *index: deviation(index) * channel_rstds[index[:2]]), mean, rstd
 
 
 @lowers(aten.native_group_norm.default, dtypes=FLOATS)
@@ -84,48 +93,51 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> list[Buffer]:
-    members = channels // groups
-    grouped = views.reshape(x, (batch, groups, members, product(x.shape[2:])))
-    if groups == 1 or members == 1 or x.rank == 2:
-        result, mean, inverse = standardized(grouped, (2, 3), eps)
+    group_size = channels // groups
+    if groups == 1 or group_size == 1 or x.rank == 2:
+        grouped = views.reshape(x, (batch, groups, group_size, product(x.shape[2:])))
+        result, mean, rstd = standardized(grouped, (2, 3), eps)
         result = views.reshape(result, x.shape)
     else:
-        result, mean, inverse = _standardized_by_channel(x, groups, eps)
-    statistics = [views.reshape(each, (batch, groups)) for each in (mean, inverse)]
+        result, mean, rstd = _standardized_by_channel(x, groups, eps)
+    statistics = [views.reshape(statistic, (batch, groups)) for statistic in (mean, rstd)]
     return [_affine(result, weight, bias, x.dtype, _CHANNELS), *statistics]
+
+
+def _known_or(parameter: Buffer | None, default: float, dtype: torch.dtype) -> torch.Tensor | None:
+    """Return a parameter's known value, `default` if the layer has no such parameter, or None if it is not known."""
+    if parameter is None:
+        return torch.tensor(default, dtype=dtype)
+    return None if parameter.known is None else parameter.known.to(dtype)
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default, dtypes=FLOATS)
 def batch_norm(
     x: Buffer, weight: Buffer | None, bias: Buffer | None, mean: Buffer, variance: Buffer, _momentum: float, eps: float
 ) -> list[Buffer]:
-    """Folded to one scale and one shift for each channel, which fuse into the convolution before them."""
+    """Known parameters are folded to one scale and one shift for each channel, which fuse into a convolution."""
     dtype = dtypes.computed_in(x.dtype)
-    if (
-        mean.known is not None
-        and variance.known is not None
-        and all(not p or p.known is not None for p in (weight, bias))
-    ):
-        gain, offset = (
-            p.known.to(dtype) if p and p.known is not None else plain for p, plain in ((weight, 1), (bias, 0))
-        )
-        factor = gain / (variance.known.to(dtype) + eps).sqrt()
-        result = _affine(x, known(factor), known(offset - mean.known.to(dtype) * factor), x.dtype, _CHANNELS)
+    gamma, beta = _known_or(weight, 1, dtype), _known_or(bias, 0, dtype)
+
+    def standardize(*index: Index) -> Value:
+        channel = index[1]
+        return (x[index].to(dtype) - mean[channel].to(dtype)) / apply("sqrt", variance[channel].to(dtype) + eps)
+
+    if gamma is None or beta is None or mean.known is None or variance.known is None:
+        result = _affine(compute(x.shape, standardize), weight, bias, x.dtype, _CHANNELS)
     else:
-        standard = compute(
-            x.shape,
-            lambda *i: (x[i].to(dtype) - mean[i[1]].to(dtype)) / apply("sqrt", variance[i[1]].to(dtype) + eps),
-        )
-        result = _affine(standard, weight, bias, x.dtype, _CHANNELS)
+        scale = gamma / (variance.known.to(dtype) + eps).sqrt()
+        shift = beta - mean.known.to(dtype) * scale
+        result = _affine(x, known(scale), known(shift), x.dtype, _CHANNELS)
     return [result, Buffer((0,), x.dtype), Buffer((0,), x.dtype)]
 
 
 @lowers(aten._native_batch_norm_legit.no_stats, dtypes=FLOATS)
-def batch_norm_by_own_statistics(
+def batch_norm_with_batch_statistics(
     x: Buffer, weight: Buffer | None, bias: Buffer | None, _training: bool, _momentum: float, eps: float
 ) -> list[Buffer]:
-    result, mean, inverse = standardized(x, [0, *range(2, x.rank)], eps)
-    statistics = [views.reshape(each, x.shape[_CHANNELS]) for each in (mean, inverse)]
+    result, mean, rstd = standardized(x, [0, *range(2, x.rank)], eps)
+    statistics = [views.reshape(statistic, x.shape[_CHANNELS]) for statistic in (mean, rstd)]
     return [_affine(result, weight, bias, x.dtype, _CHANNELS), *statistics]
 
 

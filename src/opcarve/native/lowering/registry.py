@@ -1,4 +1,4 @@
-"""How an operator's lowering is declared.
+"""The decorators that declare how an operator is lowered, and the tables that they fill.
 
 A lowering takes the operator's arguments in schema order, with a Buffer for each tensor. It may stop early: a call
 that sets an argument which the lowering does not take is refused. A keyword `out` receives the (first) result's
@@ -29,43 +29,53 @@ prims = torch.ops.prims
 Function = TypeVar("Function", bound=Callable[..., Any])
 Condition = Annotated[Value, "read as true or false"]
 
-_NOT_ARITHMETIC = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
-"""These describe the result, whose type is checked as a whole."""
+_RESULT_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
+"""The arguments that only describe the result. A lowering need not take them, as the result's type is checked whole."""
+_PROMOTED = Value, Value | None
+"""The annotations of a pointwise function's parameters that take part in type promotion."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """The shape and the dtype that torch traced for an operator's result."""
+
     shape: Shape
     dtype: torch.dtype
-    source: Any = None
+    first_argument: Any = None
     """The first argument as torch traced it, for the few operators that depend on strides."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lowering:
+    """The function that lowers one overload, with what its signature says about the calls that it takes."""
+
     op: OpOverload
     function: Callable[..., Any]
     dtypes: frozenset[torch.dtype]
+    """The dtypes that the result may have."""
     arity: int
+    """How many of the operator's arguments the function takes."""
     wants_result: bool
+    """Whether the function has the keyword `out`."""
     takes_values: tuple[bool, ...]
     """For each parameter, whether it may be a number that is read from a tensor."""
     finds_sizes: bool
-    """Whether it can do without a result that is known beforehand."""
+    """Whether the function can do without a result whose shape is known beforehand."""
 
     def __call__(self, arguments: dict[str, Any], result: Result | None) -> Any:
+        """Lower one call, given every argument in schema order, or raise Unsupported."""
         if result is None and not self.finds_sizes:
             raise Unsupported("the size of its result depends on the data, which is not supported for this operator")
         if result and result.dtype not in self.dtypes:
             raise Unsupported(f"{dtypes.name_of(result.dtype)} is not supported")
         for parameter in schema(self.op).arguments[self.arity :]:
-            if parameter.name not in _NOT_ARITHMETIC and arguments[parameter.name] != parameter.default_value:
+            if parameter.name not in _RESULT_OPTIONS and arguments[parameter.name] != parameter.default_value:
                 raise Unsupported(f"the argument {parameter.name} is not supported")
         taken = list(arguments.values())[: self.arity]
         for argument, takes_value in zip(taken, self.takes_values, strict=False):
-            if not takes_value and any(isinstance(each, Value) for each in pytree.tree_leaves(argument)):
+            if not takes_value and any(isinstance(leaf, Value) for leaf in pytree.tree_leaves(argument)):
                 raise Unsupported("an argument that depends on the data is not supported")
-        return self.function(*taken, **({"out": result} if self.wants_result else {}))
+        return self.function(*taken, out=result) if self.wants_result else self.function(*taken)
 
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
@@ -77,14 +87,14 @@ _OWN_OPERATORS = torch.library.Library("opcarve", "FRAGMENT")
 
 
 def _overloads(ops: Iterable[Any]) -> Iterable[OpOverload]:
-    """An operator named without an overload stands for all that return new tensors."""
+    """Yield the overloads that `ops` name. An operator without an overload stands for all that return new tensors."""
     for op in ops:
         if isinstance(op, OpOverload):
             yield op
             continue
         for overload in (getattr(op, name) for name in op.overloads()):
-            returns = [str(each.type) for each in schema(overload).returns]
-            if returns and set(returns) == {"Tensor"} and not any(aliased_arguments(overload).values()):
+            result_types = {str(result.type) for result in schema(overload).returns}
+            if result_types == {"Tensor"} and not any(aliased_arguments(overload).values()):
                 yield overload
 
 
@@ -99,13 +109,20 @@ def _register(
     table: dict[OpOverload, Lowering] = LOWERINGS,
 ) -> None:
     parameters = inspect.signature(function).parameters
-    arity = sum(each.kind is not each.KEYWORD_ONLY for each in parameters.values())
+    # `pointwise` wraps a function in one that takes `out`, and the other parameters are those of the wrapped one.
     wants_result = "out" in inspect.signature(function, follow_wrapped=False).parameters
-    takes_values = tuple(_admits_value(each.annotation) for each in parameters.values())
-    finds_sizes = not wants_result or ("out" in parameters and parameters["out"].annotation == Result | None)
+    result_is_optional = "out" in parameters and parameters["out"].annotation == Result | None
     for op in _overloads(ops):
         assert op not in table, f"{op} has two lowerings"
-        table[op] = Lowering(op, function, frozenset(allowed), arity, wants_result, takes_values, finds_sizes)
+        table[op] = Lowering(
+            op=op,
+            function=function,
+            dtypes=frozenset(allowed),
+            arity=sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters.values()),
+            wants_result=wants_result,
+            takes_values=tuple(_admits_value(parameter.annotation) for parameter in parameters.values()),
+            finds_sizes=result_is_optional or not wants_result,
+        )
 
 
 def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
@@ -119,7 +136,7 @@ def lowers(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[F
 
 
 def lowers_foreign(name: str, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable[[Function], Function]:
-    """As `lowers`, for a `library::operator` that may not exist: a model imports its library, or torch dropped it."""
+    """Declare the lowering of a `library::operator` that may not exist, until a model imports its library or at all."""
 
     def register(function: Function) -> Function:
         _FOREIGN[name] = function, dtypes
@@ -129,10 +146,12 @@ def lowers_foreign(name: str, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Cal
 
 
 def adopt_foreign_operators() -> None:
+    """Register the lowerings of those foreign operators that have come to exist."""
     for name, (function, allowed) in _FOREIGN.items():
-        library, operator = name.split("::")
-        if (found := getattr(getattr(torch.ops, library), operator, None)) and found.default not in LOWERINGS:
-            _register([found.default], function, allowed)
+        library, operator_name = name.split("::")
+        operator = getattr(getattr(torch.ops, library), operator_name, None)
+        if operator and operator.default not in LOWERINGS:
+            _register([operator.default], function, allowed)
 
 
 def lowers_complex(*ops: Any) -> Callable[[Function], Function]:
@@ -156,7 +175,7 @@ def rewrites(*ops: Any) -> Callable[[Function], Function]:
 
 
 def replaces(op: OpOverload) -> Callable[[Function], Function]:
-    """As `rewrites`, but before the graph is made functional, so that what the operator might write is not state."""
+    """Declare a rewrite that applies before the graph is made functional, so that what `op` may write is not state."""
 
     def register(function: Function) -> Function:
         REPLACEMENTS[op] = function
@@ -183,6 +202,8 @@ def own_operator(name: str, *, like: Callable[..., Any], random: bool = False) -
 
 
 def common_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """Return the dtype to which eager promotes the first and the last operand, in which a scalar counts for less."""
+
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, Buffer):
             return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype)
@@ -200,11 +221,11 @@ def pointwise(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable
     """
 
     def register(function: Function) -> Function:
-        kinds = [each.annotation for each in inspect.signature(function).parameters.values()]
+        annotations = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
 
         @functools.wraps(function)
         def lowering(*arguments: Any, out: Result) -> Buffer:
-            return _map_elements(function, list(zip(kinds, arguments, strict=False)), out)
+            return _map_elements(function, list(zip(annotations, arguments, strict=False)), out)
 
         _register(ops, lowering, dtypes)
         return function
@@ -213,19 +234,23 @@ def pointwise(*ops: Any, dtypes: Iterable[torch.dtype] = dtypes.ALL) -> Callable
 
 
 def _map_elements(function: Callable[..., Value], arguments: list[tuple[Any, Any]], out: Result) -> Buffer:
-    numeric = Value, Value | None
-    operands = [argument for kind, argument in arguments if kind in numeric and argument is not None]
-    compares = out.dtype == torch.bool and bool(operands)
-    promoted = common_dtype(operands) if compares else out.dtype
+    """Apply a pointwise function to every element. Each argument comes with its parameter's annotation."""
+    operands = [argument for annotation, argument in arguments if annotation in _PROMOTED and argument is not None]
+    is_comparison = out.dtype == torch.bool and bool(operands)
+    promoted = common_dtype(operands) if is_comparison else out.dtype
 
-    def read(kind: Any, argument: Any, index: Sequence[Index]) -> Any:
-        if argument is None or kind not in (*numeric, Condition):
+    def read(annotation: Any, argument: Any, index: Sequence[Index]) -> Any:
+        if argument is None or annotation not in (*_PROMOTED, Condition):
             return argument
         value = broadcast(argument, index) if isinstance(argument, Buffer) else argument
-        if kind == Condition:
+        if annotation == Condition:
             return constant(value, torch.bool)
-        if compares or (isinstance(argument, Buffer) and argument.rank):
+        # As in eager, arithmetic on 16-bit floats does not round a scalar to 16 bits first, and a comparison does.
+        if is_comparison or (isinstance(argument, Buffer) and argument.rank):
             value = constant(value, promoted)
         return constant(value, dtypes.computed_in(promoted))
 
-    return compute(out.shape, lambda *index: function(*(read(*each, index) for each in arguments)).to(out.dtype))
+    def element(*index: Index) -> Value:
+        return function(*(read(annotation, argument, index) for annotation, argument in arguments)).to(out.dtype)
+
+    return compute(out.shape, element)

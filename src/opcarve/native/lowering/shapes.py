@@ -1,4 +1,4 @@
-"""Operators that rearrange, cut, join or pad."""
+"""Lowerings of the operators that rearrange, cut, join or pad."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import torch
 from opcarve.common.torch_private.symbolic_sizes import example_size
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Patch
-from opcarve.native.ir.building import Unsupported, compute, origin
-from opcarve.native.ir.data_sizes import as_size, require, require_equal
-from opcarve.native.ir.index import Index, at_most, ceil_divide, depends_on_data, maximum, minimum, product, total
-from opcarve.native.ir.values import Operand, Value, branch, constant, inside, lookup, ordered
-from opcarve.native.ir.views import axis_of, with_item
+from opcarve.native.ir.building import Unsupported, compute
+from opcarve.native.ir.data_sizes import as_size, checked, require, require_equal
+from opcarve.native.ir.index import Index, at_most, ceil_divide, depends_on_data, maximum, minimum, total
+from opcarve.native.ir.values import Operand, Value, branch, constant, inside, ordered, same
+from opcarve.native.ir.views import axis_of, with_item, without_item
 from opcarve.native.lowering.registry import Result, aten, lowers, prims
 
 
@@ -44,11 +44,12 @@ def reshape(x: Buffer, _how: Any, *, out: Result) -> Buffer:
 
 @lowers(aten.squeeze.dim, aten.squeeze.dims)
 def squeeze(x: Buffer, dims: int | Sequence[int], *, out: Result) -> Buffer:
-    """Tracing keeps an axis whose size depends on the data, and eager drops it when that size is 1."""
-    for dim in ([dims] if isinstance(dims, int) else dims) if x.rank else ():
-        if depends_on_data(size := x.shape[dim]):
-            problem = "the data selects just one element, whose axis must stay; name the axes to drop"
-            require(ordered(size, 0) | ordered(2, size), problem)
+    """Fail the run if the data makes a named axis 1 long: eager would drop that axis, and tracing has kept it."""
+    named = [dims] if isinstance(dims, int) else dims
+    sizes = [x.shape[dim] for dim in named] if x.rank else []
+    for size in filter(depends_on_data, sizes):
+        problem = "the data selects just one element, whose axis must stay; name the axes to drop"
+        require(ordered(size, 0) | ordered(2, size), problem)
     return views.reshape(x, out.shape)
 
 
@@ -68,6 +69,7 @@ def permute(x: Buffer, dims: Sequence[int]) -> Buffer:
 
 
 def _from_start(position: Index, size: Index) -> Index:
+    """Return a position counted from the start of an axis, where a negative one counts from its end."""
     if at_most(0, position):
         return position
     if at_most(position, -1):
@@ -76,62 +78,75 @@ def _from_start(position: Index, size: Index) -> Index:
     return position + is_negative * size
 
 
-def _bound(position: Index | None, default: Index, size: Index) -> Index:
+def _slice_bound(position: Index | None, default: Index, size: Index) -> Index:
+    """Return the start or the end of a slice, clamped to the axis as Python does."""
     return default if position is None else minimum(maximum(_from_start(position, size), 0), size)
+
+
+def _slice_length(first: Index, end: Index, step: Index) -> Index:
+    return maximum(ceil_divide(end - first, step), 0)
 
 
 @lowers(aten.slice.Tensor)
 def slice_(x: Buffer, dim: int, start: Index | None, end: Index | None, step: Index, *, out: Result | None) -> Buffer:
     axis = axis_of(x, dim)
-    first = _bound(start, 0, x.shape[axis])
-    if out and not depends_on_data(start, end, x.shape[axis]):
-        shape = out.shape
+    size = x.shape[axis]
+    first = _slice_bound(start, 0, size)
+    if out is None:
+        shape = with_item(x.shape, axis, as_size(_slice_length(first, _slice_bound(end, size, size), step)))
     else:
-        length = maximum(ceil_divide(_bound(end, x.shape[axis], x.shape[axis]) - first, step), 0)
-        if out:
-            require_equal(length, out.shape[axis])
-        shape = out.shape if out else with_item(x.shape, axis, as_size(length))
+        shape = out.shape
+        if depends_on_data(start, end, size):
+            require_equal(_slice_length(first, _slice_bound(end, size, size), step), shape[axis])
     return compute(shape, lambda *index: x[with_item(index, axis, first + index[axis] * step)])
 
 
-def _position(position: Index | Value, size: Index) -> Index:
+def _selected_position(position: Index | Value, size: Index) -> Index:
+    """Return a position counted from the start, checked at run time if the data decides it or the size."""
     if isinstance(position, Value) or depends_on_data(position, size):
-        return lookup(constant(position, torch.int64), size, True, origin())
+        return checked(constant(position, torch.int64), size, wraps=True)
     return _from_start(position, size)
 
 
 @lowers(aten.select.int)
 def select(x: Buffer, dim: int, position: Index | Value, *, out: Result) -> Buffer:
     axis = axis_of(x, dim)
-    return compute(out.shape, lambda *index: x[(*index[:axis], _position(position, x.shape[axis]), *index[axis:])])
+    selected = _selected_position(position, x.shape[axis])
+    return compute(out.shape, lambda *index: x[(*index[:axis], selected, *index[axis:])])
 
 
 @lowers(aten.split_with_sizes.default)
 def split(x: Buffer, sizes: Sequence[Index], dim: int) -> list[Buffer]:
     axis = axis_of(x, dim)
-    results = [Result(with_item(x.shape, axis, size), x.dtype) for size in sizes]
     require_equal(total(sizes), x.shape[axis])
-    ends = [0, *itertools.accumulate(sizes)]
-    return [slice_(x, axis, ends[place], ends[place + 1], 1, out=out) for place, out in enumerate(results)]
+    parts = []
+    start: Index = 0
+    for size in sizes:
+        parts.append(slice_(x, axis, start, start + size, 1, out=Result(with_item(x.shape, axis, size), x.dtype)))
+        start += size
+    return parts
 
 
 @lowers(aten.slice_scatter)
 def slice_scatter(x: Buffer, source: Buffer, dim: int, start: Index | None, end: Index | None, step: Index) -> Buffer:
     axis = axis_of(x, dim)
-    first, last = _bound(start, 0, x.shape[axis]), _bound(end, x.shape[axis], x.shape[axis])
-    if source.rank == x.rank and source.shape[axis] != 1:
-        require_equal(source.shape[axis], maximum(ceil_divide(last - first, step), 0))
+    first = _slice_bound(start, 0, x.shape[axis])
+    stop = _slice_bound(end, x.shape[axis], x.shape[axis])
+    length = _slice_length(first, stop, step)
+    is_broadcast = source.rank != x.rank or source.shape[axis] == 1
+    if not is_broadcast:
+        require_equal(source.shape[axis], length)
+        length = source.shape[axis]
 
     def element(*index: Index) -> Value:
         offset = index[axis] - first
-        chosen = inside([offset // step], [ceil_divide(last - first, step)]) & ordered(offset % step, 0)
-        return branch(chosen, views.broadcast(source, with_item(index, axis, offset // step)).to(x.dtype), x[index])
+        is_in_slice = inside([offset // step], [ceil_divide(stop - first, step)]) & ordered(offset % step, 0)
+        new_value = views.broadcast(source, with_item(index, axis, offset // step)).to(x.dtype)
+        return branch(is_in_slice, new_value, x[index])
 
     def place(index: Sequence[Index]) -> tuple[Index, ...]:
         return with_item(index, axis, first + index[axis] * step)
 
-    is_broadcast = source.rank != x.rank or source.shape[axis] == 1
-    length = maximum(ceil_divide(last - first, step), 0) if is_broadcast else source.shape[axis]
     values = views.convert(views.expand(source, with_item(x.shape, axis, length)), x.dtype)
     return compute(x.shape, element, patch=Patch(base=x, values=values, place=place))
 
@@ -139,46 +154,51 @@ def slice_scatter(x: Buffer, source: Buffer, dim: int, start: Index | None, end:
 @lowers(aten.select_scatter)
 def select_scatter(x: Buffer, source: Buffer, dim: int, position: Index | Value) -> Buffer:
     axis = axis_of(x, dim)
-    at = _position(position, x.shape[axis])
+    selected = _selected_position(position, x.shape[axis])
 
     def element(*index: Index) -> Value:
-        chosen = inside([index[axis] - at], [1])
-        return branch(chosen, views.broadcast(source, (*index[:axis], *index[axis + 1 :])).to(x.dtype), x[index])
+        is_selected = same(selected, index[axis])
+        return branch(is_selected, views.broadcast(source, without_item(index, axis)).to(x.dtype), x[index])
 
     def place(index: Sequence[Index]) -> tuple[Index, ...]:
-        return *index[:axis], at, *index[axis:]
+        return *index[:axis], selected, *index[axis:]
 
-    values = views.convert(views.expand(source, (*x.shape[:axis], *x.shape[axis + 1 :])), x.dtype)
+    values = views.convert(views.expand(source, without_item(x.shape, axis)), x.dtype)
     return compute(x.shape, element, patch=Patch(base=x, values=values, place=place))
 
 
 @lowers(aten.cat.default, prims.cat)
 def cat(tensors: Sequence[Buffer], dim: int, *, out: Result) -> Buffer:
     axis = dim % len(out.shape)
-    parts = [x for x in tensors if x.count != 0] or list(tensors[:1])
-    if parts[0].count == 0:
+    parts = [x for x in tensors if x.count != 0]
+    if not parts:
         return views.filled(out.shape, 0, out.dtype)
     starts: list[Index] = [0, *itertools.accumulate(x.shape[axis] for x in parts)]
 
-    def among(low: int, high: int, index: Sequence[Index]) -> Value:
+    def bisect(low: int, high: int, index: Sequence[Index]) -> Value:
+        """Return the element at `index`, which lies in one of `parts[low:high]`."""
         if high - low == 1:
             return parts[low][with_item(index, axis, index[axis] - starts[low])].to(out.dtype)
         middle = (low + high) // 2
-        return branch(ordered(starts[middle], index[axis]), among(middle, high, index), among(low, middle, index))
+        return branch(ordered(starts[middle], index[axis]), bisect(middle, high, index), bisect(low, middle, index))
 
-    return compute(out.shape, lambda *index: among(0, len(parts), index))
+    return compute(out.shape, lambda *index: bisect(0, len(parts), index))
 
 
 @lowers(aten.repeat)
 def repeat(x: Buffer, _repeats: Any, *, out: Result) -> Buffer:
-    extra = len(out.shape) - x.rank
-    return compute(out.shape, lambda *index: x[[i % size for i, size in zip(index[extra:], x.shape, strict=True)]])
+    new_axes = len(out.shape) - x.rank
+    return compute(out.shape, lambda *index: x[[i % size for i, size in zip(index[new_axes:], x.shape, strict=True)]])
 
 
 @lowers(aten.flip, prims.rev)
 def flip(x: Buffer, dims: Sequence[int]) -> Buffer:
-    axes = {axis_of(x, dim) for dim in dims}
-    return compute(x.shape, lambda *index: x[[x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(index)]])
+    flipped = {axis_of(x, dim) for dim in dims}
+
+    def element(*index: Index) -> Value:
+        return x[[x.shape[axis] - 1 - i if axis in flipped else i for axis, i in enumerate(index)]]
+
+    return compute(x.shape, element)
 
 
 @lowers(aten.diagonal.default)
@@ -186,8 +206,8 @@ def diagonal(x: Buffer, offset: int, dim1: int, dim2: int, *, out: Result) -> Bu
     starts = {axis_of(x, dim1): max(-offset, 0), axis_of(x, dim2): max(offset, 0)}
 
     def element(*index: Index) -> Value:
-        others = iter(index)
-        return x[[index[-1] + starts[axis] if axis in starts else next(others) for axis in range(x.rank)]]
+        other_positions = iter(index)
+        return x[[index[-1] + starts[axis] if axis in starts else next(other_positions) for axis in range(x.rank)]]
 
     return compute(out.shape, element)
 
@@ -197,9 +217,9 @@ def diagonal_scatter(x: Buffer, source: Buffer, offset: int, dim1: int, dim2: in
     row, column = axis_of(x, dim1), axis_of(x, dim2)
 
     def element(*index: Index) -> Value:
-        others = [i for axis, i in enumerate(index) if axis not in (row, column)]
-        along = source[(*others, index[row] - max(-offset, 0))].to(x.dtype)
-        return branch(inside([index[column] - index[row] - offset], [1]), along, x[index])
+        other_positions = [i for axis, i in enumerate(index) if axis not in (row, column)]
+        new_value = source[(*other_positions, index[row] - max(-offset, 0))].to(x.dtype)
+        return branch(same(index[row] + offset, index[column]), new_value, x[index])
 
     return compute(x.shape, element)
 
@@ -212,47 +232,52 @@ def unfold(x: Buffer, dim: int, _size: Index, step: Index, *, out: Result) -> Bu
     return compute(out.shape, lambda *index: x[with_item(index[:-1], axis, index[axis] * step + index[-1])])
 
 
+def _has_no_gaps(traced: torch.Tensor, order: Sequence[int]) -> bool:
+    """Return whether a tensor fills its storage from the start, with its axes in this order, the slowest first."""
+    dense_stride = 1
+    for axis in reversed(order):
+        size = example_size(traced.shape[axis])
+        if size != 1 and example_size(traced.stride(axis)) != dense_stride:
+            return False
+        dense_stride *= size
+    return example_size(traced.storage_offset()) == 0
+
+
 @lowers(aten.as_strided.default)
 def as_strided(
     x: Buffer, shape: Sequence[Index], strides: Sequence[Index], offset: Index | None, *, out: Result
 ) -> Buffer:
-    traced = out.source
+    """The strides refer to eager's memory, so `x` is first put in the order that it has there."""
+
+    def address(index: Sequence[Index]) -> Index:
+        return total([offset or 0, *(i * step for i, step in zip(index, strides, strict=True))])
+
+    traced = out.first_argument
     order = sorted(range(x.rank), key=lambda axis: -example_size(traced.stride(axis)))
-    sizes = [example_size(traced.shape[axis]) for axis in order]
-    dense = all(
-        n == 1 or example_size(traced.stride(a)) == product(sizes[i + 1 :])
-        for i, (a, n) in enumerate(zip(order, sizes, strict=True))
-    )
-    last = total([offset or 0, *((size - 1) * step for size, step in zip(shape, strides, strict=True))])
-    if (
-        not dense
-        or depends_on_data(*x.shape)
-        or example_size(traced.storage_offset())
-        or not (0 in shape or at_most(last, x.count - 1))
-    ):
+    stays_within = 0 in shape or at_most(address([size - 1 for size in shape]), x.count - 1)
+    if depends_on_data(*x.shape) or not (stays_within and _has_no_gaps(traced, order)):
         raise Unsupported("it reads memory that its input does not cover")
-    flat = views.reshape(views.permute(x, order), (x.count,))
-    return compute(
-        shape, lambda *index: flat[total([offset or 0, *(i * step for i, step in zip(index, strides, strict=True))])]
-    )
+    memory = views.reshape(views.permute(x, order), (x.count,))
+    return compute(shape, lambda *index: memory[address(index)])
 
 
-def _before(x: Buffer, padding: Sequence[Index]) -> list[Index]:
-    """torch lists padding from the last axis back, as pairs of before and after."""
-    return [*(0,) * (x.rank - len(padding) // 2), *reversed(padding[::2])]
+def _padding_before(x: Buffer, padding: Sequence[Index]) -> list[Index]:
+    """Return the padding at the start of each axis. torch lists pairs of before and after, from the last axis back."""
+    unpadded_axes = x.rank - len(padding) // 2
+    return [*(0,) * unpadded_axes, *reversed(padding[::2])]
 
 
 @lowers(aten.constant_pad_nd)
 def constant_pad(x: Buffer, padding: Sequence[Index], value: Operand, *, out: Result) -> Buffer:
-    return views.pad(x, _before(x, padding), out.shape, value)
+    return views.pad(x, _padding_before(x, padding), out.shape, value)
 
 
 @lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
 def replication_pad(x: Buffer, padding: Sequence[Index], *, out: Result) -> Buffer:
-    axes = list(zip(_before(x, padding), x.shape, strict=True))
-    return compute(
-        out.shape, lambda *index: x[[minimum(maximum(i - a, 0), n - 1) for i, (a, n) in zip(index, axes, strict=True)]]
-    )
+    def clamped(position: Index, before: Index, size: Index) -> Index:
+        return minimum(maximum(position - before, 0), size - 1)
+
+    return compute(out.shape, lambda *index: x[list(map(clamped, index, _padding_before(x, padding), x.shape))])
 
 
 @lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
@@ -261,4 +286,4 @@ def reflection_pad(x: Buffer, padding: Sequence[Index], *, out: Result) -> Buffe
         distance = maximum(position - before, before - position)
         return minimum(distance, 2 * (size - 1) - distance)
 
-    return compute(out.shape, lambda *index: x[list(map(reflected, index, _before(x, padding), x.shape))])
+    return compute(out.shape, lambda *index: x[list(map(reflected, index, _padding_before(x, padding), x.shape))])

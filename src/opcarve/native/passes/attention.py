@@ -11,7 +11,8 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.building import building, compute
-from opcarve.native.ir.index import Index, at_most, free, loop, loops, maximum, minimum, positions, stride
+from opcarve.native.ir.index import Index, at_most, free, loop, loops, maximum, minimum, positions
+from opcarve.native.ir.offsets import stride
 from opcarve.native.ir.program import Program
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.terms import substitute

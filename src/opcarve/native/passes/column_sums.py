@@ -9,7 +9,8 @@ import torch
 
 from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.building import building, compute
-from opcarve.native.ir.index import Index, Var, ceil_divide, example, product, stride, unflatten
+from opcarve.native.ir.index import Index, Var, ceil_divide, example, product
+from opcarve.native.ir.offsets import stride, unflatten
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.terms import rewrite, substitute, walk
 from opcarve.native.ir.values import Branch, Reduce, Value, branch, ordered, reduce

@@ -5,11 +5,13 @@ from dataclasses import replace
 import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import Index, Var, example, flatten, product, stride, total, unflatten
+from opcarve.native.ir.index import Index, Var, example, product, total
+from opcarve.native.ir.lookups import Lookup
+from opcarve.native.ir.offsets import flatten, stride, unflatten
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import DriverCall, Kernel, Map, Program, Store
 from opcarve.native.ir.terms import rewrite, substitute, walk
-from opcarve.native.ir.values import Apply, Branch, Checked, Lookup, Reduce, Value
+from opcarve.native.ir.values import Apply, Branch, Checked, Reduce, Value
 from opcarve.native.passes.dataflow import merged_origins, readers_of, remove_dead
 from opcarve.native.passes.transposes import as_tiled_transpose
 

@@ -13,10 +13,10 @@ from itertools import pairwise
 from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.building import add, assign, building, update
 from opcarve.native.ir.index import Index, loops, positions
+from opcarve.native.ir.lookups import Lookup
 from opcarve.native.ir.program import Kernel, Map, Program, Serial, Step
 from opcarve.native.ir.terms import rewrite, walk
 from opcarve.native.ir.unfold import Definitions, copied
-from opcarve.native.ir.values import Lookup
 from opcarve.native.passes.dataflow import touched, writers_of
 
 IndexMap = Callable[[Sequence[Index]], Shape]

@@ -3,10 +3,12 @@
 import math
 
 from opcarve.native.ir.buffers import Load
-from opcarve.native.ir.index import example, flatten, free, positions, stride
+from opcarve.native.ir.index import example, free, positions
+from opcarve.native.ir.lookups import Lookup
+from opcarve.native.ir.offsets import flatten, stride
 from opcarve.native.ir.program import Kernel, Map, Program, Store
 from opcarve.native.ir.terms import walk
-from opcarve.native.ir.values import Lookup, Reduce
+from opcarve.native.ir.values import Reduce
 from opcarve.native.passes.dataflow import merged_origins
 
 

@@ -11,8 +11,9 @@ from itertools import pairwise
 import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import Index, Var, example, loop, loops, positions, product, stride
+from opcarve.native.ir.index import Index, Var, example, loop, loops, positions, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import stride
 from opcarve.native.ir.program import DriverCall, Kernel, Map, Program, Step, Store
 from opcarve.native.ir.terms import substitute, walk
 from opcarve.native.ir.values import Branch, NonNegative, Value

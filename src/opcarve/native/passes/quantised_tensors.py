@@ -62,7 +62,7 @@ class QuantisedTensors:
 
         def make() -> Buffer:
             store = producer.store
-            code = apply("level", self._on_codes(store.value, self._qparams[buffer].zero_point))
+            code = apply("to_code", self._on_codes(store.value, self._qparams[buffer].zero_point))
             return compute(buffer.shape, lambda *at: substitute(code, dict(zip(store.variables, at, strict=True))))
 
         return shared(("codes of", buffer), make)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Load
-from opcarve.native.ir.index import Var, example, free, loop, product, stride
+from opcarve.native.ir.index import Var, example, free, loop, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import stride
 from opcarve.native.ir.program import DriverCall, Program, Serial, Store
 from opcarve.native.ir.schedule import LONG_SUM, LONG_SUM_WITHOUT_DOUBLES, Loop, Nest, ScheduledReduce, Tasks
 from opcarve.native.ir.terms import Term, rewrite, walk

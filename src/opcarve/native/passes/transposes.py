@@ -8,10 +8,12 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir import lanes
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import Index, Var, example, loops, positions, product, stride, unflatten
+from opcarve.native.ir.index import Index, Var, example, loops, positions, product
+from opcarve.native.ir.lookups import Lookup
+from opcarve.native.ir.offsets import stride, unflatten
 from opcarve.native.ir.program import DriverCall, Map, Pointer, Program, Store
 from opcarve.native.ir.terms import rewrite, substitute, walk
-from opcarve.native.ir.values import Branch, Lookup, Reduce
+from opcarve.native.ir.values import Branch, Reduce
 
 _SCRATCH_FLOATS = headers.constants("transpose.h")["OC_TRANSPOSED_FLOATS"]
 _MIN_SIDE = 8

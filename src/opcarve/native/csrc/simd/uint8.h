@@ -1,6 +1,6 @@
 /* Converts between vectors and the uint8 codes in which quantised activations are stored. */
-#ifndef OC_LEVELS_H
-#define OC_LEVELS_H
+#ifndef OC_UINT8_H
+#define OC_UINT8_H
 
 #include "simd.h"
 
@@ -68,6 +68,6 @@ OC_INLINE oc_vector oc_load_uint8(const uint8_t *from, int64_t count) {
 OC_INLINE void oc_store_codes(uint8_t *to, oc_vector x, int64_t count) {
     oc_store_bytes(to, oc_round_to_low_bits(x), count);
 }
-OC_INLINE uint8_t oc_level(float x) { return (uint8_t)oc_bits_of(x + OC_ROUNDING_SHIFT); }
+OC_INLINE uint8_t oc_to_code(float x) { return (uint8_t)oc_bits_of(x + OC_ROUNDING_SHIFT); }
 
 #endif

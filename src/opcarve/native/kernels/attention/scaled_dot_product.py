@@ -8,7 +8,8 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import Index, ceil_divide, interval, maximum, product, unflatten
+from opcarve.native.ir.index import Index, ceil_divide, interval, maximum, product
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import JobField, Pointer
 from opcarve.native.ir.steps import Attention
 from opcarve.native.ir.values import Value, constant, where

@@ -12,8 +12,9 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.building import compute, result_of, shared
-from opcarve.native.ir.index import Index, example, loops, positions, product, unflatten
+from opcarve.native.ir.index import Index, example, loops, positions, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import DriverCall, JobField, Pointer, Store
 from opcarve.native.ir.quantization import QuantizedConvolution
 from opcarve.native.ir.steps import Window

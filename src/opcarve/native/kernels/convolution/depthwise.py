@@ -6,8 +6,9 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import ceil_divide, product, unflatten
+from opcarve.native.ir.index import ceil_divide, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Convolution
 from opcarve.native.kernels.convolution.direct import as_one_row, axis_fields, packed_filters, without_padding
 from opcarve.native.kernels.driver import (

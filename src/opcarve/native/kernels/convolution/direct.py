@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
-from opcarve.native.ir.index import Index, at_most, example, product, unflatten
+from opcarve.native.ir.index import Index, at_most, example, product
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Convolution, QuantizedInput, Window
 from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS

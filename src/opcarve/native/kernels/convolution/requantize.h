@@ -57,7 +57,7 @@ OC_INLINE oc_destination oc_destination_of(oc_frame *frame, const oc_quantized_j
         .high = job->high,
         .zero_point = job->out_zero_point,
         .zero_point_pair = job->out_zero_point * 0x10001,
-        .lowest_codes = (uint8_t)(oc_level(job->low) + job->out_zero_point) * 0x01010101u,
+        .lowest_codes = (uint8_t)(oc_to_code(job->low) + job->out_zero_point) * 0x01010101u,
     };
     if (job->code_addend) {
         to.mode = OC_ADD_CODES;

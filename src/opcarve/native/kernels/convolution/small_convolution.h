@@ -118,7 +118,7 @@ OC_SHARED void oc_small_finish_pixel(const oc_small_group *group, int pixel, int
             x = oc_small_fma(addend, addend_scale, x);
         }
         x = x > low ? x : low; /* A NaN gives the lowest code. */
-        out[column] = (uint8_t)(oc_level(x < high ? x : high) + zero_point);
+        out[column] = (uint8_t)(oc_to_code(x < high ? x : high) + zero_point);
     }
 #endif
 }

@@ -6,8 +6,9 @@ those in fewer bits: rounded after the transform, they would lose several more b
 
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import example, unflatten
+from opcarve.native.ir.index import example
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Convolution
 from opcarve.native.ir.views import move_axis
 from opcarve.native.kernels.convolution.direct import axis_fields, without_padding

@@ -5,9 +5,10 @@ import torch
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import origin
-from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.index import Index, product
+from opcarve.native.ir.lookups import lookup
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import RoiAlign, Suppression
-from opcarve.native.ir.values import lookup
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded
 
 _USUAL_SAMPLES = 2

@@ -4,7 +4,8 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import product, unflatten
+from opcarve.native.ir.index import product
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Elimination
 from opcarve.native.kernels.driver import FLOATS_PER_64_BITS, Driver, launch, pointer
 

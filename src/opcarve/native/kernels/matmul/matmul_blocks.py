@@ -8,11 +8,13 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, origin
-from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.index import Index, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.lookups import lookup
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import Embedding, MatMul, QuantizedInput
-from opcarve.native.ir.values import Value, lookup
+from opcarve.native.ir.values import Value
 from opcarve.native.ir.weights import Weight
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.blocks import Blocks

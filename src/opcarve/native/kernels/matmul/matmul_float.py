@@ -6,8 +6,9 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, shared
-from opcarve.native.ir.index import Index, ceil_divide, flatten, product, unflatten
+from opcarve.native.ir.index import Index, ceil_divide, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import flatten, unflatten
 from opcarve.native.ir.program import JobField, Pointer
 from opcarve.native.ir.steps import MatMul, QuantizedInput
 from opcarve.native.ir.weights import Weight

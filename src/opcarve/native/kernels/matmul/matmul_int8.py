@@ -10,8 +10,9 @@ import torch
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
-from opcarve.native.ir.index import product, unflatten
+from opcarve.native.ir.index import product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import MatMul, QuantizedInput
 from opcarve.native.kernels.driver import Driver, launch, matrix_pointer, operand, padded, pointer

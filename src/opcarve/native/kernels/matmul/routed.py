@@ -4,9 +4,10 @@ from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, origin
 from opcarve.native.ir.index import Index
+from opcarve.native.ir.lookups import lookup
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import RoutedMatMul
-from opcarve.native.ir.values import Value, lookup, reduce
+from opcarve.native.ir.values import Value, reduce
 from opcarve.native.kernels.driver import Driver, fit_float32, launch, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.panels import loader_of
 from opcarve.native.kernels.matmul.matmul_float import pack_at_run_time

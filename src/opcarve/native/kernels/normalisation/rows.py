@@ -5,7 +5,8 @@ A scale or a shift that follows one is fused as its epilogue.
 
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import maximum, product, unflatten
+from opcarve.native.ir.index import maximum, product
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import LayerNorm, RmsNorm, Softmax
 from opcarve.native.ir.views import move_axis

@@ -6,9 +6,10 @@ from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, origin, result_of
 from opcarve.native.ir.index import Index
+from opcarve.native.ir.lookups import lookup
 from opcarve.native.ir.reductions import axes_of, over, standardized
 from opcarve.native.ir.steps import Attention, Convolution, Embedding, LayerNorm, MatMul, RmsNorm, Rotary, Softmax
-from opcarve.native.ir.values import Value, apply, branch, count, equal, inside, lookup, ordered, reduce, where
+from opcarve.native.ir.values import Value, apply, branch, count, equal, inside, ordered, reduce, where
 from opcarve.native.ir.views import broadcast
 from opcarve.native.kernels.attention.scaled_dot_product import mask_bias, repeat_for_heads
 from opcarve.native.kernels.driver import Driver

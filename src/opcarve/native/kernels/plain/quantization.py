@@ -24,7 +24,7 @@ def _quantize(step: Quantize) -> Buffer:
         low, high = step.low - zero_point, step.high - zero_point
         clamped = apply("minimum", where(scaled > low, scaled, low), high)  # A NaN gives the lowest code.
         if clamped.dtype == torch.float32 and step.dtype() == torch.uint8:
-            return apply("level", clamped + _ROUNDING_SHIFT - (_ROUNDING_SHIFT - zero_point))
+            return apply("to_code", clamped + _ROUNDING_SHIFT - (_ROUNDING_SHIFT - zero_point))
         return (apply("nearbyint", clamped) + zero_point).to(step.dtype())
 
     step.stored_codes = compute(step.shape(), element, watched=True)

@@ -6,8 +6,9 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
-from opcarve.native.ir.index import Index, ceil_divide, example, minimum, product, unflatten
+from opcarve.native.ir.index import Index, ceil_divide, example, minimum, product
 from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import Recurrent
 from opcarve.native.ir.values import Value, apply, branch, ordered, reduce

@@ -5,7 +5,8 @@ import torch
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import Index, product, unflatten
+from opcarve.native.ir.index import Index, product
+from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Sort
 from opcarve.native.ir.values import Value, apply
 from opcarve.native.kernels.driver import FLOATS_PER_64_BITS, Driver, launch, pointer
