@@ -3,6 +3,7 @@
 import subprocess
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
@@ -40,8 +41,13 @@ def counts(x):
     )  # fmt: skip
 
 
+def broadcast_mask_and_negative_axis(x):
+    mask = x > 0
+    return x[0].masked_select(mask), mask.long().unique_consecutive(return_counts=True, dim=-1)
+
+
 def everything(x):
-    return selections(x), counts(x)
+    return selections(x), counts(x), broadcast_mask_and_negative_axis(x)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +94,7 @@ def test_bad_sizes_give_a_status_and_leave_the_context_usable():
         assert_equal(network(x, torch.tensor(0)), forward(x, torch.tensor(0)))
 
 
-class Chosen(nn.Module):
+class RowFilter(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 20))
@@ -132,16 +138,40 @@ int main(void) {
 """
 
 
-def test_c_and_the_runner_get_the_outputs_that_the_context_owns(tmp_path):
+@pytest.fixture(scope="module")
+def row_filter(tmp_path_factory):
+    """The model that `HOST` calls, and the folder of its build."""
     torch.manual_seed(0)
-    model = Chosen().eval()
-    opcarve.build(model, (torch.randn(6, 3),), dynamic=["x:0=0..40"], out=tmp_path)
+    model, folder = RowFilter().eval(), tmp_path_factory.mktemp("row_filter")
+    opcarve.build(model, (torch.randn(6, 3),), dynamic=["x:0=0..40"], out=folder)
+    return model, folder
+
+
+def test_c_gets_the_outputs_that_the_context_owns(row_filter):
+    _, folder = row_filter
     command = ["cc", "-include", "stdio.h", "-xc", "-", "-xnone", "libmodel.a", "-lm", "-pthread", "-o", "host"]
-    subprocess.run(command, input=HOST, text=True, cwd=tmp_path, check=True)
-    assert subprocess.run(["./host"], cwd=tmp_path).returncode == 0
-    compile_sanitized(tmp_path, "address,undefined")
-    for x in torch.randn(40, 3), -torch.ones(5, 3), torch.ones(0, 3):
-        assert_clean(tmp_path, [x], model(x))
+    subprocess.run(command, input=HOST, text=True, cwd=folder, check=True)
+    assert subprocess.run(["./host"], cwd=folder).returncode == 0
+
+
+ROW_FILTER_INPUTS = torch.randn(40, 3, generator=torch.Generator().manual_seed(0)), -torch.ones(5, 3), torch.ones(0, 3)
+
+
+def test_the_runner_gets_them_too(row_filter):
+    model, folder = row_filter
+    outputs = "layers.npy", "relu.npy", "sorted.npy"
+    for x in ROW_FILTER_INPUTS:
+        np.save(folder / "x.npy", x.numpy())
+        subprocess.run(["./model_run", "x.npy", *outputs], cwd=folder, check=True)
+        assert_equal([np.load(folder / file) for file in outputs], model(x), atol=2e-5)
+
+
+@pytest.mark.sweep
+def test_they_are_clean_under_the_sanitizers(row_filter):
+    model, folder = row_filter
+    compile_sanitized(folder, "address,undefined")
+    for x in ROW_FILTER_INPUTS:
+        assert_clean(folder, [x], model(x))
 
 
 def test_javascript_gets_them_too(tmp_path):
@@ -155,14 +185,3 @@ def test_javascript_gets_them_too(tmp_path):
     """
     done = subprocess.run(["node", "--input-type=module", "-e", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["[[1,3,4],[3]]", "[[],[0]]"], done.stderr
-
-
-def test_a_mask_that_broadcasts_and_runs_along_a_negative_axis(tmp_path):
-    class Net(torch.nn.Module):
-        def forward(self, x, mask):
-            return x.masked_select(mask), *torch.unique_consecutive(mask.long(), return_counts=True, dim=-1)
-
-    x, mask = torch.arange(4.0), torch.tensor([[1, 1, 0, 1], [1, 1, 1, 1], [1, 1, 0, 0]]).bool()
-    opcarve.build(Net(), (x, mask), out=tmp_path)
-    for got, expected in zip(opcarve.load(tmp_path)(x, mask), Net()(x, mask), strict=True):
-        torch.testing.assert_close(torch.from_numpy(got), expected)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import opcarve
 from cases.edge_cases import Fn
 from native.harness import assert_equal, assert_matches_eager, built, kinds
+from native.shared_build import SharedBuild
 
 
 class Encoder(nn.Module):
@@ -100,14 +101,14 @@ def test_state_belongs_to_a_context_and_resets(tmp_path):
     opcarve.build(model, (x,), out=tmp_path)
     assert model.calls == 0 and model.a.tolist() == [0, 1, 2]
     first, second = opcarve.load(tmp_path), opcarve.load(tmp_path)
-    expected = [[each.clone() for each in model(x)] for _ in range(3)]
+    expected = [[output.clone() for output in model(x)] for _ in range(3)]
     assert_equal([first(x) for _ in range(3)], expected)
     assert_equal(second(x), expected[0])
     first.reset()
     assert_equal(first(x), expected[0])
 
 
-def test_a_cache_is_updated_in_place():
+def test_a_kv_cache_is_updated_in_place():
     class Cache(nn.Module):
         def __init__(self):
             super().__init__()
@@ -141,48 +142,63 @@ def test_cond_and_while_loop_nest():
             super().__init__()
             self.step = nn.Linear(20, 20)
 
-        def forward(self, x, turns):
+        def forward(self, x, iterations):
             scale = x.softmax(-1)
 
             def body(i, a, b):
                 moved = torch.cond(i % 2 == 0, lambda v: self.step(v).tanh(), lambda v: v * scale, (a,))
                 return i + 1, moved + b, a.clone()
 
-            return torch.while_loop(lambda i, a, b: i < turns, body, (torch.tensor(0), x.clone(), x.cos()))
+            return torch.while_loop(lambda i, a, b: i < iterations, body, (torch.tensor(0), x.clone(), x.cos()))
 
     model, x = Flow(), torch.randn(3, 20)
     network = assert_matches_eager(model, x, torch.tensor(3))
     with torch.no_grad():
-        for turns in map(torch.tensor, (0, 1, 6)):
-            assert_equal(network(x, turns), model(x, turns))
+        for iterations in map(torch.tensor, (0, 1, 6)):
+            assert_equal(network(x, iterations), model(x, iterations))
 
 
-def test_the_branch_not_taken_does_not_fail():
-    def forward(table, i):
-        return torch.cond((i < 4).all(), lambda: table[i] * 1, lambda: table[:1] * 0)
-
-    network = built(forward, torch.ones(4), torch.tensor([2]))
-    assert network(torch.ones(4), torch.tensor([99])) == 0
+def guarded_lookup(table, i):
+    return torch.cond((i < 4).all(), lambda: table[i] * 1, lambda: table[:1] * 0)
 
 
-def test_numbers_read_from_tensors():
-    def forward(x, n):
-        at = n.item()
-        torch._check(at >= 0)
-        torch._check(at < 5)
-        return x[at] * at + x.sum().item()
+def row_by_number(x, number):
+    row = number.item()
+    torch._check(row >= 0)
+    torch._check(row < 5)
+    return x[row] * row + x.sum().item()
 
-    network = assert_matches_eager(forward, torch.randn(5, 3), torch.tensor(2))
-    assert_equal(network(torch.ones(5, 3), torch.tensor(4)), torch.full((3,), 19.0))
+
+def checked_double(x):
+    torch._check_tensor_all(x.abs() < 100)
+    return x * 2
+
+
+@pytest.fixture(scope="module")
+def run():
+    x = torch.linspace(-1, 2, 15).view(5, 3)
+    return SharedBuild(
+        {
+            guarded_lookup: (torch.ones(4), torch.tensor([2])),
+            row_by_number: (x, torch.tensor(2)),
+            checked_double: (x.clone(),),
+        }
+    )
+
+
+def test_the_branch_not_taken_does_not_fail(run):
+    assert run(guarded_lookup, torch.ones(4), torch.tensor([99])) == 0
+
+
+def test_numbers_read_from_tensors(run):
+    x = torch.randn(5, 3)
+    assert_equal(run(row_by_number, x, torch.tensor(2)), row_by_number(x, torch.tensor(2)))
+    assert_equal(run(row_by_number, torch.ones(5, 3), torch.tensor(4)), torch.full((3,), 19.0))
     with pytest.raises(opcarve.InputError):
-        network(torch.ones(5, 3), torch.tensor(5))
+        run(row_by_number, torch.ones(5, 3), torch.tensor(5))
 
 
-def test_a_check_of_every_element_is_made_on_each_run():
-    def forward(x):
-        torch._check_tensor_all(x.abs() < 100)
-        return x * 2
-
-    network = assert_matches_eager(forward, torch.randn(5, 3))
+def test_a_check_of_every_element_is_made_on_each_run(run):
+    assert_equal(run(checked_double, torch.eye(5, 3)), 2 * torch.eye(5, 3))
     with pytest.raises(opcarve.InputError):
-        network(torch.eye(5, 3) * 100)
+        run(checked_double, torch.eye(5, 3) * 100)

@@ -13,9 +13,10 @@ from torch.export import Dim
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import assert_equal
+from native.harness import assert_equal, in_sweeps
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
+from opcarve.native.frontend import coverage
 from opcarve.native.frontend.axes import Axis
 from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.guards import guard_condition
@@ -67,7 +68,7 @@ def test_an_exported_programs_holes_are_listed_and_refused(tmp_path):
 
 
 def refusal_of(function, example, *dynamic):
-    """What `build` says of the holes in these ranges, or None. Nothing is compiled."""
+    """Return what `build` says of the holes in these ranges, or None. Nothing is compiled."""
     entries = capture_entries(ModelRequest(Fn(function), (example,), dynamic=dynamic), may_specialise=True)
     try:
         refuse_holes(lower_entries(entries.captured, FrontendCache()))
@@ -83,7 +84,7 @@ def padded_unless_a_multiple(x):
 @pytest.mark.parametrize(
     ("function", "dynamic", "cause", "remedy"),
     [
-        (lambda x: x[:, : int(x.shape[1] * 0.7)] + 1, ["1=8..400"], "needs more than 16 exports", ["1=53..75"]),
+        in_sweeps(lambda x: x[:, : int(x.shape[1] * 0.7)] + 1, ["1=8..400"], "more than 16 exports", ["1=53..75"]),
         (lambda x: x if x.shape[0] < 8 else x.long(), ["0=2..9"], "0=9: the model returns other types", ["0=2..7"]),
         # Eager refuses the sizes that are nearest to the example's, and takes some further on.
         (lambda x: x.view(4, -1, 37).long() if x.shape[1] > 120 else x, ["1=2..400"], "1=148", ["1=2..120"]),
@@ -99,8 +100,23 @@ def test_a_hole_is_refused_with_its_line_and_a_range_that_does(function, dynamic
     assert refusal_of(function, example, *offered) is None
 
 
-def test_a_python_loop_over_an_axis_gets_a_variant_a_length():
-    assert refusal_of(lambda x: sum(x[row] * row for row in range(len(x))), torch.randn(4), "inputs_0:0=2..5") is None
+def test_a_python_loop_over_an_axis_gets_a_variant_a_length_up_to_the_limit(monkeypatch):
+    def weighted_sum(x):
+        return sum(x[row] * row for row in range(len(x)))
+
+    monkeypatch.setattr(coverage, "MAX_VARIANTS", 3)
+    assert refusal_of(weighted_sum, torch.randn(3), "inputs_0:0=2..4") is None
+    assert "needs more than 3 exports" in refusal_of(weighted_sum, torch.randn(3), "inputs_0:0=2..5")
+
+
+def test_a_cache_exports_and_decomposes_a_model_only_once():
+    model = Fn(lambda x: x * 2 if x.shape[0] < 4 else x - 1)
+    entries = capture_entries(ModelRequest(model, (torch.ones(3),), dynamic=["inputs_0:0=2..9"]), may_specialise=True)
+    cache = FrontendCache()
+    first, second = (lower_entries(entries.captured, cache) for _ in range(2))
+    assert len(first) == 2
+    for key, lowered in first.items():
+        assert second[key].decomposed is lowered.decomposed and second[key].program is not lowered.program
 
 
 def test_a_refused_range_leaves_an_earlier_build_and_exits_with_2(tmp_path, cli):

@@ -1,4 +1,4 @@
-"""The middle level: typed steps, weights that are stored once, and the IR's checker."""
+"""Typed steps, weights that are stored once, and the IR's printer and checker."""
 
 import pytest
 import torch
@@ -36,27 +36,20 @@ class Tied(nn.Module):
         return logits, F.linear(x, self.table), logits @ self.table, self.table[ids], self.table.T * x[0, 0]
 
 
-@pytest.mark.parametrize(("precision", "bytes_each"), [("float32", 4), ("int8", 1.2)])
-def test_a_weight_is_stored_once_whoever_reads_it(tmp_path, precision, bytes_each):
+@pytest.mark.parametrize(("precision", "bytes_per_element"), [("float32", 4), ("int8", 1.2)])
+def test_a_weight_is_stored_once_whoever_reads_it(tmp_path, precision, bytes_per_element):
     model, inputs = Tied(), (torch.tensor([[0, 303, 17]]), R(5, 64))
     result = opcarve.build(model, inputs, out=tmp_path, precision=precision)
-    assert result.weight_bytes <= 64 + bytes_each * model.table.numel()
+    assert result.weight_bytes <= 64 + bytes_per_element * model.table.numel()
     for actual, expected in zip(opcarve.load(tmp_path)(*inputs), model(*inputs), strict=True):
         assert_equal(actual, expected, atol=0.03 * expected.abs().max().item() if precision == "int8" else None)
 
 
 def test_a_convolution_at_two_sizes_has_one_format(tmp_path):
     layer = nn.Conv2d(32, 32, 3, padding=1, bias=False)
-    model = Fn(lambda layer, *images: [layer(each) for each in images], layer)
+    model = Fn(lambda layer, *images: [layer(image) for image in images], layer)
     result = opcarve.build(model, tuple(R(1, 32, side, side) for side in (24, 8, 2)), out=tmp_path)
     assert result.weight_bytes == 64 + 4 * 36 * 32 * 32
-
-
-def test_weights_that_begin_alike_stay_apart():
-    first, second = nn.Linear(32, 32), nn.Linear(32, 32)
-    second.weight.data = first.weight.data.clone()
-    second.weight.data[-1, -1] += 1
-    assert_each_matches_eager([(first, R(2, 32)), (second, R(2, 32))])
 
 
 def rotated(x, sign=-1):
@@ -69,25 +62,30 @@ def test_transformers_norms_and_rotations_stay_whole():
     from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
     from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-    norms = [LlamaRMSNorm(33), T5LayerNorm(33), GemmaRMSNorm(33), nn.RMSNorm(33), LlamaRMSNorm(33).bfloat16()]
-    for norm in norms:
+    norms = [LlamaRMSNorm(33), T5LayerNorm(33), GemmaRMSNorm(33), nn.RMSNorm(33)]
+    bfloat16_norm = LlamaRMSNorm(33).bfloat16()
+    for norm in (*norms, bfloat16_norm):
         nn.init.normal_(norm.weight)
-    cases = [(norm, R(2, 5, 33).to(norm.weight.dtype)) for norm in norms]
+    cases = [(norm, R(2, 5, 33)) for norm in norms]
     cases.append((lambda x: x / (1e-3 + (x * x).mean(-1, keepdim=True)).sqrt(), R(7)))
     cases += [(apply_rotary_pos_emb, R(2, 4, 5, n), R(2, 2, 5, n), R(1, 5, n), R(1, 5, n)) for n in (6, 64)]
-    network = assert_each_matches_eager(cases[:4] + cases[5:])
+    network = assert_each_matches_eager(cases)
     assert (kinds(network).count("rms_norm"), kinds(network).count("rotary")) == (5, 4)
-    norm, x = cases[4]
-    assert "rms_norm" in kinds(built(norm, x))
+    assert "rms_norm" in kinds(built(bfloat16_norm, R(2, 5, 33).bfloat16()))
 
 
-def test_lookalikes_are_not_taken_for_them():
+def test_lookalikes_of_norms_rotations_and_weights_stay_apart():
     def norm(x, y, axis=-1, count=8):
         return x * ((y * y).sum(axis, keepdim=True) / count + 1e-6).rsqrt()
 
+    layer, near_copy = nn.Linear(32, 32), nn.Linear(32, 32)
+    near_copy.weight.data = layer.weight.data.clone()
+    near_copy.weight.data[-1, -1] += 1
     square = R(8, 8)
     network = assert_each_matches_eager(
         [
+            (layer, R(2, 32)),
+            (near_copy, R(2, 32)),
             (norm, square, R(8, 8)),
             (lambda x: norm(x, x, axis=0), square),
             (lambda x: norm(x, x, count=7), square),
@@ -101,7 +99,7 @@ def test_lookalikes_are_not_taken_for_them():
     assert not {"rms_norm", "rotary"} & set(kinds(network))
 
 
-def test_the_printer_shows_each_level():
+def test_the_printer_shows_each_stage():
     texts = {}
     model = Fn(lambda layer, x: torch.cond(x.sum() > 0, lambda: layer(x).relu(), lambda: x * 2), nn.Linear(20, 20))
     with watching(lambda name, program: texts.update({name: program_text(program)})):

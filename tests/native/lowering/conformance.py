@@ -1,11 +1,12 @@
-"""PyTorch's OpInfo samples through the compiler: `make conformance`.
+"""Run PyTorch's OpInfo samples through the compiler. `make conformance` runs this.
 
 An operator's samples share a library, and every tensor of a sample is a run-time input. A batch that cannot be
-exported or run is halved until the samples at fault stand alone.
+exported or run is split until the samples at fault stand alone.
 """
 
 import argparse
 import json
+import math
 import queue
 import random
 import re
@@ -47,38 +48,40 @@ TOLERANCE = {
 """Both rtol and atol, for every operator. Integers and bools must be equal."""
 BATCH = 96
 PICKS = {"topk": 1, "kthvalue": 1, "mode": 0}
-"""Operators that pick values along an axis, and the place of that axis among their further arguments."""
+"""The operators that pick values along an axis, and the position of that axis among their further arguments."""
 KINDS = "match", "drawn", "refused", "unrounded", "wrong", "crash"
 """A sample of a random operator is `drawn` if it equals eager's given the build's numbers. That is not a match."""
 
 
 @cache
 def entries():
-    """`empty` and its relatives have no defined values."""
+    """Return the OpInfo entries by name, without `empty` and its relatives, which have no defined values."""
     from torch.testing._internal.common_methods_invocations import op_db
 
     return {op.full_name: op for op in op_db if "empty" not in op.name}
 
 
 class Sample(torch.nn.Module):
+    """One call of an operator, as a function of the tensors among its arguments."""
+
     def __init__(self, op, sample):
         super().__init__()
-        leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-        self.held = op.op, leaves, structure
+        self.function = op.op
+        self.leaves, self.structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
         self.text = sample.summary()
-        place = PICKS.get(op.name)
-        self.top_axis = None if place is None else (*sample.args, -1)[place]
+        position = PICKS.get(op.name)
+        self.top_axis = None if position is None else (*sample.args, -1)[position]
 
     @property
     def tensors(self):
         """Fresh copies that keep their strides, since an operator may write to them."""
-        return [leaf.detach().clone() for leaf in self.held[1] if torch.is_tensor(leaf)]
+        return [leaf.detach().clone() for leaf in self.leaves if torch.is_tensor(leaf)]
 
     def forward(self, tensors):
-        function, leaves, structure = self.held
-        given = iter(tensors)
-        args, kwargs = pytree.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], structure)
-        return pytree.tree_leaves(function(*args, **kwargs))
+        remaining = iter(tensors)
+        leaves = [next(remaining) if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
+        return pytree.tree_leaves(self.function(*args, **kwargs))
 
 
 class Batch(torch.nn.Module):
@@ -108,7 +111,8 @@ def picks_the_same_values(sample, positions, values):
     return distinct and torch.equal(x.gather(sample.top_axis, positions), values)
 
 
-def judge(sample, actual, expected):
+def comparison(sample, actual, expected):
+    """Return "match" or "wrong", and what is wrong."""
     if sample.top_axis is not None and picks_the_same_values(sample, actual[1], expected[0]):
         actual, expected = actual[:1], expected[:1]
     if len(actual) != len(expected):
@@ -125,63 +129,70 @@ def judge(sample, actual, expected):
 
 
 def outcome(sample, actual, expected):
-    """16-bit floats are computed in float32, and some of eager's kernels round on the way. Where the result is eager's
-    on float32 copies, it is counted apart: neither a match nor wrong."""
-    kind, detail = judge(sample, actual, expected)
-    if kind == "wrong" and any(each.dtype in HALVES for each in sample.tensors):
-        exact = sample([each.float() if each.dtype in HALVES else each for each in sample.tensors])
+    """Compare a sample's results, and count a wrong one as "unrounded" if it is eager's on float32 copies.
+
+    16-bit floats are computed in float32, while some of eager's kernels round on the way.
+    """
+    kind, detail = comparison(sample, actual, expected)
+    if kind == "wrong" and any(tensor.dtype in HALVES for tensor in sample.tensors):
+        exact = sample([tensor.float() if tensor.dtype in HALVES else tensor for tensor in sample.tensors])
         rounded = [a.to(b.dtype) if torch.is_tensor(b) else a for a, b in zip(exact, expected, strict=True)]
-        if judge(sample, actual, rounded)[0] == "match":
+        if comparison(sample, actual, rounded)[0] == "match":
             return "unrounded", detail
     return kind, detail
 
 
-def outcomes(samples, expected):
-    """One of KINDS, and a detail, for each sample."""
+def outcomes_in_batches(samples, expected, size):
+    batches = (samples[start : start + size] for start in range(0, len(samples), size))
+    return [result for batch in batches for result in outcomes(batch, expected)]
 
-    def halved(kind, detail):
+
+def outcomes(samples, expected):
+    """Build the samples as one library, and return one of KINDS and a detail for each of them."""
+
+    def split(kind, detail):
         if len(samples) == 1:
             return [(kind, detail if kind == "refused" else f"{detail}: {samples[0].text}")]
         # Samples tend to fail together, and then halving would try each of them many times.
-        step = 1 if len(samples) <= 16 else -(-len(samples) // 8)
-        return [each for at in range(0, len(samples), step) for each in outcomes(samples[at : at + step], expected)]
+        return outcomes_in_batches(samples, expected, 1 if len(samples) <= 16 else math.ceil(len(samples) / 8))
 
     if not samples:
         return []
     try:
         captured = capture(Batch(samples).eval(), ([sample.tensors for sample in samples],))
     except InputError:
-        return halved("refused", "torch.export cannot capture it")
+        return split("refused", "torch.export cannot capture it")
     try:
         lowered = lower(captured, decompose(captured.program, captured.calls))
     except InputError as error:
-        return halved("refused", first_line(error))
+        return split("refused", first_line(error))
     except Exception as error:
-        return halved("crash", first_line(error))
+        return split("crash", first_line(error))
     if lowered.refusals:
         paths = {call and re.match(r"marks\.(\d+)", call.site.module): why for call, why in lowered.refusals.items()}
         if None in paths:
-            return halved("refused", paths[None])
+            return split("refused", paths[None])
         refused = {int(path[1]): ("refused", why) for path, why in reversed(paths.items())}
-        others = iter(outcomes([each for n, each in enumerate(samples) if n not in refused], expected))
-        return [refused.get(n) or next(others) for n in range(len(samples))]
+        others = iter(outcomes([sample for number, sample in enumerate(samples) if number not in refused], expected))
+        return [refused.get(number) or next(others) for number in range(len(samples))]
     try:
-        with tempfile.TemporaryDirectory() as place:
+        with tempfile.TemporaryDirectory() as folder:
             settings = Settings(toolchain=find_toolchain(), cpu=resolve_cpu("native"))
-            compile_library(generate_sources({"run": lowered}, Path(place), settings), Path(place), library_only=True)
-            with load(place, threads=1) as network:
+            compile_library(generate_sources({"run": lowered}, Path(folder), settings), Path(folder), library_only=True)
+            with load(folder, threads=1) as network:
                 results = network([sample.tensors for sample in samples])
     except Exception as error:
-        return halved("crash", first_line(error))
+        return split("crash", first_line(error))
     if lowered.generator:
         with BuildRandomNumbers().run(), mock.patch.object(torch, "manual_seed"):  # OpInfo seeds each call.
-            found = [judge(each, actual, each(each.tensors)) for each, actual in zip(samples, results, strict=True)]
-        return [("drawn" if kind == "match" else kind, detail) for kind, detail in found]
+            pairs = zip(samples, results, strict=True)
+            compared = [comparison(sample, actual, sample(sample.tensors)) for sample, actual in pairs]
+        return [("drawn" if kind == "match" else kind, detail) for kind, detail in compared]
     return [outcome(sample, actual, expected[sample]) for sample, actual in zip(samples, results, strict=True)]
 
 
 def run_entry(name, dtype_name, limit=None):
-    """The outcome of each sample that eager itself runs, or of a seeded choice of `limit` of them."""
+    """Return the outcome of each sample that eager itself runs, or of a seeded choice of `limit` of them."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     op, dtype = entries()[name], getattr(torch, dtype_name)
@@ -197,11 +208,11 @@ def run_entry(name, dtype_name, limit=None):
             expected[sample] = sample(sample.tensors)
         except Exception:
             continue
-    runnable = list(expected)
-    return [each for at in range(0, len(runnable), BATCH) for each in outcomes(runnable[at : at + BATCH], expected)]
+    return outcomes_in_batches(list(expected), expected, BATCH)
 
 
 def sweep(pairs, limit, jobs, results, save):
+    """Run each (entry, dtype) pair in a worker, which may crash, and put its outcomes in `results`."""
     idle = queue.SimpleQueue()
     for _ in range(jobs):
         idle.put(Worker())
@@ -209,17 +220,17 @@ def sweep(pairs, limit, jobs, results, save):
     def run(pair):
         worker = idle.get()
         try:
-            found = worker.call("native.lowering.conformance:run_entry", *pair, limit, timeout=1800)
+            entry_outcomes = worker.call("native.lowering.conformance:run_entry", *pair, limit, timeout=1800)
         except WorkerError as error:
-            found = [("crash", str(error))]
+            entry_outcomes = [("crash", str(error))]
         idle.put(worker)
-        return found
+        return entry_outcomes
 
     with ThreadPoolExecutor(jobs) as pool:
-        for (name, dtype), found in zip(pairs, pool.map(run, pairs), strict=True):
-            results[f"{name} {dtype}"] = found
-            counts = Counter(kind for kind, _ in found)
-            if found:
+        for (name, dtype), entry_outcomes in zip(pairs, pool.map(run, pairs), strict=True):
+            results[f"{name} {dtype}"] = entry_outcomes
+            counts = Counter(kind for kind, _ in entry_outcomes)
+            if entry_outcomes:
                 print(
                     f"{name:50} {dtype:9}",
                     *(f"{counts[k]:4} {k}" for k in KINDS),
@@ -233,15 +244,24 @@ def sweep(pairs, limit, jobs, results, save):
 def summarise(results):
     """Print the totals, and return whether nothing was wrong."""
     for dtype in dict.fromkeys(key.split()[1] for key in results):
-        own = [found for key, found in results.items() if key.endswith(f" {dtype}") and found]
-        whole = sum(all(kind == "match" for kind, _ in found) for found in own)
-        counts = Counter(kind for found in own for kind, _ in found)
-        print(f"\n{dtype}: {whole} of {len(own)} entries match on every sample; samples: {dict(counts)}")
-        reasons = [next((why for kind, why in found if kind == "refused"), None) for found in own]
+        of_dtype = [
+            entry_outcomes for key, entry_outcomes in results.items() if key.endswith(f" {dtype}") and entry_outcomes
+        ]
+        whole = sum(all(kind == "match" for kind, _ in entry_outcomes) for entry_outcomes in of_dtype)
+        counts = Counter(kind for entry_outcomes in of_dtype for kind, _ in entry_outcomes)
+        print(f"\n{dtype}: {whole} of {len(of_dtype)} entries match on every sample; samples: {dict(counts)}")
+        reasons = [
+            next((why for kind, why in entry_outcomes if kind == "refused"), None) for entry_outcomes in of_dtype
+        ]
         causes = Counter(re.sub(r"^needs \S+ ", "", why)[:70] for why in reasons if why)
         for cause, count in causes.most_common():
             print(f"  {count:4} entries refused: {cause}")
-    faults = [(key, kind, why) for key, found in results.items() for kind, why in found if kind in ("wrong", "crash")]
+    faults = [
+        (key, kind, why)
+        for key, entry_outcomes in results.items()
+        for kind, why in entry_outcomes
+        if kind in ("wrong", "crash")
+    ]
     for fault in faults:
         print(*fault, sep="  ")
     return not faults

@@ -1,4 +1,4 @@
-"""Prints docs/operators.md from the lowerings: `make docs`."""
+"""Print docs/operators.md from the lowerings. `make docs` runs this."""
 
 import inspect
 import sys
@@ -34,10 +34,10 @@ def _names(ops):
 
 
 def core_operators():
-    packets = [
-        getattr(torch.ops.aten, name)
-        for name in {s.name[6:] for s in torch._C._jit_get_all_schemas() if s.name[:6] == "aten::"}
-    ]
+    """Return the forward operators of Core ATen that the compiler can meet."""
+    qualified_names = {schema.name for schema in torch._C._jit_get_all_schemas()}
+    names = [name.removeprefix("aten::") for name in qualified_names if name.startswith("aten::")]
+    packets = [getattr(torch.ops.aten, name) for name in names]
     overloads = [
         getattr(packet, name) for packet in packets if hasattr(packet, "overloads") for name in packet.overloads()
     ]
@@ -47,7 +47,7 @@ def core_operators():
 
 
 def without_lowering():
-    """The core operators that have neither a lowering nor a decomposition. Sizes are read from the graph itself."""
+    """Return the core operators with neither a lowering nor a decomposition. Sizes are read from the graph itself."""
     served = {*LOWERINGS, *operators_on_complex_numbers(), *decomposition_table()}
     return [op for op in core_operators() if op not in served and not op.name().startswith("aten::sym_")]
 

@@ -10,13 +10,13 @@ MOST_ELEMENTS = 40_000
 
 
 def _step(rng, x, earlier):
-    """A function of (the latest value, all values) that is valid for `x`."""
+    """Return a random function of (the latest value, all values) that is valid for `x`."""
     axis, other = rng.randrange(x.dim()), rng.randrange(x.dim())
     size, keep = x.shape[axis], rng.random() < 0.5 or x.dim() == 1
     start, stride, repeats = rng.randrange(size), rng.randint(1, 3), rng.choice((2, 3, 16))
     factor = rng.choice([n for n in range(1, size + 1) if size % n == 0])
     padding = rng.randint(0, 17), rng.randint(0, 3)
-    partner = rng.choice([n for n, each in enumerate(earlier) if _broadcasts(each.shape, x.shape)])
+    partner = rng.choice([number for number, value in enumerate(earlier) if _broadcasts(value.shape, x.shape)])
     generator = torch.Generator().manual_seed(rng.randrange(2**31))
     weight = torch.randn(x.shape[-1], rng.choice(EDGES), generator=generator) / x.shape[-1] ** 0.5
     chosen = torch.randint(size, (rng.choice(EDGES),), generator=generator)
@@ -58,7 +58,7 @@ def _broadcasts(shape, target):
 
 
 def random_graph(seed):
-    """A function and its input."""
+    """Return a function of eight random steps, and its input."""
     rng = random.Random(seed)
     shape = [rng.choice(EDGES[:8] if axis > 1 else EDGES) for axis in range(rng.randint(1, 4))][::-1]
     values = [torch.randn(shape, generator=torch.Generator().manual_seed(seed))]
@@ -69,12 +69,12 @@ def random_graph(seed):
         if result.numel() <= max(MOST_ELEMENTS, values[-1].numel()) and result.dim() <= 5:
             steps.append(step)
             values.append(result)
-    also = rng.randrange(len(values))
+    second_output = rng.randrange(len(values))
 
     def forward(x):
-        made = [x]
+        results = [x]
         for step in steps:
-            made.append(step(made[-1], made))
-        return made[-1], made[also]
+            results.append(step(results[-1], results))
+        return results[-1], results[second_output]
 
     return forward, values[0]

@@ -69,10 +69,10 @@ def test_experts_are_packed_once_and_chosen_at_run_time():
     model = Experts()
     network = built(model, *tokens([0, 3, 1, 2, 1]), dynamic=["x:0=2..300", "chosen:0=2..300"])
     assert kinds(network).count("routed") == 2
-    assert [each["bytes"] for each in network.manifest["weights"]].count(4 * 32 * 16 * 2) == 1
+    assert [weight["bytes"] for weight in network.manifest["weights"]].count(4 * 32 * 16 * 2) == 1
     for chosen in [3, 3], [1, 0, 1], [0] * 250 + [2] * 50, torch.randint(4, (77,)).tolist():
         inputs = tokens(chosen)
-        assert_equal(network(*inputs), [each.float() for each in model(*inputs)], rtol=2e-2)
+        assert_equal(network(*inputs), [output.float() for output in model(*inputs)], rtol=2e-2)
 
 
 @pytest.mark.sweep
@@ -103,8 +103,9 @@ def test_boxes_and_experts_are_clean_under_the_sanitizers(tmp_path):
             self.weights = nn.Parameter(torch.randn(3, 6, 21))
 
         def forward(self, features, boxes, scores):
-            _, pooled, _ = found = detect(features, boxes, scores)
-            return *found, pooled.flatten(2) @ self.weights[pooled[:, 0, :, 0].argmax(1)]
+            detections = detect(features, boxes, scores)
+            pooled = detections[1]
+            return *detections, pooled.flatten(2) @ self.weights[pooled[:, 0, :, 0].argmax(1)]
 
     torch.manual_seed(0)
     model = Both()
@@ -136,8 +137,8 @@ def test_detr_with_its_post_processing_is_one_build():
     torch.manual_seed(0)
     model = Detr().eval()
     network = built(model, *picture(160, 200), dynamic=["pixels:2=96..320", "pixels:3=96..320"])
-    found = []
+    detection_counts = []
     for inputs in picture(160, 200), picture(97, 320), picture(256, 131):
         assert_equal(network(*inputs), expected := model(*inputs), rtol=1e-3)
-        found.append(len(expected[0]["scores"]))
-    assert np.ptp(found) > 0
+        detection_counts.append(len(expected[0]["scores"]))
+    assert np.ptp(detection_counts) > 0

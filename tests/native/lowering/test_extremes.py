@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import SideBySide, assert_equal, built, kinds
+from native.harness import assert_equal, in_sweeps, kinds
+from native.shared_build import SharedBuild
 from opcarve.native.frontend import decompose
 
 R = torch.randn
@@ -36,109 +37,122 @@ def seeded():
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
 def test_a_position_is_refused_exactly_where_eager_raises():
-    fine = [[torch.tensor([1])] for _ in BY_POSITION]
-    network = built(SideBySide(BY_POSITION.values()), fine)
-    for (number, (name, function)), position in itertools.product(enumerate(BY_POSITION.items()), (-4, -1, 2, 3)):
-        inputs = [*fine[:number], [torch.tensor([position])], *fine[number + 1 :]]
+    run = SharedBuild({function: [torch.tensor([1])] for function in BY_POSITION.values()})
+    for (name, function), position in itertools.product(BY_POSITION.items(), (-4, -1, 2, 3)):
         try:
-            expected = function(*inputs[number])
+            expected = function(torch.tensor([position]))
         except (IndexError, RuntimeError):
             with pytest.raises(opcarve.InputError, match="out of range"):
-                pytest.fail(f"{name} answered {network(inputs)[number]} for {position}")
+                pytest.fail(f"{name} answered {run(function, torch.tensor([position]))} for {position}")
         else:
-            assert_equal(network(inputs)[number], expected)
+            assert_equal(run(function, torch.tensor([position])), expected)
 
 
-def test_resizing_keeps_infinities_and_nans_where_eager_does():
-    def resize(x):
-        sizes = [{"size": (4, 5)}, {"size": (4, 9)}, {"scale_factor": 2}, {"scale_factor": 0.7}, {"scale_factor": 1.1}]
-        images = [F.interpolate(x, mode="bilinear", align_corners=a, **each) for each in sizes for a in (False, True)]
-        return *images, F.interpolate(x[0], 11, mode="linear"), F.interpolate(x[None], (3, 4, 7), mode="trilinear")
+def resize(x):
+    sizes = [{"size": (4, 5)}, {"size": (4, 9)}, {"scale_factor": 2}, {"scale_factor": 0.7}, {"scale_factor": 1.1}]
+    images = [F.interpolate(x, mode="bilinear", align_corners=a, **size) for size in sizes for a in (False, True)]
+    return *images, F.interpolate(x[0], 11, mode="linear"), F.interpolate(x[None], (3, 4, 7), mode="trilinear")
 
+
+def sample(x, grid):
+    paddings = "zeros", "border", "reflection"
+    images = [F.grid_sample(x, grid, mode, padding, False) for mode in ("bilinear", "nearest") for padding in paddings]
+    volumes = [F.grid_sample(x[None], F.pad(grid, (0, 1))[None], "bilinear", padding, True) for padding in paddings]
+    return *images, *volumes, F.grid_sample(x, grid, "bicubic", "zeros", True)
+
+
+def norms(x):
+    return F.layer_norm(x, (64,)), F.group_norm(x[:, None], 1), F.instance_norm(x[None]), F.rms_norm(x, (64,))
+
+
+def spreads(x):
+    pairs = torch.complex(x[:2], x[2:])
+    return x.std(-1), x.std(0), x.std(), x.var(-1), torch.var_mean(x, 0), torch.std_mean(pairs, -1), pairs.var(-1)
+
+
+def attend(query, key, value, mask):
+    causal = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    return causal, F.scaled_dot_product_attention(query, key, value, mask)
+
+
+def attention_inputs():
+    return [R(1, 1, 40, 16), R(1, 1, 40, 16), R(1, 1, 40, 16), torch.arange(40).expand(40, 40) < 30]
+
+
+@pytest.fixture(scope="module")
+def run():
+    torch.manual_seed(0)
+    return SharedBuild(
+        {
+            resize: [R(1, 2, 4, 5)],
+            sample: [R(1, 1, 3, 3), R(1, 1, 4, 2)],
+            norms: [R(4, 64)],
+            spreads: [R(4, 64)],
+            attend: attention_inputs(),
+        }
+    )
+
+
+def test_resizing_keeps_infinities_and_nans_where_eager_does(run):
     x = R(1, 2, 4, 5)
-    network = built(resize, x)
     x[0, 0, :2, :2], x[0, 1, 2, 3], x[0, 1, 0, 0] = -math.inf, math.nan, math.inf
-    assert_equal(network(x), resize(x))
+    assert_equal(run(resize, x), resize(x))
 
 
-def test_grid_sample_follows_eager_on_coordinates_that_are_not_finite():
-    def sample(x, grid):
-        paddings = "zeros", "border", "reflection"
-        images = [F.grid_sample(x, grid, mode, each, False) for mode in ("bilinear", "nearest") for each in paddings]
-        volumes = [F.grid_sample(x[None], F.pad(grid, (0, 1))[None], "bilinear", each, True) for each in paddings]
-        return *images, *volumes, F.grid_sample(x, grid, "bicubic", "zeros", True)
-
-    x, network = R(1, 1, 3, 3), built(sample, R(1, 1, 3, 3), R(1, 1, 4, 2))
+def test_grid_sample_follows_eager_on_coordinates_that_are_not_finite(run):
+    x = R(1, 1, 3, 3)
     grid = torch.tensor([[[[math.nan, 0], [0, math.nan], [math.inf, 0], [0, -math.inf]]]])
-    assert_equal(network(x, grid), sample(x, grid))
+    assert_equal(run(sample, x, grid), sample(x, grid))
 
 
-def test_norms_take_rows_that_hold_the_lowest_float():
-    def norms(x):
-        return F.layer_norm(x, (64,)), F.group_norm(x[:, None], 1), F.instance_norm(x[None]), F.rms_norm(x, (64,))
-
+def test_norms_take_rows_that_hold_the_lowest_float(run):
     x = R(4, 64)
-    network = built(norms, x)
-    x[0, 5], x[1, 3::4], x[2, 40:] = LOWEST, LOWEST, LOWEST
-    for actual, expected in zip(network(x), norms(x), strict=True):
+    x[0, 5] = x[1, 3::4] = x[2, 40:] = LOWEST
+    for actual, expected in zip(run(norms, x), norms(x), strict=True):
         # Eager's own sums overflow on some of these rows, and then it has no answer to compare with.
         answered = expected.isfinite()
         assert answered.sum() >= 2 * 64 and torch.from_numpy(actual).isfinite().all()
         assert_equal(actual[answered], expected[answered])
 
 
-def test_std_and_var_take_values_whose_squares_leave_float32():
-    def spreads(x):
-        pairs = torch.complex(x[:2], x[2:])
-        return x.std(-1), x.std(0), x.std(), x.var(-1), torch.var_mean(x, 0), torch.std_mean(pairs, -1), pairs.var(-1)
-
+def test_std_and_var_take_values_whose_squares_leave_float32(run):
     x = R(4, 64)
-    network = built(spreads, x)
     for scale in (1e-25, 1e19, 1e20, 1e35):
-        assert_equal(network(x * scale), spreads(x * scale))
+        assert_equal(run(spreads, x * scale), spreads(x * scale))
 
 
-def test_attention_gives_nan_wherever_a_query_sees_one():
+def test_attention_gives_nan_wherever_a_query_sees_one(run):
     """A NaN among the values that a causal mask hides may be left out, where eager multiplies it by zero."""
-
-    def attend(query, key, value, mask):
-        causal = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return causal, F.scaled_dot_product_attention(query, key, value, mask)
-
-    clean = [R(1, 1, 40, 16), R(1, 1, 40, 16), R(1, 1, 40, 16), torch.arange(40).expand(40, 40) < 30]
-    network = built(attend, *clean)
+    clean = attention_inputs()
     for operand in range(3):
         inputs = [tensor.clone() for tensor in clean]
         inputs[operand][0, 0, 35, 0] = math.nan
-        (causal, masked), (eager_causal, eager_masked) = network(*inputs), attend(*inputs)
+        causal, masked = run(attend, *inputs)
+        eager_causal, eager_masked = attend(*inputs)
         assert_equal((causal[..., 35:, :], masked), (eager_causal[..., 35:, :], eager_masked))
         finite = torch.from_numpy(causal[..., :35, :]).isfinite()
         assert_equal(causal[..., :35, :][finite], attend(*clean)[0][..., :35, :][finite])
 
 
-@pytest.mark.parametrize("size", [8, 18, 26])
-def test_winograd_keeps_an_outlier_inside_its_window(size):
-    layer, x = nn.Conv2d(32, 32, 3, padding=1), R(2, 32, size, size)
-    network = built(layer, x)
-    assert "winograd" in kinds(network)
-    for outlier, (row, column) in itertools.product((1e3, 1e6, 1e30), [(0, 0), (3, 4), (5, 6)]):
+def test_winograd_keeps_an_outlier_inside_its_window():
+    images = {nn.Conv2d(32, 32, 3, padding=1): [R(2, 32, size, size)] for size in (8, 18, 26)}
+    run = SharedBuild(images)
+    assert kinds(run.network).count("winograd") == len(images)
+    outliers, pixels = (1e3, 1e6, 1e30), [(0, 0), (3, 4), (5, 6)]
+    for (layer, (x,)), outlier, (row, column) in itertools.product(images.items(), outliers, pixels):
         spiked = x.clone()
         spiked[1, 3, row, column] = outlier
-        outside = torch.ones(2, 32, size, size, dtype=torch.bool)
+        outside = torch.ones_like(x, dtype=torch.bool)
         outside[1, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = False
         with torch.no_grad():
-            assert_equal(network(spiked)[outside], layer(spiked)[outside], rtol=5e-4, atol=2e-4)
+            assert_equal(run(layer, spiked)[outside], layer(spiked)[outside], rtol=5e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("precision", ["float32", in_sweeps("float16")])
 def test_winograd_can_be_switched_off(cli, tmp_path, precision):
     torch.export.save(torch.export.export(nn.Conv2d(32, 32, 3), (R(1, 32, 18, 18),)), tmp_path / "conv.pt2")
-    assert (
-        cli(
-            "build", tmp_path / "conv.pt2", "-o", tmp_path / "out", "--no-winograd", "--precision", precision
-        ).returncode
-        == 0
-    )
+    done = cli("build", tmp_path / "conv.pt2", "-o", tmp_path / "out", "--no-winograd", "--precision", precision)
+    assert done.returncode == 0
     assert kinds(opcarve.load(tmp_path / "out")) == ["transpose", "convolution", "transpose"]
 
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import assert_each_matches_eager, assert_equal, assert_matches_eager, built
+from native.harness import assert_each_matches_eager, assert_equal, built
+from native.shared_build import SharedBuild
 
 R = torch.randn
 
@@ -24,7 +25,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-def test_complex_arithmetic_and_views():
+def test_complex_arithmetic_and_views_neither_differ_nor_overflow():
     turns = complex_values(3, 4)
 
     def arithmetic(a, b, x):
@@ -40,13 +41,14 @@ def test_complex_arithmetic_and_views():
             (a @ b.mH, a.var(1), a.norm(), a == b, a.bool(), a.to(torch.complex128) * x.double()),
         )
 
-    assert_matches_eager(arithmetic, complex_values(3, 4), complex_values(3, 4), R(3, 4))
+    def sizes_and_quotients(z):
+        return z.abs(), z[:2] / z[:2].conj()
 
-
-def test_sizes_and_quotients_neither_overflow_nor_vanish():
-    z = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j, 0j, -2 + 0j, 1e-42j])
-    network = built(lambda z: (z.abs(), z[:2] / z[:2].conj()), z)
-    assert_equal(network(z), (z.abs(), z[:2] / z[:2].conj()), atol=0)
+    inputs = complex_values(3, 4), complex_values(3, 4), R(3, 4)
+    extremes = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j, 0j, -2 + 0j, 1e-42j])
+    run = SharedBuild({arithmetic: inputs, sizes_and_quotients: [extremes]})
+    assert_equal(run(arithmetic, *inputs), arithmetic(*inputs))
+    assert_equal(run(sizes_and_quotients, extremes), sizes_and_quotients(extremes), atol=0)
 
 
 def test_every_way_of_transforming():
@@ -72,15 +74,16 @@ def test_a_long_transform_takes_n_log_n_and_is_never_quantised(tmp_path):
     assert_equal(opcarve.load(tmp_path)(x), model(x))
 
 
-@pytest.mark.parametrize("longest", [20, 150])
-def test_a_transform_of_dynamic_length(longest):
-    def convolve(x):
-        return fft.irfft(fft.rfft(x) * 1j, x.shape[1]), fft.fft(x)
+def test_a_transform_of_dynamic_length():
+    """The short range is one product, and the long range a convolution."""
 
-    network = built(convolve, R(2, 9), dynamic={"inputs_0:1": (4, longest)})
-    for length in range(4, longest + 1):
-        x = R(2, length)
-        assert_equal(network(x), convolve(x))
+    def convolve(*signals):
+        return [(fft.irfft(fft.rfft(x) * 1j, x.shape[1]), fft.fft(x)) for x in signals]
+
+    network = built(convolve, R(2, 9), R(2, 11), dynamic={"inputs_0:1": (4, 20), "inputs_1:1": (4, 150)})
+    for length in range(4, 151):
+        short, long = R(2, min(length, 20)), R(2, length)
+        assert_equal(network(short, long), convolve(short, long))
 
 
 class Vocoder(nn.Module):

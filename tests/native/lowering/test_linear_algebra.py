@@ -38,7 +38,7 @@ def test_every_operator_at_any_batch_and_order():
 
     assert_matches_eager(everything, *given(2, 4))
     ranges = {"inputs_0:0": (1, 300), "inputs_1:0": (1, 300), **{f"inputs_{k}": (3, 40) for k in ("0:1", "0:2", "1:1")}}
-    network = built(some, *(each.contiguous() for each in given(2, 6)), dynamic=ranges)
+    network = built(some, *(matrix.contiguous() for matrix in given(2, 6)), dynamic=ranges)
     for sizes in ((1, 3), (300, 4), (5, 40)):
         a, b = given(*sizes)
         assert_equal(network(a, b), some(a, b))

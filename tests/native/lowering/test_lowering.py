@@ -21,86 +21,81 @@ def seeded():
 
 
 def test_edge_cases_match_eager():
-    made = [factory() for factory in edge_cases.CASES.values()]
-    assert_each_matches_eager([(model, *args) for model, args in made])
+    cases = [factory() for factory in edge_cases.CASES.values()]
+    assert_each_matches_eager([(model, *args) for model, args in cases])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_special_values(dtype):
-    values = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 0.5, -1.5, 2.5, 3, -7], dtype=dtype)
-    a, b = torch.cartesian_prod(values, values).T.contiguous()
+def all_pairs(values):
+    return torch.cartesian_prod(values, values).T.contiguous()
+
+
+def test_special_values():
+    values = [math.nan, math.inf, -math.inf, 0.0, -0.0, 0.5, -1.5, 2.5, 3, -7]
+    binary = (
+        torch.maximum,
+        torch.minimum,
+        torch.fmax,
+        torch.floor_divide,
+        torch.remainder,
+        torch.pow,
+        torch.le,
+        torch.ne,
+    )
+    unary = torch.relu, torch.round, torch.sign, torch.sigmoid, torch.isinf, torch.rsqrt, F.hardtanh, F.elu
 
     def forward(a, b):
-        binary = (
-            torch.maximum,
-            torch.minimum,
-            torch.fmax,
-            torch.floor_divide,
-            torch.remainder,
-            torch.pow,
-            torch.le,
-            torch.ne,
-        )
-        unary = torch.relu, torch.round, torch.sign, torch.sigmoid, torch.isinf, torch.rsqrt, F.hardtanh, F.elu
         table = torch.stack([a, b], 1)
         return (
-            [f(a, b) for f in binary],
-            [f(a) for f in unary],
+            [function(a, b) for function in binary],
+            [function(a) for function in unary],
             [*table.max(1), table.argmin(1), table.sum(1), a.clamp(b, b + 1), *a.sort(stable=True, descending=True)],
             F.max_pool2d(table[None], (1, 2), return_indices=True),
         )
 
-    assert_matches_eager(forward, a, b)
+    dtypes = torch.float32, torch.float64, torch.bfloat16
+    assert_each_matches_eager([(forward, *all_pairs(torch.tensor(values, dtype=dtype))) for dtype in dtypes])
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
-def test_integers_wrap_and_divide_as_in_eager(dtype):
-    limits = torch.iinfo(dtype)
-    values = torch.tensor([limits.min, limits.max, limits.max // 2 + 1, 1, 3, 7, -3 if limits.min else 9], dtype=dtype)
-    a, b = torch.cartesian_prod(values, values[values != 0]).T.contiguous()
+def test_integers_wrap_divide_and_truncate_as_in_eager():
+    def extreme_pairs(dtype):
+        limits = torch.iinfo(dtype)
+        values = [limits.min, limits.max, limits.max // 2 + 1, 1, 3, 7, -3 if limits.min else 9]
+        a, b = all_pairs(torch.tensor(values, dtype=dtype))
+        return a[b != 0], b[b != 0]
 
-    def forward(a, b):
+    def arithmetic(a, b):
         return (
-            a + b,
-            a * b,
-            a - b,
-            -a,
-            a.abs(),
-            a // b,
-            a % b,
-            a**3,
-            a << (b & 7),
-            a >> (b & 7),
-            ~a ^ b,
-            a.sum(),
-            a.cumsum(0),
-            a / b,
+            (a + b, a * b, a - b, -a, a.abs(), a // b, a % b, a / b, a**3),
+            (a << (b & 7), a >> (b & 7), ~a ^ b, a.sum(), a.cumsum(0)),
         )
 
-    assert_matches_eager(forward, a, b)
+    def linspaces(end):
+        """Eager truncates the ends before it finds the step."""
+        return torch.linspace(4.3, end, 50, dtype=torch.int64), torch.linspace(4.3, -3, 50, dtype=torch.int64) + end
+
+    cases = [(arithmetic, *extreme_pairs(dtype)) for dtype in (torch.int8, torch.uint8, torch.int32, torch.int64)]
+    assert_each_matches_eager([*cases, (linspaces, torch.tensor(-3))])
 
 
-def test_order_statistics_and_searches_with_ties_and_nan():
-    torch.manual_seed(0)
+def test_order_statistics_running_extremes_and_searches_with_ties_and_nan():
+    def running_extremes_and_modes(x, gaps):
+        return gaps.cummax(1), gaps.cummin(0), x.long().cummax(-1), x.mode(1), x.mode(0).values, gaps.kthvalue(7)[0]
+
     x = torch.randint(4, (6, 11)).float()
-    x[0, 3], x[1, 2:6], x[2], x[3, :2] = math.nan, math.nan, math.nan, -math.inf
-    wanted = torch.tensor([-1, 0, 1.5, 3, math.inf, math.nan]).repeat(6, 1)
+    x[0, 3] = x[1, 2:6] = x[2] = math.nan
+    x[3, :2] = -math.inf
+    sought = torch.tensor([-1, 0, 1.5, 3, math.inf, math.nan]).repeat(6, 1)
+    ties = torch.randint(4, (5, 9), generator=torch.Generator().manual_seed(0)).float()
     assert_each_matches_eager(
         [
             (lambda x: (*x.median(1), x.nanmedian(1).values, x.median(), x.nanmedian(), x.logcumsumexp(1)), x),
             (lambda x: x.nanmedian(1).indices, x[[0, 1, 3, 4, 5]]),  # Of a row of NaN, eager's index is arbitrary.
             (lambda x: torch.searchsorted(x, 1.5), torch.arange(5)),
-            (lambda x, v: [torch.searchsorted(x, v, right=right) for right in (False, True)], x.sort().values, wanted),
-            (lambda x, v: torch.searchsorted(x, v, sorter=x.argsort(stable=True)), x, wanted),
+            (lambda x, v: [torch.searchsorted(x, v, right=right) for right in (False, True)], x.sort().values, sought),
+            (lambda x, v: torch.searchsorted(x, v, sorter=x.argsort(stable=True)), x, sought),
+            (running_extremes_and_modes, ties, ties.where(ties != 2, math.nan)),
         ]
     )
-
-
-def test_integer_linspace_truncates_its_ends_first():
-    def both(end):
-        return torch.linspace(4.3, end, 50, dtype=torch.int64), torch.linspace(4.3, -3, 50, dtype=torch.int64) + end
-
-    assert_matches_eager(both, torch.tensor(-3))
 
 
 def test_resampling():
@@ -119,20 +114,13 @@ def test_resampling():
     for padding, corners in itertools.product(("zeros", "border", "reflection"), (False, True)):
         cases += [(sample("bicubic" if corners else "nearest", padding, corners), image, R(2, 3, 4, 2))]
         cases += [(sample("bilinear", padding, corners), volume, R(1, 2, 3, 2, 3))]
-    assert_each_matches_eager(cases)
-
-
-def test_bytes_are_resized_to_eager_s_very_levels():
+    # Bytes are resized in fixed point, and must equal eager's.
     picture = torch.randint(256, (1, 3, 23, 37), dtype=torch.uint8, generator=torch.manual_seed(0))
-    sizes = [{"size": (9, 50)}, {"size": (23, 20), "align_corners": True}, {"scale_factor": (1.02, 0.3)}]
-    cases = [
-        (lambda x, mode=mode, size=size: F.interpolate(x, mode=mode, **size), x)
-        for mode in ("bilinear", "bicubic")
-        for size, x in (
-            *((each, picture) for each in sizes),
-            ({"size": (7, 5)}, picture[:, :, :2, :1].repeat(1, 2, 1, 1)),
-        )
-    ]
+    sliver = picture[:, :, :2, :1].repeat(1, 2, 1, 1)
+    sizes = {"size": (9, 50)}, {"size": (23, 20), "align_corners": True}, {"scale_factor": (1.02, 0.3)}
+    for mode in ("bilinear", "bicubic"):
+        cases += [(resize(mode=mode, **size), picture) for size in sizes]
+        cases.append((resize(mode=mode, size=(7, 5)), sliver))
     assert_each_matches_eager(cases)
 
 
@@ -149,8 +137,6 @@ def test_layers():
 
     assert_each_matches_eager(
         [
-            (nn.LSTM(5, 7, 2, bidirectional=True), R(3, 2, 5)),
-            (nn.GRU(5, 18, batch_first=True), R(2, 4, 5)),
             *((Bag(mode), ids) for mode in ("sum", "mean", "max")),
             *(
                 (nn.Conv2d(2, 3, 3, padding=2, padding_mode=mode), R(1, 2, 4, 5))

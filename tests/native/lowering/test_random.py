@@ -48,8 +48,8 @@ def every_distribution(x, weights):
 
 
 def largest_gap(a, b):
-    """Between two samples' cumulative distributions: the statistic of Kolmogorov and Smirnov."""
-    a, b = (np.sort(np.asarray(each, np.float64).ravel()) for each in (a, b))
+    """Return the Kolmogorov-Smirnov statistic: the largest gap between two samples' cumulative distributions."""
+    a, b = (np.sort(np.asarray(sample, np.float64).ravel()) for sample in (a, b))
     points = np.concatenate([a, b])
     return np.abs(np.searchsorted(a, points, "right") / len(a) - np.searchsorted(b, points, "right") / len(b)).max()
 
@@ -102,7 +102,7 @@ def test_the_seed_decides_the_numbers_whatever_the_threads_and_the_entry(tmp_pat
             network.seed(bad)
 
 
-def test_javascript_seeds_a_narrow_build_alike(tmp_path):
+def test_javascript_seeds_a_float16_build_alike(tmp_path):
     model, x = Fn(lambda layer, x: layer(x) + torch.rand_like(x), nn.Linear(32, 32)), torch.zeros(32)
     assert opcarve.build(model, (x,), out=tmp_path, target="wasm32", precision="float16").verification.ok
     script = """import { load } from "./model.js";

@@ -7,7 +7,7 @@ from torch import nn
 
 import opcarve
 from cases.edge_cases import Fn
-from native.harness import SideBySide, assert_each_matches_eager, assert_equal, built, kinds
+from native.harness import SideBySide, assert_each_matches_eager, assert_equal, built, in_sweeps, kinds
 
 R = torch.randn
 
@@ -18,7 +18,7 @@ def seeded():
 
 
 def test_every_kind_of_layer_matches_eager():
-    weights = [each.detach() for each in nn.GRU(3, 5).parameters()]
+    weights = [parameter.detach() for parameter in nn.GRU(3, 5).parameters()]
     gru_on_given_weights = Fn(lambda x, first, weights: torch.gru(x, first, weights, True, 1, 0.0, False, False, False))
     assert_each_matches_eager(
         [
@@ -54,11 +54,11 @@ def test_the_steps_do_not_grow_with_the_length():
     assert len(steps) < 12
 
 
-@pytest.mark.parametrize("precision", ["float16", "int8"])
-def test_narrow_weights(precision, tmp_path):
+@pytest.mark.parametrize("precision", [in_sweeps("float16"), "int8"])
+def test_quantised_weights(precision, tmp_path):
     model, x = nn.GRU(64, 40, bidirectional=True).eval(), R(5, 3, 64)
     result = opcarve.build(model, (x,), precision=precision, out=tmp_path)
-    assert result.weight_bytes < 0.75 * sum(each.nbytes for each in model.parameters())
+    assert result.weight_bytes < 0.75 * sum(parameter.nbytes for parameter in model.parameters())
     assert_equal(opcarve.load(tmp_path)(x), model(x), atol=0.03)
 
 

@@ -1,11 +1,11 @@
-"""Special functions over their whole ranges, and the order statistics that are not plain sorting."""
+"""Special functions over their whole ranges."""
 
 import math
 
 import torch
 from torch import special
 
-from native.harness import assert_equal, assert_matches_eager, built
+from native.harness import assert_equal, built
 
 UNARY = [
     *(special.digamma, special.erfcx, special.erfinv, special.ndtri, special.log_ndtr, special.spherical_bessel_j0),
@@ -31,12 +31,3 @@ def test_special_functions_near_and_far():
     a = torch.tensor([0.01, 0.5, 3, 45, 2e3, 3e7], dtype=torch.float64)[:, None]
     network = built(forward, torch.full_like(x, 0.4), torch.ones_like(a))
     assert_equal(network(x, a), forward(x, a), rtol=1e-6, atol=1e-12)
-
-
-def test_running_extremes_and_order_statistics_with_ties_and_nan():
-    x = torch.randint(4, (5, 9), generator=torch.Generator().manual_seed(0)).float()
-
-    def forward(x, gaps):
-        return gaps.cummax(1), gaps.cummin(0), x.long().cummax(-1), x.mode(1), x.mode(0).values, gaps.kthvalue(7)[0]
-
-    assert_matches_eager(forward, x, x.where(x != 2, math.nan))

@@ -1,5 +1,6 @@
-"""Whisper from the waveform to the next token's scores, as one build."""
+"""Whisper from the waveform to the next token's logits, as one build."""
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -16,11 +17,12 @@ class FromWaveform(nn.Module):
 
     def forward(self, waveform, tokens):
         power = torch.stft(waveform, self.size, self.hop, window=self.window, return_complex=True)[..., :-1].abs() ** 2
-        levels = (self.bands @ power).clamp(min=1e-10).log10()
-        features = (torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
+        log_mel = (self.bands @ power).clamp(min=1e-10).log10()
+        features = (torch.maximum(log_mel, log_mel.amax((1, 2), keepdim=True) - 8) + 4) / 4
         return features, self.whisper(features, decoder_input_ids=tokens, use_cache=False).logits
 
 
+@pytest.mark.sweep
 def test_whisper_from_the_waveform_equals_its_extractor_and_then_its_model():
     torch.manual_seed(0)
     heads = {f"{part}_attention_heads": 2 for part in ("encoder", "decoder")}

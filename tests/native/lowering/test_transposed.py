@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import opcarve
-from native.harness import SideBySide, assert_each_matches_eager, assert_equal, built
+from native.harness import SideBySide, assert_each_matches_eager, assert_equal, built, in_sweeps
 
 LAYERS = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 
@@ -17,27 +17,25 @@ LAYERS = {1: nn.ConvTranspose1d, 2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 def random_case(draw):
     rank, groups = draw.choice([1, 1, 2, 2, 3]), draw.choice([1, 1, 2, 3])
 
-    def each(low, high):
+    def by_axis(low, high):
         return [draw.randint(low, high) for _ in range(rank)]
 
-    size, stride, dilation = each(1, 5), each(1, 4), [draw.choice([1, 1, 1, 2]) for _ in range(rank)]
+    size, stride, dilation = by_axis(1, 5), by_axis(1, 4), [draw.choice([1, 1, 1, 2]) for _ in range(rank)]
     extra = [draw.randrange(step) for step in stride]
     padding = [draw.randint(0, min(taps, step)) for taps, step in zip(size, stride, strict=True)]
     inputs, outputs = (groups * draw.choice([1, 2, 17]) for _ in range(2))
     layer = LAYERS[rank](inputs, outputs, size, stride, padding, extra, groups, draw.random() < 0.7, dilation)
-    return layer, torch.randn(draw.randint(1, 2), inputs, *each(4, 6))
+    return layer, torch.randn(draw.randint(1, 2), inputs, *by_axis(4, 6))
 
 
-def test_random_layers():
+def test_random_layers_and_filters_that_arrive_at_run_time():
+    def with_given_filters(x, filters):
+        return F.conv_transpose2d(x, filters, stride=2, groups=2)
+
     torch.manual_seed(0)
     draw = random.Random(0)
-    assert_each_matches_eager([random_case(draw) for _ in range(14)])
-
-
-def test_filters_that_arrive_at_run_time():
-    torch.manual_seed(0)
-    x, filters = torch.randn(1, 4, 3, 5), torch.randn(4, 3, 3, 4)
-    assert_each_matches_eager([(lambda x, filters: F.conv_transpose2d(x, filters, stride=2, groups=2), x, filters)])
+    layers = [random_case(draw) for _ in range(14)]
+    assert_each_matches_eager([*layers, (with_given_filters, torch.randn(1, 4, 3, 5), torch.randn(4, 3, 3, 4))])
 
 
 def test_a_nan_reaches_only_its_own_window_at_every_length():
@@ -50,14 +48,14 @@ def test_a_nan_reaches_only_its_own_window_at_every_length():
         assert_equal(network(x), layer(x))
 
 
-@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("size", [3, in_sweeps(4)])
 def test_no_zero_is_multiplied(size):
     layer, x = nn.ConvTranspose2d(16, 16, size, 2), torch.randn(1, 16, 32, 32)
     useful = 2 * 32 * 32 * layer.weight.numel()
     assert useful <= opcarve.metrics(layer.eval(), (x,)).compilers["native"].flops < 1.25 * useful
 
 
-def test_narrow_filters_are_verified_on_their_rounded_numbers(tmp_path):
+def test_quantised_filters_are_verified_on_their_rounded_numbers(tmp_path):
     torch.manual_seed(0)
     layers, inputs = [nn.ConvTranspose2d(4, 4, size, 2) for size in (3, 4)], [[torch.randn(1, 4, 5, 5)]] * 2
     result = opcarve.build(SideBySide(layers), (inputs,), out=tmp_path, precision="bfloat16")
