@@ -101,6 +101,7 @@ class _TableService:
         self._schemas = forward_schemas()  # They are read before any vendor is imported and registers its own.
 
     def names(self) -> list[str]:
+        """Return the names of all the table's rows, in order."""
         return table_names(self._schemas)
 
     def rows(self, op: str) -> list[SupportRow]:
@@ -117,6 +118,7 @@ class _TableService:
         return [SupportRow(op, symbolic.required, symbolic.optional, (), None, {}, opsets, symbolic)]
 
     def verdict(self, target: str, op: str) -> Verdict:
+        """Return the target's cell in the operator's rows."""
         return declared_support(self._handlers[target], op)
 
 

@@ -4,6 +4,7 @@ OpInfo's tests call a fifth of the overloads. The others get the calls that comp
 that are borrowed from a relative (`add_` and `add.out` from `add`) or made up, provided that eager accepts them.
 """
 
+import random
 import re
 import warnings
 from collections import defaultdict
@@ -15,6 +16,7 @@ from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -277,6 +279,9 @@ def survey() -> dict[str, Any]:
     """Return JSON in which `dtypes` has each device's dtypes by `aten::name`, and `samples` the calls by overload."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # OpInfo draws its arguments from all three generators.
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
     dtypes: dict[str, dict[str, set[str]]] = defaultdict(partial(defaultdict, set))
     tested: SamplesByOperator = defaultdict(list)

@@ -47,6 +47,7 @@ class Part:
 
     @property
     def is_whole(self) -> bool:
+        """Return whether the part is the user's model itself, and no excerpt of it."""
         return self.call is None and not self.without
 
 

@@ -102,6 +102,7 @@ class _Version:
     weights: FrozenWeights
 
     def inputs_in(self, arguments: Sequence[Any]) -> list[Any]:
+        """Return those of the graph's arguments that this version takes."""
         return [arguments[index] for index in self.input_indices]
 
 
