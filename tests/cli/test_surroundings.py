@@ -39,7 +39,7 @@ PRINTERS = {
     "csv": ("ops", "net.pt2", "--format", "csv"),
     "run": ("run", "built"),
     "check": ("check", "net.pt2", "-t", "native"),
-    "explain": ("explain", "relu", "--no-targets"),
+    "explain": ("explain", "aten.relu.default", "--no-targets"),
     "diff": ("diff", "a.txt", "b.txt"),
 }
 
