@@ -86,7 +86,7 @@ def make_library_portable(folder):
 
 @pytest.mark.usefixtures("formats_by_columns")
 def test_x86_dot_products_give_the_portable_sums(tmp_path):
-    cpus = [cpu for cpu in CPUS if cpu != "x86-64-v2"] or CPUS  # That level has only the portable microkernels.
+    cpus = [cpu for cpu in CPUS if cpu != "x86-64-v2"] or CPUS  # v2 has only the portable microkernels.
     build_integers(tmp_path, cpu=",".join(cpus))
     inputs = np.load(tmp_path / "rows.npy"), np.load(tmp_path / "image.npy")
     fastest = {cpu: opcarve.load(tmp_path, cpu=cpu)(*inputs) for cpu in cpus}
