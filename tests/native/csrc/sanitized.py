@@ -10,7 +10,7 @@ from native.harness import SideBySide, assert_equal
 from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 
 OUTLINED_CHECKS = "--param=asan-instrumentation-with-call-threshold=0"
-"""AddressSanitizer makes the same checks through calls, and GCC compiles the unrolled kernels in a third of the time."""
+"""AddressSanitizer makes the same checks through calls, and GCC compiles the kernels in a third of the time."""
 
 
 def compile_sanitized(folder, sanitizers):
