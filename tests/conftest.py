@@ -17,13 +17,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_SLOW_FOLDERS = ("docs", "tasks", "operators/handlers", "api", "operators/execution", "native")
+_SLOW_FOLDERS = ("tasks", "docs", "operators", "api", "native", "shipping")
 
 
 def pytest_collection_modifyitems(config, items):
     """The slow files go first, so that the workers finish together."""
-    places = {config.rootpath / "tests" / name: place for place, name in enumerate(_SLOW_FOLDERS)}
-    items.sort(key=lambda item: places.get(item.path.parent, len(places)))
+    ranks = {name: rank for rank, name in enumerate(_SLOW_FOLDERS)}
+    items.sort(key=lambda item: ranks.get(item.path.relative_to(config.rootpath / "tests").parts[0], len(ranks)))
 
 
 @pytest.fixture(scope="session", autouse=True)

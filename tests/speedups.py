@@ -27,19 +27,24 @@ def collect_garbage_rarely():
 
 
 def _sharing_objects(compile_unit):
-    """Many tests build the same model. The same command on the same sources gives the object that it gave before."""
+    """The same command on the same preprocessed text gives the object that it gave before.
+
+    Many tests build the same model, and models with the same signature share all their C but the kernels.
+    """
 
     @wraps(compile_unit)
-    def shared(toolchain, folder, source, out, *args, **kwargs):
+    def shared(toolchain, folder, source, out, flags, static=False):
         if "CC" in os.environ:  # The test may be about this compiler, or about when it runs.
-            return compile_unit(toolchain, folder, source, out, *args, **kwargs)
-        sources = [(str(path.relative_to(folder)), path.read_bytes()) for path in sorted(folder.rglob("*.[ch]"))]
-        key = hashlib.sha256(repr((toolchain, source, args, kwargs, sources)).encode()).hexdigest()
+            return compile_unit(toolchain, folder, source, out, flags, static)
+        compile_unit(toolchain, folder, source, out, [*flags, "-E", "-P"], static)
+        key = hashlib.sha256(
+            repr((toolchain, source, flags, static)).encode() + (folder / out).read_bytes()
+        ).hexdigest()
         stored = Path(os.environ[OBJECTS], key)
         if stored.exists():
             shutil.copyfile(stored, folder / out)
         else:
-            compile_unit(toolchain, folder, source, out, *args, **kwargs)
+            compile_unit(toolchain, folder, source, out, flags, static)
             shutil.copyfile(folder / out, stored.with_name(uuid.uuid4().hex)).replace(stored)
         return None
 
