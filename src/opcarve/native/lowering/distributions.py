@@ -69,7 +69,7 @@ def _bits(size: Sequence[int]) -> Tensor:
 def _open_unit(size: Sequence[int]) -> Tensor:
     """Draw uniform float64s that lie strictly between 0 and 1."""
     fractions = (_bits(size) >> (_BIT_COUNT - _DOUBLE_FRACTION_BITS)).double() + 0.5
-    return fractions * math.ldexp(1, -_DOUBLE_FRACTION_BITS)
+    return fractions * 2.0**-_DOUBLE_FRACTION_BITS
 
 
 def _complex_or_real(dtype: torch.dtype | None, draw: Callable[[torch.dtype], Tensor], scale: float = 1) -> Tensor:
@@ -95,7 +95,8 @@ def randn(size: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         bits = _bits(size)
         unit = ((bits >> _ANGLE_BITS).double() + 0.5) * 2.0 ** (_ANGLE_BITS - _BIT_COUNT)
         radius = (-2 * unit.log()).sqrt()
-        angle = (bits & (2**_ANGLE_BITS - 1)).double() * (math.tau / 2**_ANGLE_BITS)
+        angle_count = 1 << _ANGLE_BITS
+        angle = (bits & (angle_count - 1)).double() * (math.tau / angle_count)
         return (radius * angle.cos()).to(real)
 
     return _complex_or_real(dtype, draw, math.sqrt(0.5))
