@@ -243,6 +243,14 @@ def test_a_fault_in_bfloat16_arithmetic_is_caught(tmp_path, monkeypatch, header,
         opcarve.build(model, (randn(1, 2, 40, 32),), out=tmp_path, precision="bfloat16")
 
 
+def test_ties_in_the_weights_of_bfloat16_attention_refuse_no_build(tmp_path, monkeypatch):
+    """Among a million softmax weights, some lie so near a tie that the kernel and eager round them apart."""
+    monkeypatch.setattr(sys.modules["opcarve.api.build"], "may_have_bfloat16", lambda *_: True)
+    torch.manual_seed(0)
+    model = Fn(lambda x: 2 * F.scaled_dot_product_attention(x, x.flip(2), x.flip(3)))
+    assert opcarve.build(model, (randn(64, 8, 48, 16),), out=tmp_path, precision="bfloat16").verification.ok
+
+
 def test_a_float32_build_says_what_bfloat16_would_offer_where_it_is_faster(tmp_path):
     model, example = nn.Linear(1024, 1024).eval(), (torch.randn(4, 1024),)
     advice = opcarve.build(model, example, out=tmp_path).advice

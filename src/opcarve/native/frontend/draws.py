@@ -43,5 +43,5 @@ class Draws:
 
     def advanced_generator(self) -> Buffer:
         """Return the generator's contents after the run."""
-        # The word's index as a factor leaves the seed as it is, and adds the draws to the count.
+        # Element 0, the seed, gains nothing. Element 1, the counter, gains this run's draws.
         return compute((2,), lambda word: self.generator[word] + count(word * self.count))

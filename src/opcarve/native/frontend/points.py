@@ -17,7 +17,7 @@ _NEAR_AN_END = 4
 """A random size counts as near an end if it is less than this far from it."""
 
 Column = NDArray[np.int64]
-"""One number for each slot, as [slots, 1]."""
+"""One number for each slot, as [slots, 1]. A slot is the index of one of an entry's dynamic sizes."""
 
 
 @dataclass(frozen=True)

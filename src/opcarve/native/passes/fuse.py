@@ -160,6 +160,8 @@ def fuse_epilogues(program: Program, leaves_transposes: bool) -> None:
     for call in reversed(program.kernels):
         if not isinstance(call, DriverCall) or call.driver_writes_output or len(readers[call.out]) != 1:
             continue
+        if call.out.watched:  # Verification reads this result, so it must reach memory.
+            continue
         (reader,) = readers[call.out]
         if not isinstance(reader, Map) or reader in fused_into or reader.region != call.region:
             continue

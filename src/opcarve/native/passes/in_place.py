@@ -3,6 +3,8 @@
 A functional graph spells `cache[a:b] = x` as a new tensor, which replaces the state at the end of the run.
 `write_patches` makes that tensor a copy of the state followed by a write of the patch alone, as a scatter already is.
 After fusion, `update_in_place` drops the copy if nothing reads the old contents any more.
+
+A *draft* is that temporary copy while it is being patched. With several writes there is a chain of *versions* of it.
 """
 
 from collections import defaultdict
@@ -23,17 +25,19 @@ IndexMap = Callable[[Sequence[Index]], Shape]
 """Maps an index in a patch to the index in the tensor that it is written into."""
 
 
-def _versions(last: Kernel, writers: dict[Buffer, list[Kernel]]) -> list[Buffer]:
-    """Return the state buffer that `last` overwrites, and then the changed copies of it that lead to its new value.
+def _versions(write_back: Kernel, writers: dict[Buffer, list[Kernel]]) -> list[Buffer]:
+    """Return the state buffer that `write_back` overwrites, and then the versions that lead to its new value.
 
-    The list is empty if `last` writes no state, or if the new value is made in any other way.
+    The list is empty if `write_back` writes no state, or if the new value is made in any other way.
     """
     versions = []
-    version = copied(last) if last.out.role == "state" else None
-    while version and version.role == "temporary" and writers[version] and writers[version][0].region == last.region:
+    version = copied(write_back) if write_back.out.role == "state" else None
+    while (
+        version and version.role == "temporary" and writers[version] and writers[version][0].region == write_back.region
+    ):
         versions.append(version)
         version = version.patch.base if version.patch else copied(writers[version][0])
-    return [last.out, *reversed(versions)] if version is last.out else []
+    return [write_back.out, *reversed(versions)] if version is write_back.out else []
 
 
 def _write_window(draft: Buffer, place: IndexMap, values: Buffer) -> None:

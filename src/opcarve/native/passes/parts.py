@@ -76,7 +76,7 @@ def _pays(whole: _Part, parts: Sequence[_Part], fusable: set[Buffer]) -> bool:
 
 
 def _pinned_storage(out: Buffer) -> Buffer:
-    """Make `out` a view of a pinned, row-major buffer and return that, since no other may have several writers."""
+    """Make `out` a view of a pinned, row-major buffer and return that. Only pinned buffers may have several writers."""
     if out.pinned:
         return out
     order, variables = out.order or range(out.rank), loops(out.shape)

@@ -33,7 +33,7 @@ _watchers: list[Watcher] = []
 
 @dataclass(frozen=True, kw_only=True)
 class Recognised:
-    """A Recognised holds a build's programs once all their typed steps are known, and what the later passes need."""
+    """This record holds a build's programs once all their typed steps are known, and what the later passes need."""
 
     programs: Sequence[Program]
     weights: Weights
@@ -47,7 +47,7 @@ class Recognised:
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduled:
-    """A Scheduled records what the passes did. The programs then hold only kernels, each with its loops."""
+    """This record says what the passes did. The programs then hold only kernels, each with its loops."""
 
     constants: ConstantStorage
     """Where the loops read each constant from."""
@@ -62,20 +62,34 @@ def _passes(build: Recognised) -> list[tuple[str, list[Rewrite]]]:
     backend = build.backend
     select = partial(select_drivers, drivers=backend.drivers, winograd=build.arithmetic.winograd)
     return [
-        ("lower", []),  # It changes nothing, and shows a watcher the program as it was lowered.
+        # Change nothing, and show a watcher the program as it was lowered.
+        ("lower", []),
+        # Turn an assignment to part of a tensor into a copy, and a write of that part alone.
         ("patches", [write_patches]),
+        # Find the norms, rotary embeddings and attention that the model writes out in small operators.
         ("recognise", [recognise_steps, remove_dead, join_attention, simplify_attention, remove_dead]),
-        ("formats", []),  # By now `precision/` has given every weight its format.
+        # Show a watcher the formats, which `precision/` has chosen by now.
+        ("formats", []),
+        # Multiply quantised tensors in integers, without dequantising them.
         ("int8", [multiply_codes]),
+        # Give each typed step to the first driver that suits it.
         ("select", [select, remove_dead, partial(share_constants, storage=build.constants)]),
+        # Fold views into their readers' index arithmetic, and then inline the loops that have one reader.
         ("views", [inline_views]),
         ("producers", [inline_producers]),
+        # Choose the order of each buffer's axes.
         ("layouts", [choose_layouts]),
+        # Write concatenations and paddings straight to their places, and split long sums of columns.
         ("parts", [write_in_parts, sum_by_bands]),
+        # Apply elementwise work to a driver's tiles while they are in cache.
         ("epilogues", [partial(fuse_epilogues, leaves_transposes=backend.runs("transposes"))]),
+        # Update state, such as a KV cache, without a copy.
         ("in place", [update_in_place]),
+        # On a microcontroller, add up a result that is only averaged, and never store it.
         ("sums", [fuse_sums]),
+        # Send large transposes through tiles.
         ("transposes", [transpose_by_tiles]),
+        # Settle each loop nest: its order, its vectors, and how threads share it.
         ("schedule", [partial(schedule_loops, style=backend.loops)]),
     ]
 

@@ -16,7 +16,7 @@ from opcarve.native.precision.sensitivity import measure_sensitivity
 from opcarve.native.settings import Settings
 
 _TOLERABLE_ERROR = 1.0
-"""Estimated errors are in units of what a user would just accept of int8."""
+"""Estimated errors are scaled so that this is the largest that an int8 build should have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,29 +28,24 @@ class Calibration:
     notes: tuple[str, ...]
 
 
-def _block_candidates(graphs: Mapping[str, Lowered], formats: FormatChoice) -> list[Weight]:
-    """Return the weights that may go into blocks, and give elementwise formats to those that can have no other.
+def _rearranged_weights(graphs: Mapping[str, Lowered]) -> set[Weight]:
+    """Return the weights that a lowering has rearranged by more than a transposition.
 
-    Verification must give the model the same rounded values as the build has. Unless a weight is a plain matrix of its
-    node, that is possible only where every element is rounded on its own.
+    Verification gives eager the rounded weights. For these, only a rounding of single elements can be mapped back.
     """
-    uses = [use for lowered in graphs.values() for use in lowered.constant_uses]
-    rearranged = {use.step.weight for use in uses if use.step and not use.is_plain_matrix}
-    elementwise = [offered for offered in formats.offered if offered.is_elementwise]
-    candidates = []
-    for weight in formats.build.weights:
-        if weight in rearranged:
-            weight.format = first_format(weight, elementwise)
-        elif BLOCKS[4].takes(weight):
-            candidates.append(weight)
-    return candidates
+    uses = (use for lowered in graphs.values() for use in lowered.constant_uses)
+    return {use.step.weight for use in uses if use.step and use.step.weight and not use.is_plain_matrix}
 
 
 def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> None:
     """Measure the model, change the formats that the measurement speaks against, and note each weight's error."""
     arithmetic, weights = settings.arithmetic, formats.build.weights
     rules = arithmetic.rules
-    candidates = _block_candidates(graphs, formats)
+    rearranged = _rearranged_weights(graphs)
+    elementwise_formats = [offered for offered in formats.offered if offered.is_elementwise]
+    for weight in rearranged:
+        weight.format = first_format(weight, elementwise_formats)
+    candidates = [weight for weight in weights if weight not in rearranged and BLOCKS[4].takes(weight)]
 
     convolutions = ConvolutionCalibrator(graphs, settings.real_samples if rules.has_int8_convolutions else ())
     sensitivity = measure_sensitivity(graphs, settings.samples, convolutions.histograms, convolutions.gptq_weights)

@@ -65,10 +65,6 @@ class QuantisedChecks:
                 return ComparisonResult(fault=Fault(cause="quantisation", sample_index=index, problem=problem))
             expected.append(ReferenceResult(sample=samples[index], values=values))
         comparison = Comparator(reference, expected, Tolerance()).compare(actual)
-        # A reference that follows the build's activations hides most of eager's own distance from float64, so the
-        # ratio of the two distances overstates ours. Only an error too large to be rounding then counts.
-        if recorded and comparison.fault and comparison.fault.cause == "rounding":
-            comparison.fault = None
         if fault := comparison.fault:
             comparison.fault = replace(fault, problem=f"with eager given the build's rounded weights, {fault.problem}")
         return comparison

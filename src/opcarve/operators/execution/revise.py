@@ -105,7 +105,7 @@ def _copy_module(module: GraphModule) -> GraphModule:
 
 
 def revised(program: ExportedProgram) -> ExportedProgram:
-    """Return the revised copy, which shares the program's weights. Its examples are zeros, so no cache key has them."""
+    """Return the revised copy, which shares the weights. Its examples are zeroed, so cache keys ignore their values."""
     module = _copy_module(program.graph_module)
     signature = copy.deepcopy(program.graph_signature)
     results: Any = module.graph.output_node().args[0]

@@ -127,10 +127,11 @@ OC_FUNCTION void oc_pool_run(oc_pool *pool, oc_frame *frame, oc_task *task, cons
     if (pool->sleepers) oc_wake_workers(pool);
     oc_take_tasks(pool, 0);
     pool->epoch++;
-    for (int polls = 0; pool->active_workers; polls += polls < OC_POLLS_BEFORE_YIELDING) {
+    for (int polls = 0; pool->active_workers;) {
         /* After a fork, the workers that were active are not there to finish. */
         if (polls == OC_POLLS_BEFORE_YIELDING && pool->process != oc_process_id()) break;
         oc_spin_wait(polls);
+        if (polls < OC_POLLS_BEFORE_YIELDING) polls++;
     }
 }
 

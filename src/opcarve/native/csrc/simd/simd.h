@@ -33,7 +33,8 @@
 #define OC_UNROLLED_FOR(...) OC_UNROLL for (__VA_ARGS__)
 
 typedef float oc_vector __attribute__((vector_size(4 * OC_LANES)));
-typedef int32_t oc_mask __attribute__((vector_size(4 * OC_LANES))); /* A lane is all ones or all zeros. */
+typedef int32_t oc_mask __attribute__((vector_size(4 * OC_LANES)));   /* A lane is all ones or all zeros. */
+typedef int32_t oc_int32s __attribute__((vector_size(4 * OC_LANES))); /* A lane is a sum, or four bytes. */
 typedef uint32_t oc_bits __attribute__((vector_size(4 * OC_LANES)));
 typedef int8_t oc_bytes __attribute__((vector_size(OC_LANES)));
 typedef float oc_unaligned __attribute__((vector_size(4 * OC_LANES), aligned(4)));

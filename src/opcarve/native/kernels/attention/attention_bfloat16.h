@@ -108,7 +108,13 @@ OC_SHARED void oc_attend_bfloat16_block(oc_frame *frame, const oc_attention_job 
     }
     if (job->adjust) {
         const int64_t columns = oc_min(job->keys, oc_padded(stop)) - start;
-        job->adjust(frame, &(oc_tile){layout->scores + start, stride, batch, first, count, start, columns});
+        job->adjust(frame, &(oc_tile){.values = layout->scores + start,
+                                      .stride = stride,
+                                      .batch = batch,
+                                      .row = first,
+                                      .rows = count,
+                                      .column = start,
+                                      .columns = columns});
     }
 
     float maxima[OC_ATTENTION_ROWS], totals[OC_ATTENTION_ROWS];
@@ -143,7 +149,12 @@ OC_SHARED void oc_attend_bfloat16_block(oc_frame *frame, const oc_attention_job 
         const float factor = totals[row] == 0 ? job->fully_masked_value : 1 / totals[row];
         oc_scale_row(layout->sums + row * layout->columns, layout->columns, 0, factor);
     }
-    job->finish(frame, &(oc_tile){layout->sums, layout->columns, batch, first, count, 0, job->columns});
+    job->finish(frame, &(oc_tile){.values = layout->sums,
+                                  .stride = layout->columns,
+                                  .batch = batch,
+                                  .row = first,
+                                  .rows = count,
+                                  .columns = job->columns});
 }
 
 OC_FUNCTION void oc_bfloat16_attention_task(oc_frame *frame, const void *argument, int64_t task, float *scratch) {

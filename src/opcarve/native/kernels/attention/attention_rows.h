@@ -82,7 +82,13 @@ OC_SHARED void oc_attend_block(oc_frame *frame, const oc_attention_job *job, int
     }
     if (job->adjust) {
         const int64_t masked_keys = oc_min(keys, oc_padded(stop)) - start;
-        job->adjust(frame, &(oc_tile){scores + start, stride, batch, first, count, start, masked_keys});
+        job->adjust(frame, &(oc_tile){.values = scores + start,
+                                      .stride = stride,
+                                      .batch = batch,
+                                      .row = first,
+                                      .rows = count,
+                                      .column = start,
+                                      .columns = masked_keys});
     }
 
     /* The softmax takes all the maxima first, since a short row's exponentials would wait for its maximum. */
@@ -114,7 +120,10 @@ OC_SHARED void oc_attend_block(oc_frame *frame, const oc_attention_job *job, int
         const float factor = totals[row] == 0 ? job->fully_masked_value : 1 / totals[row];
         oc_scale_row(sums + row * columns, columns, 0, factor);
     }
-    job->finish(frame, &(oc_tile){sums, columns, batch, first, count, 0, job->columns});
+    job->finish(
+        frame,
+        &(oc_tile){
+            .values = sums, .stride = columns, .batch = batch, .row = first, .rows = count, .columns = job->columns});
 }
 
 OC_INLINE void oc_attend_rows(oc_frame *frame, const oc_attention_job *job, int64_t task, float *scratch,

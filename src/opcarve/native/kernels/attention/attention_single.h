@@ -127,7 +127,7 @@ OC_SHARED void oc_finish_single(oc_frame *frame, const oc_attention_job *job, in
             sum = oc_fma(oc_splat(factors[part]), oc_load(sums + part * stride + column, OC_LANES), sum);
         oc_store(sums + column, sum * (total == 0 ? job->fully_masked_value : 1 / total), OC_LANES);
     }
-    job->finish(frame, &(oc_tile){sums, 0, batch, 0, 1, 0, columns});
+    job->finish(frame, &(oc_tile){.values = sums, .batch = batch, .rows = 1, .columns = columns});
 }
 
 /* Computes the partial sums of one part of the keys, for every head of a group. */
@@ -166,7 +166,11 @@ OC_INLINE void oc_attend_single(oc_frame *frame, const oc_single_job *single, in
         float *head_scores = scores + head * stride;
         if (job->adjust) {
             const int64_t masked_keys = oc_min(job->keys, oc_padded(end)) - start;
-            job->adjust(frame, &(oc_tile){head_scores + start, 0, group * heads + head, 0, 1, start, masked_keys});
+            job->adjust(frame, &(oc_tile){.values = head_scores + start,
+                                          .batch = group * heads + head,
+                                          .rows = 1,
+                                          .column = start,
+                                          .columns = masked_keys});
         }
         memset(sums + head * partial_floats, 0, (size_t)partial_floats * sizeof(float));
         const float maximum = oc_visible_maximum(head_scores, start, single->first, end);

@@ -21,7 +21,7 @@ typedef oc_quantized_job oc_convolution_int8_job;
 /* One task's view of the job, at the columns of one register tile. */
 typedef struct {
     oc_destination to;
-    oc_mask initial_sums[4];
+    oc_int32s initial_sums[4];
     const oc_quantized_job *job;
     int64_t group, column, columns;
     int64_t words, lines; /* The lines of a panel of filters at one tap, and at all taps. */
@@ -40,14 +40,14 @@ typedef struct {
  * of `row`, and each panel reads `panel_channels` further into it than the panel before. */
 #define OC_ADD_TAP(pixel, panel_channels)                                                                              \
     for (int64_t word = 0;;) {                                                                                         \
-        oc_mask weights[4];                                                                                            \
+        oc_int32s weights[4];                                                                                          \
         __builtin_prefetch((const void *)prefetch, 0, 2);                                                              \
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++)                                                   \
-            weights[vector] = (oc_mask)oc_load(filters + oc_column_offset(vector * OC_LANES, lines), OC_LANES);        \
+            weights[vector] = (oc_int32s)oc_load(filters + oc_column_offset(vector * OC_LANES, lines), OC_LANES);      \
         OC_UNROLLED_FOR (int row = 0; row < rows; row++) {                                                             \
             OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {                                             \
                 const int panel = vector * OC_LANES / OC_PANEL;                                                        \
-                const oc_mask codes = oc_splat_word((pixel) + panel * (panel_channels) + 4 * word);                    \
+                const oc_int32s codes = oc_splat_word((pixel) + panel * (panel_channels) + 4 * word);                  \
                 sums[row][vector] = isa->dot(sums[row][vector], codes, weights[vector]);                               \
             }                                                                                                          \
         }                                                                                                              \
@@ -69,7 +69,7 @@ OC_INLINE void oc_window_microkernel(oc_conv_block *block, int64_t panel_channel
     const float *const end = filters + lines * OC_PANEL;
     const uint8_t *const *table = block->indirection;
     const uint8_t *pixels[OC_CONV_TILE_ROWS];
-    oc_mask sums[OC_CONV_TILE_ROWS][4];
+    oc_int32s sums[OC_CONV_TILE_ROWS][4];
     OC_UNROLLED_FOR (int row = 0; row < rows; row++)
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) sums[row][vector] = block->initial_sums[vector];
     do {
@@ -95,7 +95,7 @@ OC_INLINE void oc_pointwise_microkernel(oc_conv_block *block, int64_t first, con
     uintptr_t prefetch = block->prefetch;
     const float *filters = block->filters;
     const uint8_t *const image = block->image + first * channels + block->first_channel;
-    oc_mask sums[OC_CONV_TILE_ROWS][4];
+    oc_int32s sums[OC_CONV_TILE_ROWS][4];
     OC_UNROLLED_FOR (int row = 0; row < rows; row++)
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) sums[row][vector] = block->initial_sums[vector];
     OC_ADD_TAP(image + row * channels, 0)
@@ -239,7 +239,7 @@ OC_INLINE void oc_finish_conv_tile(oc_frame *frame, const oc_conv_block *block, 
     for (int row = 0; row < rows; row++, offset += outputs, sums += OC_CONV_TILE_COLUMNS) {
         oc_vector x[4];
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++)
-            x[vector] = oc_scale_sum((oc_mask)oc_load(sums + vector * OC_LANES, OC_LANES),
+            x[vector] = oc_scale_sum((oc_int32s)oc_load(sums + vector * OC_LANES, OC_LANES),
                                      params + oc_column_offset(vector * OC_LANES, OC_PARAM_LINES));
         if (to.mode == OC_TO_FLOATS) {
             OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++)
@@ -255,8 +255,13 @@ OC_INLINE void oc_finish_conv_tile(oc_frame *frame, const oc_conv_block *block, 
         oc_write_row(&to, offset, x, columns, vectors);
     }
     if (to.mode == OC_TO_FLOATS)
-        block->job->finish(
-            frame, &(oc_tile){block->tile, OC_CONV_TILE_COLUMNS, block->group, first, rows, block->column, columns});
+        block->job->finish(frame, &(oc_tile){.values = block->tile,
+                                             .stride = OC_CONV_TILE_COLUMNS,
+                                             .batch = block->group,
+                                             .row = first,
+                                             .rows = rows,
+                                             .column = block->column,
+                                             .columns = columns});
 }
 
 /* Computes the pixels from `first` to `end`, for `count` neighbouring blocks. Those share each strip's indirection

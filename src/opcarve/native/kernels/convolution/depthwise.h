@@ -106,7 +106,11 @@ OC_INLINE void oc_depthwise_row(oc_frame *frame, const oc_depthwise_job *job, in
             if (channel < channels) OC_CHANNELS(1, (channels - channel) & (OC_LANES - 1));
 #undef OC_CHANNELS
         }
-        job->finish(frame, &(oc_tile){sums, sums_stride, 0, task * across.output + first, pixels, 0, channels});
+        job->finish(frame, &(oc_tile){.values = sums,
+                                      .stride = sums_stride,
+                                      .row = task * across.output + first,
+                                      .rows = pixels,
+                                      .columns = channels});
     }
 }
 

@@ -23,9 +23,9 @@ OC_INLINE void oc_stack_vector(const uint8_t *const lines[4], int64_t offset, in
 /* Stacks four vectors, by interleaving the lines' bytes and then the pairs of those. */
 OC_INLINE void oc_stack_four_vectors(const uint8_t *const lines[4], int64_t offset, uint32_t keep, uint32_t padding,
                                      float *to, const int height) {
-    oc_mask x[4], pairs[4], words;
+    oc_int32s x[4], pairs[4], words;
     OC_UNROLLED_FOR (int line = 0; line < 4; line++) {
-        x[line] = (oc_mask)((oc_bits){0} + padding);
+        x[line] = (oc_int32s)((oc_bits){0} + padding);
         if (line < height && (keep >> 8 * line & 1)) {
             memcpy(&words, lines[line] + offset, sizeof words);
             x[line] = OC_BEFORE_UNPACK(words);
@@ -98,7 +98,7 @@ OC_INLINE void oc_stacked_microkernel(const oc_stacked_block *block, int64_t cha
     const int64_t channels = block->channels;
     const int64_t count = oc_min(vectors * OC_LANES, channels - channel);
     const float *filters[4];
-    oc_mask initial_sums[4], weights_3_by_3[4][3];
+    oc_int32s initial_sums[4], weights_3_by_3[4][3];
     oc_vector scales[4], shifts[4];
     OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
         const float *params = block->params + oc_column_offset(channel + vector * OC_LANES, OC_PARAM_LINES);
@@ -108,21 +108,21 @@ OC_INLINE void oc_stacked_microkernel(const oc_stacked_block *block, int64_t cha
         shifts[vector] = oc_load(params + OC_SHIFT_LINE * OC_PANEL, OC_LANES);
         if (is_3_by_3) {
             OC_UNROLLED_FOR (int tap = 0; tap < 3; tap++)
-                weights_3_by_3[vector][tap] = (oc_mask)oc_load(filters[vector] + tap * OC_PANEL, OC_LANES);
+                weights_3_by_3[vector][tap] = (oc_int32s)oc_load(filters[vector] + tap * OC_PANEL, OC_LANES);
         }
     }
 
     const float *words = block->words + channel;
     for (int64_t pixel = 0, offset = block->first * channels + channel; pixel < block->pixels;
          pixel++, offset += channels, words += block->pixel_step) {
-        oc_mask sums[4];
+        oc_int32s sums[4];
         oc_vector x[4];
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) sums[vector] = initial_sums[vector];
 /* `weights` is an expression of `vector`. */
 #define OC_ADD_COLUMN(stack, tap, weights)                                                                             \
     OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {                                                     \
         const float *codes = words + stack * block->stack_words + tap * block->tap_step + vector * OC_LANES;           \
-        sums[vector] = isa->dot(sums[vector], (oc_mask)oc_load(codes, OC_LANES), weights);                             \
+        sums[vector] = isa->dot(sums[vector], (oc_int32s)oc_load(codes, OC_LANES), weights);                           \
     }
         if (is_3_by_3) {
             OC_UNROLLED_FOR (int tap = 0; tap < 3; tap++) OC_ADD_COLUMN(0, tap, weights_3_by_3[vector][tap]);
@@ -130,7 +130,7 @@ OC_INLINE void oc_stacked_microkernel(const oc_stacked_block *block, int64_t cha
             for (int64_t tap = 0; tap < taps; tap++)
                 for (int64_t stack = 0; stack < stacks; stack++)
                     OC_ADD_COLUMN(stack, tap,
-                                  (oc_mask)oc_load(filters[vector] + (tap * stacks + stack) * OC_PANEL, OC_LANES));
+                                  (oc_int32s)oc_load(filters[vector] + (tap * stacks + stack) * OC_PANEL, OC_LANES));
         }
 #undef OC_ADD_COLUMN
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++)
@@ -189,7 +189,11 @@ OC_INLINE void oc_depthwise_int8_row(oc_frame *frame, const oc_quantized_job *jo
         OC_CHANNELS(1, block.to.mode);
 #undef OC_CHANNELS
         if (block.to.mode == OC_TO_FLOATS)
-            job->finish(frame, &(oc_tile){block.tile, oc_padded(channels), 0, block.first, block.pixels, 0, channels});
+            job->finish(frame, &(oc_tile){.values = block.tile,
+                                          .stride = oc_padded(channels),
+                                          .row = block.first,
+                                          .rows = block.pixels,
+                                          .columns = channels});
     }
 }
 

@@ -76,11 +76,11 @@ OC_INLINE int64_t oc_column_offset(int64_t column, int64_t lines) {
 }
 
 /* Returns what a sum starts from, so that it ends as the sum of (code - zero_point) * weight. */
-OC_INLINE oc_mask oc_initial_sum(const float *params, int zero_point, int bias) {
-    return (oc_mask)oc_load(params + OC_WEIGHT_SUM_LINE * OC_PANEL, OC_LANES) * (bias - zero_point);
+OC_INLINE oc_int32s oc_initial_sum(const float *params, int zero_point, int bias) {
+    return (oc_int32s)oc_load(params + OC_WEIGHT_SUM_LINE * OC_PANEL, OC_LANES) * (bias - zero_point);
 }
 
-OC_INLINE oc_vector oc_scale_sum(oc_mask sum, const float *params) {
+OC_INLINE oc_vector oc_scale_sum(oc_int32s sum, const float *params) {
     return oc_fma(__builtin_convertvector(sum, oc_vector), oc_load(params + OC_SCALE_LINE * OC_PANEL, OC_LANES),
                   oc_load(params + OC_SHIFT_LINE * OC_PANEL, OC_LANES));
 }
@@ -115,14 +115,14 @@ OC_INLINE void oc_write_codes(const oc_destination *to, int64_t offset, oc_vecto
 #endif
 
 /* Requantises four vectors into one of codes, in about half the operations that oc_write_codes would take. */
-OC_INLINE oc_mask oc_pack_codes(const oc_destination *to, const oc_vector x[4]) {
-    oc_mask codes[4];
+OC_INLINE oc_int32s oc_pack_codes(const oc_destination *to, const oc_vector x[4]) {
+    oc_int32s codes[4];
     OC_UNROLLED_FOR (int vector = 0; vector < 4; vector++)
         __asm__("vcvtps2dq %1, %0" : "=v"(codes[vector]) : "v"(oc_smaller(oc_splat(to->high), x[vector])));
     OC_UNROLLED_FOR (int vector = 0; vector < 4; vector += 2)
         __asm__("vpackssdw %1, %0, %0; vpaddsw %2, %0, %0"
                 : "+&v"(codes[vector])
-                : "v"(codes[vector + 1]), "v"((oc_mask){0} + to->zero_point_pair));
+                : "v"(codes[vector + 1]), "v"((oc_int32s){0} + to->zero_point_pair));
     __asm__("vpackuswb %1, %0, %0; vpmaxub %2, %0, %0"
             : "+&v"(codes[0])
             : "v"(codes[2]), "v"((oc_bits){0} + to->lowest_codes));
@@ -135,7 +135,7 @@ OC_INLINE void oc_write_row(const oc_destination *to, int64_t offset, const oc_v
                             const int vectors) {
 #if OC_LANES == 16 && !OC_SANITIZED
     if (vectors > 1) {
-        const oc_mask codes = oc_pack_codes(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
+        const oc_int32s codes = oc_pack_codes(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
         __asm__("vmovdqu8 %1, %0%{%2%}"
                 : "+m"(*(uint8_t (*)[64])(to->out + offset))
                 : "v"(codes), "Yk"(~(uint64_t)0 >> (64 - count)));
@@ -143,7 +143,7 @@ OC_INLINE void oc_write_row(const oc_destination *to, int64_t offset, const oc_v
     }
 #elif defined(OC_PACKS_CODES)
     if (vectors > 1 && __builtin_expect(count == vectors * OC_LANES, 1)) {
-        const oc_mask codes = oc_pack_codes(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
+        const oc_int32s codes = oc_pack_codes(to, (oc_vector[4]){x[0], x[1], x[vectors - 2], x[vectors - 1]});
         memcpy(to->out + offset, &codes, (size_t)vectors * OC_LANES);
         return;
     }
@@ -159,7 +159,7 @@ OC_INLINE void oc_write_two_rows(const oc_destination *to, int64_t offset, int64
                                  int64_t count, const int vectors) {
 #if defined(OC_PACKS_CODES) && OC_LANES == 8
     if (vectors == 2 && __builtin_expect(count == OC_PANEL, 1)) {
-        const oc_mask codes = oc_pack_codes(to, (oc_vector[4]){x[0][0], x[0][1], x[1][0], x[1][1]});
+        const oc_int32s codes = oc_pack_codes(to, (oc_vector[4]){x[0][0], x[0][1], x[1][0], x[1][1]});
         __asm__("vmovdqu %x2, %0; vextracti128 $1, %2, %1"
                 : "=m"(*(uint8_t (*)[OC_PANEL])(to->out + offset)),
                   "=m"(*(uint8_t (*)[OC_PANEL])(to->out + offset + stride))

@@ -93,7 +93,12 @@ OC_SHARED void oc_small_finish_pixel(const oc_small_group *group, int pixel, int
             const float x = (float)sums[column] * scales[column];
             memcpy(&sums[column], &x, sizeof x);
         }
-        job->finish(group->frame, &(oc_tile){sums, group->line, group->group, pixel, 1, 0, columns});
+        job->finish(group->frame, &(oc_tile){.values = sums,
+                                             .stride = group->line,
+                                             .batch = group->group,
+                                             .row = pixel,
+                                             .rows = 1,
+                                             .columns = columns});
         return;
     }
     uint8_t *restrict out = group->out + offset;

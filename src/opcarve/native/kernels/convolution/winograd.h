@@ -406,8 +406,12 @@ OC_INLINE void oc_winograd_block(oc_frame *frame, const oc_winograd_job *job, in
             }
             for (int64_t i = 0; i < oc_min(side, job->down.output - patch.y); i++) {
                 const int64_t row = (patch.item * job->down.output + patch.y + i) * job->across.output + patch.x;
-                job->finish(frame, &(oc_tile){outputs + i * side * OC_WINOGRAD_COLUMNS, OC_WINOGRAD_COLUMNS, 0, row,
-                                              oc_min(side, job->across.output - patch.x), column, columns});
+                job->finish(frame, &(oc_tile){.values = outputs + i * side * OC_WINOGRAD_COLUMNS,
+                                              .stride = OC_WINOGRAD_COLUMNS,
+                                              .row = row,
+                                              .rows = oc_min(side, job->across.output - patch.x),
+                                              .column = column,
+                                              .columns = columns});
             }
         }
     }

@@ -57,7 +57,7 @@ OC_FUNCTION void oc_suppress_task(oc_frame *frame, const void *argument, int64_t
         survives[index] = 1;
         kept++;
     }
-    job->finish(frame, &(oc_tile){survives, 0, 0, 0, 1, 0, job->columns});
+    job->finish(frame, &(oc_tile){.values = survives, .rows = 1, .columns = job->columns});
 }
 
 OC_SHARED void oc_suppress(oc_frame *frame, oc_suppress_job *job) {
@@ -129,7 +129,7 @@ OC_FUNCTION void oc_roi_align_task(oc_frame *frame, const void *argument, int64_
             }
         }
         for (int64_t channel = 0; channel < padded; channel++) sums[channel] /= count;
-        job->finish(frame, &(oc_tile){sums, 0, task, bin, 1, 0, channels});
+        job->finish(frame, &(oc_tile){.values = sums, .batch = task, .row = bin, .rows = 1, .columns = channels});
     }
 }
 

@@ -32,7 +32,7 @@ EXACT: tuple[Format, ...] = (
     Winograd(2),
     Float32(),
 )
-"""The formats that lose nothing, in order of preference."""
+"""The formats that do not quantise, in order of preference. Winograd's transform adds only float32 rounding."""
 BLOCKS = {bits: Blocks(bits) for bits in (4, 5, 6, 8)}
 
 

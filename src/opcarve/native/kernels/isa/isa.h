@@ -1,4 +1,4 @@
-/* The records by which an instruction set describes itself to the microkernels. A vector of integers is an oc_mask,
+/* The records by which an instruction set describes itself to the microkernels. A vector of integers is an oc_int32s,
  * whatever its lanes hold. */
 #ifndef OC_ISA_H
 #define OC_ISA_H
@@ -10,7 +10,7 @@ enum { OC_MAX_TILE_ROWS = 6, OC_MAX_TILE_VECTORS = 4 };
 
 typedef int8_t oc_int8x __attribute__((vector_size(4 * OC_LANES)));
 typedef int16_t oc_int16x __attribute__((vector_size(4 * OC_LANES)));
-typedef oc_mask oc_int32_tile[OC_MAX_TILE_ROWS][OC_MAX_TILE_VECTORS];
+typedef oc_int32s oc_int32_tile[OC_MAX_TILE_ROWS][OC_MAX_TILE_VECTORS];
 
 /* The operands that a dot product multiplies exactly. Each range includes those before it. */
 typedef enum {
@@ -19,7 +19,8 @@ typedef enum {
     OC_ANY_INT8,
 } oc_int8_range;
 
-/* Rows of bytes and panels of weights, both in words of four bytes. One of the two is unsigned, the other signed. */
+/* Rows of bytes and panels of weights, both in words of four bytes. One of the two is unsigned, the other signed.
+ * Here `float` is only a unit of four bytes, since these lie in the same scratch and panels as floats do. */
 typedef struct {
     const float *const *rows;
     int64_t first_word, words;
@@ -35,7 +36,7 @@ typedef struct {
     int bias;          /* `dot` subtracts this from each unsigned byte, and the caller corrects the sums for it. */
     int rows, vectors; /* The register tile. It must leave registers for the weights, and for what `dot` needs. */
     /* Adds to each lane of `sum` the four products of its bytes in the other two. */
-    oc_mask (*dot)(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes);
+    oc_int32s (*dot)(oc_int32s sum, oc_int32s unsigned_bytes, oc_int32s signed_bytes);
     /* This one is optional. It does the work of oc_add_int8_products faster, for even numbers of rows and words. */
     void (*matrix_products)(oc_int32_tile sums, oc_int8_operands operands, int rows, int vectors);
 } oc_int8_isa;
@@ -48,9 +49,9 @@ typedef struct {
 } oc_bfloat16_isa;
 
 /* Loads vector number `vector` of the columns, from one line of neighbouring panels. */
-OC_INLINE oc_mask oc_load_columns(const float *line, int64_t panel_stride, int vector) {
+OC_INLINE oc_int32s oc_load_columns(const float *line, int64_t panel_stride, int vector) {
     const int column = vector * OC_LANES;
-    return (oc_mask)oc_load(line + column / OC_PANEL * panel_stride + column % OC_PANEL, OC_LANES);
+    return (oc_int32s)oc_load(line + column / OC_PANEL * panel_stride + column % OC_PANEL, OC_LANES);
 }
 
 #endif

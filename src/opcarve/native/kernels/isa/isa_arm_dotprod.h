@@ -6,7 +6,7 @@
 #include "isa.h"
 
 /* sdot takes signed bytes only, and flipping the top bit of an unsigned one subtracts 128. */
-OC_INLINE oc_mask oc_arm_dotprod_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
+OC_INLINE oc_int32s oc_arm_dotprod_dot(oc_int32s sum, oc_int32s unsigned_bytes, oc_int32s signed_bytes) {
     __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
             : "+w"(sum)
             : "w"((oc_bits)unsigned_bytes ^ 0x80808080), "w"(signed_bytes));

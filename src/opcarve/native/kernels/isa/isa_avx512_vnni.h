@@ -4,7 +4,7 @@
 
 #include "isa.h"
 
-OC_INLINE oc_mask oc_avx512_vnni_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
+OC_INLINE oc_int32s oc_avx512_vnni_dot(oc_int32s sum, oc_int32s unsigned_bytes, oc_int32s signed_bytes) {
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
 }

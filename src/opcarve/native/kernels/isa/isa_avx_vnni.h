@@ -5,7 +5,7 @@
 
 #include "isa.h"
 
-OC_INLINE oc_mask oc_avx_vnni_dot(oc_mask sum, oc_mask unsigned_bytes, oc_mask signed_bytes) {
+OC_INLINE oc_int32s oc_avx_vnni_dot(oc_int32s sum, oc_int32s unsigned_bytes, oc_int32s signed_bytes) {
     /* Without the prefix, the assembler would take AVX-512's encoding. */
     __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
     return sum;

@@ -134,7 +134,10 @@ OC_FUNCTION void oc_elimination_task(oc_frame *frame, const void *argument, int6
          batch++) {
         memcpy(a, job->matrix(frame, batch), (size_t)(job->rows * job->columns) * sizeof *a);
         job->method(job, a);
-        job->finish(frame, &(oc_tile){a, job->columns, batch, 0, job->rows, 0, job->columns});
+        job->finish(
+            frame,
+            &(oc_tile){
+                .values = a, .stride = job->columns, .batch = batch, .rows = job->rows, .columns = job->columns});
     }
 }
 

@@ -38,7 +38,7 @@ OC_INLINE int64_t oc_codes_offset(int64_t block, int bits) {
 
 /* Returns word number `word` of a block, with a code in each byte. Each byte of the lines is a stream of sixteen
  * codes. */
-OC_INLINE oc_mask oc_unpack_word(const float *lines, int vector, int word, int bits) {
+OC_INLINE oc_int32s oc_unpack_word(const float *lines, int vector, int word, int bits) {
     const int line = word * bits / 8;
     const int shift = word * bits % 8;
     const int low_bits = 8 - shift < bits ? 8 - shift : bits;
@@ -47,7 +47,7 @@ OC_INLINE oc_mask oc_unpack_word(const float *lines, int vector, int word, int b
     oc_bits codes = (oc_bits)oc_load_columns(lines + line * OC_PANEL, 0, vector) >> shift & low_mask;
     if (low_bits < bits)
         codes |= (oc_bits)oc_load_columns(lines + (line + 1) * OC_PANEL, 0, vector) << low_bits & (mask - low_mask);
-    return (oc_mask)codes;
+    return (oc_int32s)codes;
 }
 
 /* Copies some blocks of one panel into the layout that 8 bits have. The codes keep their values. */
@@ -64,10 +64,10 @@ OC_INLINE void oc_unpack_blocks(const float *from, int64_t blocks, float *restri
 }
 
 /* Returns what a block's sums start from, so that they end as those of the weights less their zero point. */
-OC_INLINE oc_mask oc_initial_block_sum(const float *row_block, int zero_point) {
+OC_INLINE oc_int32s oc_initial_block_sum(const float *row_block, int zero_point) {
     int32_t row_sum;
     memcpy(&row_sum, row_block + OC_BLOCK_SUM, sizeof row_sum);
-    return (oc_mask){0} - zero_point * row_sum;
+    return (oc_int32s){0} - zero_point * row_sum;
 }
 
 /* Loads a block's scales. A word holds the bfloat16 scales of both blocks of a pair, the first in its high half. */
@@ -76,7 +76,7 @@ OC_INLINE oc_vector oc_block_scales(const float *panels, int64_t panel_stride, i
     return (oc_vector)(pair << (int)(16 * (block & 1)) & 0xFFFF0000);
 }
 
-OC_INLINE oc_vector oc_add_block(oc_vector total, oc_mask sum, oc_vector scales, const float *row_block) {
+OC_INLINE oc_vector oc_add_block(oc_vector total, oc_int32s sum, oc_vector scales, const float *row_block) {
     return oc_fma(__builtin_convertvector(sum, oc_vector) * scales, oc_splat(row_block[OC_BLOCK_SCALE]), total);
 }
 
@@ -126,16 +126,16 @@ OC_INLINE void oc_blocks_row(const oc_int8_isa *isa, const oc_blocks_strip *stri
         const float *codes = panel + oc_codes_offset(block, bits);
         OC_UNROLLED_FOR (int line = -1; line < 2 * bits; line++)
             oc_prefetch(codes, OC_ROW_PREFETCH_WORDS + line * OC_PANEL);
-        oc_mask sums[CHAINS][OC_PANEL_VECTORS] = {{{0}}};
+        oc_int32s sums[CHAINS][OC_PANEL_VECTORS] = {{{0}}};
         OC_UNROLLED_FOR (int word = 0; word < OC_PANEL; word++) {
-            const oc_mask x = oc_splat_word(words + word);
+            const oc_int32s x = oc_splat_word(words + word);
             OC_UNROLLED_FOR (int vector = 0; vector < OC_PANEL_VECTORS; vector++) {
-                oc_mask *sum = &sums[word % CHAINS][vector];
+                oc_int32s *sum = &sums[word % CHAINS][vector];
                 *sum = isa->dot(*sum, oc_unpack_word(codes, vector, word, bits), x);
             }
         }
         OC_UNROLLED_FOR (int vector = 0; vector < OC_PANEL_VECTORS; vector++) {
-            oc_mask sum = oc_initial_block_sum(words, (1 << (bits - 1)) - isa->bias);
+            oc_int32s sum = oc_initial_block_sum(words, (1 << (bits - 1)) - isa->bias);
             OC_UNROLLED_FOR (int chain = 0; chain < CHAINS; chain++) sum += sums[chain][vector];
             totals[vector] = oc_add_block(totals[vector], sum, oc_block_scales(panel, 0, vector, block, bits), words);
         }

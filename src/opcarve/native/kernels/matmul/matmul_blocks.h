@@ -20,7 +20,7 @@ typedef struct {
     oc_finish *finish;
     /* The driver sets the rest. */
     oc_blocks_kernels kernels;
-    int64_t block_rows, row_blocks;
+    int64_t rows_per_task, row_tasks;
 } oc_matmul_blocks_job;
 
 /* A task of a single row is narrower, so that the threads of a small layer finish together. */
@@ -65,9 +65,9 @@ OC_FUNCTION void oc_matmul_blocks_task(oc_frame *frame, const void *argument, in
     const oc_matmul_blocks_job *job = argument;
     const oc_blocks_kernels *kernels = &job->kernels;
     oc_tile tile = {.values = scratch, .stride = OC_BLOCKS_COLUMNS};
-    tile.row = task % job->row_blocks * job->block_rows;
-    tile.rows = oc_min(job->block_rows, job->rows - tile.row);
-    tile.column = task / job->row_blocks * OC_BLOCKS_COLUMNS;
+    tile.row = task % job->row_tasks * job->rows_per_task;
+    tile.rows = oc_min(job->rows_per_task, job->rows - tile.row);
+    tile.column = task / job->row_tasks * OC_BLOCKS_COLUMNS;
     tile.columns = oc_min(OC_BLOCKS_COLUMNS, job->columns - tile.column);
     /* A tile has an even number of rows, so the last may be multiplied twice. */
     const float *rows[OC_BLOCKS_ROWS + 1];
@@ -109,14 +109,14 @@ OC_SHARED void oc_run_matmul_blocks(oc_frame *frame, oc_matmul_blocks_job *job) 
         frame->run(frame, oc_blocks_row_task, job, oc_ceil_divide(job->columns, OC_ROW_COLUMNS), shared);
         return;
     }
-    const int64_t column_blocks = oc_ceil_divide(job->columns, OC_BLOCKS_COLUMNS);
-    /* Threads need several tasks each to finish together, but a block needs rows enough to repay its weights. */
+    const int64_t column_tasks = oc_ceil_divide(job->columns, OC_BLOCKS_COLUMNS);
+    /* Threads need several tasks each to finish together, but each task needs enough rows to amortise unpacking. */
     enum { TASKS_PER_THREAD = 8, MIN_ROWS = 32 };
-    const int64_t wanted = frame->threads > 1 ? oc_ceil_divide(TASKS_PER_THREAD * frame->threads, column_blocks) : 1;
-    const int64_t row_blocks = oc_max(oc_ceil_divide(job->rows, OC_BLOCKS_ROWS), oc_min(wanted, job->rows / MIN_ROWS));
-    job->block_rows = oc_ceil_divide(job->rows, row_blocks * job->kernels.max_rows) * job->kernels.max_rows;
-    job->row_blocks = oc_ceil_divide(job->rows, job->block_rows);
-    frame->run(frame, oc_matmul_blocks_task, job, job->row_blocks * column_blocks, shared);
+    const int64_t wanted = frame->threads > 1 ? oc_ceil_divide(TASKS_PER_THREAD * frame->threads, column_tasks) : 1;
+    const int64_t row_tasks = oc_max(oc_ceil_divide(job->rows, OC_BLOCKS_ROWS), oc_min(wanted, job->rows / MIN_ROWS));
+    job->rows_per_task = oc_ceil_divide(job->rows, row_tasks * job->kernels.max_rows) * job->kernels.max_rows;
+    job->row_tasks = oc_ceil_divide(job->rows, job->rows_per_task);
+    frame->run(frame, oc_matmul_blocks_task, job, job->row_tasks * column_tasks, shared);
 }
 
 OC_INLINE void oc_matmul_blocks(oc_frame *frame, oc_matmul_blocks_job *job) {

@@ -63,8 +63,8 @@ OC_INLINE void oc_int8_microkernel(const oc_int8_isa *isa, oc_int8_strip *strip,
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
             float *result = results + row * OC_INT8_BLOCK_COLUMNS + vector * OC_LANES;
             const oc_vector weight_scales = (oc_vector)oc_load_columns(panels, panel_stride, vector);
-            const oc_mask weight_sums = oc_load_columns(panels + OC_PANEL, panel_stride, vector);
-            const oc_mask sum = (oc_mask)oc_load(result, OC_LANES) - zero_point * weight_sums;
+            const oc_int32s weight_sums = oc_load_columns(panels + OC_PANEL, panel_stride, vector);
+            const oc_int32s sum = (oc_int32s)oc_load(result, OC_LANES) - zero_point * weight_sums;
             oc_store(result, __builtin_convertvector(sum, oc_vector) * scale * weight_scales, OC_LANES);
         }
     }

@@ -112,8 +112,8 @@ OC_INLINE void oc_microkernel(oc_multiply_add *multiply_add, const oc_product *p
     }
 }
 
-/* A table of the microkernels of one instruction set, indexed by [rows][panels - 1]. In place of a tile of no rows
- * stands one of full height and half a panel, for a last panel that is at most half full. */
+/* A table of the microkernels of one instruction set, indexed by [rows][panels - 1]. Index 0 holds the microkernel
+ * of full height and half a panel, for a last panel that is at most half full. */
 typedef void oc_tile_function(const oc_product *product);
 typedef oc_tile_function *const oc_tile_table[OC_TILE_ROWS + 1][4];
 enum { OC_HALF_TILE = 0 };
@@ -162,10 +162,11 @@ OC_INLINE void oc_multiply_strip(oc_tile_table tiles, oc_product *strip, int64_t
     float *const first_sum = strip->sums;
     const uintptr_t first_prefetch = strip->prefetch;
     const int64_t max_width = rows == 1 ? OC_ROW_PANELS : OC_TILE_PANELS;
-    const bool ends_in_half = OC_LANES < OC_PANEL && rows == OC_TILE_ROWS && ((columns - 1) & OC_PANEL / 2) == 0;
+    const bool last_panel_at_most_half_full = ((columns - 1) & OC_PANEL / 2) == 0;
+    const bool ends_in_half = OC_LANES < OC_PANEL && rows == OC_TILE_ROWS && last_panel_at_most_half_full;
     int64_t remaining = (int64_t)((uint64_t)(columns + OC_PANEL - 1) / OC_PANEL);
     for (int64_t width; remaining > 0; remaining -= width) {
-        /* Tiles of middle width beat a wide and a narrow one. */
+        /* Split 5 panels as 3 + 2, 6 as 3 + 3 and 9 as 3 + 3 + 3, which beats a wide tile and a narrow one. */
         width =
             max_width == 4 && (remaining == 5 || remaining == 6 || remaining == 9) ? 3 : oc_min(max_width, remaining);
         tiles[ends_in_half && remaining == 1 ? OC_HALF_TILE : rows][width - 1](strip);

@@ -149,9 +149,19 @@ OC_FUNCTION void oc_recurrent_task(oc_frame *frame, const void *argument, int64_
             for (int64_t row = 0; row < count; row++)
                 memcpy(hidden + row * stride, sums + row * stride, (size_t)job->width * sizeof(float));
         }
-        job->finish(frame, &(oc_tile){hidden, stride, direction, first_row, count, 0, units});
+        job->finish(frame, &(oc_tile){.values = hidden,
+                                      .stride = stride,
+                                      .batch = direction,
+                                      .row = first_row,
+                                      .rows = count,
+                                      .columns = units});
     }
-    job->finish(frame, &(oc_tile){cells, stride, direction, job->length * job->sequences + first, count, 0, units});
+    job->finish(frame, &(oc_tile){.values = cells,
+                                  .stride = stride,
+                                  .batch = direction,
+                                  .row = job->length * job->sequences + first,
+                                  .rows = count,
+                                  .columns = units});
 }
 
 /* Threads take whole directions and sequences, and then never wait for one another. Where that would leave half of
