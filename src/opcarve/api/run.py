@@ -53,7 +53,7 @@ def _entry_inputs(entry: Entry, request: ModelRequest, input_file: File) -> tupl
         arrays = read_inputs(input_file, entry.keywords, [spec.name for spec in entry.inputs])
         return os.fspath(input_file), entry.bind(**arrays)
     if not request.has_examples:
-        return "made-up inputs", entry.bind(**_synthetic_inputs(entry))
+        return "synthetic inputs", entry.bind(**_synthetic_inputs(entry))
     is_single_array = hasattr(request.args, "shape")
     args = (request.args,) if is_single_array else request.args or ()
     return "arguments", entry.bind(*args, **(request.kwargs or {}))
@@ -62,7 +62,7 @@ def _entry_inputs(entry: Entry, request: ModelRequest, input_file: File) -> tupl
 def _run_build(folder: str, request: ModelRequest, input_file: File, threads: int, check_weights: bool) -> RunResult:
     with load(folder, threads, check_weights=check_weights) as network:
         if isinstance(network, TaskNetwork) and not (request.has_examples or input_file is not None or request.entry):
-            raise nothing_given(network)  # Answers to made-up inputs would pass for answers to the user's.
+            raise nothing_given(network)  # Answers to synthetic inputs would pass for answers to the user's.
         entry_names = [name for name in network.entries if name != manifest.UNNAMED_ENTRY]
         entry = network.entries[manifest.chosen_entry(folder, entry_names, request.entry)]
         origin, inputs = _entry_inputs(entry, request, input_file)
@@ -104,7 +104,7 @@ def run(
     """Run a build's folder, or a model through ordered handlers, once.
 
     The inputs are `args` and `kwargs`, or the arrays in the `.npz` file `input`. Without either, a model runs on its
-    examples, and a build on made-up inputs. `entry` names one of several entries, and `threads` is the size of the
+    examples, and a build on synthetic inputs. `entry` names one of several entries, and `threads` is the size of the
     thread pool, or with 0 one thread for each core. For a build, `check_weights` is as for `load`.
 
     The other options apply to a model alone. `shapes` and `dynamic` are as `help(opcarve)` describes, and `handlers`,

@@ -54,7 +54,9 @@ def command(
     ],
     inputs: Annotated[
         str | None,
-        typer.Option("--input", metavar="IN.npz", help="Arrays by input name. Default: the examples, or made-up ones."),
+        typer.Option(
+            "--input", metavar="IN.npz", help="Arrays by input name. Default: the examples, or synthetic ones."
+        ),
     ] = None,
     output: Annotated[
         str | None, typer.Option("--output", metavar="OUT.npz", help="Where to save the outputs.")

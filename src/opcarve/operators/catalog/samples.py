@@ -35,7 +35,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
     values: tuple[int, ...] | None = field(default=None, repr=False, compare=False)
-    """A small tensor of indices or booleans keeps its elements, since made-up ones would not suit the call."""
+    """A small tensor of indices or booleans keeps its elements, since synthetic ones would not suit the call."""
 
     def empty(self, device: str = "cpu") -> torch.Tensor:
         """Return an uninitialised tensor, which is a fake one under a fake mode."""

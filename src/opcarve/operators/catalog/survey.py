@@ -70,7 +70,7 @@ def _record(recorded: SamplesByOperator, op: OpOverload, args: Any, kwargs: Any)
 
 
 def _pruned(recorded: SamplesByOperator) -> SamplesByOperator:
-    """Keep a few varied samples of each operator, which eager accepts with made-up data too."""
+    """Keep a few varied samples of each operator, which eager accepts with synthetic data too."""
     kept = {}
     for name, samples in recorded.items():
         if op := overload_named(name):
@@ -218,7 +218,7 @@ def _borrowed_samples(op: OpOverload, donor: OpOverload | None, donor_samples: l
 
 
 def _guess(name: str, relatives: Mapping[str, list[Sample]]) -> list[Sample]:
-    """Return samples from the nearest relative whose arguments work, or else one on a made-up tensor."""
+    """Return samples from the nearest relative whose arguments work, or else one on a synthetic tensor."""
     op = overload_named(name)
     assert op is not None
     inputs = [parameter for parameter in schema(op).arguments if not parameter.is_out]
