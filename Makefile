@@ -146,13 +146,16 @@ bytecode: $(VENV)/.installed-dev
 programs: $(VENV)/.created
 	$(BIN)/python tests/programs.py
 
-# zig builds a target's C library when it first links for it. With --jobs, that uses the core that pip leaves idle.
-zig-libraries: $(VENV)/.installed-zig
-	echo 'int main(void) { return 0; }' > $(VENV)/empty.c
-	for target in wasm32-wasi aarch64-linux-musl aarch64-linux-gnu.2.28 x86_64-linux-gnu.2.28 aarch64-macos.11.0; do \
-	    $(BIN)/python -m ziglang cc -target $$target -O2 -s $(VENV)/empty.c -o $(VENV)/empty || exit; \
-	done
-	$(BIN)/python -m ziglang cc -target thumb-linux-musleabihf -mcpu=cortex_m4+vfp4d16sp -O2 -s -static $(VENV)/empty.c -o $(VENV)/empty
+# zig builds a target's C library when it first links for it. With --jobs, that uses any core that is idle.
+ZIG_TARGETS := wasm32-wasi aarch64-linux-musl thumb-linux-musleabihf aarch64-linux-gnu.2.28 x86_64-linux-gnu.2.28 \
+    aarch64-macos.11.0
+zig-libraries: $(ZIG_TARGETS:%=zig-library-%)
+zig-library-thumb-linux-musleabihf: ZIG_FLAGS = -mcpu=cortex_m4+vfp4d16sp -static
+# zig's cache keys depend on whether it lies under the current folder, and under a build's folder it does not.
+zig-library-%: $(VENV)/.installed-zig
+	mkdir -p $(VENV)/zig/$*
+	cd $(VENV)/zig/$* && echo 'int main(void) { return 0; }' > empty.c && \
+	    $(abspath $(BIN))/python -m ziglang cc -target $* $(ZIG_FLAGS) -O2 -s empty.c -o empty
 
 $(VENV)/.created:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

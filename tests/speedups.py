@@ -27,7 +27,7 @@ def collect_garbage_rarely():
 
 
 def _sharing_objects(compile_unit):
-    """The same command on the same preprocessed text gives the object that it gave before.
+    """The same command on the same text gives the object that it gave before.
 
     Many tests build the same model, and models with the same signature share all their C but the kernels.
     """
@@ -36,10 +36,12 @@ def _sharing_objects(compile_unit):
     def shared(toolchain, folder, source, out, flags, static=False):
         if "CC" in os.environ:  # The test may be about this compiler, or about when it runs.
             return compile_unit(toolchain, folder, source, out, flags, static)
-        compile_unit(toolchain, folder, source, out, [*flags, "-E", "-P"], static)
-        key = hashlib.sha256(
-            repr((toolchain, source, flags, static)).encode() + (folder / out).read_bytes()
-        ).hexdigest()
+        if "_kernels" in source:  # Only builds of the same model share these, so the preprocessor would not pay.
+            text = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.[ch]")))
+        else:
+            compile_unit(toolchain, folder, source, out, [*flags, "-E", "-P"], static)
+            text = (folder / out).read_bytes()
+        key = hashlib.sha256(repr((toolchain, source, flags, static)).encode() + text).hexdigest()
         stored = Path(os.environ[OBJECTS], key)
         if stored.exists():
             shutil.copyfile(stored, folder / out)

@@ -104,6 +104,7 @@ class Vocoder(nn.Module):
         return torch.istft(spectrum, 256, 60, window=self.window), overlapped
 
 
+@pytest.mark.sweep
 def test_a_vocoder_at_any_length():
     model = Vocoder().eval()
     network = built(model, R(2, 700), dynamic={"x:1": (200, 1500)})

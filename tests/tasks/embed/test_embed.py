@@ -261,6 +261,7 @@ def test_quantised_weights_are_calibrated_on_a_file_of_texts(tmp_path, precision
     assert (opcarve.load(tmp_path / "out").embed(TEXTS, normalize=True) * expected).sum(axis=1).min() > cosine
 
 
+@pytest.mark.sweep
 def test_bench_times_a_build_beside_its_reference_and_says_why_a_peer_is_missing(network, cli, monkeypatch):
     monkeypatch.setattr("opcarve.benchmarking.tasks.rounds.COLD_STARTS", 1)
     peer = "sentence-transformers-onnx"
