@@ -105,7 +105,10 @@ def test_arm_dot_products_and_matrix_products_give_the_portable_sums(tmp_path):
     assert np.array_equal(dotprod, portable) and np.array_equal(i8mm, portable)
 
 
-@pytest.mark.parametrize("cpu", [CPUS[-1], pytest.param("x86-64-v3", marks=pytest.mark.sweep)])
+# Only a build that names x86-64-v4 multiplies in bfloat16. A machine without AVX-512 runs the level that it has.
+@pytest.mark.parametrize(
+    "cpu", [",".join(sorted({CPUS[-1], "x86-64-v4"})), pytest.param("x86-64-v2,x86-64-v4", marks=pytest.mark.sweep)]
+)
 def test_bfloat16_products_are_the_same_with_the_instruction_and_without(tmp_path, cpu):
     """The build compares the kernels with eager on the same rounded numbers."""
     families = driver_cases.products, driver_cases.convolutions, driver_cases.attentions
