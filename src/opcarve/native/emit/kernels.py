@@ -112,11 +112,12 @@ def _driver_call(kernel: DriverCall, bindings: Bindings) -> str:
     """Return the job's callbacks, and the kernel that fills in the job and calls the driver."""
     callbacks, initialisers, body = [], [], Body(bindings)
     for field, value in (kernel.job | kernel.stores()).items():
-        text = f"{NAME}_{field}"
+        suffix = field.replace(".", "_")
+        text = f"{NAME}_{suffix}"
         if isinstance(value, Pointer):
-            callbacks.append(_pointer_callback(field, value, bindings))
+            callbacks.append(_pointer_callback(suffix, value, bindings))
         elif isinstance(value, Store):
-            callbacks.append(_tile_callback(field, value.variables, kernel.nests[field], bindings))
+            callbacks.append(_tile_callback(suffix, value.variables, kernel.nests[field], bindings))
         elif isinstance(value, float):
             text = literal(Constant(value, dtypes.DOUBLE))
         else:

@@ -42,7 +42,7 @@ SIMD_CPU = Backend(
 
 MICROCONTROLLER = Backend(
     drivers=SMALL_DRIVERS,
-    skipped_passes=("parts", "transposes"),
+    skipped_passes=("parts", "transposes", "depthwise blocks"),
     loops=SCALAR_LOOPS,
     transforms_weights=False,
     offered_format=lambda offered: offered.offered_without_simd(),

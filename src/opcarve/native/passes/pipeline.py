@@ -14,6 +14,7 @@ from opcarve.native.passes.backends import Backend
 from opcarve.native.passes.column_sums import sum_by_bands
 from opcarve.native.passes.constants import ConstantStorage, link_weights, share_constants
 from opcarve.native.passes.dataflow import remove_dead
+from opcarve.native.passes.depthwise_blocks import fuse_depthwise_blocks
 from opcarve.native.passes.fuse import fuse_epilogues, inline_producers, inline_views
 from opcarve.native.passes.in_place import update_in_place, write_patches
 from opcarve.native.passes.int8_products import multiply_codes
@@ -89,6 +90,8 @@ def _passes(build: Recognised) -> list[tuple[str, list[Rewrite]]]:
         ("sums", [fuse_sums]),
         # Send large transposes through tiles.
         ("transposes", [transpose_by_tiles]),
+        # Compute a depthwise convolution and the pointwise ones around it row by row, in cache.
+        ("depthwise blocks", [fuse_depthwise_blocks]),
         # Settle each loop nest: its order, its vectors, and how threads share it.
         ("schedule", [partial(schedule_loops, style=backend.loops)]),
     ]

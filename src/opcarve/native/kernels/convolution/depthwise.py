@@ -1,12 +1,13 @@
 """The driver for float convolutions over one or two axes that are depthwise, or in small groups (depthwise.h)."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute
-from opcarve.native.ir.index import ceil_divide, product
+from opcarve.native.ir.index import Index, ceil_divide, product
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Convolution
@@ -43,6 +44,13 @@ def _float32_filters(step: Convolution) -> Buffer:
     return operand(panels, dense_axes=3)
 
 
+def table_floats(axes: Mapping[str, Index]) -> Index:
+    """Return the scratch that the indirection table takes, given the job's `down` and `across` fields."""
+    pixels = axes["across.output"] + _CONSTANTS["OC_DEPTHWISE_PIXELS"]
+    line = pixels * axes["across.stride"] + axes["across.taps"] * axes["across.dilation"]
+    return FLOATS_PER_64_BITS * axes["down.taps"] * line
+
+
 def _expand(step: Convolution) -> Buffer:
     if len(step.area) == 1:
         return views.reshape(_expand(_as_2d(step)), step.shape())
@@ -66,8 +74,6 @@ def _expand(step: Convolution) -> Buffer:
     )
     zeros = padded(channels)
     tile = _CONSTANTS["OC_DEPTHWISE_TILE"] + _CONSTANTS["OC_DEPTHWISE_PIXELS"] * padded(channels)
-    line = (step.area[1] + _CONSTANTS["OC_DEPTHWISE_PIXELS"]) * window.stride[1] + window.size[1] * window.dilation[1]
-    indirection = FLOATS_PER_64_BITS * window.size[0] * line
     result = launch(
         "depthwise",
         grid=(1, step.pixels, channels),
@@ -79,7 +85,7 @@ def _expand(step: Convolution) -> Buffer:
             "filters": matrix_pointer(1, _float32_filters(step)),
             **axes,
         },
-        scratch=zeros + tile + indirection,
+        scratch=zeros + tile + table_floats(axes),
         flops=2 * step.pixels * channels * members * product(window.size),
     )
     return views.move_axis(result, -1, 1)

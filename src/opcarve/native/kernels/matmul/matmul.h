@@ -143,12 +143,17 @@ OC_FUNCTION void oc_widening_matmul_task(oc_frame *frame, const void *job, int64
     oc_matmul_block(frame, job, task, scratch, NULL);
 }
 
+/* Returns the steps of the depth that one pass takes. It decides how the sums round. */
+OC_INLINE int64_t oc_pass_depth(int64_t depth) {
+    const int64_t passes = oc_max(1, oc_ceil_divide(depth, OC_BLOCK_DEPTH));
+    return oc_ceil_divide(depth, passes * OC_PANEL) * OC_PANEL;
+}
+
 /* Cuts the product into blocks, and runs `task` on each of them. */
 OC_SHARED void oc_run_matmul(oc_frame *frame, oc_matmul_job *job, oc_task *task) {
     if (job->rows <= 0 || job->columns <= 0) return;
     job->total_depth = job->depth * job->taps[0].count * job->taps[1].count * job->taps[2].count;
-    const int64_t passes = oc_max(1, oc_ceil_divide(job->depth, OC_BLOCK_DEPTH));
-    job->block_depth = oc_ceil_divide(job->depth, passes * OC_PANEL) * OC_PANEL;
+    job->block_depth = oc_pass_depth(job->depth);
     job->runs = oc_max(1, OC_BLOCK_DEPTH / oc_max(job->depth, 1));
 
     /* Where few weights meet many rows, wide blocks write whole rows of results in order, which memory likes best. They
