@@ -1,8 +1,8 @@
 """This script compares convolutional networks in static int8 with ONNX Runtime's, as it and OpenVINO run them.
 
 All are calibrated on the same pictures, and their top-1 is compared with float32's on crops of other photographs.
-Without `--pictures` those are scikit-image's. A model with seeded weights is only timed. Builds are kept, by the
-pictures and by opcarve's sources, so a second run only measures.
+Without `--pictures` those are scikit-image's. Builds, the peers' models and their classes are kept, by the pictures
+and by the compiler's sources, so a run after `--prepare` only takes times.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,12 +31,16 @@ PRETRAINED = {
     "mobilenetv2": "mobilenetv2_100.ra_in1k",
     "efficientnet-b0": "efficientnet_b0.ra_in1k",
     "resnext50": "resnext50_32x4d.a1h_in1k",
+    "densenet121": "densenet121.ra_in1k",
 }
-SEEDED = "regnety_008", "densenet121"
+SEEDED = ("regnety_008",)
 BATCHES = 1, 4
 THREAD_COUNTS = 1, 2
 RUNTIMES = "opcarve", "onnxruntime", "openvino"
-HEADINGS = "Model", "Batch", "Threads", *RUNTIMES, "Ratio", "By round", "Roofline", "Top-1", "Not in int8", "kB"
+HEADINGS = (
+    "Model", "Batch", "Threads", *(f"{runtime}, ms" for runtime in RUNTIMES), "Ratio", "By round", "Roofline",
+    "Top-1, in that order", "Worst error", "Not in int8", "kB",
+)  # fmt: skip
 
 ROUNDS = 5
 TURN_SECONDS = 0.7
@@ -50,7 +55,8 @@ CALIBRATION_PHOTOGRAPHS = "astronaut.png", "coffee.png", "coins.png", "gravel.pn
 EVALUATION_PHOTOGRAPHS = "chelsea.png", "motorcycle_left.png", "rocket.jpg", "camera.png", "brick.png", "ihc.png"
 
 NO_ERROR_BOUND = 100.0
-"""Seeded weights magnify any rounding. The peers quantise every layer all the same, and so does opcarve with this."""
+"""The peers quantise every layer whatever the error, and so does opcarve with this. The table gives its worst relative
+error on the calibration pictures, which the default bound of 0.25 may refuse."""
 
 
 def crops(paths, count, min_share):
@@ -138,46 +144,41 @@ def quantise_for_peers(name, samples, folder):
     (folder / "exported.onnx").unlink()
 
 
+def count_flops(module, batch):
+    """Return the model's FLOPs, with every convolution counted as a direct one."""
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        module(torch.zeros(batch, 3, SIDE, SIDE))
+    return counter.get_total_flops()
+
+
 def build(name, samples, folder):
     """Build the model in int8, and save beside it the facts that the table gives of the build."""
     import torch
 
+    batch = len(samples[0])
+    captured = capture_model(name, batch)
     result = opcarve.build(
-        capture_model(name, len(samples[0])),
+        captured,
         out=folder / "build",
         precision="int8",
         samples=[(torch.from_numpy(sample),) for sample in samples],
-        error_bound=NO_ERROR_BOUND if name in SEEDED else None,
+        error_bound=NO_ERROR_BOUND,
     )
     unquantised = sum(weight.format != "int8" for weight in result.weights)
-    facts = {"code_bytes": result.code_bytes, "unquantised": f"{unquantised} of {len(result.weights)}"}
+    facts = {
+        "code_bytes": result.code_bytes,
+        "unquantised": f"{unquantised} of {len(result.weights)}",
+        "worst_error": result.verification.relative_error,
+        "flops": count_flops(captured.module, batch),
+    }
     (folder / "facts.json").write_text(json.dumps(facts))
 
 
 def digest(parts):
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:12]
-
-
-def prepare(name, samples, cache):
-    """Return the path of each runtime's model, and that of the float32 one."""
-    sources = (Path(opcarve.__file__).parent / "native").rglob("*.*")
-    version = digest(path.read_bytes() for path in sorted(sources) if path.suffix != ".pyc")
-    stem = f"{name}-{len(samples[0])}"
-    theirs = cached_folder(cache / f"{stem}-peers", partial(quantise_for_peers, name, samples))
-    ours = cached_folder(cache / f"{stem}-{version}", partial(build, name, samples))
-    paths = {"opcarve": ours / "build", "onnxruntime": theirs / "int8.onnx", "openvino": theirs / "int8.onnx"}
-    return paths, theirs / "float32.onnx"
-
-
-def flops_per_picture(name):
-    """Return the model's FLOPs, with every convolution counted as a direct one."""
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    module = capture_model(name, 1).module
-    with FlopCounterMode(display=False) as counter:
-        module(torch.zeros(1, 3, SIDE, SIDE))
-    return counter.get_total_flops()
 
 
 def load(runtime, path, threads):
@@ -197,22 +198,48 @@ def load(runtime, path, threads):
     return lambda pictures: session.run(None, {"x": pictures})[0]
 
 
-def top1_classes(runtime, path, pictures, saved):
+def top1_classes(runtime, path, batches, saved):
     """Return each picture's most likely class. The file `saved` keeps them for the next run."""
     if not saved.exists():
         logits_of = load(runtime, path, threads=1)
-        saved.write_text(json.dumps([int(logits_of(picture).argmax()) for picture in pictures]))
+        saved.write_text(json.dumps([logits_of(pictures).argmax(-1).tolist() for pictures in batches]))
     return np.array(json.loads(saved.read_text()))
 
 
-def top1_agreement(paths, float32, pictures):
+def top1_agreement(paths, float32, batches):
     """Return a cell with each runtime's share of top-1 classes that are float32's."""
-    expected = top1_classes("onnxruntime", float32, pictures, float32.with_suffix(".json"))
+    expected = top1_classes("onnxruntime", float32, batches, float32.with_suffix(".json"))
     shares = []
     for runtime, path in paths.items():
-        classes = top1_classes(runtime, path, pictures, path.with_name(f"{runtime}.json"))
+        classes = top1_classes(runtime, path, batches, path.with_name(f"{runtime}.json"))
         shares.append(f"{np.mean(classes == expected):.1%}")
     return " / ".join(shares)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A Prepared holds one model at one batch size, ready to be timed."""
+
+    name: str
+    pictures: np.ndarray
+    """The batch that is timed."""
+    paths: dict[str, Path]
+    """The model that each runtime loads."""
+    facts: dict
+    top1: str
+
+
+def prepare(name, batch, calibration, evaluation, cache):
+    """Quantise one model for every runtime and compare their classes, unless the cache has all that already."""
+    print(f"preparing {name} at batch {batch}", file=sys.stderr, flush=True)
+    samples, batches = in_batches(calibration, batch), in_batches(evaluation, batch)
+    sources = (Path(opcarve.__file__).parent / "native").rglob("*.*")
+    version = digest(path.read_bytes() for path in sorted(sources) if path.suffix != ".pyc")
+    theirs = cached_folder(cache / f"{name}-{batch}-peers", partial(quantise_for_peers, name, samples))
+    ours = cached_folder(cache / f"{name}-{batch}-{version}", partial(build, name, samples))
+    paths = {"opcarve": ours / "build", "onnxruntime": theirs / "int8.onnx", "openvino": theirs / "int8.onnx"}
+    top1 = top1_agreement(paths, theirs / "float32.onnx", batches) + (", seeded weights" if name in SEEDED else "")
+    return Prepared(name, batches[0], paths, json.loads((ours / "facts.json").read_text()), top1)
 
 
 def turn_milliseconds(runtime, path, threads, pictures):
@@ -225,49 +252,56 @@ def turn_milliseconds(runtime, path, threads, pictures):
     return 1000 * statistics.median(times[len(times) // 4 :])
 
 
-def time_in_turns(paths, threads, pictures):
+def time_in_turns(paths, threads, pictures, round_count):
     """Return each runtime's time in every round. A turn has a process of its own, so that no thread spins on."""
     rounds = {runtime: [] for runtime in RUNTIMES}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for number in range(ROUNDS):
+        for number in range(round_count):
             for runtime in np.roll(RUNTIMES, number).tolist():
                 turn = pool.submit(turn_milliseconds, runtime, paths[runtime], threads, pictures)
                 rounds[runtime].append(turn.result())
     return rounds
 
 
-def print_rows(name, calibration, evaluation, cache, probe):
-    """Measure one model, and print a row for each batch size and thread count."""
-    flops = flops_per_picture(name)
-    for batch in BATCHES:
-        paths, float32 = prepare(name, in_batches(calibration, batch), cache)
-        facts = json.loads(paths["opcarve"].with_name("facts.json").read_text())
-        top1 = top1_agreement(paths, float32, evaluation) if name in PRETRAINED and batch == 1 else ""
-        for threads in THREAD_COUNTS:
-            rounds = time_in_turns(paths, threads, np.concatenate(evaluation[:batch]))
-            medians = {runtime: statistics.median(times) for runtime, times in rounds.items()}
-            ratios = [min(theirs) / ours for ours, *theirs in zip(*rounds.values(), strict=True)]
-            floor_ms = batch * flops / probe.peak_gflops(threads, "int8") / 1e6
-            cells = [name, batch, threads, *(f"{median:.2f}" for median in medians.values())]
-            cells += [ratio_text(statistics.median(ratios)), range_text(ratios), f"{floor_ms / medians['opcarve']:.0%}"]
-            cells += [top1, facts["unquantised"], f"{facts['code_bytes'] / 1e3:.0f}"]
-            print(table_row(cells), flush=True)
+def print_rows(model, round_count, probe):
+    """Time one prepared model, and print a row for each thread count."""
+    facts = model.facts
+    for threads in THREAD_COUNTS:
+        rounds = time_in_turns(model.paths, threads, model.pictures, round_count)
+        medians = {runtime: statistics.median(times) for runtime, times in rounds.items()}
+        ratios = [min(theirs) / ours for ours, *theirs in zip(*rounds.values(), strict=True)]
+        floor_ms = facts["flops"] / probe.peak_gflops(threads, "int8") / 1e6
+        cells = [model.name, len(model.pictures), threads, *(f"{median:.2f}" for median in medians.values())]
+        cells += [ratio_text(statistics.median(ratios)), range_text(ratios), f"{floor_ms / medians['opcarve']:.0%}"]
+        cells += [model.top1, f"{facts['worst_error']:.2f}", facts["unquantised"], f"{facts['code_bytes'] / 1e3:.0f}"]
+        print(table_row(cells), flush=True)
 
 
 def main():
     from opcarve.benchmarking.roofline import RooflineProbe
 
+    known = [*PRETRAINED, *SEEDED]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*PRETRAINED, *SEEDED])
+    parser.add_argument("models", nargs="*", default=known, help=f"any of {', '.join(known)}")
     parser.add_argument("--pictures", type=Path, help="a folder of photographs, such as ImageNet's")
     parser.add_argument("--cache", type=Path, default=Path("out/int8-convolutions"))
+    parser.add_argument("--batches", type=int, nargs="+", default=BATCHES)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--prepare", action="store_true", help="fill the cache, and take no times")
     options = parser.parse_args()
+    if unknown := [name for name in options.models if name not in known]:
+        parser.error(f"unknown model {unknown[0]}; choose from {', '.join(known)}")
     calibration, evaluation = load_pictures(options.pictures)
     cache = options.cache / digest(picture.data for picture in (*calibration, *evaluation))
+    models = [
+        prepare(name, batch, calibration, evaluation, cache) for name in options.models for batch in options.batches
+    ]
+    if options.prepare:
+        return
     probe = RooflineProbe(cache / "roofline")
     print(table_header(HEADINGS))
-    for name in options.models:
-        print_rows(name, calibration, evaluation, cache, probe)
+    for model in models:
+        print_rows(model, options.rounds, probe)
 
 
 if __name__ == "__main__":

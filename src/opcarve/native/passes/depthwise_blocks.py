@@ -112,7 +112,7 @@ class _BlockFinder:
         return call if is_pointwise and _reads_only_through(call, "left", storage, sizes["columns"]) else None
 
     def _can_wait_for_last(self, block: DepthwiseBlock) -> bool:
-        """Return whether nothing overwrites the earlier calls' operands until the last call is done, as state may be."""
+        """Return whether no write, such as to state, changes the earlier calls' operands before the block ends."""
         steps = self._program.steps
         end = steps.index(block.calls[-1]) + 1
         for call in block.calls[:-1]:
