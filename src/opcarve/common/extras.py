@@ -8,6 +8,7 @@ _MODULES = {
     "hf": ("transformers",),
     "media": ("transformers", "PIL", "av"),
     "text": ("tokenizers",),
+    "grammar": ("llguidance",),
     "pictures": ("PIL",),
     "speech": ("av",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
@@ -26,10 +27,14 @@ def installed(extra: str) -> bool:
 
 def install_command(extra: str) -> str:
     """Return the command that installs an extra, worded to follow "run" in a message."""
+    wheel, is_in_wheel, _ = __name__.partition("._opcarve.")  # A wheel of a build has a copy of this module.
+    if is_in_wheel:
+        return f"pip install '{wheel}[{extra}]'"
     return f"pip install '.[{extra}]' in opcarve's source folder"
 
 
 def require(extra: str, purpose: str) -> None:
     """Refuse to go on without an extra. `purpose` is the subject of the message, such as "reading audio"."""
     if not installed(extra):
-        raise InputError(f"{purpose} needs the extra opcarve[{extra}]; run {install_command(extra)}")
+        package = __name__.partition(".")[0]
+        raise InputError(f"{purpose} needs the extra {package}[{extra}]; run {install_command(extra)}")

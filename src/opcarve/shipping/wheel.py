@@ -91,7 +91,14 @@ def _write_archive(contents: Contents, out: Path) -> Packaged:
         with _ReproducibleWheel(named_draft, "w") as archive:
             _add_build(archive, package, contents)
             _add_python(archive, package, contents, task)
-            description = render("METADATA", contents=contents, package=package, task=task, requirements=requirements)
+            description = render(
+                "METADATA",
+                contents=contents,
+                package=package,
+                task=task,
+                requirements=requirements,
+                extras=_extras(task),
+            )
             archive.writestr(f"{archive.dist_info_path}/METADATA", description)
             archive.writestr(f"{archive.dist_info_path}/WHEEL", render("WHEEL", tag=tag))
         named_draft.replace(draft)
@@ -104,14 +111,25 @@ def _platform_tag(contents: Contents) -> str:
     return f"manylinux_{major}_{minor}_{architecture}"
 
 
+def _with_versions(name: str) -> str:
+    """Return a requirement of a distribution, at the versions that opcarve itself asks for."""
+    declared = map(Requirement, metadata.requires("opcarve") or [])
+    versions = {requirement.name.lower(): requirement.specifier for requirement in declared}
+    return f"{name}{versions.get(name, '')}"
+
+
 def _requirements(contents: Contents, task: Task | None) -> tuple[str, ...]:
-    """Return the wheel's dependencies, at the versions that opcarve itself asks for."""
+    """Return the wheel's dependencies."""
     names = ["numpy"]
     if task is not None:
         names += tasks.network_class(task).required_packages(contents.task_settings())
-    declared = map(Requirement, metadata.requires("opcarve") or [])
-    versions = {requirement.name.lower(): requirement.specifier for requirement in declared}
-    return tuple(f"{name}{versions.get(name, '')}" for name in names)
+    return tuple(map(_with_versions, names))
+
+
+def _extras(task: Task | None) -> dict[str, str]:
+    """Return the requirement of each extra that the wheel offers."""
+    packages = tasks.network_class(task).optional_packages if task else {}
+    return {extra: _with_versions(name) for extra, name in packages.items()}
 
 
 def _add_build(archive: _ReproducibleWheel, package: str, contents: Contents) -> None:

@@ -36,6 +36,8 @@ class TaskNetwork(Network):
     """The task's name in the registry."""
     output_name: ClassVar[str | None] = None
     """The name of the array in which `opcarve run --output` saves the answers, if they are rows of floats."""
+    optional_packages: ClassVar[Mapping[str, str]] = {}
+    """The distribution that some of its calls need, for each extra that a wheel of the build offers."""
     settings: dict[str, Any]
     """What the task's recipe wrote in task.json."""
 

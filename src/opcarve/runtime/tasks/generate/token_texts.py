@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 """How SentencePiece's byte fallback spells one byte."""
 _PREFIX = "abcdef"
 """A token is decoded after this text, since decoders treat the first token differently. It is transformers' choice."""
@@ -36,7 +36,7 @@ def _raw_bytes_reader(tokenizer: "Tokenizer") -> Callable[[str], bytes | None]:
     """Return a function that gives the bytes of a token that is spelt as bytes, and so may be part of a character."""
     types = _decoder_types(tokenizer)
     if "ByteFallback" in types:
-        return lambda token: bytes.fromhex(match[1]) if (match := BYTE_TOKEN.fullmatch(token)) else None
+        return lambda token: bytes.fromhex(match[1]) if (match := _BYTE_TOKEN.fullmatch(token)) else None
     if "ByteLevel" not in types:
         return lambda token: None
     alphabet = _byte_level_alphabet()
