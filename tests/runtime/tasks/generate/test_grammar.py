@@ -35,8 +35,8 @@ def compiler_of(kind):
     return GrammarCompiler(tokenizer_of(kind), size_of(kind))
 
 
-def constraint_of(kind="byte_level", json_schema=None, regex=None, end_tokens=(END,), reasoning_ends=()):
-    return Constraint(compiler_of(kind).compile(json_schema, regex, end_tokens), reasoning_ends)
+def constraint_of(kind="byte_level", json_schema=None, regex=None, end_tokens=(END,), reasoning_end=None):
+    return Constraint(compiler_of(kind).compile(json_schema, regex, end_tokens), reasoning_end)
 
 
 def allowed(constraint, reply, kind="byte_level"):
@@ -162,7 +162,7 @@ def test_the_logits_may_be_fewer_than_the_tokenizers_tokens():
 
 @pytest.mark.parametrize("marker", ["</think>", "<s>", "END"])
 def test_the_grammar_holds_after_the_reasoning(marker):
-    constraint = constraint_of(json_schema=SCHEMAS["person"], reasoning_ends=[marker])
+    constraint = constraint_of(json_schema=SCHEMAS["person"], reasoning_end=marker)
     assert set(range(size_of("byte_level"))) - set(allowed(constraint, encode("Hm, {"))) == {END}
     thought = encode(f"Hm, {{{marker}")
     assert constraint.answer_start(thought[:-1]) is None and constraint.failure(thought[:-1])
@@ -227,7 +227,7 @@ def test_no_number_outside_its_range_is_accepted():
     assert accepted > 500
 
 
-@pytest.mark.parametrize("divisor", ["0.25", "0.1", "0.01", "2.5", "3", "0.0000001"])
+@pytest.mark.parametrize("divisor", ["0.25", "0.1", "0.01", "2.5", "3", "0.00000001"])
 def test_a_multiple_is_one_in_decimal_arithmetic(divisor):
     constraint = constraint_of(
         json_schema=f'{{"type": "number", "multipleOf": {divisor}, "minimum": -5, "maximum": 20}}'
@@ -257,7 +257,7 @@ def test_exactly_the_real_days_are_dates():
         ({"items": [{"type": "null"}], "allOf": [{}], "additionalItems": False}, "[null]", "[null,1]"),
         ({"minimum": 1, "exclusiveMinimum": True, "type": "integer"}, "2", "1"),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, str(2**62), str(2**63)),
-        ({"type": "integer", "multipleOf": 99_999_999}, str(97 * 99_999_999), str(2**32)),
+        ({"type": "integer", "multipleOf": 19_997}, str(10**9 * 19_997), str(2**32)),
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, "1", "2"),
         (
             {"$ref": "#/a~1b/0", "a/b": [{"exclusiveMinimum": 0, "maximum": 0.5}], "$defs": {"x": {"not": {}}}},
@@ -301,6 +301,7 @@ def nested(depth):
         ({"minimum": "1"}, "has minimum at #"),
         ({"type": "number", "maximum": 1e30}, "has maximum at #"),
         ({"multipleOf": 10**9}, "has multipleOf at #"),
+        ({"allOf": [{"multipleOf": 997}, {"multipleOf": 991}]}, "has multipleOf at #/allOf/1"),
         ({"maxLength": -1}, "has maxLength at #"),
         ({"required": "a"}, "has required at #"),
         ({"anyOf": {}}, "has anyOf at #"),

@@ -24,7 +24,7 @@ from .json_schema import MAX_PATTERN_CHARACTERS, EnforceableSchema, unenforceabl
 from .token_texts import token_texts
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
     from tokenizers import Tokenizer
 
 _LARK_START = '%llguidance {"no_forcing": true}\nstart: '
@@ -35,9 +35,8 @@ _JSON_OPTIONS = {
     # With \u, a reply could spell a property's name in a second way, and give that any value.
     "json_allowed_escapes": 'nrbtf\\"',
 }
-_MAX_ITEMS_IN_ROW = 20_000
-"""An object takes four of the parser's items for each optional property, so the default of 2,000 is too few."""
-_MAX_ITEMS_IN_STEP = 1_000_000
+_PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 20_000, "step_max_items": 1_000_000, "step_lexer_fuel": 2_000_000}
+"""These are ten times llguidance's own or more, which end a reply within an object of 500 optional properties."""
 _MAX_TOKEN_BYTES = 1_000
 """llguidance's trie holds no longer token."""
 _MAX_BLANK_TOKENS = 2
@@ -86,8 +85,8 @@ def _schema_refusal(schema: EnforceableSchema, message: str) -> InputError:
 
     if "oneOf" in message or "circular references" in message:
         return InputError(
-            "json_schema cannot be enforced: it has a oneOf whose branches may overlap, or a recursive $ref in a oneOf, "
-            "in an allOf or beside other keywords; use anyOf, and let such a $ref stand alone"
+            "json_schema cannot be enforced: it has a oneOf whose branches may overlap, or a recursive $ref in a "
+            "oneOf, in an allOf or beside other keywords; use anyOf, and let such a $ref stand alone"
         )
     cause = _cause(message)
     for (keyword, value), place in schema.assertions.items():
@@ -147,7 +146,7 @@ class Vocabulary:
         self.vanishes_first = [token for token in whole_tokens if not texts[self.first_ids[token]]]
         """The tokens that have no text at the start, such as SentencePiece's lone space."""
         self._require_concatenation(tokenizer, texts, whole_tokens)
-        self.llguidance: LLTokenizer = LLTokenizer(TokenizerWrapper(_TokenTable(texts)))
+        self.llguidance = LLTokenizer(TokenizerWrapper(_TokenTable(texts)))
 
     def _require_concatenation(self, tokenizer: "Tokenizer", texts: list[bytes], tokens: list[int]) -> None:
         """Refuse a tokenizer whose tokens read differently by their neighbours, as one with word suffixes does."""
@@ -218,13 +217,13 @@ class Grammar:
 class Constraint:
     """The engine's hook for one prompt, which forbids each token that would take its reply out of a grammar.
 
-    If the prompt has opened a reasoning block, `reasoning_ends` are the texts that close it, and the grammar holds for
+    If the prompt has opened a reasoning block, `reasoning_end` is the text that closes it, and the grammar holds for
     what follows.
     """
 
-    def __init__(self, grammar: Grammar, reasoning_ends: Sequence[str] = ()) -> None:
+    def __init__(self, grammar: Grammar, reasoning_end: str | None = None) -> None:
         self._grammar = grammar
-        self._reasoning_ends = [text.encode() for text in reasoning_ends]
+        self._reasoning_end = (reasoning_end or "").strip().encode()
         self._matchers: dict[tuple[int, ...], LLMatcher] = {}
         """The matcher after each of the latest answers, one for each beam.
 
@@ -234,14 +233,13 @@ class Constraint:
 
     def answer_start(self, reply: Sequence[int]) -> int | None:
         """Return the index of the answer's first token, or None while the reply is still reasoning."""
-        if not self._reasoning_ends:
+        if not self._reasoning_end:
             return 0
         spellings = [self._grammar.vocabulary.spellings[token] for token in reply]
-        text = b"".join(spellings)
-        ends = [text.index(marker) + len(marker) for marker in self._reasoning_ends if marker in text]
-        if not ends:
+        reasoning, marker, _ = b"".join(spellings).partition(self._reasoning_end)
+        if not marker:
             return None
-        start = bisect.bisect_left(list(itertools.accumulate(map(len, spellings))), min(ends)) + 1
+        start = bisect.bisect_left(list(itertools.accumulate(map(len, spellings))), len(reasoning + marker)) + 1
         blanks = itertools.takewhile(bytes.isspace, spellings[start : start + _MAX_BLANK_TOKENS])
         return start + len(list(blanks))
 
@@ -266,7 +264,7 @@ class Constraint:
             return
         answer = self._text_tokens(reply[start:])
         allowed = grammar.allowed_tokens(self._matcher_after(answer), is_first=not answer)
-        if self._reasoning_ends and start == len(reply):
+        if self._reasoning_end and start == len(reply):
             self._allow_blanks(allowed, reply)
         if not allowed.any():  # A beam that is lost, or a dead end. `failure` tells the caller if it is chosen.
             allowed[grammar.end_tokens] = True
@@ -316,9 +314,7 @@ class GrammarCompiler:
         lark = _regex_lark(regex) if schema is None else _json_lark(schema.data)
         if self._vocabulary is None:
             self._vocabulary = Vocabulary(self._tokenizer, self._vocabulary_size)
-        limits = LLParserLimits(
-            max_items_in_row=_MAX_ITEMS_IN_ROW, step_max_items=_MAX_ITEMS_IN_STEP, verbose_errors=False
-        )
+        limits = LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
         start = LLMatcher(self._vocabulary.llguidance, lark, log_level=0, limits=limits)
         if not start.is_error():
             return Grammar(option, self._vocabulary, start, end_tokens)

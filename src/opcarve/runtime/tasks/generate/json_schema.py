@@ -6,6 +6,7 @@ chain of references overflows its stack. So it gets a rewritten schema, which ha
 
 import decimal
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -49,8 +50,10 @@ _STRICTER_FORMATS: dict[str, list[dict[str, Any]]] = {
 }
 
 _NEEDS_UNICODE_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
-_MAX_DIVISOR_DIGITS = 8
-"""llguidance keeps the remainder of `multipleOf` in 32 bits."""
+_MAX_COMMON_MULTIPLE = 20_000
+"""Of the digits of every `multipleOf`, since any may meet. llguidance visits each remainder, with no limit of time."""
+_MAX_DIVISOR_DECIMALS = 8
+"""llguidance keeps a remainder in 32 bits."""
 _EXACT_INTEGERS = 2**53
 _EXACT_POWERS_OF_TEN = 22
 _EXACT_DECIMALS = decimal.Context(prec=15, Emin=14 - _EXACT_POWERS_OF_TEN)
@@ -175,6 +178,7 @@ class EnforceableSchema:
         """The place of each keyword that has no subschema, by its name and JSON. One may be why llguidance refuses."""
         self._root = _plain_schema(schema)
         self._property_names: set[str] = set()
+        self._common_multiple = 1
         self._references = {"#": 0}
         self._pending = [("#", self._root)]
         self._deepest_reference = 0
@@ -274,8 +278,10 @@ class EnforceableSchema:
         elif keyword == "required" and isinstance(value, list):
             self._check_names(keyword, value, place)
         elif keyword == "multipleOf" and _is_number(value):
-            if len(f"{decimal.Decimal(repr(value)):f}".replace(".", "")) > _MAX_DIVISOR_DIGITS:
-                raise unenforceable(keyword, place, f"it has more than {_MAX_DIVISOR_DIGITS} digits; leave it out")
+            whole, _, decimals = f"{decimal.Decimal(repr(abs(value))).normalize():f}".partition(".")
+            self._common_multiple = math.lcm(self._common_multiple, int(whole + decimals) or 1)
+            if self._common_multiple > _MAX_COMMON_MULTIPLE or len(decimals) > _MAX_DIVISOR_DECIMALS:
+                raise unenforceable(keyword, place, f"{value!r:.40} leaves too many remainders to track; leave it out")
         elif keyword == "minProperties" and _is_number(value):
             required = schema.get("required")
             if value > 1 + (len(set(map(str, required))) if isinstance(required, list) else 0):
