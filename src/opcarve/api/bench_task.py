@@ -14,7 +14,6 @@ from opcarve.api.build import build, check_precision
 from opcarve.benchmarking.machine import processor, usable_cores
 from opcarve.benchmarking.tasks.peers import choose_peers, reference_name
 from opcarve.benchmarking.tasks.rounds import TaskProcess, run_rounds
-from opcarve.capture.sources.huggingface import weights_folder
 from opcarve.capture.sources.model_paths import model_of
 from opcarve.common.paths import user_path
 from opcarve.common.records.bench import OURS, TaskBenchResult
@@ -87,18 +86,18 @@ def bench_task(
     interpreters = _interpreters(python or {}, names)
     kept_models = None if keep is None else writable_folder(keep)
     workload = workload_module(chosen).workload(checkpoint, raw_samples)
-    job = Job(
-        task=chosen,
-        model=Path(weights_folder(checkpoint.location)).absolute(),
-        is_quantised=precision in ("int8", "int4"),
-        threads=threads or usable_cores(),
-        inputs=workload.inputs,
-    )
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opcarve-bench-")))
         folder = user_path(model).absolute() if manifest else scratch / "build"
         if not manifest:
             build(model, out=folder, task=chosen.name, cpu=cpu, precision=precision)
+        job = Job(
+            task=chosen,
+            model=stack.enter_context(checkpoint.pretrained.plain_folder()).absolute(),
+            is_quantised=precision in ("int8", "int4"),
+            threads=threads or usable_cores(),
+            inputs=workload.inputs,
+        )
         processes = []
         for name in names:
             runtime_job = replace(job, model=folder) if name == OURS else job

@@ -11,6 +11,7 @@ import numpy as np
 from opcarve.api.run_task import nothing_given
 from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
+from opcarve.capture.sources.hub import is_model_folder
 from opcarve.common.paths import user_path
 from opcarve.common.records import manifest
 from opcarve.common.records.run import OutputSummary, RunResult
@@ -32,7 +33,7 @@ def _is_build(model: str | os.PathLike[str]) -> bool:
     path = user_path(model)
     if os.fspath(model) == "demo" or not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
         return False
-    return (path / manifest.FILE).exists() or not (path / "config.json").exists()
+    return (path / manifest.FILE).exists() or not is_model_folder(path)
 
 
 def _synthetic_inputs(entry: Entry) -> dict[str, Any]:

@@ -12,5 +12,5 @@ Imports point down this list:
 - `eager/`: a module with its example inputs before export, and how to resize, run and blame it.
 - `sizes`, `sites`: the syntax of `--shape` and `--dynamic`, and the source line behind a stack trace.
 
-`request`, `sizes`, `sites`, `sources.archive` and `sources.saved_graph` import without torch.
+`request`, `sizes`, `sites`, `sources.hub`, `sources.archive` and `sources.saved_graph` import without torch.
 """

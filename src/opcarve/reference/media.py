@@ -1,7 +1,6 @@
 """Preprocessing raw samples for a Hugging Face model that is built without a task, with its tokenizer or processor."""
 
 import math
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 
 from opcarve.capture.model import Captured
-from opcarve.capture.sources import hub
 from opcarve.capture.sources.huggingface import quiet_transformers
+from opcarve.capture.sources.pretrained import Pretrained
 from opcarve.common import extras
 from opcarve.errors import InputError, cause_of
 from opcarve.reference.raw_samples import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RawSamples
@@ -42,10 +41,11 @@ def _load_processor(
         raise InputError(f"{label} is {kind}, which only {needed} can take; give arrays in an .npz")
     import transformers
 
+    pretrained = Pretrained(location)
+    pretrained.fetch_processors()
     with quiet_transformers():
-        folder = location if os.path.isdir(location) else hub.download_processors(location)  # noqa: PTH112
         try:
-            return getattr(transformers, loader).from_pretrained(folder), main
+            return getattr(transformers, loader).from_pretrained(pretrained.folder_for(loader)), main
         except Exception as error:
             remedy = "save it beside the model, or give arrays in an .npz"
             raise InputError(f"cannot load the {loader} of {location}: {cause_of(error)}; {remedy}") from error

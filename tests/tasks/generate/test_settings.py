@@ -113,7 +113,6 @@ def test_a_field_of_a_later_release_is_refused_and_a_key_that_nothing_reads_is_h
 def test_one_refusal_names_every_cause_and_leaves_the_earlier_folder(folder, cli, tmp_path):
     edit_json(folder / "generation_config.json", num_beams=4, stop_strings=["Q:"])
     edit_json(folder / "config.json", num_hidden_layers=3, quantization_config={"quant_method": "homemade"})
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     (folder / "chat_template.jinja").write_text("{{ raise_exception('never') }}")
     done = cli("build", folder, "--task", "generate", "--ignore", "stop_strings", "-o", tmp_path / "out")
     assert done.returncode == 2 and "Traceback" not in done.stderr and not (tmp_path / "out").exists()
@@ -123,7 +122,7 @@ def test_one_refusal_names_every_cause_and_leaves_the_earlier_folder(folder, cli
         and "num_beams=4 in generation_config.json" in message
         and "homemade" in message
     )
-    flags = "--ignore num_beams --ignore chat_template --ignore adapter --ignore quantization_config"
+    flags = "--ignore num_beams --ignore chat_template --ignore quantization_config"
     assert message.endswith(flags)
 
 
@@ -147,10 +146,9 @@ def test_an_honoured_setting_may_be_ignored_and_a_misspelt_one_may_not(folder, t
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("adapter_config.json", {"peft_type": "LORA"}, "pip install peft"),
         ("config.json", {"quantization_config": {"quant_method": "homemade"}}, "integers would be taken"),
         ("config.json", {"quantization_config": {"bits": 4}}, "integers would be taken"),
-        ("config.json", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "install what its quantisation"),
+        ("config.json", {"quantization_config": {"quant_method": "aqlm"}}, "install what its quantisation"),
         ("config.json", {"model_type": "timm_wrapper", "architectures": None}, "timm.*install the package"),
     ],
 )
@@ -158,12 +156,6 @@ def test_a_build_without_a_task_names_what_the_weights_need(folder, tmp_path, fi
     edit_json(folder / file, **content)
     with pytest.raises(InputError, match=message):
         opcarve.build(folder, out=tmp_path / "out")
-
-
-def test_an_adapter_alone_is_told_to_be_merged(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(InputError, match="adapter without its base model; merge"):
-        recipe_of(tmp_path, "generate")
 
 
 def save_with_longrope(folder):

@@ -6,18 +6,21 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
+import peft
 import pytest
 import torch
 import transformers
 from huggingface_hub import constants, hf_api
 
 import opcarve
+from capture.sources.adapters import train
+from capture.sources.weights.quantised_checkpoints import logits
 from opcarve.capture.sources import hub
 from opcarve.errors import InputError
 from opcarve.tasks.shared.checkpoint import Checkpoint
 from tasks import saved_models
 from tasks.generate import checkpoints
-from tasks.recipes import recipe_of
+from tasks.recipes import edit_json, recipe_of
 
 NAME, COMMIT = "local/model", "c0ffee" * 6 + "0000"
 SIZES = checkpoints.SIZES | {"num_hidden_layers": 1, "max_position_embeddings": 32}
@@ -123,3 +126,29 @@ def test_a_build_records_the_commit(server, tmp_path):
     transformers.ViTModel(transformers.ViTConfig(**sizes)).save_pretrained(server.folder)
     opcarve.build(f"hf:{NAME}", out=tmp_path / "out")
     assert json.loads((tmp_path / "out/manifest.json").read_text())["commit"] == COMMIT
+
+
+def test_an_adapter_on_the_hub_needs_no_config_of_its_own(server, tmp_path):
+    checkpoints.save(tmp_path / "base", "llama", SIZES)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    trained = train(model, peft.LoraConfig(target_modules=["q_proj"]), server.folder)
+    torch.testing.assert_close(logits(Checkpoint(f"hf:{NAME}").load_model()), logits(trained), rtol=1e-4, atol=1e-4)
+
+
+def test_an_adapter_fetches_its_base_from_the_hub(server, tmp_path):
+    model = checkpoints.save(server.folder, "llama", SIZES)
+    (server.folder / "model.safetensors").unlink()
+    model.save_pretrained(server.folder, max_shard_size="40KB")
+    trained = train(model, peft.LoraConfig(target_modules=["q_proj"]), tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=NAME)
+    merged = Checkpoint(tmp_path / "adapter").load_model()
+    torch.testing.assert_close(logits(merged), logits(trained), rtol=1e-4, atol=1e-4)
+
+
+def test_a_shard_that_the_hub_lacks_is_named(server):
+    model = checkpoints.save(server.folder, "llama", SIZES)
+    (server.folder / "model.safetensors").unlink()
+    model.save_pretrained(server.folder, max_shard_size="40KB")
+    (shard := min(server.folder.glob("model-0*"))).unlink()
+    with pytest.raises(InputError, match=f"{NAME} lacks the shard {shard.name}"):
+        Checkpoint(f"hf:{NAME}").load_model()

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import opcarve
-from opcarve.capture.sources.huggingface import weights_folder
+from opcarve.capture.sources import hub
 from opcarve.runtime.tasks.audio import read_audio
 from opcarve.tasks.shared.checkpoint import Checkpoint
 from tasks.recipes import edit_json
@@ -24,7 +24,7 @@ def with_short_transcripts(folder):
     On the synthetic speech of a build it would repeat a syllable for 448 tokens, which is half of the build's time.
     """
     Checkpoint(f"hf:{NAME}")  # This fetches the tokenizer and the feature extractor.
-    shutil.copytree(weights_folder(NAME), folder)
+    shutil.copytree(hub.download(NAME), folder)
     edit_json(folder / "generation_config.json", max_new_tokens=16)
     return folder
 

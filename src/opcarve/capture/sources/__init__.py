@@ -1,7 +1,16 @@
 """This package finds and loads a model, wherever it comes from.
 
 `resolve` tells the forms of MODEL apart. `factory` runs the user's Python, and `demo` is the built-in model.
-`huggingface` loads a transformers model, whose files `hub` fetches and whose inputs `huggingface_examples` makes;
-`model_paths` remembers where it was. `archive` and `saved_graph` read a `.pt2` file without torch. `program_examples`
-finds a program's inputs, and `saved_buffers` the state that a file's programs share. `devices` copies to the CPU.
+`archive` and `saved_graph` read a `.pt2` file without torch. `program_examples` finds a program's inputs, and
+`saved_buffers` the state that a file's programs share. `devices` copies to the CPU.
+
+`pretrained` loads a Hugging Face model, however it was saved. It stands on these:
+
+    repository.py, hub.py   a folder or a repository, and fetching from the hub
+    weights/                the checkpoint's weights by name, mapped and decoded one at a time
+    adapter.py              merging a PEFT adapter
+    huggingface.py          the calls to transformers' loaders
+
+`huggingface_capture` readies such a model for capture without a task, with inputs from `huggingface_examples`.
+`model_paths` remembers where it was.
 """

@@ -20,12 +20,17 @@ from opcarve.errors import InputError, first_line
 log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
-_SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG)
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+SETTINGS = ("config.json", "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG)
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 """Both lists of weights are in the order that transformers prefers."""
 _PROCESSOR_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".spm", ".codes")
 _TEMPLATE_FOLDER = "additional_chat_templates"
+
+
+def is_model_folder(folder: Path) -> bool:
+    """Return whether a folder has the settings of a Hugging Face model, or of an adapter for one."""
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
 
 
 def _repository(model: str) -> str:
@@ -116,8 +121,8 @@ def _is_only_in_cache(model: str) -> bool:
     """
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(_repository(model), "config.json", revision=commit_of(model))
-    return isinstance(config, str) and _cached_listing(model) is None and not _is_reachable(model)
+    cached = (try_to_load_from_cache(_repository(model), name, revision=commit_of(model)) for name in SETTINGS)
+    return any(isinstance(path, str) for path in cached) and _cached_listing(model) is None and not _is_reachable(model)
 
 
 def download_files(model: str, names: Sequence[str]) -> Path:
@@ -171,10 +176,10 @@ def download_processors(model: str) -> Path:
 def download(model: str) -> Path:
     """Download a model's settings and one form of its weights, whole or in shards, and return its folder."""
     files = listing(model) or []
-    folder = download_files(model, _SETTINGS)
+    folder = download_files(model, SETTINGS)
     with _explained(model):
         config = json.loads((folder / "config.json").read_bytes()) if "config.json" in files else {}
-        for forms in ((config.get("transformers_weights"), *_WEIGHTS), _ADAPTER_WEIGHTS):
+        for forms in ((config.get("transformers_weights"), *WEIGHTS), ADAPTER_WEIGHTS):
             if name := next((form for form in forms if form in files), None):
                 download_files(model, [name])
                 if name.endswith(".index.json"):

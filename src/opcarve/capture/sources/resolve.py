@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.sizes import InputShapes
-from opcarve.capture.sources import demo, huggingface
+from opcarve.capture.sources import demo, hub, huggingface_capture
 from opcarve.capture.sources.archive import open_archive
 from opcarve.capture.sources.devices import modules_on_cpu, on_cpu, program_on_cpu
 from opcarve.capture.sources.factory import ModelGraph, as_entries, call_factory
@@ -84,11 +84,11 @@ def _load_named(text: str, shapes: InputShapes) -> ResolvedModel:
     if text == "demo":
         return ResolvedModel(text, call_factory(demo.__name__, "model"))
     if text.startswith("hf:"):
-        return ResolvedModel(text, huggingface.load_with_examples(text.removeprefix("hf:"), shapes))
+        return ResolvedModel(text, huggingface_capture.load_with_examples(text.removeprefix("hf:"), shapes))
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long.
-        if not (path / "config.json").is_file():
+        if not hub.is_model_folder(path):
             raise InputError(f"{text} is a folder with no config.json; give a Hugging Face folder or a .pt2 file")
-        return ResolvedModel(text, huggingface.load_with_examples(str(path), shapes))
+        return ResolvedModel(text, huggingface_capture.load_with_examples(str(path), shapes))
     if text.endswith(".py"):
         raise InputError(f"{text} needs the name of a factory; write {text}:FUNCTION")
     if not os.path.lexists(path):

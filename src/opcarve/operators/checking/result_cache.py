@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from opcarve.capture.sources.hub import commit_of
+from opcarve.capture.sources.hub import ADAPTER_CONFIG, commit_of, listing
 from opcarve.common.cache import Cache, digest, source_digest, versions
 from opcarve.common.paths import user_path
 from opcarve.common.records.check import TargetResult
@@ -53,9 +53,12 @@ def source_key(model: object) -> str | None:
     with suppress(Exception):  # Capturing the model reports whatever is wrong with it.
         if text == "demo":
             return text
+        # An adapter's base may lie elsewhere, and change there.
         if (path / "config.json").is_file():
-            return _folder_key(path)
-        if text.startswith("hf:"):
+            return None if (path / ADAPTER_CONFIG).exists() else _folder_key(path)
+        if text.startswith("hf:") and not path.is_dir():
+            if ADAPTER_CONFIG in (listing(text.removeprefix("hf:")) or ()):
+                return None
             return digest(text, commit_of(text.removeprefix("hf:")), versions("transformers"))
         if path.is_file():
             return _file_key(path)

@@ -3,15 +3,15 @@
 import json
 import logging
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opcarve.capture.sources import hub, huggingface
+from opcarve.capture.sources import huggingface
+from opcarve.capture.sources.pretrained import Pretrained
+from opcarve.capture.sources.repository import read_json
 from opcarve.common import extras
 from opcarve.common.paths import user_path
 from opcarve.errors import InputError, cause_of, listed
@@ -34,48 +34,32 @@ class Checkpoint:
         self.audit = Audit(self.label, ignore)
         self.location = os.fspath(user_path(self.label.removeprefix("hf:")))
         """The model's name on the hub, or its folder."""
-        self._is_local = os.path.isdir(self.location)  # noqa: PTH112 - Path.is_dir raises on a long name.
-        if not (self._is_local or self.label.startswith("hf:")):
+        is_folder = os.path.isdir(self.location)  # noqa: PTH112 - Path.is_dir raises on a long name.
+        if not (is_folder or self.label.startswith("hf:")):
             raise InputError(
                 "--task needs a Hugging Face model, whose files say how to prepare its inputs; "
                 "give hf:ID, or a folder written by save_pretrained"
             )
         extras.require("hf", "a Hugging Face model")
-        self.folder = Path(self.location)
-        """The local folder of its files. For a model of the hub, it has only those that have been fetched."""
-        if not self._is_local:
-            hub.commit_of(self.location)  # Not quietly: it warns when it falls back on the cache.
-            with huggingface.quiet_transformers():
-                self.folder = hub.download_processors(self.location)
+        self.pretrained = Pretrained(self.location, with_adapter=not self.audit.ignores(_ADAPTER))
+        """The model's files, and the loader of its weights."""
+        self.pretrained.fetch_processors()
         self._ignorable_keys: dict[str, list[str]] = {}
+        self._loader: str | None = None
+        """The class that the task loaded the weights as."""
 
     def has_file(self, name: str) -> bool:
         """Return whether the model has this file, fetched or not."""
-        if (self.folder / name).is_file():
-            return True
-        with huggingface.quiet_transformers():
-            return not self._is_local and hub.has_file(self.location, name)
+        return self.pretrained.has_file(name)
 
     def fetch(self, name: str) -> Path:
         """Download one more file if the model has it, and return its path in any case."""
-        if not (self.folder / name).is_file() and self.has_file(name):
-            with huggingface.quiet_transformers():
-                hub.download_files(self.location, [name])
-        return self.folder / name
+        return self.pretrained.fetch(name)
 
     def read_json(self, name: str, default: Any = None) -> Any:
         """Return the content of one of the model's JSON files, or `default` if it has no such file."""
-        path = self.fetch(name)
-        try:
-            content = json.loads(path.read_text(encoding="utf-8"))  # As the references read it.
-        except FileNotFoundError:
-            return default
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"cannot read {name} of {self.label}: {cause_of(error)}; correct it") from error
-        kind = list if name == "modules.json" else dict
-        if not isinstance(content, kind):
-            raise InputError(f"{name} of {self.label} holds no {kind.__name__} of settings; correct it")
-        return content
+        content = read_json(self.fetch(name), f"{name} of {self.label}", list if name == "modules.json" else dict)
+        return default if content is None else content
 
     def note_unhonoured_key(self, file: str, key: str, value: Any) -> None:
         """Note a key of a JSON file that is not honoured. If it is ignored, `reference_folder` leaves it out."""
@@ -84,15 +68,9 @@ class Checkpoint:
 
     @contextmanager
     def reference_folder(self) -> Iterator[str]:
-        """Yield the folder to load the reference from: the model's own, or a view without what the user ignores."""
+        """Yield the folder to load the reference from. It has plain weights, and nothing that the user ignores."""
         self.audit.raise_if_refused()
-        if not self._ignorable_keys and _ADAPTER not in self.audit.ignored:
-            yield str(self.folder)
-            return
-        with tempfile.TemporaryDirectory(prefix="opcarve-") as scratch:
-            view = shutil.copytree(self.folder.absolute(), Path(scratch, "model"), copy_function=os.symlink)
-            if _ADAPTER in self.audit.ignored:
-                (view / hub.ADAPTER_CONFIG).unlink()
+        with self.pretrained.plain_folder(self._loader, is_editable=bool(self._ignorable_keys)) as view:
             for file, keys in self._ignorable_keys.items():
                 kept = {key: value for key, value in self.read_json(file).items() if key not in keys}
                 (view / file).unlink()
@@ -103,9 +81,10 @@ class Checkpoint:
         """Return what transformers' class called `loader`, such as AutoTokenizer, loads from the files."""
         import transformers
 
+        folder = self.pretrained.folder_for(loader)
         try:
             with huggingface.quiet_transformers():
-                return getattr(transformers, loader).from_pretrained(self.folder, trust_remote_code=False, **options)
+                return getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False, **options)
         except Exception as error:
             remedy = "correct its files, or save it beside the model"
             if isinstance(error, ImportError):
@@ -114,8 +93,8 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        """The model's config.json, as transformers loads it."""
-        return huggingface.load_config(self.location, str(self.folder))
+        """The model's config.json, as transformers loads it and as an adapter changes it."""
+        return self.pretrained.load_config()
 
     def classes_for(self, auto_class: str) -> tuple[Any, ...]:
         """Return the model classes that an auto class, such as AutoModelForCTC, has for this kind of model."""
@@ -148,18 +127,16 @@ class Checkpoint:
 
     def load_weights(self, loader: str | None = None) -> huggingface.Loaded:
         """Load the model, and note in the audit whatever in its weights would keep it from giving its answers."""
-        if huggingface.has_unapplied_adapter(self.folder):
-            self.audit.note_unhonoured(
-                _ADAPTER, f"the adapter in {hub.ADAPTER_CONFIG}, which needs `pip install peft`,"
-            )
-        if method := huggingface.unknown_quantisation(self.config):
-            description = f"quantization_config with the method {method!r}, which transformers does not know,"
-            self.audit.note_unhonoured("quantization_config", description)
-        if not self._is_local:  # A refusal that is already certain does not wait for a download.
+        if self.pretrained.has_adapter and self.audit.ignores(_ADAPTER):
+            self.audit.note_unhonoured(_ADAPTER, "the adapter")
+        for name, description in self.pretrained.unhonoured_settings().items():
+            self.audit.note_unhonoured(name, description)
+        if not self.pretrained.is_local:  # A refusal that is already certain does not wait for a download.
             self.audit.raise_if_refused()
         log.info("loading %s", self.location)
-        folder = huggingface.weights_folder(self.location)
-        loaded = huggingface.load_model(self.location, folder, loader)
+        self._loader = loader
+        loaded = self.pretrained.load(loader)
+        folder = str(self.pretrained.folder_for("AutoImageProcessor"))
         if lacking := needed_weights(loaded.model.eval(), loaded.missing, folder):
             self.audit.note_obstacle(
                 f"the checkpoint lacks {listed(lacking)} of {type(loaded.model).__name__}, so answers would be random",

@@ -39,7 +39,7 @@ class ProcessorSettings:
         self.processor_class = loaded_class = type(self._loaded)
         read = getattr(loaded_class, "get_image_processor_dict", None) or loaded_class.get_feature_extractor_dict
         with quiet_transformers():
-            self.stated: Mapping[str, Any] = read(checkpoint.folder)[0]
+            self.stated: Mapping[str, Any] = read(checkpoint.pretrained.folder_for(loader))[0]
 
     @property
     def name(self) -> str:
