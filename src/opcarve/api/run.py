@@ -28,7 +28,7 @@ File = str | os.PathLike[str] | None
 _ELEMENTS_SHOWN = 6
 
 
-def _is_build(model: str | os.PathLike[str]) -> bool:
+def is_build(model: str | os.PathLike[str]) -> bool:
     """Return whether this is any folder but a Hugging Face model's, so that a damaged build is reported as one."""
     path = user_path(model)
     if os.fspath(model) == "demo" or not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a long name.
@@ -119,7 +119,7 @@ def run(
     request = ModelRequest(model, args, kwargs, shapes, dynamic, entry)
     if request.has_examples and input is not None:
         raise InputError("inputs were given both as arguments and as a file; give one of the two")
-    if isinstance(model, str | os.PathLike) and _is_build(model):
+    if isinstance(model, str | os.PathLike) and is_build(model):
         model_options = shapes, dynamic, delegates, imports, profile, trace, not static_kernels, not verify
         if handlers is not None or any(model_options):
             raise InputError(

@@ -2,43 +2,58 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from opcarve.common.paths import user_path
 from opcarve.common.records.run import RunResult
-from opcarve.common.task_registry import Flag, task_names
+from opcarve.common.task_registry import Flag, find_task, task_names
 from opcarve.errors import InputError
 from opcarve.runtime import load
+from opcarve.runtime.folder import read_manifest
 from opcarve.runtime.npz import write_outputs
 from opcarve.runtime.tasks import registered_task
-from opcarve.runtime.tasks.base import Listener, TaskNetwork
-
-
-def _flags_of(network: TaskNetwork) -> tuple[Flag, ...]:
-    return registered_task(network.task, network.folder).flags
+from opcarve.runtime.tasks.base import Answerer, Listener, TaskNetwork
 
 
 def nothing_given(network: TaskNetwork) -> InputError:
     """Return the error for a run without raw inputs, which names the flags that give them."""
-    options = " or ".join(flag.option for flag in _flags_of(network) if flag.is_input)
-    return InputError(f"there is nothing to {network.task}, and standard input is not read; give {options}")
+    task = registered_task(network.task, network.folder)
+    remedy = " or ".join(flag.option for flag in task.flags if flag.is_input)
+    if task.converses:
+        remedy += ", or run it in a terminal without --json for a conversation"
+    return InputError(f"there is nothing to {network.task}, and standard input is not read; give {remedy}")
 
 
-def _input_keywords(network: TaskNetwork, flags: Mapping[Flag, Any]) -> list[str]:
-    """Return the keywords of the raw inputs among `flags`. Refuse them if there is none, or one of another task."""
-    accepted = _flags_of(network)
+def _keywords(network: TaskNetwork, flags: Mapping[Flag, Any]) -> dict[str, Any]:
+    """Return the values of the flags by their keywords, or refuse a flag of another task."""
+    accepted = registered_task(network.task, network.folder).flags
     for flag in flags:
         if flag not in accepted:
             raise InputError(
                 f"the build in {network.folder} can {network.task}, which takes no {flag.option}; "
                 f"it takes {', '.join(flag.option for flag in accepted)}"
             )
-    keywords = [flag.keyword for flag in accepted if flag.is_input and flag in flags]
-    if not keywords:
-        raise nothing_given(network)
-    return keywords
+    return {flag.keyword: value for flag, value in flags.items()}
+
+
+def can_converse(folder: str | os.PathLike[str]) -> bool:
+    """Return whether the task of the build in this folder holds conversations."""
+    task = find_task(read_manifest(user_path(folder)).get("task") or "")
+    return task is not None and task.converses
+
+
+@contextmanager
+def conversation(
+    folder: str | os.PathLike[str], flags: Mapping[Flag, Any], *, threads: int = 0, check_weights: bool = True
+) -> Iterator[Answerer]:
+    """Load a build that `can_converse`, and yield the function that answers each line."""
+    with load(folder, threads, check_weights=check_weights) as network:
+        assert isinstance(network, TaskNetwork)
+        yield network.conversation_from_flags(**_keywords(network, flags))
 
 
 def run_task(
@@ -57,10 +72,12 @@ def run_task(
                 f"the build in {folder} takes arrays, not {next(iter(flags)).option}; give them with --input. "
                 f"Only a build with --task ({task_names()}) takes raw inputs"
             )
-        input_keywords = _input_keywords(network, flags)
+        keywords = _keywords(network, flags)
+        input_keywords = [flag.keyword for flag in flags if flag.is_input]
+        if not input_keywords:
+            raise nothing_given(network)
         if output is not None and network.output_name is None:
             raise InputError("--output saves arrays, and these answers are none; redirect the output of --json")
-        keywords = {flag.keyword: value for flag, value in flags.items()}
         start = time.perf_counter()
         answers = network.run_from_flags(listener or Listener(), **keywords)
         milliseconds = (time.perf_counter() - start) * 1e3

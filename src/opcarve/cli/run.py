@@ -1,6 +1,7 @@
 """`opcarve run`: run a model through ordered handlers, or run a build on arrays or on a task's raw inputs."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ _TASK_FLAGS = {flag.keyword: flag for task in TASKS for flag in task.flags}
 
 def _as_parameter(flag: Flag) -> inspect.Parameter:
     """Return the parameter from which Typer makes a task's flag. Its value is None unless the flag is given."""
-    value_type: Any = list[str] if flag.is_input else flag.value_type
+    value_type: Any = list[str] if flag.is_input or flag.is_repeatable else flag.value_type
     option = typer.Option(
         flag.option, metavar=flag.metavar, help=flag.help, rich_help_panel="For a build with a task", show_default=False
     )
@@ -42,6 +43,24 @@ def _run_task(
     with listening(as_json) as listener:
         result = run_task(folder, flags, threads=threads, output=output, listener=listener, check_weights=check_weights)
     show(result, as_json, print_answers)
+
+
+def _is_conversation(model: str, flags: dict[Flag, Any]) -> bool:
+    """Return whether a user at a terminal has given no input to a build whose task can ask for some."""
+    if not sys.stdin.isatty() or any(flag.is_input for flag in flags):
+        return False
+    from opcarve.api.run import is_build
+    from opcarve.api.run_task import can_converse
+
+    return is_build(model) and can_converse(model)
+
+
+def _converse(folder: str, flags: dict[Flag, Any], threads: int, check_weights: bool) -> None:
+    from opcarve.api.run_task import conversation
+    from opcarve.render.conversation import converse
+
+    with conversation(folder, flags, threads=threads, check_weights=check_weights) as answer:
+        converse(answer)
 
 
 @_with_task_flags
@@ -89,10 +108,14 @@ def command(
     verbose: Verbose = False,
     **task_options: Any,
 ) -> None:
-    """Run a model through ordered handlers, or run a build."""
+    """Run a model through ordered handlers, or run a build. In a terminal, a language model holds a conversation."""
     task_flags = {_TASK_FLAGS[keyword]: value for keyword, value in task_options.items() if value is not None}
+    array_options = inputs, handlers, no_static_kernels, no_verify, plan, profile, trace, imports, shape, dynamic, entry
+    if not any((*array_options, output, as_json)) and _is_conversation(model, task_flags):
+        _converse(model, task_flags, threads, check_weights=not no_check_weights)
+        return
     if task_flags:
-        if any((inputs, handlers, no_static_kernels, no_verify, plan, profile, trace, imports, shape, dynamic, entry)):
+        if any(array_options):
             raise InputError("a task's inputs go only with --threads, --output and --json; leave out the other options")
         _run_task(model, task_flags, threads, output, as_json, check_weights=not no_check_weights)
         return

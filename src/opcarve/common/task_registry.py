@@ -23,6 +23,8 @@ class Flag:
     value_type: type = str
     is_input: bool = False
     """Whether it gives a raw input. Such a flag may be repeated, and its value is a list."""
+    is_repeatable: bool = False
+    """Whether it may be repeated likewise, although it is no input."""
 
     @property
     def option(self) -> str:
@@ -40,6 +42,8 @@ class Task:
     methods: tuple[str, ...]
     """The calls that do the task, the main one first. On any other build they explain which task is needed."""
     flags: tuple[Flag, ...]
+    converses: bool = False
+    """Whether `opcarve run` without inputs holds a conversation, when standard input is a terminal."""
 
 
 TEXT = Flag("text", "A text to give the model. Repeatable.", "TEXT", is_input=True)

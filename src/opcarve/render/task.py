@@ -55,7 +55,7 @@ def listening(as_json: bool) -> Iterator[Listener]:
             _print_progress(done / total)
 
     try:
-        yield Listener(text=on_text, progress=on_progress)
+        yield Listener(text=on_text, shows_text=not as_json, progress=on_progress)
     finally:
         wipe_progress()
         if not last_piece.endswith("\n"):

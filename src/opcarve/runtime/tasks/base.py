@@ -26,7 +26,15 @@ class Listener:
 
     text: Callable[[str], None] = lambda _: None
     """This gets each piece of a reply or a transcript as it comes."""
+    shows_text: bool = False
+    """Whether anyone sees those pieces. If not, a task is free to work on all its inputs at once."""
     progress: Progress = lambda _done, _total: None
+    note: Callable[[str], None] = lambda _: None
+    """This gets a message for the user, which is no part of an answer."""
+
+
+Answerer = Callable[[str, Listener], None]
+"""A function that answers the next line of a conversation, and keeps its history."""
 
 
 class TaskNetwork(Network):
@@ -46,6 +54,8 @@ class TaskNetwork(Network):
 
     Its keywords are those of the task's flags in the registry. Only the flags that the user gave are passed.
     """
+    conversation_from_flags: Callable[..., Answerer]
+    """`conversation_from_flags(**flags)` starts a conversation, if the registry says that the task converses."""
 
     def __init__(
         self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
