@@ -239,3 +239,18 @@ def test_a_wrong_block_is_named_with_all_its_calls(tmp_path, monkeypatch):
     sites = caught.value.verification.divergence.sites
     lines = [Path(site.file).read_text().splitlines()[site.line - 1].split()[0] for site in sites]
     assert lines == ["expanded", "filtered", "return"]
+
+
+@pytest.mark.sweep
+def test_metrics_count_the_same_work_and_less_traffic(monkeypatch):
+    model, x = block(8, 48, 16).eval(), randn(1, 8, 10, 12)
+    joined = opcarve.metrics(model, (x,)).compilers["native"]
+    monkeypatch.setattr(depthwise_blocks, "RULE", NEVER)
+    separate = opcarve.metrics(model, (x,)).compilers["native"]
+    assert joined.counters["flops"] == separate.counters["flops"]
+    expanded_bytes = 48 * 10 * 12 * 4
+    # Each of two tensors is no longer written or read.
+    assert separate.counters["num_bytes_accessed"] - joined.counters["num_bytes_accessed"] == 4 * expanded_bytes
+    (kernel,) = (kernel for kernel in joined.kernels if kernel.kind == "depthwise_block")
+    assert kernel.weight_bytes == {name: size for call in separate.kernels for name, size in call.weight_bytes.items()}
+    assert len(kernel.weight_bytes) == 3
