@@ -13,7 +13,7 @@ from opcarve.native.ir import dtypes, lanes
 from opcarve.native.ir.buffers import Load
 from opcarve.native.ir.index import Var
 from opcarve.native.ir.offsets import unflatten
-from opcarve.native.ir.program import DriverCall, Kernel, Pointer, Serial, Store
+from opcarve.native.ir.program import DriverCall, Kernel, PartialMap, Pointer, Serial, Store
 from opcarve.native.ir.schedule import Nest
 from opcarve.native.ir.terms import walk
 from opcarve.native.ir.values import Constant, Reduce, Value
@@ -156,6 +156,8 @@ def describe_kernel(kernel: Kernel) -> str:
         return f"computes {result} by the driver oc_{kernel.driver}{epilogue}"
     if isinstance(kernel, Serial):
         return f"updates {result} in place, one element after another"
+    if isinstance(kernel, PartialMap):
+        return f"writes a part of {result} in place"
     if isinstance(kernel.store.value, Load):
         return f"copies elements into {result}"
     return f"computes {result} {'with a reduction' if _reduces(kernel.store.value) else 'element by element'}"

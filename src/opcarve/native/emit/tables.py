@@ -82,11 +82,6 @@ class Tables:
     def state_bytes(self) -> int:
         return sum(aligned(byte_count(buffer)) for buffer in self.buffers("state"))
 
-    @property
-    def has_loop(self) -> bool:
-        """Whether any step jumps backwards."""
-        return any(row.function is None and row.detail <= number for number, row in enumerate(self.rows))
-
 
 def _fault_message(problem: str, origin: Origin) -> str:
     if not origin.op:

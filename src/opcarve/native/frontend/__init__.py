@@ -9,6 +9,7 @@ One graph:
 | interpret.py           | walks the decomposed graph, folding constants and calling the lowerings          |
 | operands.py            | converts the interpreter's values to what lowerings take                         |
 | control_flow.py        | lowers `cond` and `while_loop` to jumps                                          |
+| row_scan.py            | the operator that takes rows in order through a recurrence, and its loop         |
 | sizes.py               | translates torch's symbolic sizes and numbers                                    |
 | state.py, draws.py     | the tensors that persist between runs, and the random number generator           |
 | constant_uses.py       | records which nodes read which constants, for calibration and verification       |

@@ -91,6 +91,7 @@ def overwrite(new_contents: Mapping[Buffer, Buffer]) -> None:
     staged = {
         target: value if value.pinned and value not in new_contents else pinned_copy(value)
         for target, value in new_contents.items()
+        if value is not target
     }
     for target, value in staged.items():
         assign(target, value)

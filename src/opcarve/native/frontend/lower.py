@@ -14,6 +14,7 @@ from opcarve.capture.graph.signature import user_inputs
 from opcarve.capture.model import Captured
 from opcarve.capture.sizes import AxisRange
 from opcarve.errors import InputError
+from opcarve.native.frontend import row_scan  # noqa: F401  (It registers its lowerings.)
 from opcarve.native.frontend.axes import Axis, declare_axes, lengths_in, traced_lengths
 from opcarve.native.frontend.constant_uses import ConstantUse
 from opcarve.native.frontend.control_flow import overwrite

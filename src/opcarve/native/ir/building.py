@@ -13,7 +13,7 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index, loops, positions, product
 from opcarve.native.ir.lookups import lookups_in_empty
 from opcarve.native.ir.origins import Origin
-from opcarve.native.ir.program import Computation, Kernel, Map, Program, Serial, Step, Store
+from opcarve.native.ir.program import Computation, Kernel, Map, PartialMap, Program, Serial, Step, Store
 from opcarve.native.ir.values import Checked, Value, ordered
 
 
@@ -132,6 +132,13 @@ def pinned_copy(x: Buffer, dtype: torch.dtype | None = None) -> Buffer:
 def add_check(holds: Value, problem: str) -> None:
     """Add a step that fails the run with `problem` unless a condition holds."""
     compute((), lambda: Checked(holds, holds, problem, origin()), pinned=True)
+
+
+def write_part(out: Buffer, shape: Sequence[Index], change: Callable[..., tuple[Sequence[Index], Value]]) -> None:
+    """Write distinct elements of an existing buffer, in any order. `change(*index)` returns where, and what."""
+    variables = loops(shape)
+    index, value = change(*positions(variables))
+    add(PartialMap(Store(variables, out, tuple(index), value.to(out.dtype))))
 
 
 def update(out: Buffer, shape: Sequence[Index], change: Callable[..., tuple[Sequence[Index], Value]]) -> None:

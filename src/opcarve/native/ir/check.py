@@ -2,7 +2,19 @@
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.index import free
-from opcarve.native.ir.program import Computation, DriverCall, Jump, Kernel, Label, Map, Program, Serial, Step, Store
+from opcarve.native.ir.program import (
+    Computation,
+    DriverCall,
+    Jump,
+    Kernel,
+    Label,
+    Map,
+    PartialMap,
+    Program,
+    Serial,
+    Step,
+    Store,
+)
 from opcarve.native.ir.terms import walk
 
 
@@ -31,6 +43,9 @@ def _check_kernel(kernel: Kernel) -> None:
         _require(extents == kernel.out.shape, "it misses elements")
     if isinstance(kernel, Serial) or (isinstance(kernel, DriverCall) and kernel.accumulates):
         _require(kernel.out.pinned, "it updates a buffer that is not pinned")
+    elif isinstance(kernel, PartialMap):
+        own_reads = {load.index for load in kernel.loads() if load.buffer is kernel.out}
+        _require(own_reads <= {kernel.store.index}, "it reads what its other tasks write")
     else:
         _require(kernel.out not in kernel.reads(), "it reads what its other tasks write")
 

@@ -97,6 +97,13 @@ class Map(Kernel):
     """A loop that computes each element of its output independently. Its variables are the output's axes."""
 
 
+class PartialMap(Kernel):
+    """A loop that writes some elements of a buffer independently, each once, and leaves the others as they are.
+
+    Of that buffer, it reads at most the element that it is writing.
+    """
+
+
 class Serial(Kernel):
     """A loop that updates a filled buffer in order, and may read what it wrote, as scatters and scans do."""
 
@@ -162,6 +169,8 @@ class Jump:
     target: Label
     unless: Buffer | None = None
     """A single bool that stops the jump if it is true. Without one, the jump is always taken."""
+    is_counted: bool = False
+    """Whether it closes a loop that ends after a number of iterations which no data can change."""
 
     def reads(self) -> list[Buffer]:
         return [self.unless] if self.unless else []
@@ -203,3 +212,9 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def may_not_end(self) -> bool:
+        """Whether it has a loop that only the data can stop."""
+        jumps = [step for step in self.steps if isinstance(step, Jump) and not step.is_counted]
+        return any(self.steps.index(jump.target) < self.steps.index(jump) for jump in jumps)

@@ -33,8 +33,8 @@ def convert(x: Buffer, _dtype: Any, *, out: Result) -> Buffer:
 
 
 @lowers(aten.copy.default)
-def copy(_target: Buffer, source: Buffer, *, out: Result) -> Buffer:
-    return views.convert(views.expand(source, out.shape), out.dtype)
+def copy(target: Buffer, source: Buffer, *, out: Result) -> Buffer:
+    return target if source is target else views.convert(views.expand(source, out.shape), out.dtype)
 
 
 @lowers(aten.view.default, aten.unsqueeze, prims.squeeze)

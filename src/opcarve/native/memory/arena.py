@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import depends_on_data, example
-from opcarve.native.ir.program import Jump, Program
+from opcarve.native.ir.program import Jump, PartialMap, Program
 from opcarve.native.passes.dataflow import touched
 
 ALIGNMENT = 64
@@ -49,6 +49,9 @@ def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
         if isinstance(step, Jump) and (start := program.steps.index(step.target)) < now:
             # What a loop reads from before it must outlast every iteration.
             lifetimes |= {buffer: (first, now) for buffer, (first, last) in lifetimes.items() if first < start <= last}
+            # So must a result that each iteration writes a part of.
+            filled = (inner.out for inner in program.steps[start:now] if isinstance(inner, PartialMap))
+            lifetimes |= {buffer: (min(lifetimes[buffer][0], start), now) for buffer in filled if buffer in lifetimes}
     return lifetimes
 
 

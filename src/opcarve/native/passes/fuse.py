@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
-from opcarve.native.ir.index import Index, Var, example, product, total
+from opcarve.native.ir.index import Index, Var, example, positions, product, total
 from opcarve.native.ir.lookups import Lookup
 from opcarve.native.ir.offsets import flatten, stride, unflatten
 from opcarve.native.ir.origins import Origin
@@ -66,13 +66,34 @@ def _is_free_to_repeat(kernel: Kernel) -> bool:
     return operations <= _MAX_REPEATED_OPERATIONS and loads_little and not _reduces(kernel.store.value)
 
 
+def _factor_out_broadcast(kernel: Kernel) -> Map | None:
+    """Make a loop whose value repeats along some axes a view of a smaller one, and return that.
+
+    Such a loop comes of a model that expands a tensor before it computes with it.
+    """
+    store = kernel.store
+    kept = tuple(axis for axis in store.variables if axis in store.value.free or not isinstance(axis.extent, int))
+    smaller = Buffer(tuple(axis.extent for axis in kept), store.out.dtype)
+    if smaller.count == store.out.count:
+        return None
+    kernel.store = replace(store, value=Load(smaller, positions(kept)))
+    smaller_store = Store(kept, smaller, positions(kept), store.value)
+    return Map(smaller_store, kind=kernel.kind, origins=kernel.origins, region=kernel.region)
+
+
 def inline_views(program: Program) -> None:
     """Give every reader its own copy of each loop that costs less to repeat than to store."""
     views: dict[Buffer, Kernel] = {}
-    for kernel in program.kernels:
-        _inline(views, kernel)
-        if _can_be_inlined(kernel) and _is_free_to_repeat(kernel):
-            views[kernel.out] = kernel
+    steps, program.steps = program.steps, []
+    for step in steps:
+        if isinstance(step, Kernel):
+            _inline(views, step)
+            if _can_be_inlined(step) and _is_free_to_repeat(step):
+                views[step.out] = step
+            elif _can_be_inlined(step) and (smaller := _factor_out_broadcast(step)):
+                program.steps.append(smaller)
+                views[step.out] = step
+        program.steps.append(step)
     remove_dead(program)
 
 

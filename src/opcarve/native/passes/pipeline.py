@@ -24,6 +24,7 @@ from opcarve.native.passes.recognise import recognise_steps
 from opcarve.native.passes.running_sums import fuse_sums
 from opcarve.native.passes.schedule import schedule_loops
 from opcarve.native.passes.select import select_drivers
+from opcarve.native.passes.slots import use_slots_in_place
 from opcarve.native.passes.spelled_attention import join_attention
 from opcarve.native.passes.transposes import transpose_by_tiles
 
@@ -86,6 +87,8 @@ def _passes(build: Recognised) -> list[tuple[str, list[Rewrite]]]:
         ("epilogues", [partial(fuse_epilogues, leaves_transposes=backend.runs("transposes"))]),
         # Update state, such as a KV cache, without a copy.
         ("in place", [update_in_place]),
+        # Read and write a row's recurrent state in its slot.
+        ("slots", [use_slots_in_place]),
         # On a microcontroller, add up a result that is only averaged, and never store it.
         ("sums", [fuse_sums]),
         # Send large transposes through tiles.

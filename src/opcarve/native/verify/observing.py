@@ -4,6 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -56,12 +57,17 @@ def recording_activations(sources: GeneratedSources, network: Network) -> Iterat
     data_sizes: dict[int, int] = {}
     unread: set[Buffer] = set()
 
+    @cache
+    def read_by(step: int) -> set[Buffer]:
+        kernel = sources.tables.rows[step].kernel
+        return {buffer.storage for buffer in kernel.reads()} if kernel else set()
+
     def after_step(step: int, addresses: Any) -> None:
         row = sources.tables.rows[step]
         data_sizes.update(size_set_by(sources, row, addresses))
         if row.kernel is None:
             return
-        unread.difference_update(buffer.storage for buffer in row.kernel.reads())
+        unread.difference_update(read_by(step))
         buffer = row.kernel.out.storage
         if buffer not in entry_of:
             return

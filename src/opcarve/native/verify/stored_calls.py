@@ -58,7 +58,7 @@ def seeded_calls(
     sources: GeneratedSources, reference: EagerReference, ranges: Mapping[str, SizeRange]
 ) -> list[SeededCall]:
     """Return seeded calls that eager accepts, with the entries in turn."""
-    if sources.tables.has_loop:  # A `while_loop` might never end on such inputs.
+    if any(lowered.program.may_not_end for lowered in sources.graphs.values()):  # Seeded inputs might not stop it.
         return []
     inputs_of: dict[Sample, dict[str, SeededInput]] = {}
     seeds = itertools.count(step=_SEEDS_PER_CALL)
