@@ -17,7 +17,18 @@ _MAX_SUGGESTED_NAME = 60
 _PYPI_NAME = re.compile(r"[A-Za-z]([A-Za-z0-9._-]*[A-Za-z0-9])?")
 _NPM_NAME = re.compile(r"(@[a-z0-9][a-z0-9._-]*/)?[a-z0-9][a-z0-9._-]*")
 _SEMANTIC_VERSION = re.compile(r"(0|[1-9]\d*)\.(0|[1-9]\d*)\.(0|[1-9]\d*)(-[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*)?", re.ASCII)
-_NAMES_NOT_TO_SHADOW = {"numpy", "tokenizers", "jinja2", "llguidance", "pil", "pillow", "av", "opcarve", "torch"}
+_NAMES_NOT_TO_SHADOW = {
+    "numpy",
+    "tokenizers",
+    "jinja2",
+    "regex",
+    "llguidance",
+    "pil",
+    "pillow",
+    "av",
+    "opcarve",
+    "torch",
+}
 _RESERVED_BY_NODE = (
     "assert async_hooks buffer child_process cluster console constants crypto dgram diagnostics_channel dns domain "
     "events favicon.ico fs http http2 https inspector module net node_modules os path perf_hooks process punycode "

@@ -4,6 +4,8 @@
     config.py           what is honoured of the model's generation config
     context_length.py   the length of the context window
     chat.py             the chat template, and the conversations that it is verified on
+    reply_format.py     how replies mark reasoning and tool calls: response_template.py reads the checkpoint's word for
+                        it, and derived_markers.py and derived_calls.py find it in the turns of assistant_turns.py
     reference.py        transformers' `generate`
     comparisons.py      the finished folder against that reference
     c/                  sampling, the choice of a token, and the decoding loop of the C API

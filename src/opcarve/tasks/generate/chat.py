@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer, DroppedError
+from opcarve.tasks.generate.reply_format import reply_settings
 from opcarve.tasks.shared.checkpoint import CHAT_TEMPLATE, Checkpoint
 from opcarve.tasks.shared.texts import MULTILINGUAL, ODD_SPACING, QUESTION, SENTENCE, WORD
 
@@ -110,10 +111,10 @@ def read_chat(checkpoint: Checkpoint, tokenizer_file: bytes) -> tuple[dict[str, 
         checkpoint.audit.note_unhonoured(CHAT_TEMPLATE, f"the choice among the chat templates {', '.join(templates)}")
         return None, {}
     settings = _settings(tokenizer, templates)
+    backend = Tokenizer.from_buffer(tokenizer_file)
     try:
-        return settings, _accepted_conversations(
-            ChatTokenizer(settings, Tokenizer.from_buffer(tokenizer_file)), tokenizer
-        )
+        conversations = _accepted_conversations(ChatTokenizer(settings, backend), tokenizer)
     except InputError as error:
         checkpoint.audit.note_unhonoured(CHAT_TEMPLATE, f"a chat template that fails ({error.__cause__ or error})")
         return None, {}
+    return settings | reply_settings(settings, backend, tokenizer), conversations

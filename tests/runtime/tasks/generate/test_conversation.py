@@ -4,27 +4,19 @@ import dataclasses
 import io
 
 import pytest
-import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import RICH_TEMPLATE
+from tasks.generate.reply_styles import with_sentence_pieces
 
 PLAIN_TEMPLATE = "{% for m in messages if m.role != 'system' %}{{ m.role + ': ' + m.content }}</s>{% endfor %}"
 QUESTION = {"role": "user", "content": "When?"}
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "</s>"}}}
-
-
-def with_sentence_pieces(template):
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[], legacy=False, chat_template=template)
-    tokenizer.add_tokens([AddedToken("<|turn|>", rstrip=True, special=True, normalized=False)], special_tokens=True)
-    return tokenizer
 
 
 def chat_of(tokenizer):

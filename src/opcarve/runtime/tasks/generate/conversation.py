@@ -12,6 +12,7 @@ from .messages import (
     Message,
     checked_messages,
     to_plain_data,
+    with_arguments_as_json,
     with_reasoning_aliases,
     with_text_parts,
 )
@@ -128,6 +129,13 @@ class ChatTokenizer:
             self._control_tokens[template_name] = control_tokens(self._tokenizer, literals, stated)
         return self._control_tokens[template_name]
 
+    def reasoning_field(self, has_tools: bool) -> str | None:
+        """Return the field of a message from which the template reads reasoning, or None if it reads none."""
+        fields = symbols_of(self._settings["tool_use" if has_tools else "default"]).fields
+        if "reasoning_content" in fields or "thinking" in fields:
+            return "reasoning_content"
+        return "reasoning" if "reasoning" in fields else None
+
     def tokenize(self, messages: Sequence[Any], variables: Mapping[str, Any]) -> list[int]:
         """Return the conversation's tokens. The template also gets `variables`, such as `tools`."""
         if not isinstance(variables, Mapping):
@@ -145,6 +153,8 @@ class ChatTokenizer:
         _require_variables_read(source, variables)
         reads_parts = "text" in symbols_of(source).fields
         messages = [with_text_parts(message, index, reads_parts) for index, message in enumerate(messages)]
+        if self._settings.get("arguments_as_json"):
+            messages = list(map(with_arguments_as_json, messages))
         tokens = () if sanitizes is False else self.control_tokens(name)
         messages = mark_control_tokens(messages, tokens)
         variables = self._settings["special_tokens"] | mark_control_tokens(variables, tokens)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....errors import InputError, first_line
+from .tool_calls import ToolCall
 
 Message = dict[str, Any]
 
@@ -49,6 +51,8 @@ def to_plain_data(value: Any) -> Any:
         return {to_plain_data(key): to_plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_plain_data(item) for item in value]
+    if isinstance(value, ToolCall):
+        return to_plain_data(value.as_dict())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: to_plain_data(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if callable(getattr(value, "model_dump", None)):  # Pydantic's models, as the clients of chat APIs return them.
@@ -80,6 +84,19 @@ def with_reasoning_aliases(message: Message) -> Message:
     """Return the message with its reasoning under both of the names that chat templates read."""
     reasoning = next((message[field] for field in REASONING_FIELDS if field in message), None)
     return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+
+
+def with_arguments_as_json(message: Message) -> Message:
+    """Write the arguments of the message's calls as strings of JSON, for a template that would fail on a dict."""
+
+    def converted(call: Any) -> Any:
+        function = call.get("function") if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("arguments"), dict):
+            return call
+        return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(converted, calls))} if isinstance(calls, list) else message
 
 
 def with_text_parts(message: Message, index: int, template_reads_parts: bool) -> Message:
