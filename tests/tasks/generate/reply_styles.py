@@ -118,11 +118,11 @@ STYLES = {
         + "\n</calls>"
     ),
     "the name outside JSON that must be text": Style(
-        "<¦calls▁begin¦>"
-        + for_calls("<¦call¦>{{ f.name }}:{{ loop.index0 }}\n```json\n{{ '' + f.arguments }}\n```<¦over¦>", "\n")
-        + "<¦calls▁end¦>",
-        added=("<¦call¦>", "<¦over¦>"),
-        special=("<¦calls▁begin¦>", "<¦calls▁end¦>"),
+        "<†calls▁begin†>"
+        + for_calls("<†call†>{{ f.name }}:{{ loop.index0 }}\n```json\n{{ '' + f.arguments }}\n```<†over†>", "\n")
+        + "<†calls▁end†>",
+        added=("<†call†>", "<†over†>"),
+        special=("<†calls▁begin†>", "<†calls▁end†>"),
     ),
     "JSON with its own quotes": Style(
         for_calls("<|do>call:{{ f.name }}{{ write(f.arguments) }}<do|>"),
