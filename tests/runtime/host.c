@@ -1,7 +1,7 @@
 /* A program that treats a build as real hosts do. `host SCENARIO` exits with 0 if all is well.
  *
- * The current folder holds model.weights, and other.weights of another build. The model takes x of [1..64, WIDTH], at
- * first [32, WIDTH]. It returns a product of the same shape, and a count of its runs. */
+ * The current folder holds model.weights, and other.weights of another training. The model takes x of [1..64, WIDTH],
+ * at first [32, WIDTH]. It returns a product of the same shape, and a count of its runs. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
@@ -281,6 +281,7 @@ static void damaged_weights_do_not_open(void) {
     CHECK(model_verify_weights(context) == MODEL_WEIGHTS_DAMAGED);
     CHECK(model_open_memory_unchecked(&context, weights, bytes, 1) == MODEL_OK);
     CHECK(model_init_unchecked(&context, memory, sizeof memory, weights, bytes, 1) == MODEL_OK);
+    shell("printf x | dd of=other.weights bs=1 seek=32 conv=notrunc status=none"); /* This is in the identity. */
     CHECK(model_open_unchecked(&context, "other.weights", 1, 0) == MODEL_WEIGHTS_MISMATCH);
 }
 

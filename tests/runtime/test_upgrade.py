@@ -21,7 +21,7 @@ def test_an_unknown_format_is_refused(stored_format):
 
 def test_an_old_manifest_gains_the_later_fields_and_keeps_its_own(tmp_path):
     stored = json.loads((FIRST_BUILD / "manifest.json").read_bytes())
-    later_fields = {"cpu_was_given": False, "allow_holes": False, "checks_weights": False}
+    later_fields = {"cpu_was_given": False, "allow_holes": False, "checks_weights": False, "weights_checksum": ""}
     assert read_manifest(FIRST_BUILD) == stored | later_fields
     del stored["target"]
     (tmp_path / "manifest.json").write_text(json.dumps(stored))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opcarve.api.build_options import BuildOptions, dynamic_texts, inherited, shape_texts
 from opcarve.api.recordings import is_recording, record_library
 from opcarve.capture.model import Captured, Entries, Model
 from opcarve.capture.pipeline import capture_entries
@@ -21,18 +22,21 @@ from opcarve.common.records.redaction import model_name
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.compiler import compile_build
+from opcarve.native.earlier_build import EarlierBuild, read_earlier_build
 from opcarve.native.emit.names import check_build_name, check_entry_names
 from opcarve.native.extension import Extension
 from opcarve.native.kernels.formats import PRECISIONS
+from opcarve.native.like import require_usable
 from opcarve.native.settings import Settings
 from opcarve.native.toolchain.compilers import find_toolchain
 from opcarve.native.toolchain.cpus import may_have_bfloat16, resolve_cpus
 from opcarve.native.toolchain.install import check_destination
-from opcarve.native.toolchain.targets import resolve_target
+from opcarve.native.toolchain.targets import HOST, Target, resolve_target
 from opcarve.operators.handlers.native import HANDLER as NATIVE
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
 from opcarve.reference.user_samples import Samples, load_samples
+from opcarve.runtime.folder import read_manifest
 from opcarve.tasks.building import prepare_task
 from opcarve.tasks.extension import extension_for
 
@@ -92,13 +96,22 @@ def _refuse_task_options(max_length: int | None, ignore: Sequence[str], task_bou
         raise InputError(f"{'--ignore' if ignore else '--task-bound'} goes with --task; give one, or leave it out")
 
 
+def _target(options: BuildOptions, earlier: EarlierBuild | None) -> Target:
+    """Return the target. An earlier build for its own machine is a cross build on a machine of another kind."""
+    is_foreign = earlier is not None and earlier.manifest["target"] != HOST.name
+    return resolve_target(
+        earlier.manifest["target"] if earlier and is_foreign else options.target, bool(options.static)
+    )
+
+
 def build(
     model: Model | Captured | Entries,
     args: Sequence[Any] | torch.Tensor | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
     out: str | os.PathLike[str],
-    name: str = "model",
+    like: str | os.PathLike[str] | None = None,
+    name: str | None = None,
     cpu: str | None = None,
     target: str | None = None,
     static: bool = False,
@@ -106,10 +119,10 @@ def build(
     dynamic: Dynamic = None,
     rtol: float | None = None,
     atol: float | None = None,
-    precision: str = "float32",
+    precision: str | None = None,
     error_bound: float | None = None,
     samples: Samples | None = None,
-    winograd: bool = True,
+    winograd: bool | None = None,
     task: str | None = None,
     max_length: int | None = None,
     max_weights: int | str | None = None,
@@ -125,7 +138,7 @@ def build(
 
     `target` names another machine. `cpu` is by default this machine's, or the target's usual one; several x86-64
     levels, with commas between them, go into one library. `samples` are real inputs to verify on as well: a path, or
-    a list of argument tuples or of strings. Without `winograd`, every convolution is computed directly.
+    a list of argument tuples or of strings. With `winograd=False`, every convolution is computed directly.
     A range with sizes that eager takes and the build does not is refused, unless `allow_holes`.
 
     With a `task`, or "auto" to let its files choose one, a Hugging Face model's build takes text, pictures or
@@ -133,64 +146,96 @@ def build(
     A setting in the model's files that would change an answer is honoured or refused; `ignore` names those to go on
     without. A quantised task is refused if its answers are worse than `task_bound`, by the task's own measure.
 
-    `precision` names the weights' format. `max_weights`, in bytes, chooses each weight's for the least error within
-    that size. Both are calibrated on `samples`. A build whose run needs more than `max_memory` bytes is refused.
+    `precision` names the weights' format, by default float32. `max_weights`, in bytes, chooses each weight's for the
+    least error within that size. Both are calibrated on `samples`. A build whose run needs more than `max_memory`
+    bytes is refused. `name` is the prefix of the files and the C symbols, by default "model".
+
+    With `like`, an earlier build's folder, the build keeps that library, its options and its formats, and has new
+    weights that are verified on it. A model that does not fit it, or an option that contradicts it, is refused.
 
     Raises UnservedError if some calls have no native kernel, and VerificationError if the result differs from
     eager's. Either way `out` is left as it was.
     """
-    check_build_name(name)
-    arithmetic = arithmetic_of(precision, max_weights, winograd)
-    tolerance = _tolerance(arithmetic, rtol, atol, error_bound, is_task=task is not None)
-    machine = resolve_target(target, static)
-    memory_limit = _parse_bytes("--max-memory", max_memory)
-    if machine.microcontroller and task is not None:
+    options = BuildOptions(
+        name=name,
+        target=target,
+        static=bool(static) or None,
+        cpu=cpu,
+        shapes=shape_texts(shapes),
+        dynamic=dynamic_texts(dynamic),
+        precision=precision,
+        max_weights=_parse_bytes("--max-weights", max_weights),
+        winograd=None if winograd is None else bool(winograd),
+        task=task,
+        max_length=max_length,
+        rtol=rtol,
+        atol=atol,
+        error_bound=error_bound,
+        task_bound=task_bound,
+        max_memory=_parse_bytes("--max-memory", max_memory),
+        allow_holes=bool(allow_holes) or None,
+    )
+    earlier = None if like is None else read_earlier_build(like)
+    options = inherited(options, earlier) if earlier else options.with_defaults()
+    assert options.name is not None and options.precision is not None
+    check_build_name(options.name)
+    arithmetic = arithmetic_of(options.precision, options.max_weights, bool(options.winograd))
+    tolerance = _tolerance(arithmetic, options.rtol, options.atol, options.error_bound, options.task is not None)
+    machine = _target(options, earlier)
+    if machine.microcontroller and options.task is not None:
         raise InputError(f"a task needs an operating system, and {machine.name} has none; build without --task")
-    cpus = resolve_cpus(cpu, machine)
+    if earlier:
+        require_usable(earlier, machine)
+        cpus, choices = earlier.manifest["cpu"], earlier.choices
+        arithmetic = dataclasses.replace(arithmetic, winograd=choices.winograd, has_bfloat16=choices.has_bfloat16)
+    else:
+        cpus = resolve_cpus(cpu, machine)
+        allowance, has_bfloat16 = _error_allowance(arithmetic, error_bound), may_have_bfloat16(cpu, cpus)
+        arithmetic = dataclasses.replace(arithmetic, error_allowance=allowance, has_bfloat16=has_bfloat16)
     toolchain = find_toolchain(machine)
     folder = check_destination(out)
-    arithmetic = dataclasses.replace(
-        arithmetic, error_allowance=_error_allowance(arithmetic, error_bound), has_bfloat16=may_have_bfloat16(cpu, cpus)
-    )
-    if task is None:
-        _refuse_task_options(max_length, ignore, task_bound)
-        request = ModelRequest(model, args, kwargs, shapes, dynamic)
+    if options.task is None:
+        _refuse_task_options(options.max_length, ignore, options.task_bound)
+        request = ModelRequest(model, args, kwargs, options.shapes, options.dynamic)
         entries = capture_entries(request, check_names=check_entry_names, may_specialise=True)
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
         extension = Extension()
     else:
-        if args is not None or kwargs is not None or shapes or dynamic:
+        if args is not None or kwargs is not None or options.shapes or options.dynamic:
             raise InputError("a task chooses its own inputs and sizes; give --max-length, not --shape or --dynamic")
         prepared = prepare_task(
             model,
-            task,
+            options.task,
             samples=samples,
-            max_length=max_length,
+            max_length=options.max_length,
             arithmetic=arithmetic,
             ignore=ignore or (),
-            bound=task_bound,
+            may_ignore=earlier.manifest["ignored"] if earlier else (),
+            bound=options.task_bound,
         )
         entries, given = prepared.entries, prepared.samples
         extension = extension_for(prepared)
     settings = Settings(
         model=entries.label,
         commit=commit_of_label(entries.label),
-        name=name,
+        name=options.name,
         cpu=cpus,
-        cpu_was_given=cpu is not None,
+        cpu_was_given=options.cpu is not None,
         toolchain=toolchain,
         arithmetic=arithmetic,
         tolerance=tolerance,
         samples=given,
         extension=extension,
         measures_costs=is_recording(),
-        max_memory=memory_limit,
-        allow_holes=allow_holes,
+        max_memory=options.max_memory,
+        allow_holes=bool(options.allow_holes),
+        like=earlier,
+        options=dataclasses.asdict(dataclasses.replace(options, task=extension.manifest_fields.get("task"))),
     )
     built = compile_build(entries.captured, folder, settings, NATIVE.frontend_cache)
     # The manifest leaves out the user's folders, so the cache remembers where a task's reference model is.
-    if task is not None and model_name(entries.label) != entries.label:
-        remember_model(built.identity, entries.label)
+    if options.task is not None and model_name(entries.label) != entries.label:
+        remember_model(read_manifest(folder), entries.label)
     if built.costs:
         record_library(built.costs)
     return dataclasses.replace(built.result, folder=os.fspath(out))

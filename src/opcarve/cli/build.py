@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from opcarve.cli.common import Dynamic, Json, MaxWeights, Model, Precision, Shapes, Verbose, show, working
+from opcarve.cli.common import Dynamic, Json, MaxWeights, Model, Shapes, Verbose, show, working
 from opcarve.common.task_registry import task_names
 from opcarve.errors import UnservedError, VerificationError
 
@@ -14,6 +14,12 @@ def command(
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="DIR", help="The folder to write, or an earlier build to replace.")
     ],
+    like: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR", help="Make new weights for the library of this build, with its options and formats."
+        ),
+    ] = None,
     task: Annotated[
         str | None,
         typer.Option(
@@ -36,8 +42,9 @@ def command(
         typer.Option(help="For a quantised task, the worst figure allowed by its measure, such as KL divergence."),
     ] = None,
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="The prefix of the files and the C symbols.")
-    ] = "model",
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The prefix of the files and the C symbols. Default: model."),
+    ] = None,
     cpu: Annotated[
         str | None,
         typer.Option(
@@ -66,7 +73,12 @@ def command(
     atol: Annotated[
         float | None, typer.Option(help="Absolute tolerance. Default: 1e-4 of the output's typical size.")
     ] = None,
-    precision: Precision = "float32",
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE", help="Store the weights as float32 (the default), float16, bfloat16, int8 or int4."
+        ),
+    ] = None,
     max_weights: MaxWeights = None,
     max_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Refuse a build whose run needs more memory, such as 64KiB.")
@@ -76,8 +88,9 @@ def command(
         typer.Option(help="For quantised weights, the relative error allowed. Default: 0.25, or 0.5 with 4 bits."),
     ] = None,
     winograd: Annotated[
-        bool, typer.Option(help="Let 3×3 convolutions use Winograd's method, which is faster and rounds more.")
-    ] = True,
+        bool | None,
+        typer.Option(help="Let 3×3 convolutions use Winograd's method, which is faster and rounds more. Default: on."),
+    ] = None,
     samples: Annotated[
         str | None,
         typer.Option(
@@ -99,6 +112,7 @@ def command(
             result = build(
                 model,
                 out=out,
+                like=like,
                 name=name,
                 cpu=cpu,
                 target=target,

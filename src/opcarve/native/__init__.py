@@ -12,5 +12,6 @@
 | install                   | `results.py` and `toolchain/install.py`                                          |
 
 `settings.py`, `arithmetic.py` and `extension.py` hold what a caller asks for, and `limits.py` refuses a build that
-cannot meet it. `partitions.py` runs the same stages for `run` and `compile`.
+cannot meet it. For `--like`, `earlier_build.py` reads the earlier build, and `like.py` refuses a model that does not
+fit its library. `partitions.py` runs the same stages for `run` and `compile`.
 """

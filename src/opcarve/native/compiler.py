@@ -10,7 +10,8 @@ from opcarve.errors import VerificationError
 from opcarve.native.emit.build import GeneratedSources, emit
 from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.lower import Lowered
-from opcarve.native.library import compile_library
+from opcarve.native.library import compile_library, keep_library
+from opcarve.native.like import require_same_code, require_same_interface, require_same_tensors
 from opcarve.native.limits import check_budgets, check_sizes
 from opcarve.native.memory.plan import plan_memory
 from opcarve.native.passes.backends import backend_for
@@ -42,20 +43,29 @@ def _build(graphs: Mapping[str, Lowered], out: Path, settings: Settings) -> Buil
     """Run every stage after lowering in a draft folder, which replaces `out` only if they all succeed."""
     with installing(out) as folder:
         sources = generate_sources(graphs, folder, settings)
+        if settings.like:
+            require_same_code(settings.like, sources, folder)
         check_budgets(sources)
         cases = make_test_cases(sources)  # Before compiling, so that a bad sample is refused early.
-        library = compile_library(sources, folder)
+        library = keep_library(settings.like, sources, folder) if settings.like else compile_library(sources, folder)
         verified = verify(sources, cases, folder)
         return finish_folder(sources, library, verified, folder, out)
 
 
 def compile_build(entries: Mapping[str, Captured], out: Path, settings: Settings, cache: FrontendCache) -> Build:
     """Leave a verified build in `out`, or raise and leave `out` as it was."""
+    if settings.like:
+        require_same_tensors(settings.like, entries)
     graphs = lower_or_refuse(entries, cache)
+    if settings.like:
+        require_same_interface(settings.like, graphs)
     check_sizes(graphs, settings)
     try:
         return _build(graphs, out, settings)
     except VerificationError as error:
+        if settings.like and (settings.arithmetic.is_quantised or _uses_winograd(graphs)):
+            remark = "With --like the formats are the earlier build's; without it they are chosen for these weights"
+            raise VerificationError(f"{str(error).rstrip('.')}. {remark}", error.verification) from error
         if error.verification.cause == "quantisation" or not _uses_winograd(graphs):
             raise
     log.info("outside the tolerance with Winograd's convolution, which rounds more; trying without it")

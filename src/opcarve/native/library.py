@@ -1,11 +1,14 @@
 """The stage that compiles: it turns a folder of generated sources into one that can be loaded."""
 
 import logging
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from opcarve.common.records.metrics import CompilerMetrics
 from opcarve.native.costs import measure_costs
+from opcarve.native.earlier_build import EarlierBuild
 from opcarve.native.emit.build import GeneratedSources
 from opcarve.native.emit.manifest import write_manifest
 from opcarve.native.toolchain.targets import HOST
@@ -41,3 +44,21 @@ def compile_library(sources: GeneratedSources, folder: Path, *, library_only: bo
         (folder / _UNSTRIPPED).unlink()
     write_manifest(folder, sources)
     return Library(code_bytes=code_bytes, costs=costs)
+
+
+def keep_library(earlier: EarlierBuild, sources: GeneratedSources, folder: Path) -> Library:
+    """Copy an earlier build's library and its sources into `folder`, so that the new weights are verified on it.
+
+    A microcontroller's library holds the weights too, and so is compiled again from the earlier kernels.
+    """
+    name, target = sources.settings.name, sources.settings.target
+    kept = [f"{name}_kernels.c", *(() if target.microcontroller else target.products(name))]
+    for file in kept:
+        with suppress(FileNotFoundError):  # It is reported below.
+            shutil.copyfile(earlier.folder / file, folder / file)
+            shutil.copymode(earlier.folder / file, folder / file)
+    earlier.require_intact(kept, folder)
+    if target.microcontroller:
+        return compile_library(sources, folder)
+    write_manifest(folder, sources)
+    return Library(code_bytes=earlier.manifest["code_bytes"], costs=None)

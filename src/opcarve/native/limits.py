@@ -11,6 +11,8 @@ from opcarve.native.memory.plan import upper_bound
 from opcarve.native.precision.allocation import over_budget
 from opcarve.native.settings import Settings
 
+_MAX_WASM_WEIGHT_BYTES = (2 << 30) - 1
+"""Node reads no larger file, and WebAssembly's memory of 4 GiB must hold the weights and all else."""
 _LARGEST_NAMED = 4
 """How many buffers a refusal names."""
 
@@ -42,7 +44,12 @@ def _largest_buffers(tables: Tables) -> str:
 
 
 def check_budgets(sources: GeneratedSources) -> None:
-    """Raise InputError if the build is over `--max-weights` or `--max-memory`."""
+    """Raise InputError if the build is over `--max-weights` or `--max-memory`, or too large for its target."""
+    if sources.settings.target.system == "wasm" and sources.weight_bytes > _MAX_WASM_WEIGHT_BYTES:
+        raise InputError(
+            f"the weights take {sources.weight_bytes:,} bytes, past the limit of 2 GiB for WebAssembly; "
+            "use --precision or --max-weights"
+        )
     max_weights, max_memory = sources.settings.arithmetic.max_weights, sources.settings.max_memory
     if max_weights is not None and sources.weight_bytes > max_weights:
         raise over_budget(max_weights, sources.weight_bytes, sources.calibration.weights)

@@ -1,14 +1,18 @@
 """What a caller asks of one build."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
+from opcarve.native.earlier_build import EarlierBuild
 from opcarve.native.extension import Extension
 from opcarve.native.toolchain.compilers import Toolchain
 from opcarve.native.toolchain.targets import Target
 from opcarve.reference.samples import Sample
 from opcarve.reference.tolerance import Tolerance
+
+_MAX_STORED_ZEROS = 16 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,18 @@ class Settings:
     extension: Extension = field(default_factory=Extension)
     measures_costs: bool = False
     """Whether to measure each kernel's machine code, which takes a second link."""
+    like: EarlierBuild | None = None
+    """The build whose library and choices this one keeps."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's options, for the manifest to record."""
+
+    @property
+    def max_stored_zeros(self) -> int:
+        """The most bytes of a buffer of the state that is stored even if it starts as zeros, as it may not next time.
+
+        A microcontroller has no flash to spare, and a task's state is a cache, which always starts empty.
+        """
+        return 0 if self.target.microcontroller or self.extension.drives_entries else _MAX_STORED_ZEROS
 
     @property
     def target(self) -> Target:

@@ -131,6 +131,8 @@ def _build_fields(result: BuildResult) -> Iterator[Field]:
     yield from _accuracy_fields(result.verification)
     if result.verification.task:
         yield from _task_fields(result.verification.task)
+    if result.like:
+        yield "like", f"{result.like}, whose library it keeps; ship {', '.join(result.files_to_ship)}"
     for advice in result.advice:
         yield "advice", textwrap.fill(advice, _TEXT_WIDTH)
 

@@ -101,9 +101,16 @@ class Context:
         address = self.functions["state_buffer"](self._live_handle(), ctypes.byref(size))
         return memoryview((ctypes.c_char * size.value).from_address(address)).cast("B")
 
+    def _build_identity(self) -> bytes:
+        """Return what identifies the library and its weights together. An old library's identity covers both."""
+        identity: bytes = self.functions["identity"]()
+        if "weights_checksum" not in self.functions:
+            return identity
+        return b"%s %08x" % (identity, self.functions["weights_checksum"](self._live_handle()))
+
     def __reduce__(self) -> tuple[Any, ...]:
         with self.lock:
-            arguments = self.functions["identity"](), bytes(self._state()), *astuple(self._options)
+            arguments = self._build_identity(), bytes(self._state()), *astuple(self._options)
         return _reopened, arguments
 
 
@@ -115,12 +122,14 @@ def _reopened(
     Users' pickles name this function and hold its arguments, so it keeps its name, and a new parameter needs a default.
     """
     functions = open_library(weights.parent, weights.stem) if weights.exists() else None
-    if functions is None or functions["identity"]() != identity:
-        raise InputError(
-            f"{weights.parent} no longer holds the build that was loaded, which a copy of the network needs; "
-            "put it back, or load the build again"
-        )
     options = OpenOptions(weights=weights, threads=threads, max_isa_level=max_isa_level, check_weights=check_weights)
-    context = Context(functions, options)
-    context._state()[:] = state
-    return context
+    if functions is not None and identity.startswith(functions["identity"]()):
+        context = Context(functions, options)
+        if context._build_identity() == identity:
+            context._state()[:] = state
+            return context
+        context.close()
+    raise InputError(
+        f"{weights.parent} no longer holds the build that was loaded, which a copy of the network needs; "
+        "put it back, or load the build again"
+    )

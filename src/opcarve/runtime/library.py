@@ -44,6 +44,7 @@ _OPTIONAL_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     # The libraries of earlier releases may lack these.
     "open_unchecked": (_INT, _POINTER, _TEXT, _INT, _INT),
     "verify_weights": (_INT, _POINTER),
+    "weights_checksum": (ctypes.c_uint32, _POINTER),
     "run_entry": (_INT, _POINTER, _TEXT, _POINTER),
     "seed": (_INT, _POINTER, ctypes.c_uint64),
     "state_buffer": (_POINTER, _POINTER, _POINTER),

@@ -34,7 +34,7 @@ def upgrade_manifest(manifest: dict[str, Any], path: os.PathLike[str], host: str
     """
     check_format(path, manifest.get("format"), manifest_file.FORMAT)
     defaults = {"target": host, "cpu_was_given": False, "allow_holes": False, "checks_weights": False}
-    return defaults | manifest
+    return defaults | {"weights_checksum": ""} | manifest
 
 
 def upgrade_task_settings(document: dict[str, Any], path: os.PathLike[str]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ _MODULES_THAT_RUNTIME_IMPORTS = (
 _RUNTIME_MODULES_OF_COMMANDS = ("answers.py", "checksums.py", "npz.py")
 """Only `opcarve build`, `verify` and `run` use these."""
 _EMPTY_PACKAGES = ("__init__.py", "common/__init__.py", "common/records/__init__.py")
-_PRIVATE_MANIFEST_FIELDS = ("model", "kernels", "weights")
+_PRIVATE_MANIFEST_FIELDS = ("model", "kernels", "weights", "tensors", "choices")
 """These name the model's path, its source lines and its modules, and running it needs none of them."""
 _PYPI_FILE_BYTES = 100 << 20
 

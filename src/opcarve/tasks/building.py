@@ -102,6 +102,7 @@ def prepare_task(
     max_length: int | None,
     arithmetic: Arithmetic,
     ignore: str | Iterable[str] = (),
+    may_ignore: Iterable[str] = (),
     bound: float | None = None,
 ) -> PreparedTask:
     """Read a Hugging Face model for a task, and capture its entries. The options are those of `build`."""
@@ -109,6 +110,7 @@ def prepare_task(
     _check_options(max_length, arithmetic, bound)
     raw_samples = read_raw_samples(samples)
     checkpoint = Checkpoint(model, _names_to_ignore(ignore))
+    checkpoint.audit.may_ignore(may_ignore)
     request = Request(
         checkpoint=checkpoint,
         samples=raw_samples,

@@ -1,7 +1,8 @@
 """This module finds which tensors of the programs in one `.pt2` file were one tensor before it was saved.
 
-The file holds a copy for every program, and does not say. For tensors that are only read it makes no difference,
-since equal weights are stored once. For those that a program writes, the names decide, and the user is told.
+The file holds a copy for every program, and does not say. For tensors that are only read it matters little,
+since the compiler stores equal matrices of different entries once. For those that a program writes, the names decide,
+and the user is told.
 """
 
 import hashlib

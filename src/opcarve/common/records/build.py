@@ -161,6 +161,10 @@ class BuildResult(Tabular):
     """The header's `NAME_MEMORY_BYTES`: all that a context on one thread needs, with its state and its arena."""
     advice: tuple[str, ...] = ()
     """Other options that would make this build faster on this machine."""
+    like: str | None = None
+    """The earlier build whose library this one keeps."""
+    files_to_ship: tuple[str, ...] = ()
+    """With `like`, the files that a program with that library needs: the weights, and any of a task's that changed."""
 
 
 @dataclass(frozen=True)

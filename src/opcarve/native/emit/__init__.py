@@ -11,6 +11,7 @@
 | `kernels_file.py`    | NAME_kernels.c, from the three above                                            |
 | `interface.py`       | the C API, the runner, the JavaScript and the CMake project, from `templates/`  |
 | `weights_file.py`    | NAME.weights                                                                    |
+| `identity.py`        | the digest that ties the weights to the code that reads them                    |
 | `manifest.py`        | manifest.json                                                                   |
 
 `sources.py` renders templates and gathers the headers that ship. `footprint.py` adds up a context's memory, `text.py`

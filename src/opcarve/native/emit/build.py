@@ -1,7 +1,7 @@
 """The stage that emits: it writes the sources and the weights of a build into a folder."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +9,14 @@ from opcarve.common.records import manifest
 from opcarve.common.records.build import KernelInfo
 from opcarve.errors import InputError
 from opcarve.native.emit import footprint, interface, sources
+from opcarve.native.emit.identity import identity_of
 from opcarve.native.emit.kernels_file import kernels_source, with_identity
 from opcarve.native.emit.tables import Tables, tabulate
 from opcarve.native.emit.weights_file import WeightsFile, write_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.dtypes import bytes_of
 from opcarve.native.memory.arena import byte_count
 from opcarve.native.memory.plan import MemoryPlan
 from opcarve.native.passes.pipeline import Scheduled
@@ -41,7 +43,12 @@ class GeneratedSources:
     """The digest that ties the library, its weights and its manifest together."""
     files: tuple[str, ...]
     """All the files that the finished folder will have."""
+    source_files: tuple[str, ...]
+    """Those of them that were printed here, or that ship as they were written."""
     weight_bytes: int
+    weights_checksum: int
+    stored_states: tuple[int, ...]
+    """The numbers of the state's buffers whose first values are in the weights file."""
     memory_bytes: int
     """The value of NAME_MEMORY_BYTES."""
     kernel_weights: Mapping[str, Mapping[str, int]]
@@ -103,15 +110,31 @@ def _bytes_for_flash(weights: WeightsFile, target: str) -> bytes:
     return weights.path.read_bytes()
 
 
+def _stored_states(states: Sequence[Buffer], settings: Settings) -> tuple[int, ...]:
+    """Return the numbers of the buffers that the runtime must not simply fill with zeros."""
+    earlier = settings.like.choices.stored_states if settings.like else ()
+    return tuple(
+        number
+        for number, state in enumerate(states)
+        if number in earlier
+        or byte_count(state) <= settings.max_stored_zeros
+        or (state.data and bytes_of(state.data()).any())
+    )
+
+
 def emit(
     calibration: Calibration, scheduled: Scheduled, memory: MemoryPlan, folder: Path, settings: Settings
 ) -> GeneratedSources:
     """Write the weights, the C sources and any files of the extension into `folder`."""
     name, target, extension = settings.name, settings.target, settings.extension
     tables = tabulate({key: layout.lowered.program for key, layout in memory.layouts.items()})
-    weights = write_weights(folder / f"{name}.weights", [*tables.buffers("weight"), *tables.buffers("state")])
+    states = tables.buffers("state")
+    stored_states = _stored_states(states, settings)
+    stored = [*tables.buffers("weight"), *(states[number] for number in stored_states)]
+    weights = write_weights(folder / f"{name}.weights", stored)
     code = kernels_source(name, memory, tables, weights, prints_numbers=not target.microcontroller)
-    identity = weights.seal(code, manifest.interface_digest(as_json(memory.signatures)))
+    identity = identity_of(code, manifest.interface_digest(as_json(memory.signatures)))
+    weights.seal(identity)
     if target.microcontroller:
         memory_bytes = footprint.bare_metal_bytes(memory, tables)
         texts = interface.bare_metal_sources(settings, memory, memory_bytes, _bytes_for_flash(weights, target.name))
@@ -133,7 +156,10 @@ def emit(
         tables=tables,
         identity=identity,
         files=(*sorted(texts), weights.path.name, *target.products(name), *_RECORDS, *extension.files),
+        source_files=tuple(sorted(texts)),
         weight_bytes=weights.size,
+        weights_checksum=weights.checksum,
+        stored_states=stored_states,
         memory_bytes=memory_bytes,
         kernel_weights=_weights_by_kernel(tables, weights, scheduled.reading_modules),
     )

@@ -118,6 +118,8 @@ def _driver_call(kernel: DriverCall, bindings: Bindings) -> str:
             callbacks.append(_pointer_callback(suffix, value, bindings))
         elif isinstance(value, Store):
             callbacks.append(_tile_callback(suffix, value.variables, kernel.nests[field], bindings))
+        elif isinstance(value, Value):
+            text = body.scalar(lanes.with_offsets(value))
         elif isinstance(value, float):
             text = literal(Constant(value, dtypes.DOUBLE))
         else:

@@ -102,7 +102,7 @@ def _included_headers(tables: Tables) -> list[str]:
 
 
 def kernels_source(name: str, memory: MemoryPlan, tables: Tables, weights: WeightsFile, prints_numbers: bool) -> str:
-    """Return NAME_kernels.c, still without the build's identity, which is a digest of this text.
+    """Return NAME_kernels.c, still without the build's identity, which `identity.py` computes from this text.
 
     A runtime that cannot print a number gets messages that do not quote the index that was out of range.
     """

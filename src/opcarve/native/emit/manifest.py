@@ -30,6 +30,7 @@ def write_manifest(folder: Path, sources: GeneratedSources, **more_fields: Any) 
         "kernels": [asdict(kernel) for kernel in sources.kernels],
         "steps": [row.function.name if row.function else None for row in sources.tables.rows],
         "weight_bytes": sources.weight_bytes,
+        "weights_checksum": f"{sources.weights_checksum:08x}",
         "checks_weights": True,
         "weights": [asdict(weight) for weight in sources.calibration.summary],
         "arena_bytes": sources.memory.arena_bytes(),

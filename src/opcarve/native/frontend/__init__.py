@@ -12,6 +12,7 @@ One graph:
 | row_scan.py            | the operator that takes rows in order through a recurrence, and its loop         |
 | sizes.py               | translates torch's symbolic sizes and numbers                                    |
 | state.py, draws.py     | the tensors that persist between runs, and the random number generator           |
+| learned.py             | finds the stored tensors that training changes                                   |
 | constant_uses.py       | records which nodes read which constants, for calibration and verification       |
 | quantization_points.py | records where activations are quantised, for verification                        |
 | signature.py           | describes how an entry is called, for the manifest                               |

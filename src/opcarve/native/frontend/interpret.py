@@ -240,9 +240,11 @@ class Interpreter:
         return views.convert(result, expected.dtype)
 
     def _fold(self, op: OpOverload, args: Any, kwargs: Any, traced: Any) -> Any:
+        lineages = self.program.lineages
         try:
             with torch.no_grad():
-                value = op(*args, **kwargs)
+                # This one takes only the shape of its operand, and so is not learned with it.
+                value = op(*args, **kwargs) if op is aten.full_like.default else lineages.fold(op, *args, **kwargs)
         except Exception as error:
             raise Unsupported(f"it fails on the model's constants: {first_line(error)}") from error
         for traced_leaf, leaf in zip(pytree.tree_leaves(traced), pytree.tree_leaves(value), strict=False):

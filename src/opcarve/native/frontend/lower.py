@@ -188,9 +188,9 @@ def lower(
     it has a `domain` among the entry's axes, and the numbers at the `varying` positions of its result become outputs.
     """
     domain = domain or domain_of(captured, decomposed, declare_axes(captured, decomposed))
-    program = Program(axis_count=len(domain.axes))
-    sizes = Sizes(symbols_of(domain.axes, domain.sizes, traced_lengths(captured, decomposed)))
     state = state or State([decomposed])
+    program = Program(axis_count=len(domain.axes), lineages=state.lineages)
+    sizes = Sizes(symbols_of(domain.axes, domain.sizes, traced_lengths(captured, decomposed)))
     draws = Draws(state.generator, allow_dropout=_is_in_eval_mode(captured))
     interpreter = Interpreter(program, sizes, captured.calls, draws)
     lowered = Lowered(

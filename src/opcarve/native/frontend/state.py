@@ -17,6 +17,7 @@ from opcarve.capture.graph.signature import changed_placeholders, weights
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError
 from opcarve.native.frontend.draws import new_generator
+from opcarve.native.frontend.learned import find_lineages
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import compute, pinned_copy, update
@@ -119,6 +120,9 @@ class State:
     """The buffers that persist from run to run, which all the decomposed programs of a build share."""
 
     def __init__(self, programs: Iterable[ExportedProgram]) -> None:
+        programs = list(programs)
+        self.lineages = find_lineages(programs)
+        """The learned tensors, which the programs share too."""
         self.generator = new_generator()
         """The random number generator, for the entries that draw from it."""
         self._views: dict[Geometry, StateView] = {}

@@ -7,6 +7,7 @@ What a program is made of, from the top down:
 | program.py              | programs and their steps: loops, driver calls, jumps and labels. Start here     |
 | steps/, quantization.py | typed steps, such as `MatMul` and `Quantize`, which say what but not how        |
 | weights.py              | weights, and what a weight format must provide                                  |
+| lineage.py              | which known tensors are learned, so that their values stay out of the code      |
 | schedule.py             | how a step's loops run: their order, vectors and threads                        |
 | buffers.py, dtypes.py   | tensors, loads from them, and their element types                               |
 | values.py, lookups.py   | one element as an expression; indices that come from data                       |

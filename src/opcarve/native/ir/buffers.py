@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
@@ -40,7 +40,7 @@ class Buffer:
     |               |                            | `known`; `zero_padding`; `patch`; `gathered_from`;         |
     |               |                            | `watched`                                                |
     | input, output | the caller's memory        | none                                                     |
-    | weight        | the weights file           | `data` always; `known` unless it is packed               |
+    | weight        | the weights file           | `data` always; `known` unless it is packed; `lineage`    |
     | state         | the context                | `data` always                                            |
     | tile          | a driver's scratch         | none                                                     |
     | size          | the context's sizes        | none                                                     |
@@ -54,6 +54,8 @@ class Buffer:
     _: KW_ONLY
     data: Callable[[], torch.Tensor] | None = field(default=None, repr=False)
     """Gives the contents. It is called only when the weights are written, so packed copies never pile up."""
+    lineage: Hashable = field(default=None, repr=False)
+    """What the contents follow from, if training changes them. Equal contents are stored once only if this is equal."""
     order: tuple[int, ...] | None = None
     """The axes from slowest to fastest in memory. None leaves the choice to the layout pass."""
     pinned: bool = False

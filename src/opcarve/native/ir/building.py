@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from opcarve.native.ir.lookups import lookups_in_empty
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import Computation, Kernel, Map, PartialMap, Program, Serial, Step, Store
 from opcarve.native.ir.values import Checked, Value, ordered
+
+T = TypeVar("T")
 
 
 class Unsupported(Exception):
@@ -83,6 +85,11 @@ def add(step: Step) -> None:
 
 def current_program() -> Program:
     return _builder.get().program
+
+
+def folded(function: Callable[..., T], *arguments: Any) -> T:
+    """Return a pure function of known tensors. Computed in this way, it is learned if one of them is."""
+    return current_program().lineages.fold(function, *arguments)
 
 
 def result_of(step: Computation) -> Buffer:

@@ -1,5 +1,6 @@
 """The element types that the compiler takes."""
 
+import numpy as np
 import torch
 
 C_TYPES = {
@@ -47,3 +48,9 @@ def extremes(dtype: torch.dtype) -> tuple[float, float]:
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     """View a tensor as integers of the same size, in which NaN equals itself and -0.0 is not 0.0."""
     return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return a copy of a tensor's bytes, in row-major order."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().resolve_conj().resolve_neg())
+    return copy.view(-1).view(torch.uint8).numpy()

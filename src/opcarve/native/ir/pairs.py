@@ -9,7 +9,7 @@ import torch
 
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Shape
-from opcarve.native.ir.building import compute
+from opcarve.native.ir.building import compute, current_program, folded
 from opcarve.native.ir.constants import known, without_repeats
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.values import Operand, Value, apply, where
@@ -80,11 +80,11 @@ def known_pairs(tensor: torch.Tensor) -> Complex:
     """Return a known complex tensor. Its parts are stored as vectors, which no `--precision` quantises."""
 
     def part(values: torch.Tensor) -> Buffer:
-        core = without_repeats(values)
-        flat = known(core.flatten().contiguous())
+        core = without_repeats(values, current_program().lineages.of(values))
+        flat = known(folded(torch.ravel, core))
         return views.expand(views.reshape(flat, tuple(core.shape)), tuple(values.shape))
 
-    resolved = tensor.detach().resolve_conj()
+    resolved = folded(torch.resolve_conj, tensor.detach())
     return Complex(part(resolved.real), part(resolved.imag))
 
 

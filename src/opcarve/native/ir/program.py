@@ -14,6 +14,7 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.index import Index, Var
+from opcarve.native.ir.lineage import Lineages
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.schedule import Nest
 from opcarve.native.ir.terms import substitute, walk
@@ -108,7 +109,7 @@ class Serial(Kernel):
     """A loop that updates a filled buffer in order, and may read what it wrote, as scatters and scans do."""
 
 
-JobField = Index | float | str | Pointer | Store
+JobField = Index | float | str | Value | Pointer | Store
 """The value of one field of a driver's C struct. A string is the name of something in a header."""
 
 
@@ -147,7 +148,8 @@ class DriverCall(Kernel):
 
     def expressions(self) -> tuple[Any, ...]:
         operands = [pointer.element for pointer in self.pointers().values() if pointer.element.buffer is not self.out]
-        return *super().expressions(), *operands, *(store.value for store in self._job_stores().values())
+        numbers = [value for value in self.job.values() if isinstance(value, Value)]
+        return *super().expressions(), *operands, *numbers, *(store.value for store in self._job_stores().values())
 
     def rewrite(self, change: Callable[[Any], Any]) -> None:
         super().rewrite(change)
@@ -200,6 +202,8 @@ class Program:
     """How many dynamic axes the entry has."""
     size_slots: dict[Buffer, int] = field(default_factory=dict)
     """The cell of each size that depends on the data, and its slot among the sizes. These follow the axes' slots."""
+    lineages: Lineages = field(default_factory=Lineages)
+    """The learned tensors of the whole build."""
     dequantised: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     """The constants that the model computes from quantised values, each with its scales."""
     bfloat16_attention: dict[int, AttentionBuffers] = field(default_factory=dict)

@@ -20,6 +20,8 @@ class QuantParams:
 
     scale: float
     zero_point: int
+    measurement: object = field(default=None, repr=False)
+    """What calibration chose them from. Those of two tensors are not to pass for the same if they happen to agree."""
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 
 from opcarve.native.ir.buffers import Buffer, Shape
-from opcarve.native.ir.building import Unsupported, compute
+from opcarve.native.ir.building import Unsupported, compute, folded
 from opcarve.native.ir.data_sizes import require_equal
 from opcarve.native.ir.index import Index, depends_on_data, example, product
 from opcarve.native.ir.offsets import flatten, unflatten
@@ -87,7 +87,9 @@ def _index_before_reshape(index: Sequence[Index], shape: Sequence[Index], old_sh
 
 def reshape(x: Buffer, shape: Sequence[Index]) -> Buffer:
     _require_agreement(x.count, product(shape), "its sizes do not agree")
-    known = None if x.known is None or depends_on_data(*shape) else x.known.reshape([example(size) for size in shape])
+    known = None
+    if x.known is not None and not depends_on_data(*shape):
+        known = folded(torch.reshape, x.known, [example(size) for size in shape])
     return compute(shape, lambda *index: x[_index_before_reshape(index, shape, x.shape)], known=known)
 
 

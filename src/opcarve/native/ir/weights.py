@@ -13,6 +13,7 @@ import torch
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index
+from opcarve.native.ir.lineage import Lineages
 from opcarve.native.ir.program import Computation
 from opcarve.native.ir.values import Value
 
@@ -169,26 +170,29 @@ class Weight:
         stored_as = self.format
         assert stored_as is not None
         shape = stored_as.matrix_count(self), *stored_as.shape(self)
-        return Buffer(shape, stored_as.dtype, "weight", data=lambda: stored_as.pack(self))
+        return Buffer(shape, stored_as.dtype, "weight", data=lambda: stored_as.pack(self), lineage=self)
 
 
 class Weights:
-    """Weights holds those of one build. It tells them apart by content, since saving a model can untie two names."""
+    """Weights holds those of one build. It tells learned tensors apart by their lineage, and others by content."""
 
-    def __init__(self) -> None:
+    def __init__(self, lineages: Lineages) -> None:
+        self.lineages = lineages
+        self._in_order: list[Weight] = []
         self._by_fingerprint: dict[object, list[Weight]] = {}
 
     def __iter__(self) -> Iterator[Weight]:
-        return (weight for candidates in self._by_fingerprint.values() for weight in candidates)
+        return iter(self._in_order)
 
     def find(self, tensor: torch.Tensor) -> Weight | None:
-        """Return the weight that has exactly these values, if there is one."""
-        candidates = self._by_fingerprint.get(_fingerprint(tensor), ())
+        """Return the weight that is this tensor, if there is one."""
+        candidates = self._by_fingerprint.get(self.lineages.of(tensor) or _fingerprint(tensor), ())
         return next((weight for weight in candidates if _are_identical(weight.tensor, tensor)), None)
 
     def add(self, tensor: torch.Tensor) -> Weight:
         weight = Weight(tensor)
-        self._by_fingerprint.setdefault(_fingerprint(tensor), []).append(weight)
+        self._in_order.append(weight)
+        self._by_fingerprint.setdefault(self.lineages.of(tensor) or _fingerprint(tensor), []).append(weight)
         return weight
 
 

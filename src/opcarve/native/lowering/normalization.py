@@ -6,7 +6,7 @@ import torch
 
 from opcarve.native.ir import dtypes, views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import Unsupported, compute, pinned_copy, result_of
+from opcarve.native.ir.building import Unsupported, compute, folded, pinned_copy, result_of
 from opcarve.native.ir.constants import known
 from opcarve.native.ir.dtypes import FLOATS
 from opcarve.native.ir.index import Index, product
@@ -108,7 +108,16 @@ def _known_or(parameter: Buffer | None, default: float, dtype: torch.dtype) -> t
     """Return a parameter's known value, `default` if the layer has no such parameter, or None if it is not known."""
     if parameter is None:
         return torch.tensor(default, dtype=dtype)
-    return None if parameter.known is None else parameter.known.to(dtype)
+    return None if parameter.known is None else parameter.known
+
+
+def _scale_and_shift(
+    parameters: Sequence[torch.Tensor], eps: float, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the affine map that equals a batch norm with this weight, bias, mean and variance."""
+    gamma, beta, mean, variance = (parameter.to(dtype) for parameter in parameters)
+    scale = gamma / (variance + eps).sqrt()
+    return scale, beta - mean * scale
 
 
 @lowers(aten._native_batch_norm_legit_no_training.default, dtypes=FLOATS)
@@ -126,8 +135,7 @@ def batch_norm(
     if gamma is None or beta is None or mean.known is None or variance.known is None:
         result = _affine(compute(x.shape, standardize), weight, bias, x.dtype, _CHANNELS)
     else:
-        scale = gamma / (variance.known.to(dtype) + eps).sqrt()
-        shift = beta - mean.known.to(dtype) * scale
+        scale, shift = folded(_scale_and_shift, [gamma, beta, mean.known, variance.known], eps, dtype)
         result = _affine(x, known(scale), known(shift), x.dtype, _CHANNELS)
     return [result, Buffer((0,), x.dtype), Buffer((0,), x.dtype)]
 

@@ -14,7 +14,7 @@ import torch
 
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer, Shape
-from opcarve.native.ir.building import compute, result_of
+from opcarve.native.ir.building import compute, folded, result_of
 from opcarve.native.ir.index import Index, example, product
 from opcarve.native.ir.offsets import flatten, unflatten
 from opcarve.native.ir.steps import Convolution, TransposedPart, Window
@@ -67,7 +67,7 @@ def _filters(weight: Buffer, groups: int, axes: Sequence[_Phases]) -> Buffer:
         return weight[(group * inputs + input_channel, output, *map(_Phases.tap, axes, phases, window_position))]
 
     shape = product(channels), inputs, *(axis.taps for axis in axes)
-    known = None if weight.known is None else _arranged(weight.known, groups, axes)
+    known = None if weight.known is None else folded(_arranged, weight.known, groups, axes)
     return compute(shape, element, known=known)
 
 

@@ -74,7 +74,8 @@ class InHalves:
     def load(self, load: Load) -> Value:
         constant = load.buffer.known
         assert constant is not None
-        stored = Buffer(load.buffer.shape, self.dtype, "weight", data=lambda: self.values(constant))
+        shape, lineage = load.buffer.shape, load.buffer.lineage
+        stored = Buffer(shape, self.dtype, "weight", data=lambda: self.values(constant), lineage=lineage)
         return stored[load.index].to(load.dtype)
 
     def values(self, constant: torch.Tensor) -> torch.Tensor:

@@ -62,7 +62,9 @@ def _is_free_to_repeat(kernel: Kernel) -> bool:
     operations = _operation_count(kernel.store.value)
     if operations == 0:
         return True
-    loads_little = [load.buffer.dtype for load in kernel.loads()] in ([], [torch.uint8])
+    # One number from the weights, such as a scale, is loaded once for the whole loop.
+    loads = [load for load in kernel.loads() if load.free or load.buffer.role != "weight"]
+    loads_little = [load.buffer.dtype for load in loads] in ([], [torch.uint8])
     return operations <= _MAX_REPEATED_OPERATIONS and loads_little and not _reduces(kernel.store.value)
 
 

@@ -116,7 +116,8 @@ def _run_passes(build: Recognised, first: str, last: str) -> None:
 
 def recognise(programs: Sequence[Program], backend: Backend, arithmetic: Arithmetic) -> Recognised:
     """Find the typed steps that the model spells out in small operators, and link typed steps to their weights."""
-    build = Recognised(programs=programs, weights=Weights(), backend=backend, arithmetic=arithmetic)
+    weights = Weights(programs[0].lineages)
+    build = Recognised(programs=programs, weights=weights, backend=backend, arithmetic=arithmetic)
     _run_passes(build, "lower", "recognise")
     link_weights(programs, build.weights)
     return build

@@ -10,6 +10,7 @@ import torch
 
 from opcarve.native.ir.buffers import Buffer, Load
 from opcarve.native.ir.building import compute, shared
+from opcarve.native.ir.constants import calibrated_numbers
 from opcarve.native.ir.program import Map, Program
 from opcarve.native.ir.quantization import Dequantize, QuantParams
 from opcarve.native.ir.terms import substitute
@@ -62,18 +63,19 @@ class QuantisedTensors:
 
         def make() -> Buffer:
             store = producer.store
-            code = apply("to_code", self._on_codes(store.value, self._qparams[buffer].zero_point))
+            (zero_point,) = calibrated_numbers([self._qparams[buffer].zero_point])
+            code = apply("to_code", self._on_codes(store.value, zero_point))
             return compute(buffer.shape, lambda *at: substitute(code, dict(zip(store.variables, at, strict=True))))
 
         return shared(("codes of", buffer), make)
 
-    def _on_codes(self, value: Value, zero_point: int) -> Value:
+    def _on_codes(self, value: Value, zero_point: Value) -> Value:
         """Return the same choice made among codes. It is computed in floats, so that it can be vectorised."""
         match value:
             case Load(buffer, index):
                 return self.codes(buffer)[index].to(torch.float32)
             case Constant(number):
-                return constant(zero_point if number == 0 else 0, torch.float32)
+                return zero_point if number == 0 else constant(0, torch.float32)
             case Reduce(combine, variables, body):
                 return Reduce(combine, variables, self._on_codes(body, zero_point))
             case Branch(condition, then, otherwise):

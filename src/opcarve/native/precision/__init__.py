@@ -4,6 +4,7 @@
 |-------------------|----------------------------------------------------------------------------------|
 | `formats.py`      | the stage that chooses formats                                                   |
 | `calibration.py`  | the stage that measures the model and revises that choice, using the files below |
+| `choices.py`      | records the formats, and restores an earlier build's for `--like`                |
 | `sensitivity.py`  | measures how much the outputs suffer from an error in each weight                |
 | `allocation.py`   | shares out a budget of bits or bytes                                             |
 | `equalisation.py` | channel equalisation for the block formats                                       |

@@ -105,11 +105,13 @@ def _buffers_besides_weights(program: Program) -> set[Buffer]:
     return needed
 
 
-def _bytes_besides_weights(build: Recognised) -> int:
+def _bytes_besides_weights(build: Recognised, max_stored_zeros: int) -> int:
     """Return an upper bound on the rest of the weights file: its header, the state and the plain constants."""
     total = WEIGHTS_HEADER_BYTES
     for buffer in {buffer for program in build.programs for buffer in _buffers_besides_weights(program)}:
-        if buffer.data is None or (buffer.role == "state" and not buffer.data().any()):
+        if buffer.data is None:
+            continue
+        if buffer.role == "state" and byte_count(buffer) > max_stored_zeros and not buffer.data().any():
             continue
         if buffer.known is not None and (stored := build.constants.of(buffer.known)):
             total += aligned(stored.extra_bytes(buffer.known))
@@ -118,14 +120,16 @@ def _bytes_besides_weights(build: Recognised) -> int:
     return total
 
 
-def allocate_bytes(limit: int, build: Recognised, block_candidates: Sequence[Weight], sensitivity: Sensitivity) -> None:
+def allocate_bytes(
+    limit: int, build: Recognised, block_candidates: Sequence[Weight], sensitivity: Sensitivity, max_stored_zeros: int
+) -> None:
     """Choose every weight's format so that the weights file has at most `limit` bytes, or raise InputError."""
     options_of = {}
     for weight in build.weights:
         formats = _formats_within_precision(weight, weight in block_candidates, build.arithmetic)
         options_of[weight] = _options(weight, formats, sensitivity)
         weight.format = options_of[weight][0].format
-    least = _bytes_besides_weights(build) + _least_bytes(options_of)
+    least = _bytes_besides_weights(build, max_stored_zeros) + _least_bytes(options_of)
     if least > limit:
         raise over_budget(limit, least, build.weights)
     _spend(options_of, limit - least)

@@ -1,14 +1,22 @@
 """The stage that calibrates: it measures a quantised build's model, and revises the first choice of formats."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opcarve.common.records.weights import WeightInfo
+from opcarve.native.earlier_build import ConvolutionChoices, WeightChoice
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.weights import Weight, Weights
 from opcarve.native.kernels.formats import BLOCKS
 from opcarve.native.precision.allocation import allocate_bits, allocate_bytes
 from opcarve.native.precision.bfloat16 import multiply_in_bfloat16
+from opcarve.native.precision.choices import (
+    had_int8_filters,
+    label_of,
+    record_choices,
+    restore_byte_ranges,
+    restore_formats,
+)
 from opcarve.native.precision.convolutions import ConvolutionCalibrator, advice_without_samples
 from opcarve.native.precision.equalisation import equalise
 from opcarve.native.precision.formats import FormatChoice, describe_weights, first_format, settle_formats
@@ -26,6 +34,8 @@ class Calibration:
     weights: Weights
     summary: tuple[WeightInfo, ...]
     notes: tuple[str, ...]
+    weight_choices: Sequence[WeightChoice]
+    convolution_choices: ConvolutionChoices
 
 
 def _rearranged_weights(graphs: Mapping[str, Lowered]) -> set[Weight]:
@@ -37,9 +47,12 @@ def _rearranged_weights(graphs: Mapping[str, Lowered]) -> set[Weight]:
     return {use.step.weight for use in uses if use.step and use.step.weight and not use.is_plain_matrix}
 
 
-def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> None:
-    """Measure the model, change the formats that the measurement speaks against, and note each weight's error."""
-    arithmetic, weights = settings.arithmetic, formats.build.weights
+def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> ConvolutionChoices:
+    """Measure the model, change the formats that the measurement speaks against, and note each weight's error.
+
+    With `--like`, the formats are the earlier build's, and the measurement gives only their scales and factors.
+    """
+    arithmetic, weights, earlier = settings.arithmetic, formats.build.weights, settings.like
     rules = arithmetic.rules
     rearranged = _rearranged_weights(graphs)
     elementwise_formats = [offered for offered in formats.offered if offered.is_elementwise]
@@ -47,15 +60,24 @@ def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settin
         weight.format = first_format(weight, elementwise_formats)
     candidates = [weight for weight in weights if weight not in rearranged and BLOCKS[4].takes(weight)]
 
-    convolutions = ConvolutionCalibrator(graphs, settings.real_samples if rules.has_int8_convolutions else ())
+    earlier_filters = had_int8_filters(earlier, weights) if earlier else []
+    has_int8_convolutions = bool(earlier_filters) if earlier else rules.has_int8_convolutions
+    if earlier and earlier_filters and not settings.real_samples:
+        raise earlier.refusal("its int8 convolutions need real inputs to calibrate on", "give --samples")
+    convolutions = ConvolutionCalibrator(graphs, settings.real_samples if has_int8_convolutions else ())
     sensitivity = measure_sensitivity(graphs, settings.samples, convolutions.histograms, convolutions.gptq_weights)
-    convolution_errors = convolutions.quantise(sensitivity, arithmetic.error_allowance)
+    if earlier:
+        convolution_errors = convolutions.quantise_like(earlier, earlier_filters, sensitivity)
+    else:
+        convolution_errors = convolutions.quantise(sensitivity, arithmetic.error_allowance)
     for weight in weights:
         weight.importance = None if weight in convolution_errors else sensitivity.importance.get(weight)
     equalise(candidates)
 
-    if arithmetic.max_weights is not None:
-        allocate_bytes(arithmetic.max_weights, formats.build, candidates, sensitivity)
+    if earlier:
+        restore_formats(earlier, formats, settled=convolution_errors)
+    elif arithmetic.max_weights is not None:
+        allocate_bytes(arithmetic.max_weights, formats.build, candidates, sensitivity, settings.max_stored_zeros)
     elif rules.mean_bits:
         allocate_bits(rules.mean_bits, candidates, sensitivity)
     elif rules.fallback_format:
@@ -68,15 +90,25 @@ def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settin
 
     for weight in weights:
         weight.estimated_error = convolution_errors.get(weight, 0.0) + sensitivity.error_of(weight, weight.format)
+    return convolutions.choices
 
 
 def calibrate(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> Calibration:
     """Give every weight its final format. In full precision there is nothing to measure."""
+    weights, convolution_choices = formats.build.weights, ConvolutionChoices()
     if settings.arithmetic.is_quantised:
-        _revise_formats(graphs, formats, settings)
+        convolution_choices = _revise_formats(graphs, formats, settings)
+    labels = {weight: label_of(weight.format) for weight in weights}
     settle_formats(formats.build)
+    if settings.like:
+        restore_byte_ranges(settings.like, weights)
     notes: tuple[str, ...] = ()
-    if settings.arithmetic.rules.has_int8_convolutions:
+    if settings.arithmetic.rules.has_int8_convolutions and not settings.like:
         notes = advice_without_samples(graphs, settings.real_samples)
-    weights = formats.build.weights
-    return Calibration(weights=weights, summary=describe_weights(weights), notes=notes)
+    return Calibration(
+        weights=weights,
+        summary=describe_weights(weights),
+        notes=notes,
+        weight_choices=record_choices(labels),
+        convolution_choices=convolution_choices,
+    )

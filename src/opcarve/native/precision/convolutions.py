@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.fx import Node
 
+from opcarve.native.earlier_build import ConvolutionChoices, EarlierBuild
 from opcarve.native.frontend.constant_uses import ConstantUse
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.quantization_points import QuantizationPoint
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import assign, compute, inserting, result_of
-from opcarve.native.ir.constants import known
+from opcarve.native.ir.constants import calibrated
 from opcarve.native.ir.index import example
 from opcarve.native.ir.program import Map
 from opcarve.native.ir.quantization import Dequantize, Quantize
@@ -94,6 +95,8 @@ class _Input:
 class _Junction:
     """A _Junction is a convolution's result that may be kept in int8, though no convolution reads it."""
 
+    name: str
+    """What a manifest knows it by."""
     lowered: Lowered
     node: Node
     weight: Weight
@@ -157,14 +160,18 @@ class ConvolutionCalibrator:
         self._junctions: list[_Junction] = []
         # Samples need not reach each variant of an entry, so the same use of a weight has one histogram in all.
         self._shared_histograms: dict[object, Histogram] = defaultdict(Histogram)
+        self._input_names: dict[Histogram, str] = {}
+        self.choices = ConvolutionChoices()
+        """What was chosen besides the formats, once the convolutions are quantised."""
         for key, lowered in graphs.items():
             entry = lowered.variant_of or key
             given = [sample for sample in samples if sample.entry == entry]
             # A model that quantises its own activations has been calibrated by its maker.
             if given and not lowered.quantization_points:
-                self._add_graph(entry, lowered, given)
+                self._add_graph(key, lowered, given)
 
-    def _add_graph(self, entry: str, lowered: Lowered, samples: Sequence[Sample]) -> None:
+    def _add_graph(self, key: str, lowered: Lowered, samples: Sequence[Sample]) -> None:
+        entry = lowered.variant_of or key
         if not (inputs := _convolution_inputs(lowered)):
             return
         if _are_constant(samples):
@@ -173,18 +180,26 @@ class ConvolutionCalibrator:
                     weight.note = "the samples hold a single value, which leaves its input with no range"
             return
         uses = Counter[Weight | None]()
-        for image in inputs:
+        for number, image in enumerate(inputs):
             first_weight = next(iter(image.readers)).weight
             uses[first_weight] += 1
             image.histogram = self._shared_histograms[entry, first_weight, uses[first_weight]]
+            self._input_names.setdefault(image.histogram, f"{key}:{number}")
         self._inputs += inputs
-        for node, step in junctions(lowered):
+        for number, (node, step) in enumerate(junctions(lowered)):
             if step.weight and _producer(lowered, node):
                 uses[step.weight] += 1
                 histogram = self._shared_histograms[entry, step.weight, "result", uses[step.weight]]
                 elements = example(step.out.count)
                 self._junctions.append(
-                    _Junction(lowered=lowered, node=node, weight=step.weight, elements=elements, histogram=histogram)
+                    _Junction(
+                        name=f"{key}:{number}",
+                        lowered=lowered,
+                        node=node,
+                        weight=step.weight,
+                        elements=elements,
+                        histogram=histogram,
+                    )
                 )
 
     @property
@@ -204,23 +219,62 @@ class ConvolutionCalibrator:
         The result has the estimated error of each int8 weight, that of its inputs included.
         """
         inputs_of = self._quantisable_weights()
-        readers: dict[Histogram, list[Weight]] = defaultdict(list)
-        for weight, histograms in inputs_of.items():
-            for histogram in histograms:
-                readers[histogram].append(weight)
+        readers = _readers_of(inputs_of)
         choices = self._choose_ranges(list(readers), inputs_of)
         formats, errors = _round_filters(inputs_of, choices, sensitivity)
-        for weight, histograms in inputs_of.items():
-            errors[weight] += sum(choices[read].estimated_error / len(readers[read]) for read in histograms)
         self._leave_worst_in_float(errors, readers, allowance)
+        self._apply(formats, errors, choices, self._affordable_junctions(errors, allowance))
+        return errors
+
+    def quantise_like(
+        self, earlier: EarlierBuild, weights: Sequence[Weight], sensitivity: Sensitivity
+    ) -> dict[Weight, float]:
+        """Do as `quantise` did in an earlier build, which put `weights` in int8, but with this model's own ranges."""
+        chosen = earlier.choices.convolutions
+        quantisable = self._quantisable_weights()
+        kept_junctions = [junction for junction in self._junctions if junction.name in chosen.quantised_junctions]
+        problems = [(weight, weight.note or "no sample reaches it") for weight in weights if weight not in quantisable]
+        problems += [
+            (junction.weight, "the samples give its result no finite range")
+            for junction in kept_junctions
+            if junction.histogram.problem
+        ]
+        for weight, problem in problems:
+            raise earlier.refusal(f"the library runs {weight.name} in int8, and {problem}", "give other --samples")
+        inputs_of = {weight: quantisable[weight] for weight in weights}
+        choices = {
+            histogram: histogram.equalised()
+            if self._input_names[histogram] in chosen.equalised_inputs
+            else histogram.clipped()
+            for histogram in _readers_of(inputs_of)
+        }
+        formats, errors = _round_filters(inputs_of, choices, sensitivity)
+        self._apply(formats, errors, choices, {junction: junction.histogram.clipped() for junction in kept_junctions})
+        return errors
+
+    def _apply(
+        self,
+        formats: Mapping[Weight, Int8Filters],
+        errors: dict[Weight, float],
+        choices: _Choices,
+        junction_choices: Mapping[_Junction, ActivationQuantisation],
+    ) -> None:
+        """Put the weights that are in `errors` in int8, and quantise their inputs and the junctions."""
+        equalised: dict[str, None] = {}
         for image in self._inputs:
             image.readers = {step: node for step, node in image.readers.items() if step.weight in errors}
             for weight in image.weights:
                 weight.format = formats[weight]
             if image.readers:
                 _quantise_input(image, choices[image.histogram])
-        self._quantise_junctions(errors, allowance)
-        return errors
+                if choices[image.histogram].factors is not None:
+                    equalised[self._input_names[image.histogram]] = None
+        kept_junctions = [junction for junction in self._junctions if junction in junction_choices]
+        for junction in kept_junctions:
+            errors[junction.weight] += junction_choices[junction].estimated_error
+            _quantise_result(junction.lowered, junction.node, junction_choices[junction])
+        names = [junction.name for junction in kept_junctions]
+        self.choices = ConvolutionChoices(equalised_inputs=list(equalised), quantised_junctions=names)
 
     def _quantisable_weights(self) -> dict[Weight, list[Histogram]]:
         """Return the weights of which every reader has an input with a range, each with those inputs' histograms."""
@@ -273,18 +327,29 @@ class ConvolutionCalibrator:
                 del errors[weight]
                 weight.note = "int8 there would cost the outputs too much"
 
-    def _quantise_junctions(self, errors: dict[Weight, float], allowance: float) -> None:
-        """Quantise junctions, the least error per element first, while the allowance lasts. `errors` gains theirs."""
+    def _affordable_junctions(
+        self, errors: Mapping[Weight, float], allowance: float
+    ) -> dict[_Junction, ActivationQuantisation]:
+        """Choose junctions to quantise, the least error per element first, while the allowance lasts."""
         spent = sum(errors.values())
         spare = min(_JUNCTIONS_SHARE * spent, allowance - spent)
         possible = (junction for junction in self._junctions if junction.weight in errors)
         choices = {junction: junction.histogram.clipped() for junction in possible if not junction.histogram.problem}
         for junction in sorted(choices, key=lambda junction: choices[junction].estimated_error / junction.elements):
-            choice = choices[junction]
-            if choice.estimated_error <= spare:
-                spare -= choice.estimated_error
-                errors[junction.weight] += choice.estimated_error
-                _quantise_result(junction.lowered, junction.node, choice)
+            if choices[junction].estimated_error <= spare:
+                spare -= choices[junction].estimated_error
+            else:
+                del choices[junction]
+        return choices
+
+
+def _readers_of(inputs_of: Mapping[Weight, list[Histogram]]) -> dict[Histogram, list[Weight]]:
+    """Return the weights that read each input."""
+    readers: dict[Histogram, list[Weight]] = defaultdict(list)
+    for weight, histograms in inputs_of.items():
+        for histogram in histograms:
+            readers[histogram].append(weight)
+    return readers
 
 
 def _filter_error(weight: Weight, filters: Int8Filters, sensitivity: Sensitivity) -> float:
@@ -295,7 +360,7 @@ def _filter_error(weight: Weight, filters: Int8Filters, sensitivity: Sensitivity
 def _round_filters(
     inputs_of: Mapping[Weight, list[Histogram]], choices: _Choices, sensitivity: Sensitivity
 ) -> tuple[dict[Weight, Int8Filters], dict[Weight, float]]:
-    """Return every weight in int8, and the estimated error of each. Those that matter get GPTQ-style rounding."""
+    """Return every weight in int8, and its estimated error with its inputs'. Those that matter are rounded by GPTQ."""
     formats = {weight: round_to_nearest(weight, choices[inputs[0]].factors) for weight, inputs in inputs_of.items()}
     errors = {weight: _filter_error(weight, filters, sensitivity) for weight, filters in formats.items()}
     threshold = _MIN_SHARE_FOR_GPTQ * sum([*errors.values(), *(choice.estimated_error for choice in choices.values())])
@@ -304,6 +369,9 @@ def _round_filters(
         if error > threshold and moments and moments.count:
             formats[weight], share = round_with_gptq(weight, formats[weight], moments)
             errors[weight] *= share
+    readers = _readers_of(inputs_of)
+    for weight, histograms in inputs_of.items():
+        errors[weight] += sum(choices[read].estimated_error / len(readers[read]) for read in histograms)
     return formats, errors
 
 
@@ -311,7 +379,7 @@ def _add_quantisation(x: Buffer, choice: ActivationQuantisation) -> tuple[Quanti
     """Add a `Quantize` and a `Dequantize`. Return the first, and the result, which stays divided by any factors."""
     source = x
     if choice.factors is not None:
-        inverses = known(1 / choice.factors)
+        inverses = calibrated(1 / choice.factors)
         source = compute(x.shape, lambda *index: x[index] * inverses[index[1]])
     step = Quantize(source, 1 / choice.qparams.scale, choice.qparams.zero_point)
     return step, result_of(Dequantize(result_of(step), choice.qparams))

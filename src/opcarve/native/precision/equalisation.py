@@ -49,5 +49,7 @@ def equalise(weights: Sequence[Weight]) -> None:
     """Give the weights their equalisation factors, from the importance that calibration has measured."""
     for group in _grouped_by_input(weights):
         factors = _factors(group)
+        if factors is None:  # Products share their quantised input if they share this very tensor.
+            factors = torch.ones(group[0].depth)
         for weight in group:
             weight.equalisation = factors

@@ -37,11 +37,6 @@ class ActivationQuantisation:
     """The equalisation factors: each channel is first divided by its own, and the weights that read it multiplied."""
 
 
-def _qparams(low: torch.Tensor, high: torch.Tensor) -> QuantParams:
-    scale = (high - low) / MAX_CODE
-    return QuantParams(float(scale.float()), int((-low / scale).round()))
-
-
 @dataclass(eq=False)
 class Histogram:
     """A Histogram gathers the values of a tensor whose second axis is channels, over all samples.
@@ -76,6 +71,10 @@ class Histogram:
             return "the samples bring a NaN or an infinity to its input"
         return "the samples leave its input with no range" if extent < _MIN_RANGE else None
 
+    def _qparams(self, low: torch.Tensor, high: torch.Tensor) -> QuantParams:
+        scale = (high - low) / MAX_CODE
+        return QuantParams(float(scale.float()), int((-low / scale).round()), self)
+
     def clipped(self) -> ActivationQuantisation:
         """Return the range with the least error of rounding and clipping together, for the channels as they are."""
         least, most = self.channel_min.min().item(), self.channel_max.max().item()
@@ -90,7 +89,7 @@ class Histogram:
         clipping = (values - values.clamp(low[:, None], high[:, None])).square() @ importance
         rounding = ((high - low) / MAX_CODE).square() / UNIFORM_VARIANCE_DIVISOR * importance.sum()
         best = (rounding + _CLIPPING_PENALTY * clipping).argmin()
-        return ActivationQuantisation(_qparams(low[best], high[best]), float(rounding[best] + clipping[best]))
+        return ActivationQuantisation(self._qparams(low[best], high[best]), float(rounding[best] + clipping[best]))
 
     def equalised(self) -> ActivationQuantisation:
         """Return the whole range after channel equalisation.
@@ -101,6 +100,6 @@ class Histogram:
         factors = (magnitudes / magnitudes.max()).sqrt().clamp(min=_MIN_FACTOR)
         low = (self.channel_min / factors).min().clamp(max=0)
         high = (self.channel_max / factors).max().clamp(min=0)
-        qparams = _qparams(low.double(), high.double())
+        qparams = self._qparams(low.double(), high.double())
         error = float((factors * qparams.scale).square() @ self.by_channel) / UNIFORM_VARIANCE_DIVISOR
         return ActivationQuantisation(qparams, error, factors)

@@ -4,18 +4,22 @@ import ctypes
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from opcarve.common.files import locked
 from opcarve.common.paths import user_path
+from opcarve.common.records import manifest
 from opcarve.errors import InputError
 from opcarve.runtime.folder import read_manifest
 
 # These are Linux's values, for renameat2.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_MAX_SECONDS_TO_LOCK = 60
+"""A draft that holds no build yet may be one whose maker is about to lock it, unless it is older than this."""
 
 
 def _earlier_build_files(folder: Path) -> set[Path]:
@@ -54,7 +58,8 @@ def _swap(draft: Path, target: Path) -> None:
         if ctypes.CDLL(None).renameat2(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
             return
     # This file system cannot exchange two folders.
-    aside = target.replace(draft.with_name("earlier"))
+    draft.with_name("earlier").mkdir()
+    aside = target.replace(draft.with_name("earlier") / target.name)
     try:
         draft.replace(target)
     except BaseException:
@@ -62,14 +67,27 @@ def _swap(draft: Path, target: Path) -> None:
         raise
 
 
+def _remove_draft(place: Path) -> None:
+    """Remove an abandoned draft. If the kill came in the middle of `_swap`, first put the earlier build back."""
+    if (place / "build").exists() and (place / "earlier").exists():
+        if (place / "earlier" / manifest.FILE).is_file():  # An older release left it, with no record of its place.
+            return
+        for aside in (place / "earlier").iterdir():
+            aside.rename(place.parent / aside.name)
+    shutil.rmtree(place)
+
+
 def _remove_abandoned(parent: Path) -> None:
     """Remove the drafts of builds that were killed. A live build holds its draft's lock."""
-    for draft in parent.glob(".opcarve-draft-*"):
+    for place in parent.glob(".opcarve-draft-*"):
         with suppress(OSError):
-            if (draft / "build").exists() and not (draft / "earlier").exists():
-                with locked(draft / "lock", wait=False) as abandoned:
-                    if abandoned:
-                        shutil.rmtree(draft)
+            has_files = any(entry.name != "lock" for entry in place.iterdir())
+            if not has_files and time.time() - place.stat().st_mtime < _MAX_SECONDS_TO_LOCK:
+                continue
+            # A build that was killed while it removed its draft may have removed the lock already.
+            with locked(place / "lock", wait=False) if (place / "lock").exists() else nullcontext(True) as is_abandoned:
+                if is_abandoned:
+                    _remove_draft(place)
 
 
 def check_destination(out: str | os.PathLike[str]) -> Path:
@@ -95,7 +113,7 @@ def _draft_beside(target: Path) -> Iterator[Path]:
 
     Every release locks a draft by its file `lock`, so that none takes another's live draft for an abandoned one.
     """
-    with tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent) as place:
+    with tempfile.TemporaryDirectory(prefix=".opcarve-draft-", dir=target.parent, ignore_cleanup_errors=True) as place:
         lock, draft = Path(place, "lock"), Path(place, "build")
         lock.touch()
         with locked(lock):

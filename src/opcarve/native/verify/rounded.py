@@ -53,7 +53,7 @@ def _rounding_of(use: ConstantUse, position: int, storage: ConstantStorage) -> _
         assert matrices is not None
         stored = InWeight(step.weight, transposed=matrices[0].stride() != constant.stride())
     else:
-        stored = storage.of(without_repeats(constant))
+        stored = storage.of(without_repeats(constant, storage.weights.lineages.of(constant)))
     return None if stored is None or stored.is_exact else stored.values
 
 

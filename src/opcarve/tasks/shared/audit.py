@@ -20,6 +20,7 @@ class Audit:
     def __init__(self, label: str, ignore: Iterable[str] = ()) -> None:
         self._label = label
         self._asked_to_ignore = dict.fromkeys(ignore)
+        self._allowed_to_ignore: set[str] = set()
         self._unhonoured: dict[str, str] = {}
         self._obstacles: list[str] = []
 
@@ -37,9 +38,13 @@ class Audit:
         if line not in self._obstacles:
             self._obstacles.append(line)
 
+    def may_ignore(self, names: Iterable[str]) -> None:
+        """Go on without these settings too, if the model has them. `--like` names those of the earlier build."""
+        self._allowed_to_ignore.update(names)
+
     def ignores(self, name: str) -> bool:
         """Return whether the user gave `--ignore name`."""
-        return name in self._asked_to_ignore
+        return name in self._asked_to_ignore or name in self._allowed_to_ignore
 
     @property
     def ignored(self) -> tuple[str, ...]:

@@ -28,8 +28,9 @@ typedef struct {
     oc_scratch scratch;
     bool on_heap; /* Otherwise all memory is the caller's, and cannot grow. */
     int threads;
-    oc_pool *pool; /* Null for one thread. */
-    oc_file file;  /* All zeros if the weights are in the caller's memory. */
+    oc_pool *pool;     /* Null for one thread. */
+    oc_file file;      /* All zeros if the weights are in the caller's memory. */
+    uint32_t checksum; /* That of the weights when they were opened. Retrained ones differ in no other field. */
 
     /* These three describe the run in progress. */
     bool running;
@@ -103,6 +104,7 @@ OC_FUNCTION int oc_lock_weights(oc_context *context) {
     const oc_stamp now = oc_file_lock(file);
     /* The header is read every time, since a copy can keep the old modification time. */
     if (now.length != file->stamp.length || oc_check_weights(context->program, file->bytes, now.length) != OC_OK ||
+        oc_stored_checksum(file->bytes) != context->checksum ||
         (now.modified != file->stamp.modified && !oc_checksum_matches(file->bytes, now.length, context->pool)))
         return oc_unlock_weights(context, false, OC_OK);
     file->stamp = now;

@@ -84,6 +84,7 @@ OC_FUNCTION int oc_init(oc_context **result, const oc_program *program, char *me
 
     oc_context *context = memset(memory, 0, layout.state);
     context->program = program;
+    context->checksum = (uint32_t)oc_stored_checksum(weights);
     context->sizes = (int64_t *)(memory + layout.sizes);
     context->set_lengths = (int64_t *)(memory + layout.set_lengths);
     for (int axis = 0; OC_HAS_TIED_AXES && axis < program->size_count; axis++)

@@ -6,18 +6,21 @@ These kernels can requantise their sums and write the codes themselves, so they 
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer, Load, Shape
 from opcarve.native.ir.building import compute, result_of, shared
+from opcarve.native.ir.constants import calibrated_numbers
 from opcarve.native.ir.index import Index, example, loops, positions, product
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import DriverCall, JobField, Pointer, Store
 from opcarve.native.ir.quantization import QuantizedConvolution
 from opcarve.native.ir.steps import Window
+from opcarve.native.ir.values import apply
 from opcarve.native.kernels.convolution.direct import as_one_row, axis_fields, extent_read
 from opcarve.native.kernels.driver import FLOATS_PER_64_BITS, Driver, matrix_pointer, operand, padded, pointer
 from opcarve.native.kernels.formats.filters import Int8Filters
@@ -73,7 +76,8 @@ def _plan_dense(step: QuantizedConvolution, stored_as: Int8Filters) -> KernelPla
         spare_bytes = -run_bytes % WORD_BYTES
         spare_pixels = math.ceil(spare_bytes / example(channels))
         padded_shape = batch, height, width + spare_pixels, channels
-        image = views.pad(image, (0, *window.before, 0), padded_shape, step.qparams.zero_point)
+        (zero_point,) = calibrated_numbers([step.qparams.zero_point], torch.uint8)
+        image = views.pad(image, (0, *window.before, 0), padded_shape, zero_point)
         window = replace(window, before=[0, 0], size=[window.size[0], 1] if reads_lines else window.size)
     words = math.ceil(run_bytes / WORD_BYTES)
     matrices, columns = stored_as.words.shape[:2]
@@ -148,32 +152,41 @@ def channel_params(step: QuantizedConvolution, stored_as: Int8Filters) -> torch.
     return params.view(len(params) // stored_as.merged_groups, -1, 3)
 
 
-def _output_fields(step: QuantizedConvolution, out: Buffer) -> dict[str, JobField]:
-    """Return the job's fields for a result that the kernel requantises and writes itself."""
-    requantize = step.requantize
-    assert requantize and step.epilogue
-    inverse_scale = requantize.inverse_scale
-    assert isinstance(inverse_scale, float) and isinstance(requantize.zero_point, int)
-    low, high = (float(limit.mean()) for limit in step.epilogue.limits(requantize))
-    job: dict[str, JobField] = {
-        "out": _start_of(out),
-        "low": low,
-        "high": high,
-        "out_zero_point": requantize.zero_point,
+def _calibrated_fields(step: QuantizedConvolution) -> dict[str, JobField]:
+    """Return the job's scales, zero points and limits, which are read from the weights file."""
+    numbers: dict[str, float] = {"zero_point": step.qparams.zero_point}
+    if requantize := step.requantize:
+        inverse_scale = requantize.inverse_scale
+        assert step.epilogue and isinstance(inverse_scale, float) and isinstance(requantize.zero_point, int)
+        low, high = (float(limit.mean()) for limit in step.epilogue.limits(requantize))
+        numbers |= {"low": low, "high": high, "out_zero_point": requantize.zero_point}
+        if step.addend:
+            numbers["addend_scale"] = inverse_scale * (step.addend_qparams.scale if step.addend_qparams else 1.0)
+    # The job has floats and integers, and one buffer holds the bits of both.
+    bits = [x if isinstance(x, int) else int(np.float32(x).view(np.int32)) for x in numbers.values()]
+    words = calibrated_numbers(bits, torch.int32)
+    return {
+        name: word if isinstance(number, int) else apply("float_of", word)
+        for (name, number), word in zip(numbers.items(), words, strict=True)
     }
+
+
+def _output_fields(step: QuantizedConvolution, out: Buffer) -> dict[str, JobField]:
+    """Return the job's pointers for a result that the kernel requantises and writes itself."""
+    job: dict[str, JobField] = {"out": _start_of(out)}
     if step.addend and step.addend_qparams:
         codes = _codes_operand(views.move_axis(step.addend, 1, -1))
-        job |= {"code_addend": _start_of(codes), "addend_scale": step.addend_qparams.scale * inverse_scale}
+        job["code_addend"] = _start_of(codes)
     elif step.addend:
         floats = operand(views.move_axis(step.addend, 1, -1), step.addend.rank)
-        job |= {"float_addend": _start_of(floats), "addend_scale": inverse_scale}
+        job["float_addend"] = _start_of(floats)
     return job
 
 
 def launch_quantized(step: QuantizedConvolution, plan: KernelPlan, params: torch.Tensor) -> Buffer:
     """Call the planned kernel, and return its result. `params` is `channel_params` in the kernel's layout."""
     assert step.weight and step.packed
-    params_buffer = Buffer(tuple(params.shape), torch.int32, "weight", data=lambda: params)
+    params_buffer = Buffer(tuple(params.shape), torch.int32, "weight", data=lambda: params, lineage=step.weight)
     groups = 1 if plan.extra_fields.get("group_per_panel") else step.packed.shape[0]
     columns = step.filters.shape[0] // groups
     channels_last = 0, *range(2, 2 + len(step.area)), 1
@@ -193,7 +206,7 @@ def launch_quantized(step: QuantizedConvolution, plan: KernelPlan, params: torch
         ),
         "channels": plan.image.shape[3],
         "words": plan.words,
-        "zero_point": step.qparams.zero_point,
+        **_calibrated_fields(step),
         **plan.extra_fields,
         "image": _start_of(_codes_operand(plan.image)),
         "filters": matrix_pointer(groups, step.packed),

@@ -24,6 +24,8 @@ _MAX_DEPTH = 2**31 // (255 * 128)
 """A longer sum could overflow 32 bits."""
 MAX_PAIR_SUM = 128
 """The largest sum of two neighbouring weights that, times 255, still fits in 16 bits."""
+BYTE_RANGES = "OC_INT16_PAIRS", "OC_SYMMETRIC_INT8", "OC_ANY_INT8"
+"""The values of `oc_int8_range`, each of which includes those before it."""
 _MIN_TAP_CHANNELS = 16
 """With fewer channels, a tap is too short to be worth an iteration of the loop over taps."""
 
@@ -101,7 +103,7 @@ class Int8Filters(Format):
         diagonal = torch.eye(count, dtype=torch.int8).view(count, *[1] * (groups.dim() - 3), count, 1)
         return in_words((groups.unsqueeze(-2) * diagonal).flatten(-2).flatten(1, 2), self.run)
 
-    @property
+    @cached_property
     def byte_range(self) -> str:
         """The narrowest `oc_int8_range` (isa.h) that holds the codes."""
         words = self.words.short()
@@ -130,7 +132,7 @@ class Int8Filters(Format):
 
     def _dequantised(self, code: Value, column: Index) -> Value:
         """Scale a code of the first group. Plain loops read only a matrix product's weight, which has no other."""
-        scales = Buffer(tuple(self.scales.shape), torch.float32, "weight", data=lambda: self.scales)
+        scales = Buffer(tuple(self.scales.shape), torch.float32, "weight", data=lambda: self.scales, lineage=self)
         return code.to(torch.float32) * scales[0, column]
 
     def stored_without_simd(self, weight: Weight) -> Format | None:

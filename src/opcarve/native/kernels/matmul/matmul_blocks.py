@@ -52,7 +52,7 @@ def _multiply(step: MatMul) -> Buffer:
     grid = 1, product(outer), columns
     blocks = blocks_in(weight.depth)
     rotation = Rotation.of(weight)
-    basis = rotation.rotated, *rotation.input_factors.tolist()
+    basis = rotation.rotated, id(weight.equalisation)
     left = quantized_rows("quantize_blocks", step.left, blocks * _BLOCK_WORDS, _rotation_fields(weight), basis)
     step.quantized_input = QuantizedInput(
         buffer=left,
