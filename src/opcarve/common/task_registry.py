@@ -71,7 +71,7 @@ TASKS = (
     Task(
         name="generate",
         class_name="Generator",
-        methods=("generate", "stream"),
+        methods=("generate", "stream", "reply", "replies"),
         flags=(
             TEXT,
             Flag("no_chat", "Continue --text, without the chat template.", value_type=bool),

@@ -6,6 +6,7 @@
     folder, checksums          a build's manifest, and the checksums of its files
     answers, seeded_inputs     the stored calls that `opcarve verify` repeats
     upgrade, old_libraries     the stored files and the libraries of earlier releases
+    old_generation             the decoding loop that those libraries need
     npz                        inputs and outputs as NumPy's files
     tasks/                     builds that take text, pictures or audio
 

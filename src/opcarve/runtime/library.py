@@ -52,9 +52,17 @@ _OPTIONAL_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "use_thread_pool": (_INT, _POINTER, _POINTER),
     # Only a build with data-dependent outputs has this.
     "output": (_INT, _POINTER, _TEXT, _POINTER, _POINTER, _POINTER),
-    # Only a build that generates text has these.
-    "check_prompt": (_INT, _POINTER, _POINTER, _SIZE, _POINTER),
+    # Only a build that generates tokens has these, and `check_prompt` only one of an earlier release.
+    "check_request": (_INT, _POINTER, _POINTER, _POINTER, _SIZE),
+    "submit": (_INT, _POINTER, _POINTER, _POINTER, _POINTER),
+    "step": (_INT, _POINTER, _POINTER),
+    "read": (_INT, _POINTER, _POINTER, _SIZE, _POINTER),
+    "resume": (_INT, _POINTER, _POINTER),
+    "pause": (_INT, _POINTER, _POINTER, ctypes.c_bool),
+    "release": (_INT, _POINTER, _POINTER),
+    "set_limits": (_INT, _POINTER, _POINTER),
     "choose_token": (_INT, _POINTER, _POINTER, _POINTER, _SIZE, _SIZE, _POINTER, _POINTER, _POINTER),
+    "check_prompt": (_INT, _POINTER, _POINTER, _SIZE, _POINTER),
 }
 
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH2x")

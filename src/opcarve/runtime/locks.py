@@ -22,6 +22,35 @@ _live_locks: "weakref.WeakValueDictionary[int, ForkSafeLock]" = weakref.WeakValu
 _forking_thread = threading.local()
 
 
+class LockBusyError(Exception):
+    """Another thread holds the lock, or a fork is waiting for it."""
+
+
+class _IfFree:
+    """A `with` statement on this takes a lock only if it is free, and is otherwise refused with LockBusyError."""
+
+    def __init__(self, lock: "threading.RLock", is_wanted: bool) -> None:
+        self._lock = lock
+        self._is_wanted = is_wanted
+
+    def __enter__(self) -> None:
+        try:
+            if self._is_wanted or not self._lock.acquire(blocking=False):
+                raise LockBusyError
+        except LockBusyError:
+            raise
+        except BaseException:
+            try:  # noqa: SIM105 - `suppress` is Python code, which an interrupt could stop.
+                self._lock.release()
+            except RuntimeError:  # It was not free.
+                pass
+            raise
+
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self._lock.__exit__
+
+
 class ForkSafeLock:
     """A reentrant lock for the `with` statement. A fork waits for it, so the child inherits no half-done update.
 
@@ -51,6 +80,18 @@ class ForkSafeLock:
     def __exit__(self) -> Callable[..., None]:
         """The inner lock's own `__exit__`. `with` looks it up before entering, so leaving runs no Python code."""
         return self._lock.__exit__
+
+    def if_free(self) -> _IfFree:
+        """Return what takes the lock in a `with` statement without waiting, or else raises LockBusyError."""
+        return _IfFree(self._lock, is_wanted=self._waiting_forks > 0)
+
+    def is_busy(self) -> bool:
+        """Return whether `if_free` would be refused just now."""
+        try:
+            with self.if_free():
+                return False
+        except LockBusyError:
+            return True
 
     def _held_for_fork(self, deadline: float) -> Iterator[None]:
         """Hold the lock, if it comes free before the deadline, from the first `next` until the generator is dropped."""

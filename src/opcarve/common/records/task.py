@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-FORMAT = 2
+FORMAT = 3
 FILE = "task.json"
 KIND = "opcarve-task"
 

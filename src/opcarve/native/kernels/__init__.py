@@ -10,7 +10,7 @@ matmul/multiply.h.
 
 from typing import Any
 
-from opcarve.native.kernels.attention import scaled_dot_product
+from opcarve.native.kernels.attention import cached, scaled_dot_product
 from opcarve.native.kernels.convolution import convolution_int8, depthwise, direct, small_convolution, winograd
 from opcarve.native.kernels.detection import boxes
 from opcarve.native.kernels.driver import Driver
@@ -30,6 +30,7 @@ DRIVERS: tuple[Driver[Any], ...] = (
     winograd.DRIVER,
     direct.DRIVER,
     scaled_dot_product.DRIVER,
+    cached.DRIVER,
     *layer.DRIVERS,
     *rows.DRIVERS,
     sort.DRIVER,

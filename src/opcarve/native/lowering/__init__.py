@@ -10,6 +10,7 @@
 | reductions.py, scans.py, normalization.py      | sums, means and extremes; cumulative ones; softmax and norms    |
 | ordering.py, counting.py                       | sorting and searching; `unique`, `bincount` and histograms      |
 | products.py, experts.py, bags.py, recurrent.py | matrix products and attention; grouped ones; bags; LSTM and GRU |
+| paged_cache.py                                 | opcarve's own, which write a paged KV cache and attend to it    |
 | convolution.py, transposed.py, pooling.py      | convolution, its transpose, and pooling                         |
 | resizing.py, sampling.py, detection.py         | `interpolate`; `grid_sample`; torchvision's operators on boxes  |
 | linear_algebra.py, distances.py                | solvers and factorisations; `cdist` and `pdist`                 |

@@ -1,4 +1,4 @@
-"""Writes into state where it lies, so that a KV cache is never copied.
+"""Writes into state, or into an input that the model mutates, where it lies. So a KV cache is never copied.
 
 A functional graph spells `cache[a:b] = x` as a new tensor, which replaces the state at the end of the run.
 `write_patches` makes that tensor a copy of the state followed by a write of the patch alone, as a scatter already is.
@@ -31,7 +31,7 @@ def _versions(write_back: Kernel, writers: dict[Buffer, list[Kernel]]) -> list[B
     The list is empty if `write_back` writes no state, or if the new value is made in any other way.
     """
     versions = []
-    version = copied(write_back) if write_back.out.role == "state" else None
+    version = copied(write_back) if write_back.out.role in ("state", "input") else None
     while (
         version and version.role == "temporary" and writers[version] and writers[version][0].region == write_back.region
     ):

@@ -7,7 +7,7 @@ Each task in the registry has a module or a folder of its name here, with its su
     pictures.py          reading and preprocessing pictures
     audio.py, ffmpeg.py  reading and resampling audio
     windows.py           windows over a long signal, in bounded memory
-    decoder.py           calling the `encode` and `decode` entries of a model with a KV cache
+    engine/              the binding of the generation engine, for every task that generates tokens
 
 These modules need NumPy and, where they use them, tokenizers, Jinja, Pillow and PyAV, but never torch. A wheel copies
 them unchanged, so they import opcarve's own modules by relative paths.
@@ -15,6 +15,7 @@ them unchanged, so they import opcarve's own modules by relative paths.
 
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ...common.task_registry import TASKS, Task, find_task
 from ...errors import InputError
@@ -35,12 +36,10 @@ def network_class(task: Task) -> type[TaskNetwork]:
     return task_class
 
 
-def open_task(
-    name: str, folder: Path, threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
-) -> TaskNetwork:
+def open_task(name: str, folder: Path, threads: int = 0, cpu: str | None = None, **options: Any) -> TaskNetwork:
     """Load a build as the class of the task called `name`. The other arguments are those of `load`."""
     task_class = network_class(registered_task(name, folder))
-    return task_class(folder, threads, cpu, check_weights=check_weights)
+    return task_class(folder, threads, cpu, **options)
 
 
 def source_files(task: Task | None) -> list[Path]:

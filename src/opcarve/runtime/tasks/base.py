@@ -9,12 +9,15 @@ from typing import Any, ClassVar, NoReturn
 from ...common.records import task as task_file
 from ...common.task_registry import task_with_method
 from ...errors import InputError, first_line
+from ..context import Context
 from ..folder import damaged
 from ..locks import ForkSafeLock
 from ..network import Network
 from ..upgrade import upgrade_task_settings
 
 MAX_FILE_BYTES = 256 << 20
+DEFAULT_MAX_SEQUENCES = 16
+_MOST_SEQUENCES = 256
 
 Progress = Callable[[float, float], None]
 """A callback that gets how much of the work is done, and how much there is in all."""
@@ -35,6 +38,14 @@ class Listener:
 
 Answerer = Callable[[str, Listener], None]
 """A function that answers the next line of a conversation, and keeps its history."""
+
+
+def _checked_limits(max_sequences: Any, cache_bytes: Any) -> dict[str, int]:
+    if type(max_sequences) is not int or not 1 <= max_sequences <= _MOST_SEQUENCES:
+        raise InputError(f"max_sequences is {max_sequences!r:.40}; give 1 to {_MOST_SEQUENCES}")
+    if cache_bytes is not None and (type(cache_bytes) is not int or not 1 <= cache_bytes < 2**63):
+        raise InputError(f"cache_bytes is {cache_bytes!r:.40}; give a whole number of bytes above 0, or leave it out")
+    return {"max_sequences": max_sequences, "cache_bytes": cache_bytes or 0}
 
 
 class TaskNetwork(Network):
@@ -58,8 +69,17 @@ class TaskNetwork(Network):
     """`conversation_from_flags(**flags)` starts a conversation, if the registry says that the task converses."""
 
     def __init__(
-        self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
+        self,
+        folder: str | os.PathLike[str],
+        threads: int = 0,
+        cpu: str | None = None,
+        *,
+        check_weights: bool = True,
+        max_sequences: int = DEFAULT_MAX_SEQUENCES,
+        cache_bytes: int | None = None,
     ) -> None:
+        self.limits = _checked_limits(max_sequences, cache_bytes)
+        """The limits of the generation engine, for a task that has one."""
         super().__init__(folder, threads, cpu, check_weights=check_weights)
         try:
             document = json.loads(self.read_file(task_file.FILE))
@@ -77,6 +97,11 @@ class TaskNetwork(Network):
     def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
         """Return the distributions, beside NumPy, that a build with these settings needs in order to run."""
         return []
+
+    @property
+    def context(self) -> Context:
+        """The open C context, for a task that has functions of its own in the library."""
+        return self._context
 
     @property
     def lock(self) -> ForkSafeLock:

@@ -8,8 +8,7 @@
                         it, and derived_markers.py and derived_calls.py find it in the turns of assistant_turns.py
     reference.py        transformers' `generate`
     comparisons.py      the finished folder against that reference
-    c/                  sampling, the choice of a token, and the decoding loop of the C API
-    js/                 the same loop for npm, and the methods that a WebAssembly module gains
+    js/                 the class of an npm package
 
-The entries and the KV cache are in shared/decoder_entries.py and shared/kv_cache.py.
+The entries, the KV cache and the engine in C are in shared/engine/.
 """

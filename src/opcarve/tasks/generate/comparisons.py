@@ -1,7 +1,9 @@
 """Comparing a finished build with transformers' `generate`: its tokenizer, its filters, and its replies."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,10 @@ from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.generate import Generator
 from opcarve.tasks.generate.chat import Conversation
 from opcarve.tasks.generate.context_length import boundaries_of
-from opcarve.tasks.generate.reference import NEW_TOKENS, Reference, Reply
+from opcarve.tasks.generate.reference import NEW_TOKENS, Reference, Reply, allowed_error, logits_difference
 from opcarve.tasks.recipe import Comparison, exact_comparison
-from opcarve.tasks.shared.decoder_entries import DecoderEntries
+from opcarve.tasks.shared.engine.eager import Row
+from opcarve.tasks.shared.engine.entries import DecoderEntries
 from opcarve.tasks.shared.measures import kl_divergence
 from opcarve.tasks.shared.texts import QUESTION
 
@@ -33,6 +36,10 @@ _FORBIDDEN = -1e30
 _TIE_SHARE = 1 / 20
 """Two logits are tied if they are nearer than this share of a logit's allowed error."""
 _TOKENS_PAST_CHUNK = 40
+_BEAM_PROMPTS = 2
+_SCORE_TOLERANCE = 1e-3
+_DEFAULT_COMPARED_LENGTH = 2048
+"""A default context window is compared with transformers up to here, and past each boundary."""
 _MAX_RECURRENT_PROMPT = 512
 """A model that keeps only a recurrent state has no positions, so nothing new happens at the end of its window."""
 
@@ -95,7 +102,7 @@ def _compare_logits(network: Generator, label: str, reply: Reply, token_differen
     actual = np.stack([network.next_logits(reply.prompt, prefix) for prefix in prefixes])
     return Comparison(
         label=label,
-        difference=token_difference or reply.logits_difference(actual),
+        difference=token_difference or logits_difference(actual, reply.logits),
         figure=kl_divergence(actual, reply.logits.numpy()),
         weight=len(steps),
     )
@@ -107,7 +114,7 @@ def _token_difference(network: Generator, reply: Reply) -> str | None:
     for step, (token, expected) in enumerate(zip(actual, reply.tokens, strict=False)):
         if token != expected:
             gap = float(reply.filtered_logits[step, expected] - reply.filtered_logits[step, token])
-            if gap <= _TIE_SHARE * reply.allowed_error(step):
+            if gap <= _TIE_SHARE * allowed_error(reply.logits[step]):
                 return None
             return f"the reply is {network.detokenize(actual)!r}, not {network.detokenize(reply.tokens)!r}"
     return None if actual == reply.tokens else "the reply ends elsewhere"
@@ -128,24 +135,65 @@ def compare_replies(network: Generator, reference: Reference, prompts: Mapping[s
     yield from _compare_reply(network, "a second turn", reference.reply(second_turn))
 
 
-def compare_long_prompts(network: Generator, reference: Reference, decoder: DecoderEntries) -> Iterator[Comparison]:
-    """Compare replies that cross each boundary, such as a sliding window's, and one that ends at the last position.
+def compare_beams(network: Generator, reference: Reference, prompts: Mapping[str, list[int]]) -> Iterator[Comparison]:
+    """If the model ships with beams, compare its best one. Rounding may put another of the same score first."""
+    if network.settings["defaults"]["num_beams"] == 1:
+        return
+    for label, prompt in islice(prompts.items(), _BEAM_PROMPTS):
+        tokens, score, options = reference.best_beam(prompt)
+        actual = network.reply(prompt, **options)
+        difference = None
+        if not math.isclose(actual.score, score, rel_tol=_SCORE_TOLERANCE, abs_tol=_SCORE_TOLERANCE):
+            difference = f"the best beam is {network.detokenize(actual.tokens)!r}, not {network.detokenize(tokens)!r}"
+        yield Comparison(label=f"{label}, with beams", difference=difference)
 
-    Each prompt continues the one before, so the build computes every position only once.
+
+def compare_batch(network: Generator, prompts: Mapping[str, list[int]]) -> Iterator[Comparison]:
+    """Compare replies that are computed together with each alone from an empty cache. They must have the same bits."""
+    options = {"max_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1, "do_sample": False, "logprobs": 1}
+    together = network.replies(list(prompts.values()), **options)
+    for (label, prompt), reply in zip(prompts.items(), together, strict=True):
+        network.reset()
+        yield exact_comparison(label, network.reply(prompt, **options) == reply, "the reply changes in a batch")
+
+
+def _compare_last_position(network: Generator, decoder: DecoderEntries) -> Comparison:
+    """Compare a step at the last position with that of the entry in eager PyTorch, over a cache of seeded numbers."""
+    row = Row(sequence=0, position=decoder.context_length - 1, token=decoder.vocabulary_size // 2)
+    inputs = decoder.seeded_sequences([decoder.context_length]).decode_inputs([row], [0])
+    actual = network.entries["decode"].run({name: value.clone() for name, value in inputs.items()})["logits"]
+    return Comparison(
+        label="the last position", difference=logits_difference(actual, decoder.decode(**inputs)["logits"])
+    )
+
+
+def compare_long_prompts(
+    network: Generator, reference: Reference, decoder: DecoderEntries, *, to_the_end: bool
+) -> Iterator[Comparison]:
+    """Compare replies that cross each boundary, such as a sliding window's, and a long one.
+
+    With `to_the_end` that ends at the last position. Each prompt continues the one before, so that little is computed
+    twice.
     """
-    context_length = reference.context_length
-    if not decoder.has_attention:
-        context_length = min(context_length, _MAX_RECURRENT_PROMPT)
-    boundaries = boundaries_of(reference.model.config)
-    if decoder.max_chunk > 1:  # A prefill of this length takes two calls.
+    boundaries = boundaries_of(decoder)
+    if decoder.max_chunk > 1:  # A prefill of this length takes two steps.
         boundaries.add(decoder.max_chunk + _TOKENS_PAST_CHUNK)
+    context_length = reference.context_length
+    if not decoder.decode.layout.page_elements:
+        context_length = min(context_length, _MAX_RECURRENT_PROMPT)
+    elif not to_the_end and not decoder.source:
+        crossed = [boundary + 2 * NEW_TOKENS for boundary in boundaries if boundary < context_length]
+        context_length = min(context_length, max([_DEFAULT_COMPARED_LENGTH, *crossed]))
+        if context_length < reference.context_length:
+            yield _compare_last_position(network, decoder)
     longest = max(context_length - NEW_TOKENS, context_length // 2)
     lengths = {}
     for boundary in sorted(boundaries):
         length = max(boundary - NEW_TOKENS // 2, 1)
         if length < longest:
             lengths[f"a reply past {boundary:,} tokens"] = length
-    lengths["the end of the context window"] = longest
+    is_whole = context_length == reference.context_length
+    lengths["the end of the context window" if is_whole else f"a reply up to {context_length:,} tokens"] = longest
 
     tokens = reference.long_prompt(context_length)
     for label, length in lengths.items():

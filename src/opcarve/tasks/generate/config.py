@@ -4,33 +4,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.generate.options import NOT_SET, checked_option
+from opcarve.runtime.tasks.engine.options import DEFAULTS, NOT_SET, check_returned_sequences, checked_option
+from opcarve.tasks.shared.engine.c_api import UNLIMITED_LENGTH, Rules
 
-_OPTION_DEFAULTS = {
-    "max_new_tokens": NOT_SET,
-    "min_new_tokens": NOT_SET,
-    "no_repeat_ngram_size": 0,
-    "top_k": 50,
-    "repetition_penalty": 1.0,
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "do_sample": False,
-}
+_OPTIONS = (
+    *("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty", "sequence_bias"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "stop_strings"),
+    *("num_beams", "num_return_sequences", "early_stopping", "length_penalty"),
+)
+"""The fields that are the defaults of a caller's options as they stand."""
 _TOKEN_LISTS = {
-    "end_tokens": "eos_token_id",
-    "forced_first": "forced_bos_token_id",
     "forced_last": "forced_eos_token_id",
     "suppressed": "suppress_tokens",
     "suppressed_first": "begin_suppress_tokens",
 }
 """The rules that are lists of tokens, each with its field in the generation config."""
 HONOURED = {
-    *_OPTION_DEFAULTS,
+    *_OPTIONS,
     *_TOKEN_LISTS.values(),
-    *("bos_token_id", "pad_token_id", "decoder_start_token_id", "bad_words_ids", "min_length", "max_length"),
+    *("eos_token_id", "forced_bos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
+    *("bad_words_ids", "min_length", "max_length", "renormalize_logits"),
 }
-_UNLIMITED_LENGTH = 2**62
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +33,7 @@ class GenerationSettings:
 
     defaults: dict[str, Any]
     """The values of the options that a caller may override."""
-    rules: dict[str, Any]
-    """The rest, by the names of `oc_generator`'s fields in choice.h."""
+    rules: Rules
 
 
 def _token_list(name: str, value: Any, vocabulary_size: int) -> list[int]:
@@ -53,12 +46,11 @@ def _token_list(name: str, value: Any, vocabulary_size: int) -> list[int]:
     return [int(token) for token in tokens if 0 <= token < vocabulary_size]
 
 
-def _bad_words(stated: Any, end_tokens: list[int], vocabulary_size: int) -> list[list[int]]:
-    """Return the bad words that could be generated. As in transformers, an end token alone is never one."""
+def _bad_words(stated: Any, vocabulary_size: int) -> list[list[int]]:
+    """Return the bad words that could be generated."""
     if not isinstance(stated, list):
         raise InputError(f"bad_words_ids is {stated!r:.40}; give lists of token ids")
-    words = [word for word in stated if word and _token_list("bad_words_ids", word, vocabulary_size) == word]
-    return [word for word in words if len(word) > 1 or word[0] not in end_tokens]
+    return [word for word in stated if word and _token_list("bad_words_ids", word, vocabulary_size) == word]
 
 
 def _start_token(stated: dict[str, Any], vocabulary_size: int, has_encoder: bool) -> int:
@@ -71,18 +63,32 @@ def _start_token(stated: dict[str, Any], vocabulary_size: int, has_encoder: bool
     return tokens[0]
 
 
-def _rules(stated: dict[str, Any], vocabulary_size: int, has_encoder: bool) -> dict[str, Any]:
-    rules: dict[str, Any] = {
-        rule: _token_list(name, stated.get(name), vocabulary_size) for rule, name in _TOKEN_LISTS.items()
-    }
-    rules["bad_words"] = _bad_words(stated.get("bad_words_ids", []), rules["end_tokens"], vocabulary_size)
-    rules["start_token"] = _start_token(stated, vocabulary_size, has_encoder)
-    for name, default in (("min_length", 0), ("max_length", _UNLIMITED_LENGTH)):
-        length = stated.get(name, default)
-        if not isinstance(length, int):
-            raise InputError(f"{name} is {length!r:.40}; give a whole number")
-        rules[name] = max(0, min(length, _UNLIMITED_LENGTH))
-    return rules
+def _length(stated: dict[str, Any], name: str, default: int) -> int:
+    length = stated.get(name, default)
+    if not isinstance(length, int):
+        raise InputError(f"{name} is {length!r:.40}; give a whole number")
+    return max(0, min(length, UNLIMITED_LENGTH))
+
+
+def _rules(stated: dict[str, Any], vocabulary_size: int, has_encoder: bool) -> Rules:
+    lists = {rule: _token_list(name, stated.get(name), vocabulary_size) for rule, name in _TOKEN_LISTS.items()}
+    return Rules(
+        start_token=_start_token(stated, vocabulary_size, has_encoder),
+        min_length=_length(stated, "min_length", 0),
+        max_length=_length(stated, "max_length", UNLIMITED_LENGTH),
+        renormalizes=stated.get("renormalize_logits") is True,
+        bad_words=_bad_words(stated.get("bad_words_ids", []), vocabulary_size),
+        **lists,
+    )
+
+
+def _defaults(stated: dict[str, Any], vocabulary_size: int) -> dict[str, Any]:
+    defaults = DEFAULTS | {name: checked_option(name, stated[name]) for name in _OPTIONS if name in stated}
+    defaults["eos_token_id"] = _token_list("eos_token_id", stated.get("eos_token_id"), vocabulary_size)
+    forced = _token_list("forced_bos_token_id", stated.get("forced_bos_token_id"), vocabulary_size)
+    defaults["forced_bos_token_id"] = forced[0] if forced else NOT_SET
+    check_returned_sequences(defaults)
+    return defaults
 
 
 def read_generation_settings(
@@ -90,8 +96,7 @@ def read_generation_settings(
 ) -> GenerationSettings:
     """Check the stated fields of the generation config of the model `label`, and sort them into the two kinds."""
     try:
-        options = {name: checked_option(name, stated[name]) for name in _OPTION_DEFAULTS if name in stated}
-        rules = _rules(stated, vocabulary_size, has_encoder)
+        defaults, rules = _defaults(stated, vocabulary_size), _rules(stated, vocabulary_size, has_encoder)
     except InputError as error:
         raise InputError(f"in the generation config of {label}, {error}") from None
-    return GenerationSettings(defaults=_OPTION_DEFAULTS | options, rules=rules)
+    return GenerationSettings(defaults=defaults, rules=rules)

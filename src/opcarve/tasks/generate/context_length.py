@@ -6,12 +6,16 @@ from typing import Any
 
 from opcarve.errors import InputError
 from opcarve.tasks.recipe import Request
+from opcarve.tasks.shared.engine.entries import DecoderEntries
 from opcarve.tasks.shared.text_lengths import max_positions
 
-# The KV cache takes memory for its whole length, so a model that could take more gets these unless asked.
-DEFAULT_CONTEXT_LENGTH = 4096
-DEFAULT_ENCODER_DECODER_LENGTH = 1024
 MAX_CONTEXT_LENGTH = 1 << 19
+DEFAULT_CACHE_BYTES = 4 << 30
+"""The default context window is the model's own, as far as one sequence's KV cache stays within this."""
+UNSTATED_SOURCE_LENGTH = 1024
+"""An encoder takes memory with the square of its source, so one that states no limit gets this unless asked."""
+_MAX_DEFAULT_BOUNDARY = 8192
+"""The default context window ends at any boundary beyond this, since verifying across it would take too long."""
 _BOUNDARY_KEY = re.compile(r"window|chunk|max_distance|floor_scale")
 """The config keys of a sliding window, a chunk of attention, the reach of relative positions, and a step in a scale."""
 
@@ -24,48 +28,40 @@ def _with_nested(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from _with_nested(value)
 
 
-def _longrope_boundary(config: Any) -> int | None:
-    """Return the length past which LongRoPE rotates all positions by other factors, if the model uses it.
-
-    There transformers computes its whole KV cache anew, which a build does not.
-    """
-    settings = config.get_text_config(decoder=True).to_dict()
-    key = "original_max_position_embeddings"
-    schemes = (scheme for scheme in _with_nested(settings) if scheme.get("rope_type") == "longrope")
-    boundaries = (scheme.get(key) or settings.get(key) for scheme in schemes)
-    return min(filter(None, boundaries), default=None)
-
-
-def audit_context_length(request: Request) -> None:
-    """Note a `--max-length` past which the build would not compute as transformers does."""
-    boundary = _longrope_boundary(request.checkpoint.config)
-    if boundary and request.max_length and request.max_length > boundary:
-        request.checkpoint.audit.note_obstacle(
-            f"rope_type='longrope' in config.json changes its factors past {boundary:,} tokens, which is not honoured",
-            f"give --max-length {boundary} or less",
-        )
-
-
-def choose_context_length(request: Request, model: Any) -> tuple[int, list[str]]:
-    """Return the context length in tokens, and a note for the build's summary if the model could take more."""
+def longest_context(request: Request, model: Any) -> int:
+    """Return `--max-length`, or else the most tokens that the model's positions allow."""
     positions = max_positions(model)
     most = min(positions or MAX_CONTEXT_LENGTH, MAX_CONTEXT_LENGTH)
-    asked = request.max_length
-    if asked is None:
-        default = DEFAULT_ENCODER_DECODER_LENGTH if model.config.is_encoder_decoder else DEFAULT_CONTEXT_LENGTH
-        length = min(most, default, _longrope_boundary(model.config) or default)
-        notes = [] if length == positions else [f"the context window is {length:,} tokens; --max-length sets it"]
-        return length, notes
-    if asked > most:
-        raise InputError(f"--max-length is {asked:,}, and this model's build can take {most:,} tokens; give no more")
-    return asked, []
+    if request.max_length is None:
+        return UNSTATED_SOURCE_LENGTH if model.config.is_encoder_decoder and not positions else most
+    if request.max_length > most:
+        raise InputError(
+            f"--max-length is {request.max_length:,}, and this model's build can take {most:,} tokens; give no more"
+        )
+    return request.max_length
 
 
-def boundaries_of(config: Any) -> set[int]:
-    """Return the lengths in the config that may be boundaries. One that is none costs only a comparison."""
-    return {
+def default_context(decoder: DecoderEntries) -> int:
+    """Return the context length where none is asked for, given the entries for the longest."""
+    distant = [boundary for boundary in boundaries_of(decoder) if boundary > _MAX_DEFAULT_BOUNDARY]
+    in_memory = DEFAULT_CACHE_BYTES // max(decoder.bytes_per_token, 1)
+    return min(decoder.context_length, in_memory, *distant)
+
+
+def context_notes(request: Request, decoder: DecoderEntries) -> list[str]:
+    """Return a note for the build's summary, if the context window is neither the model's own nor what was asked."""
+    if request.max_length or decoder.context_length == max_positions(decoder.decode.model):
+        return []
+    return [f"the context window is {decoder.context_length:,} tokens; --max-length sets it"]
+
+
+def boundaries_of(decoder: DecoderEntries) -> set[int]:
+    """Return the lengths that may be boundaries. One that is none costs only a comparison."""
+    config, longrope = decoder.decode.model.config, decoder.decode.longrope
+    stated = {
         value
         for settings in _with_nested(config.get_text_config(decoder=True).to_dict())
         for key, value in settings.items()
         if isinstance(key, str) and _BOUNDARY_KEY.search(key) and type(value) is int and value > 1
     }
+    return stated | {longrope.switch} if longrope else stated

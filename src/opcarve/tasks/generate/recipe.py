@@ -1,9 +1,7 @@
 """The recipe of a language model: its entries, its settings, its C, and what it is verified on."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,31 +9,30 @@ from tokenizers import Tokenizer
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError
-from opcarve.native.extension import ExtraCApi
 from opcarve.reference.raw_samples import RawSamples, as_texts
 from opcarve.runtime.tasks.generate import Generator
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
+from opcarve.runtime.tasks.generate.token_texts import token_texts
 from opcarve.runtime.tasks.text import TOKENIZER_FILE
 from opcarve.tasks.generate import comparisons
 from opcarve.tasks.generate.chat import REPLIED_TO, Conversation, read_chat
-from opcarve.tasks.generate.config import HONOURED, GenerationSettings, read_generation_settings
-from opcarve.tasks.generate.context_length import audit_context_length, choose_context_length
+from opcarve.tasks.generate.config import HONOURED, read_generation_settings
+from opcarve.tasks.generate.context_length import context_notes, default_context, longest_context
 from opcarve.tasks.generate.reference import Reference
 from opcarve.tasks.recipe import Comparison, Fit, Recipe, Request
 from opcarve.tasks.shared.checkpoint import Checkpoint
-from opcarve.tasks.shared.decoder_entries import DecoderEntries, decoder_only, encoder_decoder
+from opcarve.tasks.shared.engine.c_api import engine_c_api
+from opcarve.tasks.shared.engine.entries import DecoderEntries, Source, decoder_entries
+from opcarve.tasks.shared.engine.samples import MAX_CALLS, entry_samples
 from opcarve.tasks.shared.generation_config import audit_generation_config, drop_ignored
 from opcarve.tasks.shared.measures import KL_DIVERGENCE
 from opcarve.tasks.shared.texts import LABELLED_TEXTS, MULTILINGUAL, SENTENCE
 
 MAX_USER_REPLIES = 8
 """The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""
-_TRIAL_CONTEXT_LENGTH = 64
-"""The entries are first tried in eager PyTorch, with a context window of this length."""
+_TRIAL_LENGTH = 64
+"""The entries are first tried in eager PyTorch, on a prompt and a reply of this length together."""
 _EXAMPLE_LENGTH = 7
-_CALIBRATION_CALLS = 64
-"""Calibration takes about this many calls of an entry."""
-_FOLDER = Path(__file__).parent
 
 Prompts = Mapping[str, str | Conversation]
 
@@ -63,13 +60,18 @@ def fit(checkpoint: Checkpoint) -> Fit:
     return Fit.PRETRAINED if _is_language_model(checkpoint) else Fit.NONE
 
 
-def _make_entries(model: Any, context_length: int, precision: str, example: Sequence[int]) -> DecoderEntries:
-    if not model.config.is_encoder_decoder:
-        return decoder_only(model, context_length=context_length, precision=precision)
-    source = torch.tensor([example[: context_length - 1]])
-    return encoder_decoder(
-        model, source, context_length=context_length, precision=precision, max_source_tokens=context_length
-    )
+def _make_entries(request: Request, model: Any, example: Sequence[int]) -> DecoderEntries:
+    """Return the entries at the build's context length. The default one depends on what a token takes in the cache."""
+
+    def entries_for(context_length: int) -> DecoderEntries:
+        source = None
+        if model.config.is_encoder_decoder:
+            source = Source(example=torch.tensor([example[: context_length - 1]]), max_tokens=context_length)
+        return decoder_entries(model, source, context_length=context_length, precision=request.precision)
+
+    decoder = entries_for(longest_context(request, model))
+    context_length = request.max_length or default_context(decoder)
+    return decoder if context_length == decoder.context_length else entries_for(context_length)
 
 
 def _cleans_spaces(tokenizer: Any) -> bool:
@@ -81,45 +83,15 @@ def _cleans_spaces(tokenizer: Any) -> bool:
     return bool(tokenizer.clean_up_tokenization_spaces) and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
 
 
-def _prefix_lengths(length: int, prompt_count: int) -> list[int]:
-    """Return the lengths of the prefixes of one prompt that become samples of `decode`.
-
-    Only a call's last token has logits, so the fewer the prompts, the more prefixes of each are used.
-    """
-    count = min(max(_CALIBRATION_CALLS // prompt_count, 1), math.ceil(length / 8))
-    return [math.ceil(length * (part + 0.8) / count) for part in range(count)]
-
-
-def _decoder_samples(decoder: DecoderEntries, prompts: Sequence[list[int]]) -> dict[str, Any]:
-    """Return calls of `decode` that prefill the prompts."""
-    if decoder.max_chunk == 1:
-        steps = (
-            decoder.decode_inputs([token], position)
-            for prompt in prompts
-            for position, token in enumerate(prompt[:_CALIBRATION_CALLS])
-        )
-        return {"decode": list(islice(steps, 4 * _CALIBRATION_CALLS))}
-    calls = []
-    for prompt in prompts:
-        for length in _prefix_lengths(min(len(prompt), decoder.max_chunk), len(prompts)):
-            calls.append(decoder.decode_inputs(prompt[:length]))
-    return {"decode": calls}
-
-
-def _encoder_decoder_samples(
+def _entry_samples(
     decoder: DecoderEntries, prompts: Sequence[list[int]], reference: Reference, start_token: int
 ) -> dict[str, Any]:
-    """Return calls that encode the prompts and decode the reference's replies to them.
-
-    The two entries run in turn, so each call of `decode` reads the source that was encoded before it.
-    """
-    encode_calls, decode_calls = [], []
-    for prompt in prompts[:_CALIBRATION_CALLS]:
-        tokens = [start_token, *reference.reply(prompt).tokens[:-1]]
-        for length in _prefix_lengths(len(tokens), len(prompts)):
-            encode_calls.append({"source": torch.tensor([prompt])})
-            decode_calls.append(decoder.decode_inputs(tokens[:length], source_length=len(prompt)))
-    return {"encode": encode_calls, "decode": decode_calls}
+    """Return calls that prefill the prompts, or that encode them and then decode the reference's replies."""
+    if not decoder.source:
+        return entry_samples(decoder, prompts)
+    prompts = prompts[:MAX_CALLS]
+    replies = [[start_token, *reference.reply(prompt).tokens[:-1]] for prompt in prompts]
+    return entry_samples(decoder, replies, [torch.tensor([prompt]) for prompt in prompts])
 
 
 def _user_prompts(samples: RawSamples, has_chat: bool) -> Prompts:
@@ -155,22 +127,6 @@ def _labels_to_reply_to(user_prompts: Prompts, is_quantised: bool) -> list[str]:
     return [*list(user_prompts)[:MAX_USER_REPLIES], *standard, *REPLIED_TO]
 
 
-def _c_api(decoder: DecoderEntries, generation: GenerationSettings, has_encoder: bool) -> ExtraCApi:
-    return ExtraCApi(
-        declarations=_FOLDER / "c/generate.h.jinja",
-        definitions=_FOLDER / "c/generate.c.jinja",
-        js_helpers=_FOLDER / "js/model_helpers.js.jinja",
-        js_methods=_FOLDER / "js/model_methods.js.jinja",
-        headers=sorted(_FOLDER.glob("c/*.h")),
-        values={
-            "decoder": decoder,
-            "defaults": generation.defaults,
-            "rules": generation.rules,
-            "max_source_length": decoder.context_length if has_encoder else 0,
-        },
-    )
-
-
 def prepare(request: Request) -> Recipe:
     """Return the recipe of a language model, whose reference is transformers' `generate`."""
     # All that needs no weights comes first, so that a refusal does not wait for their download.
@@ -179,25 +135,23 @@ def prepare(request: Request) -> Recipe:
     tokenizer_file = checkpoint.tokenizer_file()
     has_encoder = checkpoint.config.is_encoder_decoder
     stated = audit_generation_config(checkpoint, checkpoint.classes_for(_loader(checkpoint))[0], HONOURED)
-    audit_context_length(request)
     chat, conversations = read_chat(checkpoint, tokenizer_file)
     user_prompts = _user_prompts(request.samples, has_chat=chat is not None)
     prompts: Prompts = {**_standard_prompts(tokenizer), **conversations, **user_prompts}
     all_tokens = _tokenize(prompts, tokenizer_file, chat)
 
     model = checkpoint.load_weights(_loader(checkpoint)).model
-    context_length, notes = choose_context_length(request, model)
+    longest = longest_context(request, model)
     checkpoint.audit.raise_if_refused()
     drop_ignored(checkpoint, model.generation_config)
-    reference = Reference(model=model, tokenizer=tokenizer, context_length=context_length)
-
-    trial_prompt = reference.long_prompt(_TRIAL_CONTEXT_LENGTH)
+    reference = Reference(model=model, tokenizer=tokenizer, context_length=longest)
+    trial_prompt = reference.long_prompt(_TRIAL_LENGTH)
     example = trial_prompt[:_EXAMPLE_LENGTH]
-    trial = _make_entries(model, min(context_length, _TRIAL_CONTEXT_LENGTH), "float32", example)
-    generation = read_generation_settings(stated, trial.vocabulary_size, has_encoder, checkpoint.label)
-    start_token = generation.rules["start_token"]
-    reference.require_same_logits(trial, trial_prompt, start_token)
-    decoder = _make_entries(model, context_length, request.precision, example)
+    decoder = _make_entries(request, model, example)
+    reference = replace(reference, context_length=decoder.context_length)
+    generation = read_generation_settings(stated, decoder.vocabulary_size, has_encoder, checkpoint.label)
+    start_token = generation.rules.start_token
+    reference.require_same_logits(decoder, reference.leave_room_for_reply(trial_prompt, _TRIAL_LENGTH), start_token)
 
     tokens = {
         label: reference.leave_room_for_reply(ids)
@@ -208,21 +162,21 @@ def prepare(request: Request) -> Recipe:
     labels = _labels_to_reply_to(user_prompts, request.is_quantised)
     replied_to = {label: tokens[label] for label in labels if label in tokens}
     sample_prompts = [tokens[label] for label in user_prompts if label in tokens] or list(tokens.values())
-    if has_encoder:
-        entry_samples = _encoder_decoder_samples(decoder, sample_prompts, reference, start_token)
-    else:
-        entry_samples = _decoder_samples(decoder, sample_prompts)
+    entries = decoder.examples()
+    stop_texts = token_texts(Tokenizer.from_buffer(tokenizer_file)) if generation.defaults["stop_strings"] else []
 
     def compare(network: Generator) -> Iterator[Comparison]:
         yield from comparisons.compare_text(network, tokenizer, prompts)
         yield from comparisons.compare_options(network, reference, reference.leave_room_for_reply(example))
         yield from comparisons.compare_replies(network, reference, replied_to)
-        yield from comparisons.compare_long_prompts(network, reference, decoder)
+        yield from comparisons.compare_beams(network, reference, replied_to)
+        yield from comparisons.compare_batch(network, replied_to)
+        yield from comparisons.compare_long_prompts(network, reference, decoder, to_the_end=bool(request.max_length))
 
     return Recipe(
-        entries=decoder.entries,
-        dynamic=decoder.dynamic,
-        entry_samples=entry_samples,
+        entries=entries,
+        dynamic=decoder.dynamic(entries),
+        entry_samples=_entry_samples(decoder, sample_prompts, reference, start_token),
         settings={
             "decoder": decoder.settings,
             "defaults": generation.defaults,
@@ -232,9 +186,9 @@ def prepare(request: Request) -> Recipe:
             "chat": chat,
         },
         files={TOKENIZER_FILE: tokenizer_file},
-        c_api=_c_api(decoder, generation, has_encoder),
+        c_api=engine_c_api(decoder, entries, generation.defaults, generation.rules, stop_texts),
         reference="transformers' generate",
         compare=compare,
         measure=KL_DIVERGENCE,
-        notes=notes,
+        notes=[*context_notes(request, decoder), *decoder.notes],
     )

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
-from opcarve.tasks.shared.decoder_entries import DecoderEntries
+from opcarve.tasks.shared.engine.entries import DecoderEntries
 from opcarve.tasks.shared.texts import TEXTS
 
 NEW_TOKENS = 12
@@ -21,7 +20,6 @@ _LOGIT_TOLERANCE = 1e-3
 _MAX_UNCHUNKED_PREFILL = 8192
 """The mask of a prefill that is done at once takes memory with the square of its length."""
 _PREFILL_CHUNK = 1024
-_TRIAL_CHUNK = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,34 +36,27 @@ class Reply:
     """The same rows after the generation config's rules and the sampling filters."""
     options: Mapping[str, Any]
 
-    def allowed_error(self, step: int) -> float:
-        """Return how far a logit of this step may be off."""
-        return _LOGIT_TOLERANCE * float(self.logits[step].nan_to_num(0, 0, 0).abs().max())
 
-    def logits_difference(self, actual_logits: Iterable[Any]) -> str | None:
-        """Describe the first step at which other logits are too far from the reply's, or return None."""
-        for step, (actual, expected) in enumerate(zip(actual_logits, self.logits, strict=True)):
-            error = float((torch.as_tensor(actual) - expected)[expected.isfinite()].abs().max())
-            allowed = self.allowed_error(step)
-            if not error <= allowed:  # NaN fails too.
-                return f"a logit of token {step + 1} is off by {error:.2g}, not {allowed:.2g}"
-        return None
+def allowed_error(logits: Tensor) -> float:
+    """Return how far one of these logits may be off."""
+    return _LOGIT_TOLERANCE * float(logits.nan_to_num(0, 0, 0).abs().max())
 
 
-def _eager_logits(decoder: DecoderEntries, reply: Reply, start_token: int) -> list[Tensor]:
-    """Return the entries' logits for each token of a reply, from a prefill in chunks and then a token at a time."""
-    prefilled, source_length = reply.prompt, 0
-    if "encode" in decoder.entries:
-        decoder.entries["encode"].module(torch.tensor([reply.prompt]))
-        prefilled, source_length = [start_token], len(reply.prompt)
-    tokens = [*prefilled, *reply.tokens]
-    chunk = min(decoder.max_chunk, _TRIAL_CHUNK)
-    edges = [*range(0, len(prefilled), chunk), *range(len(prefilled), len(tokens))]
-    decode = decoder.entries["decode"].module
-    logits = [
-        decode(**decoder.decode_inputs(tokens[start:end], start, source_length))["logits"]
-        for start, end in pairwise(edges)
-    ]
+def logits_difference(actual_rows: Iterable[Any], expected_rows: Tensor) -> str | None:
+    """Describe the first step at which logits are too far from those expected, or return None."""
+    for step, (actual, expected) in enumerate(zip(actual_rows, expected_rows, strict=True)):
+        error = float((torch.as_tensor(actual) - expected)[expected.isfinite()].abs().max())
+        allowed = allowed_error(expected)
+        if not error <= allowed:  # NaN fails too.
+            return f"a logit of token {step + 1} is off by {error:.2g}, not {allowed:.2g}"
+    return None
+
+
+def _eager_logits(decoder: DecoderEntries, reply: Reply, start_token: int) -> Tensor:
+    """Return the entries' logits for each token of a reply, with a KV cache that does not round."""
+    exact = replace(decoder, sizes=decoder.sizes._replace(dtype=torch.float32))
+    prefilled, sources = ([start_token], [torch.tensor([reply.prompt])]) if decoder.source else (reply.prompt, [])
+    (logits,) = exact.eager_logits([[*prefilled, *reply.tokens[:-1]]], sources)
     return logits[-len(reply.tokens) :]
 
 
@@ -85,32 +76,38 @@ class Reference:
 
     def leave_room_for_reply(self, prompt: list[int], context_length: int | None = None) -> list[int]:
         """Return as much of the prompt as leaves room for a reply in the context window."""
-        room = context_length or self.context_length
+        room = min(context_length or self.context_length, self.context_length)
         return prompt[: max(room - NEW_TOKENS, room // 2)]
 
-    def reply(
-        self, prompt: Sequence[int], *, decoder_prefix: Sequence[int] = (), count: int = NEW_TOKENS, **options: Any
-    ) -> Reply:
-        """Generate up to `count` tokens, greedily unless the options say otherwise."""
-        has_encoder = self.model.config.is_encoder_decoder
+    def _generate(self, prompt: Sequence[int], decoder_prefix: Sequence[int], options: Mapping[str, Any]) -> Any:
         tokens = torch.tensor([prompt])
-        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(tokens)}
+        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(tokens), "tokenizer": self.tokenizer}
         if decoder_prefix:  # `generate` puts the decoder's start token before these.
             inputs["decoder_input_ids"] = torch.tensor([decoder_prefix])
-        if len(prompt) > _MAX_UNCHUNKED_PREFILL and not has_encoder:
+        if len(prompt) > _MAX_UNCHUNKED_PREFILL and not self.model.config.is_encoder_decoder:
             inputs["prefill_chunk_size"] = _PREFILL_CHUNK
-        used_positions = 1 + len(decoder_prefix) if has_encoder else len(prompt)
-        options = {"max_new_tokens": min(count, self.context_length - used_positions), "do_sample": False, **options}
         outputs_wanted = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
         try:
             with quiet_transformers(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
                 torch.manual_seed(0)
-                output = self.model.generate(tokens, **inputs, **options, **outputs_wanted)
+                return self.model.generate(tokens, **inputs, **options, **outputs_wanted)
         except Exception as error:
             raise InputError(
                 f"transformers cannot generate with {type(self.model).__name__}: {cause_of(error)}; "
                 "correct the model's files, or build without --task"
             ) from error
+
+    def _greedy_options(self, prompt: Sequence[int], decoder_prefix: Sequence[int], count: int) -> dict[str, Any]:
+        used_positions = 1 + len(decoder_prefix) if self.model.config.is_encoder_decoder else len(prompt)
+        max_new_tokens = min(count, self.context_length - used_positions)
+        return {"max_new_tokens": max_new_tokens, "do_sample": False, "num_return_sequences": 1}
+
+    def reply(
+        self, prompt: Sequence[int], *, decoder_prefix: Sequence[int] = (), count: int = NEW_TOKENS, **options: Any
+    ) -> Reply:
+        """Generate up to `count` tokens without beams, greedily unless the options say otherwise."""
+        options = self._greedy_options(prompt, decoder_prefix, count) | {"num_beams": 1} | options
+        output = self._generate(prompt, decoder_prefix, options)
         sequence = output.sequences[0].tolist()
         generated = len(output.logits)
         return Reply(
@@ -122,14 +119,23 @@ class Reference:
             options=options,
         )
 
+    def best_beam(self, prompt: Sequence[int]) -> tuple[list[int], float, dict[str, Any]]:
+        """Search with the model's own beams, and return the best one's tokens, its score, and the options."""
+        options = self._greedy_options(prompt, (), NEW_TOKENS)
+        output = self._generate(prompt, (), options)
+        start = 1 if self.model.config.is_encoder_decoder else len(prompt)
+        return output.sequences[0, start:].tolist(), float(output.sequences_scores[0]), options
+
     def require_same_logits(self, decoder: DecoderEntries, prompt: list[int], start_token: int) -> None:
         """Run the entries in eager PyTorch, and refuse the model unless they give the reference's logits.
 
         In a quantised build, a fault of theirs would later pass for rounding.
         """
-        reply = self.reply(self.leave_room_for_reply(prompt, decoder.context_length))
+        if longrope := decoder.decode.longrope:  # Crossing its switch is the engine's work, which is compared later.
+            prompt = self.leave_room_for_reply(prompt, longrope.switch)
+        reply = self.reply(prompt)
         try:
-            problem = reply.logits_difference(_eager_logits(decoder, reply, start_token))
+            problem = logits_difference(_eager_logits(decoder, reply, start_token), reply.logits)
         except Exception as error:
             problem = cause_of(error)
         if problem:

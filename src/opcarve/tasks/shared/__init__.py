@@ -10,9 +10,7 @@ Reading a model's files, and refusing the settings that a task does not honour:
 Making entries:
 
     text_encoder.py, text_lengths.py   a model that gives one row for each text
-    decoder_entries.py                 a model that generates tokens, as `encode` and `decode`
-    kv_cache.py                        where its KV cache is kept and written
-    cached_tokens.py                   which tokens that cache holds
+    engine/                            a model that generates tokens, and the engine in C that drives it
 
 Comparing with a reference:
 

@@ -21,13 +21,15 @@ WITHOUT_EFFECT = frozenset(
         *("prompt_lookup_num_tokens", "max_matching_ngram_size", "use_mtp", "speculation_type", "assistant_early_exit"),
         *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
         *("assistant_lookbehind", "target_lookbehind"),
-        # These act only with beams, and `num_beams` is accounted for by itself.
-        *("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty", "low_memory"),
-        # One shifts all logits alike. The other acts on NaN, which a build refuses to choose from.
-        *("renormalize_logits", "remove_invalid_values"),
+        # This acts on NaN, which a build refuses to choose from.
+        "remove_invalid_values",
     }
 )
 """The fields that change no token."""
+ONLY_WITH_BEAMS = frozenset(
+    {"length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty", "low_memory", "renormalize_logits"}
+)
+"""The fields that change no token while `num_beams` is 1. Without beams, renormalising shifts all logits alike."""
 _NEUTRAL = {"guidance_scale": 1, "penalty_alpha": 0}
 """The values that turn a field off, beside transformers' own defaults."""
 
@@ -58,8 +60,12 @@ def audit_generation_config(checkpoint: Checkpoint, model_class: type, honoured:
     # Only the defaults of lengths depend on the call, so a stated length always counts.
     defaults = config._get_default_generation_params() | _NEUTRAL | {"max_length": None}
     stated = {name: value for name, value in vars(config).items() if name in fields and value is not None}
+    has_beams = (
+        stated.get("num_beams", 1) != 1 and "num_beams" in honoured and not checkpoint.audit.ignores("num_beams")
+    )
+    idle = WITHOUT_EFFECT if has_beams else WITHOUT_EFFECT | ONLY_WITH_BEAMS
     for name, value in sorted(stated.items()):
-        has_effect = name not in WITHOUT_EFFECT and not name.startswith("_") and not _is_neutral(name, value, defaults)
+        has_effect = name not in idle and not name.startswith("_") and not _is_neutral(name, value, defaults)
         if checkpoint.audit.ignores(name) or (has_effect and name not in honoured):
             checkpoint.audit.note_unhonoured_value(name, value, file)
     return {name: value for name, value in stated.items() if not checkpoint.audit.ignores(name)}

@@ -8,11 +8,14 @@ import torch
 
 from opcarve.errors import InputError
 from opcarve.runtime.arrays import Array
+from opcarve.runtime.tasks.engine.options import DEFAULTS
 from opcarve.runtime.tasks.text import TOKENIZER_FILE
 from opcarve.runtime.tasks.transcribe import Transcriber
 from opcarve.runtime.tasks.transcribe.whisper import Whisper
 from opcarve.tasks.recipe import Comparison, Recipe, Request
-from opcarve.tasks.shared.decoder_entries import encoder_decoder
+from opcarve.tasks.shared.engine.c_api import Rules, engine_c_api
+from opcarve.tasks.shared.engine.entries import Source, decoder_entries
+from opcarve.tasks.shared.engine.samples import entry_samples
 from opcarve.tasks.shared.generation_config import drop_ignored
 from opcarve.tasks.shared.measures import kl_divergence
 from opcarve.tasks.shared.texts import LONG_SENTENCE
@@ -29,12 +32,10 @@ _DIVERGENCE_TOKENS = 32
 
 def _divergence(whisper: Whisper, reference: Reference, samples: Array, prompt: list[int], tokens: list[int]) -> float:
     """Return the mean KL divergence when both decoders are fed the prompt, and then the first of these tokens."""
-    tokens = tokens[: min(_DIVERGENCE_TOKENS, whisper.decoder.context_length - len(prompt))]
+    tokens = tokens[: min(_DIVERGENCE_TOKENS, whisper.context_length - len(prompt))]
     features = reference.first_window(samples)
     expected = reference.model(features, decoder_input_ids=torch.tensor([prompt + tokens])).logits[0]
-    whisper.decoder.encode(features.numpy())
-    actual = [whisper.decoder.feed(prompt)]
-    actual += [whisper.decoder.feed([token]) for token in tokens]
+    actual = [whisper.next_logits(features.numpy(), prompt, tokens[:count]) for count in range(len(tokens) + 1)]
     return kl_divergence(np.stack(actual), expected[-len(actual) :].numpy())
 
 
@@ -102,17 +103,19 @@ def prepare(request: Request) -> Recipe:
 
     example = reference.features(recordings[SYNTHETIC_SPEECH])
     context_length = model.config.max_target_positions
-    decoder = encoder_decoder(model, example, context_length=context_length, precision=request.precision)
-    # The entries run in turn, so each call of `decode` reads the audio that was encoded before it.
+    decoder = decoder_entries(
+        model, Source(example=example), context_length=context_length, precision=request.precision
+    )
+    entries = decoder.examples()
     sample_labels = [label for label in user_recordings or [SYNTHETIC_SPEECH] if label in expected]
-    sample_tokens = [_halfway_tokens(expected[label])[: decoder.max_chunk] for label in sample_labels]
+    sample_tokens = [_halfway_tokens(expected[label]) for label in sample_labels]
+    sample_features = [reference.first_window(recordings[label]) for label in sample_labels]
+    rules = Rules(suppressed=settings["suppressed"], suppressed_first=settings["suppressed_first"])
     return Recipe(
-        entries=decoder.entries,
-        dynamic=decoder.dynamic,
-        entry_samples={
-            "encode": [{"source": reference.first_window(recordings[label])} for label in sample_labels],
-            "decode": [decoder.decode_inputs(tokens) for tokens in sample_tokens],
-        },
+        entries=entries,
+        dynamic=decoder.dynamic(entries),
+        entry_samples=entry_samples(decoder, sample_tokens, sample_features),
+        c_api=engine_c_api(decoder, entries, DEFAULTS | {"eos_token_id": [settings["end_token"]]}, rules),
         settings={"sampling_rate": rate, "whisper": {**settings, "decoder": decoder.settings}},
         files={TOKENIZER_FILE: tokenizer_file},
         reference="transformers' generate",

@@ -1,4 +1,4 @@
-"""Comparing Whisper's decoding loop with `generate`, with seeded logits in place of the model's on both sides.
+"""Comparing Whisper's prompts, filters and windows with `generate`, with seeded logits in place of the model's on both sides.
 
 A real model makes little of synthetic speech, and each window costs seconds. Seeded logits cost next to nothing, reach
 every rule, and make the comparison exact at any precision. At each step it covers the spectrogram, the tokens that are
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.audio import open_audio
+from opcarve.runtime.tasks.engine.jobs import Completion, Ending, Job
 from opcarve.runtime.tasks.transcribe.whisper import Whisper
 from opcarve.tasks.recipe import Comparison
 from opcarve.tasks.shared.generation_config import WITHOUT_EFFECT
@@ -70,27 +71,22 @@ class _Script:
         self.steps[-1].filtered_checksum = zlib.crc32(logits.tobytes())
 
 
-class _ScriptedDecoder:
-    """This takes the place of the network's `Decoder`."""
+class _ScriptedEngine:
+    """This takes the place of the network's engine, and gives Whisper's hook the script's logits."""
 
-    def __init__(self, script: _Script, context_length: int) -> None:
+    def __init__(self, script: _Script) -> None:
         self._script = script
-        self.context_length = context_length
-        self.position = 0
-        self._logits: Array | None = None
 
-    def encode(self, source: Array) -> None:
-        self._features = source
-
-    def feed(self, tokens: Sequence[int]) -> Array:
-        self.note_filtered()
-        self._logits = self._script.logits(self._features, tokens)
-        return self._logits
-
-    def note_filtered(self) -> None:
-        """Record the last logits again. The loop has filtered them in place, so they show what it did."""
-        if self._logits is not None:
-            self._script.note_filtered(self._logits)
+    def complete(self, jobs: Sequence[Job]) -> None:
+        (job,) = jobs
+        assert job.features is not None and job.hook
+        tokens: list[int] = []
+        while len(tokens) < job.options["max_new_tokens"] and not set(tokens[-1:]) & set(job.options["eos_token_id"]):
+            logits = self._script.logits(job.features, tokens[-1:] or job.tokens.tolist())
+            job.hook(logits, tokens)
+            self._script.note_filtered(logits)
+            tokens.append(int(logits.argmax()))
+        job.completions = [Completion(tokens=tokens, ending=Ending.END_TOKEN)]
 
 
 def _tiny_copy(model: Any) -> Any:
@@ -172,10 +168,9 @@ class ScriptedCheck:
     def _run_build(self, whisper: Whisper, case: _Case) -> tuple[list[_Step], str]:
         script = self._script(case)
         scripted: Any = copy.copy(whisper)
-        scripted.decoder = _ScriptedDecoder(script, whisper.decoder.context_length)
+        scripted.engine = _ScriptedEngine(script)
         with open_audio(swelling_speech(case.length, self._rate), self._rate) as recording:
             *_, transcript = scripted.transcribe(recording, case.language)
-        scripted.decoder.note_filtered()
         return script.steps, transcript.text
 
     def compare(self, whisper: Whisper) -> Iterator[Comparison]:

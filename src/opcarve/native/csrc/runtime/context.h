@@ -39,7 +39,10 @@ typedef struct {
 
     oc_observer *observer;
     void *observer_data;
-    char error[512];
+    /* Further functions of a build, such as generation's, may keep memory that a reset empties and closing frees. */
+    void *extension;
+    void (*reset_extension)(void *extension, bool is_closing);
+    char error[496];
 } oc_context;
 
 /* Records a message as the context's last error, and returns `status`. */
@@ -150,6 +153,7 @@ OC_FUNCTION int oc_reset(oc_context *context) {
         else memcpy(value, context->blocks[OC_WEIGHTS] + state->initial, state->bytes);
     }
     oc_seed(context, seed);
+    if (context->extension) context->reset_extension(context->extension, false);
     context->running = false;
     return oc_unlock_weights(context, true, OC_OK);
 }

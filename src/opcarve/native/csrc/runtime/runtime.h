@@ -162,6 +162,7 @@ OC_FUNCTION int oc_use_pool(oc_context *context, oc_pool *pool) {
 
 OC_FUNCTION void oc_close(oc_context *context) {
     if (!context) return;
+    if (context->extension) context->reset_extension(context->extension, true);
     oc_pool_release(context->pool);
     if (!context->on_heap) return;
     oc_file_close(&context->file);

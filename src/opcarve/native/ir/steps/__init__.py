@@ -7,6 +7,7 @@ gives float32. `weighted.py` has the steps that read a weight, and `unweighted.p
 from opcarve.native.ir.steps.base import TypedStep
 from opcarve.native.ir.steps.unweighted import (
     Attention,
+    CachedAttention,
     Elimination,
     LayerNorm,
     Method,
@@ -32,6 +33,7 @@ from opcarve.native.ir.steps.weighted import (
 
 __all__ = [
     "Attention",
+    "CachedAttention",
     "Cell",
     "Convolution",
     "Elimination",

@@ -41,6 +41,31 @@ class Attention(TypedStep):
 
 
 @dataclass(eq=False)
+class CachedAttention(TypedStep):
+    """Computes attention over a paged KV cache, for rows that each have their own sequence and range of keys.
+
+    `lowering/paged_cache.py` describes the pool's layout, and the meaning of the other fields.
+    """
+
+    query: Buffer
+    """The scaled queries, [rows, heads, key size]."""
+    pool: Buffer
+    page_tables: Buffer
+    """For each sequence, the pages of the pool that hold its tokens."""
+    spans: Buffer
+    """For each row, its sequence, its first key and the end of its keys."""
+    bias: Buffer | None
+    sinks: Buffer | None
+    offset: int = field(kw_only=True)
+    kv_heads: int = field(kw_only=True)
+    value_size: int = field(kw_only=True)
+    softcap: float = field(kw_only=True)
+
+    def shape(self) -> Shape:
+        return *self.query.shape[:2], self.value_size
+
+
+@dataclass(eq=False)
 class Softmax(TypedStep):
     """Computes the softmax along `dim`, or its logarithm."""
 

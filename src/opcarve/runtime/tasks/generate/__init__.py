@@ -1,36 +1,45 @@
 """The runtime of `--task generate`: a prompt or a conversation to its reply.
 
-The loop of prefill and decode is here. The library chooses each token, so C and Python give the same reply.
+The engine in the library generates the tokens, so C, Python and JavaScript give the same reply.
 
-    prefix_cache.py    feeds the tokens that the KV cache lacks
-    options.py         the options of a reply
+    reply.py           `Reply`, the record of a finished reply
     detokenizer.py     tokens to text
     conversation.py    messages to tokens, by way of messages.py, chat_template.py and control_tokens.py
 """
 
-import ctypes
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ....errors import InputError
-from ...arrays import Array, address
+from ...arrays import Array
 from ..base import Listener, TaskNetwork
+from ..engine import open_engine
+from ..engine.jobs import Ending, Job, logits_job
+from ..engine.options import resolve_options, with_next_seed
+from ..engine.structs import TokenTexts
 from ..text import checked_text, load_tokenizer
 from .detokenizer import Detokenizer
-from .options import Options, resolve_options
-from .prefix_cache import MIN_PREFILL_TOKENS, PrefixCachingDecoder
+from .reply import Reply, make_reply
+from .token_texts import token_texts
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """A text to continue, or the messages of a conversation."""
 
-# Finish reasons, as in the library's enum `NAME_ending`.
-_GOES_ON = 0
-_CONTEXT_FULL = 3
+Variables = Mapping[str, Any] | None
+"""What a chat template gets beside the messages."""
+
+
+def _is_tokens(prompt: Any) -> bool:
+    """Return whether a prompt is token ids, and neither a text nor messages."""
+    is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
+    return hasattr(prompt, "shape") if not is_list else isinstance(prompt[0], int | np.integer)
 
 
 def _token_array(tokens: Any) -> Array:
@@ -50,7 +59,7 @@ class Generator(TaskNetwork):
 
     def set_up(self) -> None:
         self._tokenizer = load_tokenizer(self)
-        self._decoder = PrefixCachingDecoder(self, self.settings["decoder"])
+        self.engine = open_engine(self, self.settings["decoder"])
         self._detokenizer = Detokenizer(self._tokenizer, self.settings["cleans_spaces"])
         self._defaults: dict[str, Any] = self.settings["defaults"]
         self._decoder_start: list[int] | None = self.settings["decoder_start"]
@@ -82,84 +91,122 @@ class Generator(TaskNetwork):
         fits_uint32 = (ids >= 0) & (ids < 2**32)  # The tokenizer skips an unknown id, but only one of this type.
         return self._detokenizer.text(ids[fits_uint32].tolist())
 
-    def generate(self, prompt: Prompt, *, template_variables: Mapping[str, Any] | None = None, **options: Any) -> str:
-        """Return the reply to a text or to a list of messages.
+    def reply(self, prompt: Prompt, **options: Any) -> Any:
+        """Return the `Reply` to a text, a list of messages or token ids; with `num_return_sequences`, a list of them.
 
-        Options have transformers' names, and the model's generation config sets their defaults: `max_new_tokens`,
-        `min_new_tokens`, `repetition_penalty`, `no_repeat_ngram_size`, and for sampling `do_sample`, `temperature`,
-        `top_k`, `top_p`, `min_p` and `seed`. A temperature alone samples, and 0 is greedy. Unless a length is set, the
-        reply runs to its end token or to the end of the context window.
+        Options have transformers' names where it has them, and the model's generation config sets their defaults.
+        docs/generate.md lists them. A temperature alone samples, and 0 is greedy. Unless a length is set, the reply
+        runs to its end token or to the end of the context window.
         """
-        tokens = self.generate_tokens(self.tokenize(prompt, template_variables), **options)
-        return self._detokenizer.text(list(tokens))
+        if options.get("num_return_sequences") is None:
+            options["num_return_sequences"] = 1
+        replies = self._complete(self._jobs(prompt, **options))
+        return replies[0] if options["num_return_sequences"] == 1 else replies
 
-    def stream(
-        self, prompt: Prompt, *, template_variables: Mapping[str, Any] | None = None, **options: Any
-    ) -> Iterator[str]:
-        """Return an iterator over the text of `generate`, which computes each piece when it is asked for."""
-        tokens = self.generate_tokens(self.tokenize(prompt, template_variables), **options)
-        return self._detokenizer.stream(tokens)
+    def replies(self, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:
+        """Return a `Reply` for each prompt, or `num_return_sequences` of them in turn. They are computed together.
+
+        Each is what `reply` would give, bit for bit.
+        """
+        if not isinstance(prompts, list | tuple):
+            raise InputError(f"the prompts are of type {type(prompts).__name__}; give a list, or call `reply`")
+        jobs = []
+        for index, prompt in enumerate(prompts):
+            try:
+                jobs += self._jobs(prompt, **options)
+            except InputError as error:
+                raise InputError(f"in prompt {index}, {error}") from None
+        return self._complete(jobs)
+
+    def generate(self, prompt: Prompt, **options: Any) -> Any:
+        """Return the whole text of the reply, or with `num_return_sequences` a list. The options are `reply`'s."""
+        replies = self.reply(prompt, **options)
+        if isinstance(replies, list):
+            return [self._detokenizer.text(reply.tokens) for reply in replies]
+        return self._detokenizer.text(replies.tokens)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Return an iterator over the text of `generate`, in pieces as they come."""
+        return self._detokenizer.stream(self._stream_tokens(prompt, options))
 
     def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
         """Return an iterator over the tokens of the reply to a prompt of token ids, its end token included."""
-        resolved = resolve_options(self._defaults, options)
-        tokens, source = self._split_prompt(prompt, resolved)
-        return self._decode_loop(tokens, source, resolved)
+        return self._stream_tokens(_token_array(prompt), options)
 
     def next_logits(self, prompt: Sequence[int], reply: Sequence[int] = ()) -> Array:
         """Return the model's unfiltered logits for the token after `prompt` and the `reply` so far, in float32."""
-        tokens, source = self._split_prompt(prompt, resolve_options(self._defaults, {"max_new_tokens": 1}))
-        with self.lock:
-            return self._decoder.logits_after(np.concatenate([tokens, _token_array(reply)]), source)
+        job, rows = logits_job(_token_array(prompt), _token_array(reply))
+        self.engine.check(job)
+        self.engine.complete([job])
+        return rows[0]
 
     def filtered_logits(self, logits: Any, prompt: Sequence[int], reply: Sequence[int] = (), **options: Any) -> Array:
         """Return `next_logits(prompt, reply)` after the penalties, the config's rules and the sampling filters."""
-        resolved = resolve_options(self._defaults, options)
         filtered = np.array(logits, np.float32)
         vocabulary_size = self.settings["decoder"]["vocabulary"]
         if filtered.shape != (vocabulary_size,):
             raise InputError(f"the logits have the shape {list(filtered.shape)}; give [{vocabulary_size}]")
-        tokens, _ = self._split_prompt(prompt, resolved)
-        self._choose_token(filtered, np.concatenate([tokens, _token_array(reply)]), len(reply), resolved)
+        job, *_ = self._jobs(_token_array(prompt), **options)
+        reply_tokens = _token_array(reply)
+        if job.hook:
+            job.hook(filtered, reply_tokens.tolist())
+        tokens = np.concatenate([self._decoder_start or job.tokens, reply_tokens])
+        self.engine.filter_logits(job, filtered, tokens, len(reply_tokens))
         return filtered
 
-    def _split_prompt(self, prompt: Any, options: Options) -> tuple[Array, Array | None]:
-        """Check a prompt and its options, and return the decoder's first tokens and the encoder's, if it has one."""
-        tokens = _token_array(prompt)
-        with self.lock:
-            self._context.call("check_prompt", address(tokens), len(tokens), ctypes.byref(options))
-        if self._decoder_start is None:
-            return tokens, None
-        return np.array(self._decoder_start, np.int64), tokens
+    @cached_property
+    def _token_texts(self) -> TokenTexts:
+        return TokenTexts.of(token_texts(self._tokenizer))
 
-    def _choose_token(self, logits: Array, tokens: Array, generated: int, options: Options) -> tuple[int, int]:
-        """Filter the logits in place, and return the next token and the finish reason.
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_token_texts"}
 
-        The last `generated` of the decoder's `tokens` are the reply so far.
-        """
-        token, finish_reason = ctypes.c_int64(), ctypes.c_int()
-        pointers = map(ctypes.byref, (options, token, finish_reason))
-        with self.lock:
-            self._context.call("choose_token", address(logits), address(tokens), len(tokens), generated, *pointers)
-        return token.value, finish_reason.value
+    def _jobs(
+        self,
+        prompt: Any,
+        *,
+        template_variables: Variables = None,
+        continue_final_message: bool | str | None = None,
+        **given: Any,
+    ) -> list[Job]:
+        """Check a prompt and its options, and return its job. Several samples are a job each."""
+        options = resolve_options(self._defaults, given)
+        if continue_final_message:
+            template_variables = {**(template_variables or {}), "continue_final_message": continue_final_message}
+        is_tokenized = _is_tokens(prompt) and not template_variables
+        job = Job(
+            tokens=_token_array(prompt if is_tokenized else self.tokenize(prompt, template_variables)),
+            options=options,
+            token_texts=self._token_texts if options["stop_strings"] else None,
+        )
+        self.engine.check(job)
+        samples = options["num_return_sequences"] if options["num_beams"] == 1 else 1
+        return [replace(job, options=with_next_seed(options, sample)) for sample in range(samples)]
 
-    def _decode_loop(self, start: Array, source: Array | None, options: Options) -> Iterator[int]:
-        """Prefill, and then decode a token at a time.
+    def _complete(self, jobs: list[Job]) -> list[Reply]:
+        self.engine.complete(jobs)
+        replies = []
+        for job in jobs:
+            self._warn_if_cut_short(job)
+            for completion in job.completions[: job.options["num_return_sequences"]]:
+                replies.append(make_reply(completion, self._detokenizer.text(completion.tokens), len(job.tokens)))
+        return replies
 
-        The lock is held for one token at a time, so a reply that is left unfinished holds nothing up.
-        """
-        tokens = np.resize(start, self._decoder.context_length)
-        length = len(start)
-        finish_reason = _GOES_ON
-        while finish_reason == _GOES_ON:
-            generated = length - len(start)
-            with self.lock:
-                logits = self._decoder.logits_after(tokens[:length], source, 1 if generated else MIN_PREFILL_TOKENS)
-                token, finish_reason = self._choose_token(logits, tokens[:length], generated, options)
-            tokens[length] = token
-            length += 1
-            yield token
-        if finish_reason == _CONTEXT_FULL:
+    def _stream_tokens(self, prompt: Any, options: dict[str, Any]) -> Iterator[int]:
+        """Check a prompt and its options at once, and return an iterator that computes the reply."""
+        if options.get("num_return_sequences") not in (None, 1):
+            raise InputError("a stream gives one reply; leave out num_return_sequences, or call `replies`")
+        (job,) = self._jobs(prompt, **options | {"num_return_sequences": 1})
+
+        def tokens() -> Iterator[int]:
+            yield from self.engine.stream(job)
+            self._warn_if_cut_short(job)
+
+        return tokens()
+
+    def _warn_if_cut_short(self, job: Job) -> None:
+        if job.completions[0].ending == Ending.CONTEXT_FULL:
+            length = self.settings["decoder"]["context"]
             log.warning("the reply is cut short: with its prompt it fills the context window of %d tokens", length)
 
     def run_from_flags(

@@ -1,18 +1,20 @@
-"""Whisper's decoding loop: each window of 30 s is encoded, and its text is decoded greedily."""
+"""Whisper as a client of the generation engine: each window of 30 s is a request, whose text is decoded greedily."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ....errors import InputError, listed
+from ...arrays import Array
 from ..audio import Recording
 from ..base import TaskNetwork
-from ..decoder import Decoder
+from ..engine import open_engine
+from ..engine.jobs import GREEDY, Job, logits_job
 from ..text import load_tokenizer
 from ..windows import Signal
 from .spectrogram import Spectrogram, normalise_log_mels
-from .speech_model import PartialTranscript, greedy_tokens
+from .speech_model import PartialTranscript
 from .timestamps import Timestamps
 
 _TIMESTAMP_TEXT = re.compile(r"<\|\d+\.\d+\|>")
@@ -29,9 +31,9 @@ class Whisper:
 
     def __init__(self, network: TaskNetwork) -> None:
         settings = network.settings["whisper"]
-        self._network = network
         self._tokenizer = load_tokenizer(network)
-        self.decoder = Decoder(network, settings["decoder"])
+        self.engine = open_engine(network, settings["decoder"])
+        self.context_length: int = settings["decoder"]["context"]
         self._spectrogram = Spectrogram(**settings["spectrogram"])
         self._timestamps = Timestamps(**settings["timestamps"]) if settings["timestamps"] else None
         self._always_timestamps: bool = settings["always_timestamps"]
@@ -44,7 +46,7 @@ class Whisper:
         self._suppressed = np.array(settings["suppressed"], np.intp)
         self._suppressed_first = np.array(settings["suppressed_first"], np.intp)
         self._max_new_tokens: int = settings["max_new_tokens"]
-        self._max_length: int = settings["max_length"] or self.decoder.context_length
+        self._max_length: int = settings["max_length"] or self.context_length
 
     def _prompt_for(self, language: str | None) -> _Prompt:
         if language is None:
@@ -57,34 +59,39 @@ class Whisper:
         codes = sorted(code for code in self._languages if len(code) <= _MAX_LANGUAGE_CODE_LENGTH) or ["en"]
         raise InputError(f"the model does not know the language {language!r}; choose from {listed(codes, 120)}")
 
-    def _with_detected_language(self, prompt: _Prompt) -> list[int]:
-        """Fill in a missing language with the likeliest one after the first token, in the window that is encoded."""
+    def next_logits(self, features: Array, prompt: list[int], reply: Sequence[int] = ()) -> Array:
+        """Return the logits of the token after a prompt and the reply so far, in a window with these features."""
+        job, rows = logits_job(np.array(prompt, np.int64), np.array(reply, np.int64), features)
+        self.engine.complete([job])
+        return rows[0]
+
+    def _with_detected_language(self, features: Array, prompt: _Prompt) -> list[int]:
+        """Fill in a missing language with the likeliest one after the first token."""
         tokens = [token for token in prompt if token is not None]
         if len(tokens) < len(prompt):
-            self.decoder.position = 0
             languages = sorted(set(self._languages.values()))
-            logits = self.decoder.feed(tokens[:1])
-            tokens.insert(1, languages[logits[languages].argmax()])
+            tokens.insert(1, languages[self.next_logits(features, tokens[:1])[languages].argmax()])
         return tokens
 
-    def _decode_window(self, prompt: list[int], timestamps: Timestamps | None, earlier_windows: int) -> list[int]:
-        """Return the tokens that follow the prompt in the window that is encoded, without the end token."""
-        # transformers adds the prompt's length to `max_length` at every window, and never takes it off again.
-        max_length = min(self._max_length + (earlier_windows + 1) * len(prompt), self.decoder.context_length)
-        self.decoder.position = 0
-        generated: list[int] = []
-        while len(generated) < min(self._max_new_tokens, max_length - len(prompt)):
-            logits = self.decoder.feed([generated[-1]] if generated else prompt)
+    def _decode_window(
+        self, features: Array, prompt: list[int], timestamps: Timestamps | None, earlier_windows: int
+    ) -> list[int]:
+        """Return the tokens that follow the prompt in a window, without the end token."""
+
+        def filter_logits(logits: Array, generated: list[int]) -> None:
             logits[self._suppressed] = -np.inf
             if not generated:
                 logits[self._suppressed_first] = -np.inf
             if timestamps:
                 timestamps.filter_logits(logits, generated, self._end_token)
-            token = int(greedy_tokens(logits))
-            if token == self._end_token:
-                break
-            generated.append(token)
-        return generated
+
+        # transformers adds the prompt's length to `max_length` at every window, and never takes it off again.
+        max_length = min(self._max_length + (earlier_windows + 1) * len(prompt), self.context_length)
+        max_new_tokens = min(self._max_new_tokens, max_length - len(prompt))
+        options = GREEDY | {"max_new_tokens": max_new_tokens, "eos_token_id": [self._end_token]}
+        job = Job(tokens=np.array(prompt, np.int64), features=features, options=options, hook=filter_logits)
+        self.engine.complete([job])
+        return [token for token in job.completions[0].tokens if token != self._end_token]
 
     def transcribe(self, recording: Recording, language: str | None) -> Iterator[PartialTranscript]:
         """Yield the transcript so far after each window."""
@@ -106,10 +113,9 @@ class Whisper:
         while start < total_frames:
             features = normalise_log_mels(log_mels.take(start, start + window_frames), log_mels.peak)
             covered = features.shape[1]
-            with self._network.lock:
-                self.decoder.encode(np.pad(features, ((0, 0), (0, window_frames - covered)))[None])
-                full_prompt = self._with_detected_language(prompt)
-                generated = self._decode_window(full_prompt, timestamps if uses_timestamps else None, windows)
+            features = np.ascontiguousarray(np.pad(features, ((0, 0), (0, window_frames - covered)))[None], np.float32)
+            full_prompt = self._with_detected_language(features, prompt)
+            generated = self._decode_window(features, full_prompt, timestamps if uses_timestamps else None, windows)
             prompt = [*full_prompt]  # Later windows keep the first one's language.
             if timestamps:
                 segments, covered = timestamps.complete_segments(generated, covered)

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "scalar.h"
+#include "vector_math.h"
 
 enum { OC_END_OF_LIST = -1 }; /* Every list of tokens ends with this. */
 
@@ -25,9 +25,63 @@ OC_FUNCTION void oc_forbid(oc_logits logits, const int64_t *list) {
     for (; *list != OC_END_OF_LIST; list++) logits.values[*list] = -INFINITY;
 }
 
+/* Load the vector of logits from `token` on. Past the last, its lanes are -infinity. */
+OC_INLINE oc_vector oc_load_logits(oc_logits logits, int64_t token) {
+    if (__builtin_expect(token + OC_LANES <= logits.count, true)) return oc_load(logits.values + token, OC_LANES);
+    const int64_t count = logits.count - token;
+    return oc_select(oc_first_lanes(count), oc_load(logits.values + token, count), oc_splat(-INFINITY));
+}
+
+OC_INLINE void oc_store_logits(oc_logits logits, int64_t token, oc_vector values) {
+    oc_store(logits.values + token, values, oc_min(OC_LANES, logits.count - token));
+}
+
 OC_FUNCTION void oc_forbid_below(oc_logits logits, float threshold) {
-    for (int64_t token = 0; token < logits.count; token++)
-        logits.values[token] = logits.values[token] < threshold ? -INFINITY : logits.values[token];
+    for (int64_t token = 0; token < logits.count; token += OC_LANES) {
+        const oc_vector values = oc_load_logits(logits, token);
+        oc_store_logits(logits, token, oc_select(values < threshold, oc_splat(-INFINITY), values));
+    }
+}
+
+OC_FUNCTION void oc_divide_logits(oc_logits logits, float divisor) {
+    for (int64_t token = 0; token < logits.count; token += OC_LANES)
+        oc_store_logits(logits, token, oc_load_logits(logits, token) / divisor);
+}
+
+/* Return the largest logit, or NaN if any is. */
+OC_FUNCTION float oc_highest_logit(oc_logits logits) {
+    oc_vector even = oc_splat(-INFINITY), odd = even;
+    oc_mask is_nan = {0};
+    for (int64_t token = 0; token < logits.count; token += OC_LANES) {
+        const oc_vector values = oc_load_logits(logits, token), larger = oc_larger(values, even);
+        is_nan |= values != values;
+        even = odd; /* Two chains take turns, which hides their latency. */
+        odd = larger;
+    }
+    for (int lane = 0; lane < OC_LANES; lane++)
+        if (is_nan[lane]) return NAN;
+    return oc_largest_lane(oc_larger(even, odd));
+}
+
+/* Return the first token with this logit, which one of them has. */
+OC_FUNCTION int64_t oc_first_token_with(oc_logits logits, float logit) {
+    int64_t token = 0;
+    while (logits.values[token] != logit) token++;
+    return token;
+}
+
+/* Turn logits into log-probabilities. The largest must be finite. */
+OC_FUNCTION void oc_log_softmax(oc_logits logits) {
+    const float highest = oc_highest_logit(logits);
+    oc_wide totals = oc_wide_zero();
+    for (int64_t token = 0; token < logits.count; token += OC_LANES) {
+        oc_vector terms = oc_load_logits(logits, token) - highest;
+        oc_exp_negative(&terms, 1);
+        totals = oc_add_wide(totals, terms);
+    }
+    const float log_total = logf(oc_add_lanes(oc_wide_to_float(totals)));
+    for (int64_t token = 0; token < logits.count; token += OC_LANES)
+        oc_store_logits(logits, token, oc_load_logits(logits, token) - highest - log_total);
 }
 
 /* Forbid every token but those in the list. An empty list forces nothing. */
@@ -46,25 +100,31 @@ OC_FUNCTION void oc_penalise_repeats(oc_logits logits, const int64_t *tokens, in
     }
 }
 
-/* Forbid the last token of a phrase if the tokens so far end in all its others. */
-OC_FUNCTION void oc_forbid_completion(oc_logits logits, const int64_t *tokens, int64_t length, const int64_t *phrase,
-                                      int64_t phrase_length) {
-    const int64_t prefix = phrase_length - 1;
-    if (prefix <= length && memcmp(tokens + length - prefix, phrase, (size_t)prefix * sizeof *phrase) == 0)
-        logits.values[phrase[prefix]] = -INFINITY;
+/* Lower each token of the reply by `presence` once, and by `frequency` for every time that it occurs. */
+OC_FUNCTION void oc_penalise_presence(oc_logits logits, const int64_t *reply, int64_t length, float presence,
+                                      float frequency) {
+    float *counts = logits.scratch;
+    for (int64_t index = 0; index < length; index++) counts[reply[index]] = 0;
+    for (int64_t index = 0; index < length; index++) counts[reply[index]]++;
+    for (int64_t index = 0; index < length; index++) {
+        const int64_t token = reply[index];
+        if (counts[token] > 0) logits.values[token] -= presence + frequency * counts[token];
+        counts[token] = 0;
+    }
 }
 
-/* Return the first token with the largest logit, or the first whose logit is NaN. */
-OC_FUNCTION int64_t oc_greedy_token(oc_logits logits) {
-    int64_t best = 0;
-    float highest = -INFINITY;
-    for (int64_t token = 0; token < logits.count; token++) {
-        if (__builtin_expect(logits.values[token] <= highest, true)) continue;
-        best = token;
-        highest = logits.values[token];
-        if (isnan(highest)) break;
-    }
-    return best;
+/* Return whether the tokens so far end in all of a phrase but its last token. */
+OC_FUNCTION bool oc_ends_in_all_but_last(const int64_t *tokens, int64_t length, const int64_t *phrase,
+                                         int64_t phrase_length) {
+    const int64_t prefix = phrase_length - 1;
+    return prefix <= length && memcmp(tokens + length - prefix, phrase, (size_t)prefix * sizeof *phrase) == 0;
+}
+
+/* Forbid the token that would complete a phrase. */
+OC_FUNCTION void oc_forbid_completion(oc_logits logits, const int64_t *tokens, int64_t length, const int64_t *phrase,
+                                      int64_t phrase_length) {
+    if (oc_ends_in_all_but_last(tokens, length, phrase, phrase_length))
+        logits.values[phrase[phrase_length - 1]] = -INFINITY;
 }
 
 /* Return the k-th largest logit, which is the root of a min-heap that holds the k largest so far. */
@@ -125,12 +185,16 @@ OC_FUNCTION uint64_t oc_splitmix(uint64_t bits) {
     return bits ^ bits >> 31;
 }
 
-/* Draw a token by its probability. The draw depends on `seed` and `step` alone, so no generator state is kept. */
-OC_FUNCTION int64_t oc_draw_token(oc_logits logits, int64_t greedy_token, uint64_t seed, int64_t step) {
+/* Return a number from 0 up to 1 that depends on `seed` and `step` alone, so that no generator state is kept. */
+OC_FUNCTION double oc_uniform(uint64_t seed, int64_t step) {
     const uint64_t bits = oc_splitmix(oc_splitmix(seed) + (uint64_t)(step + 1) * 0x9e3779b97f4a7c15u);
-    const double uniform = (double)(bits >> 11) * 0x1p-53;
+    return (double)(bits >> 11) * 0x1p-53;
+}
+
+/* Draw a token by its probability. */
+OC_FUNCTION int64_t oc_draw_token(oc_logits logits, int64_t greedy_token, uint64_t seed, int64_t step) {
     const float highest = logits.values[greedy_token];
-    double remaining = uniform * oc_total_probability(logits, highest);
+    double remaining = oc_uniform(seed, step) * oc_total_probability(logits, highest);
     for (int64_t token = 0; token < logits.count; token++) {
         remaining -= oc_probability(logits.values[token], highest);
         if (remaining < 0) return token;

@@ -1,0 +1,72 @@
+"""The driver for attention over a paged KV cache (cached_attention.h)."""
+
+import torch
+
+from opcarve.native import headers
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import origin
+from opcarve.native.ir.index import Index, ceil_divide
+from opcarve.native.ir.lanes import PANEL
+from opcarve.native.ir.lookups import lookup
+from opcarve.native.ir.program import JobField
+from opcarve.native.ir.steps import CachedAttention
+from opcarve.native.ir.values import Value, apply
+from opcarve.native.ir.views import broadcast
+from opcarve.native.kernels.driver import Driver, adjustment, launch, matrix_pointer, operand, pointer
+from opcarve.native.kernels.normalisation.rows import SOFTMAX_FLOPS
+
+_CONSTANTS = headers.constants("cached_attention.h")
+_PAGE_TOKENS = _CONSTANTS["OC_PAGE_TOKENS"]
+
+
+def _scratch(group: int, columns: int) -> int:
+    """Return the floats of one block's scores, and of the partial softmaxes that go with them."""
+    queries = max(_CONSTANTS["OC_BLOCK_QUERIES"], group)
+    partial_floats = PANEL + int(ceil_divide(columns, _PAGE_TOKENS)) * _PAGE_TOKENS
+    partials = max(2 * queries, _CONSTANTS["OC_SHARED_PARTIALS"])
+    return queries * _CONSTANTS["OC_SEGMENT_KEYS"] + partials * partial_floats
+
+
+def _expand(step: CachedAttention) -> Buffer:
+    rows, heads, depth = step.query.shape
+    assert isinstance(heads, int)
+    group = heads // step.kv_heads
+    table_count, table_length = step.page_tables.shape
+
+    def page(row: Index, number: Index) -> tuple[Index, Index]:
+        sequence = lookup(step.spans[row, 0], table_count, False, origin())
+        return lookup(step.page_tables[sequence, number], step.pool.shape[0], False, origin()), step.offset
+
+    def adjusted(score: Value, head: Index, row: Index, key: Index) -> Value:
+        if step.softcap:
+            score = apply("tanh", score / step.softcap) * step.softcap
+        return score + broadcast(step.bias, (head, row, key)) if step.bias else score
+
+    job: dict[str, JobField] = {
+        "depth": depth,
+        "group": group,
+        "element_bytes": step.pool.dtype.itemsize,
+        "tiles": "oc_cached_float16_tiles" if step.pool.dtype == torch.float16 else "oc_cached_float32_tiles",
+        "query": pointer((heads, rows), operand(step.query), lambda head, row: (row, head, 0)),
+        "page": pointer((rows, table_length), step.pool, page),
+        "spans": matrix_pointer(1, step.spans),
+    }
+    if step.sinks:
+        job["sinks"] = matrix_pointer(heads, operand(step.sinks))
+    if step.softcap or step.bias:
+        keys = step.bias.shape[-1] if step.bias else table_length * _PAGE_TOKENS
+        job["adjust"] = adjustment((heads, rows, keys), adjusted)
+    return launch(
+        "cached_attention",
+        grid=(heads, rows, step.value_size),
+        shape=step.shape(),
+        place=lambda head, row, column: (row, head, column),
+        job=job,
+        scratch=_scratch(group, step.value_size),
+        # How many keys a row sees is in the data, so each is counted as seeing one page.
+        flops=heads * rows * _PAGE_TOKENS * (2 * depth + SOFTMAX_FLOPS + 2 * step.value_size),
+        kind="attention",
+    )
+
+
+DRIVER = Driver(CachedAttention, _expand)

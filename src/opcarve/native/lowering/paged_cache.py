@@ -1,0 +1,174 @@
+"""The two operators of a paged KV cache, `write_kv` and `cached_attention`, and their lowerings.
+
+A *pool* is [pages, elements], and a page holds `PAGE_TOKENS` tokens of several layers. A layer's part begins at its
+`offset`. There each KV head has its keys, and then its values as [tokens, value size]. For `cached_attention` the keys
+are transposed, [key size, tokens], so that a vector holds one element of many keys.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from opcarve.native import headers
+from opcarve.native.ir import views
+from opcarve.native.ir.buffers import Buffer
+from opcarve.native.ir.building import compute, origin, pinned_copy, result_of, shared, update
+from opcarve.native.ir.index import Index
+from opcarve.native.ir.lookups import lookup
+from opcarve.native.ir.steps import CachedAttention
+from opcarve.native.ir.values import Value, apply, count, where
+from opcarve.native.lowering.registry import lowers, own_operator
+
+PAGE_TOKENS = headers.constants("cached_attention.h")["OC_PAGE_TOKENS"]
+PAGE_SLACK = 64
+"""The elements that a page must have after its last layer, since the kernel reads values a whole tile at a time."""
+
+
+def layer_of(
+    pool: Tensor, offset: int, kv_heads: int, key_size: int, value_size: int, transposed: bool
+) -> tuple[Tensor, Tensor]:
+    """Return views of one layer's keys and values, each [pages, tokens, heads, size]."""
+    head_elements = (key_size + value_size) * PAGE_TOKENS
+    heads = pool[:, offset : offset + kv_heads * head_elements].unflatten(1, (kv_heads, head_elements))
+    keys, values = heads[..., : key_size * PAGE_TOKENS], heads[..., key_size * PAGE_TOKENS :]
+    keys = keys.unflatten(2, (key_size, PAGE_TOKENS)).mT if transposed else keys.unflatten(2, (PAGE_TOKENS, key_size))
+    return keys.transpose(1, 2), values.unflatten(2, (PAGE_TOKENS, value_size)).transpose(1, 2)
+
+
+def _require_within(indices: Tensor, size: int, name: str) -> None:
+    if not ((indices >= 0) & (indices < size)).all():
+        raise IndexError(f"{name} is out of range for a size of {size}")
+
+
+@own_operator("write_kv", like=lambda pool, *_: torch.empty_like(pool))
+def _write_kv(
+    pool: Tensor, key: Tensor, value: Tensor, pages: Tensor, slots: Tensor, offset: int, transposed: bool
+) -> Tensor:
+    """Return the pool with each row's key and value, [rows, heads, size], in a slot of a page. A later row prevails."""
+    _require_within(pages, len(pool), "a page")
+    _require_within(slots, PAGE_TOKENS, "a slot")
+    places = pages.long() * PAGE_TOKENS + slots
+    is_kept = ~(places[:, None] == places).triu(1).any(1)
+    written = pool.clone()
+    for part, rows in enumerate((key, value)):
+        layer = layer_of(written, offset, key.shape[1], key.shape[2], value.shape[2], transposed)
+        layer[part][pages[is_kept], slots[is_kept]] = rows[is_kept].to(pool.dtype)
+    return written
+
+
+@lowers(torch.ops.opcarve.write_kv.default)
+def write_kv(
+    pool: Buffer, key: Buffer, value: Buffer, pages: Buffer, slots: Buffer, offset: int, transposed: bool
+) -> Buffer:
+    key_size, value_size = key.shape[2], value.shape[2]
+    # The writes are made one by one, so their arithmetic is done beforehand, in vectors.
+    keys, values = pinned_copy(key, pool.dtype), pinned_copy(value, pool.dtype)
+    written = pinned_copy(pool)
+
+    def place(row: Index, head: Index, first: Index, slot_stride: Index) -> tuple[Index, Index]:
+        slot = lookup(slots[row], PAGE_TOKENS, False, origin())
+        element = offset + head * (key_size + value_size) * PAGE_TOKENS + first + slot * slot_stride
+        return lookup(pages[row], pool.shape[0], False, origin()), element
+
+    def key_element(head: Index, row: Index, column: Index) -> tuple[tuple[Index, Index], Value]:
+        index = place(row, head, column * PAGE_TOKENS, 1) if transposed else place(row, head, column, key_size)
+        return index, keys[row, head, column]
+
+    def value_element(head: Index, row: Index, column: Index) -> tuple[tuple[Index, Index], Value]:
+        return place(row, head, key_size * PAGE_TOKENS + column, value_size), values[row, head, column]
+
+    rows, heads, _ = key.shape
+    update(written, (heads, rows, key_size), key_element)
+    update(written, (heads, rows, value_size), value_element)
+    return written
+
+
+def _like_attention(query: Tensor, *arguments: object) -> Tensor:
+    *_, value_size, _bias, _softcap, _sinks = arguments
+    return query.new_empty((*query.shape[:2], value_size))  # type: ignore[arg-type]
+
+
+@own_operator("cached_attention", like=_like_attention)
+def _cached_attention(
+    query: Tensor,
+    pool: Tensor,
+    page_tables: Tensor,
+    sequences: Tensor,
+    firsts: Tensor,
+    lasts: Tensor,
+    offset: int,
+    kv_heads: int,
+    value_size: int,
+    bias: Tensor | None,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Return the attention of each row's scaled query, [rows, heads, size], to its sequence from `firsts` to `lasts`.
+
+    A nonzero `softcap` bounds the scores. Then `bias`, [heads, rows, keys], is added, and no key past its end is seen.
+    `sinks` has one more score for each head, which takes a share of the softmax and has no value.
+    """
+    rows, heads, key_size = query.shape
+    _require_within(sequences, len(page_tables), "a sequence")
+    _require_within(lasts, page_tables.shape[1] * PAGE_TOKENS, "a position")
+    if bias is not None:
+        bias, lasts = bias.expand(heads, rows, -1), lasts.clamp(max=bias.shape[-1] - 1)
+    firsts = firsts.clamp(min=0).minimum(lasts)
+    layer = layer_of(pool, offset, kv_heads, key_size, value_size, transposed=True)
+    result = query.new_zeros(rows, heads, value_size)
+    for sequence in sequences.unique():
+        (chosen,) = torch.where(sequences == sequence)
+        positions = torch.arange(int(firsts[chosen].min()), int(lasts[chosen].max()) + 1)
+        pages = page_tables[sequence, positions // PAGE_TOKENS]
+        _require_within(pages, len(pool), "a page")
+        keys, values = (part[pages, positions % PAGE_TOKENS].to(query.dtype) for part in layer)
+        grouped = query[chosen].unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("rhgd,khd->hgrk", grouped, keys).flatten(0, 1)
+        if softcap:
+            scores = (scores / softcap).tanh() * softcap
+        if bias is not None:
+            scores = scores + bias[:, chosen][..., positions]
+        scores = scores.masked_fill((positions < firsts[chosen, None]) | (positions > lasts[chosen, None]), -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(chosen), 1).to(scores.dtype)], -1)
+        weights = scores.softmax(-1)[..., : len(positions)].unflatten(0, (kv_heads, -1))
+        result[chosen] = torch.einsum("hgrk,khd->rhgd", weights, values).flatten(1, 2)
+    return result
+
+
+def _key_spans(sequences: Buffer, firsts: Buffer, lasts: Buffer, capacity: Index, bias_keys: Index | None) -> Buffer:
+    """Return each row's sequence, first key and end of keys, which the kernel can then trust."""
+
+    def element(row: Index, field: Index) -> Value:
+        last = count(lookup(lasts[row], capacity, False, origin()))
+        if bias_keys is not None:
+            last = apply("minimum", last, count(bias_keys - 1))
+        first = apply("minimum", apply("maximum", firsts[row], 0), last)
+        return where(count(field) < 1, sequences[row], where(count(field) < 2, first, last + 1))
+
+    return compute((sequences.shape[0], 3), element, pinned=True)
+
+
+@lowers(torch.ops.opcarve.cached_attention.default, dtypes=[torch.float32])
+def cached_attention(
+    query: Buffer,
+    pool: Buffer,
+    page_tables: Buffer,
+    sequences: Buffer,
+    firsts: Buffer,
+    lasts: Buffer,
+    offset: int,
+    kv_heads: int,
+    value_size: int,
+    bias: Buffer | None,
+    softcap: float,
+    sinks: Buffer | None,
+) -> Buffer:
+    limits = page_tables.shape[1] * PAGE_TOKENS, bias.shape[-1] if bias else None
+    spans = shared(
+        ("key spans", sequences, firsts, lasts, limits), lambda: _key_spans(sequences, firsts, lasts, *limits)
+    )
+    sizes = {"offset": offset, "kv_heads": kv_heads, "value_size": value_size}
+    sinks = sinks and views.convert(sinks, torch.float32)
+    return result_of(CachedAttention(query, pool, page_tables, spans, bias, sinks, softcap=softcap, **sizes))
