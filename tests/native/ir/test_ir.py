@@ -33,7 +33,14 @@ class Tied(nn.Module):
 
     def forward(self, ids, x):
         logits = F.linear(F.embedding(ids, self.table), self.table)
-        return logits, F.linear(x, self.table), logits @ self.table, self.table[ids], self.table.T * x[0, 0]
+        return (
+            logits,
+            F.linear(x, self.table),
+            logits @ self.table,
+            self.table[ids],
+            self.table.T * x[0, 0],
+            x @ self.table.T.contiguous(),
+        )
 
 
 @pytest.mark.parametrize(("precision", "bytes_per_element"), [("float32", 4), ("int8", 1.2)])

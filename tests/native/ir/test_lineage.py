@@ -19,6 +19,8 @@ STEPS = [
     lambda x: x + torch.arange(x.shape[2]),
     lambda x: x.double().sin(),
     lambda x: x[-1:],
+    lambda x: x[:1].expand(3, -1, -1),
+    torch.ops.aten.clone.default,
 ]
 
 
@@ -37,6 +39,14 @@ def test_a_learned_tensor_loses_the_repeats_that_random_values_would_have_and_no
         tensor = step(tensor)
     expected = without_repeats(tensor, None).shape
     assert core_shape(torch.zeros(1, 3, 4), steps) == core_shape(varied, steps) == expected
+
+
+def test_a_copy_has_the_lineage_of_what_it_copies():
+    lineages, table = Lineages(), torch.zeros(4, 4)
+    lineages.add(table)
+    copy = lineages.fold(torch.ops.aten.clone.default, table.T, memory_format=torch.contiguous_format)
+    assert lineages.of(copy.T[None]) == lineages.of(table[None]) != lineages.of(copy[None])
+    assert lineages.of(copy[1:]) != lineages.of(table[1:])
 
 
 def test_folds_are_equal_only_if_their_calls_are():

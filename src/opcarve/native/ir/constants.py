@@ -36,7 +36,7 @@ def _progression(tensor: torch.Tensor) -> tuple[int, int] | None:
 def _always_repeats_along(lineage: Lineage, axis: int) -> bool:
     """Return whether a learned tensor repeats whatever the parameters are, as the result of `repeat` does."""
     if lineage.fold is None:
-        return False
+        return lineage.layout.strides[axis] == 0
     generator = torch.Generator().manual_seed(0)
     try:
         # Positive values suit a square root, and values of both signs a comparison with zero.

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +40,18 @@ class _Layout:
         strides = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         offset = int(tensor.storage_offset())
         return _Layout(tensor.dtype, tuple(tensor.shape), strides, offset, tensor.is_conj(), tensor.is_neg())
+
+    def before_copy(self, copy: _Layout, original: _Layout) -> _Layout | None:
+        """Return where this view of a copy lies in the original, if it is the whole with its axes in any order."""
+        axes = list(zip(self.shape, self.strides, strict=True))
+        copied = {
+            (size, stride): axis for axis, (size, stride) in enumerate(zip(copy.shape, copy.strides, strict=True))
+        }
+        is_same_but_for_axes = replace(self, shape=copy.shape, strides=copy.strides) == copy
+        if not is_same_but_for_axes or set(axes) - {(1, 0)} != copied.keys() - {(1, 0)}:
+            return None
+        strides = tuple(original.strides[copied[size, stride]] if stride else 0 for size, stride in axes)
+        return replace(original, shape=self.shape, strides=strides)
 
     def within(self, storage: torch.Tensor) -> torch.Tensor:
         """Return the tensor that has this layout in a flat tensor of bytes."""
@@ -110,7 +122,12 @@ class Lineages:
         if (found := self._storages.get(storage_of(value))) is None:
             return None
         storage, fold = found
-        return Lineage(storage, _Layout.of(value), fold)
+        layout = _Layout.of(value)
+        if fold and fold.function is torch.ops.aten.clone.default:  # As in a head tied by `weight.T.contiguous()`.
+            (original,), _ = fold.arguments
+            if earlier_layout := layout.before_copy(fold.layout, original.layout):
+                return Lineage(original.storage, earlier_layout, original.fold)
+        return Lineage(storage, layout, fold)
 
     def fold(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Call a pure function on known tensors. If any of them is learned, so are the tensors that it returns."""
