@@ -228,6 +228,8 @@ class Body:
         if isinstance(atom, Rounded):
             return f"oc_to_int64({self.scalar(atom.value)})"
         if isinstance(atom, Lookup):
+            if atom.origin is None:
+                return self.scalar(atom.value)
             span = f"a size of {atom.size}" if isinstance(atom.size, int) else "its axis"
             check = self._bindings.check(f"index {VALUE_MARK} is out of range for {span}", atom.origin)
             wraps = str(atom.wraps).lower()

@@ -141,7 +141,10 @@ def emit_kernel(kernel: Kernel) -> KernelCode:
         return KernelCode(kernel.kind, _driver_call(kernel, bindings), bindings, vectorised)
     (nest,) = kernel.nests.values()
     if isinstance(kernel, Serial):
-        text, vectorised = _on_one_thread(nest, bindings, in_order=True)
+        # A load may leave the innermost loop only if that loop always runs, and cannot overwrite it.
+        reads_output = any(buffer.storage is kernel.out.storage for buffer in kernel.reads())
+        may_be_empty = any(not isinstance(loop.variable.extent, int) for loop in nest.loops[-1:])
+        text, vectorised = _on_one_thread(nest, bindings, in_order=reads_output or may_be_empty)
         return KernelCode("serial", text, bindings, vectorised)
     text, vectorised = _in_tasks(nest, bindings) if nest.tasks else _on_one_thread(nest, bindings, in_order=False)
     kind = kernel.kind or ("reduction" if _reduces(nest.value) else "pointwise")

@@ -20,7 +20,8 @@ class Lookup(Atom):
     size: Index
     wraps: bool
     """Whether negative values count from the end."""
-    origin: Origin
+    origin: Origin | None
+    """The call to blame for a value that is out of range. It is None if the value is known to be in range."""
 
     @property
     def interval(self) -> tuple[int, int]:
@@ -34,11 +35,16 @@ class Lookup(Atom):
         return lookup(change(self.value), change(self.size), self.wraps, self.origin)
 
 
-def lookup(value: Value, size: Index, wraps: bool, origin: Origin) -> Index:
+def lookup(value: Value, size: Index, wraps: bool, origin: Origin | None) -> Index:
     """Return a value as an index into an axis of `size`. It is checked, unless it can be shown to be in range."""
     value = value.to(torch.int64)
     index = as_index(value)
     return index if index is not None and within(index, size) else Lookup(value, size, wraps, origin)
+
+
+def trusted(value: Value, size: Index) -> Index:
+    """Return a value as an index without a check, since an earlier step or the build has made one."""
+    return lookup(value, size, False, None)
 
 
 def lookups_in_empty(index: Sequence[Index]) -> list[Lookup]:

@@ -13,9 +13,9 @@ from torch import Tensor
 from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import compute, origin, pinned_copy, result_of, shared, update
+from opcarve.native.ir.building import Unsupported, compute, origin, pinned_copy, result_of, shared, update
 from opcarve.native.ir.index import Index
-from opcarve.native.ir.lookups import lookup
+from opcarve.native.ir.lookups import lookup, trusted
 from opcarve.native.ir.steps import CachedAttention
 from opcarve.native.ir.values import Value, apply, count, where
 from opcarve.native.lowering.registry import lowers, own_operator
@@ -57,19 +57,38 @@ def _write_kv(
     return written
 
 
+def _stored_offset(offset: int, elements: Index, pool: Buffer) -> Buffer:
+    """Return a layer's offset as a number in the weights file. As a constant it would give every layer its own C."""
+    if pool.dtype not in (torch.float16, torch.float32) or not 0 <= offset <= pool.shape[1] - elements - PAGE_SLACK:
+        raise Unsupported("the layer does not fit in a page of float16 or float32")
+    return Buffer((1,), torch.int64, "weight", data=lambda: torch.tensor([offset]))
+
+
+def _checked(indices: Buffer, size: Index) -> Buffer:
+    """Return indices that have been checked against a size, once for all the layers that use them."""
+
+    def element(row: Index) -> Value:
+        return count(lookup(indices[row], size, False, origin()))
+
+    return shared(("checked", indices, size), lambda: compute(indices.shape, element, pinned=True))
+
+
 @lowers(torch.ops.opcarve.write_kv.default)
 def write_kv(
     pool: Buffer, key: Buffer, value: Buffer, pages: Buffer, slots: Buffer, offset: int, transposed: bool
 ) -> Buffer:
-    key_size, value_size = key.shape[2], value.shape[2]
+    rows, heads, key_size = key.shape
+    value_size = value.shape[2]
+    head_elements = (key_size + value_size) * PAGE_TOKENS
+    start = trusted(_stored_offset(offset, heads * head_elements, pool)[0], pool.shape[1])
+    pages, slots = _checked(pages, pool.shape[0]), _checked(slots, PAGE_TOKENS)
     # The writes are made one by one, so their arithmetic is done beforehand, in vectors.
     keys, values = pinned_copy(key, pool.dtype), pinned_copy(value, pool.dtype)
     written = pinned_copy(pool)
 
     def place(row: Index, head: Index, first: Index, slot_stride: Index) -> tuple[Index, Index]:
-        slot = lookup(slots[row], PAGE_TOKENS, False, origin())
-        element = offset + head * (key_size + value_size) * PAGE_TOKENS + first + slot * slot_stride
-        return lookup(pages[row], pool.shape[0], False, origin()), element
+        element = start + head * head_elements + first + trusted(slots[row], PAGE_TOKENS) * slot_stride
+        return trusted(pages[row], pool.shape[0]), element
 
     def key_element(head: Index, row: Index, column: Index) -> tuple[tuple[Index, Index], Value]:
         index = place(row, head, column * PAGE_TOKENS, 1) if transposed else place(row, head, column, key_size)
@@ -78,7 +97,6 @@ def write_kv(
     def value_element(head: Index, row: Index, column: Index) -> tuple[tuple[Index, Index], Value]:
         return place(row, head, key_size * PAGE_TOKENS + column, value_size), values[row, head, column]
 
-    rows, heads, _ = key.shape
     update(written, (heads, rows, key_size), key_element)
     update(written, (heads, rows, value_size), value_element)
     return written
@@ -165,10 +183,12 @@ def cached_attention(
     softcap: float,
     sinks: Buffer | None,
 ) -> Buffer:
+    sequences = _checked(sequences, page_tables.shape[0])
     limits = page_tables.shape[1] * PAGE_TOKENS, bias.shape[-1] if bias else None
     spans = shared(
         ("key spans", sequences, firsts, lasts, limits), lambda: _key_spans(sequences, firsts, lasts, *limits)
     )
-    sizes = {"offset": offset, "kv_heads": kv_heads, "value_size": value_size}
+    start = _stored_offset(offset, kv_heads * (query.shape[2] + value_size) * PAGE_TOKENS, pool)
+    sizes = {"kv_heads": kv_heads, "value_size": value_size}
     sinks = sinks and views.convert(sinks, torch.float32)
-    return result_of(CachedAttention(query, pool, page_tables, spans, bias, sinks, softcap=softcap, **sizes))
+    return result_of(CachedAttention(query, pool, page_tables, spans, start, bias, sinks, softcap=softcap, **sizes))

@@ -54,9 +54,10 @@ class CachedAttention(TypedStep):
     """For each sequence, the pages of the pool that hold its tokens."""
     spans: Buffer
     """For each row, its sequence, its first key and the end of its keys."""
+    offset: Buffer
+    """Its one element says where the layer begins in a page."""
     bias: Buffer | None
     sinks: Buffer | None
-    offset: int = field(kw_only=True)
     kv_heads: int = field(kw_only=True)
     value_size: int = field(kw_only=True)
     softcap: float = field(kw_only=True)

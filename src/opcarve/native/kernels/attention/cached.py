@@ -2,12 +2,13 @@
 
 import torch
 
+from opcarve.common.records.verdicts import Site
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import origin
 from opcarve.native.ir.index import Index, ceil_divide
 from opcarve.native.ir.lanes import PANEL
-from opcarve.native.ir.lookups import lookup
+from opcarve.native.ir.lookups import lookup, trusted
+from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import CachedAttention
 from opcarve.native.ir.values import Value, apply
@@ -17,6 +18,8 @@ from opcarve.native.kernels.normalisation.rows import SOFTMAX_FLOPS
 
 _CONSTANTS = headers.constants("cached_attention.h")
 _PAGE_TOKENS = _CONSTANTS["OC_PAGE_TOKENS"]
+_ANY_LAYER = Origin("opcarve::cached_attention", Site(None, None, ""))
+"""A page that is out of range is no layer's fault, so they all share one message."""
 
 
 def _scratch(group: int, columns: int) -> int:
@@ -34,8 +37,8 @@ def _expand(step: CachedAttention) -> Buffer:
     table_count, table_length = step.page_tables.shape
 
     def page(row: Index, number: Index) -> tuple[Index, Index]:
-        sequence = lookup(step.spans[row, 0], table_count, False, origin())
-        return lookup(step.page_tables[sequence, number], step.pool.shape[0], False, origin()), step.offset
+        entry = step.page_tables[trusted(step.spans[row, 0], table_count), number]
+        return lookup(entry, step.pool.shape[0], False, _ANY_LAYER), trusted(step.offset[0], step.pool.shape[1])
 
     def adjusted(score: Value, head: Index, row: Index, key: Index) -> Value:
         if step.softcap:
