@@ -15,7 +15,8 @@ import opcarve
 from opcarve.errors import InputError
 from opcarve.native.ir.index import example
 from opcarve.native.passes.pipeline import watching
-from opcarve.tasks.shared.recurrent_states import PROBE_ROWS, RecurrentStates
+from opcarve.tasks.shared.engine.cache_layers import cache_like
+from opcarve.tasks.shared.engine.recurrent_states import RecurrentStates
 
 WIDTH, VOCABULARY, MAX_ROWS, SLOTS = 32, 50, 24, 3
 
@@ -64,8 +65,9 @@ class Step(nn.Module):
         super().__init__()
         self.embedding, self.layers = nn.Embedding(VOCABULARY, WIDTH), nn.ModuleList(layers)
         self.eval().requires_grad_(False)
-        self.run(torch.arange(3)[None], probed := self.new_cache())
-        self.recurrent = RecurrentStates(probed)
+        self.probed = self.new_cache()
+        self.run(torch.arange(3)[None], self.probed)
+        self.recurrent = RecurrentStates(self.probed)
 
     def new_cache(self):
         cache = DynamicCache()
@@ -79,15 +81,18 @@ class Step(nn.Module):
         return hidden
 
     def forward(self, tokens, states, slots):
-        cache = self.new_cache()
-        with self.recurrent.in_step(cache.layers, states, slots):
+        cache = cache_like(self.probed, 1, None)
+        with self.recurrent.lent_to(cache, states, slots):
             return self.run(tokens[:, None], cache)[:, 0]
 
     def allow_chunks(self):
-        return self.recurrent.allow_chunks(self, lambda *state: self(torch.arange(PROBE_ROWS), *state), MAX_ROWS)
+        def step(rows):
+            self(torch.arange(rows), torch.zeros(rows, self.recurrent.slot_floats), torch.arange(rows))
+
+        return self.recurrent.allow_chunks(self, step, lambda: step(2), MAX_ROWS)
 
     def empty_table(self):
-        return torch.zeros(SLOTS, self.recurrent.floats)
+        return torch.zeros(SLOTS, self.recurrent.slot_floats)
 
     def expected(self, tokens):
         """Return the layers' own answer for a whole sequence at once."""
@@ -218,3 +223,12 @@ def test_a_layer_that_cannot_take_chunks_says_why_and_still_takes_one_row_of_eac
     table, tokens = model.empty_table(), [3, 4, 5]
     results = [model(torch.tensor([token]), table, torch.tensor([2])) for token in tokens]
     torch.testing.assert_close(torch.cat(results), model.expected(tokens))
+
+
+def test_a_build_that_takes_one_row_of_each_sequence_keeps_them_apart(tmp_path):
+    torch.manual_seed(0)
+    model = Step([Toy(0, through_a_weight)])
+    build(model, tmp_path)
+    network, table, prompts = opcarve.load(tmp_path), model.empty_table().numpy(), [[3, 4, 5], [9, 8, 7]]
+    results = [np.array(network(tokens.copy(), table, np.array([2, 0]))) for tokens in np.array(prompts).T]
+    np.testing.assert_allclose(np.stack(results, 1), torch.stack([*map(model.expected, prompts)]), atol=1e-5)

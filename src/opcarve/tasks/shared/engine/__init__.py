@@ -7,7 +7,9 @@ The model becomes the entry `decode`, which computes one step of flat rows, and 
     kv_cache.py           where each layer's keys and values lie in the pages, and how they are written and read
     attention.py          takes over the model's attention, through transformers' attention interface
     cache_layers.py       the cache object that transformers' model is handed
-    recurrent_states.py   the states of recurrent layers
+    recurrent_states.py   the states of recurrent layers, in a slot for each sequence
+    recurrent_modules.py  traces the modules that keep those states, so that a step may hold a chunk of a prompt
+    recurrences.py        finds the recurrences in such a trace, and makes each a loop over the rows
     longrope.py           LongRoPE, whose factors are chosen for each row
     eager.py, samples.py  calls of the entries in PyTorch, and the real ones on which a build is calibrated
 

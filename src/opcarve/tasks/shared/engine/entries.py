@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ class DecoderEntries:
     source: Source | None
     unbatched_cause: str | None = None
     """Why a step takes only one sequence, if it does."""
+    unchunked_cause: str | None = None
+    """Why a recurrent model takes only one token of a sequence in a step, if it does."""
 
     @property
     def context_length(self) -> int:
@@ -66,7 +69,7 @@ class DecoderEntries:
     @property
     def max_chunk(self) -> int:
         """The most rows that one sequence may have in a step."""
-        return 1 if self.decode.states.slot_floats else min(MAX_ROWS, self.context_length)
+        return min(MAX_ROWS, self.context_length) if self.decode.states.takes_chunks else 1
 
     @property
     def max_rows(self) -> int:
@@ -99,7 +102,11 @@ class DecoderEntries:
 
     @property
     def notes(self) -> list[str]:
-        return [f"a step takes one sequence, because {self.unbatched_cause}"] if self.unbatched_cause else []
+        causes = {
+            "a step takes one sequence": self.unbatched_cause,
+            "prefill goes token by token": self.unchunked_cause,
+        }
+        return [f"{limit}, because {cause}" for limit, cause in causes.items() if cause]
 
     def _source_positions(self, source: Tensor) -> int:
         assert self.source
@@ -223,11 +230,26 @@ class _Trial:
             self._expected.append(call_model(model, prompt[None], None, hidden)[0])
 
     def require_same_logits(self, entries: DecoderEntries) -> None:
+        entries = replace(entries, sizes=entries.sizes._replace(dtype=torch.float32))
         for actual, expected in zip(entries.eager_logits(self._prompts, self._sources), self._expected, strict=True):
             is_finite = expected.isfinite()
             error, largest = (actual - expected)[is_finite].abs().max(), expected[is_finite].abs().max()
             if not error <= _TRIAL_TOLERANCE * largest:  # NaN fails too.
                 raise UnbatchableError("its logits change when sequences share a step")
+
+
+def _with_chunks(entries: DecoderEntries, trial: _Trial) -> DecoderEntries:
+    """Let a recurrent model take several tokens of a sequence in a step, or note why it cannot."""
+    decode = entries.decode
+    if decode.states.takes_chunks:
+        return entries
+
+    def step(count: int) -> None:
+        rows = [Row(sequence, 0, (1 + 97 * sequence) % entries.vocabulary_size) for sequence in range(count)]
+        decode(**entries.sequences([1] * count).decode_inputs(rows, [0]))
+
+    cause = decode.states.allow_chunks(decode.model, step, partial(trial.require_same_logits, entries), MAX_ROWS)
+    return replace(entries, unchunked_cause=cause)
 
 
 def _batched_entries(model: Any, probe: Probe, source: Source | None, sizes: CacheSizes) -> DecoderEntries:
@@ -239,14 +261,14 @@ def _batched_entries(model: Any, probe: Probe, source: Source | None, sizes: Cac
         try:
             decode = Decode(model, probe, form, sizes.context_length, longrope)
             entries = DecoderEntries(decode=decode, sizes=sizes, source=source)
-            trial.require_same_logits(replace(entries, sizes=sizes._replace(dtype=torch.float32)))
+            trial.require_same_logits(entries)
         except UnbatchableError as error:
             causes.append(str(error))
         except Exception:  # The model's own code met what it did not expect.
             log.debug("the model does not take %s", form.name, exc_info=True)
             causes.append("the model's own code works out its attention or its positions for a whole sequence")
         else:
-            return entries
+            return _with_chunks(entries, trial)
     raise UnbatchableError(causes[0])
 
 
@@ -263,4 +285,6 @@ def decoder_entries(model: Any, source: Source | None, *, context_length: int, p
         except UnbatchableError as error:
             longrope = find_longrope(model, probe.cache, context_length)
             decode = Decode(model, probe, Form.ONE_SEQUENCE, context_length, longrope)
-            return DecoderEntries(decode=decode, sizes=sizes, source=source, unbatched_cause=str(error))
+            entries = DecoderEntries(decode=decode, sizes=sizes, source=source, unbatched_cause=str(error))
+            cause = None if decode.states.takes_chunks else "its recurrent layers take chunks only as batches of rows"
+            return replace(entries, unchunked_cause=cause)

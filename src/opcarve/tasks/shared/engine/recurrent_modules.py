@@ -21,7 +21,7 @@ from opcarve.capture.export.tracing import quiet_torch
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import cause_of
 from opcarve.native.frontend.row_scan import unpack_states
-from opcarve.tasks.shared.recurrences import NotScannable, scan_recurrences
+from opcarve.tasks.shared.engine.recurrences import NotScannable, scan_recurrences
 
 PROBE_SLOTS = 1, 0, 1, 1, 0, 1, 1
 """The slots of the rows on which a rewritten module is tried."""
