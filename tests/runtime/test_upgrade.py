@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -33,7 +34,7 @@ def test_format_1_of_task_json_keeps_only_a_length_that_the_model_stated(states_
     stored = {"defaults": {"max_new_tokens": 20}, "states_length": states_length, "chat": {"template": ""}}
     assert upgrade_task_settings({"format": 1, "settings": stored}, Path("task.json")) == {
         "defaults": {"max_new_tokens": max_new_tokens},
-        "chat": {"template": "", "control_tokens": None},
+        "chat": {"template": "", "control_tokens": None, "reply_format": None, "tools_refusal": ANY},
     }
 
 

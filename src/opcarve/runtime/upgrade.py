@@ -47,6 +47,9 @@ def upgrade_task_settings(document: dict[str, Any], path: os.PathLike[str]) -> d
             settings["defaults"]["max_new_tokens"] = -1
         if settings["chat"]:
             settings["chat"]["control_tokens"] = None
+    if settings.get("chat") and "reply_format" not in settings["chat"]:
+        refusal = "the folder is from a release that did not parse tool calls; build it again"
+        settings["chat"] |= {"reply_format": None, "tools_refusal": refusal}
     if "whisper" in settings:
         settings["whisper"].setdefault("max_length", None)
     return settings

@@ -117,6 +117,11 @@ STYLES = {
         )
         + "\n</calls>"
     ),
+    "tags around JSON values": Style(
+        for_calls(
+            "<run><name>{{ f.name }}</name>" + for_arguments("<arg {{ key }}>{{ value | tojson }}</arg>") + "</run>"
+        )
+    ),
     "the name outside JSON that must be text": Style(
         "<†calls▁begin†>"
         + for_calls("<†call†>{{ f.name }}:{{ loop.index0 }}\n```json\n{{ '' + f.arguments }}\n```<†over†>", "\n")

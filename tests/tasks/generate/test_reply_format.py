@@ -33,7 +33,7 @@ def test_the_format_of_every_style_is_derived_as_plain_data(style, reasons):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", "does not read tools"),
+        ("{% for m in messages %}{{ m.content }}</s>{% endfor %}", "template does not read tools"),
         (CHAT_TEMPLATE, "does not write the name and the arguments"),
         (template("{{ raise_exception('No calls here') }}"), "No calls here"),
         (template(for_calls("<call>{{ f.name }} {{ f.arguments.values() | join(' ') }}</call>")), "neither as JSON"),

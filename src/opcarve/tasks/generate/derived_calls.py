@@ -28,6 +28,8 @@ from opcarve.tasks.generate.assistant_turns import (
 from opcarve.tasks.generate.derived_markers import IDENTIFIER, after_last, pattern_of
 
 _CALL = (NAME, {KEY: VALUE})
+_NUMBER = 73915
+_QUOTED_VALUE = re.compile(f'"({VALUE}|{OTHER_VALUE})"')
 _PYTHON_CALL = re.compile(rf"""(\[\s*)?{NAME}\(\s*{KEY}\s*=\s*(['"]){VALUE}\2\s*\)(?(1)\s*\])""")
 _ARGUMENTS_OBJECT = re.compile(rf'\{{\s*("?){KEY}\1\s*:\s*(\S+?){VALUE}(\S+?)\s*\}}')
 _AFTER_BRACKET = r"(?<=[}\])])"
@@ -84,6 +86,8 @@ class _CallDerivation:
     def __init__(self, renderer: TurnRenderer, reasoning_close: Lexemes) -> None:
         self._renderer = renderer
         self._reasoning_close = reasoning_close
+        self._values_are_json = False
+        """Whether each argument's tags hold JSON, so that the quotes around a string are no part of the markers."""
         self._text = renderer.turn_with_calls([_CALL]).reply
         if NAME not in self._text or VALUE not in self._text:
             raise InputError("its chat template does not write the name and the arguments of a call")
@@ -93,7 +97,10 @@ class _CallDerivation:
         return without_suffix(after_last(lexemes, self._reasoning_close), self._renderer.end_of_answer[-1:])
 
     def _rendered(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> Lexemes:
-        return self._trimmed(self._renderer.lexemes(self._renderer.turn_with_calls(calls).reply))
+        return self._trimmed(self._renderer.lexemes(self._unquoted(self._renderer.turn_with_calls(calls).reply)))
+
+    def _unquoted(self, text: str) -> str:
+        return _QUOTED_VALUE.sub(r"\1", text) if self._values_are_json else text
 
     def _body_at(self, start: int, end: int, **syntax: Any) -> _Body:
         before, body, after = map(self._renderer.lexemes, (self._text[:start], self._text[start:end], self._text[end:]))
@@ -148,6 +155,9 @@ class _CallDerivation:
 
     def _tags(self) -> _Body:
         """Return a body in which markers stand around each argument's key and value."""
+        numeric = self._renderer.turn_with_calls([(NAME, {KEY: _NUMBER})]).reply
+        self._values_are_json = f'"{VALUE}"' in self._text and f'"{_NUMBER}"' not in numeric
+        value_parser = {"name": "json", "args": {"allow_non_json": True}} if self._values_are_json else None
         one = self._rendered([_CALL])
         two = self._rendered([(NAME, {KEY: VALUE, OTHER_KEY: OTHER_VALUE})])
         is_complete = {NAME, KEY, VALUE} <= set(one) and {VALUE, OTHER_KEY} <= set(two)
@@ -167,16 +177,16 @@ class _CallDerivation:
             lexemes=one[len(head) : len(one) - len(tail)],
             after=tail,
             content="xml-inline",
-            content_args={"tag_pattern": pattern},
+            content_args={"tag_pattern": pattern, "value_parser": value_parser},
             arguments_open=before[len(head) :],
             arguments_close=after[: len(after) - len(tail)],
         )
 
     def _argument_pattern(self, key_open: Lexemes, key_close: Lexemes, value_close: Lexemes, separator: Lexemes) -> str:
         """Return the pattern of one argument. Only the template's own whitespace is taken off its value."""
-        numeric_close = after_last(self._rendered([(NAME, {KEY: 7})]), [*key_open, KEY])
+        numeric_close = after_last(self._rendered([(NAME, {KEY: _NUMBER})]), [*key_open, KEY])
         names_of_type = {word: r"\w+" for word in key_close if word.isalpha() and word not in numeric_close}
-        before, _, after = self._text.partition(VALUE)
+        before, _, after = self._unquoted(self._text).partition(VALUE)
         spaces = (before[len(before.rstrip()) :], after[: len(after) - len(after.lstrip())])
         space_before, space_after = (f"(?:{re.escape(space)})?" if space else "" for space in spaces)
 

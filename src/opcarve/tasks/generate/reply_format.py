@@ -44,6 +44,7 @@ _TOOLS = [
     _tool(NAME, **{KEY: "string", OTHER_KEY: "string"}),
     _tool("next_ferry", port="string", seats="integer", fare="number", car="boolean", stops="array", fleet="object"),
     _tool("ping"),
+    _tool("files.write-v2", path="string", text="string"),
 ]
 _PLAIN_CALL: Calls = [("next_ferry", {"port": "Oban", "seats": 2})]
 _REQUIRED_CALLS: dict[str, Calls] = {
@@ -56,8 +57,8 @@ _REQUIRED_CALLS: dict[str, Calls] = {
 _SEVERAL_CALLS: Calls = [*_PLAIN_CALL, ("ping", {}), ("next_ferry", {"port": "Uig"})]
 _QUOTED_CALL: Calls = [("next_ferry", {"port": '"St Mary\'s",\nor {the} [next] <one>'})]
 """Some templates do not escape strings. Such a call may stay text, but must not come back as another call."""
-_AMBIGUOUS_CALL: Calls = [(NAME, {KEY: "  C:\\new\\\n", OTHER_KEY: "12"})]
-"""Not every syntax can carry these strings, so they only decide between two formats that pass."""
+_AMBIGUOUS_CALL: Calls = [("files.write-v2", {"path": "12", "text": "  C:\\new\\\n"})]
+"""Not every syntax can carry this name and these strings, so they only decide between two formats that pass."""
 _NO_MARKERS = {"anchor": None, "reasoning": None, "answer": {"open": None, "close": None}, "calls": None}
 
 
@@ -194,6 +195,7 @@ def reply_settings(chat: Mapping[str, Any], tokenizer: Tokenizer, reference_toke
     template = getattr(reference_tokenizer, "response_template", None)
     stated = None if template is None else read_response_template(template)
     data: Mapping[str, Any] = _NO_MARKERS
+    reads_tools = "tools" in symbols_of(chat["tool_use"]).variables
     refusal = None
     try:
         renderer = TurnRenderer(chat["default"], chat["special_tokens"], tokenizer)
@@ -204,12 +206,17 @@ def reply_settings(chat: Mapping[str, Any], tokenizer: Tokenizer, reference_toke
                 0, stated | {"reasoning": stated["reasoning"] or candidates[0]["reasoning"], "calls": None}
             )
         data = _choose_markers(candidates, renderer, tokenizer)
-        if "tools" not in symbols_of(chat["tool_use"]).variables:
-            raise InputError("its chat template does not read tools")
-        renderer = TurnRenderer(chat["tool_use"], variables, tokenizer, arguments_as_json)
-        data = _choose_calls(data, stated, derived, renderer, tokenizer, reference_tokenizer)
+        if reads_tools:
+            renderer = TurnRenderer(chat["tool_use"], variables, tokenizer, arguments_as_json)
+            data = _choose_calls(data, stated, derived, renderer, tokenizer, reference_tokenizer)
     except InputError as error:
-        refusal = f"its chat template fails ({first_line(error.__cause__)})" if error.__cause__ else str(error)
+        cause = f"its chat template fails ({first_line(error.__cause__)})" if error.__cause__ else str(error)
+        refusal = (
+            f"the model's tool calls cannot be parsed, because {cause}; "
+            "give template_variables={'tools': ...} instead, and read the calls from the text"
+        )
+    if not reads_tools:
+        refusal = "the model's chat template does not read tools; leave them out, or describe them in a message"
     has_markers = data["reasoning"] or data["answer"]["open"] or data["calls"]
     return {
         "reply_format": data if has_markers else None,

@@ -3,6 +3,8 @@
 The engine in the library generates the tokens, so C, Python and JavaScript give the same reply.
 
     reply.py           `Reply`, the record of a finished reply
+    reply_reader.py    tokens to a `Reply`. reply_parser.py splits off the reasoning and the calls (tool_calls.py,
+                       arguments.py), by the markers (markers.py) of the model's reply_format.py
     detokenizer.py     tokens to text
     conversation.py    messages to tokens, by way of messages.py, chat_template.py and control_tokens.py
 """
@@ -19,13 +21,15 @@ from ....errors import InputError
 from ...arrays import Array
 from ..base import Listener, TaskNetwork
 from ..engine import open_engine
-from ..engine.jobs import Ending, Job, logits_job
+from ..engine.jobs import Completion, Ending, Job, logits_job
 from ..engine.options import resolve_options, with_next_seed
 from ..engine.structs import TokenTexts
 from ..text import checked_text, load_tokenizer
 from .detokenizer import Detokenizer
-from .reply import Reply, make_reply
+from .reply import Reply, ReplyDelta
+from .reply_reader import ReplyReader
 from .token_texts import token_texts
+from .tool_calls import OfferedTools
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +56,19 @@ def _token_array(tokens: Any) -> Array:
     raise InputError("the tokens are no flat list of whole numbers; give one, as `tokenize` does")
 
 
+def _with_tools(variables: Variables, tools: Any, prompt: Any) -> Variables:
+    """Return the chat template's variables with the tools among them. A prompt of token ids has them already."""
+    if not tools or _is_tokens(prompt):
+        return variables
+    if not isinstance(prompt, list | tuple):
+        raise InputError("tools go to the chat template, and a text does not; give messages")
+    if not isinstance(variables, Mapping | None):
+        raise InputError(f"template_variables is of type {type(variables).__name__}; give a dict")
+    if variables and variables.get("tools") is not None:
+        raise InputError("the tools are given twice; leave them out of template_variables")
+    return {**(variables or {}), "tools": tools}
+
+
 class Generator(TaskNetwork):
     """A loaded build that generates text as transformers' `generate` does."""
 
@@ -69,10 +86,13 @@ class Generator(TaskNetwork):
             from .conversation import ChatTokenizer  # Only this needs Jinja.
 
             self._chat = ChatTokenizer(self.settings["chat"], self._tokenizer)
+        self._reader = ReplyReader(self._detokenizer, self._chat, self.settings["chat"])
 
     @classmethod
     def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
-        return ["tokenizers", "jinja2"] if settings["chat"] else ["tokenizers"]
+        if not settings["chat"]:
+            return ["tokenizers"]
+        return ["tokenizers", "jinja2", *(["regex"] if settings["chat"]["reply_format"] else [])]
 
     def tokenize(self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None) -> list[int]:
         """Return a prompt's tokens. Messages go through the chat template, with `template_variables` such as tools."""
@@ -96,11 +116,12 @@ class Generator(TaskNetwork):
 
         Options have transformers' names where it has them, and the model's generation config sets their defaults.
         docs/generate.md lists them. A temperature alone samples, and 0 is greedy. Unless a length is set, the reply
-        runs to its end token or to the end of the context window.
+        runs to its end token or to the end of the context window. Calls to the `tools` become its `tool_calls`.
         """
         if options.get("num_return_sequences") is None:
             options["num_return_sequences"] = 1
-        replies = self._complete(self._jobs(prompt, **options))
+        tools = self._reader.offered(options.get("tools"))
+        replies = self._complete(self._jobs(prompt, **options), tools)
         return replies[0] if options["num_return_sequences"] == 1 else replies
 
     def replies(self, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:
@@ -110,28 +131,36 @@ class Generator(TaskNetwork):
         """
         if not isinstance(prompts, list | tuple):
             raise InputError(f"the prompts are of type {type(prompts).__name__}; give a list, or call `reply`")
+        tools = self._reader.offered(options.get("tools"))
         jobs = []
         for index, prompt in enumerate(prompts):
             try:
                 jobs += self._jobs(prompt, **options)
             except InputError as error:
                 raise InputError(f"in prompt {index}, {error}") from None
-        return self._complete(jobs)
+        return self._complete(jobs, tools)
+
+    def stream_reply(self, prompt: Prompt, **options: Any) -> Iterator[ReplyDelta]:
+        """Return an iterator over the pieces of `reply` as they come. The last one holds the whole `Reply`."""
+        tools = self._reader.offered(options.get("tools"))
+        job = self._stream_job(prompt, options)
+        return self._reader.stream(job, self._stream_tokens(job), tools)
 
     def generate(self, prompt: Prompt, **options: Any) -> Any:
         """Return the whole text of the reply, or with `num_return_sequences` a list. The options are `reply`'s."""
-        replies = self.reply(prompt, **options)
-        if isinstance(replies, list):
-            return [self._detokenizer.text(reply.tokens) for reply in replies]
-        return self._detokenizer.text(replies.tokens)
+        if options.get("num_return_sequences") is None:
+            options["num_return_sequences"] = 1
+        completed = self._completions(self._jobs(prompt, **options))
+        texts = [self._detokenizer.text(completion.tokens) for _, completion in completed]
+        return texts[0] if options["num_return_sequences"] == 1 else texts
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Return an iterator over the text of `generate`, in pieces as they come."""
-        return self._detokenizer.stream(self._stream_tokens(prompt, options))
+        return self._detokenizer.stream(self._stream_tokens(self._stream_job(prompt, options)))
 
     def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
         """Return an iterator over the tokens of the reply to a prompt of token ids, its end token included."""
-        return self._stream_tokens(_token_array(prompt), options)
+        return self._stream_tokens(self._stream_job(_token_array(prompt), options))
 
     def next_logits(self, prompt: Sequence[int], reply: Sequence[int] = ()) -> Array:
         """Return the model's unfiltered logits for the token after `prompt` and the `reply` so far, in float32."""
@@ -167,12 +196,14 @@ class Generator(TaskNetwork):
         *,
         template_variables: Variables = None,
         continue_final_message: bool | str | None = None,
+        tools: Any = None,
         **given: Any,
     ) -> list[Job]:
         """Check a prompt and its options, and return its job. Several samples are a job each."""
         options = resolve_options(self._defaults, given)
         if continue_final_message:
             template_variables = {**(template_variables or {}), "continue_final_message": continue_final_message}
+        template_variables = _with_tools(template_variables, tools, prompt)
         is_tokenized = _is_tokens(prompt) and not template_variables
         job = Job(
             tokens=_token_array(prompt if is_tokenized else self.tokenize(prompt, template_variables)),
@@ -183,26 +214,28 @@ class Generator(TaskNetwork):
         samples = options["num_return_sequences"] if options["num_beams"] == 1 else 1
         return [replace(job, options=with_next_seed(options, sample)) for sample in range(samples)]
 
-    def _complete(self, jobs: list[Job]) -> list[Reply]:
+    def _completions(self, jobs: list[Job]) -> list[tuple[Job, Completion]]:
+        """Compute the jobs together, and return each completion that was asked for with its job."""
         self.engine.complete(jobs)
-        replies = []
         for job in jobs:
             self._warn_if_cut_short(job)
-            for completion in job.completions[: job.options["num_return_sequences"]]:
-                replies.append(make_reply(completion, self._detokenizer.text(completion.tokens), len(job.tokens)))
-        return replies
+        return [
+            (job, completion) for job in jobs for completion in job.completions[: job.options["num_return_sequences"]]
+        ]
 
-    def _stream_tokens(self, prompt: Any, options: dict[str, Any]) -> Iterator[int]:
-        """Check a prompt and its options at once, and return an iterator that computes the reply."""
+    def _complete(self, jobs: list[Job], tools: OfferedTools) -> list[Reply]:
+        return [self._reader.read(job, completion, tools) for job, completion in self._completions(jobs)]
+
+    def _stream_job(self, prompt: Any, options: dict[str, Any]) -> Job:
+        """Check a stream's prompt and options before it starts, and return its one job."""
         if options.get("num_return_sequences") not in (None, 1):
             raise InputError("a stream gives one reply; leave out num_return_sequences, or call `replies`")
         (job,) = self._jobs(prompt, **options | {"num_return_sequences": 1})
+        return job
 
-        def tokens() -> Iterator[int]:
-            yield from self.engine.stream(job)
-            self._warn_if_cut_short(job)
-
-        return tokens()
+    def _stream_tokens(self, job: Job) -> Iterator[int]:
+        yield from self.engine.stream(job)
+        self._warn_if_cut_short(job)
 
     def _warn_if_cut_short(self, job: Job) -> None:
         if job.completions[0].ending == Ending.CONTEXT_FULL:

@@ -11,7 +11,7 @@ from typing import Any
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _PYTHON_LEXEME = re.compile(
     rf"""(?P<string>{_JSON_STRING}|'(?:[^'\\]|\\.)*')
-        |(?P<word>[\w.:/-]*\w)(?P<role>\(|\s*=)
+        |(?<![\w.:/-])(?P<word>[\w.:/-]*\w)(?P<role>\(|\s*=)
         |(?P<call_end>\))(?P<next_call>\s+(?=\w))?
         |\b(?P<constant>True|False|None)\b""",
     re.DOTALL | re.VERBOSE,

@@ -16,6 +16,7 @@ import regex
 
 from .arguments import cast_arguments, read_json, read_python, to_standard_json
 from .markers import MARK, PATTERN_SECONDS, Marker, MarkerTokens
+from .tool_calls import OfferedTools
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -102,7 +103,7 @@ class CallSyntax:
                 return text.strip()
             raise
 
-    def _to_call(self, call: Any, source: Any, tools: Mapping[str, dict[str, Any]]) -> ParsedCall | None:
+    def _to_call(self, call: Any, source: Any, tools: OfferedTools) -> ParsedCall | None:
         """Return what a transformed value calls, or None if that is none of the tools."""
         function = call.get("function", call) if isinstance(call, dict) else None
         name = function.get("name") if isinstance(function, dict) else None
@@ -118,9 +119,7 @@ class CallSyntax:
         call_id = call.get("id") if isinstance(call.get("id"), str) else None
         return name, cast_arguments(arguments, tools[name], self.quotes_strings), call_id
 
-    def read(
-        self, body: str, groups: Mapping[str, str | None], tools: Mapping[str, dict[str, Any]]
-    ) -> list[ParsedCall]:
+    def read(self, body: str, groups: Mapping[str, str | None], tools: OfferedTools) -> list[ParsedCall]:
         """Return the calls in `body`, given the markers' named `groups`, or none unless all are calls to `tools`.
 
         A ValueError says that the syntax is wrong, which more text may mend.

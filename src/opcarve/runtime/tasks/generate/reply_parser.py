@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ import regex
 
 from ....errors import InputError
 from .markers import PATTERN_SECONDS, MarkedTextStream, Marker
+from .reply import ReplyDelta
 from .reply_format import CallSyntax, ReplyFormat
-from .tool_calls import ReplyDelta, ToolCall
+from .tool_calls import OfferedTools, ToolCall
 
 _ID_CHARACTERS = 9
 """Some chat templates insist on a call's id having exactly nine letters and digits."""
@@ -64,8 +65,8 @@ class ReplyParser:
     Only markers, and the whitespace around them, are dropped. What looks like a call and is none stays in the answer.
     """
 
-    def __init__(self, reply_format: ReplyFormat, prompt: Sequence[int], tools: Mapping[str, dict[str, Any]]) -> None:
-        """`tools` has the schemas of the tools' parameters, by name. Without any, nothing is a call."""
+    def __init__(self, reply_format: ReplyFormat, prompt: Sequence[int], tools: OfferedTools) -> None:
+        """Begin the reply to a prompt of these tokens. Without `tools`, nothing is a call."""
         self._format = reply_format
         self._prompt = prompt
         self._tools = tools
@@ -90,7 +91,7 @@ class ReplyParser:
         return self._parse(is_whole=False, is_cut=False) if piece else []
 
     def finish(self, is_cut: bool) -> list[ReplyDelta]:
-        """Return what was held back. The reply's end also closes a call, unless the reply `is_cut` by its length."""
+        """Return what was held back. The reply's end also closes a call, unless the reply `is_cut` short."""
         self._text += self._stream.finish()
         deltas = self._parse(is_whole=True, is_cut=is_cut)
         held = (ReplyDelta(reasoning=self._reasoning.finish()), ReplyDelta(text=self._answer.finish()))

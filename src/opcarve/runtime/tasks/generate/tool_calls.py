@@ -1,9 +1,12 @@
-"""The tools that a caller offers, the record of a call to one, and the pieces in which a reply streams."""
+"""The tools that a caller offers, and the record of a call to one."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ....errors import InputError
+
+OfferedTools = dict[str, dict[str, Any]]
+"""The JSON schema of each tool's parameters, by the tool's name."""
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,8 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReplyDelta:
-    """The next piece of a streamed reply: some of its answer, some of its reasoning, or one whole tool call."""
-
-    text: str = ""
-    reasoning: str = ""
-    tool_call: ToolCall | None = None
-
-
-def parameters_by_tool(tools: Any) -> dict[str, dict[str, Any]]:
-    """Return the JSON schema of each tool's parameters, by the tool's name. `tools` is plain data."""
+def parameters_by_tool(tools: Any) -> OfferedTools:
+    """Check tools that are given as plain data, and return their parameters."""
     if not isinstance(tools, list):
         raise InputError(f"tools is of type {type(tools).__name__}; give a list of JSON schemas or functions")
     parameters = {}
