@@ -103,3 +103,12 @@ def test_quantised_activations_are_refused_unless_they_are_ignored(tmp_path):
     weights_alone = transformers.CompressedTensorsConfig(dequantize=True)
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=weights_alone)
     torch.testing.assert_close(logits(Checkpoint(tmp_path, ["input_activations"]).load_model()), logits(reference))
+
+
+def test_a_language_model_in_gptq_builds_and_gives_the_replies_of_its_decoded_weights(tmp_path):
+    checkpoints.save(tmp_path / "model", "llama", SIZES)
+    reference = quantise(tmp_path / "model", {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True})
+    opcarve.build(tmp_path / "model", task="generate", max_length=32, out=tmp_path / "out")
+    prompt = checkpoints.seeded_tokens(9)
+    with opcarve.load(tmp_path / "out") as network:
+        assert network.reply(prompt, max_new_tokens=8).tokens == checkpoints.reply(reference, prompt, max_new_tokens=8)

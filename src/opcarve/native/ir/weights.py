@@ -85,6 +85,9 @@ class Format(ABC):
         matrix = self.rounded(weight)[0]
         return matrix.T if transposed else matrix
 
+    def settle(self, weight: Weight) -> None:  # noqa: B027 - Most formats need nothing.
+        """Change what the weight allows its drivers to do, now that this format has been chosen for it."""
+
     def offered_without_simd(self) -> Format:
         """Return the format that a precision offers in place of this one on a microcontroller."""
         return self

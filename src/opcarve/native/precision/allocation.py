@@ -11,7 +11,7 @@ from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Computation, Program
 from opcarve.native.ir.steps import WeightedStep
 from opcarve.native.ir.weights import Format, Weight, Weights
-from opcarve.native.kernels.formats import BLOCKS, EXACT
+from opcarve.native.kernels.formats import BLOCKS, EXACT, UNROTATED_BLOCKS
 from opcarve.native.kernels.formats.halves import halves_of
 from opcarve.native.memory.arena import aligned, byte_count
 from opcarve.native.memory.plan import WEIGHTS_HEADER_BYTES
@@ -70,9 +70,17 @@ def _spend(options_of: Mapping[Weight, list[_Option]], spare_bytes: float) -> No
             choose(weight, rank)
 
 
+def _block_formats(weight: Weight) -> list[Format | None]:
+    """Return the formats in blocks for a weight. If one keeps its codes, more bits would only round them again."""
+    for unrotated in UNROTATED_BLOCKS:
+        if unrotated.keeps_codes_of(weight):
+            return [*(blocks for bits, blocks in BLOCKS.items() if bits < unrotated.bits), unrotated]
+    return list(BLOCKS.values())
+
+
 def allocate_bits(mean_bits: float, weights: Sequence[Weight], sensitivity: Sensitivity) -> None:
     """Give each weight a block format, so that together they take at most `mean_bits` for an element."""
-    options_of = {weight: _options(weight, list(BLOCKS.values()), sensitivity) for weight in weights}
+    options_of = {weight: _options(weight, _block_formats(weight), sensitivity) for weight in weights}
     budget = sum(weight.tensor.numel() for weight in weights) * mean_bits / 8
     _spend(options_of, budget - _least_bytes(options_of))
 
@@ -87,7 +95,7 @@ def _formats_within_precision(weight: Weight, fits_blocks: bool, arithmetic: Ari
     rules = arithmetic.rules
     is_integer_precision = bool(rules.mean_bits or rules.fallback_format)
     is_full_precision = not rules.formats
-    formats: list[Format | None] = list(BLOCKS.values()) if fits_blocks else []
+    formats: list[Format | None] = _block_formats(weight) if fits_blocks else []
     if arithmetic.constant_dtype and not (formats and is_integer_precision):
         formats += [halves for halves in halves_of(arithmetic.constant_dtype) if halves.takes(weight)]
     if not formats or is_full_precision:

@@ -7,13 +7,20 @@ import torch
 
 from opcarve.native.earlier_build import EarlierBuild, WeightChoice
 from opcarve.native.ir.weights import Format, Weight, Weights
-from opcarve.native.kernels.formats import BLOCKS, EXACT
+from opcarve.native.kernels.formats import BLOCKS, EXACT, UNROTATED_BLOCKS
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
 from opcarve.native.kernels.formats.filters import BYTE_RANGES, Int8Filters
 from opcarve.native.kernels.formats.halves import halves_of
 from opcarve.native.precision.formats import FormatChoice
 
-_CALIBRATED_FORMATS = (*EXACT, *BLOCKS.values(), *halves_of(torch.float16), *halves_of(torch.bfloat16), BFLOAT16_PAIRS)
+_CALIBRATED_FORMATS = (
+    *EXACT,
+    *BLOCKS.values(),
+    *UNROTATED_BLOCKS,
+    *halves_of(torch.float16),
+    *halves_of(torch.bfloat16),
+    BFLOAT16_PAIRS,
+)
 """The formats that calibration may give a weight, besides those that its precision offers and int8 filters."""
 
 

@@ -75,6 +75,7 @@ def settle_formats(build: Recognised) -> None:
     _keep_int8_weights(build.programs, build.weights)
     for weight in build.weights:
         if weight.format:
+            weight.format.settle(weight)
             weight.format = build.backend.stored_format(weight.format, weight)
 
 

@@ -2,16 +2,17 @@
 
 `precision/formats.py` chooses among them, and `ir/weights.py` has the interface that they share.
 
-| File                | Holds                                                                      |
-|---------------------|----------------------------------------------------------------------------|
-| `panels.py`         | float32 in panels, and the layout that other formats build on              |
-| `halves.py`         | float16 and bfloat16, which are widened to float32 as they are loaded      |
-| `bfloat16_pairs.py` | bfloat16 for CPUs that multiply it                                         |
-| `int8.py`           | int8 with one scale for each column, for matrix products and embeddings    |
-| `blocks.py`         | 4 to 8 bits with one scale for each block, in the basis of `rotation.py`   |
-| `filters.py`        | int8 filters, for convolutions on quantised tensors                        |
-| `winograd.py`       | 3×3 filters, already transformed                                           |
-| `narrow_groups.py`  | the float32 filters of convolutions with small groups                      |
+| File                  | Holds                                                                      |
+|-----------------------|----------------------------------------------------------------------------|
+| `panels.py`           | float32 in panels, and the layout that other formats build on              |
+| `halves.py`           | float16 and bfloat16, which are widened to float32 as they are loaded      |
+| `bfloat16_pairs.py`   | bfloat16 for CPUs that multiply it                                         |
+| `int8.py`             | int8 with one scale for each column, for matrix products and embeddings    |
+| `blocks.py`           | 4 to 8 bits with one scale for each block, in the basis of `rotation.py`   |
+| `unrotated_blocks.py` | the same layout, for a weight that arrived as codes and keeps them         |
+| `filters.py`          | int8 filters, for convolutions on quantised tensors                        |
+| `winograd.py`         | 3×3 filters, already transformed                                           |
+| `narrow_groups.py`    | the float32 filters of convolutions with small groups                      |
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from opcarve.native.kernels.formats.blocks import Blocks
 from opcarve.native.kernels.formats.halves import ExactHalves, halves_of
 from opcarve.native.kernels.formats.int8 import Int8Panels, Int8Rows
 from opcarve.native.kernels.formats.panels import Float32
+from opcarve.native.kernels.formats.unrotated_blocks import UnrotatedBlocks
 from opcarve.native.kernels.formats.winograd import Winograd
 
 EXACT: tuple[Format, ...] = (
@@ -34,6 +36,8 @@ EXACT: tuple[Format, ...] = (
 )
 """The formats that do not quantise, in order of preference. Winograd's transform adds only float32 rounding."""
 BLOCKS = {bits: Blocks(bits) for bits in (4, 5, 6, 8)}
+UNROTATED_BLOCKS = (UnrotatedBlocks(4), UnrotatedBlocks(5))
+"""Codes of 4 bits fit the first if they are symmetric, and the second if they have zero points."""
 
 
 @dataclass(frozen=True, kw_only=True)

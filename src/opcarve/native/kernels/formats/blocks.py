@@ -21,7 +21,7 @@ from opcarve.native.kernels.formats.panels import in_panels
 from opcarve.native.kernels.formats.rotation import BLOCK, Rotation, blocks_in, rotated_channels
 
 _COLUMNS = headers.constants("block_tiles.h")["OC_BLOCKS_COLUMNS"]
-_SEARCH_BATCH = 1 << 17
+SEARCH_BATCH = 1 << 17
 """The number of elements whose scales are searched together, few enough to stay in the L2 cache."""
 _EXTRA_CODES = (-0.5, 0, 0.5, 1, 1.5)
 """The search tries scales that would need this many more codes to reach a block's extreme. A smaller one clips it."""
@@ -30,7 +30,9 @@ _MAX_WEIGHT = 1e25
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Quantised:
+class Quantised:
+    """A Quantised holds a weight's blocks before they are packed."""
+
     scales: torch.Tensor
     """The scales as [columns, blocks, 1], in bfloat16."""
     codes: torch.Tensor
@@ -54,13 +56,14 @@ def _searched_scales(blocks: torch.Tensor, zero_point: int) -> torch.Tensor:
     return best_scales
 
 
-def _quantise_blocks(blocks: torch.Tensor, zero_point: int) -> _Quantised:
+def quantise_blocks(blocks: torch.Tensor, zero_point: int) -> Quantised:
+    """Round blocks, which lie along the last axis, to codes and the scale that suits each best."""
     # There is one more code below zero than above it, so each block's extreme is turned to that side.
     least, most = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     units = -torch.where(most > -least, most, least)
     normalised = blocks / torch.where(units == 0, 1, units)
     scales = (units * _searched_scales(normalised, zero_point)).bfloat16()
-    return _Quantised(scales=scales, codes=(_signed_codes(blocks, scales.float(), zero_point) + zero_point).byte())
+    return Quantised(scales=scales, codes=(_signed_codes(blocks, scales.float(), zero_point) + zero_point).byte())
 
 
 def _half_of(word: Value, high: Index) -> Value:
@@ -80,7 +83,7 @@ class Blocks(Format):
     def __init__(self, bits: int) -> None:
         self.bits, self.zero_point = bits, 2 ** (bits - 1)
         self.name = "int8-blocks" if bits == 8 else f"int{bits}"
-        self._quantised: WeakKeyDictionary[Weight, _Quantised] = WeakKeyDictionary()
+        self._quantised: WeakKeyDictionary[Weight, Quantised] = WeakKeyDictionary()
 
     def suits(self, weight: Weight) -> bool:
         return can_be_quantised(weight) and weight.depth >= BLOCK // 2
@@ -103,15 +106,15 @@ class Blocks(Format):
         panels = math.ceil(weight.columns / _COLUMNS) * _COLUMNS // PANEL
         return self.first_panel_line(weight) + panels * self.panel_lines(weight), PANEL
 
-    def _quantise(self, weight: Weight) -> _Quantised:
+    def _quantise(self, weight: Weight) -> Quantised:
         if weight not in self._quantised:
             rotation = Rotation.of(weight)
             parts = [
-                _quantise_blocks(rotation.rotate_weight(rows.float()).view(len(rows), -1, BLOCK), self.zero_point)
-                for rows in weight.tensor[0].split(max(1, _SEARCH_BATCH // weight.depth))
+                quantise_blocks(rotation.rotate_weight(rows.float()).view(len(rows), -1, BLOCK), self.zero_point)
+                for rows in weight.tensor[0].split(max(1, SEARCH_BATCH // weight.depth))
             ]
             scales, codes = torch.cat([part.scales for part in parts]), torch.cat([part.codes for part in parts])
-            self._quantised[weight] = _Quantised(scales=scales, codes=codes)
+            self._quantised[weight] = Quantised(scales=scales, codes=codes)
         return self._quantised[weight]
 
     def rounded(self, weight: Weight) -> torch.Tensor:
