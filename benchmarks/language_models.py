@@ -23,7 +23,6 @@ from opcarve.benchmarking.roofline import RooflineProbe
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0", "int4-samples": "Q4_0", "max-weights": "Q4_K_M"}
 """Each of our builds is compared with this quantisation type of llama.cpp."""
-CONTEXT_LENGTH = 4096
 
 MIN_PARAGRAPH_LENGTH = 300
 EVALUATION_PARAGRAPHS = 64
@@ -58,7 +57,7 @@ def build_folder(size, build, keep):
     folder = keep / f"{size}-{build}"
     if not folder.exists():
         options = build_options(size, build)
-        opcarve.build(f"hf:{MODELS[size]}", task="generate", out=folder, max_length=CONTEXT_LENGTH, **options)
+        opcarve.build(f"hf:{MODELS[size]}", task="generate", out=folder, **options)
     return folder
 
 
@@ -120,7 +119,8 @@ class Timer:
     def decode(self, cached_tokens):
         prompt = self.network.tokenize(self._new_prompt(max(cached_tokens, 2)))
         length = DECODE_TOKENS + 1
-        reply = self.network.generate_tokens(prompt, min_new_tokens=length, max_new_tokens=length, do_sample=False)
+        options = {"min_new_tokens": length, "max_new_tokens": length, "prompt_lookup_num_tokens": 0}
+        reply = self.network.generate_tokens(prompt, do_sample=False, **options)
         next(reply)  # The first token takes the prefill.
         return DECODE_TOKENS / seconds_of(lambda: self.network.detokenize(list(reply)))
 

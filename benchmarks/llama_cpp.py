@@ -3,13 +3,23 @@
 Packaged builds leave out AVX2 and later, so they would be no fair peer.
 """
 
+import json
 import re
 import sys
 import tarfile
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 from shared import CACHE, run
+
+
+class BatchSpeeds(NamedTuple):
+    """The tokens a second of several sequences together."""
+
+    prefill: float
+    decode: float
+    total: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +98,23 @@ class Fork:
         process = run(self.program("llama-bench"), "-m", gguf_file(model, gguf_type), *lengths, *options)
         return max(float(speed) for speed in re.findall(r'"avg_ts": ([\d.]+)', process.stdout))
 
+    def batch_speeds(self, model, gguf_type, sequences, *, threads, prompt, new):
+        """Return llama-batched-bench's speeds, with or without flash attention, whichever has the higher total."""
+        lengths = "-npp", prompt, "-ntg", new, "-npl", sequences, "-c", 2 * sequences * (prompt + new)
+        options = "-m", gguf_file(model, gguf_type), "-t", threads, "-tb", threads, "--output-format", "jsonl"
+        speeds = []
+        for flash_attention in ("on", "off"):
+            process = run(self.program("llama-batched-bench"), *options, *lengths, "-fa", flash_attention)
+            result = json.loads(re.search(r'\{"n_kv_max.*\}', process.stdout + process.stderr)[0])
+            speeds.append(BatchSpeeds(result["speed_pp"], result["speed_tg"], result["speed"]))
+        return max(speeds, key=lambda speed: speed.total)
+
 
 LLAMA_CPP = Fork(
     name="llama.cpp",
     distribution="llama-cpp-python",
     release="0.3.38",
-    programs=("llama-bench", "llama-perplexity", "llama-quantize"),
+    programs=("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize"),
     disabled_options=(
         "LLAMA_BUILD_TESTS",
         "LLAMA_BUILD_EXAMPLES",

@@ -1,7 +1,6 @@
 """A decoder's build, used as a reader of docs/generate.md would."""
 
 import copy
-import ctypes
 import json
 import pickle
 import shutil
@@ -20,12 +19,10 @@ from hypothesis import strategies as st
 
 import opcarve
 from opcarve.errors import InputError
-from opcarve.runtime.arrays import address
 from opcarve.runtime.tasks import generate
+from opcarve.runtime.tasks.engine.options import resolve_options
 from opcarve.runtime.tasks.generate import conversation
 from opcarve.runtime.tasks.generate.chat_template import render_chat
-from opcarve.runtime.tasks.generate.options import resolve_options
-from opcarve.runtime.tasks.generate.prefix_cache import PrefixCachingDecoder
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import CHAT_TEMPLATE, SIZES, VOCABULARY, call_from_c, reply, seeded_tokens
 from tasks.interrupting import COUNTS, survives_interrupts
@@ -40,7 +37,7 @@ QUESTION = [{"role": "user", "content": "Ça va, 世界?"}]
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder")
     sizes = SIZES | {"sliding_window": 40, "max_position_embeddings": CONTEXT}
-    generation = {"eos_token_id": [2, 61], "num_beams": 3}
+    generation = {"eos_token_id": [2, 61], "guidance_scale": 2.0}
     model, result = checkpoints.build(
         folder,
         "mistral",
@@ -48,9 +45,9 @@ def built(tmp_path_factory):
         generation=generation,
         chat_template=CHAT_TEMPLATE,
         samples=["A sample.", QUESTION],
-        ignore=["num_beams"],
+        ignore=["guidance_scale"],
     )
-    model.generation_config.num_beams = 1
+    model.generation_config.guidance_scale = None
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
     return SimpleNamespace(model=model, tokenizer=tokenizer, result=result, folder=folder / "build")
 
@@ -72,21 +69,16 @@ def expected_text(built, prompt, **options):
     return built.tokenizer.decode(generated, skip_special_tokens=True)
 
 
-def counting_fed_tokens(network):
-    counts, decode = [], network.entries["decode"]
-    run = decode.run
-    decode.run = lambda inputs: counts.append(len(inputs["tokens"])) or run(inputs)
-    return counts
-
-
 def test_the_build_is_compared_with_generate_and_records_what_was_ignored(built):
-    assert json.loads((built.folder / "manifest.json").read_text())["ignored"] == ["num_beams"]
+    assert json.loads((built.folder / "manifest.json").read_text())["ignored"] == ["guidance_scale"]
     assert all(b"A sample." not in file.read_bytes() for file in built.folder.glob("*.*"))
     assert str(built.folder.parent) not in (built.folder / "task.json").read_text()
     compared = built.result.verification.task
     assert compared.equal == compared.samples >= 7
-    assert (compared.ignored, compared.reference) == (("num_beams",), "transformers' generate without num_beams")
-    assert built.result.arena_bytes < CONTEXT * 2 * 8 * 4 + 60_000  # Beside the scratch, less than one cache.
+    assert (compared.ignored, compared.reference) == (
+        ("guidance_scale",),
+        "transformers' generate without guidance_scale",
+    )
 
 
 @pytest.mark.parametrize("prompt", ["The ferry", "", " \n", "🙂\x00 </s> Привет", "six. " * 60, QUESTION])
@@ -107,16 +99,6 @@ def test_greedy_options_equal_the_reference(built, length, least, penalty, ngram
     assert list(opcarve.load(built.folder).generate_tokens(prompt, **options)) == reply(built.model, prompt, **options)
 
 
-def choose(network, logits, **given):
-    """Return the library's choice, and the logits as it leaves them."""
-    logits, tokens, token, ending = logits.copy(), np.array([5]), ctypes.c_int64(), ctypes.c_int()
-    options = resolve_options(network.settings["defaults"], {"do_sample": True, **given})
-    network._context.call(
-        "choose_token", address(logits), address(tokens), 1, 0, *map(ctypes.byref, (options, token, ending))
-    )
-    return token.value, logits
-
-
 @given(st.integers(0, 999), st.sampled_from([0.2, 1.0, 3.0]), st.integers(1, 400), st.floats(0, 0.999), st.floats(0, 1))
 def test_sampling_keeps_the_tokens_that_transformers_keeps(built, seed, temperature, top_k, top_p, min_p):
     logits = np.random.default_rng(seed).normal(0, 3, VOCABULARY).astype(np.float32)
@@ -130,19 +112,21 @@ def test_sampling_keeps_the_tokens_that_transformers_keeps(built, seed, temperat
         ]
     )
     options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-    token, actual = choose(opcarve.load(built.folder), logits, **options)
+    actual = opcarve.load(built.folder).filtered_logits(logits, [5], **options)
     np.testing.assert_allclose(actual, warpers(None, torch.tensor(logits)[None])[0], rtol=1e-6)
-    assert np.isfinite(actual[token])
 
 
 def test_tokens_are_drawn_by_their_probabilities(network):
-    logits, shares = np.full(VOCABULARY, -np.inf, np.float32), {0: 0.1, 70: 0.6, VOCABULARY - 1: 0.3}
-    logits[list(shares)] = np.log(list(shares.values())) + 5
-    drawn = Counter(choose(network, logits, seed=seed)[0] for seed in range(3000))
+    logits, shares = network.next_logits([5]), {0: 0.1, 70: 0.6, VOCABULARY - 1: 0.3}
+    biases = {token: np.log(share) + 50 - float(logits[token]) for token, share in shares.items()}
+    options = {"temperature": 1, "logit_bias": biases, "max_new_tokens": 1, "num_return_sequences": 250}
+    drawn = Counter(
+        sample.tokens[0] for seed in range(0, 3000, 250) for sample in network.reply([5], seed=seed, **options)
+    )
     assert {token: count / 3000 for token, count in drawn.items()} == pytest.approx(shares, abs=0.03)
     logits[9] = np.nan
     with pytest.raises(InputError, match="NaN"):
-        choose(network, logits)
+        network.filtered_logits(logits, [5])
 
 
 def test_a_seed_repeats_a_reply(network):
@@ -201,7 +185,7 @@ def test_c_has_the_same_defaults(built, network, tmp_path):
 
 @pytest.fixture(scope="module")
 def recipe(built):
-    return recipe_of(built.folder.parent / "model", "generate", ignore=["num_beams"])
+    return recipe_of(built.folder.parent / "model", "generate", ignore=["guidance_scale"])
 
 
 def _without(option):
@@ -216,12 +200,12 @@ def _without(option):
 
 def _wrong_at(positions):
     def plant(monkeypatch):
-        feed = PrefixCachingDecoder.feed
-        monkeypatch.setattr(
-            PrefixCachingDecoder,
-            "feed",
-            lambda self, tokens: feed(self, tokens) * (1 + 0.01 * (self.position in positions)),
-        )
+        next_logits = generate.Generator.next_logits
+
+        def wrong_logits(self, prompt, tokens):
+            return next_logits(self, prompt, tokens) * (1 + 0.01 * (len(prompt) + len(tokens) in positions))
+
+        monkeypatch.setattr(generate.Generator, "next_logits", wrong_logits)
 
     return plant
 
@@ -257,13 +241,19 @@ def test_verification_crosses_the_window_and_the_chunk_and_takes_a_second_turn(r
 
 
 def test_earlier_turns_are_not_computed_again(built, network):
-    first, counts = seeded_tokens(270), counting_fed_tokens(network)
-    generated = list(network.generate_tokens(first, max_new_tokens=5, min_new_tokens=5))
-    assert counts == [135, 135, 1, 1, 1, 1]
-    for prompt, computed in ((first + generated + seeded_tokens(11), 12), (first[:200] + seeded_tokens(30, 1), 30)):
-        counts.clear()
-        assert list(network.generate_tokens(prompt, max_new_tokens=6)) == reply(built.model, prompt, max_new_tokens=6)
-        assert counts[0] == computed
+    first = seeded_tokens(270)
+    generated = network.reply(first, max_new_tokens=5, min_new_tokens=5).tokens
+    # A window frees what it has passed, so an edit goes on from a checkpoint, or from as far back as that still reaches.
+    edits = {
+        274: first + generated + seeded_tokens(11),
+        269: first,
+        142: first[:150] + seeded_tokens(30, 1),
+        20: first[:21],
+    }
+    for least_cached, prompt in edits.items():
+        answer = network.reply(prompt, max_new_tokens=6)
+        assert answer.tokens == reply(built.model, prompt, max_new_tokens=6)
+        assert least_cached <= answer.cached_tokens < len(prompt)
 
 
 def test_next_logits_are_the_models(built, network):
@@ -279,8 +269,8 @@ def test_a_stream_survives_whatever_else_uses_the_network(built, network):
     disturbances = [
         network.reset,
         lambda: network.generate("Something else"),
-        lambda: network.decode(np.array([9, 9]), np.zeros(21, bool)),
-        lambda: network.decode(np.array([9]), np.zeros(200, bool)),
+        lambda: network.next_logits(prompt[:20], [9, 9]),
+        lambda: network.reply(prompt, num_beams=2, max_new_tokens=3),
     ]
     for token in network.generate_tokens(prompt, max_new_tokens=8, min_new_tokens=8):
         generated.append(token)
@@ -332,7 +322,8 @@ def test_a_reply_that_fills_the_context_window_ends_there_and_says_so(built, net
         ("Hi", {"temperature": -1}, "not negative"),
         ("Hi", {"top_p": 0.5}, "applies only to sampling"),
         ("Hi", {"template_variables": {"tools": []}}, "give messages"),
-        ("Hi", {"num_beams": 2}, "no option num_beams"),
+        ("Hi", {"num_beans": 2}, "no option num_beans"),
+        ("Hi", {"num_beams": 2, "num_return_sequences": 2}, "a stream gives one reply"),
     ],
 )
 def test_bad_input_is_refused_before_a_stream_starts(network, prompt, options, message):

@@ -6,6 +6,7 @@ import opcarve
 from opcarve.errors import InputError
 from tasks.generate.checkpoints import build, call_from_c, reply, seeded_tokens
 from tasks.interrupting import COUNTS, survives_interrupts
+from tasks.shared.engine.invariance import assert_invariant
 
 BART = {
     "d_model": 16,
@@ -18,6 +19,7 @@ BART = {
     },
 }
 RULES = {
+    "renormalize_logits": True,
     "forced_bos_token_id": 1,
     "forced_eos_token_id": 2,
     "eos_token_id": [2, *range(100, 160)],
@@ -52,6 +54,21 @@ def test_every_rule_is_followed_as_transformers_does(built):
             assert generated == reply(model, prompt, **options)
             lengths.add(len(generated))
     assert len(lengths) > 4  # Some replies ended by themselves.
+
+
+@pytest.mark.parametrize("options", [{}, {"length_penalty": 2.0, "early_stopping": True}, {"max_new_tokens": 30}])
+def test_beams_follow_the_rules_too(built, options):
+    model, folder = built
+    prompts, options = (
+        [seeded_tokens(length, seed=length) for length in (1, 9, 17, 30, 48)],
+        {"num_beams": 4, **options},
+    )
+    replies = opcarve.load(folder).replies(prompts, **options)
+    assert [answer.tokens for answer in replies] == [reply(model, prompt, **options) for prompt in prompts]
+
+
+def test_no_bit_depends_on_the_batch(built):
+    assert_invariant(built[1])
 
 
 def test_streams_of_two_sources_may_take_turns(built):

@@ -1,5 +1,7 @@
 """Pretrained language models against transformers, on other prompts than their builds were verified on."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -47,3 +49,28 @@ def test_greedy_text_equals_the_reference(name, max_length, tmp_path):
         text = network.generate(messages, max_new_tokens=32)
         assert text == expected(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
         messages.append({"role": "assistant", "content": text})
+
+
+SENTENCES = (Path(__file__).parents[3] / "benchmarks/sentences.txt").read_text(encoding="utf-8").splitlines()
+ARTICLES = [" ".join(SENTENCES[start : start + 8]) for start in range(0, 80, 4)]
+TO_TRANSLATE = [f"translate English to German: {sentence}" for sentence in SENTENCES[:10]]
+T5_PROMPTS = [*TO_TRANSLATE, *(f"summarize: {article}" for article in ARTICLES[:10])]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "prompts", "options"),
+    [
+        ("facebook/bart-large-cnn", ARTICLES, {}),
+        ("google-t5/t5-small", T5_PROMPTS, {"num_beams": 4, "max_new_tokens": 60, "early_stopping": True}),
+        ("google/flan-t5-small", T5_PROMPTS, {"num_beams": 5, "max_new_tokens": 60, "length_penalty": 2.0}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_beams_give_the_references_text(name, prompts, options, tmp_path):
+    opcarve.build(f"hf:{name}", task="generate", out=tmp_path)
+    replies = opcarve.load(tmp_path).replies(prompts, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    expected = model.generate(**tokenizer(prompts, return_tensors="pt", padding=True), **options)
+    assert [answer.text for answer in replies] == tokenizer.batch_decode(expected, skip_special_tokens=True)

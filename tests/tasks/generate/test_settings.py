@@ -18,8 +18,6 @@ from tasks.generate.checkpoints import SIZES, reply, seeded_tokens
 from tasks.recipes import edit_json, recipe_of
 
 REFUSED = {
-    "num_beams": 3,
-    "stop_strings": ["six"],
     "max_time": 0.001,
     "cache_implementation": "quantized",
     "top_h": 0.4,
@@ -29,11 +27,9 @@ REFUSED = {
     "encoder_repetition_penalty": 1.5,
     "encoder_no_repeat_ngram_size": 2,
     "exponential_decay_length_penalty": [2, 1.5],
-    "sequence_bias": [[[7], 5.0]],
     "token_healing": True,
     "guidance_scale": 2.0,
     "watermarking_config": {"bias": 3.0},
-    "num_return_sequences": 2,
     "is_assistant": True,
     "assistant_ensemble_weight": 0.5,
     "penalty_alpha": 0.6,
@@ -45,12 +41,12 @@ WITHOUT_EFFECT = {
     "transformers_version": "4.0.0",
     "_from_model_config": True,
     **dict.fromkeys(("output_attentions", "output_hidden_states", "output_scores", "output_logits"), True),
-    **dict.fromkeys(("return_dict_in_generate", "disable_compile", "early_stopping", "low_memory"), True),
-    **dict.fromkeys(("renormalize_logits", "remove_invalid_values"), True),
+    **dict.fromkeys(("return_dict_in_generate", "disable_compile", "low_memory"), True),
+    "remove_invalid_values": True,
     **dict.fromkeys(("use_cache", "use_mtp"), False),
     **dict.fromkeys(("prefill_chunk_size", "prompt_lookup_num_tokens", "max_matching_ngram_size"), 3),
     **dict.fromkeys(("num_assistant_tokens", "assistant_lookbehind", "target_lookbehind", "num_beam_groups"), 2),
-    **dict.fromkeys(("length_penalty", "diversity_penalty", "assistant_confidence_threshold"), 0.5),
+    **dict.fromkeys(("diversity_penalty", "assistant_confidence_threshold"), 0.5),
     "assistant_early_exit": 1,
     "num_assistant_tokens_schedule": "heuristic",
     "speculation_type": "dflash",
@@ -59,7 +55,7 @@ WITHOUT_EFFECT = {
     "compile_config": transformers.CompileConfig(fullgraph=True),
     "continuous_batching_config": transformers.ContinuousBatchingConfig(),
 }
-"""test_decoder.py and test_encoder_decoder.py hold each honoured setting against transformers."""
+"""test_decoder.py, test_encoder_decoder.py and test_engine.py hold each honoured setting against transformers."""
 _NOT_IN_JSON = ("compile_config", "continuous_batching_config")
 
 
@@ -96,6 +92,12 @@ def test_each_field_of_the_generation_config_is_accounted_for(saved, folder, fie
         assert reply(model, prompt, **options) == reply(saved[1], prompt, **options)
 
 
+@pytest.mark.parametrize("settings", [{"num_beam_groups": 2}, {"diversity_penalty": 0.5}, {"low_memory": True}])
+def test_what_acts_only_with_beams_is_refused_beside_them(folder, settings):
+    with pytest.raises(InputError, match=f"--ignore {next(iter(settings))}$"):
+        audited(folder, num_beams=4, **settings).raise_if_refused()
+
+
 def test_a_field_of_a_later_release_is_refused_and_a_key_that_nothing_reads_is_harmless(folder, monkeypatch):
     neutral = {"num_beams": 1, "typical_p": 1.0, "stop_strings": [], "cache_implementation": "hybrid"}
     assert not audited(folder, mirostat=5, chat_format="chatml", **neutral).is_refused
@@ -111,25 +113,25 @@ def test_a_field_of_a_later_release_is_refused_and_a_key_that_nothing_reads_is_h
 
 
 def test_one_refusal_names_every_cause_and_leaves_the_earlier_folder(folder, cli, tmp_path):
-    edit_json(folder / "generation_config.json", num_beams=4, stop_strings=["Q:"])
+    edit_json(folder / "generation_config.json", max_time=4, token_healing=True)
     edit_json(folder / "config.json", num_hidden_layers=3, quantization_config={"quant_method": "homemade"})
     (folder / "chat_template.jinja").write_text("{{ raise_exception('never') }}")
-    done = cli("build", folder, "--task", "generate", "--ignore", "stop_strings", "-o", tmp_path / "out")
+    done = cli("build", folder, "--task", "generate", "--ignore", "token_healing", "-o", tmp_path / "out")
     assert done.returncode == 2 and "Traceback" not in done.stderr and not (tmp_path / "out").exists()
     message = " ".join(done.stderr.split())
     assert (
         "lacks model.layers.2." in message
-        and "num_beams=4 in generation_config.json" in message
+        and "max_time=4 in generation_config.json" in message
         and "homemade" in message
     )
-    flags = "--ignore num_beams --ignore chat_template --ignore quantization_config"
+    flags = "--ignore max_time --ignore chat_template --ignore quantization_config"
     assert message.endswith(flags)
 
 
 def test_settings_of_generation_in_an_old_config_are_found(folder):
     (folder / "generation_config.json").unlink()
-    edit_json(folder / "config.json", num_beams=2)
-    with pytest.raises(InputError, match=r"num_beams=2 in config\.json"):
+    edit_json(folder / "config.json", encoder_no_repeat_ngram_size=2)
+    with pytest.raises(InputError, match=r"encoder_no_repeat_ngram_size=2 in config\.json"):
         recipe_of(folder, "generate")
 
 
@@ -158,24 +160,17 @@ def test_a_build_without_a_task_names_what_the_weights_need(folder, tmp_path, fi
         opcarve.build(folder, out=tmp_path / "out")
 
 
-def save_with_longrope(folder):
+@pytest.mark.parametrize("family", ["phi3", pytest.param("llama", marks=pytest.mark.sweep)])
+def test_longrope_is_transformers_on_both_sides_of_its_switch(tmp_path, family):
+    """Phi-3 computes its sequence anew when a reply passes the switch, and Llama keeps its earlier keys."""
     first = {"original_max_position_embeddings": 32}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, **first}
-    return checkpoints.save(folder, "phi3", SIZES | {"max_position_embeddings": 256, "rope_parameters": rope, **first})
-
-
-@pytest.mark.sweep
-def test_longrope_generates_up_to_its_boundary(tmp_path):
-    model, prompt = save_with_longrope(tmp_path / "model"), seeded_tokens(24)
-    opcarve.build(tmp_path / "model", task="generate", out=tmp_path / "build")
-    assert list(opcarve.load(tmp_path / "build").generate_tokens(prompt)) == reply(model, prompt, max_new_tokens=8)
-
-
-def test_longrope_ends_the_context_window_at_its_boundary(tmp_path):
-    save_with_longrope(tmp_path)
-    assert recipe_of(tmp_path, "generate").settings["decoder"]["context"] == 32
-    with pytest.raises(InputError, match=r"longrope.*give --max-length 32 or less"):
-        recipe_of(tmp_path, "generate", max_length=33)
+    sizes = SIZES | {"max_position_embeddings": 400, "rope_parameters": rope} | (first if family == "phi3" else {})
+    model, _ = checkpoints.build(tmp_path, family, sizes)
+    prompts, options = [seeded_tokens(300)[:length] for length in (10, 28, 32, 33, 300)], {"max_new_tokens": 9}
+    network, expected = opcarve.load(tmp_path / "build"), [reply(model, prompt, **options) for prompt in prompts]
+    for _again_from_the_cache in range(2):
+        assert [answer.tokens for answer in network.replies(prompts, **options)] == expected
 
 
 @pytest.mark.parametrize("architectures", [None, ["LLaMAForCausalLM"]])

@@ -7,6 +7,7 @@ from typing import Any
 from opcarve.tasks.benchmark import Job, Session, Turn, transformers_peer
 
 NEW_TOKENS = 64
+_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 
 
 class _GenerationSession(Session):
@@ -37,7 +38,9 @@ def own_session(network: Any) -> Session:
     """Return the session of a loaded build."""
 
     def reply(prompt: str, tokens: int) -> str:
-        return str(network.generate(prompt, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens))
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        # A reply that is made to go on soon repeats itself, where prompt lookup would flatter the build.
+        return str(network.generate(prompt, **lengths, **_GREEDY, prompt_lookup_num_tokens=0))
 
     return _GenerationSession(reply, clear_cache=network.reset)
 
@@ -51,7 +54,7 @@ def _load_transformers(job: Job) -> Session:
 
     def reply(prompt: str, tokens: int) -> str:
         ids = tokenizer(prompt, return_tensors="pt").input_ids
-        sequences = model.generate(ids, do_sample=False, num_beams=1, min_new_tokens=tokens, max_new_tokens=tokens)
+        sequences = model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, tokenizer=tokenizer, **_GREEDY)
         return str(tokenizer.decode(sequences[0, -tokens:], skip_special_tokens=True))
 
     return _GenerationSession(reply)

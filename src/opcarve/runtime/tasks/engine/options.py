@@ -39,6 +39,8 @@ DEFAULTS: dict[str, Any] = {
 """Every option but the seed, with its value where neither the model's generation config nor the caller sets it."""
 MAX_RETURNED_SEQUENCES = 256
 _MAX_STOP_STRINGS = 1024
+_FOR_ANY_LIBRARY = ("seed", "num_return_sequences", "prompt_lookup_num_tokens")
+"""The build of an earlier release has no default for these, and can honour them all the same."""
 _SAMPLING_FILTERS = ("top_k", "top_p", "min_p")
 _SEED_COUNT = 2**64 - 1
 """To the library, the one remaining value means that no seed is set."""
@@ -167,7 +169,7 @@ def resolve_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> di
         name: checked_option(name, value) for name, value in given.items() if value is not None or name not in _READERS
     }
     for name, value in overrides.items():
-        if name != "seed" and name not in defaults and (value != DEFAULTS[name] or name == "eos_token_id"):
+        if name not in (*defaults, *_FOR_ANY_LIBRARY) and (value != DEFAULTS[name] or name == "eos_token_id"):
             raise InputError(f"the build is of an earlier release, which lacks {name}; build it again")
     if "temperature" in overrides:
         overrides.setdefault("do_sample", True)
