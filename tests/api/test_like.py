@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 
 import opcarve
+from cases.edge_cases import Fn
 from native.harness import assert_equal, in_sweeps
 from native.precision.test_int8_convolutions import Blocks, pictures
 from native.quantised_layers import fake_quantised, pt2e
@@ -180,6 +181,7 @@ class ArrivesQuantised(nn.Module):
         return nn.functional.pad(fake_quantised(y, *self.qparams).relu(), (1, 1))
 
 
+@pytest.mark.sweep
 def test_a_model_that_arrives_quantised_may_bring_other_scales(tmp_path):
     torch.manual_seed(0)
     (example,) = pictures(1, 1, 3, 8, 8)
@@ -247,6 +249,7 @@ class Accumulator(nn.Module):
         return self.total.sum()
 
 
+@pytest.mark.sweep
 def test_a_large_state_of_zeros_is_stored_only_if_the_earlier_one_was(tmp_path):
     example = (torch.ones(8192),)
     assert opcarve.build(Accumulator(torch.zeros(8192)), example, out=tmp_path / "zeros").weight_bytes == 64
@@ -296,3 +299,19 @@ def test_a_folder_that_cannot_serve_is_refused_from_the_command_line(first, cli,
     for folder, message in cases.items():
         done = cli("build", "demo", "--like", folder, "-o", tmp_path / "out")
         assert done.returncode == 2 and message in " ".join(done.stderr.split())
+
+
+@pytest.mark.sweep
+def test_a_build_that_gave_up_winograd_is_followed_without_it(tmp_path):
+    """On small integers the direct convolution is exact, and Winograd's is not."""
+    torch.manual_seed(0)
+    models = [nn.Conv2d(32, 32, 3, padding=1, bias=False) for _ in range(2)]
+    for model in models:
+        model.weight.data = torch.randint(-3, 4, model.weight.shape).float()
+    old, new = (Fn(lambda convolution, x: convolution(x.round()), model) for model in models)
+    example = (torch.randn(1, 32, 24, 24),)
+    opcarve.build(old, example, out=tmp_path / "old", rtol=0, atol=0)
+    manifest = manifest_of(tmp_path / "old")
+    assert manifest["options"]["winograd"] and not manifest["choices"]["winograd"]
+    opcarve.build(new, example, out=tmp_path / "new", like=tmp_path / "old", rtol=0.01, atol=0.01)
+    assert_only_weights_differ(tmp_path / "old", tmp_path / "new")

@@ -83,6 +83,7 @@ def test_weights_past_4_gib_are_mapped_shared_and_read_at_their_offsets(tmp_path
         opcarve.load(tmp_path, check_weights=False)
 
 
+@pytest.mark.sweep
 def test_a_kernel_indexes_past_2_to_the_32_elements(tmp_path):
     rows, width = (1 << 16) + 2, 1 << 16
     example = torch.zeros(4, width, dtype=torch.uint8), torch.tensor([1, 2])
