@@ -37,7 +37,7 @@ QUESTION = [{"role": "user", "content": "Ça va, 世界?"}]
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder")
     sizes = SIZES | {"sliding_window": 40, "max_position_embeddings": CONTEXT}
-    generation = {"eos_token_id": [2, 61], "guidance_scale": 2.0}
+    generation = {"eos_token_id": [2, 61], "max_time": 1000.0}
     model, result = checkpoints.build(
         folder,
         "mistral",
@@ -45,9 +45,9 @@ def built(tmp_path_factory):
         generation=generation,
         chat_template=CHAT_TEMPLATE,
         samples=["A sample.", QUESTION],
-        ignore=["guidance_scale"],
+        ignore=["max_time"],
     )
-    model.generation_config.guidance_scale = None
+    model.generation_config.max_time = None
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
     return SimpleNamespace(model=model, tokenizer=tokenizer, result=result, folder=folder / "build")
 
@@ -70,14 +70,14 @@ def expected_text(built, prompt, **options):
 
 
 def test_the_build_is_compared_with_generate_and_records_what_was_ignored(built):
-    assert json.loads((built.folder / "manifest.json").read_text())["ignored"] == ["guidance_scale"]
+    assert json.loads((built.folder / "manifest.json").read_text())["ignored"] == ["max_time"]
     assert all(b"A sample." not in file.read_bytes() for file in built.folder.glob("*.*"))
     assert str(built.folder.parent) not in (built.folder / "task.json").read_text()
     compared = built.result.verification.task
     assert compared.equal == compared.samples >= 7
     assert (compared.ignored, compared.reference) == (
-        ("guidance_scale",),
-        "transformers' generate without guidance_scale",
+        ("max_time",),
+        "transformers' generate without max_time",
     )
 
 
@@ -185,7 +185,7 @@ def test_c_has_the_same_defaults(built, network, tmp_path):
 
 @pytest.fixture(scope="module")
 def recipe(built):
-    return recipe_of(built.folder.parent / "model", "generate", ignore=["guidance_scale"])
+    return recipe_of(built.folder.parent / "model", "generate", ignore=["max_time"])
 
 
 def _without(option):
