@@ -7,7 +7,7 @@ SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(
 
 .PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green reds gpu prove selections
-.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-wasm bench-tools
+.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-batching bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.
@@ -127,6 +127,9 @@ bench-tasks: bytecode
 
 bench-language: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/language_models.py $(ARGS)
+
+bench-batching: $(VENV)/.installed-dev programs
+	$(SCRIPT) benchmarks/batching.py $(ARGS)
 
 bench-int8-convolutions: $(VENV)/.installed-dev $(VENV)/timm
 	$(SCRIPT) benchmarks/int8_convolutions.py $(MODELS) $(ARGS)
