@@ -1,5 +1,6 @@
 """A conversation in the terminal: a prompt with line editing, and answers that Ctrl-C stops."""
 
+import logging
 import readline  # noqa: F401 - Importing it gives `input` line editing and the arrow keys' history.
 import signal
 import sys
@@ -17,10 +18,11 @@ class _CtrlC(KeyboardInterrupt):
     """The user pressed Ctrl-C. A plain KeyboardInterrupt stands for another signal, which ends the program."""
 
 
-class _Screen:
-    """The screen takes a model's text on stdout, and opcarve's notes on lines of their own on stderr."""
+class _Screen(logging.Handler):
+    """The screen takes a model's text on stdout, and opcarve's notes and warnings on lines of their own on stderr."""
 
     def __init__(self) -> None:
+        super().__init__(logging.WARNING)
         self.is_mid_line = False
 
     def write(self, piece: str) -> None:
@@ -38,6 +40,9 @@ class _Screen:
         self.end_line()
         sys.stderr.write(f"opcarve: {printable(message)}\n")
         sys.stderr.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.note(record.getMessage())
 
 
 def _was_stopped(work: Callable[[], None]) -> bool:
@@ -74,6 +79,8 @@ def converse(answer: Answerer) -> None:
     """Answer each line that the user types, until Ctrl-D. Ctrl-C stops an answer, or discards a line."""
     screen = _Screen()
     screen.note("Ctrl-C stops a reply, and Ctrl-D ends the conversation")
+    log = logging.getLogger("opcarve")
+    log.addHandler(screen)
     earlier_handler = signal.getsignal(signal.SIGINT)
     try:
         while True:
@@ -84,3 +91,4 @@ def converse(answer: Answerer) -> None:
         screen.write("\n")
     finally:
         signal.signal(signal.SIGINT, earlier_handler)
+        log.removeHandler(screen)

@@ -30,7 +30,10 @@ def _print_progress(share: float) -> None:
 
 @contextmanager
 def listening(as_json: bool) -> Iterator[Listener]:
-    """Yield a listener that prints text as it comes, unless JSON is wanted, and progress where no text is showing."""
+    """Yield a listener that prints text as it comes, unless JSON is wanted, and progress where no text is showing.
+
+    Its notes come last, so that they break into no line of the text.
+    """
     last_piece = "\n"
     shows_progress = False
 
@@ -54,12 +57,15 @@ def listening(as_json: bool) -> Iterator[Listener]:
             shows_progress = True
             _print_progress(done / total)
 
+    notes: list[str] = []
     try:
-        yield Listener(text=on_text, shows_text=not as_json, progress=on_progress)
+        yield Listener(text=on_text, shows_text=not as_json, progress=on_progress, note=notes.append)
     finally:
         wipe_progress()
         if not last_piece.endswith("\n"):
             _print_piece("\n")
+        for note in dict.fromkeys(notes):
+            sys.stderr.write(f"opcarve: {printable(note)}\n")
 
 
 def _is_vector(answer: Any) -> bool:

@@ -5,7 +5,9 @@ The engine in the library generates the tokens, so C, Python and JavaScript give
     reply.py           `Reply`, the record of a finished reply
     reply_reader.py    tokens to a `Reply`. reply_parser.py splits off the reasoning and the calls (tool_calls.py,
                        arguments.py), by the markers (markers.py) of the model's reply_format.py
-    detokenizer.py     tokens to text
+    detokenizer.py     tokens to text, and token_texts.py the bytes of each
+    constrained.py     a reply under `json_schema` or `regex`, by way of json_schema.py and the masks of grammar.py
+    command_line.py    what `opcarve run` does: replies to texts, or a conversation
     conversation.py    messages to tokens, by way of messages.py, chat_template.py and control_tokens.py
 """
 
@@ -13,19 +15,22 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ....errors import InputError
 from ...arrays import Array
-from ..base import Listener, TaskNetwork
+from ..base import Answerer, Listener, TaskNetwork
 from ..engine import open_engine
 from ..engine.jobs import Completion, Ending, Job, logits_job
 from ..engine.options import resolve_options, with_next_seed
 from ..engine.structs import TokenTexts
 from ..text import checked_text, load_tokenizer
+from .command_line import Command
+from .constrained import with_grammar, with_true_ending
 from .detokenizer import Detokenizer
+from .grammar import Constraint, GrammarCompiler
 from .reply import Reply, ReplyDelta
 from .reply_reader import ReplyReader
 from .token_texts import token_texts
@@ -73,6 +78,7 @@ class Generator(TaskNetwork):
     """A loaded build that generates text as transformers' `generate` does."""
 
     task = "generate"
+    optional_packages: ClassVar[Mapping[str, str]] = {"grammar": "llguidance"}
 
     def set_up(self) -> None:
         self._tokenizer = load_tokenizer(self)
@@ -86,6 +92,7 @@ class Generator(TaskNetwork):
             from .conversation import ChatTokenizer  # Only this needs Jinja.
 
             self._chat = ChatTokenizer(self.settings["chat"], self._tokenizer)
+        self._grammars = GrammarCompiler(self._tokenizer, self.settings["decoder"]["vocabulary"])
         self._reader = ReplyReader(self._detokenizer, self._chat, self.settings["chat"])
 
     @classmethod
@@ -116,7 +123,8 @@ class Generator(TaskNetwork):
 
         Options have transformers' names where it has them, and the model's generation config sets their defaults.
         docs/generate.md lists them. A temperature alone samples, and 0 is greedy. Unless a length is set, the reply
-        runs to its end token or to the end of the context window. Calls to the `tools` become its `tool_calls`.
+        runs to its end token or to the end of the context window. Calls to the `tools` become its `tool_calls`. Its
+        text matches `json_schema` or `regex`, unless its `finish_reason` is "length".
         """
         if options.get("num_return_sequences") is None:
             options["num_return_sequences"] = 1
@@ -132,6 +140,7 @@ class Generator(TaskNetwork):
         if not isinstance(prompts, list | tuple):
             raise InputError(f"the prompts are of type {type(prompts).__name__}; give a list, or call `reply`")
         tools = self._reader.offered(options.get("tools"))
+        options = with_grammar(self._grammars, self._defaults, options)  # One grammar serves all the prompts.
         jobs = []
         for index, prompt in enumerate(prompts):
             try:
@@ -151,12 +160,13 @@ class Generator(TaskNetwork):
         if options.get("num_return_sequences") is None:
             options["num_return_sequences"] = 1
         completed = self._completions(self._jobs(prompt, **options))
-        texts = [self._detokenizer.text(completion.tokens) for _, completion in completed]
+        texts = [self._reader.whole_text(job, completion) for job, completion in completed]
         return texts[0] if options["num_return_sequences"] == 1 else texts
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Return an iterator over the text of `generate`, in pieces as they come."""
-        return self._detokenizer.stream(self._stream_tokens(self._stream_job(prompt, options)))
+        job = self._stream_job(prompt, options)
+        return self._reader.stream_text(job, self._stream_tokens(job))
 
     def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
         """Return an iterator over the tokens of the reply to a prompt of token ids, its end token included."""
@@ -196,10 +206,11 @@ class Generator(TaskNetwork):
         *,
         template_variables: Variables = None,
         continue_final_message: bool | str | None = None,
-        tools: Any = None,
         **given: Any,
     ) -> list[Job]:
         """Check a prompt and its options, and return its job. Several samples are a job each."""
+        given = with_grammar(self._grammars, self._defaults, given)
+        grammar, tools = given.pop("json_schema", None), given.pop("tools", None)
         options = resolve_options(self._defaults, given)
         if continue_final_message:
             template_variables = {**(template_variables or {}), "continue_final_message": continue_final_message}
@@ -212,13 +223,14 @@ class Generator(TaskNetwork):
         )
         self.engine.check(job)
         samples = options["num_return_sequences"] if options["num_beams"] == 1 else 1
-        return [replace(job, options=with_next_seed(options, sample)) for sample in range(samples)]
+        jobs = [replace(job, options=with_next_seed(options, sample)) for sample in range(samples)]
+        return [replace(job, hook=self._reader.constraint(grammar, job)) for job in jobs] if grammar else jobs
 
     def _completions(self, jobs: list[Job]) -> list[tuple[Job, Completion]]:
         """Compute the jobs together, and return each completion that was asked for with its job."""
         self.engine.complete(jobs)
         for job in jobs:
-            self._warn_if_cut_short(job)
+            self._check_ending(job)
         return [
             (job, completion) for job in jobs for completion in job.completions[: job.options["num_return_sequences"]]
         ]
@@ -235,26 +247,21 @@ class Generator(TaskNetwork):
 
     def _stream_tokens(self, job: Job) -> Iterator[int]:
         yield from self.engine.stream(job)
-        self._warn_if_cut_short(job)
+        self._check_ending(job)
 
-    def _warn_if_cut_short(self, job: Job) -> None:
+    def _check_ending(self, job: Job) -> None:
+        """Let no reply pass for whole that its grammar rejects, and warn of one that the context window cuts short."""
+        if isinstance(job.hook, Constraint):
+            returned = job.completions[: job.options["num_return_sequences"]]
+            job.completions = [with_true_ending(job.hook, completion) for completion in returned]
         if job.completions[0].ending == Ending.CONTEXT_FULL:
             length = self.settings["decoder"]["context"]
             log.warning("the reply is cut short: with its prompt it fills the context window of %d tokens", length)
 
-    def run_from_flags(
-        self, listener: Listener, *, text: list[str], no_chat: bool = False, **options: Any
-    ) -> list[Any]:
-        prompts: Sequence[Prompt] = text
-        if self._chat and not no_chat:
-            prompts = [[{"role": "user", "content": content}] for content in text]
-        streams = [self.stream(prompt, **options) for prompt in prompts]  # A bad prompt is refused before any reply.
-        replies = []
-        for stream in streams:
-            reply = ""
-            for piece in stream:
-                reply += piece
-                listener.text(piece)
-            listener.text("\n")
-            replies.append(reply)
-        return replies
+    def run_from_flags(self, listener: Listener, *, text: list[str], **flags: Any) -> list[Any]:
+        return Command(self, **flags).reply_to_texts(text, listener)
+
+    def conversation_from_flags(self, **flags: Any) -> Answerer:
+        command = Command(self, **flags)
+        command.check()
+        return command.answer

@@ -277,6 +277,14 @@ class Constraint:
             allowed[blanks] = True
             allowed[self._grammar.end_tokens] &= ~np.isin(self._grammar.end_tokens, blanks)
 
+    def can_go_on(self, reply: Sequence[int]) -> bool:
+        """Return whether any token may follow the reply."""
+        start = self.answer_start(reply)
+        if start is None:
+            return True
+        answer = self._text_tokens(reply[start:])
+        return bool(self._grammar.allowed_tokens(self._matcher_after(answer), is_first=not answer).any())
+
     def failure(self, reply: Sequence[int]) -> InputError | None:
         """Return why a reply that has ended is no whole match, or None if it is one."""
         start = self.answer_start(reply)

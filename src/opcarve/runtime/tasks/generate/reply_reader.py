@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from ....errors import InputError
 from ..engine.jobs import Completion, Ending, Job
+from .constrained import ConstrainedParser
 from .detokenizer import Detokenizer
+from .grammar import Constraint, Grammar
 from .messages import to_plain_data
 from .reply import Reply, ReplyDelta, make_reply
 from .tool_calls import OfferedTools, parameters_by_tool
@@ -43,7 +45,33 @@ class ReplyReader:
             raise InputError(self._tools_refusal)
         return offered
 
-    def _parser(self, job: Job, tools: OfferedTools) -> "ReplyParser | None":
+    def constraint(self, grammar: Grammar, job: Job) -> Constraint:
+        """Return the hook that holds a job's answer to a grammar, after any reasoning that its prompt leaves open."""
+        if self.format is None or self.format.open_reasoning(job.tokens.tolist()) is None:
+            return Constraint(grammar)
+        return Constraint(grammar, self.format.reasoning_close_text)
+
+    def whole_text(self, job: Job, completion: Completion) -> str:
+        """Return what `generate` gives: the text unparsed, or under a grammar the answer that it matched."""
+        if isinstance(job.hook, Constraint):
+            return self.read(job, completion, {}).text
+        return self._detokenizer.text(completion.tokens)
+
+    def stream_text(self, job: Job, tokens: Iterable[int]) -> Iterator[str]:
+        """Return an iterator over the pieces of `whole_text`, as the job's `tokens` come."""
+        if isinstance(job.hook, Constraint):
+            return (delta.text for delta in self._deltas(job, tokens, {}) if delta.text)
+        return self._detokenizer.stream(tokens)
+
+    def _parser(self, job: Job, tools: OfferedTools) -> "ReplyParser | ConstrainedParser | None":
+        parser = self._marker_parser(job, tools)
+        return (
+            ConstrainedParser(job.hook, self._detokenizer.tokenizer, parser)
+            if isinstance(job.hook, Constraint)
+            else parser
+        )
+
+    def _marker_parser(self, job: Job, tools: OfferedTools) -> "ReplyParser | None":
         """Return a parser, or None if no marker can occur. Then the answer is just what `generate` gives."""
         if self.format is None or not (tools or self.format.reasoning_open or self.format.answer_open):
             return None
