@@ -243,7 +243,7 @@ def test_verification_crosses_the_window_and_the_chunk_and_takes_a_second_turn(r
 def test_earlier_turns_are_not_computed_again(built, network):
     first = seeded_tokens(270)
     generated = network.reply(first, max_new_tokens=5, min_new_tokens=5).tokens
-    # A window frees what it has passed, so an edit goes on from a checkpoint, or from as far back as that still reaches.
+    # A window frees what it has passed, so an edit goes on from a checkpoint, or from as far back as one reaches.
     edits = {
         274: first + generated + seeded_tokens(11),
         269: first,

@@ -6,6 +6,7 @@ are transposed, [key size, tokens], so that a vector holds one element of many k
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import Unsupported, compute, origin, pinned_copy, result_of, shared, update
-from opcarve.native.ir.index import Index
+from opcarve.native.ir.index import Index, within
 from opcarve.native.ir.lookups import lookup, trusted
 from opcarve.native.ir.steps import CachedAttention
 from opcarve.native.ir.values import Value, apply, count, where
@@ -59,7 +60,9 @@ def _write_kv(
 
 def _stored_offset(offset: int, elements: Index, pool: Buffer) -> Buffer:
     """Return a layer's offset as a number in the weights file. As a constant it would give every layer its own C."""
-    if pool.dtype not in (torch.float16, torch.float32) or not 0 <= offset <= pool.shape[1] - elements - PAGE_SLACK:
+    if pool.dtype not in (torch.float16, torch.float32) or not within(
+        offset, pool.shape[1] - elements - PAGE_SLACK + 1
+    ):
         raise Unsupported("the layer does not fit in a page of float16 or float32")
     return Buffer((1,), torch.int64, "weight", data=lambda: torch.tensor([offset]))
 
@@ -102,9 +105,9 @@ def write_kv(
     return written
 
 
-def _like_attention(query: Tensor, *arguments: object) -> Tensor:
+def _like_attention(query: Tensor, *arguments: Any) -> Tensor:
     *_, value_size, _bias, _softcap, _sinks = arguments
-    return query.new_empty((*query.shape[:2], value_size))  # type: ignore[arg-type]
+    return query.new_empty((*query.shape[:2], value_size))
 
 
 @own_operator("cached_attention", like=_like_attention)
@@ -189,6 +192,6 @@ def cached_attention(
         ("key spans", sequences, firsts, lasts, limits), lambda: _key_spans(sequences, firsts, lasts, *limits)
     )
     start = _stored_offset(offset, kv_heads * (query.shape[2] + value_size) * PAGE_TOKENS, pool)
-    sizes = {"kv_heads": kv_heads, "value_size": value_size}
+    sizes: dict[str, Any] = {"kv_heads": kv_heads, "value_size": value_size}
     sinks = sinks and views.convert(sinks, torch.float32)
     return result_of(CachedAttention(query, pool, page_tables, spans, start, bias, sinks, softcap=softcap, **sizes))

@@ -1,4 +1,4 @@
-"""Comparing Whisper's prompts, filters and windows with `generate`, with seeded logits in place of the model's on both sides.
+"""Comparing Whisper's prompts, filters and windows with `generate`, with seeded logits on both sides.
 
 A real model makes little of synthetic speech, and each window costs seconds. Seeded logits cost next to nothing, reach
 every rule, and make the comparison exact at any precision. At each step it covers the spectrogram, the tokens that are

@@ -1,11 +1,13 @@
 """The driver for attention over a paged KV cache (cached_attention.h)."""
 
+import math
+
 import torch
 
 from opcarve.common.records.verdicts import Site
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.index import Index, ceil_divide
+from opcarve.native.ir.index import Index
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.lookups import lookup, trusted
 from opcarve.native.ir.origins import Origin
@@ -25,7 +27,7 @@ _ANY_LAYER = Origin("opcarve::cached_attention", Site(None, None, ""))
 def _scratch(group: int, columns: int) -> int:
     """Return the floats of one block's scores, and of the partial softmaxes that go with them."""
     queries = max(_CONSTANTS["OC_BLOCK_QUERIES"], group)
-    partial_floats = PANEL + int(ceil_divide(columns, _PAGE_TOKENS)) * _PAGE_TOKENS
+    partial_floats = PANEL + math.ceil(columns / _PAGE_TOKENS) * _PAGE_TOKENS
     partials = max(2 * queries, _CONSTANTS["OC_SHARED_PARTIALS"])
     return queries * _CONSTANTS["OC_SEGMENT_KEYS"] + partials * partial_floats
 

@@ -38,8 +38,8 @@ from .tool_calls import OfferedTools
 
 log = logging.getLogger(__name__)
 
-Prompt = str | Sequence[Mapping[str, Any]]
-"""A text to continue, or the messages of a conversation."""
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+"""A text to continue, the messages of a conversation, or token ids."""
 
 Variables = Mapping[str, Any] | None
 """What a chat template gets beside the messages."""
@@ -242,7 +242,8 @@ class Generator(TaskNetwork):
         """Check a stream's prompt and options before it starts, and return its one job."""
         if options.get("num_return_sequences") not in (None, 1):
             raise InputError("a stream gives one reply; leave out num_return_sequences, or call `replies`")
-        (job,) = self._jobs(prompt, **options | {"num_return_sequences": 1})
+        options["num_return_sequences"] = 1
+        (job,) = self._jobs(prompt, **options)
         return job
 
     def _stream_tokens(self, job: Job) -> Iterator[int]:

@@ -72,7 +72,7 @@ def engine_c_api(
     rules: Rules,
     token_texts: Sequence[bytes] = (),
 ) -> ExtraCApi:
-    """Return the engine for these entries. The texts of the tokens are needed only if the defaults have stop strings."""
+    """Return the engine for these entries. The tokens' texts are needed only if the defaults have stop strings."""
     axes = {axis.rpartition(":")[0]: axis for axis in decoder.dynamic(entries)}
     return ExtraCApi(
         declarations=_FOLDER / "c/generate.h.jinja",

@@ -50,7 +50,7 @@ class _AttentionLayer(DynamicLayer):  # type: ignore[misc]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.length = self.length + keys.shape[2]
-        self.keys, self.values = result = self.on_update(self.number, keys, values)  # type: ignore[assignment]
+        self.keys, self.values = result = self.on_update(self.number, keys, values)
         return result
 
     def get_seq_length(self) -> Any:
@@ -93,6 +93,7 @@ def filled_cache(keys_and_values: Sequence[tuple[Tensor, Tensor]]) -> DynamicCac
     """Return a cache of cross-attention, which the model only reads."""
     layers = []
     for keys, values in keys_and_values:
-        layers.append(layer := _AttentionLayer())
+        layer: Any = _AttentionLayer()
+        layers.append(layer)
         vars(layer).update(keys=keys, values=values, length=keys.shape[2], is_initialized=True)
     return _cache_of(layers)

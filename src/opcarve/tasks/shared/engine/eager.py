@@ -1,4 +1,4 @@
-"""Calls of the entries in PyTorch, with the caches that the engine would give them: for trials, examples and samples."""
+"""Calls of the entries in PyTorch, with caches like the engine's, for trials, examples and samples."""
 
 import math
 from collections.abc import Sequence

@@ -215,7 +215,7 @@ class _Trial:
         generator = torch.Generator().manual_seed(0)
         lengths = [min(length, context_length) for length in _TRIAL_LENGTHS]
         prompts = [torch.randint(probe.vocabulary_size, (length,), generator=generator) for length in lengths]
-        padding = getattr(model.config, "pad_token_id", None)
+        padding: Any = getattr(model.config, "pad_token_id", None)
         if padding in range(probe.vocabulary_size):  # Some models do not count it among their positions.
             prompts[0][-2] = padding
         self._prompts = [prompt.tolist() for prompt in prompts]

@@ -17,11 +17,11 @@ from opcarve.errors import InputError
 _SWITCH_KEY = "original_max_position_embeddings"
 
 
-def _switches_of(module: nn.Module) -> set[int]:
+def _switches_of(module: Any) -> set[int]:
     """Return the switches of a rotary embedding's schemes. It may have a scheme for each type of layer."""
     if not hasattr(module, "rope_type"):
         return set()
-    parameters = module.config.rope_parameters  # type: ignore[union-attr]
+    parameters = module.config.rope_parameters
     schemes = [parameters] if isinstance(module.rope_type, str) else parameters.values()
     return {scheme[_SWITCH_KEY] for scheme in schemes if scheme and scheme.get("rope_type") == "longrope"}
 
