@@ -3,7 +3,6 @@
 import json
 import random
 import runpy
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -17,19 +16,12 @@ import opcarve
 from browser import open_page, served
 from opcarve.shipping.contents import Contents
 from opcarve.shipping.npm_task import task_package, tokenizer_settings
+from shipping.node_project import in_node, install, lines_with_type_errors, npm_install, run
 from tasks import saved_models
 from tasks.classify.answers import assert_same
-from tasks.generate import checkpoints
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/search/make_page.py")
 TEXTS = ["", "A", "Hello, 世界 🙂", "Ça va?\tOui.", "[SEP] so", "Far too long. " * 40, "so so", "no no"]
-QUESTION = [{"role": "user", "content": "Ça va, 世界?"}]
-
-
-def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
 
 
 @pytest.fixture(scope="module")
@@ -39,21 +31,8 @@ def project(tmp_path_factory):
     saved = saved_models.bert(out / "bert")
     opcarve.build(saved, task="embed", target="wasm32", out=out / "wasm")
     EXAMPLE["bundle"](out / "wasm", out)
-    run("npm", "install", "--silent", "--no-audit", "--no-fund", "vite@6", "typescript@5", cwd=out / "project")
+    npm_install(out / "project", "vite@6", "typescript@5")
     return out / "project", SentenceTransformer(str(saved)).encode
-
-
-def install(build, name, folder):
-    opcarve.package(build, format="npm", name=name, out=build.parent / "package")
-    archive = run("npm", "pack", "--silent", build.parent / "package", cwd=folder)
-    run("npm", "install", "--silent", "--no-audit", "--no-fund", f"./{archive}", cwd=folder)
-
-
-def in_node(folder, name, expression):
-    program = f"""import {{ load }} from "{name}"; const model = await load();
-        const failure = (work) => {{ try {{ work(); }} catch (error) {{ return error.message; }} }};
-        console.log(JSON.stringify({expression}));"""
-    return json.loads(run("node", "--input-type=module", "-e", program, cwd=folder))
 
 
 def test_the_search_page_gives_the_same_embeddings(project):
@@ -80,10 +59,7 @@ def test_vite_finds_the_models_files_by_itself(project):
 def test_typescript_knows_the_task(project):
     lines = ['import { load } from "embedder";', "const model = await load();"]
     lines += ['const rows: Float32Array[] = model.embed(["a"], { normalize: true });', "model.embed(3);"]
-    (project[0] / "use.mts").write_text("\n".join(lines))
-    command = ["node_modules/.bin/tsc", "--noEmit", "--strict", "--module", "nodenext", "--target", "es2022", "use.mts"]
-    output = subprocess.run(command, cwd=project[0], capture_output=True, text=True).stdout
-    assert [line[:10] for line in output.splitlines() if not line.startswith(" ")] == ["use.mts(4,"]
+    assert lines_with_type_errors(project[0], lines) == ["model.embed(3);"]
 
 
 def test_node_classifies_texts_and_pairs(project, tmp_path):
@@ -98,51 +74,6 @@ def test_node_classifies_texts_and_pairs(project, tmp_path):
         (expected,) = pipeline([text if isinstance(text, str) else {"text": text[0], "text_pair": text[1]}])
         assert_same(answer, expected)
     assert "tokens, and the build takes" in refusal
-
-
-@pytest.fixture(scope="module")
-def talker(project, tmp_path_factory):
-    """This machine's build of a language model whose package is installed."""
-    folder, sizes = tmp_path_factory.mktemp("talker"), checkpoints.SIZES | {"max_position_embeddings": 160}
-    checkpoints.save(folder / "saved", "llama", sizes, chat_template=checkpoints.RICH_TEMPLATE)
-    opcarve.build(folder / "saved", task="generate", out=folder / "host")
-    opcarve.build(folder / "saved", task="generate", target="wasm32", out=folder / "wasm")
-    install(folder / "wasm", "talker", project[0])
-    return opcarve.load(folder / "host")
-
-
-def test_node_generates_chats_samples_and_streams(project, talker):
-    calls = [("Once", {}), (QUESTION, {"template_variables": {"brief": True}}), ("Once", {"temperature": 0})]
-    calls += [("Once", {"seed": 7, "temperature": 0.8, "top_k": 5}), ("Once", {"do_sample": True, "seed": 0})]
-    calls = [(prompt, options | {"max_new_tokens": 12}) for prompt, options in calls] + [("So", {"min_new_tokens": 30})]
-    expression = f"""[{json.dumps(calls)}.map((call) => [model.generate(...call), [...model.stream(...call)].join("")]),
-        [1, 2].map(() => model.generate("a", {{ temperature: 2, min_new_tokens: 20 }})),
-        [{{ temperature: 1, top_p: 7 }}, {{ beams: 2 }}, {{ top_k: 3 }}, {{ temperature: -1 }}].map(
-            (options) => failure(() => model.stream("a", options))),
-        (console.warn = (text) => (globalThis.warned = text),
-            model.generate("a", {{ min_new_tokens: 999 }}), warned)]"""
-    replies, unseeded, refusals, warning = in_node(project[0], "talker", expression)
-    assert replies == [[talker.generate(prompt, **options)] * 2 for prompt, options in calls]
-    assert unseeded[0] != unseeded[1] and "fills the context window of 160 tokens" in warning
-    causes = "top_p is 7", "no option beams", "only to sampling", "temperature is -1"
-    assert all(cause in refusal for cause, refusal in zip(causes, refusals, strict=True))
-
-
-def test_node_gives_a_conversation_the_tokens_that_python_does(project, talker):
-    call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "</s>", "late": None}}}
-    called = {"role": "assistant", "content": None, "tool_calls": [call], "reasoning": "\n So. \n"}
-    taken = [
-        ([{"role": "user", "content": "\x1c a</s>b \ufeff"}], {}),
-        ([*QUESTION, called, {"role": "tool", "content": "6", "tool_call_id": "a"}], {"tools": [call]}),
-        ([*QUESTION, {"role": "assistant", "content": "\n Yes", "name": None}], {"add_generation_prompt": False}),
-        ([{"role": "user", "content": [{"type": "text", "text": "So?"}]}], {}),
-    ]
-    refused = [(QUESTION, {"enable_thinking": False}), ([QUESTION[0] | {"images": ["cat.jpg"]}], {})]
-    expression = f"""[{json.dumps(taken)}.map((call) => model.tokenize(...call)),
-        {json.dumps(refused)}.map((call) => failure(() => model.tokenize(...call)))]"""
-    tokens, refusals = in_node(project[0], "talker", expression)
-    assert tokens == [talker.tokenize(*call) for call in taken]
-    assert "does not read enable_thinking" in refusals[0] and "does not read images" in refusals[1]
 
 
 def _with_byte_fallback():
@@ -172,7 +103,7 @@ def _with_byte_fallback():
         ),
     ],
 )
-def test_node_gives_the_verified_tokens_or_refuses_the_text(project, talker, name):
+def test_node_gives_the_verified_tokens_or_refuses_the_text(project, name):
     is_real = name != "synthetic"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer if is_real else _with_byte_fallback()
     everyday = ["ΔΗΜΟΣ ΑΘΗΝΑΣ", "नमस्ते", "한국어", "日本語です。", "½ x² ١٢", "❤️ 👍🏽", "\r\n", "  ", "the", "it's 12!!"]
@@ -185,7 +116,7 @@ def test_node_gives_the_verified_tokens_or_refuses_the_text(project, talker, nam
     texts = [*everyday, *("".join(piece() for _ in range(4)) for _ in range(1000))]
     data = [json.loads(tokenizer.to_str()), tokenizer_settings(tokenizer), texts]
     (project[0] / "data.json").write_text(json.dumps(data))
-    program = """import fs from "fs"; import { TextTokenizer } from "./node_modules/talker/task/text.js";
+    program = """import fs from "fs"; import { TextTokenizer } from "./node_modules/embedder/task/text.js";
         const [description, settings, all] = JSON.parse(fs.readFileSync("data.json"));
         const tokenizer = new TextTokenizer(description, settings);
         const tokens = all.map((text) => { try { return tokenizer.encodeBare(text); } catch { return null; } });

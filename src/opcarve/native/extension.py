@@ -23,6 +23,8 @@ class ExtraCApi:
     """The template whose text comes before the class `Model` in a WebAssembly build's NAME.js."""
     js_methods: Path | None = None
     """The template whose text goes inside that class."""
+    js_types: Path | None = None
+    """The template whose text ends NAME.d.ts, where it may add those methods to the interface `Model`."""
     headers: Sequence[Path] = ()
     """The headers that the definitions may include as "opcarve/FILE.h". They ship beside the runtime's own."""
     values: Mapping[str, Any] = field(default_factory=dict)

@@ -41,3 +41,8 @@ def breaks_bundlers(manifest: Mapping[str, Any]) -> bool:
     Every later release lists stored answers among a build's files.
     """
     return "answers.npz" not in manifest["files"]
+
+
+def lacks_generation_engine(task_settings: Mapping[str, Any]) -> bool:
+    """Return whether a language model's task.json had format 1 or 2, whose defaults lack the engine's options."""
+    return "num_beams" not in task_settings["defaults"]

@@ -33,7 +33,7 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 def render_extra(extra: ExtraCApi | None, name: str) -> dict[str, str]:
     """Return the text of each of an extension's templates, by its field. One that it lacks is empty."""
     texts = {}
-    for part in ("declarations", "definitions", "js_helpers", "js_methods"):
+    for part in ("declarations", "definitions", "js_helpers", "js_methods", "js_types"):
         texts[part] = ""
         if extra and (path := getattr(extra, part)):
             texts[part] = _environment.from_string(path.read_text(encoding="utf-8")).render(extra.values, name=name)

@@ -48,6 +48,11 @@ export class TextTokenizer {
     }
   }
 
+  /** The corrected tokenizer of @huggingface/tokenizers, for its vocabulary and its decoder. */
+  get backend() {
+    return this.#tokenizer;
+  }
+
   #ids(text) {
     return this.#tokenizer.encode(text, { add_special_tokens: false }).ids;
   }
@@ -102,12 +107,11 @@ export class TextTokenizer {
     return { ids: pieces.flat(), types: pieces.flatMap((piece, index) => piece.map(() => layout[index].type)) };
   }
 
-  /** Return the text of the tokens, without special ones and those that only the model has. */
-  decode(ids, cleansSpaces) {
+  /** Return the text of the tokens, without those that only the model has, and by default without special ones. */
+  decode(ids, cleansSpaces, skipsSpecialTokens = true) {
     const known = ids.filter((id) => this.#tokenizer.id_to_token(id) !== undefined);
-    return known.length
-      ? this.#tokenizer.decode(known, { skip_special_tokens: true, clean_up_tokenization_spaces: cleansSpaces })
-      : "";
+    const options = { skip_special_tokens: skipsSpecialTokens, clean_up_tokenization_spaces: cleansSpaces };
+    return known.length ? this.#tokenizer.decode(known, options) : "";
   }
 
   /** Return whether the token is a byte, or has no text. Neither ends a run of bytes, which is decoded as one. */

@@ -8,7 +8,7 @@
                         it, and derived_markers.py and derived_calls.py find it in the turns of assistant_turns.py
     reference.py        transformers' `generate`
     comparisons.py      the finished folder against that reference
-    js/                 the class of an npm package
+    js/                 the class of an npm package, for which npm.py and npm_markers.py write the settings
 
 The entries, the KV cache and the engine in C are in shared/engine/.
 """

@@ -6,13 +6,17 @@ rendered for some conversations, and refuses those of a kind that it renders dif
 
 import json
 import re
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opcarve.errors import InputError
+from opcarve.runtime import old_libraries
 from opcarve.runtime.tasks.generate.chat_template import render_chat, symbols_of
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
+from opcarve.runtime.tasks.generate.token_texts import token_texts
+from opcarve.tasks.generate.npm_markers import marker_settings
 from opcarve.tasks.npm import JavaScript
 
 if TYPE_CHECKING:
@@ -67,23 +71,38 @@ def _rendered_trials(chat: dict[str, Any]) -> list[dict[str, str]]:
     return trials
 
 
-def javascript(settings: dict[str, Any], tokenizer: "Tokenizer") -> JavaScript:
-    """Return the scripts of a language model. Those of chat, and their dependency, come only with a chat template."""
-    if settings["splits_special_tokens"]:
-        raise InputError("the model's tokenizer splits special tokens, which JavaScript's cannot; use --format wheel")
-    without_chat = JavaScript(main_script=_JS / "generate.js", types=_JS / "model.d.ts", settings=settings)
-    chat = settings["chat"]
-    if not chat:
-        return without_chat
+def token_texts_checksum(tokenizer: "Tokenizer") -> int:
+    """Return the checksum against which js/token_texts.js holds its own texts of the tokens."""
+    return zlib.adler32(b"".join(text + b"\0" for text in token_texts(tokenizer)))
+
+
+def _with_chat(scripts: JavaScript, chat: dict[str, Any], tokenizer: "Tokenizer") -> JavaScript:
     chat_settings = {
         "templates": {name: _template_settings(chat, name, tokenizer) for name in ("default", "tool_use")},
         "special_tokens": chat["special_tokens"],
         "trials": _rendered_trials(chat),
     }
+    markers = marker_settings(chat["reply_format"], tokenizer)
+    classes = {"Chat": "chat.js"} | ({"ReplyParser": "reply_parser.js"} if markers else {})
     return replace(
-        without_chat,
-        settings=settings | {"chat": chat_settings},
-        more_scripts=[_JS / "chat.js", _JS / "template.js"],
-        optional_classes={"Chat": "chat.js"},
+        scripts,
+        settings={**scripts.settings, "chat": chat_settings, "reply_format": markers},
+        more_scripts=[*scripts.more_scripts, _JS / "template.js", *(_JS / script for script in classes.values())],
+        optional_classes=classes,
         dependencies=_JINJA,
     )
+
+
+def javascript(settings: dict[str, Any], tokenizer: "Tokenizer") -> JavaScript:
+    """Return the scripts of a language model. Those of chat, and their dependency, come only with a chat template."""
+    if old_libraries.lacks_generation_engine(settings):
+        raise InputError("the build is of an earlier release, whose module has no generation engine; build it again")
+    if settings["splits_special_tokens"]:
+        raise InputError("the model's tokenizer splits special tokens, which JavaScript's cannot; use --format wheel")
+    scripts = JavaScript(
+        main_script=_JS / "generate.js",
+        more_scripts=[_JS / "engine.js", _JS / "options.js", _JS / "token_texts.js"],
+        types=_JS / "model.d.ts",
+        settings=settings | {"token_texts_checksum": token_texts_checksum(tokenizer)},
+    )
+    return _with_chat(scripts, settings["chat"], tokenizer) if settings["chat"] else scripts

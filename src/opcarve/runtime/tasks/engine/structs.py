@@ -17,7 +17,9 @@ def _fields(c_type: Any, *names: str) -> list[tuple[str, Any]]:
     return [(name, c_type) for name in names]
 
 
-class _Bias(Structure):
+class Bias(Structure):
+    """`NAME_bias`."""
+
     _fields_ = (("tokens", POINTER(c_int64)), ("length", c_size_t), ("bias", c_double))
 
 
@@ -56,7 +58,7 @@ class Options(Structure):
     _fields_ = (
         *_SCALAR_OPTIONS,
         ("eos_token_id", POINTER(c_int64)),
-        ("sequence_bias", POINTER(_Bias)),
+        ("sequence_bias", POINTER(Bias)),
         ("sequence_bias_count", c_size_t),
         ("stop_strings", POINTER(c_char_p)),
         ("token_texts", POINTER(TokenTexts)),
@@ -71,9 +73,7 @@ class Options(Structure):
             **{name: options[name] for name in SCALAR_OPTION_NAMES if name in options},
             has_logits_hook=has_hook,
             eos_token_id=_int64s([*options["eos_token_id"], _END_OF_LIST]),
-            sequence_bias=(_Bias * len(biases))(
-                *(_Bias(_int64s(tokens), len(tokens), bias) for tokens, bias in biases)
-            ),
+            sequence_bias=(Bias * len(biases))(*(Bias(_int64s(tokens), len(tokens), bias) for tokens, bias in biases)),
             sequence_bias_count=len(biases),
             stop_strings=(c_char_p * (len(stop_strings) + 1))(*stop_strings),
             token_texts=ctypes.pointer(token_texts) if token_texts else None,

@@ -1,49 +1,42 @@
 // The class of an npm package that generates text. model.d.ts describes its methods.
-// The loop of prefill and decode is here. The library chooses each token, so C, Python and JavaScript give the same.
+// The engine in the library generates the tokens, so C, Python and JavaScript give the same reply.
+import { Engine } from "./engine.js";
+import { requestOptions, resolveOptions, tokenList } from "./options.js";
 import { checkedText } from "./text.js";
+import { tokenTexts } from "./token_texts.js";
 
-/** Always recompute the last 8 prompt tokens, even when they are in the KV cache, as the library's own loop does. */
-const MIN_PREFILL_TOKENS = 8;
 /** Cleaning up spaces may still change this many characters at the end of a text when more tokens follow. */
 const UNSETTLED_CHARACTERS = 8;
-/** These are finish reasons, as in the library's enum of endings. */
-const GOES_ON = 0;
-const CONTEXT_FULL = 3;
-const SAMPLING_FILTERS = ["top_k", "top_p", "min_p"];
 
-const vector = (data) => ({ data, shape: [data.length] });
-const numbers = (array, count) => Array.from(array.subarray(0, count), Number);
+/** Return whether a prompt is token ids, and neither a text nor messages. */
+const isTokens = (prompt) =>
+  ArrayBuffer.isView(prompt) || (Array.isArray(prompt) && ["number", "bigint"].includes(typeof prompt[0]));
 
-/** Merge a caller's options with the defaults. Sampling and the seed are decided here, for a library of any release. */
-function resolveOptions(defaults, given) {
-  const overrides = Object.fromEntries(Object.entries(given).filter(([, value]) => value != null));
-  for (const [name, value] of Object.entries(overrides)) {
-    if (value < 0 || value >= 2n ** 64n - 1n)
-      throw new RangeError(`${name} is ${value}; give a number from 0 to 2 ** 63`);
-  }
-  if ("temperature" in overrides) overrides.do_sample ??= true;
-  const options = { seed: Math.floor(Math.random() * 2 ** 53), ...defaults, ...overrides };
-  const unusedFilter = SAMPLING_FILTERS.find((name) => options[name] !== defaults[name]);
-  if (unusedFilter && !options.do_sample && !("do_sample" in overrides))
-    throw new TypeError(`${unusedFilter} applies only to sampling; give a temperature or do_sample as well`);
-  return options.do_sample === false || options.temperature === 0
-    ? { ...options, do_sample: false, temperature: 0 }
-    : options;
+function checkedTokens(value) {
+  const tokens = tokenList(value);
+  if (!tokens) throw new TypeError("the tokens are no flat list of whole numbers; give one, as tokenize does");
+  return tokens;
 }
+
+/** Return a caller's options, which ask for one reply unless they say otherwise, whatever the model's default. */
+const withOneByDefault = (options) => ({ ...options, num_return_sequences: options?.num_return_sequences ?? 1 });
 
 export class Generator {
   #network;
+  #engine;
   #settings;
   #tokenizer;
-  #takesSource;
   #chat;
+  #ReplyParser;
+  #hasTokenTexts = false;
 
-  constructor({ network, entries, settings, tokenizer, Chat }) {
+  constructor({ network, settings, options, tokenizer, Chat, ReplyParser }) {
     this.#network = network;
+    this.#engine = new Engine(network, options);
     this.#settings = settings;
     this.#tokenizer = tokenizer;
-    this.#takesSource = entries.decode.inputs.some(({ name }) => name === "source");
     this.#chat = settings.chat && new Chat(settings.chat, tokenizer);
+    this.#ReplyParser = ReplyParser;
     const [seeded, text] = settings.decoded;
     if (tokenizer.decode(seeded, false) !== text)
       throw new Error("this tokenizer decodes otherwise than the model's own; use the build from Python");
@@ -60,77 +53,96 @@ export class Generator {
     return this.#tokenizer.encode([checkedText(prompt, "the prompt")]).ids;
   }
 
-  /** Return how many tokens the KV cache can supply. It is asked every time, since another reply may have used it. */
-  #reusableLength(tokens, source, minRecomputed) {
-    const cached = this.#network.cached({});
-    const [length, sourceLength] = numbers(cached.lengths.data, 2);
-    if (source && String(source) !== String(numbers(cached.source.data, sourceLength))) {
-      this.#network.encode({ source: { data: source, shape: [1, source.length] } });
-      return 0;
+  #text(tokens) {
+    return this.#tokenizer.decode(tokens, this.#settings.cleans_spaces);
+  }
+
+  /** Check a prompt and its options, and return its job. Several samples are a job each. */
+  #jobs(prompt, { template_variables: variables, ...given }) {
+    const resolved = resolveOptions(this.#settings.defaults, given);
+    const isTokenized = isTokens(prompt) && !Object.keys(variables ?? {}).length;
+    const tokens = isTokenized ? checkedTokens(prompt) : this.tokenize(prompt, variables);
+    if (resolved.stop_strings?.length && !this.#hasTokenTexts) {
+      this.#network.setTokenTexts(tokenTexts(this.#tokenizer.backend, this.#settings.token_texts_checksum));
+      this.#hasTokenTexts = true;
     }
-    const isTrimmable = this.#settings.decoder.rewinds;
-    const most = Math.min(length, tokens.length - (isTrimmable ? minRecomputed : 1));
-    let common = 0;
-    while (common < most && Number(cached.tokens.data[common]) === tokens[common]) common++;
-    return isTrimmable || common === length ? common : 0;
+    const jobs = requestOptions(resolved).map((options) => ({ tokens, options, count: resolved.num_return_sequences }));
+    this.#network.checkRequest({ tokens }, jobs[0].options);
+    return jobs;
   }
 
-  /** Feed the tokens that the KV cache lacks, in chunks of equal size, and return the logits after the last. */
-  #feedUncached(tokens, source, minRecomputed) {
-    let logits;
-    for (let position = this.#reusableLength(tokens, source, minRecomputed); position < tokens.length;) {
-      const rest = tokens.length - position;
-      const count = Math.floor(rest / Math.ceil(rest / this.#settings.decoder.chunk));
-      const inputs = {
-        tokens: vector(tokens.slice(position, position + count)),
-        upto: vector(new Uint8Array(position + 1)),
-      };
-      if (this.#takesSource) inputs.source = vector(new Uint8Array(source.length));
-      logits = this.#network.decode(inputs).logits.data;
-      position += count;
-    }
-    return logits;
+  #warnIfCutShort(ending) {
+    if (ending !== "context_full") return;
+    const length = this.#settings.decoder.context;
+    console.warn(`the reply is cut short: with its prompt it fills the context window of ${length} tokens`);
   }
 
-  #logitsAfter(tokens, source, minRecomputed) {
-    const areFinite = (logits) => logits.every((logit) => logit < Infinity);
-    const logits = this.#feedUncached(tokens, source, minRecomputed);
-    if (areFinite(logits)) return logits;
-    this.#network.reset(); // An overflow spoils its chunk of the KV cache, so this one may be left from another prompt.
-    const fresh = this.#feedUncached(tokens, source, minRecomputed);
-    if (areFinite(fresh)) return fresh;
-    throw new RangeError("the logits are not finite, as when a float16 KV cache overflows; build in float32");
+  /** Compute the jobs together, and return each completion that was asked for with its job. */
+  #completions(jobs) {
+    return this.#engine.complete(jobs).flatMap((completions, index) => {
+      this.#warnIfCutShort(completions[0].ending);
+      return completions.slice(0, jobs[index].count).map((completion) => [jobs[index], completion]);
+    });
   }
 
-  /** Return an iterator over a reply's tokens. Bad input is refused here, before the first is asked for. */
-  generateTokens(prompt, given = {}) {
-    const options = resolveOptions(this.#settings.defaults, given);
-    this.#network.checkPrompt(prompt, options);
-    const start = this.#settings.decoder_start;
-    return this.#decodeLoop([...(start ?? prompt)], start && prompt, options);
+  #replies(jobs) {
+    const parser = this.#ReplyParser && new this.#ReplyParser(this.#settings.reply_format, this.#tokenizer);
+    return this.#completions(jobs).map(([job, { tokens, ending, cached_tokens: cachedTokens, logprobs, score }]) => ({
+      ...(parser ? parser.parse(job.tokens, tokens) : { text: this.#text(tokens), reasoning: null }),
+      tokens,
+      finish_reason: ending === "end_token" || ending === "stop_string" ? "stop" : "length",
+      prompt_tokens: job.tokens.length,
+      completion_tokens: tokens.length,
+      cached_tokens: cachedTokens,
+      logprobs: logprobs && logprobs.map(([[, chosen]]) => chosen),
+      top_logprobs: logprobs && logprobs.map(([, ...likeliest]) => new Map(likeliest)),
+      score: job.options.num_beams > 1 ? score : null,
+    }));
   }
 
-  *#decodeLoop(tokens, source, options) {
-    for (let generated = 0, finishReason = GOES_ON; finishReason === GOES_ON; generated++) {
-      const logits = this.#logitsAfter(tokens, source, generated ? 1 : MIN_PREFILL_TOKENS);
-      const choice = this.#network.chooseToken(logits, tokens, generated, options);
-      tokens.push(choice.token);
-      finishReason = choice.ending;
-      if (finishReason === CONTEXT_FULL)
-        console.warn(`the reply is cut short: with its prompt it fills the context window of ${tokens.length} tokens`);
-      yield choice.token;
-    }
+  reply(prompt, given) {
+    const options = withOneByDefault(given);
+    const replies = this.#replies(this.#jobs(prompt, options));
+    return options.num_return_sequences > 1 ? replies : replies[0];
   }
 
-  generate(prompt, { template_variables: variables, ...options } = {}) {
-    return this.#tokenizer.decode(
-      [...this.generateTokens(this.tokenize(prompt, variables), options)],
-      this.#settings.cleans_spaces,
-    );
+  replies(prompts, options) {
+    if (!Array.isArray(prompts))
+      throw new TypeError(`the prompts are of type ${typeof prompts}; give an array, or call reply`);
+    const jobs = Array.from(prompts, (prompt, index) => {
+      try {
+        return this.#jobs(prompt, { ...options });
+      } catch (error) {
+        throw Object.assign(error, { message: `in prompt ${index}, ${error.message}` });
+      }
+    });
+    return this.#replies(jobs.flat());
   }
 
-  stream(prompt, { template_variables: variables, ...options } = {}) {
-    return this.#pieces(this.generateTokens(this.tokenize(prompt, variables), options));
+  generate(prompt, given) {
+    const options = withOneByDefault(given);
+    const texts = this.#completions(this.#jobs(prompt, options)).map(([, { tokens }]) => this.#text(tokens));
+    return options.num_return_sequences > 1 ? texts : texts[0];
+  }
+
+  stream(prompt, options) {
+    return this.#pieces(this.#tokensOf(this.#streamJob(prompt, options)));
+  }
+
+  generateTokens(prompt, options) {
+    return this.#tokensOf(this.#streamJob(BigInt64Array.from(checkedTokens(prompt), BigInt), options));
+  }
+
+  /** Check a stream's prompt and options before it starts, and return its one job. */
+  #streamJob(prompt, options) {
+    const jobs = this.#jobs(prompt, withOneByDefault(options));
+    if (jobs[0].count > 1)
+      throw new RangeError("a stream gives one reply; leave out num_return_sequences, or call replies");
+    return jobs[0];
+  }
+
+  *#tokensOf(job) {
+    this.#warnIfCutShort(yield* this.#engine.stream(job));
   }
 
   /** Yield pieces of text as the tokens come. They join to the whole text, and none ends inside a character. */
@@ -140,17 +152,17 @@ export class Generator {
     let sent = 0;
     for (const token of tokens) {
       seen.push(token);
-      const text = this.#tokenizer.decode(seen, cleans);
+      const text = this.#text(seen);
       if (this.#tokenizer.isByte(token) || !this.#tokenizer.decode([token], false) || text.endsWith("\uFFFD")) continue;
       const piece = (cleans ? Array.from(text).slice(0, -UNSETTLED_CHARACTERS).join("") : text).slice(sent);
       sent += piece.length;
       if (piece) yield piece;
     }
-    const rest = this.#tokenizer.decode(seen, cleans).slice(sent);
+    const rest = this.#text(seen).slice(sent);
     if (rest) yield rest;
   }
 
   close() {
-    this.#network.close();
+    this.#engine.close();
   }
 }

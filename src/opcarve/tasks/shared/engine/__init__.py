@@ -26,4 +26,5 @@ The engine itself is C, which c_api.py hands to the compiler:
     c/options.h, c/filters.h, c/sampling.h   checking a request, transformers' rules, and the filters beneath them
     c/generator.h         what a build knows of its model
     js/                   the methods by which a WebAssembly module calls the engine
+    wasm_structs.py       where the fields of the public structs lie in such a module
 """

@@ -11,6 +11,7 @@ from opcarve.native.extension import ExtraCApi
 from opcarve.runtime.tasks.engine.options import NOT_SET
 from opcarve.runtime.tasks.engine.structs import SCALAR_OPTION_NAMES
 from opcarve.tasks.shared.engine.entries import DecoderEntries
+from opcarve.tasks.shared.engine.wasm_structs import WASM_LAYOUTS
 
 UNLIMITED_LENGTH = 2**62
 _FOLDER = Path(__file__).parent
@@ -79,6 +80,7 @@ def engine_c_api(
         definitions=_FOLDER / "c/generate.c.jinja",
         js_helpers=_FOLDER / "js/model_helpers.js.jinja",
         js_methods=_FOLDER / "js/model_methods.js.jinja",
+        js_types=_FOLDER / "js/model_types.d.ts.jinja",
         headers=sorted(_FOLDER.glob("c/*.h")),
         values={
             "decoder": decoder,
@@ -90,6 +92,7 @@ def engine_c_api(
             "defaults": defaults,
             "scalar_defaults": {name: defaults[name] for name in SCALAR_OPTION_NAMES if name in defaults},
             "rules": rules,
+            "wasm_layouts": WASM_LAYOUTS,
             "stop_texts": _stop_texts(token_texts, defaults["stop_strings"]),
         },
     )
