@@ -94,8 +94,8 @@ def test_named_chat_templates_and_shards_of_any_name_are_fetched(server):
 
 
 def test_a_refusal_comes_before_the_weights_are_fetched(server):
-    checkpoints.save(server.folder, "llama", SIZES, generation={"num_beams": 2})
-    with pytest.raises(InputError, match="--ignore num_beams"):
+    checkpoints.save(server.folder, "llama", SIZES, generation={"guidance_scale": 2})
+    with pytest.raises(InputError, match="--ignore guidance_scale"):
         recipe_of(f"hf:{NAME}", "generate")
     assert "model.safetensors" not in server.fetched
 
