@@ -9,6 +9,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def folder(tmp_path_factory):
     rules = {"forced_eos_token_id": 2, "stop_strings": ["}"], "no_repeat_ngram_size": 6, "min_new_tokens": 5}
     checkpoints.save(folder / "model", "llama", sizes, generation=rules)
     tokenizer.save_pretrained(folder / "model")
-    opcarve.build(folder / "model", task="generate", out=folder / "build", max_length=CONTEXT)
+    opcarve.build(folder / "model", task="generate", out=folder / "build", max_length=CONTEXT, cpu="native")
     return folder / "build"
 
 
@@ -64,6 +65,13 @@ def test_500_sampled_replies_validate_or_say_length(net):
             else:
                 validator.validate(json.loads(reply.text))
     assert len(reasons) == 500 and 350 < reasons.count("stop") < 500
+
+
+@pytest.mark.sweep
+def test_the_benchmark_counts_every_reply(folder):
+    table = subprocess.check_output([sys.executable, BENCHMARKS / "grammar.py", folder, "--threads", "1"], text=True)
+    valid, cut, invalid = map(int, re.search(r"\| all \| (\d+) \| (\d+) \| (\d+) ", table).groups())
+    assert (valid + cut, invalid) == (500, 0)
 
 
 def test_a_reply_is_the_same_alone_batched_streamed_and_from_a_copy(net):
@@ -207,10 +215,10 @@ def test_a_stopped_reply_stays_as_far_as_it_came(net, monkeypatch):
 class Terminal:
     """`opcarve run` as the foreground job of a pseudo-terminal."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, prelude=""):
         self._end, other_end = os.openpty()
         program = "import os; os.login_tty(0); from opcarve.cli.app import main; main()"
-        command = [sys.executable, "-c", program, "run", "--threads", "1", *map(str, arguments)]
+        command = [sys.executable, "-c", prelude + program, "run", "--threads", "1", *map(str, arguments)]
         environment = os.environ | {"TERM": "dumb", "LC_ALL": "C.UTF-8", "INPUTRC": os.devnull, "COLUMNS": "9999"}
         self.process = subprocess.Popen(command, stdin=other_end, stdout=other_end, stderr=other_end, env=environment)
         os.close(other_end)
@@ -232,6 +240,13 @@ class Terminal:
 
     def press(self, keys):
         os.write(self._end, keys)
+
+    def type_and_wait(self, keys):
+        """Type part of a line. Python sees a signal at its prompt only once readline is waiting for a key again."""
+        self.press(keys)
+        self.read_until(keys)
+        while Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[0] not in "SZ":
+            time.sleep(0.001)
 
     def prompt(self):
         """Return all that is shown up to the next prompt."""
@@ -272,8 +287,15 @@ def test_a_conversation_has_history_and_outgrows_the_context(folder, net):
         assert terminal.exit_code() == 0
 
 
+SLOW_TOKENS = """
+import time
+from opcarve.runtime.tasks.generate.grammar import Constraint
+Constraint.__call__ = lambda *arguments, mask=Constraint.__call__: time.sleep(0.02) or mask(*arguments)
+"""
+
+
 def test_ctrl_c_stops_only_the_reply_and_no_escape_gets_through(folder):
-    with Terminal(folder, "--regex", r"(\x1b\[2J\r\x9b){5000}") as terminal:
+    with Terminal(folder, "--regex", r"(\x1b\[2J\r\x9b){5000}", prelude=SLOW_TOKENS) as terminal:
         terminal.prompt()
         for _ in range(2):
             terminal.press(b"Why?\n")
@@ -281,8 +303,7 @@ def test_ctrl_c_stops_only_the_reply_and_no_escape_gets_through(folder):
             terminal.press(b"\x03")
             shown += terminal.prompt()
             assert r"\x1b[2J" in shown and not re.search("[\x1b\x9b]|cut short|Traceback", shown)
-        terminal.press(b"half a line")
-        terminal.read_until(rb"line")
+        terminal.type_and_wait(b"half a line")
         terminal.press(b"\x03")
         terminal.prompt()
         terminal.press(b"\x04")
@@ -293,8 +314,7 @@ def test_without_the_template_each_line_is_continued_and_other_signals_end_it(fo
     with Terminal(folder, "--no-chat", "--regex", "[a-z]{30}") as terminal:
         terminal.prompt()
         assert terminal.say("Once") == terminal.say("Once") == net.generate("Once", regex="[a-z]{30}")
-        terminal.press(b"x")
-        terminal.read_until(rb"x")
+        terminal.type_and_wait(b"x")
         terminal.process.terminate()
         assert terminal.exit_code() == 128 + signal.SIGTERM
 

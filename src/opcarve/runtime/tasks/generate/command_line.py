@@ -49,7 +49,7 @@ class Command:
             raise InputError(f"--system goes to the chat template, and {cause}; put it at the start of the text")
         self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         schema = None if json_schema is None else _read_schema(json_schema)
-        self._options = options | {"stop_strings": stop, "json_schema": schema, "num_return_sequences": 1}
+        self._options: dict[str, Any] = dict(options, stop_strings=stop, json_schema=schema, num_return_sequences=1)
         self._is_constrained = schema is not None or "regex" in options
         self._history: list[Message] = []
         """The turns of a conversation so far, each a user's message and the assistant's."""

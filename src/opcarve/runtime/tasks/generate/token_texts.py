@@ -50,7 +50,7 @@ def token_texts(tokenizer: "Tokenizer") -> list[bytes]:
     A special token has its spelling, and an id that the tokenizer lacks has no bytes.
     """
     decode = " ".join if tokenizer.decoder is None else tokenizer.decoder.decode
-    prefix = [tokenizer.id_to_token(token) for token in tokenizer.encode(_PREFIX, add_special_tokens=False).ids]
+    prefix = tokenizer.encode(_PREFIX, add_special_tokens=False).tokens
     if _PREFIX not in decode(prefix):  # The vocabulary lacks these letters, but a decoder takes any spelling.
         prefix = [_PREFIX]
     raw_bytes = _raw_bytes_reader(tokenizer)
