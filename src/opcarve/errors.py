@@ -23,6 +23,10 @@ class InputError(OpcarveError, ValueError):
     exit_code = 2
 
 
+class LoweringError(InputError):
+    """A captured model cannot be lowered, for a reason that is no one call's."""
+
+
 class UnservedError(OpcarveError):
     """Some calls of the model have no kernel. `gaps` lists them all."""
 

@@ -1,6 +1,7 @@
 """Helpers that build a model or a function, and compare the library with eager PyTorch."""
 
 import tempfile
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import opcarve
 from cases.edge_cases import Fn
 from opcarve.common.compare import compare
 from opcarve.native.emit import sources
+from opcarve.native.ir.program import Serial
+from opcarve.native.passes.pipeline import watching
 
 
 def assert_equal(actual, expected, **tolerance):
@@ -66,6 +69,21 @@ class SideBySide(torch.nn.Module):
 def assert_each_matches_eager(cases, **options):
     """Compare several cases with eager in one build. A case is a tuple of a model and its inputs."""
     return assert_matches_eager(SideBySide([case[0] for case in cases]), [list(case[1:]) for case in cases], **options)
+
+
+@contextmanager
+def copies_of_pools():
+    """Yield a list of the temporaries, in the builds of this block, that are scattered into in place of an input."""
+    copies = []
+
+    def note(name, program):
+        if name == "schedule":
+            inputs = {x.shape for kernel in program.kernels for x in kernel.reads() if x.role == "input" and x.rank > 1}
+            written = {kernel.out.storage for kernel in program.kernels if isinstance(kernel, Serial)}
+            copies.extend(buffer for buffer in written if buffer.role == "temporary" and buffer.shape in inputs)
+
+    with watching(note):
+        yield copies
 
 
 def sabotage(monkeypatch, header, old, new):

@@ -19,7 +19,7 @@ from opcarve.capture.sources.model_paths import remember_model
 from opcarve.common.byte_sizes import parse_size
 from opcarve.common.records.build import BuildResult
 from opcarve.common.records.redaction import model_name
-from opcarve.errors import InputError
+from opcarve.errors import InputError, LoweringError, UnservedError
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.native.compiler import compile_build
 from opcarve.native.earlier_build import EarlierBuild, read_earlier_build
@@ -199,7 +199,7 @@ def build(
         request = ModelRequest(model, args, kwargs, options.shapes, options.dynamic)
         entries = capture_entries(request, check_names=check_entry_names, may_specialise=True)
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
-        extension = Extension()
+        extension, fallback = Extension(), None
     else:
         if args is not None or kwargs is not None or options.shapes or options.dynamic:
             raise InputError("a task chooses its own inputs and sizes; give --max-length, not --shape or --dynamic")
@@ -214,7 +214,7 @@ def build(
             bound=options.task_bound,
         )
         entries, given = prepared.entries, prepared.samples
-        extension = extension_for(prepared)
+        extension, fallback = extension_for(prepared), prepared.fallback
     settings = Settings(
         model=entries.label,
         commit=commit_of_label(entries.label),
@@ -232,7 +232,14 @@ def build(
         like=earlier,
         options=dataclasses.asdict(dataclasses.replace(options, task=extension.manifest_fields.get("task"))),
     )
-    built = compile_build(entries.captured, folder, settings, NATIVE.frontend_cache)
+    try:
+        built = compile_build(entries.captured, folder, settings, NATIVE.frontend_cache)
+    except (UnservedError, LoweringError):
+        if fallback is None:
+            raise
+        prepared = fallback()
+        settings = dataclasses.replace(settings, samples=prepared.samples, extension=extension_for(prepared))
+        built = compile_build(prepared.entries.captured, folder, settings, NATIVE.frontend_cache)
     # The manifest leaves out the user's folders, so the cache remembers where a task's reference model is.
     if options.task is not None and model_name(entries.label) != entries.label:
         remember_model(read_manifest(folder), entries.label)

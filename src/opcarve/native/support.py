@@ -13,7 +13,7 @@ from opcarve.capture.model import Captured
 from opcarve.capture.pipeline import capture
 from opcarve.common.records.verdicts import Verdict
 from opcarve.common.torch_private.graphs import OpOverload
-from opcarve.errors import InputError, OpcarveError, UnservedError, cause_of, first_line
+from opcarve.errors import LoweringError, OpcarveError, UnservedError, cause_of, first_line
 from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.draws import Draws, new_generator
 from opcarve.native.frontend.interpret import Interpreter
@@ -60,14 +60,14 @@ def lower_or_refuse(entries: Mapping[str, Captured], cache: FrontendCache) -> di
     except OpcarveError:
         raise
     except Exception as error:
-        raise InputError(
+        raise LoweringError(
             f"the model cannot be decomposed and lowered: {cause_of(error)}; -v shows torch's log"
         ) from error
     verdicts = [(call, _verdict(call, graphs[entry])) for entry in entries for call in graphs[entry].captured.calls]
     if gaps := group_gaps((call, verdict) for call, verdict in verdicts if not verdict.ok):
         raise UnservedError(gaps)
     if reasons := [reason for lowered in graphs.values() for reason in lowered.refusals.values()]:
-        raise InputError(f"the model cannot be built: {reasons[0]}; change it in the model")
+        raise LoweringError(f"the model cannot be built: {reasons[0]}; change it in the model")
     return graphs
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ class PreparedTask:
     """The settings that `--ignore` took out of both the build and the reference."""
     bound: float
     """The worst figure, by the recipe's measure, with which a quantised build passes."""
+    fallback: "Callable[[], PreparedTask] | None"
+    """If the recipe has a fallback, this prepares the task with it."""
 
 
 def check_task_name(name: str) -> None:
@@ -109,17 +112,37 @@ def prepare_task(
     check_task_name(task)
     _check_options(max_length, arithmetic, bound)
     raw_samples = read_raw_samples(samples)
-    checkpoint = Checkpoint(model, _names_to_ignore(ignore))
-    checkpoint.audit.may_ignore(may_ignore)
-    request = Request(
-        checkpoint=checkpoint,
-        samples=raw_samples,
-        max_length=max_length,
-        precision=arithmetic.precision,
-        is_quantised=arithmetic.is_quantised,
-    )
+    names_to_ignore, ignorable = _names_to_ignore(ignore), list(may_ignore)
+
+    def new_request() -> Request:
+        checkpoint = Checkpoint(model, names_to_ignore)
+        checkpoint.audit.may_ignore(ignorable)
+        return Request(
+            checkpoint=checkpoint,
+            samples=raw_samples,
+            max_length=max_length,
+            precision=arithmetic.precision,
+            is_quantised=arithmetic.is_quantised,
+        )
+
+    return _prepared(task, new_request, arithmetic, bound, is_fallback=False)
+
+
+def _prepared(
+    task: str, new_request: Callable[[], Request], arithmetic: Arithmetic, bound: float | None, *, is_fallback: bool
+) -> PreparedTask:
+    """Prepare a task from a request of its own, since a checkpoint is audited only once."""
+    request = replace(new_request(), is_fallback=is_fallback)
+    checkpoint = request.checkpoint
     chosen, recipe = recipe_for_task(task, request)
-    entries = replace(capture_entries(ModelRequest(recipe.entries, dynamic=recipe.dynamic)), label=checkpoint.label)
+    fallback = partial(_prepared, task, new_request, arithmetic, bound, is_fallback=True)
+    try:
+        entries = replace(capture_entries(ModelRequest(recipe.entries, dynamic=recipe.dynamic)), label=checkpoint.label)
+    except InputError as error:
+        if not recipe.has_fallback:
+            raise
+        log.info("trying plainer entries, since %s", error)
+        return fallback()
     entry_samples = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
     if bound is None:
         may_have_4_bits = arithmetic.precision == "int4" or arithmetic.max_weights is not None
@@ -129,7 +152,8 @@ def prepare_task(
         recipe=recipe,
         entries=entries,
         samples=load_samples(entry_samples, entries.captured) if entry_samples else (),
-        has_user_samples=bool(raw_samples),
+        has_user_samples=bool(request.samples),
         ignored=checkpoint.audit.ignored,
         bound=bound,
+        fallback=fallback if recipe.has_fallback else None,
     )

@@ -41,6 +41,8 @@ class Request:
     """Whether weights are quantised, by the precision or to fit a size."""
     is_auto: bool = False
     """Whether `--task auto` chose the task, and not the user."""
+    is_fallback: bool = False
+    """Whether the task's first recipe, which `has_fallback`, could not be captured or lowered."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,3 +93,5 @@ class Recipe:
     """The measure that bounds a quantised build. Some of the comparisons must give a figure by it."""
     notes: Sequence[str] = ()
     """Each limit that the reference does not have. A setting that is not honoured goes to `Checkpoint.audit`."""
+    has_fallback: bool = False
+    """Whether the task has plainer entries to offer, if these cannot be captured or lowered."""

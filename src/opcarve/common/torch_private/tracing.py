@@ -57,6 +57,13 @@ def buffer_assignments_ignored() -> Iterator[None]:
 
 
 @contextmanager
+def seeming_to_compile() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true, so that an eager call takes the branches that its export does."""
+    with exporting, patch.object(torch.compiler, "_is_compiling_flag", True):
+        yield
+
+
+@contextmanager
 def fixed_sizes() -> Iterator[list[tuple[str, int, traceback.StackSummary]]]:
     """Yield a list of the sizes that tracing fixes, such as `L['x'].size()[0]`, with their values and stacks."""
     fixed = []

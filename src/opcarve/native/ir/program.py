@@ -208,6 +208,8 @@ class Program:
     """The constants that the model computes from quantised values, each with its scales."""
     bfloat16_attention: dict[int, AttentionBuffers] = field(default_factory=dict)
     """The buffers of each attention in bfloat16, by the key of its node."""
+    is_batch_invariant: bool = False
+    """Whether attention must round a query alike, however many others it is computed with."""
 
     @property
     def computations(self) -> list[Computation]:

@@ -1,4 +1,4 @@
-"""The two operators of a paged KV cache, `write_kv` and `cached_attention`, and their lowerings.
+"""The operators of a paged KV cache, chiefly `write_kv` and `cached_attention`, and their lowerings.
 
 A *pool* is [pages, elements], and a page holds `PAGE_TOKENS` tokens of several layers. A layer's part begins at its
 `offset`. There each KV head has its keys, and then its values as [tokens, value size]. For `cached_attention` the keys
@@ -14,7 +14,16 @@ from torch import Tensor
 from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import Unsupported, compute, origin, pinned_copy, result_of, shared, update
+from opcarve.native.ir.building import (
+    Unsupported,
+    compute,
+    current_program,
+    origin,
+    pinned_copy,
+    result_of,
+    shared,
+    update,
+)
 from opcarve.native.ir.index import Index, within
 from opcarve.native.ir.lookups import lookup, trusted
 from opcarve.native.ir.steps import CachedAttention
@@ -105,8 +114,20 @@ def write_kv(
     return written
 
 
+@own_operator("batch_invariant", like=torch.empty_like)
+def _batch_invariant(x: Tensor) -> Tensor:
+    """Return `x`. An entry that calls this has the generic attention round one query as it does several."""
+    return x.clone()
+
+
+@lowers(torch.ops.opcarve.batch_invariant.default)
+def batch_invariant(x: Buffer) -> Buffer:
+    current_program().is_batch_invariant = True
+    return x
+
+
 def _like_attention(query: Tensor, *arguments: Any) -> Tensor:
-    *_, value_size, _bias, _softcap, _sinks = arguments
+    *_, value_size, _bias, _softcap, _sinks, _slopes = arguments
     return query.new_empty((*query.shape[:2], value_size))
 
 
@@ -124,11 +145,13 @@ def _cached_attention(
     bias: Tensor | None,
     softcap: float,
     sinks: Tensor | None,
+    slopes: Tensor | None,
 ) -> Tensor:
     """Return the attention of each row's scaled query, [rows, heads, size], to its sequence from `firsts` to `lasts`.
 
     A nonzero `softcap` bounds the scores. Then `bias`, [heads, rows, keys], is added, and no key past its end is seen.
-    `sinks` has one more score for each head, which takes a share of the softmax and has no value.
+    `sinks` has one more score for each head, which takes a share of the softmax and has no value. `slopes` are
+    those of ALiBi: a head's score falls by its slope for each position that the key lies before the row's last.
     """
     rows, heads, key_size = query.shape
     _require_within(sequences, len(page_tables), "a sequence")
@@ -150,6 +173,8 @@ def _cached_attention(
             scores = (scores / softcap).tanh() * softcap
         if bias is not None:
             scores = scores + bias[:, chosen][..., positions]
+        if slopes is not None:
+            scores = scores + slopes[:, None, None] * (positions - lasts[chosen, None])
         scores = scores.masked_fill((positions < firsts[chosen, None]) | (positions > lasts[chosen, None]), -math.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(chosen), 1).to(scores.dtype)], -1)
@@ -185,6 +210,7 @@ def cached_attention(
     bias: Buffer | None,
     softcap: float,
     sinks: Buffer | None,
+    slopes: Buffer | None,
 ) -> Buffer:
     sequences = _checked(sequences, page_tables.shape[0])
     limits = page_tables.shape[1] * PAGE_TOKENS, bias.shape[-1] if bias else None
@@ -193,5 +219,7 @@ def cached_attention(
     )
     start = _stored_offset(offset, kv_heads * (query.shape[2] + value_size) * PAGE_TOKENS, pool)
     sizes: dict[str, Any] = {"kv_heads": kv_heads, "value_size": value_size}
-    sinks = sinks and views.convert(sinks, torch.float32)
-    return result_of(CachedAttention(query, pool, page_tables, spans, start, bias, sinks, softcap=softcap, **sizes))
+    sinks, slopes = (x and views.convert(x, torch.float32) for x in (sinks, slopes))
+    return result_of(
+        CachedAttention(query, pool, page_tables, spans, start, bias, sinks, slopes, softcap=softcap, **sizes)
+    )

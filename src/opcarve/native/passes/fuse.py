@@ -11,6 +11,7 @@ from opcarve.native.ir.offsets import flatten, stride, unflatten
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import DriverCall, Kernel, Map, Program, Store
 from opcarve.native.ir.terms import rewrite, substitute, walk
+from opcarve.native.ir.unfold import copied
 from opcarve.native.ir.values import Apply, Branch, Checked, Reduce, Value
 from opcarve.native.passes.dataflow import merged_origins, readers_of, remove_dead
 from opcarve.native.passes.transposes import as_tiled_transpose
@@ -172,6 +173,16 @@ def _with_epilogue(call: DriverCall, reader: Map) -> Store | None:
     return replace(store, out=reader.out, index=index, value=value)
 
 
+def _first_drafts(program: Program) -> dict[Buffer, int]:
+    """Return the position of the first pinned copy of each buffer that may be a version of some state."""
+    drafts: dict[Buffer, int] = {}
+    for position, kernel in enumerate(program.kernels):
+        source = copied(kernel) if kernel.out.pinned else None
+        if source and (source.role in ("state", "input") or source.pinned):
+            drafts.setdefault(source, position)
+    return drafts
+
+
 def fuse_epilogues(program: Program, leaves_transposes: bool) -> None:
     """Let a driver call write its only reader's result, while each tile is still in the L1 cache.
 
@@ -179,6 +190,7 @@ def fuse_epilogues(program: Program, leaves_transposes: bool) -> None:
     """
     readers = readers_of(program)
     fused_into: dict[object, DriverCall] = {}
+    order, drafts = {kernel: position for position, kernel in enumerate(program.kernels)}, _first_drafts(program)
     # The latest call goes first, so that the others' results have the shortest wait in memory.
     for call in reversed(program.kernels):
         if not isinstance(call, DriverCall) or call.driver_writes_output or len(readers[call.out]) != 1:
@@ -187,6 +199,9 @@ def fuse_epilogues(program: Program, leaves_transposes: bool) -> None:
             continue
         (reader,) = readers[call.out]
         if not isinstance(reader, Map) or reader in fused_into or reader.region != call.region:
+            continue
+        # Moved past the next write to a cache that it reads, the call would keep that write from being made in place.
+        if any(order[call] < drafts.get(buffer, -1) < order[reader] for buffer in call.reads()):
             continue
         store = _with_epilogue(call, reader)
         if store is None or (leaves_transposes and as_tiled_transpose(reader)):

@@ -60,6 +60,8 @@ def multiply_in_bfloat16(graphs: Mapping[str, Lowered], weights: Weights) -> Non
         if is_bfloat16 and inputs_are_arguments and BFLOAT16_PAIRS.takes(weight):
             weight.format = BFLOAT16_PAIRS
     for lowered in graphs.values():
+        if lowered.program.is_batch_invariant:
+            continue
         for step in lowered.program.steps:
             # Attention that the model spells out in small operators has no node of its own.
             if isinstance(step, Attention) and (node := lowered.nodes.get(step.out)) and _attention_gains(step, node):

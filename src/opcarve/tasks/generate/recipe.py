@@ -67,7 +67,9 @@ def _make_entries(request: Request, model: Any, example: Sequence[int]) -> Decod
         source = None
         if model.config.is_encoder_decoder:
             source = Source(example=torch.tensor([example[: context_length - 1]]), max_tokens=context_length)
-        return decoder_entries(model, source, context_length=context_length, precision=request.precision)
+        return decoder_entries(
+            model, source, context_length=context_length, precision=request.precision, is_fallback=request.is_fallback
+        )
 
     decoder = entries_for(longest_context(request, model))
     context_length = request.max_length or default_context(decoder)
@@ -191,4 +193,5 @@ def prepare(request: Request) -> Recipe:
         compare=compare,
         measure=KL_DIVERGENCE,
         notes=[*context_notes(request, decoder), *decoder.notes],
+        has_fallback=decoder.is_batched,
     )

@@ -58,6 +58,7 @@ class CachedAttention(TypedStep):
     """Its one element says where the layer begins in a page."""
     bias: Buffer | None
     sinks: Buffer | None
+    slopes: Buffer | None
     kv_heads: int = field(kw_only=True)
     value_size: int = field(kw_only=True)
     softcap: float = field(kw_only=True)

@@ -19,7 +19,7 @@ typedef oc_attention_job oc_float16_attention_job;
     /* It is inlined, so that a model with a fixed number of rows has the code of one way only. */                     \
     OC_INLINE void oc_##name(oc_frame *frame, oc_attention_job *job) {                                                 \
         if (job->batches <= 0 || job->rows <= 0) return;                                                               \
-        if (job->rows == 1) oc_run_single(frame, job, oc_##name##_single);                                             \
+        if (job->rows == 1 && !job->is_batch_invariant) oc_run_single(frame, job, oc_##name##_single);                 \
         else oc_run_rows(frame, job, oc_##name##_rows);                                                                \
     }
 

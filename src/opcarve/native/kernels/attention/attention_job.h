@@ -19,6 +19,7 @@ typedef struct {
     float scale;
     float fully_masked_value; /* The result for a query from which every key is hidden. */
     bool adjacent_rows;       /* Each key follows the one before it in memory, and so does each value. */
+    bool is_batch_invariant;  /* A single query is computed as one of several is, which is slower. */
     oc_row_at *query, *key, *value;
     oc_finish *adjust; /* It adds the mask to a tile of scores, and may be null. */
     oc_finish *finish;

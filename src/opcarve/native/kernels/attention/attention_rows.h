@@ -2,7 +2,9 @@
  *
  * A task packs the keys and values of one group of heads into panels. It then takes the group's queries 24 rows at a
  * time, through the register tiles of multiply.h, so the whole matrix of scores never exists in memory. Its scratch
- * holds the packed keys, the packed values, one block's scores, and that block's sums. */
+ * holds the packed keys, the packed values, one block's scores, and that block's sums.
+ *
+ * A query's sums are cut at places that depend on its own keys alone, so it rounds alike in any block. */
 #ifndef OC_ATTENTION_ROWS_H
 #define OC_ATTENTION_ROWS_H
 
@@ -97,17 +99,20 @@ OC_SHARED void oc_attend_block(oc_frame *frame, const oc_attention_job *job, int
         maxima[row] = oc_visible_maximum(scores + row * stride, start, oc_first_visible(job, first + row),
                                          oc_end_of_visible(job, first + row));
     for (int64_t row = 0; row < count; row++) {
-        totals[row] =
-            oc_scores_to_weights(scores + row * stride, start, oc_end_of_visible(job, first + row), stop, maxima[row]);
-        rows[row] = scores + row * stride;
+        float *weights = scores + row * stride;
+        const int64_t own_start = oc_start_of_panel(oc_first_visible(job, first + row));
+        for (int64_t key = start; key < own_start; key += OC_LANES) oc_store(weights + key, oc_splat(0), OC_LANES);
+        totals[row] = oc_scores_to_weights(weights, own_start, oc_end_of_visible(job, first + row), stop, maxima[row]);
+        rows[row] = weights;
     }
 
     /* The results are the weights times the values, divided by the weights' total. */
     oc_pad_rows(rows, count);
-    for (int64_t key = start; key < stop; key += OC_ATTENTION_KEYS) {
+    for (int64_t key = start, end; key < stop; key = end) {
+        end = oc_min((key / OC_ATTENTION_KEYS + 1) * OC_ATTENTION_KEYS, stop);
         const oc_product product = {.rows = rows,
                                     .offset = key,
-                                    .depth = oc_min(OC_ATTENTION_KEYS, stop - key),
+                                    .depth = end - key,
                                     .panels = packed_values + key * OC_PANEL,
                                     .panel_stride = keys * OC_PANEL,
                                     .sums = sums,

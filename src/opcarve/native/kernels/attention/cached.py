@@ -13,7 +13,7 @@ from opcarve.native.ir.lookups import lookup, trusted
 from opcarve.native.ir.origins import Origin
 from opcarve.native.ir.program import JobField
 from opcarve.native.ir.steps import CachedAttention
-from opcarve.native.ir.values import Value, apply
+from opcarve.native.ir.values import Value, apply, count
 from opcarve.native.ir.views import broadcast
 from opcarve.native.kernels.driver import Driver, adjustment, launch, matrix_pointer, operand, pointer
 from opcarve.native.kernels.normalisation.rows import SOFTMAX_FLOPS
@@ -45,7 +45,11 @@ def _expand(step: CachedAttention) -> Buffer:
     def adjusted(score: Value, head: Index, row: Index, key: Index) -> Value:
         if step.softcap:
             score = apply("tanh", score / step.softcap) * step.softcap
-        return score + broadcast(step.bias, (head, row, key)) if step.bias else score
+        if step.bias:
+            score += broadcast(step.bias, (head, row, key))
+        if step.slopes:  # Positions are exact in float32, in which the difference takes vectors.
+            score += step.slopes[head] * (count(key + 1).to(torch.float32) - step.spans[row, 2].to(torch.float32))
+        return score
 
     job: dict[str, JobField] = {
         "depth": depth,
@@ -58,7 +62,7 @@ def _expand(step: CachedAttention) -> Buffer:
     }
     if step.sinks:
         job["sinks"] = matrix_pointer(heads, operand(step.sinks))
-    if step.softcap or step.bias:
+    if step.softcap or step.bias or step.slopes:
         keys = step.bias.shape[-1] if step.bias else table_length * _PAGE_TOKENS
         job["adjust"] = adjustment((heads, rows, keys), adjusted)
     return launch(

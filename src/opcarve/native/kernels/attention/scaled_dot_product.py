@@ -7,7 +7,7 @@ import torch
 
 from opcarve.native import headers
 from opcarve.native.ir.buffers import Buffer
-from opcarve.native.ir.building import compute
+from opcarve.native.ir.building import compute, current_program
 from opcarve.native.ir.index import Index, ceil_divide, interval, maximum, product
 from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import JobField, Pointer
@@ -60,7 +60,7 @@ def _float_scratch(step: Attention, group: int) -> Index:
     packed_head = padded(keys) * (depth + padded(columns))
     rows_scratch = packed_head + _CONSTANTS["OC_ATTENTION_ROWS"] * (padded(keys) + padded(columns))
     min_rows, _ = interval(rows)
-    if min_rows > 1:
+    if min_rows > 1 or current_program().is_batch_invariant:
         return rows_scratch
     # Splitting rounds up, so there can be up to twice the tasks that were aimed for.
     partial_sums = 2 * _CONSTANTS["OC_SINGLE_TASKS"] * group * padded(columns + _PARTIAL_EXTRAS)
@@ -127,6 +127,8 @@ def _expand(step: Attention) -> Buffer:
         "key": rows_of(in_memory(repeat_for_heads(step.key, groups), is_kv=True)),
         "value": rows_of(in_memory(repeat_for_heads(step.value, groups), is_kv=True)),
     }
+    if current_program().is_batch_invariant:
+        job["is_batch_invariant"] = 1
     if step.mask:
         job["adjust"] = adjustment((items, rows, keys), masked)
     if bfloat16_buffers:

@@ -24,6 +24,8 @@ typedef struct {
     } taps[3];
     /* The batches are groups of channels, which share cache lines, so a thread takes all of them for its rows. */
     bool interleaved_batches;
+    /* The depth's passes are cut at fixed places, so that zeros at its end, as of masked keys, change no bit. */
+    bool fixed_passes;
     oc_row_at *left;
     oc_matrix_at *right;
     oc_finish *finish;
@@ -153,7 +155,7 @@ OC_INLINE int64_t oc_pass_depth(int64_t depth) {
 OC_SHARED void oc_run_matmul(oc_frame *frame, oc_matmul_job *job, oc_task *task) {
     if (job->rows <= 0 || job->columns <= 0) return;
     job->total_depth = job->depth * job->taps[0].count * job->taps[1].count * job->taps[2].count;
-    job->block_depth = oc_pass_depth(job->depth);
+    job->block_depth = job->fixed_passes ? OC_BLOCK_DEPTH : oc_pass_depth(job->depth);
     job->runs = oc_max(1, OC_BLOCK_DEPTH / oc_max(job->depth, 1));
 
     /* Where few weights meet many rows, wide blocks write whole rows of results in order, which memory likes best. They

@@ -52,6 +52,8 @@ def multiply(
     job: dict[str, JobField] = {"depth": depth, "left": left, "right": right}
     if interleaved_batches:
         job["interleaved_batches"] = 1
+    if not isinstance(depth, int):
+        job["fixed_passes"] = 1
     unused_axes = [(1, 0)] * (_TAP_AXES - len(taps))
     for axis, (count, distance) in enumerate([*unused_axes, *taps]):
         job |= {f"taps[{axis}].count": count, f"taps[{axis}].step": distance}

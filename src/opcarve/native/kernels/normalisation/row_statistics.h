@@ -55,7 +55,8 @@ OC_INLINE float oc_row_maximum(float *row, int64_t count) {
     return oc_largest_lane(oc_larger(even, odd));
 }
 
-/* Returns the sum of exp(x - maximum). With `in_place`, each term replaces its x. */
+/* Returns the sum of exp(x - maximum). With `in_place`, each term replaces its x. Masked elements at the end of the
+ * row change no bit of the sum. */
 OC_INLINE float oc_row_exp(float *row, int64_t count, float maximum, bool in_place) {
     oc_vector total = oc_splat(0);
     for (int64_t start = 0; start < count; start += OC_SUM_RUN) {
@@ -72,13 +73,14 @@ OC_INLINE float oc_row_exp(float *row, int64_t count, float maximum, bool in_pla
                 if (in_place) oc_store(row + offset + vector * OC_LANES, terms[vector], OC_LANES);
             sum += (terms[0] + terms[1]) + (terms[2] + terms[3]);
         }
+        oc_vector tail = oc_splat(0); /* Up to three terms add up as they would with zeros after them. */
         for (; offset < end; offset += OC_LANES) {
             oc_vector term = oc_load(row + offset, OC_LANES) - maximum;
             oc_exp_negative(&term, 1);
             if (in_place) oc_store(row + offset, term, OC_LANES);
-            sum += term;
+            tail += term;
         }
-        total += sum;
+        total += sum + tail;
     }
     return oc_add_lanes(total);
 }

@@ -6,6 +6,7 @@ The model becomes the entry `decode`, which computes one step of flat rows, and 
     step.py               the inputs of a step, and the modules that are exported
     kv_cache.py           where each layer's keys and values lie in the pages, and how they are written and read
     attention.py          takes over the model's attention, through transformers' attention interface
+    spelled_attention.py  takes it over where the model spells it out instead
     cache_layers.py       the cache object that transformers' model is handed
     recurrent_states.py   the states of recurrent layers, in a slot for each sequence
     recurrent_modules.py  traces the modules that keep those states, so that a step may hold a chunk of a prompt

@@ -42,6 +42,8 @@ class Call:
     value: Tensor
     mask: Any
     options: Mapping[str, Any]
+    slopes: Tensor | None = None
+    """The slopes of ALiBi, for which transformers' interface has no option."""
 
 
 Attend = Callable[[Call], Tensor]
@@ -64,21 +66,30 @@ AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
 
 
 @contextmanager
-def attending_with(attend: Attend, model: Any) -> Iterator[None]:
-    """Send the model's calls of attention to `attend` within the block. The same model is also the reference."""
+def implemented_as(implementation: str, model: Any) -> Iterator[None]:
+    """Choose the model's implementation of attention within the block only. The same model is also the reference."""
     configs = [getattr(module, "config", None) for module in model.modules()]
     settings = [vars(config) for config in configs if isinstance(config, PreTrainedConfig)]
     name = "_attn_implementation_internal"
     earlier = [values.get(name) for values in settings]
-    token = _attend.set(attend)
     try:
         for values in settings:
-            values[name] = _IMPLEMENTATION
+            values[name] = implementation
         yield
     finally:
+        for values, own in zip(settings, earlier, strict=True):
+            values[name] = own
+
+
+@contextmanager
+def attending_with(attend: Attend, model: Any) -> Iterator[None]:
+    """Send the model's calls of attention to `attend` within the block."""
+    token = _attend.set(attend)
+    try:
+        with implemented_as(_IMPLEMENTATION, model):
+            yield
+    finally:
         _attend.reset(token)
-        for values, implementation in zip(settings, earlier, strict=True):
-            values[name] = implementation
 
 
 @dataclass(frozen=True)
@@ -99,6 +110,8 @@ def _reach_of(mask: Any, context_length: int) -> Reach:
     """Return the reach that gives the same keys as a mask, judged at the positions where reaches differ."""
     if mask is None:
         return Reach()
+    if isinstance(mask, Reach):
+        return mask
     if not isinstance(mask, _Mask):
         raise UnbatchableError("it makes a mask of its own")
     size = mask.local_size or 0
@@ -131,11 +144,11 @@ class Survey:
         self._layout = layout
         self._context_length = context_length
         self._keys_have_length = keys_have_length
-        self._known_keys: list[tuple[Tensor, CachedLayer]] = []
+        self._known_keys: list[tuple[Tensor, Tensor, CachedLayer]] = []
 
-    def note_keys(self, keys: Tensor, layer: CachedLayer) -> None:
-        """Note that a call which is handed this very tensor is to read a layer that is cached already."""
-        self._known_keys.append((keys, layer))
+    def note_keys(self, keys: Tensor, values: Tensor, layer: CachedLayer) -> None:
+        """Note that a call which is handed these very tensors is to read a layer that is cached already."""
+        self._known_keys.append((keys, values, layer))
 
     def __call__(self, call: Call) -> Tensor:
         for name, value in call.options.items():
@@ -143,12 +156,13 @@ class Survey:
                 raise UnbatchableError(f"its attention also takes {name}")
         if call.options.get("position_bias") is not None and not self._keys_have_length:
             raise UnbatchableError("its attention has a bias for each key")
-        layer = next((layer for keys, layer in self._known_keys if keys is call.key), None)
+        known = (layer for keys, values, layer in self._known_keys if keys is call.key and values is call.value)
+        layer = next(known, None)
         reach = Reach() if layer and layer.pool == "source" else _reach_of(call.mask, self._context_length)
         writes = layer is None
         if layer is None:
             layer = self._layout.add("window" if reach.window else "full", call.key, call.value)
-            self.note_keys(call.key, layer)
+            self.note_keys(call.key, call.value, layer)
         elif layer.pool == "window" and not reach.window:
             raise UnbatchableError("a layer sees further back than the one whose keys it shares")
         self.plan.append(PlannedCall(layer=layer, reach=reach, writes=writes))
@@ -188,5 +202,6 @@ class CachedAttention:
             None if bias is None else as_rows(bias).transpose(0, 1),
             float(call.options.get("softcap") or 0),
             call.options.get("s_aux"),
+            call.slopes,
         )
         return result

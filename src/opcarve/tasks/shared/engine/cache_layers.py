@@ -71,6 +71,7 @@ def _layer_like(probed: Any, number: int, length: Any, on_update: Update) -> Any
         vars(layer)[name] = None if torch.is_tensor(value) else copy.copy(value)
     if has_attention(probed):
         vars(layer).update(number=number, length=length, on_update=on_update)
+        layer.keys = layer.values = torch.empty(0)  # A model may ask for their size before it has updated them.
         layer.is_sliding = getattr(probed, "is_sliding", False)
     if is_recurrent:
         layer.cumulative_length_linear = length.clone() if torch.is_tensor(length) else torch.full((), length)

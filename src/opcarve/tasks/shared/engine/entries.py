@@ -1,6 +1,7 @@
 """Makes the entries of a model that generates tokens, in the first form that gives the model's own logits."""
 
 import logging
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +29,7 @@ _TRIAL_TOLERANCE = 1e-4
 """This is a share of the largest logit."""
 _TRIAL_LENGTHS = (7, 4)
 _TRIAL_CHUNK = 3
+_FAILED_TRIAL = "its logits change when sequences share a step"
 _EXAMPLE_PAGES = 3
 _EXAMPLE_POSITION = 300
 """The examples reach past the kernel's first segment of keys."""
@@ -69,7 +71,7 @@ class DecoderEntries:
     @property
     def max_chunk(self) -> int:
         """The most rows that one sequence may have in a step."""
-        return min(MAX_ROWS, self.context_length) if self.decode.states.takes_chunks else 1
+        return min(MAX_ROWS, self.context_length) if self.decode.takes_chunks else 1
 
     @property
     def max_rows(self) -> int:
@@ -208,6 +210,14 @@ def _probe(model: Any, hidden: Tensor | None) -> Probe:
     return Probe(cache=own_cache, cross_cache=cross_cache, encoder_width=width, vocabulary_size=logits.shape[-1])
 
 
+def _own_logits(model: Any, tokens: Tensor, hidden: Tensor | None) -> Tensor:
+    """Return the logits after each token as `generate` computes them: a prompt whole, and a reply token by token."""
+    if hidden is None:
+        return call_model(model, tokens, None, position_ids=torch.arange(tokens.shape[1])[None])[0]
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    return torch.cat([call_model(model, token, cache, hidden)[0] for token in tokens.split(1, 1)])
+
+
 class _Trial:
     """A trial compares entries with the model itself, on two short sequences that share their steps."""
 
@@ -227,7 +237,7 @@ class _Trial:
         self._expected = []
         for number, prompt in enumerate(prompts):
             hidden = model.get_encoder()(self._sources[number])[0] if source else None
-            self._expected.append(call_model(model, prompt[None], None, hidden)[0])
+            self._expected.append(_own_logits(model, prompt[None], hidden))
 
     def require_same_logits(self, entries: DecoderEntries) -> None:
         entries = replace(entries, sizes=entries.sizes._replace(dtype=torch.float32))
@@ -235,7 +245,7 @@ class _Trial:
             is_finite = expected.isfinite()
             error, largest = (actual - expected)[is_finite].abs().max(), expected[is_finite].abs().max()
             if not error <= _TRIAL_TOLERANCE * largest:  # NaN fails too.
-                raise UnbatchableError("its logits change when sequences share a step")
+                raise UnbatchableError(_FAILED_TRIAL)
 
 
 def _with_chunks(entries: DecoderEntries, trial: _Trial) -> DecoderEntries:
@@ -252,28 +262,37 @@ def _with_chunks(entries: DecoderEntries, trial: _Trial) -> DecoderEntries:
     return replace(entries, unchunked_cause=cause)
 
 
+def _last_module(error: Exception, model: Any) -> str:
+    """Return the class of the innermost module that was running when an exception was raised."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own_modules = {id(module) for module in model.modules()}
+    return type(next((owner for owner in reversed(owners) if id(owner) in own_modules), model)).__name__
+
+
 def _batched_entries(model: Any, probe: Probe, source: Source | None, sizes: CacheSizes) -> DecoderEntries:
-    """Return the entries in the first batched form that passes a trial. Otherwise raise why the first did not."""
+    """Return the entries in the first batched form that passes a trial. Otherwise raise the most telling cause."""
     trial = _Trial(model, probe, source, sizes.context_length)
     longrope = find_longrope(model, probe.cache, sizes.context_length)
-    causes = []
-    for form in (Form.ROWS_AS_BATCH, Form.ROWS_WITH_KEY_LENGTH, Form.ROWS_AS_TOKENS):
+    causes: list[str] = []
+    for form in (form for form in Form if form is not Form.ONE_SEQUENCE):
         try:
             decode = Decode(model, probe, form, sizes.context_length, longrope)
             entries = DecoderEntries(decode=decode, sizes=sizes, source=source)
             trial.require_same_logits(entries)
         except UnbatchableError as error:
-            causes.append(str(error))
-        except Exception:  # The model's own code met what it did not expect.
+            causes.insert(len(causes) if str(error) == _FAILED_TRIAL else 0, str(error))
+        except Exception as error:  # The model's own code met what it did not expect.
             log.debug("the model does not take %s", form.name, exc_info=True)
-            causes.append("the model's own code works out its attention or its positions for a whole sequence")
+            causes.append(f"{_last_module(error, model)} cannot take rows that have different positions")
         else:
             return _with_chunks(entries, trial)
     raise UnbatchableError(causes[0])
 
 
-def decoder_entries(model: Any, source: Source | None, *, context_length: int, precision: str) -> DecoderEntries:
-    """Return the entries of a decoder, or with `source` those of an encoder-decoder."""
+def decoder_entries(
+    model: Any, source: Source | None, *, context_length: int, precision: str, is_fallback: bool = False
+) -> DecoderEntries:
+    """Return the entries of a decoder, or with `source` those of an encoder-decoder. A fallback is never batched."""
     with quiet_transformers():
         hidden = model.get_encoder()(source.example)[0] if source else None
         probe = _probe(model, hidden)
@@ -281,6 +300,8 @@ def decoder_entries(model: Any, source: Source | None, *, context_length: int, p
         # Beside quantised weights, a long float32 KV cache would be most of what a step reads.
         sizes = CacheSizes(context_length, source_positions, torch.float32 if precision == "float32" else torch.float16)
         try:
+            if is_fallback:
+                raise UnbatchableError("its batched form cannot be compiled")
             return _batched_entries(model, probe, source, sizes)
         except UnbatchableError as error:
             longrope = find_longrope(model, probe.cache, context_length)

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from opcarve.common.torch_private.tracing import seeming_to_compile
 from opcarve.errors import InputError
 from opcarve.tasks.shared.engine.attention import (
     Attend,
@@ -37,17 +38,21 @@ from opcarve.tasks.shared.engine.attention import (
     Survey,
     UnbatchableError,
     attending_with,
+    implemented_as,
 )
 from opcarve.tasks.shared.engine.cache_layers import Update, cache_like, filled_cache, has_attention
 from opcarve.tasks.shared.engine.kv_cache import CachedLayer, PagedCache, PageLayout, as_rows
 from opcarve.tasks.shared.engine.longrope import LongRope
 from opcarve.tasks.shared.engine.recurrent_states import RecurrentStates
+from opcarve.tasks.shared.engine.spelled_attention import ScoreMeter, ScoreRule, SpelledAttention
 
 Inputs = Mapping[str, Tensor]
 ROW_INPUTS = ("tokens", "positions", "sequences", "state_slots", "sources", "source_lasts", "starts_long")
 """The inputs that have an element for each row."""
 _CACHE_PARAMETERS = ("cache", "past_key_values", "cache_params")
 """The names under which transformers' models take their cache."""
+_MEASURED_KEYS = 4096
+"""Attention that a model spells out is measured over this many keys at most, which must exceed any window of its."""
 
 
 class Form(Enum):
@@ -59,8 +64,14 @@ class Form(Enum):
     """The same, with keys as long as the longest sequence's, from which a model such as T5 works out its bias."""
     ROWS_AS_TOKENS = auto()
     """The rows are one sequence's tokens, for a model such as BART, which counts its positions from the cache's."""
+    ROWS_WITH_SPELLED_ATTENTION = auto()
+    """Each row is a sequence of one token and no past, for a model such as BLOOM, which spells its attention out."""
     ONE_SEQUENCE = auto()
     """The rows really are one sequence's. The model is given its keys and values, and attends to them itself."""
+
+    @property
+    def has_rows_as_batch(self) -> bool:
+        return self not in (Form.ROWS_AS_TOKENS, Form.ONE_SEQUENCE)
 
 
 def call_model(model: Any, tokens: Tensor, cache: Any, hidden: Tensor | None = None, **optional: Tensor) -> Tensor:
@@ -126,6 +137,12 @@ class Decode(nn.Module):
         self.plan: list[PlannedCall] = []
         self.own_layers: dict[int, CachedLayer] = {}
         """For a model that attends by itself, the place of each layer of its cache that has keys."""
+        self.score_rules: list[ScoreRule] = []
+        if form is Form.ROWS_WITH_SPELLED_ATTENTION:
+            length = min(context_length, _MEASURED_KEYS)
+            self.score_rules = self._measure_scores(length)
+            if self.score_rules != self._measure_scores(length - 1):
+                raise UnbatchableError("the scale or the window of its attention changes with the position")
         if form is Form.ONE_SEQUENCE:
             for number, layer in enumerate(probe.cache.layers):
                 if has_attention(layer):
@@ -138,21 +155,44 @@ class Decode(nn.Module):
         """Whether the entry has the inputs `upto` and, with an encoder, `source_upto`."""
         return self.form in (Form.ROWS_WITH_KEY_LENGTH, Form.ONE_SEQUENCE)
 
-    def _survey(self, context_length: int) -> list[PlannedCall]:
-        rows = torch.arange(3)
+    @property
+    def takes_chunks(self) -> bool:
+        """Whether a sequence may have several rows in a step.
+
+        Left to itself, a decoder that has an encoder may count positions or lay out keys by the chunk. It has no prompt
+        to gain from chunks, so it takes a token at a time, as it does in transformers.
+        """
+        return self.states.takes_chunks and not (self.source_layers and self.form is Form.ONE_SEQUENCE)
+
+    def _inputs_to_survey(self, count: int) -> Inputs:
+        rows = torch.arange(count)
         inputs = {"tokens": rows, "positions": rows, "wanted": rows, "upto": rows, "source_upto": rows}
-        inputs |= {"state_pool": torch.zeros(len(rows), self.states.slot_floats), "state_slots": rows}
+        return inputs | {"state_pool": torch.zeros(count, self.states.slot_floats), "state_slots": rows}
+
+    def _measure_scores(self, length: int) -> list[ScoreRule]:
+        meter, inputs = ScoreMeter(), self._inputs_to_survey(ScoreMeter.ROWS)
+        source = [meter.stand_ins(keys, values, 1) for keys, values in self._source_stand_ins(inputs)]
+
+        def update(_layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            return meter.stand_ins(keys, values, length)
+
+        with implemented_as("eager", self.model), meter:
+            self._logits(inputs, length - 1, update, source, position_ids=torch.full((meter.ROWS, 1), length - 1))
+        return meter.rules
+
+    def _survey(self, context_length: int) -> list[PlannedCall]:
+        inputs = self._inputs_to_survey(3)
         survey = Survey(self.layout, context_length, keys_have_length=self.takes_lengths)
         source = self._source_stand_ins(inputs)
-        for (keys, _), layer in zip(source, self.source_layers, strict=True):
-            survey.note_keys(keys, layer)
+        for (keys, values), layer in zip(source, self.source_layers, strict=True):
+            survey.note_keys(keys, values, layer)
         self._batched_logits(inputs, survey, source)
         if sum(call.writes for call in survey.plan) < sum(map(has_attention, self.probe.cache.layers)):
             raise UnbatchableError("it does not use transformers' attention interface")
         return survey.plan
 
     def _batch_size(self, inputs: Inputs) -> int:
-        return inputs["tokens"].shape[0] if self.form in (Form.ROWS_AS_BATCH, Form.ROWS_WITH_KEY_LENGTH) else 1
+        return inputs["tokens"].shape[0] if self.form.has_rows_as_batch else 1
 
     def _source_stand_ins(self, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:
         """Return what stands for each cross-attention layer's keys and values."""
@@ -161,7 +201,7 @@ class Decode(nn.Module):
             shape = (
                 self._batch_size(inputs),
                 layer.kv_heads,
-                inputs["source_upto"].shape[0] if self.takes_lengths else 1,
+                inputs["source_upto"].shape[0] if self.form is Form.ROWS_WITH_KEY_LENGTH else 1,
             )
             stand_ins.append((_unreadable(*shape, layer.key_size), _unreadable(*shape, layer.value_size)))
         return stand_ins
@@ -172,7 +212,7 @@ class Decode(nn.Module):
         """Call the model on rows that follow `length` tokens, and return the wanted logits."""
         batch = self._batch_size(inputs)
         tokens = inputs["tokens"]
-        tokens = tokens[:, None] if self.form in (Form.ROWS_AS_BATCH, Form.ROWS_WITH_KEY_LENGTH) else tokens[None]
+        tokens = tokens[:, None] if self.form.has_rows_as_batch else tokens[None]
         cache = own_cache = cache_like(self.probe.cache, length, update)
         hidden = None
         if source:
@@ -187,7 +227,19 @@ class Decode(nn.Module):
             logits = call_model(self.model, tokens, cache, hidden, **optional).flatten(0, -2)
         return logits if head_calls else logits[inputs["wanted"]]
 
+    def _spelled_logits(self, inputs: Inputs, attend: Attend, source: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        spelled = SpelledAttention(self.score_rules, attend)
+        source = [spelled.follow(keys, values) for keys, values in source]
+
+        def update(_layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            return spelled.follow(keys, values)
+
+        with implemented_as("eager", self.model), spelled:
+            return self._logits(inputs, 0, update, source, position_ids=inputs["positions"][:, None])
+
     def _batched_logits(self, inputs: Inputs, attend: Attend, source: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        if self.form is Form.ROWS_WITH_SPELLED_ATTENTION:
+            return self._spelled_logits(inputs, attend, source)
         positions = inputs["positions"]
 
         def update(_layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -201,7 +253,8 @@ class Decode(nn.Module):
         else:
             position_ids = length = positions[:, None]
         mask = torch.ones_like(position_ids)  # Given none, some models would make one as long as their cache.
-        with attending_with(attend, self.model):
+        # Some models expect a tensor for the length of their cache only while they are being compiled.
+        with attending_with(attend, self.model), seeming_to_compile():
             return self._logits(inputs, length, update, source, position_ids=position_ids, attention_mask=mask)
 
     def _logits_of_one_sequence(self, inputs: Inputs, cache: PagedCache) -> Tensor:
@@ -212,7 +265,8 @@ class Decode(nn.Module):
             return cache.gather(self.own_layers[number], earlier_tokens + keys.shape[2])
 
         source = [cache.gather(layer, inputs["source_upto"].shape[0]) for layer in self.source_layers]
-        return self._logits(inputs, earlier_tokens, update, source)
+        logits = self._logits(inputs, earlier_tokens, update, source)
+        return torch.ops.opcarve.batch_invariant(logits) if self.takes_chunks else logits
 
     def forward(
         self,
