@@ -108,6 +108,7 @@ def test_every_option_gives_pythons_replies(talker):
         {"do_sample": True, "temperature": 1.3, "top_k": 9, "top_p": 0.9, "min_p": 0.01, "num_return_sequences": 3},
         beams | {"length_penalty": 2.0, "early_stopping": "never", "logprobs": 2},
         beams | {"early_stopping": True},
+        {"num_beams": 256},
     ]
     cases = [case | {"max_new_tokens": 16, "seed": 3} for case in cases]
     assert {name for case in cases for name in case} == {*DEFAULTS, "seed"}
@@ -206,21 +207,28 @@ def test_no_limit_and_no_order_of_turns_changes_a_reply(talker):
     assert results == [[alone, [reply["tokens"] for reply in alone], [True] * 5]] * 3
 
 
+WATCHED_MODEL = """import { load } from "talker";
+    const instantiate = WebAssembly.instantiate;
+    let exports, rows = 0;
+    WebAssembly.instantiate = async (...values) => {
+      ({ exports } = await instantiate(...values));
+      while (exports.memory.buffer.byteLength < 2 ** 31) exports.aligned_alloc(64, 2 ** 28);
+      const step = (context, address) => {
+        const status = exports.model_step(context, address);
+        rows += new DataView(exports.memory.buffer).getUint32(address, true);
+        return status;
+      };
+      return { exports: { ...exports, model_step: step } };
+    };
+    const model = await load();"""
+"""This gives a script the model, its module's `exports`, and a count of the `rows` that it computes.
+
+The first 2 GiB are taken and never touched, so JavaScript gets every address as a negative number.
+"""
+
+
 def test_abandoned_streams_and_refused_calls_take_no_steps_and_no_memory(talker):
-    script = """import { load } from "talker";
-        const instantiate = WebAssembly.instantiate;
-        let memory, rows = 0;
-        WebAssembly.instantiate = async (...values) => {
-          const { exports } = await instantiate(...values);
-          memory = exports.memory;
-          const step = (context, address) => {
-            const status = exports.model_step(context, address);
-            rows += new DataView(memory.buffer).getUint32(address, true);
-            return status;
-          };
-          return { exports: { ...exports, model_step: step } };
-        };
-        const model = await load();
+    script = """
         const options = { min_new_tokens: 100, logprobs: 20, stop_strings: "世界".repeat(2000) };
         const abandon = () => {
           for (let round = 0; round < 300; round++) {
@@ -229,7 +237,7 @@ def test_abandoned_streams_and_refused_calls_take_no_steps_and_no_memory(talker)
             model.reply([5, 8], { ...options, max_new_tokens: 1 });
             failure(() => model.replies([[5], [330]], options));
           }
-          return memory.buffer.byteLength;
+          return exports.memory.buffer.byteLength;
         };
         const sizes = [abandon(), abandon()];
         rows = 0;
@@ -239,8 +247,22 @@ def test_abandoned_streams_and_refused_calls_take_no_steps_and_no_memory(talker)
         open.next();
         model.close();
         answer([sizes, rowsOfOneReply, failure(() => open.return())]);"""
-    (first_size, second_size), rows, refusal = run_script(talker.project, script)
+    (first_size, second_size), rows, refusal = run_script(talker.project, WATCHED_MODEL + script)
     assert (second_size, rows, refusal) == (first_size, 10, None)
+
+
+def test_a_full_memory_is_an_error_that_spoils_no_later_reply(talker):
+    script = """
+        const before = model.replies(...data);
+        for (let size = 2 ** 30; size >= 2 ** 15; size /= 2) while (exports.aligned_alloc(64, size));
+        const refusal = failure(() => model.reply([4], { num_beams: 256, logprobs: 100 }));
+        answer([refusal, [...before, model.reply(data[0][0], data[1])]]);"""
+    prompts = [seeded_tokens(2 + seed, seed) for seed in range(70)]
+    options = {"max_new_tokens": 4, "num_beams": 2, "logprobs": 1, "stop_strings": "e", "logit_bias": {"40": 1.0}}
+    refusal, replies = run_script(talker.project, WATCHED_MODEL + script, [prompts, options])
+    assert "cannot allocate" in refusal
+    for actual, expected in zip(replies, talker.network.replies([*prompts, prompts[0]], **options), strict=True):
+        assert_same_reply(actual, expected)
 
 
 def test_the_module_generates_on_token_ids_without_the_package(talker):

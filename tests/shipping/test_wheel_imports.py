@@ -12,8 +12,8 @@ from opcarve.common.task_registry import TASKS
 from opcarve.shipping.wheel import runtime_modules
 
 SOURCE = Path(opcarve.__file__).parents[1]
-TASK_DEPENDENCIES = {"tokenizers", "jinja2", "PIL", "av"}
-USED_ONLY_IF_INSTALLED = {"transformers"}
+TASK_DEPENDENCIES = {"tokenizers", "jinja2", "regex", "PIL", "av"}
+USED_ONLY_IF_INSTALLED = {"transformers", "llguidance"}
 
 
 def imports_in(node):

@@ -37,7 +37,7 @@ function tokenIds(value) {
   if (tokens?.every((token) => token >= 0)) return tokens;
 }
 
-/** Read a Map, an object or a list of pairs, from a token or a sequence of them to a bias. An object's key is a text. */
+/** Read a Map, an object or a list of pairs, from a token or a sequence of them to a bias. A key may be a text. */
 function biases(value) {
   if (typeof value !== "object") return undefined;
   const pairs = [];
