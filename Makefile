@@ -7,7 +7,7 @@ SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(
 
 .PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green reds gpu prove selections
-.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-batching bench-wasm bench-tools
+.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-batching bench-recurrent bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.
@@ -130,6 +130,9 @@ bench-language: $(VENV)/.installed-dev programs
 
 bench-batching: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/batching.py $(ARGS)
+
+bench-recurrent: $(VENV)/.installed-dev
+	$(SCRIPT) benchmarks/recurrent.py $(ARGS)
 
 bench-int8-convolutions: $(VENV)/.installed-dev $(VENV)/timm
 	$(SCRIPT) benchmarks/int8_convolutions.py $(MODELS) $(ARGS)

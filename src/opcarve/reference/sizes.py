@@ -1,7 +1,7 @@
 """This module chooses other sizes than the examples', so that a dynamic axis is really exercised."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from opcarve.common.records.manifest import DynamicAxis
 
 UNBOUNDED_ABOVE = 1 << 20
 """A range that reaches this far is not tried at its upper end."""
+_COSTLY_ELEMENTS = 1 << 19
+"""An axis is costly if every step along it adds this many elements."""
 _FURTHEST_MOVE = 64
 """A substitute for a size that the model's code excludes is looked for within this distance."""
 _INNER_SHARES = (0.08, 0.3)
@@ -37,6 +39,15 @@ def axis_lengths(inputs: Mapping[str, Any]) -> Lengths:
     return {f"{name}:{axis}": length for name, shape in shapes.items() for axis, length in enumerate(shape)}
 
 
+def costly_axes_of(inputs: Mapping[str, Any]) -> set[str]:
+    """Return the axes at which a much greater length than these inputs' would take too much memory to verify."""
+    return {
+        name
+        for name, length in axis_lengths(inputs).items()
+        if inputs[name.rpartition(":")[0]].numel() >= max(length, 1) * _COSTLY_ELEMENTS
+    }
+
+
 @dataclass(frozen=True)
 class SizeRange:
     """This record holds the sizes that an entry serves."""
@@ -46,6 +57,8 @@ class SizeRange:
     """This returns why the model's code excludes lengths that are within the axes' ranges, or None."""
     of_variants: Sequence[Lengths] = ()
     """Lengths that between them run all the code that the entry has for other sizes."""
+    costly_axes: Collection[str] = ()
+    """The axes along which an input grows quickly, as a pool of cache pages does. See `costly_axes_of`."""
 
     def lengths_of(self, inputs: Mapping[str, Any]) -> Lengths:
         """Return the lengths that the dynamic axes have in some inputs."""
@@ -92,9 +105,11 @@ class SizeRange:
             return
         lows = self._slots(lambda axis: axis.low)
         highs = self._slots(lambda axis: axis.high)
+        costly_slots = {axis.slot for axis in self.axes if axis.name in self.costly_axes}
         for slot, example in self._slots(lambda axis: axis.example).items():
             if highs[slot] >= UNBOUNDED_ABOVE:
-                highs[slot] = 2 * example + 17  # This is odd, and well past the example however small that is.
+                # The second is odd, and well past the example however small that is.
+                highs[slot] = example + 1 if slot in costly_slots else 2 * example + 17
         yield lows
         for slot, high in highs.items():
             yield {**lows, slot: high}

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from cases.edge_cases import Fn
 from native.csrc.sanitized import assert_cases_are_clean
 from native.harness import assert_each_matches_eager, assert_equal, assert_matches_eager, built, kinds
+from opcarve.native.passes.pipeline import watching
 
 
 @pytest.fixture(autouse=True)
@@ -175,3 +176,13 @@ def test_spelled_out_attention_of_any_length():
     for length in (1, 80):
         x = randn(2, length, 16)
         assert_equal(network(x), model(x))
+
+
+def test_work_on_an_expanded_tensor_is_done_once_for_each_distinct_element():
+    def scaled(x, rates):
+        return x * rates[:, None, None].expand_as(x).exp().sin()
+
+    programs = []
+    with watching(lambda _, program: programs.append(program)):
+        assert_matches_eager(scaled, randn(3, 50, 40), randn(3))
+    assert [kernel.out.count for kernel in programs[-1].kernels] == [3, 6000]

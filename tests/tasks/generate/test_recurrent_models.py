@@ -46,6 +46,7 @@ def assert_invariant(folder):
     in_chunks = opcarve.load(folder, threads=2).next_logits(prompt)
     growing = opcarve.load(folder, threads=1)
     by_token = [growing.next_logits(prompt[:length]) for length in range(250, len(prompt) + 1)]
+    assert growing.reply([*prompt, 5], max_new_tokens=1).cached_tokens == len(prompt)
     assert in_chunks.tobytes() == by_token[-1].tobytes()
 
 

@@ -53,20 +53,7 @@ def _product_as_sum(left: Tensor, right: Tensor) -> Tensor:
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
 
 
-def _depthwise_as_sum(x: Tensor, filters: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
-    taps = filters.shape[-1]
-    length = x.shape[-1] - taps + 1
-    total = x[..., :length] * filters[..., 0]
-    for tap in range(1, taps):
-        total = total + x[..., tap : tap + length] * filters[..., tap]
-    return total if bias is None else total + bias[:, None]
-
-
-_AS_LOOPS: Table = {
-    aten.mm.default: _product_as_sum,
-    aten.bmm.default: _product_as_sum,
-    aten.convolution.default: _depthwise_as_sum,
-}
+_AS_LOOPS: Table = {aten.mm.default: _product_as_sum, aten.bmm.default: _product_as_sum}
 """For one row, a driver would take longer to lay out its operands than a loop takes to read them where they are."""
 
 
@@ -74,8 +61,7 @@ _AS_LOOPS: Table = {
 class Recurrence:
     """A functional graph from (state, *inputs, *constants) to (new state, *results), for a batch of one row.
 
-    It may multiply by no weight matrix, and its convolutions are depthwise, along one axis, and have no padding,
-    stride or dilation.
+    It has no convolution and no product with a weight matrix, since calibration could not see those inside the loop.
     """
 
     graph: GraphModule

@@ -17,7 +17,7 @@ from opcarve.native.verify.stored_calls import SeededCall, seeded_calls
 from opcarve.reference.comparison import Comparator
 from opcarve.reference.eager import EagerReference, ReferenceEntry, ReferenceResult
 from opcarve.reference.samples import round_robin
-from opcarve.reference.sizes import Lengths, SizeRange
+from opcarve.reference.sizes import Lengths, SizeRange, costly_axes_of
 from opcarve.reference.synthetic import sample_candidates
 from opcarve.reference.tolerance import Tolerance
 from opcarve.runtime import trees
@@ -64,7 +64,7 @@ def _size_range(variants: Sequence[Lowered], signature: Signature) -> SizeRange:
         return f"the model was traced for sizes where {unmet[0].text}" if unmet[0] and all(unmet) else None
 
     of_further_variants = [lengths for variant in variants[1:] for lengths in variant.domain.lengths_to_verify()]
-    return SizeRange(signature.axes, unmet_guard, of_further_variants)
+    return SizeRange(signature.axes, unmet_guard, of_further_variants, costly_axes_of(variants[0].captured.inputs))
 
 
 def _fast_path_differs(reference: EagerReference, expected: list[ReferenceResult]) -> bool:

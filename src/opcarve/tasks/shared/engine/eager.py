@@ -76,7 +76,9 @@ class EagerSequences:
                     tables[sequence, number] = next(pages) % seeded_pages if seeded_pages else next(pages)
             self._caches |= {f"{pool}_pool": new_pool(next(pages), elements, sizes.dtype), f"{pool}_tables": tables}
         if decode.states.slot_floats:
-            self._caches["state_pool"] = new_pool(len(lengths), decode.states.slot_floats, torch.float32)
+            # Slots are large, so examples have few. Verification varies zeros more quickly than other numbers.
+            slots = MIN_PAGES if seeded_pages else max(len(lengths), MIN_PAGES)
+            self._caches["state_pool"] = torch.zeros(slots, decode.states.slot_floats)
 
     def encode_inputs(self, sequence: int, source: Tensor) -> dict[str, Tensor]:
         """Return the inputs of the call of `encode` that gives a sequence its source."""
@@ -90,7 +92,7 @@ class EagerSequences:
         inputs = {"tokens": tokens, "positions": positions, "sequences": sequences, "wanted": torch.tensor(wanted)}
         inputs |= self._caches
         if decode.states.slot_floats:
-            inputs["state_slots"] = sequences.clone()
+            inputs["state_slots"] = sequences % len(self._caches["state_pool"])
         if decode.longrope:
             inputs["starts_long"] = torch.tensor(self._lengths)[sequences] > decode.longrope.switch
         if decode.takes_lengths:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from opcarve.capture.graph.calls import is_random, op_name
@@ -30,15 +31,15 @@ class NotScannable(Exception):
     """A model's recurrence cannot take several rows of one sequence in a step. The text says why."""
 
 
-def _tensors_of(node: Node) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+def _tensors_of(node: Node) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
 
 
 def _is_size(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt)
 
 
-def _is_fixed(tensor: torch.Tensor) -> bool:
+def _is_fixed(tensor: Tensor) -> bool:
     return all(isinstance(size, int) for size in tensor.shape)
 
 
@@ -54,7 +55,7 @@ def _elements_per_row(node: Node) -> int:
     return max((math.prod(map(_for_one_row, tensor.shape)) for tensor in _tensors_of(node)), default=0)
 
 
-def _like_one_row(node: Node) -> torch.Tensor:
+def _like_one_row(node: Node) -> Tensor:
     traced = node.meta["val"]
     return torch.empty([_for_one_row(size) for size in traced.shape], dtype=traced.dtype, device="meta")
 
@@ -87,6 +88,16 @@ def _is_plain_depthwise(node: Node) -> bool:
     arguments = named_arguments(aten.conv1d.default, node.args, node.kwargs)
     geometry = [list(arguments[name]) for name in ("stride", "padding", "dilation")]
     return geometry == [[1], [0], [1]] and arguments["weight"].meta["val"].shape[:2] == (arguments["groups"], 1)
+
+
+def _depthwise_as_sum(x: Tensor, filters: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """Compute a plain depthwise convolution tap by tap, which for one row is quicker than any driver."""
+    taps = filters.shape[-1]
+    length = x.shape[-1] - taps + 1
+    total = x[..., :length] * filters[..., 0]
+    for tap in range(1, taps):
+        total = total + x[..., tap : tap + length] * filters[..., tap]
+    return total if bias is None else total + bias[:, None]
 
 
 class _LoopBody:
@@ -125,7 +136,7 @@ class _LoopBody:
     def _has_rows_first(self, node: Node) -> bool:
         """Return whether a value can be cut into rows, or put together from them, along its first axis."""
         traced, rows = node.meta["val"], self._read.meta["val"].shape[0]
-        if not isinstance(traced, torch.Tensor) or not traced.dim() or isinstance(traced.shape[0], int):
+        if not isinstance(traced, Tensor) or not traced.dim() or isinstance(traced.shape[0], int):
             return False
         return traced.shape[0].node.expr == rows.node.expr and all(isinstance(size, int) for size in traced.shape[1:])
 
@@ -169,7 +180,7 @@ class _LoopBody:
         arguments = [self._read, *inputs, *constants]
         name = register_recurrence(
             Recurrence(
-                self._for_one_row(arguments, results),
+                _graph_for_one_row(sorted(self._nodes - {self._read}), arguments, [self._written, *results]),
                 [_like_one_row(argument) for argument in arguments],
                 [_like_one_row(result) for result in results],
             )
@@ -185,18 +196,38 @@ class _LoopBody:
             result.replace_all_uses_with(replacement, lambda user: user not in self._nodes)
         return columns
 
-    def _for_one_row(self, arguments: Sequence[Node], results: Sequence[Node]) -> GraphModule:
-        body = Graph()
-        copies = {argument: body.placeholder(f"argument_{number}") for number, argument in enumerate(arguments)}
 
-        def copy_of(source: Node) -> Any:
-            return _for_one_row(source.meta["val"]) if _is_size(source) else copies[source]
+def _graph_for_one_row(nodes: Sequence[Node], arguments: Sequence[Node], results: Sequence[Node]) -> GraphModule:
+    """Return a graph of some nodes, with 1 for the number of rows.
 
-        for node in sorted(self._nodes):
-            if node is not self._read:
-                copies[node] = body.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), copy_of))
-        body.output([copies[node] for node in (self._written, *results)])
-        return GraphModule(torch.nn.Module(), body)
+    Where an argument is expanded, elementwise work is done before the expansion. Eager PyTorch, which calibration and
+    verification run, would otherwise spend most of a state space's step on the exponentials of equal numbers.
+    """
+    graph = Graph()
+    copies = {argument: graph.placeholder(f"argument_{number}") for number, argument in enumerate(arguments)}
+    unexpanded: dict[Node, Node] = {}
+    for argument in arguments:
+        traced = argument.meta["val"]
+        for axis, stride in enumerate(traced.stride() if _is_fixed(traced) else ()):
+            if stride == 0:
+                whole = unexpanded.get(argument, copies[argument])
+                unexpanded[argument] = graph.call_function(aten.slice.Tensor, (whole, axis, 0, 1))
+
+    def copy_of(source: Node) -> Any:
+        return _for_one_row(source.meta["val"]) if _is_size(source) else copies[source]
+
+    for node in nodes:
+        is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and len(_tensors_of(node)) == 1
+        if is_elementwise and not unexpanded.keys().isdisjoint(node.all_input_nodes):
+            operands = map_arg((node.args, node.kwargs), lambda source: unexpanded.get(source) or copy_of(source))
+            unexpanded[node] = graph.create_node(node.op, node.target, *operands)
+            copies[node] = graph.call_function(aten.expand.default, (unexpanded[node], list(_like_one_row(node).shape)))
+        else:
+            target = _depthwise_as_sum if _is_plain_depthwise(node) else node.target
+            copies[node] = graph.create_node(node.op, target, *map_arg((node.args, node.kwargs), copy_of))
+    graph.output([copies[node] for node in results])
+    graph.eliminate_dead_code()
+    return GraphModule(torch.nn.Module(), graph)
 
 
 def _simplify(graph: Graph, slots: Node) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 from torch import Tensor
 
 from opcarve.native.lowering.paged_cache import PAGE_TOKENS
-from opcarve.tasks.shared.engine.eager import Row
+from opcarve.tasks.shared.engine.eager import MIN_PAGES, Row
 from opcarve.tasks.shared.engine.entries import DecoderEntries
 
 _MAX_PAGES = 6
@@ -25,7 +25,9 @@ def _groups(decoder: DecoderEntries, prompts: Sequence[Sequence[int]], sources: 
     for number, prompt in enumerate(prompts):
         needed_pages = math.ceil(len(prompt) / PAGE_TOKENS)
         has_room = rows + len(prompt) <= decoder.max_rows and pages + needed_pages <= _MAX_PAGES
-        if rows and not (has_room and decoder.is_batched and not sources):
+        # A recurrent state is as large as many pages, and every call keeps a pool of them.
+        has_slot = not decoder.decode.states.slot_floats or number - start < MIN_PAGES
+        if rows and not (has_room and has_slot and decoder.is_batched and not sources):
             yield range(start, number)
             start, rows, pages = number, 0, 0
         rows += len(prompt)
