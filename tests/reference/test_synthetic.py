@@ -92,3 +92,10 @@ def test_a_derived_axis_keeps_its_relation_and_its_range():
     program = torch.export.export(Fn(lambda a, b: a.repeat(2) + b), args, dynamic_shapes=(({0: rows}, {0: 2 * rows}),))
     samples = probe_inputs(program, dict(zip("ab", args, strict=True)))
     assert [[len(leaf) for leaf in sample] for sample in samples] == [[3, 6], [2, 4]]
+
+
+def test_a_cache_keeps_its_values_while_the_other_inputs_vary():
+    examples = {"x": torch.randn(4), "pool": torch.randn(2, 8)}
+    varied = sample_candidates("run", examples, [{"pool:0": 3}], caches=["pool"])[-1][0].inputs
+    assert torch.equal(varied["pool"], examples["pool"][[0, 1, 0]])
+    assert not torch.equal(varied["x"], examples["x"])

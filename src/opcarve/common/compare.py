@@ -43,6 +43,11 @@ def typical_magnitude(values: NDArray[Any]) -> float:
     return float(np.quantile(magnitudes, 0.75, method="lower")) if magnitudes.size else 0.0
 
 
+def differing(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return where two arrays differ. NaN equals NaN."""
+    return np.asarray((first != second) & ((first == first) | (second == second)))
+
+
 def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> Difference:
     """Compare element by element: integers exactly, NaN for NaN, and floats within `atol + rtol * |expected|`.
 
@@ -54,12 +59,14 @@ def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: floa
         return Difference(np.inf, f"shape {list(got.shape)}, but eager gives {list(want.shape)}")
     if got.dtype != want.dtype:
         return Difference(np.inf, f"dtype {got.dtype}, but eager gives {want.dtype}")
+    # Only the elements that differ are widened, since a call may leave most of a large input as it was.
+    offsets = np.flatnonzero(differing(got, want))
+    got_there, want_there = got.reshape(-1)[offsets], want.reshape(-1)[offsets]
     wide = np.complex128 if want.dtype.kind == "c" else np.float64
     with np.errstate(all="ignore"):
-        both_nan = (got != got) & (want != want)
-        wrong = ~((got == want) | both_nan)
-        error = np.where(wrong, np.abs(np.subtract(got, want, dtype=wide)), 0.0)
+        error = np.abs(np.subtract(got_there, want_there, dtype=wide))
         error = np.where(np.isnan(error), np.inf, error)
+        wrong = np.ones(offsets.size, dtype=bool)
         if want.dtype.kind in "fc":
             # `want` has been widened if `expected` is a bfloat16 tensor, so it is `expected` that names the dtype.
             default_rtol = RTOL[dtype_name(expected if hasattr(expected, "dtype") else want)]
@@ -67,11 +74,11 @@ def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: floa
                 rtol = default_rtol
             if atol is None:
                 atol = default_rtol * typical_magnitude(want)
-            wrong &= np.isinf(error) | (error > atol + rtol * np.abs(want.astype(wide)))
+            wrong = np.isinf(error) | (error > atol + rtol * np.abs(want_there.astype(wide)))
     max_error = float(error.max(initial=0.0))
     if not wrong.any():
         return Difference(max_error, None)
-    worst_offset = np.where(wrong, error, -1).argmax()
+    worst_offset = offsets[np.where(wrong, error, -1).argmax()]
     worst = tuple(int(index) for index in np.unravel_index(worst_offset, want.shape))
     count = f"{int(wrong.sum())} of {want.size} elements differ"
     return Difference(max_error, f"{count}; at {list(worst)} it is {got[worst]!s}, but eager gives {want[worst]!s}")

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from opcarve.common.compare import as_array, compare
+from opcarve.common.compare import as_array, compare, differing
 from opcarve.common.records.build import Cause, Rounding
 from opcarve.reference.eager import EagerReference, ReferenceResult, RunResult
 from opcarve.reference.exported_run import ExportedRun
@@ -158,8 +158,15 @@ class Comparator:
             for name in self._expected[indices[0]].values:
                 eager = {index: self._expected[index].values[name] for index in indices}
                 actual = {index: results[index][name] for index in indices}
-                tolerance = default_tolerance(list(eager.values()))
+                tolerance = default_tolerance([self._computed_part(index, name) for index in indices])
                 yield _Output(name=name, actual=actual, eager=eager, default_tolerance=tolerance)
+
+    def _computed_part(self, index: int, name: str) -> Any:
+        """Return eager's value of an output, or the elements that it changed in an input. The rest have no error."""
+        sample, value = self.samples[index], self._expected[index].values[name]
+        if name not in self._reference.entries[sample.entry].written:
+            return value
+        return value[differing(as_array(value), as_array(sample.inputs[name]))]
 
     def _compare_norms(self, output: _Output, comparison: ComparisonResult) -> Fault | None:
         """Hold an output's relative error as a whole to the error bound, and add its errors to the comparison."""

@@ -1,11 +1,12 @@
 """This module makes synthetic samples: seeded variations of the example inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 
+from opcarve.capture.eager.resize import resized
 from opcarve.capture.sizes import Ranges
 from opcarve.reference.patterns import ValueGenerator
 from opcarve.reference.samples import EXAMPLES, Inputs, Sample
@@ -28,7 +29,9 @@ _FLOATS_ONLY = _Variation(floats=True, integers=False)
 _SIZES_ONLY = _Variation(floats=False, integers=False)
 
 
-def _synthetic_inputs(examples: Inputs, lengths: Lengths, generator: torch.Generator, variation: _Variation) -> Inputs:
+def _synthetic_inputs(
+    examples: Inputs, lengths: Lengths, generator: torch.Generator, variation: _Variation, caches: Collection[str] = ()
+) -> Inputs:
     example_lengths = examples | axis_lengths(examples)
     resizings = [(example_lengths[axis], length) for axis, length in lengths.items()]
     inputs: Inputs = {}
@@ -37,22 +40,28 @@ def _synthetic_inputs(examples: Inputs, lengths: Lengths, generator: torch.Gener
             inputs[name] = lengths.get(name, example)
             continue
         shape = [lengths.get(f"{name}:{axis}", size) for axis, size in enumerate(example.shape)]
+        if name in caches:
+            inputs[name] = resized(example, shape)
+            continue
         varies = variation.floats if example.is_floating_point() or example.is_complex() else variation.integers
         inputs[name] = ValueGenerator(generator=generator, resizings=resizings, varies=varies).like(example, shape)
     return inputs
 
 
-def sample_candidates(entry: str, examples: Inputs, sizes: Sequence[Lengths]) -> list[list[Sample]]:
+def sample_candidates(
+    entry: str, examples: Inputs, sizes: Sequence[Lengths], caches: Collection[str] = ()
+) -> list[list[Sample]]:
     """Return an entry's samples: its examples, variations of them, and a variation at every one of `sizes`.
 
     A sample comes as a list of candidates, from the most varied to the least. The first that eager accepts is used.
+    The inputs in `caches` keep the examples' values, since they are large and a call reads little of them.
     """
     generator = torch.Generator().manual_seed(0)
 
     def candidates(lengths: Lengths) -> list[Sample]:
         label = f"varied inputs ({lengths_text(lengths)})" if lengths else "varied inputs"
         variations = [_ALL, _FLOATS_ONLY, _SIZES_ONLY] if lengths else [_ALL, _FLOATS_ONLY]
-        varied = (_synthetic_inputs(examples, lengths, generator, variation) for variation in variations)
+        varied = (_synthetic_inputs(examples, lengths, generator, variation, caches) for variation in variations)
         return [Sample(entry=entry, inputs=inputs, origin="synthetic", label=label) for inputs in varied]
 
     return [

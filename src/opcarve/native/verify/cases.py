@@ -58,6 +58,13 @@ def _reference_entry(variants: Sequence[Lowered], signature: Signature) -> Refer
     )
 
 
+def _caches(sources: GeneratedSources) -> set[str]:
+    """Return the inputs in which an extension that drives the entries keeps their state, such as a KV cache."""
+    if not sources.settings.extension.drives_entries:
+        return set()
+    return {spec.name for signature in sources.signatures.values() for spec in signature.inputs if spec.mutated}
+
+
 def _size_range(variants: Sequence[Lowered], signature: Signature) -> SizeRange:
     def unmet_guard(lengths: Lengths) -> str | None:
         unmet = [variant.domain.unmet(lengths) for variant in variants]
@@ -99,7 +106,7 @@ def make_test_cases(sources: GeneratedSources) -> TestCases:
     synthetic, skipped = [], []
     for entry in entries:
         sizes, excluded = ranges[entry].choices()
-        synthetic.append(sample_candidates(entry, graphs[entry].captured.inputs, sizes))
+        synthetic.append(sample_candidates(entry, graphs[entry].captured.inputs, sizes, _caches(sources)))
         skipped += excluded if entry == UNNAMED_ENTRY else [f"{entry}: {line}" for line in excluded]
     sequences = []
     for samples in (round_robin(synthetic), [[sample] for sample in given]):
