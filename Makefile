@@ -7,7 +7,8 @@ SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(
 
 .PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green reds gpu prove selections
-.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-batching bench-recurrent bench-wasm bench-tools
+.PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-batching bench-decoding bench-recurrent
+.PHONY: bench-wasm bench-tools
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.
@@ -28,7 +29,7 @@ torches: $(if $(filter 2.12.1,$(TORCHES)),$(VENV)/torch-2.12.1/sitecustomize.py)
 	for release in $(TORCHES); do PYTHONPATH=$(abspath $(VENV))/torch-$$release $(PYTEST) $(ARGS) || exit; done
 
 # The folders under tests/released are kept as their releases wrote them.
-C_FILES = $(shell find src tests examples -path tests/released -prune -o -name '*.[ch]' -print)
+C_FILES = $(shell find src tests examples benchmarks -path tests/released -prune -o -name '*.[ch]' -print)
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -130,6 +131,9 @@ bench-language: $(VENV)/.installed-dev programs
 
 bench-batching: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/batching.py $(ARGS)
+
+bench-decoding: $(VENV)/.installed-dev
+	$(SCRIPT) benchmarks/decode_step.py $(ARGS)
 
 bench-recurrent: $(VENV)/.installed-dev
 	$(SCRIPT) benchmarks/recurrent.py $(ARGS)
