@@ -90,6 +90,10 @@ class Context:
     def close(self) -> None:
         """Free the C context. Closing it again does nothing."""
         with self.lock:
+            if self.running_in == os.getpid():
+                # A signal handler or an observer calls this under a run that is using the memory, so the finalizer,
+                # which has the old handle, frees it.
+                self.handle = ctypes.c_void_p()
             _close_handle(self.functions["close"], self.handle)
 
     def _state(self) -> memoryview:

@@ -23,7 +23,7 @@ _forking_thread = threading.local()
 
 
 class LockBusyError(Exception):
-    """Another thread holds the lock, or a fork is waiting for it."""
+    """Another thread holds the lock, or a thread or a fork is waiting for it."""
 
 
 class _IfFree:
@@ -61,6 +61,7 @@ class ForkSafeLock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._waiting_forks = 0
+        self._waiting_threads: set[int] = set()
         _live_locks[next(_serial_numbers)] = self
 
     def __enter__(self) -> None:
@@ -68,7 +69,8 @@ class ForkSafeLock:
         while self._waiting_forks and not self._lock._is_owned():  # type: ignore[attr-defined]
             time.sleep(_BACK_OFF_SECONDS)
         try:
-            self._lock.acquire()
+            if not self._lock.acquire(False):
+                self._wait()
         except BaseException:
             try:  # noqa: SIM105 - `suppress` is Python code, which an interrupt could stop.
                 self._lock.release()
@@ -76,14 +78,26 @@ class ForkSafeLock:
                 pass
             raise
 
+    def _wait(self) -> None:
+        thread = threading.get_ident()
+        try:
+            self._waiting_threads.add(thread)
+            self._lock.acquire()
+        finally:
+            self._waiting_threads.discard(thread)
+
     @property
     def __exit__(self) -> Callable[..., None]:
         """The inner lock's own `__exit__`. `with` looks it up before entering, so leaving runs no Python code."""
         return self._lock.__exit__
 
     def if_free(self) -> _IfFree:
-        """Return what takes the lock in a `with` statement without waiting, or else raises LockBusyError."""
-        return _IfFree(self._lock, is_wanted=self._waiting_forks > 0)
+        """Return what takes the lock in a `with` statement without waiting, or else raises LockBusyError.
+
+        It gives way to any that wait, so a thread that takes the lock again and again does not starve them.
+        """
+        is_wanted = self._waiting_forks > 0 or bool(self._waiting_threads - {threading.get_ident()})
+        return _IfFree(self._lock, is_wanted and not self._lock._is_owned())  # type: ignore[attr-defined]
 
     def is_busy(self) -> bool:
         """Return whether `if_free` would be refused just now."""
@@ -112,6 +126,7 @@ class ForkSafeLock:
     def _free_in_child(self) -> None:
         """Replace the lock if its holder is a thread that the fork left behind."""
         self._waiting_forks = 0
+        self._waiting_threads.clear()
         if self._lock.acquire(blocking=False):
             self._lock.release()
         else:

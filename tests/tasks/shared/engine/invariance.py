@@ -10,9 +10,9 @@ from opcarve.native.toolchain.compilers import KERNEL_FLAGS
 _STRICT = "-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter", "-Werror"
 
 
-def compile_with_engine(folder, source, sanitizers="address,undefined", *, with_kernels=False):
+def compile_with_engine(folder, source, sanitizers="address,undefined", *, with_kernels=False, more_flags=()):
     """Compile a C program and the engine under sanitizers, and the kernels too if asked. Return its command."""
-    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", OUTLINED_CHECKS]
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", OUTLINED_CHECKS, *more_flags]
     if with_kernels:
         flags += [*KERNEL_FLAGS, "-O1", f"-march={opcarve.load(folder).cpu}", "model_kernels.c"]
     else:

@@ -2,10 +2,13 @@
 
 import gc
 import json
+import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,9 +20,10 @@ from hypothesis import strategies as st
 
 import opcarve
 from opcarve.errors import InputError
+from opcarve.runtime.tasks.engine.jobs import GREEDY, Job
 from tasks.generate import checkpoints
 from tasks.generate.checkpoints import SIZES, VOCABULARY, call_from_c, reply, seeded_tokens
-from tasks.shared.engine.invariance import assert_invariant
+from tasks.shared.engine.invariance import assert_invariant, compile_with_engine
 
 CONTEXT = 4096
 GENERATION = {"eos_token_id": [2, *range(100, 112)], "stop_strings": ["he", "s t", "é"], "sequence_bias": [[[9], -2.0]]}
@@ -61,6 +65,27 @@ def test_the_context_window_is_the_models_own(built, network):
 
 def test_no_bit_depends_on_the_batch(built):
     assert_invariant(built.folder)
+
+
+@pytest.fixture(scope="module")
+def scheduling(built):
+    wrapped = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc"
+    return compile_with_engine(built.folder, Path(__file__).with_name("scheduling.c"), more_flags=[wrapped])
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "failed_allocations",
+        "submitting_without_memory",
+        "waiting_for_memory",
+        "decoding_behind_prompts",
+        "waiting_for_the_hook",
+    ],
+)
+def test_rows_and_memory_are_shared_out_fairly(built, scheduling, scenario):
+    done = subprocess.run([*scheduling, scenario], cwd=built.folder, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_replies_are_transformers_and_share_their_steps(built, network):
@@ -106,6 +131,13 @@ def test_beams_are_transformers(built, seed, beams, length_penalty, early_stoppi
     assert [answer.score for answer in replies] == pytest.approx(output.sequences_scores.tolist(), rel=1e-3)
 
 
+def test_a_search_that_finds_too_few_replies_still_gives_each_prompt_its_share(network):
+    options = {"num_beams": 3, "num_return_sequences": 3, "forced_bos_token_id": 11, "max_new_tokens": 1}
+    replies = network.replies([[1], [5, 6]], **options)
+    assert [answer.prompt_tokens for answer in replies] == [1, 1, 1, 2, 2, 2]
+    assert [answer.tokens for answer in replies[:3]] == [[11]] * 3
+
+
 def test_a_stream_and_c_give_the_best_beam_and_the_models_own_stop_strings(built, network):
     prompt, options = seeded_tokens(9), {"num_beams": 3, "max_new_tokens": 8}
     assert list(network.generate_tokens(prompt, **options)) == expected_tokens(built, prompt, **options)
@@ -143,6 +175,7 @@ def test_a_stop_string_ends_a_reply_where_transformers_does(built, seed, start, 
     "options",
     [
         {"eos_token_id": list(range(3, 60))},
+        {"sequence_bias": [[[20], 30.0], [[20], 0.5]]},
         {"eos_token_id": 7, "forced_bos_token_id": 11},
         {"sequence_bias": [[[20], 4.0], [[20, 21], 30.0], [[21, 20, 21], -float("inf")]], "repetition_penalty": 1.2},
     ],
@@ -237,6 +270,87 @@ def test_a_request_that_fails_disturbs_no_other(network):
     assert [first, *stream] == network.reply(prompt, **exactly(9)).tokens
 
 
+def hooked_job(hook):
+    return Job(tokens=np.array([5, 6]), options=GREEDY | {"max_new_tokens": 9}, hook=hook)
+
+
+def test_a_hook_that_fails_raises_to_its_own_caller_alone(network):
+    stream = network.engine.stream(hooked_job(lambda _logits, reply: reply and 1 / 0))
+    next(stream)
+    assert len(network.reply([7], **exactly(5)).tokens) == 5
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
+
+
+def test_what_a_signal_handler_raises_is_not_taken_for_the_failure_of_another_request(network):
+    timeouts = []
+
+    def time_out(_logits, _reply):
+        if timeouts:
+            raise timeouts.pop()
+
+    expected, stream = list(network.engine.stream(hooked_job(None))), network.engine.stream(hooked_job(time_out))
+    first = next(stream)
+    timeouts.append(TimeoutError())
+    with pytest.raises(TimeoutError):
+        network.reply([7], **exactly(5))
+    assert [first, *stream] == expected
+
+
+@pytest.mark.parametrize("attempt", range(4))  # An unfair lock may let the closer in by luck.
+def test_closing_waits_for_one_step_and_not_for_a_whole_reply(network, attempt):
+    closer, steps = threading.Thread(target=network.close), []
+
+    def close_from_another_thread(step, _buffers):
+        if step == 0:
+            steps.append(step)
+            if len(steps) == 3:
+                closer.start()
+                time.sleep(0.1)
+
+    network.observe(close_from_another_thread)
+    with pytest.raises(InputError, match="has been closed"):
+        network.reply([7], prompt_lookup_num_tokens=0, **exactly(900))
+    closer.join()
+    assert len(steps) < 5
+
+
+def test_a_stream_goes_on_after_a_reset_and_is_refused_after_closing(network):
+    prompt, options = seeded_tokens(70), {"prompt_lookup_num_tokens": 0, **exactly(9)}
+    expected, stream = network.reply(prompt, **options).tokens, network.generate_tokens(prompt, **options)
+    for token in expected[:4]:
+        assert next(stream) == token
+        network.reset()
+    network.close()
+    with pytest.raises(InputError, match="has been closed"):
+        next(stream)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_compute_the_replies_of_threads_that_it_lacks(built):
+    network, options = opcarve.load(built.folder, threads=1, max_sequences=1), {"prompt_lookup_num_tokens": 0}
+    expected, steps = network.reply([7], **options, **exactly(3)), counting_steps(network)
+    with ThreadPoolExecutor(1) as pool:
+        long_reply = pool.submit(network.reply, [8], **options, **exactly(2000))
+        while not steps:
+            time.sleep(0.001)
+        if (child := os.fork()) == 0:
+            try:
+                steps.clear()
+                os._exit(network.reply([7], **options, **exactly(3)) != expected or len(steps) != 3)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0 and len(long_reply.result().tokens) == 2000
+
+
+def test_a_bad_option_is_not_blamed_on_a_prompt(network):
+    for prompts in ([], ["One"]):
+        with pytest.raises(InputError, match=r"^top_p is 2"):
+            network.replies(prompts, top_p=2)
+    with pytest.raises(InputError, match="template_variables is of type str"):
+        network.reply("One", template_variables="brief", continue_final_message=True)
+
+
 def test_a_bad_prompt_is_refused_by_its_index_before_any_work(network):
     steps = counting_steps(network)
     for bad, message in (("\x01" * CONTEXT, "context window"), (None, "NoneType"), ([VOCABULARY], "the token")):
@@ -312,3 +426,23 @@ def test_short_sequences_take_memory_for_their_tokens_and_a_lack_of_it_is_an_err
     whole_context_kilobytes = CONTEXT * 2 * 2 * 2 * 32 * 4 // 1024
     assert grown_kilobytes < whole_context_kilobytes
     assert "cannot allocate memory for the KV cache" in error and is_unharmed
+
+
+_OWN_RUN_SCRIPT = """
+import sys
+import opcarve
+
+network, options = opcarve.load(sys.argv[1], threads=1), {"min_new_tokens": 5, "max_new_tokens": 5}
+expected, resets = network.reply([5] * 200, **options), [network.reset]
+network.observe(lambda _step, _buffers: resets and resets.pop()())
+assert network.reply([5] * 200, **options) == expected
+network.observe(lambda _step, _buffers: network.close())
+try:
+    network.reply([6] * 200, **options)
+except opcarve.InputError as refusal:
+    print(refusal)
+"""
+
+
+def test_resetting_or_closing_during_its_own_step_frees_nothing_that_is_in_use(built):
+    assert b"has been closed" in subprocess.check_output([sys.executable, "-c", _OWN_RUN_SCRIPT, built.folder])

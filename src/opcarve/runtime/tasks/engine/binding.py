@@ -20,6 +20,7 @@ from ....errors import InputError
 from ...arrays import Array, address
 from ...context import Context
 from ...locks import LockBusyError
+from ..base import DEFAULT_MAX_SEQUENCES
 from .jobs import Completion, Ending, Job
 from .structs import LOGPROB, Limits, Prompt, ReplyView
 
@@ -42,6 +43,8 @@ class _Request:
         self.handle = ctypes.c_void_p()
         self.tokens: list[int] = []
         self.read_tokens = 0 if is_streamed else None
+        """How many of the tokens a stream has given out. It is None for a reply that is wanted whole."""
+        self.process = os.getpid()
         self.is_paused = False
         self.is_abandoned = False
         self.error: Exception | None = None
@@ -53,6 +56,22 @@ class _Request:
     def has_news(self) -> bool:
         """Return whether its caller has anything to wake up for."""
         return self.has_ended or (self.read_tokens is not None and self.read_tokens < len(self.tokens))
+
+
+def _serve_or_fail(serve: Callable[[_Request], None], request: _Request) -> None:
+    """Do something for a request. A failure that repeats is its own, and is kept for its own caller.
+
+    One that does not came from a signal handler, as a timeout may, and is meant for the thread that is stepping.
+    """
+    try:
+        serve(request)
+    except Exception:
+        try:
+            serve(request)
+        except Exception as error:
+            request.error = error
+        else:
+            raise
 
 
 def _array_at(start: int, count: int, dtype: Any) -> Array:
@@ -69,6 +88,7 @@ class Engine:
         self._requests: list[_Request] = []
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
         """For each sleeping thread, its alarm and what it is waiting for."""
+        self._process = os.getpid()
         self.set_limits(limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,7 +117,7 @@ class Engine:
     def complete(self, jobs: Iterable[Job]) -> None:
         """Compute jobs together, until each has its completions."""
         waiting = deque(jobs)
-        ahead = _JOBS_AHEAD_PER_SEQUENCE * self._limits.get("max_sequences", 1)
+        ahead = _JOBS_AHEAD_PER_SEQUENCE * (self._limits.get("max_sequences") or DEFAULT_MAX_SEQUENCES)
         running: list[_Request] = []
         try:
             while waiting or running:
@@ -139,7 +159,7 @@ class Engine:
                 except LockBusyError:
                     self._sleep(is_ready)
                 else:
-                    self._wake(lambda awaited: awaited())
+                    self._wake_those_served()
         finally:
             self._hand_over()
 
@@ -153,15 +173,15 @@ class Engine:
         finally:
             self._sleepers.pop(alarm, None)
 
-    def _wake(self, is_due: Callable[[Callable[[], bool]], bool]) -> None:
-        for alarm, awaited in self._sleepers.copy().items():
-            if is_due(awaited):
+    def _wake_those_served(self) -> None:
+        for alarm, is_ready in self._sleepers.copy().items():
+            if is_ready():
                 alarm.put(None)
 
     def _hand_over(self) -> None:
         """If no thread is stepping, wake one that still needs steps."""
         if self._sleepers and not self._context.lock.is_busy():
-            needy = [alarm for alarm, awaited in self._sleepers.copy().items() if not awaited()]
+            needy = [alarm for alarm, is_ready in self._sleepers.copy().items() if not is_ready()]
             for alarm in needy[:1]:
                 alarm.put(None)
 
@@ -175,32 +195,40 @@ class Engine:
             )
         try:
             context.running_in = process
+            if self._process != process:
+                self._forget_other_threads(process)
             self._serve(self._update)
             context.call("step", None)
             self._serve(self._collect)
         finally:
             context.running_in = None
 
-    def _serve(self, serve: Callable[[_Request], None]) -> None:
-        """Do something for every request. A failure is its own, and is raised on its own thread."""
+    def _forget_other_threads(self, process: int) -> None:
+        """In the child of a fork, drop the work of the threads that were left behind. A stream can still be read."""
         for request in self._requests.copy():
-            try:
-                if not request.has_ended and not request.is_abandoned:
-                    serve(request)
-            except Exception as error:
-                request.error = error
+            if request.process != process and request.read_tokens is None:
+                request.error = InputError("the process was forked during this call; make it again")
+        self._sleepers.clear()
+        self._process = process
+
+    def _serve(self, serve: Callable[[_Request], None]) -> None:
+        """Do something for every request, and release those that have ended."""
+        for request in self._requests.copy():
+            if not request.has_ended and not request.is_abandoned:
+                _serve_or_fail(serve, request)
             if request.has_ended or request.is_abandoned:
                 self._context.call("release", ctypes.byref(request.handle))
                 self._requests.remove(request)
 
     def _update(self, request: _Request) -> None:
+        """Submit a new request, and keep a stream paused for as long as its reader is behind."""
         job = request.job
         if not request.handle:
             prompt = Prompt.of(job.tokens, job.continuation, job.features)
             self._context.call("submit", *map(ctypes.byref, (prompt, request.options, request.handle)))
         is_behind = request.read_tokens is not None and len(request.tokens) - request.read_tokens >= _MAX_UNREAD_TOKENS
         if is_behind or request.is_paused:
-            request.is_paused = True
+            request.is_paused = True  # After an interrupt here, the next step tells the library again.
             self._context.call("pause", request.handle, is_behind)
             request.is_paused = is_behind
 
@@ -210,6 +238,7 @@ class Engine:
         return view
 
     def _collect(self, request: _Request) -> None:
+        """Run a request's hook on any logits that wait for it, and copy out its new tokens and its completions."""
         if not request.handle:  # It came during the step.
             return
         job, view = request.job, self._view(request, 0)

@@ -90,16 +90,19 @@ def _token_ids(value: Any) -> list[int]:
 
 
 def _biases(value: Any) -> list[tuple[list[int], float]]:
-    """Read a dict or a list of pairs, from a token or a sequence of them to a bias. JSON makes a token's id a text."""
+    """Read a dict or a list of pairs, from a token or a sequence of them to a bias. JSON makes a token's id a text.
+
+    Of two pairs for the same tokens the later holds, as in transformers.
+    """
     wanted = "token ids, or sequences of them, each with a number"
-    biases = []
+    biases = {}
     try:
         for tokens, bias in value.items() if isinstance(value, Mapping) else value:
             number = min(max(_number(bias, -np.inf, np.inf, wanted), -_LARGEST_BIAS), _LARGEST_BIAS)
-            biases.append((_token_ids(int(tokens) if isinstance(tokens, str) else tokens), number))
+            biases[tuple(_token_ids(int(tokens) if isinstance(tokens, str) else tokens))] = number
     except (_Wanted, TypeError, ValueError, OverflowError):
         raise _Wanted(wanted) from None
-    return biases
+    return [(list(tokens), bias) for tokens, bias in biases.items()]
 
 
 def _stop_strings(value: Any) -> list[str]:

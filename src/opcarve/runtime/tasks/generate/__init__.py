@@ -44,11 +44,15 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Variables = Mapping[str, Any] | None
 """What a chat template gets beside the messages."""
 
+_PROMPT_OPTIONS = ("template_variables", "continue_final_message", "tools", "json_schema")
+"""These are judged with each prompt, unlike the options of the engine."""
+
 
 def _is_tokens(prompt: Any) -> bool:
     """Return whether a prompt is token ids, and neither a text nor messages."""
-    is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
-    return hasattr(prompt, "shape") if not is_list else isinstance(prompt[0], int | np.integer)
+    if isinstance(prompt, list | tuple):
+        return len(prompt) > 0 and isinstance(prompt[0], int | np.integer)
+    return hasattr(prompt, "shape")
 
 
 def _token_array(tokens: Any) -> Array:
@@ -61,17 +65,28 @@ def _token_array(tokens: Any) -> Array:
     raise InputError("the tokens are no flat list of whole numbers; give one, as `tokenize` does")
 
 
-def _with_tools(variables: Variables, tools: Any, prompt: Any) -> Variables:
-    """Return the chat template's variables with the tools among them. A prompt of token ids has them already."""
+def _template_variables(prompt: Any, variables: Variables, tools: Any, continue_final_message: Any) -> Variables:
+    """Return the chat template's variables, with the options that are among them. Token ids have the tools already."""
+    if not isinstance(variables, Mapping | None):
+        raise InputError(f"template_variables is of type {type(variables).__name__}; give a dict")
+    if continue_final_message:
+        variables = {**(variables or {}), "continue_final_message": continue_final_message}
     if not tools or _is_tokens(prompt):
         return variables
     if not isinstance(prompt, list | tuple):
         raise InputError("tools go to the chat template, and a text does not; give messages")
-    if not isinstance(variables, Mapping | None):
-        raise InputError(f"template_variables is of type {type(variables).__name__}; give a dict")
     if variables and variables.get("tools") is not None:
         raise InputError("the tools are given twice; leave them out of template_variables")
     return {**(variables or {}), "tools": tools}
+
+
+def _wanted_completions(job: Job) -> list[Completion]:
+    """Return as many completions as a finished job stands for, so that a caller can tell whose each reply is.
+
+    Rules or a grammar can leave a beam search fewer replies than that. The last is then repeated.
+    """
+    count = job.options["num_return_sequences"] if job.options["num_beams"] > 1 else 1
+    return (job.completions + job.completions[-1:] * count)[:count]
 
 
 class Generator(TaskNetwork):
@@ -141,6 +156,7 @@ class Generator(TaskNetwork):
             raise InputError(f"the prompts are of type {type(prompts).__name__}; give a list, or call `reply`")
         tools = self._reader.offered(options.get("tools"))
         options = with_grammar(self._grammars, self._defaults, options)  # One grammar serves all the prompts.
+        self._check_options(options)
         jobs = []
         for index, prompt in enumerate(prompts):
             try:
@@ -212,9 +228,7 @@ class Generator(TaskNetwork):
         given = with_grammar(self._grammars, self._defaults, given)
         grammar, tools = given.pop("json_schema", None), given.pop("tools", None)
         options = resolve_options(self._defaults, given)
-        if continue_final_message:
-            template_variables = {**(template_variables or {}), "continue_final_message": continue_final_message}
-        template_variables = _with_tools(template_variables, tools, prompt)
+        template_variables = _template_variables(prompt, template_variables, tools, continue_final_message)
         is_tokenized = _is_tokens(prompt) and not template_variables
         job = Job(
             tokens=_token_array(prompt if is_tokenized else self.tokenize(prompt, template_variables)),
@@ -226,14 +240,17 @@ class Generator(TaskNetwork):
         jobs = [replace(job, options=with_next_seed(options, sample)) for sample in range(samples)]
         return [replace(job, hook=self._reader.constraint(grammar, job)) for job in jobs] if grammar else jobs
 
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuse options that no prompt could have, by checking them with the shortest."""
+        engine_options = {name: value for name, value in options.items() if name not in _PROMPT_OPTIONS}
+        self._jobs([0], **engine_options)
+
     def _completions(self, jobs: list[Job]) -> list[tuple[Job, Completion]]:
         """Compute the jobs together, and return each completion that was asked for with its job."""
         self.engine.complete(jobs)
         for job in jobs:
             self._check_ending(job)
-        return [
-            (job, completion) for job in jobs for completion in job.completions[: job.options["num_return_sequences"]]
-        ]
+        return [(job, completion) for job in jobs for completion in _wanted_completions(job)]
 
     def _complete(self, jobs: list[Job], tools: OfferedTools) -> list[Reply]:
         return [self._reader.read(job, completion, tools) for job, completion in self._completions(jobs)]

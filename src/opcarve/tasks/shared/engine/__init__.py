@@ -17,7 +17,8 @@ The model becomes the entry `decode`, which computes one step of flat rows, and 
 The engine itself is C, which c_api.py hands to the compiler:
 
     c/generate.h.jinja    its public functions
-    c/scheduler.h         a step: which rows run, and what gives way when memory is short
+    c/engine_step.h       a step, and what becomes of its logits
+    c/scheduler.h         which rows run in it, and what gives way when memory is short
     c/engine.h            its life in a context: its limits, and the requests that come and go
     c/batch.h             laying those rows out, and running the entries
     c/request.h           a reply in progress, and the choice of its next token

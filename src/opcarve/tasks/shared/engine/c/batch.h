@@ -34,11 +34,13 @@ typedef struct {
 } oc_argument;
 
 OC_FUNCTION bool oc_allocate_batch(oc_batch *batch, const oc_generator *model) {
-    bool is_whole = (batch->unread = calloc((size_t)oc_max(model->context_length, model->max_source_tokens), 1));
-    for (int kind = 0; kind < OC_CACHE_KINDS; kind++)
-        if (model->table_length[kind])
-            is_whole &=
-                !!(batch->tables[kind] = calloc((size_t)(OC_MAX_ROWS * model->table_length[kind]), sizeof(int32_t)));
+    batch->unread = calloc((size_t)oc_max(model->context_length, model->max_source_tokens), 1);
+    bool is_whole = batch->unread != NULL;
+    for (int kind = 0; is_whole && kind < OC_CACHE_KINDS; kind++) {
+        if (model->table_length[kind] == 0) continue;
+        batch->tables[kind] = calloc((size_t)(OC_MAX_ROWS * model->table_length[kind]), sizeof(int32_t));
+        is_whole = batch->tables[kind] != NULL;
+    }
     return is_whole;
 }
 

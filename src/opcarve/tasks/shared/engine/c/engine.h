@@ -6,7 +6,13 @@
 #include "beams.h"
 #include "prefix_cache.h"
 
-enum { OC_DEFAULT_SEQUENCES = 16, OC_LEAST_DEFAULT_CACHE_BYTES = 1 << 30 };
+enum {
+    OC_DEFAULT_SEQUENCES = 16,
+    OC_LEAST_DEFAULT_CACHE_BYTES = 1 << 30,
+    /* A pool that has doubled its way to this can have taken 1 GiB of WebAssembly's 4, whose allocator rounds each
+     * block up to a power of two, and does not reuse it for another size. */
+    OC_DEFAULT_CACHE_BYTES_IN_32_BITS = 1 << 28,
+};
 
 typedef struct {
     oc_context *context;
@@ -16,17 +22,24 @@ typedef struct {
     int64_t max_sequences, max_rows;
     size_t cache_bytes;
     bool is_stepping;
-    float *scratch; /* This is for the filters. */
+    bool is_reset_due; /* A reset came during a step, from an observer, and waits for the end of it. */
+    float *scratch;    /* This is for the filters. */
     oc_batch batch;
 } oc_engine;
 
+/* Give back the memory that no request is using: that of the kept sequences, and of each pool that is then empty. */
+OC_FUNCTION void oc_free_unused_memory(oc_engine *engine) {
+    oc_evict_all(&engine->caches, &engine->kept);
+    for (int kind = 0; kind < OC_CACHE_KINDS; kind++)
+        if (engine->caches.pools[kind].used == 0) oc_empty_pool(&engine->caches.pools[kind]);
+}
+
 /* Empty the caches, and give their memory back. Requests that have not ended are computed again. */
 OC_FUNCTION void oc_empty_caches(oc_engine *engine) {
-    while (oc_evict_oldest(&engine->caches, &engine->kept)) {
-    }
     for (oc_request *request = engine->oldest; request; request = request->next)
         oc_uncache_request(&engine->caches, request);
-    for (int kind = 0; kind < OC_CACHE_KINDS; kind++) oc_empty_pool(&engine->caches.pools[kind]);
+    oc_free_unused_memory(engine);
+    engine->is_reset_due = false;
 }
 
 /* Hand what an ended or cancelled request has computed to the prefix cache. Its tokens stay readable. */
@@ -50,7 +63,8 @@ OC_FUNCTION void oc_release_request(oc_engine *engine, oc_request *request) {
 /* This is called when the context is reset, and when it closes. */
 OC_FUNCTION void oc_reset_engine(void *extension, bool is_closing) {
     oc_engine *engine = extension;
-    oc_empty_caches(engine);
+    if (engine->is_stepping && !is_closing) engine->is_reset_due = true;
+    else oc_empty_caches(engine);
     if (!is_closing) return;
     while (engine->oldest) oc_release_request(engine, engine->oldest);
     oc_free_batch(&engine->batch);
@@ -58,12 +72,16 @@ OC_FUNCTION void oc_reset_engine(void *extension, bool is_closing) {
     free(engine);
 }
 
+/* Return the default of cache_bytes, which where addresses have 64 bits lets one sequence fill its context window. */
+OC_FUNCTION size_t oc_default_cache_bytes(const oc_generator *model) {
+    if (sizeof(size_t) < sizeof(int64_t)) return OC_DEFAULT_CACHE_BYTES_IN_32_BITS;
+    const int64_t context_bytes = oc_pages_for(model->context_length) * (int64_t)model->page_bytes[OC_FULL_CACHE];
+    return (size_t)oc_max(context_bytes, OC_LEAST_DEFAULT_CACHE_BYTES);
+}
+
 OC_FUNCTION void oc_apply_limits(oc_engine *engine, const oc_limits *limits) {
     const oc_generator *model = engine->caches.model;
-    /* By default one sequence can fill its context window. */
-    const double window_bytes = (double)oc_pages_for(model->context_length) * (double)model->page_bytes[OC_FULL_CACHE];
-    const double default_bytes = fmin(fmax(window_bytes, OC_LEAST_DEFAULT_CACHE_BYTES), (double)(SIZE_MAX / 2));
-    engine->cache_bytes = limits->cache_bytes ? limits->cache_bytes : (size_t)default_bytes;
+    engine->cache_bytes = limits->cache_bytes ? limits->cache_bytes : oc_default_cache_bytes(model);
     engine->max_sequences = limits->max_sequences ? (int64_t)limits->max_sequences : OC_DEFAULT_SEQUENCES;
     const bool has_fewer_rows = limits->max_step_rows && limits->max_step_rows < (size_t)model->max_rows;
     engine->max_rows = has_fewer_rows ? (int64_t)limits->max_step_rows : model->max_rows;
@@ -103,6 +121,10 @@ OC_FUNCTION int oc_submit(oc_context *context, const oc_generator *model, const 
     if (status != OC_OK) return status;
     oc_engine *engine = oc_engine_of(context, model);
     *request = engine ? oc_new_request(&engine->caches, prompt, options) : NULL;
+    if (engine && !*request) {
+        oc_free_unused_memory(engine);
+        *request = oc_new_request(&engine->caches, prompt, options);
+    }
     if (!*request) return oc_refuse(context, OC_OUT_OF_MEMORY, "cannot allocate memory for a reply; free some");
     oc_request **link = &engine->oldest;
     while (*link) link = &(*link)->next;

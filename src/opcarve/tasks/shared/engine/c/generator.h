@@ -1,5 +1,4 @@
-/* What a build knows of its language model. NAME.c fills this in, and defines the public types under their oc_ names.
- */
+/* What a build knows of its language model. NAME.c fills this in, and gives the public types their oc_ names. */
 #ifndef OC_GENERATOR_H
 #define OC_GENERATOR_H
 

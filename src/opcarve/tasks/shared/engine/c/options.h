@@ -34,7 +34,7 @@ OC_FUNCTION double oc_temperature(const oc_generator *model, const oc_generate_o
 }
 
 /* Return the options, with a new seed if they set none, and an empty list for any that is null. */
-OC_FUNCTION oc_generate_options oc_with_seed(oc_generate_options options) {
+OC_FUNCTION oc_generate_options oc_settled_options(oc_generate_options options) {
     static const int64_t no_tokens[] = {OC_END_OF_LIST};
     if (!options.eos_token_id) options.eos_token_id = no_tokens;
     if (options.seed != (uint64_t)OC_NOT_SET) return options;

@@ -42,14 +42,17 @@ OC_FUNCTION bool oc_evict_oldest(oc_caches *caches, oc_prefix_cache *cache) {
     return true;
 }
 
+OC_FUNCTION void oc_evict_all(oc_caches *caches, oc_prefix_cache *cache) {
+    while (cache->newest) oc_free_sequence(caches, oc_unlink(cache, &cache->newest));
+}
+
 /* Return whether `first` can give another sequence all that `second` can. */
 OC_FUNCTION bool oc_covers(const oc_caches *caches, const oc_sequence *first, const oc_sequence *second) {
     const int64_t common = oc_common_length(first, second, second->computed);
     return oc_reusable_length(caches, first, common) == second->computed && first->window_start <= second->window_start;
 }
 
-/* Keep a copy of a sequence as far as it has been computed. Of two where one covers the other, only that one is kept.
- */
+/* Keep a copy of a sequence as far as it has been computed. No kept sequence stays that another covers. */
 OC_FUNCTION void oc_keep_copy(oc_caches *caches, oc_prefix_cache *cache, const oc_sequence *original) {
     oc_sequence *sequence = original->computed > 0 ? oc_new_sequence(original->computed) : NULL;
     if (!sequence) return;
@@ -86,9 +89,9 @@ OC_FUNCTION void oc_reuse_kept_prefix(oc_caches *caches, oc_prefix_cache *cache,
 }
 
 /* Return the next position at which to keep a checkpoint of a prompt, or else the sequence's length. Another prompt is
- * known to depart from this one at `fork`, as at the end of a system prompt. */
+ * known to depart from this one at `branch_point`, as at the end of a system prompt. */
 OC_FUNCTION int64_t oc_next_checkpoint(const oc_caches *caches, const oc_sequence *sequence, int64_t prompt_length,
-                                       int64_t fork) {
+                                       int64_t branch_point) {
     int64_t earliest = oc_max(sequence->computed + 1, OC_NEAREST_CHECKPOINT);
     if (!oc_has_cache(caches, OC_STATE_CACHE)) {
         const int64_t window = caches->model->window;
@@ -98,7 +101,7 @@ OC_FUNCTION int64_t oc_next_checkpoint(const oc_caches *caches, const oc_sequenc
         const int64_t unslid = oc_min(window, prompt_length - 1);
         if (unslid >= earliest) return unslid;
     }
-    int64_t next = fork >= earliest ? fork : sequence->length;
+    int64_t next = branch_point >= earliest ? branch_point : sequence->length;
     for (int64_t distance = OC_NEAREST_CHECKPOINT; prompt_length - distance >= earliest;
          distance *= OC_CHECKPOINT_SPACING)
         next = oc_min(next, prompt_length - distance);

@@ -10,7 +10,7 @@ typedef struct {
     oc_logprob *logprobs;
     float *logits; /* The next token's. If log-probabilities are reported, a row of those follows. */
     bool has_logits;
-    float score;
+    float score; /* With beam search, the sum of its log-probabilities. Once finished, that over the length penalty. */
     int finish_reason;
 } oc_beam;
 
@@ -21,9 +21,10 @@ typedef struct oc_request {
     oc_source source;
     int64_t prompt_length; /* The decoder's tokens before the reply. */
     int64_t cached_tokens; /* This is OC_NOT_SET until its first rows are computed. */
-    int64_t fork;          /* Where another prompt is known to depart from this one. */
+    int64_t branch_point;  /* Where another prompt is known to depart from this one. */
     int64_t min_match;     /* How many tokens prompt lookup must match before it guesses. */
     bool is_paused, has_ended;
+    bool runs_alone; /* A step that it shared has failed, so it shares its next with no other request. */
     int status;
     char error[240];
     /* Beam search has num_beams places for running beams, and then as many for finished ones, each best first. */
@@ -68,7 +69,7 @@ OC_FUNCTION oc_request *oc_new_request(oc_caches *caches, const oc_prompt *promp
     if (!request) return NULL;
     const int64_t own_length = oc_own_prompt_length(model, prompt);
     request->model = model;
-    request->options = oc_with_seed(*options);
+    request->options = oc_settled_options(*options);
     request->prompt_length = own_length + (int64_t)prompt->continuation_length;
     request->cached_tokens = OC_NOT_SET;
     request->places = places;

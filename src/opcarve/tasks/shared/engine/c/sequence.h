@@ -150,9 +150,8 @@ OC_FUNCTION size_t oc_bytes_to_reach(const oc_caches *caches, const oc_sequence 
             if (!oc_is_writable(&caches->pools[kind], sequence->pages[kind][page]))
                 bytes += caches->pools[kind].page_bytes;
     }
-    return bytes + (oc_is_writable(&caches->pools[OC_STATE_CACHE], sequence->state)
-                        ? 0
-                        : caches->pools[OC_STATE_CACHE].page_bytes);
+    const oc_page_pool *states = &caches->pools[OC_STATE_CACHE];
+    return oc_is_writable(states, sequence->state) ? bytes : bytes + states->page_bytes;
 }
 
 /* Give the sequence pages of its own for the tokens that it is about to compute, up to `end`. */
