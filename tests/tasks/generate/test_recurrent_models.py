@@ -8,6 +8,7 @@ from opcarve.tasks.shared.engine import recurrent_modules
 from opcarve.tasks.shared.engine.entries import decoder_entries
 from opcarve.tasks.shared.engine.recurrences import NotScannable
 from tasks.generate.checkpoints import SIZES, build, reply, save, seeded_tokens
+from tasks.shared.engine.edits import assert_edits_start_from_checkpoints
 
 _BASIC = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_n_groups": 2, "mamba_chunk_size": 8}
@@ -62,6 +63,7 @@ def test_a_family_prefills_in_chunks(family, tmp_path):
     for prompt in prompts:
         assert list(network.generate_tokens(prompt, **OPTIONS)) == reply(model, prompt, **OPTIONS)
     assert_invariant(tmp_path / "build")
+    assert_edits_start_from_checkpoints(tmp_path / "build", 290)
 
 
 @pytest.mark.sweep

@@ -1,8 +1,12 @@
-"""A reply has the same bits whatever else is in the batch, and whatever was cached."""
+"""A reply has the same bits whatever else is in the batch, and whatever was cached, on a model with a window."""
+
+import re
 
 import pytest
 
-from tasks.generate.checkpoints import SIZES, build
+import opcarve
+from tasks.generate.checkpoints import SIZES, build, seeded_tokens
+from tasks.shared.engine.edits import assert_edits_start_from_checkpoints
 from tasks.shared.engine.invariance import assert_invariant
 
 WIDE = SIZES | {
@@ -32,6 +36,20 @@ def folder(request, tmp_path_factory):
 
 def test_random_arrivals_limits_and_caches_change_no_bit(folder):
     assert_invariant(folder, seeds=(0, 1), rounds=5)
+
+
+def test_an_edit_behind_the_window_starts_from_a_checkpoint(folder):
+    assert_edits_start_from_checkpoints(folder, 700)
+
+
+def test_a_window_keeps_only_its_window(folder):
+    page_bytes = int(re.search(r"page_bytes\[OC_WINDOW_CACHE\] = (\d+)", (folder / "model.c").read_text())[1])
+    # Each sequence comes to 7 pages for the full layer, and its window lies in at most 3 of the other 7.
+    network, steps = opcarve.load(folder, threads=1, cache_bytes=2 * (7 + 3) * page_bytes), []
+    network.observe(lambda step, _buffers: step == 0 and steps.append(step))
+    options = {"min_new_tokens": 440, "max_new_tokens": 440, "prompt_lookup_num_tokens": 0}
+    network.replies([seeded_tokens(5, seed) for seed in range(2)], **options)
+    assert len(steps) == 440
 
 
 @pytest.mark.sweep
