@@ -80,7 +80,9 @@ def copies_of_pools():
         if name == "schedule":
             inputs = {x.shape for kernel in program.kernels for x in kernel.reads() if x.role == "input" and x.rank > 1}
             written = {kernel.out.storage for kernel in program.kernels if isinstance(kernel, Serial)}
-            copies.extend(buffer for buffer in written if buffer.role == "temporary" and buffer.shape in inputs)
+            copies.extend(
+                x for x in written if x.role == "temporary" and x.dtype.is_floating_point and x.shape in inputs
+            )
 
     with watching(note):
         yield copies

@@ -66,17 +66,19 @@ FAMILIES = {
     "m2m_100": _BART,
     "umt5": _T5,
     "mvp": _BART,
+    "fsmt": _BART | {"src_vocab_size": 330, "tgt_vocab_size": 330, "langs": ["en", "de"]},
     "roformer": _WITHOUT_GROUPED_QUERIES | {"is_decoder": True},
 }
 """The first word of a name is the model's type."""
 ALWAYS_TESTED = ("gemma3_text", "bloom", "mixtral", "mamba", "lfm2")
 """These are the least alike: a window beside full attention, ALiBi that is spelled out, experts, a recurrent state, and
 a hybrid."""
-CALLED_FROM_C = ("gemma3_text", "mamba", "lfm2", "mpt", "m2m_100", "mvp", "roformer")
+CALLED_FROM_C = ("gemma3_text", "mamba2", "lfm2", "mpt", "m2m_100", "mvp", "roformer")
 """These have each kind of cache, and each set of inputs that the engine lays out."""
 UNBATCHED = {
     "falcon with ALiBi": "its attention has a bias that is not linear in a key's distance",
     "mvp": "MvpLearnedPositionalEmbedding cannot take rows that have different positions",
+    "fsmt": "SinusoidalPositionalEmbedding cannot take rows that have different positions",
     "roformer": "RoFormerSinusoidalPositionalEmbedding cannot take rows that have different positions",
 }
 """The families whose steps take one sequence, with the cause that their builds give."""
@@ -92,7 +94,7 @@ def assert_batch_invariant(folder, longest, cpu=None):
     """Assert that replies and logits keep their bits in any batch, in any chunks, on any threads and when cached."""
     long = seeded_tokens(longest, seed=3)
     prompts = [long, long[: longest // 2], [*long[:70], 5, 6], seeded_tokens(17, seed=4), [9]]
-    options = {"max_new_tokens": 5, "min_new_tokens": 5, "logprobs": 3}
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "num_beams": 1, "logprobs": 3}
     network = opcarve.load(folder, threads=1, cpu=cpu)
     replies, logits = [], []
     for prompt in prompts:
@@ -154,7 +156,7 @@ def test_a_batched_form_that_cannot_be_lowered_gives_way_to_an_invariant_one(fam
 
 
 _WIDE = {"hidden_size": 192, "intermediate_size": 1152, "initializer_range": 0.05}
-_ODD = {"hidden_size": 150, "intermediate_size": 555, "head_dim": 22, "initializer_range": 0.05}
+_ODD = {"hidden_size": 148, "intermediate_size": 555, "head_dim": 22, "initializer_range": 0.05}
 
 
 @pytest.mark.sweep

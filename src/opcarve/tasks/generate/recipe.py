@@ -150,7 +150,7 @@ def prepare(request: Request) -> Recipe:
     trial_prompt = reference.long_prompt(_TRIAL_LENGTH)
     example = trial_prompt[:_EXAMPLE_LENGTH]
     decoder = _make_entries(request, model, example)
-    reference = replace(reference, context_length=decoder.context_length)
+    reference = replace(reference, context_length=decoder.context_length, decodes_singly=decoder.max_chunk == 1)
     generation = read_generation_settings(stated, decoder.vocabulary_size, has_encoder, checkpoint.label)
     start_token = generation.rules.start_token
     reference.require_same_logits(decoder, reference.leave_room_for_reply(trial_prompt, _TRIAL_LENGTH), start_token)

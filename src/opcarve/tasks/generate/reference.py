@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
 from opcarve.tasks.shared.engine.entries import DecoderEntries
+from opcarve.tasks.shared.engine.step import cache_parameter_of, call_model
 from opcarve.tasks.shared.texts import TEXTS
 
 NEW_TOKENS = 12
@@ -67,6 +69,8 @@ class Reference:
     model: Any
     tokenizer: Any
     context_length: int
+    decodes_singly: bool = False
+    """Whether a decoder's forced tokens are fed one at a time, as a reply's are. Some decoders know no other way."""
 
     def long_prompt(self, length: int) -> list[int]:
         """Return `length` tokens of the standard texts, repeated as often as that takes."""
@@ -79,6 +83,15 @@ class Reference:
         room = min(context_length or self.context_length, self.context_length)
         return prompt[: max(room - NEW_TOKENS, room // 2)]
 
+    def _cache_before_last(self, source: Tensor, decoder_prefix: Sequence[int]) -> EncoderDecoderCache:
+        """Return a cache with the decoder's start token and all of its prefix but the last."""
+        start = self.model.generation_config.decoder_start_token_id
+        start = self.model.generation_config.bos_token_id if start is None else start
+        cache, hidden = EncoderDecoderCache(DynamicCache(), DynamicCache()), self.model.get_encoder()(source)[0]
+        for token in (decoder_prefix if decoder_prefix[0] == start else [start, *decoder_prefix])[:-1]:
+            call_model(self.model, torch.tensor([[token]]), cache, hidden)
+        return cache
+
     def _generate(self, prompt: Sequence[int], decoder_prefix: Sequence[int], options: Mapping[str, Any]) -> Any:
         tokens = torch.tensor([prompt])
         inputs: dict[str, Any] = {"attention_mask": torch.ones_like(tokens), "tokenizer": self.tokenizer}
@@ -90,6 +103,10 @@ class Reference:
         try:
             with quiet_transformers(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
                 torch.manual_seed(0)
+                if decoder_prefix and self.decodes_singly:
+                    inputs[cache_parameter_of(self.model)] = self._cache_before_last(tokens, decoder_prefix)
+                    # Only with a mask does `generate` skip the tokens that are cached.
+                    inputs["decoder_attention_mask"] = torch.ones_like(inputs["decoder_input_ids"])
                 return self.model.generate(tokens, **inputs, **options, **outputs_wanted)
         except Exception as error:
             raise InputError(

@@ -42,7 +42,7 @@ class _Follower(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._roles = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._roles = WeakIdKeyDictionary()
 
     def follow(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return what to hand the model for a layer's keys and values."""

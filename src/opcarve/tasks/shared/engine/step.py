@@ -74,14 +74,19 @@ class Form(Enum):
         return self not in (Form.ROWS_AS_TOKENS, Form.ONE_SEQUENCE)
 
 
+def cache_parameter_of(model: Any) -> str:
+    """Return the name under which the model takes its cache."""
+    parameters = inspect.signature(model.forward).parameters
+    if name := next((name for name in _CACHE_PARAMETERS if name in parameters), None):
+        return name
+    raise InputError(f"{type(model).__name__} does not take transformers' cache; build it without --task")
+
+
 def call_model(model: Any, tokens: Tensor, cache: Any, hidden: Tensor | None = None, **optional: Tensor) -> Tensor:
     """Return the model's logits. `hidden` is its encoder's output, and `optional` is passed as far as it is taken."""
     parameters = inspect.signature(model.forward).parameters
-    cache_parameter = next((name for name in _CACHE_PARAMETERS if name in parameters), None)
-    if cache_parameter is None:
-        raise InputError(f"{type(model).__name__} does not take transformers' cache; build it without --task")
     prefix = "" if hidden is None else "decoder_"
-    inputs: dict[str, Any] = {f"{prefix}input_ids": tokens, cache_parameter: cache, "use_cache": True}
+    inputs: dict[str, Any] = {f"{prefix}input_ids": tokens, cache_parameter_of(model): cache, "use_cache": True}
     inputs |= {prefix + name: value for name, value in optional.items() if prefix + name in parameters}
     if hidden is not None:
         inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=hidden)
@@ -188,7 +193,7 @@ class Decode(nn.Module):
             survey.note_keys(keys, values, layer)
         self._batched_logits(inputs, survey, source)
         if sum(call.writes for call in survey.plan) < sum(map(has_attention, self.probe.cache.layers)):
-            raise UnbatchableError("it does not use transformers' attention interface")
+            raise UnbatchableError("not all of its attention can be taken over")
         return survey.plan
 
     def _batch_size(self, inputs: Inputs) -> int:
