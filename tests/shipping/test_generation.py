@@ -109,8 +109,10 @@ def test_every_option_gives_pythons_replies(talker):
         beams | {"length_penalty": 2.0, "early_stopping": "never", "logprobs": 2},
         beams | {"early_stopping": True},
         {"num_beams": 256},
+        {"num_beams": 3, "num_return_sequences": 3, "do_sample": True, "top_k": 1, "max_new_tokens": 1},
+        {"sequence_bias": [[[20], 30.0], [[20], 0.5]]},
     ]
-    cases = [case | {"max_new_tokens": 16, "seed": 3} for case in cases]
+    cases = [{"max_new_tokens": 16, "seed": 3} | case for case in cases]
     assert {name for case in cases for name in case} == {*DEFAULTS, "seed"}
     expression = "data[1].map((options) => [model.replies(data[0], options), model.reply(data[0][0], options)])"
     reasons = set()

@@ -81,7 +81,10 @@ export class Generator {
   #completions(jobs) {
     return this.#engine.complete(jobs).flatMap((completions, index) => {
       this.#warnIfCutShort(completions[0].ending);
-      return completions.slice(0, jobs[index].count).map((completion) => [jobs[index], completion]);
+      const job = jobs[index];
+      // Rules can leave a beam search too few replies. The last is repeated, so a caller can tell whose each is.
+      const length = job.options.num_beams > 1 ? job.count : 1;
+      return Array.from({ length }, (_, beam) => [job, completions[beam] ?? completions.at(-1)]);
     });
   }
 

@@ -40,15 +40,15 @@ function tokenIds(value) {
 /** Read a Map, an object or a list of pairs, from a token or a sequence of them to a bias. A key may be a text. */
 function biases(value) {
   if (typeof value !== "object") return undefined;
-  const pairs = [];
+  const pairs = new Map(); // Of two pairs for the same tokens the later holds, as in transformers.
   for (const pair of Symbol.iterator in value ? value : Object.entries(value)) {
     if (!Array.isArray(pair) || pair.length !== 2) return undefined;
     const [key, bias] = pair;
     const tokens = tokenIds(typeof key === "string" && /^\d+$/.test(key) ? Number(key) : key);
     if (!tokens || typeof bias !== "number" || Number.isNaN(bias)) return undefined;
-    pairs.push([tokens, Math.min(Math.max(bias, -LARGEST_BIAS), LARGEST_BIAS)]);
+    pairs.set(tokens.join(), [tokens, Math.min(Math.max(bias, -LARGEST_BIAS), LARGEST_BIAS)]);
   }
-  return pairs;
+  return [...pairs.values()];
 }
 
 function stopStrings(value) {

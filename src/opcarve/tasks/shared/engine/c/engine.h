@@ -30,15 +30,18 @@ typedef struct {
 /* Give back the memory that no request is using: that of the kept sequences, and of each pool that is then empty. */
 OC_FUNCTION void oc_free_unused_memory(oc_engine *engine) {
     oc_evict_all(&engine->caches, &engine->kept);
+#ifndef __wasm__ /* There a pool's block could serve nothing of another size, not even the pool as it grows again. */
     for (int kind = 0; kind < OC_CACHE_KINDS; kind++)
         if (engine->caches.pools[kind].used == 0) oc_empty_pool(&engine->caches.pools[kind]);
+#endif
 }
 
 /* Empty the caches, and give their memory back. Requests that have not ended are computed again. */
 OC_FUNCTION void oc_empty_caches(oc_engine *engine) {
+    oc_evict_all(&engine->caches, &engine->kept);
     for (oc_request *request = engine->oldest; request; request = request->next)
         oc_uncache_request(&engine->caches, request);
-    oc_free_unused_memory(engine);
+    for (int kind = 0; kind < OC_CACHE_KINDS; kind++) oc_empty_pool(&engine->caches.pools[kind]);
     engine->is_reset_due = false;
 }
 
