@@ -47,6 +47,7 @@ def test_every_field_of_whispers_generation_config_is_accounted_for(whisper, tmp
     read = vars(transformers.GenerationConfig()).keys() | audit.attributes_read(WHISPER, "generation_config")
     fields = {name for name in read if name[0] != "_" and not callable(getattr(transformers.GenerationConfig, name, 0))}
     known = whisper_settings.GENERATION_HONOURED | generation_config.WITHOUT_EFFECT | {"json"}  # The file's suffix.
+    known |= generation_config.ONLY_WITH_BEAMS  # Whisper's beams are refused.
     assert fields - known == REFUSED.keys() | WITHOUT_EFFECT.keys()
     assert WITHOUT_EFFECT.keys() == whisper_settings.GENERATION_WITHOUT_EFFECT
 
