@@ -27,7 +27,7 @@ def advice_for_float32(weights: Weights) -> tuple[str, ...]:
     share = eligible / sum(weight.tensor.numel() for weight in weights)
     return (
         "this CPU multiplies bfloat16 up to twice as fast as float32; --precision bfloat16 would use it for "
-        f"{share:.0%} of the weights and halve their size, with errors of about 1%",
+        f"{share:.0%} of the weights and halve their size, by keeping 8 significant bits of each number",
     )
 
 
