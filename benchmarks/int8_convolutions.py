@@ -31,8 +31,9 @@ PRETRAINED = {
     "mobilenetv2": "mobilenetv2_100.ra_in1k",
     "efficientnet-b0": "efficientnet_b0.ra_in1k",
     "resnext50": "resnext50_32x4d.a1h_in1k",
-    "densenet121": "densenet121.ra_in1k",
+    "mobilenetv3": "mobilenetv3_large_100.ra_in1k",
 }
+"""DenseNet is left out, since OpenVINO 2026.5 crashes on ONNX Runtime's quantised model of it."""
 SEEDED = ("regnety_008",)
 BATCHES = 1, 4
 THREAD_COUNTS = 1, 2

@@ -67,7 +67,8 @@ def _model_notes(result: BenchResult) -> Iterator[str]:
     yield f"{result.processor}: {limits}"
     if roofline.floor_ms is not None:
         work = f"{(result.work.flops or 0) / 1e9:.3g} GFLOP and {byte_size(result.work.bytes)}"
-        yield f"the roofline for this model's {work} is {duration(roofline.floor_ms)}"
+        kind = "roofline" if result.precision == "float32" else "float32 roofline"
+        yield f"the {kind} for this model's {work} is {duration(roofline.floor_ms)}"
 
 
 def print_bench(result: BenchResult) -> None:

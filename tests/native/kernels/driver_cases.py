@@ -62,6 +62,9 @@ def convolutions():
         _grouped(44, members=4, taps=3, height=5),
         _grouped(24, members=8, taps=3, stride=2, height=5),
         _grouped(8, members=4, taps=1, height=5),
+        _grouped(112, members=16, taps=3, height=7),  # Two blocks of rows and a part of a tile, in narrow_groups.h.
+        _grouped(36, members=12, taps=3, stride=2),
+        (nn.Conv3d(10, 26, (2, 3, 2), padding=1, groups=2), randn(1, 10, 2, 3, 4)),
         (nn.Conv1d(12, 12, 3, dilation=2, groups=3), randn(1, 12, 11)),
         (nn.Conv2d(5, 10, 3, dilation=2, groups=5), randn(1, 5, 9, 9)),
         (nn.Conv1d(20, 20, 4, padding=3, groups=20), randn(1, 20, 11)),

@@ -102,7 +102,8 @@ def saved_class_name(config: Any) -> str:
     """Return the class that the weights were saved from, or AutoModel if transformers has no such class."""
     import transformers
 
-    return next((name for name in config.architectures or () if hasattr(transformers, name)), "AutoModel")
+    with quiet_transformers():  # Looking for a class imports its module.
+        return next((name for name in config.architectures or () if hasattr(transformers, name)), "AutoModel")
 
 
 def skeleton_of(loader: str, config: Any) -> Any:

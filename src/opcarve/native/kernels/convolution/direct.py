@@ -9,16 +9,20 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad
 
+from opcarve.native import headers
 from opcarve.native.ir import views
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.building import shared
 from opcarve.native.ir.index import Index, at_most, example, product
+from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.steps import Convolution, QuantizedInput, Window
 from opcarve.native.kernels.driver import Driver, fit_float32, matrix_pointer, operand, pointer
 from opcarve.native.kernels.formats.bfloat16_pairs import BFLOAT16_PAIRS
 from opcarve.native.kernels.matmul.bfloat16 import bfloat16_operand, bfloat16_steps, elements_per_word
 from opcarve.native.kernels.matmul.matmul_float import multiply, pack_at_run_time
+
+_PASS_DEPTH = headers.constants("matmul.h")["OC_BLOCK_DEPTH"]
 
 
 def without_padding(x: Buffer, window: Window) -> tuple[Buffer, Sequence[Index]]:
@@ -99,6 +103,12 @@ def _bfloat16_image(step: Convolution) -> Buffer:
     return rounded
 
 
+def _has_narrow_groups(step: Convolution) -> bool:
+    """Return whether a group is one panel, and is shallow enough for one chain of roundings."""
+    outputs, *filter_shape = step.filters.shape
+    return step.groups > 1 and at_most(outputs, step.groups * PANEL) and at_most(product(filter_shape), _PASS_DEPTH)
+
+
 def _expand(step: Convolution) -> Buffer:
     window = step.window
     if step.format is BFLOAT16_PAIRS:
@@ -137,6 +147,7 @@ def _expand(step: Convolution) -> Buffer:
         taps=taps,
         kind="convolution",
         interleaved_batches=step.groups > 1 and example(step.pixels) > example(step.filters.shape[0]),
+        are_narrow_groups=_has_narrow_groups(step),
     )
     return views.move_axis(result, -1, 1)
 

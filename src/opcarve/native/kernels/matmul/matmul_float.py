@@ -42,12 +42,14 @@ def multiply(
     taps: Sequence[tuple[Index, Index]] = (),
     kind: str = "matmul",
     interleaved_batches: bool = False,
+    are_narrow_groups: bool = False,
 ) -> Buffer:
     """Launch the kernel of matmul.h that reads `weight`'s format, and return its result.
 
     Each row is `depth` floats at `left`, repeated at up to three nested `taps` of (count, distance). `right` points
     into `weight`, or without one into float32 panels. With `interleaved_batches`, the batches lie side by side in each
     row, and threads divide the rows. For a weight in bfloat16 pairs, depths and distances count pairs.
+    `are_narrow_groups` says that the batches are groups of channels, as narrow_groups.h takes them.
     """
     job: dict[str, JobField] = {"depth": depth, "left": left, "right": right}
     if interleaved_batches:
@@ -71,6 +73,9 @@ def multiply(
         driver = "widening_matmul"
         scratch += _CONSTANTS["OC_L2_FLOATS"]
         kernel_headers.append(loader.header)
+    elif are_narrow_groups:
+        driver = "narrow_groups"
+        kernel_headers = ["narrow_groups.h"]
     return launch(
         driver,
         grid=grid,
