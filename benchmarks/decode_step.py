@@ -38,7 +38,7 @@ class StepTimer:
         self._parts[-1] = HEAD
         self._step_seconds = (ctypes.c_double * len(self._parts)).in_dll(clock, "step_seconds")
         self._engine_seconds = []
-        context = self._network._context
+        context = self._network.context
         context.observe(ctypes.cast(clock.observe_step, Observer))
         step = context.functions["step"]
 

@@ -29,21 +29,11 @@ from runtime.tasks.generate.vocabularies import KINDS, tokenizer_of
 from shipping.node_project import in_node, install, lines_with_type_errors, run, run_script
 from tasks import saved_models
 from tasks.generate import checkpoints, reply_styles
-from tasks.generate.checkpoints import seeded_tokens
+from tasks.generate.checkpoints import BART, seeded_tokens
 
 QUESTION = [{"role": "user", "content": "Ça va, 世界?"}]
 CONTEXT = 160
 STRICT = "-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter", "-Werror"
-BART = {
-    "d_model": 16,
-    "init_std": 0.4,
-    "max_position_embeddings": 48,
-    **{
-        f"{side}_{size}": count
-        for side in ("encoder", "decoder")
-        for size, count in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
-    },
-}
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.fx import Graph, GraphModule, Node
 
 from opcarve.capture.graph.calls import bodies, is_random, written_nodes
-from opcarve.common.compare import RTOL, Difference, as_array, compare, dtype_name, typical_magnitude
+from opcarve.common.compare import RTOL, Difference, as_array, compare, differing, dtype_name, typical_magnitude
 from opcarve.common.torch_private.graphs import pytree
 
 ROUNDING_FACTOR = 4
@@ -48,8 +48,7 @@ class ElementTolerance:
         with np.errstate(all="ignore"):
             allowed = self.atol + self.rtol * np.abs(expected.astype(wide))
             multiples = np.abs(np.subtract(actual, expected, dtype=wide)) / allowed
-        are_both_nan = (actual != actual) & (expected != expected)
-        return np.where((actual == expected) | are_both_nan, 0.0, np.where(np.isnan(multiples), np.inf, multiples))
+        return np.where(differing(actual, expected), np.where(np.isnan(multiples), np.inf, multiples), 0.0)
 
 
 def default_tolerance(values: Sequence[Any], rtol: float | None = None) -> ElementTolerance:

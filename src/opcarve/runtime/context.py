@@ -75,6 +75,14 @@ class Context:
         if self.functions[function](self._live_handle(), *arguments):
             raise InputError(self.functions["last_error"](self._live_handle()).decode(errors="replace"))
 
+    def refuse_reentry(self, process: int) -> None:
+        """Raise InputError if the lock's holder, in the process with this id, is in the middle of a run."""
+        if self.running_in == process:
+            raise InputError(
+                "the network was called from a signal handler or an observer during its own run; "
+                "load the build once more for such calls"
+            )
+
     def observe(self, observer: Any) -> None:
         """Have the library call this ctypes callback after each step, or nothing if it is None."""
         with self.lock:

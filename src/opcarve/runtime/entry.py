@@ -108,11 +108,7 @@ class Entry:
         context = self._context
         with context.lock:
             process = os.getpid()
-            if context.running_in == process:
-                raise InputError(
-                    "the network was called from a signal handler or an observer during its own run; "
-                    "load the build once more for such calls"
-                )
+            context.refuse_reentry(process)
             try:
                 context.running_in = process
                 if shapes != self._shapes.input_shapes or self._size_inputs:

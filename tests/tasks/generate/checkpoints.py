@@ -26,6 +26,16 @@ RICH_TEMPLATE = (
     "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% if brief %}<think></think>{% endif %}{% endif %}"
 )
+BART = {
+    "d_model": 16,
+    "init_std": 0.4,
+    "max_position_embeddings": 48,
+    **{
+        f"{side}_{size}": count
+        for side in ("encoder", "decoder")
+        for size, count in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
+    },
+}
 SIZES = {
     "hidden_size": 32,
     "intermediate_size": 48,

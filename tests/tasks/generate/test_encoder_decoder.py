@@ -4,20 +4,10 @@ import pytest
 
 import opcarve
 from opcarve.errors import InputError
-from tasks.generate.checkpoints import build, call_from_c, reply, seeded_tokens
+from tasks.generate.checkpoints import BART, build, call_from_c, reply, seeded_tokens
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.shared.engine.invariance import assert_invariant
 
-BART = {
-    "d_model": 16,
-    "init_std": 0.4,
-    "max_position_embeddings": 48,
-    **{
-        f"{side}_{size}": count
-        for side in ("encoder", "decoder")
-        for size, count in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
-    },
-}
 RULES = {
     "renormalize_logits": True,
     "forced_bos_token_id": 1,

@@ -188,11 +188,7 @@ class Engine:
     def _advance(self) -> None:
         """Tell the engine what has changed, compute one step, and collect its results. The lock is held."""
         context, process = self._context, os.getpid()
-        if context.running_in == process:
-            raise InputError(
-                "the network was called from a signal handler or an observer during its own run; "
-                "load the build once more for such calls"
-            )
+        context.refuse_reentry(process)
         try:
             context.running_in = process
             if self._process != process:
