@@ -20,6 +20,8 @@ GEOMETRIES = [
     ((1, 144, 6, 7), 144, (3, 3), "plus codes", {"padding": 1, "groups": 36}),
     ((2, 72, 7, 5), 72, (3, 3), "relu", {"padding": 1, "stride": 2, "groups": 3}),
     ((1, 32, 4, 5), 48, (1, 1), "relu", {"groups": 8}),
+    ((1, 72, 5, 7), 72, (1, 1), "plus codes, equalised", {}),
+    ((1, 70, 4, 5), 70, (3, 3), "plus codes, equalised", {"padding": 1, "groups": 70}),
 ]
 
 
@@ -53,6 +55,8 @@ class QuantisedConvolution(nn.Module):
             return y
         if self.epilogue == "relu":
             return fake_quantised(y.relu(), 1 / 8, -101)
+        if self.epilogue == "plus codes, equalised":
+            return fake_quantised((y + rounded).relu() * (128 * self.scales[:, None, None]), 1 / 4, 5)
         addend = (
             rounded if self.epilogue == "plus codes" else torch.full_like(y, 0.25).cumsum(-1) * x.amax().clamp(1, 1)
         )

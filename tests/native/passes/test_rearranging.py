@@ -186,3 +186,11 @@ def test_work_on_an_expanded_tensor_is_done_once_for_each_distinct_element():
     with watching(lambda _, program: programs.append(program)):
         assert_matches_eager(scaled, randn(3, 50, 40), randn(3))
     assert [kernel.out.count for kernel in programs[-1].kernels] == [3, 6000]
+
+
+def test_a_convolution_writes_straight_into_an_image_that_is_padded_on_one_side():
+    """With a stride of 2 and an even size, the next window reaches past only the top and the left."""
+    net = nn.Sequential(nn.Conv2d(16, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 3, 2, 1, groups=2))
+    network = built(net, randn(1, 16, 16, 16))
+    first = next(kernel for kernel in network.manifest["kernels"] if kernel["kind"] == "convolution")
+    assert "1" in [site["module"] for site in first["sites"]]

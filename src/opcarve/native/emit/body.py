@@ -376,10 +376,20 @@ class Body:
                 self.line(f"{total} = {primitives.vector_combination(combine, total, term)};")
         return self.let("oc_vector", f"oc_wide_to_float({total})") if is_wide else total
 
+    def _stored_scalar(self, dtype: torch.dtype, value: Value) -> str:
+        """Return a value as it lies in memory. A 16-bit float is not widened, or rounded twice, on its way there."""
+        if dtype in dtypes.HALVES and value.dtype == dtype:
+            match value:
+                case Load(buffer, index):
+                    return self.element(buffer, index)
+                case Apply("cast", _, (source,)) if source.dtype == torch.float32:
+                    value = source
+        return primitives.to_storage(dtype, self.scalar(value))
+
     def store(self, out: Buffer, index: Sequence[Index], value: Value, within: Lanes | None) -> None:
         """Add the statements that store a value, or if `within`, the value at every lane of that loop."""
         if within is None:
-            self.line(f"{self.element(out, index)} = {primitives.to_storage(out.dtype, self.scalar(value))};")
+            self.line(f"{self.element(out, index)} = {self._stored_scalar(out.dtype, value)};")
             return
         function = _VECTOR_STORES.get(out.dtype)
         if isinstance(value, Apply) and value.name == "to_code":  # Codes are computed as floats, and stored as bytes.

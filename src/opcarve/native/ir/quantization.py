@@ -61,10 +61,14 @@ class Dequantize(TypedStep):
 
 @dataclass(frozen=True, kw_only=True)
 class ChannelEpilogue:
-    """The epilogue `clamp(sums * scale + shift + addend, low, high)`. Each field has a float64 for each channel."""
+    """The epilogue `clamp(sums * scale + shift + addend * addend_scale, low, high)`.
+
+    Each field has a float64 for each channel.
+    """
 
     scale: torch.Tensor = field(repr=False)
     shift: torch.Tensor = field(repr=False)
+    addend_scale: torch.Tensor = field(repr=False)
     low: torch.Tensor = field(repr=False)
     high: torch.Tensor = field(repr=False)
 

@@ -265,6 +265,8 @@ def _simplified(name: str, a: Value, b: Value) -> Value | None:
         return b
     if neutral is not None and is_constant(b, neutral):
         return a
+    if name == "and" and is_constant(a, 0) and is_constant(b, 0):
+        return a
     left, right = as_index(a), as_index(b)
     if left is not None and right is not None and name in _ON_INDICES:
         exact = _ON_INDICES[name](left, right)

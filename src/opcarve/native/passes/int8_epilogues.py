@@ -46,7 +46,9 @@ class _EpilogueFolder:
         self._channel_axis = 1 if isinstance(head, Convolution) else head.out.rank - 1
         self._ones = ones = torch.ones(example(head.out.shape[self._channel_axis]), dtype=torch.float64)
         self._is_clamped = False
-        self.epilogue = ChannelEpilogue(scale=ones, shift=ones * 0, low=ones * -math.inf, high=ones * math.inf)
+        self.epilogue = ChannelEpilogue(
+            scale=ones, shift=ones * 0, addend_scale=ones, low=ones * -math.inf, high=ones * math.inf
+        )
 
     def fold(self, loop: Map) -> None:
         """Take in the loop that reads the result so far, or raise _Mismatch."""
@@ -109,9 +111,11 @@ class _EpilogueFolder:
         self.addend = operand.buffer
 
     def _multiply(self, factors: torch.Tensor) -> None:
-        if self.addend or not factors.isfinite().all() or (self._is_clamped and not (factors > 0).all()):
+        if not factors.isfinite().all() or (self._is_clamped and not (factors > 0).all()):
             raise _Mismatch
         epilogue = replace(self.epilogue, scale=self.epilogue.scale * factors, shift=self.epilogue.shift * factors)
+        if self.addend:
+            epilogue = replace(epilogue, addend_scale=epilogue.addend_scale * factors)
         if self._is_clamped:
             epilogue = replace(epilogue, low=epilogue.low * factors, high=epilogue.high * factors)
         self.epilogue = epilogue

@@ -114,8 +114,9 @@ OC_INLINE void oc_pointwise_microkernel(oc_conv_block *block, int64_t first, con
     OC_UNROLLED_FOR (int row = 0; row < rows; row++) {                                                                 \
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {                                                 \
             const int64_t lanes = vector == vectors - 1 ? last_lanes : OC_LANES;                                       \
+            const float *params = block->params + oc_column_offset(vector * OC_LANES, OC_PARAM_LINES);                 \
             x[row][vector] =                                                                                           \
-                oc_add_addend(&to, offset + row * outputs + vector * OC_LANES, x[row][vector], lanes, mode);           \
+                oc_add_addend(&to, params, offset + row * outputs + vector * OC_LANES, x[row][vector], lanes, mode);   \
         }                                                                                                              \
     }
     if (to.mode == OC_ADD_CODES) OC_ADD_ADDEND(OC_ADD_CODES);
@@ -249,7 +250,8 @@ OC_INLINE void oc_finish_conv_tile(oc_frame *frame, const oc_conv_block *block, 
         if (to.mode != OC_TO_CODES) {
             OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
                 const int64_t lanes = oc_min(OC_LANES, columns - vector * OC_LANES);
-                x[vector] = oc_add_addend(&to, offset + vector * OC_LANES, x[vector], lanes, to.mode);
+                x[vector] = oc_add_addend(&to, params + oc_column_offset(vector * OC_LANES, OC_PARAM_LINES),
+                                          offset + vector * OC_LANES, x[vector], lanes, to.mode);
             }
         }
         oc_write_row(&to, offset, x, columns, vectors);

@@ -18,7 +18,7 @@ from opcarve.native.ir.index import Index, example, loops, positions, product
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.offsets import unflatten
 from opcarve.native.ir.program import DriverCall, JobField, Pointer, Store
-from opcarve.native.ir.quantization import QuantizedConvolution
+from opcarve.native.ir.quantization import QuantizedConvolution, QuantParams
 from opcarve.native.ir.steps import Window
 from opcarve.native.ir.values import apply
 from opcarve.native.kernels.convolution.direct import as_one_row, axis_fields, extent_read
@@ -135,33 +135,32 @@ def _start_of(buffer: Buffer) -> Pointer:
 
 
 def channel_params(step: QuantizedConvolution, stored_as: Int8Filters) -> torch.Tensor:
-    """Return each output channel's sum of weights, scale and shift, as int32 bits of shape [matrices, columns, 3].
+    """Return each output channel's sum of weights, scale, shift and scale of the addend.
 
-    If the step requantises, the scale and the shift include its epilogue, and are in units of the result's scale.
+    They are int32 bits of shape [matrices, columns, 4]. If the step requantises, the last three include its epilogue,
+    and are in units of the result's scale.
     """
     scale = stored_as.scales.double() * step.qparams.scale
-    shift = torch.zeros_like(scale)
+    shift = addend_scale = torch.zeros_like(scale)
     if step.epilogue and step.requantize:
         inverse_scale = step.requantize.inverse_scale
         assert isinstance(inverse_scale, float)
-        addend_offset = step.addend_qparams.zero_point * step.addend_qparams.scale if step.addend_qparams else 0
+        addend = step.addend_qparams or QuantParams(1.0, 0)
+        addend_scale = step.epilogue.addend_scale.reshape(scale.shape) * addend.scale * inverse_scale
         scale = scale * step.epilogue.scale.reshape(scale.shape) * inverse_scale
-        shift = (step.epilogue.shift.reshape(scale.shape) - addend_offset) * inverse_scale
+        shift = step.epilogue.shift.reshape(scale.shape) * inverse_scale - addend.zero_point * addend_scale
     sums = stored_as.codes.flatten(2).sum(2, dtype=torch.int32)
-    params = torch.stack([sums, scale.float().view(torch.int32), shift.float().view(torch.int32)], -1)
-    return params.view(len(params) // stored_as.merged_groups, -1, 3)
+    params = torch.stack([sums, *(line.float().view(torch.int32) for line in (scale, shift, addend_scale))], -1)
+    return params.view(len(params) // stored_as.merged_groups, -1, params.shape[-1])
 
 
 def _calibrated_fields(step: QuantizedConvolution) -> dict[str, JobField]:
     """Return the job's scales, zero points and limits, which are read from the weights file."""
     numbers: dict[str, float] = {"zero_point": step.qparams.zero_point}
     if requantize := step.requantize:
-        inverse_scale = requantize.inverse_scale
-        assert step.epilogue and isinstance(inverse_scale, float) and isinstance(requantize.zero_point, int)
+        assert step.epilogue and isinstance(requantize.zero_point, int)
         low, high = (float(limit.mean()) for limit in step.epilogue.limits(requantize))
         numbers |= {"low": low, "high": high, "out_zero_point": requantize.zero_point}
-        if step.addend:
-            numbers["addend_scale"] = inverse_scale * (step.addend_qparams.scale if step.addend_qparams else 1.0)
     # The job has floats and integers, and one buffer holds the bits of both.
     bits = [x if isinstance(x, int) else int(np.float32(x).view(np.int32)) for x in numbers.values()]
     words = calibrated_numbers(bits, torch.int32)

@@ -142,7 +142,8 @@ OC_INLINE void oc_stacked_microkernel(const oc_stacked_block *block, int64_t cha
         }
         OC_UNROLLED_FOR (int vector = 0; vector < vectors; vector++) {
             const int64_t lanes = oc_min(OC_LANES, count - vector * OC_LANES);
-            x[vector] = oc_add_addend(&block->to, offset + vector * OC_LANES, x[vector], lanes, mode);
+            const float *params = block->params + oc_column_offset(channel + vector * OC_LANES, OC_PARAM_LINES);
+            x[vector] = oc_add_addend(&block->to, params, offset + vector * OC_LANES, x[vector], lanes, mode);
         }
         oc_write_row(&block->to, offset, x, count, vectors);
     }

@@ -8,7 +8,7 @@
 #include "uint8.h"
 
 /* For each panel of output channels, the job's `channel_params` have these lines. */
-enum { OC_WEIGHT_SUM_LINE, OC_SCALE_LINE, OC_SHIFT_LINE, OC_PARAM_LINES };
+enum { OC_WEIGHT_SUM_LINE, OC_SCALE_LINE, OC_SHIFT_LINE, OC_ADDEND_SCALE_LINE, OC_PARAM_LINES };
 
 typedef struct {
     int64_t batches, rows, columns; /* Groups, output pixels, and the output channels of one group. */
@@ -27,7 +27,7 @@ typedef struct {
     /* Otherwise a multiple of one addend is added, if there is one, and they are clamped, rounded and written here. */
     oc_matrix_at *out;
     oc_matrix_at *code_addend, *float_addend;
-    float addend_scale, low, high;
+    float low, high;
     int out_zero_point;
 } oc_quantized_job;
 
@@ -40,7 +40,7 @@ typedef struct {
     oc_output_mode mode;
     uint8_t *out;
     const void *addend;
-    float addend_scale, low, high;
+    float low, high;
     int32_t zero_point;
     int32_t zero_point_pair; /* The zero point in both halves of a word. */
     uint32_t lowest_codes;   /* The code of `low` in all four bytes. */
@@ -52,7 +52,6 @@ OC_INLINE oc_destination oc_destination_of(oc_frame *frame, const oc_quantized_j
         .mode = OC_TO_CODES,
         .out = (uint8_t *)(uintptr_t)job->out(frame, 0),
         .addend = NULL,
-        .addend_scale = job->addend_scale,
         .low = job->low,
         .high = job->high,
         .zero_point = job->out_zero_point,
@@ -87,13 +86,11 @@ OC_INLINE oc_vector oc_scale_sum(oc_int32s sum, const float *params) {
 
 /* In the functions below, `x` is in units of the result's scale, and `offset` counts the result's elements. */
 
-OC_INLINE oc_vector oc_add_addend(const oc_destination *to, int64_t offset, oc_vector x, int64_t count,
-                                  const oc_output_mode mode) {
-    if (mode == OC_ADD_CODES)
-        return oc_fma(oc_load_uint8((const uint8_t *)to->addend + offset, count), oc_splat(to->addend_scale), x);
-    return mode == OC_ADD_FLOATS
-               ? oc_fma(oc_load((const float *)to->addend + offset, count), oc_splat(to->addend_scale), x)
-               : x;
+OC_INLINE oc_vector oc_add_addend(const oc_destination *to, const float *params, int64_t offset, oc_vector x,
+                                  int64_t count, const oc_output_mode mode) {
+    const oc_vector scale = oc_load(params + OC_ADDEND_SCALE_LINE * OC_PANEL, OC_LANES);
+    if (mode == OC_ADD_CODES) return oc_fma(oc_load_uint8((const uint8_t *)to->addend + offset, count), scale, x);
+    return mode == OC_ADD_FLOATS ? oc_fma(oc_load((const float *)to->addend + offset, count), scale, x) : x;
 }
 
 /* Clamps, rounds and stores one vector. A NaN gives the lowest code. */

@@ -32,12 +32,13 @@ typedef struct {
     int words;      /* The words of four weights in one output's filter. */
     int zero_point; /* The image's code for 0, which is also its padding. */
     oc_matrix_at *image, *filters;
-    /* These are three lines, each padded to four outputs: the sums of their weights, their scales and their shifts. */
+    /* These are lines, each padded to four outputs: the sums of their weights, their scales, their shifts, and if there
+     * is an addend, its scales. */
     oc_matrix_at *channel_params;
     /* Either floats go to `finish`, or codes go to `out`, as in requantize.h. */
     oc_finish *finish;
     oc_matrix_at *out, *code_addend, *float_addend;
-    float addend_scale, low, high;
+    float low, high;
     int out_zero_point;
 } oc_small_job;
 
@@ -83,11 +84,11 @@ OC_SHARED void oc_small_finish_pixel(const oc_small_group *group, int pixel, int
     const int offset = (pixel * job->batches + group->group) * columns;
     const float *restrict scales = group->scales;
     const float *restrict shifts = scales + group->line;
+    const float *addend_scales = shifts + group->line; /* Only a job with an addend has this line. */
     const uint8_t *code_addend = group->code_addend;
     const float *float_addend = group->float_addend;
     const float low = job->low;
     const float high = job->high;
-    const float addend_scale = job->addend_scale;
     if (job->finish) {
         for (int column = 0; column < columns; column++) {
             const float x = (float)sums[column] * scales[column];
@@ -109,8 +110,10 @@ OC_SHARED void oc_small_finish_pixel(const oc_small_group *group, int pixel, int
         float32x4_t x =
             vfmaq_f32(vld1q_f32(shifts + column), vcvtq_f32_s32(vld1q_s32(sums + column)), vld1q_f32(scales + column));
         if (code_addend)
-            x = vfmaq_n_f32(x, vcvtq_f32_u32(vldrbq_z_u32(code_addend + offset + column, lanes)), addend_scale);
-        else if (float_addend) x = vfmaq_n_f32(x, vld1q_z_f32(float_addend + offset + column, lanes), addend_scale);
+            x = vfmaq_f32(x, vcvtq_f32_u32(vldrbq_z_u32(code_addend + offset + column, lanes)),
+                          vld1q_f32(addend_scales + column));
+        else if (float_addend)
+            x = vfmaq_f32(x, vld1q_z_f32(float_addend + offset + column, lanes), vld1q_f32(addend_scales + column));
         x = vminnmq_f32(vmaxnmq_f32(x, vdupq_n_f32(low)), vdupq_n_f32(high));
         vstrbq_p_s32((int8_t *)out + column, vaddq_n_s32(vcvtnq_s32_f32(x), zero_point), lanes);
     }
@@ -120,7 +123,7 @@ OC_SHARED void oc_small_finish_pixel(const oc_small_group *group, int pixel, int
         float x = oc_small_fma((float)sums[column], scales[column], shifts[column]);
         if (__builtin_expect(has_addend, 0)) {
             const float addend = code_addend ? code_addend[offset + column] : float_addend[offset + column];
-            x = oc_small_fma(addend, addend_scale, x);
+            x = oc_small_fma(addend, addend_scales[column], x);
         }
         x = x > low ? x : low; /* A NaN gives the lowest code. */
         out[column] = (uint8_t)(oc_to_code(x < high ? x : high) + zero_point);

@@ -39,7 +39,10 @@ def _expand(step: QuantizedConvolution) -> Buffer:
         driver = "small_convolution"
         scratch = _CONSTANTS["OC_MAX_PATCHES"] * line + _CONSTANTS["OC_PATCH_WORDS"] * words
     plan = KernelPlan(driver=driver, header=_HEADER, image=image, window=window, words=words, scratch=scratch)
-    return launch_quantized(step, plan, pad(channel_params(step, stored_as).mT, (0, line - step.weight.columns)))
+    params = channel_params(step, stored_as)
+    if not step.addend:  # Flash is scarce, so the scales of an addend are left out where there is none.
+        params = params[..., :-1]
+    return launch_quantized(step, plan, pad(params.mT, (0, line - step.weight.columns)))
 
 
 DRIVER = Driver(QuantizedConvolution, _expand, lambda step: isinstance(step.format, RowFilters))
