@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import struct
 import subprocess
 import zipfile
 import zlib
@@ -44,18 +45,24 @@ class Stateful(nn.Module):
 
 
 def put_hole_before_tensors(monkeypatch, *, has_checksum):
-    def write(path, buffers):
-        small = weights_file.write_weights(path, buffers)
-        tensors = path.read_bytes()[WEIGHTS_HEADER_BYTES:]
-        with path.open("wb") as file:
-            file.seek(WEIGHTS_HEADER_BYTES + HOLE_BYTES)
-            file.write(tensors)
+    def moved(layout, distance):
+        offsets = {buffer: offset + distance for buffer, offset in layout.offsets.items()}
+        return replace(layout, offsets=offsets, size=layout.size + distance)
+
+    def write(path, layout, identity):
+        weights_file.write_weights(path, moved(layout, -HOLE_BYTES), identity)
+        header, tensors = path.read_bytes()[:WEIGHTS_HEADER_BYTES], path.read_bytes()[WEIGHTS_HEADER_BYTES:]
         checksum, zeros = 0, bytes(1 << 20)
         for _ in range(HOLE_BYTES // len(zeros) if has_checksum else 0):
             checksum = zlib.crc32(zeros, checksum)
-        offsets = {buffer: offset + HOLE_BYTES for buffer, offset in small.offsets.items()}
-        return replace(small, offsets=offsets, size=small.size + HOLE_BYTES, checksum=zlib.crc32(tensors, checksum))
+        with path.open("wb") as file:
+            file.write(header[:16] + struct.pack("<QQ", layout.size, zlib.crc32(tensors, checksum)) + header[32:])
+            file.seek(WEIGHTS_HEADER_BYTES + HOLE_BYTES)
+            file.write(tensors)
 
+    monkeypatch.setattr(
+        build, "lay_out_weights", lambda buffers: moved(weights_file.lay_out_weights(buffers), HOLE_BYTES)
+    )
     monkeypatch.setattr(build, "write_weights", write)
 
 

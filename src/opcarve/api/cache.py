@@ -1,6 +1,6 @@
 """This module holds `cache`, which lists what opcarve keeps on disk, and clears it."""
 
-from opcarve.common import folder_cache
+from opcarve.common import array_cache, folder_cache
 from opcarve.common.cache import MAX_BYTES, Cache, root
 from opcarve.common.records.cache import CacheContents, CacheSection
 from opcarve.errors import InputError
@@ -9,7 +9,7 @@ from opcarve.errors import InputError
 def _section(name: str) -> CacheSection:
     """Return the size of a section, without its drafts, whose names start with a dot."""
     sizes = [entry.size for entry in Cache(name).entries() if not entry.path.name.startswith(".")]
-    max_bytes = folder_cache.max_bytes() if name == folder_cache.SECTION else MAX_BYTES
+    max_bytes = folder_cache.max_bytes() if name in (folder_cache.SECTION, array_cache.SECTION) else MAX_BYTES
     return CacheSection(name, len(sizes), sum(sizes), max_bytes)
 
 

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from opcarve.capture.model import Captured
 from opcarve.errors import VerificationError
-from opcarve.native.emit.build import GeneratedSources, emit
+from opcarve.native.emit.build import GeneratedSources, emit, emit_weights
+from opcarve.native.emit.manifest import write_manifest
 from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.lower import Lowered
-from opcarve.native.library import compile_library, keep_library
+from opcarve.native.library import Library, compile_library, keep_library
 from opcarve.native.like import require_same_code, require_same_interface, require_same_tensors
 from opcarve.native.limits import check_budgets, check_sizes
 from opcarve.native.memory.plan import plan_memory
@@ -18,6 +20,7 @@ from opcarve.native.passes.backends import backend_for
 from opcarve.native.passes.pipeline import recognise, schedule
 from opcarve.native.precision.calibration import calibrate
 from opcarve.native.precision.formats import choose_formats
+from opcarve.native.precision.rounding import round_weights
 from opcarve.native.results import Build, finish_folder
 from opcarve.native.settings import Settings
 from opcarve.native.support import lower_or_refuse
@@ -29,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def generate_sources(graphs: Mapping[str, Lowered], folder: Path, settings: Settings) -> GeneratedSources:
-    """Run the stages from lowered graphs to a folder of C and weights. They change the graphs' programs in place."""
+    """Run the stages from lowered graphs to a folder of C. They change the graphs' programs in place."""
     programs = [lowered.program for lowered in graphs.values()]
     recognised = recognise(programs, backend_for(settings.target), settings.arithmetic)
     formats = choose_formats(recognised)
@@ -39,15 +42,31 @@ def generate_sources(graphs: Mapping[str, Lowered], folder: Path, settings: Sett
     return emit(calibration, scheduled, memory, folder, settings)
 
 
+def generate_weights(sources: GeneratedSources, folder: Path) -> None:
+    """Run the stages that round and write the weights, and then describe them and the code in a first manifest."""
+    calibration = sources.calibration
+    round_weights(sources.graphs, calibration.weights, sources.settings.rounding_samples, calibration.finished)
+    emit_weights(sources, folder)
+    write_manifest(folder, sources)
+
+
+def _library(sources: GeneratedSources, folder: Path) -> Library:
+    earlier = sources.settings.like
+    return keep_library(earlier, sources, folder) if earlier else compile_library(sources, folder)
+
+
 def _build(graphs: Mapping[str, Lowered], out: Path, settings: Settings) -> Build:
     """Run every stage after lowering in a draft folder, which replaces `out` only if they all succeed."""
-    with installing(out) as folder:
+    with installing(out) as folder, ThreadPoolExecutor(1) as background:
         sources = generate_sources(graphs, folder, settings)
         if settings.like:
             require_same_code(settings.like, sources, folder)
         check_budgets(sources)
-        cases = make_test_cases(sources)  # Before compiling, so that a bad sample is refused early.
-        library = keep_library(settings.like, sources, folder) if settings.like else compile_library(sources, folder)
+        # No code depends on the weights' values, but a microcontroller's library holds them.
+        compiling = None if settings.target.microcontroller else background.submit(_library, sources, folder)
+        cases = make_test_cases(sources)  # Before the long work, so that a bad sample is refused early.
+        generate_weights(sources, folder)
+        library = compiling.result() if compiling else _library(sources, folder)
         verified = verify(sources, cases, folder)
         return finish_folder(sources, library, verified, folder, out)
 

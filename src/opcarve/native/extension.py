@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.common.records.build import Verification
+from opcarve.reference.samples import Sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +48,5 @@ class Extension:
     """Whether the extension, and not the user, chooses the entries' sizes and the order of their calls."""
     has_synthetic_samples: bool = False
     """Whether the extension made the samples up. They then say nothing of the ranges of real activations."""
+    calibration_samples: Sequence[Sample] = ()
+    """Realistic inputs, too many to verify on, on which weights are calibrated in place of the build's samples."""

@@ -10,7 +10,6 @@ from opcarve.common.records.metrics import CompilerMetrics
 from opcarve.native.costs import measure_costs
 from opcarve.native.earlier_build import EarlierBuild
 from opcarve.native.emit.build import GeneratedSources
-from opcarve.native.emit.manifest import write_manifest
 from opcarve.native.toolchain.targets import HOST
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ class Library:
 
 
 def compile_library(sources: GeneratedSources, folder: Path, *, library_only: bool = False) -> Library:
-    """Compile the library and, unless `library_only`, the static library and the runner. Then write the manifest."""
+    """Compile the library and, unless `library_only`, the static library and the runner."""
     settings = sources.settings
     log.info("compiling %d kernels for %s", len(sources.tables.functions), settings.cpu)
     if settings.target.triple:
@@ -42,7 +41,6 @@ def compile_library(sources: GeneratedSources, folder: Path, *, library_only: bo
     if measures:
         costs = measure_costs(sources, folder / settings.target.library(settings.name), folder / _UNSTRIPPED)
         (folder / _UNSTRIPPED).unlink()
-    write_manifest(folder, sources)
     return Library(code_bytes=code_bytes, costs=costs)
 
 
@@ -60,5 +58,4 @@ def keep_library(earlier: EarlierBuild, sources: GeneratedSources, folder: Path)
     earlier.require_intact(kept, folder)
     if target.microcontroller:
         return compile_library(sources, folder)
-    write_manifest(folder, sources)
     return Library(code_bytes=earlier.manifest["code_bytes"], costs=None)

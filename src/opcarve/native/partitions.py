@@ -25,7 +25,7 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.symbolic_sizes import depends_on_data
 from opcarve.errors import first_line
 from opcarve.native.arithmetic import FULL_PRECISION, Arithmetic
-from opcarve.native.compiler import generate_sources
+from opcarve.native.compiler import generate_sources, generate_weights
 from opcarve.native.emit.manifest import write_manifest
 from opcarve.native.frontend.cache import FrontendCache
 from opcarve.native.frontend.lower import Lowered, lower
@@ -79,6 +79,7 @@ def write_library(
     """
     settings = Settings(toolchain=toolchain, cpu=cpu, arithmetic=arithmetic, samples=samples, measures_costs=True)
     sources = generate_sources(graphs, folder, settings)
+    generate_weights(sources, folder)
     costs = compile_library(sources, folder, library_only=True).costs
     assert costs, "one CPU of this machine can always be measured"
     origins = [list(map(asdict, row.kernel.origins)) if row.kernel else [] for row in sources.tables.rows]

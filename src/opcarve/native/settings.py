@@ -62,3 +62,13 @@ class Settings:
     def real_samples(self) -> Sequence[Sample]:
         """The samples, if they show the ranges of real inputs."""
         return () if self.extension.has_synthetic_samples else self.samples
+
+    @property
+    def calibration_samples(self) -> Sequence[Sample]:
+        """The samples on which weights are measured."""
+        return self.extension.calibration_samples or self.samples
+
+    @property
+    def rounding_samples(self) -> Sequence[Sample]:
+        """The samples whose activations are real enough for GPTQ-style rounding to go by."""
+        return self.extension.calibration_samples or self.real_samples

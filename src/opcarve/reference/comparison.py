@@ -12,12 +12,13 @@ An output within its tolerance is right. For one outside it, these are asked in 
 What is left is a divergence. Throughout, an `index` is the position of a sample in its sequence.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opcarve.common.compare import as_array, compare, differing
 from opcarve.common.records.build import Cause, Rounding
@@ -38,6 +39,8 @@ _MAX_OTHER_ROUNDINGS = 8
 """Every further run with other roundings makes it a few times less likely that all of eager's draws are lucky."""
 _MOSTLY_NOISE = 0.5
 """Where rounding takes a result this far from float64's, as a share of its norm, any result would be as near."""
+_MIN_LARGE_INPUT = 1 << 20
+"""A call changes little of a written input with this many elements, such as a KV cache."""
 
 _BySample = dict[int, Any]
 """These are the values of one output, by the sample's index."""
@@ -75,15 +78,29 @@ class _Output:
     actual: _BySample
     eager: _BySample
     default_tolerance: ElementTolerance
+    offsets: Mapping[int, NDArray[np.intp]]
+    """Of a large input that the model writes to, the values are only those at these offsets, where they changed."""
 
     def values_in(self, run: ExportedRun) -> _BySample:
         """Return its values in another run, wherever that gave one of the right shape."""
         values = {}
         for index, expected in self.eager.items():
             result = run.outcomes[index]
-            if isinstance(result, dict) and np.shape(result[self.name]) == np.shape(expected):
-                values[index] = result[self.name]
+            if isinstance(result, dict):
+                value = _elements_at(result[self.name], self.offsets.get(index))
+                if np.shape(value) == np.shape(expected):
+                    values[index] = value
         return values
+
+
+def _elements_at(value: Any, offsets: NDArray[np.intp] | None) -> Any:
+    return value if offsets is None else value.reshape(-1)[offsets]
+
+
+def _changed_offsets(before: Any, *afters: Any) -> NDArray[np.intp]:
+    """Return the offsets of the floats whose bits have changed in any of some versions of an array."""
+    old, *news = (array.view(f"u{array.itemsize}") for array in map(as_array, (before, *afters)))
+    return np.flatnonzero(reduce(np.logical_or, (new != old for new in news)))
 
 
 class Comparator:
@@ -156,10 +173,20 @@ class Comparator:
             if not indices:
                 continue
             for name in self._expected[indices[0]].values:
-                eager = {index: self._expected[index].values[name] for index in indices}
-                actual = {index: results[index][name] for index in indices}
-                tolerance = default_tolerance([self._computed_part(index, name) for index in indices])
-                yield _Output(name=name, actual=actual, eager=eager, default_tolerance=tolerance)
+                yield self._output(name, {index: results[index][name] for index in indices})
+
+    def _output(self, name: str, actual: _BySample) -> _Output:
+        eager = {index: self._expected[index].values[name] for index in actual}
+        offsets, computed = {}, []
+        for index, value in eager.items():
+            sample = self.samples[index]
+            is_written = name in self._reference.entries[sample.entry].written
+            if is_written and value.is_floating_point() and value.numel() >= _MIN_LARGE_INPUT:
+                offsets[index] = _changed_offsets(sample.inputs[name], value, actual[index])
+                eager[index], actual[index] = (_elements_at(x, offsets[index]) for x in (value, actual[index]))
+            computed.append(eager[index] if index in offsets else self._computed_part(index, name))
+        tolerance = default_tolerance(computed)
+        return _Output(name=name, actual=actual, eager=eager, default_tolerance=tolerance, offsets=offsets)
 
     def _computed_part(self, index: int, name: str) -> Any:
         """Return eager's value of an output, or the elements that it changed in an input. The rest have no error."""

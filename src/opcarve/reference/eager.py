@@ -1,5 +1,6 @@
 """This module runs a model in eager PyTorch on a sequence of samples, carrying its state from one to the next."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -7,19 +8,20 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from opcarve.capture.eager.failures import failure
 from opcarve.capture.eager.index_checks import checking_indices
 from opcarve.capture.eager.runs import clone_tensors
 from opcarve.capture.state.containers import StateContainer
+from opcarve.common.scratch import Scratch
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.errors import InputError
 from opcarve.reference.samples import Inputs, Sample
 from opcarve.reference.snapshot import save_state
 
 MAX_RESULT_BYTES = 2 << 30
-"""Results are kept in memory. Once they pass this size, the rest of the user's samples are skipped."""
+"""Once the results pass this size, the rest of the user's samples are skipped."""
 
 NamedOutputs = dict[str, Any]
 """These are the results of one call by name: its outputs, and the inputs that it wrote to."""
@@ -33,6 +35,8 @@ RngScope = Callable[[], AbstractContextManager[object]]
 class NodeHooks:
     """Hooks change what the nodes of an exported program take and give, as a build's quantisation does."""
 
+    applies_to: Callable[[Node], bool]
+    """This tells the nodes that the hooks may change from the many that they leave alone."""
     arguments: Callable[[Node, list[Any]], list[Any]]
     """This changes the leaves of a node's arguments before the node runs."""
     result: Callable[[Node, Sequence[Any], Any], Any]
@@ -71,10 +75,13 @@ class ReferenceEntry:
         """Call a function on a copy of the inputs' leaves, and name the leaves that it returns or writes."""
         inputs = clone_tensors(inputs)
         with torch.no_grad(), checking_indices(self.program):
-            leaves = function(list(inputs.values()))
+            return self.named_results(function(list(inputs.values())), inputs)
+
+    def named_results(self, leaves: Sequence[Any], inputs: Inputs) -> NamedOutputs:
+        """Name the leaves of a call's result, and those of its `inputs` that it wrote to."""
         outputs = {name: leaf for name, leaf in zip(self.outputs, leaves, strict=True) if name is not None}
-        results: NamedOutputs = clone_tensors(outputs | {name: inputs[name] for name in self.written})
-        return results
+        results: NamedOutputs = clone_tensors(outputs)
+        return results | {name: inputs[name] for name in self.written}
 
     def run_eagerly(self, leaves: list[Any]) -> list[Any]:
         """Call the eager module on the leaves of its arguments, and return the leaves of its result."""
@@ -116,6 +123,10 @@ class EagerReference:
     """This returns the hooks for one pass of the exported programs. Eager never has any."""
     make_rng_scope: Callable[[], RngScope] = lambda: nullcontext
     """This returns the scope of random numbers for one pass from the model's initial state."""
+    memory_bytes: float = math.inf
+    """Past this size, the results of one pass are kept in a temporary file."""
+    unlifted: dict[ExportedProgram, GraphModule] = field(default_factory=dict)
+    """The module that runs each exported program, which is slow to make."""
 
     def save_state(self) -> Callable[[], None]:
         """Save the state of every entry, and return the function that restores it."""
@@ -132,6 +143,7 @@ class EagerReference:
         results: list[ReferenceResult] = []
         skipped = []
         result_bytes = 0
+        scratch = Scratch(self.memory_bytes)
         rng_scope = self.make_rng_scope()
         restore = self.save_state()
         try:
@@ -145,7 +157,7 @@ class EagerReference:
                     if isinstance(result, str):
                         skipped.append(result)
                     else:
-                        results.append(result)
+                        results.append(replace(result, values=scratch.spill_all(result.values)))
                         result_bytes += sum(value.nbytes for value in result.values.values() if torch.is_tensor(value))
         finally:
             restore()

@@ -1,25 +1,36 @@
 """This module runs a model's exported programs for a second opinion: as they are, in float64, or with other roundings.
 
 The programs stand in for the module because a module cannot be put into float64 from outside: its code may cast to
-float32, or take constants from its tensors' dtype. A run works on its own copy of the weights and state.
+float32, or take constants from its tensors' dtype. A run works on its own copy of the state. It widens a weight
+only while a node reads it, and unless the model has state, takes all its samples through one node before the next.
 """
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter, Node
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
+from opcarve.capture.eager.index_checks import checking_indices
 from opcarve.capture.eager.layouts import is_strided
+from opcarve.capture.eager.runs import clone_tensors
 from opcarve.capture.graph.calls import op_name
+from opcarve.capture.graph.signature import state_of
 from opcarve.capture.sites import site_of
+from opcarve.capture.state.tracking import mutable_weights
 from opcarve.common.compare import as_array, typical_magnitude
+from opcarve.common.scratch import Scratch
 from opcarve.common.torch_private.graphs import OpOverload, named_arguments, pytree
+from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import first_line
-from opcarve.reference.eager import EagerReference, NodeHooks, RunResult
-from opcarve.reference.samples import Sample
+from opcarve.reference.eager import EagerReference, NodeHooks, ReferenceEntry, RunResult
+from opcarve.reference.lockstep import SteppedInterpreter, run_in_lockstep
+from opcarve.reference.samples import Inputs, Sample
 from opcarve.reference.tolerance import rtol_by_node
 
 _WIDER_DTYPES = {
@@ -38,6 +49,7 @@ _SUMS = re.compile(
     r"aten::(linear|bilinear|matmul|einsum|\w*mm|conv\w*|\w*norm|\w*softmax|\w*attention|sum|mean|lstm|gru|rnn_\w+)\b"
 )
 """The last bit of these operators' results depends on the order of a sum, which is the kernel's own choice."""
+_MAX_IN_LOCKSTEP = 16
 _HASH_MODULUS = 1_000_003
 """The sine of a value's bits modulo this prime serves as a hash of it, from -1 to 1."""
 
@@ -62,28 +74,44 @@ class ExportedRun:
         self.nudge = nudge
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
         self.hooks: NodeHooks | None = reference.make_hooks() if reference.make_hooks else None
-        self.outcomes: list[RunResult] = []
+        self.outcomes: list[RunResult] = [""] * len(samples)
         self.ties: dict[int, str] = {}
         """The first call that the nudge made decide otherwise."""
         self.other_ranks: dict[int, str] = {}
         """The first call whose result has another rank than export traced, as `squeeze` has at a size of 1."""
-        self._storage_copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        self._run_samples(reference, samples)
-        self._storage_copies.clear()
-
-    def _run_samples(self, reference: EagerReference, samples: Sequence[Sample]) -> None:
         programs = [program for entry in reference.entries.values() for program in entry.programs]
-        modules = {program: program.module(check_guards=False) for program in programs}
+        self._mutable_storages = {storage_of(weight) for program in programs for weight in mutable_weights(program)}
+        self._storage_copies: dict[tuple[object, torch.dtype], torch.Tensor] = {}
+        self._scratch = Scratch(reference.memory_bytes)
+        self._run_samples(reference, samples, has_state=any(map(state_of, programs)))
+        self._storage_copies.clear()
+        self.hooks = None  # They hold the last weight that they rounded.
+
+    def _run_samples(self, reference: EagerReference, samples: Sequence[Sample], has_state: bool) -> None:
         rng_scope = reference.make_rng_scope()
-        for index, sample in enumerate(samples):
-            entry = reference.entries[sample.entry]
-            interpreter = _SampleInterpreter(modules[entry.program_for(sample.inputs)], self, index)
-            try:
-                with rng_scope():
-                    outputs = entry.call(interpreter.run_on_leaves, self.widened(sample.inputs))
-                self.outcomes.append(outputs)
-            except Exception as error:
-                self.outcomes.append(first_line(error))
+        for program, indices in _batches(reference, samples, in_turn=has_state or rng_scope is not nullcontext):
+            if program not in reference.unlifted:
+                reference.unlifted[program] = program.module(check_guards=False)
+            runs = []
+            for index in indices:
+                interpreter = _SampleInterpreter(reference.unlifted[program], self, index)
+                entry = reference.entries[samples[index].entry]
+                runs.append((interpreter, self._steps(interpreter, entry, samples[index].inputs, index)))
+            with rng_scope(), torch.no_grad(), checking_indices(program):
+                run_in_lockstep(runs)
+
+    def _steps(
+        self, interpreter: SteppedInterpreter, entry: ReferenceEntry, inputs: Inputs, index: int
+    ) -> Iterator[Node]:
+        """Run one sample a node at a time, and then store its outcome."""
+        inputs = clone_tensors(self.widened(inputs))
+        try:
+            result = yield from interpreter.steps(inputs.values())
+            outputs = entry.named_results(pytree.tree_leaves(self.widened(result)), inputs)
+        except Exception as error:
+            self.outcomes[index] = first_line(error)
+        else:
+            self.outcomes[index] = self._scratch.spill_all(outputs)
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
         """Return the dtype that this run uses in place of the model's."""
@@ -93,14 +121,31 @@ class ExportedRun:
         """Return a pytree with its tensors in this run's dtypes."""
         return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.dtype_for(tensor.dtype)), values)
 
-    def copy_of(self, weight: torch.Tensor) -> torch.Tensor:
-        """Return this run's copy of a weight. Its whole storage is copied, once, so that views still share memory."""
-        storage = weight.untyped_storage()
-        key = storage.data_ptr(), weight.dtype
+    def own(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return a weight, or this run's copy if a call may change it. Views of one storage still share memory."""
+        if storage_of(weight) not in self._mutable_storages:
+            return weight
+        key = storage_of(weight), weight.dtype
         if key not in self._storage_copies:
-            elements = torch.empty(0, dtype=weight.dtype).set_(storage)
+            elements = weight.detach().as_strided((weight.untyped_storage().nbytes() // weight.itemsize,), (1,), 0)
             self._storage_copies[key] = elements.to(self.dtype_for(weight.dtype), copy=True)
         return self._storage_copies[key].as_strided(weight.shape, weight.stride(), weight.storage_offset())
+
+
+def _batches(
+    reference: EagerReference, samples: Sequence[Sample], in_turn: bool
+) -> Iterator[tuple[ExportedProgram, Sequence[int]]]:
+    """Yield the indices of the samples that run together, with their program. `in_turn`, each runs alone."""
+    indices_of: dict[ExportedProgram, list[int]] = defaultdict(list)
+    for index, sample in enumerate(samples):
+        program = reference.entries[sample.entry].program_for(sample.inputs)
+        if in_turn:
+            yield program, [index]
+        else:
+            indices_of[program].append(index)
+    for program, indices in indices_of.items():
+        for start in range(0, len(indices), _MAX_IN_LOCKSTEP):
+            yield program, indices[start : start + _MAX_IN_LOCKSTEP]
 
 
 def _stable_topk(*args: Any, **kwargs: Any) -> list[torch.Tensor]:
@@ -120,28 +165,23 @@ def _describe(node: Node) -> str:
     return f"{op_name(node.target)} at {site_of(node.meta.get('stack_trace'), '')}"
 
 
-class _SampleInterpreter(Interpreter):
+class _SampleInterpreter(SteppedInterpreter):
     """This interpreter runs one graph on one sample of an ExportedRun, and reports its findings to that run."""
 
     def __init__(self, module: GraphModule, run: ExportedRun, sample_index: int) -> None:
         super().__init__(module)
-        self.extra_traceback = False
         self._run = run
         self._sample_index = sample_index
-
-    def run_on_leaves(self, inputs: list[Any]) -> list[Any]:
-        results: list[Any] = pytree.tree_leaves(self.run(*inputs, enable_io_processing=False))
-        return results
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
         if isinstance(value, GraphModule):  # It is the body of a branch or a loop.
             return lambda *operands: _SampleInterpreter(value, self._run, self._sample_index).run(*operands)
-        return self._run.copy_of(value) if isinstance(value, torch.Tensor) else value
+        return self._run.own(value) if isinstance(value, torch.Tensor) else value
 
     def fetch_args_kwargs_from_env(self, node: Node) -> Any:
         arguments = super().fetch_args_kwargs_from_env(node)
-        if self._run.hooks is None:
+        if self._run.hooks is None or not self._run.hooks.applies_to(node):
             return arguments
         leaves, structure = pytree.tree_flatten(arguments)
         return pytree.tree_unflatten(self._run.hooks.arguments(node, leaves), structure)
@@ -157,7 +197,7 @@ class _SampleInterpreter(Interpreter):
             self._run.other_ranks.setdefault(self._sample_index, finding)
         if self._run.generator and _SUMS.match(op_name(node.target)):
             result = pytree.tree_map_only(torch.Tensor, self._with_other_last_bit, result)
-        if hooks := self._run.hooks:
+        if (hooks := self._run.hooks) and hooks.applies_to(node):
             return hooks.result(node, self.map_nodes_to_values(node.args, node), result)  # type: ignore[arg-type]
         return result
 
@@ -173,6 +213,7 @@ class _SampleInterpreter(Interpreter):
         if name in _BITWISE_READS:
             raise NotImplementedError(f"{name} has no counterpart in float64")
         args, kwargs = pytree.tree_map_only(torch.dtype, self._run.dtype_for, self.fetch_args_kwargs_from_env(node))
+        args, kwargs = self._run.widened((args, kwargs))
         result = self._run.widened(op(*args, **kwargs))
         if not self._run.nudge or name.partition(".")[0] not in _DECISIONS:
             return result

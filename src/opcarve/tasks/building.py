@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from opcarve.common.task_registry import AUTO, TASKS, Task, find_task, task_name
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
 from opcarve.reference.raw_samples import read_raw_samples
-from opcarve.reference.samples import Sample
+from opcarve.reference.samples import Sample, round_robin
 from opcarve.reference.user_samples import load_samples
 from opcarve.tasks.parts import recipe_module
 from opcarve.tasks.recipe import Fit, Recipe, Request
@@ -36,6 +36,7 @@ class PreparedTask:
     entries: Entries
     samples: Sequence[Sample]
     """The recipe's `entry_samples`, fitted to the captured entries."""
+    calibration_samples: Sequence[Sample]
     has_user_samples: bool
     ignored: tuple[str, ...]
     """The settings that `--ignore` took out of both the build and the reference."""
@@ -123,19 +124,28 @@ def prepare_task(
             max_length=max_length,
             precision=arithmetic.precision,
             is_quantised=arithmetic.is_quantised,
+            may_have_4_bits=arithmetic.precision == "int4" or arithmetic.max_weights is not None,
         )
 
-    return _prepared(task, new_request, arithmetic, bound, is_fallback=False)
+    return _prepared(task, new_request, bound, is_fallback=False)
 
 
-def _prepared(
-    task: str, new_request: Callable[[], Request], arithmetic: Arithmetic, bound: float | None, *, is_fallback: bool
-) -> PreparedTask:
+def _calibration_samples(recipe: Recipe, entries: Entries) -> list[Sample]:
+    """Return the recipe's, with the entries in turn. Nothing is copied, so calls may share an empty KV cache."""
+
+    def sample(entry: str, inputs: Mapping[str, Any]) -> Sample:
+        in_order = {name: inputs[name] for name in entries.captured[entry].inputs}
+        return Sample(entry=entry, inputs=in_order, origin="user", label="a calibration text")
+
+    return round_robin([sample(entry, call) for call in calls] for entry, calls in recipe.calibration_samples.items())
+
+
+def _prepared(task: str, new_request: Callable[[], Request], bound: float | None, *, is_fallback: bool) -> PreparedTask:
     """Prepare a task from a request of its own, since a checkpoint is audited only once."""
     request = replace(new_request(), is_fallback=is_fallback)
     checkpoint = request.checkpoint
     chosen, recipe = recipe_for_task(task, request)
-    fallback = partial(_prepared, task, new_request, arithmetic, bound, is_fallback=True)
+    fallback = partial(_prepared, task, new_request, bound, is_fallback=True)
     try:
         entries = replace(capture_entries(ModelRequest(recipe.entries, dynamic=recipe.dynamic)), label=checkpoint.label)
     except InputError as error:
@@ -145,13 +155,13 @@ def _prepared(
         return fallback()
     entry_samples = {entry: inputs for entry, inputs in recipe.entry_samples.items() if inputs}
     if bound is None:
-        may_have_4_bits = arithmetic.precision == "int4" or arithmetic.max_weights is not None
-        bound = recipe.measure.bound_with_4_bits if may_have_4_bits else recipe.measure.bound
+        bound = recipe.measure.bound_with_4_bits if request.may_have_4_bits else recipe.measure.bound
     return PreparedTask(
         name=chosen.name,
         recipe=recipe,
         entries=entries,
         samples=load_samples(entry_samples, entries.captured) if entry_samples else (),
+        calibration_samples=_calibration_samples(recipe, entries),
         has_user_samples=bool(request.samples),
         ignored=checkpoint.audit.ignored,
         bound=bound,

@@ -23,4 +23,5 @@ def extension_for(task: PreparedTask) -> Extension:
         verify=partial(verify_task, task),
         drives_entries=True,
         has_synthetic_samples=not task.has_user_samples,
+        calibration_samples=task.calibration_samples,
     )

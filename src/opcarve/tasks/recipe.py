@@ -39,6 +39,8 @@ class Request:
     precision: str
     is_quantised: bool = False
     """Whether weights are quantised, by the precision or to fit a size."""
+    may_have_4_bits: bool = False
+    """Whether weights may get fewer than 8 bits, which are rounded on a longer text."""
     is_auto: bool = False
     """Whether `--task auto` chose the task, and not the user."""
     is_fallback: bool = False
@@ -79,6 +81,8 @@ class Recipe:
     """The range of each dynamic axis, by `ENTRY.NAME:AXIS`."""
     entry_samples: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
     """For each entry, real tensors by input name, on which it is verified and calibrated."""
+    calibration_samples: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    """If there are any, weights are calibrated on these instead. Each has all its entry's inputs, in their dtypes."""
     settings: Mapping[str, Any]
     """This goes into task.json, and becomes the loaded network's `settings`."""
     files: Mapping[str, bytes] = field(default_factory=dict)

@@ -26,7 +26,7 @@ from opcarve.capture.pipeline import capture
 from opcarve.common.compare import compare
 from opcarve.common.worker import Worker, WorkerError
 from opcarve.errors import InputError, first_line
-from opcarve.native.compiler import generate_sources
+from opcarve.native.compiler import generate_sources, generate_weights
 from opcarve.native.frontend.decompose import decompose
 from opcarve.native.frontend.lower import lower
 from opcarve.native.ir.dtypes import HALVES
@@ -178,7 +178,9 @@ def outcomes(samples, expected):
     try:
         with tempfile.TemporaryDirectory() as folder:
             settings = Settings(toolchain=find_toolchain(), cpu=resolve_cpu("native"))
-            compile_library(generate_sources({"run": lowered}, Path(folder), settings), Path(folder), library_only=True)
+            sources = generate_sources({"run": lowered}, Path(folder), settings)
+            generate_weights(sources, Path(folder))
+            compile_library(sources, Path(folder), library_only=True)
             with load(folder, threads=1) as network:
                 results = network([sample.tensors for sample in samples])
     except Exception as error:

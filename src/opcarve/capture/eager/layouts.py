@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.common.torch_private.symbolic_sizes import example_size
 
 
@@ -14,7 +15,7 @@ def is_strided(value: Any) -> bool:
 
 def is_dense_tensor(value: Any) -> bool:
     """Return whether a value is a strided tensor of torch's own class, whose elements can be saved and compared."""
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter, MappedTensor)
     return is_plain and is_strided(value) and not (value.is_meta or value.is_quantized)
 
 

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.graph.signature import changed_placeholders, weights
 from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.common.torch_private.programs import storage_of
 
 
@@ -34,7 +35,7 @@ def first_overlap(values: Mapping[str, Any], written: Collection[str]) -> tuple[
     spans = {
         name: np.asarray(_Addresses(value))
         for name, value in values.items()
-        if is_dense_tensor(value) and value.numel()
+        if is_dense_tensor(value) and value.numel() and not isinstance(value, MappedTensor)  # That has no address.
     }
     pairs = ((name, other) for name in written if name in spans for other in spans if other != name)
     return next(((name, other) for name, other in pairs if np.shares_memory(spans[name], spans[other])), None)

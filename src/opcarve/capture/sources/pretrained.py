@@ -1,6 +1,7 @@
 """This module loads a Hugging Face model as it was saved: whole or in shards, quantised, or as an adapter and its base.
 
-A checkpoint of plain floats is left to transformers' own loader. Any other goes through `weights/`.
+A checkpoint of plain floats is left to transformers' own loader, unless it is large and is to stay in its files. Any
+other goes through `weights/`.
 """
 
 import os
@@ -25,6 +26,8 @@ from opcarve.errors import InputError, cause_of, listed
 
 UNKNOWN_METHOD = "quantization_config"
 """The setting that is not honoured when neither opcarve nor transformers knows the method."""
+MIN_MAPPED_MODEL = 1 << 26
+"""A model with fewer weights than this is loaded into memory, even where it may be mapped."""
 _CONFIG = "config.json"
 _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -152,8 +155,11 @@ class Pretrained:
     def _is_left_to_transformers(self) -> bool:
         return not (self.has_adapter or self._quantisation)
 
-    def load(self, loader: str | None = None) -> Loaded:
-        """Load the model in float32. `loader` names another class than the one that it was saved from."""
+    def load(self, loader: str | None = None, *, mapped: bool = False) -> Loaded:
+        """Load the model in float32. `loader` names another class than the one that it was saved from.
+
+        If it may be `mapped`, a large model's matrices stay in their files. Only opcarve's own compiler takes those.
+        """
         config = self.load_config()
         saved_class = huggingface.saved_class_name(config)
         with huggingface.loading(self.location, is_quantised=self._is_quantised_by_transformers):
@@ -161,8 +167,14 @@ class Pretrained:
                 shards = self._open_shards()
                 if not self._is_quantised_by_transformers:
                     refuse_codes(shards)
-                del shards
-                loaded = huggingface.load_folder(loader or saved_class, self.base.folder)
+                is_large = sum(header.numel() for header in shards.headers.values()) >= MIN_MAPPED_MODEL
+                if mapped and is_large and not self._is_quantised_by_transformers:
+                    skeleton = huggingface.skeleton_of(loader or saved_class, config)
+                    loaded = huggingface.load_tensors(skeleton, CheckpointWeights(shards, None, skeleton, mapped=True))
+                    self._restore_what_files_give(loaded.model)
+                else:
+                    del shards
+                    loaded = huggingface.load_folder(loader or saved_class, self.base.folder)
             else:
                 skeleton = huggingface.skeleton_of(loader or saved_class, config)
                 if self.adapter:

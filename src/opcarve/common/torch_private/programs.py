@@ -43,6 +43,11 @@ def storage_of(value: Any) -> object | None:
     return StorageWeakRef(value.untyped_storage()) if dense else None
 
 
+def start_of(tensor: torch.Tensor) -> object:
+    """Return a key that is equal for tensors that begin at the same element. Unlike an address, a mapped one has it."""
+    return storage_of(tensor), tensor.storage_offset() * tensor.itemsize
+
+
 def grad_mode_left_by(graph: GraphModule) -> bool | None:
     """Return whether one of Dynamo's graphs leaves gradients on or off, or None if it never switches them."""
     switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)

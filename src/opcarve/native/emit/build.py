@@ -1,4 +1,4 @@
-"""The stage that emits: it writes the sources and the weights of a build into a folder."""
+"""The stages that emit: they write the sources of a build into a folder, and later its weights."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from opcarve.native.emit import footprint, interface, sources
 from opcarve.native.emit.identity import identity_of
 from opcarve.native.emit.kernels_file import kernels_source, with_identity
 from opcarve.native.emit.tables import Tables, tabulate
-from opcarve.native.emit.weights_file import WeightsFile, write_weights
+from opcarve.native.emit.weights_file import WeightsLayout, lay_out_weights, write_weights
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.frontend.signature import Signature, as_json
 from opcarve.native.ir.buffers import Buffer
@@ -45,14 +45,17 @@ class GeneratedSources:
     """All the files that the finished folder will have."""
     source_files: tuple[str, ...]
     """Those of them that were printed here, or that ship as they were written."""
-    weight_bytes: int
-    weights_checksum: int
+    weights_layout: WeightsLayout
     stored_states: tuple[int, ...]
     """The numbers of the state's buffers whose first values are in the weights file."""
     memory_bytes: int
     """The value of NAME_MEMORY_BYTES."""
     kernel_weights: Mapping[str, Mapping[str, int]]
     """The bytes of weights by kernel, and then by module."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights_layout.size
 
     @property
     def graphs(self) -> dict[str, Lowered]:
@@ -90,7 +93,7 @@ class GeneratedSources:
         return any(point.place != "own" for lowered in self.graphs.values() for point in lowered.quantization_points)
 
 
-def _weights_by_kernel(tables: Tables, file: WeightsFile, modules: Mapping[Buffer, str]) -> dict[str, Counter[str]]:
+def _weights_by_kernel(tables: Tables, file: WeightsLayout, modules: Mapping[Buffer, str]) -> dict[str, Counter[str]]:
     """Return each kernel's bytes of weights by module. What is stored once counts once, for its first reader."""
     by_kernel: dict[str, Counter[str]] = defaultdict(Counter)
     counted = set()
@@ -103,11 +106,10 @@ def _weights_by_kernel(tables: Tables, file: WeightsFile, modules: Mapping[Buffe
     return dict(by_kernel)
 
 
-def _bytes_for_flash(weights: WeightsFile, target: str) -> bytes:
+def _require_fits_flash(weights: WeightsLayout, target: str) -> None:
     if weights.size > _MAX_FLASH_BYTES:
         limit = f"the limit of {_MAX_FLASH_BYTES >> 20} MiB for {target}"
         raise InputError(f"the weights take {weights.size:,} bytes, past {limit}; use --precision or --max-weights")
-    return weights.path.read_bytes()
 
 
 def _stored_states(states: Sequence[Buffer], settings: Settings) -> tuple[int, ...]:
@@ -125,19 +127,19 @@ def _stored_states(states: Sequence[Buffer], settings: Settings) -> tuple[int, .
 def emit(
     calibration: Calibration, scheduled: Scheduled, memory: MemoryPlan, folder: Path, settings: Settings
 ) -> GeneratedSources:
-    """Write the weights, the C sources and any files of the extension into `folder`."""
+    """Write the C sources and any files of the extension into `folder`."""
     name, target, extension = settings.name, settings.target, settings.extension
     tables = tabulate({key: layout.lowered.program for key, layout in memory.layouts.items()})
     states = tables.buffers("state")
     stored_states = _stored_states(states, settings)
     stored = [*tables.buffers("weight"), *(states[number] for number in stored_states)]
-    weights = write_weights(folder / f"{name}.weights", stored)
+    weights = lay_out_weights(stored)
     code = kernels_source(name, memory, tables, weights, prints_numbers=not target.microcontroller)
     identity = identity_of(code, manifest.interface_digest(as_json(memory.signatures)))
-    weights.seal(identity)
     if target.microcontroller:
         memory_bytes = footprint.bare_metal_bytes(memory, tables)
-        texts = interface.bare_metal_sources(settings, memory, memory_bytes, _bytes_for_flash(weights, target.name))
+        _require_fits_flash(weights, target.name)
+        texts = interface.bare_metal_sources(settings, memory, memory_bytes, weights.size)
     else:
         memory_bytes = footprint.context_bytes(memory, tables)
         texts = interface.hosted_sources(settings, memory, memory_bytes)
@@ -148,6 +150,7 @@ def emit(
         (folder / file).write_text(text, encoding="utf-8")
     for file, content in extension.files.items():
         (folder / file).write_bytes(content)
+    source_files = sorted([*texts, f"{name}_weights.c"] if target.microcontroller else texts)
     return GeneratedSources(
         settings=settings,
         calibration=calibration,
@@ -155,11 +158,19 @@ def emit(
         memory=memory,
         tables=tables,
         identity=identity,
-        files=(*sorted(texts), weights.path.name, *target.products(name), *_RECORDS, *extension.files),
-        source_files=tuple(sorted(texts)),
-        weight_bytes=weights.size,
-        weights_checksum=weights.checksum,
+        files=(*source_files, f"{name}.weights", *target.products(name), *_RECORDS, *extension.files),
+        source_files=tuple(source_files),
+        weights_layout=weights,
         stored_states=stored_states,
         memory_bytes=memory_bytes,
         kernel_weights=_weights_by_kernel(tables, weights, scheduled.reading_modules),
     )
+
+
+def emit_weights(generated: GeneratedSources, folder: Path) -> None:
+    """Write the weights file into `folder`, and for a microcontroller the same bytes as C."""
+    name = generated.settings.name
+    path = folder / f"{name}.weights"
+    write_weights(path, generated.weights_layout, generated.identity)
+    if generated.settings.target.microcontroller:
+        (folder / f"{name}_weights.c").write_text(interface.weights_source(name, path.read_bytes()), encoding="utf-8")

@@ -165,20 +165,24 @@ def hosted_sources(settings: Settings, memory: MemoryPlan, memory_bytes: int) ->
     return texts
 
 
-def bare_metal_sources(settings: Settings, memory: MemoryPlan, memory_bytes: int, weights: bytes) -> dict[str, str]:
-    """Return every source but NAME_kernels.c, by file name, for a microcontroller."""
+def bare_metal_sources(settings: Settings, memory: MemoryPlan, memory_bytes: int, weight_bytes: int) -> dict[str, str]:
+    """Return every source but NAME_kernels.c and NAME_weights.c, by file name, for a microcontroller."""
     name = settings.name
     values = _common_values(name, memory.signatures) | {
         "cpu": settings.cpu,
         "kernel_flags": " ".join(MICROCONTROLLER_FLAGS),
         "memory_bytes": memory_bytes,
         "scratch_bytes": memory.scratch_bytes(),
-        "weight_bytes": len(weights),
+        "weight_bytes": weight_bytes,
     }
-    texts = _render_all({f"{name}.h": "bare.h", f"{name}.c": "bare.c", "CMakeLists.txt": "bare_CMakeLists.txt"}, values)
+    return _render_all({f"{name}.h": "bare.h", f"{name}.c": "bare.c", "CMakeLists.txt": "bare_CMakeLists.txt"}, values)
+
+
+def weights_source(name: str, weights: bytes) -> str:
+    """Return NAME_weights.c, which holds the weights file as an array for a microcontroller's flash."""
     starts = range(0, len(weights), _WEIGHT_BYTES_PER_LINE)
     lines = (",".join(map(str, weights[start : start + _WEIGHT_BYTES_PER_LINE])) for start in starts)
-    return texts | {f"{name}_weights.c": render("bare_weights.c", {"name": name, "lines": lines})}
+    return render("bare_weights.c", {"name": name, "lines": lines})
 
 
 def replay_source(name: str, signatures: Mapping[str, Signature], target: Target) -> str:

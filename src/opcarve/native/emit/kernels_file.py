@@ -9,7 +9,7 @@ from opcarve.native.emit import entry_functions, text
 from opcarve.native.emit.body import VALUE_MARK
 from opcarve.native.emit.sources import render
 from opcarve.native.emit.tables import Tables
-from opcarve.native.emit.weights_file import WeightsFile
+from opcarve.native.emit.weights_file import WeightsLayout
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import DriverCall
 from opcarve.native.memory.arena import ALIGNMENT, aligned, byte_count
@@ -33,7 +33,7 @@ def _starts(counts: Mapping[str, int]) -> dict[str, int]:
     return dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
 
 
-def _states(tables: Tables, weights: WeightsFile) -> dict[Buffer, _State]:
+def _states(tables: Tables, weights: WeightsLayout) -> dict[Buffer, _State]:
     """Return the buffers of the state, which lie one after another in the order of their first use."""
     states, offset = {}, 0
     for buffer in tables.buffers("state"):
@@ -42,7 +42,7 @@ def _states(tables: Tables, weights: WeightsFile) -> dict[Buffer, _State]:
     return states
 
 
-def _places(memory: MemoryPlan, weights: WeightsFile, states: Mapping[Buffer, _State]) -> dict[Buffer, str]:
+def _places(memory: MemoryPlan, weights: WeightsLayout, states: Mapping[Buffer, _State]) -> dict[Buffer, str]:
     """Return each buffer's oc_place: its block of memory, and its offset there."""
 
     def in_block(block: str, offsets: Mapping[Buffer, int]) -> dict[Buffer, str]:
@@ -101,7 +101,7 @@ def _included_headers(tables: Tables) -> list[str]:
     return sorted(included)
 
 
-def kernels_source(name: str, memory: MemoryPlan, tables: Tables, weights: WeightsFile, prints_numbers: bool) -> str:
+def kernels_source(name: str, memory: MemoryPlan, tables: Tables, weights: WeightsLayout, prints_numbers: bool) -> str:
     """Return NAME_kernels.c, still without the build's identity, which `identity.py` computes from this text.
 
     A runtime that cannot print a number gets messages that do not quote the index that was out of range.

@@ -9,6 +9,7 @@ import opcarve
 from opcarve.common.records import manifest
 from opcarve.common.records.redaction import redacted
 from opcarve.native.emit.build import GeneratedSources
+from opcarve.native.emit.weights_file import checksum_of
 from opcarve.native.frontend.signature import as_json
 
 
@@ -30,7 +31,7 @@ def write_manifest(folder: Path, sources: GeneratedSources, **more_fields: Any) 
         "kernels": [asdict(kernel) for kernel in sources.kernels],
         "steps": [row.function.name if row.function else None for row in sources.tables.rows],
         "weight_bytes": sources.weight_bytes,
-        "weights_checksum": f"{sources.weights_checksum:08x}",
+        "weights_checksum": f"{checksum_of(folder / f'{settings.name}.weights'):08x}",
         "checks_weights": True,
         "weights": [asdict(weight) for weight in sources.calibration.summary],
         "arena_bytes": sources.memory.arena_bytes(),

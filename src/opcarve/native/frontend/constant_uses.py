@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opcarve.common.torch_private.programs import start_of
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.program import Step
 from opcarve.native.ir.steps import Convolution, MatMul, WeightedStep
@@ -67,7 +68,7 @@ def _weight_position(step: WeightedStep, matrices: torch.Tensor, constants: dict
     if isinstance(step, Convolution) and not candidates:
         # Each step of a transposed convolution takes only some of the taps.
         candidates = [position for position, tensor in constants.items() if tensor.dim() == step.filters.rank][-1:]
-    return max(candidates, key=lambda position: constants[position].data_ptr() == matrices.data_ptr(), default=None)
+    return max(candidates, key=lambda position: start_of(constants[position]) == start_of(matrices), default=None)
 
 
 def constant_use_of(node: Node, leaves: Sequence[Any], steps: Sequence[Step]) -> ConstantUse | None:

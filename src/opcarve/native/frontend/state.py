@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.graph.overlap import first_overlap
 from opcarve.capture.graph.signature import changed_placeholders, weights
+from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError
 from opcarve.native.frontend.draws import new_generator
@@ -55,7 +56,8 @@ class StateView:
 
 def _geometry(tensor: torch.Tensor) -> Geometry:
     """Return a key that two tensors share if they are the same elements of the same memory."""
-    address = tensor.data_ptr() or id(tensor)  # An empty tensor has no memory.
+    has_memory = tensor.numel() and not isinstance(tensor, MappedTensor)
+    address = tensor.data_ptr() if has_memory else id(tensor)
     return address, tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -16,10 +16,9 @@ _MAX_PROGRESSION_TERM = 2**31
 
 
 def _repeats_along(tensor: torch.Tensor, axis: int) -> bool:
-    bits = bits_of(tensor)
-    first, second = bits.narrow(axis, 0, 1), bits.narrow(axis, 1, 1)
+    first, second = (bits_of(tensor.narrow(axis, position, 1)) for position in (0, 1))
     # Comparing two slices settles it for a real weight, without a pass over all of it.
-    return torch.equal(first, second) and torch.equal(first.expand_as(bits), bits)
+    return torch.equal(first, second) and torch.equal(first.expand_as(tensor), bits_of(tensor))
 
 
 def _progression(tensor: torch.Tensor) -> tuple[int, int] | None:

@@ -10,12 +10,15 @@ from functools import cached_property
 
 import torch
 
+from opcarve.common.torch_private.programs import start_of
 from opcarve.native.ir import dtypes
 from opcarve.native.ir.buffers import Buffer
 from opcarve.native.ir.index import Index
 from opcarve.native.ir.lineage import Lineages
 from opcarve.native.ir.program import Computation
 from opcarve.native.ir.values import Value
+
+PART_ELEMENTS = 1 << 19
 
 
 class Format(ABC):
@@ -135,6 +138,8 @@ class Weight:
     """What its format costs the model's outputs, in the units of precision/sensitivity.py."""
     note: str | None = None
     """Why it has a wider format than was asked for."""
+    packed: torch.Tensor | None = None
+    """Its packed matrices, if it was rounded before the file is written. Otherwise its format packs it then."""
 
     @property
     def name(self) -> str:
@@ -154,8 +159,13 @@ class Weight:
     @cached_property
     def max_abs(self) -> float:
         """The largest magnitude among its elements, or NaN if it holds one."""
-        least, most = self.tensor.detach().aminmax()
-        return float(torch.maximum(-least, most))
+        extremes = [extreme for columns in self.in_parts() for extreme in columns.aminmax()]
+        return float(torch.stack(extremes).abs().max())
+
+    def in_parts(self, elements: int = PART_ELEMENTS, multiple: int = 1) -> tuple[torch.Tensor, ...]:
+        """Split the tensor into a `multiple` of columns at a time, so that work on a large one stays in cache."""
+        columns = max(1, elements // (len(self.tensor) * self.depth * multiple)) * multiple
+        return self.tensor.detach().split(columns, 1)
 
     @property
     def is_finite(self) -> bool:
@@ -173,7 +183,11 @@ class Weight:
         stored_as = self.format
         assert stored_as is not None
         shape = stored_as.matrix_count(self), *stored_as.shape(self)
-        return Buffer(shape, stored_as.dtype, "weight", data=lambda: stored_as.pack(self), lineage=self)
+
+        def data() -> torch.Tensor:
+            return stored_as.pack(self) if self.packed is None else self.packed
+
+        return Buffer(shape, stored_as.dtype, "weight", data=data, lineage=self)
 
 
 class Weights:
@@ -206,5 +220,5 @@ def _fingerprint(tensor: torch.Tensor) -> object:
 
 
 def _are_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
-    is_same_view = a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
+    is_same_view = start_of(a) == start_of(b) and a.stride() == b.stride()
     return is_same_view or torch.equal(dtypes.bits_of(a), dtypes.bits_of(b))

@@ -20,6 +20,10 @@ from opcarve.native.precision.sensitivity import Sensitivity
 
 _LARGEST_NAMED = 4
 """How many weights a refusal names."""
+_LARGE_MODEL_BITS = 4.5
+_EXTRA_BYTES = 24_000_000
+"""A large model suffers less from rounding, and its speed is that of reading its weights. So the budget is at most
+`_LARGE_MODEL_BITS` an element and this many bytes, which first binds at about 400 million elements."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,8 @@ def _block_formats(weight: Weight) -> list[Format | None]:
 def allocate_bits(mean_bits: float, weights: Sequence[Weight], sensitivity: Sensitivity) -> None:
     """Give each weight a block format, so that together they take at most `mean_bits` for an element."""
     options_of = {weight: _options(weight, _block_formats(weight), sensitivity) for weight in weights}
-    budget = sum(weight.tensor.numel() for weight in weights) * mean_bits / 8
+    elements = sum(weight.tensor.numel() for weight in weights)
+    budget = min(elements * mean_bits / 8, elements * _LARGE_MODEL_BITS / 8 + _EXTRA_BYTES)
     _spend(options_of, budget - _least_bytes(options_of))
 
 

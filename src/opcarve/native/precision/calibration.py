@@ -19,8 +19,9 @@ from opcarve.native.precision.choices import (
 )
 from opcarve.native.precision.convolutions import ConvolutionCalibrator, advice_without_samples
 from opcarve.native.precision.equalisation import equalise
+from opcarve.native.precision.finished_work import FinishedWork
 from opcarve.native.precision.formats import FormatChoice, describe_weights, first_format, settle_formats
-from opcarve.native.precision.sensitivity import measure_sensitivity
+from opcarve.native.precision.sensitivity import measure_sensitivity, sensitivity_of_weights
 from opcarve.native.settings import Settings
 
 _TOLERABLE_ERROR = 1.0
@@ -36,6 +37,7 @@ class Calibration:
     notes: tuple[str, ...]
     weight_choices: Sequence[WeightChoice]
     convolution_choices: ConvolutionChoices
+    finished: FinishedWork
 
 
 def _rearranged_weights(graphs: Mapping[str, Lowered]) -> set[Weight]:
@@ -47,7 +49,9 @@ def _rearranged_weights(graphs: Mapping[str, Lowered]) -> set[Weight]:
     return {use.step.weight for use in uses if use.step and use.step.weight and not use.is_plain_matrix}
 
 
-def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> ConvolutionChoices:
+def _revise_formats(
+    graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings, finished: FinishedWork
+) -> ConvolutionChoices:
     """Measure the model, change the formats that the measurement speaks against, and note each weight's error.
 
     With `--like`, the formats are the earlier build's, and the measurement gives only their scales and factors.
@@ -65,7 +69,10 @@ def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settin
     if earlier and earlier_filters and not settings.real_samples:
         raise earlier.refusal("its int8 convolutions need real inputs to calibrate on", "give --samples")
     convolutions = ConvolutionCalibrator(graphs, settings.real_samples if has_int8_convolutions else ())
-    sensitivity = measure_sensitivity(graphs, settings.samples, convolutions.histograms, convolutions.gptq_weights)
+    if histograms := convolutions.histograms:
+        sensitivity = measure_sensitivity(graphs, settings.samples, histograms, convolutions.gptq_weights)
+    else:
+        sensitivity = sensitivity_of_weights(graphs, settings.calibration_samples, weights, finished)
     if earlier:
         convolution_errors = convolutions.quantise_like(earlier, earlier_filters, sensitivity)
     else:
@@ -96,8 +103,9 @@ def _revise_formats(graphs: Mapping[str, Lowered], formats: FormatChoice, settin
 def calibrate(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Settings) -> Calibration:
     """Give every weight its final format. In full precision there is nothing to measure."""
     weights, convolution_choices = formats.build.weights, ConvolutionChoices()
+    finished = FinishedWork(graphs, weights, settings.calibration_samples)
     if settings.arithmetic.is_quantised:
-        convolution_choices = _revise_formats(graphs, formats, settings)
+        convolution_choices = _revise_formats(graphs, formats, settings, finished)
     labels = {weight: label_of(weight.format) for weight in weights}
     settle_formats(formats.build)
     if settings.like:
@@ -111,4 +119,5 @@ def calibrate(graphs: Mapping[str, Lowered], formats: FormatChoice, settings: Se
         notes=notes,
         weight_choices=record_choices(labels),
         convolution_choices=convolution_choices,
+        finished=finished,
     )

@@ -29,7 +29,8 @@ def _grouped_by_input(weights: Sequence[Weight]) -> list[list[Weight]]:
 
 
 def _mean_squares(weight: Weight) -> torch.Tensor:
-    return weight.tensor[0].float().square().mean(0).double()
+    sums = [part[0].float().square().sum(0) for part in weight.in_parts()]
+    return torch.stack(sums).double().sum(0) / weight.columns
 
 
 def _factors(group: Sequence[Weight]) -> torch.Tensor | None:

@@ -79,11 +79,17 @@ def _earlier_partners(filters: Int8Filters) -> dict[int, int]:
     return {second: first for first, second in pairs.tolist() if second >= 0}
 
 
+def error_feedback(moments: torch.Tensor) -> torch.Tensor:
+    """Return the share of each earlier weight's error that a weight makes up for, as a strictly lower triangle."""
+    # With moments = U Uᵀ, the output's error is a sum of squares, each of one weight's error and those before it.
+    upper = torch.linalg.cholesky(moments.flip(-2, -1)).flip(-2, -1)
+    feedback: torch.Tensor = (upper / upper.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)).mT
+    return feedback.float().contiguous().tril_(-1)
+
+
 def _round_in_order(exact: torch.Tensor, moments: torch.Tensor, partners: Mapping[int, int]) -> torch.Tensor:
     """Round [groups, depth, outputs] along the depth, letting each step compensate for the errors before it."""
-    # With moments = U Uᵀ, the output's error is a sum of squares, each of one weight's error and those before it.
-    upper = torch.linalg.cholesky(moments.flip(1, 2)).flip(1, 2)
-    feedback = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.float().contiguous()
+    feedback = error_feedback(moments)
     codes, errors = torch.zeros_like(exact), torch.zeros_like(exact)
     for step in range(exact.shape[1]):
         correction = (feedback[:, step : step + 1, :step] @ errors[:, :step])[:, 0]

@@ -1,33 +1,44 @@
-"""Measures how much the model's outputs suffer from an error in each weight, by one backward pass for each sample.
+"""Measures how much the model's outputs suffer from an error in each weight, by backward passes.
 
 A random probe `v` of the outputs is chosen so that the mean of `(v · change)²` is the error that a small change
 causes. Its gradient at a layer's result then says how much of an error made there reaches the outputs. The errors of
-different weights are taken to be independent, so they add up.
+different weights are taken to be independent, so they add up. A few hundred rows are enough for linear layers. Only
+int8 convolutions, whose ranges are chosen here too, need all the samples.
 
 An estimated error is in units of what a user would just accept of int8: see `TOLERABLE_KL` and `TOLERABLE_ERROR`.
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule, Interpreter, Node
+from torch.export.graph_signature import OutputKind
+from torch.fx import GraphModule, Node
 
+from opcarve.common.scratch import Scratch
 from opcarve.common.torch_private.graphs import pytree
-from opcarve.common.torch_private.programs import storage_of
+from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.errors import InputError, first_line
 from opcarve.native.frontend.constant_uses import ConstantUse
 from opcarve.native.frontend.lower import Lowered, variant_for
 from opcarve.native.ir.index import example
 from opcarve.native.ir.steps import Convolution, Embedding, MatMul
-from opcarve.native.ir.weights import Format, Weight
+from opcarve.native.ir.weights import Format, Weight, Weights
 from opcarve.native.kernels.matmul.matmul_int8 import row_steps
+from opcarve.native.precision.finished_work import FinishedWork
 from opcarve.native.precision.gptq import InputMoments
+from opcarve.native.precision.graph_runs import (
+    CalibrationInterpreter,
+    State,
+    calibration_failure,
+    graph_arguments,
+    is_out_of_memory,
+    storage_key,
+)
 from opcarve.native.precision.histograms import UNIFORM_VARIANCE_DIVISOR, Histogram
 from opcarve.native.precision.outputs import output_kinds
 from opcarve.reference.quality import Kind, log_probabilities
@@ -47,10 +58,9 @@ _MAX_SAMPLES = 64
 _SAMPLED_COLUMNS = 48
 """A format's rounding error is estimated from about this many of a weight's columns."""
 _TINY_NORM = 1e-30
-_VIEWS = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
-
-_State = dict[object, Any]
-"""What earlier samples wrote to the model's stored tensors, by `_storage_key`."""
+_ACTIVATION_MEMORY_BYTES = 256 << 20
+_ENOUGH_ROWS = 512
+"""Without histograms to fill, no further sample of an entry is measured once a product has had this many rows."""
 
 
 @dataclass
@@ -60,7 +70,7 @@ class Sensitivity:
     importance: dict[Weight, torch.Tensor] = field(default_factory=dict)
     """For each input channel, the estimated error if that channel has noise of variance 1 in every column."""
     input_error: dict[Weight, float] = field(default_factory=lambda: defaultdict(float))
-    """The estimated error of quantising to 8 bits the rows that a weight multiplies."""
+    """The estimated error of quantising to 8 bits the rows that a weight multiplies, if its first format does."""
     by_output: dict[Weight, torch.Tensor] = field(default_factory=dict)
     """For each output channel of a convolution, the estimated error if its filter is off by a vector of norm 1."""
     input_moments: dict[Weight, InputMoments] = field(default_factory=dict)
@@ -70,58 +80,99 @@ class Sensitivity:
         """Return the estimated error of storing a weight in a format."""
         if stored_as is None or stored_as.exact or weight.importance is None:
             return 0.0
-        sampled = replace(weight, tensor=weight.tensor[:, :: max(1, weight.columns // _SAMPLED_COLUMNS)])
+        sampled = replace(weight, tensor=weight.tensor[:, :: max(1, weight.columns // _SAMPLED_COLUMNS)].clone())
         variances = (stored_as.rounded(sampled).float() - sampled.tensor.float()).flatten(2).square().mean((0, 1))
         return float(variances @ weight.importance) + (self.input_error[weight] if stored_as.quantises_rows else 0.0)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, kw_only=True)
 class _Activation:
     """An _Activation is a result whose gradient is wanted: that of a weighted step, or one for a histogram."""
 
     consumer: ConstantUse | Histogram
-    input: torch.Tensor | None
-    result: torch.Tensor
+    values: torch.Tensor | None
+    """The step's input, or the result that the histogram counts."""
+    shape: torch.Size
+    norm: float
 
 
-class _RecordingInterpreter(Interpreter):
-    """A _RecordingInterpreter runs a graph with gradients, and adds the activations of interest to a list."""
+class _Pass:
+    """A _Pass is one sample's way forwards and backwards. Each gradient is added to the totals as soon as it is known.
+
+    What the backward pass needs of a large model's activations waits in a temporary file.
+    """
 
     def __init__(
-        self,
-        module: GraphModule,
-        uses: Mapping[Node, ConstantUse],
-        histograms: Mapping[Node, Histogram],
-        activations: list[_Activation],
+        self, lowered: Lowered, histograms: Mapping[Node, Histogram], share: float, totals: Sensitivity
     ) -> None:
-        super().__init__(module, garbage_collect_values=False)
-        self.extra_traceback = False
-        self._uses, self._histograms, self._activations = uses, histograms, activations
+        self.uses = {use.node: use for use in lowered.constant_uses if use.step and use.step.weight}
+        self.histograms = histograms
+        self.scratch = Scratch(_ACTIVATION_MEMORY_BYTES)
+        self.rows = 0
+        """The most rows that a weight has multiplied."""
+        self._share, self._totals = share, totals
+        self._waiting: dict[_Activation, None] = {}
+        self._sources: list[torch.Tensor] = []
+        self._failure: Exception | None = None
 
-    def _run_subgraph(self, module: GraphModule, operands: Sequence[Any]) -> Any:
-        return _RecordingInterpreter(module, self._uses, self._histograms, self._activations).run(*operands)
+    def watch(self, consumer: ConstantUse | Histogram, values: torch.Tensor | None, result: torch.Tensor) -> None:
+        """Ask for the gradient of a result."""
+        kept = None if values is None else self.scratch.spill(values.detach())
+        norm = float(result.detach().float().norm().clamp(min=_TINY_NORM))
+        activation = _Activation(consumer=consumer, values=kept, shape=result.shape, norm=norm)
+        self._waiting[activation] = None
+        if not result.requires_grad:
+            self._sources.append(result.requires_grad_())
+        result.register_hook(partial(self._receive, activation))
+        if isinstance(consumer, ConstantUse) and isinstance(consumer.step, MatMul):
+            self.rows = max(self.rows, result.shape[:-1].numel())
+
+    def _receive(self, activation: _Activation, gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        del self._waiting[activation]
+        try:
+            _accumulate(activation, gradient.float().nan_to_num(0, 0, 0), self._share, self._totals)
+        except Exception as error:  # It must not pass for an operator that has no gradient.
+            self._failure = error
+        activation.values = None
+
+    def backward(self, outputs: Sequence[tuple[Any, Kind]]) -> None:
+        """Where no gradient reaches an output, as through `argmax`, a relative error is taken to arrive whole."""
+        probes = [_probe(value, kind) for value, kind in outputs if value.requires_grad and value.numel()]
+        try:
+            if probes and self._sources:
+                torch.autograd.grad(torch.stack(probes).sum() / len(probes) ** 0.5, self._sources, allow_unused=True)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            log.debug("an operator has no gradient: %s", first_line(error))
+        self._sources.clear()
+        for activation in list(self._waiting):
+            self._receive(activation, torch.randn(activation.shape) / (activation.norm * TOLERABLE_ERROR))
+        if self._failure:
+            raise self._failure
+
+
+class _RecordingInterpreter(CalibrationInterpreter):
+    """A _RecordingInterpreter runs a graph with gradients, and shows a pass the results of interest."""
+
+    def __init__(self, module: GraphModule, current: _Pass) -> None:
+        super().__init__(module)
+        self._pass = current
+
+    def for_body(self, body: GraphModule) -> CalibrationInterpreter:
+        return _RecordingInterpreter(body, self._pass)
 
     def run_node(self, node: Node) -> Any:
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if node.target is torch.ops.higher_order.cond:
-            predicate, if_true, if_false, operands = args
-            return self._run_subgraph(if_true if predicate else if_false, operands)
-        if node.target is torch.ops.higher_order.while_loop:
-            condition, body, carried, operands = args
-            while pytree.tree_leaves(self._run_subgraph(condition, [*carried, *operands]))[0]:
-                carried = self._run_subgraph(body, [*carried, *operands])
-            return carried
-        if node.target is torch.ops.aten.copy.default:  # A write to a KV cache. Only the in-place form has a gradient.
-            return torch.empty_like(args[0]).copy_(args[1])
-        # With gradients, attention takes another kernel, whose result has other strides than were traced.
-        result = args[0].reshape(args[1]) if node.target in _VIEWS else super().run_node(node)
-        if (use := self._uses.get(node)) and result.is_floating_point() and result.numel():
+        result = super().run_node(node)
+        if (use := self._pass.uses.get(node)) and result.is_floating_point() and result.numel():
             x = None
             if use.input_position is not None:
-                x = pytree.tree_leaves((args, kwargs))[use.input_position].detach().float()
-            self._activations.append(_Activation(use, x, result.requires_grad_()))
-        if node in self._histograms and result.numel():
-            self._activations.append(_Activation(self._histograms[node], None, result.requires_grad_()))
+                x = pytree.tree_leaves(self.fetch_args_kwargs_from_env(node))[use.input_position].float()
+            self._pass.watch(use, x, result)
+        if node in self._pass.histograms and result.numel():
+            self._pass.watch(self._pass.histograms[node], result, result)
         return result
 
 
@@ -137,34 +188,6 @@ def _probe(output: torch.Tensor, kind: Kind) -> torch.Tensor:
         unmasked = values.where(values.abs() < torch.finfo(torch.float32).max / 4, 0)  # A mask holds the lowest float.
         projection = (unmasked * noise).sum() / (unmasked.detach().norm().clamp(min=_TINY_NORM) * TOLERABLE_ERROR)
     return projection
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's allocator for the CPU raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
-
-
-def _gradients(outputs: Sequence[tuple[Any, Kind]], activations: Sequence[_Activation]) -> Iterator[torch.Tensor]:
-    """Yield the probe's gradient at each activation.
-
-    Where none reaches an output, as through `argmax`, the activation's relative error is taken to arrive whole.
-    """
-    probes = [_probe(value, kind) for value, kind in outputs if value.requires_grad and value.numel()]
-    results = [activation.result for activation in activations]
-    gradients: Sequence[torch.Tensor | None] = [None] * len(results)
-    try:
-        if probes and results:
-            total = torch.stack(probes).sum() / len(probes) ** 0.5
-            gradients = torch.autograd.grad(total, results, allow_unused=True)
-    except RuntimeError as error:
-        if _is_out_of_memory(error):
-            raise
-        log.debug("an operator has no gradient: %s", first_line(error))
-    for result, gradient in zip(results, gradients, strict=True):
-        if gradient is None:
-            norm = result.detach().float().norm().clamp(min=_TINY_NORM)
-            gradient = torch.randn(result.shape) / (norm * TOLERABLE_ERROR)
-        yield gradient.float().nan_to_num(0, 0, 0)
 
 
 def _channel_squares(x: torch.Tensor) -> torch.Tensor:
@@ -188,9 +211,11 @@ def _accumulate_convolution(
 
 def _accumulate(activation: _Activation, gradient: torch.Tensor, share: float, totals: Sensitivity) -> None:
     """Add one activation of one sample, which counts for `share` of all, to its histogram or its weight's totals."""
-    use, x = activation.consumer, activation.input
+    use, x = activation.consumer, activation.values
+    x = x.read() if isinstance(x, MappedTensor) else x
     if isinstance(use, Histogram):
-        use.add(activation.result.detach(), share * gradient.square())
+        assert x is not None
+        use.add(x, share * gradient.square())
         return
     step = use.step
     assert step and step.weight
@@ -200,9 +225,10 @@ def _accumulate(activation: _Activation, gradient: torch.Tensor, share: float, t
     elif isinstance(step, MatMul) and x is not None and use.is_plain_matrix:
         rows, gradient = x.reshape(-1, weight.depth), gradient.reshape(-1, weight.columns)
         importance = gradient.square().sum(1) @ rows.square()
-        at_input = (gradient @ weight.tensor[0].float()).square()
-        input_errors = at_input * row_steps(rows).square() / UNIFORM_VARIANCE_DIVISOR
-        totals.input_error[weight] += share * float(input_errors.nansum())
+        if weight.format and weight.format.quantises_rows:
+            at_input = (gradient @ weight.tensor[0].float()).square()
+            input_errors = at_input * row_steps(rows).square() / UNIFORM_VARIANCE_DIVISOR
+            totals.input_error[weight] += share * float(input_errors.nansum())
     else:
         mean_square = 1 if x is None else x.square().mean()
         importance = (gradient.square().sum() * mean_square).expand(weight.depth)
@@ -211,65 +237,29 @@ def _accumulate(activation: _Activation, gradient: torch.Tensor, share: float, t
     totals.importance[weight] = totals.importance.get(weight, 0) + share * importance.nan_to_num(0, 0, 0)
 
 
-def _storage_key(program: ExportedProgram, name: str) -> object:
-    """Return what identifies a stored tensor, which other entries may know by other names."""
-    tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
-    return storage_of(tensor), tensor.storage_offset(), tensor.shape
-
-
-def _arguments(program: ExportedProgram, sample: Sample, state: _State) -> list[Any]:
-    """Return the arguments of a program's graph: its stored tensors as they now are, and the sample's inputs."""
-    stored, inputs = {**program.state_dict, **program.constants}, iter(sample.inputs.values())
-    arguments = []
-    for spec in program.graph_signature.input_specs:
-        if spec.kind is InputKind.TOKEN:
-            arguments.append(torch.empty(0))
-        elif spec.target:
-            arguments.append(state.get(_storage_key(program, spec.target), stored[spec.target]))
-        else:
-            arguments.append(next(inputs))
-    return list(pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
-
-
-def _measure_sample(
-    lowered: Lowered,
-    sample: Sample,
-    state: _State,
-    share: float,
-    histograms: Mapping[Node, Histogram],
-    totals: Sensitivity,
-) -> None:
-    """Run one sample forwards and backwards. The graph is functional, so only `state` changes, not the model's own."""
+def _measure_sample(lowered: Lowered, sample: Sample, state: State, current: _Pass) -> None:
+    """Run one sample forwards and backwards, and note in `state` what it writes."""
     program = lowered.decomposed
-    uses = {use.node: use for use in lowered.constant_uses if use.step and use.step.weight}
-    activations: list[_Activation] = []
-    interpreter = _RecordingInterpreter(program.graph_module, uses, histograms, activations)
-    results = interpreter.run(*_arguments(program, sample, state))
+    interpreter = _RecordingInterpreter(program.graph_module, current)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: current.scratch.spill(x.detach()), lambda x: x):
+        results = interpreter.run(*graph_arguments(program, sample, state))
     for spec, value in zip(program.graph_signature.output_specs, results, strict=True):
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-            state[_storage_key(program, str(spec.target))] = value.detach()
-    outputs = [(interpreter.env[node], kind) for node, kind in output_kinds(lowered).values()]
-    for activation, gradient in zip(activations, _gradients(outputs, activations), strict=True):
-        _accumulate(activation, gradient, share, totals)
+            state[storage_key(program, str(spec.target))] = value.detach()
+    value_of = dict(zip(program.graph.output_node().args[0], results, strict=True))
+    current.backward([(value_of[node], kind) for node, kind in output_kinds(lowered).values()])
 
 
-def _model_refuses(sample: Sample, graphs: Mapping[str, Lowered], state: _State) -> bool:
+def _model_refuses(sample: Sample, graphs: Mapping[str, Lowered], state: State) -> bool:
     """Return whether a sample fails without calibration too. Verification then says whose fault that is."""
     try:
         lowered = graphs[variant_for(sample.entry, sample.inputs, graphs)]
         program = lowered.decomposed
         with torch.no_grad():
-            _RecordingInterpreter(program.graph_module, {}, {}, []).run(*_arguments(program, sample, state))
+            CalibrationInterpreter(program.graph_module).run(*graph_arguments(program, sample, state))
     except Exception as error:
-        return not _is_out_of_memory(error)
+        return not is_out_of_memory(error)
     return False
-
-
-def _failure(sample: Sample, error: Exception) -> InputError:
-    if _is_out_of_memory(error):
-        remedy = "free some memory, or calibrate on smaller inputs"
-        return InputError(f"calibration ran out of memory on {sample}; {remedy}")
-    return InputError(f"calibration failed on {sample}: {first_line(error)}; build it with --precision float32")
 
 
 def _calibration_samples(graphs: Mapping[str, Lowered], given: Sequence[Sample]) -> list[Sample]:
@@ -292,21 +282,53 @@ def measure_sensitivity(
     """Measure every weight on the samples. On the way, fill the `histograms` of nodes and gather moments for GPTQ."""
     samples = _calibration_samples(graphs, given)
     totals = Sensitivity(input_moments={weight: InputMoments() for weight in gptq_weights})
-    state: _State = {}
-    refusals = []
-    log.info("calibrating the weights on %d sets of inputs", len(samples))
+    state: State = {}
+    refusals, measured = [], 0
+    rows = Counter[str]()
+    log.info("calibrating the weights")
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         for sample in samples:
+            if rows[sample.entry] >= _ENOUGH_ROWS and not histograms:
+                continue
+            measured += 1
             try:
                 lowered = graphs[variant_for(sample.entry, sample.inputs, graphs)]
-                _measure_sample(lowered, sample, state, 1 / len(samples), histograms, totals)
+                current = _Pass(lowered, histograms, 1 / len(samples), totals)
+                _measure_sample(lowered, sample, state, current)
+                rows[sample.entry] += current.rows
             except Exception as error:
-                if _is_out_of_memory(error) or not _model_refuses(sample, graphs, state):
-                    raise _failure(sample, error) from error
+                if is_out_of_memory(error) or not _model_refuses(sample, graphs, state):
+                    raise calibration_failure(sample, error) from error
                 refusals.append(f"{sample}: {first_line(error)}")
     if refusals and len(refusals) == len(samples):
         raise InputError(
             f"no input could be calibrated on, since the model fails on {refusals[0]}; give --samples that it takes"
         )
+    if measured < len(samples):  # Each was given its share of all the samples.
+        for weight in totals.importance:
+            totals.importance[weight] *= len(samples) / measured
+            totals.input_error[weight] *= len(samples) / measured
     return totals
+
+
+def sensitivity_of_weights(
+    graphs: Mapping[str, Lowered], given: Sequence[Sample], weights: Weights, finished: FinishedWork
+) -> Sensitivity:
+    """Return the measurement of a build that has no int8 convolutions, or take an earlier build's."""
+    numbered = {str(number): weight for number, weight in enumerate(weights)}
+
+    def measure() -> dict[str, torch.Tensor]:
+        totals = measure_sensitivity(graphs, given, {}, ())
+        importance = {
+            name: totals.importance[weight] for name, weight in numbered.items() if weight in totals.importance
+        }
+        input_errors = [totals.input_error[weight] for weight in weights]
+        return importance | {"input_errors": torch.tensor(input_errors, dtype=torch.float64)}
+
+    quantises_rows = [bool(weight.format and weight.format.quantises_rows) for weight in weights]
+    tensors = finished.get_or_compute(measure, "sensitivity", quantises_rows)
+    input_errors = dict(zip(weights, tensors.pop("input_errors").tolist(), strict=True))
+    return Sensitivity(
+        importance={numbered[name]: tensor for name, tensor in tensors.items()}, input_error=input_errors
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from opcarve.common.records.manifest import UNNAMED_ENTRY
+from opcarve.common.scratch import USUAL_MEMORY_BYTES
 from opcarve.errors import InputError
 from opcarve.native.emit.build import GeneratedSources
 from opcarve.native.frontend.lower import Lowered, variants_of
@@ -96,7 +97,7 @@ def make_test_cases(sources: GeneratedSources) -> TestCases:
     for entry, signature in sources.signatures.items():
         variants = list(variants_of(entry, graphs).values())
         entries[entry], ranges[entry] = _reference_entry(variants, signature), _size_range(variants, signature)
-    reference = EagerReference(entries)
+    reference = EagerReference(entries, memory_bytes=USUAL_MEMORY_BYTES)
     if any(lowered.generator for lowered in graphs.values()):
         reference = replace(reference, make_rng_scope=lambda: BuildRandomNumbers().run)
     for sample in given:

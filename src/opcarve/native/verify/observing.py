@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from opcarve.common.scratch import Scratch
+from opcarve.errors import InputError
 from opcarve.native.emit.build import GeneratedSources
 from opcarve.native.emit.tables import Row
 from opcarve.native.ir.buffers import Buffer
@@ -56,6 +58,8 @@ def recording_activations(sources: GeneratedSources, network: Network) -> Iterat
     recorded: dict[Buffer, list[torch.Tensor]] = defaultdict(list)
     data_sizes: dict[int, int] = {}
     unread: set[Buffer] = set()
+    scratch = Scratch()
+    failures: list[InputError] = []
 
     @cache
     def read_by(step: int) -> set[Buffer]:
@@ -75,7 +79,11 @@ def recording_activations(sources: GeneratedSources, network: Network) -> Iterat
         shape = [evaluate(size, sizes) for size in buffer.shape]
         if buffer in unread and row.kernel.out.alias:  # A padded image is written part by part.
             recorded[buffer].pop()
-        recorded[buffer].append(read_buffer(buffer, shape, addresses[row.buffers.index(buffer)]))
+        try:
+            recorded[buffer].append(scratch.spill(read_buffer(buffer, shape, addresses[row.buffers.index(buffer)])))
+        except InputError as error:  # No exception passes through the library's C.
+            failures.append(error)
+            return
         unread.add(buffer)
 
     network.observe(after_step)
@@ -83,3 +91,5 @@ def recording_activations(sources: GeneratedSources, network: Network) -> Iterat
         yield recorded
     finally:
         network.observe(None)
+    if failures:
+        raise failures[0]

@@ -7,9 +7,9 @@ that is a right rounding of the reference's own value. Elsewhere it rounds for i
 from the unrounded result as the reference is, within the usual factor.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -88,8 +88,12 @@ class _RoundedArguments:
             chosen = chosen.masked_fill(~exact.isfinite().all(-1, keepdim=True), torch.nan)
         return quantisation.restore(chosen)
 
-    def __call__(self, leaves: list[Any]) -> list[Any]:
-        changed = {position: rounding(self.use.constants[position]) for position, rounding in self.roundings.items()}
+    def constants(self) -> dict[int, torch.Tensor]:
+        """Return the constants that the build rounds, by their positions."""
+        return {position: rounding(self.use.constants[position]) for position, rounding in self.roundings.items()}
+
+    def __call__(self, leaves: list[Any], constants: Mapping[int, torch.Tensor]) -> list[Any]:
+        changed = dict(constants)
         step, source = self.use.step, self.use.input_position
         if step and step.quantized_input and source is not None and leaves[source].numel():
             # A convolution's result follows its image's strides, and the views after it need those that were traced.
@@ -142,14 +146,18 @@ def rounded_reference(
         by_key: dict[int | None, _RoundedArguments] = {node.use.key: node.following(recorded) for node in nodes}
         quantisation, attention = QuantizationHooks(points, recorded), AttentionHooks(attentions, recorded)
 
+        @lru_cache(maxsize=1)  # The samples come to a node one after another.
+        def constants_of(key: int) -> dict[int, torch.Tensor]:
+            return by_key[key].constants()
+
         def arguments(node: Node, leaves: list[Any]) -> list[Any]:
             if rounded := by_key.get(node_key(node)):
-                leaves = rounded(leaves)
+                leaves = rounded(leaves, constants_of(rounded.use.key))
             return quantisation.arguments(node, leaves)
 
         def result(node: Node, arguments: Sequence[Any], plain: Any) -> Any:
             return attention.result(node, arguments, quantisation.result(node, arguments, plain))
 
-        return NodeHooks(arguments=arguments, result=result)
+        return NodeHooks(applies_to=lambda node: node_key(node) is not None, arguments=arguments, result=result)
 
     return replace(decomposed_reference(reference, sources), make_hooks=make_hooks)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from opcarve.capture.eager.runs import clone_tensors
 from opcarve.common.records.build import Quality, Verification
+from opcarve.common.scratch import Scratch
 from opcarve.errors import InputError
 from opcarve.native.emit.build import GeneratedSources
 from opcarve.native.kernels.formats import PRECISIONS
@@ -160,12 +161,15 @@ class Verifier:
 
         def run(samples: Sequence[Sample]) -> Iterator[RunResult]:
             network.reset()
+            scratch = Scratch()
             for sample in samples:
                 inputs = clone_tensors(sample.inputs)
                 try:
-                    yield inputs | network.entries[sample.entry].run(inputs)
+                    outputs = network.entries[sample.entry].run(inputs)
                 except InputError as error:
                     yield str(error)
+                else:
+                    yield scratch.spill_all(inputs | outputs)
 
         return self._verify(run, lambda: nullcontext(network), network.cpu, network)
 

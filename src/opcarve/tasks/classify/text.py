@@ -147,6 +147,7 @@ def prepare(request: Request) -> Recipe:
         entries={ENTRY: encoder.entry()},
         dynamic=encoder.dynamic(ENTRY),
         entry_samples={ENTRY: [encoder.tensors(text) for text in user_texts.values()]},
+        calibration_samples={ENTRY: encoder.calibration_samples(user_texts.values())},
         settings={
             "labels": labels_of(checkpoint.config),
             "activation": activation,

@@ -139,6 +139,9 @@ def prepare(request: Request) -> Recipe:
         entries={ENTRY: encoder.entry()},
         dynamic=encoder.dynamic(ENTRY),
         entry_samples={ENTRY: [encoder.tensors(stages.default_prompt + text) for text in user_texts.values()]},
+        calibration_samples={
+            ENTRY: encoder.calibration_samples(stages.default_prompt + text for text in user_texts.values())
+        },
         settings={
             "width": encoder.width,
             "prompts": stages.prompts,

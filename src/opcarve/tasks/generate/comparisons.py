@@ -127,12 +127,13 @@ def _compare_reply(network: Generator, label: str, reply: Reply) -> Iterator[Com
 
 def compare_replies(network: Generator, reference: Reference, prompts: Mapping[str, list[int]]) -> Iterator[Comparison]:
     """Compare greedy replies, and after the last one a second turn, which starts from what the KV cache holds."""
-    for label, prompt in prompts.items():
-        reply = reference.reply(prompt)
-        yield from _compare_reply(network, label, reply)
+    # The reference goes first throughout, since a large model and its build may not fit in memory together.
+    replies = {label: reference.reply(prompt) for label, prompt in prompts.items()}
+    *_, last = replies.values()
     question = reference.tokenizer(QUESTION, add_special_tokens=False)["input_ids"]
-    second_turn = reference.leave_room_for_reply([*reply.prompt, *reply.tokens, *question])
-    yield from _compare_reply(network, "a second turn", reference.reply(second_turn))
+    replies["a second turn"] = reference.reply(reference.leave_room_for_reply([*last.prompt, *last.tokens, *question]))
+    for label, reply in replies.items():
+        yield from _compare_reply(network, label, reply)
 
 
 def compare_beams(network: Generator, reference: Reference, prompts: Mapping[str, list[int]]) -> Iterator[Comparison]:

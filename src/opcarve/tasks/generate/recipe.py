@@ -26,13 +26,15 @@ from opcarve.tasks.shared.engine.entries import DecoderEntries, Source, decoder_
 from opcarve.tasks.shared.engine.samples import MAX_CALLS, entry_samples
 from opcarve.tasks.shared.generation_config import audit_generation_config, drop_ignored
 from opcarve.tasks.shared.measures import KL_DIVERGENCE
-from opcarve.tasks.shared.texts import LABELLED_TEXTS, MULTILINGUAL, SENTENCE
+from opcarve.tasks.shared.texts import LABELLED_TEXTS, MULTILINGUAL, SENTENCE, calibration_passages
 
 MAX_USER_REPLIES = 8
 """The most user samples for which a whole reply is compared. All are tokenized, and given to the entries."""
 _TRIAL_LENGTH = 64
 """The entries are first tried in eager PyTorch, on a prompt and a reply of this length together."""
 _EXAMPLE_LENGTH = 7
+_CALLS_FOR_8_BITS = 2
+"""Without GPTQ-style rounding, calibration needs only a few hundred tokens."""
 
 Prompts = Mapping[str, str | Conversation]
 
@@ -94,6 +96,23 @@ def _entry_samples(
     prompts = prompts[:MAX_CALLS]
     replies = [[start_token, *reference.reply(prompt).tokens[:-1]] for prompt in prompts]
     return entry_samples(decoder, replies, [torch.tensor([prompt]) for prompt in prompts])
+
+
+def _calibration_samples(
+    request: Request, decoder: DecoderEntries, tokenizer: Any, user_prompts: Sequence[list[int]], start_token: int
+) -> dict[str, Any]:
+    """Return calls on the user's prompts and then on the default text. An encoder-decoder is made to copy them."""
+    if not request.is_quantised or decoder.max_chunk == 1:
+        return {}
+    passages = (tokenizer(passage, verbose=False)["input_ids"] for passage in calibration_passages())
+    known = ([token for token in tokens if token < decoder.vocabulary_size] for tokens in passages)
+    length = min(decoder.max_chunk, decoder.context_length - 1)
+    prompts = [tokens[:length] for tokens in (*user_prompts[:MAX_CALLS], *known) if tokens]
+    max_calls = len(prompts) if request.may_have_4_bits else _CALLS_FOR_8_BITS
+    if not decoder.source:
+        return entry_samples(decoder, prompts, max_calls=max_calls)
+    replies = [[start_token, *prompt[:-1]] for prompt in prompts]
+    return entry_samples(decoder, replies, [torch.tensor([prompt]) for prompt in prompts], max_calls)
 
 
 def _user_prompts(samples: RawSamples, has_chat: bool) -> Prompts:
@@ -163,7 +182,7 @@ def prepare(request: Request) -> Recipe:
     }
     labels = _labels_to_reply_to(user_prompts, request.is_quantised)
     replied_to = {label: tokens[label] for label in labels if label in tokens}
-    sample_prompts = [tokens[label] for label in user_prompts if label in tokens] or list(tokens.values())
+    user_tokens = [tokens[label] for label in user_prompts if label in tokens]
     entries = decoder.examples()
     stop_texts = token_texts(Tokenizer.from_buffer(tokenizer_file)) if generation.defaults["stop_strings"] else []
 
@@ -178,7 +197,8 @@ def prepare(request: Request) -> Recipe:
     return Recipe(
         entries=entries,
         dynamic=decoder.dynamic(entries),
-        entry_samples=_entry_samples(decoder, sample_prompts, reference, start_token),
+        entry_samples=_entry_samples(decoder, user_tokens or list(tokens.values()), reference, start_token),
+        calibration_samples=_calibration_samples(request, decoder, tokenizer, user_tokens, start_token),
         settings={
             "decoder": decoder.settings,
             "defaults": generation.defaults,

@@ -135,7 +135,7 @@ class Checkpoint:
             self.audit.raise_if_refused()
         log.info("loading %s", self.location)
         self._loader = loader
-        loaded = self.pretrained.load(loader)
+        loaded = self.pretrained.load(loader, mapped=True)
         folder = str(self.pretrained.folder_for("AutoImageProcessor"))
         if lacking := needed_weights(loaded.model.eval(), loaded.missing, folder):
             self.audit.note_obstacle(

@@ -2,7 +2,8 @@
 
 import inspect
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,14 @@ from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.batches import Text, TextBatcher
 from opcarve.tasks.recipe import Comparison, Request, exact_comparison
 from opcarve.tasks.shared.text_lengths import Lengths
-from opcarve.tasks.shared.texts import ODD_SPACING, SENTENCE, TEXTS, WORD
+from opcarve.tasks.shared.texts import ODD_SPACING, SENTENCE, TEXTS, WORD, calibration_passages
 
 PADDED_BATCH = {f"{text!r} in a padded batch": text for text in ("Yes, it is", "No, no", "Yes")}
 """These texts are near enough in length to share a batch, in which two of them are padded."""
 TOO_LONG = "a text that is too long"
 """The label of that one of `TextEncoder.edge_texts`."""
 MAX_ROWS = 64
+_MAX_CALIBRATED_USER_TEXTS = 48
 _TOLERANCE = 2e-4
 _BATCHING_TOLERANCE = 2e-5
 _MIN_TOKENS_IN_TEXTS = 50
@@ -52,6 +54,7 @@ class TextEncoder:
         self._tokenizer = checkpoint.tokenizer
         self._lengths = lengths
         self._module = module
+        self._may_have_4_bits = request.may_have_4_bits
         self._input_names = list(dict.fromkeys([*input_names, "attention_mask"]))
         self._vocabulary_size = getattr(checkpoint.config.get_text_config(), "vocab_size", len(self._tokenizer))
         pad_ids = (getattr(checkpoint.config, "pad_token_id", None), self._tokenizer.pad_token_id, 0)
@@ -94,6 +97,13 @@ class TextEncoder:
         texts = [SENTENCE, ODD_SPACING, WORD] if self._takes_batches else [SENTENCE]
         defaults = {name: 0 if name == "token_type_ids" else 1 for name in self._input_names if name != "input_ids"}
         return EagerModel(self._module, (), self._padded_batch(texts), defaults=defaults, linked=self._input_names)
+
+    def calibration_samples(self, user_texts: Iterable[Text]) -> list[dict[str, Tensor]]:
+        """Return inputs for weights of fewer than 8 bits to be rounded on: the user's texts, and the default ones."""
+        if not self._may_have_4_bits:
+            return []
+        samples = map(self.tensors, [*islice(user_texts, _MAX_CALIBRATED_USER_TEXTS), *calibration_passages()])
+        return [inputs for inputs in samples if (inputs["input_ids"] < self._vocabulary_size).all()]
 
     def dynamic(self, entry: str) -> dict[str, tuple[int, int]]:
         """Return the ranges of the rows and of the tokens, for an entry of this name."""

@@ -1,4 +1,6 @@
-"""The texts that every task on text is verified on, before the user's own samples."""
+"""The texts that every task on text is verified and calibrated on, besides the user's own samples."""
+
+from importlib.resources import files
 
 SENTENCE = "The ferry leaves at six."
 WORD = "Yes"
@@ -14,3 +16,8 @@ TEXTS = (SENTENCE, WORD, ODD_SPACING, MULTILINGUAL, LONG_SENTENCE, QUESTION)
 LABELLED_TEXTS = {f"the text {text[:24]!r}": text for text in TEXTS}
 BENCHMARK_TEXTS = TEXTS * 16
 """What `bench` times a model of text on, if the user gives no samples."""
+
+
+def calibration_passages() -> list[str]:
+    """Return model-written passages of a few hundred tokens: prose, chat, code, sums and other languages."""
+    return files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8").rstrip().split("\n=====\n")

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import torch
 
+from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.errors import InputError, first_line
 
 _REMEDY = "download or save the model again"
+_MAX_BYTES_KEPT_MAPPED = 512 << 20
+"""So many bytes of `mapped` tensors keep their pages between reads. The others are mapped anew each time."""
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -39,6 +42,7 @@ class Shards(Mapping[str, torch.Tensor]):
         self.paths: dict[str, Path] = {}
         """The file of each tensor."""
         self._pickled: dict[str, torch.Tensor] = {}
+        self._bytes_kept_mapped = 0
         for path in files:
             if path.name.endswith(".index.json"):
                 self._add_index(path)
@@ -78,6 +82,15 @@ class Shards(Mapping[str, torch.Tensor]):
         with safe_open(self.paths[name], framework="pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
+
+    def mapped(self, name: str) -> torch.Tensor:
+        """Return a tensor of floats as float32, whose elements stay in the file until an operator reads them."""
+        header = self.headers[name]
+        if self._bytes_kept_mapped + header.nbytes > _MAX_BYTES_KEPT_MAPPED:
+            return MappedTensor.of(lambda: self[name].contiguous(), header.shape, torch.float32)
+        self._bytes_kept_mapped += header.nbytes
+        stored = self[name].contiguous()
+        return MappedTensor.of(lambda: stored, header.shape, torch.float32)
 
     def __contains__(self, name: object) -> bool:
         return name in self.headers

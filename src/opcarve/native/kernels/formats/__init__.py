@@ -53,7 +53,7 @@ class Precision:
     fallback_format: Format | None = None
     """The format that replaces `formats` if calibration finds that those cost the model too much."""
     mean_bits: float | None = None
-    """The budget for weights in blocks, as mean bits per element. Sensitive weights get more bits while it lasts."""
+    """The most that weights in blocks take, as mean bits per element. Sensitive weights get more than the others."""
     has_int8_convolutions: bool = False
     """Whether convolutions may run in int8, given real samples to calibrate on."""
 

@@ -5,8 +5,8 @@ block's scale is a bfloat16 of either sign, which adds a quarter of a bit to eve
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.functional import pad
@@ -15,23 +15,23 @@ from opcarve.native import headers
 from opcarve.native.ir.index import Index, minimum
 from opcarve.native.ir.lanes import PANEL
 from opcarve.native.ir.values import Value, apply, branch, count, ordered, reduce
-from opcarve.native.ir.weights import Format, Weight
+from opcarve.native.ir.weights import PART_ELEMENTS, Format, Weight
 from opcarve.native.kernels.formats.int8 import can_be_quantised, not_finite
 from opcarve.native.kernels.formats.panels import in_panels
 from opcarve.native.kernels.formats.rotation import BLOCK, Rotation, blocks_in, rotated_channels
 
-_COLUMNS = headers.constants("block_tiles.h")["OC_BLOCKS_COLUMNS"]
-SEARCH_BATCH = 1 << 17
-"""The number of elements whose scales are searched together, few enough to stay in the L2 cache."""
+TILE_COLUMNS = headers.constants("block_tiles.h")["OC_BLOCKS_COLUMNS"]
 _EXTRA_CODES = (-0.5, 0, 0.5, 1, 1.5)
 """The search tries scales that would need this many more codes to reach a block's extreme. A smaller one clips it."""
+_MAX_SEARCHED_CODES = 64
+"""With more codes than this, clipping gains too little to repay a search."""
 _MAX_WEIGHT = 1e25
 """Rotated, and multiplied by a block of bytes, a larger weight could pass float32's range."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantised:
-    """A Quantised holds a weight's blocks before they are packed."""
+    """A Quantised holds the blocks of some of a weight's columns before they are packed."""
 
     scales: torch.Tensor
     """The scales as [columns, blocks, 1], in bfloat16."""
@@ -56,14 +56,20 @@ def _searched_scales(blocks: torch.Tensor, zero_point: int) -> torch.Tensor:
     return best_scales
 
 
-def quantise_blocks(blocks: torch.Tensor, zero_point: int) -> Quantised:
-    """Round blocks, which lie along the last axis, to codes and the scale that suits each best."""
+def block_scales(blocks: torch.Tensor, zero_point: int) -> torch.Tensor:
+    """Return the scale that suits each block best, in bfloat16. The blocks lie along the last axis."""
     # There is one more code below zero than above it, so each block's extreme is turned to that side.
     least, most = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     units = -torch.where(most > -least, most, least)
-    normalised = blocks / torch.where(units == 0, 1, units)
-    scales = (units * _searched_scales(normalised, zero_point)).bfloat16()
-    return Quantised(scales=scales, codes=(_signed_codes(blocks, scales.float(), zero_point) + zero_point).byte())
+    if 2 * zero_point > _MAX_SEARCHED_CODES:
+        return (units / zero_point).bfloat16()
+    return (units * _searched_scales(blocks / torch.where(units == 0, 1, units), zero_point)).bfloat16()
+
+
+def quantise_blocks(blocks: torch.Tensor, zero_point: int) -> Quantised:
+    """Round blocks, which lie along the last axis, to their nearest codes."""
+    scales = block_scales(blocks, zero_point)
+    return Quantised(scales=scales, codes=_signed_codes(blocks, scales.float(), zero_point).add_(zero_point).byte())
 
 
 def _half_of(word: Value, high: Index) -> Value:
@@ -83,7 +89,6 @@ class Blocks(Format):
     def __init__(self, bits: int) -> None:
         self.bits, self.zero_point = bits, 2 ** (bits - 1)
         self.name = "int8-blocks" if bits == 8 else f"int{bits}"
-        self._quantised: WeakKeyDictionary[Weight, Quantised] = WeakKeyDictionary()
 
     def suits(self, weight: Weight) -> bool:
         return can_be_quantised(weight) and weight.depth >= BLOCK // 2
@@ -103,44 +108,87 @@ class Blocks(Format):
         return math.ceil(blocks / 2) + blocks * 2 * self.bits
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
-        panels = math.ceil(weight.columns / _COLUMNS) * _COLUMNS // PANEL
+        panels = math.ceil(weight.columns / TILE_COLUMNS) * TILE_COLUMNS // PANEL
         return self.first_panel_line(weight) + panels * self.panel_lines(weight), PANEL
 
-    def _quantise(self, weight: Weight) -> Quantised:
-        if weight not in self._quantised:
-            rotation = Rotation.of(weight)
-            parts = [
-                quantise_blocks(rotation.rotate_weight(rows.float()).view(len(rows), -1, BLOCK), self.zero_point)
-                for rows in weight.tensor[0].split(max(1, SEARCH_BATCH // weight.depth))
-            ]
-            scales, codes = torch.cat([part.scales for part in parts]), torch.cat([part.codes for part in parts])
-            self._quantised[weight] = Quantised(scales=scales, codes=codes)
-        return self._quantised[weight]
+    def _nearest(self, rows: torch.Tensor, rotation: Rotation) -> Quantised:
+        """Round some columns, one to a row, to their nearest codes."""
+        return quantise_blocks(rotation.rotate_weight(rows).view(len(rows), -1, BLOCK), self.zero_point)
+
+    def _in_model_basis(self, rows: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+        return rotation.restore_weight(rows)
+
+    def _nearest_parts(self, weight: Weight) -> Iterator[Quantised]:
+        rotation = Rotation.of(weight)
+        return (self._nearest(part[0].float(), rotation) for part in weight.in_parts(multiple=TILE_COLUMNS))
 
     def rounded(self, weight: Weight) -> torch.Tensor:
-        quantised = self._quantise(weight)
-        rotated = quantised.codes.float().sub_(self.zero_point).mul_(quantised.scales)
-        return Rotation.of(weight).restore_weight(rotated.flatten(1)).unsqueeze(0)
+        is_packed = weight.packed is not None and weight.format is self
+        rotation, result, start = Rotation.of(weight), torch.empty(1, weight.columns, weight.depth), 0
+        for part in self._unpacked_parts(weight) if is_packed else self._nearest_parts(weight):
+            rows = part.codes.float().sub_(self.zero_point).mul_(part.scales).flatten(1)[: weight.columns - start]
+            result[0, start : start + len(rows)] = self._in_model_basis(rows, rotation)
+            start += len(rows)
+        return result
 
     def _code_words(self, codes: torch.Tensor) -> torch.Tensor:
         """Pack [columns, blocks, BLOCK] codes into [columns, blocks, 2 * bits] words."""
-        by_byte = codes.unflatten(-1, (4, PANEL))
-        lines = torch.zeros(*codes.shape[:2], 2 * self.bits, 4, dtype=torch.uint8)
+        by_word = torch.unflatten(codes, -1, (4, PANEL)).movedim(-1, 0).contiguous()
+        lines = by_word.new_zeros(2 * self.bits, *by_word.shape[1:])
         for word in range(PANEL):
             line, shift = divmod(word * self.bits, 8)
-            lines[:, :, line] |= by_byte[..., word] << shift
+            lines[line] |= by_word[word] << shift
             if shift + self.bits > 8:
-                lines[:, :, line + 1] |= by_byte[..., word] >> (8 - shift)
-        return lines.view(torch.int32).squeeze(-1)
+                lines[line + 1] |= by_word[word] >> (8 - shift)
+        return lines.view(torch.int32).squeeze(-1).movedim(0, -1)
+
+    def _codes_in(self, words: torch.Tensor) -> torch.Tensor:
+        """Undo `_code_words`."""
+        lines = words.movedim(-1, 0).contiguous().view(torch.uint8).view(2 * self.bits, *words.shape[:2], 4)
+        by_word = lines.new_empty(PANEL, *lines.shape[1:])
+        for word in range(PANEL):
+            line, shift = divmod(word * self.bits, 8)
+            by_word[word] = lines[line] >> shift
+            if shift + self.bits > 8:
+                by_word[word] |= lines[line + 1] << (8 - shift)
+        return by_word.bitwise_and_(2**self.bits - 1).movedim(0, -1).flatten(-2)
+
+    def _panels_of(self, part: Quantised, lines: int) -> torch.Tensor:
+        columns, blocks, _ = part.codes.shape
+        odd = blocks % 2  # Blocks go in pairs.
+        codes = pad(self._code_words(part.codes), (0, 0, 0, odd)).reshape(columns, -1, 4 * self.bits)
+        scales = pad(part.scales.flatten(1), (0, odd)).reshape(columns, -1, 2).flip(-1).contiguous().view(torch.int32)
+        return in_panels(torch.cat([scales, codes], -1).flatten(1)[:, :lines], TILE_COLUMNS)
+
+    def _panels(self, packed: torch.Tensor, weight: Weight) -> torch.Tensor:
+        """Return a view of a packed weight's panels."""
+        return packed[0, self.first_panel_line(weight) :].view(-1, self.panel_lines(weight), PANEL)
+
+    def pack_parts(self, weight: Weight, parts: Iterable[Quantised]) -> torch.Tensor:
+        """Pack a weight from its codes. Every part but the last must have a multiple of TILE_COLUMNS columns."""
+        packed = torch.empty(1, *self.shape(weight), dtype=self.dtype)
+        packed[0, : self.first_panel_line(weight)] = Rotation.of(weight).input_factors.view(torch.int32).view(-1, PANEL)
+        remaining = self._panels(packed, weight)
+        for part in parts:
+            panels = self._panels_of(part, self.panel_lines(weight))
+            remaining[: len(panels)] = panels
+            remaining = remaining[len(panels) :]
+        assert not len(remaining)
+        return packed
 
     def pack(self, weight: Weight) -> torch.Tensor:
-        quantised = self._quantise(weight)
-        odd = blocks_in(weight.depth) % 2  # Blocks go in pairs.
-        codes = pad(self._code_words(quantised.codes), (0, 0, 0, odd)).view(weight.columns, -1, 4 * self.bits)
-        scales = pad(quantised.scales.flatten(1), (0, odd)).view(weight.columns, -1, 2).flip(-1).view(torch.int32)
-        columns = torch.cat([scales, codes], -1).flatten(1)[:, : self.panel_lines(weight)]
-        factors = Rotation.of(weight).input_factors.view(torch.int32).view(-1, PANEL)
-        return torch.cat([factors, in_panels(columns, _COLUMNS).flatten(0, 1)]).unsqueeze(0)
+        return self.pack_parts(weight, self._nearest_parts(weight))
+
+    def _unpacked_parts(self, weight: Weight) -> Iterator[Quantised]:
+        """Yield the codes that were packed, with those of the columns that pad the last panels."""
+        assert weight.packed is not None
+        blocks, pair_lines = blocks_in(weight.depth), 1 + 4 * self.bits
+        for panels in self._panels(weight.packed, weight).split(max(1, PART_ELEMENTS // (PANEL * weight.depth))):
+            columns = panels.mT.flatten(0, 1)
+            pairs = pad(columns, (0, -columns.shape[1] % pair_lines)).reshape(len(columns), -1, pair_lines)
+            scales = pairs[..., 0].flatten().contiguous().view(torch.bfloat16).view(len(columns), -1, 2).flip(-1)
+            words = pairs[..., 1:].reshape(len(columns), -1, 2 * self.bits)
+            yield Quantised(scales=scales.flatten(1)[:, :blocks, None], codes=self._codes_in(words[:, :blocks]))
 
     def rotated_element(self, weight: Weight, column: Index, channel: Index) -> Value:
         """Return the expression that reads an element in the rotated basis."""

@@ -6,7 +6,7 @@ Then a Hadamard rotation mixes each block of channels, in the input and in the w
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch.nn.functional import pad
@@ -60,12 +60,13 @@ class Rotation:
     def _mixed(self, rows: torch.Tensor) -> torch.Tensor:
         """Multiply each rotated block by the Hadamard matrix. Doing so twice multiplies it by BLOCK."""
         blocks = rows[..., : self.rotated].unflatten(-1, (self.rotated // BLOCK, BLOCK))
-        return torch.cat([(blocks @ _hadamard(BLOCK).to(rows.dtype)).flatten(-2), rows[..., self.rotated :]], -1)
+        mixed = (blocks @ _hadamard(BLOCK).to(rows.dtype)).flatten(-2)
+        return mixed if self.rotated == rows.shape[-1] else torch.cat([mixed, rows[..., self.rotated :]], -1)
 
     def _padded(self, rows: torch.Tensor) -> torch.Tensor:
-        return pad(rows, (0, -self.depth % BLOCK))
+        return pad(rows, (0, -self.depth % BLOCK)) if self.depth % BLOCK else rows
 
-    @property
+    @cached_property
     def _weight_factors(self) -> torch.Tensor:
         factors = 1 / self.input_factors.double()
         factors[: self.rotated] /= BLOCK

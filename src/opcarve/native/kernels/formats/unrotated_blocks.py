@@ -4,24 +4,20 @@ It is the layout of blocks.py in the model's own basis. The codes are found agai
 have come from any kind of checkpoint or from a factory. Only a scale that is no bfloat16 is rounded.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch.nn.functional import pad
 
 from opcarve.native.ir.weights import Weight
-from opcarve.native.kernels.formats.blocks import SEARCH_BATCH, Blocks, Quantised, quantise_blocks
-from opcarve.native.kernels.formats.rotation import BLOCK
+from opcarve.native.kernels.formats.blocks import Blocks, Quantised, quantise_blocks
+from opcarve.native.kernels.formats.rotation import BLOCK, Rotation
 
 _TOLERANCE = 1e-4
 """How far from a whole number of steps a value may be. float32 rounds the product of a code and its scale."""
 
 
-def _batches_of_blocks(weight: Weight) -> Iterator[torch.Tensor]:
-    """Yield the weight as [blocks, BLOCK], some columns at a time. One goes first, since it rules most weights out."""
-    first, rest = weight.tensor[0, :1], weight.tensor[0, 1:]
-    for rows in (first, *rest.split(max(1, SEARCH_BATCH // weight.depth))):
-        yield pad(rows.detach().float(), (0, -weight.depth % BLOCK)).reshape(-1, BLOCK)
+def _blocks_of(rows: torch.Tensor) -> torch.Tensor:
+    """Return some columns, one to a row, as [blocks, BLOCK]."""
+    return pad(rows.float(), (0, -rows.shape[-1] % BLOCK)).reshape(-1, BLOCK)
 
 
 def _common_steps(blocks: torch.Tensor, zero_point: int) -> torch.Tensor:
@@ -47,29 +43,21 @@ class UnrotatedBlocks(Blocks):
 
     def keeps_codes_of(self, weight: Weight) -> bool:
         """Return whether every block of the weight is codes of this many bits times a scale."""
-        return not any(_common_steps(blocks, self.zero_point).isnan().any() for blocks in _batches_of_blocks(weight))
+        parts = weight.tensor.detach()[:, :1], *weight.in_parts()  # One column rules most weights out.
+        return not any(_common_steps(_blocks_of(part[0]), self.zero_point).isnan().any() for part in parts)
 
-    def _quantise_batch(self, blocks: torch.Tensor) -> Quantised:
+    def _nearest(self, rows: torch.Tensor, rotation: Rotation) -> Quantised:
+        blocks = _blocks_of(rows)
         steps = _common_steps(blocks, self.zero_point).unsqueeze(-1)
         codes = (blocks / torch.where(steps == 0, 1, steps)).round_().nan_to_num_().add_(self.zero_point).byte()
         scales = steps.bfloat16()
         if (others := steps.isnan().flatten()).any():
             rounded = quantise_blocks(blocks[others], self.zero_point)
             scales[others], codes[others] = rounded.scales, rounded.codes
-        return Quantised(scales=scales, codes=codes)
+        return Quantised(scales=scales.view(len(rows), -1, 1), codes=codes.view(len(rows), -1, BLOCK))
 
-    def _quantise(self, weight: Weight) -> Quantised:
-        if weight not in self._quantised:
-            parts = [self._quantise_batch(blocks) for blocks in _batches_of_blocks(weight)]
-            self._quantised[weight] = Quantised(
-                scales=torch.cat([part.scales for part in parts]).view(weight.columns, -1, 1),
-                codes=torch.cat([part.codes for part in parts]).view(weight.columns, -1, BLOCK),
-            )
-        return self._quantised[weight]
-
-    def rounded(self, weight: Weight) -> torch.Tensor:
-        quantised = self._quantise(weight)
-        return quantised.codes.float().sub_(self.zero_point).mul_(quantised.scales).flatten(1)[None, :, : weight.depth]
+    def _in_model_basis(self, rows: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+        return rows[:, : rotation.depth]
 
     def settle(self, weight: Weight) -> None:
         weight.allows_rotation, weight.equalisation = False, None
