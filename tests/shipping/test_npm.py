@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import transformers
 from playwright.sync_api import expect
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import opcarve
@@ -18,6 +18,7 @@ from opcarve.shipping.contents import Contents
 from opcarve.shipping.npm_task import task_package, tokenizer_settings
 from shipping.node_project import in_node, install, lines_with_type_errors, npm_install, run
 from tasks import saved_models
+from tasks.classify import rerankers
 from tasks.classify.answers import assert_same
 
 EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples/search/make_page.py")
@@ -74,6 +75,15 @@ def test_node_classifies_texts_and_pairs(project, tmp_path):
         (expected,) = pipeline([text if isinstance(text, str) else {"text": text[0], "text_pair": text[1]}])
         assert_same(answer, expected)
     assert "tokens, and the build takes" in refusal
+
+
+@pytest.mark.sweep
+def test_node_ranks_through_a_template(project, tmp_path):
+    saved = rerankers.save(tmp_path / "saved")
+    opcarve.build(saved, task="classify", target="wasm32", out=tmp_path / "wasm")
+    install(tmp_path / "wasm", "@acme/ranks", project[0])
+    ranked = in_node(project[0], "@acme/ranks", "model.rank(...data)", [rerankers.QUERY, rerankers.DOCUMENTS])
+    rerankers.assert_ranks_as(ranked, CrossEncoder(str(saved)))
 
 
 def _with_byte_fallback():

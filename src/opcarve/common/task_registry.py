@@ -60,10 +60,11 @@ TASKS = (
     Task(
         name="classify",
         class_name="Classifier",
-        methods=("classify",),
+        methods=("classify", "rank", "score_pairs"),
         flags=(
             TEXT,
             Flag("pair", "A second text, classified with --text. Repeatable.", "TEXT", is_input=True),
+            Flag("query", "Score each --text as a document for this query.", "TEXT"),
             IMAGE,
             Flag("truncate", "Cut a text that is too long.", value_type=bool),
         ),

@@ -50,6 +50,8 @@ def upgrade_task_settings(document: dict[str, Any], path: os.PathLike[str]) -> d
     if settings.get("chat") and "reply_format" not in settings["chat"]:
         refusal = "the folder is from a release that did not parse tool calls; build it again"
         settings["chat"] |= {"reply_format": None, "tools_refusal": refusal}
+    if "activation" in settings and "ranking" not in settings:
+        settings["ranking"] = {"refusal": "the folder is from a release that did not verify ranking; build it again"}
     if "whisper" in settings:
         settings["whisper"].setdefault("max_length", None)
     return settings

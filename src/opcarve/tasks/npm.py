@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+JINJA = {"@huggingface/jinja": "0.5.13"}
+"""The shared script template.js needs this exact version, because it corrects what this release does."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class JavaScript:

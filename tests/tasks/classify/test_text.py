@@ -75,12 +75,9 @@ def test_interrupts_leave_a_classifier_right_and_unlocked(of_texts, count):
     survives_interrupts(of_texts[0].classify, ["a", ["a b c", ("x", "y z")], ("a first", "a second")], count)
 
 
-def test_a_cross_encoder_is_refused_if_it_would_apply_a_chat_template(tmp_path):
-    activation = {"activation_fn": "torch.nn.modules.linear.Identity"}
-    saved_models.bert(tmp_path, transformers.BertForSequenceClassification, sentence_transformers=activation)
-    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
-    with pytest.raises(InputError, match="--ignore chat_template"):
-        recipes.recipe_of(tmp_path, "classify")
+def test_a_model_with_several_labels_does_not_rank(of_texts):
+    with pytest.raises(InputError, match="has 3 labels, and a reranker has one"):
+        of_texts[0].rank("a", ["b"])
 
 
 @pytest.mark.sweep

@@ -4,6 +4,8 @@ Each task in the registry has a module or a folder of its name here, with its su
 
     base.py              `TaskNetwork`, which reads task.json
     text.py, batches.py  the tokenizer, and texts in padded batches
+    templates.py         the sandbox of chat templates
+    pair_template.py     a query and a document as one text, for a reranker that has a template
     pictures.py          reading and preprocessing pictures
     audio.py, ffmpeg.py  reading and resampling audio
     windows.py           windows over a long signal, in bounded memory

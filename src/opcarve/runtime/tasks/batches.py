@@ -12,7 +12,7 @@ from .base import Progress, TaskNetwork
 from .text import load_tokenizer
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding
+    from tokenizers import Encoding, Tokenizer
 
 MAX_BATCH_TOKENS = 384
 """More rows than this no longer speed a matmul up, and their activations leave the CPU's cache."""
@@ -126,8 +126,10 @@ class TextBatcher:
     Where a method takes `truncate`, None truncates pairs and refuses a single text that is too long.
     """
 
-    def __init__(self, network: TaskNetwork, entry: Entry, settings: Mapping[str, Any]) -> None:
-        self.tokenizer = load_tokenizer(network)
+    def __init__(
+        self, network: TaskNetwork, entry: Entry, settings: Mapping[str, Any], tokenizer: "Tokenizer | None" = None
+    ) -> None:
+        self.tokenizer = tokenizer or load_tokenizer(network)
         self._entry = entry
         self._input_names = {spec.name for spec in entry.inputs}
         self._truncation_length: int | None = settings["cut_at"]

@@ -1,7 +1,7 @@
-"""The runtime of `--task classify`: texts, pairs of texts or pictures to labels with scores."""
+"""The runtime of `--task classify`: texts, pairs of texts or pictures to labels with scores, and reranking."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from .base import Listener, Progress, TaskNetwork
 from .batches import Text, TextBatcher, as_list
 from .pictures import Preprocessor, is_picture, read_picture
 from .text import checked_text
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 ENTRY = "logits"
 
@@ -55,6 +58,16 @@ def _paired(texts: list[str], second_texts: list[str]) -> list[tuple[str, str]]:
     return list(zip(texts, second_texts, strict=True))
 
 
+def has_template(settings: Mapping[str, Any]) -> bool:
+    """Return whether a classifier of texts puts pairs through a chat template, to classify them or to rank them."""
+    return "template" in settings["text"] or "template" in settings["ranking"].get("text", ())
+
+
+def _check_top_k(top_k: Any, things: str) -> None:
+    if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
+        raise InputError(f"top_k is {top_k!r}; give 1 or more, or leave it out for all {things}")
+
+
 class Classifier(TaskNetwork):
     """A loaded build that classifies either texts or pictures."""
 
@@ -64,17 +77,34 @@ class Classifier(TaskNetwork):
         self.labels: list[str] = self.settings["labels"]
         self.takes_pictures = "pictures" in self.settings
         self._activation: str = self.settings["activation"]
-        if self._activation not in ACTIVATIONS:
-            raise ValueError(f"unknown activation {self._activation!r}")
+        ranking = self.settings["ranking"]
+        self.rank_refusal: str | None = ranking.get("refusal")
+        """Why the build cannot rank, or None if it can."""
+        self._rank_activation: str = "none" if self.rank_refusal else ranking["activation"]
+        for activation in (self._activation, self._rank_activation):
+            if activation not in ACTIVATIONS:
+                raise ValueError(f"unknown activation {activation!r}")
         if self.takes_pictures:
             self.preprocessor = Preprocessor(**self.settings["pictures"])
-        else:
-            self._truncates_single_texts: bool = self.settings["cuts_single_texts"]
-            self.batcher = TextBatcher(self, self.entries[ENTRY], self.settings["text"])
+            return
+        self._truncates_single_texts: bool = self.settings["cuts_single_texts"]
+        self.batcher = self._new_batcher(self.settings["text"])
+        if not self.rank_refusal:
+            self.rank_batcher = self._new_batcher(ranking["text"], self.batcher.tokenizer)
+            """This tokenizes pairs as a CrossEncoder does, even where `batcher` follows transformers' pipeline."""
+
+    def _new_batcher(self, settings: Mapping[str, Any], tokenizer: "Tokenizer | None" = None) -> TextBatcher:
+        if "template" not in settings:
+            return TextBatcher(self, self.entries[ENTRY], settings, tokenizer)
+        from .pair_template import TemplateBatcher  # Only this needs Jinja.
+
+        return TemplateBatcher(self, self.entries[ENTRY], settings, tokenizer)
 
     @classmethod
     def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
-        return ["pillow" if "pictures" in settings else "tokenizers"]
+        if "pictures" in settings:
+            return ["pillow"]
+        return ["tokenizers", "jinja2"] if has_template(settings) else ["tokenizers"]
 
     def _picture_logits(self, sources: list[Any], progress: Progress | None) -> Array:
         logits = np.empty((len(sources), len(self.labels)), np.float32)
@@ -103,8 +133,7 @@ class Classifier(TaskNetwork):
         An input is a text or a pair of texts, or for a model of pictures a path, a file or its bytes, a PIL image or a
         uint8 array. A pair that is too long is truncated and a single text refused, unless `truncate` says otherwise.
         """
-        if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
-            raise InputError(f"top_k is {top_k!r}; give 1 or more, or leave it out for all labels")
+        _check_top_k(top_k, "labels")
         items, is_single = as_list(inputs, is_picture if self.takes_pictures else _is_single_text, "inputs")
         if self.takes_pictures:
             if truncate:
@@ -115,6 +144,49 @@ class Classifier(TaskNetwork):
         answers = [self._ranked_labels(scores, top_k) for scores in ACTIVATIONS[self._activation](logits)]
         return answers[0] if is_single else answers
 
+    def score_pairs(
+        self,
+        pairs: Iterable[tuple[str, str]],
+        *,
+        raw_scores: bool = False,
+        truncate: bool = True,
+        progress: Progress | None = None,
+    ) -> Array:
+        """Return the float32 score of each pair of a query and a document, in order, as `CrossEncoder.predict` does.
+
+        With `raw_scores` they are the logits. A pair that is too long is refused if `truncate` is false.
+        """
+        if self.rank_refusal:
+            raise InputError(f"this build cannot rank: {self.rank_refusal}")
+        items, _ = as_list(pairs, _is_single_text, "pairs")
+        texts = [as_text(item, f"pair {index}") for index, item in enumerate(items)]
+        if any(isinstance(text, str) for text in texts):
+            raise InputError("one of the pairs is a single text; give each as a query and a document")
+        logits = self.rank_batcher.run(texts, (len(texts), 1), truncate=truncate, progress=progress)
+        return ACTIVATIONS["none" if raw_scores else self._rank_activation](logits)[:, 0]
+
+    def rank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_k: int | None = None,
+        *,
+        raw_scores: bool = False,
+        truncate: bool = True,
+        progress: Progress | None = None,
+    ) -> list[dict[str, Any]]:
+        """Return `[{"index": ..., "score": ...}, ...]` for the documents, best first, as a `CrossEncoder` scores them.
+
+        Documents with equal scores keep their order. The options are those of `score_pairs`.
+        """
+        _check_top_k(top_k, "documents")
+        query = checked_text(query, "the query")
+        items, _ = as_list(documents, lambda value: isinstance(value, str), "documents")
+        pairs = [(query, checked_text(item, f"document {index}")) for index, item in enumerate(items)]
+        scores = self.score_pairs(pairs, raw_scores=raw_scores, truncate=truncate, progress=progress)
+        ranking = np.argsort(-scores, kind="stable")[:top_k]
+        return [{"index": int(index), "score": float(scores[index])} for index in ranking]
+
     def run_from_flags(
         self,
         listener: Listener,
@@ -122,8 +194,14 @@ class Classifier(TaskNetwork):
         text: list[str] | None = None,
         pair: list[str] | None = None,
         image: list[str] | None = None,
+        query: str | None = None,
         truncate: bool | None = None,
     ) -> list[Any]:
+        if query is not None:
+            if not text or pair or image:
+                raise InputError("--query scores documents; give each as --text, and no --pair or --image")
+            scores = self.score_pairs([(query, document) for document in text], progress=listener.progress)
+            return [{"score": score} for score in scores.tolist()]
         inputs: list[Any]
         if self.takes_pictures:
             if not image or text or pair:

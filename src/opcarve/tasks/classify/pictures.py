@@ -101,7 +101,12 @@ def prepare(request: Request) -> Recipe:
     return Recipe(
         entries={ENTRY: EagerModel(Logits(model).eval(), (example,), {})},
         entry_samples={ENTRY: [{"pixel_values": sample} for sample in samples]},
-        settings={"labels": labels_of(checkpoint.config), "activation": activation, "pictures": asdict(preprocessor)},
+        settings={
+            "labels": labels_of(checkpoint.config),
+            "activation": activation,
+            "pictures": asdict(preprocessor),
+            "ranking": {"refusal": "the model takes pictures; call classify"},
+        },
         reference="transformers' pipeline",
         compare=compare,
         measure=_SOFTMAX_AGREEMENT if activation == "softmax" else LABEL_AGREEMENT,

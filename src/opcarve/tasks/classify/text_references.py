@@ -57,6 +57,10 @@ class CrossEncoderReference:
     def __init__(self, checkpoint: Checkpoint, lengths: Lengths) -> None:
         self._model = load_reference(checkpoint, "CrossEncoder", lengths)
         self.limit: int = self._model.max_seq_length
+        transformer = self._model[0]
+        self.applies_template = "message" in transformer.modality_config
+        self.gives_parts: bool = transformer.input_formatter.message_format == "structured"
+        """Whether the template gets a message's content as a list of parts, and not as a string."""
 
     def model_inputs(self, text: Text) -> Mapping[str, Any]:
         """Return the tensors that the reference gives its model for one text."""

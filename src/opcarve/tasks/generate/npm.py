@@ -17,13 +17,11 @@ from opcarve.runtime.tasks.generate.chat_template import render_chat, symbols_of
 from opcarve.runtime.tasks.generate.conversation import ChatTokenizer
 from opcarve.runtime.tasks.generate.token_texts import token_texts
 from opcarve.tasks.generate.npm_markers import marker_settings
-from opcarve.tasks.npm import JavaScript
+from opcarve.tasks.npm import JINJA, JavaScript
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_JINJA = {"@huggingface/jinja": "0.5.13"}
-"""The version is exact, because js/template.js corrects what this release does."""
 _JS = Path(__file__).parent / "js"
 
 _QUESTION = {"role": "user", "content": ' \nWhen\'s the <tide>, "é" 🙂?\n '}
@@ -87,9 +85,10 @@ def _with_chat(scripts: JavaScript, chat: dict[str, Any], tokenizer: "Tokenizer"
     return replace(
         scripts,
         settings={**scripts.settings, "chat": chat_settings, "reply_format": markers},
-        more_scripts=[*scripts.more_scripts, _JS / "template.js", *(_JS / script for script in classes.values())],
+        more_scripts=[*scripts.more_scripts, *(_JS / script for script in classes.values())],
+        shared_scripts=["template.js"],
         optional_classes=classes,
-        dependencies=_JINJA,
+        dependencies=JINJA,
     )
 
 

@@ -33,11 +33,17 @@ def audit_chat_template(checkpoint: Checkpoint) -> None:
 
 
 def read_transformer_settings(
-    checkpoint: Checkpoint, *, transformer_task: str, model_output: str, stage_output: str
+    checkpoint: Checkpoint,
+    *,
+    transformer_task: str,
+    model_output: str,
+    stage_output: str,
+    applies_template: bool = False,
 ) -> TransformerSettings:
     """Read the first stage's file, and note whatever in it is not honoured.
 
     The stage must load the model for `transformer_task`, and pass on its `model_output` under the name `stage_output`.
+    A chat template is noted too, unless the task `applies_template`.
     """
     files = [f"sentence_{family}_config.json" for family in _FAMILIES]
     file = next((file for file in files if checkpoint.read_json(file)), files[0])
@@ -48,7 +54,8 @@ def read_transformer_settings(
     settings.pop("unpad_inputs", None)  # It changes the speed alone.
     modalities = settings.get("modality_config")
     if isinstance(modalities, dict) and "message" in modalities:
-        audit_chat_template(checkpoint)
+        if not applies_template:
+            audit_chat_template(checkpoint)
         settings["modality_config"] = {name: config for name, config in modalities.items() if name != "message"}
     defaults = {
         "transformer_task": transformer_task,

@@ -73,6 +73,10 @@ class TextEncoder:
         parts = [text] if isinstance(text, str) else text
         batches = [[part] for part in parts]  # In a list, an empty second text stays a text.
         encoded = self._tokenizer(*batches, truncation=True, max_length=self._lengths.max_length, return_tensors="pt")
+        return self.as_entry_inputs(encoded)
+
+    def as_entry_inputs(self, encoded: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return those of a tokenizer's tensors that the entry takes."""
         return {name: encoded.get(name, torch.ones_like(encoded["input_ids"])).long() for name in self._input_names}
 
     def _padded_batch(self, texts: Sequence[Text]) -> dict[str, Tensor]:

@@ -11,9 +11,19 @@ export interface ClassifyOptions {
   truncate?: boolean;
 }
 
+export interface RankOptions {
+  topK?: number;
+  /** Give the logits, without the model's activation. */
+  rawScores?: boolean;
+  /** By default a pair that is too long is truncated. */
+  truncate?: boolean;
+}
+
 export interface Model {
   readonly labels: readonly string[];
   /** The best label is first. A pair in a list may also be an array of two. */
   classify(input: Text, options?: ClassifyOptions): Label[];
   classify(inputs: readonly (Text | readonly [string, string])[], options?: ClassifyOptions): Label[][];
+  /** The best document is first, by the scores of sentence-transformers' CrossEncoder. */
+  rank(query: string, documents: readonly string[], options?: RankOptions): { index: number; score: number }[];
 }
