@@ -1,6 +1,5 @@
 """This module holds the options that several commands take, and the conventions of their output."""
 
-import logging
 import os
 import sys
 import warnings
@@ -58,19 +57,6 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libra
 
 
 @contextmanager
-def _progress_on_stderr(verbose: bool) -> Iterator[None]:
-    log = logging.getLogger("opcarve")
-    handler = logging.StreamHandler(sys.stderr)
-    log.addHandler(handler)
-    log.setLevel(logging.DEBUG if verbose else logging.INFO)
-    log.propagate = False
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-
-
-@contextmanager
 def _stdout_on_stderr() -> Iterator[None]:
     """Redirect the file descriptor as well as `sys.stdout`, since native code and child processes print too."""
     sys.stdout.flush()
@@ -88,7 +74,9 @@ def _stdout_on_stderr() -> Iterator[None]:
 @contextmanager
 def working(verbose: bool = False) -> Iterator[None]:
     """Show progress on stderr, and send there whatever a model or a library prints, so stdout holds only results."""
-    with _progress_on_stderr(verbose), _stdout_on_stderr(), warnings.catch_warnings():
+    from opcarve.render.progress import progress_on_stderr
+
+    with progress_on_stderr(verbose), _stdout_on_stderr(), warnings.catch_warnings():
         if not verbose:
             warnings.simplefilter("ignore")
         yield

@@ -5,6 +5,7 @@
     paths, files             users' paths; atomic writes and locks
     cache, folder_cache      the cache on disk, of JSON values and of folders; `array_cache` keeps arrays there
     scratch                  moves large tensors out of memory, into a temporary file
+    progress                 how far a long stage has come
     worker                   jobs in a child process, with a time limit
     compare                  the tolerance by which results are compared with eager PyTorch's
     extras, byte_sizes       optional dependencies; sizes such as `80MB`

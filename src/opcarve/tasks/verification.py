@@ -9,13 +9,14 @@ The others give figures by the recipe's measure, and their mean or their worst m
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from opcarve.capture.sources.huggingface import quiet_transformers
+from opcarve.common.progress import tracked
 from opcarve.common.records.build import Cause, Verification
 from opcarve.common.records.task import TaskQuality, TaskVerification
 from opcarve.errors import VerificationError
@@ -32,11 +33,22 @@ _REMEDIES: dict[Cause, str] = {
 }
 
 
+def _quietly(comparisons: Iterable[Comparison]) -> Iterator[Comparison]:
+    """Silence the log while each comparison is made, but not between them, where their progress is logged."""
+    remaining = iter(comparisons)
+    while True:
+        with quiet_transformers():
+            comparison = next(remaining, None)
+        if comparison is None:
+            return
+        yield comparison
+
+
 def run_comparisons(task: PreparedTask, folder: Path, is_quantised: bool) -> tuple[list[Comparison], str | None]:
     """Return the comparisons of whole answers, and the first difference that refuses the build, if there is one."""
     answers = []
-    with open_task(task.name, folder) as network, torch.no_grad(), quiet_transformers():
-        for comparison in task.recipe.compare(network):
+    with open_task(task.name, folder) as network, torch.no_grad():
+        for comparison in tracked("comparing", _quietly(task.recipe.compare(network)), "answers"):
             if not comparison.exact:
                 answers.append(comparison)
             if comparison.difference and (comparison.exact or not is_quantised):

@@ -19,6 +19,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 
+from opcarve.common.progress import tracked
 from opcarve.common.scratch import Scratch
 from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.mapped import MappedTensor
@@ -288,7 +289,7 @@ def measure_sensitivity(
     log.info("calibrating the weights")
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        for sample in samples:
+        for sample in tracked("calibrating on", samples, "samples"):
             if rows[sample.entry] >= _ENOUGH_ROWS and not histograms:
                 continue
             measured += 1

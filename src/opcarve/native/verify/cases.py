@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from opcarve.common.progress import tracked
 from opcarve.common.records.manifest import UNNAMED_ENTRY
 from opcarve.common.scratch import USUAL_MEMORY_BYTES
 from opcarve.errors import InputError
@@ -112,7 +113,7 @@ def make_test_cases(sources: GeneratedSources) -> TestCases:
     sequences = []
     for samples in (round_robin(synthetic), [[sample] for sample in given]):
         if samples:
-            expected, refused = reference.run(samples)
+            expected, refused = reference.run(tracked("running eager PyTorch on", samples, "samples"))
             sequences.append(expected)
             skipped += refused
     notes = (_FAST_PATH_NOTE,) if _fast_path_differs(reference, sequences[0]) else ()

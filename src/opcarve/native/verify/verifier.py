@@ -10,6 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from opcarve.capture.eager.runs import clone_tensors
+from opcarve.common.progress import tracked
 from opcarve.common.records.build import Quality, Verification
 from opcarve.common.scratch import Scratch
 from opcarve.errors import InputError
@@ -162,7 +163,7 @@ class Verifier:
         def run(samples: Sequence[Sample]) -> Iterator[RunResult]:
             network.reset()
             scratch = Scratch()
-            for sample in samples:
+            for sample in tracked("running the build on", samples, "samples"):
                 inputs = clone_tensors(sample.inputs)
                 try:
                     outputs = network.entries[sample.entry].run(inputs)
