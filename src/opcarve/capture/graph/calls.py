@@ -96,6 +96,13 @@ def written_nodes(node: Node) -> list[Node]:
     return _operands_named(node, [name for name, writes in aliased_arguments(node.target).items() if writes])
 
 
+def viewed_nodes(node: Node) -> list[Node]:
+    """Return the operands whose memory a call's result may share, by its schema. An item shares its tuple's."""
+    if isinstance(node.target, OpOverload):
+        return _operands_named(node, list(aliased_arguments(node.target)))
+    return node.all_input_nodes if node.target is operator.getitem else []
+
+
 def mutates(module: GraphModule) -> bool:
     """Return whether any call of a graph writes in place."""
     return any(written_nodes(node) for node in module.graph.nodes if node.op == "call_function")
@@ -104,6 +111,8 @@ def mutates(module: GraphModule) -> bool:
 def _operands_named(node: Node, names: list[str]) -> list[Node]:
     """Return the nodes that a call passes for some parameters of its schema."""
     assert isinstance(node.target, OpOverload)
+    if not names:
+        return []
     arguments = named_arguments(node.target, node.args, node.kwargs)
     operands: list[Node] = []
     torch.fx.map_arg([arguments[name] for name in names], operands.append)
@@ -119,10 +128,7 @@ def overwritten_nodes(module: GraphModule) -> set[Node]:
         overwritten.update(written_nodes(node))
         if node not in overwritten:
             continue
-        if isinstance(node.target, OpOverload):
-            overwritten.update(_operands_named(node, list(aliased_arguments(node.target))))
-        else:
-            overwritten.update(node.all_input_nodes)
+        overwritten.update(viewed_nodes(node) if isinstance(node.target, OpOverload) else node.all_input_nodes)
     return overwritten
 
 

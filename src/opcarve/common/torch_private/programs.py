@@ -1,12 +1,13 @@
 """This module reaches into exported programs and their tensors: guards, symbols, storages and versions."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._export.utils import _check_input_constraints_for_graph
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
@@ -14,6 +15,14 @@ from torch.utils import _pytree as pytree
 def set_size_guards(program: ExportedProgram, guards: Sequence[str]) -> None:
     """Replace a program's guards. A new one has those of the trace that made its sizes, which name other inputs."""
     program._guards_code = list(guards)
+
+
+def with_graph(program: ExportedProgram, graph: Graph) -> ExportedProgram:
+    """Return a program that shares all but its graph with this one. The inputs and outputs must keep their names."""
+    other = copy.copy(program)
+    other._graph_module = GraphModule(program.graph_module, graph)
+    other._graph_module.meta.update(program.graph_module.meta)
+    return other
 
 
 def size_checker(program: ExportedProgram, inputs: Sequence[Node]) -> Callable[[Sequence[Any]], None]:

@@ -36,6 +36,12 @@ def _environment_of(program: ExportedProgram) -> ShapeEnv | None:
     return next((mode.shape_env for mode in modes if mode and mode.shape_env), None)
 
 
+def has_data_sizes(program: ExportedProgram) -> bool:
+    """Return whether any call of a program reads a size or a number from the tensors' elements."""
+    modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    return any(node.meta.get("unbacked_bindings") for module in modules for node in module.graph.nodes)
+
+
 def forget_derived_ranges(program: ExportedProgram) -> None:
     """Remove the ranges of sizes such as `n + 1`, which loading files among the symbols, where decomposition trips."""
     if environment := _environment_of(program):

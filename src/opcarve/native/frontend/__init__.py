@@ -6,6 +6,7 @@ One graph:
 |------------------------|----------------------------------------------------------------------------------|
 | lower.py               | lowers one graph, and binds its inputs, outputs and state. Start here            |
 | decompose.py           | functionalises the graph, and decomposes the operators that have no lowering     |
+| repeats.py, stubs.py   | find the blocks that repeat, and decompose only the first of them                |
 | interpret.py           | walks the decomposed graph, folding constants and calling the lowerings          |
 | operands.py            | converts the interpreter's values to what lowerings take                         |
 | control_flow.py        | lowers `cond` and `while_loop` to jumps                                          |

@@ -1,5 +1,6 @@
 """Functionalise a program and decompose it to the operators that have lowerings, keeping each call's identity."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,8 +21,12 @@ from opcarve.common.torch_private.oldest import keeping_linalg_checks
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.common.torch_private.symbolic_sizes import forget_derived_ranges, locating_guards
 from opcarve.errors import first_line
+from opcarve.native.frontend.repeats import find_repeats
+from opcarve.native.frontend.stubs import Reduction
 from opcarve.native.lowering import LOWERINGS, REWRITES
 from opcarve.native.lowering.registry import COMPLEX_LOWERINGS, REPLACEMENTS, adopt_foreign_operators
+
+log = logging.getLogger(__name__)
 
 _CALL_TAG = "opcarve_call"
 _FAILURE_TAG = "opcarve_decomposition_failure"
@@ -101,6 +106,20 @@ def _run_decompositions(program: ExportedProgram, calls: Sequence[Call]) -> Expo
     return decomposed
 
 
+def _decompose_repeats_once(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
+    """Return what `_run_decompositions` does, but trace only the first of any blocks that repeat."""
+    if groups := find_repeats(program):
+        try:
+            reduction = Reduction(program, groups)
+            decomposed = _run_decompositions(reduction.program, calls)
+            reduction.expand(decomposed, lambda node: call.node if (call := call_behind(node, calls)) else None)
+        except Exception:  # If the model is at fault, the whole graph fails too, and that error is the one to show.
+            log.debug("repeated blocks are decomposed one by one", exc_info=True)
+        else:
+            return decomposed
+    return _run_decompositions(program, calls)
+
+
 def why_no_kernel(node: Node) -> str:
     """Return the reason to give for a node of the decomposed graph that has no lowering."""
     failure = node.meta.get(_FAILURE_TAG)
@@ -160,7 +179,7 @@ def _calls_numbered(calls: Sequence[Call]) -> Iterator[None]:
 def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
     """Return a functional program in which `call_behind` leads from each node to one of `calls`.
 
-    This traces the whole model again. A lowered model has the result as `Lowered.decomposed`.
+    This traces the model again. A lowered model has the result as `Lowered.decomposed`.
     """
     with _lock, _calls_numbered(calls):
         forget_derived_ranges(program)
@@ -173,7 +192,7 @@ def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgra
             _targets_replaced(calls),
             locating_guards(current_location),
         ):
-            return _run_decompositions(program, calls)
+            return _decompose_repeats_once(program, calls)
 
 
 def _call_within_block(node: Node, block: Call, calls: Sequence[Call]) -> Call:
