@@ -1,7 +1,8 @@
 """opcarve compiles a PyTorch model to a verified C library, and inspects the model's operators.
 
 - To compile and ship a model, use `build`, `load`, `verify` and `package`.
-- To run one through ordered handlers, use `compile`, `run` and `register_handler`.
+- To run a build over a whole table, use `run_corpus`, or in a Ray pipeline `Predictor` and `share_build`.
+- To run a model through ordered handlers, use `compile`, `run` and `register_handler`.
 - To inspect operators, use `check`, `ops`, `explain`, `census`, `select` and `diff`.
 - To measure, use `metrics`, `record_metrics`, `bench`, `bench_task`, `report` and `write_page`.
 
@@ -57,6 +58,9 @@ _MODULE_OF = {
     "register_handler": "operators.handlers",
     "report": "render.publish",
     "run": "api.run",
+    "run_corpus": "api.run_corpus",
+    "Predictor": "api.corpus.predictor",
+    "share_build": "api.corpus.shared_build",
     "select": "api.select",
     "verify": "api.verify",
     "write_page": "render.pages.page",

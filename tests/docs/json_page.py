@@ -44,7 +44,7 @@ COMMANDS = {
     "ops": [ops.ModelOperators, ops.SupportTable],
     "package": [package.PackageResult],
     "report": [report.Report],
-    "run": [run.RunResult],
+    "run": [run.RunResult, run.CorpusResult],
     "select": [select.Selection],
     "verify": [verify.VerifyResult],
 }

@@ -89,6 +89,13 @@ def test_the_command_line_offers_it_and_runs_it_with_its_own_flag(folder, weight
     assert (answer["weight"] + 1, answer["unit"]) == (weight, "stone")
 
 
+def test_it_runs_over_a_corpus(folder, weight):
+    (folder / "texts.txt").write_text(TEXT)
+    command_without_torch(folder, "run", "out", "--input", "texts.txt", "--output", "weights.jsonl", "--tare", "1")
+    row = json.loads((folder / "weights.jsonl").read_text())
+    assert (row["text"], row["answer"]["weight"] + 1, row["error"]) == (TEXT, weight, None)
+
+
 def test_its_wheel_runs_alone_and_holds_no_other_task(folder, weight):
     report = json.loads(command_without_torch(folder, "package", "out", "--format", "wheel", "-o", "dist", "--json"))
     assert any(requirement.startswith("tokenizers") for requirement in report["requires"])

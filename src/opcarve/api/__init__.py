@@ -4,6 +4,7 @@ A module with a command's name holds the public function of that name. `check` a
 in `check_model` and `run_model`, so that a cached check, or a run of a build, never imports it. The others are:
 
 - `compile` and `backend`, which run a model through ordered handlers, directly or under `torch.compile`;
+- `run_corpus` and `corpus/`, which run a build's task over every row of a file, here or on Ray;
 - `build_options`, which holds the options that `build --like` takes from an earlier build;
 - `record_metrics` and `recordings`, which measure what is compiled inside a block;
 - `saved_metrics` and `budgets`, which store the result of `metrics`, compare two, and enforce limits;

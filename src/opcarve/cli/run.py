@@ -1,4 +1,4 @@
-"""`opcarve run`: run a model through ordered handlers, or run a build on arrays or on a task's raw inputs."""
+"""`opcarve run`: run a model through ordered handlers, or run a build on arrays, a task's raw inputs or a corpus."""
 
 import inspect
 import sys
@@ -13,6 +13,7 @@ from opcarve.common.task_registry import TASKS, Flag
 from opcarve.errors import InputError
 
 _TASK_FLAGS = {flag.keyword: flag for task in TASKS for flag in task.flags}
+_CORPUS_PANEL = "For a whole corpus"
 
 
 def _as_parameter(flag: Flag) -> inspect.Parameter:
@@ -45,6 +46,29 @@ def _run_task(
     show(result, as_json, print_answers)
 
 
+def _is_corpus_job(model: str, inputs: str | None, entry: str | None) -> bool:
+    if inputs is None or entry is not None:
+        return False
+    from opcarve.api.run_corpus import is_corpus_job
+
+    return is_corpus_job(model, inputs)
+
+
+def _run_corpus(
+    folder: str, inputs: str | None, output: str | None, as_json: bool, verbose: bool, **options: Any
+) -> None:
+    from opcarve.api.run_corpus import run_corpus
+    from opcarve.render.corpus import print_corpus
+
+    if inputs is None or output is None:
+        raise InputError("a corpus needs both --input and --output; give a file for each, such as out.parquet")
+    with working(verbose):
+        result = run_corpus(folder, inputs, output, **options)
+    show(result, as_json, print_corpus)
+    if result.failed:
+        raise typer.Exit(1)
+
+
 def _is_conversation(model: str, flags: dict[Flag, Any]) -> bool:
     """Return whether a user at a terminal has given no input to a build whose task can ask for some."""
     if not sys.stdin.isatty() or any(flag.is_input for flag in flags):
@@ -74,11 +98,41 @@ def command(
     inputs: Annotated[
         str | None,
         typer.Option(
-            "--input", metavar="IN.npz", help="Arrays by input name. Default: the examples, or synthetic ones."
+            "--input",
+            metavar="IN",
+            help="Arrays by input name in an .npz. Default: the examples, or synthetic ones. For a build with a task, "
+            "also a corpus: Parquet, CSV, JSON Lines, lines of text, or a folder of media.",
         ),
     ] = None,
     output: Annotated[
-        str | None, typer.Option("--output", metavar="OUT.npz", help="Where to save the outputs.")
+        str | None,
+        typer.Option(
+            "--output",
+            metavar="OUT",
+            help="Where to save the outputs: an .npz, or for a corpus .parquet, .jsonl, .csv or .npy.",
+        ),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The column that the model reads. Give two for pairs.", rich_help_panel=_CORPUS_PANEL
+        ),
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Put this before the new columns' names.", rich_help_panel=_CORPUS_PANEL),
+    ] = None,
+    overwrite: Annotated[
+        bool,
+        typer.Option(
+            "--overwrite", help="Replace the output, or another job's unfinished work.", rich_help_panel=_CORPUS_PANEL
+        ),
+    ] = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Run on this Ray cluster, or on a `local` one.", rich_help_panel=_CORPUS_PANEL
+        ),
     ] = None,
     handlers: Annotated[
         str | None,
@@ -110,7 +164,17 @@ def command(
 ) -> None:
     """Run a model through ordered handlers, or run a build. In a terminal, a language model holds a conversation."""
     task_flags = {_TASK_FLAGS[keyword]: value for keyword, value in task_options.items() if value is not None}
-    array_options = inputs, handlers, no_static_kernels, no_verify, plan, profile, trace, imports, shape, dynamic, entry
+    model_options = handlers, no_static_kernels, no_verify, plan, profile, trace, imports, shape, dynamic, entry
+    if column or prefix or overwrite or ray is not None or _is_corpus_job(model, inputs, entry):
+        if any(model_options):
+            raise InputError(
+                "a corpus goes to a build's task, which takes no --entry or option of a model; leave it out"
+            )
+        options = {flag.keyword: value for flag, value in task_flags.items()}
+        options |= {"column": column, "prefix": prefix or "", "overwrite": overwrite, "ray": ray, "threads": threads}
+        _run_corpus(model, inputs, output, as_json, verbose, check_weights=not no_check_weights, **options)
+        return
+    array_options = inputs, *model_options
     if not any((*array_options, output, as_json)) and _is_conversation(model, task_flags):
         _converse(model, task_flags, threads, check_weights=not no_check_weights)
         return

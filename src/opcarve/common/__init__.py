@@ -3,6 +3,7 @@
     records/                 the results that commands return and print as JSON, and the manifest
     task_registry            the list of tasks
     paths, files             users' paths; atomic writes and locks
+    media_files              the pictures and the recordings in a folder
     cache, folder_cache      the cache on disk, of JSON values and of folders; `array_cache` keeps arrays there
     scratch                  moves large tensors out of memory, into a temporary file
     progress                 how far a long stage has come

@@ -11,6 +11,8 @@ _MODULES = {
     "grammar": ("llguidance",),
     "pictures": ("PIL",),
     "speech": ("av",),
+    "corpus": ("pyarrow",),
+    "ray": ("ray", "pyarrow", "pandas"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "executorch": ("executorch",),
     "coreml": ("coremltools",),

@@ -47,6 +47,7 @@ class Task:
 
 
 TEXT = Flag("text", "A text to give the model. Repeatable.", "TEXT", is_input=True)
+PAIR = Flag("pair", "A second text, classified with --text. Repeatable.", "TEXT", is_input=True)
 IMAGE = Flag("image", "A picture to give the model. Repeatable.", "FILE", is_input=True)
 AUDIO = Flag("audio", "A recording to give the model. Repeatable.", "FILE", is_input=True)
 
@@ -55,7 +56,12 @@ TASKS = (
         name="embed",
         class_name="Embedder",
         methods=("embed",),
-        flags=(TEXT, Flag("prompt_name", "Embed with this prompt.", "NAME")),
+        flags=(
+            TEXT,
+            Flag("prompt_name", "Embed with the model's prompt of this name.", "NAME"),
+            Flag("prompt", "Put this before each text that is embedded.", "TEXT"),
+            Flag("normalize", "Scale each embedding to length 1.", value_type=bool),
+        ),
     ),
     Task(
         name="classify",
@@ -63,7 +69,7 @@ TASKS = (
         methods=("classify", "rank", "score_pairs"),
         flags=(
             TEXT,
-            Flag("pair", "A second text, classified with --text. Repeatable.", "TEXT", is_input=True),
+            PAIR,
             Flag("query", "Score each --text as a document for this query.", "TEXT"),
             IMAGE,
             Flag("truncate", "Cut a text that is too long.", value_type=bool),

@@ -12,8 +12,9 @@ from opcarve.capture.model import Captured
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.capture.sources.pretrained import Pretrained
 from opcarve.common import extras
+from opcarve.common.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES
 from opcarve.errors import InputError, cause_of
-from opcarve.reference.raw_samples import AUDIO_SUFFIXES, IMAGE_SUFFIXES, RawSamples
+from opcarve.reference.raw_samples import RawSamples
 from opcarve.runtime.tasks.audio import read_audio
 from opcarve.runtime.tasks.pictures import read_picture
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opcarve.common.media_files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, walk_visible
 from opcarve.common.paths import user_path
 from opcarve.common.records import manifest
 from opcarve.errors import InputError
@@ -24,30 +25,11 @@ from opcarve.runtime import answers
 from opcarve.runtime.tasks.text import checked_text
 
 ARRAY_SUFFIXES = (".npz", ".npy")
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff"),
-    *(".avif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".tga"),
-)
-AUDIO_SUFFIXES = (
-    *(".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".mp2", ".m4a", ".m4b", ".aac", ".ac3", ".aif", ".aiff"),
-    *(".aifc", ".amr", ".au", ".caf", ".mka", ".sph", ".wma", ".wv"),
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".ogv", ".wmv", ".flv", ".3gp"),
-)
-"""The suffixes of videos are among them, for their sound tracks."""
 _MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, *AUDIO_SUFFIXES)
 MAX_TEXT_BYTES = 64 << 20
 
 RawSamples = Mapping[str, Any]
 """Raw inputs by label."""
-
-
-def _visible_in_natural_order(names: Iterable[str]) -> list[str]:
-    """Return the names that are not hidden, with `2.npz` before `10.npz`."""
-
-    def natural(name: str) -> list[int | str]:
-        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
-
-    return sorted((name for name in names if not name.startswith(".")), key=natural)
 
 
 def files_by_folder(root: Path) -> Iterator[list[Path]]:
@@ -56,17 +38,12 @@ def files_by_folder(root: Path) -> Iterator[list[Path]]:
     def refuse(error: OSError) -> None:
         raise InputError(f"--samples: cannot read {error.filename}: {error.strerror}; check its permissions")
 
-    visited: set[str] = set()
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        real_path = os.path.realpath(folder)
-        # A build that was written among the samples has arrays of its own, and a link may lead back up.
-        is_nested_build = bool(visited) and {manifest.FILE, answers.FILE} <= set(names)
-        if is_nested_build or real_path in visited:
+    for folder, subfolders, names in walk_visible(root, refuse):
+        # A build that was written among the samples has arrays of its own.
+        if folder != root and {manifest.FILE, answers.FILE} <= set(names):
             subfolders.clear()
             continue
-        visited.add(real_path)
-        subfolders[:] = _visible_in_natural_order(subfolders)
-        files = [Path(folder, name) for name in _visible_in_natural_order(names)]
+        files = [folder / name for name in names]
         yield [file for file in files if file.suffix.lower() in (*ARRAY_SUFFIXES, *_MEDIA_SUFFIXES)]
 
 

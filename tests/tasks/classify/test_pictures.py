@@ -14,6 +14,7 @@ from opcarve.errors import InputError
 from opcarve.runtime.tasks import classify, pictures
 from tasks import saved_models
 from tasks.classify.answers import assert_same, picture
+from tasks.corpora import corpus_rows
 from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import first_difference, recipe_of
@@ -155,3 +156,25 @@ def test_bench_needs_files_and_gets_the_references_best_labels(of_pictures):
     for samples, message in (({}, "give --samples, a folder of pictures"), ({"mine": COLOURS}, "mine is not a file")):
         with pytest.raises(InputError, match=message):
             take_turns("classify", saved, folder, samples)
+
+
+def test_a_corpus_of_pictures_is_a_folder_or_a_column_of_paths_or_of_bytes(of_pictures, tmp_path):
+    network, _ = of_pictures
+    (tmp_path / "album/deeper").mkdir(parents=True)
+    names = ["2.png", "9.jpg", "10.PNG", "deeper/1.png"]
+    for index, name in enumerate([*names, ".hidden.png"]):
+        picture(40 + index, 50).save(tmp_path / "album" / name)
+    (tmp_path / "album/9.jpg").write_bytes(b"no picture")
+    (tmp_path / "album/notes.txt").touch()
+    rows = corpus_rows(network, tmp_path / "album", tmp_path)
+    assert [row["file"] for row in rows] == names
+    assert "cannot identify image file;" in rows.pop(1)["error"]
+    assert [row["scores"] for row in rows] == network.classify([tmp_path / "album" / row["file"] for row in rows])
+
+    by_path = corpus_rows(network, {"image": ["album/2.png", "album/absent.png", "album"]}, tmp_path)
+    assert "No such file" in by_path[1]["error"] and "not a regular file" in by_path[2]["error"]
+    stored = {"bytes": (tmp_path / "album/2.png").read_bytes(), "path": "elsewhere.png"}
+    (by_bytes,) = corpus_rows(network, {"image": [stored]}, tmp_path)
+    assert by_path[0]["scores"] == by_bytes["scores"] == rows[0]["scores"]
+    with pytest.raises(InputError, match="holds vectors"):
+        opcarve.run_corpus(network.folder, tmp_path / "album", tmp_path / "scores.npy")

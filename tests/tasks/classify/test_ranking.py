@@ -19,6 +19,7 @@ from tasks import recipes
 from tasks.classify import rerankers
 from tasks.classify.answers import assert_same
 from tasks.classify.rerankers import DOCUMENTS, QUERY, assert_ranks_as
+from tasks.corpora import corpus_rows
 from tasks.generate.checkpoints import CHAT_TEMPLATE
 
 IDENTITY = {"activation_fn": "torch.nn.modules.linear.Identity"}
@@ -153,3 +154,10 @@ def test_a_wheel_ranks(reranker, tmp_path):
     program = f"import json, reranker; print(json.dumps(reranker.load().rank({QUERY!r}, {DOCUMENTS!r})))"
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path / "site")
     assert_ranks_as(json.loads(output), reranker[1])
+
+
+def test_a_corpus_is_scored_for_a_query(reranker, tmp_path):
+    network, cross_encoder = reranker
+    rows = corpus_rows(network, {"text": DOCUMENTS}, tmp_path, query=QUERY)
+    expected = cross_encoder.predict([(QUERY, document) for document in DOCUMENTS])
+    np.testing.assert_allclose([row["relevance"] for row in rows], expected, atol=1e-4)

@@ -14,6 +14,7 @@ import opcarve
 from opcarve.errors import InputError
 from tasks import recipes, saved_models
 from tasks.classify.answers import assert_same, picture
+from tasks.corpora import corpus_rows
 from tasks.generate import checkpoints
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.sessions import take_turns
@@ -145,3 +146,17 @@ def test_bench_gets_the_references_best_labels_for_texts_and_pairs(of_texts):
     samples = {"a text": "a b " * 30, "a pair": "a first\ta second"}
     workload, _, difference = take_turns("classify", folder.parent / "saved", folder, samples)
     assert (workload.inputs[1], workload.unit, difference) == (("a first", "a second"), "texts", 0)
+
+
+def test_a_corpus_of_texts_or_of_pairs_gets_each_rows_labels(of_texts, tmp_path):
+    network, _ = of_texts
+    corpus = {"text": ["so so", "Far too long. " * 9, "A"], "label": [1, 0, 1], "second": ["no", "yes", None]}
+    good, too_long, last = corpus_rows(network, corpus, tmp_path)
+    assert_same(good["scores"], network.classify("so so"))
+    assert_same(last["scores"], network.classify("A"))
+    assert {"label": good["predicted_label"], "score": good["predicted_score"]} == good["scores"][0]
+    assert too_long["scores"] is None and too_long["error"].startswith("the text has") and good["label"] == 1
+    assert corpus_rows(network, corpus, tmp_path, truncate=True)[1]["error"] is None
+    pair, _, unpaired = corpus_rows(network, corpus, tmp_path, column=["text", "second"])
+    assert_same(pair["scores"], network.classify(("so so", "no")))
+    assert "has no pair" in unpaired["error"]

@@ -20,6 +20,7 @@ import opcarve
 from opcarve.errors import InputError
 from opcarve.runtime.tasks.base import Listener
 from opcarve.runtime.tasks.generate.detokenizer import Detokenizer
+from tasks.corpora import corpus_rows
 from tasks.generate import checkpoints
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
@@ -323,3 +324,21 @@ def test_bad_flags_are_refused_before_the_first_prompt(folder):
     with Terminal(folder, "--regex", "(") as terminal:
         assert "regex cannot be enforced" in terminal.read_until(rb"\n")
         assert terminal.exit_code() == 2
+
+
+def test_a_corpus_gets_the_reply_that_each_row_has_alone(net, tmp_path):
+    texts = ["Why?", "Too long. " * CONTEXT, "And then?"]
+    options = {"max_new_tokens": 8, "temperature": 0.8, "seed": 3}
+    rows = corpus_rows(net, {"text": texts}, tmp_path, system="Be brief.", **options)
+    assert "tokens" in rows.pop(1)["error"]
+    for row in rows:
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": row["text"]}]
+        expected = net.generate(messages, **options), net.reply(messages, **options).finish_reason
+        assert (row["reply"], row["finish_reason"]) == expected
+    with pytest.raises(InputError, match="top_k"):
+        corpus_rows(net, {"text": texts}, tmp_path, top_k=3)
+
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}')
+    (row,) = corpus_rows(net, {"text": ["Why?"]}, tmp_path, json_schema=schema)
+    assert json.loads(row["reply"]) in ("yes", "no")
+    assert opcarve.Predictor(net.folder, json_schema=schema).options == {"json_schema": schema.read_text()}

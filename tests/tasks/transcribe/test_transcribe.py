@@ -24,6 +24,7 @@ from opcarve.tasks.transcribe import quality
 from opcarve.tasks.transcribe.recipe import prepare
 from opcarve.tasks.transcribe.speech import synthetic_speech
 from tasks import saved_models
+from tasks.corpora import corpus_rows
 from tasks.damage import plant_damage
 from tasks.interrupting import COUNTS, survives_interrupts
 from tasks.recipes import edit_json, first_difference, recipe_of
@@ -309,3 +310,24 @@ def test_bench_counts_seconds_of_audio_and_gets_the_references_text(ctc):
     folder = ctc[0].folder
     workload, turn, difference = take_turns("transcribe", folder.parent / "saved", folder, {"mine": sound(0.5)})
     assert (workload.amount, workload.unit, difference) == (0.5, "seconds of audio", 0) and turn.answers[0]
+
+
+def test_a_folder_of_recordings_is_a_corpus_whose_files_must_not_change_under_a_job(whisper, tmp_path):
+    _, network, *_ = whisper
+    (calls := tmp_path / "calls").mkdir()
+    for name, seed in (("a.wav", 1), ("c.flac", 2)):
+        soundfile.write(calls / name, sound(0.8, seed), RATE)
+    (calls / "b.mp3").write_bytes(b"no sound")
+    first, damaged, last = corpus_rows(network, calls, tmp_path, language="de")
+    for row in (first, last):
+        assert row["transcript"] == network.transcribe(calls / row["file"], language="de")
+    assert damaged["transcript"] is None and "as audio" in damaged["error"]
+    with pytest.raises(InputError, match="does not know the language"):
+        corpus_rows(network, calls, tmp_path, language="Elvish")
+
+    with pytest.raises(ZeroDivisionError):
+        corpus_rows(network, calls, tmp_path, progress=lambda *_: 1 / 0)
+    soundfile.write(calls / "a.wav", sound(0.5), RATE)
+    (tmp_path / "answers.parquet").unlink()
+    with pytest.raises(InputError, match="another input"):
+        opcarve.run_corpus(network.folder, calls, tmp_path / "answers.parquet")

@@ -41,3 +41,34 @@ class RunResult(Tabular):
     """The build's task, if it was given raw inputs."""
     answers: tuple[Any, ...] = ()
     """The answer to each raw input: an embedding, a list of labels with their scores, or text."""
+
+
+@dataclass(frozen=True)
+class RowError:
+    """Why one row of a corpus has no answer."""
+
+    row: int
+    """Its number in the output, from 1."""
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusResult(Tabular):
+    """The result of running a build's task over a corpus."""
+
+    model: str
+    task: str
+    input: str
+    output: str
+    columns: tuple[str, ...]
+    """The names of the columns that were added."""
+    rows: int
+    """How many rows the output has, with those that failed."""
+    resumed: int
+    """How many of them an earlier run had answered."""
+    failed: int
+    """How many have an error in place of an answer. The exit code is 1 if any has."""
+    errors: tuple[RowError, ...]
+    """The first 20 of those."""
+    seconds: float
+    """The time of this run, without loading the build."""

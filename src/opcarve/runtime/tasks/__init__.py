@@ -8,6 +8,7 @@ Each task in the registry has a module or a folder of its name here, with its su
     pair_template.py     a query and a document as one text, for a reranker that has a template
     pictures.py          reading and preprocessing pictures
     audio.py, ffmpeg.py  reading and resampling audio
+    rows.py              `RowMapper`, by which a task answers the rows of a corpus
     windows.py           windows over a long signal, in bounded memory
     engine/              the binding of the generation engine, for every task that generates tokens
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 from ...common.records import task as task_file
-from ...common.task_registry import task_with_method
+from ...common.task_registry import find_task, task_with_method
 from ...errors import InputError, first_line
 from ..context import Context
 from ..folder import damaged
 from ..locks import ForkSafeLock
 from ..network import Network
 from ..upgrade import upgrade_task_settings
+from .rows import RowMapper
 
 MAX_FILE_BYTES = 256 << 20
 DEFAULT_MAX_SEQUENCES = 16
@@ -97,6 +98,21 @@ class TaskNetwork(Network):
     def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
         """Return the distributions, beside NumPy, that a build with these settings needs in order to run."""
         return []
+
+    def row_mapper(self, **flags: Any) -> RowMapper:
+        """Check the flags that are no inputs, and return how the rows of a corpus are answered under them.
+
+        Unless a task has columns of its own, there is one, with the JSON values of `run_from_flags`.
+        """
+        task = find_task(self.task)
+        assert task is not None
+        inputs = tuple(flag for flag in task.flags if flag.is_input)
+
+        def answer(*columns: list[Any]) -> list[list[Any]]:
+            given = {flag.keyword: column for flag, column in zip(inputs, columns, strict=False)}
+            return [self.run_from_flags(Listener(), **given, **flags)]
+
+        return RowMapper(inputs=inputs, columns={"answer": object}, answer=answer)
 
     @property
     def context(self) -> Context:

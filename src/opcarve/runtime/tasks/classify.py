@@ -5,17 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...common import extras
+from ...common.task_registry import IMAGE, PAIR, TEXT
 from ...errors import InputError
 from ..arrays import Array
 from .base import Listener, Progress, TaskNetwork
 from .batches import Text, TextBatcher, as_list
 from .pictures import Preprocessor, is_picture, read_picture
+from .rows import RowMapper
 from .text import checked_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 ENTRY = "logits"
+MAX_CORPUS_LABELS = 100
+"""A row of a corpus lists the scores of so many of the best labels, since a model of pictures may have thousands."""
+_CORPUS_BATCH_TEXTS = 2048
+_CORPUS_BATCH_PICTURES = 32
 
 
 def _softmax(logits: Array) -> Array:
@@ -212,3 +219,26 @@ class Classifier(TaskNetwork):
                 raise InputError(f"the build in {self.folder} classifies text; give --text")
             inputs = _paired(text, pair) if pair else text
         return self.classify(inputs, truncate=truncate, progress=listener.progress)
+
+    def row_mapper(self, **flags: Any) -> RowMapper:
+        query, truncate = flags.get("query"), flags.get("truncate")
+
+        def scores(documents: list[str]) -> list[Array]:
+            return [self.score_pairs([(flags["query"], document) for document in documents]).astype(np.float64)]
+
+        def labels(inputs: list[Any], second_texts: list[str] | None = None) -> list[list[Any]]:
+            items = inputs if second_texts is None else list(zip(inputs, second_texts, strict=True))
+            rankings = self.classify(items, top_k=MAX_CORPUS_LABELS, truncate=truncate)
+            return [[best["label"] for best, *_ in rankings], [best["score"] for best, *_ in rankings], rankings]
+
+        if query is not None:
+            self.rank(query, [])  # This refuses a bad query, and a build that cannot rank.
+            return RowMapper(
+                inputs=(TEXT,), columns={"relevance": float}, answer=scores, batch_rows=_CORPUS_BATCH_TEXTS
+            )
+        labels([])  # This refuses to truncate pictures.
+        columns = {"predicted_label": str, "predicted_score": float, "scores": [{"label": str, "score": float}]}
+        if self.takes_pictures:
+            extras.require("pictures", "reading a picture")
+            return RowMapper(inputs=(IMAGE,), columns=columns, answer=labels, batch_rows=_CORPUS_BATCH_PICTURES)
+        return RowMapper(inputs=(TEXT, PAIR), columns=columns, answer=labels, batch_rows=_CORPUS_BATCH_TEXTS)

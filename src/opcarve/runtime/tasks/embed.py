@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ...common.task_registry import TEXT
 from ...errors import InputError
 from ..arrays import Array
 from .base import Listener, Progress, TaskNetwork
-from .batches import TextBatcher, as_list
+from .batches import MAX_GROUP_TEXTS, TextBatcher, as_list
+from .rows import RowMapper, Vector
 from .text import checked_text
 
 ENTRY = "embeddings"
@@ -74,5 +76,14 @@ class Embedder(TaskNetwork):
             embeddings /= np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-12)
         return np.asarray(embeddings[0]) if is_single else embeddings
 
-    def run_from_flags(self, listener: Listener, *, text: list[str], prompt_name: str | None = None) -> list[Any]:
-        return list(self.embed(text, prompt_name=prompt_name, progress=listener.progress).tolist())
+    def run_from_flags(self, listener: Listener, *, text: list[str], **flags: Any) -> list[Any]:
+        return list(self.embed(text, progress=listener.progress, **flags).tolist())
+
+    def row_mapper(self, **flags: Any) -> RowMapper:
+        self.embed([], **flags)  # This refuses a bad prompt.
+        return RowMapper(
+            inputs=(TEXT,),
+            columns={"embedding": Vector(self.width)},
+            answer=lambda texts: [self.embed(texts, **flags)],
+            batch_rows=MAX_GROUP_TEXTS,
+        )

@@ -26,6 +26,7 @@ from ..engine import open_engine
 from ..engine.jobs import Completion, Ending, Job, logits_job
 from ..engine.options import resolve_options, with_next_seed
 from ..engine.structs import TokenTexts
+from ..rows import RowMapper
 from ..text import checked_text, load_tokenizer
 from .command_line import Command
 from .constrained import with_grammar, with_true_ending
@@ -278,6 +279,9 @@ class Generator(TaskNetwork):
 
     def run_from_flags(self, listener: Listener, *, text: list[str], **flags: Any) -> list[Any]:
         return Command(self, **flags).reply_to_texts(text, listener)
+
+    def row_mapper(self, **flags: Any) -> RowMapper:
+        return Command(self, **flags).row_mapper()
 
     def conversation_from_flags(self, **flags: Any) -> Answerer:
         command = Command(self, **flags)

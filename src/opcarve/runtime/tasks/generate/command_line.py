@@ -1,11 +1,14 @@
-"""What `opcarve run` does with a language model: replies to `--text`, or a conversation."""
+"""What `opcarve run` does with a language model: replies to `--text` or to a corpus, or a conversation."""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ....common.paths import user_path
+from ....common.task_registry import TEXT
 from ....errors import InputError
 from ..base import Listener
+from ..rows import RowMapper
+from ..text import checked_text
 from .json_schema import MAX_CHARACTERS
 from .messages import Message
 from .reply import Reply, ReplyDelta
@@ -13,6 +16,8 @@ from .reply import Reply, ReplyDelta
 if TYPE_CHECKING:
     from . import Generator, Prompt
 
+_CORPUS_BATCH_ROWS = 128
+"""The engine's batch runs empty at the end of so many prompts, so they are several times its sequences."""
 _REPLY_SHARE_OF_CONTEXT = 0.25
 """A conversation drops old turns to leave this much of the context window for a reply, unless that must be shorter."""
 
@@ -95,6 +100,22 @@ class Command:
             listener.text("\n")
             replies.append(reply)
         return replies
+
+    def _answer_rows(self, texts: list[str]) -> list[list[str]]:
+        prompts = [self._prompt(checked_text(text, "the prompt")) for text in texts]
+        replies = self._network.replies(prompts, **self._options)
+        return [[self._whole_text(reply, Listener()) for reply in replies], [reply.finish_reason for reply in replies]]
+
+    def row_mapper(self) -> RowMapper:
+        """Return how each row of a corpus gets its reply, or refuse flags with which none could."""
+        self._network.replies([], **self._options)
+        return RowMapper(
+            inputs=(TEXT,),
+            columns={"reply": str, "finish_reason": str},
+            answer=self._answer_rows,
+            batch_rows=_CORPUS_BATCH_ROWS,
+            resolved_flags={"json_schema": self._options["json_schema"]},
+        )
 
     def check(self) -> None:
         """Refuse flags with which no line of a conversation could be answered. A stream computes nothing unread."""

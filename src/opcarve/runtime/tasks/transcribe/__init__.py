@@ -8,8 +8,11 @@ whisper.py        Whisper, with its spectrogram.py and timestamps.py
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ....common import extras
+from ....common.task_registry import AUDIO
 from ..audio import open_audio
 from ..base import Listener, Progress, TaskNetwork
+from ..rows import RowMapper
 from .ctc import CtcModel
 from .speech_model import SpeechModel
 from .whisper import Whisper
@@ -59,3 +62,13 @@ class Transcriber(TaskNetwork):
             texts.append(self.transcribe(file, language=language, progress=listener.progress, on_text=listener.text))
             listener.text("\n")
         return texts
+
+    def row_mapper(self, **flags: Any) -> RowMapper:
+        extras.require("speech", "reading audio")
+        self.speech_model.check_language(flags.get("language"))
+        return RowMapper(
+            inputs=(AUDIO,),
+            columns={"transcript": str},
+            answer=lambda recordings: [[self.transcribe(recording, **flags) for recording in recordings]],
+            batch_rows=1,
+        )

@@ -53,10 +53,13 @@ class CtcModel:
         prefixes = [old[:length] for old, _ in self._replacements for length in range(1, len(old))]
         return text.removesuffix(max(filter(text.endswith, prefixes), key=len, default=""))
 
-    def transcribe(self, recording: Recording, language: str | None) -> Iterator[PartialTranscript]:
-        """Yield the transcript so far after each window."""
+    def check_language(self, language: str | None) -> None:
         if language is not None:
             raise InputError("a CTC model cannot be told the language; leave it out")
+
+    def transcribe(self, recording: Recording, language: str | None) -> Iterator[PartialTranscript]:
+        """Yield the transcript so far after each window."""
+        self.check_language(language)
         samples = Signal(recording.blocks)
         seconds = recording.seconds
         if samples.length < self._min_samples:

@@ -25,6 +25,9 @@ class SpeechModel(Protocol):
     normalizes: bool
     """Whether the loudness of the audio makes no difference to the model."""
 
+    def check_language(self, language: str | None) -> None:
+        """Refuse a language that the model cannot be told."""
+
     def transcribe(self, recording: Recording, language: str | None) -> Iterator[PartialTranscript]:
         """Yield the transcript so far after each window. The last one is complete."""
 

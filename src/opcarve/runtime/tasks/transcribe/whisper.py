@@ -59,6 +59,9 @@ class Whisper:
         codes = sorted(code for code in self._languages if len(code) <= _MAX_LANGUAGE_CODE_LENGTH) or ["en"]
         raise InputError(f"the model does not know the language {language!r}; choose from {listed(codes, 120)}")
 
+    def check_language(self, language: str | None) -> None:
+        self._prompt_for(language)
+
     def next_logits(self, features: Array, prompt: list[int], reply: Sequence[int] = ()) -> Array:
         """Return the logits of the token after a prompt and the reply so far, in a window with these features."""
         job, rows = logits_job(np.array(prompt, np.int64), np.array(reply, np.int64), features)
