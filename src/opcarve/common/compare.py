@@ -1,5 +1,6 @@
 """The one rule by which any runtime's result is compared with eager PyTorch's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "complex64": 1e-4, "complex128": 1e-9}
 """The default relative tolerance of each dtype."""
+_CHUNK_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,26 @@ def differing(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray((first != second) & ((first == first) | (second == second)))
 
 
+def in_chunks(first: NDArray[Any], second: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+    """Yield flat parts of two arrays of one shape, with their offset, so that no large copy is made in float64."""
+    first, second = first.reshape(-1), second.reshape(-1)
+    for start in range(0, first.size, _CHUNK_ELEMENTS):
+        yield start, first[start : start + _CHUNK_ELEMENTS], second[start : start + _CHUNK_ELEMENTS]
+
+
+def _errors(
+    got: NDArray[Any], want: NDArray[Any], rtol: float | None, atol: float | None
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Return the errors of elements that differ, and which of them are outside the tolerance."""
+    with np.errstate(all="ignore"):
+        wide = want.astype(np.complex128 if want.dtype.kind == "c" else np.float64)
+        error = np.abs(got - wide)
+        error[np.isnan(error)] = np.inf
+        if want.dtype.kind not in "fc" or rtol is None or atol is None:
+            return error, np.ones(error.size, dtype=bool)
+        return error, np.isinf(error) | (error > atol + rtol * np.abs(wide))
+
+
 def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> Difference:
     """Compare element by element: integers exactly, NaN for NaN, and floats within `atol + rtol * |expected|`.
 
@@ -59,26 +81,22 @@ def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: floa
         return Difference(np.inf, f"shape {list(got.shape)}, but eager gives {list(want.shape)}")
     if got.dtype != want.dtype:
         return Difference(np.inf, f"dtype {got.dtype}, but eager gives {want.dtype}")
-    # Only the elements that differ are widened, since a call may leave most of a large input as it was.
-    offsets = np.flatnonzero(differing(got, want))
-    got_there, want_there = got.reshape(-1)[offsets], want.reshape(-1)[offsets]
-    wide = np.complex128 if want.dtype.kind == "c" else np.float64
-    with np.errstate(all="ignore"):
-        error = np.abs(np.subtract(got_there, want_there, dtype=wide))
-        error = np.where(np.isnan(error), np.inf, error)
-        wrong = np.ones(offsets.size, dtype=bool)
-        if want.dtype.kind in "fc":
-            # `want` has been widened if `expected` is a bfloat16 tensor, so it is `expected` that names the dtype.
-            default_rtol = RTOL[dtype_name(expected if hasattr(expected, "dtype") else want)]
-            if rtol is None:
-                rtol = default_rtol
-            if atol is None:
-                atol = default_rtol * typical_magnitude(want)
-            wrong = np.isinf(error) | (error > atol + rtol * np.abs(want_there.astype(wide)))
-    max_error = float(error.max(initial=0.0))
-    if not wrong.any():
+    if want.dtype.kind in "fc":
+        # `want` has been widened if `expected` is a bfloat16 tensor, so it is `expected` that names the dtype.
+        default_rtol = RTOL[dtype_name(expected if hasattr(expected, "dtype") else want)]
+        rtol = default_rtol if rtol is None else rtol
+        atol = default_rtol * typical_magnitude(want) if atol is None else atol
+    max_error, wrong_count, worst_error, worst_offset = 0.0, 0, -1.0, 0
+    for start, got_part, want_part in in_chunks(got, want):
+        # Only the elements that differ are widened, since a call may leave most of a large input as it was.
+        offsets = np.flatnonzero(differing(got_part, want_part))
+        error, wrong = _errors(got_part[offsets], want_part[offsets], rtol, atol)
+        max_error = max(max_error, float(error.max(initial=0.0)))
+        wrong_count += int(wrong.sum())
+        if wrong.any() and (largest := float(error[wrong].max())) > worst_error:
+            worst_error, worst_offset = largest, start + offsets[np.where(wrong, error, -1).argmax()]
+    if not wrong_count:
         return Difference(max_error, None)
-    worst_offset = offsets[np.where(wrong, error, -1).argmax()]
     worst = tuple(int(index) for index in np.unravel_index(worst_offset, want.shape))
-    count = f"{int(wrong.sum())} of {want.size} elements differ"
+    count = f"{wrong_count} of {want.size} elements differ"
     return Difference(max_error, f"{count}; at {list(worst)} it is {got[worst]!s}, but eager gives {want[worst]!s}")

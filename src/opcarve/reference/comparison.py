@@ -200,7 +200,8 @@ class Comparator:
         bound = self._tolerance.error_bound or 0.0
         for index, expected in output.eager.items():
             relative = relative_error(output.actual[index], expected)
-            comparison.max_error = max(comparison.max_error, compare(output.actual[index], expected).max_error)
+            difference = output.default_tolerance.compare(output.actual[index], expected)
+            comparison.max_error = max(comparison.max_error, difference.max_error)
             comparison.relative_error = max(comparison.relative_error or 0.0, relative)
             if relative > bound:
                 problem = f"the relative error is {relative:.3g}, above {bound:g}"

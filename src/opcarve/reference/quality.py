@@ -1,6 +1,6 @@
 """This module measures a quantised build against the model in full precision, in the terms that suit an output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +25,7 @@ _KIND_PRESERVING = ("_to_copy", "clone", "add", "mul", "div")
 """With only one tensor among their operands, these leave logits as logits."""
 _MAX_VECTOR_RANK = 3
 """An output with more axes is a batch of images or volumes, and not of vectors."""
+_PART_ELEMENTS = 1 << 18
 _LEAST_PROBABILITY = 1e-30
 _LEAST_LOG_PROBABILITY = -1e4
 
@@ -49,10 +50,12 @@ def log_probabilities(output: torch.Tensor, kind: Kind) -> torch.Tensor:
     return logits.log_softmax(-1).clamp(min=_LEAST_LOG_PROBABILITY)
 
 
-def _rows(value: Any) -> torch.Tensor:
-    """Return the vectors along the last axis, or for images and volumes one vector for every item of the batch."""
-    tensor = torch.from_numpy(np.array(as_array(value), np.float64, ndmin=1))
-    return tensor.flatten(1) if tensor.dim() > _MAX_VECTOR_RANK else tensor.reshape(-1, tensor.shape[-1])
+def _rows(value: Any) -> Iterator[torch.Tensor]:
+    """Yield the vectors along the last axis, or for images and volumes one for every item of the batch, in parts."""
+    array = np.atleast_1d(as_array(value))
+    rows = array.reshape(len(array), -1) if array.ndim > _MAX_VECTOR_RANK else array.reshape(-1, array.shape[-1])
+    count = max(1, _PART_ELEMENTS // rows.shape[1])
+    return (torch.from_numpy(rows[start : start + count].astype(np.float64)) for start in range(0, len(rows), count))
 
 
 def _cosines(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -70,21 +73,23 @@ def _kl_divergences(actual: torch.Tensor, expected: torch.Tensor, kind: Kind) ->
 def quality_of(entry: str, output: str, kind: Kind, pairs: Sequence[tuple[Any, Any]]) -> Quality | None:
     """Measure an output from pairs of the build's value and the model's. Return None unless it holds floats."""
     cosines, agreements, divergences = [], [], []
+    samples = 0
     for actual_value, expected_value in pairs:
         array = as_array(expected_value)
         if array.dtype.kind != "f" or not array.size:
             continue
-        actual, expected = _rows(actual_value), _rows(expected_value)
-        cosines.append(_cosines(actual, expected))
-        if kind != "features" and expected.shape[-1] > 1 and array.ndim <= _MAX_VECTOR_RANK:
-            agreements.append((actual.argmax(-1) == expected.argmax(-1)).double())
-            divergences.append(_kl_divergences(actual, expected, kind))
+        samples += 1
+        for actual, expected in zip(_rows(actual_value), _rows(expected_value), strict=True):
+            cosines.append(_cosines(actual, expected))
+            if kind != "features" and expected.shape[-1] > 1 and array.ndim <= _MAX_VECTOR_RANK:
+                agreements.append((actual.argmax(-1) == expected.argmax(-1)).double())
+                divergences.append(_kl_divergences(actual, expected, kind))
     if not any(map(len, cosines)):
         return None
     return Quality(
         entry=entry,
         output=output,
-        samples=len(cosines),
+        samples=samples,
         cosine=float(torch.cat(cosines).mean()),
         top1_agreement=float(torch.cat(agreements).mean()) if agreements else None,
         kl_divergence=float(torch.cat(divergences).mean()) if divergences else None,

@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from torch.fx import Graph, GraphModule, Node
 
 from opcarve.capture.graph.calls import bodies, is_random, written_nodes
-from opcarve.common.compare import RTOL, Difference, as_array, compare, differing, dtype_name, typical_magnitude
+from opcarve.common.compare import (
+    RTOL,
+    Difference,
+    as_array,
+    compare,
+    differing,
+    dtype_name,
+    in_chunks,
+    typical_magnitude,
+)
 from opcarve.common.torch_private.graphs import pytree
 
 ROUNDING_FACTOR = 4
@@ -98,12 +107,17 @@ def relative_error(actual: Any, expected: Any) -> float:
     if expected.dtype.kind != "f":
         return float(np.mean(actual != expected)) if expected.size else 0.0
     # A mask's lowest float would dwarf everything else.
-    ordinary = np.abs(expected) < np.finfo(expected.dtype).max / 4
-    if compare(actual[~ordinary], expected[~ordinary]).problem or not np.isfinite(actual[ordinary]).all():
+    limit = np.finfo(expected.dtype).max / 4
+    extraordinary = ~(np.abs(expected) < limit)
+    if compare(actual[extraordinary], expected[extraordinary]).problem:
         return np.inf
-    reference = expected[ordinary].astype(np.float64)
-    difference = float(np.linalg.norm(actual[ordinary] - reference))
-    return difference / max(float(np.linalg.norm(reference)), _SMALLEST_NORM)
+    difference = norm = 0.0
+    for _, actual_part, expected_part in in_chunks(actual, expected):
+        ordinary = np.abs(expected_part) < limit
+        reference = expected_part[ordinary].astype(np.float64)
+        difference = math.hypot(difference, np.linalg.norm(actual_part[ordinary] - reference))
+        norm = math.hypot(norm, np.linalg.norm(reference))
+    return difference / max(norm, _SMALLEST_NORM) if math.isfinite(difference) else np.inf
 
 
 def _nested_nodes(body: GraphModule) -> Iterator[Node]:

@@ -32,7 +32,8 @@ def test_a_packed_weight_is_read_back_as_it_was_rounded(bits, columns, depth):
 @pytest.mark.parametrize(("bits", "depth"), [(4, 256), (5, 330), (6, 100)])
 def test_error_feedback_lowers_the_error_on_rows_that_it_has_not_seen(monkeypatch, bits, depth):
     monkeypatch.setattr(block_gptq, "_MAX_SEGMENT", 192)
-    monkeypatch.setattr(block_gptq, "_PART_ELEMENTS", 64 * depth)
+    monkeypatch.setattr(block_gptq, "_PART_COLUMNS", 64)
+    monkeypatch.setattr(block_gptq, "_STRETCH", 128)
     torch.manual_seed(0)
     blocks, weight = BLOCKS[bits], Weight(randn(1, 150, depth), format=BLOCKS[bits])
     weight.tensor[0, 7] = 0

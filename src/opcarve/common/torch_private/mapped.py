@@ -7,7 +7,9 @@ long as it runs.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -122,12 +124,8 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
-def _mm(left: Tensor, right: Tensor) -> Tensor | None:
-    """Multiply by a mapped weight, some of its stored rows at a time."""
-    is_plain_product = isinstance(right, MappedTensor) and type(left) is Tensor and left.shape[1] == len(right)
-    if not (is_plain_product and left.dtype == right.dtype == torch.float32 and right.numel()):
-        return None
-    assert isinstance(right, MappedTensor)
+def multiply(left: Tensor, right: MappedTensor) -> Tensor:
+    """Multiply rows of float32 by a mapped matrix, some of its stored rows at a time."""
     stored = right.stored()
     by_columns = stored.stride(0) < stored.stride(1)
     stored = stored.T if by_columns else stored
@@ -142,6 +140,25 @@ def _mm(left: Tensor, right: Tensor) -> Tensor | None:
     for part, chunk in zip(left.split(count, 1), chunks, strict=True):
         total += linear(part.contiguous(), chunk.T)
     return total
+
+
+_multiplier: ContextVar[Callable[[Tensor, MappedTensor], Tensor]] = ContextVar("multiplier", default=multiply)
+
+
+@contextmanager
+def multiplying_with(function: Callable[[Tensor, MappedTensor], Tensor]) -> Iterator[None]:
+    """Have this thread call `function` in place of `multiply`."""
+    token = _multiplier.set(function)
+    try:
+        yield
+    finally:
+        _multiplier.reset(token)
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor | None:
+    if not isinstance(right, MappedTensor) or type(left) is not Tensor or left.shape[1] != len(right):
+        return None
+    return _multiplier.get()(left, right) if left.dtype == right.dtype == torch.float32 and right.numel() else None
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Runs a decomposed graph for calibration. The graph is functional, so the model's own state never changes."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from opcarve.common.torch_private.graphs import pytree
+from opcarve.common.torch_private.mapped import MappedTensor, multiply, multiplying_with
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, first_line
+from opcarve.native.toolchain.cpus import has_fast_bfloat16
 from opcarve.reference.lockstep import SteppedInterpreter
 from opcarve.reference.samples import Sample
 
@@ -46,6 +49,16 @@ class CalibrationInterpreter(SteppedInterpreter):
             return torch.empty_like(args[0]).copy_(args[1])
         # With gradients, attention takes another kernel, whose result has other strides than were traced.
         return args[0].reshape(args[1]) if node.target in _VIEWS else self.call_function(node.target, args, kwargs)
+
+
+def _multiply_roughly(rows: torch.Tensor, weight: MappedTensor) -> torch.Tensor:
+    stored = weight.stored()
+    return (rows.bfloat16() @ stored).float() if stored.dtype == torch.bfloat16 else multiply(rows, weight)
+
+
+def rough_products() -> AbstractContextManager[None]:
+    """Return a scope in which weights that are mapped in bfloat16 are multiplied so, if this CPU is faster at that."""
+    return multiplying_with(_multiply_roughly if has_fast_bfloat16() else multiply)
 
 
 def storage_key(program: ExportedProgram, name: str) -> object:

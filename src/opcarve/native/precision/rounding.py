@@ -28,6 +28,7 @@ from opcarve.native.precision.graph_runs import (
     calibration_failure,
     graph_arguments,
     is_out_of_memory,
+    rough_products,
 )
 from opcarve.reference.samples import Sample
 
@@ -148,7 +149,7 @@ def round_weights(
     for sample in samples:
         samples_of[variant_for(sample.entry, sample.inputs, graphs)].append(sample)
     rounder = _Rounder(weights, finished)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), rough_products():
         torch.manual_seed(0)
         for key in sorted(samples_of, key=lambda key: -len(samples_of[key])):
             rounder.round_with_gptq(graphs[key], samples_of[key])

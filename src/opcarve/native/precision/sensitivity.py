@@ -38,6 +38,7 @@ from opcarve.native.precision.graph_runs import (
     calibration_failure,
     graph_arguments,
     is_out_of_memory,
+    rough_products,
     storage_key,
 )
 from opcarve.native.precision.histograms import UNIFORM_VARIANCE_DIVISOR, Histogram
@@ -59,7 +60,6 @@ _MAX_SAMPLES = 64
 _SAMPLED_COLUMNS = 48
 """A format's rounding error is estimated from about this many of a weight's columns."""
 _TINY_NORM = 1e-30
-_ACTIVATION_MEMORY_BYTES = 256 << 20
 _ENOUGH_ROWS = 512
 """Without histograms to fill, no further sample of an entry is measured once a product has had this many rows."""
 
@@ -108,7 +108,7 @@ class _Pass:
     ) -> None:
         self.uses = {use.node: use for use in lowered.constant_uses if use.step and use.step.weight}
         self.histograms = histograms
-        self.scratch = Scratch(_ACTIVATION_MEMORY_BYTES)
+        self.scratch = Scratch()
         self.rows = 0
         """The most rows that a weight has multiplied."""
         self._share, self._totals = share, totals
@@ -287,7 +287,7 @@ def measure_sensitivity(
     refusals, measured = [], 0
     rows = Counter[str]()
     log.info("calibrating the weights")
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]), rough_products():
         torch.manual_seed(0)
         for sample in tracked("calibrating on", samples, "samples"):
             if rows[sample.entry] >= _ENOUGH_ROWS and not histograms:

@@ -91,8 +91,11 @@ def compare_options(network: Generator, reference: Reference, prompt: Sequence[i
     cases = dict(_OPTIONS)
     if reference.model.generation_config.temperature != 0:
         cases = {"the model's own sampling": {"do_sample": True}, **cases}
-    for label, options in cases.items():
-        yield _compare_filters(network, label, reference.reply(prompt, count=_TOKENS_PER_OPTION, **options))
+    replies = reference.replies(
+        [{"prompt": prompt, "count": _TOKENS_PER_OPTION, **options} for options in cases.values()]
+    )
+    for label, reply in zip(cases, replies, strict=True):
+        yield _compare_filters(network, label, reply)
 
 
 def _compare_logits(network: Generator, label: str, reply: Reply, token_difference: str | None = None) -> Comparison:
@@ -128,7 +131,7 @@ def _compare_reply(network: Generator, label: str, reply: Reply) -> Iterator[Com
 def compare_replies(network: Generator, reference: Reference, prompts: Mapping[str, list[int]]) -> Iterator[Comparison]:
     """Compare greedy replies, and after the last one a second turn, which starts from what the KV cache holds."""
     # The reference goes first throughout, since a large model and its build may not fit in memory together.
-    replies = {label: reference.reply(prompt) for label, prompt in prompts.items()}
+    replies = dict(zip(prompts, reference.replies([{"prompt": prompt} for prompt in prompts.values()]), strict=True))
     *_, last = replies.values()
     question = reference.tokenizer(QUESTION, add_special_tokens=False)["input_ids"]
     replies["a second turn"] = reference.reply(reference.leave_room_for_reply([*last.prompt, *last.tokens, *question]))
@@ -197,11 +200,13 @@ def compare_long_prompts(
     lengths["the end of the context window" if is_whole else f"a reply up to {context_length:,} tokens"] = longest
 
     tokens = reference.long_prompt(context_length)
-    for label, length in lengths.items():
-        log.info("comparing %s", label)
+    log.info("comparing %s", ", ".join(lengths))
+    requests: list[dict[str, Any]] = []
+    for length in lengths.values():
         if reference.model.config.is_encoder_decoder:
             source = tokens if length == longest else tokens[:length]
-            reply = reference.reply(source, decoder_prefix=tokens[: length - 1], min_new_tokens=NEW_TOKENS)
+            requests.append({"prompt": source, "decoder_prefix": tokens[: length - 1], "min_new_tokens": NEW_TOKENS})
         else:
-            reply = reference.reply(tokens[:length], min_new_tokens=NEW_TOKENS)
+            requests.append({"prompt": tokens[:length], "min_new_tokens": NEW_TOKENS})
+    for label, reply in zip(lengths, reference.replies(requests), strict=True):
         yield _compare_logits(network, label, reply)

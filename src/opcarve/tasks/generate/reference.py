@@ -1,8 +1,10 @@
 """The reference of a build: transformers' `generate`, with the model's own generation config."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.errors import InputError, cause_of
+from opcarve.reference.together import call_together
 from opcarve.tasks.shared.engine.entries import DecoderEntries
 from opcarve.tasks.shared.engine.step import cache_parameter_of, call_model
 from opcarve.tasks.shared.texts import TEXTS
@@ -22,6 +25,8 @@ _LOGIT_TOLERANCE = 1e-3
 _MAX_UNCHUNKED_PREFILL = 8192
 """The mask of a prefill that is done at once takes memory with the square of its length."""
 _PREFILL_CHUNK = 1024
+_TRIAL_CHUNK = 22
+"""The entries take the trial's prompt and reply in a few steps, since each reads all the weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +59,18 @@ def logits_difference(actual_rows: Iterable[Any], expected_rows: Tensor) -> str 
     return None
 
 
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Hide transformers' warnings, and leave the caller's random numbers as they were."""
+    with quiet_transformers(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+        yield
+
+
 def _eager_logits(decoder: DecoderEntries, reply: Reply, start_token: int) -> Tensor:
     """Return the entries' logits for each token of a reply, with a KV cache that does not round."""
     exact = replace(decoder, sizes=decoder.sizes._replace(dtype=torch.float32))
     prefilled, sources = ([start_token], [torch.tensor([reply.prompt])]) if decoder.source else (reply.prompt, [])
-    (logits,) = exact.eager_logits([[*prefilled, *reply.tokens[:-1]]], sources)
+    (logits,) = exact.eager_logits([[*prefilled, *reply.tokens[:-1]]], sources, _TRIAL_CHUNK)
     return logits[-len(reply.tokens) :]
 
 
@@ -101,7 +113,7 @@ class Reference:
             inputs["prefill_chunk_size"] = _PREFILL_CHUNK
         outputs_wanted = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
         try:
-            with quiet_transformers(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+            with _undisturbed():
                 torch.manual_seed(0)
                 if decoder_prefix and self.decodes_singly:
                     inputs[cache_parameter_of(self.model)] = self._cache_before_last(tokens, decoder_prefix)
@@ -135,6 +147,15 @@ class Reference:
             filtered_logits=torch.cat(output.scores),
             options=options,
         )
+
+    def replies(self, requests: Sequence[Mapping[str, Any]]) -> list[Reply]:
+        """Return the `reply` to each set of arguments. A large model's weights are read once for all of them."""
+
+        def reply_of(arguments: Mapping[str, Any], model: Any) -> Reply:
+            return replace(self, model=model).reply(**arguments)
+
+        with _undisturbed():  # The calls end in any order, so what they restore is not to be relied on.
+            return call_together(self.model, [partial(reply_of, arguments) for arguments in requests])
 
     def best_beam(self, prompt: Sequence[int]) -> tuple[list[int], float, dict[str, Any]]:
         """Search with the model's own beams, and return the best one's tokens, its score, and the options."""

@@ -57,6 +57,12 @@ class Rotation:
         factors = pad(1 / divisors, (0, -weight.depth % BLOCK), value=1).bfloat16()
         return Rotation(depth=weight.depth, rotated=rotated, input_factors=factors)
 
+    def of_channels(self, start: int, stop: int) -> "Rotation":
+        """Return the rotation of some whole blocks of the channels."""
+        depth = min(stop, self.depth) - start
+        rotated = min(max(self.rotated - start, 0), depth)
+        return Rotation(depth=depth, rotated=rotated, input_factors=self.input_factors[start:stop])
+
     def _mixed(self, rows: torch.Tensor) -> torch.Tensor:
         """Multiply each rotated block by the Hadamard matrix. Doing so twice multiplies it by BLOCK."""
         blocks = rows[..., : self.rotated].unflatten(-1, (self.rotated // BLOCK, BLOCK))

@@ -162,14 +162,19 @@ class DecoderEntries:
                     ranges[f"{entry}.{name}:{int(name == 'source')}"] = (1, max_source_tokens)
         return ranges
 
-    def eager_logits(self, prompts: Sequence[Sequence[int]], sources: Sequence[Tensor] = ()) -> list[Tensor]:
+    def eager_logits(
+        self, prompts: Sequence[Sequence[int]], sources: Sequence[Tensor] = (), chunk: int = _TRIAL_CHUNK
+    ) -> list[Tensor]:
         """Return the logits after every token of some prompts, which take turns in small steps of `decode`."""
         if not self.is_batched and len(prompts) > 1:
-            alone = [self.eager_logits([prompt], sources[number : number + 1]) for number, prompt in enumerate(prompts)]
+            alone = [
+                self.eager_logits([prompt], sources[number : number + 1], chunk)
+                for number, prompt in enumerate(prompts)
+            ]
             return [logits for (logits,) in alone]
         sequences = self.sequences(list(map(len, prompts)), sources)
         logits: list[list[Tensor]] = [[] for _ in prompts]
-        for rows in _steps(prompts, min(self.max_chunk, _TRIAL_CHUNK)):
+        for rows in _steps(prompts, min(self.max_chunk, chunk)):
             result = self.decode(**sequences.decode_inputs(rows, range(len(rows))))["logits"]
             for row, row_logits in zip(rows, result, strict=True):
                 logits[row.sequence].append(row_logits)
