@@ -17,6 +17,7 @@ from opcarve.capture.sizes import Dynamic, Shapes
 from opcarve.capture.sources.hub import commit_of_label
 from opcarve.capture.sources.model_paths import remember_model
 from opcarve.common.byte_sizes import parse_size
+from opcarve.common.cpython import in_one_stack_chunk, without_full_collections
 from opcarve.common.records.build import BuildResult
 from opcarve.common.records.redaction import model_name
 from opcarve.errors import InputError, LoweringError, UnservedError
@@ -104,6 +105,8 @@ def _target(options: BuildOptions, earlier: EarlierBuild | None) -> Target:
     )
 
 
+@in_one_stack_chunk
+@without_full_collections()
 def build(
     model: Model | Captured | Entries,
     args: Sequence[Any] | torch.Tensor | None = None,

@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 from opcarve.cli.common import Dynamic, Json, MaxWeights, Model, Shapes, Verbose, show, working
+from opcarve.common.cpython import in_one_stack_chunk, without_full_collections
 from opcarve.common.task_registry import task_names
 from opcarve.errors import UnservedError, VerificationError
 
 
+@in_one_stack_chunk  # These two also speed up importing torch, which comes before `build`.
+@without_full_collections()
 def command(
     model: Model,
     out: Annotated[

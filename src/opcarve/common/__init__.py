@@ -7,6 +7,7 @@
     cache, folder_cache      the cache on disk, of JSON values and of folders; `array_cache` keeps arrays there
     scratch                  moves large tensors out of memory, into a temporary file
     progress                 how far a long stage has come
+    cpython                  avoids the interpreter's costs of deep stacks and of full garbage collections
     worker                   jobs in a child process, with a time limit
     compare                  the tolerance by which results are compared with eager PyTorch's
     extras, byte_sizes       optional dependencies; sizes such as `80MB`

@@ -26,6 +26,7 @@ from opcarve.capture.sizes import Ranges
 from opcarve.capture.state.frozen import frozen_state
 from opcarve.capture.state.rotary import dynamic_rope_as_state
 from opcarve.capture.state.tracking import PythonState, data_assignment_site, trace_with_state
+from opcarve.common.cpython import in_one_stack_chunk
 from opcarve.common.torch_private.data_sizes import batches_may_be_empty
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.common.torch_private.recurrent import recurrent_layers_whole
@@ -88,6 +89,7 @@ def export(model: EagerModel, ranges: Ranges, *, may_specialise: bool = False) -
     return export_together([(model, ranges)], may_specialise=may_specialise)[0]
 
 
+@in_one_stack_chunk
 def export_together(requests: Sequence[tuple[EagerModel, Ranges]], *, may_specialise: bool) -> list[ExportResult]:
     """Export modules that may share state in Python objects, so that their programs share it too."""
     models = [model for model, _ in requests]

@@ -2,11 +2,13 @@
 
 import operator
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import Mock, patch
 
@@ -18,14 +20,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 _TORCH_FOLDER = f"{PurePath(torch.__file__).parent}{os.sep}"
-_OPCARVE_FOLDER = PurePath(__file__).parents[2]
+_OPCARVE_FOLDER = f"{PurePath(__file__).parents[2]}{os.sep}"
 exporting = threading.RLock()
 """This lock is held while a module is exported, since the adjustments here, and torch's own, are global."""
 
 
 def _is_own_mode(frame: traceback.FrameSummary) -> bool:
     """Return whether a frame is that of one of opcarve's own `TorchFunctionMode`s."""
-    return frame.name == "__torch_function__" and PurePath(frame.filename).is_relative_to(_OPCARVE_FOLDER)
+    return frame.name == "__torch_function__" and frame.filename.startswith(_OPCARVE_FOLDER)
 
 
 def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.StackSummary:
@@ -39,10 +41,43 @@ def _model_frames(_tracer: object, stack: traceback.StackSummary) -> traceback.S
     return traceback.StackSummary.from_list(frames)
 
 
+class _Stacks:
+    """This stands in for torch's `CapturedTraceback`, and summarises a stack once for all the layers that have it."""
+
+    def __init__(self) -> None:
+        self._summaries: dict[tuple[tuple[int, int], ...], traceback.StackSummary] = {}
+        self._codes: list[CodeType] = []
+        """The code whose addresses are in the keys, kept so that no other gets them."""
+
+    def extract(self) -> "_Stacks":
+        return self
+
+    def summary(self) -> traceback.StackSummary:
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            frames.append(frame)
+            frame = frame.f_back
+        key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
+        if key not in self._summaries:
+            self._codes += [frame.f_code for frame in frames]
+            self._summaries[key] = traceback.StackSummary.from_list(
+                traceback.FrameSummary(
+                    frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False
+                )
+                for frame in reversed(frames)
+            )
+        return self._summaries[key]
+
+
 @contextmanager
 def full_stack_traces() -> Iterator[None]:
     """Record the frames of helper functions too. torch keeps only those named `forward`."""
-    with exporting, patch.object(_ModuleStackTracer, "_filter_traceback_frames", _model_frames):
+    with (
+        exporting,
+        patch.object(_ModuleStackTracer, "_filter_traceback_frames", _model_frames),
+        patch("torch.fx.proxy.CapturedTraceback", _Stacks()),
+    ):
         yield
 
 

@@ -15,6 +15,7 @@ from opcarve.capture.export.tracing import quiet_torch
 from opcarve.capture.graph.calls import Call, is_random
 from opcarve.capture.graph.signature import weights
 from opcarve.capture.sites import site_of
+from opcarve.common.cpython import in_one_stack_chunk
 from opcarve.common.torch_private.data_sizes import batches_may_be_empty
 from opcarve.common.torch_private.decompositions import core_decompositions, further_decompositions
 from opcarve.common.torch_private.oldest import keeping_linalg_checks
@@ -176,6 +177,7 @@ def _calls_numbered(calls: Sequence[Call]) -> Iterator[None]:
             call.node.meta = meta
 
 
+@in_one_stack_chunk
 def decompose(program: ExportedProgram, calls: Sequence[Call]) -> ExportedProgram:
     """Return a functional program in which `call_behind` leads from each node to one of `calls`.
 

@@ -12,7 +12,6 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
