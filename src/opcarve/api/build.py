@@ -4,11 +4,13 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from opcarve.api.build_options import BuildOptions, dynamic_texts, inherited, shape_texts
+from opcarve.api.build_resources import require_resources
 from opcarve.api.recordings import is_recording, record_library
 from opcarve.capture.model import Captured, Entries, Model
 from opcarve.capture.pipeline import capture_entries
@@ -197,9 +199,11 @@ def build(
         arithmetic = dataclasses.replace(arithmetic, error_allowance=allowance, has_bfloat16=has_bfloat16)
     toolchain = find_toolchain(machine)
     folder = check_destination(out)
+    has_samples = samples is not None or options.task is not None
+    check_size = partial(require_resources, arithmetic=arithmetic, out=folder, has_samples=has_samples)
     if options.task is None:
         _refuse_task_options(options.max_length, ignore, options.task_bound)
-        request = ModelRequest(model, args, kwargs, options.shapes, options.dynamic)
+        request = ModelRequest(model, args, kwargs, options.shapes, options.dynamic, mapped=True, check_size=check_size)
         entries = capture_entries(request, check_names=check_entry_names, may_specialise=True)
         given: Sequence[Sample] = () if samples is None else load_samples(samples, entries.captured)
         extension, fallback = Extension(), None
@@ -215,6 +219,7 @@ def build(
             ignore=ignore or (),
             may_ignore=earlier.manifest["ignored"] if earlier else (),
             bound=options.task_bound,
+            check_size=check_size,
         )
         entries, given = prepared.entries, prepared.samples
         extension, fallback = extension_for(prepared), prepared.fallback

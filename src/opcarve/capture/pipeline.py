@@ -121,7 +121,7 @@ def _graph_text(program: ExportedProgram) -> str:
 def _resolve(request: ModelRequest) -> ResolvedModel:
     # Both options are parsed first, so that a typing error is refused before the slow load.
     shapes, _ = request.input_shapes, request.ranges
-    return resolve_model(request.model, shapes)
+    return resolve_model(request.model, shapes, mapped=request.mapped, check_size=request.check_size)
 
 
 def _capture_all(model: ResolvedModel, request: ModelRequest, *, may_specialise: bool) -> dict[str, Captured]:

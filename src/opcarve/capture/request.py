@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,10 @@ class ModelRequest:
     dynamic: Dynamic = None
     entry: str | None = None
     """The name of the one entry to take from a model that has several."""
+    mapped: bool = False
+    """Whether a large model's weights may stay in its files. Only opcarve's own compiler takes such a model."""
+    check_size: Callable[[Any], None] | None = None
+    """This is given a large Hugging Face model's `ModelSize` before the download, and may refuse it."""
 
     def __post_init__(self) -> None:
         # A request is read more than once, which would exhaust a generator.

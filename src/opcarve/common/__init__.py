@@ -6,6 +6,7 @@
     media_files              the pictures and the recordings in a folder
     cache, folder_cache      the cache on disk, of JSON values and of folders; `array_cache` keeps arrays there
     scratch                  moves large tensors out of memory, into a temporary file
+    memory_limit             the most memory that the machine or its container gives
     progress                 how far a long stage has come
     cpython                  avoids the interpreter's costs of deep stacks and of full garbage collections
     worker                   jobs in a child process, with a time limit

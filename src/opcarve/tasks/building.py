@@ -12,6 +12,7 @@ import torch
 from opcarve.capture.model import Entries
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
+from opcarve.capture.sources.model_size import SizeCheck
 from opcarve.common.task_registry import AUTO, TASKS, Task, find_task, task_names
 from opcarve.errors import InputError
 from opcarve.native.arithmetic import Arithmetic
@@ -108,6 +109,7 @@ def prepare_task(
     ignore: str | Iterable[str] = (),
     may_ignore: Iterable[str] = (),
     bound: float | None = None,
+    check_size: SizeCheck | None = None,
 ) -> PreparedTask:
     """Read a Hugging Face model for a task, and capture its entries. The options are those of `build`."""
     check_task_name(task)
@@ -116,7 +118,7 @@ def prepare_task(
     names_to_ignore, ignorable = _names_to_ignore(ignore), list(may_ignore)
 
     def new_request() -> Request:
-        checkpoint = Checkpoint(model, names_to_ignore)
+        checkpoint = Checkpoint(model, names_to_ignore, check_size)
         checkpoint.audit.may_ignore(ignorable)
         return Request(
             checkpoint=checkpoint,

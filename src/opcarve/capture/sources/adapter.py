@@ -10,9 +10,9 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from opcarve.capture.sources import hub
 from opcarve.capture.sources.huggingface import quiet_transformers, saved_class_name, skeleton_of
 from opcarve.capture.sources.repository import Repository, read_json
+from opcarve.capture.sources.weights.offload import DiskOffload
 from opcarve.capture.sources.weights.shards import Shards
 from opcarve.common.paths import user_path
 from opcarve.errors import InputError, cause_of
@@ -71,6 +72,19 @@ def _untied(model: nn.Module) -> Iterator[None]:
         for layer in others:
             if torch.equal(layer.get_parameter("weight"), first.get_parameter("weight")):
                 layer.weight = first.weight
+
+
+def _offload_after_each_merge(model: nn.Module, offload: DiskOffload) -> None:
+    """Make each adapted layer move its weights out of memory as soon as peft has merged them."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    def merge_and_offload(merge: Callable[..., None], base_layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        merge(*args, **kwargs)
+        offload.spill_weights(base_layer)
+
+    for layer in model.modules():
+        if isinstance(layer, BaseTunerLayer):
+            vars(layer)["merge"] = partial(merge_and_offload, layer.merge, layer.get_base_layer())
 
 
 class Adapter:
@@ -160,6 +174,13 @@ class Adapter:
                     f"{_plain_name(key)} in {self._weights.paths[key].name} of {self._location} is not finite; "
                     "give an adapter whose training did not diverge"
                 )
+
+    def merged_weights(self) -> int:
+        """Return the number of the base's weights that low-rank pairs of linear layers change."""
+        pairs = (
+            (left, self._headers.get(name.replace(".lora_A.", ".lora_B."))) for name, left in self._headers.items()
+        )
+        return sum(left.shape[-1] * len(right) for left, right in pairs if right is not None and right is not left)
 
     def _fit(self, skeleton: nn.Module) -> int:
         """Return how many of the adapter's weights belong to a layer that this model has."""
@@ -255,12 +276,16 @@ class Adapter:
             raise self._another_base(f"it lacks {_plain_name(report.missing_keys[0])}")
         return adapted
 
-    def merge_into(self, model: Any) -> Any:
+    def merge_into(self, model: Any, offload: DiskOffload | None = None) -> Any:
         """Return the adapted model as plain layers. `model`, in float32, is changed."""
         adapted = self.attach(model)
+        if offload:
+            _offload_after_each_merge(adapted, offload)
         is_tied = getattr(model.config, "tie_word_embeddings", False)
         with self._calling_peft(), torch.no_grad(), _untied(adapted):
             merged = adapted.merge_and_unload()
         if is_tied:  # peft may have cleared this, and some models scale their logits by it.
             merged.config.tie_word_embeddings = True
+        if offload:
+            offload.spill_weights(merged)
         return merged.requires_grad_().eval()

@@ -9,7 +9,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
@@ -91,12 +91,13 @@ def commit_of_label(label: str) -> str | None:
     return commit_of(location) if label.startswith("hf:") and not is_folder else None
 
 
-def _cached_listing(model: str) -> list[str] | None:
+def _cached_listing(model: str) -> dict[str, int] | None:
+    """Return the size of each of the model's files, by its path."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     try:
-        return [file.path for file in get_cached_repo_tree(_repository(model), revision=commit_of(model))]
+        return {file.path: file.size for file in get_cached_repo_tree(_repository(model), revision=commit_of(model))}
     except CachedRepoTreeNotFoundError:
         return None
 
@@ -139,8 +140,8 @@ def download_files(model: str, names: Sequence[str]) -> Path:
     return Path(folder)
 
 
-def listing(model: str) -> list[str] | None:
-    """Return the path of every file of the model, or None if the hub cannot be asked and the cache has no listing."""
+def listing(model: str) -> dict[str, int] | None:
+    """Return the size of every file by its path, or None if the hub cannot be asked and the cache has no listing."""
     download_files(model, ["config.json"])  # Any download leaves the listing in the cache.
     return _cached_listing(model)
 
@@ -173,16 +174,34 @@ def download_processors(model: str) -> Path:
     return download_files(model, wanted)
 
 
-def download(model: str) -> Path:
-    """Download a model's settings and one form of its weights, whole or in shards, and return its folder."""
-    files = listing(model) or []
+def _weight_files(model: str) -> list[str]:
+    """Return the files of one form of a model's weights, whole or in shards, and of its adapter's."""
+    files = listing(model) or {}
     folder = download_files(model, SETTINGS)
+    names = []
     with _explained(model):
         config = json.loads((folder / "config.json").read_bytes()) if "config.json" in files else {}
         for forms in ((config.get("transformers_weights"), *WEIGHTS), ADAPTER_WEIGHTS):
             if name := next((form for form in forms if form in files), None):
-                download_files(model, [name])
+                names.append(name)
                 if name.endswith(".index.json"):
-                    shards = json.loads((folder / name).read_bytes())["weight_map"].values()
-                    download_files(model, sorted(set(shards)))
-    return folder
+                    download_files(model, [name])
+                    names += sorted(set(json.loads((folder / name).read_bytes())["weight_map"].values()))
+    return names
+
+
+def bytes_to_download(model: str) -> int:
+    """Return how much `download` would add to the cache. That may hold part of a file, or another commit's copy."""
+    sizes, folder = listing(model) or {}, download_files(model, SETTINGS)
+    blobs = {}
+    for blob in folder.parent.parent.glob("blobs/*"):
+        with suppress(OSError):
+            blobs[blob] = blob.stat().st_size
+    lacking = (sizes.get(name, 0) for name in _weight_files(model) if not (folder / name).is_file())
+    begun = sum(size for blob, size in blobs.items() if blob.suffix == ".incomplete")
+    return max(0, sum(size for size in lacking if size not in blobs.values()) - begun)
+
+
+def download(model: str) -> Path:
+    """Download a model's settings and one form of its weights, whole or in shards, and return its folder."""
+    return download_files(model, [*SETTINGS, *_weight_files(model)])

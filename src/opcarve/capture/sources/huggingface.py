@@ -5,22 +5,27 @@ A `location` is the ID or the folder as the user named it, for messages. A `fold
 
 import copy
 import logging
+import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
 
 from opcarve.capture.graph.signature import user_outputs, weights
+from opcarve.capture.sources.weights.offload import DiskOffload
 from opcarve.errors import InputError, cause_of, listed
 
 log = logging.getLogger(__name__)
 
 MAX_LISTED_WEIGHTS = 12
+_supplying = threading.RLock()
 
 
 @contextmanager
@@ -146,9 +151,39 @@ def load_folder(loader: str, folder: Path) -> Loaded:
     return _from_pretrained(getattr(transformers, loader), str(folder))
 
 
-def load_tensors(skeleton: Any, weights: Mapping[str, torch.Tensor]) -> Loaded:
+def load_tensors(skeleton: Any, weights: Mapping[str, torch.Tensor], offload: DiskOffload | None = None) -> Loaded:
     """Make a model like `skeleton` from weights, which transformers renames and fuses as it does a file's."""
-    return _from_pretrained(type(skeleton), None, config=skeleton.config, state_dict=dict(weights))
+    tensors = dict(weights)
+    with offload.converting() if offload else nullcontext():
+        loaded = _from_pretrained(type(skeleton), None, config=skeleton.config, state_dict=tensors)
+    if offload:
+        offload.spill_weights(loaded.model)
+    return loaded
+
+
+@contextmanager
+def supplying_weights(folder: Path, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Give these mapped weights to any library that loads the folder's model, in place of a copy of its files'.
+
+    The library still chooses the model's class and its config, and transformers which weight goes where.
+    """
+    from transformers import PreTrainedModel
+
+    def from_pretrained(model_class: Any, location: Any, *args: Any, **options: Any) -> Any:
+        if location is None or options.get("subfolder") or os.path.realpath(location) != os.path.realpath(folder):
+            return original(model_class, location, *args, **options)
+        offload, tensors = DiskOffload(), dict(weights)
+        options["config"] = options.get("config") or model_class.config_class.from_pretrained(location)
+        with offload.converting():
+            model = original(model_class, None, *args, state_dict=tensors, **options)
+        offload.spill_weights(model)
+        model.config.name_or_path = model.name_or_path = os.fspath(location)
+        return model
+
+    with _supplying:
+        original = vars(PreTrainedModel)["from_pretrained"].__func__
+        with patch.object(PreTrainedModel, "from_pretrained", classmethod(from_pretrained)):
+            yield
 
 
 def check_loaded(location: str, folder: str, loaded: Loaded) -> None:

@@ -7,6 +7,7 @@ from opcarve.capture.eager.model import EagerModel
 from opcarve.capture.sizes import InputShapes
 from opcarve.capture.sources.huggingface import MAX_LISTED_WEIGHTS
 from opcarve.capture.sources.huggingface_examples import TEXT_INPUTS, example_inputs
+from opcarve.capture.sources.model_size import SizeCheck
 from opcarve.capture.sources.pretrained import UNKNOWN_METHOD, Pretrained
 from opcarve.capture.sources.weights.quantisation import UNQUANTISED_REMEDY
 from opcarve.common import extras
@@ -45,13 +46,15 @@ def _require_faithful_load(pretrained: Pretrained) -> None:
         )
 
 
-def load_with_examples(location: str, shapes: InputShapes) -> EagerModel:
+def load_with_examples(
+    location: str, shapes: InputShapes, *, mapped: bool = False, check_size: SizeCheck | None = None
+) -> EagerModel:
     """Load a model for capture, with example inputs of the usual sizes or those in `shapes`."""
     extras.require("hf", "a Hugging Face model")
     log.info("loading %s", location)
     pretrained = Pretrained(location)
     _require_faithful_load(pretrained)
-    loaded = pretrained.load()
+    loaded = pretrained.load(mapped=mapped, check_size=check_size)
     if loaded.missing:
         log.warning(
             "the checkpoint lacks these weights, which are random: %s", listed(loaded.missing, MAX_LISTED_WEIGHTS)

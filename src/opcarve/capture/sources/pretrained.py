@@ -4,11 +4,13 @@ A checkpoint of plain floats is left to transformers' own loader, unless it is l
 other goes through `weights/`.
 """
 
+import copy
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,10 @@ import torch
 from opcarve.capture.sources import hub, huggingface
 from opcarve.capture.sources.adapter import Adapter
 from opcarve.capture.sources.huggingface import Loaded
+from opcarve.capture.sources.model_size import ModelSize, SizeCheck, always_used_part, linear_weights
 from opcarve.capture.sources.repository import Repository
 from opcarve.capture.sources.weights import methods
+from opcarve.capture.sources.weights.offload import DiskOffload
 from opcarve.capture.sources.weights.quantisation import UNQUANTISED_REMEDY, Quantisation
 from opcarve.capture.sources.weights.reader import CheckpointWeights, refuse_codes
 from opcarve.capture.sources.weights.shards import Shards
@@ -40,6 +44,14 @@ def _is_tokenizer_file(name: str) -> bool:
     return name.startswith(stems) or name.endswith(".model")
 
 
+@dataclass(frozen=True)
+class _MappedModel:
+    """This record holds what another library needs to load a mapped model again without a copy of its weights."""
+
+    config: Any
+    weights: Callable[[], Mapping[str, torch.Tensor]]
+
+
 class Pretrained:
     """A Pretrained is a model in a folder or on the hub. An adapter's files come before its base's."""
 
@@ -53,6 +65,7 @@ class Pretrained:
         """The repository of the whole model's weights."""
         self.adapter = adapter if with_adapter else None
         self._repositories = list(dict.fromkeys([self.own, self.base]))
+        self._mapped: _MappedModel | None = None
 
     @property
     def is_local(self) -> bool:
@@ -142,61 +155,88 @@ class Pretrained:
         extra = filter(self.base.holds, getattr(type(self._base_config), "extra_files", ()))
         return Shards(self.base.location, [self.base.folder / file for file in (name, *extra)])
 
-    def weights(self, skeleton: Any) -> CheckpointWeights:
+    def weights(self, skeleton: Any, offload: DiskOffload | None = None) -> CheckpointWeights:
         """Return the checkpoint's weights, without the adapter, to read one at a time for a model like `skeleton`."""
         if self._is_quantised_by_transformers:
             raise InputError(
                 f"opcarve cannot decode the method {methods.method_of(self._quantisation_settings)!r} in {_CONFIG} of "
                 f"{self.base.location}, which it must do for an adapter; {UNQUANTISED_REMEDY}"
             )
-        return CheckpointWeights(self._open_shards(), self._quantisation, skeleton)
+        return CheckpointWeights(self._open_shards(), self._quantisation, skeleton, offload)
 
     @property
     def _is_left_to_transformers(self) -> bool:
         return not (self.has_adapter or self._quantisation)
 
-    def load(self, loader: str | None = None, *, mapped: bool = False) -> Loaded:
+    def _size(self, skeleton: Any) -> ModelSize:
+        part = always_used_part(skeleton)
+        counts = [weight.numel() for weight in part.parameters()]
+        # A quantised checkpoint leaves the head in floats.
+        decoded = linear_weights(getattr(part, "base_model", part)) if self._quantisation else 0
+        return ModelSize(
+            location=self.location,
+            weights=sum(counts),
+            linear_weights=linear_weights(part),
+            largest_weight=max(counts, default=0),
+            computed_weights=decoded + (self.adapter.merged_weights() if self.adapter else 0),
+            download_bytes=self.base.bytes_to_fetch(),
+            download_folder=self.base.folder,
+        )
+
+    def _load_from_tensors(self, config: Any, skeleton: Any, offload: DiskOffload | None) -> Loaded:
+        if self.adapter:
+            trained = huggingface.skeleton_of(huggingface.saved_class_name(config), config)
+            loaded = self._load_adapted(self.adapter, trained, skeleton, offload)
+        else:
+            loaded = huggingface.load_tensors(skeleton, self.weights(skeleton, offload), offload)
+        self._restore_what_files_give(loaded.model)
+        if offload and self._is_left_to_transformers:
+            self._mapped = _MappedModel(config, partial(self.weights, skeleton, offload))
+        elif offload:
+            weights = {name: weight for name, weight in loaded.model.state_dict().items() if name not in loaded.missing}
+            saved_config = copy.deepcopy(loaded.model.config)
+            saved_config.architectures = [type(loaded.model).__name__]
+            self._mapped = _MappedModel(saved_config, weights.copy)
+        return loaded
+
+    def load(self, loader: str | None = None, *, mapped: bool = False, check_size: SizeCheck | None = None) -> Loaded:
         """Load the model in float32. `loader` names another class than the one that it was saved from.
 
-        If it may be `mapped`, a large model's matrices stay in their files. Only opcarve's own compiler takes those.
+        If it may be `mapped`, a large model's matrices stay in files. Only opcarve's own compiler takes those.
+        `check_size` may refuse a large model before its weights are downloaded.
         """
         config = self.load_config()
-        saved_class = huggingface.saved_class_name(config)
+        loader = loader or huggingface.saved_class_name(config)
         with huggingface.loading(self.location, is_quantised=self._is_quantised_by_transformers):
-            if self._is_left_to_transformers:
+            needs_skeleton = mapped or check_size or not self._is_left_to_transformers
+            skeleton: Any = huggingface.skeleton_of(loader, config) if needs_skeleton else None
+            is_large = skeleton is not None and skeleton.num_parameters() >= MIN_MAPPED_MODEL
+            if check_size and is_large:
+                check_size(self._size(skeleton))
+            offload = DiskOffload() if mapped and is_large and not self._is_quantised_by_transformers else None
+            if offload or not self._is_left_to_transformers:
+                loaded = self._load_from_tensors(config, skeleton, offload)
+            else:
                 shards = self._open_shards()
                 if not self._is_quantised_by_transformers:
                     refuse_codes(shards)
-                is_large = sum(header.numel() for header in shards.headers.values()) >= MIN_MAPPED_MODEL
-                if mapped and is_large and not self._is_quantised_by_transformers:
-                    skeleton = huggingface.skeleton_of(loader or saved_class, config)
-                    loaded = huggingface.load_tensors(skeleton, CheckpointWeights(shards, None, skeleton, mapped=True))
-                    self._restore_what_files_give(loaded.model)
-                else:
-                    del shards
-                    loaded = huggingface.load_folder(loader or saved_class, self.base.folder)
-            else:
-                skeleton = huggingface.skeleton_of(loader or saved_class, config)
-                if self.adapter:
-                    loaded = self._load_adapted(self.adapter, huggingface.skeleton_of(saved_class, config), skeleton)
-                else:
-                    loaded = huggingface.load_tensors(skeleton, self.weights(skeleton))
-                self._restore_what_files_give(loaded.model)
+                del shards
+                loaded = huggingface.load_folder(loader, self.base.folder)
         huggingface.check_loaded(self.location, str(self.base.folder), loaded)
         return loaded
 
     @torch.no_grad()
-    def _load_adapted(self, adapter: Adapter, trained: Any, wanted: Any) -> Loaded:
+    def _load_adapted(self, adapter: Adapter, trained: Any, wanted: Any, offload: DiskOffload | None) -> Loaded:
         """Merge the adapter into a model like the skeleton `trained`, and return that as a model like `wanted`."""
-        stored = self.weights(trained)
-        base = huggingface.load_tensors(trained, stored)
+        stored = self.weights(trained, offload)
+        base = huggingface.load_tensors(trained, stored, offload)
         # The adapter may bring what the base lacks, such as a new head. NaN marks what it leaves as it was.
         lacking = {*base.missing, *base.misshapen}
         initial = {name: weight.clone() for name, weight in base.model.state_dict().items() if name in lacking}
         for name, weight in base.model.state_dict().items():
             if name in lacking and weight.is_floating_point():
                 weight.fill_(torch.nan)
-        model = adapter.merge_into(base.model)
+        model = adapter.merge_into(base.model, offload)
         weights = model.state_dict()
         untrained = [name for name, weight in weights.items() if lacking and weight.isnan().any()]
         if resized := [name for name in untrained if name not in base.missing]:
@@ -209,7 +249,8 @@ class Pretrained:
         if type(wanted) is type(model):
             return Loaded(model, untrained, base.unexpected, [])
         left_out = {name: stored[name] for name in base.unexpected if name in stored}  # Such as a head that is wanted.
-        return huggingface.load_tensors(wanted, left_out | {name: weights[name] for name in weights.keys() - untrained})
+        kept = {name: weights[name] for name in weights.keys() - untrained}
+        return huggingface.load_tensors(wanted, left_out | kept, offload)
 
     def _restore_what_files_give(self, model: Any) -> None:
         """Give a model that was made from tensors what transformers would have read from its folder."""
@@ -252,12 +293,7 @@ class Pretrained:
                         (folder / name).symlink_to(path.absolute())
 
     @contextmanager
-    def plain_folder(self, loader: str | None = None, *, is_editable: bool = False) -> Iterator[Path]:
-        """Yield a folder from which any library loads the model that `load` gives, as a checkpoint of plain floats.
-
-        That is the model's own folder if it can be. Otherwise, and whenever it `is_editable`, it is a temporary one.
-        Most files there are links, so a caller that edits one must remove it first.
-        """
+    def _folder(self, save_model: Callable[[Path], None], is_editable: bool) -> Iterator[Path]:
         self.base.fetch_weights()
         if self._is_left_to_transformers and not is_editable:
             yield self.own.folder
@@ -266,6 +302,29 @@ class Pretrained:
             folder = Path(scratch, "model")
             folder.mkdir()
             if self.adapter or self._quantisation:
-                self._save_weights(folder, loader)
+                save_model(folder)
             self._link_files(folder)
+            yield folder
+
+    @contextmanager
+    def plain_folder(self, loader: str | None = None, *, is_editable: bool = False) -> Iterator[Path]:
+        """Yield a folder from which any library loads the model that `load` gives, as a checkpoint of plain floats.
+
+        That is the model's own folder if it can be. Otherwise, and whenever it `is_editable`, it is a temporary one.
+        Most files there are links, so a caller that edits one must remove it first.
+        """
+        with self._folder(partial(self._save_weights, loader=loader), is_editable) as folder:
+            yield folder
+
+    @contextmanager
+    def reference_folder(self, loader: str | None = None, *, is_editable: bool = False) -> Iterator[Path]:
+        """Yield a `plain_folder` for a library in this process. If `load` has mapped the weights, it gets those."""
+        if self._mapped is None:
+            with self.plain_folder(loader, is_editable=is_editable) as folder:
+                yield folder
+            return
+        with (
+            self._folder(self._mapped.config.save_pretrained, is_editable) as folder,
+            huggingface.supplying_weights(folder, self._mapped.weights()),
+        ):
             yield folder

@@ -38,7 +38,7 @@ class Repository:
     def has_weights(self) -> bool:
         """Return whether there are a whole model's weights, fetched or not."""
         with quiet_transformers():
-            files = [] if self.is_local else hub.listing(self.location) or []
+            files = [] if self.is_local else list(hub.listing(self.location) or ())
         return self.holds(*hub.WEIGHTS) or any(name in files for name in hub.WEIGHTS)
 
     def fetch(self, name: str) -> Path:
@@ -53,6 +53,11 @@ class Repository:
         if not self.is_local:
             with quiet_transformers():
                 hub.download_processors(self.location)
+
+    def bytes_to_fetch(self) -> int:
+        """Return how much `fetch_weights` would download."""
+        with quiet_transformers():
+            return 0 if self.is_local else hub.bytes_to_download(self.location)
 
     def fetch_weights(self) -> None:
         """Download one form of the weights."""

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.eager.layouts import is_dense_tensor
 from opcarve.capture.graph.signature import state_of
+from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.common.torch_private.programs import storage_of
 from opcarve.errors import InputError, listed
 
@@ -41,7 +42,8 @@ class _SavedTensor:
     def fingerprint(self) -> tuple[object, ...]:
         """Return a value that is the same for two copies of one tensor. A view is saved with its whole storage."""
         tensor = self.tensor
-        storage_bytes = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage().cpu()).numpy()
+        storage = (tensor.stored() if isinstance(tensor, MappedTensor) else tensor).untyped_storage()
+        storage_bytes = torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy()
         layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
         return *layout, hashlib.sha256(storage_bytes.data).digest()
 

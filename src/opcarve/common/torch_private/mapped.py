@@ -72,6 +72,25 @@ class MappedTensor(Tensor):
         distinct = tuple(slice(None) if stride else slice(1) for stride in self.stride())
         return stored[distinct].to(self.dtype).expand(self.shape)
 
+    @property
+    def is_written(self) -> bool:
+        """Whether a write has moved the elements into memory."""
+        return self._elements.is_written
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """Take other values, as peft assigns them. torch would refuse an ordinary tensor, and ignore a mapped one."""
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
+            raise NotImplementedError("a weight that is mapped from its file cannot take another shape or dtype")
+        is_alias = isinstance(values, MappedTensor) and values._elements is self._elements
+        if not (is_alias and (values.stride(), values.storage_offset()) == (self.stride(), self.storage_offset())):
+            self._elements = _Elements(self._elements.open)  # Earlier views keep the earlier values.
+            self.data.copy_(values.detach())
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.read().numpy(force=force)
 

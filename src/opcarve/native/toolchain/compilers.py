@@ -7,21 +7,23 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from opcarve.common import extras
 from opcarve.errors import InputError
-from opcarve.native.toolchain import bare_metal
+from opcarve.native.toolchain import bare_metal, object_cache
 from opcarve.native.toolchain.targets import HOST, TARGETS, Target, kernel_units
 
 KERNEL_FLAGS = ("-O2", "-fno-fast-math", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
 """With these, integers wrap and floats round as in eager. In CMake they follow a parent project's, and undo them."""
 MICROCONTROLLER_FLAGS = (*KERNEL_FLAGS, "-fno-unroll-loops", "-fno-tree-vectorize")
 _COMMON_FLAGS = ("-std=c11", "-ffunction-sections", "-fdata-sections", "-g0")
+_COMPILER_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX", "CCC_OVERRIDE_OPTIONS")
 _NO_ROOM = re.compile(
     r"No ?space ?left( on device)?|Disk ?quota( exceeded)?|File (too large|size limit exceeded)", re.IGNORECASE
 )
@@ -113,11 +115,26 @@ class Toolchain:
         packing = () if self.target.triple else _packing_flags(self.compiler)
         return "-shared", naming.get(self.target.system, f"-Wl,-soname,{library}"), *packing
 
-    def _compile_units(self, folder: Path, flags_by_unit: Mapping[str, Sequence[str]]) -> None:
-        """Compile each UNIT.c to UNIT.o, two at a time."""
+    def _identity(self) -> list[object]:
+        """Return a cache key for the compiler. Its version tells of the one behind a wrapper such as ccache."""
+        version = b""
+        with suppress(OSError):  # Compiling will say that it cannot be run.
+            version = subprocess.run([*self.compiler, "--version"], capture_output=True, check=False).stdout
+        return [*program_identity(self.compiler), version.hex(), *map(os.environ.get, _COMPILER_VARIABLES)]
+
+    def _compile_units(
+        self, folder: Path, flags_by_unit: Mapping[str, Sequence[str]], cached: Collection[str] = ()
+    ) -> None:
+        """Compile each UNIT.c to UNIT.o, two at a time. Those that are never `cached` show that the compiler works."""
 
         def compile_unit(unit: str) -> None:
-            self._compile_unit(folder, f"{unit}.c", f"{unit}.o", flags_by_unit[unit])
+            flags = flags_by_unit[unit]
+            run_compiler = partial(self._compile_unit, folder, f"{unit}.c", f"{unit}.o", flags)
+            if unit in cached:
+                command = self._identity(), _COMMON_FLAGS, self.target.compile_flags, flags
+                object_cache.fetch_or_compile(folder / f"{unit}.o", command, run_compiler)
+            else:
+                run_compiler()
 
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(compile_unit, flags_by_unit))
@@ -159,12 +176,15 @@ class Toolchain:
             f"{name}_kernels{suffix}": (*KERNEL_FLAGS, *cpu_flags(level, zig))
             for level, suffix in kernel_units(cpu).items()
         }
+        kernels = list(units)
         units[name] = "-Os", *baseline
         objects = [f"{unit}.o" for unit in units]
         runner = None if library_only else self.target.runner(name)
         if runner and not self.target.static:
             units[f"{name}_run"] = "-Os", *baseline
-        self._compile_units(folder, units)
+        # zig has a cache of its own, and so have partitions. CC may be a script, whose doings no key can cover.
+        is_cached = not (zig or library_only or os.environ.get("CC"))
+        self._compile_units(folder, units, cached=kernels if is_cached else ())
         self._link(folder, self.target.library(name), *self._library_flags(name), *objects)
         if unstripped:
             self._link(folder, unstripped, *self._library_flags(name), *objects, strip=False)

@@ -77,7 +77,7 @@ def _remove_draft(place: Path) -> None:
     shutil.rmtree(place)
 
 
-def _remove_abandoned(parent: Path) -> None:
+def remove_abandoned_drafts(parent: Path) -> None:
     """Remove the drafts of builds that were killed. A live build holds its draft's lock."""
     for place in parent.glob(".opcarve-draft-*"):
         with suppress(OSError):
@@ -127,7 +127,7 @@ def installing(target: Path) -> Iterator[Path]:
     created = [parent for parent in target.parents if not parent.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(target.parent)
+        remove_abandoned_drafts(target.parent)
         with _draft_beside(target) as draft:
             yield draft
             with locked(target.parent):  # Two builds into one place take turns.

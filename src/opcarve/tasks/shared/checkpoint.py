@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opcarve.capture.sources import huggingface
+from opcarve.capture.sources.model_size import SizeCheck
 from opcarve.capture.sources.pretrained import Pretrained
 from opcarve.capture.sources.repository import read_json
 from opcarve.common import extras
@@ -28,7 +29,7 @@ _ADAPTER = "adapter"
 class Checkpoint:
     """A checkpoint is a Hugging Face model in a folder or on the hub, with the audit of its settings."""
 
-    def __init__(self, model: object, ignore: Iterable[str] = ()) -> None:
+    def __init__(self, model: object, ignore: Iterable[str] = (), check_size: SizeCheck | None = None) -> None:
         self.label = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         """The model as the user named it."""
         self.audit = Audit(self.label, ignore)
@@ -44,6 +45,7 @@ class Checkpoint:
         self.pretrained = Pretrained(self.location, with_adapter=not self.audit.ignores(_ADAPTER))
         """The model's files, and the loader of its weights."""
         self.pretrained.fetch_processors()
+        self._check_size = check_size
         self._ignorable_keys: dict[str, list[str]] = {}
         self._loader: str | None = None
         """The class that the task loaded the weights as."""
@@ -70,7 +72,7 @@ class Checkpoint:
     def reference_folder(self) -> Iterator[str]:
         """Yield the folder to load the reference from. It has plain weights, and nothing that the user ignores."""
         self.audit.raise_if_refused()
-        with self.pretrained.plain_folder(self._loader, is_editable=bool(self._ignorable_keys)) as view:
+        with self.pretrained.reference_folder(self._loader, is_editable=bool(self._ignorable_keys)) as view:
             for file, keys in self._ignorable_keys.items():
                 kept = {key: value for key, value in self.read_json(file).items() if key not in keys}
                 (view / file).unlink()
@@ -135,7 +137,7 @@ class Checkpoint:
             self.audit.raise_if_refused()
         log.info("loading %s", self.location)
         self._loader = loader
-        loaded = self.pretrained.load(loader, mapped=True)
+        loaded = self.pretrained.load(loader, mapped=True, check_size=self._check_size)
         folder = str(self.pretrained.folder_for("AutoImageProcessor"))
         if lacking := needed_weights(loaded.model.eval(), loaded.missing, folder):
             self.audit.note_obstacle(

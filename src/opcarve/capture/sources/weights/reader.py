@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from opcarve.capture.sources.weights.offload import DiskOffload, is_large_matrix
 from opcarve.capture.sources.weights.quantisation import UNQUANTISED_REMEDY, Quantisation
 from opcarve.capture.sources.weights.shards import Shards
 from opcarve.errors import InputError, cause_of
 
-MIN_MAPPED_ELEMENTS = 1 << 16
 _MAPPED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PACKED_CODES = ("qweight", "weight_packed")
 _WEIGHT_SCALES = ("scales", "qzeros", "g_idx", "weight_scale", "weight_scale_inv")
@@ -41,16 +41,16 @@ class CheckpointWeights(Mapping[str, Tensor]):
     """CheckpointWeights maps the names that an unquantised checkpoint would have to tensors.
 
     Floats come as float32. Nothing is kept: each access reads its tensor again, into memory that the caller owns.
-    If the weights are `mapped`, a large matrix stays in its file instead.
+    With an `offload`, a large matrix stays in its file instead, or once it is decoded goes to a temporary one.
     """
 
     def __init__(
-        self, shards: Shards, quantisation: Quantisation | None, skeleton: nn.Module, *, mapped: bool = False
+        self, shards: Shards, quantisation: Quantisation | None, skeleton: nn.Module, offload: DiskOffload | None = None
     ) -> None:
         """`skeleton` is the model, which may be on the meta device. Only the classes of its layers are read."""
         self._shards = shards
         self._quantisation = quantisation
-        self._is_mapped = mapped
+        self._offload = offload
         self._base_prefix = f"{getattr(skeleton, 'base_model_prefix', '')}."
         self._layers = {self._bare(name): layer for name, layer in skeleton.named_modules(remove_duplicate=False)}
         self._part_prefixes: dict[str, str] = {}
@@ -99,17 +99,19 @@ class CheckpointWeights(Mapping[str, Tensor]):
                 f"correct the quantization_config in its config.json, or {UNQUANTISED_REMEDY}"
             ) from error
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
-            raise KeyError(name)
+    def _read(self, name: str) -> Tensor:
         if self._quantisation and name in self._part_prefixes:
             return self._decode(name, self._quantisation)
         header = self._shards.headers[name]
-        is_large_matrix = header.dim() > 1 and header.numel() >= MIN_MAPPED_ELEMENTS
-        if self._is_mapped and is_large_matrix and header.dtype in _MAPPED_DTYPES:
+        if self._offload and is_large_matrix(header) and header.dtype in _MAPPED_DTYPES:
             return self._shards.mapped(name)
         stored = self._shards[name]
         return stored.to(torch.float32 if stored.is_floating_point() else stored.dtype, copy=True)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._offload.spill(self._read(name)) if self._offload else self._read(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

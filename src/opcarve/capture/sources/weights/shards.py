@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from opcarve.capture.sources.mapped_files import while_unchanged
 from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.errors import InputError, first_line
 
@@ -85,12 +86,12 @@ class Shards(Mapping[str, torch.Tensor]):
 
     def mapped(self, name: str) -> torch.Tensor:
         """Return a tensor of floats as float32, whose elements stay in the file until an operator reads them."""
-        header = self.headers[name]
+        header, path = self.headers[name], self.paths[name]
         if self._bytes_kept_mapped + header.nbytes > _MAX_BYTES_KEPT_MAPPED:
-            return MappedTensor.of(lambda: self[name].contiguous(), header.shape, torch.float32)
+            return MappedTensor.of(while_unchanged(path, lambda: self[name].contiguous()), header.shape, torch.float32)
         self._bytes_kept_mapped += header.nbytes
         stored = self[name].contiguous()
-        return MappedTensor.of(lambda: stored, header.shape, torch.float32)
+        return MappedTensor.of(while_unchanged(path, lambda: stored), header.shape, torch.float32)
 
     def __contains__(self, name: object) -> bool:
         return name in self.headers
