@@ -55,7 +55,9 @@ class MappedTensor(Tensor):
     @staticmethod
     def of(open_stored: Callable[[], Tensor], shape: torch.Size, dtype: torch.dtype) -> MappedTensor:
         """Return a tensor of `dtype`. `open_stored` maps its elements, row-major, in that type or a narrower one."""
-        tensor: MappedTensor = Tensor._make_wrapper_subclass(MappedTensor, shape, dtype=dtype, device="cpu")
+        tensor: MappedTensor = Tensor._make_wrapper_subclass(
+            MappedTensor, shape, dtype=dtype, device=torch.device("cpu")
+        )
         tensor._elements = _Elements(lambda: open_stored().view(-1))
         return tensor
 
@@ -112,7 +114,7 @@ class MappedTensor(Tensor):
             return as_mapped(views) if isinstance(views, Tensor) else list(map(as_mapped, views))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _is_composite(op):  # In inference mode these arrive whole, and some only claim to be views.
             return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -137,7 +139,7 @@ def linear(rows: Tensor, weight: Tensor) -> Tensor:
 
     torch's own product goes to MKL, which on AMD's cores has less than half the speed of oneDNN.
     """
-    if not (torch.backends.mkldnn.is_available() and rows.numel() and weight.numel()):  # type: ignore[no-untyped-call]
+    if not (torch.backends.mkldnn.is_available() and rows.numel() and weight.numel()):
         return rows @ weight.T
     result: Tensor = torch.ops.mkldnn._linear_pointwise(rows.detach(), weight.detach(), None, "none", [], "")
     return result

@@ -165,7 +165,7 @@ class Weight:
     def in_parts(self, elements: int = PART_ELEMENTS, multiple: int = 1) -> tuple[torch.Tensor, ...]:
         """Split the tensor into a `multiple` of columns at a time, so that work on a large one stays in cache."""
         columns = max(1, elements // (len(self.tensor) * self.depth * multiple)) * multiple
-        return self.tensor.detach().split(columns, 1)
+        return torch.split(self.tensor.detach(), columns, 1)
 
     @property
     def is_finite(self) -> bool:
