@@ -1,6 +1,6 @@
 """opcarve compiles a PyTorch model to a verified C library, and inspects the model's operators.
 
-- To compile and ship a model, use `build`, `load`, `verify` and `package`.
+- To compile and ship a model, use `build`, `load`, `verify` and `package`. `serve` answers HTTP requests with it.
 - To run a build over a whole table, use `run_corpus`, or in a Ray pipeline `Predictor` and `share_build`.
 - To run a model through ordered handlers, use `compile`, `run` and `register_handler`.
 - To inspect operators, use `check`, `ops`, `explain`, `census`, `select` and `diff`.
@@ -62,6 +62,7 @@ _MODULE_OF = {
     "Predictor": "api.corpus.predictor",
     "share_build": "api.corpus.shared_build",
     "select": "api.select",
+    "serve": "api.serve",
     "verify": "api.verify",
     "write_page": "render.pages.page",
     "load": "runtime",

@@ -23,6 +23,7 @@ from opcarve.common.records import (
     report,
     run,
     select,
+    serve,
     verify,
 )
 
@@ -46,6 +47,7 @@ COMMANDS = {
     "report": [report.Report],
     "run": [run.RunResult, run.CorpusResult],
     "select": [select.Selection],
+    "serve": [serve.ServeResult],
     "verify": [verify.VerifyResult],
 }
 _PLAIN = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null", typing.Any: "any"}

@@ -131,6 +131,7 @@ def test_no_module_outside_a_tasks_folders_names_it():
         relative = path.relative_to(PACKAGE).as_posix()
         names = set() if relative == REGISTRY else names_in(path)
         for task in TASKS:
-            if task.name in names and not relative.startswith((f"tasks/{task.name}/", f"runtime/tasks/{task.name}")):
+            own = f"tasks/{task.name}/", f"runtime/tasks/{task.name}", f"serving/tasks/{task.name}"
+            if task.name in names and not relative.startswith(own):
                 strangers.append(f"{relative} names {task.name}")
     assert strangers == []

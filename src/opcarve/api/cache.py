@@ -1,5 +1,6 @@
 """This module holds `cache`, which lists what opcarve keeps on disk, and clears it."""
 
+from opcarve.api import cached_builds
 from opcarve.common import array_cache, folder_cache
 from opcarve.common.cache import MAX_BYTES, Cache, root
 from opcarve.common.records.cache import CacheContents, CacheSection
@@ -10,6 +11,8 @@ def _section(name: str) -> CacheSection:
     """Return the size of a section, without its drafts, whose names start with a dot."""
     sizes = [entry.size for entry in Cache(name).entries() if not entry.path.name.startswith(".")]
     max_bytes = folder_cache.max_bytes() if name in (folder_cache.SECTION, array_cache.SECTION) else MAX_BYTES
+    if name == cached_builds.SECTION:
+        max_bytes = cached_builds.MAX_BYTES
     return CacheSection(name, len(sizes), sum(sizes), max_bytes)
 
 

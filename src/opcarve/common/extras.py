@@ -13,6 +13,7 @@ _MODULES = {
     "speech": ("av",),
     "corpus": ("pyarrow",),
     "ray": ("ray", "pyarrow", "pandas"),
+    "serve": ("starlette", "uvicorn", "uvloop", "httptools", "pydantic", "python_multipart", "prometheus_client"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "executorch": ("executorch",),
     "coreml": ("coremltools",),

@@ -1,7 +1,8 @@
-"""The registry of tasks, which the command line, `load`, `--task auto`, packaging and `bench` all read.
+"""The registry of tasks, which the command line, `load`, `--task auto`, packaging, `bench` and `serve` read.
 
 A task called NAME is the folder `opcarve/tasks/NAME/`, which builds it, the module or folder
-`opcarve/runtime/tasks/NAME`, which runs it, and one entry in `TASKS`. No other file knows it by name.
+`opcarve/runtime/tasks/NAME`, which runs it, and one entry in `TASKS`. If that has routes,
+`opcarve/serving/tasks/NAME` answers them. No other file knows it by name.
 
 The registry is plain data, so that `--help` can read it without importing NumPy or torch.
 """
@@ -42,6 +43,8 @@ class Task:
     methods: tuple[str, ...]
     """The calls that do the task, the main one first. On any other build they explain which task is needed."""
     flags: tuple[Flag, ...]
+    routes: tuple[str, ...] = ()
+    """The paths at which `opcarve serve` answers for its builds. `opcarve/serving/tasks/NAME` has their endpoints."""
     converses: bool = False
     """Whether `opcarve run` without inputs holds a conversation, when standard input is a terminal."""
 
@@ -54,6 +57,7 @@ AUDIO = Flag("audio", "A recording to give the model. Repeatable.", "FILE", is_i
 TASKS = (
     Task(
         name="embed",
+        routes=("/v1/embeddings",),
         class_name="Embedder",
         methods=("embed",),
         flags=(
@@ -65,6 +69,7 @@ TASKS = (
     ),
     Task(
         name="classify",
+        routes=("/v1/classify", "/v1/rerank", "/v2/rerank", "/rerank"),
         class_name="Classifier",
         methods=("classify", "rank", "score_pairs"),
         flags=(
@@ -77,6 +82,7 @@ TASKS = (
     ),
     Task(
         name="generate",
+        routes=("/v1/chat/completions", "/v1/completions", "/v1/responses"),
         class_name="Generator",
         methods=("generate", "stream", "reply", "replies"),
         flags=(
@@ -99,6 +105,7 @@ TASKS = (
     ),
     Task(
         name="transcribe",
+        routes=("/v1/audio/transcriptions",),
         class_name="Transcriber",
         methods=("transcribe",),
         flags=(AUDIO, Flag("language", "What is spoken. Default: detected.", "CODE")),

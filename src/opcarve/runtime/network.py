@@ -20,6 +20,12 @@ from .library import Functions, Observer, open_library
 MAX_THREADS = 1024
 
 
+def check_threads(threads: Any) -> None:
+    """Refuse a number of threads that no network can have."""
+    if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
+        raise InputError(f"threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
+
+
 def _require_this_machine(folder: Path, manifest: Mapping[str, Any]) -> None:
     target = manifest["target"]
     if target != this_machine():
@@ -56,8 +62,7 @@ class Network:
     def __init__(
         self, folder: str | os.PathLike[str], threads: int = 0, cpu: str | None = None, *, check_weights: bool = True
     ) -> None:
-        if not isinstance(threads, int) or not 0 <= threads <= MAX_THREADS:
-            raise InputError(f"threads is {threads!r}; give 1 to {MAX_THREADS}, or 0 for one on each core")
+        check_threads(threads)
         if cpu is not None and cpu not in X86_LEVELS:
             raise InputError(f"cpu is {cpu!r}; choose from {', '.join(X86_LEVELS)}, or leave it out for the best")
         self.folder = user_path(folder)

@@ -178,7 +178,7 @@ def test_a_chat_template_that_the_reference_would_apply_is_refused_or_ignored(tm
     ("plant", "message"),
     [
         (lambda network, patch: patch.setattr(network, "_default_prompt", ""), "a value is off"),
-        (lambda network, patch: patch.setattr(network, "_prompt_length", lambda _: 1), "a value is off"),
+        (lambda network, patch: patch.setattr(network, "prompt_length", lambda _: 1), "a value is off"),
         (lambda network, patch: patch.setattr(network.batcher, "_keep_end", True), "the tokens differ"),
         (lambda network, patch: patch.setitem(network.prompts, "other", "of: "), "the prompt other"),
     ],

@@ -41,7 +41,8 @@ Answerer = Callable[[str, Listener], None]
 """A function that answers the next line of a conversation, and keeps its history."""
 
 
-def _checked_limits(max_sequences: Any, cache_bytes: Any) -> dict[str, int]:
+def checked_limits(max_sequences: Any, cache_bytes: Any) -> dict[str, int]:
+    """Return the limits of a generation engine, or refuse them."""
     if type(max_sequences) is not int or not 1 <= max_sequences <= _MOST_SEQUENCES:
         raise InputError(f"max_sequences is {max_sequences!r:.40}; give 1 to {_MOST_SEQUENCES}")
     if cache_bytes is not None and (type(cache_bytes) is not int or not 1 <= cache_bytes < 2**63):
@@ -79,7 +80,7 @@ class TaskNetwork(Network):
         max_sequences: int = DEFAULT_MAX_SEQUENCES,
         cache_bytes: int | None = None,
     ) -> None:
-        self.limits = _checked_limits(max_sequences, cache_bytes)
+        self.limits = checked_limits(max_sequences, cache_bytes)
         """The limits of the generation engine, for a task that has one."""
         super().__init__(folder, threads, cpu, check_weights=check_weights)
         try:

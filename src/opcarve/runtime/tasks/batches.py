@@ -142,6 +142,16 @@ class TextBatcher:
         self._drops_empty_second: bool = settings.get("drops_empty_second", False)
         """transformers' pipeline treats a pair whose second text is empty as a single text."""
 
+    @property
+    def max_rows(self) -> int:
+        """The most texts that a batch may have."""
+        return self._max_rows
+
+    @property
+    def can_pad(self) -> bool:
+        """Whether the texts of a batch may differ in length."""
+        return self._pad_id is not None
+
     def tokenize(self, texts: Iterable[Text], truncate: bool | None = True) -> Iterator[Tokens]:
         """Yield the tokens of each text. Only a few texts are tokenized at a time, which bounds the memory."""
         groups = _in_groups(texts, _character_count, MAX_GROUP_CHARACTERS)
@@ -206,6 +216,11 @@ class TextBatcher:
             inputs["pooling_mask"] = (mask & (positions >= unpooled)).astype(np.int64)
         return inputs
 
+    def run_batch(self, batch: Sequence[Tokens], unpooled: int = 0) -> Array:
+        """Return the entry's row for each text of one batch, whose first text is its longest."""
+        (rows,) = self._entry.run(self._padded_inputs(batch, unpooled)).values()
+        return rows
+
     def run(
         self,
         texts: Iterable[Text],
@@ -220,13 +235,12 @@ class TextBatcher:
         The first `unpooled` tokens of each text are left out of the entry's `pooling_mask`, if it has one.
         """
         rows = np.empty(shape, np.float32)
-        max_padding = 0 if self._pad_id is None else MAX_PADDING_TOKENS
+        max_padding = MAX_PADDING_TOKENS if self.can_pad else 0
         done = 0
         for group in _in_groups(self.tokenize(texts, truncate), lambda tokens: len(tokens.ids), MAX_GROUP_TOKENS):
             group_rows = rows[done : done + len(group)]
             for batch in plan_batches([len(tokens.ids) for tokens in group], self._max_rows, max_padding):
-                inputs = self._padded_inputs([group[index] for index in batch], unpooled)
-                (group_rows[batch],) = self._entry.run(inputs).values()
+                group_rows[batch] = self.run_batch([group[index] for index in batch], unpooled)
                 done += len(batch)
                 if progress:
                     progress(done, len(rows))

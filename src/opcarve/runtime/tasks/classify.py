@@ -122,15 +122,26 @@ class Classifier(TaskNetwork):
                 progress(index + 1, len(sources))
         return logits
 
+    def truncation(self, truncate: bool | None) -> bool | None:
+        """Return the `truncate` of `batcher` for that of `classify`."""
+        return True if truncate is None and self._truncates_single_texts else truncate
+
     def _text_logits(self, items: list[Any], truncate: bool | None, progress: Progress | None) -> Array:
         texts = [as_text(item, f"text {index}") for index, item in enumerate(items)]
-        if truncate is None and self._truncates_single_texts:
-            truncate = True
+        truncate = self.truncation(truncate)
         return self.batcher.run(texts, (len(texts), len(self.labels)), truncate=truncate, progress=progress)
 
-    def _ranked_labels(self, scores: Array, top_k: int | None) -> list[dict[str, Any]]:
-        ranking = np.argsort(-scores, kind="stable")[:top_k]
-        return [{"label": self.labels[index], "score": float(scores[index])} for index in ranking]
+    def ranked_labels(self, logits: Array, top_k: int | None) -> list[list[dict[str, Any]]]:
+        """Return the answer of `classify` for each row of logits."""
+        answers = []
+        for scores in ACTIVATIONS[self._activation](logits):
+            ranking = np.argsort(-scores, kind="stable")[:top_k]
+            answers.append([{"label": self.labels[index], "score": float(scores[index])} for index in ranking])
+        return answers
+
+    def rank_scores(self, logits: Array, raw_scores: bool) -> Array:
+        """Return the score of `rank` for each row of logits."""
+        return ACTIVATIONS["none" if raw_scores else self._rank_activation](logits)[:, 0]
 
     def classify(
         self, inputs: Any, *, top_k: int | None = None, truncate: bool | None = None, progress: Progress | None = None
@@ -148,7 +159,7 @@ class Classifier(TaskNetwork):
             logits = self._picture_logits(items, progress)
         else:
             logits = self._text_logits(items, truncate, progress)
-        answers = [self._ranked_labels(scores, top_k) for scores in ACTIVATIONS[self._activation](logits)]
+        answers = self.ranked_labels(logits, top_k)
         return answers[0] if is_single else answers
 
     def score_pairs(
@@ -170,7 +181,7 @@ class Classifier(TaskNetwork):
         if any(isinstance(text, str) for text in texts):
             raise InputError("one of the pairs is a single text; give each as a query and a document")
         logits = self.rank_batcher.run(texts, (len(texts), 1), truncate=truncate, progress=progress)
-        return ACTIVATIONS["none" if raw_scores else self._rank_activation](logits)[:, 0]
+        return self.rank_scores(logits, raw_scores)
 
     def rank(
         self,

@@ -34,7 +34,8 @@ class Embedder(TaskNetwork):
     def required_packages(cls, settings: Mapping[str, Any]) -> list[str]:
         return ["tokenizers"]
 
-    def _choose_prompt(self, prompt: str | None, name: str | None) -> str:
+    def choose_prompt(self, prompt: str | None, name: str | None) -> str:
+        """Return the text that goes before each text, given the `prompt` and `prompt_name` of `embed`."""
         if name is None:
             return self._default_prompt if prompt is None else checked_text(prompt, "the prompt")
         if prompt is not None:
@@ -43,9 +44,9 @@ class Embedder(TaskNetwork):
             raise InputError(f"the model has no prompt named {name!r}; choose from {', '.join(self.prompts)}")
         return self.prompts[name]
 
-    def _prompt_length(self, prompt: str) -> int:
+    def prompt_length(self, prompt: str) -> int:
         """Return the prompt's tokens, counting those that the tokenizer puts before a text but not the one after."""
-        ids = self.batcher.tokenizer.encode(prompt).ids
+        ids = self.batcher.tokenizer.encode(prompt).ids if prompt else []
         return len(ids) - 1 if ids and ids[-1] in self._special_ids else len(ids)
 
     def embed(
@@ -63,13 +64,13 @@ class Embedder(TaskNetwork):
         embedding has length 1, whether or not the model sees to that. `progress(done, total)` is called as it goes.
         """
         items, is_single = as_list(texts, lambda value: isinstance(value, str), "texts")
-        prompt = self._choose_prompt(prompt, prompt_name)
+        prompt = self.choose_prompt(prompt, prompt_name)
         checked = [checked_text(text, f"text {index}") for index, text in enumerate(items)]
         embeddings = self.batcher.run(
             (prompt + text for text in checked),
             (len(checked), self.width),
             truncate=True,
-            unpooled=self._prompt_length(prompt) if prompt else 0,
+            unpooled=self.prompt_length(prompt),
             progress=progress,
         )
         if normalize:

@@ -31,12 +31,18 @@ _JOBS_AHEAD_PER_SEQUENCE = 4
 _WAKE_SECONDS = 0.05
 """A sleeping thread looks again after this long, in case the one that was to wake it was interrupted."""
 _MESSAGE_BYTES = 512
+_BAD_SIZE = 7
+"""The library's status `NAME_BAD_SIZE`."""
 
 
-class _Request:
+class ContextLengthError(InputError):
+    """A prompt is longer than the model takes."""
+
+
+class Request:
     """A job on its way through the engine."""
 
-    def __init__(self, job: Job, *, is_streamed: bool) -> None:
+    def __init__(self, job: Job, *, is_streamed: bool, follows_logprobs: bool = False) -> None:
         self.job = job
         self.options = job.c_options()
         """C reads what this points to for as long as it has the request."""
@@ -44,7 +50,12 @@ class _Request:
         self.tokens: list[int] = []
         self.read_tokens = 0 if is_streamed else None
         """How many of the tokens a stream has given out. It is None for a reply that is wanted whole."""
+        self.logprobs: list[Array] | None = [] if follows_logprobs and job.options["logprobs"] >= 0 else None
+        """For a caller that needs them before the end, a row of `Completion.logprobs` for each token."""
+        self.cached_tokens = 0
         self.process = os.getpid()
+        self.is_held = False
+        """A caller sets this to leave the request out of the next steps."""
         self.is_paused = False
         self.is_abandoned = False
         self.error: Exception | None = None
@@ -58,7 +69,7 @@ class _Request:
         return self.has_ended or (self.read_tokens is not None and self.read_tokens < len(self.tokens))
 
 
-def _serve_or_fail(serve: Callable[[_Request], None], request: _Request) -> None:
+def _serve_or_fail(serve: Callable[[Request], None], request: Request) -> None:
     """Do something for a request. A failure that repeats is its own, and is kept for its own caller.
 
     One that does not came from a signal handler, as a timeout may, and is meant for the thread that is stepping.
@@ -79,13 +90,22 @@ def _array_at(start: int, count: int, dtype: Any) -> Array:
     return np.frombuffer((ctypes.c_char * (count * np.dtype(dtype).itemsize)).from_address(start), dtype)
 
 
+def _logprobs_of(job: Job, view: ReplyView) -> Array:
+    """Return a view of a row of `LOGPROB` records for each token."""
+    width = 1 + job.options["logprobs"]
+    return _array_at(view.logprobs, view.length * width, LOGPROB).reshape(-1, width)
+
+
 class Engine:
     """The generation engine of one context."""
+
+    after_step: Callable[[], None] | None = None
+    """`complete` and `stream` call this after each step that they compute, when the lock is free again."""
 
     def __init__(self, context: Context, vocabulary_size: int, limits: Mapping[str, int]) -> None:
         self._context = context
         self._vocabulary_size = vocabulary_size
-        self._requests: list[_Request] = []
+        self._requests: list[Request] = []
         self._sleepers: dict[SimpleQueue[None], Callable[[], bool]] = {}
         """For each sleeping thread, its alarm and what it is waiting for."""
         self._process = os.getpid()
@@ -105,8 +125,9 @@ class Engine:
         """Refuse a job that the engine would refuse. This takes no lock, so it does not wait for a step."""
         message = ctypes.create_string_buffer(_MESSAGE_BYTES)
         arguments = Prompt.of(job.tokens, job.continuation, job.features), job.c_options()
-        if self._context.functions["check_request"](*map(ctypes.byref, arguments), message, len(message)):
-            raise InputError(message.value.decode(errors="replace"))
+        if status := self._context.functions["check_request"](*map(ctypes.byref, arguments), message, len(message)):
+            is_too_long = status == _BAD_SIZE and len(job.tokens) > 0
+            raise (ContextLengthError if is_too_long else InputError)(message.value.decode(errors="replace"))
 
     def filter_logits(self, job: Job, logits: Array, tokens: Array, generated: int) -> None:
         """Filter logits in place as the job would after the decoder's `tokens`, of which the last are its reply."""
@@ -118,11 +139,11 @@ class Engine:
         """Compute jobs together, until each has its completions."""
         waiting = deque(jobs)
         ahead = _JOBS_AHEAD_PER_SEQUENCE * (self._limits.get("max_sequences") or DEFAULT_MAX_SEQUENCES)
-        running: list[_Request] = []
+        running: list[Request] = []
         try:
             while waiting or running:
                 while waiting and len(running) < ahead:
-                    running.append(_Request(waiting.popleft(), is_streamed=False))
+                    running.append(Request(waiting.popleft(), is_streamed=False))
                     self._requests.append(running[-1])
                 self._wait_until(lambda: any(request.has_ended for request in running))
                 for request in [request for request in running if request.has_ended]:
@@ -135,7 +156,7 @@ class Engine:
 
     def stream(self, job: Job) -> Iterator[int]:
         """Yield the tokens of a job's reply as they come. Those of the best beam come when the search has ended."""
-        request = _Request(job, is_streamed=True)
+        request = Request(job, is_streamed=True)
         try:
             self._requests.append(request)
             position = 0
@@ -149,6 +170,15 @@ class Engine:
         finally:
             request.is_abandoned = True
 
+    def submit(self, request: Request) -> None:
+        """Add a request to the next steps, for a caller that schedules them itself. Abandoning it cancels it."""
+        self._requests.append(request)
+
+    def step(self) -> None:
+        """Compute one step, and bring every request up to date."""
+        with self._context.lock:
+            self._advance()
+
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         """Step the engine until something is ready, or sleep for as long as another thread does that."""
         try:
@@ -160,6 +190,8 @@ class Engine:
                     self._sleep(is_ready)
                 else:
                     self._wake_those_served()
+                    if self.after_step:
+                        self.after_step()
         finally:
             self._hand_over()
 
@@ -207,7 +239,7 @@ class Engine:
         self._sleepers.clear()
         self._process = process
 
-    def _serve(self, serve: Callable[[_Request], None]) -> None:
+    def _serve(self, serve: Callable[[Request], None]) -> None:
         """Do something for every request, and release those that have ended."""
         for request in self._requests.copy():
             if not request.has_ended and not request.is_abandoned:
@@ -216,24 +248,25 @@ class Engine:
                 self._context.call("release", ctypes.byref(request.handle))
                 self._requests.remove(request)
 
-    def _update(self, request: _Request) -> None:
+    def _update(self, request: Request) -> None:
         """Submit a new request, and keep a stream paused for as long as its reader is behind."""
         job = request.job
         if not request.handle:
             prompt = Prompt.of(job.tokens, job.continuation, job.features)
             self._context.call("submit", *map(ctypes.byref, (prompt, request.options, request.handle)))
         is_behind = request.read_tokens is not None and len(request.tokens) - request.read_tokens >= _MAX_UNREAD_TOKENS
-        if is_behind or request.is_paused:
+        must_pause = is_behind or request.is_held
+        if must_pause or request.is_paused:
             request.is_paused = True  # After an interrupt here, the next step tells the library again.
-            self._context.call("pause", request.handle, is_behind)
-            request.is_paused = is_behind
+            self._context.call("pause", request.handle, must_pause)
+            request.is_paused = must_pause
 
-    def _view(self, request: _Request, beam: int) -> ReplyView:
+    def _view(self, request: Request, beam: int) -> ReplyView:
         view = ReplyView()
         self._context.call("read", request.handle, beam, ctypes.byref(view))
         return view
 
-    def _collect(self, request: _Request) -> None:
+    def _collect(self, request: Request) -> None:
         """Run a request's hook on any logits that wait for it, and copy out its new tokens and its completions."""
         if not request.handle:  # It came during the step.
             return
@@ -244,20 +277,19 @@ class Engine:
             self._context.call("resume", request.handle)
             view = self._view(request, 0)
         if view.ending or job.options["num_beams"] == 1:
+            if request.logprobs is not None and view.length > len(request.logprobs):
+                request.logprobs.extend(_logprobs_of(job, view)[len(request.logprobs) :].copy())
+            request.cached_tokens = view.cached_tokens
             request.tokens += view.tokens[len(request.tokens) : view.length]
         if view.ending:
             job.completions = [self._completion(job, self._view(request, beam)) for beam in range(view.beams)]
 
     @staticmethod
     def _completion(job: Job, view: ReplyView) -> Completion:
-        logprobs = None
-        if view.logprobs:
-            width = 1 + job.options["logprobs"]
-            logprobs = _array_at(view.logprobs, view.length * width, LOGPROB).reshape(-1, width).copy()
         return Completion(
             tokens=view.tokens[: view.length],
             ending=Ending(view.ending),
             cached_tokens=view.cached_tokens,
-            logprobs=logprobs,
+            logprobs=_logprobs_of(job, view).copy() if view.logprobs else None,
             score=view.score if job.options["num_beams"] > 1 else None,
         )

@@ -11,11 +11,12 @@ The engine in the library generates the tokens, so C, Python and JavaScript give
     conversation.py    messages to tokens, by way of messages.py, chat_template.py and control_tokens.py
 """
 
+import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -33,9 +34,12 @@ from .constrained import with_grammar, with_true_ending
 from .detokenizer import Detokenizer
 from .grammar import Constraint, GrammarCompiler
 from .reply import Reply, ReplyDelta
-from .reply_reader import ReplyReader
+from .reply_reader import Parser, ReplyReader
 from .token_texts import token_texts
 from .tool_calls import OfferedTools
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -209,6 +213,31 @@ class Generator(TaskNetwork):
         tokens = np.concatenate([self._decoder_start or job.tokens, reply_tokens])
         self.engine.filter_logits(job, filtered, tokens, len(reply_tokens))
         return filtered
+
+    def jobs_with_parsers(
+        self, prompt: Prompt, count: int, *, parses_markers: bool = True, **options: Any
+    ) -> list[tuple[Job, Parser]]:
+        """Check a prompt, and return `count` jobs for a caller that steps the engine itself, as a server does.
+
+        They are the samples of `num_return_sequences`. Each parser gives the pieces of `stream_reply`, or without
+        `parses_markers` those of `stream`.
+        """
+        tools = self._reader.offered(options.get("tools"))
+        first = self._stream_job(prompt, options)
+        jobs = [
+            replace(first, options=with_next_seed(first.options, sample), hook=copy.copy(first.hook), completions=[])
+            for sample in range(count)
+        ]
+        return [(job, self._reader.parser(job, tools, parses_markers)) for job in jobs]
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        """The model's tokenizer."""
+        return self._tokenizer
+
+    def reasoning_field(self, has_tools: bool) -> str | None:
+        """Return the field of a message from which the chat template reads reasoning, or None if it reads none."""
+        return self._chat.reasoning_field(has_tools) if self._chat else None
 
     @cached_property
     def _token_texts(self) -> TokenTexts:

@@ -1,12 +1,12 @@
 """Reading a job's tokens as a `Reply`, whole or as a stream, with a parser only where there are markers to find."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ....errors import InputError
 from ..engine.jobs import Completion, Ending, Job
 from .constrained import ConstrainedParser
-from .detokenizer import Detokenizer
+from .detokenizer import Detokenizer, TextStream
 from .grammar import Constraint, Grammar
 from .messages import to_plain_data
 from .reply import Reply, ReplyDelta, make_reply
@@ -16,6 +16,27 @@ if TYPE_CHECKING:
     from .conversation import ChatTokenizer
     from .reply_format import ReplyFormat
     from .reply_parser import ReplyParser
+
+
+class Parser(Protocol):
+    """A parser is fed one reply's tokens, and gives the pieces of the reply."""
+
+    def feed(self, token: int) -> list[ReplyDelta]: ...
+
+    def finish(self, is_cut: bool) -> list[ReplyDelta]: ...
+
+
+class _PlainParser:
+    """The parser of a reply that is all answer."""
+
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._stream = TextStream(detokenizer)
+
+    def feed(self, token: int) -> list[ReplyDelta]:
+        return [ReplyDelta(text=piece)] if (piece := self._stream.feed(token)) else []
+
+    def finish(self, is_cut: bool) -> list[ReplyDelta]:
+        return [ReplyDelta(text=rest)] if (rest := self._stream.finish()) else []
 
 
 class ReplyReader:
@@ -63,6 +84,11 @@ class ReplyReader:
             return (delta.text for delta in self._deltas(job, tokens, {}) if delta.text)
         return self._detokenizer.stream(tokens)
 
+    def parser(self, job: Job, tools: OfferedTools, parses_markers: bool = True) -> Parser:
+        """Return the parser of a job's tokens. Without `parses_markers`, its text is that of `whole_text`."""
+        parser = self._parser(job, tools) if parses_markers or isinstance(job.hook, Constraint) else None
+        return parser or _PlainParser(self._detokenizer)
+
     def _parser(self, job: Job, tools: OfferedTools) -> "ReplyParser | ConstrainedParser | None":
         parser = self._marker_parser(job, tools)
         return (
@@ -93,12 +119,10 @@ class ReplyReader:
         return self._reply(job, completion, deltas, tools)
 
     def _deltas(self, job: Job, tokens: Iterable[int], tools: OfferedTools) -> Iterator[ReplyDelta]:
-        if parser := self._parser(job, tools):
-            for token in tokens:
-                yield from parser.feed(token)
-            yield from parser.finish(is_cut=job.completions[0].ending != Ending.END_TOKEN)
-        else:
-            yield from (ReplyDelta(text=piece) for piece in self._detokenizer.stream(tokens))
+        parser = self.parser(job, tools)
+        for token in tokens:
+            yield from parser.feed(token)
+        yield from parser.finish(is_cut=job.completions[0].ending != Ending.END_TOKEN)
 
     def stream(self, job: Job, tokens: Iterable[int], tools: OfferedTools) -> Iterator[ReplyDelta]:
         """Yield the pieces of a job's reply as its `tokens` come, and last the whole reply."""
