@@ -75,6 +75,11 @@ models: $(VENV)/.installed-dev
 zoo: $(VENV)/.installed-dev $(VENV)/timm
 	$(SCRIPT) -m sweeps.zoo $(ARGS)
 
+# It needs unshare and ip, and the right to make namespaces.
+.PHONY: ray bench-corpus
+ray: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m sweep tests/api/corpus/test_ray.py
+
 .PHONY: task-models bench-tasks
 task-models: $(VENV)/.installed-dev
 	$(SCRIPT) tests/sweeps/task_models.py $(MODELS)
@@ -125,6 +130,9 @@ bench-int8: $(VENV)/.installed-dev
 
 bench-tasks: bytecode
 	$(SCRIPT) benchmarks/task_speed.py $(ARGS)
+
+bench-corpus: bytecode
+	$(SCRIPT) benchmarks/corpus.py $(ARGS)
 
 bench-language: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/language_models.py $(ARGS)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opcarve.api.corpus.formats import holds_arrays
 from opcarve.api.run_task import nothing_given
 from opcarve.capture.request import ModelRequest
 from opcarve.capture.sizes import Dynamic, Shapes
@@ -64,6 +65,9 @@ def _run_build(folder: str, request: ModelRequest, input_file: File, threads: in
     with load(folder, threads, check_weights=check_weights) as network:
         if isinstance(network, TaskNetwork) and not (request.has_examples or input_file is not None or request.entry):
             raise nothing_given(network)  # Answers to synthetic inputs would pass for answers to the user's.
+        is_for_task = isinstance(network, TaskNetwork) and not request.entry
+        if is_for_task and input_file is not None and not holds_arrays(user_path(input_file)):
+            raise InputError(f"{input_file} holds no arrays; to run the task over a corpus, call opcarve.run_corpus")
         entry_names = [name for name in network.entries if name != manifest.UNNAMED_ENTRY]
         entry = network.entries[manifest.chosen_entry(folder, entry_names, request.entry)]
         origin, inputs = _entry_inputs(entry, request, input_file)

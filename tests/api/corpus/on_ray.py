@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 
 import opcarve
 from opcarve.runtime.tasks import embed
@@ -101,10 +102,11 @@ def local():
 
     del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # The job must see to that itself.
     environment = dict(os.environ)
-    try:
+    with pytest.raises(SystemExit):
         opcarve.run_corpus(EMBEDDER, "texts.jsonl", "on_ray.parquet", progress=lambda *_: sys.exit())
-    except SystemExit:
-        result = assert_same_as_here(EMBEDDER, "texts.jsonl", "local", progress=once(check_listeners))
+    with pytest.raises(opcarve.InputError, match=r"cannot use Ray at .*refused"):
+        opcarve.run_corpus(EMBEDDER, "texts.jsonl", "on_ray.parquet", ray="127.0.0.1:6379")
+    result = assert_same_as_here(EMBEDDER, "texts.jsonl", "local", progress=once(check_listeners))
     assert result.resumed == embed.MAX_GROUP_TEXTS
     assert psutil.wait_procs(ray_processes(), timeout=10)[1] == []
     assert {name: os.environ[name] for name in environment} == environment and "RAY_AUTH_TOKEN" not in os.environ

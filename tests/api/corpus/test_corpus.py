@@ -302,6 +302,12 @@ def test_arrays_still_go_to_the_entry(network, cli, tmp_path, name):
     assert np.array_equal(np.load("out.npy"), network(**arrays))
 
 
+def test_run_names_the_function_for_a_corpus(network, tmp_path):
+    (tmp_path / "in.csv").write_text(CLEAN)
+    with pytest.raises(InputError, match="run_corpus"):
+        opcarve.run(network.folder, input="in.csv")
+
+
 def test_a_predictor_adds_answers_to_any_table(network):
     predictor = opcarve.Predictor(network.folder, "body")
     rows = predictor({"id": np.arange(3), "body": np.array(["so", None, "no"], object)}).to_pylist()

@@ -2,6 +2,7 @@
 
     job                     the job from start to end: read a batch, answer it, note the answers, write the rows
     formats                 which file is which, by its suffix
+    source                  a job's input: the reader that its path calls for, and a hash of all that it names
     readers                 a corpus as batches of rows; Parquet, lines of text and folders of media
     delimited, json_lines   the readers of CSV and of JSON Lines
     inputs                  the columns that the model reads, and the files that they name

@@ -10,6 +10,7 @@ import pickle
 import secrets
 import signal
 import site
+import socket
 import tempfile
 import threading
 from collections.abc import Generator, Iterator, Mapping
@@ -19,6 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 import ray
@@ -35,7 +37,8 @@ from opcarve.errors import InputError, cause_of
 
 log = logging.getLogger(__name__)
 
-LOCAL = "local"
+LOCAL, AUTO = "local", "auto"
+_CONNECT_SECONDS = 10
 MAX_ATTEMPTS = 3
 """A job is given up when Ray has failed so often in a row without finishing a batch."""
 
@@ -101,11 +104,19 @@ def _start_local_instance(stack: ExitStack, **options: Any) -> None:
         ray.init(LOCAL, include_dashboard=False, **options)
 
 
+def _require_listener(address: str) -> None:
+    """Raise at once if nothing listens at the address, where Ray would try again and again."""
+    location = urlsplit(f"//{address}")
+    if location.port is None:
+        raise InputError("the address has no port")
+    socket.create_connection((location.hostname, location.port), _CONNECT_SECONDS).close()
+
+
 @contextmanager
 def _connection(address: str) -> Iterator[None]:
     """Connect to Ray for the block, or with the address `auto` use the connection that this process has."""
     if ray.is_initialized():
-        if address != "auto":
+        if address != AUTO:
             raise InputError("this process is connected to Ray already; pass ray='auto' to use that cluster")
         yield
         return
@@ -118,6 +129,8 @@ def _connection(address: str) -> Iterator[None]:
             if address == LOCAL:
                 _start_local_instance(stack, logging_level=level, log_to_driver=is_verbose)
             else:
+                if address != AUTO:
+                    _require_listener(address)
                 ray.init(address, logging_level=level, log_to_driver=is_verbose)
         except Exception as error:  # Ray raises many kinds, and Exception itself.
             remedy = "give the HOST:PORT of a cluster that this machine is a node of, or local"
@@ -167,7 +180,7 @@ def _answers(predictor: Predictor, source: Source, next_batch: int, threads: int
     failures = 0
     while next_batch < batch_count:
         actors = min(_actor_count(threads), batch_count - next_batch)
-        log.info("running on Ray, in %d actors" if actors > 1 else "running on Ray, in %d actor", actors)
+        log.info("actors on Ray: %d", actors)
         try:
             dataset = _dataset(_Requests(source, next_batch), actors, threads, actor_arguments)
             for blocks in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

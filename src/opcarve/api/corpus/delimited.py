@@ -96,7 +96,7 @@ def _find_layout(sample: list[str], delimiters: Sequence[str], column: str) -> t
     (_, has_several_columns, _, _), delimiter, index = max(candidates, key=lambda candidate: candidate[0])
     if not has_several_columns:
         return _Dialect(_NO_DELIMITER), index
-    header, _ = next(islice(_parse(sample, _Dialect(delimiter)), index, None))
+    header, _ = next(islice(_parse(sample, _Dialect(delimiter)), index, None), ([], None))
     return _Dialect(delimiter, all(cell.startswith(" ") for cell in header[1:] if cell)), index
 
 

@@ -44,7 +44,7 @@ def holds_arrays(path: Path) -> bool:
     suffix = format_suffix(path)
     if suffix in _ARRAY_SUFFIXES:
         return True
-    if (suffix and suffix in INPUT_FORMATS) or not os.path.isfile(path):  # noqa: PTH113 - It raises on no name.
+    if (suffix and suffix in INPUT_FORMATS) or not os.path.isfile(path):  # noqa: PTH113 - Path raises on long names.
         return False
     with path.open("rb") as file:
         return file.read(4) in _ARRAY_MAGIC

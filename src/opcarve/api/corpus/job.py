@@ -153,8 +153,8 @@ class Job:
         identity = self._identity()
         try:
             with open_journal(self._target, identity, self._overwrite) as journal, ExitStack() as stack:
-                if journal.row_count:
-                    log.info("%s", f"resuming after {journal.row_count:,} of {total:,} rows")
+                resuming = f", resuming after {journal.row_count:,}" if journal.row_count else ""
+                log.info("%s", f"rows to {self._predictor.network.task}: {total:,}{resuming}")
                 compute: Callable[[Rows], pa.Table] = self._answer_here
                 if ray is not None and journal.row_count < total:
                     from opcarve.api.corpus.cluster import answers_from_ray

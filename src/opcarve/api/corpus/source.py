@@ -73,7 +73,7 @@ class Source:
 
     def _require_unchanged(self) -> None:
         path = self.corpus.path
-        if not path.is_dir() and _stamp(path) != self._stamp:
+        if not path.is_dir() and (not path.exists() or _stamp(path) != self._stamp):
             raise InputError(f"{path} changed while it was being read; run the job when the file is finished")
 
     def batches(self) -> Iterator[Rows]:
