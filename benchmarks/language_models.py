@@ -20,9 +20,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import opcarve
 from opcarve.benchmarking.roofline import RooflineProbe
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0", "int4-samples": "Q4_0", "max-weights": "Q4_K_M"}
 """Each of our builds is compared with this quantisation type of llama.cpp."""
+FURTHER_GGUF_TYPES = {"int4": ["Q4_K_M"]}
+"""Its divergence is also compared with these."""
+WORK = "prefill", "decode", "cached"
 
 MIN_PARAGRAPH_LENGTH = 300
 EVALUATION_PARAGRAPHS = 64
@@ -88,14 +91,18 @@ def accuracy(size, options):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():
         expected = [model(window[None]).logits[0].log_softmax(-1) for window in windows]
+    del model
     their_headings = [f"KL in {fork.name}" for fork in llama_cpp.FORKS]
     print(table_header(["Model", "Build", "MB", "Mean KL", "GGUF type", "MB", *their_headings], left=2))
     for build in options.builds:
-        folder, gguf_type = build_folder(size, build, options.keep), GGUF_TYPES[build]
-        cells = [size, build, f"{weight_bytes(folder) / 1e6:.1f}", f"{mean_kl(folder, windows.tolist(), expected):.5f}"]
-        cells += [gguf_type, f"{llama_cpp.gguf_file(name, gguf_type).stat().st_size / 1e6:.1f}"]
-        cells += [f"{fork.mean_kl(name, gguf_type, text_file, WINDOW_TOKENS, WINDOWS):.5f}" for fork in llama_cpp.FORKS]
-        print(table_row(cells), flush=True)
+        folder = build_folder(size, build, options.keep)
+        ours = [size, build, f"{weight_bytes(folder) / 1e6:.1f}", f"{mean_kl(folder, windows.tolist(), expected):.5f}"]
+        for gguf_type in (GGUF_TYPES[build], *FURTHER_GGUF_TYPES.get(build, ())):
+            theirs = [gguf_type, f"{llama_cpp.gguf_file(name, gguf_type).stat().st_size / 1e6:.1f}"]
+            theirs += [
+                f"{fork.mean_kl(name, gguf_type, text_file, WINDOW_TOKENS, WINDOWS):.5f}" for fork in llama_cpp.FORKS
+            ]
+            print(table_row([*ours, *theirs]), flush=True)
 
 
 class Timer:
@@ -146,7 +153,9 @@ def speed(size, options):
     probe, flops = RooflineProbe(options.keep / "roofline"), flops_per_token(MODELS[size])
     runtimes = ["opcarve", *(fork.name for fork in llama_cpp.FORKS)]
     print(table_header(["Model", "Build", "Threads", "Work", *runtimes, "Ratio", "By round", "Roofline"], left=4))
-    for build, threads in itertools.product(("int8", "int4"), options.threads):
+    for build, threads in itertools.product(
+        [build for build in options.builds if build in ("int8", "int4")], options.threads
+    ):
         folder = build_folder(size, build, options.keep)
         timer = Timer(folder, threads)
         prefill_roofline = 1e9 * probe.peak_gflops(threads, "int8") / flops
@@ -154,7 +163,7 @@ def speed(size, options):
         jobs = {f"prefill of {PREFILL_TOKENS}": (timer.prefill, {"prompt": PREFILL_TOKENS}, prefill_roofline)}
         for cached, job in ((0, "decode"), (CACHED_TOKENS, f"decode after {CACHED_TOKENS:,}")):
             jobs[job] = partial(timer.decode, cached), {"new": DECODE_TOKENS, "cached": cached}, decode_roofline
-        for job, (ours, lengths, roofline) in jobs.items():
+        for job, (ours, lengths, roofline) in itertools.compress(jobs.items(), [work in options.work for work in WORK]):
             peers = [
                 partial(fork.tokens_a_second, MODELS[size], GGUF_TYPES[build], threads=threads, **lengths)
                 for fork in llama_cpp.FORKS
@@ -167,8 +176,9 @@ def main():
     parts = {"accuracy": accuracy, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--sizes", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--builds", nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES), help="those of `accuracy`")
+    parser.add_argument("--sizes", nargs="+", choices=MODELS, default=["135M", "360M"])
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK, help="what `speed` times")
+    parser.add_argument("--builds", nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep our builds here, and reuse them")
