@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -24,26 +23,26 @@ from opcarve.api.corpus.source import Source
 from opcarve.api.destinations import require_writable
 from opcarve.common.cache import digest
 from opcarve.common.files import cannot_write
+from opcarve.common.progress import Progress
 from opcarve.common.records.run import CorpusResult, RowError
 from opcarve.errors import InputError
-from opcarve.runtime.tasks.base import Progress
+from opcarve.runtime.tasks.base import Progress as ProgressCallback
 from opcarve.runtime.tasks.rows import Vector
 
 log = logging.getLogger(__name__)
 
 MAX_LISTED_ERRORS = 20
-_SECONDS_BETWEEN_REPORTS = 5
 
 
 class _Tally:
     """A tally counts the rows that are written and those that failed, and reports how far the job has come."""
 
-    def __init__(self, total: int, resumed: int, progress: Progress | None) -> None:
+    def __init__(self, total: int, resumed: int, callback: ProgressCallback | None) -> None:
         self.total, self.resumed = total, resumed
         self.done = self.failed = 0
         self.errors: list[RowError] = []
-        self._progress = progress
-        self._started = self._last_report = time.monotonic()
+        self.progress = Progress("answering", total, "rows", done=resumed)
+        self._callback = callback
 
     def add(self, answers: pa.Table) -> None:
         messages = answers[ERROR_COLUMN]
@@ -52,18 +51,10 @@ class _Tally:
             errors = (RowError(row, text) for row, text in enumerate(messages.to_pylist(), self.done + 1) if text)
             self.errors += islice(errors, MAX_LISTED_ERRORS - len(self.errors))
         self.done += len(answers)
-        now = time.monotonic()
-        if self.done <= self.resumed:
-            self._started = now
-            return
-        if self._progress:
-            self._progress(self.done, self.total)
-        if now - self._last_report >= _SECONDS_BETWEEN_REPORTS and self.done < self.total:
-            self._last_report = now
-            speed = (self.done - self.resumed) / (now - self._started)
-            left = timedelta(seconds=round((self.total - self.done) / speed))
-            failures = f", {self.failed:,} failed" if self.failed else ""
-            log.info("%s", f"{self.done:,} of {self.total:,} rows{failures}, {speed:,.1f} a second, {left} left")
+        if self.done > self.resumed:
+            self.progress.advance(len(answers))
+            if self._callback:
+                self._callback(self.done, self.total)
 
 
 class Job:
@@ -147,23 +138,24 @@ class Job:
             draft.chmod(self._target.stat().st_mode)
         draft.replace(self._target)
 
-    def run(self, ray: str | None, threads: int, progress: Progress | None) -> CorpusResult:
+    def run(self, ray: str | None, threads: int, callback: ProgressCallback | None) -> CorpusResult:
         """Do the job here, or with an address on Ray, in actors of so many threads."""
         total = self._source.corpus.row_count
         identity = self._identity()
         try:
             with open_journal(self._target, identity, self._overwrite) as journal, ExitStack() as stack:
-                resuming = f", resuming after {journal.row_count:,}" if journal.row_count else ""
-                log.info("%s", f"rows to {self._predictor.network.task}: {total:,}{resuming}")
+                if journal.row_count:
+                    log.info("%s", f"resuming after {journal.row_count:,} of {total:,} rows")
                 compute: Callable[[Rows], pa.Table] = self._answer_here
                 if ray is not None and journal.row_count < total:
                     from opcarve.api.corpus.cluster import answers_from_ray
 
                     remote = answers_from_ray(ray, self._predictor, self._source, journal.batch_count, threads)
                     compute = partial(_next_answers, stack.enter_context(remote))
-                tally = _Tally(total, journal.row_count, progress)
+                tally = _Tally(total, journal.row_count, callback)
                 try:
-                    self._install(self._tables(journal, compute, tally), journal.draft)
+                    with tally.progress:
+                        self._install(self._tables(journal, compute, tally), journal.draft)
                 except BaseException:
                     if journal.row_count:
                         log.warning("%s", f"{journal.row_count:,} rows are kept in {journal.folder}, to resume from")
