@@ -205,7 +205,7 @@ def test_a_decoder_has_the_same_graph_and_sources(tmp_path, monkeypatch, model_t
     generate_sources = compiler.generate_sources
 
     def read_sources(graphs, folder, settings):
-        generate_sources(graphs, folder, settings)
+        compiler.generate_weights(generate_sources(graphs, folder, settings), folder)
         files.append({path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()})
         if len(files) == 1:
             copies.extend(compare_with_whole(lowered.captured.program) for lowered in graphs.values())

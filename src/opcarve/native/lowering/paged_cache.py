@@ -51,19 +51,26 @@ def _require_within(indices: Tensor, size: int, name: str) -> None:
         raise IndexError(f"{name} is out of range for a size of {size}")
 
 
-@own_operator("write_kv", like=lambda pool, *_: torch.empty_like(pool))
-def _write_kv(
+def write_kv_in_place(
     pool: Tensor, key: Tensor, value: Tensor, pages: Tensor, slots: Tensor, offset: int, transposed: bool
-) -> Tensor:
-    """Return the pool with each row's key and value, [rows, heads, size], in a slot of a page. A later row prevails."""
+) -> None:
+    """Put each row's key and value, [rows, heads, size], in a slot of a page. A later row prevails."""
     _require_within(pages, len(pool), "a page")
     _require_within(slots, PAGE_TOKENS, "a slot")
     places = pages.long() * PAGE_TOKENS + slots
     is_kept = ~(places[:, None] == places).triu(1).any(1)
-    written = pool.clone()
     for part, rows in enumerate((key, value)):
-        layer = layer_of(written, offset, key.shape[1], key.shape[2], value.shape[2], transposed)
+        layer = layer_of(pool, offset, key.shape[1], key.shape[2], value.shape[2], transposed)
         layer[part][pages[is_kept], slots[is_kept]] = rows[is_kept].to(pool.dtype)
+
+
+@own_operator("write_kv", like=lambda pool, *_: torch.empty_like(pool))
+def _write_kv(
+    pool: Tensor, key: Tensor, value: Tensor, pages: Tensor, slots: Tensor, offset: int, transposed: bool
+) -> Tensor:
+    """Return a copy of the pool, written as `write_kv_in_place` does."""
+    written = pool.clone()
+    write_kv_in_place(written, key, value, pages, slots, offset, transposed)
     return written
 
 

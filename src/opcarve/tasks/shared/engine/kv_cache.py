@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from opcarve.native.lowering.paged_cache import PAGE_SLACK, PAGE_TOKENS, layer_of
+from opcarve.native.lowering.paged_cache import PAGE_SLACK, PAGE_TOKENS, layer_of, write_kv_in_place
 
 Pool = Literal["full", "window", "source"]
 """Layers that see all earlier tokens, those that see a window of them, and cross-attention to the encoder's output."""
@@ -53,7 +53,7 @@ def as_rows(heads: Tensor) -> Tensor:
 
 
 class PagedCache:
-    """A paged cache is the pools during one call of an entry. Each write gives a new version of its pool."""
+    """A paged cache is the pools during one call of an entry. In a graph, each write gives a new version of its pool."""
 
     def __init__(self, inputs: Mapping[str, Tensor], sequences: Tensor, positions: Tensor, *, is_batched: bool) -> None:
         """Row r is written at `positions[r]` of the sequence `sequences[r]`.
@@ -80,7 +80,10 @@ class PagedCache:
             self._pages[layer.pool] = self.tables(layer.pool)[self._sequences, self._page_numbers]
         places = self._pages[layer.pool], self._slots, layer.offset
         pool = self.pool(layer.pool)
-        self._written[layer.pool] = torch.ops.opcarve.write_kv(pool, keys, values, *places, self._is_batched)
+        if torch.compiler.is_exporting():
+            self._written[layer.pool] = torch.ops.opcarve.write_kv(pool, keys, values, *places, self._is_batched)
+        else:  # A pool holds every layer, so a copy for each would take time by the square of their number.
+            write_kv_in_place(pool, keys, values, *places, self._is_batched)
 
     def gather(self, layer: CachedLayer, length: int) -> tuple[Tensor, Tensor]:
         """Return the first sequence's keys and values, each [1, heads, length, size], for a model's own attention."""
