@@ -8,7 +8,7 @@ SCRIPT := ORT_DISABLE_TELEMETRY=1 PYTHONPATH=tests:benchmarks PATH="$(abspath $(
 .PHONY: demo test torches lint docs generate keywords search translate programs zig-libraries bytecode
 .PHONY: sweeps conformance graphs models zoo cross fuzz installation truth verdicts check-cases green reds gpu prove selections
 .PHONY: bench bench-int8 bench-int8-convolutions bench-language bench-batching bench-decoding bench-recurrent
-.PHONY: bench-wasm bench-tools
+.PHONY: bench-wasm bench-tools bench-large-builds
 
 # Compiling every module of every package takes pip longer than installing them. For these targets Python compiles
 # the modules that are used instead, as they are first imported.
@@ -136,6 +136,10 @@ bench-corpus: bytecode
 
 bench-language: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/language_models.py $(ARGS)
+
+# It keeps a seeded model of 16 GB in the user's cache.
+bench-large-builds: bytecode
+	$(SCRIPT) benchmarks/large_builds.py $(ARGS)
 
 bench-batching: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/batching.py $(ARGS)

@@ -92,7 +92,6 @@ def require_resources(size: ModelSize, *, arithmetic: Arithmetic, out: Path, has
     needs = _disk_needs(size, arithmetic, out.parent, has_samples)
     disk = sum(need.byte_count for need in needs)
     estimate = f"{size.location} needs at least {_gigabytes(memory)} of memory and {_gigabytes(disk)} of disk to build"
-    log.debug("%s", estimate)
     shortages, options = _disk_shortages(needs)
     remedies = [f"free some space, or choose another disk with {' or '.join(options)}"] if shortages else []
     if (limit := memory_limit()) < memory:
@@ -100,3 +99,4 @@ def require_resources(size: ModelSize, *, arithmetic: Arithmetic, out: Path, has
         remedies.append("build where there is more memory")
     if shortages:
         raise InputError(f"{estimate}, but {', and '.join(shortages)}; {', and '.join(remedies)}")
+    log.info("%s", estimate)

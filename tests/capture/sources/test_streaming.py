@@ -284,3 +284,39 @@ def test_peak_memory_does_not_follow_the_model(tmp_path):
         peaks.append(peak - (tmp_path / "out/model.weights").stat().st_size)
         counts.append(model.num_parameters())
     assert peaks[1] - peaks[0] < counts[1] - counts[0], "the peak grows by more than a byte for each weight"
+
+
+def test_a_missing_or_cut_shard_is_named_when_mapped_too(tmp_path, mapping, cli):
+    model = checkpoints.save(tmp_path / "model", "llama", SIZES)
+    (tmp_path / "model/model.safetensors").unlink()
+    model.save_pretrained(tmp_path / "model", max_shard_size="100KB")
+    shard = max((tmp_path / "model").glob("model-0*"))
+    for damage, words in ((lambda: os.truncate(shard, 999), "is cut short"), (shard.unlink, "lacks the shard")):
+        damage()
+        done = cli("build", tmp_path / "model", "-o", tmp_path / "out")
+        assert done.returncode == 2 and words in done.stderr and shard.name in done.stderr
+
+
+def test_a_full_disk_is_named_while_weights_are_merged(tmp_path, mapping, monkeypatch):
+    checkpoints.save(tmp_path, "llama", SIZES)
+    train(causal(tmp_path), lora(), tmp_path)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: open("/dev/full", "r+b"))  # noqa: PTH123, SIM115
+    with pytest.raises(InputError, match=r"^cannot write a temporary file .* No space left on device; free some space"):
+        Pretrained(str(tmp_path)).load(mapped=True)
+
+
+def test_each_merged_weight_leaves_memory_before_the_next_is_merged(tmp_path, mapping, monkeypatch):
+    from peft.tuners.lora import Linear
+
+    checkpoints.save(tmp_path, "llama", SIZES)
+    train(causal(tmp_path), lora(target_modules="all-linear"), tmp_path)
+    merge, merged = Linear.merge, []
+
+    def watched(layer, **options):
+        assert not any(map(matrices_in_memory, merged))
+        merge(layer, **options)
+        merged.append(layer.get_base_layer())
+
+    monkeypatch.setattr(Linear, "merge", watched)
+    Pretrained(str(tmp_path)).load(mapped=True)
+    assert len(merged) == 7

@@ -94,3 +94,11 @@ def test_small_tensors_stay_in_memory_and_a_full_disk_is_named(monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: open("/dev/full", "r+b"))  # noqa: PTH123, SIM115
     with pytest.raises(InputError, match=r"No space left on device; free some space"):
         Scratch(0).spill(randn(100))
+
+
+def test_assigning_to_data_changes_the_weight_and_not_its_earlier_views():
+    for weight in map(nn.Parameter, twins(4, 6)):
+        earlier, before = weight.data, weight.detach().clone()
+        weight.data = before * 2
+        weight.data += 1
+        assert torch.equal(weight, before * 2 + 1) and torch.equal(earlier, before)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -14,6 +15,7 @@ from huggingface_hub import constants, hf_api
 
 import opcarve
 from capture.sources.adapters import train
+from capture.sources.mapping import map_everything
 from capture.sources.weights.quantised_checkpoints import logits
 from opcarve.capture.sources import hub
 from opcarve.errors import InputError
@@ -152,3 +154,22 @@ def test_a_shard_that_the_hub_lacks_is_named(server):
     (shard := min(server.folder.glob("model-0*"))).unlink()
     with pytest.raises(InputError, match=f"{NAME} lacks the shard {shard.name}"):
         Checkpoint(f"hf:{NAME}").load_model()
+
+
+def test_a_download_that_cannot_fit_is_refused_before_it_begins(server, tmp_path, monkeypatch):
+    model = checkpoints.save(server.folder, "llama", SIZES)
+    (server.folder / "model.safetensors").unlink()
+    model.save_pretrained(server.folder, max_shard_size="40KB")
+    shards = sorted(server.folder.glob("model-0*"))
+    total = sum(shard.stat().st_size for shard in shards)
+    map_everything(monkeypatch)
+    with monkeypatch.context() as patch:
+        usage = shutil.disk_usage(tmp_path)._replace(free=total)
+        patch.setattr(shutil, "disk_usage", lambda _: usage)
+        with pytest.raises(InputError, match=f"{total / 1e6:.3g} MB for the download, .* with HF_HOME or -o"):
+            opcarve.build(f"hf:{NAME}", out=tmp_path / "out")
+    assert server.fetched.isdisjoint(shard.name for shard in shards)
+    hub.download_files(NAME, [shards[0].name])
+    assert hub.bytes_to_download(NAME) <= total - shards[0].stat().st_size
+    hub.download(NAME)
+    assert hub.bytes_to_download(NAME) == 0

@@ -49,7 +49,7 @@ class _MappedModel:
     """This record holds what another library needs to load a mapped model again without a copy of its weights."""
 
     config: Any
-    weights: Callable[[], Mapping[str, torch.Tensor]]
+    weights: Mapping[str, torch.Tensor]
 
 
 class Pretrained:
@@ -188,15 +188,16 @@ class Pretrained:
             trained = huggingface.skeleton_of(huggingface.saved_class_name(config), config)
             loaded = self._load_adapted(self.adapter, trained, skeleton, offload)
         else:
-            loaded = huggingface.load_tensors(skeleton, self.weights(skeleton, offload), offload)
+            stored = self.weights(skeleton, offload)
+            loaded = huggingface.load_tensors(skeleton, stored, offload)
         self._restore_what_files_give(loaded.model)
         if offload and self._is_left_to_transformers:
-            self._mapped = _MappedModel(config, partial(self.weights, skeleton, offload))
+            self._mapped = _MappedModel(config, stored)
         elif offload:
             weights = {name: weight for name, weight in loaded.model.state_dict().items() if name not in loaded.missing}
             saved_config = copy.deepcopy(loaded.model.config)
             saved_config.architectures = [type(loaded.model).__name__]
-            self._mapped = _MappedModel(saved_config, weights.copy)
+            self._mapped = _MappedModel(saved_config, weights)
         return loaded
 
     def load(self, loader: str | None = None, *, mapped: bool = False, check_size: SizeCheck | None = None) -> Loaded:
@@ -325,6 +326,6 @@ class Pretrained:
             return
         with (
             self._folder(self._mapped.config.save_pretrained, is_editable) as folder,
-            huggingface.supplying_weights(folder, self._mapped.weights()),
+            huggingface.supplying_weights(folder, self._mapped.weights),
         ):
             yield folder

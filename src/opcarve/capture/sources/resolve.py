@@ -127,9 +127,11 @@ def _load_archive(path: Path, mapped: bool) -> ModelGraph | dict[str, ModelGraph
             _import_what_graphs_name(b"".join(map(archive.read_graph, names)))
             if archive.has_old_layout:
                 return torch.export.load(stream)
-            with mapping_parameters(mappable_members(path)) if mapped else nullcontext():
+            members = mappable_members(path) if mapped else {}
+            with mapping_parameters(members) if members else nullcontext():
                 programs = load_pt2(stream).exported_programs
-            if any(isinstance(weight, MappedTensor) for name in names for weight in state_of(programs[name])):
+            written = (weight for name in names for weight in state_of(programs[name]))
+            if members and any(isinstance(weight, MappedTensor) for weight in written):
                 stream.seek(0)  # What a program writes to must have an address, by which its aliases are found.
                 programs = load_pt2(stream).exported_programs
             return {name: programs[name] for name in names} if len(names) > 1 else programs[names[0]]

@@ -40,6 +40,8 @@ _NO_EFFECT = {
     aten.sym_constrain_range_for_size.default,
 }
 _LAYOUT_QUERIES = {aten.sym_storage_offset.default, aten.sym_stride.int}
+_UNINITIALISED = {aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default}
+"""Folded as they are, these would put whatever this process had in its memory into the weights file."""
 _SIZE_QUERIES = {aten.sym_size.int, aten.sym_numel.default}
 
 
@@ -247,6 +249,8 @@ class Interpreter:
                 value = op(*args, **kwargs) if op is aten.full_like.default else lineages.fold(op, *args, **kwargs)
         except Exception as error:
             raise Unsupported(f"it fails on the model's constants: {first_line(error)}") from error
+        if op in _UNINITIALISED:
+            value.untyped_storage().fill_(0)
         for traced_leaf, leaf in zip(pytree.tree_leaves(traced), pytree.tree_leaves(value), strict=False):
             self.sizes.bind_results(traced_leaf, leaf)
         self._note_scales(op, args, value)

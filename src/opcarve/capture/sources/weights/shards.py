@@ -43,6 +43,7 @@ class Shards(Mapping[str, torch.Tensor]):
         self.paths: dict[str, Path] = {}
         """The file of each tensor."""
         self._pickled: dict[str, torch.Tensor] = {}
+        self._kept_mapped: dict[str, torch.Tensor] = {}
         self._bytes_kept_mapped = 0
         for path in files:
             if path.name.endswith(".index.json"):
@@ -86,12 +87,15 @@ class Shards(Mapping[str, torch.Tensor]):
 
     def mapped(self, name: str) -> torch.Tensor:
         """Return a tensor of floats as float32, whose elements stay in the file until an operator reads them."""
-        header, path = self.headers[name], self.paths[name]
-        if self._bytes_kept_mapped + header.nbytes > _MAX_BYTES_KEPT_MAPPED:
-            return MappedTensor.of(while_unchanged(path, lambda: self[name].contiguous()), header.shape, torch.float32)
-        self._bytes_kept_mapped += header.nbytes
-        stored = self[name].contiguous()
-        return MappedTensor.of(while_unchanged(path, lambda: stored), header.shape, torch.float32)
+        header = self.headers[name]
+        if name not in self._kept_mapped and self._bytes_kept_mapped + header.nbytes <= _MAX_BYTES_KEPT_MAPPED:
+            self._bytes_kept_mapped += header.nbytes
+            self._kept_mapped[name] = self[name].contiguous()
+
+        def open_stored() -> torch.Tensor:
+            return self._kept_mapped[name] if name in self._kept_mapped else self[name].contiguous()
+
+        return MappedTensor.of(while_unchanged(self.paths[name], open_stored), header.shape, torch.float32)
 
     def __contains__(self, name: object) -> bool:
         return name in self.headers
