@@ -1,6 +1,7 @@
 """`/v1/chat/completions` through OpenAI's SDK, against the answers of the Python API."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opcarve.serving.tasks.generate.choices import StopStrings
-from serving.wire import ask
+from serving.wire import Answer, ask
 from tasks.generate.reply_styles import QUESTION, TOOLS
 
 PATH = "/v1/chat/completions"
@@ -258,14 +259,17 @@ def test_a_prompt_that_is_too_long_is_refused_before_any_stream(chat, stream, re
     assert raised.value.code == "context_length_exceeded"
 
 
-def test_a_failure_in_mid_stream_is_an_event_with_an_error(server, chat, monkeypatch, caplog):
+def test_a_failure_in_mid_stream_is_an_event_with_an_error(server, chat, monkeypatch):
+    has_begun = threading.Event()
+
     def fail_later(logits, reply):
-        logits[:] = 0
-        logits[70] = 1 if len(reply) < 200 else {}["a secret prompt"]
+        logits[70] = 1e4
+        if reply and has_begun.wait(30):
+            raise KeyError("a secret prompt")
 
     monkeypatch.setattr(server.networks["chat"].engine, "check", lambda job: setattr(job, "hook", fail_later))
-    with pytest.raises(openai.APIError, match="failed with KeyError"):
-        list(chat(stream=True))
-    answer = ask(server.url, PATH, {"model": "chat", "messages": QUESTION, "stream": True})
-    assert answer.status == 200 and answer.events[-1]["error"]["type"] == "server_error"
-    assert "KeyError" not in answer.events[0] and b"secret" not in answer.content
+    stream = chat(stream=True)
+    has_begun.set()
+    *chunks, last = Answer(200, {}, stream.response.read()).events
+    assert chunks[0]["object"] == "chat.completion.chunk" and last["error"]["type"] == "server_error"
+    assert "KeyError" in last["error"]["message"] and "secret" not in last["error"]["message"]

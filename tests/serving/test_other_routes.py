@@ -1,7 +1,6 @@
 """Every route but that of chat completions, against the answers of the Python API."""
 
 import base64
-import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,31 +8,18 @@ import jsonschema
 import numpy as np
 import openai
 import pytest
-import soundfile
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from opcarve.common.task_registry import TASKS
 from opcarve.serving.tasks import service_class
-from opcarve.tasks.transcribe.speech import synthetic_speech
 from serving.test_chat import WRITTEN, Port
-from serving.wire import ask
+from serving.wire import ask, encoded, wav
 from tasks.classify.answers import picture
 from tasks.generate.reply_styles import QUESTION, TOOLS
-from tasks.saved_models import RATE
 
 TEXTS = ["", "A", "Hello, 世界 🙂", "two\nlines", "Far too long. " * 40, "so so"]
 FLAT_TOOLS = [{"type": "function", "strict": False, "parameters": None, **tool["function"]} for tool in TOOLS]
-
-
-def wav(seconds):
-    soundfile.write(file := io.BytesIO(), synthetic_speech(seconds, RATE), RATE, format="WAV")
-    return file.getvalue()
-
-
-def encoded(image, form="PNG"):
-    image.save(file := io.BytesIO(), form)
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def test_models_are_listed_with_their_routes(client, builds):

@@ -1,13 +1,32 @@
 """Requests as they go over the wire, for what no SDK would send or show."""
 
+import base64
 import http.client
+import io
 import json
 import socket
 import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import numpy as np
+import soundfile
 from prometheus_client.parser import text_string_to_metric_families
+
+from opcarve.tasks.transcribe.speech import synthetic_speech
+from tasks.saved_models import RATE
+
+
+def wav(seconds, repeats=1):
+    """Return the file of a recording."""
+    soundfile.write(file := io.BytesIO(), np.tile(synthetic_speech(seconds, RATE), repeats), RATE, format="WAV")
+    return file.getvalue()
+
+
+def encoded(image, form="PNG"):
+    """Return a picture's file in base64."""
+    image.save(file := io.BytesIO(), form)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 @dataclass

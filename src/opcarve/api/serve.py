@@ -138,7 +138,7 @@ def serve(
     the system chooses one, which the server's `url` has. `threads`, `max_sequences` and `cache_bytes` are as in `load`.
     """
     extras.require("serve", "serving")
-    from opcarve.serving.server import Server, bind
+    from opcarve.serving.server import Server, bind, resolve
 
     sources = _sources_by_name(models)
     if isinstance(cache_bytes, str):
@@ -152,11 +152,11 @@ def serve(
     to_build = [name for name, source in sources.items() if source.startswith("hf:")]
     if not to_build and (precision is not None or max_length is not None):
         raise InputError("--precision and --max-length go with hf:ID, and a folder is built already; leave them out")
-    key = _api_key(api_key, api_key_file)
+    address = resolve(host, port)
+    access = _access(host, address, _api_key(api_key, api_key_file), allow_hosts, allow_origins)
     load_folder = partial(_load_folder, threads=threads, max_sequences=max_sequences, cache_bytes=cache_bytes)
     with ExitStack() as stack:
-        listener = stack.enter_context(bind(host, port))
-        access = _access(host, listener.getsockname()[0], key, allow_hosts, allow_origins)
+        listener = stack.enter_context(bind(address, port))
         # The folders come first, so that a mistake in one is found before a long build.
         networks = {name: stack.enter_context(load_folder(sources[name])) for name in sources if name not in to_build}
         for name in to_build:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _stop_at_signals(server: "Server") -> None:
-    """Let the first stop signal finish what is in flight. A second one ends the process, as in any command."""
+    """Let the first stop signal finish what is in flight. A second one interrupts, as in any command."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
 
     def stop(_number: int, _frame: object) -> None:
@@ -90,6 +90,9 @@ def command(
     _stop_at_signals(server)
     show(server.result, as_json, print_serve)
     sys.stdout.flush()
-    with working(verbose):
-        server.wait()
-        server.close()
+    with working(verbose), server:
+        try:
+            server.wait()
+        except KeyboardInterrupt:
+            server.abort()
+            raise

@@ -1,6 +1,8 @@
 """The deadlines of one connection. uvicorn's own cover only the time between two requests."""
 
 import asyncio
+import socket
+from contextlib import suppress
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -15,6 +17,8 @@ class Connection(HttpToolsProtocol):
 
     _timer: asyncio.TimerHandle
     _is_receiving = True
+    _was_receiving = True
+    """Whether the request that is being received had begun at the last check."""
     _received_bytes = 0
     """What has come since the last check."""
     _header_bytes: int | None = 0
@@ -24,7 +28,6 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._was_receiving = True
         self._timer = self.loop.call_later(limits.SILENCE_SECONDS, self._check_headway)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -56,13 +59,24 @@ class Connection(HttpToolsProtocol):
         if self.cycle.response_complete:  # It was refused unread, and its body has stopped the keep-alive timer.
             self._is_receiving = True
 
+    def resume_writing(self) -> None:
+        self._unsent_bytes = 0
+        super().resume_writing()
+
+    def drop(self) -> None:
+        """End the connection, whatever is unsent. uvloop does not abort one that is closing, and waiting to send."""
+        if self.transport.is_closing() and (own := self.transport.get_extra_info("socket")):
+            with suppress(OSError), socket.fromfd(own.fileno(), own.family, own.type) as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
+        self.transport.abort()
+
     def _check_headway(self) -> None:
         """Drop the connection if it has been stuck ever since the last check."""
         is_mute = self._was_receiving and self._received_bytes < limits.MIN_HEADWAY_BYTES and not self.pipeline
         unsent_bytes = self.transport.get_write_buffer_size()
         is_deaf = 0 < self._unsent_bytes <= unsent_bytes
         if is_mute or is_deaf:
-            self.transport.abort()
+            self.drop()
             return
         self._was_receiving, self._received_bytes, self._unsent_bytes = self._is_receiving, 0, unsent_bytes
         self._timer = self.loop.call_later(limits.SILENCE_SECONDS, self._check_headway)

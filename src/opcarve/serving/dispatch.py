@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-from pydantic_core import to_json
 from starlette.datastructures import FormData, Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
@@ -19,7 +18,7 @@ from opcarve.errors import listed
 from opcarve.serving import limits
 from opcarve.serving.errors import ApiError, api_error_of, too_large
 from opcarve.serving.metrics import Metrics
-from opcarve.serving.service import Answer, Body, Endpoint, Events, Service, event, prepared
+from opcarve.serving.service import Answer, Body, Endpoint, Events, Service, event, json_of
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +136,9 @@ class _Exchange:
         body = await (self._read_form() if self._endpoint.is_form else self._read_json())
         service = self._dispatcher.service_for(body.model, self._path)
         self._model = service.name
-        self._watcher = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECONDS, self._watch, asyncio.current_task())
+        answering = asyncio.current_task()
+        assert answering is not None
+        self._watcher = answering.get_loop().call_later(_WATCH_AFTER_SECONDS, self._watch, answering)
         await self._respond(await self._endpoint.answer(service, body, self._body_bytes > _LARGE_BODY_BYTES))
 
     async def _chunks(self, limit: int) -> AsyncGenerator[bytes, None]:
@@ -195,9 +196,8 @@ class _Exchange:
             self._watcher = None
 
     async def _respond(self, answer: Answer) -> None:
-        if isinstance(answer, dict | list):
-            is_large = self._body_bytes > _LARGE_BODY_BYTES
-            content = await prepared(lambda: to_json(answer, inf_nan_mode="null"), is_large)
+        if isinstance(answer, dict | list | bytes):
+            content = answer if isinstance(answer, bytes) else json_of(answer)
             headers = [_JSON_HEADER, (b"content-length", b"%d" % len(content))]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": content})

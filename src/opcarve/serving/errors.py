@@ -1,6 +1,7 @@
 """Errors as OpenAI's API gives them: a status, and a body with a message, a type, a parameter and a code."""
 
 import logging
+import re
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 _MAX_MESSAGE_CHARACTERS = 2000
+_MAX_PROBLEMS_READ = 10_000
 
 
 class ApiError(InputError):
@@ -56,16 +58,19 @@ def unsupported(param: str, advice: str) -> ApiError:
 def _path_of(problem: ErrorDetails) -> str:
     """Return a place in the body, such as `messages.0.role`, without the names that pydantic gives a union's types."""
     parts = [str(part)[:100] for part in problem["loc"]]
-    is_type = [not part.islower() or "[" in part or "-" in part or part in ("str", "int") for part in parts]
-    return ".".join(part for index, part in enumerate(parts) if not index or part.isdigit() or not is_type[index])
+    unknown = [parts.pop()] if problem["type"] == "extra_forbidden" else []
+    fields = [part for part in parts if re.fullmatch(r"(?!str$|int$)[a-z0-9_]+(\[\])?", part)]
+    return ".".join([*fields, *unknown])
 
 
 def _invalid_body(error: ValidationError) -> ApiError:
     """Explain one of a body's problems. Of a union's, the deepest is that of the type which the client meant."""
+    if error.error_count() > _MAX_PROBLEMS_READ:
+        return ApiError(f"the body has {error.error_count():,} faults; /openapi.json describes what it takes")
     problems = error.errors(include_url=False, include_input=False, include_context=False)
     problem = max(problems, key=lambda problem: (problem["type"] == "too_long", len(problem["loc"])))
     param, cause = _path_of(problem), problem["msg"][0].lower() + problem["msg"][1:]
-    if not param:
+    if not problem["loc"]:
         return ApiError(f"the body is no JSON object ({cause}); send one, in UTF-8", code="invalid_json")
     if problem["type"] == "extra_forbidden":
         message = f"{param} is no parameter of this route, so it would have no effect; leave it out"

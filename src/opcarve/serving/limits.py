@@ -20,7 +20,10 @@ MAX_CHARACTERS_PER_TOKEN = 32
 MAX_TOOLS = 512
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1000
+MAX_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_LOGPROBS = 4_000_000
+"""The most log-probabilities that one request's choices could come to."""
 
 SILENCE_SECONDS = 60.0
 """A connection is closed if its client makes no headway for this long, in sending a request or in reading an answer."""

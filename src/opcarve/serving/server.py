@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from opcarve.common.records.serve import ServedModel, ServeResult
 from opcarve.errors import InputError, OpcarveError
@@ -25,6 +26,8 @@ from opcarve.serving.tasks import service_class
 
 _BACKLOG = 2048
 _POLL_SECONDS = 0.005
+_WAKE_SECONDS = 0.25
+"""A signal that the system gives to another thread is handled only when the main thread wakes."""
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
@@ -34,19 +37,26 @@ def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
     return InputError(f"cannot listen on port {port} of {host:.200}: {cause}; give another --host or --port")
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Return a socket that has the address and is not yet listening, so that a port in use is found before a build."""
+def resolve(host: str, port: int) -> str:
+    """Return the numeric address to listen on. Of a name's addresses, more clients try the one of IPv4."""
     if type(port) is not int or not 0 <= port < 2**16:
         raise InputError(f"--port is {port!r:.40}; give 1 to 65535, or 0 for any free port")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, ValueError) as error:
+        raise _cannot_listen(host, port, error) from None
+    return min((str(address[0]) for *_, address in found), key=lambda address: ":" in address)
+
+
+def bind(address: str, port: int) -> socket.socket:
+    """Return a socket that has the address and is not yet listening, so that a port in use is found before a build."""
     with ExitStack() as stack:
         try:
-            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-            family, kind, protocol, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
-            listener = stack.enter_context(socket.socket(family, kind, protocol))
+            listener = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-        except (OSError, ValueError) as error:
-            raise _cannot_listen(host, port, error) from None
+            listener.bind((address, port))
+        except OSError as error:
+            raise _cannot_listen(address, port, error) from None
         stack.pop_all()
     return listener
 
@@ -92,9 +102,9 @@ class Server:
         self.result = ServeResult(self.url, access.api_key is not None, models)
         """What is served, as `opcarve serve --json` prints it."""
 
-    def _start(self, listener: socket.socket, app: object) -> None:
+    def _start(self, listener: socket.socket, app: ASGIApp) -> None:
         config = uvicorn.Config(
-            app,  # type: ignore[arg-type]
+            app,
             loop="uvloop",
             http=Connection,
             ws="none",
@@ -126,9 +136,18 @@ class Server:
         """Take no more requests, and return at once. Any thread or signal handler may call this."""
         self._uvicorn.should_exit = True
 
+    def abort(self) -> None:
+        """Take no more requests, and drop those that are in flight."""
+        self.stop()
+        for connection in self._uvicorn.server_state.connections.copy():
+            if isinstance(connection, Connection):
+                with suppress(RuntimeError):  # Its loop has ended meanwhile.
+                    connection.loop.call_soon_threadsafe(connection.drop)
+
     def wait(self) -> None:
         """Return when the server has been stopped, and has answered the requests that were in flight."""
-        self._has_ended.wait()
+        while not self._has_ended.wait(_WAKE_SECONDS):
+            pass
 
     def close(self) -> None:
         """Take no more requests, answer those in flight, and free the models."""

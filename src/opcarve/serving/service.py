@@ -16,7 +16,8 @@ Result = TypeVar("Result")
 
 Events = AsyncGenerator[bytes, None]
 """Server-sent events. The status is sent with the first, so an error before that is a plain refusal."""
-Answer = dict[str, Any] | list[Any] | Response | Events
+Answer = dict[str, Any] | list[Any] | bytes | Response | Events
+"""JSON as values or already written, a response of another type, or a stream."""
 
 
 class Strict(BaseModel):
@@ -32,9 +33,14 @@ class Body(Strict):
     user: str | None = Field(None, description="This has no effect.")
 
 
+def json_of(data: Any) -> bytes:
+    """Return a value as JSON, which has no NaN."""
+    return to_json(data, inf_nan_mode="null")
+
+
 def event(data: Any, name: str | None = None) -> bytes:
     """Return a server-sent event with this JSON as its data."""
-    line = b"data: %s\n\n" % to_json(data, inf_nan_mode="null")
+    line = b"data: %s\n\n" % json_of(data)
     return b"event: %s\n%s" % (name.encode(), line) if name else line
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from opcarve.runtime.arrays import Array
 from opcarve.runtime.tasks.batches import Tokens
 from opcarve.runtime.tasks.embed import Embedder
 from opcarve.runtime.tasks.text import checked_text
@@ -13,7 +14,7 @@ from opcarve.serving.batching import TextWorker
 from opcarve.serving.cores import Cores
 from opcarve.serving.errors import ApiError, unsupported
 from opcarve.serving.metrics import ModelMetrics
-from opcarve.serving.service import Answer, Body, Endpoint, Service, prepared
+from opcarve.serving.service import Answer, Body, Endpoint, Service, json_of, prepared
 
 _TokenIds = Annotated[list[int], Field(fail_fast=True, description="Token ids are refused.")]
 _MANY_TEXTS = 16
@@ -50,6 +51,15 @@ class EmbedService(Service):
         prompted = [prompt + checked_text(text, f"text {index}") for index, text in enumerate(texts)]
         return list(self.network.batcher.tokenize(prompted)), self.network.prompt_length(prompt)
 
+    def _answer(self, rows: Array, count: int, is_base64: bool) -> bytes:
+        """Write the JSON a row at a time. As Python's floats, all the rows would take eight times their memory."""
+        items = []
+        for index, row in enumerate(rows.astype("<f4", copy=False)):
+            vector = b'"%s"' % base64.b64encode(row.data) if is_base64 else json_of(row.tolist())
+            items.append(b'{"object":"embedding","index":%d,"embedding":%s}' % (index, vector))
+        usage = json_of({"prompt_tokens": count, "total_tokens": count})
+        return b'{"object":"list","data":[%s],"model":%s,"usage":%s}' % (b",".join(items), json_of(self.name), usage)
+
     async def embeddings(self, request: EmbeddingRequest, is_large: bool) -> Answer:
         texts = [request.input] if isinstance(request.input, str) else request.input
         if not isinstance(texts[0], str):
@@ -63,16 +73,7 @@ class EmbedService(Service):
         is_slow = is_large or len(texts) > _MANY_TEXTS
         tokens, unpooled = await prepared(lambda: self._tokenize(texts, request.prompt_name), is_slow)
         rows, count = await self._worker.rows_of(tokens, unpooled)
-        if request.encoding_format == "base64":
-            vectors = [base64.b64encode(row.data).decode() for row in rows.astype("<f4", copy=False)]
-        else:
-            vectors = rows.tolist()
-        return {
-            "object": "list",
-            "data": [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(vectors)],
-            "model": self.name,
-            "usage": {"prompt_tokens": count, "total_tokens": count},
-        }
+        return await prepared(lambda: self._answer(rows, count, request.encoding_format == "base64"), is_slow)
 
     endpoints: ClassVar = {"/v1/embeddings": Endpoint(summary="Embed texts.", body=EmbeddingRequest, answer=embeddings)}
 

@@ -123,7 +123,9 @@ class Generator(TaskNetwork):
 
     def tokenize(self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None) -> list[int]:
         """Return a prompt's tokens. Messages go through the chat template, with `template_variables` such as tools."""
-        self._tokenizer.encode_special_tokens = self.settings["splits_special_tokens"]  # A copy forgets it.
+        # A copy forgets this. Setting it needs the tokenizer to itself, which other threads may be using.
+        if self._tokenizer.encode_special_tokens != self.settings["splits_special_tokens"]:
+            self._tokenizer.encode_special_tokens = self.settings["splits_special_tokens"]
         if not isinstance(prompt, list | tuple):
             if template_variables:
                 raise InputError("template_variables go to the chat template, and a text does not; give messages")

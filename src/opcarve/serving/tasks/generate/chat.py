@@ -111,14 +111,17 @@ class ChatRequest(ConversationRequest):
     def conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs goes with logprobs; set that to true", param="top_logprobs")
-        choice, form = self.tool_choice, self.response_format
+        choice = self.tool_choice
+        form = (
+            self.response_format.json_schema if isinstance(self.response_format, SchemaFormat) else self.response_format
+        )
         return Conversation(
             request=self,
             messages=[message.for_template() for message in self.messages],
             functions=[tool.function for tool in self.tools or []],
             tool_mode="required" if isinstance(choice, NamedTool) else choice or "auto",
             forced_tool=choice.function.name if isinstance(choice, NamedTool) else None,
-            json_schema=form.json_schema.json_schema if isinstance(form, SchemaFormat) else form and form.json_schema,
+            json_schema=form.json_schema if form else None,
             reasoning_effort=self.reasoning_effort,
             options={
                 "max_new_tokens": self.max_completion_tokens or self.max_tokens,
@@ -195,7 +198,7 @@ async def _events(model: LanguageModel, request: ChatRequest, head: dict[str, An
     chunks = _Chunks(model, head, len(choices))
     # Sent by themselves, the roles would wake the client while the prompt is being computed, for nothing.
     opening = b"".join(chunks.chunk(index, {"role": "assistant", "content": ""}) for index in range(len(choices)))
-    async with aclosing(model.updates(choices, is_streamed=True)) as batches:
+    async with aclosing(model.updates(choices)) as batches:
         async for updates in batches:
             yield opening + b"".join(map(chunks.of, updates))
             opening = b""

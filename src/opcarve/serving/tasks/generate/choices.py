@@ -66,8 +66,6 @@ class Choice:
         self.reasoning_tokens = 0
         """How many of those came up to the end of the reasoning."""
         self.finish_reason: FinishReason | None = None
-        self.may_stop_early = bool(stop_strings) or has_one_call
-        """Whether reading its tokens can end it, so that each must be read at once."""
         self._parser = parser
         self._stop_strings = StopStrings(stop_strings) if stop_strings else None
         self._has_one_call = has_one_call

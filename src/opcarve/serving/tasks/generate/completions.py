@@ -161,7 +161,7 @@ async def _updates(
     if request.echo:
         yield await _echoes(model, request, choices)
     if request.max_tokens != 0:
-        async with aclosing(model.updates(choices, is_streamed=bool(request.stream))) as batches:
+        async with aclosing(model.updates(choices)) as batches:
             async for updates in batches:
                 yield updates
 

@@ -1,5 +1,6 @@
 """A conversation with its tools and its format, as the choices to generate."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,9 +8,10 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from opcarve.runtime.tasks.generate.arguments import read_json
+from opcarve.runtime.tasks.generate.json_schema import MAX_CHARACTERS as MAX_SCHEMA_CHARACTERS
 from opcarve.runtime.tasks.generate.messages import REASONING_FIELDS
 from opcarve.runtime.tasks.generate.tool_calls import parameters_by_tool
-from opcarve.serving.errors import ApiError, unsupported
+from opcarve.serving.errors import ApiError, too_large, unsupported
 from opcarve.serving.service import Strict, prepared
 from opcarve.serving.tasks.generate.choices import Choice
 from opcarve.serving.tasks.generate.model import LanguageModel
@@ -118,6 +120,8 @@ class Conversation:
         tools = [function.as_tool() for function in functions]
         messages, variables = self._template_messages(model, bool(tools)), self._template_variables()
         model.check_characters(len(to_json([messages, tools, variables]).decode()))
+        if self.json_schema and len(json.dumps(self.json_schema)) > MAX_SCHEMA_CHARACTERS:
+            raise too_large(f"the schema is past the limit of {MAX_SCHEMA_CHARACTERS:,} characters; give a smaller one")
         parameters = parameters_by_tool(tools)
         is_forced = self.tool_mode == "required"
         if is_forced and (not tools or self.forced_tool not in (None, *parameters)):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opcarve.errors import InputError
@@ -10,15 +11,13 @@ from opcarve.runtime.tasks.generate import Generator
 from opcarve.runtime.tasks.generate.token_texts import token_texts
 from opcarve.serving import limits
 from opcarve.serving.cores import Cores
-from opcarve.serving.errors import ApiError
+from opcarve.serving.errors import ApiError, too_large
 from opcarve.serving.metrics import ModelMetrics
 from opcarve.serving.service import Service
 from opcarve.serving.tasks.generate import scheduler
 from opcarve.serving.tasks.generate.choices import Choice, Update, whole_choices
 from opcarve.serving.tasks.generate.options import GenerationRequest
 
-_TOKENS_PER_WAKE = 32
-"""A reply that is wanted whole is still read as it grows, so that no long one is parsed in one go."""
 _LOWEST_LOGPROB = -9999.0
 """OpenAI gives this for a token that cannot occur, since JSON has no infinity."""
 
@@ -42,6 +41,8 @@ class LanguageModel(Service):
         vocabulary_size = network.settings["decoder"]["vocabulary"]
         self._added_tokens = {entry.content: token for token, entry in added if token < vocabulary_size}
         self._special_tokens = {token for token, entry in added if entry.special}
+        with suppress(InputError):  # This compiles the chat template, which would delay the first reply.
+            network.tokenize([{"role": "user", "content": "Hello"}])
         self._scheduler = scheduler.Scheduler(name, cores, metrics, network.engine, network.limits["max_sequences"])
 
     def details(self) -> dict[str, Any]:
@@ -84,14 +85,22 @@ class LanguageModel(Service):
             options["eos_token_id"] = [*options.get("eos_token_id", defaults["eos_token_id"]), *stop_tokens]
         return options
 
-    async def updates(self, choices: Sequence[Choice], is_streamed: bool) -> AsyncGenerator[list[Update], None]:
+    def _check_logprobs(self, choices: Sequence[Choice]) -> None:
+        most = 0
+        for options in (choice.request.job.options for choice in choices):
+            longest = self.context_length if options["max_new_tokens"] < 0 else options["max_new_tokens"]
+            most += min(longest, self.context_length) * (1 + options["logprobs"])
+        if most > limits.MAX_LOGPROBS:
+            limit = f"{limits.MAX_LOGPROBS:,} log-probabilities"
+            raise too_large(f"the answer could pass the limit of {limit}; give a smaller max_tokens, or ask for fewer")
+
+    async def updates(self, choices: Sequence[Choice]) -> AsyncGenerator[list[Update], None]:
         """Generate the choices, and yield their updates as they come. Closing this cancels whatever is left."""
+        self._check_logprobs(choices)
         news = asyncio.Event()
         for index, choice in enumerate(choices):
             choice.index = index
-        per_wake = [1 if is_streamed or choice.may_stop_early else _TOKENS_PER_WAKE for choice in choices]
-        sequences = [scheduler.Sequence(choice.request, news, per_wake[choice.index]) for choice in choices]
-        self._scheduler.submit(sequences)
+        self._scheduler.submit([scheduler.Sequence(choice.request, news) for choice in choices])
         unfinished = list(choices)
         try:
             while unfinished:
@@ -106,7 +115,7 @@ class LanguageModel(Service):
 
     async def complete(self, choices: Sequence[Choice]) -> list[Update]:
         """Generate the choices, and return the whole of each."""
-        return await whole_choices(self.updates(choices, is_streamed=False), len(choices))
+        return await whole_choices(self.updates(choices), len(choices))
 
 
 def usage_of(choices: Sequence[Choice], choices_per_prompt: int) -> dict[str, Any]:

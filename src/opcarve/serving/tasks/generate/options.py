@@ -39,7 +39,9 @@ class GenerationRequest(Body):
     repetition_penalty: float | None = Field(None, gt=0)
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = Field(None, description="By the model's own token ids.")
+    logit_bias: dict[str, float] | None = Field(
+        None, max_length=limits.MAX_BIASES, description="By the model's own token ids."
+    )
     min_tokens: int | None = Field(None, ge=0)
     ignore_eos: bool | None = Field(None, description="Go on past an end token.")
     prompt_lookup_num_tokens: int | None = Field(None, ge=0, description="0 turns prompt lookup off.")

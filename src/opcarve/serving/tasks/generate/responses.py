@@ -281,7 +281,7 @@ class _Writer:
 
 
 async def _events(model: LanguageModel, writer: _Writer, choices: list[Choice]) -> Events:
-    async with aclosing(model.updates(choices, is_streamed=True)) as batches:
+    async with aclosing(model.updates(choices)) as batches:
         async for (update,) in batches:
             writer.write(update)
             yield writer.take_events()

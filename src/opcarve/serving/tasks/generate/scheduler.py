@@ -14,6 +14,8 @@ from opcarve.serving.cores import Cores
 from opcarve.serving.metrics import ModelMetrics
 from opcarve.serving.worker import Worker
 
+_FLUSH_SECONDS = 0.02
+"""Waking the event loop and the clients takes a core from the model, so the tokens of quick steps go out together."""
 _MIN_TURN_TOKENS = 64
 _CACHED_TOKENS_PER_TURN_TOKEN = 4
 """A sequence that waits may lose its KV cache, so its turn is long enough to outweigh computing that again."""
@@ -29,11 +31,9 @@ class Sequence:
     request: Request
     news: asyncio.Event
     """This is set when there is something to read. The sequences of one HTTP request share it."""
-    tokens_per_wake: int
     queued_at: float = field(default_factory=time.monotonic)
     is_submitted: bool = False
     counted_tokens: int = 0
-    announced_tokens: int = 0
     turn_end: int = 0
     """The length of its reply at which it gives way to a sequence that waits."""
 
@@ -52,6 +52,7 @@ class Scheduler(Worker[list[Sequence]]):
         self._running: list[Sequence] = []
         self._waiting: list[Sequence] = []
         self._favours_short_prompts = False
+        self._flushed_at = 0.0
         metrics.running_sequences.set_function(lambda: len(self._running))
         metrics.waiting_sequences.set_function(lambda: sum(not sequence.is_over for sequence in self._waiting))
         super().__init__(model, cores)
@@ -117,16 +118,22 @@ class Scheduler(Worker[list[Sequence]]):
                 request.is_held = len(request.job.tokens) > max(_LONG_PROMPT_TOKENS, _LONG_PROMPT_RATIO * shortest)
 
     def _report(self) -> None:
-        """Count the step's tokens, and wake the requests that have enough to read."""
-        news, generated = {}, 0
+        """Count the step's tokens, and wake their readers. A first token and a last one never wait for a flush."""
+        now = time.monotonic()
+        flushes = now - self._flushed_at >= _FLUSH_SECONDS
+        if flushes:
+            self._flushed_at = now
+        news: dict[asyncio.Event, None] = {}
+        generated = 0
         for sequence in self._running:
             length = len(sequence.request.tokens)
-            if length and not sequence.counted_tokens:
-                self._metrics.first_token_seconds.observe(time.monotonic() - sequence.queued_at)
+            is_first = length > 0 and not sequence.counted_tokens
+            if is_first:
+                self._metrics.first_token_seconds.observe(now - sequence.queued_at)
             generated += length - sequence.counted_tokens
             sequence.counted_tokens = length
-            if length - sequence.announced_tokens >= sequence.tokens_per_wake or sequence.request.has_ended:
-                sequence.announced_tokens = length
+            may_wait_next = length >= sequence.turn_end and bool(self._waiting)
+            if (flushes and length) or is_first or may_wait_next or sequence.request.has_ended:
                 news[sequence.news] = None
         self._metrics.steps.inc()
         self._metrics.generated_tokens.inc(generated)

@@ -83,19 +83,20 @@ class ArgumentCheck:
     """This validates the arguments of one strict tool, in bounded time and without fetching anything."""
 
     def __init__(self, name: str, parameters: dict[str, Any]) -> None:
-        from jsonschema import Draft202012Validator, SchemaError, validators
+        from jsonschema import Draft202012Validator, FormatChecker, SchemaError, validators
         from referencing import Registry
 
         try:
             EnforceableSchema(parameters)
-            Draft202012Validator.check_schema(parameters, format_checker=None)
+            Draft202012Validator.check_schema(parameters, format_checker=FormatChecker(()))
         except (InputError, SchemaError, RecursionError) as error:
             raise unsupported("strict", f"in the parameters of {name}, {first_line(error)}") from None
         if '"patternProperties":' in json.dumps(parameters):
             raise unsupported("strict", f"the parameters of {name} have patternProperties; list the properties")
         self._follow = Draft202012Validator.VALIDATORS["$ref"]
         self._followed = 0
-        bounded = validators.extend(Draft202012Validator, {"pattern": self._pattern, "$ref": self._reference})
+        keywords = {"pattern": self._pattern, "$ref": self._reference}
+        bounded = validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
         # A `$schema` would switch to a validator without these bounds.
         self._validator = bounded(_without_dialects(parameters), registry=Registry())
 
