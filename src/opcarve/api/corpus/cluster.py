@@ -13,6 +13,7 @@ import site
 import socket
 import tempfile
 import threading
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -158,6 +159,7 @@ def _dataset(requests: _Requests, actors: int, threads: int, actor_arguments: tu
     context.enable_progress_bars = context.print_on_execution_start = False
     # A restarted actor keeps its tasks while it waits for a CPU, which on a full cluster that has lost a node is for
     # ever. So a death fails the dataset, and `_answers` starts another on the nodes that are left.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # Nothing else sets max_restarts.
     return dataset.map_batches(
         _Actor,
         fn_constructor_args=actor_arguments,
