@@ -60,8 +60,13 @@ translate: $(VENV)/.installed-dev
 
 # Sweeps that take too long for `make test`.
 
-sweeps: $(VENV)/.installed-dev programs
+sweeps: $(VENV)/.installed-dev programs $(VENV)/clients/.installed
 	$(PYTEST) -m sweep $(ARGS)
+
+# The server with other people's clients, under a fuzzer, and in a soak.
+.PHONY: serving bench-serving
+serving: $(VENV)/.installed-dev $(VENV)/clients/.installed
+	$(BIN)/pytest -q -s -m sweep tests/serving $(ARGS)
 
 conformance: $(VENV)/.installed-dev
 	$(SCRIPT) -m native.lowering.conformance $(ARGS)
@@ -144,6 +149,9 @@ bench-large-builds: bytecode
 bench-batching: $(VENV)/.installed-dev programs
 	$(SCRIPT) benchmarks/batching.py $(ARGS)
 
+bench-serving: $(VENV)/.installed-dev programs
+	$(SCRIPT) benchmarks/serving.py $(ARGS)
+
 bench-decoding: $(VENV)/.installed-dev
 	$(SCRIPT) benchmarks/decode_step.py $(ARGS)
 
@@ -164,7 +172,7 @@ bench-tools: bytecode
 bytecode: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src
 
-# cmake, g++, rustc, qemu, node, npm and chromium, where this machine lacks them.
+# cmake, curl, g++, rustc, qemu, node, npm and chromium, where this machine lacks them.
 programs: $(VENV)/.created
 	$(BIN)/python tests/programs.py
 
@@ -198,6 +206,14 @@ $(VENV)/torch-2.12.1/sitecustomize.py: | $(VENV)/torch-2.12.1
 
 $(VENV)/timm: | $(VENV)/.created
 	$(BIN)/pip install --quiet --no-deps --target $@ timm torchvision==0.28.0
+
+# These have an environment of their own, since they hold many packages to versions of their choice.
+$(VENV)/clients/.installed: | $(VENV)/.created programs
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-compile schemathesis langchain-openai \
+	    llama-index-llms-openai-like llama-index-embeddings-openai-like
+	PATH="$(abspath $(BIN)):$$PATH" npm install --silent --no-audit --no-fund --prefix $(@D) openai zod
+	touch $@
 
 $(VENV)/.installed-zig: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(PIP_FLAGS) ziglang

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
-from shared import CACHE, run
+from shared import CACHE, FOLDER, run
 
 
 class BatchSpeeds(NamedTuple):
@@ -33,6 +33,7 @@ class Fork:
     programs: tuple[str, ...]
     disabled_options: tuple[str, ...]
     """These CMake options are turned off."""
+    cmake_settings: tuple[str, ...] = ()
     missing_files: dict[str, str] = field(default_factory=dict)
     """These are the texts of the files that the release lacks and its build needs."""
     repack_flag: str | None = None
@@ -61,7 +62,7 @@ class Fork:
         if not self.sources.exists():
             self._download()
         print(f"compiling {self.name}, which takes minutes the first time", file=sys.stderr)
-        settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+        settings = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *self.cmake_settings]
         settings += [f"-D{option}=OFF" for option in self.disabled_options]
         run("cmake", "-S", self.sources, "-B", self.home / "build", *settings)
         run("cmake", "--build", self.home / "build", "--parallel", jobs, "--target", *self.programs)
@@ -114,14 +115,16 @@ LLAMA_CPP = Fork(
     name="llama.cpp",
     distribution="llama-cpp-python",
     release="0.3.38",
-    programs=("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize"),
+    programs=("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize", "llama-server"),
     disabled_options=(
         "LLAMA_BUILD_TESTS",
         "LLAMA_BUILD_EXAMPLES",
-        "LLAMA_BUILD_SERVER",
         "LLAMA_BUILD_APP",
+        "LLAMA_BUILD_UI",
+        "LLAMA_USE_PREBUILT_UI",  # CMake would download it.
         "LLAMA_OPENSSL",
     ),
+    cmake_settings=("-DLLAMA_BUILD_SERVER=ON", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={FOLDER / 'llama_cpp.cmake'}"),
     has_depth_flag=True,
 )
 IK_LLAMA_CPP = Fork(

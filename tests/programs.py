@@ -26,6 +26,7 @@ NPM_SHA256 = "5cd1e5ab971ea6333f910bc2d50700167c5ef4e66da279b2a3efc874c6b116e4"
 
 DEBIAN = {
     "cmake": ("cmake", "usr/bin/cmake"),
+    "curl": ("curl", "usr/bin/curl"),
     "gcc": ("gcc", "usr/bin/gcc"),
     "g++": ("g++", "usr/bin/g++"),
     "rustc": ("rustc", "usr/bin/rustc"),

@@ -21,6 +21,8 @@ from opcarve.serving.metrics import Metrics
 from opcarve.serving.service import Answer, Body, Endpoint, Events, Service, event, json_of
 
 log = logging.getLogger(__name__)
+# It would log each malformed form, of which the client is told already.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 _LARGE_BODY_BYTES = 16 << 10
 """A larger body may take over a few milliseconds to tokenize, which would hold up every stream."""
