@@ -37,9 +37,8 @@ def in_one_stack_chunk(function: Callable[Parameters, Result]) -> Callable[Param
     return, which in tracing happens many times for each operator. A large frame gets a chunk with half of it to spare.
     """
 
-    @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return function(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_stacksize=_LARGE_FRAME_SLOTS)
-    return call
+    return wraps(function)(call)

@@ -53,7 +53,7 @@ def as_rows(heads: Tensor) -> Tensor:
 
 
 class PagedCache:
-    """A paged cache is the pools during one call of an entry. In a graph, each write gives a new version of its pool."""
+    """A paged cache is the pools during one call of an entry. In a graph, each write gives a new pool."""
 
     def __init__(self, inputs: Mapping[str, Tensor], sequences: Tensor, positions: Tensor, *, is_batched: bool) -> None:
         """Row r is written at `positions[r]` of the sequence `sequences[r]`.
