@@ -122,6 +122,12 @@ def test_unknown_routes_and_methods_have_the_same_body(server):
     assert (wrong_method.status, wrong_method.headers["Allow"]) == (405, "POST") and wrong_method.error
 
 
+def test_an_offer_of_http_2_and_a_byte_order_mark_are_passed_over(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2_Settings": "AAEAAEAA"}
+    plain = ask(server.url, "/v1/embeddings", {"input": "h2c"})
+    assert ask(server.url, "/v1/embeddings", b'\xef\xbb\xbf{"input": "h2c"}', **offer).json == plain.json
+
+
 def test_a_transcription_takes_no_path(server):
     form = b'--x\r\nContent-Disposition: form-data; name="file"\r\n\r\n/tmp/a.wav\r\n--x--\r\n'
     answer = ask(server.url, "/v1/audio/transcriptions", form, Content_Type="multipart/form-data; boundary=x")

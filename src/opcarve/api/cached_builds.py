@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from opcarve import __version__
-from opcarve.common import extras
 from opcarve.common.cache import Cache, digest
 from opcarve.common.paths import user_path
 from opcarve.common.task_registry import AUTO
@@ -35,7 +34,6 @@ def _identity(model: str) -> Any:
 
 def _build(model: str, flags: list[str], out: Path) -> None:
     """Build in a process of its own, which takes torch and all its memory along when it ends."""
-    extras.require("hf", f"building {model}")
     arguments = ["build", model, "--task", AUTO, *flags]
     # With -P, a file in the current folder cannot stand in for a module.
     command = [sys.executable, "-P", "-m", "opcarve", *arguments, "--out", os.fspath(out)]

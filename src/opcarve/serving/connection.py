@@ -1,8 +1,7 @@
 """The deadlines of one connection. uvicorn's own cover only the time between two requests."""
 
 import asyncio
-import socket
-from contextlib import suppress
+import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -10,6 +9,13 @@ from opcarve.serving import limits
 
 _MAX_UNFINISHED_HEADER_BYTES = 16 * limits.MAX_HEADER_BYTES
 """Headers that end before this get a proper refusal. Past it the connection is dropped, to bound their memory."""
+_OFFER_OF_HTTP_2 = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
+"""Java's HTTP client sends this header by default, and httptools would then skip the request's body."""
+
+
+def _without_upgrade(data: bytes) -> bytes:
+    head, end, body = data.partition(b"\r\n\r\n")
+    return _OFFER_OF_HTTP_2.sub(b"", head + end) + body
 
 
 class Connection(HttpToolsProtocol):
@@ -40,6 +46,8 @@ class Connection(HttpToolsProtocol):
             # uvicorn stops its keep-alive timer at any byte, even a blank line, which begins no request.
             self._is_receiving = self._is_receiving or self.cycle.response_complete
             self._header_bytes += len(data)
+            if b"h2c" in data:
+                data = _without_upgrade(data)
         super().data_received(data)
         if (self._header_bytes or 0) > _MAX_UNFINISHED_HEADER_BYTES:
             self.transport.abort()
@@ -63,20 +71,13 @@ class Connection(HttpToolsProtocol):
         self._unsent_bytes = 0
         super().resume_writing()
 
-    def drop(self) -> None:
-        """End the connection, whatever is unsent. uvloop does not abort one that is closing, and waiting to send."""
-        if self.transport.is_closing() and (own := self.transport.get_extra_info("socket")):
-            with suppress(OSError), socket.fromfd(own.fileno(), own.family, own.type) as duplicate:
-                duplicate.shutdown(socket.SHUT_RDWR)
-        self.transport.abort()
-
     def _check_headway(self) -> None:
         """Drop the connection if it has been stuck ever since the last check."""
         is_mute = self._was_receiving and self._received_bytes < limits.MIN_HEADWAY_BYTES and not self.pipeline
         unsent_bytes = self.transport.get_write_buffer_size()
         is_deaf = 0 < self._unsent_bytes <= unsent_bytes
         if is_mute or is_deaf:
-            self.drop()
+            self.transport.abort()
             return
         self._was_receiving, self._received_bytes, self._unsent_bytes = self._is_receiving, 0, unsent_bytes
         self._timer = self.loop.call_later(limits.SILENCE_SECONDS, self._check_headway)

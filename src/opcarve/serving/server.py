@@ -140,9 +140,8 @@ class Server:
         """Take no more requests, and drop those that are in flight."""
         self.stop()
         for connection in self._uvicorn.server_state.connections.copy():
-            if isinstance(connection, Connection):
-                with suppress(RuntimeError):  # Its loop has ended meanwhile.
-                    connection.loop.call_soon_threadsafe(connection.drop)
+            with suppress(RuntimeError):  # Its loop has ended meanwhile.
+                connection.loop.call_soon_threadsafe(connection.transport.abort)
 
     def wait(self) -> None:
         """Return when the server has been stopped, and has answered the requests that were in flight."""

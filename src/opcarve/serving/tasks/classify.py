@@ -23,6 +23,7 @@ _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow reads some other formats by running a program."""
 _PICTURE_JOBS = 8
 _MANY_TEXTS = 16
+_MANY_CHARACTERS = 16_000
 
 
 class Pair(Strict):
@@ -145,22 +146,23 @@ class ClassifyService(Service):
             "usage": {"prompt_tokens": count, "total_tokens": count},
         }
 
-    async def _scores(self, request: RerankRequest, documents: list[str], is_large: bool) -> tuple[Any, int]:
-        if len(request.query) * len(documents) + sum(map(len, documents)) > limits.MAX_PAIR_CHARACTERS:
+    async def _scores(self, request: RerankRequest, documents: list[str]) -> tuple[Any, int]:
+        characters = len(request.query) * len(documents) + sum(map(len, documents))
+        if characters > limits.MAX_PAIR_CHARACTERS:
             limit = f"{limits.MAX_PAIR_CHARACTERS:,} characters"
             raise too_large(f"the pairs of the query and each document are past the limit of {limit}; send fewer")
         pairs: list[Text] = [as_text((request.query, text), f"pair {index}") for index, text in enumerate(documents)]
-        is_slow, batcher = is_large or len(pairs) > _MANY_TEXTS, self.network.rank_batcher
+        is_slow, batcher = characters > _MANY_CHARACTERS or len(pairs) > _MANY_TEXTS, self.network.rank_batcher
         tokens = await prepared(lambda: list(batcher.tokenize(pairs, request.truncate is not False)), is_slow)
         logits, count = await self._worker.rows_of(tokens)
         return self.network.rank_scores(logits, bool(request.raw_scores)), count
 
-    async def rerank(self, request: RerankRequest, is_large: bool) -> Answer:
+    async def rerank(self, request: RerankRequest, _is_large: bool) -> Answer:
         if (request.documents is None) == (request.texts is None):
             raise ApiError("give either documents or texts", param="documents")
         given = request.texts or request.documents or []
         documents = [document if isinstance(document, str) else document.text for document in given]
-        scores, count = await self._scores(request, documents, is_large)
+        scores, count = await self._scores(request, documents)
         ranking = np.argsort(-scores, kind="stable")[: request.top_n and min(request.top_n, len(scores))].tolist()
         returns_texts = request.return_text or request.return_documents
         results: list[dict[str, Any]] = []
