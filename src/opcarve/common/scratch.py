@@ -16,8 +16,8 @@ from opcarve.common.torch_private.graphs import pytree
 from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.errors import InputError
 
-MIN_SPILLED_BYTES = 1 << 19
-USUAL_MEMORY_BYTES = 64 << 20
+MIN_SPILLED_BYTES = 1 << 16
+USUAL_MEMORY_BYTES = 32 << 20
 _ALIGNMENT = 64
 
 

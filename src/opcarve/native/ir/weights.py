@@ -159,8 +159,8 @@ class Weight:
     @cached_property
     def max_abs(self) -> float:
         """The largest magnitude among its elements, or NaN if it holds one."""
-        extremes = [extreme for columns in self.in_parts() for extreme in columns.aminmax()]
-        return float(torch.stack(extremes).abs().max())
+        extremes = [float(extreme) for columns in self.in_parts() for extreme in columns.aminmax()]
+        return float(torch.tensor(extremes, dtype=torch.float64).abs().max())
 
     def in_parts(self, elements: int = PART_ELEMENTS, multiple: int = 1) -> tuple[torch.Tensor, ...]:
         """Split the tensor into a `multiple` of columns at a time, so that work on a large one stays in cache."""

@@ -29,8 +29,10 @@ def _grouped_by_input(weights: Sequence[Weight]) -> list[list[Weight]]:
 
 
 def _mean_squares(weight: Weight) -> torch.Tensor:
-    sums = [part[0].float().square().sum(0) for part in weight.in_parts()]
-    return torch.stack(sums).double().sum(0) / weight.columns
+    sums = torch.zeros(weight.depth, dtype=torch.float64)
+    for part in weight.in_parts():
+        sums += part[0].float().square().sum(0)
+    return sums / weight.columns
 
 
 def _factors(group: Sequence[Weight]) -> torch.Tensor | None:

@@ -14,7 +14,7 @@ from opcarve.common.array_cache import ArrayCache
 from opcarve.common.torch_private.mapped import MappedTensor
 from opcarve.native.frontend.lower import Lowered
 from opcarve.native.ir.dtypes import bytes_of
-from opcarve.native.ir.weights import Weights
+from opcarve.native.ir.weights import PART_ELEMENTS, Weights
 from opcarve.reference.samples import Sample
 
 MIN_ELEMENTS = 1 << 24
@@ -27,8 +27,10 @@ def _digest(value: Any) -> str:
     if not torch.is_tensor(value):
         return repr(value)
     stored = value.detach().stored() if isinstance(value, MappedTensor) else value.detach()  # type: ignore[attr-defined]
-    raw = bytes_of(stored[distinct_elements(stored.stride())])
-    return f"{stored.dtype} {stored.shape} {hashlib.sha256(raw.data).hexdigest()}"
+    distinct, hasher = stored[distinct_elements(stored.stride())], hashlib.sha256()
+    for part in torch.split(distinct.reshape(-1), PART_ELEMENTS):
+        hasher.update(bytes_of(part).data)
+    return f"{stored.dtype} {stored.shape} {distinct.shape} {hasher.hexdigest()}"
 
 
 class FinishedWork:
