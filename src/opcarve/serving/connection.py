@@ -38,6 +38,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._unset_keepalive_if_required()  # After a reset uvicorn leaves that timer, which holds the last request.
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
