@@ -55,11 +55,11 @@ def test_too_little_memory_is_refused_with_both_figures(large, tmp_path, monkeyp
         opcarve.build(large, out=tmp_path / "out", precision="int8")
 
 
-def test_the_draft_of_a_killed_build_is_cleared_before_the_disk_is_measured(large, tmp_path, monkeypatch):
+def test_the_draft_of_a_killed_build_is_cleared_before_the_disk_is_measured(large, tmp_path, monkeypatch, cli):
     (draft := tmp_path / ".opcarve-draft-killed/build").mkdir(parents=True)
     leave_free(monkeypatch, lambda: 0 if draft.exists() else 1e12)
-    with pytest.raises(InputError, match="has no weights"):
-        opcarve.build(large, out=tmp_path / "out")
+    *_, estimate, message = cli("build", large, "-o", tmp_path / "out").stderr.splitlines()
+    assert estimate.endswith("14.5 GB of disk to build") and "has no weights" in message
 
 
 def test_a_build_is_not_refused_with_just_the_room_that_it_takes(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import torch
 from opcarve.capture.model import Entries
 from opcarve.capture.pipeline import capture_entries
 from opcarve.capture.request import ModelRequest
+from opcarve.capture.sources.huggingface import quiet_transformers
 from opcarve.capture.sources.model_size import SizeCheck
 from opcarve.common.task_registry import AUTO, TASKS, Task, find_task, task_names
 from opcarve.errors import InputError
@@ -53,12 +54,19 @@ def check_task_name(name: str) -> None:
         raise InputError(f"unknown --task {name!r}; choose from {task_names()} or {AUTO}")
 
 
+def _fit(task: Task, checkpoint: Checkpoint) -> Fit:
+    with quiet_transformers():  # A recipe imports parts of transformers, which import noisy packages.
+        recipes = recipe_module(task)
+    fit: Fit = recipes.fit(checkpoint)
+    return fit
+
+
 def choose_task(name: str, checkpoint: Checkpoint) -> Task:
     """Return the named task if the model can do it, or for `auto` the task that fits the model best."""
     named = find_task(name)
-    if named and recipe_module(named).fit(checkpoint) > Fit.NONE:
+    if named and _fit(named, checkpoint) > Fit.NONE:
         return named
-    fits = {task: recipe_module(task).fit(checkpoint) for task in TASKS}
+    fits = {task: _fit(task, checkpoint) for task in TASKS}
     best_first = sorted((task for task in TASKS if fits[task] > Fit.NONE), key=lambda task: -fits[task])
     if name == AUTO and best_first:
         log.info("the task is %s", best_first[0].name)

@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 
 from opcarve.capture.graph.signature import user_outputs, weights
 from opcarve.capture.sources.weights.offload import DiskOffload
+from opcarve.common.progress import tracked
 from opcarve.errors import InputError, cause_of, listed
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,7 @@ def load_folder(loader: str, folder: Path) -> Loaded:
 
 def load_tensors(skeleton: Any, weights: Mapping[str, torch.Tensor], offload: DiskOffload | None = None) -> Loaded:
     """Make a model like `skeleton` from weights, which transformers renames and fuses as it does a file's."""
-    tensors = dict(weights)
+    tensors = {name: weights[name] for name in tracked("reading", weights, "weights")}
     with offload.converting() if offload else nullcontext():
         loaded = _from_pretrained(type(skeleton), None, config=skeleton.config, state_dict=tensors)
     if offload:

@@ -208,13 +208,16 @@ class Pretrained:
         """
         config = self.load_config()
         loader = loader or huggingface.saved_class_name(config)
-        with huggingface.loading(self.location, is_quantised=self._is_quantised_by_transformers):
+        loading = partial(huggingface.loading, self.location, is_quantised=self._is_quantised_by_transformers)
+        with loading():
             needs_skeleton = mapped or check_size or not self._is_left_to_transformers
             skeleton: Any = huggingface.skeleton_of(loader, config) if needs_skeleton else None
             is_large = skeleton is not None and skeleton.num_parameters() >= MIN_MAPPED_MODEL
-            if check_size and is_large:
-                check_size(self._size(skeleton))
-            offload = DiskOffload() if mapped and is_large and not self._is_quantised_by_transformers else None
+            size = self._size(skeleton) if check_size and is_large else None
+        if check_size and size:
+            check_size(size)
+        offload = DiskOffload() if mapped and is_large and not self._is_quantised_by_transformers else None
+        with loading():
             if offload or not self._is_left_to_transformers:
                 loaded = self._load_from_tensors(config, skeleton, offload)
             else:
