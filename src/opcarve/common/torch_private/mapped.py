@@ -109,12 +109,14 @@ class MappedTensor(Tensor):
             mapped._elements = self._elements
             return mapped
 
-        with no_dispatch():  # type: ignore[no-untyped-call]
+        with no_dispatch():
             views = op(*args, **kwargs)
             return as_mapped(views) if isinstance(views, Tensor) else list(map(as_mapped, views))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if _is_composite(op):  # In inference mode these arrive whole, and some only claim to be views.
             return op._op_dk(_COMPOSITE, *args, **kwargs)
