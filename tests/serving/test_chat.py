@@ -112,6 +112,15 @@ def test_logprobs_are_the_python_apis_and_their_bytes_spell_the_text(client, cha
         assert likeliest == [list(row.values()) for row in reply.top_logprobs[:-1]]
 
 
+def test_each_chunk_has_the_logprob_of_its_own_token(chat, script):
+    script("High-water:06:10.")  # The parser would hold a space back until the token after it.
+    choices = [chunk.choices[0] for chunk in chat(logprobs=True, stream=True) if chunk.choices[0].delta.content]
+    assert [[entry.token for entry in choice.logprobs.content] for choice in choices] == [
+        [choice.delta.content] for choice in choices
+    ]
+    assert len(choices) > 5
+
+
 def test_parts_null_content_the_developer_role_and_arguments_as_text_reach_the_template(chat, net):
     call = {"id": "a1", "type": "function", "function": {"name": "get-tide", "arguments": '{"days": 2}'}}
     sent = [

@@ -47,7 +47,7 @@ class StopStrings:
 
 @dataclass(frozen=True)
 class Update:
-    """What a choice has gained since it was last read."""
+    """What a choice has gained by one token, by its end, or in all."""
 
     choice: "Choice"
     deltas: list[ReplyDelta]
@@ -71,26 +71,30 @@ class Choice:
         self._has_one_call = has_one_call
         self._calls = 0
 
-    def read(self) -> Update | None:
-        """Return what the tokens that have come add, or None if that is nothing yet."""
+    def read(self) -> list[Update]:
+        """Return an update for each new token that adds anything, so that a stream is the same however it is timed."""
         request = self.request
         has_ended = request.has_ended  # This is read first, since the engine's thread sets it after the last token.
         if request.error:
             raise request.error
-        deltas: list[ReplyDelta] = []
-        logprobs = []
+        updates = []
+        deltas: list[ReplyDelta]
         for token in request.tokens[self.completion_tokens :]:
+            deltas, logprobs = [], []
             if request.logprobs and token not in request.job.options["eos_token_id"]:
                 logprobs.append(request.logprobs[self.completion_tokens])
             self.completion_tokens += 1
             self._pass_on(self._parser.feed(token), deltas)
+            if deltas or logprobs or self.finish_reason:
+                updates.append(Update(self, deltas, logprobs, self.finish_reason))
             if self.finish_reason:
-                break
-        if has_ended and not self.finish_reason:
+                request.is_abandoned = True
+                return updates
+        if has_ended:
+            deltas = []
             self._finish(deltas)
-        if self.finish_reason:
-            request.is_abandoned = True
-        return Update(self, deltas, logprobs, self.finish_reason) if deltas or logprobs or self.finish_reason else None
+            updates.append(Update(self, deltas, [], self.finish_reason))
+        return updates
 
     def _pass_on(self, parsed: list[ReplyDelta], deltas: list[ReplyDelta]) -> None:
         """Add the parser's pieces to `deltas`, up to where the choice stops. Only the answer has stop strings."""

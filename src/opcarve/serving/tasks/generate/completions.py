@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -172,18 +171,9 @@ async def _events(
     writer = _Writer(model, request, len(choices))
     async with aclosing(_updates(model, request, choices)) as batches:
         async for updates in batches:
-            pieces = (piece for update in updates for piece in _pieces(update))
-            yield b"".join(event({**head, "choices": [writer.choice(piece)]}) for piece in pieces)
+            yield b"".join(event({**head, "choices": [writer.choice(update)]}) for update in updates)
     usage = event({**head, "choices": [], "usage": usage_of(choices, request.n or 1)}) if request.wants_usage else b""
     yield usage + DONE
-
-
-def _pieces(update: Update) -> list[Update]:
-    """Split an update into one for each piece of text, so that a stream is the same however fast it is read."""
-    if len(update.deltas) < 2:
-        return [update]
-    earlier = [Update(update.choice, [delta], [], None) for delta in update.deltas[:-1]]
-    return [*earlier, replace(update, deltas=update.deltas[-1:])]
 
 
 async def completions(model: LanguageModel, request: CompletionRequest, is_large: bool) -> Answer:

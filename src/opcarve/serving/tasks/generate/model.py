@@ -106,7 +106,7 @@ class LanguageModel(Service):
             while unfinished:
                 await news.wait()
                 news.clear()
-                if updates := [update for choice in unfinished if (update := choice.read())]:
+                if updates := [update for choice in unfinished for update in choice.read()]:
                     unfinished = [choice for choice in unfinished if not choice.finish_reason]
                     yield updates
         finally:

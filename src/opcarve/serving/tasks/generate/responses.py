@@ -282,8 +282,9 @@ class _Writer:
 
 async def _events(model: LanguageModel, writer: _Writer, choices: list[Choice]) -> Events:
     async with aclosing(model.updates(choices)) as batches:
-        async for (update,) in batches:
-            writer.write(update)
+        async for updates in batches:
+            for update in updates:
+                writer.write(update)
             yield writer.take_events()
 
 
