@@ -31,7 +31,7 @@ CLIENTS = 24
 """These are more than the engine's sequences, so some requests wait."""
 STAGES = 4
 """Memory is read after each. The first fills the caches and the allocators' pools."""
-MAX_GROWTH_BYTES = 8 << 20
+MAX_GROWTH_BYTES = 5 << 20
 WORDS = ["the", "ferry", "leaves", "at", "six", "Où", "世界", "🙂", "</s>", "\n", "3.14", "[SEP]"]
 ODD_VALUES = [None, True, -1, 0, 2**70, 1e308, "", "\ud800", "x" * 5000, [], [[]], [None], {}, {"type": 3}]
 BOUNDARY = "between"

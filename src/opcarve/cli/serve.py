@@ -13,6 +13,19 @@ if TYPE_CHECKING:
     from opcarve.serving.server import Server
 
 
+_M_ARENA_MAX = -8
+_MALLOC_ARENAS = 2
+
+
+def _limit_malloc_arenas() -> None:
+    """Keep the process from growing for hours. glibc gives threads an arena each, which stays at its largest size."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):  # Only glibc has it.
+        libc.mallopt(_M_ARENA_MAX, _MALLOC_ARENAS)
+
+
 def _stop_at_signals(server: "Server") -> None:
     """Let the first stop signal finish what is in flight. A second one interrupts, as in any command."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
@@ -69,6 +82,7 @@ def command(
     ] = False,
 ) -> None:
     """Serve builds over HTTP, with OpenAI's routes and a page to try them."""
+    _limit_malloc_arenas()
     from opcarve.api.serve import serve
     from opcarve.render.serve import print_serve
 
