@@ -1,8 +1,11 @@
 """What a server refuses: bad bodies, what is past a limit, strangers, and clients that make no headway."""
 
+import gc
 import logging
 import socket
+import struct
 import time
+import weakref
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -254,3 +257,18 @@ def test_no_prompt_reaches_the_log(server, caplog, monkeypatch):
     assert ask(server.url, "/v1/embeddings", {"input": word}).status == 500
     assert "KeyError" in caplog.text and "/v1/embeddings search 200" in caplog.text and word not in caplog.text
     assert word.encode() not in ask(server.url, "/metrics").content
+
+
+def test_a_connection_that_is_reset_after_its_answer_is_freed(server):
+    with begin(server.url, "/v1/embeddings", GOOD["/v1/embeddings"]) as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
+        open_connections = server._uvicorn.server_state.connections
+        (connection,) = [weakref.ref(own) for own in list(open_connections) if own.client == client.getsockname()]
+        wait_until(lambda: connection().timeout_keep_alive_task)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    def is_freed():
+        gc.collect()
+        return connection() is None
+
+    wait_until(is_freed, seconds=10)

@@ -14,8 +14,7 @@ from playwright.sync_api import expect
 
 import opcarve
 from browser import chromium, open_page
-from serving.test_other_routes import wav
-from serving.wire import metric, wait_until
+from serving.wire import metric, wait_until, wav
 from tasks.classify.answers import picture
 from tasks.recipes import edit_json
 

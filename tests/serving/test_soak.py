@@ -18,8 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from serving.clients.frameworks import Port
-from serving.test_other_routes import encoded, wav
-from serving.wire import Answer, ask, connect, metric, wait_until
+from serving.wire import Answer, ask, connect, encoded, metric, wait_until, wav
 from tasks.classify.answers import picture
 from tasks.generate.reply_styles import TOOLS
 
