@@ -112,6 +112,7 @@ def test_torchscript_files(tmp_path, name):
     assert not any("NOT TRACED" in line for line in traced.not_proved)
 
 
+@pytest.mark.sweep
 def test_generated_sources_register_exactly_the_selection(cli, tmp_path):
     torch.export.save(capture(*cnn()).program, tmp_path / "cnn.pt2")
     result = cli("select", tmp_path / "cnn.pt2", "--for", "pytorch", "--generate", tmp_path / "out", "--json")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import opcarve
@@ -25,6 +26,7 @@ def test_the_walk_through_shows_real_output(tmp_path, monkeypatch, capsys):
         assert listing.text in real[listing.language], listing.where
 
 
+@pytest.mark.sweep
 def test_a_format_and_a_driver_need_only_the_files_shown(tmp_path):
     shown = {block.marker.removeprefix("file: "): block.text for block in blocks(ROOT / "docs/extending.md")}
     package = shutil.copytree(Path(opcarve.__file__).parent, tmp_path / "opcarve")

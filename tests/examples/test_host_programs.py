@@ -41,6 +41,7 @@ def test_rust_gets_pythons_answer_and_the_librarys_messages(follow_readme):
     assert refused.returncode == 2 and "no weights file" in refused.stderr
 
 
+@pytest.mark.sweep
 def test_two_models_link_into_one_program(tmp_path, follow_readme):
     printed = follow_readme("two_models")
     models = runpy.run_path(EXAMPLES / "two_models/models.py")

@@ -36,6 +36,7 @@ def project(tmp_path_factory):
     return out / "project", SentenceTransformer(str(saved)).encode
 
 
+@pytest.mark.sweep
 def test_the_search_page_gives_the_same_embeddings(project):
     folder, encode = project
     with served(folder.parent / "site") as address, open_page(address) as visit:

@@ -44,6 +44,7 @@ def test_hugging_face_folders_find_their_own_inputs(tmp_path, make, shapes, expe
     assert {name: tuple(value.shape) for name, value in captured.inputs.items()} == expected
 
 
+@pytest.mark.sweep
 def test_loading_a_model_prints_nothing_of_the_packages_that_it_imports(tmp_path):
     transformers.BertModel(transformers.BertConfig(**SMALL)).save_pretrained(tmp_path)
     script = "import sys; from opcarve.capture.sources.pretrained import Pretrained; Pretrained(sys.argv[1]).load()"
@@ -51,6 +52,7 @@ def test_loading_a_model_prints_nothing_of_the_packages_that_it_imports(tmp_path
     assert done.stderr == ""
 
 
+@pytest.mark.sweep
 def test_a_saved_transformers_output_loads_in_a_fresh_process(tmp_path):
     model = transformers.ViTModel(transformers.ViTConfig(image_size=32, **SMALL | {"num_hidden_layers": 0})).eval()
     torch.export.save(capture(model, (torch.ones(1, 3, 32, 32),)).program, tmp_path / "vit.pt2")

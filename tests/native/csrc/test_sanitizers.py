@@ -42,6 +42,7 @@ class Text(nn.Module):
         return self.head(self.mix(x.mT).mT).softmax(1).sort(1).values
 
 
+@pytest.mark.sweep
 def test_int8_at_dynamic_sizes_is_clean(tmp_path):
     torch.manual_seed(0)
     ranges = ["ids:0=1..3", "ids:1=1..70"]

@@ -33,6 +33,11 @@ class Inputs:
         return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, torch.Tensor)]
 
 
+def _use_onednn(enabled: bool) -> None:
+    """Switch oneDNN on or off. Assigning the flag would raise once torch's own test helpers have been imported."""
+    torch.backends.mkldnn.set_flags(enabled, _fp32_precision=None)  # type: ignore[no-untyped-call]
+
+
 @dataclass(frozen=True)
 class Setting:
     """A setting holds the global switches of torch that choose between kernels."""
@@ -46,11 +51,11 @@ class Setting:
         """Apply the setting for the length of the block."""
         onednn, threads = torch.backends.mkldnn.enabled, torch.get_num_threads()
         try:
-            torch.backends.mkldnn.enabled = self.onednn  # type: ignore[assignment]
+            _use_onednn(self.onednn)
             torch.set_num_threads(self.threads)
             yield
         finally:
-            torch.backends.mkldnn.enabled = onednn
+            _use_onednn(onednn)
             torch.set_num_threads(threads)
 
 
