@@ -289,9 +289,8 @@ def measure_sensitivity(
     log.info("calibrating the weights")
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]), rough_products():
         torch.manual_seed(0)
-        for sample in tracked("calibrating on", samples, "samples"):
-            if rows[sample.entry] >= _ENOUGH_ROWS and not histograms:
-                continue
+        needed = samples if histograms else (sample for sample in samples if rows[sample.entry] < _ENOUGH_ROWS)
+        for sample in tracked("calibrating on", needed, "samples"):
             measured += 1
             try:
                 lowered = graphs[variant_for(sample.entry, sample.inputs, graphs)]
