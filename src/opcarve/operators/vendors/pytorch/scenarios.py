@@ -35,7 +35,7 @@ class Inputs:
 
 def _use_onednn(enabled: bool) -> None:
     """Switch oneDNN on or off. Assigning the flag would raise once torch's own test helpers have been imported."""
-    torch.backends.mkldnn.set_flags(enabled, _fp32_precision=None)  # type: ignore[no-untyped-call]
+    torch.backends.mkldnn.set_flags(enabled, _fp32_precision=None)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Setting:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Apply the setting for the length of the block."""
-        onednn, threads = torch.backends.mkldnn.enabled, torch.get_num_threads()
+        onednn, threads = bool(torch.backends.mkldnn.enabled), torch.get_num_threads()
         try:
             _use_onednn(self.onednn)
             torch.set_num_threads(self.threads)
